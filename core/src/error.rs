@@ -1,0 +1,78 @@
+use core::fmt;
+
+/// What the core refuses, and why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Error {
+    /// The named store has no room left.
+    Full(&'static str),
+    /// The named object was removed, or never existed.
+    Stale(&'static str),
+    /// An access leaves its region.
+    OutOfRange {
+        /// First byte of the access.
+        start: u64,
+        /// Length of the access.
+        len: u64,
+        /// First byte of the region.
+        base: u64,
+        /// Length of the region.
+        limit: u64,
+    },
+    /// A send does not fit the receive that it matched.
+    SendTooLarge {
+        /// Bytes offered.
+        send: u64,
+        /// Bytes that the receiver has room for.
+        receive: u64,
+    },
+    /// A receive has no buffer, or more than a group holds.
+    GroupSize(usize),
+    /// The named bytes were not written by putlane.
+    Foreign(&'static str),
+    /// The named bytes come from a putlane that speaks another version.
+    Version {
+        /// The format in question.
+        of: &'static str,
+        /// The version found.
+        theirs: u16,
+        /// The version that this build speaks.
+        ours: u16,
+    },
+    /// The named bytes are ours, but cut short or altered.
+    Damaged(&'static str),
+    /// The peer broke the protocol in the named way.
+    Protocol(&'static str),
+    /// A CUDA context was destroyed while work was queued in it.
+    ContextDestroyed,
+    /// The CUDA driver returned this code.
+    Driver(u32),
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Full(what) => write!(f, "no room left in the {what}"),
+            Self::Stale(what) => write!(f, "the {what} is unknown or was already released"),
+            Self::OutOfRange { start, len, base, limit } => {
+                write!(f, "{len} bytes at {start:#x} lie outside the region of {limit} bytes at {base:#x}")
+            }
+            Self::SendTooLarge { send, receive } => {
+                write!(f, "a send of {send} bytes is larger than its receive of {receive} bytes")
+            }
+            Self::GroupSize(count) => {
+                write!(f, "a receive takes 1 to {} buffers, not {count}", crate::put::MAX_GROUP)
+            }
+            Self::Foreign(what) => write!(f, "the {what} was not made by putlane"),
+            Self::Version { of, theirs, ours } => {
+                write!(f, "the peer's {of} has version {theirs}, and this putlane speaks version {ours}")
+            }
+            Self::Damaged(what) => write!(f, "the {what} is cut short or altered"),
+            Self::Protocol(what) => write!(f, "the peer broke the protocol: {what}"),
+            Self::ContextDestroyed => f.write_str("the CUDA context was destroyed with copies pending"),
+            Self::Driver(code) => write!(f, "the CUDA driver reported error {code}"),
+        }
+    }
+}
+
+impl core::error::Error for Error {}

@@ -1,0 +1,139 @@
+//! What peers exchange outside the data path: the listener's invitation, and the notices on their socket.
+
+use core::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
+
+use crate::Error;
+use crate::codec::Format;
+use crate::table::Key;
+
+/// Covers the notices, the layout of the shared segment and the put protocol's records.
+const VERSION: u16 = 1;
+/// The envelope of an [`Invitation`].
+pub const INVITATION: Format = Format { name: "connection handle", magic: *b"PLch", version: VERSION };
+/// The envelope of a [`Notice`].
+pub const NOTICE: Format = Format { name: "connection greeting", magic: *b"PLgr", version: VERSION };
+
+/// Admits its holder to one listener.
+#[derive(Clone, Copy, Debug, Eq)]
+pub struct Secret(pub [u8; 16]);
+
+impl PartialEq for Secret {
+    /// Takes the same time wherever the first difference lies.
+    fn eq(&self, other: &Self) -> bool {
+        u128::from_le_bytes(self.0) ^ u128::from_le_bytes(other.0) == 0
+    }
+}
+
+/// How to reach a listener.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Invitation {
+    /// Proves that the connecting side was given this invitation.
+    pub secret: Secret,
+    /// Names the listener's socket in the shared directory, if it has one.
+    pub local: Option<u64>,
+    /// Its TCP address, if it has one.
+    pub remote: Option<SocketAddr>,
+}
+
+impl Invitation {
+    /// The length of the encoded form.
+    pub const BYTES: usize = 58;
+
+    /// The form that travels in the host's handle.
+    pub fn encode(&self) -> [u8; Self::BYTES] {
+        let (ip, port) = match self.remote {
+            Some(SocketAddr::V4(address)) => (address.ip().to_ipv6_mapped(), address.port()),
+            Some(SocketAddr::V6(address)) => (*address.ip(), address.port()),
+            None => (Ipv6Addr::UNSPECIFIED, 0),
+        };
+        let mut out = [0; Self::BYTES];
+        // Every field has a fixed size, so this cannot overflow.
+        let _ = INVITATION.seal(&mut out, |body| {
+            body.put(&self.secret.0).u64(self.local.unwrap_or(0)).put(&ip.octets()).put(&port.to_le_bytes());
+        });
+        out
+    }
+
+    /// Parses the invitation at the start of `bytes`.
+    pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
+        let mut body = INVITATION.open(bytes)?;
+        let (secret, local) = (Secret(body.array()?), body.u64()?);
+        let (ip, port) = (Ipv6Addr::from(body.array::<16>()?), body.u16()?);
+        let remote = match ip.to_ipv4_mapped() {
+            Some(ip) => SocketAddr::from((ip, port)),
+            None => SocketAddrV6::new(ip, port, 0, 0).into(),
+        };
+        Ok(Self { secret, local: (local != 0).then_some(local), remote: (port != 0).then_some(remote) })
+    }
+}
+
+/// What each side says about itself when a connection is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Introduction<'a> {
+    /// Host and process, for log lines.
+    pub name: &'a str,
+    /// Its UCX worker address; empty on one machine.
+    pub ucx_address: &'a [u8],
+    /// Picks this connection among those of its UCX worker.
+    pub ucx_mailbox: u64,
+}
+
+/// One message on a connection's socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice<'a> {
+    /// The connecting side's first words. It waits to be admitted before it spends anything.
+    Knock(Secret),
+    /// The listener's answer, with the size of its staging ring. On one machine the segment comes with it.
+    Welcome(Introduction<'a>, u32),
+    /// The connecting side's reply.
+    Hello(Introduction<'a>),
+    /// The connection has failed on the other side, for this reason.
+    Failure(&'a str),
+    /// An encoded [`Exported`](crate::handle::Exported) region, and whether a descriptor comes with it.
+    Export(&'a [u8], bool),
+    /// The sender has mapped this region and will write it directly.
+    Imported(Key),
+    /// This region is gone.
+    Revoke(Key),
+}
+
+impl<'a> Notice<'a> {
+    /// Writes the notice at the start of `out` and returns it.
+    pub fn encode<'o>(&self, out: &'o mut [u8]) -> Result<&'o [u8], Error> {
+        NOTICE.seal(out, |body| {
+            match *self {
+                Self::Knock(secret) => body.put(&[0]).put(&secret.0),
+                Self::Welcome(_, staging_bytes) => body.put(&[1]).put(&staging_bytes.to_le_bytes()),
+                Self::Hello(_) => body.put(&[2]),
+                Self::Failure(reason) => body.put(&[3]).blob(reason.as_bytes()),
+                Self::Export(handle, has_descriptor) => body.put(&[4]).blob(handle).put(&[has_descriptor.into()]),
+                Self::Imported(region) => body.put(&[5]).u64(region.to_bits()),
+                Self::Revoke(region) => body.put(&[6]).u64(region.to_bits()),
+            };
+            if let Self::Welcome(side, _) | Self::Hello(side) = self {
+                body.blob(side.name.as_bytes()).blob(side.ucx_address).u64(side.ucx_mailbox);
+            }
+        })
+    }
+
+    /// Parses the notice at the start of `bytes`.
+    pub fn decode(bytes: &'a [u8]) -> Result<Self, Error> {
+        let mut body = NOTICE.open(bytes)?;
+        let introduction = |body: &mut crate::codec::Reader<'a>| {
+            Ok(Introduction { name: body.text()?, ucx_address: body.blob()?, ucx_mailbox: body.u64()? })
+        };
+        Ok(match body.u8()? {
+            0 => Self::Knock(Secret(body.array()?)),
+            1 => {
+                let staging_bytes = body.u32()?;
+                Self::Welcome(introduction(&mut body)?, staging_bytes)
+            }
+            2 => Self::Hello(introduction(&mut body)?),
+            3 => Self::Failure(body.text()?),
+            4 => Self::Export(body.blob()?, body.u8()? != 0),
+            5 => Self::Imported(Key::from_bits(body.u64()?)),
+            6 => Self::Revoke(Key::from_bits(body.u64()?)),
+            _ => return Err(body.damaged()),
+        })
+    }
+}

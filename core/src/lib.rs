@@ -1,0 +1,31 @@
+//! putlane's logic, free of allocation and system calls.
+//!
+//! Everything here is a state machine or a parser that is handed its storage and its view of the world.
+//! From the bottom up:
+//!
+//! - [`table`], [`region`], [`handle`] and [`import_cache`] name memory, here and in a peer.
+//! - [`channel`] carries small records through memory that the peer writes.
+//! - [`put`] is the ready, put, acknowledge protocol on top of a channel.
+//! - [`events`] tracks asynchronous copies on CUDA streams.
+//! - [`greeting`] holds what peers say to each other outside the data path.
+//! - [`counted`], [`lane`], [`values`] and [`nccl`] are the decisions that the shims need.
+#![cfg_attr(not(test), no_std)]
+#![forbid(unsafe_code)]
+
+pub mod channel;
+pub mod codec;
+pub mod counted;
+mod error;
+pub mod events;
+pub mod greeting;
+pub mod handle;
+pub mod import_cache;
+pub mod lane;
+pub mod nccl;
+pub mod put;
+pub mod region;
+pub mod sync;
+pub mod table;
+pub mod values;
+
+pub use error::Error;

@@ -1,0 +1,4 @@
+//! Decisions that depend on how NCCL reads its own settings.
+
+pub mod filter;
+pub mod protocols;

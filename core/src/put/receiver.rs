@@ -1,0 +1,276 @@
+//! The receiving end: posts ready records, and copies staged pieces out.
+
+use heapless::{Deque, Vec};
+
+use super::record::{Delivery, Ready};
+use super::staging::Cursor;
+use super::{MAX_GROUP, Target, Terms, Transport, WINDOW};
+use crate::Error;
+use crate::channel::{Channel, MAX_BODY_WORDS, advance};
+
+/// The real size of each message of a receive.
+pub type Sizes = Vec<u64, MAX_GROUP>;
+
+/// What a [`Receiver`] needs from a lane.
+pub trait ReceiveLane: Transport {
+    /// A local buffer.
+    type Sink: Copy;
+
+    /// Starts to copy `len` bytes from `staged_at` in the staging ring to `offset` in the sink.
+    /// `None` means "not yet".
+    fn start(
+        &mut self,
+        staged_at: u32,
+        len: u32,
+        sink: &Self::Sink,
+        offset: u64,
+    ) -> Result<Option<Self::Ticket>, Self::Error>;
+
+    /// Whether a copy has finished. A ticket is not polled again once it has.
+    fn poll(&mut self, ticket: &mut Self::Ticket) -> Result<bool, Self::Error>;
+}
+
+struct Buffer<S> {
+    sink: S,
+    /// The posted size until a delivery states the real one.
+    size: u64,
+    /// Bytes that delivery records have covered, once there has been one.
+    delivered: Option<u64>,
+}
+
+struct Receive<S> {
+    id: u32,
+    buffers: Vec<Buffer<S>, MAX_GROUP>,
+    /// Buffers whose last byte has not landed.
+    unfilled: usize,
+}
+
+/// A staged piece to copy out.
+struct Unload<S> {
+    receive: u32,
+    sink: S,
+    offset: u64,
+    staged_at: u32,
+    len: u32,
+    /// The staging position that is free once it has been copied.
+    frees: u32,
+    ends_message: bool,
+}
+
+/// Holds up to [`WINDOW`] receives and keeps up to `PIECES` copies in flight.
+pub struct Receiver<L: ReceiveLane, const PIECES: usize> {
+    channel: Channel,
+    /// Indexed by id modulo the window, until the result is taken.
+    receives: [Option<Receive<L::Sink>>; WINDOW],
+    /// Receives with a buffer unfilled.
+    open: usize,
+    next_id: u32,
+    retired_by_sender: u32,
+    /// Set while a ready record may still be waiting on this side.
+    unflushed: bool,
+    /// A piece that the lane could not start yet. No record is read past it.
+    waiting: Option<Unload<L::Sink>>,
+    copying: Deque<(Unload<L::Sink>, L::Ticket), PIECES>,
+    staged: Cursor,
+    freed: u32,
+    freed_reported: u32,
+}
+
+impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
+    /// A receiver with nothing posted.
+    pub fn new(terms: Terms) -> Self {
+        let staged = Cursor::new(terms);
+        Self {
+            channel: Channel::new(terms.first_id),
+            receives: [const { None }; WINDOW],
+            open: 0,
+            next_id: terms.first_id,
+            retired_by_sender: terms.first_id,
+            unflushed: false,
+            waiting: None,
+            copying: Deque::new(),
+            staged,
+            freed: staged.position,
+            freed_reported: staged.position,
+        }
+    }
+
+    /// Posts a receive and returns its id, or drives progress and returns `None` if there is no room yet.
+    ///
+    /// A `silent` receive is done as soon as its ready record has left, and reports the posted sizes. It is
+    /// only for buffers that the sender is known to write directly.
+    pub fn post(
+        &mut self,
+        lane: &mut L,
+        buffers: &[(L::Sink, Target)],
+        silent: bool,
+    ) -> Result<Option<u32>, L::Error> {
+        if !(1..=MAX_GROUP).contains(&buffers.len()) {
+            return Err(Error::GroupSize(buffers.len()).into());
+        }
+        let id = self.next_id;
+        let ready = Ready { id, silent, targets: buffers.iter().map(|&(_, target)| target).collect() };
+        let has_room =
+            self.receives[slot(id)].is_none() && (id.wrapping_sub(self.retired_by_sender) as usize) < WINDOW;
+        if !has_room || !self.write(lane, ready.encode(&mut [0; MAX_BODY_WORDS])) {
+            self.progress(lane)?;
+            return Ok(None);
+        }
+        let buffer = |&(sink, target): &(L::Sink, Target)| Buffer { sink, size: target.span.len, delivered: None };
+        let unfilled = if silent { 0 } else { buffers.len() };
+        self.receives[slot(id)] = Some(Receive { id, buffers: buffers.iter().map(buffer).collect(), unfilled });
+        self.open += usize::from(!silent);
+        self.next_id = id.wrapping_add(1);
+        self.unflushed |= silent;
+        Ok(Some(id))
+    }
+
+    /// Advances every open receive.
+    pub fn progress(&mut self, lane: &mut L) -> Result<(), L::Error> {
+        // Bounded, so that a peer which keeps the ring full cannot keep the caller here.
+        for _ in 0..PIECES {
+            let advanced = self.read_record(lane)? | self.start_unload(lane)?;
+            self.finish_unloads(lane)?;
+            if self.freed.wrapping_sub(self.freed_reported) >= self.staged.quarter()
+                || self.channel.owes_credit(lane)
+            {
+                self.write(lane, &[]);
+            }
+            if !advanced {
+                break;
+            }
+        }
+        self.unflushed &= !lane.flush()?;
+        Ok(())
+    }
+
+    /// The sizes of a receive once it is done. That ends it: its id is stale afterwards.
+    pub fn take(&mut self, id: u32) -> Result<Option<Sizes>, Error> {
+        let unflushed = self.unflushed;
+        let receive = self.receive(id).ok_or(Error::Stale("receive request"))?;
+        if receive.unfilled > 0 || unflushed {
+            return Ok(None);
+        }
+        let sizes = receive.buffers.iter().map(|buffer| buffer.size).collect();
+        self.receives[slot(id)] = None;
+        Ok(Some(sizes))
+    }
+
+    /// The id that the next receive will get.
+    pub fn next_id(&self) -> u32 {
+        self.next_id
+    }
+
+    /// Whether no receive is open, so that the sender has no right to the staging ring.
+    pub fn is_idle(&self) -> bool {
+        self.open == 0
+    }
+
+    /// Whether pieces that have arrived are still being copied out, which needs nothing from the peer.
+    pub fn is_copying(&self) -> bool {
+        self.waiting.is_some() || !self.copying.is_empty()
+    }
+
+    /// The sinks of all open receives.
+    pub fn open_sinks(&self) -> impl Iterator<Item = &L::Sink> {
+        let open = self.receives.iter().flatten().filter(|receive| receive.unfilled > 0);
+        open.flat_map(|receive| receive.buffers.iter().map(|buffer| &buffer.sink))
+    }
+
+    /// Gives up every copy in flight, for the lane to wait for. The receiver is unusable afterwards.
+    pub fn abandon(&mut self) -> impl Iterator<Item = L::Ticket> {
+        core::iter::from_fn(|| self.copying.pop_front()).map(|(_, ticket)| ticket)
+    }
+
+    fn receive(&mut self, id: u32) -> Option<&mut Receive<L::Sink>> {
+        self.receives[slot(id)].as_mut().filter(|receive| receive.id == id)
+    }
+
+    fn read_record(&mut self, lane: &L) -> Result<bool, Error> {
+        if self.waiting.is_some() {
+            return Ok(false);
+        }
+        let Some(record) = self.channel.receive(lane)? else { return Ok(false) };
+        advance(&mut self.retired_by_sender, record.progress(), self.next_id)?;
+        if !record.body().is_empty() {
+            self.accept(Delivery::decode(record.body())?)?;
+        }
+        Ok(true)
+    }
+
+    fn accept(&mut self, delivery: Delivery) -> Result<(), Error> {
+        let Delivery { receive, index, total, len, staged } = delivery;
+        let longest_piece = u64::from(self.staged.quarter());
+        let buffer = self
+            .receive(receive)
+            .filter(|receive| receive.unfilled > 0)
+            .and_then(|receive| receive.buffers.get_mut(index as usize))
+            .ok_or(Error::Protocol("a delivery for a buffer that is not posted"))?;
+        let (size_agrees, offset) = match buffer.delivered {
+            None => (total <= buffer.size, 0),
+            Some(offset) => (total == buffer.size && offset < total, offset),
+        };
+        let fits = size_agrees
+            && if staged { (1..=longest_piece.min(total - offset)).contains(&len) } else { (offset, len) == (0, total) };
+        if !fits {
+            return Err(Error::Protocol("a delivery that does not fit its buffer"));
+        }
+        buffer.size = total;
+        buffer.delivered = Some(offset + len);
+        if staged {
+            let (sink, len, ends_message) = (buffer.sink, len as u32, offset + len == total);
+            let staged_at;
+            (staged_at, self.staged) = self.staged.place(len);
+            let frees = self.staged.position;
+            self.waiting = Some(Unload { receive, sink, offset, staged_at, len, frees, ends_message });
+        } else {
+            self.fill_one(receive);
+        }
+        Ok(())
+    }
+
+    fn start_unload(&mut self, lane: &mut L) -> Result<bool, L::Error> {
+        let Some(unload) = self.waiting.as_ref().filter(|_| !self.copying.is_full()) else { return Ok(false) };
+        let Some(ticket) = lane.start(unload.staged_at, unload.len, &unload.sink, unload.offset)? else {
+            return Ok(false);
+        };
+        if let Some(unload) = self.waiting.take() {
+            let _ = self.copying.push_back((unload, ticket));
+        }
+        Ok(true)
+    }
+
+    fn finish_unloads(&mut self, lane: &mut L) -> Result<(), L::Error> {
+        while let Some((unload, ticket)) = self.copying.front_mut() {
+            if !lane.poll(ticket)? {
+                break;
+            }
+            self.freed = unload.frees;
+            let filled = unload.ends_message.then_some(unload.receive);
+            self.copying.pop_front();
+            if let Some(id) = filled {
+                self.fill_one(id);
+            }
+        }
+        Ok(())
+    }
+
+    fn fill_one(&mut self, id: u32) {
+        if let Some(receive) = self.receive(id) {
+            receive.unfilled -= 1;
+            self.open -= usize::from(receive.unfilled == 0);
+        }
+    }
+
+    fn write(&mut self, lane: &mut L, body: &[u64]) -> bool {
+        let written = self.channel.send(lane, self.freed, body);
+        if written {
+            self.freed_reported = self.freed;
+        }
+        written
+    }
+}
+
+fn slot(id: u32) -> usize {
+    id as usize % WINDOW
+}

@@ -1,0 +1,311 @@
+//! The sending end: matches sends to ready records, cuts them into pieces and acknowledges each.
+
+use heapless::Deque;
+
+use super::record::{Delivery, Ready};
+use super::staging::Cursor;
+use super::{PIECE_ALIGN, Target, Terms, Transport, WINDOW, precedes};
+use crate::Error;
+use crate::channel::{Channel, advance};
+
+/// How one message travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route<P> {
+    /// One put, to a place that the lane has resolved.
+    Direct(P),
+    /// Through the staging ring.
+    Staged {
+        /// The piece size that suits the lane. The ring's size may lower it.
+        piece: u32,
+    },
+}
+
+/// Where one piece goes.
+#[derive(Clone, Copy, Debug)]
+pub enum Destination<P> {
+    /// The place named by [`Route::Direct`].
+    Direct(P),
+    /// This offset in the receiver's staging ring.
+    Staging(u32),
+}
+
+/// How far a put has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PutState {
+    /// A record written now could overtake it.
+    Pending,
+    /// It still needs its source, but will land before any record written from now on.
+    Ordered,
+    /// As `Ordered`, and the source is free.
+    Done,
+}
+
+/// What a [`Sender`] needs from a lane.
+pub trait SendLane: Transport {
+    /// A local buffer.
+    type Source: Copy;
+    /// A buffer in the peer, resolved for a direct put.
+    type Place: Copy;
+
+    /// Chooses the route of a message that is not empty. `None` means "ask again later".
+    fn route(
+        &mut self,
+        source: &Self::Source,
+        target: &Target,
+        len: u64,
+    ) -> Result<Option<Route<Self::Place>>, Self::Error>;
+
+    /// Starts to copy `len` bytes from `offset` in the source. `None` means "not yet".
+    fn start(
+        &mut self,
+        source: &Self::Source,
+        offset: u64,
+        len: u64,
+        to: Destination<Self::Place>,
+    ) -> Result<Option<Self::Ticket>, Self::Error>;
+
+    /// Checks on a copy. A ticket is not polled again once it is done.
+    fn poll(&mut self, ticket: &mut Self::Ticket) -> Result<PutState, Self::Error>;
+}
+
+struct Send<L: SendLane> {
+    source: L::Source,
+    /// `None` for an empty message.
+    route: Option<Route<L::Place>>,
+    /// Describes the whole message; `len` counts the bytes not yet started.
+    rest: Delivery,
+    silent: bool,
+}
+
+struct Piece<T> {
+    /// `None` once the source is free.
+    ticket: Option<T>,
+    /// `None` if the receiver wants none.
+    delivery: Option<Delivery>,
+    ends_send: bool,
+}
+
+/// Holds up to `SENDS` unfinished sends and keeps up to `PIECES` copies in flight. Sends finish in order.
+pub struct Sender<L: SendLane, const SENDS: usize, const PIECES: usize> {
+    channel: Channel,
+    ready: Deque<Ready, WINDOW>,
+    /// One bit for each buffer of the oldest ready record that has found its send.
+    matched: u8,
+    /// The id of the oldest ready record with a buffer left to match.
+    retired: u32,
+    retired_reported: u32,
+    sends: Deque<Send<L>, SENDS>,
+    /// The oldest pieces that have not yet been acknowledged.
+    unacknowledged: Deque<Piece<L::Ticket>, PIECES>,
+    /// Acknowledged pieces whose source is still in use.
+    lingering: Deque<Piece<L::Ticket>, PIECES>,
+    staged: Cursor,
+    freed: u32,
+    next_id: u32,
+    /// Sends before this id lack only their records' departure.
+    acknowledged: u32,
+    done: u32,
+}
+
+impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIECES> {
+    /// A sender with nothing to do yet.
+    pub fn new(terms: Terms) -> Self {
+        let (id, staged) = (terms.first_id, Cursor::new(terms));
+        Self {
+            channel: Channel::new(id),
+            ready: Deque::new(),
+            matched: 0,
+            retired: id,
+            retired_reported: id,
+            sends: Deque::new(),
+            unacknowledged: Deque::new(),
+            lingering: Deque::new(),
+            staged,
+            freed: staged.position,
+            next_id: id,
+            acknowledged: id,
+            done: id,
+        }
+    }
+
+    /// Starts a send and returns its id, or drives progress and returns `None` if it has no receive yet.
+    pub fn send(&mut self, lane: &mut L, source: L::Source, len: u64, tag: i32) -> Result<Option<u32>, L::Error> {
+        self.read_records(lane)?;
+        let id = self.try_match(lane, source, len, tag)?;
+        match id {
+            // The flush is left to the next call, so that sends which come in a burst share it.
+            Some(_) => self.move_pieces(lane)?,
+            None => self.progress(lane)?,
+        }
+        Ok(id)
+    }
+
+    /// Advances every open send.
+    pub fn progress(&mut self, lane: &mut L) -> Result<(), L::Error> {
+        self.read_records(lane)?;
+        self.move_pieces(lane)?;
+        let owes_window = self.retired.wrapping_sub(self.retired_reported) as usize >= WINDOW / 4;
+        if owes_window || self.channel.owes_credit(lane) {
+            self.write(lane, &[]);
+        }
+        if lane.flush()? {
+            self.done = self.acknowledged;
+        }
+        Ok(())
+    }
+
+    /// Whether the send's source is free and the receiver needs nothing more from this side for it.
+    pub fn is_done(&self, id: u32) -> bool {
+        precedes(id, self.done)
+    }
+
+    /// The id that the next send will get.
+    pub fn next_id(&self) -> u32 {
+        self.next_id
+    }
+
+    /// Whether every send is done.
+    pub fn is_idle(&self) -> bool {
+        self.done == self.next_id
+    }
+
+    /// Gives up every copy in flight, for the lane to wait for or cancel. The sender is unusable afterwards.
+    pub fn abandon(&mut self) -> impl Iterator<Item = L::Ticket> {
+        core::iter::from_fn(|| self.lingering.pop_front().or_else(|| self.unacknowledged.pop_front()))
+            .filter_map(|piece| piece.ticket)
+    }
+
+    fn read_records(&mut self, lane: &L) -> Result<(), Error> {
+        while let Some(record) = self.channel.receive(lane)? {
+            advance(&mut self.freed, record.progress(), self.staged.position)?;
+            if !record.body().is_empty() {
+                let ready = Ready::decode(record.body())?;
+                if ready.id != self.retired.wrapping_add(self.ready.len() as u32) {
+                    return Err(Error::Protocol("a ready record out of sequence"));
+                }
+                self.ready.push_back(ready).map_err(|_| Error::Protocol("more receives than the window"))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn try_match(&mut self, lane: &mut L, source: L::Source, len: u64, tag: i32) -> Result<Option<u32>, L::Error> {
+        let Some(ready) = self.ready.front().filter(|_| !self.sends.is_full()) else { return Ok(None) };
+        let mut buffers = ready.targets.iter().zip(0u32..);
+        let Some((target, index)) = buffers.find(|(t, index)| t.tag == tag && self.matched >> index & 1 == 0)
+        else {
+            return Ok(None);
+        };
+        if len > target.span.len {
+            return Err(Error::SendTooLarge { send: len, receive: target.span.len }.into());
+        }
+        let route = if len == 0 { None } else { lane.route(&source, target, len)? };
+        match route {
+            None if len > 0 => return Ok(None),
+            Some(Route::Staged { .. }) if ready.silent => {
+                return Err(Error::Protocol("it skips the acknowledgement of a staged message").into());
+            }
+            _ => {}
+        }
+        let staged = matches!(route, Some(Route::Staged { .. }));
+        let rest = Delivery { receive: ready.id, index, total: len, len, staged };
+        let _ = self.sends.push_back(Send { source, route, rest, silent: ready.silent });
+        self.matched |= 1 << index;
+        if self.matched.count_ones() as usize == ready.targets.len() {
+            self.ready.pop_front();
+            self.matched = 0;
+            self.retired = self.retired.wrapping_add(1);
+        }
+        let id = self.next_id;
+        self.next_id = id.wrapping_add(1);
+        Ok(Some(id))
+    }
+
+    /// Acknowledges between starts, so that the receiver copies one piece out while we copy the next in.
+    fn move_pieces(&mut self, lane: &mut L) -> Result<(), L::Error> {
+        loop {
+            let started = self.start_piece(lane)?;
+            self.acknowledge_pieces(lane)?;
+            if !started {
+                return Ok(());
+            }
+        }
+    }
+
+    fn start_piece(&mut self, lane: &mut L) -> Result<bool, L::Error> {
+        let Some(send) = self.sends.front_mut().filter(|_| !self.unacknowledged.is_full()) else {
+            return Ok(false);
+        };
+        let (mut len, mut staged) = (send.rest.len, self.staged);
+        let destination = match send.route {
+            None => None,
+            Some(Route::Direct(place)) => Some(Destination::Direct(place)),
+            Some(Route::Staged { piece }) => {
+                len = len.min((piece.clamp(PIECE_ALIGN, staged.quarter()) & !(PIECE_ALIGN - 1)).into());
+                let offset;
+                (offset, staged) = staged.place(len as u32);
+                if !staged.fits_after(self.freed) {
+                    return Ok(false);
+                }
+                Some(Destination::Staging(offset))
+            }
+        };
+        let mut ticket = None;
+        if let Some(to) = destination {
+            ticket = lane.start(&send.source, send.rest.total - send.rest.len, len, to)?;
+            if ticket.is_none() {
+                return Ok(false);
+            }
+        }
+        self.staged = staged;
+        send.rest.len -= len;
+        let delivery = (!send.silent).then_some(Delivery { len, ..send.rest });
+        let ends_send = send.rest.len == 0;
+        let _ = self.unacknowledged.push_back(Piece { ticket, delivery, ends_send });
+        if ends_send {
+            self.sends.pop_front();
+        }
+        Ok(true)
+    }
+
+    fn acknowledge_pieces(&mut self, lane: &mut L) -> Result<(), L::Error> {
+        while let Some(piece) = self.unacknowledged.front_mut().filter(|_| !self.lingering.is_full()) {
+            if piece.poll(lane)? == PutState::Pending {
+                break;
+            }
+            if piece.delivery.is_some_and(|delivery| !self.write(lane, &delivery.encode())) {
+                break;
+            }
+            if let Some(piece) = self.unacknowledged.pop_front() {
+                let _ = self.lingering.push_back(piece);
+            }
+        }
+        while let Some(piece) = self.lingering.front_mut() {
+            if piece.poll(lane)? != PutState::Done {
+                break;
+            }
+            self.acknowledged = self.acknowledged.wrapping_add(piece.ends_send.into());
+            self.lingering.pop_front();
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, lane: &mut L, body: &[u64]) -> bool {
+        let written = self.channel.send(lane, self.retired, body);
+        if written {
+            self.retired_reported = self.retired;
+        }
+        written
+    }
+}
+
+impl<T> Piece<T> {
+    fn poll<L: SendLane<Ticket = T>>(&mut self, lane: &mut L) -> Result<PutState, L::Error> {
+        let Some(ticket) = &mut self.ticket else { return Ok(PutState::Done) };
+        let state = lane.poll(ticket)?;
+        if state == PutState::Done {
+            self.ticket = None;
+        }
+        Ok(state)
+    }
+}

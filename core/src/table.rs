@@ -1,0 +1,150 @@
+//! A generation-checked table: a key stops working when its entry is removed, even if the slot is reused.
+
+use core::marker::PhantomData;
+use core::ops::DerefMut;
+
+/// A sequence that the caller provides, of fixed or growing capacity.
+pub trait Storage<T>: DerefMut<Target = [T]> {
+    /// Appends `item`, or hands it back when there is no room.
+    fn append(&mut self, item: T) -> Result<(), T>;
+}
+
+impl<T, const N: usize> Storage<T> for heapless::Vec<T, N> {
+    fn append(&mut self, item: T) -> Result<(), T> {
+        self.push(item)
+    }
+}
+
+/// Names one entry. Its bits are never zero, so it can stand in for a C pointer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key {
+    index: u32,
+    generation: u32,
+}
+
+impl Key {
+    /// The key as one word.
+    pub fn to_bits(self) -> u64 {
+        u64::from(self.generation) << 32 | u64::from(self.index)
+    }
+
+    /// Any word makes a key; the table decides whether it names anything.
+    pub fn from_bits(bits: u64) -> Self {
+        Self { index: bits as u32, generation: (bits >> 32) as u32 }
+    }
+}
+
+/// One place in a table's storage.
+pub struct Slot<T> {
+    generation: u32,
+    next_vacant: Option<u32>,
+    value: Option<T>,
+}
+
+/// Values addressed by [`Key`], with constant-time insertion, lookup and removal.
+pub struct Table<T, S> {
+    slots: S,
+    vacant: Option<u32>,
+    values: PhantomData<T>,
+}
+
+impl<T, S: Default> Default for Table<T, S> {
+    fn default() -> Self {
+        Self { slots: S::default(), vacant: None, values: PhantomData }
+    }
+}
+
+impl<T, S: Storage<Slot<T>>> Table<T, S> {
+    /// Stores `value`, or hands it back when the storage is full.
+    pub fn insert(&mut self, value: T) -> Result<Key, T> {
+        let index = match self.vacant {
+            Some(index) => index,
+            None => {
+                let Ok(index) = u32::try_from(self.slots.len()) else { return Err(value) };
+                if self.slots.append(Slot { generation: 1, next_vacant: None, value: None }).is_err() {
+                    return Err(value);
+                }
+                index
+            }
+        };
+        let slot = &mut self.slots[index as usize];
+        self.vacant = slot.next_vacant.take();
+        slot.value = Some(value);
+        Ok(Key { index, generation: slot.generation })
+    }
+
+    /// The entry, if `key` is still good.
+    pub fn get(&self, key: Key) -> Option<&T> {
+        self.slots.get(key.index as usize).filter(|slot| slot.generation == key.generation)?.value.as_ref()
+    }
+
+    /// The entry, if `key` is still good.
+    pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
+        self.slot_mut(key)?.value.as_mut()
+    }
+
+    /// Takes the entry out. Every copy of `key` is stale from then on.
+    pub fn remove(&mut self, key: Key) -> Option<T> {
+        let vacant = self.vacant;
+        let slot = self.slot_mut(key)?;
+        let value = slot.value.take()?;
+        slot.generation = slot.generation.checked_add(1).unwrap_or(1);
+        slot.next_vacant = vacant;
+        self.vacant = Some(key.index);
+        Some(value)
+    }
+
+    /// Every entry with its key.
+    pub fn iter(&self) -> impl Iterator<Item = (Key, &T)> {
+        self.slots.iter().zip(0..).filter_map(|(slot, index)| {
+            Some((Key { index, generation: slot.generation }, slot.value.as_ref()?))
+        })
+    }
+
+    /// The key of the first entry that `wanted` accepts.
+    pub fn find(&self, mut wanted: impl FnMut(&T) -> bool) -> Option<Key> {
+        self.iter().find(|(_, value)| wanted(value)).map(|(key, _)| key)
+    }
+
+    fn slot_mut(&mut self, key: Key) -> Option<&mut Slot<T>> {
+        self.slots.get_mut(key.index as usize).filter(|slot| slot.generation == key.generation)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    type Two = Table<char, heapless::Vec<Slot<char>, 2>>;
+
+    #[test]
+    fn a_reused_slot_does_not_answer_to_the_old_key() {
+        let mut table = Two::default();
+        let old = table.insert('a').unwrap();
+        assert_eq!(table.remove(old), Some('a'));
+        let new = table.insert('b').unwrap();
+        assert_eq!(new.index, old.index);
+        assert_eq!((table.get(old), table.get(new)), (None, Some(&'b')));
+        assert_eq!(table.remove(old), None);
+    }
+
+    #[test]
+    fn a_full_table_hands_the_value_back() {
+        let mut table = Two::default();
+        let first = table.insert('a').unwrap();
+        table.insert('b').unwrap();
+        assert_eq!(table.insert('c'), Err('c'));
+        table.remove(first);
+        assert!(table.insert('c').is_ok());
+    }
+
+    #[test]
+    fn null_is_never_a_key() {
+        let mut table = Two::default();
+        table.insert('a').unwrap();
+        table.slots[0].generation = u32::MAX;
+        table.remove(table.find(|_| true).unwrap());
+        assert_ne!(table.insert('b').unwrap().to_bits(), 0);
+        assert_eq!(table.get(Key::from_bits(0)), None);
+    }
+}

@@ -1,0 +1,76 @@
+//! The spellings that settings accept. Letter case and surrounding spaces never matter.
+
+use crate::lane::{Lane, LaneSet};
+
+fn is_one_of(text: &str, names: &[&str]) -> bool {
+    names.iter().any(|name| text.trim().eq_ignore_ascii_case(name))
+}
+
+/// `on`, `1`, `true`, `yes` and their opposites.
+pub fn switch(text: &str) -> Option<bool> {
+    if is_one_of(text, &["1", "on", "true", "yes", "y"]) {
+        Some(true)
+    } else {
+        is_one_of(text, &["0", "off", "false", "no", "n"]).then_some(false)
+    }
+}
+
+/// A whole number.
+pub fn number(text: &str) -> Option<u64> {
+    text.trim().parse().ok()
+}
+
+fn scaled(text: &str, units: &[(&[&str], u64)]) -> Option<u64> {
+    let text = text.trim();
+    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let (_, factor) = units.iter().find(|(names, _)| is_one_of(unit, names))?;
+    number(digits)?.checked_mul(*factor)
+}
+
+/// Bytes, with an optional binary unit: `512`, `64k`, `4M`, `1 GiB`.
+pub fn size(text: &str) -> Option<u64> {
+    scaled(
+        text,
+        &[
+            (&["", "b"], 1),
+            (&["k", "kb", "kib"], 1 << 10),
+            (&["m", "mb", "mib"], 1 << 20),
+            (&["g", "gb", "gib"], 1 << 30),
+        ],
+    )
+}
+
+/// Seconds, with an optional unit: `30`, `30s`, `2m`.
+pub fn seconds(text: &str) -> Option<u64> {
+    scaled(text, &[(&["", "s"], 1), (&["m", "min"], 60), (&["h"], 3600)])
+}
+
+/// One or more lane names, separated by commas.
+pub fn lanes(text: &str) -> Option<LaneSet> {
+    let mut names = text.split(',').filter(|name| !name.trim().is_empty());
+    let set = names.try_fold(LaneSet::default(), |set, name| {
+        Lane::ALL.into_iter().find(|lane| is_one_of(name, &[lane.name()])).map(|lane| set.with(lane))
+    })?;
+    (set != LaneSet::default()).then_some(set)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn loose_spellings_are_accepted() {
+        assert_eq!([" ON", "1", "True\r", "off ", "0"].map(switch), [true, true, true, false, false].map(Some));
+        assert_eq!(["4M", " 4 mib ", "4096k", "4194304"].map(size), [Some(4 << 20); 4]);
+        assert_eq!(["120", "120S", "2 min"].map(seconds), [Some(120); 3]);
+        let expected = LaneSet::default().with(Lane::CudaStaged).with(Lane::Ucx);
+        assert_eq!(lanes(" UCX , cuda-Staged,"), Some(expected));
+    }
+
+    #[test]
+    fn anything_else_is_refused() {
+        assert_eq!(["2", "", "enabled"].map(switch), [None; 3]);
+        assert_eq!(["M", "-1", "1.5M", "4X", "99999999999999G", "4é"].map(size), [None; 6]);
+        assert_eq!(["", ",", "shm,tcp", "shm ucx"].map(lanes), [None; 4]);
+    }
+}
