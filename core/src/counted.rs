@@ -10,7 +10,10 @@ enum State<T> {
     Down,
     /// Another thread is setting up or tearing down, with the lock released.
     Changing,
-    Up { users: usize, value: T },
+    Up {
+        users: usize,
+        value: T,
+    },
 }
 
 /// A value that exists while it has users.

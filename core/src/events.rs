@@ -108,8 +108,14 @@ impl<D: Driver, S: Storage<Slot<Queue<D>>>> EventQueues<D, S> {
             }
         };
         self.contexts.get_mut(context).ok_or(Self::STALE)?.queues += 1;
-        let queue =
-            Queue { context, stream: None, pending: Deque::new(), completed: 0, failure: None, next_active: None };
+        let queue = Queue {
+            context,
+            stream: None,
+            pending: Deque::new(),
+            completed: 0,
+            failure: None,
+            next_active: None,
+        };
         self.queues.insert(queue).map_err(|_| {
             self.leave_context(driver, context);
             Error::Full("table of event queues")

@@ -74,8 +74,6 @@ pub struct Introduction<'a> {
     pub name: &'a str,
     /// Its UCX worker address; empty on one machine.
     pub ucx_address: &'a [u8],
-    /// Picks this connection among those of its UCX worker.
-    pub ucx_mailbox: u64,
 }
 
 /// One message on a connection's socket.
@@ -89,8 +87,8 @@ pub enum Notice<'a> {
     Hello(Introduction<'a>),
     /// The connection has failed on the other side, for this reason.
     Failure(&'a str),
-    /// An encoded [`Exported`](crate::handle::Exported) region, and whether a descriptor comes with it.
-    Export(&'a [u8], bool),
+    /// An encoded [`Exported`](crate::handle::Exported) region. VMM memory brings a descriptor.
+    Export(&'a [u8]),
     /// The sender has mapped this region and will write it directly.
     Imported(Key),
     /// This region is gone.
@@ -106,12 +104,12 @@ impl<'a> Notice<'a> {
                 Self::Welcome(_, staging_bytes) => body.put(&[1]).put(&staging_bytes.to_le_bytes()),
                 Self::Hello(_) => body.put(&[2]),
                 Self::Failure(reason) => body.put(&[3]).blob(reason.as_bytes()),
-                Self::Export(handle, has_descriptor) => body.put(&[4]).blob(handle).put(&[has_descriptor.into()]),
+                Self::Export(handle) => body.put(&[4]).blob(handle),
                 Self::Imported(region) => body.put(&[5]).u64(region.to_bits()),
                 Self::Revoke(region) => body.put(&[6]).u64(region.to_bits()),
             };
             if let Self::Welcome(side, _) | Self::Hello(side) = self {
-                body.blob(side.name.as_bytes()).blob(side.ucx_address).u64(side.ucx_mailbox);
+                body.blob(side.name.as_bytes()).blob(side.ucx_address);
             }
         })
     }
@@ -120,7 +118,7 @@ impl<'a> Notice<'a> {
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Error> {
         let mut body = NOTICE.open(bytes)?;
         let introduction = |body: &mut crate::codec::Reader<'a>| {
-            Ok(Introduction { name: body.text()?, ucx_address: body.blob()?, ucx_mailbox: body.u64()? })
+            Ok(Introduction { name: body.text()?, ucx_address: body.blob()? })
         };
         Ok(match body.u8()? {
             0 => Self::Knock(Secret(body.array()?)),
@@ -130,7 +128,7 @@ impl<'a> Notice<'a> {
             }
             2 => Self::Hello(introduction(&mut body)?),
             3 => Self::Failure(body.text()?),
-            4 => Self::Export(body.blob()?, body.u8()? != 0),
+            4 => Self::Export(body.blob()?),
             5 => Self::Imported(Key::from_bits(body.u64()?)),
             6 => Self::Revoke(Key::from_bits(body.u64()?)),
             _ => return Err(body.damaged()),

@@ -40,7 +40,8 @@ impl<M, S: Storage<Slot<Import<M>>>> ImportCache<M, S> {
         origin: Origin,
         open: impl FnOnce() -> Result<M, E>,
     ) -> Result<Key, E> {
-        let same_address = |old: &Import<M>| (old.origin.owner, old.origin.base) == (origin.owner, origin.base);
+        let same_address =
+            |old: &Import<M>| (old.origin.owner, old.origin.base) == (origin.owner, origin.base);
         if let Some(key) = self.0.find(same_address) {
             match self.0.get_mut(key) {
                 Some(import) if import.origin == origin => {

@@ -60,7 +60,10 @@ mod tests {
 
     #[test]
     fn loose_spellings_are_accepted() {
-        assert_eq!([" ON", "1", "True\r", "off ", "0"].map(switch), [true, true, true, false, false].map(Some));
+        assert_eq!(
+            [" ON", "1", "True\r", "off ", "0"].map(switch),
+            [true, true, true, false, false].map(Some)
+        );
         assert_eq!(["4M", " 4 mib ", "4096k", "4194304"].map(size), [Some(4 << 20); 4]);
         assert_eq!(["120", "120S", "2 min"].map(seconds), [Some(120); 3]);
         let expected = LaneSet::default().with(Lane::CudaStaged).with(Lane::Ucx);

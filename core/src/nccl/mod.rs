@@ -2,3 +2,4 @@
 
 pub mod filter;
 pub mod protocols;
+pub mod tuning;

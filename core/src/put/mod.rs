@@ -59,8 +59,3 @@ pub trait Transport: Wire {
     /// Pushes out records and copies that were held back for batching. True once no record waits on this side.
     fn flush(&mut self) -> Result<bool, Self::Error>;
 }
-
-/// Whether `id` comes before `cursor` in a wrapping sequence.
-fn precedes(id: u32, cursor: u32) -> bool {
-    (id.wrapping_sub(cursor) as i32) < 0
-}

@@ -116,20 +116,23 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             self.progress(lane)?;
             return Ok(None);
         }
-        let buffer = |&(sink, target): &(L::Sink, Target)| Buffer { sink, size: target.span.len, delivered: None };
+        let buffer =
+            |&(sink, target): &(L::Sink, Target)| Buffer { sink, size: target.span.len, delivered: None };
         let unfilled = if silent { 0 } else { buffers.len() };
-        self.receives[slot(id)] = Some(Receive { id, buffers: buffers.iter().map(buffer).collect(), unfilled });
+        self.receives[slot(id)] =
+            Some(Receive { id, buffers: buffers.iter().map(buffer).collect(), unfilled });
         self.open += usize::from(!silent);
         self.next_id = id.wrapping_add(1);
         self.unflushed |= silent;
         Ok(Some(id))
     }
 
-    /// Advances every open receive.
-    pub fn progress(&mut self, lane: &mut L) -> Result<(), L::Error> {
+    /// Advances every open receive. True if there may be more to do that needs nothing from the peer.
+    pub fn progress(&mut self, lane: &mut L) -> Result<bool, L::Error> {
+        let mut advanced = false;
         // Bounded, so that a peer which keeps the ring full cannot keep the caller here.
         for _ in 0..PIECES {
-            let advanced = self.read_record(lane)? | self.start_unload(lane)?;
+            advanced = self.read_record(lane)? | self.start_unload(lane)?;
             self.finish_unloads(lane)?;
             if self.freed.wrapping_sub(self.freed_reported) >= self.staged.quarter()
                 || self.channel.owes_credit(lane)
@@ -141,7 +144,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             }
         }
         self.unflushed &= !lane.flush()?;
-        Ok(())
+        Ok(advanced || self.waiting.is_some() || !self.copying.is_empty())
     }
 
     /// The sizes of a receive once it is done. That ends it: its id is stale afterwards.
@@ -156,19 +159,9 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         Ok(Some(sizes))
     }
 
-    /// The id that the next receive will get.
-    pub fn next_id(&self) -> u32 {
-        self.next_id
-    }
-
     /// Whether no receive is open, so that the sender has no right to the staging ring.
     pub fn is_idle(&self) -> bool {
         self.open == 0
-    }
-
-    /// Whether pieces that have arrived are still being copied out, which needs nothing from the peer.
-    pub fn is_copying(&self) -> bool {
-        self.waiting.is_some() || !self.copying.is_empty()
     }
 
     /// The sinks of all open receives.
@@ -211,7 +204,11 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             Some(offset) => (total == buffer.size && offset < total, offset),
         };
         let fits = size_agrees
-            && if staged { (1..=longest_piece.min(total - offset)).contains(&len) } else { (offset, len) == (0, total) };
+            && if staged {
+                (1..=longest_piece.min(total - offset)).contains(&len)
+            } else {
+                (offset, len) == (0, total)
+            };
         if !fits {
             return Err(Error::Protocol("a delivery that does not fit its buffer"));
         }
@@ -230,7 +227,9 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
     }
 
     fn start_unload(&mut self, lane: &mut L) -> Result<bool, L::Error> {
-        let Some(unload) = self.waiting.as_ref().filter(|_| !self.copying.is_full()) else { return Ok(false) };
+        let Some(unload) = self.waiting.as_ref().filter(|_| !self.copying.is_full()) else {
+            return Ok(false);
+        };
         let Some(ticket) = lane.start(unload.staged_at, unload.len, &unload.sink, unload.offset)? else {
             return Ok(false);
         };

@@ -4,7 +4,7 @@ use heapless::Deque;
 
 use super::record::{Delivery, Ready};
 use super::staging::Cursor;
-use super::{PIECE_ALIGN, Target, Terms, Transport, WINDOW, precedes};
+use super::{PIECE_ALIGN, Target, Terms, Transport, WINDOW};
 use crate::Error;
 use crate::channel::{Channel, advance};
 
@@ -129,7 +129,13 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
     }
 
     /// Starts a send and returns its id, or drives progress and returns `None` if it has no receive yet.
-    pub fn send(&mut self, lane: &mut L, source: L::Source, len: u64, tag: i32) -> Result<Option<u32>, L::Error> {
+    pub fn send(
+        &mut self,
+        lane: &mut L,
+        source: L::Source,
+        len: u64,
+        tag: i32,
+    ) -> Result<Option<u32>, L::Error> {
         self.read_records(lane)?;
         let id = self.try_match(lane, source, len, tag)?;
         match id {
@@ -156,12 +162,7 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
 
     /// Whether the send's source is free and the receiver needs nothing more from this side for it.
     pub fn is_done(&self, id: u32) -> bool {
-        precedes(id, self.done)
-    }
-
-    /// The id that the next send will get.
-    pub fn next_id(&self) -> u32 {
-        self.next_id
+        id.wrapping_sub(self.done) >= self.next_id.wrapping_sub(self.done)
     }
 
     /// Whether every send is done.
@@ -189,7 +190,13 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
         Ok(())
     }
 
-    fn try_match(&mut self, lane: &mut L, source: L::Source, len: u64, tag: i32) -> Result<Option<u32>, L::Error> {
+    fn try_match(
+        &mut self,
+        lane: &mut L,
+        source: L::Source,
+        len: u64,
+        tag: i32,
+    ) -> Result<Option<u32>, L::Error> {
         let Some(ready) = self.ready.front().filter(|_| !self.sends.is_full()) else { return Ok(None) };
         let mut buffers = ready.targets.iter().zip(0u32..);
         let Some((target, index)) = buffers.find(|(t, index)| t.tag == tag && self.matched >> index & 1 == 0)

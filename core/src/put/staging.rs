@@ -24,7 +24,8 @@ impl Cursor {
     pub fn place(self, len: u32) -> (u32, Self) {
         let room = len.next_multiple_of(PIECE_ALIGN);
         let offset = self.position & (self.capacity - 1);
-        let (offset, skipped) = if offset + room > self.capacity { (0, self.capacity - offset) } else { (offset, 0) };
+        let (offset, skipped) =
+            if offset + room > self.capacity { (0, self.capacity - offset) } else { (offset, 0) };
         (offset, Self { position: self.position.wrapping_add(skipped + room), ..self })
     }
 

@@ -1,0 +1,236 @@
+//! Everything on an established connection: memory, sends, receives and their requests.
+
+use std::ffi::c_int;
+use std::fmt::Display;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicUsize};
+use std::{ptr, slice};
+
+use nccl_sys::Status;
+use nccl_sys::net::{OPTIONAL_RECV_COMPLETION, Opaque, PTR_CUDA, PTR_HOST};
+use putlane_core::Error as CoreError;
+use putlane_core::put::MAX_GROUP;
+use putlane_core::region::{MemoryKind, Span};
+use putlane_lanes::boundary::{null, required};
+use putlane_lanes::{Error, ErrorKind, Message, ReceiveConnection, Result, SendConnection};
+
+use crate::{cleared, entry, to_key, to_pointer};
+
+/// NCCL may have 32 requests open for each buffer of a group.
+const MAX_REQUESTS: usize = 32 * MAX_GROUP;
+
+/// A message size as some version passes it: `int` up to version 8, then `size_t`.
+pub trait Size: Copy + Display + TryInto<c_int> {}
+impl Size for c_int {}
+impl Size for usize {}
+
+pub enum End {
+    Send(SendConnection),
+    Receive(ReceiveConnection),
+}
+
+/// What a request pointer points to.
+#[derive(Default)]
+struct Request {
+    /// NULL while this slot is free.
+    comm: AtomicPtr<Comm>,
+    id: AtomicU32,
+    send_size: AtomicI32,
+}
+
+/// What a comm pointer points to.
+pub struct Comm {
+    end: End,
+    requests: [Request; MAX_REQUESTS],
+    next_request: AtomicUsize,
+}
+
+impl Comm {
+    pub fn hand_out(end: End) -> Opaque {
+        let requests = std::array::from_fn(|_| Request::default());
+        Box::into_raw(Box::new(Self { end, requests, next_request: AtomicUsize::new(0) })).cast()
+    }
+
+    /// # Safety
+    /// `pointer` must be NULL, or from `hand_out` and not yet closed.
+    unsafe fn from<'a>(pointer: Opaque) -> Result<&'a Self> {
+        // SAFETY: the caller's promise.
+        unsafe { pointer.cast::<Self>().as_ref() }.ok_or_else(|| null("comm"))
+    }
+
+    /// Runs `start` with a request slot in hand. The result is NULL if either has to wait.
+    fn issue(&self, send_size: c_int, start: impl FnOnce() -> Result<Option<u32>>) -> Result<Opaque> {
+        let us = ptr::from_ref(self).cast_mut();
+        let mut candidates =
+            (0..MAX_REQUESTS).map(|_| &self.requests[self.next_request.fetch_add(1, Relaxed) % MAX_REQUESTS]);
+        let claim =
+            |request: &&Request| request.comm.compare_exchange(ptr::null_mut(), us, Acquire, Relaxed).is_ok();
+        let Some(request) = candidates.find(claim) else { return Ok(ptr::null_mut()) };
+        match start() {
+            Ok(Some(id)) => {
+                request.id.store(id, Relaxed);
+                request.send_size.store(send_size, Relaxed);
+                Ok(ptr::from_ref(request).cast_mut().cast())
+            }
+            other => {
+                request.comm.store(ptr::null_mut(), Release);
+                other.map(|_| ptr::null_mut())
+            }
+        }
+    }
+}
+
+fn bad_argument(reason: impl Display) -> Error {
+    Error::new(ErrorKind::Argument, reason)
+}
+
+/// `test` reports sizes as `int` in every version, so no message can be longer.
+fn message<S: Size>(data: Opaque, size: S, tag: c_int, memory: Opaque) -> Result<Message> {
+    let len = size.try_into().ok().and_then(|len: c_int| u64::try_from(len).ok());
+    let len = len
+        .ok_or_else(|| bad_argument(format_args!("a message holds 0 to {} bytes, not {size}", c_int::MAX)))?;
+    Ok(Message { span: Span { base: data as u64, len }, region: to_key(memory), tag })
+}
+
+pub unsafe extern "C" fn reg_mr(
+    comm: Opaque,
+    data: Opaque,
+    size: usize,
+    kind: c_int,
+    memory: *mut Opaque,
+) -> Status {
+    entry("regMr", || {
+        let span = Span { base: data as u64, len: size as u64 };
+        // SAFETY: NCCL's contract, which also keeps the memory valid until deregMr.
+        unsafe {
+            let out = cleared(memory, "mhandle")?;
+            let kind = match kind {
+                PTR_HOST => MemoryKind::Host,
+                PTR_CUDA => MemoryKind::Gpu,
+                _ => return Err(bad_argument(format_args!("{kind} is not a pointer type"))),
+            };
+            *out = to_pointer(match &Comm::from(comm)?.end {
+                End::Send(connection) => connection.register(span, kind)?,
+                End::Receive(connection) => connection.register(span, kind)?,
+            });
+        }
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn dereg_mr(comm: Opaque, memory: Opaque) -> Status {
+    entry("deregMr", || {
+        // Teardown passes NULL after a failed connect or regMr.
+        if comm.is_null() || memory.is_null() {
+            return Ok(());
+        }
+        // SAFETY: NCCL's contract.
+        match unsafe { &Comm::from(comm)?.end } {
+            End::Send(connection) => connection.deregister(to_key(memory)),
+            End::Receive(connection) => connection.deregister(to_key(memory)),
+        }
+    })
+}
+
+pub unsafe extern "C" fn isend<S: Size>(
+    comm: Opaque,
+    data: Opaque,
+    size: S,
+    tag: c_int,
+    memory: Opaque,
+    _profiler: Opaque,
+    request: *mut Opaque,
+) -> Status {
+    entry("isend", || {
+        // SAFETY: NCCL's contract.
+        let (out, comm) = unsafe { (cleared(request, "request")?, Comm::from(comm)?) };
+        let End::Send(connection) = &comm.end else { return Err(bad_argument("this comm only receives")) };
+        let message = message(data, size, tag, memory)?;
+        *out = comm.issue(message.span.len as c_int, || connection.send(&message))?;
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn irecv<S: Size>(
+    comm: Opaque,
+    count: c_int,
+    data: *mut Opaque,
+    sizes: *mut S,
+    tags: *mut c_int,
+    memory: *mut Opaque,
+    _profiler: Opaque,
+    request: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's contract: the comm is ours, and each array has `count` entries.
+    entry("irecv", || unsafe {
+        let completion_optional = *required(request, "request")? as usize == OPTIONAL_RECV_COMPLETION;
+        let (out, comm) = (cleared(request, "request")?, Comm::from(comm)?);
+        let End::Receive(connection) = &comm.end else { return Err(bad_argument("this comm only sends")) };
+        let count = usize::try_from(count).unwrap_or(0);
+        if !(1..=MAX_GROUP).contains(&count) {
+            return Err(CoreError::GroupSize(count).into());
+        }
+        let (data, sizes) = (array(data, count, "data")?, array(sizes, count, "sizes")?);
+        let (tags, memory) = (array(tags, count, "tags")?, array(memory, count, "mhandles")?);
+        let each = (0..count).map(|index| message(data[index], sizes[index], tags[index], memory[index]));
+        let messages = each.collect::<Result<heapless::Vec<_, MAX_GROUP>>>()?;
+        *out = comm.issue(0, || connection.receive(&messages, completion_optional))?;
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `first` must be NULL or point to `count` entries.
+unsafe fn array<'a, T>(first: *mut T, count: usize, name: &str) -> Result<&'a [T]> {
+    // SAFETY: the caller's promise.
+    if first.is_null() { Err(null(name)) } else { Ok(unsafe { slice::from_raw_parts(first, count) }) }
+}
+
+/// A receive is done only once its copies have completed, so there is never anything to flush.
+pub unsafe extern "C" fn iflush(
+    _comm: Opaque,
+    _count: c_int,
+    _data: *mut Opaque,
+    _sizes: *mut c_int,
+    _memory: *mut Opaque,
+    request: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's contract.
+    entry("iflush", || unsafe { cleared(request, "request") }.map(drop))
+}
+
+pub unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *mut c_int) -> Status {
+    // SAFETY: NCCL's contract: the request's comm is open, and `sizes` is NULL or has an entry for each buffer.
+    entry("test", || unsafe {
+        let done = required(done, "done")?;
+        *done = 0;
+        let request = request.cast::<Request>().as_ref().ok_or_else(|| null("request"))?;
+        let comm = request.comm.load(Relaxed).as_ref().ok_or(CoreError::Stale("request"))?;
+        let report = |index: usize, size: c_int| {
+            if !sizes.is_null() {
+                sizes.add(index).write(size);
+            }
+        };
+        match (&comm.end, request.id.load(Relaxed)) {
+            (End::Send(connection), id) if connection.test(id)? => report(0, request.send_size.load(Relaxed)),
+            (End::Send(_), _) => return Ok(()),
+            (End::Receive(connection), id) => {
+                let Some(received) = connection.test(id)? else { return Ok(()) };
+                received.iter().enumerate().for_each(|(index, &size)| report(index, size as c_int));
+            }
+        }
+        request.comm.store(ptr::null_mut(), Release);
+        *done = 1;
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn close(comm: Opaque) -> Status {
+    entry("close", || {
+        if !comm.is_null() {
+            // SAFETY: NCCL's contract: it came from `hand_out`, and neither it nor its requests are used again.
+            drop(unsafe { Box::from_raw(comm.cast::<Comm>()) });
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,64 @@
+//! putlane as an NCCL net plugin: `ncclNetPlugin_v6` to `v12`, and a tuner.
+//!
+//! `setup`, `properties` and `comm` implement the newest signatures, and `adapters` the older ones.
+//!
+//! # Safety of the entry points
+//! Each takes what NCCL's plugin contract says. Beyond that, NULL is refused wherever it would be followed,
+//! and contexts, listeners and memory handles are table keys, so that stale or foreign ones are refused too.
+
+mod adapters;
+mod comm;
+mod logger;
+mod properties;
+mod setup;
+mod tables;
+mod tuner;
+
+use std::ffi::c_int;
+
+use nccl_sys::Status;
+use nccl_sys::net::{Name, Opaque};
+use putlane_core::table::Key;
+use putlane_lanes::{Error, ErrorKind, Result, boundary};
+
+/// What `NCCL_NET` is matched against.
+const NAME: Name = Name(c"putlane".as_ptr());
+/// The most that NCCL puts in one message.
+const MAX_MESSAGE: usize = 1 << 30;
+
+/// Runs an entry point: no panic leaves it, and an error is logged and becomes NCCL's code.
+fn entry(call: &str, body: impl FnOnce() -> Result<()>) -> Status {
+    match boundary::guard(call, body) {
+        Ok(()) => nccl_sys::SUCCESS,
+        Err(ErrorKind::Argument | ErrorKind::Internal) => nccl_sys::INTERNAL_ERROR,
+        Err(ErrorKind::Usage) => nccl_sys::INVALID_USAGE,
+        Err(ErrorKind::Remote) => nccl_sys::REMOTE_ERROR,
+        Err(ErrorKind::System) => nccl_sys::SYSTEM_ERROR,
+        Err(ErrorKind::Cuda) => nccl_sys::CUDA_ERROR,
+    }
+}
+
+fn to_pointer(key: Key) -> Opaque {
+    key.to_bits() as Opaque
+}
+
+fn to_key(pointer: Opaque) -> Key {
+    Key::from_bits(pointer as u64)
+}
+
+fn device_index(device: c_int) -> Result<usize> {
+    device
+        .try_into()
+        .map_err(|_| Error::new(ErrorKind::Argument, format_args!("there is no device {device}")))
+}
+
+/// An output that reads as NULL until the call has something to give.
+///
+/// # Safety
+/// `out` must be NULL or writable.
+unsafe fn cleared<'a>(out: *mut Opaque, name: &str) -> Result<&'a mut Opaque> {
+    // SAFETY: the caller's promise.
+    let out = unsafe { boundary::required(out, name) }?;
+    *out = std::ptr::null_mut();
+    Ok(out)
+}

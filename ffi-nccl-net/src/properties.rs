@@ -1,0 +1,122 @@
+//! What NCCL is told about each device.
+
+use std::collections::BTreeSet;
+use std::ffi::{CStr, CString, c_int};
+use std::ptr;
+use std::sync::Mutex;
+
+use nccl_sys::Status;
+use nccl_sys::net::*;
+use putlane_core::nccl::protocols::{self, Ll128};
+use putlane_core::put::MAX_GROUP;
+use putlane_lanes::boundary::{null, required};
+use putlane_lanes::devices::Port;
+use putlane_lanes::settings::variable;
+use putlane_lanes::{Result, cuda, lock, log};
+
+use crate::setup::runtime;
+use crate::{MAX_MESSAGE, device_index, entry};
+
+/// For a device without a speed of its own, such as loopback.
+const ASSUMED_SPEED: u32 = 400_000;
+
+fn describe(index: c_int) -> Result<PropertiesV12> {
+    let runtime = runtime()?;
+    let device = runtime.device(device_index(index)?)?;
+    let (pci_path, guid, port) = match &device.port {
+        Port::Rdma { pci_path, guid, number } => (pci_path.as_deref(), *guid, *number as c_int),
+        Port::Ip | Port::Local => (None, index as u64, 0),
+    };
+    // A device near the GPU makes NCCL use LL128, unless the user has ruled that out.
+    let pci_path = pci_path.filter(|_| protocols::ll128(&variable("NCCL_PROTO")) == Ll128::Off);
+    // It would also turn on GPU pointers unasked, which between machines are slower than host ones.
+    let asked_for_gpu = !variable("NCCL_NET_GDR_LEVEL").is_empty();
+    let offers_gpu = runtime.settings.lanes.has_gpu() && (asked_for_gpu || pci_path.is_none());
+    let driver = offers_gpu.then(cuda::driver::get);
+    if let Some(Err(error)) = driver.as_ref().filter(|_| asked_for_gpu) {
+        log::info(format_args!("no GPU pointers: {error}"));
+    }
+    Ok(PropertiesV12 {
+        name: intern(&device.name),
+        pci_path: pci_path.map_or(Name(ptr::null()), |path| intern(&path.to_string_lossy())),
+        guid,
+        ptr_support: if matches!(driver, Some(Ok(_))) { PTR_HOST | PTR_CUDA } else { PTR_HOST },
+        reg_is_global: 0,
+        force_flush: 0,
+        speed: runtime.settings.speed.or(device.speed).unwrap_or(ASSUMED_SPEED) as c_int,
+        port,
+        latency: 0.0,
+        max_comms: 65536,
+        max_recvs: MAX_GROUP as c_int,
+        net_device_type: 0,
+        net_device_version: 0,
+        ndevs: 1,
+        devs: [index, 0, 0, 0, 0, 0, 0, 0],
+        max_p2p_bytes: MAX_MESSAGE,
+        max_coll_bytes: MAX_MESSAGE,
+        max_multi_request_size: 1,
+        rail_id: -1,
+        plane_id: -1,
+    })
+}
+
+/// NCCL keeps these strings past `finalize`.
+fn intern(text: &str) -> Name {
+    static NAMES: Mutex<BTreeSet<&'static CStr>> = Mutex::new(BTreeSet::new());
+    let (text, mut names) = (CString::new(text).unwrap_or_default(), lock(&NAMES));
+    let name = names.get(text.as_c_str()).copied().unwrap_or_else(|| Box::leak(text.into_boxed_c_str()));
+    names.insert(name);
+    Name(name.as_ptr())
+}
+
+/// A version's properties, cut from the newest.
+pub trait Narrowed {
+    fn narrow(newest: PropertiesV12) -> Self;
+}
+
+macro_rules! narrowed {
+    ($version:ty: $($field:ident)* $(, $devs:ident)?) => {
+        impl Narrowed for $version {
+            fn narrow(newest: PropertiesV12) -> Self {
+                let PropertiesV12 { name, pci_path, guid, ptr_support, speed, port, latency, max_comms, max_recvs, .. } =
+                    newest;
+                Self {
+                    name, pci_path, guid, ptr_support, speed, port, latency, max_comms, max_recvs,
+                    $($field: newest.$field,)*
+                    $($devs: std::array::from_fn(|index| newest.$devs[index]),)?
+                }
+            }
+        }
+    };
+}
+
+narrowed!(PropertiesV6:);
+narrowed!(PropertiesV7: net_device_type net_device_version);
+narrowed!(PropertiesV8: net_device_type net_device_version reg_is_global);
+narrowed!(PropertiesV9: net_device_type net_device_version reg_is_global force_flush ndevs max_p2p_bytes
+    max_coll_bytes, devs);
+narrowed!(PropertiesV11: net_device_type net_device_version reg_is_global force_flush ndevs max_p2p_bytes
+    max_coll_bytes max_multi_request_size, devs);
+
+impl Narrowed for PropertiesV12 {
+    fn narrow(newest: Self) -> Self {
+        newest
+    }
+}
+
+pub unsafe extern "C" fn devices(count: *mut c_int) -> Status {
+    entry("devices", || {
+        // SAFETY: NCCL's contract.
+        *unsafe { required(count, "ndev") }? = runtime()?.devices.len() as c_int;
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn get_properties<P: Narrowed>(device: c_int, out: *mut P) -> Status {
+    entry("getProperties", || {
+        let out = ptr::NonNull::new(out).ok_or_else(|| null("props"))?;
+        // SAFETY: NCCL's contract.
+        unsafe { out.write(P::narrow(describe(device)?)) };
+        Ok(())
+    })
+}

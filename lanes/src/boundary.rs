@@ -1,0 +1,45 @@
+//! What every C entry point goes through.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::{Error, ErrorKind, Result, log};
+
+#[cfg(panic = "abort")]
+compile_error!("putlane turns panics into error codes, so it must be built with unwinding");
+
+/// Runs `body`. An error or a panic becomes one log line and a kind for the shim to translate.
+pub fn guard<T>(call: &str, body: impl FnOnce() -> Result<T>) -> std::result::Result<T, ErrorKind> {
+    let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
+        let text =
+            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Error::new(ErrorKind::Internal, format_args!("internal error: {}", text.unwrap_or("a panic"))))
+    });
+    outcome.map_err(|error| {
+        log::warn(format_args!("{call}: {error}"));
+        error.kind
+    })
+}
+
+/// The error for a pointer that must not be NULL.
+pub fn null(name: &str) -> Error {
+    Error::new(ErrorKind::Argument, format_args!("{name} is NULL"))
+}
+
+/// A C pointer as a reference; NULL is an error that names it.
+///
+/// # Safety
+/// A pointer that is not NULL must be valid, and not otherwise used, for as long as the reference lives.
+pub unsafe fn required<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.as_mut() }.ok_or_else(|| null(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_an_internal_error() {
+        assert_eq!(guard::<()>("call", || panic!("bug")), Err(ErrorKind::Internal));
+    }
+}

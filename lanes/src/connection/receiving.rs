@@ -1,0 +1,148 @@
+//! The receiving end of a connection.
+
+use putlane_core::greeting::Notice;
+use putlane_core::put::{MAX_GROUP, ReceiveLane, Receiver, Sizes, Transport};
+use putlane_core::region::{MemoryKind, Span};
+use putlane_core::table::Key;
+
+use super::copies::{Buffer, LocalCopy};
+use super::{Connection, End, Link, Message, PIECES};
+use crate::cuda::Direction;
+use crate::stats::Counters;
+use crate::{Error, Result};
+
+/// Receives from one peer, in the order of posting.
+pub struct ReceiveConnection(Connection<ReceivingEnd>);
+
+struct ReceivingEnd {
+    receiver: Box<Receiver<Link, PIECES>>,
+    link: Link,
+    /// Whether a receive was posted since the staging ring was last trimmed.
+    used: bool,
+}
+
+impl ReceiveConnection {
+    pub(crate) fn new(link: Link) -> Result<Self> {
+        Connection::new(ReceivingEnd { receiver: Box::new(Receiver::new(link.terms())), link, used: false })
+            .map(Self)
+    }
+
+    /// Registers memory to receive into.
+    ///
+    /// # Safety
+    /// The memory must be of this kind, and writable until it is deregistered or the connection is dropped.
+    pub unsafe fn register(&self, span: Span, kind: MemoryKind) -> Result<Key> {
+        self.0.register(span, kind)
+    }
+
+    /// Ends a registration. If a receive is open in it, the connection fails, so that no more is written.
+    pub fn deregister(&self, region: Key) -> Result<()> {
+        self.0.deregister(region)
+    }
+
+    /// Posts a receive of one or more buffers and returns its id. `None` means "not yet".
+    ///
+    /// With `completion_optional`, the caller finds out by itself when the data has come.
+    pub fn receive(&self, messages: &[Message], completion_optional: bool) -> Result<Option<u32>> {
+        self.0.drive(|end| {
+            end.begin_call();
+            let link = &mut end.link;
+            let mut silent = completion_optional && link.runtime.settings.ack_skip;
+            let mut buffers = heapless::Vec::<_, MAX_GROUP>::new();
+            for message in messages {
+                let buffer = link.resolve(message)?;
+                let (target, is_direct) = link.offer(message, &buffer)?;
+                silent &= is_direct;
+                buffers.push((buffer, target)).map_err(|_| putlane_core::Error::GroupSize(messages.len()))?;
+            }
+            end.used = true;
+            let id = end.receiver.post(link, &buffers, silent)?;
+            if id.is_none() {
+                link.pump();
+                link.check_peer()?;
+            }
+            Ok(id)
+        })
+    }
+
+    /// Advances all receives, and returns the sizes of this one if it is done. That ends it.
+    pub fn test(&self, id: u32) -> Result<Option<Sizes>> {
+        self.0.drive(|end| {
+            end.begin_call();
+            // Ready records go out before anything else: the sender may be waiting for them.
+            end.link.flush()?;
+            end.link.pump();
+            let is_busy = end.receiver.progress(&mut end.link)?;
+            let sizes = end.receiver.take(id)?;
+            if sizes.is_none() && !is_busy {
+                end.link.check_peer()?;
+            }
+            Ok(sizes)
+        })
+    }
+}
+
+impl ReceivingEnd {
+    fn begin_call(&mut self) {
+        if self.link.begin_call() {
+            self.read_notices();
+        }
+    }
+
+    fn read_notices(&mut self) {
+        while let Some(frame) = self.link.next_notice() {
+            if let Ok(Notice::Imported(region)) = Notice::decode(&frame.bytes) {
+                self.link.note_imported(region);
+            }
+        }
+    }
+}
+
+impl End for ReceivingEnd {
+    fn link(&mut self) -> &mut Link {
+        &mut self.link
+    }
+
+    fn abandon_copies(&mut self) {
+        self.link.copies.drain(self.receiver.abandon());
+    }
+
+    fn is_using(&mut self, region: Key) -> bool {
+        self.receiver.open_sinks().any(|buffer| buffer.region == region && buffer.len > 0)
+    }
+
+    fn tend(&mut self) {
+        self.link.pump();
+        if self.used && self.receiver.is_idle() && self.link.is_idle() {
+            self.used = false;
+            self.read_notices();
+            self.link.copies.trim();
+        }
+    }
+
+    fn close(&mut self) -> Counters {
+        Counters::default()
+    }
+}
+
+impl Transport for Link {
+    type Error = Error;
+    type Ticket = LocalCopy;
+
+    fn flush(&mut self) -> Result<bool> {
+        Link::flush(self)
+    }
+}
+
+impl ReceiveLane for Link {
+    type Sink = Buffer;
+
+    fn start(&mut self, staged_at: u32, len: u32, sink: &Buffer, offset: u64) -> Result<Option<LocalCopy>> {
+        // SAFETY: the receiver keeps pieces inside their buffer, and deregistering waits for copies.
+        unsafe { self.copies.stage(Direction::In, sink, offset, staged_at, len.into()) }
+    }
+
+    fn poll(&mut self, copy: &mut LocalCopy) -> Result<bool> {
+        self.copies.is_done(*copy)
+    }
+}

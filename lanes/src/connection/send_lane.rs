@@ -1,0 +1,287 @@
+//! Chooses the lane for each pair of source and destination, and makes the put.
+
+use std::collections::HashMap;
+use std::slice;
+
+use putlane_core::Error as CoreError;
+use putlane_core::channel::Wire;
+use putlane_core::greeting::Notice;
+use putlane_core::handle::Exported;
+use putlane_core::import_cache::Origin;
+use putlane_core::lane::Lane;
+use putlane_core::put::{Destination, PutState, Route, SendLane, Target, Transport};
+use putlane_core::region::{MemoryKind, Span};
+use putlane_core::sync::AtomicU64;
+use putlane_core::table::Key;
+
+use super::Link;
+use super::copies::{Attachment, Buffer, LocalCopy, PortIndex};
+use crate::cuda::{Direction, Export, GpuCopy};
+use crate::socket::Frame;
+use crate::stats::Counters;
+use crate::{Error, Result, log, ucx};
+
+/// A driver call costs as much as moving 250 KiB over PCIe, so DMA pieces are large.
+const DMA_PIECE: u32 = 1 << 20;
+
+/// A region that the receiver has exported.
+struct Remote {
+    origin: Origin,
+    allocation: Span,
+    export: Export,
+    /// By port; `None` where the import was refused.
+    imports: Vec<(PortIndex, Option<Attachment>)>,
+}
+
+/// A buffer in the peer, ready for a direct put.
+#[derive(Clone, Copy, Debug)]
+pub enum Place {
+    Gpu { port: PortIndex, address: u64 },
+    Ucx { region: Key, address: u64 },
+}
+
+pub enum Ticket {
+    Local(LocalCopy),
+    /// A copy into our own staging ring, to be sent on through UCX.
+    Relayed {
+        copy: LocalCopy,
+        staged_at: u32,
+        len: u64,
+    },
+    Put(ucx::Put),
+}
+
+impl Ticket {
+    pub fn local_copy(self) -> Option<LocalCopy> {
+        match self {
+            Self::Local(copy) | Self::Relayed { copy, .. } => Some(copy),
+            Self::Put(_) => None,
+        }
+    }
+}
+
+pub struct SendingLane {
+    remotes: HashMap<Key, Remote>,
+    /// Regions that are gone, but that a copy may still be writing.
+    revoked: Vec<Key>,
+    pub counters: Counters,
+    pub link: Link,
+}
+
+impl SendingLane {
+    pub fn new(link: Link) -> Self {
+        Self { remotes: HashMap::new(), revoked: Vec::new(), counters: Counters::default(), link }
+    }
+
+    pub fn has_remotes(&self) -> bool {
+        !self.remotes.is_empty()
+    }
+
+    pub fn read_notices(&mut self) {
+        while let Some(frame) = self.link.next_notice() {
+            if let Err(cause) = self.take_notice(frame) {
+                self.link.lose(cause);
+            }
+        }
+    }
+
+    /// No send may be open.
+    pub fn forget_revoked(&mut self) {
+        for region in self.revoked.drain(..) {
+            self.remotes.remove(&region);
+            self.link.ucx.iter_mut().for_each(|endpoint| endpoint.forget(region));
+        }
+    }
+
+    fn take_notice(&mut self, frame: Frame) -> Result<()> {
+        match Notice::decode(&frame.bytes)? {
+            Notice::Export(bytes) => {
+                let exported = Exported::decode(bytes)?;
+                let Exported { owner, region, allocation, buffer_id, .. } = exported;
+                let key = exported.key(if self.link.ucx.is_some() { Lane::Ucx } else { Lane::Cuda });
+                let key = key.filter(|_| !self.remotes.contains_key(&region));
+                let key = key.ok_or(CoreError::Protocol("it exported a region twice, or without a key"))?;
+                self.link.ucx.iter_mut().try_for_each(|endpoint| endpoint.import(region, key))?;
+                let origin = Origin { owner, base: allocation.base, buffer_id };
+                let export = Export { key: key.into(), descriptor: frame.descriptor };
+                self.remotes.insert(region, Remote { origin, allocation, export, imports: Vec::new() });
+            }
+            Notice::Revoke(region) => self.revoked.push(region),
+            _ => return Err(CoreError::Protocol("a notice that only a receiver takes").into()),
+        }
+        Ok(())
+    }
+
+    /// Where a direct put would go, or why there can be none. `None` while the export is still on its way.
+    fn place(
+        &mut self,
+        source: &Buffer,
+        target: &Target,
+        len: u64,
+    ) -> Result<Option<std::result::Result<Place, &'static str>>> {
+        let port = match self.direct_port(source, target, len) {
+            Ok(port) => port,
+            Err(reason) => return Ok(Some(Err(reason))),
+        };
+        let region = Key::from_bits(target.region);
+        if !self.remotes.contains_key(&region) {
+            self.read_notices();
+        }
+        let Some(remote) = self.remotes.get_mut(&region) else { return Ok(None) };
+        let offset = remote.allocation.offset_of(target.span);
+        let offset = offset.map_err(|_| CoreError::Protocol("it posted a buffer outside its region"))?;
+        let Some(port) = port else { return Ok(Some(Ok(Place::Ucx { region, address: target.span.base }))) };
+        let base = remote.import(&mut self.link, region, port);
+        Ok(Some(base.map(|base| Place::Gpu { port, address: base + offset }).ok_or("the import was refused")))
+    }
+
+    /// The GPU port of a direct put (`None` through UCX), or why this pair must be staged.
+    fn direct_port(
+        &self,
+        source: &Buffer,
+        target: &Target,
+        len: u64,
+    ) -> std::result::Result<Option<PortIndex>, &'static str> {
+        let runtime = &self.link.runtime;
+        if self.link.ucx.is_some() {
+            let is_direct = source.port.is_none() && target.region != 0 && len > runtime.polled_limit;
+            return if is_direct { Ok(None) } else { Err("the peer does not share PUTLANE_DIR") };
+        }
+        match target.kind {
+            MemoryKind::Host => Err("the destination is host memory"),
+            _ if !runtime.settings.lanes.has(Lane::Cuda) => Err("PUTLANE_LANES lacks cuda"),
+            _ if target.region == 0 => Err("the peer does not export the destination"),
+            _ => source.port.or(self.link.copies.home_port()).map(Some).ok_or("this side has no GPU buffers"),
+        }
+    }
+
+    fn count(&mut self, lane: Lane, len: u64, reason: Option<&str>) {
+        let traffic = &mut self.counters[lane as usize];
+        if traffic.messages == 0 {
+            let reason = reason.filter(|_| lane != Lane::Ucx).map(|reason| format!(", since {reason}"));
+            log::info(format_args!(
+                "sending to {} on lane {}{}",
+                self.link.peer,
+                lane.name(),
+                reason.unwrap_or_default()
+            ));
+        }
+        traffic.messages += 1;
+        traffic.bytes += len;
+    }
+}
+
+impl Remote {
+    /// Its address for one port's copier, mapped at first use.
+    fn import(&mut self, link: &mut Link, region: Key, port: PortIndex) -> Option<u64> {
+        if let Some((_, attachment)) = self.imports.iter().find(|(known, _)| *known == port) {
+            return attachment.as_ref().map(|attachment| attachment.address);
+        }
+        let attachment = link.copies.attach(port, &self.export.shared(self.origin, self.allocation.len));
+        let attachment =
+            attachment.map_err(|error| log::info(format_args!("cannot import from {}: {error}", link.peer)));
+        let address = attachment.as_ref().ok().map(|attachment| attachment.address);
+        self.imports.push((port, attachment.ok()));
+        if address.is_some() && Some(port) == link.copies.home_port() {
+            link.tell(Notice::Imported(region), None);
+        }
+        address
+    }
+}
+
+impl Wire for SendingLane {
+    fn inbox(&self) -> &[AtomicU64] {
+        self.link.inbox()
+    }
+
+    fn write(&mut self, at: usize, record: &[u64]) -> bool {
+        self.link.write(at, record)
+    }
+}
+
+impl Transport for SendingLane {
+    type Error = Error;
+    type Ticket = Ticket;
+
+    fn flush(&mut self) -> Result<bool> {
+        self.link.flush()
+    }
+}
+
+impl SendLane for SendingLane {
+    type Source = Buffer;
+    type Place = Place;
+
+    fn route(&mut self, source: &Buffer, target: &Target, len: u64) -> Result<Option<Route<Place>>> {
+        let Some(place) = self.place(source, target, len)? else { return Ok(None) };
+        let lane = match place {
+            _ if self.link.ucx.is_some() => Lane::Ucx,
+            Ok(_) => Lane::Cuda,
+            Err(_) => Lane::staged(source.kind(), target.kind),
+        };
+        self.count(lane, len, place.err());
+        let piece = match lane {
+            Lane::Ucx => ucx::MAX_PAYLOAD,
+            // Small enough that both sides copy at once and from cache.
+            Lane::Shm if len <= 256 << 10 => 32 << 10,
+            Lane::Shm => 128 << 10,
+            Lane::Cuda | Lane::CudaStaged => DMA_PIECE,
+        };
+        Ok(Some(place.map_or(Route::Staged { piece }, Route::Direct)))
+    }
+
+    fn start(
+        &mut self,
+        source: &Buffer,
+        offset: u64,
+        len: u64,
+        to: Destination<Place>,
+    ) -> Result<Option<Ticket>> {
+        let (from, link) = (source.address + offset, &mut self.link);
+        // SAFETY: the source was checked against its region, whose deregistration ends these copies first. A
+        // direct destination was checked against its allocation, which stays mapped while a send is open.
+        unsafe {
+            Ok(match (to, &mut link.ucx) {
+                (Destination::Direct(Place::Gpu { port, address }), _) => {
+                    let direction = if source.port.is_some() { Direction::Across } else { Direction::In };
+                    link.copies
+                        .start_on_gpu(port, GpuCopy { to: address, from, len, direction })?
+                        .map(Ticket::Local)
+                }
+                (Destination::Direct(Place::Ucx { region, address }), endpoint) => {
+                    let put = endpoint
+                        .as_mut()
+                        .map(|ucx| ucx.put(from as *const u8, len as usize, region, address));
+                    put.transpose()?.map(Ticket::Put)
+                }
+                (Destination::Staging(staged_at), Some(endpoint)) if source.port.is_none() => {
+                    let payload = slice::from_raw_parts(from as *const u8, len as usize);
+                    endpoint.add_payload(staged_at, payload).then_some(Ticket::Local(LocalCopy::Finished))
+                }
+                (Destination::Staging(staged_at), endpoint) => {
+                    let relayed = endpoint.is_some();
+                    let copy = link.copies.stage(Direction::Out, source, offset, staged_at, len)?;
+                    copy.map(|copy| {
+                        if relayed { Ticket::Relayed { copy, staged_at, len } } else { Ticket::Local(copy) }
+                    })
+                }
+            })
+        }
+    }
+
+    fn poll(&mut self, ticket: &mut Ticket) -> Result<PutState> {
+        let link = &mut self.link;
+        let is_done = match (ticket, &mut link.ucx) {
+            (Ticket::Local(copy), _) => link.copies.is_done(*copy)?,
+            (Ticket::Put(put), Some(endpoint)) => return Ok(endpoint.poll(put)),
+            (&mut Ticket::Relayed { copy, staged_at, len }, Some(endpoint)) => {
+                let staged = link.segment.staging(staged_at, len)?;
+                // SAFETY: the range was checked, and once the copy is done nothing writes it until its credit returns.
+                link.copies.is_done(copy)?
+                    && endpoint.add_payload(staged_at, unsafe { slice::from_raw_parts(staged, len as usize) })
+            }
+            (_, None) => false,
+        };
+        Ok(if is_done { PutState::Done } else { PutState::Pending })
+    }
+}

@@ -1,0 +1,221 @@
+//! GPU allocations: finding the one around a pointer, exporting it, and mapping another process's.
+
+use std::ffi::c_void;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ptr;
+use std::sync::Arc;
+
+use putlane_core::import_cache::Origin;
+use putlane_core::region::Span;
+use rustix::io::{FdFlags, fcntl_setfd};
+
+use super::Context;
+use super::driver::sys::CUpointer_attribute::*;
+use super::driver::{self, Driver, sys};
+use crate::host::Mapping;
+use crate::{Error, ErrorKind, Result, cu};
+
+const DESCRIPTOR: sys::CUmemAllocationHandleType =
+    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+// The first byte of a key. They are part of the exported handle's format.
+const VMM: u8 = 1;
+const LEGACY_IPC: u8 = 2;
+const HOST_FILE: u8 = 3;
+
+/// The allocation around some GPU address.
+#[derive(Clone, Copy, Debug)]
+pub struct Allocation {
+    /// The ordinal of its GPU.
+    pub device: i32,
+    /// Its addresses.
+    pub span: Span,
+    /// Unique in this process, even when the addresses are used again.
+    pub buffer_id: u64,
+    /// Whether it came from `cudaMalloc`, and is shared by legacy IPC handle.
+    pub legacy: bool,
+    /// The context that owns it; 0 for VMM and pool memory, which belong to the GPU.
+    pub context: usize,
+}
+
+/// What another process needs to map an allocation.
+pub struct Export {
+    /// The key of the `cuda` lane.
+    pub key: Vec<u8>,
+    /// For VMM memory, the descriptor that travels beside it.
+    pub descriptor: Option<OwnedFd>,
+}
+
+/// Memory that a [`Copier`](super::Copier) can map.
+#[derive(Clone, Copy)]
+pub struct Shared<'a> {
+    /// Whose it is.
+    pub origin: Origin,
+    /// The whole allocation's length.
+    pub len: u64,
+    /// From [`Export::key`], or [`Self::HOST_KEY`].
+    pub key: &'a [u8],
+    /// The descriptor, for the keys that need one.
+    pub descriptor: Option<BorrowedFd<'a>>,
+}
+
+impl Shared<'_> {
+    /// The key of a sealed memfd, which is mapped and pinned.
+    pub const HOST_KEY: &'static [u8] = &[HOST_FILE];
+}
+
+impl Export {
+    /// This export, as a copier takes it.
+    pub fn shared(&self, origin: Origin, len: u64) -> Shared<'_> {
+        Shared { origin, len, key: &self.key, descriptor: self.descriptor.as_ref().map(AsFd::as_fd) }
+    }
+}
+
+impl Allocation {
+    /// Looks up an address. It is an error if that is not GPU memory.
+    pub fn around(address: u64) -> Result<Self> {
+        let driver = driver::get()?;
+        let attributes = [
+            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            CU_POINTER_ATTRIBUTE_BUFFER_ID,
+            CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+            CU_POINTER_ATTRIBUTE_CONTEXT,
+        ];
+        // The attributes differ in width. Zeroed 64-bit words hold any of them on a little-endian CPU.
+        let mut values = [0u64; 7];
+        let outputs = values.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
+        // SAFETY: both arrays have 7 entries, and each output is wide enough.
+        unsafe { cu!(driver, cuPointerGetAttributes(7, attributes.as_ptr(), outputs.as_ptr(), address)) }?;
+        let [memory_type, device, base, len, buffer_id, legacy, context] = values;
+        if memory_type != sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u64 {
+            return Err(Error::new(ErrorKind::Argument, format_args!("{address:#x} is not GPU memory")));
+        }
+        let mut span = Span { base, len };
+        let (mut mapped_base, mut mapped_len) = (0, 0);
+        // For VMM the range above is the whole reservation; this is the one allocation mapped at the address.
+        // SAFETY: the outputs are live locals.
+        if unsafe { (driver.cuMemGetAddressRange_v2)(&mut mapped_base, &mut mapped_len, address) } == 0 {
+            span = Span { base: mapped_base, len: mapped_len as u64 };
+        }
+        Ok(Self { device: device as i32, span, buffer_id, legacy: legacy != 0, context: context as usize })
+    }
+
+    /// The name under which importers cache it.
+    pub fn origin(&self, owner: u64) -> Origin {
+        Origin { owner, base: self.span.base, buffer_id: self.buffer_id }
+    }
+
+    /// Makes it available to other processes. This may need the lock of the application's context.
+    pub fn export(&self) -> Result<Export> {
+        let driver = driver::get()?;
+        if self.legacy { self.export_legacy(driver) } else { self.export_vmm(driver) }
+    }
+
+    fn export_legacy(&self, driver: &'static Driver) -> Result<Export> {
+        let owner =
+            Context { driver, raw: self.context as sys::CUcontext, device: self.device, owned: false };
+        let _entered = owner.enter()?;
+        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+        // SAFETY: the output is a live local.
+        unsafe { cu!(driver, cuIpcGetMemHandle(&mut handle, self.span.base)) }?;
+        let key = [LEGACY_IPC].into_iter().chain(handle.reserved.map(|byte| byte as u8)).collect();
+        Ok(Export { key, descriptor: None })
+    }
+
+    fn export_vmm(&self, driver: &Driver) -> Result<Export> {
+        let (mut handle, mut raw) = (0, -1);
+        // SAFETY: the outputs are live locals, and after a successful export the descriptor is ours.
+        let descriptor = unsafe {
+            cu!(driver, cuMemRetainAllocationHandle(&mut handle, self.span.base as *mut c_void))?;
+            let exported =
+                cu!(driver, cuMemExportToShareableHandle((&raw mut raw).cast(), handle, DESCRIPTOR, 0));
+            (driver.cuMemRelease)(handle);
+            exported?;
+            OwnedFd::from_raw_fd(raw)
+        };
+        let _ = fcntl_setfd(&descriptor, FdFlags::CLOEXEC);
+        Ok(Export { key: vec![VMM], descriptor: Some(descriptor) })
+    }
+}
+
+enum Route {
+    Vmm { len: usize },
+    LegacyIpc,
+    Pinned(Mapping),
+}
+
+/// Shared memory, mapped in one context until this is dropped.
+pub struct Imported {
+    pub address: u64,
+    route: Route,
+    context: Arc<Context>,
+}
+
+impl Imported {
+    pub fn open(context: &Arc<Context>, memory: &Shared) -> Result<Self> {
+        let (driver, len, _entered) = (context.driver, memory.len as usize, context.enter()?);
+        let lost = || Error::new(ErrorKind::System, "its descriptor did not arrive; raise `ulimit -n`");
+        let imported = |address, route| Self { address, route, context: context.clone() };
+        let mut address = 0;
+        match memory.key {
+            [VMM] => {
+                let descriptor = memory.descriptor.ok_or_else(lost)?.as_raw_fd() as usize as *mut c_void;
+                let access = sys::CUmemAccessDesc {
+                    location: sys::CUmemLocation {
+                        type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+                        id: context.device,
+                    },
+                    flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+                };
+                let mut handle = 0;
+                // SAFETY: the outputs are live locals, the range is freshly reserved, and a mapping keeps its
+                // memory alive without the handle.
+                unsafe {
+                    cu!(driver, cuMemAddressReserve(&mut address, len, 0, 0, 0))?;
+                    let reserved = imported(address, Route::Vmm { len });
+                    cu!(driver, cuMemImportFromShareableHandle(&mut handle, descriptor, DESCRIPTOR))?;
+                    let mapped = cu!(driver, cuMemMap(address, len, 0, handle, 0));
+                    (driver.cuMemRelease)(handle);
+                    mapped
+                        .and_then(|()| cu!(driver, cuMemSetAccess(address, len, &access, 1)))
+                        .map(|()| reserved)
+                }
+            }
+            [LEGACY_IPC, bytes @ ..] if bytes.len() == 64 => {
+                let handle = sys::CUipcMemHandle { reserved: std::array::from_fn(|index| bytes[index] as _) };
+                let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+                // SAFETY: the output is a live local, and the driver checks the handle.
+                unsafe { cu!(driver, cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
+                Ok(imported(address, Route::LegacyIpc))
+            }
+            [HOST_FILE] => {
+                let mapping = Mapping::new(memory.descriptor.ok_or_else(lost)?, len)?;
+                // SAFETY: the range stays mapped until it has been unregistered.
+                unsafe { cu!(driver, cuMemHostRegister_v2(mapping.base().cast(), len, 0)) }?;
+                Ok(imported(mapping.base() as u64, Route::Pinned(mapping)))
+            }
+            _ => Err(putlane_core::Error::Damaged("key of a GPU buffer").into()),
+        }
+    }
+}
+
+impl Drop for Imported {
+    fn drop(&mut self) {
+        let driver = self.context.driver;
+        let Ok(_entered) = self.context.enter() else { return };
+        // SAFETY: each call undoes one in `open`. Unmapping a range that was only reserved fails harmlessly.
+        unsafe {
+            match &self.route {
+                Route::Vmm { len } => {
+                    (driver.cuMemUnmap)(self.address, *len);
+                    (driver.cuMemAddressFree)(self.address, *len)
+                }
+                Route::LegacyIpc => (driver.cuIpcCloseMemHandle)(self.address),
+                Route::Pinned(mapping) => (driver.cuMemHostUnregister)(mapping.base().cast()),
+            }
+        };
+    }
+}

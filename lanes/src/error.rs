@@ -1,0 +1,75 @@
+use std::{fmt, io};
+
+use putlane_core::Error as CoreError;
+
+/// Whose fault an error is. Each shim maps these to its host's codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The caller passed something impossible.
+    Argument,
+    /// A setting is wrong, or the two sides disagree.
+    Usage,
+    /// The peer is gone or has failed.
+    Remote,
+    /// The operating system or UCX refused.
+    System,
+    /// The CUDA driver refused.
+    Cuda,
+    /// putlane itself is at fault.
+    Internal,
+}
+
+/// A failure, with one line that names its cause.
+#[derive(Clone, Debug)]
+pub struct Error {
+    /// Whose fault it is.
+    pub kind: ErrorKind,
+    message: String,
+}
+
+/// The result of most calls in this crate.
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// An error of any kind.
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    /// The same error, behind a description of what was being done.
+    #[must_use]
+    pub fn during(self, action: impl fmt::Display) -> Self {
+        Self::new(self.kind, format_args!("{action}: {self}"))
+    }
+
+    /// A failed system call. Where a limit is the cause, the message names it.
+    pub fn system(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        let hint = if cause.raw_os_error() == Some(libc::EMFILE) { "; raise `ulimit -n`" } else { "" };
+        Self::new(ErrorKind::System, format_args!("{action}: {cause}{hint}"))
+    }
+}
+
+impl From<CoreError> for Error {
+    fn from(error: CoreError) -> Self {
+        let kind = match error {
+            CoreError::SendTooLarge { .. }
+            | CoreError::Foreign(_)
+            | CoreError::Version { .. }
+            | CoreError::Damaged(_) => ErrorKind::Usage,
+            CoreError::Protocol(_) => ErrorKind::Remote,
+            CoreError::ContextDestroyed | CoreError::Driver(_) => ErrorKind::Cuda,
+            CoreError::Full(_) => ErrorKind::System,
+            _ => ErrorKind::Argument,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

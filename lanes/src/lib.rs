@@ -1,0 +1,33 @@
+//! putlane's core over the real world: shared memory, CUDA and UCX.
+//!
+//! A [`Runtime`] holds what one library instance shares. A [`Listener`] and a [`Connector`] make a
+//! [`ReceiveConnection`] and a [`SendConnection`], which choose a lane for each message. No call waits for
+//! a peer: "not yet" is `None`.
+
+pub mod boundary;
+mod connection;
+pub mod cuda;
+pub mod devices;
+mod error;
+mod host;
+mod janitor;
+pub mod log;
+mod runtime;
+pub mod settings;
+mod setup;
+mod socket;
+mod stats;
+pub mod storage;
+mod ucx;
+
+pub use connection::{Message, ReceiveConnection, SendConnection};
+pub use error::{Error, ErrorKind, Result};
+pub use runtime::Runtime;
+pub use setup::{Connector, Listener};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks state that stays consistent even if a holder panicked.
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,102 @@
+//! What the connections of one library instance share.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use putlane_core::lane::Lane;
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::cuda::{self, SharedCopier};
+use crate::devices::{self, Device};
+use crate::host::CopyPool;
+use crate::janitor::Janitor;
+use crate::settings::Settings;
+use crate::stats::Stats;
+use crate::{Error, ErrorKind, Result, lock, setup, ucx};
+
+/// Settings, devices, threads and contexts. Threads, CUDA and UCX start only when a connection needs them.
+pub struct Runtime {
+    /// The settings in force.
+    pub settings: Settings,
+    /// The network devices.
+    pub devices: Vec<Device>,
+    /// Tells this instance's memory from any other's.
+    pub(crate) instance: u64,
+    /// Host and process, for peers' log lines.
+    pub(crate) name: String,
+    pub(crate) polled_limit: u64,
+    pub(crate) janitor: Janitor,
+    pub(crate) stats: Mutex<Stats>,
+    copy_pool: OnceLock<CopyPool>,
+    copiers: Mutex<HashMap<cuda::Access, SharedCopier>>,
+    ucx_contexts: Mutex<HashMap<usize, Arc<ucx::Context>>>,
+}
+
+impl Runtime {
+    /// Reads the settings and finds the devices. The host may poll the destination of any message of up to
+    /// `polled_limit` bytes, so those are written in whole words.
+    pub fn new(polled_limit: u64) -> Result<Arc<Self>> {
+        let settings = Settings::from_env()?;
+        if settings.lanes.has_local() {
+            setup::sweep(&settings.directory);
+        } else if settings.lanes.has(Lane::Ucx) {
+            ucx::library()?;
+        }
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        Ok(Arc::new(Self {
+            settings,
+            devices: devices::discover(),
+            instance: u64::from_ne_bytes(random()?),
+            name: format!("{host}:{}", std::process::id()),
+            polled_limit,
+            janitor: Janitor::default(),
+            stats: Mutex::default(),
+            copy_pool: OnceLock::new(),
+            copiers: Mutex::default(),
+            ucx_contexts: Mutex::default(),
+        }))
+    }
+
+    /// The device with this number.
+    pub fn device(&self, index: usize) -> Result<&Device> {
+        let count = self.devices.len();
+        let missing =
+            || Error::new(ErrorKind::Argument, format_args!("there is no device {index}, only {count}"));
+        self.devices.get(index).ok_or_else(missing)
+    }
+
+    pub(crate) fn copy_pool(&self) -> &CopyPool {
+        self.copy_pool.get_or_init(|| {
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            CopyPool::new(self.settings.copy_threads.unwrap_or((cores / 5).min(3)))
+        })
+    }
+
+    pub(crate) fn copier(&self, access: cuda::Access) -> Result<SharedCopier> {
+        cached(&self.copiers, access, || access.start_copier())
+    }
+
+    pub(crate) fn ucx_context(&self, device: usize) -> Result<Arc<ucx::Context>> {
+        cached(&self.ucx_contexts, device, || ucx::Context::new(self.device(device)?, &self.settings))
+    }
+}
+
+fn cached<K: Eq + Hash, V: Clone>(
+    map: &Mutex<HashMap<K, V>>,
+    key: K,
+    make: impl FnOnce() -> Result<V>,
+) -> Result<V> {
+    Ok(match lock(map).entry(key) {
+        Entry::Occupied(entry) => entry.get().clone(),
+        Entry::Vacant(entry) => entry.insert(make()?).clone(),
+    })
+}
+
+pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    // Requests of up to 256 bytes are never cut short.
+    getrandom(&mut bytes, GetRandomFlags::empty()).map_err(|cause| Error::system("getrandom", cause))?;
+    Ok(bytes)
+}

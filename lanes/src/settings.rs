@@ -1,0 +1,103 @@
+//! Every setting, declared once. docs/settings.md is generated from this file.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use putlane_core::lane::LaneSet;
+use putlane_core::values;
+
+use crate::{Error, ErrorKind, Result};
+
+/// One setting, as the reference page shows it.
+pub struct Declaration {
+    /// The environment variable.
+    pub name: &'static str,
+    /// The value that stands in when it is unset or empty.
+    pub default: &'static str,
+    /// What it takes.
+    pub takes: &'static str,
+    /// What it does.
+    pub meaning: &'static str,
+}
+
+macro_rules! settings {
+    ($($(#[doc = $doc:literal])+ $field:ident: $type:ty = $name:literal, $default:literal, $takes:expr, $parse:expr;)*) => {
+        /// The settings in force.
+        #[derive(Clone, Debug)]
+        pub struct Settings {
+            $($(#[doc = $doc])+ pub $field: $type,)*
+        }
+
+        /// Every setting.
+        pub const DECLARATIONS: &[Declaration] =
+            &[$(Declaration { name: $name, default: $default, takes: $takes, meaning: concat!($($doc),+) }),*];
+
+        impl Settings {
+            /// Reads the environment. A bad value is an error that names the variable and what it takes.
+            pub fn from_env() -> Result<Self> {
+                Ok(Self { $($field: read($name, $default, $takes, $parse)?,)* })
+            }
+        }
+    };
+}
+
+const SWITCH: &str = "on or off";
+
+settings! {
+    /// The lanes that may be used. Without `cuda` and `cuda-staged`, NCCL is offered no GPU pointers. A pair
+    /// of buffers that no listed lane can carry is staged all the same.
+    lanes: LaneSet = "PUTLANE_LANES", "cuda,cuda-staged,shm,ucx", "a list of cuda, cuda-staged, shm and ucx",
+        values::lanes;
+    /// The directory that peers on one machine share. It holds only sockets, and only while they connect.
+    directory: PathBuf = "PUTLANE_DIR", "/dev/shm", "a directory", |text| Some(text.trim().into());
+    /// The staging ring of each connection, as the receiver sets it. Its pages are taken only while it is busy,
+    /// or once GPU buffers have been staged through it.
+    staging_bytes: u32 = "PUTLANE_STAGING", "4M", "a power of two from 256K to 1G",
+        |text| values::size(text).and_then(|bytes| u32::try_from(bytes).ok()).filter(|&b| is_staging_size(b));
+    /// Threads that share the work of large host messages, and sleep otherwise. `auto` takes one for every five
+    /// cores that the process may use, at most 3.
+    copy_threads: Option<usize> = "PUTLANE_COPY_THREADS", "auto", "auto, or 0 to 64",
+        |text| auto_or(text, |count| (count <= 64).then_some(count as usize));
+    /// How long the machine of a `ucx` peer may stay silent before the peer counts as lost. A peer that is only
+    /// slow or stopped is never lost, because its kernel still answers.
+    link_timeout: Duration = "PUTLANE_LINK_TIMEOUT", "60s", "a time from 2s to 24h",
+        |text| values::seconds(text).filter(|seconds| (2..=86400).contains(seconds)).map(Duration::from_secs);
+    /// The speed reported to NCCL, in Mb/s, from which it chooses its number of channels. `auto` is the port's
+    /// own speed, or 400000 where it has none.
+    speed: Option<u32> = "PUTLANE_SPEED", "auto", "auto, or 1 to 100000000",
+        |text| auto_or(text, |speed| (1..=100_000_000).contains(&speed).then_some(speed as u32));
+    /// Lets the plugin's tuner steer NCCL's protocol by message size. It must be the same on every rank.
+    tuner: bool = "PUTLANE_TUNER", "on", SWITCH, values::switch;
+    /// Prints the messages and bytes sent to each peer, by lane, when the last connection closes.
+    stats: bool = "PUTLANE_STATS", "off", SWITCH, values::switch;
+    /// On `ucx`, acknowledges a put only once it has arrived. `off` sends the acknowledgement right behind the
+    /// put; that is honoured on TCP, where one socket keeps the two in order.
+    ack_delay: bool = "NCCL_UCX_PUT_ACK_DELAY", "on", SWITCH, values::switch;
+    /// Skips the acknowledgement of a receive whose completion NCCL marks as optional. It is honoured on the
+    /// `cuda` lane, the only one where such data lands with no work by the receiver.
+    ack_skip: bool = "NCCL_UCX_PUT_ACK_SKIP", "off", SWITCH, values::switch;
+}
+
+/// Whether a staging ring may have this size.
+pub(crate) fn is_staging_size(bytes: u32) -> bool {
+    bytes.is_power_of_two() && (256 << 10..=1 << 30).contains(&bytes)
+}
+
+/// A variable's value; empty if it is unset.
+pub fn variable(name: &str) -> String {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()).unwrap_or_default()
+}
+
+fn auto_or<T>(text: &str, accept: impl FnOnce(u64) -> Option<T>) -> Option<Option<T>> {
+    if text.trim().eq_ignore_ascii_case("auto") {
+        Some(None)
+    } else {
+        accept(values::number(text)?).map(Some)
+    }
+}
+
+fn read<T>(name: &str, default: &str, takes: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
+    let value = variable(name);
+    parse(if value.trim().is_empty() { default } else { &value })
+        .ok_or_else(|| Error::new(ErrorKind::Usage, format_args!("{name} takes {takes}, not {value:?}")))
+}

@@ -1,0 +1,51 @@
+//! What each lane carried, by peer.
+
+use std::collections::BTreeMap;
+
+use putlane_core::lane::Lane;
+
+use crate::log;
+
+/// The traffic of one lane.
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    pub messages: u64,
+    pub bytes: u64,
+}
+
+/// Traffic indexed by [`Lane`].
+pub type Counters = [Traffic; Lane::COUNT];
+
+/// Collects the counters of closed connections.
+#[derive(Default)]
+pub struct Stats {
+    open_connections: usize,
+    sent: BTreeMap<String, Counters>,
+}
+
+impl Stats {
+    pub fn opened(&mut self) {
+        self.open_connections += 1;
+    }
+
+    /// Reports when the last connection closes, since not every host has a finalize call.
+    pub fn closed(&mut self, peer: &str, counters: &Counters, print: bool) {
+        for (total, more) in self.sent.entry(peer.into()).or_default().iter_mut().zip(counters) {
+            total.messages += more.messages;
+            total.bytes += more.bytes;
+        }
+        self.open_connections -= 1;
+        if self.open_connections > 0 {
+            return;
+        }
+        for (peer, counters) in std::mem::take(&mut self.sent) {
+            for (lane, Traffic { messages, bytes }) in Lane::ALL.into_iter().zip(counters) {
+                if messages > 0 {
+                    let line =
+                        format!("sent peer={peer} lane={} messages={messages} bytes={bytes}", lane.name());
+                    if print { log::to_stderr(line) } else { log::info(line) }
+                }
+            }
+        }
+    }
+}

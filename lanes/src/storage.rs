@@ -1,0 +1,41 @@
+//! Heap storage for the core's tables. It grows on registration and set-up, never on a data path.
+
+use std::ops::{Deref, DerefMut};
+
+use putlane_core::table::{Slot, Storage, Table};
+
+/// Storage without a fixed capacity.
+pub struct Growing<T>(Vec<T>);
+
+/// A generation-checked table without a fixed capacity.
+pub type GrowingTable<T> = Table<T, Growing<Slot<T>>>;
+
+impl<T> Default for Growing<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> Deref for Growing<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Growing<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.0
+    }
+}
+
+impl<T> Storage<T> for Growing<T> {
+    fn append(&mut self, item: T) -> Result<(), T> {
+        if self.0.try_reserve(1).is_err() {
+            return Err(item);
+        }
+        self.0.push(item);
+        Ok(())
+    }
+}

@@ -1,0 +1,156 @@
+//! The UCP context of one device, and memory registered with it.
+
+use std::ffi::CString;
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use putlane_core::region::Span;
+use ucx_sys::*;
+
+use super::{batch, check, library, version};
+use crate::devices::{Device, Port};
+use crate::settings::{Settings, variable};
+use crate::{Result, log};
+
+/// Shared by the endpoints of one device.
+pub struct Context {
+    pub(super) ucp: &'static Ucp,
+    pub(super) raw: handle,
+    /// Whether a record may follow a put at once, with no flush between them.
+    pub(super) acknowledges_early: bool,
+}
+
+// SAFETY: the context is made for workers in different threads.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn new(device: &Device, settings: &Settings) -> Result<Arc<Self>> {
+        let ucp = library()?;
+        let params = ucp_params_t {
+            field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+            features: UCP_FEATURE_RMA | UCP_FEATURE_AM,
+            mt_workers_shared: 1,
+            ..Default::default()
+        };
+        let (mut config, mut raw) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the strings end in NUL, the outputs are live locals, and `config` is released after its last use.
+        unsafe {
+            check(
+                ucp,
+                "reading UCX's settings",
+                (ucp.ucp_config_read)(c"NCCL".as_ptr(), ptr::null(), &mut config),
+            )?;
+            for (name, value) in defaults(device, version(ucp)) {
+                if let (Ok(name), Ok(value)) = (CString::new(name), CString::new(value)) {
+                    (ucp.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
+                }
+            }
+            let status = (ucp.ucp_init_version)(API_VERSION.0, API_VERSION.1, &params, config, &mut raw);
+            (ucp.ucp_config_release)(config);
+            check(ucp, &format!("starting UCX on {}", device.name), status)?;
+        }
+        let is_one_socket = device.port == Port::Ip
+            && ["", "tcp"].contains(&user_setting("TLS").as_str())
+            && ["", &device.name].contains(&user_setting("NET_DEVICES").as_str());
+        if !settings.ack_delay && !is_one_socket {
+            log::info("NCCL_UCX_PUT_ACK_DELAY=0 is not honoured: only one TCP socket is known to keep order");
+        }
+        let (major, minor) = version(ucp);
+        log::info(format_args!("UCX {major}.{minor} started on {}", device.name));
+        Ok(Arc::new(Self { ucp, raw, acknowledges_early: !settings.ack_delay && is_one_socket }))
+    }
+
+    /// Registers host memory.
+    pub fn register(self: &Arc<Self>, span: Span) -> Result<Memory> {
+        let params = ucp_mem_map_params_t {
+            field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                | UCP_MEM_MAP_PARAM_FIELD_LENGTH
+                | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+            address: span.base as handle,
+            length: span.len as usize,
+            memory_type: UCS_MEMORY_TYPE_HOST,
+            ..Default::default()
+        };
+        let mut raw = ptr::null_mut();
+        // SAFETY: the output is a live local; registering does not touch the bytes.
+        let status = unsafe { (self.ucp.ucp_mem_map)(self.raw, &params, &mut raw) };
+        check(self.ucp, "registering memory with UCX (is `ulimit -l` too low?)", status)?;
+        Ok(Memory { context: self.clone(), raw })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: every worker and registration holds a reference, so none is left.
+        unsafe { (self.ucp.ucp_cleanup)(self.raw) };
+    }
+}
+
+fn user_setting(name: &str) -> String {
+    Some(variable(&format!("NCCL_UCX_{name}")))
+        .filter(|value| !value.is_empty())
+        .unwrap_or_else(|| variable(&format!("UCX_{name}")))
+}
+
+/// Our choices, less those that the user has made.
+fn defaults(device: &Device, version: (u32, u32)) -> Vec<(&'static str, String)> {
+    let mut choices = vec![("NET_DEVICES", device.name.clone())];
+    // Neither list has UCX's CUDA transports, which copy from the application's context, or its shared-memory
+    // ones, whose puts the receiver cannot revoke.
+    if device.port == Port::Ip {
+        // One batch in one segment.
+        let segment = (batch::CAPACITY + 256).to_string();
+        choices.extend([
+            ("TLS", "tcp".into()),
+            ("TCP_TX_SEG_SIZE", segment.clone()),
+            ("TCP_RX_SEG_SIZE", segment),
+        ]);
+        // Huge pages would make every idle connection's buffers resident.
+        choices.extend([("TCP_ALLOC", "mmap".into()), ("TCP_CONN_NB", "y".into())]);
+    } else {
+        choices.push(("TLS", "ib".into()));
+    }
+    choices.retain(|(name, _)| user_setting(name).is_empty());
+    // Older releases know a transport's settings only without its prefix.
+    if version < (1, 17) {
+        choices.iter_mut().for_each(|(name, _)| *name = name.trim_start_matches("TCP_"));
+    }
+    choices
+}
+
+/// Registered memory.
+pub struct Memory {
+    context: Arc<Context>,
+    raw: handle,
+}
+
+// SAFETY: a registration belongs to its context, not to a thread.
+unsafe impl Send for Memory {}
+
+impl Memory {
+    /// The key with which a peer puts into it.
+    pub fn key(&self) -> Result<Vec<u8>> {
+        let ucp = self.context.ucp;
+        let (mut packed, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: on success `packed` holds `len` bytes until it is released.
+        unsafe {
+            check(
+                ucp,
+                "packing a UCX key",
+                (ucp.ucp_rkey_pack)(self.context.raw, self.raw, &mut packed, &mut len),
+            )?;
+            let key = slice::from_raw_parts(packed.cast::<u8>(), len).to_vec();
+            (ucp.ucp_rkey_buffer_release)(packed);
+            Ok(key)
+        }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours and is not used again.
+        unsafe { (self.context.ucp.ucp_mem_unmap)(self.context.raw, self.raw) };
+    }
+}

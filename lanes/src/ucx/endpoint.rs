@@ -1,0 +1,356 @@
+//! One connection's UCP worker and endpoint.
+//!
+//! A worker is not shared. Over TCP, closing an endpoint leaves its socket receiving, so only destroying the
+//! worker stops a late put; and UCX pairs the endpoints of two workers by their order of creation, so closing
+//! one could cut another connection.
+
+use std::cell::{Cell, OnceCell};
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{mem, ptr, slice};
+
+use putlane_core::put::PutState;
+use putlane_core::table::Key;
+use ucx_sys::*;
+
+use super::batch::{self, Batch};
+use super::{Context, check};
+use crate::host::{Segment, Side};
+use crate::{Error, ErrorKind, Result, boundary};
+
+const BATCH_ID: u32 = 0;
+const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+
+/// What UCX's callbacks reach. They run inside our calls, under the connection's lock.
+struct Mailbox {
+    ucp: &'static Ucp,
+    segment: Arc<Segment>,
+    side: Side,
+    received: Cell<u32>,
+    fault: OnceCell<Error>,
+}
+
+/// An operation that may still be running; null once it is known to have ended.
+struct Request(handle, &'static Ucp);
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        if !self.0.is_null() {
+            // SAFETY: the request is ours, and UCX lets it run on unobserved.
+            unsafe { (self.1.ucp_request_free)(self.0) };
+        }
+    }
+}
+
+/// A put and the flush behind it. It must be dropped before its endpoint.
+pub struct Put {
+    put: Request,
+    flush: Request,
+}
+
+// SAFETY: the connection's lock serialises all use of its worker.
+unsafe impl Send for Put {}
+
+/// Faults are not returned by each call. They are kept for [`Self::fault`], and the operation never finishes.
+pub struct Endpoint {
+    context: Arc<Context>,
+    worker: handle,
+    raw: handle,
+    mailbox: Box<Mailbox>,
+    keys: HashMap<Key, handle>,
+    filling: Batch,
+    /// One batch is in flight at a time, so that none can overtake another.
+    leaving: Batch,
+    departure: Request,
+    sent: u32,
+}
+
+// SAFETY: the worker is in serialised mode, and `&mut self` guards every call.
+unsafe impl Send for Endpoint {}
+
+impl Endpoint {
+    /// A worker that writes what it receives into `side`'s part of the segment.
+    pub fn new(context: Arc<Context>, segment: Arc<Segment>, side: Side) -> Result<Self> {
+        let ucp = context.ucp;
+        let params = ucp_worker_params_t {
+            field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+            thread_mode: UCS_THREAD_MODE_SERIALIZED,
+        };
+        let mut worker = ptr::null_mut();
+        // SAFETY: the output is a live local.
+        let status = unsafe { (ucp.ucp_worker_create)(context.raw, &params, &mut worker) };
+        check(ucp, "making a UCX worker (is `ulimit -n` too low?)", status)?;
+        let endpoint = Self {
+            context,
+            worker,
+            raw: ptr::null_mut(),
+            mailbox: Box::new(Mailbox { ucp, segment, side, received: Cell::new(0), fault: OnceCell::new() }),
+            keys: HashMap::new(),
+            filling: Batch::new(),
+            leaving: Batch::new(),
+            departure: Request(ptr::null_mut(), ucp),
+            sent: 0,
+        };
+        let handler = ucp_am_handler_param_t {
+            field_mask: UCP_AM_HANDLER_PARAM_FIELD_ID
+                | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+                | UCP_AM_HANDLER_PARAM_FIELD_CB
+                | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+            id: BATCH_ID,
+            flags: UCP_AM_FLAG_WHOLE_MSG,
+            cb: Some(on_batch),
+            arg: endpoint.mailbox_pointer(),
+        };
+        // SAFETY: the mailbox outlives the worker.
+        check(ucp, "setting a UCX handler", unsafe {
+            (ucp.ucp_worker_set_am_recv_handler)(worker, &handler)
+        })?;
+        Ok(endpoint)
+    }
+
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    pub fn address(&mut self) -> Result<Vec<u8>> {
+        let (ucp, mut address, mut len) = (self.context.ucp, ptr::null_mut(), 0);
+        // SAFETY: on success `address` holds `len` bytes until it is released.
+        unsafe {
+            check(
+                ucp,
+                "getting a UCX address",
+                (ucp.ucp_worker_get_address)(self.worker, &mut address, &mut len),
+            )?;
+            let copy = slice::from_raw_parts(address.cast::<u8>(), len).to_vec();
+            (ucp.ucp_worker_release_address)(self.worker, address);
+            Ok(copy)
+        }
+    }
+
+    /// UCX's parser survives no bad bytes, so `address` must come from an admitted peer, under a checksum.
+    pub fn connect(&mut self, address: &[u8]) -> Result<()> {
+        if address.is_empty() {
+            return Err(putlane_core::Error::Protocol("it gave no UCX address").into());
+        }
+        let params = ucp_ep_params_t {
+            field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+                | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+                | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+            address: address.as_ptr().cast(),
+            err_mode: UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: ucp_err_handler_t { cb: Some(on_error), arg: self.mailbox_pointer() },
+        };
+        // SAFETY: the address is one that a UCX worker made, and the mailbox outlives the endpoint.
+        let status = unsafe { (self.context.ucp.ucp_ep_create)(self.worker, &params, &mut self.raw) };
+        check(self.context.ucp, "connecting through UCX", status)
+    }
+
+    /// Why the peer can no longer be reached.
+    pub fn fault(&self) -> Option<&Error> {
+        self.mailbox.fault.get()
+    }
+
+    /// True if anything happened.
+    pub fn progress(&mut self) -> bool {
+        // SAFETY: the worker lives, and the callbacks touch only the mailbox.
+        unsafe { (self.context.ucp.ucp_worker_progress)(self.worker) != 0 }
+    }
+
+    pub fn add_record(&mut self, at: usize, record: &[u64]) -> bool {
+        self.filling.add_record(self.sent, at, record)
+    }
+
+    pub fn add_payload(&mut self, offset: u32, payload: &[u8]) -> bool {
+        self.filling.add_payload(self.sent, offset, payload)
+            || (self.flush() && self.filling.add_payload(self.sent, offset, payload))
+    }
+
+    /// Sends the batch being filled, once the one before has left. True when both have.
+    pub fn flush(&mut self) -> bool {
+        if !self.mailbox.has_ended(&mut self.departure) {
+            return false;
+        }
+        if self.filling.bytes().is_empty() {
+            return true;
+        }
+        mem::swap(&mut self.filling, &mut self.leaving);
+        self.filling.clear();
+        self.sent = self.sent.wrapping_add(1);
+        let (ucp, bytes, params) =
+            (self.context.ucp, self.leaving.bytes(), host_operation(UCP_AM_SEND_FLAG_EAGER));
+        // SAFETY: `leaving` is not touched until the request has ended or the worker is destroyed.
+        let started = unsafe {
+            (ucp.ucp_am_send_nbx)(
+                self.raw,
+                BATCH_ID,
+                ptr::null(),
+                0,
+                bytes.as_ptr().cast(),
+                bytes.len(),
+                &params,
+            )
+        };
+        self.departure = self.mailbox.request(started);
+        self.mailbox.has_ended(&mut self.departure)
+    }
+
+    /// As for [`Self::connect`], the key must come from an admitted peer, under a checksum.
+    pub fn import(&mut self, region: Key, key: &[u8]) -> Result<()> {
+        let mut unpacked = ptr::null_mut();
+        // SAFETY: the key is one that UCX packed.
+        let status =
+            unsafe { (self.context.ucp.ucp_ep_rkey_unpack)(self.raw, key.as_ptr().cast(), &mut unpacked) };
+        check(self.context.ucp, "unpacking a UCX key", status)?;
+        self.keys.insert(region, unpacked);
+        Ok(())
+    }
+
+    /// No put may still be using the region.
+    pub fn forget(&mut self, region: Key) {
+        if let Some(key) = self.keys.remove(&region) {
+            // SAFETY: the key is ours and is not used again.
+            unsafe { (self.context.ucp.ucp_rkey_destroy)(key) };
+        }
+    }
+
+    /// # Safety
+    /// The source must stay valid until the put is done or this endpoint is dropped, and the destination must
+    /// lie inside the region: over TCP the peer checks nothing.
+    pub unsafe fn put(&mut self, from: *const u8, len: usize, region: Key, to: u64) -> Result<Put> {
+        let ucp = self.context.ucp;
+        let key =
+            *self.keys.get(&region).ok_or(putlane_core::Error::Protocol("it revoked a posted buffer"))?;
+        // SAFETY: the caller's promise.
+        let put = unsafe { (ucp.ucp_put_nbx)(self.raw, from.cast(), len, to, key, &host_operation(0)) };
+        let flush = match self.context.acknowledges_early {
+            true => ptr::null_mut(),
+            // SAFETY: the endpoint lives.
+            false => unsafe { (ucp.ucp_ep_flush_nbx)(self.raw, &ucp_request_param_t::default()) },
+        };
+        Ok(Put { put: self.mailbox.request(put), flush: self.mailbox.request(flush) })
+    }
+
+    pub fn poll(&mut self, put: &mut Put) -> PutState {
+        match (self.mailbox.has_ended(&mut put.flush), self.mailbox.has_ended(&mut put.put)) {
+            (false, _) => PutState::Pending,
+            (true, false) => PutState::Ordered,
+            (true, true) => PutState::Done,
+        }
+    }
+
+    /// Waits briefly for bytes that UCX has accepted but still holds.
+    pub fn drain(&mut self) {
+        // SAFETY: the endpoint lives.
+        let flush = unsafe { (self.context.ucp.ucp_ep_flush_nbx)(self.raw, &ucp_request_param_t::default()) };
+        self.wait(flush);
+    }
+
+    fn wait(&mut self, started: ucs_status_ptr_t) {
+        let (request, deadline) = (self.mailbox.request(started), Instant::now() + CLOSE_LIMIT);
+        while request.status() == UCS_INPROGRESS && Instant::now() < deadline {
+            if !self.progress() {
+                std::thread::sleep(Duration::from_micros(50));
+            }
+        }
+    }
+
+    fn mailbox_pointer(&self) -> *mut c_void {
+        ptr::from_ref::<Mailbox>(&self.mailbox).cast_mut().cast()
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        let ucp = self.context.ucp;
+        if !self.raw.is_null() {
+            let force = ucp_request_param_t {
+                op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
+                flags: UCP_EP_CLOSE_FLAG_FORCE,
+                ..Default::default()
+            };
+            // SAFETY: the endpoint is not used again.
+            let closing = unsafe { (ucp.ucp_ep_close_nbx)(self.raw, &force) };
+            self.wait(closing);
+        }
+        self.departure = Request(ptr::null_mut(), ucp);
+        // SAFETY: the endpoint is closed, so nothing uses the keys, and every request has been released.
+        unsafe {
+            self.keys.values().for_each(|&key| (ucp.ucp_rkey_destroy)(key));
+            (ucp.ucp_worker_destroy)(self.worker);
+        }
+    }
+}
+
+impl Request {
+    fn status(&self) -> ucs_status_t {
+        // SAFETY: a request that is not null is ours until it is dropped.
+        if self.0.is_null() { UCS_OK } else { unsafe { (self.1.ucp_request_check_status)(self.0) } }
+    }
+}
+
+impl Mailbox {
+    fn request(&self, started: ucs_status_ptr_t) -> Request {
+        let is_error = (isize::from(UCS_ERR_LAST)..0).contains(&(started as isize));
+        if is_error {
+            self.note(started as isize as ucs_status_t);
+        }
+        Request(if is_error { ptr::null_mut() } else { started }, self.ucp)
+    }
+
+    /// Whether the request has ended well. After a fault none has, since we cannot tell which was hit.
+    fn has_ended(&self, request: &mut Request) -> bool {
+        let status = request.status();
+        if status != UCS_INPROGRESS {
+            self.note(status);
+            *request = Request(ptr::null_mut(), self.ucp);
+        }
+        status == UCS_OK && self.fault.get().is_none()
+    }
+
+    fn note(&self, status: ucs_status_t) {
+        if status != UCS_OK && self.fault.get().is_none() {
+            let _ = check(self.ucp, "UCX reports", status).map_err(|error| self.fault.set(error));
+        }
+    }
+}
+
+fn host_operation(flags: u32) -> ucp_request_param_t {
+    ucp_request_param_t {
+        op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+        flags,
+        memory_type: UCS_MEMORY_TYPE_HOST,
+        ..Default::default()
+    }
+}
+
+unsafe extern "C" fn on_error(mailbox: *mut c_void, _: handle, status: ucs_status_t) {
+    // SAFETY: the argument is the mailbox that `connect` gave, which outlives the endpoint.
+    unsafe { &*mailbox.cast::<Mailbox>() }.note(status);
+}
+
+unsafe extern "C" fn on_batch(
+    mailbox: *mut c_void,
+    _header: *const c_void,
+    _header_len: usize,
+    data: *mut c_void,
+    len: usize,
+    details: *const ucp_am_recv_param_t,
+) -> ucs_status_t {
+    // SAFETY: the argument is the mailbox that `new` gave, and UCX passes valid details.
+    let (mailbox, attributes) = unsafe { (&*mailbox.cast::<Mailbox>(), (*details).recv_attr) };
+    let applied = boundary::guard("ucx", || {
+        if len == 0 || attributes & UCP_AM_RECV_ATTR_FLAG_RNDV != 0 {
+            return Err(putlane_core::Error::Protocol("a batch without its bytes").into());
+        }
+        // SAFETY: an eager message's data are `len` bytes, valid during this call.
+        let bytes = unsafe { slice::from_raw_parts(data.cast::<u8>(), len) };
+        batch::apply(bytes, mailbox.received.get(), &mailbox.segment, mailbox.side)
+    });
+    match applied {
+        Ok(()) => mailbox.received.set(mailbox.received.get().wrapping_add(1)),
+        Err(_) => drop(mailbox.fault.set(Error::new(ErrorKind::Remote, "it sent a batch that is not valid"))),
+    }
+    UCS_OK
+}
