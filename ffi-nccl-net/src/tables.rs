@@ -24,7 +24,7 @@ macro_rules! table {
     };
 }
 
-/// The net plugin, as NCCL 2.13 to 2.18 knows it.
+/// The net plugin, as NCCL 2.13 to 2.18 know it.
 #[unsafe(no_mangle)]
 pub static ncclNetPlugin_v6: NetV6 = table!(NetV6 {
     init: adapters::init_v6,
@@ -50,7 +50,7 @@ pub static ncclNetPlugin_v7: NetV7 = table!(NetV7 {
     irecv_consumed: None,
 });
 
-/// The net plugin, as NCCL 2.20 to 2.23 knows it.
+/// The net plugin, as NCCL 2.20 to 2.23 know it.
 #[unsafe(no_mangle)]
 pub static ncclNetPlugin_v8: NetV8 = table!(NetV8 {
     init: adapters::init_v6,
@@ -64,7 +64,7 @@ pub static ncclNetPlugin_v8: NetV8 = table!(NetV8 {
     irecv_consumed: None,
 });
 
-/// The net plugin, as NCCL 2.24 and 2.25 knows it.
+/// The net plugin, as NCCL 2.24 and 2.25 know it.
 #[unsafe(no_mangle)]
 pub static ncclNetPlugin_v9: NetV9 = table!(NetV9 {
     init: adapters::init_v6,
@@ -79,7 +79,7 @@ pub static ncclNetPlugin_v9: NetV9 = table!(NetV9 {
     make_v_device: None,
 });
 
-/// The net plugin, as NCCL 2.26 and 2.27 knows it.
+/// The net plugin, as NCCL 2.26 and 2.27 know it.
 #[unsafe(no_mangle)]
 pub static ncclNetPlugin_v10: NetV10 = table!(NetV10 {
     init: adapters::init_v10,
@@ -94,7 +94,7 @@ pub static ncclNetPlugin_v10: NetV10 = table!(NetV10 {
     make_v_device: None,
 });
 
-/// The net plugin, as NCCL 2.28 and 2.29 knows it.
+/// The net plugin, as NCCL 2.28 and 2.29 know it.
 #[unsafe(no_mangle)]
 pub static ncclNetPlugin_v11: NetV11 = table!(NetV11 {
     init: setup::init,

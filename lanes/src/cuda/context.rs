@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ptr;
 use std::sync::Arc;
 
-use super::driver::sys::{CUcontext, CUlimit, CUstreamCaptureMode};
+use super::driver::sys::{CUcontext, CUlimit, CUmemLocation, CUmemLocationType, CUstreamCaptureMode};
 use super::driver::{self, Driver};
 use crate::{Result, cu};
 
@@ -48,6 +48,21 @@ impl Context {
             (driver.cuCtxPopCurrent_v2)(&mut ptr::null_mut());
         }
         Ok(Arc::new(Self { driver, raw, device, owned: true }))
+    }
+
+    /// The context that the CUDA runtime uses on the GPU with this ordinal. It stays retained.
+    pub fn primary(ordinal: c_int) -> Result<Arc<Self>> {
+        let (driver, mut device, mut raw) = (driver::get()?, 0, ptr::null_mut());
+        // SAFETY: the outputs are live locals.
+        unsafe {
+            cu!(driver, cuDeviceGet(&mut device, ordinal))?;
+            cu!(driver, cuDevicePrimaryCtxRetain(&mut raw, device))?;
+        }
+        Ok(Arc::new(Self { driver, raw, device, owned: false }))
+    }
+
+    pub(super) fn location(&self) -> CUmemLocation {
+        CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: self.device }
     }
 
     /// Makes the context current until the guard is dropped.

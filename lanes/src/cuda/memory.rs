@@ -15,7 +15,7 @@ use super::driver::{self, Driver, sys};
 use crate::host::Mapping;
 use crate::{Error, ErrorKind, Result, cu};
 
-const DESCRIPTOR: sys::CUmemAllocationHandleType =
+pub(super) const DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 // The first byte of a key. They are part of the exported handle's format.
@@ -163,25 +163,11 @@ impl Imported {
         match memory.key {
             [VMM] => {
                 let descriptor = memory.descriptor.ok_or_else(lost)?.as_raw_fd() as usize as *mut c_void;
-                let access = sys::CUmemAccessDesc {
-                    location: sys::CUmemLocation {
-                        type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
-                        id: context.device,
-                    },
-                    flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-                };
                 let mut handle = 0;
-                // SAFETY: the outputs are live locals, the range is freshly reserved, and a mapping keeps its
-                // memory alive without the handle.
+                // SAFETY: the output is a live local, and then a handle of ours.
                 unsafe {
-                    cu!(driver, cuMemAddressReserve(&mut address, len, 0, 0, 0))?;
-                    let reserved = imported(address, Route::Vmm { len });
                     cu!(driver, cuMemImportFromShareableHandle(&mut handle, descriptor, DESCRIPTOR))?;
-                    let mapped = cu!(driver, cuMemMap(address, len, 0, handle, 0));
-                    (driver.cuMemRelease)(handle);
-                    mapped
-                        .and_then(|()| cu!(driver, cuMemSetAccess(address, len, &access, 1)))
-                        .map(|()| reserved)
+                    Ok(imported(map_vmm(context, handle, len)?, Route::Vmm { len }))
                 }
             }
             [LEGACY_IPC, bytes @ ..] if bytes.len() == 64 => {
@@ -206,16 +192,47 @@ impl Drop for Imported {
     fn drop(&mut self) {
         let driver = self.context.driver;
         let Ok(_entered) = self.context.enter() else { return };
-        // SAFETY: each call undoes one in `open`. Unmapping a range that was only reserved fails harmlessly.
+        // SAFETY: each call undoes one in `open`.
         unsafe {
             match &self.route {
-                Route::Vmm { len } => {
-                    (driver.cuMemUnmap)(self.address, *len);
-                    (driver.cuMemAddressFree)(self.address, *len)
-                }
-                Route::LegacyIpc => (driver.cuIpcCloseMemHandle)(self.address),
-                Route::Pinned(mapping) => (driver.cuMemHostUnregister)(mapping.base().cast()),
+                Route::Vmm { len } => unmap_vmm(driver, self.address, *len),
+                Route::LegacyIpc => _ = (driver.cuIpcCloseMemHandle)(self.address),
+                Route::Pinned(mapping) => _ = (driver.cuMemHostUnregister)(mapping.base().cast()),
             }
-        };
+        }
+    }
+}
+
+/// Maps VMM memory for the context's GPU, and releases the handle: the mapping keeps the memory alive.
+///
+/// # Safety
+/// The caller must own a reference to `handle`, and not use it again.
+pub(super) unsafe fn map_vmm(
+    context: &Context,
+    handle: sys::CUmemGenericAllocationHandle,
+    len: usize,
+) -> Result<u64> {
+    let (driver, mut address) = (context.driver, 0);
+    let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    let access = sys::CUmemAccessDesc { location: context.location(), flags };
+    // SAFETY: the caller's promise; the range is freshly reserved, so nothing else uses it.
+    unsafe {
+        let mapped = cu!(driver, cuMemAddressReserve(&mut address, len, 0, 0, 0)).and_then(|()| {
+            cu!(driver, cuMemMap(address, len, 0, handle, 0))
+                .and_then(|()| cu!(driver, cuMemSetAccess(address, len, &access, 1)))
+                .inspect_err(|_| unmap_vmm(driver, address, len))
+        });
+        (driver.cuMemRelease)(handle);
+        mapped.map(|()| address)
+    }
+}
+
+/// # Safety
+/// The range must be one that `map_vmm` reserved, and must not be used again.
+pub(super) unsafe fn unmap_vmm(driver: &Driver, address: u64, len: usize) {
+    // SAFETY: the caller's promise. Unmapping a range that was only reserved fails harmlessly.
+    unsafe {
+        (driver.cuMemUnmap)(address, len);
+        (driver.cuMemAddressFree)(address, len);
     }
 }

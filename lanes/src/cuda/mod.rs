@@ -6,6 +6,7 @@
 //! locks even when another context copies it, is reached from a helper process.
 
 mod batch;
+mod buffer;
 mod context;
 pub mod driver;
 mod engine;
@@ -14,7 +15,8 @@ mod memory;
 
 use std::sync::{Arc, Mutex};
 
-pub use context::Context;
+pub use buffer::GpuBuffer;
+pub use context::{Context, Entered};
 pub use engine::{Engine, RealEvents};
 pub use memory::{Allocation, Export, Shared};
 use putlane_core::events::Mark;

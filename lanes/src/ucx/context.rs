@@ -112,6 +112,10 @@ fn defaults(device: &Device, version: (u32, u32)) -> Vec<(&'static str, String)>
     } else {
         choices.push(("TLS", "ib".into()));
     }
+    // UCX would take our own two settings for misspellings of its own.
+    if ["PUT_ACK_DELAY", "PUT_ACK_SKIP"].iter().any(|name| !user_setting(name).is_empty()) {
+        choices.push(("WARN_UNUSED_ENV_VARS", "n".into()));
+    }
     choices.retain(|(name, _)| user_setting(name).is_empty());
     // Older releases know a transport's settings only without its prefix.
     if version < (1, 17) {

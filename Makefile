@@ -1,0 +1,85 @@
+PREFIX ?= /usr/local
+CARGO ?= cargo
+CFLAGS ?= -O2 -g
+STRICT := -Wall -Wextra -Werror
+RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
+DEST = "$(DESTDIR)$(PREFIX)"
+# The tests and the demo run against this installation.
+TREE := build/tree
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+
+# Each shim's rules.mk adds to these.
+#   INSTALLS      targets that install its files under $(DEST)
+#   HOSTS         real hosts: .hosts/NAME gets the conda-forge packages in PACKAGES_NAME
+#   FIXTURES      what `make test` builds besides the tree
+#   GPU_FIXTURES  what `make gpu-tree` builds, where there is cargo
+#   GPU_PROGRAMS  what `make gpu-test` builds, where there is nvcc
+HOSTS := ucx
+PACKAGES_ucx := ucx=1.22
+FIXTURES := build/doubles/cuda/libcuda.so.1 build/doubles/count_allocations.so
+
+.PHONY: build install tree demo hosts test generated lint gpu-tree gpu-test clean
+
+build:
+	$(CARGO) build --release --locked --workspace --exclude putlane-tests
+
+include $(wildcard ffi-*/rules.mk)
+
+install: build $(INSTALLS)
+	install -D -t $(DEST)/libexec $(RELEASE)/putlane-helper
+	install -D -t $(DEST)/include/putlane -m 644 include/putlane/*.h
+
+tree:
+	@$(MAKE) --no-print-directory -s install PREFIX=$(TREE) DESTDIR=
+
+demo: tree
+	$(TREE)/bin/putlane bench
+
+hosts: $(if $(CONDA),$(HOSTS:%=.hosts/%/.complete))
+	$(if $(CONDA),,@echo "No micromamba, mamba or conda: tests that need conda-forge's $(HOSTS) will be skipped.")
+
+.hosts/%/.complete:
+	rm -rf $(@D)
+	$(CONDA) create -y -q -p "$(CURDIR)/$(@D)" --override-channels -c conda-forge $(PACKAGES_$*) >/dev/null
+	touch $@
+
+test: tree hosts $(FIXTURES)
+	$(CARGO) build --locked --manifest-path tests/bare-metal/Cargo.toml --target-dir build/bare-metal
+	RUSTFLAGS="--cfg loom" $(CARGO) test --locked -p putlane-core --test loom --target-dir build/loom
+	$(CARGO) test --locked --workspace --no-fail-fast
+
+# Rewrites include/ and docs/settings.md. `make test` fails when they are stale.
+generated:
+	TEST_REWRITES=1 $(CARGO) test --locked -p putlane-tests --test generated
+
+lint:
+	$(CARGO) fmt --all --check
+	$(CARGO) fmt --check --manifest-path tests/bare-metal/Cargo.toml
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(CARGO) clippy --locked --manifest-path tests/bare-metal/Cargo.toml --target-dir build/bare-metal -- -D warnings
+	RUSTFLAGS="--cfg loom" $(CARGO) clippy --locked -p putlane-core --test loom --target-dir build/loom -- -D warnings
+	ruff check . && ruff format --check . && mypy --strict --ignore-missing-imports $$(git ls-files '*.py')
+
+# Everything that `make gpu-test` needs from cargo. The test programs are those named tests/tests/gpu_*.rs.
+gpu-tree: tree $(GPU_FIXTURES)
+	rm -rf build/gpu-tests && mkdir -p build/gpu-tests
+	$(CARGO) test --locked -p putlane-tests --test 'gpu_*' --no-run --message-format json >build/gpu-tests.json
+	for program in $$(sed -n 's/.*"executable":"\([^"]*\/gpu_[^"]*\)".*/\1/p' build/gpu-tests.json); do \
+		name=$${program##*/}; strip -o build/gpu-tests/$${name%-*} $$program || exit; done
+
+# ONLY narrows it to the tests whose names contain one of the given words.
+gpu-test: $(if $(shell command -v $(CARGO)),gpu-tree) $(GPU_PROGRAMS)
+	@failed=0; for program in build/gpu-tests/*; do \
+		TEST_NEEDS_GPU=1 $$program --test-threads 4 $(ONLY) || failed=1; done; exit $$failed
+
+build/doubles/cuda/libcuda.so.1: tests/doubles/fake_cuda.c
+	mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(STRICT) -shared -fPIC -pthread -Wl,-Bsymbolic -o $@ $<
+	ln -sf libcuda.so.1 $(@D)/libcuda.so
+
+build/doubles/%.so: tests/doubles/%.c
+	mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(STRICT) -shared -fPIC -o $@ $< -ldl
+
+clean:
+	rm -rf build target

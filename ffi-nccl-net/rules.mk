@@ -1,0 +1,16 @@
+INSTALLS += install-nccl-net
+SINGLE_TABLES := $(foreach version,6 7 8 9 10 11 12,build/tables/v$(version)/libnccl-net-putlane.so)
+GPU_FIXTURES += $(SINGLE_TABLES)
+
+.PHONY: install-nccl-net
+install-nccl-net: build
+	install -D $(RELEASE)/libnccl_net_putlane.so $(DEST)/lib/libnccl-net-putlane.so
+	install -d $(DEST)/lib/putlane
+	ln -sf ../libnccl-net-putlane.so $(DEST)/lib/putlane/libnccl-net.so
+
+# NCCL takes the newest table that it knows, so each older one needs a build of its own to be run at all.
+build/tables/%/libnccl-net-putlane.so: tree
+	mkdir -p $(@D)
+	echo '{ global: ncclNetPlugin_$*; local: *; };' >$(@D)/exports
+	$(CC) -shared -s -o $@ -Wl,--version-script=$(@D)/exports,-u,ncclNetPlugin_$*,--gc-sections,-z,nodelete \
+		$(RELEASE)/libnccl_net_putlane.a -pthread -ldl -lm

@@ -1,0 +1,93 @@
+//! GPU memory that we allocate ourselves.
+
+use std::ptr;
+use std::sync::Arc;
+
+use putlane_core::region::Span;
+
+use super::Context;
+use super::driver::sys;
+use super::memory::{DESCRIPTOR, map_vmm, unmap_vmm};
+use crate::{Result, cu};
+
+/// A multiple of every GPU's VMM granularity so far.
+const VMM_GRANULARITY: usize = 2 << 20;
+
+/// One allocation, freed when this is dropped.
+pub struct GpuBuffer {
+    context: Arc<Context>,
+    span: Span,
+    legacy: bool,
+}
+
+impl GpuBuffer {
+    /// VMM memory that other processes can import by descriptor, as `ncclMemAlloc` gives.
+    pub fn shareable(context: &Arc<Context>, len: usize) -> Result<Self> {
+        let (driver, _entered) = (context.driver, context.enter()?);
+        let (mut handle, len) = (0, len.max(1).next_multiple_of(VMM_GRANULARITY));
+        // SAFETY: zero is a valid value of every field, and the output is a live local.
+        let base = unsafe {
+            let mut properties: sys::CUmemAllocationProp = std::mem::zeroed();
+            properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+            properties.requestedHandleTypes = DESCRIPTOR;
+            properties.location = context.location();
+            cu!(driver, cuMemCreate(&mut handle, len, &properties, 0))?;
+            map_vmm(context, handle, len)?
+        };
+        Ok(Self { context: context.clone(), span: Span { base, len: len as u64 }, legacy: false })
+    }
+
+    /// Memory that belongs to the context, as `cudaMalloc` gives.
+    pub fn legacy(context: &Arc<Context>, len: usize) -> Result<Self> {
+        let (mut base, _entered) = (0, context.enter()?);
+        // SAFETY: the output is a live local.
+        unsafe { cu!(context.driver, cuMemAlloc_v2(&mut base, len.max(1))) }?;
+        Ok(Self { context: context.clone(), span: Span { base, len: len as u64 }, legacy: true })
+    }
+
+    /// Its first address.
+    pub fn address(&self) -> u64 {
+        self.span.base
+    }
+
+    /// Copies `bytes` to `offset`, and waits.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let (driver, to, _entered) =
+            (self.context.driver, self.place(offset, bytes.len())?, self.context.enter()?);
+        // SAFETY: both ranges are valid until the synchronisation returns.
+        unsafe {
+            cu!(driver, cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), ptr::null_mut()))?;
+            cu!(driver, cuStreamSynchronize(ptr::null_mut()))
+        }
+    }
+
+    /// Fills `bytes` from `offset`, and waits.
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let (driver, from, _entered) =
+            (self.context.driver, self.place(offset, bytes.len())?, self.context.enter()?);
+        // SAFETY: both ranges are valid until the synchronisation returns.
+        unsafe {
+            cu!(driver, cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), from, bytes.len(), ptr::null_mut()))?;
+            cu!(driver, cuStreamSynchronize(ptr::null_mut()))
+        }
+    }
+
+    fn place(&self, offset: usize, len: usize) -> Result<u64> {
+        let access = Span { base: self.span.base.saturating_add(offset as u64), len: len as u64 };
+        Ok(self.span.offset_of(access).map(|_| access.base)?)
+    }
+}
+
+impl Drop for GpuBuffer {
+    fn drop(&mut self) {
+        let Ok(_entered) = self.context.enter() else { return };
+        // SAFETY: the memory is ours, and is not used again.
+        unsafe {
+            if self.legacy {
+                (self.context.driver.cuMemFree_v2)(self.span.base);
+            } else {
+                unmap_vmm(self.context.driver, self.span.base, self.span.len as usize);
+            }
+        }
+    }
+}

@@ -1,0 +1,245 @@
+/* A CUDA driver for machines without a GPU, and for injecting faults.
+ *
+ * Device memory is a memfd mapped twice: without access at its device address, so that the CPU faults on it,
+ * and writable for the copies here. Copies run late, only once their event has been queried twice. Where the
+ * real driver would take the lock of another context, and could deadlock, this one fails.
+ *
+ *   FAKE_CUDA_MPS          reports MPS, and runs putlane's batch kernel
+ *   FAKE_CUDA_NO_IMPORT    refuses the memory of any process but the parent
+ *   FAKE_CUDA_FAULT        fails all work outside the primary context
+ */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, NOT_READY = 600, FAULT = 700 };
+typedef uint64_t address;
+
+typedef struct { uint64_t id; } context;
+typedef struct { int fd; } vmm_handle;
+typedef struct { int pid, fd; size_t len; char padding[48]; } ipc_handle;
+typedef struct allocation {
+    struct allocation *next;
+    address base;
+    char *shadow;
+    size_t len;
+    int fd;
+    uint64_t id;
+    context *owner; /* NULL for VMM */
+} allocation;
+typedef struct copy { struct copy *next; void *to; const void *from; size_t len; } copy;
+typedef struct { copy *first, *last; uint64_t queued, done; } stream;
+typedef struct { stream *on; uint64_t after; int queries; } event;
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static allocation *allocations;
+static _Atomic uint64_t next_id = 2;
+static context primary = {1};
+static __thread context *stack[16];
+static __thread int depth;
+
+static context *current(void) { return depth ? stack[depth - 1] : NULL; }
+static int is_faulty(void) { return getenv("FAKE_CUDA_FAULT") && current() != &primary; }
+
+static allocation *find(address at) {
+    pthread_mutex_lock(&mutex);
+    allocation *a = allocations;
+    while (a && at - a->base >= a->len) a = a->next;
+    pthread_mutex_unlock(&mutex);
+    return a;
+}
+
+static char *reach(address at, size_t len) {
+    allocation *a = find(at);
+    if (!a || len > a->len - (at - a->base) || (a->owner && a->owner != current())) return NULL;
+    return a->shadow + (at - a->base);
+}
+
+static int new_file(size_t len) {
+    int fd = memfd_create("fake-gpu", MFD_CLOEXEC);
+    return fd >= 0 && ftruncate(fd, len) == 0 ? fd : -1;
+}
+
+static int map(address base, size_t len, int fd, context *owner) {
+    char *shadow = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (shadow == MAP_FAILED) return OUT_OF_MEMORY;
+    allocation *a = malloc(sizeof *a);
+    pthread_mutex_lock(&mutex);
+    *a = (allocation){allocations, base, shadow, len, fd, next_id++, owner};
+    allocations = a;
+    pthread_mutex_unlock(&mutex);
+    return OK;
+}
+
+static int enqueue(stream *s, void *to, const void *from, size_t len) {
+    if (!current()) return INVALID_CONTEXT;
+    if (!len) return OK;
+    if (!to || !from) return INVALID_VALUE;
+    if (!s) return memcpy(to, from, len), OK;
+    copy *c = malloc(sizeof *c);
+    *c = (copy){NULL, to, from, len};
+    *(s->first ? &s->last->next : &s->first) = c;
+    s->last = c;
+    s->queued++;
+    return OK;
+}
+
+static void run(stream *s, uint64_t until) {
+    for (; s->done < until; s->done++) {
+        copy *c = s->first;
+        memcpy(c->to, c->from, c->len);
+        s->first = c->next;
+        free(c);
+    }
+}
+
+int cuInit(unsigned flags) { return flags ? INVALID_VALUE : OK; }
+int cuGetErrorName(int code, const char **name) { return *name = code == FAULT ? "FAKE_FAULT" : "FAKE_ERROR", OK; }
+int cuDeviceGet(int *device, int ordinal) { return *device = 0, ordinal ? INVALID_DEVICE : OK; }
+int cuDeviceGetCount(int *count) { return *count = 1, OK; }
+int cuDeviceGetName(char *name, int len) { return snprintf(name, len, "fake GPU"), OK; }
+int cuDeviceGetAttribute(int *value, int which) { return *value = which == 133 && getenv("FAKE_CUDA_MPS"), OK; }
+int cuThreadExchangeStreamCaptureMode(void) { return OK; }
+
+int cuDevicePrimaryCtxRetain(context **out) { return *out = &primary, OK; }
+int cuCtxPushCurrent_v2(context *c) { return c && c->id ? (stack[depth++] = c, OK) : INVALID_CONTEXT; }
+int cuCtxPopCurrent_v2(context **out) { return depth ? (*out = stack[--depth], OK) : INVALID_CONTEXT; }
+int cuCtxDestroy_v2(context *c) { return c->id = 0, OK; }
+int cuCtxGetId(context *c, uint64_t *id) { return (*id = c->id) ? OK : INVALID_CONTEXT; }
+int cuCtxSetLimit(void) { return OK; }
+int cuCtxCreate_v2(context **out) {
+    (*out = malloc(sizeof **out))->id = next_id++;
+    return cuCtxPushCurrent_v2(*out);
+}
+
+int cuStreamCreate(stream **out) { return *out = calloc(1, sizeof **out), OK; }
+int cuStreamSynchronize(stream *s) { return s ? run(s, s->queued) : (void)0, OK; }
+int cuStreamQuery(stream *s) { return is_faulty() ? FAULT : cuStreamSynchronize(s); }
+int cuStreamDestroy_v2(stream *s) { return is_faulty() ? OK : cuStreamSynchronize(s), free(s), OK; }
+int cuEventCreate(event **out) { return *out = calloc(1, sizeof **out), OK; }
+int cuEventDestroy_v2(event *e) { return free(e), OK; }
+int cuEventRecord(event *e, stream *s) { return *e = (event){s, s->queued, 0}, OK; }
+int cuEventQuery(event *e) { return is_faulty() ? FAULT : e->queries++ ? (run(e->on, e->after), OK) : NOT_READY; }
+
+int cuMemAddressReserve(address *out, size_t len) {
+    void *base = mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return *out = (address)base, base == MAP_FAILED ? OUT_OF_MEMORY : OK;
+}
+int cuMemAddressFree(address base, size_t len) { return munmap((void *)base, len) ? INVALID_VALUE : OK; }
+int cuMemMap(address base, size_t len, size_t offset, vmm_handle *h) {
+    return offset ? INVALID_VALUE : map(base, len, fcntl(h->fd, F_DUPFD_CLOEXEC, 0), NULL);
+}
+int cuMemSetAccess(void) { return OK; }
+int cuMemUnmap(address base) {
+    pthread_mutex_lock(&mutex);
+    allocation **link = &allocations;
+    while (*link && (*link)->base != base) link = &(*link)->next;
+    allocation *a = *link;
+    if (a) *link = a->next;
+    pthread_mutex_unlock(&mutex);
+    return a ? (munmap(a->shadow, a->len), close(a->fd), free(a), OK) : INVALID_VALUE;
+}
+
+static int new_handle(vmm_handle **out, int fd) {
+    return fd < 0 ? INVALID_VALUE : (*(*out = malloc(sizeof **out)) = (vmm_handle){fd}, OK);
+}
+int cuMemCreate(vmm_handle **out, size_t len) { return new_handle(out, new_file(len)); }
+int cuMemRelease(vmm_handle *h) { return close(h->fd), free(h), OK; }
+int cuMemExportToShareableHandle(int *fd, vmm_handle *h) { return (*fd = dup(h->fd)) < 0 ? OUT_OF_MEMORY : OK; }
+int cuMemRetainAllocationHandle(vmm_handle **out, address at) {
+    allocation *a = find(at);
+    return a && !a->owner ? new_handle(out, dup(a->fd)) : INVALID_VALUE;
+}
+int cuMemImportFromShareableHandle(vmm_handle **out, intptr_t fd) {
+    return getenv("FAKE_CUDA_NO_IMPORT") ? INVALID_DEVICE : new_handle(out, dup(fd));
+}
+
+static int map_legacy(address *out, size_t len, int fd) {
+    if (!current()) return INVALID_CONTEXT;
+    return fd < 0 || cuMemAddressReserve(out, len) ? OUT_OF_MEMORY : map(*out, len, fd, current());
+}
+int cuMemAlloc_v2(address *out, size_t len) { return map_legacy(out, len, new_file(len)); }
+int cuMemFree_v2(address base) {
+    allocation *a = find(base);
+    size_t len = a ? a->len : 0;
+    return cuMemUnmap(base) ? INVALID_VALUE : cuMemAddressFree(base, len);
+}
+int cuIpcGetMemHandle(ipc_handle *out, address base) {
+    allocation *a = find(base);
+    return a && a->owner ? (*out = (ipc_handle){getpid(), a->fd, a->len, {0}}, OK) : INVALID_VALUE;
+}
+int cuIpcOpenMemHandle_v2(address *out, ipc_handle h) {
+    if (h.pid == getpid()) return INVALID_CONTEXT;
+    if (getenv("FAKE_CUDA_NO_IMPORT") && h.pid != getppid()) return INVALID_DEVICE;
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", h.pid, h.fd);
+    return map_legacy(out, h.len, open(path, O_RDWR | O_CLOEXEC));
+}
+int cuIpcCloseMemHandle(address base) { return cuMemFree_v2(base); }
+
+int cuMemHostAlloc(void **out, size_t len) { return (*out = malloc(len)) ? OK : OUT_OF_MEMORY; }
+int cuMemHostRegister_v2(void) { return OK; }
+int cuMemHostUnregister(void) { return OK; }
+
+int cuMemGetAddressRange_v2(address *base, size_t *len, address at) {
+    allocation *a = find(at);
+    return a ? (*base = a->base, *len = a->len, OK) : INVALID_VALUE;
+}
+int cuPointerGetAttributes(unsigned count, const int *which, void **values, address at) {
+    allocation *a = find(at);
+    for (unsigned i = 0; a && i < count; i++) switch (which[i]) {
+        case 1: *(context **)values[i] = a->owner; break;
+        case 2: *(unsigned *)values[i] = 2; break;
+        case 7: *(uint64_t *)values[i] = a->id; break;
+        case 9: *(int *)values[i] = 0; break;
+        case 10: *(int *)values[i] = a->owner != NULL; break;
+        case 11: *(address *)values[i] = a->base; break;
+        case 12: *(size_t *)values[i] = a->len; break;
+        default: return INVALID_VALUE;
+    }
+    return OK;
+}
+
+int cuMemcpyHtoDAsync_v2(address to, const void *from, size_t len, stream *s) {
+    return enqueue(s, reach(to, len), from, len);
+}
+int cuMemcpyDtoHAsync_v2(void *to, address from, size_t len, stream *s) {
+    return enqueue(s, to, reach(from, len), len);
+}
+int cuMemcpyDtoDAsync_v2(address to, address from, size_t len, stream *s) {
+    return enqueue(s, reach(to, len), reach(from, len), len);
+}
+
+typedef struct { size_t x, y; int type; char *host; address device; void *array; size_t pitch; } plane;
+typedef struct { plane from, to; size_t width, height; } copy_2d;
+int cuMemcpy2DAsync_v2(const copy_2d *c, stream *s) {
+    int status = c->from.type == 1 && c->to.type == 2 ? OK : INVALID_VALUE;
+    for (size_t row = 0; !status && row < c->height; row++)
+        status = cuMemcpyHtoDAsync_v2(c->to.device + row * c->to.pitch, c->from.host + row * c->from.pitch, c->width, s);
+    return status;
+}
+
+int cuModuleLoadData(const void **module, const char *source) {
+    return *module = source, strstr(source, "putlane_copy_batch") ? OK : INVALID_VALUE;
+}
+int cuModuleGetFunction(const void **function, const void *module) { return *function = module, OK; }
+
+typedef struct { address to, from; uint64_t len; uint32_t blocks, number; } batch_entry;
+int cuLaunchKernel(void *function, unsigned columns, unsigned rows, unsigned layers, unsigned x, unsigned y,
+                   unsigned z, unsigned shared, stream *s, void **arguments) {
+    if (!function || !s || !columns || layers * x * y * z != 512 || shared) return INVALID_VALUE;
+    const batch_entry *entries = arguments[0];
+    _Atomic uint32_t *finished = *(void **)arguments[2];
+    for (unsigned row = 0; row < rows && !is_faulty(); row++) {
+        batch_entry e = entries[row];
+        if ((e.to | e.from) % 16 || e.blocks > columns || cuMemcpyDtoDAsync_v2(e.to, e.from, e.len, NULL)) return FAULT;
+        finished[e.number % 256] = e.number;
+    }
+    return OK;
+}

@@ -1,0 +1,38 @@
+//! What the integration tests share. They run against the tree that `make test` installs in `build/`.
+#![allow(missing_docs)]
+
+pub mod conformance;
+pub mod hosts;
+pub mod plugin;
+pub mod process;
+pub mod sim;
+
+use std::time::{Duration, Instant};
+
+/// Polls until there is a value. A test that would hang fails instead.
+pub fn eventually<T>(mut poll: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    loop {
+        if let Some(value) = poll() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "timed out");
+        std::thread::yield_now();
+    }
+}
+
+/// Bytes that differ with the seed and repeat nowhere.
+pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// Like `assert_eq!`, but names the first difference instead of printing megabytes.
+#[track_caller]
+pub fn assert_same(actual: &[u8], expected: &[u8]) {
+    if actual != expected {
+        let first = actual.iter().zip(expected).position(|(a, b)| a != b);
+        panic!("{} bytes differ from the {} expected, first at {first:?}", actual.len(), expected.len());
+    }
+}

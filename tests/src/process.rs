@@ -1,0 +1,197 @@
+//! Runs parts of a test in processes of their own, since settings and libraries belong to a process.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus};
+use std::time::{Duration, Instant};
+
+use crate::hosts::built;
+
+const ROLE: &str = "TEST_ROLE";
+const TIME_LIMIT: Duration = Duration::from_secs(180);
+
+/// A temporary folder, removed when dropped.
+pub struct Scratch(pub PathBuf);
+
+impl Default for Scratch {
+    fn default() -> Self {
+        let path = std::env::temp_dir().join(format!("putlane-test-{:016x}", fastrand::u64(..)));
+        fs::create_dir(&path).unwrap();
+        Self(path)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+/// How to start a process.
+#[derive(Clone, Default)]
+pub struct Setup {
+    variables: Vec<(String, OsString)>,
+    libraries: Vec<PathBuf>,
+    wrapper: Vec<String>,
+}
+
+impl Setup {
+    pub fn set(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.variables.push((name.into(), value.as_ref().into()));
+        self
+    }
+
+    pub fn library_path(mut self, folder: PathBuf) -> Self {
+        self.libraries.push(folder);
+        self
+    }
+
+    pub fn fake_gpu(self) -> Self {
+        self.library_path(built("doubles/cuda"))
+    }
+
+    pub fn wrapped(mut self, command: &[&str]) -> Self {
+        self.wrapper = command.iter().map(|&word| word.into()).collect();
+        self
+    }
+
+    /// A command with this setup, whose traffic stays on loopback and whose sockets go in `scratch`.
+    pub fn command(&self, program: &Path, scratch: &Scratch) -> Command {
+        let mut words = self.wrapper.iter().map(OsStr::new).chain([program.as_os_str()]);
+        let mut command = Command::new(words.next().unwrap());
+        let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let libraries = self.libraries.iter().cloned().chain(std::env::split_paths(&inherited));
+        command.args(words).env("LD_LIBRARY_PATH", std::env::join_paths(libraries).unwrap());
+        command.envs([("NCCL_SOCKET_IFNAME", "lo"), ("UCX_NET_DEVICES", "lo"), ("NCCL_IB_DISABLE", "1")]);
+        command.env("PUTLANE_STATS", "1").env("PUTLANE_DIR", &scratch.0).envs(self.variables.iter().cloned());
+        command
+    }
+}
+
+/// How a process ended, and all that it printed.
+pub struct Report {
+    pub status: ExitStatus,
+    pub text: String,
+}
+
+impl Report {
+    /// The bytes that this process sent on a lane, by the plugin's own counters.
+    pub fn sent_on(&self, lane: &str) -> u64 {
+        let lines = self.text.lines().filter(|line| line.contains(&format!(" lane={lane} ")));
+        lines.map(|line| line.rsplit_once("bytes=").unwrap().1.parse::<u64>().unwrap()).sum()
+    }
+
+    /// Asserts that each of these lanes carried data, and no other.
+    #[track_caller]
+    pub fn assert_lanes(&self, expected: &[&str]) {
+        let used: Vec<_> =
+            ["cuda", "cuda-staged", "shm", "ucx"].into_iter().filter(|lane| self.sent_on(lane) > 0).collect();
+        assert_eq!(used, expected, "{}", self.text);
+    }
+
+    #[track_caller]
+    pub fn assert_says(&self, words: &str) {
+        assert!(self.text.contains(words), "no {words:?} in:\n{}", self.text);
+    }
+}
+
+/// Runs commands side by side. The others are killed soon after one fails, and all at the time limit.
+pub fn run_together(commands: Vec<Command>, scratch: &Scratch) -> Vec<Report> {
+    let log = |index: usize| scratch.0.join(format!("log-{index}"));
+    let start = |(index, mut command): (usize, Command)| {
+        let file = File::create(log(index)).unwrap();
+        command.stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap()
+    };
+    let mut children: Vec<Child> = commands.into_iter().enumerate().map(start).collect();
+    let mut deadline = Instant::now() + TIME_LIMIT;
+    while Instant::now() < deadline {
+        let statuses: Vec<_> = children.iter_mut().map(|child| child.try_wait().unwrap()).collect();
+        if statuses.iter().all(Option::is_some) {
+            break;
+        }
+        if statuses.iter().flatten().any(|status| !status.success()) {
+            deadline = deadline.min(Instant::now() + Duration::from_secs(10));
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let finish = |(index, child): (usize, &mut Child)| {
+        let _ = child.kill();
+        let status = child.wait().unwrap();
+        Report { status, text: String::from_utf8_lossy(&fs::read(log(index)).unwrap()).into() }
+    };
+    children.iter_mut().enumerate().map(finish).collect()
+}
+
+#[track_caller]
+pub fn assert_success(reports: &[Report]) {
+    let all: Vec<_> =
+        reports.iter().map(|report| format!("--- {}\n{}", report.status, report.text)).collect();
+    assert!(reports.iter().all(|report| report.status.success()), "{}", all.join("\n"));
+}
+
+/// One side of a two-sided test, with a socket to the other.
+pub struct Side {
+    pub sends: bool,
+    pub socket: UnixStream,
+}
+
+impl Side {
+    /// Waits until the other side has come as far.
+    pub fn meet(&self) {
+        (&self.socket).write_all(&[0]).unwrap();
+        (&self.socket).read_exact(&mut [0]).unwrap();
+    }
+}
+
+/// Runs the calling test again in a new process for each setup, where this call runs `body` and exits.
+fn rerun(setups: &[&Setup], body: impl FnOnce(Side)) -> Vec<Report> {
+    if let Ok(role) = std::env::var(ROLE) {
+        let socket = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
+        body(Side { sends: role == "0", socket });
+        println!("the body ran");
+        std::process::exit(0);
+    }
+    let (scratch, sockets) = (Scratch::default(), <[UnixStream; 2]>::from(UnixStream::pair().unwrap()));
+    let command = |((setup, socket), role): ((&&Setup, UnixStream), u8)| {
+        let mut command = setup.command(&std::env::current_exe().unwrap(), &scratch);
+        command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--quiet"]);
+        command.env(ROLE, role.to_string()).stdin(OwnedFd::from(socket));
+        command
+    };
+    run_together(setups.iter().zip(sockets).zip(0..).map(command).collect(), &scratch)
+}
+
+fn checked(reports: Vec<Report>) -> Report {
+    assert_success(&reports);
+    reports.iter().for_each(|report| report.assert_says("the body ran"));
+    Report { status: reports[0].status, text: reports.iter().map(|report| report.text.as_str()).collect() }
+}
+
+/// Runs `body` in one new process. A test may use this, or one of the two below, only once.
+pub fn isolated(setup: &Setup, body: impl FnOnce()) -> Report {
+    checked(rerun(&[setup], |_| body()))
+}
+
+/// Runs `body` in a sending and a receiving process, and returns what both printed.
+pub fn two_sided(sender: &Setup, receiver: &Setup, body: impl FnOnce(Side)) -> Report {
+    checked(rerun(&[sender, receiver], body))
+}
+
+/// As [`two_sided`], where one side kills itself. Returns the survivor's report.
+pub fn with_a_death(setup: &Setup, body: impl FnOnce(Side)) -> Report {
+    use std::os::unix::process::ExitStatusExt;
+    let mut reports = rerun(&[setup, setup], body);
+    reports.retain(|report| report.status.signal() != Some(libc::SIGKILL));
+    assert_eq!(reports.len(), 1, "exactly one side must be killed");
+    checked(reports)
+}
+
+pub fn die() -> ! {
+    // SAFETY: it only ends this process.
+    unsafe { libc::raise(libc::SIGKILL) };
+    unreachable!()
+}

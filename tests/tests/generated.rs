@@ -1,0 +1,56 @@
+//! The files that are generated from source must be current. `make generated` rewrites them.
+
+use std::fmt::Write;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use putlane_lanes::settings::DECLARATIONS;
+use putlane_tests::hosts::root;
+
+fn check(path: &Path, expected: &str) {
+    if std::env::var_os("TEST_REWRITES").is_some() {
+        fs::write(path, expected).unwrap();
+    }
+    assert!(
+        fs::read_to_string(path).is_ok_and(|text| text == expected),
+        "{path:?} is stale: run `make generated`"
+    );
+}
+
+#[test]
+fn each_shim_has_a_current_header_that_compiles() {
+    for folder in fs::read_dir(root()).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap())
+    {
+        let Some(shim) = folder.strip_prefix("ffi-") else { continue };
+        let mut config = cbindgen::Config::from_file(root().join("cbindgen.toml")).unwrap();
+        config.export.prefix = Some("putlane_".into());
+        let mut text = Vec::new();
+        cbindgen::generate_with_config(root().join(&folder), config).unwrap().write(&mut text);
+        let header = root().join(format!("include/putlane/{}.h", shim.replace('-', "_")));
+        check(&header, std::str::from_utf8(&text).unwrap());
+        let flags =
+            ["-std=c99", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-xc", "/dev/null", "-include"];
+        assert!(Command::new("cc").args(flags).arg(&header).status().unwrap().success());
+    }
+}
+
+#[test]
+fn the_settings_page_is_current() {
+    let mut page = String::from(
+        "# Settings\n\n<!-- Generated from lanes/src/settings.rs by `make generated`. -->\n\n\
+         Settings are environment variables. Letter case and surrounding spaces do not matter in a value, `1`, `true` \
+         and `yes`\nmean `on`, and sizes take `K`, `M` or `G`. Any other value is refused with the variable's name and \
+         what it takes.\n[nccl.md](nccl.md) lists the settings of NCCL and UCX that the plugin follows.\n\n\
+         | variable | default | takes | meaning |\n|---|---|---|---|\n",
+    );
+    for setting in DECLARATIONS {
+        writeln!(
+            page,
+            "| `{}` | `{}` | {} |{} |",
+            setting.name, setting.default, setting.takes, setting.meaning
+        )
+        .unwrap();
+    }
+    check(&root().join("docs/settings.md"), &page);
+}

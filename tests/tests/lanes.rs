@@ -1,0 +1,174 @@
+//! The conformance suite on each real lane, through the built plugin and between two processes.
+//! GPU buffers here are the fake driver's; gpu_lanes.rs runs the same on a real one.
+
+use std::process::Command;
+
+use putlane_tests::conformance::{End, every_size_arrives_and_nothing_beside_it};
+use putlane_tests::hosts::{Ucx, skip};
+use putlane_tests::plugin::Memory::{self, Host, Legacy, Vmm};
+use putlane_tests::plugin::{Comm, conform, start};
+use putlane_tests::process::{Report, Setup, two_sided};
+
+const ALL_PAIRINGS: [(Memory, Memory); 4] = [(Host, Host), (Host, Vmm), (Vmm, Host), (Vmm, Vmm)];
+
+fn suite(setup: Setup, pairings: &[(Memory, Memory)]) -> Report {
+    two_sided(&setup, &setup, |side| conform(&side, pairings))
+}
+
+fn ucx(which: Ucx) -> Option<Setup> {
+    Some(Setup::default().set("PUTLANE_LANES", "ucx").library_path(which.prefix()?.join("lib")))
+}
+
+fn ucx_suite(setup: Option<Setup>, pairings: &[(Memory, Memory)]) {
+    let Some(setup) = setup else { return };
+    let report = suite(setup.fake_gpu(), pairings);
+    report.assert_lanes(&["ucx"]);
+    assert!(!report.text.contains("UCX  WARN") && !report.text.contains("UCX  ERROR"), "{}", report.text);
+}
+
+#[test]
+fn shm() {
+    suite(Setup::default().set("PUTLANE_COPY_THREADS", "0"), &[(Host, Host)]).assert_lanes(&["shm"]);
+}
+
+#[test]
+fn shm_with_copy_threads_and_the_smallest_ring() {
+    let setup = Setup::default().set("PUTLANE_COPY_THREADS", "2").set("PUTLANE_STAGING", " 256k");
+    suite(setup.set("NCCL_UCX_PUT_ACK_SKIP", "1"), &[(Host, Host)]).assert_lanes(&["shm"]);
+}
+
+#[test]
+fn shm_takes_gpu_buffers_by_staging() {
+    suite(Setup::default().fake_gpu().set("PUTLANE_LANES", "shm"), &ALL_PAIRINGS)
+        .assert_lanes(&["cuda-staged", "shm"]);
+}
+
+#[test]
+fn shm_between_namespaces_that_share_only_a_directory() {
+    let unshare = [
+        "unshare",
+        "--map-root-user",
+        "--pid",
+        "--net",
+        "--ipc",
+        "--uts",
+        "--fork",
+        "--kill-child",
+        "--mount-proc",
+    ];
+    if !Command::new(unshare[0]).args(&unshare[1..]).arg("true").status().is_ok_and(|status| status.success())
+    {
+        return skip("this user may not make namespaces");
+    }
+    let setup = Setup::default().wrapped(&unshare);
+    let report = two_sided(&setup, &setup, |side| {
+        assert_eq!(std::process::id(), 1);
+        conform(&side, &[(Host, Host)]);
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        assert!(!maps.contains("libucp"), "shm must not need UCX");
+    });
+    report.assert_lanes(&["shm"]);
+}
+
+#[test]
+fn cuda() {
+    suite(Setup::default().fake_gpu(), &[(Vmm, Vmm)]).assert_lanes(&["cuda"]);
+}
+
+#[test]
+fn cuda_with_the_batch_kernel_and_skipped_acknowledgements() {
+    let setup = Setup::default().fake_gpu().set("FAKE_CUDA_MPS", "1").set("NCCL_UCX_PUT_ACK_SKIP", "1");
+    suite(setup, &[(Vmm, Vmm)]).assert_lanes(&["cuda"]);
+}
+
+#[test]
+fn cuda_with_legacy_memory() {
+    suite(Setup::default().fake_gpu(), &[(Legacy, Legacy), (Legacy, Vmm), (Vmm, Legacy)])
+        .assert_lanes(&["cuda"]);
+}
+
+#[test]
+fn cuda_stages_the_pairings_with_host_memory() {
+    let setup = Setup::default().fake_gpu().set("PUTLANE_LANES", "cuda");
+    suite(setup, &ALL_PAIRINGS).assert_lanes(&["cuda", "cuda-staged", "shm"]);
+}
+
+#[test]
+fn cuda_writes_a_host_source_directly_as_nccl_ll_needs() {
+    let setup = Setup::default().fake_gpu();
+    let report = two_sided(&setup, &setup, |side| {
+        let plugin = start();
+        let mut comm = Comm::open(&plugin, &side, Vmm);
+        if side.sends {
+            comm.buffer(1);
+            comm.memory = Host;
+        }
+        every_size_arrives_and_nothing_beside_it(&mut comm, side.sends);
+    });
+    report.assert_lanes(&["cuda"]);
+}
+
+#[test]
+fn cuda_staged_when_the_import_is_refused() {
+    let setup = Setup::default().fake_gpu().set("FAKE_CUDA_NO_IMPORT", "1").set("NCCL_UCX_PUT_ACK_SKIP", "1");
+    suite(setup, &[(Vmm, Vmm), (Legacy, Legacy), (Host, Vmm), (Vmm, Host)]).assert_lanes(&["cuda-staged"]);
+}
+
+#[test]
+fn ucx_from_the_system() {
+    ucx_suite(ucx(Ucx::System), &ALL_PAIRINGS);
+}
+
+#[test]
+fn ucx_from_conda_forge() {
+    ucx_suite(ucx(Ucx::CondaForge), &[(Host, Host), (Vmm, Legacy)]);
+}
+
+fn hasty(setup: Setup) -> Setup {
+    setup.set("NCCL_UCX_PUT_ACK_DELAY", "0").set("NCCL_UCX_PUT_ACK_SKIP", "1")
+}
+
+#[test]
+fn ucx_from_the_system_with_both_ack_settings() {
+    ucx_suite(ucx(Ucx::System).map(hasty), &[(Host, Host)]);
+}
+
+#[test]
+fn ucx_from_conda_forge_with_both_ack_settings() {
+    ucx_suite(ucx(Ucx::CondaForge).map(hasty), &[(Host, Host)]);
+}
+
+#[test]
+fn ucx_on_the_transports_that_the_user_names() {
+    ucx_suite(ucx(Ucx::CondaForge).map(|setup| hasty(setup).set("NCCL_UCX_TLS", "sm,tcp")), &[(Host, Host)]);
+}
+
+#[test]
+fn ucx_is_chosen_when_no_directory_is_shared() {
+    let Some(prefix) = Ucx::System.prefix() else { return };
+    let receiver = Setup::default().library_path(prefix.join("lib"));
+    let report = two_sided(&receiver.clone().set("PUTLANE_DIR", "/"), &receiver, |side| {
+        every_size_arrives_and_nothing_beside_it(&mut Comm::open(&start(), &side, Host), side.sends);
+    });
+    report.assert_lanes(&["ucx"]);
+}
+
+fn one_gibibyte(setup: Setup, memory: Memory, lane: &str) {
+    let report = two_sided(&setup, &setup, |side| {
+        let plugin = start();
+        let mut comm = Comm::open(&plugin, &side, memory);
+        let buffer = comm.buffer(1 << 30);
+        if side.sends { comm.send_pattern(buffer, 1) } else { comm.receive_pattern(buffer, buffer.len, 1) }
+    });
+    assert_eq!(report.sent_on(lane), 1 << 30);
+}
+
+#[test]
+fn one_gibibyte_on_shm() {
+    one_gibibyte(Setup::default(), Host, "shm");
+}
+
+#[test]
+fn one_gibibyte_on_ucx() {
+    ucx(Ucx::CondaForge).into_iter().for_each(|setup| one_gibibyte(setup, Host, "ucx"));
+}
