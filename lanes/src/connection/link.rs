@@ -182,6 +182,10 @@ impl Link {
         self.brisk
     }
 
+    pub(super) fn is_lost(&self) -> bool {
+        self.loss.is_some()
+    }
+
     /// For a call that must answer "not yet": it is an error if the peer will never help.
     pub(super) fn check_peer(&self) -> Result<()> {
         match &self.loss {
