@@ -26,6 +26,10 @@ pub enum Error {
         /// Bytes that the receiver has room for.
         receive: u64,
     },
+    /// A send that must match the next receive has another tag.
+    OutOfOrder,
+    /// An argument is impossible, for this reason.
+    Invalid(&'static str),
     /// A receive has no buffer, or more than a group holds.
     GroupSize(usize),
     /// The named bytes were not written by putlane.
@@ -60,6 +64,10 @@ impl fmt::Display for Error {
             Self::SendTooLarge { send, receive } => {
                 write!(f, "a send of {send} bytes is larger than its receive of {receive} bytes")
             }
+            Self::OutOfOrder => {
+                f.write_str("the two sides disagree on the order of their operations, or on the memory")
+            }
+            Self::Invalid(reason) => f.write_str(reason),
             Self::GroupSize(count) => {
                 write!(f, "a receive takes 1 to {} buffers, not {count}", crate::put::MAX_GROUP)
             }

@@ -76,6 +76,27 @@ pub struct Introduction<'a> {
     pub ucx_address: &'a [u8],
 }
 
+/// What one member of a group tells another, outside the data path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Note {
+    /// Its rank. This comes first.
+    Rank(u64),
+    /// It takes no further part in an operation.
+    Declined {
+        /// The operation's label.
+        label: u64,
+        /// How many exchanges it had posted before.
+        posted: u64,
+    },
+    /// One of its mappings is gone.
+    Unmapped {
+        /// The mapping's id.
+        mapping: u64,
+        /// How many exchanges it had posted before.
+        posted: u64,
+    },
+}
+
 /// One message on a connection's socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice<'a> {
@@ -93,6 +114,8 @@ pub enum Notice<'a> {
     Imported(Key),
     /// This region is gone.
     Revoke(Key),
+    /// From the sender's user to the receiver's.
+    Note(Note),
 }
 
 impl<'a> Notice<'a> {
@@ -107,6 +130,9 @@ impl<'a> Notice<'a> {
                 Self::Export(handle) => body.put(&[4]).blob(handle),
                 Self::Imported(region) => body.put(&[5]).u64(region.to_bits()),
                 Self::Revoke(region) => body.put(&[6]).u64(region.to_bits()),
+                Self::Note(Note::Rank(rank)) => body.put(&[7]).u64(rank),
+                Self::Note(Note::Declined { label, posted }) => body.put(&[8]).u64(label).u64(posted),
+                Self::Note(Note::Unmapped { mapping, posted }) => body.put(&[9]).u64(mapping).u64(posted),
             };
             if let Self::Welcome(side, _) | Self::Hello(side) = self {
                 body.blob(side.name.as_bytes()).blob(side.ucx_address);
@@ -131,6 +157,9 @@ impl<'a> Notice<'a> {
             4 => Self::Export(body.blob()?),
             5 => Self::Imported(Key::from_bits(body.u64()?)),
             6 => Self::Revoke(Key::from_bits(body.u64()?)),
+            7 => Self::Note(Note::Rank(body.u64()?)),
+            8 => Self::Note(Note::Declined { label: body.u64()?, posted: body.u64()? }),
+            9 => Self::Note(Note::Unmapped { mapping: body.u64()?, posted: body.u64()? }),
             _ => return Err(body.damaged()),
         })
     }

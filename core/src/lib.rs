@@ -17,6 +17,7 @@ pub mod codec;
 pub mod counted;
 mod error;
 pub mod events;
+pub mod exchange;
 pub mod greeting;
 pub mod handle;
 pub mod import_cache;
@@ -26,6 +27,7 @@ pub mod put;
 pub mod region;
 pub mod sync;
 pub mod table;
+pub mod ucc;
 pub mod values;
 
 pub use error::Error;

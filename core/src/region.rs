@@ -32,6 +32,13 @@ impl Span {
             .ok_or(Error::OutOfRange { start: inner.base, len: inner.len, base: self.base, limit: self.len })
     }
 
+    /// Whether the two share an address.
+    pub fn overlaps(self, other: Span) -> bool {
+        let starts_in =
+            |a: Span, b: Span| a.len > 0 && a.base.checked_sub(b.base).is_some_and(|at| at < b.len);
+        starts_in(self, other) || starts_in(other, self)
+    }
+
     /// Whether all of `inner` lies inside.
     pub fn contains(self, inner: Span) -> bool {
         self.offset_of(inner).is_ok()

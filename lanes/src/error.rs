@@ -54,6 +54,7 @@ impl From<CoreError> for Error {
     fn from(error: CoreError) -> Self {
         let kind = match error {
             CoreError::SendTooLarge { .. }
+            | CoreError::OutOfOrder
             | CoreError::Foreign(_)
             | CoreError::Version { .. }
             | CoreError::Damaged(_) => ErrorKind::Usage,

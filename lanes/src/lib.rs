@@ -2,7 +2,7 @@
 //!
 //! A [`Runtime`] holds what one library instance shares. A [`Listener`] and a [`Connector`] make a
 //! [`ReceiveConnection`] and a [`SendConnection`], which choose a lane for each message. No call waits for
-//! a peer: "not yet" is `None`.
+//! a peer: "not yet" is `None`. A [`mesh::Mesh`] joins all members of a group by such connections.
 
 pub mod boundary;
 mod connection;
@@ -12,6 +12,7 @@ mod error;
 mod host;
 mod janitor;
 pub mod log;
+pub mod mesh;
 mod runtime;
 pub mod settings;
 mod setup;
@@ -22,6 +23,7 @@ mod ucx;
 
 pub use connection::{Message, ReceiveConnection, SendConnection};
 pub use error::{Error, ErrorKind, Result};
+pub use host::shareable;
 pub use runtime::Runtime;
 pub use setup::{Connector, Listener};
 

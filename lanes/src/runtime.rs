@@ -27,6 +27,8 @@ pub struct Runtime {
     /// Host and process, for peers' log lines.
     pub(crate) name: String,
     pub(crate) polled_limit: u64,
+    /// Whether GPU copies come from the application's primary context, rather than from one of ours.
+    pub(crate) borrows_context: bool,
     pub(crate) janitor: Janitor,
     pub(crate) stats: Mutex<Stats>,
     copy_pool: OnceLock<CopyPool>,
@@ -38,6 +40,16 @@ impl Runtime {
     /// Reads the settings and finds the devices. The host may poll the destination of any message of up to
     /// `polled_limit` bytes, so those are written in whole words.
     pub fn new(polled_limit: u64) -> Result<Arc<Self>> {
+        Self::start(polled_limit, false)
+    }
+
+    /// As [`Self::new`], for a host whose kernels never wait for our copies. Those then come from the
+    /// application's primary CUDA context, and need neither a context of ours nor the helper process.
+    pub fn in_primary_context(polled_limit: u64) -> Result<Arc<Self>> {
+        Self::start(polled_limit, true)
+    }
+
+    fn start(polled_limit: u64, borrows_context: bool) -> Result<Arc<Self>> {
         let settings = Settings::from_env()?;
         if settings.lanes.has_local() {
             setup::sweep(&settings.directory);
@@ -51,6 +63,7 @@ impl Runtime {
             instance: u64::from_ne_bytes(random()?),
             name: format!("{host}:{}", std::process::id()),
             polled_limit,
+            borrows_context,
             janitor: Janitor::default(),
             stats: Mutex::default(),
             copy_pool: OnceLock::new(),
@@ -75,7 +88,12 @@ impl Runtime {
     }
 
     pub(crate) fn copier(&self, access: cuda::Access) -> Result<SharedCopier> {
-        cached(&self.copiers, access, || access.start_copier())
+        cached(&self.copiers, access, || {
+            if !self.borrows_context {
+                return access.start_copier();
+            }
+            Ok(Arc::new(Mutex::new(cuda::Engine::new(cuda::Context::primary(access.device)?))))
+        })
     }
 
     pub(crate) fn ucx_context(&self, device: usize) -> Result<Arc<ucx::Context>> {

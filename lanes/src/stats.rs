@@ -11,6 +11,8 @@ use crate::log;
 pub struct Traffic {
     pub messages: u64,
     pub bytes: u64,
+    /// Those of the bytes that went straight into shareable host memory.
+    pub shareable: u64,
 }
 
 /// Traffic indexed by [`Lane`].
@@ -33,16 +35,20 @@ impl Stats {
         for (total, more) in self.sent.entry(peer.into()).or_default().iter_mut().zip(counters) {
             total.messages += more.messages;
             total.bytes += more.bytes;
+            total.shareable += more.shareable;
         }
         self.open_connections -= 1;
         if self.open_connections > 0 {
             return;
         }
         for (peer, counters) in std::mem::take(&mut self.sent) {
-            for (lane, Traffic { messages, bytes }) in Lane::ALL.into_iter().zip(counters) {
+            for (lane, Traffic { messages, bytes, shareable }) in Lane::ALL.into_iter().zip(counters) {
                 if messages > 0 {
-                    let line =
-                        format!("sent peer={peer} lane={} messages={messages} bytes={bytes}", lane.name());
+                    let direct = if shareable > 0 { format!(" direct={shareable}") } else { String::new() };
+                    let line = format!(
+                        "sent peer={peer} lane={} messages={messages}{direct} bytes={bytes}",
+                        lane.name()
+                    );
                     if print { log::to_stderr(line) } else { log::info(line) }
                 }
             }

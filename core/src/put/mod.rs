@@ -6,6 +6,9 @@
 //! 4. A *delivery* record acknowledges each piece and states the message's real size. The receiver copies
 //!    staged pieces out and returns their room as credit.
 //!
+//! A short message may skip the wait in step 2 and travel *inline*, in a record of its own. The receiver holds
+//! that record until it has posted the buffer.
+//!
 //! Neither side has a thread or a clock: they move only inside their methods.
 
 mod receiver;
@@ -24,6 +27,8 @@ use crate::region::{MemoryKind, Span};
 pub const MAX_GROUP: usize = 8;
 /// The most receives that may be open, or posted and not yet matched.
 pub const WINDOW: usize = 64;
+/// The longest message that can travel inline.
+pub const MAX_INLINE: usize = 256;
 /// Staged pieces start on multiples of this, in the ring and in their message.
 pub const PIECE_ALIGN: u32 = 64;
 

@@ -2,7 +2,7 @@
 
 use heapless::{Deque, Vec};
 
-use super::record::{Delivery, Ready};
+use super::record::{Delivery, Inline, Ready};
 use super::staging::Cursor;
 use super::{MAX_GROUP, Target, Terms, Transport, WINDOW};
 use crate::Error;
@@ -28,10 +28,16 @@ pub trait ReceiveLane: Transport {
 
     /// Whether a copy has finished. A ticket is not polled again once it has.
     fn poll(&mut self, ticket: &mut Self::Ticket) -> Result<bool, Self::Error>;
+
+    /// Copies a message that came inline to the start of the sink, and waits for that.
+    fn fill(&mut self, _sink: &Self::Sink, _message: &[u8]) -> Result<(), Self::Error> {
+        Err(Error::Protocol("an inline message on a lane that takes none").into())
+    }
 }
 
 struct Buffer<S> {
     sink: S,
+    tag: i32,
     /// The posted size until a delivery states the real one.
     size: u64,
     /// Bytes that delivery records have covered, once there has been one.
@@ -70,6 +76,8 @@ pub struct Receiver<L: ReceiveLane, const PIECES: usize> {
     unflushed: bool,
     /// A piece that the lane could not start yet. No record is read past it.
     waiting: Option<Unload<L::Sink>>,
+    /// A message whose receive has not been posted yet. No record is read past it either.
+    early: Option<Inline>,
     copying: Deque<(Unload<L::Sink>, L::Ticket), PIECES>,
     staged: Cursor,
     freed: u32,
@@ -88,6 +96,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             retired_by_sender: terms.first_id,
             unflushed: false,
             waiting: None,
+            early: None,
             copying: Deque::new(),
             staged,
             freed: staged.position,
@@ -116,8 +125,12 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             self.progress(lane)?;
             return Ok(None);
         }
-        let buffer =
-            |&(sink, target): &(L::Sink, Target)| Buffer { sink, size: target.span.len, delivered: None };
+        let buffer = |&(sink, target): &(L::Sink, Target)| Buffer {
+            sink,
+            tag: target.tag,
+            size: target.span.len,
+            delivered: None,
+        };
         let unfilled = if silent { 0 } else { buffers.len() };
         self.receives[slot(id)] =
             Some(Receive { id, buffers: buffers.iter().map(buffer).collect(), unfilled });
@@ -179,16 +192,43 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         self.receives[slot(id)].as_mut().filter(|receive| receive.id == id)
     }
 
-    fn read_record(&mut self, lane: &L) -> Result<bool, Error> {
+    fn read_record(&mut self, lane: &mut L) -> Result<bool, L::Error> {
         if self.waiting.is_some() {
+            return Ok(false);
+        }
+        if let Some(inline) = self.early.take_if(|inline| inline.receive != self.next_id) {
+            return self.accept_inline(lane, &inline).map(|()| true);
+        }
+        if self.early.is_some() {
             return Ok(false);
         }
         let Some(record) = self.channel.receive(lane)? else { return Ok(false) };
         advance(&mut self.retired_by_sender, record.progress(), self.next_id)?;
-        if !record.body().is_empty() {
-            self.accept(Delivery::decode(record.body())?)?;
+        match Inline::decode(record.body())? {
+            Some(inline) if inline.receive == self.next_id => self.early = Some(inline),
+            Some(inline) => self.accept_inline(lane, &inline)?,
+            None if record.body().is_empty() => {}
+            None => self.accept(Delivery::decode(record.body())?)?,
         }
         Ok(true)
+    }
+
+    fn accept_inline(&mut self, lane: &mut L, inline: &Inline) -> Result<(), L::Error> {
+        let open = self.receive(inline.receive).filter(|receive| receive.unfilled > 0);
+        let Some([buffer @ Buffer { delivered: None, .. }]) = open.map(|open| &mut open.buffers[..]) else {
+            return Err(Error::Protocol("an inline message for a buffer that is not posted").into());
+        };
+        let len = inline.message().len() as u64;
+        if buffer.tag != inline.tag {
+            return Err(Error::OutOfOrder.into());
+        }
+        if len > buffer.size {
+            return Err(Error::SendTooLarge { send: len, receive: buffer.size }.into());
+        }
+        lane.fill(&buffer.sink, inline.message())?;
+        (buffer.size, buffer.delivered) = (len, Some(len));
+        self.fill_one(inline.receive);
+        Ok(())
     }
 
     fn accept(&mut self, delivery: Delivery) -> Result<(), Error> {

@@ -1,12 +1,12 @@
-//! The bodies of the put protocol's two records.
+//! The bodies of the put protocol's records.
 
-use super::{MAX_GROUP, Target};
+use super::{MAX_GROUP, MAX_INLINE, Target};
 use crate::Error;
 use crate::channel::{MAX_BODY_WORDS, join, split};
 use crate::region::{MemoryKind, Span};
 
 const TARGET_WORDS: usize = 4;
-const _: () = assert!(MAX_GROUP * TARGET_WORDS < MAX_BODY_WORDS);
+const _: () = assert!(MAX_GROUP * TARGET_WORDS < MAX_BODY_WORDS && 2 + MAX_INLINE / 8 <= MAX_BODY_WORDS);
 
 /// Receiver to sender: these buffers may be written.
 #[derive(Default)]
@@ -40,6 +40,53 @@ impl Ready {
             ready.targets.push(target).map_err(|_| MALFORMED)?;
         }
         Ok(ready)
+    }
+}
+
+/// Sender to receiver: a whole message, for a receive of one buffer that may not have been posted yet.
+pub struct Inline {
+    pub receive: u32,
+    pub tag: i32,
+    len: usize,
+    bytes: [u8; MAX_INLINE],
+}
+
+impl Inline {
+    /// Stands where a delivery has its buffer's index.
+    const MARK: u32 = u32::MAX;
+
+    /// `None` if the message is too long.
+    pub fn encode<'a>(
+        receive: u32,
+        tag: i32,
+        message: &[u8],
+        out: &'a mut [u64; 2 + MAX_INLINE / 8],
+    ) -> Option<&'a [u64]> {
+        let body = out.get_mut(..2 + message.len().div_ceil(8))?;
+        body[0] = join(receive, Self::MARK);
+        body[1] = join(message.len() as u32, tag as u32);
+        for (word, chunk) in body[2..].iter_mut().zip(message.chunks(8)) {
+            *word = chunk.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+        }
+        Some(body)
+    }
+
+    /// `None` if the body is another record's.
+    pub fn decode(body: &[u64]) -> Result<Option<Self>, Error> {
+        let &[place, size, ref words @ ..] = body else { return Ok(None) };
+        let ((receive, Self::MARK), (len, tag)) = (split(place), split(size)) else { return Ok(None) };
+        let mut inline = Self { receive, tag: tag as i32, len: len as usize, bytes: [0; MAX_INLINE] };
+        if inline.len > MAX_INLINE || words.len() != inline.len.div_ceil(8) {
+            return Err(Error::Protocol("a malformed inline record"));
+        }
+        for (chunk, word) in inline.bytes.chunks_exact_mut(8).zip(words) {
+            chunk.copy_from_slice(&word.to_le_bytes());
+        }
+        Ok(Some(inline))
+    }
+
+    pub fn message(&self) -> &[u8] {
+        &self.bytes[..self.len]
     }
 }
 

@@ -2,9 +2,9 @@
 
 use heapless::Deque;
 
-use super::record::{Delivery, Ready};
+use super::record::{Delivery, Inline, Ready};
 use super::staging::Cursor;
-use super::{PIECE_ALIGN, Target, Terms, Transport, WINDOW};
+use super::{MAX_INLINE, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
 use crate::Error;
 use crate::channel::{Channel, advance};
 
@@ -94,6 +94,8 @@ pub struct Sender<L: SendLane, const SENDS: usize, const PIECES: usize> {
     /// The id of the oldest ready record with a buffer left to match.
     retired: u32,
     retired_reported: u32,
+    /// Ready records still to come whose message has already left inline.
+    forestalled: u32,
     sends: Deque<Send<L>, SENDS>,
     /// The oldest pieces that have not yet been acknowledged.
     unacknowledged: Deque<Piece<L::Ticket>, PIECES>,
@@ -117,6 +119,7 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
             matched: 0,
             retired: id,
             retired_reported: id,
+            forestalled: 0,
             sends: Deque::new(),
             unacknowledged: Deque::new(),
             lingering: Deque::new(),
@@ -144,6 +147,40 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
             None => self.progress(lane)?,
         }
         Ok(id)
+    }
+
+    /// Sends a message of up to [`MAX_INLINE`] bytes to the next receive, posted or not, which must have one
+    /// buffer with this tag. `None` means that it has to take the usual way.
+    pub fn send_inline(&mut self, lane: &mut L, message: &[u8], tag: i32) -> Result<Option<u32>, L::Error> {
+        // The receiver reads no credit past a record that it holds, so it must have room to post that receive.
+        const LEAD: u32 = WINDOW as u32 / 2;
+        // Its ready records are read in bursts, which keeps their cache misses off most sends.
+        if self.forestalled >= LEAD / 2 {
+            self.read_records(lane)?;
+        }
+        if self.acknowledged != self.next_id || self.matched != 0 || self.forestalled >= LEAD {
+            return Ok(None);
+        }
+        let (receive, mut words) = (self.retired.wrapping_add(self.forestalled), [0; 2 + MAX_INLINE / 8]);
+        if !Inline::encode(receive, tag, message, &mut words).is_some_and(|body| self.write(lane, body)) {
+            return Ok(None);
+        }
+        match self.ready.pop_front() {
+            Some(_) => self.retired = self.retired.wrapping_add(1),
+            None => self.forestalled += 1,
+        }
+        let id = self.next_id;
+        self.next_id = id.wrapping_add(1);
+        self.acknowledged = self.next_id;
+        if lane.flush()? {
+            self.done = self.acknowledged;
+        }
+        Ok(Some(id))
+    }
+
+    /// Whether the oldest receive has been posted, and has no buffer with this tag.
+    pub fn expects_other_than(&self, tag: i32) -> bool {
+        self.ready.front().is_some_and(|ready| ready.targets.iter().all(|target| target.tag != tag))
     }
 
     /// Advances every open send.
@@ -183,6 +220,11 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
                 let ready = Ready::decode(record.body())?;
                 if ready.id != self.retired.wrapping_add(self.ready.len() as u32) {
                     return Err(Error::Protocol("a ready record out of sequence"));
+                }
+                if self.forestalled > 0 {
+                    self.forestalled -= 1;
+                    self.retired = self.retired.wrapping_add(1);
+                    continue;
                 }
                 self.ready.push_back(ready).map_err(|_| Error::Protocol("more receives than the window"))?;
             }

@@ -11,8 +11,8 @@ use putlane_core::table::{Key, Slot};
 
 use super::copies::{Attachment, Buffer, PortIndex};
 use super::{Link, Message};
-use crate::cuda::{Access, Allocation, Export, SharedCopier};
-use crate::host::Side;
+use crate::cuda::{Access, Allocation, Export, Shared, SharedCopier};
+use crate::host::{Side, shareable};
 use crate::storage::Growing;
 use crate::{Error, ErrorKind, Result, Runtime, log, ucx};
 
@@ -39,6 +39,8 @@ struct GpuMemory {
 /// What the lanes keep for a region.
 pub struct Registration {
     gpu: Option<GpuMemory>,
+    /// Held so that its addresses cannot pass to other memory while the sender maps it.
+    shareable: Option<Arc<shareable::Allocation>>,
     offer: Offer,
     /// The latest send from it.
     pub last_send: Option<u32>,
@@ -64,7 +66,8 @@ impl Preparer {
         if span.base == 0 && span.len > 0 {
             return Err(Error::new(ErrorKind::Argument, "the memory to register is NULL"));
         }
-        let state = Registration { gpu: None, offer: Offer::Nothing, last_send: None, _ucx: None };
+        let state =
+            Registration { gpu: None, shareable: None, offer: Offer::Nothing, last_send: None, _ucx: None };
         let mut prepared = Prepared { region: Region { span, kind, state }, gpu: None, helper: None };
         match (kind, &self.ucx) {
             _ if span.len == 0 => {}
@@ -76,9 +79,18 @@ impl Preparer {
                 }
                 state._ucx = Some(memory);
             }
-            (MemoryKind::Host, None) => {}
+            (MemoryKind::Host, None) => self.prepare_shareable(&mut prepared.region)?,
         }
         Ok(prepared)
+    }
+
+    fn prepare_shareable(&self, region: &mut Region<Registration>) -> Result<()> {
+        let offers = self.receives && self.runtime.settings.lanes.has(Lane::Shm);
+        if let Some(allocation) = shareable::around(region.span).filter(|_| offers) {
+            let export = Export { key: Shared::HOST_KEY.into(), descriptor: Some(allocation.share()?) };
+            (region.state.offer, region.state.shareable) = (Offer::Unsent(export), Some(allocation));
+        }
+        Ok(())
     }
 
     fn prepare_gpu(&self, prepared: &mut Prepared) -> Result<()> {
@@ -89,14 +101,14 @@ impl Preparer {
         let access = Access { device: allocation.device, through_helper: false };
         prepared.gpu = Some((allocation, self.runtime.copier(access)?));
         let offers = self.receives && self.ucx.is_none() && self.runtime.settings.lanes.has(Lane::Cuda);
-        let export = if allocation.legacy {
+        let export = if allocation.legacy && !self.runtime.borrows_context {
             let (export, helper) =
                 (allocation.export()?, self.runtime.copier(Access { through_helper: true, ..access })?);
             let memory = export.shared(allocation.origin(self.runtime.instance), allocation.span.len);
             prepared.helper = Some((helper.clone(), Attachment::new(&helper, &memory)?));
             Some(export)
         } else {
-            if allocation.context != 0 {
+            if allocation.context != 0 && !self.runtime.borrows_context {
                 log::warn(
                     "copies of managed memory wait while the application is in a call such as cudaFree",
                 );
@@ -160,9 +172,10 @@ impl Link {
             return Ok((target, false));
         }
         let Region { span, kind, state } = self.regions.get_mut(message.region)?;
-        let (lane, allocation, buffer_id) = match &state.gpu {
-            Some(gpu) => (Lane::Cuda, gpu.allocation.span, gpu.allocation.buffer_id),
-            None => (Lane::Ucx, *span, 0),
+        let (lane, allocation, buffer_id) = match (&state.gpu, &state.shareable) {
+            (Some(gpu), _) => (Lane::Cuda, gpu.allocation.span, gpu.allocation.buffer_id),
+            (None, Some(allocation)) => (Lane::Shm, allocation.span(), 0),
+            (None, None) => (Lane::Ucx, *span, 0),
         };
         if matches!(state.offer, Offer::Nothing) || !allocation.contains(message.span) {
             return Ok((target, false));

@@ -97,6 +97,10 @@ impl<E: End> Connection<E> {
             .map_err(|error| if error.kind == ErrorKind::Argument { error } else { end.fail(error) })
     }
 
+    fn abort(&self, error: &Error) {
+        self.lock().fail(error.clone());
+    }
+
     fn register(&self, span: Span, kind: MemoryKind) -> Result<Key> {
         // Preparing may wait for the application's CUDA context, which may be waiting for this connection.
         let preparer = self.lock().link().preparer();

@@ -1,15 +1,18 @@
 //! The receiving end of a connection.
 
-use putlane_core::greeting::Notice;
+use std::collections::VecDeque;
+
+use putlane_core::greeting::{Note, Notice};
 use putlane_core::put::{MAX_GROUP, ReceiveLane, Receiver, Sizes, Transport};
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
 
 use super::copies::{Buffer, LocalCopy};
 use super::{Connection, End, Link, Message, PIECES};
-use crate::cuda::Direction;
+use crate::cuda::{Direction, GpuCopy};
+use crate::host::HostCopy;
 use crate::stats::Counters;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Receives from one peer, in the order of posting.
 pub struct ReceiveConnection(Connection<ReceivingEnd>);
@@ -19,12 +22,13 @@ struct ReceivingEnd {
     link: Link,
     /// Whether a receive was posted since the staging ring was last trimmed.
     used: bool,
+    notes: VecDeque<Note>,
 }
 
 impl ReceiveConnection {
     pub(crate) fn new(link: Link) -> Result<Self> {
-        Connection::new(ReceivingEnd { receiver: Box::new(Receiver::new(link.terms())), link, used: false })
-            .map(Self)
+        let receiver = Box::new(Receiver::new(link.terms()));
+        Connection::new(ReceivingEnd { receiver, link, used: false, notes: VecDeque::new() }).map(Self)
     }
 
     /// Registers memory to receive into.
@@ -65,6 +69,18 @@ impl ReceiveConnection {
         })
     }
 
+    /// The next note from the sender.
+    pub fn next_note(&self) -> Option<Note> {
+        let mut end = self.0.lock();
+        end.read_notices();
+        end.notes.pop_front()
+    }
+
+    /// Fails the connection, and tells the peer why.
+    pub fn abort(&self, error: &Error) {
+        self.0.abort(error);
+    }
+
     /// Advances all receives, and returns the sizes of this one if it is done. That ends it.
     pub fn test(&self, id: u32) -> Result<Option<Sizes>> {
         self.0.drive(|end| {
@@ -91,8 +107,10 @@ impl ReceivingEnd {
 
     fn read_notices(&mut self) {
         while let Some(frame) = self.link.next_notice() {
-            if let Ok(Notice::Imported(region)) = Notice::decode(&frame.bytes) {
-                self.link.note_imported(region);
+            match Notice::decode(&frame.bytes) {
+                Ok(Notice::Imported(region)) => self.link.note_imported(region),
+                Ok(Notice::Note(note)) => self.notes.push_back(note),
+                _ => {}
             }
         }
     }
@@ -144,5 +162,25 @@ impl ReceiveLane for Link {
 
     fn poll(&mut self, copy: &mut LocalCopy) -> Result<bool> {
         self.copies.is_done(*copy)
+    }
+
+    fn fill(&mut self, sink: &Buffer, message: &[u8]) -> Result<()> {
+        let (to, from, len) = (sink.address, message.as_ptr(), message.len());
+        let Some(port) = sink.port.filter(|_| len > 0) else {
+            // SAFETY: the receiver has checked that the message fits, and the receive is still open.
+            unsafe { HostCopy { to: to as *mut u8, from, len, polled: true }.run() };
+            return Ok(());
+        };
+        if !self.runtime.borrows_context {
+            return Err(putlane_core::Error::Protocol("an inline message for a GPU buffer").into());
+        }
+        let copy = GpuCopy { to, from: from as u64, len: len as u64, direction: Direction::In };
+        // SAFETY: as above. The driver has read pageable memory by the time it returns, and we wait besides.
+        let started = unsafe { self.copies.start_on_gpu(port, copy) }?;
+        self.copies.drain(started.into_iter());
+        match started {
+            Some(copy) if self.copies.is_done(copy)? => Ok(()),
+            _ => Err(Error::new(ErrorKind::Cuda, "the GPU did not take a short message")),
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Chooses the lane for each pair of source and destination, and makes the put.
 
 use std::collections::HashMap;
+use std::os::fd::AsFd;
 use std::slice;
 
 use putlane_core::Error as CoreError;
@@ -17,6 +18,7 @@ use putlane_core::table::Key;
 use super::Link;
 use super::copies::{Attachment, Buffer, LocalCopy, PortIndex};
 use crate::cuda::{Direction, Export, GpuCopy};
+use crate::host::{HostCopy, Mapping};
 use crate::socket::Frame;
 use crate::stats::Counters;
 use crate::{Error, Result, log, ucx};
@@ -31,11 +33,14 @@ struct Remote {
     export: Export,
     /// By port; `None` where the import was refused.
     imports: Vec<(PortIndex, Option<Attachment>)>,
+    /// Shareable host memory, as this process maps it.
+    mapping: Option<Mapping>,
 }
 
 /// A buffer in the peer, ready for a direct put.
 #[derive(Clone, Copy, Debug)]
 pub enum Place {
+    Host { address: u64 },
     Gpu { port: PortIndex, address: u64 },
     Ucx { region: Key, address: u64 },
 }
@@ -98,13 +103,22 @@ impl SendingLane {
             Notice::Export(bytes) => {
                 let exported = Exported::decode(bytes)?;
                 let Exported { owner, region, allocation, buffer_id, .. } = exported;
-                let key = exported.key(if self.link.ucx.is_some() { Lane::Ucx } else { Lane::Cuda });
-                let key = key.filter(|_| !self.remotes.contains_key(&region));
+                let lane = match exported.kind {
+                    _ if self.link.ucx.is_some() => Lane::Ucx,
+                    MemoryKind::Host => Lane::Shm,
+                    MemoryKind::Gpu => Lane::Cuda,
+                };
+                let key = exported.key(lane).filter(|_| !self.remotes.contains_key(&region));
                 let key = key.ok_or(CoreError::Protocol("it exported a region twice, or without a key"))?;
                 self.link.ucx.iter_mut().try_for_each(|endpoint| endpoint.import(region, key))?;
                 let origin = Origin { owner, base: allocation.base, buffer_id };
-                let export = Export { key: key.into(), descriptor: frame.descriptor };
-                self.remotes.insert(region, Remote { origin, allocation, export, imports: Vec::new() });
+                let mut export = Export { key: key.into(), descriptor: frame.descriptor };
+                let mapping = export.descriptor.take_if(|_| lane == Lane::Shm).and_then(|file| {
+                    let mapping = Mapping::new(file.as_fd(), allocation.len as usize);
+                    mapping.map_err(|error| log_refusal(&self.link, &error)).ok()
+                });
+                self.remotes
+                    .insert(region, Remote { origin, allocation, export, imports: Vec::new(), mapping });
             }
             Notice::Revoke(region) => self.revoked.push(region),
             _ => return Err(CoreError::Protocol("a notice that only a receiver takes").into()),
@@ -130,12 +144,19 @@ impl SendingLane {
         let Some(remote) = self.remotes.get_mut(&region) else { return Ok(None) };
         let offset = remote.allocation.offset_of(target.span);
         let offset = offset.map_err(|_| CoreError::Protocol("it posted a buffer outside its region"))?;
-        let Some(port) = port else { return Ok(Some(Ok(Place::Ucx { region, address: target.span.base }))) };
-        let base = remote.import(&mut self.link, region, port);
-        Ok(Some(base.map(|base| Place::Gpu { port, address: base + offset }).ok_or("the import was refused")))
+        let place = match port {
+            Some(port) => remote
+                .import(&mut self.link, region, port)
+                .map(|base| Place::Gpu { port, address: base + offset }),
+            None if self.link.ucx.is_some() => Some(Place::Ucx { region, address: target.span.base }),
+            None => {
+                remote.mapping.as_ref().map(|mapping| Place::Host { address: mapping.base() as u64 + offset })
+            }
+        };
+        Ok(Some(place.ok_or("the import was refused")))
     }
 
-    /// The GPU port of a direct put (`None` through UCX), or why this pair must be staged.
+    /// The GPU port of a direct put (`None` between host buffers), or why this pair must be staged.
     fn direct_port(
         &self,
         source: &Buffer,
@@ -148,6 +169,7 @@ impl SendingLane {
             return if is_direct { Ok(None) } else { Err("the peer does not share PUTLANE_DIR") };
         }
         match target.kind {
+            MemoryKind::Host if target.region != 0 && source.port.is_none() => Ok(None),
             MemoryKind::Host => Err("the destination is host memory"),
             _ if !runtime.settings.lanes.has(Lane::Cuda) => Err("PUTLANE_LANES lacks cuda"),
             _ if target.region == 0 => Err("the peer does not export the destination"),
@@ -155,7 +177,7 @@ impl SendingLane {
         }
     }
 
-    fn count(&mut self, lane: Lane, len: u64, reason: Option<&str>) {
+    pub fn count(&mut self, lane: Lane, len: u64, reason: Option<&str>) {
         let traffic = &mut self.counters[lane as usize];
         if traffic.messages == 0 {
             let reason = reason.filter(|_| lane != Lane::Ucx).map(|reason| format!(", since {reason}"));
@@ -178,8 +200,7 @@ impl Remote {
             return attachment.as_ref().map(|attachment| attachment.address);
         }
         let attachment = link.copies.attach(port, &self.export.shared(self.origin, self.allocation.len));
-        let attachment =
-            attachment.map_err(|error| log::info(format_args!("cannot import from {}: {error}", link.peer)));
+        let attachment = attachment.map_err(|error| log_refusal(link, &error));
         let address = attachment.as_ref().ok().map(|attachment| attachment.address);
         self.imports.push((port, attachment.ok()));
         if address.is_some() && Some(port) == link.copies.home_port() {
@@ -187,6 +208,10 @@ impl Remote {
         }
         address
     }
+}
+
+fn log_refusal(link: &Link, error: &Error) {
+    log::info(format_args!("cannot import from {}: {error}", link.peer));
 }
 
 impl Wire for SendingLane {
@@ -216,10 +241,14 @@ impl SendLane for SendingLane {
         let Some(place) = self.place(source, target, len)? else { return Ok(None) };
         let lane = match place {
             _ if self.link.ucx.is_some() => Lane::Ucx,
+            Ok(Place::Host { .. }) => Lane::Shm,
             Ok(_) => Lane::Cuda,
             Err(_) => Lane::staged(source.kind(), target.kind),
         };
         self.count(lane, len, place.err());
+        if matches!(place, Ok(Place::Host { .. })) {
+            self.counters[lane as usize].shareable += len;
+        }
         let piece = match lane {
             Lane::Ucx => ucx::MAX_PAYLOAD,
             // Small enough that both sides copy at once and from cache.
@@ -242,6 +271,12 @@ impl SendLane for SendingLane {
         // direct destination was checked against its allocation, which stays mapped while a send is open.
         unsafe {
             Ok(match (to, &mut link.ucx) {
+                (Destination::Direct(Place::Host { address }), _) => {
+                    let polled = len <= link.runtime.polled_limit;
+                    HostCopy { to: address as *mut u8, from: from as *const u8, len: len as usize, polled }
+                        .run();
+                    Some(Ticket::Local(LocalCopy::Finished))
+                }
                 (Destination::Direct(Place::Gpu { port, address }), _) => {
                     let direction = if source.port.is_some() { Direction::Across } else { Direction::In };
                     link.copies

@@ -1,13 +1,15 @@
 //! The sending end of a connection.
 
+use putlane_core::greeting::{Note, Notice};
+use putlane_core::lane::Lane;
 use putlane_core::put::Sender;
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
 
 use super::send_lane::SendingLane;
 use super::{Connection, End, Link, Message, PIECES};
-use crate::Result;
 use crate::stats::Counters;
+use crate::{Error, Result};
 
 /// Sends that may be waiting for their turn.
 const SENDS: usize = 256;
@@ -46,17 +48,57 @@ impl SendConnection {
     pub fn send(&self, message: &Message) -> Result<Option<u32>> {
         self.0.drive(|end| {
             end.begin_call();
-            let source = end.lane.link.resolve(message)?;
-            let id = end.sender.send(&mut end.lane, source, source.len, message.tag)?;
-            let link = &mut end.lane.link;
-            if id.is_none() {
-                link.pump();
-                link.check_peer()?;
-            } else if source.len > 0 {
-                link.regions.get_mut(message.region)?.state.last_send = id;
-            }
-            Ok(id)
+            end.send(message)
         })
+    }
+
+    /// As [`Self::send`], where it is an error if the next receive has another tag. Nothing is put once the peer
+    /// is known to have failed, since it may have taken its posted buffer back.
+    pub fn send_in_order(&self, message: &Message) -> Result<Option<u32>> {
+        self.0.drive(|end| {
+            end.begin_call();
+            if end.lane.link.is_lost() {
+                return end.lane.link.check_peer().map(|()| None);
+            }
+            match end.send(message)? {
+                None if end.sender.expects_other_than(message.tag) => {
+                    Err(putlane_core::Error::OutOfOrder.into())
+                }
+                id => Ok(id),
+            }
+        })
+    }
+
+    /// Sends a short message at once, without waiting for the next receive, which must have one buffer with
+    /// this tag. False means that it has to be sent in the usual way.
+    pub fn send_inline(&self, message: &[u8], tag: i32) -> Result<bool> {
+        self.0.drive(|end| {
+            // Through UCX, a side that finished and closed before the receive was posted could lose the record.
+            let is_sent =
+                end.lane.link.ucx.is_none() && end.sender.send_inline(&mut end.lane, message, tag)?.is_some();
+            if is_sent {
+                end.lane.count(Lane::Shm, message.len() as u64, None);
+            }
+            Ok(is_sent)
+        })
+    }
+
+    /// Sends a note, for [`ReceiveConnection::next_note`](super::ReceiveConnection::next_note).
+    pub fn tell(&self, note: Note) {
+        self.0.lock().link().tell(Notice::Note(note), None);
+    }
+
+    /// Reads what the peer has said. It is an error if the peer is gone.
+    pub fn check_peer(&self) -> Result<()> {
+        self.0.drive(|end| {
+            end.read_notices();
+            end.lane.link.check_peer()
+        })
+    }
+
+    /// Fails the connection, and tells the peer why.
+    pub fn abort(&self, error: &Error) {
+        self.0.abort(error);
     }
 
     /// Advances all sends, and says whether this one is done.
@@ -75,6 +117,19 @@ impl SendConnection {
 }
 
 impl SendingEnd {
+    fn send(&mut self, message: &Message) -> Result<Option<u32>> {
+        let source = self.lane.link.resolve(message)?;
+        let id = self.sender.send(&mut self.lane, source, source.len, message.tag)?;
+        let link = &mut self.lane.link;
+        if id.is_none() {
+            link.pump();
+            link.check_peer()?;
+        } else if source.len > 0 {
+            link.regions.get_mut(message.region)?.state.last_send = id;
+        }
+        Ok(id)
+    }
+
     fn begin_call(&mut self) {
         if self.lane.link.begin_call() {
             self.read_notices();

@@ -1,8 +1,9 @@
-//! Host memory: the shared segment, and copies into and out of it.
+//! Host memory: the shared segment, shareable allocations, and copies.
 
 mod copy;
 mod pool;
 mod segment;
+pub mod shareable;
 
 pub use copy::HostCopy;
 pub use pool::{CopyPool, Jobs};

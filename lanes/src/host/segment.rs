@@ -3,6 +3,7 @@
 //! It is a sealed memfd. That has no name to leave behind or to open, does not count against the size of
 //! /dev/shm, and cannot be shrunk under a peer.
 
+use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::slice;
@@ -17,6 +18,17 @@ const RING_WORDS: usize = 2048;
 const FLAG_AT: usize = 2 * RING_WORDS * 8;
 /// A multiple of every page size.
 const STAGING_AT: usize = 64 << 10;
+
+/// A memfd of `len` zero bytes that keeps its size.
+pub fn sealed_file(name: &CStr, len: u64) -> Result<OwnedFd> {
+    let make = || {
+        let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&file, len)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        rustix::io::Result::Ok(file)
+    };
+    make().map_err(|cause| Error::system("making shared memory", cause))
+}
 
 /// A shared mapping of a whole file.
 pub struct Mapping {
@@ -80,13 +92,7 @@ pub struct Segment {
 
 impl Segment {
     pub fn create(staging_bytes: u32) -> Result<Self> {
-        let make = || {
-            let file = fs::memfd_create("putlane", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-            fs::ftruncate(&file, STAGING_AT as u64 + u64::from(staging_bytes))?;
-            fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-            rustix::io::Result::Ok(file)
-        };
-        Self::open(make().map_err(|cause| Error::system("making shared memory", cause))?, staging_bytes)
+        Self::open(sealed_file(c"putlane", STAGING_AT as u64 + u64::from(staging_bytes))?, staging_bytes)
     }
 
     pub fn open(file: OwnedFd, staging_bytes: u32) -> Result<Self> {

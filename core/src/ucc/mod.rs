@@ -1,0 +1,3 @@
+//! The decisions of the UCC shim that need no UCC.
+
+pub mod handle;

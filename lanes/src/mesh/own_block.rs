@@ -1,0 +1,109 @@
+//! The block of each exchange that a member sends to itself.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use putlane_core::region::MemoryKind::{Gpu, Host};
+use putlane_core::table::Key;
+
+use super::{Backlog, Exchange};
+use crate::cuda::{Access, Allocation, Direction, GpuCopy, SharedCopier, Ticket};
+use crate::host::HostCopy;
+use crate::{Result, Runtime, lock};
+
+/// A GPU that has stopped is given up on after this long.
+const ABANDON_LIMIT: Duration = Duration::from_secs(5);
+
+struct Queue {
+    device: i32,
+    copier: SharedCopier,
+    key: Key,
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        lock(&self.copier).close_queue(self.key);
+    }
+}
+
+/// Makes one copy at a time.
+pub struct OwnBlock {
+    /// On the GPU that was used last.
+    queue: Option<Queue>,
+    running: Option<Ticket>,
+    copied: u64,
+    runtime: Arc<Runtime>,
+}
+
+impl OwnBlock {
+    pub fn new(runtime: Arc<Runtime>) -> Self {
+        Self { queue: None, running: None, copied: 0, runtime }
+    }
+
+    /// Returns how many exchanges have had their block copied.
+    pub fn advance(&mut self, backlog: &Backlog, rank: usize) -> Result<u64> {
+        while let Some(exchange) = backlog.get(self.copied) {
+            let is_done = if self.running.is_some() { self.poll()? } else { self.start(exchange, rank)? };
+            if !is_done {
+                break;
+            }
+            self.copied += 1;
+        }
+        Ok(self.copied)
+    }
+
+    /// Waits for the copy in flight.
+    pub fn abandon(&mut self) {
+        let deadline = Instant::now() + ABANDON_LIMIT;
+        while matches!(self.poll(), Ok(false)) && Instant::now() < deadline {
+            std::thread::yield_now();
+        }
+        self.running = None;
+    }
+
+    fn poll(&mut self) -> Result<bool> {
+        let (Some(ticket), Some(queue)) = (self.running, &self.queue) else { return Ok(true) };
+        let is_done = lock(&queue.copier).is_done(ticket)?;
+        self.running.take_if(|_| is_done);
+        Ok(is_done)
+    }
+
+    /// True if the copy is already done.
+    fn start(&mut self, exchange: &Exchange, rank: usize) -> Result<bool> {
+        let layout = &exchange.layout;
+        let (to, from, len) = (layout.from(rank).base, layout.to(rank).base, layout.block);
+        let (direction, on_gpu) = match (exchange.source.kind, exchange.target.kind) {
+            _ if to == from => return Ok(true),
+            (Host, Host) => {
+                let copy =
+                    HostCopy { to: to as *mut u8, from: from as *const u8, len: len as usize, polled: false };
+                // SAFETY: promised to `Mesh::post`, and a layout's buffers do not overlap otherwise.
+                unsafe { copy.run() };
+                return Ok(true);
+            }
+            (Host, Gpu) => (Direction::In, to),
+            (Gpu, Host) => (Direction::Out, from),
+            (Gpu, Gpu) => (Direction::Across, to),
+        };
+        let device = Allocation::around(on_gpu)?.device;
+        let queue = match self.queue.take().filter(|queue| queue.device == device) {
+            Some(queue) => queue,
+            None => {
+                let copier = self.runtime.copier(Access { device, through_helper: false })?;
+                let key = lock(&copier).open_queue()?;
+                Queue { device, copier, key }
+            }
+        };
+        let queue = self.queue.insert(queue);
+        let mut copier = lock(&queue.copier);
+        // SAFETY: promised to `Mesh::post`; a mesh that ends waits for this copy.
+        self.running = unsafe { copier.start(queue.key, GpuCopy { to, from, len, direction }) }?;
+        copier.kick().map(|()| false)
+    }
+}
+
+impl Drop for OwnBlock {
+    fn drop(&mut self) {
+        self.abandon();
+    }
+}
