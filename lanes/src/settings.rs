@@ -70,6 +70,8 @@ settings! {
     tuner: bool = "PUTLANE_TUNER", "on", SWITCH, values::switch;
     /// Prints the messages and bytes sent to each peer, by lane, when the last connection closes.
     stats: bool = "PUTLANE_STATS", "off", SWITCH, values::switch;
+    /// `off` makes the Open MPI shim forward every call unchanged.
+    ompi: bool = "PUTLANE_OMPI", "on", SWITCH, values::switch;
     /// On `ucx`, acknowledges a put only once it has arrived. `off` sends the acknowledgement right behind the
     /// put; that is honoured on TCP, where one socket keeps the two in order.
     ack_delay: bool = "NCCL_UCX_PUT_ACK_DELAY", "on", SWITCH, values::switch;
