@@ -1,3 +1,4 @@
 //! The decisions of the UCC shim that need no UCC.
 
+pub mod call;
 pub mod handle;

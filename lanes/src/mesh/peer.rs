@@ -119,9 +119,9 @@ impl Peer {
 
     /// True if the mapping had been registered.
     pub fn unmap(&mut self, mapping: u64) -> bool {
-        let sources = self.sources.remove(mapping).map(|region| self.sending.deregister(region)).count();
-        let targets = self.targets.remove(mapping).map(|region| self.receiving.deregister(region)).count();
-        sources + targets > 0
+        let sources = self.sources.remove(mapping).map(|region| self.sending.deregister(region));
+        let targets = self.targets.remove(mapping).map(|region| self.receiving.deregister(region));
+        sources.chain(targets).flatten().count() > 0
     }
 
     pub fn tell(&self, note: Note) {

@@ -1,0 +1,43 @@
+INSTALLS += install-ucc
+UCC_MAPPING := 1.5 1.6 1.8
+UCC_TOO_OLD := 1.3 1.4
+HOSTS += $(addprefix ucc-,$(UCC_MAPPING) $(UCC_TOO_OLD))
+$(foreach version,$(UCC_MAPPING) $(UCC_TOO_OLD),$(eval PACKAGES_ucc-$(version) := ucc=$(version)))
+# Stock UCC needs the CUDA runtime to take GPU buffers.
+PACKAGES_ucc-1.8 += openmpi cuda-cudart
+
+UCC_GPU_PROGRAMS := $(addprefix build/ucc/1.8/,client client-linked bench)
+UCC_PROGRAMS := $(UCC_MAPPING:%=build/ucc/%/client) $(UCC_MAPPING:%=build/ucc/%/client-linked) \
+	$(UCC_TOO_OLD:%=build/ucc/%/old-client) build/ucc/1.8/client-mpi $(UCC_GPU_PROGRAMS)
+FIXTURES += $(if $(CONDA),$(UCC_PROGRAMS))
+GPU_FIXTURES += $(if $(CONDA),$(UCC_GPU_PROGRAMS))
+
+.PHONY: install-ucc ucc-bench
+install-ucc: build
+	install -D $(RELEASE)/libputlane_ucc.so $(DEST)/lib/libputlane-ucc.so
+
+# Times our collectives beside libucc's. MEMORY lists the kinds: malloc, shareable, gpu.
+ucc-bench: tree build/ucc/1.8/bench
+	tests/ucc/run-bench $(or $(RANKS),2) $(or $(MEMORY),malloc shareable)
+
+UCC_JOB := $(addprefix tests/ucc/,job.c job.h)
+UCC_BUFFERS := $(addprefix tests/ucc/,buffers.c buffers.h memory.c)
+UCC_CLIENT := $(UCC_JOB) $(UCC_BUFFERS) $(addprefix tests/ucc/,client.c scenarios.h results.c bad_handles.c failures.c)
+# Each program finds its host relative to itself, so that the checkout may move.
+UCC_LINK = mkdir -p $(@D) && $(CC) $(CFLAGS) $(STRICT) -pthread -isystem .hosts/ucc-$*/include -Iinclude -o $@ \
+	$(filter %.c,$^) -L.hosts/ucc-$*/lib -Wl,--allow-shlib-undefined,-rpath,'$$ORIGIN/../../../.hosts/ucc-$*/lib'
+
+build/ucc/%/client: $(UCC_CLIENT) tests/ucc/meet_in_file.c .hosts/ucc-%/.complete
+	$(UCC_LINK) -lucc -ldl
+
+build/ucc/%/client-linked: $(UCC_CLIENT) tests/ucc/meet_in_file.c .hosts/ucc-%/.complete | tree
+	$(UCC_LINK) -L$(TREE)/lib -Wl,-rpath,'$$ORIGIN/../../tree/lib' -lputlane-ucc -lucc -ldl
+
+build/ucc/%/client-mpi: $(UCC_CLIENT) tests/ucc/meet_in_mpi.c .hosts/ucc-%/.complete
+	$(UCC_LINK) -lmpi -lucc -ldl
+
+build/ucc/%/old-client: $(UCC_JOB) tests/ucc/old_client.c tests/ucc/meet_in_file.c .hosts/ucc-%/.complete
+	$(UCC_LINK) -lucc -ldl
+
+build/ucc/%/bench: $(UCC_JOB) $(UCC_BUFFERS) tests/ucc/bench.c tests/ucc/meet_in_file.c .hosts/ucc-%/.complete
+	$(UCC_LINK) -lucc -ldl

@@ -1,0 +1,121 @@
+//! The memory handles that the application holds, by the address of their block.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use putlane_core::ucc::handle::Mapping;
+use putlane_lanes::Result;
+
+use crate::abi::Address;
+use crate::{invalid, probe};
+
+/// What we keep for one block.
+#[derive(Clone, Copy)]
+pub struct Handle {
+    pub mapping: Mapping,
+    /// `None` once the context has been destroyed.
+    pub context: Option<Address>,
+    /// libucc's own handle; NULL if it had no transport to map with.
+    pub native: Address,
+    pub is_export: bool,
+}
+
+/// Where a mapping stands, which all its handles share.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    Ours,
+    Theirs,
+    Gone,
+}
+
+/// A block is never read again after import, so nothing that happens to it can mislead us.
+pub struct Handles {
+    by_block: BTreeMap<Address, Handle>,
+    /// With the number of blocks that name it.
+    by_id: BTreeMap<u64, (Standing, usize)>,
+}
+
+impl Handles {
+    pub const fn new() -> Self {
+        Self { by_block: BTreeMap::new(), by_id: BTreeMap::new() }
+    }
+
+    /// The block must not be in the table.
+    pub fn insert(&mut self, block: Address, handle: Handle) {
+        let standing = if handle.is_export { Standing::Ours } else { Standing::Theirs };
+        self.by_id.entry(handle.mapping.id).or_insert((standing, 0)).1 += 1;
+        self.by_block.insert(block, handle);
+    }
+
+    pub fn remove(&mut self, block: Address) -> Option<Handle> {
+        let handle = self.by_block.remove(&block)?;
+        if let Entry::Occupied(mut known) = self.by_id.entry(handle.mapping.id) {
+            known.get_mut().1 -= 1;
+            if known.get().1 == 0 {
+                known.remove();
+            }
+        }
+        Some(handle)
+    }
+
+    /// Notes that a mapping's owner has unmapped it.
+    pub fn mark_gone(&mut self, id: u64) {
+        self.by_id.entry(id).and_modify(|(standing, _)| *standing = Standing::Gone);
+    }
+
+    /// Cuts a context's handles off from it, and returns them as they were.
+    pub fn orphan(&mut self, context: Address) -> Vec<Handle> {
+        let handles = self.by_block.values_mut().filter(|handle| handle.context == Some(context));
+        handles
+            .map(|handle| std::mem::replace(handle, Handle { context: None, native: 0, ..*handle }))
+            .collect()
+    }
+
+    pub fn get(&self, block: Address) -> Option<&Handle> {
+        self.by_block.get(&block)
+    }
+
+    /// A handle that a collective may use.
+    pub fn usable(&self, block: Address) -> Result<&Handle> {
+        self.with_standing(block).map(|(handle, _)| handle)
+    }
+
+    /// A usable handle of this process's own memory: its export, or an imported copy.
+    pub fn own(&self, block: Address) -> Result<&Handle> {
+        match self.with_standing(block)? {
+            (handle, Standing::Ours) => Ok(handle),
+            _ => Err(invalid("the handle is not of memory that this rank has mapped")),
+        }
+    }
+
+    fn with_standing(&self, block: Address) -> Result<(&Handle, Standing)> {
+        let handle = self.get(block).ok_or_else(|| unknown(block))?;
+        match self.by_id.get(&handle.mapping.id) {
+            _ if handle.context.is_none() => Err(invalid("the handle's context has been destroyed")),
+            Some((Standing::Gone, _)) | None => Err(invalid("the handle's owner has unmapped its memory")),
+            Some(&(standing, _)) => Ok((handle, standing)),
+        }
+    }
+
+    /// The blocks in a collective's array of handles.
+    ///
+    /// # Safety
+    /// An array that is neither NULL nor a handle must have an entry for each rank.
+    pub unsafe fn array<'a>(&self, array: Address, ranks: usize) -> Result<&'a [Address]> {
+        if array == 0 || !array.is_multiple_of(align_of::<Address>()) || self.get(array).is_some() {
+            return Err(invalid(format_args!("{array:#x} is not an array of handles")));
+        }
+        // SAFETY: the caller's promise.
+        Ok(unsafe { std::slice::from_raw_parts(array as *const Address, ranks) })
+    }
+
+    /// As [`Self::array`], for a field that the caller has not flagged as one.
+    pub fn unflagged_array<'a>(array: Address, ranks: usize) -> Result<&'a [Address]> {
+        // SAFETY: any bits make an address, and the application is inside this call.
+        unsafe { probe::readable(array, ranks) }.ok_or_else(|| unknown(array))
+    }
+}
+
+pub fn unknown(block: Address) -> putlane_lanes::Error {
+    invalid(format_args!("{block:#x} is not a mapped handle: it was never imported, or is already unmapped"))
+}

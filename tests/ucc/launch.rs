@@ -1,0 +1,111 @@
+//! Starts the ranks of the C client on a real UCC.
+#![allow(dead_code)] // Each test program uses a part.
+
+use std::path::PathBuf;
+
+use putlane_tests::hosts::{built, root, skip};
+use putlane_tests::process::{Report, Scratch, Setup, assert_success, run_together};
+
+pub const NEWEST: &str = "1.8";
+
+/// How putlane gets into the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Load {
+    Stock,
+    Preloaded,
+    Linked,
+}
+
+pub fn shim() -> PathBuf {
+    built("tree/lib/libputlane-ucc.so")
+}
+
+/// conda-forge's UCC of this version. Without it the test skips.
+pub fn host(version: &str) -> Option<PathBuf> {
+    let prefix = Some(root().join(format!(".hosts/ucc-{version}")));
+    let prefix = prefix.filter(|prefix| prefix.join("lib/libucc.so.1").exists());
+    if prefix.is_none() {
+        skip(&format!("conda-forge's ucc {version} was not fetched; that needs micromamba, mamba or conda"));
+    }
+    prefix
+}
+
+#[derive(Clone)]
+pub struct Job {
+    pub version: &'static str,
+    pub program: &'static str,
+    pub load: Load,
+    pub ranks: usize,
+    /// The kinds of the source and the destination.
+    pub memory: [&'static str; 2],
+    pub setup: Setup,
+    /// What only rank 0 has in its environment.
+    pub first_rank_has: Option<(&'static str, &'static str)>,
+}
+
+impl Job {
+    /// Three preloaded ranks with `malloc` memory.
+    pub fn on(version: &'static str) -> Option<Self> {
+        Some(Self {
+            version,
+            program: "client",
+            load: Load::Preloaded,
+            ranks: 3,
+            memory: ["malloc"; 2],
+            setup: Setup::default().library_path(host(version)?.join("lib")),
+            first_rank_has: None,
+        })
+    }
+
+    pub fn set(&self, name: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {
+        Self { setup: self.setup.clone().set(name, value), ..self.clone() }
+    }
+
+    pub fn with(&self, memory: [&'static str; 2]) -> Self {
+        Self { memory, ..self.clone() }
+    }
+
+    /// Each rank's report, however it ended.
+    pub fn try_run(&self, scenarios: &str) -> Vec<Report> {
+        let suffix = if self.load == Load::Linked { "-linked" } else { "" };
+        let (program, scratch) =
+            (built(&format!("ucc/{}/{}{suffix}", self.version, self.program)), Scratch::default());
+        let command = |rank: usize| {
+            let mut command = self.setup.command(&program, &scratch);
+            command
+                .args(self.memory)
+                .args(scenarios.split_whitespace())
+                .env("JOB_FILE", scratch.0.join("job"));
+            command.env("JOB_RANKS", self.ranks.to_string()).env("JOB_RANK", rank.to_string());
+            command.envs(self.first_rank_has.filter(|_| rank == 0));
+            if self.load == Load::Preloaded {
+                command.env("LD_PRELOAD", shim());
+            }
+            command
+        };
+        run_together((0..self.ranks).map(command).collect(), &scratch)
+    }
+
+    /// What all ranks printed. They must succeed.
+    #[track_caller]
+    pub fn run(&self, scenarios: &str) -> Report {
+        eprintln!(
+            "UCC {}, {:?}, {} ranks, {:?}: {scenarios}",
+            self.version, self.load, self.ranks, self.memory
+        );
+        let reports = self.try_run(scenarios);
+        assert_success(&reports);
+        Report {
+            status: reports[0].status,
+            text: reports.iter().map(|report| report.text.as_str()).collect(),
+        }
+    }
+}
+
+/// Each rank's digest of all the data that it verified, in the order of the ranks.
+pub fn digests(report: &Report) -> Vec<&str> {
+    let mut lines: Vec<_> = report.text.lines().filter(|line| line.contains(" has digest ")).collect();
+    assert!(!lines.is_empty(), "{}", report.text);
+    lines.sort_unstable();
+    lines
+}

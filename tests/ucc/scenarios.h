@@ -1,0 +1,35 @@
+/* What the client can be asked to do. */
+#pragma once
+#include "buffers.h"
+
+#define ALLTOALL UCC_COLL_TYPE_ALLTOALL
+#define ALLGATHER UCC_COLL_TYPE_ALLGATHER
+
+/* Two mapped buffers of the kinds on the command line, each with room for blocks of LARGEST bytes. */
+#define LARGEST ((1 << 20) + 3)
+extern buffer *source, *target;
+
+/* results.c: these hold on stock UCC too. */
+#define RESULTS(X) \
+    X(sizes) X(datatypes) X(persistent) X(callbacks) X(in_flight) X(late_poster) X(forwarded) X(onesided_alltoallv) \
+    X(offload) X(threads)
+/* bad_handles.c */
+#define BAD_HANDLES(X) \
+    X(damaged_handles) X(null_arguments) X(second_unmap) X(destroyed_context) X(bad_collectives) X(misused_requests) \
+    X(cycles) X(steady)
+/* failures.c */
+#define FAILURES(X) \
+    X(one_rank_refuses) X(unequal_sizes) X(different_orders) X(stale_import) X(unmapped_by_owner) \
+    X(unmapped_in_flight) X(imports_close) X(gpu_memory_returns) X(timeout) X(abandoned) X(dead_peer) X(cannot_connect)
+
+#define SCENARIOS(X) RESULTS(X) BAD_HANDLES(X) FAILURES(X)
+#define DECLARE(name) void name(void);
+SCENARIOS(DECLARE)
+
+/* Prepares the data and makes the request. */
+ucc_coll_req_h init(exchange *e);
+ucc_coll_req_h post(exchange *e);
+/* Waits and finalizes. */
+ucc_status_t finish(ucc_coll_req_h request);
+/* How many of this process's memory mappings have `word` in their name. */
+int mappings_named(const char *word);
