@@ -3,6 +3,8 @@ UCC_MAPPING := 1.5 1.6 1.8
 UCC_TOO_OLD := 1.3 1.4
 HOSTS += $(addprefix ucc-,$(UCC_MAPPING) $(UCC_TOO_OLD))
 $(foreach version,$(UCC_MAPPING) $(UCC_TOO_OLD),$(eval PACKAGES_ucc-$(version) := ucc=$(version)))
+# UCX 1.20.0 finds no route over TCP on loopback.
+PACKAGES_ucc-1.6 += ucx=1.19
 # Stock UCC needs the CUDA runtime to take GPU buffers.
 PACKAGES_ucc-1.8 += openmpi cuda-cudart
 

@@ -42,7 +42,7 @@ pub struct Segment {
 /// `ucc_mem_map_params_t`.
 #[repr(C)]
 pub struct MapParams {
-    pub segments: Address,
+    pub segments: *const Segment,
     pub count: u64,
 }
 

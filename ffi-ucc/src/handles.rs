@@ -7,7 +7,8 @@ use putlane_core::ucc::handle::Mapping;
 use putlane_lanes::Result;
 
 use crate::abi::Address;
-use crate::{invalid, probe};
+use crate::invalid;
+use crate::probe::Probe;
 
 /// What we keep for one block.
 #[derive(Clone, Copy)]
@@ -112,7 +113,7 @@ impl Handles {
     /// As [`Self::array`], for a field that the caller has not flagged as one.
     pub fn unflagged_array<'a>(array: Address, ranks: usize) -> Result<&'a [Address]> {
         // SAFETY: any bits make an address, and the application is inside this call.
-        unsafe { probe::readable(array, ranks) }.ok_or_else(|| unknown(array))
+        unsafe { Probe::at(array).first(ranks) }.ok_or_else(|| unknown(array))
     }
 }
 

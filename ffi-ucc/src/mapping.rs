@@ -16,8 +16,9 @@ use putlane_lanes::{Error, ErrorKind, Result};
 use crate::abi::{self, Address, MapParams, Segment, Status};
 use crate::handles::{Handle, unknown};
 use crate::native::{MapCalls, Ucc, ucc};
+use crate::probe::Probe;
 use crate::state::state;
-use crate::{entry, invalid, probe, refuse};
+use crate::{entry, invalid, refuse};
 
 const TOO_OLD: &str = "this libucc has no memory map API";
 
@@ -103,12 +104,11 @@ struct MapCall<'a> {
 impl MapCall<'_> {
     unsafe fn export(&mut self) -> Result<Status> {
         // SAFETY: the caller has checked the pointer. Like UCC, we read a segment even if the count is zero.
-        let segment = match unsafe { &*self.params } {
+        let Segment { address, len } = match unsafe { &*self.params } {
             MapParams { count: 2.., .. } => return Err(invalid("one call maps one segment")),
-            // SAFETY: any bits make a segment.
-            MapParams { segments, .. } => unsafe { probe::readable::<Segment>(*segments, 1) },
+            // SAFETY: the caller's promise.
+            MapParams { segments, .. } => *unsafe { segments.as_ref() }.ok_or_else(|| null("segments"))?,
         };
-        let Segment { address, len } = segment.ok_or_else(|| invalid("params has no segment"))?[0];
         if (address == 0 && len > 0) || address.checked_add(len).is_none() {
             return Err(invalid(format_args!("there are no {len} bytes at {address:#x}")));
         }
@@ -164,11 +164,8 @@ impl MapCall<'_> {
         if block == 0 {
             return Err(null("*memh"));
         }
-        // Import is given no length, and a handle that was cut short may end where its page does.
         // SAFETY: the block is the caller's, who is inside this call.
-        let read = |len| unsafe { probe::readable(block, len) }.ok_or(CoreError::Damaged(FORMAT.name));
-        let Wrapped { mut mapping, native } =
-            Wrapped::decode(read(FORMAT.stated_len(read(HEADER_BYTES)?)?)?)?;
+        let Wrapped { mut mapping, native } = unsafe { parse(block) }?;
         mapping.offloaded |= self.mode == abi::IMPORT_OFFLOAD;
         let is_same = |known: &Handle| known.mapping == mapping && known.context == Some(self.context);
         if !state().handles.get(block).is_some_and(is_same) {
@@ -208,6 +205,18 @@ impl MapCall<'_> {
         // SAFETY: as in `ucc_mem_unmap`.
         displaced.map(|handle| unsafe { self.ucc.release(handle.native) });
     }
+}
+
+/// Import is given no length, and a handle that was cut short may end where its page does.
+///
+/// # Safety
+/// Nothing may write or unmap the block while the result lives.
+unsafe fn parse<'a>(block: Address) -> std::result::Result<Wrapped<'a>, CoreError> {
+    let mut probe = Probe::at(block);
+    // SAFETY: the caller's promise.
+    let mut read = |len| unsafe { probe.first(len) }.ok_or(CoreError::Damaged(FORMAT.name));
+    let len = FORMAT.stated_len(read(HEADER_BYTES)?)?;
+    Wrapped::decode(read(len)?)
 }
 
 /// A block that C may free, filled by `fill`.

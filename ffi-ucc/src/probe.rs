@@ -7,21 +7,36 @@ use crate::abi::Address;
 /// Divides every page size.
 const PAGE: usize = 4096;
 
-/// The `count` values at `address`, if that is aligned for them and every page of them can be read.
-///
-/// # Safety
-/// Any bits must make a `T`, and nothing may write or unmap the memory while the slice lives.
-pub unsafe fn readable<'a, T>(address: Address, count: usize) -> Option<&'a [T]> {
-    let end = address.checked_add(count.checked_mul(size_of::<T>())?)?;
-    let is_readable = address >= PAGE
-        && address.is_multiple_of(align_of::<T>())
-        && (address / PAGE..end.div_ceil(PAGE)).all(|page| can_read(page * PAGE));
-    // SAFETY: the pages are mapped, and the rest is the caller's promise.
-    is_readable.then(|| unsafe { slice::from_raw_parts(address as *const T, count) })
+/// Memory from some address on. Each page that begins in it is tried once. One that it starts in the middle of
+/// is taken on trust, as with any pointer, so most handles cost no system call.
+pub struct Probe {
+    start: Address,
+    /// The number of the first page that has not been tried.
+    next_page: usize,
+}
+
+impl Probe {
+    pub fn at(start: Address) -> Self {
+        Self { start, next_page: start.div_ceil(PAGE) }
+    }
+
+    /// The first `count` values, if they are aligned and can be read.
+    ///
+    /// # Safety
+    /// Any bits must make a `T`, and nothing may write or unmap the memory while the slice lives.
+    pub unsafe fn first<'a, T>(&mut self, count: usize) -> Option<&'a [T]> {
+        let end = self.start.checked_add(count.checked_mul(size_of::<T>())?)?.div_ceil(PAGE);
+        while self.next_page < end && can_read(self.next_page * PAGE) {
+            self.next_page += 1;
+        }
+        let is_readable = self.start >= PAGE && self.next_page >= end && self.start.is_multiple_of(align_of::<T>());
+        // SAFETY: the pages are mapped, and the rest is the caller's promise.
+        is_readable.then(|| unsafe { slice::from_raw_parts(self.start as *const T, count) })
+    }
 }
 
 /// The kernel reads a signal set before it looks at what to do with it. Unlike `process_vm_readv`, this call
-/// costs next to nothing and no sandbox forbids it.
+/// is one that sandboxes allow.
 fn can_read(page: Address) -> bool {
     const NO_SUCH_ACTION: libc::c_long = -1;
     const SET_BYTES: usize = 8;
