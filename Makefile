@@ -1,5 +1,6 @@
 PREFIX ?= /usr/local
 CARGO ?= cargo
+NVCC ?= nvcc
 CFLAGS ?= -O2 -g
 STRICT := -Wall -Wextra -Werror
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
@@ -26,6 +27,7 @@ build:
 include $(wildcard ffi-*/rules.mk)
 
 install: build $(INSTALLS)
+	install -D -t $(DEST)/bin $(RELEASE)/putlane
 	install -D -t $(DEST)/libexec $(RELEASE)/putlane-helper
 	install -D -t $(DEST)/include/putlane -m 644 include/putlane/*.h
 
@@ -67,10 +69,12 @@ gpu-tree: tree $(GPU_FIXTURES)
 	for program in $$(sed -n 's/.*"executable":"\([^"]*\/gpu_[^"]*\)".*/\1/p' build/gpu-tests.json); do \
 		name=$${program##*/}; strip -o build/gpu-tests/$${name%-*} $$program || exit; done
 
-# ONLY narrows it to the tests whose names contain one of the given words.
+# PROGRAMS narrows it to some test programs, and ONLY to the tests whose names contain one of the given words.
+PROGRAMS ?= gpu_*
 gpu-test: $(if $(shell command -v $(CARGO)),gpu-tree) $(GPU_PROGRAMS)
-	@failed=0; for program in build/gpu-tests/*; do \
-		TEST_NEEDS_GPU=1 $$program --test-threads 4 $(ONLY) || failed=1; done; exit $$failed
+	@failed=0; for program in $(PROGRAMS:%=build/gpu-tests/%); do \
+		case $$program in */gpu_mps_*) under=tests/gpu/with_mps.sh;; *) under=;; esac; \
+		TEST_NEEDS_GPU=1 $$under $$program --test-threads 4 $(ONLY) || failed=1; done; exit $$failed
 
 build/doubles/cuda/libcuda.so.1: tests/doubles/fake_cuda.c
 	mkdir -p $(@D)

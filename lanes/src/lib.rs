@@ -24,6 +24,7 @@ pub use connection::{Message, ReceiveConnection, SendConnection};
 pub use error::{Error, ErrorKind, Result};
 pub use runtime::Runtime;
 pub use setup::{Connector, Listener};
+pub use ucx::installed_version as ucx_version;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -3,6 +3,7 @@
 
 pub mod conformance;
 pub mod hosts;
+pub mod nccl;
 pub mod plugin;
 pub mod process;
 pub mod sim;

@@ -23,6 +23,11 @@ pub fn library() -> Result<&'static Ucp> {
     LIBRARY.get_or_init(load).as_ref().map_err(|reason| Error::new(ErrorKind::System, reason))
 }
 
+/// The major and minor version of the UCX that this process finds, or why it has none that works.
+pub fn installed_version() -> Result<(u32, u32)> {
+    library().map(version)
+}
+
 fn load() -> std::result::Result<Ucp, String> {
     const TAKEN_BY_UCX: [i32; 5] = [libc::SIGHUP, libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE];
     // SAFETY: a zeroed `sigaction` is valid, and each handler put back is the one that was just read.

@@ -1,0 +1,121 @@
+//! What can be measured, and the settings that select each case.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use putlane_core::lane::Lane;
+
+use super::messages::{Carrier, Operation};
+use crate::run::{GPU_PRESET, plugin_variables};
+
+type Choices = &'static [(&'static str, &'static str)];
+/// A name, the lane that must carry its data (none for a peer to compare with), and its settings.
+type Builtin = (&'static str, Option<Lane>, Choices);
+
+const GPU_POINTERS: (&str, &str) = ("NCCL_NET_GDR_LEVEL", "SYS");
+const SOCKET: (&str, &str) = ("NCCL_NET", "Socket");
+const NO_PLUGIN: (&str, &str) = ("NCCL_NET_PLUGIN", "none");
+const LOOPBACK: Choices =
+    &[("NCCL_SOCKET_IFNAME", "lo"), ("UCX_NET_DEVICES", "lo"), ("NCCL_IB_DISABLE", "1")];
+
+const SHM: Builtin = ("shm", Some(Lane::Shm), &[]);
+const UCX: Builtin = ("ucx", Some(Lane::Ucx), &[("PUTLANE_LANES", "ucx")]);
+const CUDA: Builtin = ("cuda", Some(Lane::Cuda), &[GPU_POINTERS]);
+const STAGED: Builtin =
+    ("cuda-staged", Some(Lane::CudaStaged), &[GPU_POINTERS, ("PUTLANE_LANES", "cuda-staged,shm")]);
+const NCCL_CASES: &[Builtin] = &[
+    ("socket", None, &[SOCKET, NO_PLUGIN]),
+    (
+        "socket-tuned",
+        None,
+        &[SOCKET, NO_PLUGIN, ("NCCL_SOCKET_NTHREADS", "2"), ("NCCL_NSOCKS_PERTHREAD", "2")],
+    ),
+    SHM,
+    CUDA,
+    ("cuda-run", Some(Lane::Cuda), GPU_PRESET),
+    STAGED,
+    UCX,
+];
+
+#[derive(PartialEq)]
+pub enum Suite {
+    HostMemory,
+    GpuMemory,
+    /// With this library.
+    Nccl(PathBuf),
+}
+
+pub struct Case {
+    pub name: String,
+    pub carrier: Carrier,
+    pub lane: Option<Lane>,
+    /// Later ones win.
+    pub variables: Vec<(String, OsString)>,
+}
+
+impl Suite {
+    pub fn operations(&self) -> [Operation; 2] {
+        match self {
+            Self::HostMemory => [Operation::PingPong, Operation::Stream],
+            Self::GpuMemory => [Operation::IntoIdleGpu, Operation::IntoBusyGpu],
+            Self::Nccl(_) => [Operation::AllReduce, Operation::SendRecv],
+        }
+    }
+
+    pub fn sizes(&self) -> Vec<u64> {
+        match self {
+            Self::HostMemory => vec![8, 4 << 10, 64 << 10, 512 << 10, 4 << 20],
+            Self::GpuMemory => vec![8, 1 << 10, 16 << 10, 64 << 10, 1 << 20],
+            Self::Nccl(_) => vec![8, 64 << 10, 1 << 20, 16 << 20, 256 << 20],
+        }
+    }
+
+    fn builtins(&self) -> &'static [Builtin] {
+        match self {
+            Self::HostMemory => &[("tcp", None, &[]), SHM, UCX],
+            Self::GpuMemory => &[CUDA, STAGED],
+            Self::Nccl(_) => NCCL_CASES,
+        }
+    }
+
+    /// The cases that the user wrote, or all.
+    pub fn cases(&self, written: &[String]) -> Result<Vec<Case>> {
+        if written.is_empty() {
+            return self.builtins().iter().map(|(name, ..)| self.case(name)).collect();
+        }
+        written.iter().map(|text| self.case(text)).collect()
+    }
+
+    fn case(&self, text: &str) -> Result<Case> {
+        let words: Vec<&str> = text.split_whitespace().collect();
+        let (first, settings) = words.split_first().unwrap_or((&"", &[]));
+        let known = || self.builtins().iter().map(|(name, ..)| *name).collect::<Vec<_>>().join(", ");
+        let builtin = self.builtins().iter().find(|(name, ..)| name.eq_ignore_ascii_case(first));
+        let &(_, lane, choices) =
+            builtin.with_context(|| format!("there is no case {first:?}; this benchmark has {}", known()))?;
+        let mut variables: Vec<(String, OsString)> = Vec::new();
+        if lane.is_some() {
+            variables.extend(plugin_variables()?.into_iter().map(|(name, value)| (name.into(), value)));
+        }
+        variables.extend(LOOPBACK.iter().chain(choices).map(|&(name, value)| (name.into(), value.into())));
+        for setting in settings {
+            let (name, value) =
+                setting.split_once('=').with_context(|| format!("{setting:?} is not NAME=VALUE"))?;
+            variables.push((name.into(), value.into()));
+        }
+        let carrier = match self {
+            Self::Nccl(library) => Carrier::Nccl(library.clone()),
+            _ if lane.is_none() => Carrier::Tcp,
+            _ => Carrier::Plugin { gpu: *self == Self::GpuMemory },
+        };
+        Ok(Case { name: words.join(" "), carrier, lane, variables })
+    }
+}
+
+impl Case {
+    /// Why this machine cannot run it.
+    pub fn unavailable(&self) -> Option<String> {
+        (self.lane == Some(Lane::Ucx)).then(putlane_lanes::ucx_version)?.err().map(|error| error.to_string())
+    }
+}

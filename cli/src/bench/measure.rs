@@ -1,0 +1,125 @@
+//! Takes the figures of one case.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, anyhow, ensure};
+use indicatif::ProgressBar;
+use serde::Serialize;
+
+use super::cases::Case;
+use super::messages::{Batch, IdleCost, Operation, Request, Timing};
+use super::mps::Mps;
+use super::team::Team;
+
+/// A batch repeats its operation for about this long.
+const BATCH_SECONDS: f64 = 0.03;
+
+pub struct Plan {
+    pub operations: [Operation; 2],
+    /// Ascending.
+    pub sizes: Vec<u64>,
+    pub batches: usize,
+    pub ranks: usize,
+    pub idle: bool,
+}
+
+/// One operation at one size.
+#[derive(Serialize)]
+pub struct Figure {
+    pub operation: Operation,
+    pub bytes: u64,
+    /// The median over batches of the slowest rank's time for one operation.
+    pub microseconds: f64,
+    /// The range of the batches, as a fraction of the median.
+    pub spread: f64,
+    /// The cores that one rank keeps busy.
+    pub cores: f64,
+}
+
+#[derive(Serialize)]
+pub struct Outcome {
+    pub name: String,
+    /// Whether the other cases are compared with this one.
+    pub is_baseline: bool,
+    pub runs_on: String,
+    /// By the plugin's own counters.
+    pub bytes_by_lane: BTreeMap<String, u64>,
+    pub figures: Vec<Figure>,
+    pub idle: Option<IdleCost>,
+}
+
+pub fn case(case: &Case, plan: &Plan, mps: Option<&Mps>, progress: &ProgressBar) -> Result<Outcome> {
+    let mut team = Team::spawn(case, plan.ranks, mps)?;
+    let outcome = all_figures(&mut team, case, plan, progress);
+    let log = team.into_log()?;
+    let mut outcome = outcome.map_err(|error| anyhow!("{error:#}\n{log}"))?;
+    for line in log.lines() {
+        match sent(line) {
+            Some((lane, bytes)) => *outcome.bytes_by_lane.entry(lane.into()).or_default() += bytes,
+            None if line.is_empty() || line.starts_with("NCCL version") => {}
+            None => progress.suspend(|| eprintln!("{line}")),
+        }
+    }
+    let busiest = outcome.bytes_by_lane.iter().max_by_key(|(_, bytes)| **bytes).map(|(lane, _)| &lane[..]);
+    ensure!(
+        busiest == case.lane.map(|lane| lane.name()),
+        "its data went {}",
+        busiest.map_or("past the plugin".into(), |lane| format!("on lane {lane}"))
+    );
+    Ok(outcome)
+}
+
+/// The lane and bytes of a `PUTLANE_STATS` line.
+fn sent(line: &str) -> Option<(&str, u64)> {
+    let fields = line.strip_prefix("putlane: sent ")?;
+    let field = |name: &str| fields.split(' ').find_map(|field| field.strip_prefix(name));
+    Some((field("lane=")?, field("bytes=")?.parse().ok()?))
+}
+
+fn all_figures(team: &mut Team, case: &Case, plan: &Plan, progress: &ProgressBar) -> Result<Outcome> {
+    let runs_on = team.connect(case, plan.sizes.last().map_or(0, |&bytes| bytes as usize))?;
+    let mut figures = Vec::new();
+    for operation in plan.operations {
+        for &bytes in &plan.sizes {
+            figures.push(figure(team, operation, bytes, plan.batches)?);
+            progress.inc(1);
+        }
+    }
+    let idle = plan.idle.then(|| team.ask::<IdleCost>(&Request::Idle)).transpose()?.map(|costs| costs[0]);
+    team.finish()?;
+    let (name, is_baseline) = (case.name.clone(), case.lane.is_none());
+    Ok(Outcome { name, is_baseline, runs_on, bytes_by_lane: BTreeMap::new(), figures, idle })
+}
+
+fn figure(team: &mut Team, operation: Operation, bytes: u64, batches: usize) -> Result<Figure> {
+    let mut time = |iterations: usize, verify: bool| -> Result<(f64, f64)> {
+        let batch = Batch { operation, bytes: bytes as usize, iterations, verify };
+        let timings: Vec<Timing> = team.ask(&Request::Time(batch))?;
+        let slowest = timings.iter().map(|timing| timing.seconds).fold(0.0, f64::max);
+        let cpu = timings.iter().map(|timing| timing.cpu_seconds).sum::<f64>() / timings.len() as f64;
+        Ok((slowest, cpu))
+    };
+    // The first call connects; the next ones warm up and find how many operations fill a batch.
+    let mut iterations = 1;
+    time(iterations, false)?;
+    loop {
+        let (seconds, _) = time(iterations, false)?;
+        if seconds > BATCH_SECONDS / 4.0 {
+            iterations = (iterations as f64 * BATCH_SECONDS / seconds).ceil() as usize;
+            break;
+        }
+        iterations *= 4;
+    }
+    let mut timings =
+        (1..=batches).map(|batch| time(iterations, batch == batches)).collect::<Result<Vec<_>>>()?;
+    timings.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let median = (timings[(batches - 1) / 2].0 + timings[batches / 2].0) / 2.0;
+    let (seconds, cpu) = timings.iter().fold((0.0, 0.0), |sum, timing| (sum.0 + timing.0, sum.1 + timing.1));
+    Ok(Figure {
+        operation,
+        bytes,
+        microseconds: median * 1e6 / iterations as f64,
+        spread: (timings[batches - 1].0 - timings[0].0) / median,
+        cores: cpu / seconds,
+    })
+}

@@ -1,0 +1,114 @@
+//! What the benchmark and its workers say to each other: one JSON value a line.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// What carries a worker's data.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Carrier {
+    Tcp,
+    Plugin { gpu: bool },
+    Nccl(PathBuf),
+}
+
+/// The first message. The worker answers with its contact, gets everyone's, and answers with a description.
+#[derive(Serialize, Deserialize)]
+pub struct Start {
+    pub carrier: Carrier,
+    pub rank: usize,
+    pub ranks: usize,
+    pub largest: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Operation {
+    PingPong,
+    Stream,
+    IntoIdleGpu,
+    IntoBusyGpu,
+    AllReduce,
+    SendRecv,
+}
+
+impl Operation {
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::PingPong => "latency, one way",
+            Self::Stream => "bandwidth, 8 messages in flight",
+            Self::IntoIdleGpu => "one message at a time, receiver's GPU idle",
+            Self::IntoBusyGpu => "one message at a time, a kernel spinning in the receiver's context",
+            Self::AllReduce => "all-reduce",
+            Self::SendRecv => "send/recv",
+        }
+    }
+}
+
+/// Some repetitions of one operation.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Batch {
+    pub operation: Operation,
+    pub bytes: usize,
+    pub iterations: usize,
+    /// Clears the destination first, and afterwards compares every byte of it.
+    pub verify: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Answered with a [`Timing`].
+    Time(Batch),
+    /// Answered with an [`IdleCost`].
+    Idle,
+    Finish,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Timing {
+    pub seconds: f64,
+    pub cpu_seconds: f64,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct IdleCost {
+    pub cores: f64,
+    pub connections: Option<ConnectionCost>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct ConnectionCost {
+    /// For one end of a connection that has carried data.
+    pub resident_bytes: u64,
+    /// A progress call, beside 10 and 1000 idle connections.
+    pub progress_nanoseconds: [f64; 2],
+}
+
+pub struct Line(BufReader<UnixStream>);
+
+impl Line {
+    pub fn new(socket: UnixStream) -> Self {
+        Self(BufReader::new(socket))
+    }
+
+    pub fn say(&mut self, value: &impl Serialize) -> Result<()> {
+        Ok(self.0.get_mut().write_all((serde_json::to_string(value)? + "\n").as_bytes())?)
+    }
+
+    pub fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let mut text = String::new();
+        ensure!(self.0.read_line(&mut text)? > 0, "the other process has ended");
+        Ok(serde_json::from_str(&text)?)
+    }
+}
+
+impl Timing {
+    /// The share of one leg of a round trip.
+    pub fn shared_by(self, legs: usize) -> Self {
+        Self { seconds: self.seconds / legs as f64, cpu_seconds: self.cpu_seconds / legs as f64 }
+    }
+}

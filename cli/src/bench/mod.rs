@@ -1,0 +1,128 @@
+//! `putlane bench`: runs each case in fresh processes, one a rank, and compares the cases of one run.
+
+mod cases;
+mod measure;
+mod messages;
+mod mps;
+mod plot;
+mod report;
+mod team;
+pub mod worker;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+use putlane_core::values;
+use putlane_lanes::cuda;
+use putlane_lanes::settings::Settings;
+
+use self::cases::{Case, Suite};
+use self::measure::Plan;
+use self::mps::Mps;
+use self::report::Report;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Runs real NCCL on the GPU, beside default and tuned Socket
+    #[arg(long)]
+    nccl: bool,
+    /// Sends into GPU memory through the plugin's ABI, with and without a kernel spinning there
+    #[arg(long, conflicts_with = "nccl")]
+    gpu: bool,
+    /// Also measures what idle connections cost
+    #[arg(long, conflicts_with = "gpu")]
+    idle: bool,
+    /// Runs this case instead of all; settings may follow its name, as in 'shm PUTLANE_COPY_THREADS=0'
+    #[arg(long = "case", value_name = "CASE")]
+    cases: Vec<String>,
+    /// Message sizes, such as 8,64K,1M
+    #[arg(long, value_delimiter = ',', value_parser = size)]
+    sizes: Vec<u64>,
+    /// Timed batches for each figure
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    batches: u16,
+    /// NCCL's ranks, which take the visible GPUs in turn
+    #[arg(long, requires = "nccl", default_value_t = 2, value_parser = clap::value_parser!(u16).range(2..=64))]
+    ranks: u16,
+    /// NCCL's library [default: the system's, else that of the PyTorch which python3 finds]
+    #[arg(long, requires = "nccl", value_name = "FILE")]
+    nccl_library: Option<PathBuf>,
+    /// Starts no MPS daemon for NCCL's ranks
+    #[arg(long, requires = "nccl")]
+    no_mps: bool,
+    /// Writes every figure to a JSON file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Writes a plot to an SVG file
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    values::size(text)
+        .filter(|bytes| (4..=1 << 30).contains(bytes) && bytes % 4 == 0)
+        .ok_or("a size is a multiple of 4 bytes, up to 1G")
+}
+
+pub fn main(options: &Options) -> Result<ExitCode> {
+    Settings::from_env()?;
+    let suite = match (options.nccl, options.gpu) {
+        (true, _) => Suite::Nccl(worker::find_nccl(options.nccl_library.as_deref())?),
+        (_, true) => Suite::GpuMemory,
+        _ => Suite::HostMemory,
+    };
+    let cases = suite.cases(&options.cases)?;
+    if suite != Suite::HostMemory {
+        cuda::driver::get().context("this benchmark needs a GPU")?;
+    }
+    // A path that cannot be written should not cost a whole run.
+    for path in options.json.iter().chain(&options.svg) {
+        std::fs::File::create(path).with_context(|| format!("writing {}", path.display()))?;
+    }
+    let mut sizes = if options.sizes.is_empty() { suite.sizes() } else { options.sizes.clone() };
+    sizes.sort_unstable();
+    sizes.dedup();
+    let plan = Plan {
+        operations: suite.operations(),
+        sizes,
+        batches: options.batches.into(),
+        ranks: options.ranks.into(),
+        idle: options.idle,
+    };
+    let mps = (options.nccl && !options.no_mps).then(Mps::start).transpose()?.flatten();
+    let report = run(&cases, &plan, mps.as_ref())?;
+    drop(mps);
+    report.print(&mut std::io::stdout())?;
+    if let Some(path) = &options.json {
+        std::fs::write(path, serde_json::to_string_pretty(&report)? + "\n")?;
+    }
+    if let Some(path) = &options.svg {
+        std::fs::write(path, plot::svg(&report)?)?;
+    }
+    Ok(if report.failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn run(cases: &[Case], plan: &Plan, mps: Option<&Mps>) -> Result<Report> {
+    let steps = plan.operations.len() * plan.sizes.len();
+    let progress = ProgressBar::new((cases.len() * steps) as u64)
+        .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
+    let mut report = Report::new(plan);
+    for (index, case) in cases.iter().enumerate() {
+        progress.set_position((index * steps) as u64);
+        progress.set_message(case.name.clone());
+        if progress.is_hidden() {
+            eprintln!("[{}/{}] {}", index + 1, cases.len(), case.name);
+        }
+        match case.unavailable() {
+            Some(reason) => report.skipped.push(format!("{}: {reason}", case.name)),
+            None => match measure::case(case, plan, mps, &progress) {
+                Ok(outcome) => report.cases.push(outcome),
+                Err(error) => report.failures.push(format!("{}: {error:#}", case.name)),
+            },
+        }
+    }
+    progress.finish_and_clear();
+    Ok(report)
+}

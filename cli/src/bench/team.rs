@@ -1,0 +1,117 @@
+//! The worker processes of one case.
+
+use std::io::{Read, Seek};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::cases::Case;
+use super::messages::{Line, Request, Start};
+use super::mps::Mps;
+
+/// How long a worker may take over one answer.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+struct Worker {
+    process: Child,
+    line: Line,
+}
+
+/// Dropping it ends the workers.
+pub struct Team {
+    workers: Vec<Worker>,
+    /// All that they print.
+    log: std::fs::File,
+}
+
+/// Makes sure that a process does not outlive the benchmark, however that ends.
+pub fn tied_to_us(command: &mut Command, signal: Signal) -> &mut Command {
+    // SAFETY: the closure makes one system call and allocates nothing.
+    unsafe { command.pre_exec(move || Ok(set_parent_process_death_signal(Some(signal))?)) }
+}
+
+/// Waits for a process, but not for ever. True if it ended well.
+pub fn ends_within(process: &mut Child, limit: Duration) -> bool {
+    let deadline = Instant::now() + limit;
+    while matches!(process.try_wait(), Ok(None)) && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    let _ = process.kill();
+    process.wait().is_ok_and(|status| status.success())
+}
+
+impl Team {
+    pub fn spawn(case: &Case, ranks: usize, mps: Option<&Mps>) -> Result<Self> {
+        let mut team = Self { workers: Vec::new(), log: tempfile::tempfile()? };
+        for rank in 0..ranks {
+            let (ours, theirs) = UnixStream::pair()?;
+            ours.set_read_timeout(Some(PATIENCE))?;
+            let mut command = Command::new(std::env::current_exe()?);
+            command.arg("bench-worker").stdin(OwnedFd::from(theirs));
+            command.stdout(team.log.try_clone()?).stderr(team.log.try_clone()?);
+            // NCCL takes each rank for a machine, and so sends everything through its network.
+            command.env("NCCL_HOSTID", format!("putlane-bench-{rank}"));
+            command.envs([("NCCL_DEBUG", "WARN"), ("PUTLANE_STATS", "1")]);
+            command.envs(mps.iter().flat_map(|mps| mps.variables())).envs(case.variables.iter().cloned());
+            let process = tied_to_us(&mut command, Signal::KILL).spawn().context("starting a worker")?;
+            team.workers.push(Worker { process, line: Line::new(ours) });
+        }
+        Ok(team)
+    }
+
+    /// Connects the workers, and returns how the first describes what it runs on.
+    pub fn connect(&mut self, case: &Case, largest: usize) -> Result<String> {
+        let ranks = self.workers.len();
+        for (rank, worker) in self.workers.iter_mut().enumerate() {
+            worker.line.say(&Start { carrier: case.carrier.clone(), rank, ranks, largest })?;
+        }
+        let contacts: Vec<Vec<u8>> = self.answers()?;
+        Ok(self.ask(&contacts)?.swap_remove(0))
+    }
+
+    pub fn ask<T: DeserializeOwned>(&mut self, request: &impl Serialize) -> Result<Vec<T>> {
+        self.workers.iter_mut().try_for_each(|worker| worker.line.say(request))?;
+        self.answers()
+    }
+
+    fn answers<T: DeserializeOwned>(&mut self) -> Result<Vec<T>> {
+        let hear = |(rank, worker): (usize, &mut Worker)| {
+            worker.line.hear().with_context(|| format!("rank {rank} gave no answer"))
+        };
+        self.workers.iter_mut().enumerate().map(hear).collect()
+    }
+
+    pub fn finish(&mut self) -> Result<()> {
+        self.ask::<()>(&Request::Finish)?;
+        if !self.workers.iter_mut().all(|worker| ends_within(&mut worker.process, PATIENCE)) {
+            bail!("a worker did not end well");
+        }
+        Ok(())
+    }
+
+    /// Ends the workers, and returns what they printed.
+    pub fn into_log(mut self) -> Result<String> {
+        self.kill();
+        let mut bytes = Vec::new();
+        self.log.rewind()?;
+        self.log.read_to_end(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into())
+    }
+
+    fn kill(&mut self) {
+        self.workers.drain(..).for_each(|mut worker| _ = ends_within(&mut worker.process, Duration::ZERO));
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}

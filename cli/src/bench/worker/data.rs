@@ -1,0 +1,108 @@
+//! A rank's buffers, and the data that it sends and expects.
+//!
+//! Each repetition sends from another place in the source, so that bytes left from an earlier one do not pass.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use putlane_lanes::cuda::{Context, GpuBuffer};
+
+use crate::bench::messages::Batch;
+
+const SHIFT: usize = 256;
+const SHIFTS: usize = 61;
+
+/// Where in the source this repetition starts.
+pub fn shift(iteration: usize) -> usize {
+    iteration % SHIFTS * SHIFT
+}
+
+/// Word `index` of a rank's source.
+pub fn word(rank: usize, index: usize) -> u32 {
+    (index as u32 ^ (rank as u32 + 1) << 25).wrapping_mul(0x9E37_79B1)
+}
+
+pub enum Buffer {
+    Host(Vec<u8>),
+    Gpu(GpuBuffer),
+}
+
+impl Buffer {
+    fn new(bytes: Vec<u8>, gpu: Option<&Arc<Context>>) -> Result<Self> {
+        let Some(context) = gpu else { return Ok(Self::Host(bytes)) };
+        let buffer = GpuBuffer::shareable(context, bytes.len())?;
+        buffer.write(0, &bytes)?;
+        Ok(Self::Gpu(buffer))
+    }
+
+    pub fn at(&mut self, offset: usize) -> *mut u8 {
+        match self {
+            Self::Host(bytes) => bytes.as_mut_ptr(),
+            Self::Gpu(buffer) => buffer.address() as *mut u8,
+        }
+        .wrapping_add(offset)
+    }
+}
+
+pub struct Data {
+    pub source: Buffer,
+    pub source_len: usize,
+    pub sink: Buffer,
+    pub sink_len: usize,
+}
+
+impl Data {
+    /// For messages of up to `largest` bytes, of which `slots` may be arriving at once.
+    pub fn new(rank: usize, largest: usize, slots: usize, gpu: Option<&Arc<Context>>) -> Result<Self> {
+        let (source_len, sink_len) = (largest + SHIFTS * SHIFT, largest * slots);
+        let words: Vec<[u8; 4]> = (0..source_len / 4).map(|index| word(rank, index).to_ne_bytes()).collect();
+        let (source, sink) =
+            (Buffer::new(words.into_flattened(), gpu)?, Buffer::new(vec![0; sink_len], gpu)?);
+        Ok(Self { source, source_len, sink, sink_len })
+    }
+
+    /// Readies the sink for a batch that fills `slots` in turn.
+    pub fn clear(&mut self, batch: Batch, slots: usize) -> Result<()> {
+        let len = if batch.verify { batch.bytes * slots } else { return Ok(()) };
+        match &mut self.sink {
+            Buffer::Host(bytes) => bytes[..len].fill(0),
+            Buffer::Gpu(buffer) => buffer.write(0, &vec![0; len])?,
+        }
+        Ok(())
+    }
+
+    /// Checks the last message in each slot. `expected` takes a word's index in the senders' sources.
+    pub fn check(&self, batch: Batch, slots: usize, expected: impl Fn(usize) -> u32) -> Result<()> {
+        let Batch { bytes: len, iterations, verify, .. } = batch;
+        for iteration in (iterations.saturating_sub(slots)..iterations).filter(|_| verify) {
+            let (offset, mut copy) = (iteration % slots * len, vec![0; len]);
+            match &self.sink {
+                Buffer::Host(bytes) => copy.copy_from_slice(&bytes[offset..][..len]),
+                Buffer::Gpu(buffer) => buffer.read(offset, &mut copy)?,
+            }
+            let mut words = copy.as_chunks().0.iter().zip(shift(iteration) / 4..);
+            if let Some(wrong) = words.position(|(&word, index)| u32::from_ne_bytes(word) != expected(index))
+            {
+                bail!("wrong data at byte {} of {len} in {}", wrong * 4, batch.operation.title());
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::messages::Operation;
+
+    #[test]
+    fn only_the_last_message_passes() {
+        let batch = Batch { operation: Operation::Stream, bytes: 64, iterations: 3, verify: true };
+        let mut data = Data::new(1, 64, 1, None).unwrap();
+        for (iteration, rank, passes) in [(2, 1, true), (1, 1, false), (2, 0, false)] {
+            let (Buffer::Host(source), Buffer::Host(sink)) = (&data.source, &mut data.sink) else { panic!() };
+            sink.copy_from_slice(&source[shift(iteration)..][..64]);
+            assert_eq!(data.check(batch, 1, |index| word(rank, index)).is_ok(), passes);
+        }
+    }
+}

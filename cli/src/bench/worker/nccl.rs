@@ -1,0 +1,139 @@
+//! One rank of real NCCL.
+
+use std::ffi::{CStr, c_int};
+use std::path::Path;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use anyhow::Result;
+use putlane_lanes::cu;
+use putlane_lanes::cuda::driver::{self, NOT_READY, sys};
+use putlane_lanes::cuda::{Context, Entered};
+use rustix::time::ClockId;
+
+use super::data::{Data, shift, word};
+use super::nccl_library::{Comm, Nccl, SUM, UINT32, UniqueId};
+use super::{Introduce, Rank, cpu_seconds, timed};
+use crate::bench::messages::{Batch, Operation, Start, Timing};
+
+/// The ranks take the visible GPUs in turn.
+pub fn gpu_of(rank: usize) -> Result<Arc<Context>> {
+    let mut count = 0;
+    // SAFETY: the output is a live local.
+    unsafe { cu!(driver::get()?, cuDeviceGetCount(&mut count)) }?;
+    Ok(Context::primary(rank as c_int % count.max(1))?)
+}
+
+pub fn describe_gpu(context: &Context) -> String {
+    let mut name = [0_u8; 128];
+    // SAFETY: the buffer has room for that many bytes.
+    unsafe { (context.driver.cuDeviceGetName)(name.as_mut_ptr().cast(), 127, context.device) };
+    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+    format!("{name} {} MPS", if context.driver.runs_under_mps(context.device) { "under" } else { "without" })
+}
+
+pub struct NcclRank {
+    rank: usize,
+    ranks: usize,
+    nccl: Nccl,
+    comm: Comm,
+    stream: sys::CUstream,
+    data: Data,
+    _entered: Entered,
+    context: Arc<Context>,
+}
+
+impl NcclRank {
+    pub fn join(start: &Start, library: &Path, introduce: Introduce) -> Result<Self> {
+        let Start { rank, ranks, largest, .. } = *start;
+        let (nccl, context) = (Nccl::open(library)?, gpu_of(rank)?);
+        let (_entered, data) = (context.enter()?, Data::new(rank, largest, 1, Some(&context))?);
+        let (mut id, mut comm, mut stream) = (UniqueId([0; 128]), null_mut(), null_mut());
+        // SAFETY: the outputs are live locals.
+        unsafe {
+            cu!(
+                context.driver,
+                cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)
+            )?;
+            if rank == 0 {
+                nccl.check((nccl.ncclGetUniqueId)(&mut id))?;
+            }
+            id.0 = introduce(&id.0)?[0][..].try_into()?;
+            nccl.check((nccl.ncclCommInitRank)(&mut comm, ranks as c_int, id, rank as c_int))?;
+        }
+        Ok(Self { rank, ranks, nccl, comm, stream, data, _entered, context })
+    }
+
+    fn previous(&self) -> usize {
+        (self.rank + self.ranks - 1) % self.ranks
+    }
+
+    /// In send/recv every rank sends to the next one and receives from the one before.
+    fn enqueue(&mut self, operation: Operation, iteration: usize, bytes: usize) -> Result<()> {
+        let (from, to, count) = (self.data.source.at(shift(iteration)), self.data.sink.at(0), bytes / 4);
+        let (next, previous) = (((self.rank + 1) % self.ranks) as c_int, self.previous() as c_int);
+        let Self { ref nccl, comm, stream, .. } = *self;
+        // SAFETY: both buffers hold `count` words from there, and live until the stream has been waited for.
+        unsafe {
+            if operation == Operation::AllReduce {
+                return nccl.check((nccl.ncclAllReduce)(from, to, count, UINT32, SUM, comm, stream));
+            }
+            nccl.check((nccl.ncclGroupStart)())?;
+            nccl.check((nccl.ncclSend)(from, count, UINT32, next, comm, stream))?;
+            nccl.check((nccl.ncclRecv)(to, count, UINT32, previous, comm, stream))?;
+            nccl.check((nccl.ncclGroupEnd)())
+        }
+    }
+
+    /// A network error leaves the kernels spinning, so it has to be asked for.
+    fn wait(&self) -> Result<()> {
+        loop {
+            let mut status = nccl_sys::SUCCESS;
+            // SAFETY: the stream and the communicator live, and the output is a live local.
+            unsafe {
+                match (self.context.driver.cuStreamQuery)(self.stream) {
+                    NOT_READY => {
+                        self.nccl.check((self.nccl.ncclCommGetAsyncError)(self.comm, &mut status))?
+                    }
+                    code => return Ok(self.context.driver.check("cuStreamQuery", code)?),
+                }
+            }
+            self.nccl.check(status)?;
+            std::thread::yield_now();
+        }
+    }
+}
+
+impl Rank for NcclRank {
+    fn describe(&self) -> String {
+        format!("NCCL {} on {}", self.nccl.version(), describe_gpu(&self.context))
+    }
+
+    fn time(&mut self, batch: Batch) -> Result<Timing> {
+        self.data.clear(batch, 1)?;
+        // Lines the ranks up. It sends from a place that the batch's last repetition does not.
+        self.enqueue(Operation::AllReduce, batch.iterations, 4)?;
+        self.wait()?;
+        let own_cpu = cpu_seconds(ClockId::ThreadCPUTime);
+        let mut timing = timed(|| {
+            (0..batch.iterations).try_for_each(|turn| self.enqueue(batch.operation, turn, batch.bytes))?;
+            self.wait()
+        })?;
+        // This thread stands for the application, which only launches and waits.
+        timing.cpu_seconds -= cpu_seconds(ClockId::ThreadCPUTime) - own_cpu;
+        let (ranks, previous) = (self.ranks, self.previous());
+        if batch.operation == Operation::AllReduce {
+            self.data.check(batch, 1, |index| {
+                (0..ranks).fold(0, |sum: u32, rank| sum.wrapping_add(word(rank, index)))
+            })?;
+        } else {
+            self.data.check(batch, 1, |index| word(previous, index))?;
+        }
+        Ok(timing)
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        // SAFETY: the communicator is not used again.
+        self.nccl.check(unsafe { (self.nccl.ncclCommDestroy)(self.comm) })
+    }
+}

@@ -1,0 +1,108 @@
+//! `putlane run`: sets the environment, then becomes the program, so that signals and the status are its own.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::io::{ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Result, ensure};
+use putlane_lanes::settings::{Settings, variable};
+
+use crate::tree;
+
+/// The settings that measured best for GPU buffers. docs/performance.md says what each one buys.
+pub const GPU_PRESET: &[(&str, &str)] = &[
+    ("NCCL_NET_GDR_LEVEL", "SYS"),
+    ("NCCL_BUFFSIZE", "33554432"),
+    ("NCCL_P2P_NET_CHUNKSIZE", "4194304"),
+    ("NCCL_MIN_NCHANNELS", "8"),
+    ("NCCL_NCHANNELS_PER_NET_PEER", "8"),
+    ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
+];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Also hands GPU buffers to the plugin, with the NCCL settings that measured best
+    #[arg(long)]
+    gpu: bool,
+    /// Prints the settings as shell lines, and runs nothing
+    #[arg(long)]
+    print: bool,
+    /// The program and its arguments
+    #[arg(trailing_var_arg = true, required_unless_present = "print")]
+    command: Vec<OsString>,
+}
+
+pub type Variables = Vec<(&'static str, OsString)>;
+
+/// What makes any release of NCCL load the plugin, and fail rather than fall back to another network.
+pub fn plugin_variables() -> Result<Variables> {
+    // This folder holds only the plugin, so no other library's lookup changes. It has the default name too,
+    // which is all that some releases look for once they have unloaded a plugin.
+    let folder = tree::library("putlane")?;
+    Ok(vec![
+        ("NCCL_NET", "putlane".into()),
+        ("NCCL_NET_PLUGIN", "putlane".into()),
+        ("LD_LIBRARY_PATH", prepended("LD_LIBRARY_PATH", &folder)?),
+    ])
+}
+
+fn prepended(name: &str, path: &Path) -> Result<OsString> {
+    ensure!(!path.as_os_str().as_bytes().contains(&b':'), "{name} cannot hold {}", path.display());
+    let present = env::var_os(name).unwrap_or_default();
+    // An empty entry would mean the working directory.
+    let others = env::split_paths(&present).filter(|other| other != path && !present.is_empty());
+    Ok(env::join_paths([path.into()].into_iter().chain(others))?)
+}
+
+fn variables(options: &Options) -> Result<Variables> {
+    let mut variables = plugin_variables()?;
+    if options.gpu {
+        variables.extend(GPU_PRESET.iter().map(|&(name, value)| (name, value.into())));
+    }
+    variables.retain(|(name, ours)| {
+        let theirs = variable(name);
+        if name.starts_with("LD_") || theirs.is_empty() {
+            return true;
+        }
+        if matches!(*name, "NCCL_NET" | "NCCL_NET_PLUGIN") && !theirs.to_lowercase().contains("putlane") {
+            eprintln!("putlane: {name}={theirs} is kept, but the plugin needs {name}={}", ours.display());
+        }
+        false
+    });
+    Ok(variables)
+}
+
+/// An MPS daemon has a control socket in its pipe directory.
+pub fn has_mps() -> bool {
+    let pipes = Some(variable("CUDA_MPS_PIPE_DIRECTORY")).filter(|folder| !folder.is_empty());
+    PathBuf::from(pipes.as_deref().unwrap_or("/tmp/nvidia-mps")).join("control").exists()
+}
+
+fn shell_line(name: &str, value: &OsStr) -> Vec<u8> {
+    let pieces: Vec<&[u8]> = value.as_bytes().split(|&byte| byte == b'\'').collect();
+    [b"export ", name.as_bytes(), b"='", &pieces.join(&br"'\''"[..]), b"'\n"].concat()
+}
+
+pub fn main(options: &Options) -> Result<ExitCode> {
+    let settings = Settings::from_env()?;
+    let variables = variables(options)?;
+    if options.gpu && settings.lanes.has(putlane_core::lane::Lane::Cuda) && !has_mps() {
+        eprintln!(
+            "putlane: no MPS daemon is running, so a copy on the cuda lane can wait about 2.4 ms for its turn on \
+             the GPU. Start MPS, or set PUTLANE_LANES=cuda-staged,shm,ucx, which does not wait"
+        );
+    }
+    let Some((program, arguments)) = options.command.split_first().filter(|_| !options.print) else {
+        let lines: Vec<u8> = variables.iter().flat_map(|(name, value)| shell_line(name, value)).collect();
+        std::io::stdout().write_all(&lines)?;
+        return Ok(ExitCode::SUCCESS);
+    };
+    let cause = Command::new(program).args(arguments).envs(variables).exec();
+    eprintln!("putlane: cannot run {}: {cause}", program.display());
+    // A shell's codes for the same two failures.
+    Ok(if cause.kind() == ErrorKind::NotFound { 127 } else { 126 }.into())
+}

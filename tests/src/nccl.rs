@@ -1,0 +1,82 @@
+//! Real NCCL jobs on one GPU, started as a user starts them.
+
+use std::path::Path;
+
+use crate::hosts::{built, has_gpu, root};
+use crate::process::{Report, Scratch, Setup, assert_success, run_together};
+
+/// The settings that put NCCL's data on a lane.
+pub fn on_lane(lane: &str) -> Setup {
+    let gpu_pointers = Setup::default().set("NCCL_NET_GDR_LEVEL", "SYS");
+    match lane {
+        "shm" => Setup::default(),
+        "ucx" => Setup::default().set("PUTLANE_LANES", "ucx"),
+        "cuda" => gpu_pointers,
+        "cuda-staged" => gpu_pointers.set("PUTLANE_LANES", "cuda-staged,shm"),
+        _ => panic!("{lane} is no lane"),
+    }
+}
+
+/// The same, started by `putlane run` with these options.
+pub fn through_putlane_run(setup: Setup, options: &[&str]) -> Setup {
+    let program = built("tree/bin/putlane");
+    setup.wrapped(&[&[program.to_str().unwrap(), "run"], options, &["--"]].concat())
+}
+
+/// Runs `program BEFORE RANK RANKS FOLDER AFTER` for each rank. NCCL takes each for a machine.
+pub fn ranks_of(
+    setup: &Setup,
+    ranks: usize,
+    program: &Path,
+    before: &[&Path],
+    after: &[&str],
+) -> Vec<Report> {
+    let scratch = Scratch::default();
+    let command = |rank: usize| {
+        let mut command = setup.command(program, &scratch);
+        command.args(before).args([rank.to_string(), ranks.to_string()]).arg(&scratch.0).args(after);
+        command.env("NCCL_HOSTID", format!("rank-{rank}"));
+        command.env("NCCL_DEBUG", std::env::var("NCCL_DEBUG").unwrap_or("WARN".into()));
+        command
+    };
+    run_together((0..ranks).map(command).collect(), &scratch)
+}
+
+#[track_caller]
+pub fn assert_exact(reports: &[Report], lane: &str) {
+    assert_success(reports);
+    for report in reports {
+        report.assert_says("every word was right");
+        report.assert_lanes(&[lane]);
+    }
+}
+
+/// Runs tests/gpu/nccl_check.cu with a largest size and modes, whose data must go on `lane` alone.
+#[track_caller]
+pub fn check(setup: Setup, lane: &str, ranks: usize, largest: usize, modes: &[&str]) {
+    if has_gpu() {
+        let (setup, largest) = (through_putlane_run(setup, &[]), largest.to_string());
+        let arguments = [&[largest.as_str()], modes].concat();
+        assert_exact(&ranks_of(&setup, ranks, &built("gpu/nccl_check"), &[], &arguments), lane);
+    }
+}
+
+/// The losses of every rank of tests/gpu/ddp.py, and the reports.
+pub fn train(setup: Setup, ranks: usize) -> (Vec<f64>, Vec<Report>) {
+    let reports = ranks_of(&setup, ranks, Path::new("python3"), &[&root().join("tests/gpu/ddp.py")], &[]);
+    assert_success(&reports);
+    let lines =
+        reports.iter().flat_map(|report| report.text.lines()).filter_map(|line| line.strip_prefix("losses "));
+    (lines.flat_map(|line| line.split(' ')).map(|loss| loss.parse().unwrap()).collect(), reports)
+}
+
+/// One test for each entry: a name, then the arguments of [`check`].
+#[macro_export]
+macro_rules! nccl_checks {
+    ($($name:ident: $setup:expr, $lane:expr, $ranks:expr, $largest:expr, $modes:expr;)*) => {
+        $(#[test]
+        fn $name() {
+            $crate::nccl::check($setup, $lane, $ranks, $largest, &$modes);
+        })*
+    };
+}

@@ -1,0 +1,106 @@
+//! Real NCCL under MPS, which `make gpu-test` starts for every program named gpu_mps_*.
+
+use putlane_tests::hosts::{built, has_gpu};
+use putlane_tests::nccl::{assert_exact, on_lane, ranks_of, through_putlane_run, train};
+use putlane_tests::nccl_checks;
+use putlane_tests::process::Setup;
+
+const MIB: usize = 1 << 20;
+
+nccl_checks! {
+    two_ranks_on_shm: on_lane("shm"), "shm", 2, 256 * MIB, ["collectives"];
+    two_ranks_on_ucx: on_lane("ucx"), "ucx", 2, 256 * MIB, ["collectives"];
+    two_ranks_on_cuda: on_lane("cuda"), "cuda", 2, 256 * MIB, ["graph", "collectives", "registered", "deadlocks"];
+    two_ranks_on_cuda_staged: on_lane("cuda-staged"), "cuda-staged", 2, 256 * MIB, ["collectives", "registered", "deadlocks"];
+    four_ranks_on_shm: on_lane("shm"), "shm", 4, 256 * MIB, ["collectives"];
+    four_ranks_on_ucx: on_lane("ucx"), "ucx", 4, 256 * MIB, ["collectives"];
+    four_ranks_on_cuda: on_lane("cuda"), "cuda", 4, 256 * MIB, ["collectives"];
+    four_ranks_on_cuda_staged: on_lane("cuda-staged"), "cuda-staged", 4, 256 * MIB, ["collectives"];
+    ucx_with_gpu_pointers: on_lane("ucx").set("NCCL_NET_GDR_LEVEL", "SYS").set("PUTLANE_LANES", "cuda,ucx").set("PUTLANE_DIR", "/proc"),
+        "ucx", 2, 16 * MIB, ["collectives", "deadlocks"];
+    cuda_with_one_hardware_queue_and_skipped_acknowledgements:
+        on_lane("cuda").set("CUDA_DEVICE_MAX_CONNECTIONS", "1").set("NCCL_UCX_PUT_ACK_SKIP", "1"),
+        "cuda", 2, 16 * MIB, ["collectives", "deadlocks"];
+    cuda_with_legacy_memory: on_lane("cuda").set("NCCL_CUMEM_ENABLE", "0"), "cuda", 2, 16 * MIB, ["collectives", "deadlocks"];
+}
+
+#[test]
+fn cuda_with_the_settings_of_putlane_run() {
+    if has_gpu() {
+        let setup = through_putlane_run(Setup::default(), &["--gpu"]);
+        let arguments = ["268435456", "collectives", "deadlocks"];
+        assert_exact(&ranks_of(&setup, 2, &built("gpu/nccl_check"), &[], &arguments), "cuda");
+    }
+}
+
+fn all_reduce(setup: Setup, program: &str) -> Vec<putlane_tests::process::Report> {
+    ranks_of(&setup.set("NCCL_NET", "putlane"), 2, &built(program), &[], &["4194304", "all-reduce"])
+}
+
+#[test]
+fn linked_into_the_program() {
+    if has_gpu() {
+        assert_exact(
+            &all_reduce(on_lane("shm").set("NCCL_NET_PLUGIN", "STATIC_PLUGIN"), "gpu/nccl_check_linked"),
+            "shm",
+        );
+    }
+}
+
+/// The newest table that each release of NCCL looks for.
+fn newest_table(report: &str) -> u32 {
+    let version = report.split_once("NCCL version ").unwrap().1;
+    let minor: u32 = version.split('.').nth(1).unwrap().parse().unwrap();
+    6 + [19, 20, 24, 26, 28, 30].into_iter().filter(|&first| minor >= first).count() as u32
+}
+
+#[test]
+fn every_table_that_this_nccl_accepts() {
+    if !has_gpu() {
+        return;
+    }
+    let with_table = |version: u32| {
+        let folder = built(&format!("tables/v{version}"));
+        let reports = all_reduce(
+            on_lane("cuda").set("NCCL_NET_PLUGIN", "putlane").library_path(folder),
+            "gpu/nccl_check",
+        );
+        assert_exact(&reports, "cuda");
+        newest_table(&reports[0].text)
+    };
+    let newest = with_table(6);
+    std::thread::scope(|scope| (7..=newest).for_each(|version| _ = scope.spawn(move || with_table(version))));
+}
+
+fn training_matches_socket(ranks: usize, tolerance: f64) {
+    if !has_gpu() {
+        return;
+    }
+    std::thread::scope(|scope| {
+        let on = |lane| (lane, scope.spawn(move || train(through_putlane_run(on_lane(lane), &[]), ranks)));
+        let runs = ["shm", "ucx", "cuda", "cuda-staged"].map(on);
+        let (expected, _) =
+            train(Setup::default().set("NCCL_NET", "Socket").set("NCCL_NET_PLUGIN", "none"), ranks);
+        assert!(
+            expected.len() == ranks * 24 && expected[11] < expected[0] * 0.9,
+            "no training: {expected:?}"
+        );
+        for (lane, run) in runs {
+            let (losses, reports) = run.join().unwrap();
+            let agree = losses.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= tolerance * b);
+            assert!(agree && losses.len() == expected.len(), "{lane}: {losses:?}, not {expected:?}");
+            for report in reports {
+                report.assert_lanes(&[lane]);
+                let second_group = report.text.rsplit_once("losses ").unwrap().1;
+                assert!(second_group.contains(&format!(" lane={lane} ")), "{}", report.text);
+            }
+        }
+    });
+}
+
+#[test]
+fn ddp_losses_equal_sockets_on_every_lane() {
+    training_matches_socket(2, 0.0);
+    // With more than two ranks, the order of a floating-point sum depends on NCCL's channels and protocol.
+    training_matches_socket(4, 1e-5);
+}
