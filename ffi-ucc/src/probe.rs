@@ -29,7 +29,8 @@ impl Probe {
         while self.next_page < end && can_read(self.next_page * PAGE) {
             self.next_page += 1;
         }
-        let is_readable = self.start >= PAGE && self.next_page >= end && self.start.is_multiple_of(align_of::<T>());
+        let is_readable =
+            self.start >= PAGE && self.next_page >= end && self.start.is_multiple_of(align_of::<T>());
         // SAFETY: the pages are mapped, and the rest is the caller's promise.
         is_readable.then(|| unsafe { slice::from_raw_parts(self.start as *const T, count) })
     }

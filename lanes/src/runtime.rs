@@ -31,6 +31,7 @@ pub struct Runtime {
     pub(crate) borrows_context: bool,
     pub(crate) janitor: Janitor,
     pub(crate) stats: Mutex<Stats>,
+    pub(crate) copy_threads: usize,
     copy_pool: OnceLock<CopyPool>,
     copiers: Mutex<HashMap<cuda::Access, SharedCopier>>,
     ucx_contexts: Mutex<HashMap<usize, Arc<ucx::Context>>>,
@@ -57,7 +58,9 @@ impl Runtime {
             ucx::library()?;
         }
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Arc::new(Self {
+            copy_threads: settings.copy_threads.unwrap_or((cores / 5).min(3)),
             settings,
             devices: devices::discover(),
             instance: u64::from_ne_bytes(random()?),
@@ -81,10 +84,7 @@ impl Runtime {
     }
 
     pub(crate) fn copy_pool(&self) -> &CopyPool {
-        self.copy_pool.get_or_init(|| {
-            let cores = std::thread::available_parallelism().map_or(1, usize::from);
-            CopyPool::new(self.settings.copy_threads.unwrap_or((cores / 5).min(3)))
-        })
+        self.copy_pool.get_or_init(|| CopyPool::new(self.copy_threads))
     }
 
     pub(crate) fn copier(&self, access: cuda::Access) -> Result<SharedCopier> {

@@ -69,7 +69,8 @@ fn it_runs_under_mpirun_beside_open_mpis_own_use_of_ucc() {
                 .split(' '),
         );
         command.args(
-            "--prtemca prte_if_include 127.0.0.1/8 --mca coll_ucc_enable 1 --mca coll_ucc_priority 100".split(' '),
+            "--prtemca prte_if_include 127.0.0.1/8 --mca coll_ucc_enable 1 --mca coll_ucc_priority 100"
+                .split(' '),
         );
         command
             .args("--mca coll_ucc_verbose 3 -x".split(' '))
@@ -239,7 +240,12 @@ fn map_and_unmap_cycles_leak_nothing() {
     if let Some(job) = Job::on("1.5") {
         let [stock, ours] =
             [Load::Stock, Load::Preloaded].map(|load| Job { ranks: 1, load, ..job.clone() }.run("cycles"));
-        assert!(growth(&ours, 100_000) < growth(&stock, 100_000) + 16 * 100_000, "{}{}", stock.text, ours.text);
+        assert!(
+            growth(&ours, 100_000) < growth(&stock, 100_000) + 16 * 100_000,
+            "{}{}",
+            stock.text,
+            ours.text
+        );
     }
 }
 

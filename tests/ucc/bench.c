@@ -8,7 +8,7 @@
 
 #include <dlfcn.h>
 
-#define BATCHES 15
+#define BATCHES 11
 #define BATCH_SECONDS 0.01
 
 #define CALLS(X) \
@@ -97,7 +97,7 @@ int main(int count, char **kinds) {
         memory_kind kind = kind_named(kinds[word]);
         size_t len = ROOM(blocks[COUNT(blocks) - 1]);
         buffer *from = new_buffer(kind, len), *to = new_buffer(kind, len);
-        for (int gathers = 0; gathers < 2; gathers++)
+        for (int gathers = 0; gathers <= (kind >= GPU); gathers++)
             for (size_t index = 0; index < COUNT(blocks); index++) {
                 exchange e = plan(gathers ? UCC_COLL_TYPE_ALLGATHER : UCC_COLL_TYPE_ALLTOALL, from, to, blocks[index]);
                 /* Every rank's blocks start on a cache line. */

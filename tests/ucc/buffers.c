@@ -94,16 +94,24 @@ void drop_handles(ucc_coll_args_t *args) {
 /* The block that one rank sends to another. */
 static void fill(const exchange *e, char *block, int from, int to) {
     if (e->args.coll_type == UCC_COLL_TYPE_ALLGATHER) to = 0;
-    uint64_t word = ((uint64_t)e->seed * MAX_RANKS + from) * MAX_RANKS + to;
+    uint64_t name = (((uint64_t)e->seed * MAX_RANKS + from) * MAX_RANKS + to) << 32;
     for (size_t at = 0; at < e->block; at += 8) {
-        word = (word ^ word >> 29) * 0x9e3779b97f4a7c15 + at + 1;
-        memcpy(block + at, &word, e->block - at < 8 ? e->block - at : 8);
+        uint64_t word = (name + at + 1) * 0x9e3779b97f4a7c15;
+        word ^= word >> 32;
+        if (e->block - at >= 8) memcpy(block + at, &word, 8);
+        else memcpy(block + at, &word, e->block - at);
     }
 }
 
 static size_t guarded_len(const exchange *e) { return e->block * ranks + 2 * GUARD; }
 
-static char *blank(const exchange *e) { return memset(malloc(guarded_len(e)), BLANK, guarded_len(e)); }
+/* Room for two destinations, which is kept from call to call. The first is blank. */
+static char *blank(const exchange *e) {
+    static char *room;
+    static size_t len;
+    if (len < guarded_len(e)) room = realloc(room, 2 * (len = guarded_len(e)));
+    return memset(room, BLANK, guarded_len(e));
+}
 
 void prepare(exchange *e) {
     static unsigned seeds;
@@ -115,17 +123,14 @@ void prepare(exchange *e) {
         for (int peer = 0; peer < ranks; peer++) fill(e, bytes + peer * e->block, rank, peer);
         store(e->from->kind, e->from->base + e->offset, bytes, e->block * ranks);
     }
-    free(bytes);
 }
 
 static void compare(const exchange *e, char *expected) {
     size_t len = guarded_len(e);
-    char *actual = malloc(len);
+    char *actual = expected + len;
     load(e->to->kind, actual, e->to->base + e->offset - GUARD, len);
     CHECK(memcmp(actual, expected, len) == 0);
     for (size_t at = 0; at < len; at += 1 + at / 64) digest = digest * 1099511628211 + (unsigned char)actual[at];
-    free(actual);
-    free(expected);
 }
 
 void verify(const exchange *e) {

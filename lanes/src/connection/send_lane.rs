@@ -18,7 +18,7 @@ use putlane_core::table::Key;
 use super::Link;
 use super::copies::{Attachment, Buffer, LocalCopy, PortIndex};
 use crate::cuda::{Direction, Export, GpuCopy};
-use crate::host::{HostCopy, Mapping};
+use crate::host::{HostCopy, Jobs, Mapping, copy_in_bulk};
 use crate::socket::Frame;
 use crate::stats::Counters;
 use crate::{Error, Result, log, ucx};
@@ -69,13 +69,21 @@ pub struct SendingLane {
     remotes: HashMap<Key, Remote>,
     /// Regions that are gone, but that a copy may still be writing.
     revoked: Vec<Key>,
+    /// For puts into shareable memory.
+    jobs: Jobs,
     pub counters: Counters,
     pub link: Link,
 }
 
 impl SendingLane {
     pub fn new(link: Link) -> Self {
-        Self { remotes: HashMap::new(), revoked: Vec::new(), counters: Counters::default(), link }
+        Self {
+            remotes: HashMap::new(),
+            revoked: Vec::new(),
+            jobs: Jobs::default(),
+            counters: Counters::default(),
+            link,
+        }
     }
 
     pub fn has_remotes(&self) -> bool {
@@ -273,8 +281,13 @@ impl SendLane for SendingLane {
             Ok(match (to, &mut link.ucx) {
                 (Destination::Direct(Place::Host { address }), _) => {
                     let polled = len <= link.runtime.polled_limit;
-                    HostCopy { to: address as *mut u8, from: from as *const u8, len: len as usize, polled }
-                        .run();
+                    let copy = HostCopy {
+                        to: address as *mut u8,
+                        from: from as *const u8,
+                        len: len as usize,
+                        polled,
+                    };
+                    copy_in_bulk(&link.runtime, &mut self.jobs, copy);
                     Some(Ticket::Local(LocalCopy::Finished))
                 }
                 (Destination::Direct(Place::Gpu { port, address }), _) => {

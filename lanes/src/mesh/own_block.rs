@@ -8,7 +8,7 @@ use putlane_core::table::Key;
 
 use super::{Backlog, Exchange};
 use crate::cuda::{Access, Allocation, Direction, GpuCopy, SharedCopier, Ticket};
-use crate::host::HostCopy;
+use crate::host::{HostCopy, Jobs, copy_in_bulk};
 use crate::{Result, Runtime, lock};
 
 /// A GPU that has stopped is given up on after this long.
@@ -31,13 +31,14 @@ pub struct OwnBlock {
     /// On the GPU that was used last.
     queue: Option<Queue>,
     running: Option<Ticket>,
+    jobs: Jobs,
     copied: u64,
     runtime: Arc<Runtime>,
 }
 
 impl OwnBlock {
     pub fn new(runtime: Arc<Runtime>) -> Self {
-        Self { queue: None, running: None, copied: 0, runtime }
+        Self { queue: None, running: None, jobs: Jobs::default(), copied: 0, runtime }
     }
 
     /// Returns how many exchanges have had their block copied.
@@ -78,7 +79,7 @@ impl OwnBlock {
                 let copy =
                     HostCopy { to: to as *mut u8, from: from as *const u8, len: len as usize, polled: false };
                 // SAFETY: promised to `Mesh::post`, and a layout's buffers do not overlap otherwise.
-                unsafe { copy.run() };
+                unsafe { copy_in_bulk(&self.runtime, &mut self.jobs, copy) };
                 return Ok(true);
             }
             (Host, Gpu) => (Direction::In, to),
