@@ -76,6 +76,17 @@ pub struct Introduction<'a> {
     pub ucx_address: &'a [u8],
 }
 
+/// A word in the sender's memory that keeps its value while the receiver may read the sender's buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Beacon {
+    /// The sender's process id, as it sees it.
+    pub process: u32,
+    /// Where the word is.
+    pub address: u64,
+    /// What it holds.
+    pub value: u64,
+}
+
 /// What one member of a group tells another, outside the data path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Note {
@@ -116,6 +127,8 @@ pub enum Notice<'a> {
     Revoke(Key),
     /// From the sender's user to the receiver's.
     Note(Note),
+    /// The sender lets the receiver pull. The receiver repeats this if it can.
+    Pulls(Beacon),
 }
 
 impl<'a> Notice<'a> {
@@ -133,6 +146,9 @@ impl<'a> Notice<'a> {
                 Self::Note(Note::Rank(rank)) => body.put(&[7]).u64(rank),
                 Self::Note(Note::Declined { label, posted }) => body.put(&[8]).u64(label).u64(posted),
                 Self::Note(Note::Unmapped { mapping, posted }) => body.put(&[9]).u64(mapping).u64(posted),
+                Self::Pulls(Beacon { process, address, value }) => {
+                    body.put(&[10]).put(&process.to_le_bytes()).u64(address).u64(value)
+                }
             };
             if let Self::Welcome(side, _) | Self::Hello(side) = self {
                 body.blob(side.name.as_bytes()).blob(side.ucx_address);
@@ -160,6 +176,7 @@ impl<'a> Notice<'a> {
             7 => Self::Note(Note::Rank(body.u64()?)),
             8 => Self::Note(Note::Declined { label: body.u64()?, posted: body.u64()? }),
             9 => Self::Note(Note::Unmapped { mapping: body.u64()?, posted: body.u64()? }),
+            10 => Self::Pulls(Beacon { process: body.u32()?, address: body.u64()?, value: body.u64()? }),
             _ => return Err(body.damaged()),
         })
     }

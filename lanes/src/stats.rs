@@ -13,6 +13,8 @@ pub struct Traffic {
     pub bytes: u64,
     /// Those of the bytes that went straight into shareable host memory.
     pub shareable: u64,
+    /// Those that the receiver copied straight out of their source.
+    pub pulled: u64,
 }
 
 /// Traffic indexed by [`Lane`].
@@ -36,17 +38,21 @@ impl Stats {
             total.messages += more.messages;
             total.bytes += more.bytes;
             total.shareable += more.shareable;
+            total.pulled += more.pulled;
         }
         self.open_connections -= 1;
         if self.open_connections > 0 {
             return;
         }
         for (peer, counters) in std::mem::take(&mut self.sent) {
-            for (lane, Traffic { messages, bytes, shareable }) in Lane::ALL.into_iter().zip(counters) {
+            for (lane, Traffic { messages, bytes, shareable, pulled }) in Lane::ALL.into_iter().zip(counters)
+            {
                 if messages > 0 {
-                    let direct = if shareable > 0 { format!(" direct={shareable}") } else { String::new() };
+                    let part =
+                        |name, bytes| if bytes > 0 { format!(" {name}={bytes}") } else { String::new() };
+                    let parts = part("direct", shareable) + &part("pulled", pulled);
                     let line = format!(
-                        "sent peer={peer} lane={} messages={messages}{direct} bytes={bytes}",
+                        "sent peer={peer} lane={} messages={messages}{parts} bytes={bytes}",
                         lane.name()
                     );
                     if print { log::to_stderr(line) } else { log::info(line) }

@@ -61,15 +61,17 @@ fn results_agree_with_stock_1_8() {
 #[test]
 fn it_runs_under_mpirun_beside_open_mpis_own_use_of_ucc() {
     let Some(prefix) = host(NEWEST) else { return };
+    // This mpirun refuses to listen on loopback alone, so it gets a network that has nothing else.
+    let apart = Setup::default().wrapped(&["unshare", "--net", "sh", "-c", r#"ip link set lo up && exec "$0" "$@""#]);
     let scratch = Scratch::default();
     let mpirun = |preload: &std::path::Path| {
-        let mut command = Setup::default().command(&prefix.join("bin/mpirun"), &scratch);
+        let mut command = apart.command(&prefix.join("bin/mpirun"), &scratch);
         command.args(
             "--allow-run-as-root --oversubscribe --bind-to none -n 3 --mca pml ob1 --mca btl self,sm"
                 .split(' '),
         );
         command.args(
-            "--prtemca prte_if_include 127.0.0.1/8 --mca coll_ucc_enable 1 --mca coll_ucc_priority 100"
+            "--mca coll_ucc_enable 1 --mca coll_ucc_priority 100"
                 .split(' '),
         );
         command

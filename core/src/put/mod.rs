@@ -7,7 +7,10 @@
 //!    staged pieces out and returns their room as credit.
 //!
 //! A short message may skip the wait in step 2 and travel *inline*, in a record of its own. The receiver holds
-//! that record until it has posted the buffer.
+//! that record until it has a buffer, for which it then need not send a ready record.
+//!
+//! A lane may instead leave step 3 to the receiver, which *pulls* the message out of the sender's buffer. That
+//! takes the least room in the staging ring, whose credit tells the sender that its buffer is free.
 //!
 //! Neither side has a thread or a clock: they move only inside their methods.
 

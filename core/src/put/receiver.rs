@@ -2,9 +2,9 @@
 
 use heapless::{Deque, Vec};
 
-use super::record::{Delivery, Inline, Ready};
+use super::record::{Delivery, Inline, Ready, Whereabouts};
 use super::staging::Cursor;
-use super::{MAX_GROUP, Target, Terms, Transport, WINDOW};
+use super::{MAX_GROUP, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
 use crate::Error;
 use crate::channel::{Channel, MAX_BODY_WORDS, advance};
 
@@ -32,6 +32,11 @@ pub trait ReceiveLane: Transport {
     /// Copies a message that came inline to the start of the sink, and waits for that.
     fn fill(&mut self, _sink: &Self::Sink, _message: &[u8]) -> Result<(), Self::Error> {
         Err(Error::Protocol("an inline message on a lane that takes none").into())
+    }
+
+    /// Copies `len` bytes from `address` in the sender to the start of the sink, and waits for that.
+    fn pull(&mut self, _sink: &Self::Sink, _address: u64, _len: u64) -> Result<(), Self::Error> {
+        Err(Error::Protocol("a message to pull on a lane that cannot").into())
     }
 }
 
@@ -82,6 +87,8 @@ pub struct Receiver<L: ReceiveLane, const PIECES: usize> {
     staged: Cursor,
     freed: u32,
     freed_reported: u32,
+    /// The staging position after the latest pull, until the sender has been told of it.
+    pulled: Option<u32>,
 }
 
 impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
@@ -101,6 +108,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             staged,
             freed: staged.position,
             freed_reported: staged.position,
+            pulled: None,
         }
     }
 
@@ -140,6 +148,24 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         Ok(Some(id))
     }
 
+    /// Stands in for the next receive if its message has come inline, and returns that message's length.
+    pub fn take_inline(
+        &mut self,
+        lane: &mut L,
+        sink: &L::Sink,
+        size: u64,
+        tag: i32,
+    ) -> Result<Option<u64>, L::Error> {
+        while self.read_record(lane)? && self.early.is_none() {}
+        let Some(inline) = &self.early else { return Ok(None) };
+        let len = land(lane, inline, sink, size, tag)?;
+        (self.early, self.next_id) = (None, self.next_id.wrapping_add(1));
+        if self.channel.owes_credit(lane) {
+            self.write(lane, &[]);
+        }
+        Ok(Some(len))
+    }
+
     /// Advances every open receive. True if there may be more to do that needs nothing from the peer.
     pub fn progress(&mut self, lane: &mut L) -> Result<bool, L::Error> {
         let mut advanced = false;
@@ -149,6 +175,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             self.finish_unloads(lane)?;
             if self.freed.wrapping_sub(self.freed_reported) >= self.staged.quarter()
                 || self.channel.owes_credit(lane)
+                || self.pulled.is_some_and(|at| self.staged.has_passed(self.freed, at))
             {
                 self.write(lane, &[]);
             }
@@ -162,7 +189,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
 
     /// The sizes of a receive once it is done. That ends it: its id is stale afterwards.
     pub fn take(&mut self, id: u32) -> Result<Option<Sizes>, Error> {
-        let unflushed = self.unflushed;
+        let unflushed = self.unflushed || self.pulled.is_some();
         let receive = self.receive(id).ok_or(Error::Stale("receive request"))?;
         if receive.unfilled > 0 || unflushed {
             return Ok(None);
@@ -208,7 +235,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             Some(inline) if inline.receive == self.next_id => self.early = Some(inline),
             Some(inline) => self.accept_inline(lane, &inline)?,
             None if record.body().is_empty() => {}
-            None => self.accept(Delivery::decode(record.body())?)?,
+            None => self.accept(lane, Delivery::decode(record.body())?)?,
         }
         Ok(true)
     }
@@ -218,21 +245,15 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         let Some([buffer @ Buffer { delivered: None, .. }]) = open.map(|open| &mut open.buffers[..]) else {
             return Err(Error::Protocol("an inline message for a buffer that is not posted").into());
         };
-        let len = inline.message().len() as u64;
-        if buffer.tag != inline.tag {
-            return Err(Error::OutOfOrder.into());
-        }
-        if len > buffer.size {
-            return Err(Error::SendTooLarge { send: len, receive: buffer.size }.into());
-        }
-        lane.fill(&buffer.sink, inline.message())?;
+        let len = land(lane, inline, &buffer.sink, buffer.size, buffer.tag)?;
         (buffer.size, buffer.delivered) = (len, Some(len));
         self.fill_one(inline.receive);
         Ok(())
     }
 
-    fn accept(&mut self, delivery: Delivery) -> Result<(), Error> {
-        let Delivery { receive, index, total, len, staged } = delivery;
+    fn accept(&mut self, lane: &mut L, delivery: Delivery) -> Result<(), L::Error> {
+        let Delivery { receive, index, total, len, whereabouts } = delivery;
+        let staged = whereabouts == Whereabouts::Staged;
         let longest_piece = u64::from(self.staged.quarter());
         let buffer = self
             .receive(receive)
@@ -250,7 +271,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
                 (offset, len) == (0, total)
             };
         if !fits {
-            return Err(Error::Protocol("a delivery that does not fit its buffer"));
+            return Err(Error::Protocol("a delivery that does not fit its buffer").into());
         }
         buffer.size = total;
         buffer.delivered = Some(offset + len);
@@ -260,9 +281,17 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             (staged_at, self.staged) = self.staged.place(len);
             let frees = self.staged.position;
             self.waiting = Some(Unload { receive, sink, offset, staged_at, len, frees, ends_message });
-        } else {
-            self.fill_one(receive);
+            return Ok(());
         }
+        if let Whereabouts::Source(address) = whereabouts {
+            lane.pull(&buffer.sink, address, len)?;
+            self.staged = self.staged.place(PIECE_ALIGN).1;
+            self.pulled = Some(self.staged.position);
+            // Room is freed in order, so behind any piece that is still being copied.
+            let frees = self.copying.back_mut().map_or(&mut self.freed, |(unload, _)| &mut unload.frees);
+            *frees = self.staged.position;
+        }
+        self.fill_one(receive);
         Ok(())
     }
 
@@ -305,8 +334,24 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         let written = self.channel.send(lane, self.freed, body);
         if written {
             self.freed_reported = self.freed;
+            self.pulled.take_if(|&mut at| self.staged.has_passed(self.freed, at));
         }
         written
+    }
+}
+
+/// Copies an inline message into a buffer of `size` bytes, and returns its length.
+fn land<L: ReceiveLane>(
+    lane: &mut L,
+    inline: &Inline,
+    sink: &L::Sink,
+    size: u64,
+    tag: i32,
+) -> Result<u64, L::Error> {
+    match inline.message().len() as u64 {
+        _ if tag != inline.tag => Err(Error::OutOfOrder.into()),
+        len if len > size => Err(Error::SendTooLarge { send: len, receive: size }.into()),
+        len => lane.fill(sink, inline.message()).map(|()| len),
     }
 }
 

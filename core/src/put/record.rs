@@ -90,7 +90,18 @@ impl Inline {
     }
 }
 
-/// Sender to receiver: the next `len` bytes of a message are in their buffer, or in the staging ring.
+/// Where the bytes of a [`Delivery`] are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Whereabouts {
+    /// In their buffer.
+    Landed,
+    /// In the staging ring.
+    Staged,
+    /// Still at this address in the sender, which is neither 0 nor 1.
+    Source(u64),
+}
+
+/// Sender to receiver: the next `len` bytes of a message can be had.
 #[derive(Clone, Copy)]
 pub struct Delivery {
     pub receive: u32,
@@ -99,19 +110,29 @@ pub struct Delivery {
     /// The real size of the whole message.
     pub total: u64,
     pub len: u64,
-    pub staged: bool,
+    pub whereabouts: Whereabouts,
 }
 
 impl Delivery {
     pub fn encode(&self) -> [u64; 4] {
-        [join(self.receive, self.index), self.total, self.len, self.staged.into()]
+        let whereabouts = match self.whereabouts {
+            Whereabouts::Landed => 0,
+            Whereabouts::Staged => 1,
+            Whereabouts::Source(address) => address,
+        };
+        [join(self.receive, self.index), self.total, self.len, whereabouts]
     }
 
     pub fn decode(body: &[u64]) -> Result<Self, Error> {
-        let &[place, total, len, staged] = body else {
+        let &[place, total, len, whereabouts] = body else {
             return Err(Error::Protocol("a malformed delivery record"));
         };
+        let whereabouts = match whereabouts {
+            0 => Whereabouts::Landed,
+            1 => Whereabouts::Staged,
+            address => Whereabouts::Source(address),
+        };
         let (receive, index) = split(place);
-        Ok(Self { receive, index, total, len, staged: staged != 0 })
+        Ok(Self { receive, index, total, len, whereabouts })
     }
 }

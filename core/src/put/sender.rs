@@ -2,7 +2,7 @@
 
 use heapless::Deque;
 
-use super::record::{Delivery, Inline, Ready};
+use super::record::{Delivery, Inline, Ready, Whereabouts};
 use super::staging::Cursor;
 use super::{MAX_INLINE, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
 use crate::Error;
@@ -18,6 +18,8 @@ pub enum Route<P> {
         /// The piece size that suits the lane. The ring's size may lower it.
         piece: u32,
     },
+    /// The receiver copies it from this address.
+    Pulled(u64),
 }
 
 /// Where one piece goes.
@@ -80,6 +82,8 @@ struct Send<L: SendLane> {
 struct Piece<T> {
     /// `None` once the source is free.
     ticket: Option<T>,
+    /// For a pull, the staging position whose credit frees the source.
+    pulled_at: Option<u32>,
     /// `None` if the receiver wants none.
     delivery: Option<Delivery>,
     ends_send: bool,
@@ -94,8 +98,6 @@ pub struct Sender<L: SendLane, const SENDS: usize, const PIECES: usize> {
     /// The id of the oldest ready record with a buffer left to match.
     retired: u32,
     retired_reported: u32,
-    /// Ready records still to come whose message has already left inline.
-    forestalled: u32,
     sends: Deque<Send<L>, SENDS>,
     /// The oldest pieces that have not yet been acknowledged.
     unacknowledged: Deque<Piece<L::Ticket>, PIECES>,
@@ -119,7 +121,6 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
             matched: 0,
             retired: id,
             retired_reported: id,
-            forestalled: 0,
             sends: Deque::new(),
             unacknowledged: Deque::new(),
             lingering: Deque::new(),
@@ -152,23 +153,17 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
     /// Sends a message of up to [`MAX_INLINE`] bytes to the next receive, posted or not, which must have one
     /// buffer with this tag. `None` means that it has to take the usual way.
     pub fn send_inline(&mut self, lane: &mut L, message: &[u8], tag: i32) -> Result<Option<u32>, L::Error> {
-        // The receiver reads no credit past a record that it holds, so it must have room to post that receive.
-        const LEAD: u32 = WINDOW as u32 / 2;
-        // Its ready records are read in bursts, which keeps their cache misses off most sends.
-        if self.forestalled >= LEAD / 2 {
-            self.read_records(lane)?;
-        }
-        if self.acknowledged != self.next_id || self.matched != 0 || self.forestalled >= LEAD {
+        let mut words = [0; 2 + MAX_INLINE / 8];
+        let body = Inline::encode(self.retired, tag, message, &mut words);
+        let Some(body) = body.filter(|_| self.acknowledged == self.next_id && self.matched == 0) else {
             return Ok(None);
+        };
+        // Credit is looked for only once it has run out, which keeps that cache miss off most sends.
+        if !self.write(lane, body) {
+            return self.progress(lane).map(|()| None);
         }
-        let (receive, mut words) = (self.retired.wrapping_add(self.forestalled), [0; 2 + MAX_INLINE / 8]);
-        if !Inline::encode(receive, tag, message, &mut words).is_some_and(|body| self.write(lane, body)) {
-            return Ok(None);
-        }
-        match self.ready.pop_front() {
-            Some(_) => self.retired = self.retired.wrapping_add(1),
-            None => self.forestalled += 1,
-        }
+        self.ready.pop_front();
+        self.retired = self.retired.wrapping_add(1);
         let id = self.next_id;
         self.next_id = id.wrapping_add(1);
         self.acknowledged = self.next_id;
@@ -218,13 +213,12 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
             advance(&mut self.freed, record.progress(), self.staged.position)?;
             if !record.body().is_empty() {
                 let ready = Ready::decode(record.body())?;
+                // Its message has already left inline.
+                if (ready.id.wrapping_sub(self.retired) as i32) < 0 && self.ready.is_empty() {
+                    continue;
+                }
                 if ready.id != self.retired.wrapping_add(self.ready.len() as u32) {
                     return Err(Error::Protocol("a ready record out of sequence"));
-                }
-                if self.forestalled > 0 {
-                    self.forestalled -= 1;
-                    self.retired = self.retired.wrapping_add(1);
-                    continue;
                 }
                 self.ready.push_back(ready).map_err(|_| Error::Protocol("more receives than the window"))?;
             }
@@ -249,15 +243,16 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
             return Err(Error::SendTooLarge { send: len, receive: target.span.len }.into());
         }
         let route = if len == 0 { None } else { lane.route(&source, target, len)? };
-        match route {
+        let whereabouts = match route {
             None if len > 0 => return Ok(None),
-            Some(Route::Staged { .. }) if ready.silent => {
+            None | Some(Route::Direct(_)) => Whereabouts::Landed,
+            _ if ready.silent => {
                 return Err(Error::Protocol("it skips the acknowledgement of a staged message").into());
             }
-            _ => {}
-        }
-        let staged = matches!(route, Some(Route::Staged { .. }));
-        let rest = Delivery { receive: ready.id, index, total: len, len, staged };
+            Some(Route::Staged { .. }) => Whereabouts::Staged,
+            Some(Route::Pulled(address)) => Whereabouts::Source(address),
+        };
+        let rest = Delivery { receive: ready.id, index, total: len, len, whereabouts };
         let _ = self.sends.push_back(Send { source, route, rest, silent: ready.silent });
         self.matched |= 1 << index;
         if self.matched.count_ones() as usize == ready.targets.len() {
@@ -285,7 +280,7 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
         let Some(send) = self.sends.front_mut().filter(|_| !self.unacknowledged.is_full()) else {
             return Ok(false);
         };
-        let (mut len, mut staged) = (send.rest.len, self.staged);
+        let (mut len, mut staged, mut pulled_at) = (send.rest.len, self.staged, None);
         let destination = match send.route {
             None => None,
             Some(Route::Direct(place)) => Some(Destination::Direct(place)),
@@ -293,12 +288,17 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
                 len = len.min((piece.clamp(PIECE_ALIGN, staged.quarter()) & !(PIECE_ALIGN - 1)).into());
                 let offset;
                 (offset, staged) = staged.place(len as u32);
-                if !staged.fits_after(self.freed) {
-                    return Ok(false);
-                }
                 Some(Destination::Staging(offset))
             }
+            Some(Route::Pulled(_)) => {
+                staged = staged.place(PIECE_ALIGN).1;
+                pulled_at = Some(staged.position);
+                None
+            }
         };
+        if !staged.fits_after(self.freed) {
+            return Ok(false);
+        }
         let mut ticket = None;
         if let Some(to) = destination {
             ticket = lane.start(&send.source, send.rest.total - send.rest.len, len, to)?;
@@ -310,7 +310,7 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
         send.rest.len -= len;
         let delivery = (!send.silent).then_some(Delivery { len, ..send.rest });
         let ends_send = send.rest.len == 0;
-        let _ = self.unacknowledged.push_back(Piece { ticket, delivery, ends_send });
+        let _ = self.unacknowledged.push_back(Piece { ticket, pulled_at, delivery, ends_send });
         if ends_send {
             self.sends.pop_front();
         }
@@ -330,7 +330,8 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
             }
         }
         while let Some(piece) = self.lingering.front_mut() {
-            if piece.poll(lane)? != PutState::Done {
+            let awaits_pull = piece.pulled_at.is_some_and(|at| !self.staged.has_passed(self.freed, at));
+            if awaits_pull || piece.poll(lane)? != PutState::Done {
                 break;
             }
             self.acknowledged = self.acknowledged.wrapping_add(piece.ends_send.into());

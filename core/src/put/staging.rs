@@ -29,6 +29,11 @@ impl Cursor {
         (offset, Self { position: self.position.wrapping_add(skipped + room), ..self })
     }
 
+    /// Whether the receiver, which has come as far as `freed`, is done with everything before `position`.
+    pub fn has_passed(self, freed: u32, position: u32) -> bool {
+        self.position.wrapping_sub(freed) <= self.position.wrapping_sub(position)
+    }
+
     /// Whether everything from `freed` up to this cursor fits in the ring.
     pub fn fits_after(self, freed: u32) -> bool {
         self.position.wrapping_sub(freed) <= self.capacity

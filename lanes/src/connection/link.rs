@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use putlane_core::channel::{self, Wire};
-use putlane_core::greeting::{Introduction, Notice};
+use putlane_core::greeting::{Beacon, Introduction, Notice};
 use putlane_core::put::Terms;
 use putlane_core::sync::AtomicU64;
 
@@ -39,6 +39,8 @@ pub struct Link {
     pub(super) side: Side,
     /// `None` on one machine, and after a failure.
     pub(super) ucx: Option<Endpoint>,
+    /// On a receiver that can pull from its sender.
+    pub(super) beacon: Option<Beacon>,
     pub(super) regions: Regions,
     pub(super) copies: Copies,
     pub(super) segment: Arc<Segment>,
@@ -60,6 +62,7 @@ impl Link {
             peer: "(not yet introduced)".into(),
             side,
             ucx: None,
+            beacon: None,
             regions: Regions::default(),
             segment,
             socket,

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use putlane_core::greeting::{Note, Notice};
+use putlane_core::greeting::{Beacon, Note, Notice};
 use putlane_core::put::{MAX_GROUP, ReceiveLane, Receiver, Sizes, Transport};
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
@@ -10,9 +10,9 @@ use putlane_core::table::Key;
 use super::copies::{Buffer, LocalCopy};
 use super::{Connection, End, Link, Message, PIECES};
 use crate::cuda::{Direction, GpuCopy};
-use crate::host::HostCopy;
+use crate::host::{HostCopy, pull};
 use crate::stats::Counters;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, log};
 
 /// Receives from one peer, in the order of posting.
 pub struct ReceiveConnection(Connection<ReceivingEnd>);
@@ -69,6 +69,20 @@ impl ReceiveConnection {
         })
     }
 
+    /// Whether short messages can come inline.
+    pub fn takes_inline(&self) -> bool {
+        self.0.lock().link.ucx.is_none()
+    }
+
+    /// Stands in for the next receive if its message has come inline, and returns that message's length. A lost
+    /// peer goes unnoticed, so a caller that has waited for a while must post the receive.
+    pub fn receive_inline(&self, message: &Message) -> Result<Option<u64>> {
+        self.0.drive(|end| {
+            let sink = end.link.resolve(message)?;
+            end.receiver.take_inline(&mut end.link, &sink, sink.len, message.tag)
+        })
+    }
+
     /// The next note from the sender.
     pub fn next_note(&self) -> Option<Note> {
         let mut end = self.0.lock();
@@ -110,8 +124,20 @@ impl ReceivingEnd {
             match Notice::decode(&frame.bytes) {
                 Ok(Notice::Imported(region)) => self.link.note_imported(region),
                 Ok(Notice::Note(note)) => self.notes.push_back(note),
+                Ok(Notice::Pulls(beacon)) if self.link.ucx.is_none() => self.try_pulls(beacon),
                 _ => {}
             }
+        }
+    }
+
+    fn try_pulls(&mut self, beacon: Beacon) {
+        // SAFETY: nothing is written.
+        match unsafe { pull(beacon, 0, 0, 0) } {
+            Ok(()) => {
+                self.link.beacon = Some(beacon);
+                self.link.tell(Notice::Pulls(beacon), None);
+            }
+            Err(error) => log::info(format_args!("{} will stage its messages: {error}", self.link.peer)),
         }
     }
 }
@@ -162,6 +188,13 @@ impl ReceiveLane for Link {
 
     fn poll(&mut self, copy: &mut LocalCopy) -> Result<bool> {
         self.copies.is_done(*copy)
+    }
+
+    fn pull(&mut self, sink: &Buffer, address: u64, len: u64) -> Result<()> {
+        let beacon = self.beacon.filter(|_| sink.port.is_none());
+        let beacon = beacon.ok_or(putlane_core::Error::Protocol("a message to pull that we cannot"))?;
+        // SAFETY: the receiver has checked that the message fits, and the receive is still open.
+        unsafe { pull(beacon, sink.address, address, len) }
     }
 
     fn fill(&mut self, sink: &Buffer, message: &[u8]) -> Result<()> {

@@ -18,7 +18,7 @@ use putlane_core::table::Key;
 use super::Link;
 use super::copies::{Attachment, Buffer, LocalCopy, PortIndex};
 use crate::cuda::{Direction, Export, GpuCopy};
-use crate::host::{HostCopy, Jobs, Mapping, copy_in_bulk};
+use crate::host::{HostCopy, Jobs, Mapping, Promise, copy_in_bulk};
 use crate::socket::Frame;
 use crate::stats::Counters;
 use crate::{Error, Result, log, ucx};
@@ -26,6 +26,11 @@ use crate::{Error, Result, log, ucx};
 /// A driver call costs as much as moving 250 KiB over PCIe, so DMA pieces are large.
 const DMA_PIECE: u32 = 1 << 20;
 
+/// From this size a pull, which pins the source page by page, beats two copies through the staging ring.
+const PULL_FROM: u64 = 16 << 10;
+
+static NO_PULL: std::sync::LazyLock<bool> =
+    std::sync::LazyLock::new(|| std::env::var_os("NO_PULL").is_some());
 /// A region that the receiver has exported.
 struct Remote {
     origin: Origin,
@@ -71,6 +76,10 @@ pub struct SendingLane {
     revoked: Vec<Key>,
     /// For puts into shareable memory.
     jobs: Jobs,
+    /// Held while the receiver is allowed to pull.
+    pub promise: Option<Promise>,
+    /// Whether it has said that it can.
+    is_pulled: bool,
     pub counters: Counters,
     pub link: Link,
 }
@@ -81,6 +90,8 @@ impl SendingLane {
             remotes: HashMap::new(),
             revoked: Vec::new(),
             jobs: Jobs::default(),
+            promise: None,
+            is_pulled: false,
             counters: Counters::default(),
             link,
         }
@@ -128,6 +139,7 @@ impl SendingLane {
                 self.remotes
                     .insert(region, Remote { origin, allocation, export, imports: Vec::new(), mapping });
             }
+            Notice::Pulls(_) => self.is_pulled = self.promise.is_some(),
             Notice::Revoke(region) => self.revoked.push(region),
             _ => return Err(CoreError::Protocol("a notice that only a receiver takes").into()),
         }
@@ -256,6 +268,10 @@ impl SendLane for SendingLane {
         self.count(lane, len, place.err());
         if matches!(place, Ok(Place::Host { .. })) {
             self.counters[lane as usize].shareable += len;
+        }
+        if self.is_pulled && lane == Lane::Shm && place.is_err() && len >= PULL_FROM && !*NO_PULL {
+            self.counters[lane as usize].pulled += len;
+            return Ok(Some(Route::Pulled(source.address)));
         }
         let piece = match lane {
             Lane::Ucx => ucx::MAX_PAYLOAD,

@@ -8,6 +8,7 @@ use putlane_core::table::Key;
 
 use super::send_lane::SendingLane;
 use super::{Connection, End, Link, Message, PIECES};
+use crate::host::Promise;
 use crate::stats::Counters;
 use crate::{Error, Result};
 
@@ -83,6 +84,18 @@ impl SendConnection {
         })
     }
 
+    /// Lets a receiver on this machine copy long host messages straight out of their source, if the system
+    /// permits that. Such a send is done only once the receiver has been called.
+    pub fn allow_pulls(&self) -> Result<()> {
+        let lane = &mut self.0.lock().lane;
+        if lane.link.ucx.is_none() && lane.promise.is_none() {
+            let (promise, beacon) = Promise::new()?;
+            lane.promise = Some(promise);
+            lane.link.tell(Notice::Pulls(beacon), None);
+        }
+        Ok(())
+    }
+
     /// Sends a note, for [`ReceiveConnection::next_note`](super::ReceiveConnection::next_note).
     pub fn tell(&self, note: Note) {
         self.0.lock().link().tell(Notice::Note(note), None);
@@ -150,6 +163,7 @@ impl End for SendingEnd {
     }
 
     fn abandon_copies(&mut self) {
+        self.lane.promise = None;
         self.lane.link.copies.drain(self.sender.abandon().filter_map(|ticket| ticket.local_copy()));
     }
 

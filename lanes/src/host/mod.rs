@@ -3,10 +3,12 @@
 mod bulk;
 mod copy;
 mod pool;
+mod pull;
 mod segment;
 pub mod shareable;
 
 pub use bulk::copy_in_bulk;
 pub use copy::HostCopy;
 pub use pool::{CopyPool, Jobs};
+pub use pull::{Promise, pull};
 pub use segment::{Mapping, Segment, Side};

@@ -84,7 +84,11 @@ impl Pending {
         if let Some(sending) = &self.sending {
             return sending.check_peer();
         }
-        self.sending = self.connector.poll()?.inspect(|sending| sending.tell(Note::Rank(our_rank as u64)));
+        if let Some(sending) = self.connector.poll()? {
+            sending.allow_pulls()?;
+            sending.tell(Note::Rank(our_rank as u64));
+            self.sending = Some(sending);
+        }
         Ok(())
     }
 }

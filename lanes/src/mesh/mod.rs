@@ -9,7 +9,6 @@ mod peer;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use joining::Joining;
 use own_block::OwnBlock;
@@ -17,11 +16,9 @@ use peer::Peer;
 use putlane_core::exchange::Layout;
 use putlane_core::greeting::{Invitation, Note};
 use putlane_core::region::{MemoryKind, Span};
+use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use crate::{Error, ErrorKind, Result, Runtime};
-
-/// How often the sockets are read for notes.
-const LISTEN_PERIOD: Duration = Duration::from_millis(1);
 
 /// Memory that is registered at its first use and stays so.
 #[derive(Clone, Copy, Debug, Default)]
@@ -77,7 +74,8 @@ pub struct Mesh {
     backlog: Backlog,
     /// Notes from before all were connected.
     untold: Vec<Note>,
-    next_listen: Instant,
+    /// The tick of the coarse clock in which the sockets were last read for notes.
+    listened: Timespec,
     failure: Option<Error>,
 }
 
@@ -93,7 +91,7 @@ impl Mesh {
             own_block: OwnBlock::new(runtime.clone()),
             backlog: Backlog { finished: 0, open: VecDeque::with_capacity(peer::DEPTH) },
             untold: Vec::new(),
-            next_listen: Instant::now(),
+            listened: Timespec::default(),
             failure: None,
         };
         Ok((mesh, invitation))
@@ -162,14 +160,14 @@ impl Mesh {
     /// The next note from another member, with its rank. It also closes the imports of memory that the others
     /// have unmapped. Most calls cost only a look at the clock.
     pub fn next_note(&mut self) -> Option<(usize, Note)> {
-        let now = Instant::now();
-        if now < self.next_listen {
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        if now == self.listened {
             return None;
         }
         let note = self.peers.iter().find_map(|peer| Some((peer.rank, peer.next_note()?)));
         if note.is_none() {
             self.peers.iter().for_each(Peer::close_revoked_imports);
-            self.next_listen = now + LISTEN_PERIOD;
+            self.listened = now;
         }
         note
     }
@@ -197,7 +195,10 @@ impl Mesh {
         }
         let mut finished = self.own_block.advance(&self.backlog, self.rank)?;
         for peer in &mut self.peers {
-            finished = finished.min(peer.advance(&self.backlog).map_err(|error| peer.blame(error))?);
+            finished = finished.min(peer.send(&self.backlog).map_err(|error| peer.blame(error))?);
+        }
+        for peer in &mut self.peers {
+            finished = finished.min(peer.receive().map_err(|error| peer.blame(error))?);
         }
         self.backlog.open.drain(..(finished - self.backlog.finished) as usize);
         self.backlog.finished = finished;

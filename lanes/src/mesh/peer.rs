@@ -15,6 +15,9 @@ use crate::{Error, ErrorKind, Message, ReceiveConnection, Result, SendConnection
 /// Exchanges that are under way with one peer. Later ones wait their turn.
 pub const DEPTH: usize = 32;
 
+/// How often a short block is looked for inline before its receive is posted. It may never come that way.
+const PATIENCE: u32 = 32;
+
 /// The registrations on one connection, by mapping and by whether it was used as GPU memory.
 #[derive(Default)]
 struct Regions(BTreeMap<(u64, bool), Key>);
@@ -55,6 +58,9 @@ pub struct Peer {
     /// Exchanges whose receive is done. The open receives, with their sizes, follow them.
     received: u64,
     open_receives: Deque<(u32, u64), DEPTH>,
+    takes_inline: bool,
+    /// Looks for the next block that have found nothing.
+    misses: u32,
 }
 
 impl Peer {
@@ -66,6 +72,8 @@ impl Peer {
             sent: 0,
             open_sends: Deque::new(),
             next_temporary: None,
+            takes_inline: receiving.takes_inline(),
+            misses: 0,
             receiving,
             targets: Regions::default(),
             received: 0,
@@ -82,15 +90,15 @@ impl Peer {
         }
         while !self.open_receives.is_full()
             && let Some(exchange) = backlog.get(self.received + self.open_receives.len() as u64)
-            && let Some(id) = self.start_receive(exchange)?
+            && self.start_receive(exchange)?
         {
-            let _ = self.open_receives.push_back((id, exchange.layout.block));
+            self.misses = 0;
         }
         Ok(())
     }
 
-    /// Moves blocks, and returns how many exchanges have finished with this peer.
-    pub fn advance(&mut self, backlog: &Backlog) -> Result<u64> {
+    /// Moves blocks out, and returns how many exchanges have sent theirs.
+    pub fn send(&mut self, backlog: &Backlog) -> Result<u64> {
         while !self.open_sends.is_full()
             && let Some(exchange) = backlog.get(self.sent + self.open_sends.len() as u64)
             && let Some(send) = self.start_send(exchange)?
@@ -104,17 +112,27 @@ impl Peer {
             self.open_sends.pop_front();
             self.sent += 1;
         }
+        Ok(self.sent)
+    }
+
+    /// Moves blocks in, and returns how many exchanges have theirs.
+    pub fn receive(&mut self) -> Result<u64> {
         while let Some(&(id, expected)) = self.open_receives.front()
             && let Some(sizes) = self.receiving.test(id)?
         {
-            if sizes != [expected] {
-                let reason = format!("it sent {} bytes where this rank expects {expected}", sizes[0]);
-                return Err(Error::new(ErrorKind::Usage, reason));
-            }
             self.open_receives.pop_front();
-            self.received += 1;
+            self.count_received(sizes[0], expected)?;
         }
-        Ok(self.sent.min(self.received))
+        Ok(self.received)
+    }
+
+    fn count_received(&mut self, len: u64, expected: u64) -> Result<()> {
+        if len != expected {
+            let reason = format!("it sent {len} bytes where this rank expects {expected}");
+            return Err(Error::new(ErrorKind::Usage, reason));
+        }
+        self.received += 1;
+        Ok(())
     }
 
     /// True if the mapping had been registered.
@@ -169,12 +187,25 @@ impl Peer {
         Ok(id.map(|id| OpenSend { id, temporary: self.next_temporary.take() }))
     }
 
-    fn start_receive(&mut self, exchange: &Exchange) -> Result<Option<u32>> {
+    /// Takes the next block, or posts its receive. False means "not yet".
+    fn start_receive(&mut self, exchange: &Exchange) -> Result<bool> {
         // SAFETY: as in `start_send`.
         let register = |span| unsafe { self.receiving.register(span, exchange.target.kind) };
         let region = self.targets.key(exchange.target, register)?;
         let region = region.ok_or(putlane_core::Error::Invalid("the destination is not mapped"))?;
         let message = Message { span: exchange.layout.from(self.rank), region, tag: exchange.tag };
-        self.receiving.receive(&[message], false)
+        let block = message.span.len;
+        if self.takes_inline && block <= MAX_INLINE as u64 && self.open_receives.is_empty() {
+            if let Some(len) = self.receiving.receive_inline(&message)? {
+                return self.count_received(len, block).map(|()| true);
+            }
+            // A rank with GPU buffers most likely has peers with such sources, which do not send inline.
+            if self.misses < PATIENCE && exchange.target.kind == MemoryKind::Host {
+                self.misses += 1;
+                return Ok(false);
+            }
+        }
+        let id = self.receiving.receive(&[message], false)?;
+        Ok(id.is_some_and(|id| self.open_receives.push_back((id, block)).is_ok()))
     }
 }
