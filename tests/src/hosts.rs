@@ -43,6 +43,12 @@ pub fn has_gpu() -> bool {
     false
 }
 
+/// Whether this user may make PID, network and mount namespaces.
+pub fn may_make_namespaces() -> bool {
+    let arguments = ["--map-root-user", "--pid", "--net", "--fork", "--mount-proc", "true"];
+    std::process::Command::new("unshare").args(arguments).status().is_ok_and(|status| status.success())
+}
+
 /// An installation of UCX.
 #[derive(Clone, Copy, Debug)]
 pub enum Ucx {

@@ -3,6 +3,7 @@
 
 pub mod conformance;
 pub mod hosts;
+pub mod lanes;
 pub mod nccl;
 pub mod plugin;
 pub mod process;

@@ -195,3 +195,25 @@ pub fn die() -> ! {
     unsafe { libc::raise(libc::SIGKILL) };
     unreachable!()
 }
+
+/// How many entries a folder has, such as the descriptors in /proc/self/fd.
+pub fn count_entries(folder: &str) -> usize {
+    fs::read_dir(folder).unwrap().count()
+}
+
+/// Signals a process that this test started.
+pub fn signal(process: u32, signal: i32) {
+    // SAFETY: it touches no memory.
+    assert_eq!(unsafe { libc::kill(process as i32, signal) }, 0);
+}
+
+/// The processes that this one has started.
+pub fn children() -> Vec<u32> {
+    let parent = format!("\nPPid:\t{}\n", std::process::id());
+    let ids =
+        fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    ids.filter(|id| {
+        fs::read_to_string(format!("/proc/{id}/status")).is_ok_and(|status| status.contains(&parent))
+    })
+    .collect()
+}

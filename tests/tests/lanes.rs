@@ -1,10 +1,8 @@
 //! The conformance suite on each real lane, through the built plugin and between two processes.
 //! GPU buffers here are the fake driver's; gpu_lanes.rs runs the same on a real one.
 
-use std::process::Command;
-
 use putlane_tests::conformance::{End, every_size_arrives_and_nothing_beside_it};
-use putlane_tests::hosts::{Ucx, skip};
+use putlane_tests::hosts::{Ucx, may_make_namespaces, skip};
 use putlane_tests::plugin::Memory::{self, Host, Legacy, Vmm};
 use putlane_tests::plugin::{Comm, conform, start};
 use putlane_tests::process::{Report, Setup, two_sided};
@@ -56,8 +54,7 @@ fn shm_between_namespaces_that_share_only_a_directory() {
         "--kill-child",
         "--mount-proc",
     ];
-    if !Command::new(unshare[0]).args(&unshare[1..]).arg("true").status().is_ok_and(|status| status.success())
-    {
+    if !may_make_namespaces() {
         return skip("this user may not make namespaces");
     }
     let setup = Setup::default().wrapped(&unshare);

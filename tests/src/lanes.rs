@@ -1,0 +1,47 @@
+//! Each lane as a machine without a GPU can run it.
+
+use crate::hosts::Ucx;
+use crate::plugin::Memory;
+use crate::process::Setup;
+
+/// What puts a connection's data on one lane.
+#[derive(Clone)]
+pub struct OnLane {
+    pub setup: Setup,
+    pub memory: Memory,
+    /// The lane that carries its records, and that a lost peer is reported on.
+    pub control: &'static str,
+}
+
+/// `None` if the test has to skip.
+pub fn on(lane: &str) -> Option<OnLane> {
+    let (setup, gpu) = (Setup::default(), Setup::default().fake_gpu());
+    let ucx = |which: Ucx| {
+        Some(Setup::default().set("PUTLANE_LANES", "ucx").library_path(which.prefix()?.join("lib")))
+    };
+    let (setup, memory, control) = match lane {
+        "shm" => (setup.set("PUTLANE_COPY_THREADS", "1"), Memory::Host, "shm"),
+        "cuda" => (gpu, Memory::Vmm, "shm"),
+        "cuda_staged" => (gpu.set("PUTLANE_LANES", "cuda-staged"), Memory::Vmm, "shm"),
+        "system_ucx" => (ucx(Ucx::System)?, Memory::Host, "ucx"),
+        "conda_forge_ucx" => (ucx(Ucx::CondaForge)?, Memory::Host, "ucx"),
+        _ => panic!("{lane} is no lane"),
+    };
+    Some(OnLane { setup, memory, control })
+}
+
+/// Makes a function of [`OnLane`] into one test for each lane, or for those listed.
+#[macro_export]
+macro_rules! on_each_lane {
+    ($test:ident) => {
+        $crate::on_each_lane!($test: shm cuda cuda_staged system_ucx conda_forge_ucx);
+    };
+    ($test:ident: $($lane:ident)*) => {
+        mod $test {
+            $(#[test]
+            fn $lane() {
+                $crate::lanes::on(stringify!($lane)).into_iter().for_each(super::$test);
+            })*
+        }
+    };
+}

@@ -1,0 +1,121 @@
+//! Exported handles, connection handles and greetings: whole, damaged, and from another version.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use putlane_core::Error;
+use putlane_core::codec::Format;
+use putlane_core::greeting::{INVITATION, Introduction, Invitation, NOTICE, Notice, Secret};
+use putlane_core::handle::{self, Exported};
+use putlane_core::region::{MemoryKind, Span};
+use putlane_core::table::Key;
+
+const FORMATS: [Format; 3] = [handle::FORMAT, INVITATION, NOTICE];
+
+fn decode(format: &Format, bytes: &[u8]) -> Result<(), Error> {
+    match format.magic {
+        magic if magic == INVITATION.magic => Invitation::decode(bytes).map(drop),
+        magic if magic == NOTICE.magic => Notice::decode(bytes).map(drop),
+        _ => Exported::decode(bytes).map(drop),
+    }
+}
+
+fn sealed(format: &Format, body: &[u8]) -> Vec<u8> {
+    format.seal(&mut [0; 1024], |writer| _ = writer.put(body)).unwrap().to_vec()
+}
+
+fn handle<'a>(numbers: [u64; 7], keys: &'a [Vec<u8>; 4]) -> Exported<'a> {
+    Exported {
+        owner: numbers[0],
+        region: Key::from_bits(numbers[1]),
+        kind: if numbers[0].is_multiple_of(2) { MemoryKind::Host } else { MemoryKind::Gpu },
+        span: Span { base: numbers[2], len: numbers[3] },
+        allocation: Span { base: numbers[4], len: numbers[5] },
+        buffer_id: numbers[6],
+        keys: keys.each_ref().map(Vec::as_slice),
+    }
+}
+
+fn invitation() -> Invitation {
+    Invitation { secret: Secret([7; 16]), local: Some(9), remote: "127.0.0.1:258".parse().ok() }
+}
+
+fn samples() -> [Vec<u8>; 3] {
+    let keys = [vec![1, 2], vec![], vec![], vec![3]];
+    let hello = Notice::Hello(Introduction { name: "a:1", ucx_address: &[5] });
+    let exported = handle([1, 2, 3, 4, 5, 6, 7], &keys).encode(&mut [0; 256]).unwrap().to_vec();
+    [exported, invitation().encode().to_vec(), hello.encode(&mut [0; 256]).unwrap().to_vec()]
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn handles_come_back_whole(numbers: [u64; 7], keys in [(); 4].map(|()| vec(any::<u8>(), 0..100))) {
+        let (exported, mut out) = (handle(numbers, &keys), [0; 1024]);
+        assert_eq!(Exported::decode(exported.encode(&mut out).unwrap()), Ok(exported));
+    }
+
+    #[test]
+    fn notices_come_back_whole(secret: [u8; 16], name in ".{0,30}", bytes in vec(any::<u8>(), 0..300), number: u64) {
+        let (side, key) = (Introduction { name: &name, ucx_address: &bytes }, Key::from_bits(number));
+        let notices = [
+            Notice::Knock(Secret(secret)), Notice::Welcome(side, number as u32), Notice::Hello(side),
+            Notice::Failure(&name), Notice::Export(&bytes), Notice::Imported(key), Notice::Revoke(key),
+        ];
+        for notice in notices {
+            assert_eq!(Notice::decode(notice.encode(&mut [0; 1024]).unwrap()), Ok(notice));
+        }
+    }
+
+    #[test]
+    fn junk_in_a_good_envelope_is_parsed_or_called_damaged(kind in 0..12_u8, rest in vec(any::<u8>(), 0..120)) {
+        for format in FORMATS {
+            let outcome = decode(&format, &sealed(&format, &[&[kind], &rest[..]].concat()));
+            assert!([Ok(()), Err(Error::Damaged(format.name))].contains(&outcome), "{outcome:?}");
+        }
+    }
+}
+
+#[test]
+fn invitations_come_back_whole() {
+    for (local, remote) in [(Some(1), "10.1.2.3:4"), (None, "[fd00::1]:65535"), (Some(u64::MAX), "none")] {
+        let invitation = Invitation { local, remote: remote.parse().ok(), ..invitation() };
+        assert_eq!(Invitation::decode(&invitation.encode()), Ok(invitation));
+    }
+}
+
+#[test]
+fn every_cut_and_every_flipped_bit_is_refused() {
+    for (format, good) in FORMATS.iter().zip(samples()) {
+        assert_eq!(decode(format, &good), Ok(()));
+        for bit in 0..good.len() * 8 {
+            let mut bad = good.clone();
+            bad[bit / 8] ^= 1 << (bit % 8);
+            assert!(decode(format, &bad).is_err() && decode(format, &good[..bit / 8]).is_err());
+        }
+    }
+}
+
+#[test]
+fn another_version_is_refused_by_name() {
+    for format in FORMATS {
+        let newer = sealed(&Format { version: 9, ..format }, &[0; 100]);
+        let expected = format!("the peer's {} has version 9, and this putlane speaks version 1", format.name);
+        assert_eq!(decode(&format, &newer).unwrap_err().to_string(), expected);
+    }
+}
+
+/// Peers of different releases exchange these. A change here needs a new version number.
+#[test]
+fn version_one_has_these_bytes() {
+    let hex = samples().map(|bytes| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>());
+    let expected = [
+        "504c6d680100520001000000000000000200000000000000010300000000000000040000000000000005000000000000\
+         0006000000000000000700000000000000000200010203010003f56d82d2d8e6cd94",
+        "504c636801003a0007070707070707070707070707070707090000000000000000000000000000000000ffff7f000001\
+         0201f1332f3f1c28ca32",
+        "504c677201001900020300613a31010005cd1f3136a6e1fc2a",
+    ];
+    assert_eq!(hex, expected);
+}

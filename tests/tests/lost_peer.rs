@@ -1,0 +1,278 @@
+//! A peer that dies is an error within seconds; one that is only stopped is not, and cannot hold up an abort.
+
+use std::io::{Read, Write};
+use std::process::Command;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use nccl_sys::host::Outcome;
+use nccl_sys::net::HANDLE_BYTES;
+use nccl_sys::{CUDA_ERROR, REMOTE_ERROR, SYSTEM_ERROR, Status};
+use putlane_tests::conformance::{End, UNTOUCHED};
+use putlane_tests::hosts::{may_make_namespaces, skip};
+use putlane_tests::lanes::OnLane;
+use putlane_tests::plugin::Memory::{Host, Legacy, Vmm};
+use putlane_tests::plugin::{Comm, start, transfer};
+use putlane_tests::process::{Setup, Side, children, die, isolated, signal, two_sided, with_a_death};
+use putlane_tests::{eventually, on_each_lane};
+
+/// More than any ring or socket buffer holds, so that a send is sure to be caught in the middle.
+const LONG: usize = 64 << 20;
+
+#[track_caller]
+fn fails_soon<T>(expected: Status, mut call: impl FnMut() -> Outcome<Option<T>>) {
+    let began = Instant::now();
+    assert_eq!(eventually(|| call().transpose()).err(), Some(expected));
+    assert!(began.elapsed() < Duration::from_secs(5));
+}
+
+fn survivor_hears(lane: &OnLane, body: impl FnOnce(&mut Comm, &Side)) {
+    let report = with_a_death(&lane.setup, |side| body(&mut Comm::open(&start(), &side, lane.memory), &side));
+    report.assert_says("lost peer ");
+    report.assert_says(&format!(" on lane {}: ", lane.control));
+}
+
+on_each_lane!(an_idle_sender_dies);
+fn an_idle_sender_dies(lane: OnLane) {
+    survivor_hears(&lane, |comm, side| {
+        let buffer = comm.buffer(1000);
+        let request = (!side.sends).then(|| comm.receive(&[buffer]));
+        side.meet();
+        let request = request.unwrap_or_else(|| die());
+        fails_soon(REMOTE_ERROR, || comm.test(request));
+    });
+}
+
+on_each_lane!(an_idle_receiver_dies);
+fn an_idle_receiver_dies(lane: OnLane) {
+    survivor_hears(&lane, |comm, side| {
+        let buffer = comm.buffer(1000);
+        side.meet();
+        if !side.sends {
+            die();
+        }
+        fails_soon(REMOTE_ERROR, || comm.try_send(buffer));
+    });
+}
+
+/// Returns this side's request once a long message has begun.
+fn begin_long_message(comm: &mut Comm, side: &Side) -> (usize, putlane_tests::conformance::Slice) {
+    let buffer = comm.buffer(LONG);
+    let request = if side.sends {
+        comm.write(buffer, &vec![1; LONG]);
+        comm.send(buffer)
+    } else {
+        let request = comm.receive(&[buffer]);
+        // The record that announces the receive may need this side's progress to leave.
+        side.socket.set_nonblocking(true).unwrap();
+        eventually(|| {
+            comm.test(request)
+                .map(|done| assert!(done.is_none()))
+                .ok()
+                .and((&side.socket).read(&mut [0]).ok())
+        });
+        side.socket.set_nonblocking(false).unwrap();
+        request
+    };
+    if side.sends {
+        (&side.socket).write_all(&[0]).unwrap();
+    }
+    side.meet();
+    (request, buffer)
+}
+
+// A GPU-to-GPU copy is one step that needs neither side once it has begun.
+on_each_lane!(the_sender_dies_in_a_message: shm cuda_staged system_ucx conda_forge_ucx);
+fn the_sender_dies_in_a_message(lane: OnLane) {
+    survivor_hears(&lane, |comm, side| {
+        let (request, _) = begin_long_message(comm, side);
+        if side.sends { die() } else { fails_soon(REMOTE_ERROR, || comm.test(request)) }
+    });
+}
+
+on_each_lane!(the_receiver_dies_in_a_message: shm cuda_staged system_ucx conda_forge_ucx);
+fn the_receiver_dies_in_a_message(lane: OnLane) {
+    survivor_hears(&lane, |comm, side| {
+        let (request, _) = begin_long_message(comm, side);
+        if side.sends { fails_soon(REMOTE_ERROR, || comm.test(request)) } else { die() }
+    });
+}
+
+on_each_lane!(the_listener_dies_while_connecting: shm system_ucx);
+fn the_listener_dies_while_connecting(lane: OnLane) {
+    let report = with_a_death(&lane.setup, |side| {
+        let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
+        if !side.sends {
+            plugin.listen(0, &mut handle).unwrap();
+            (&side.socket).write_all(&handle).unwrap();
+            side.meet();
+            die();
+        }
+        (&side.socket).read_exact(&mut handle).unwrap();
+        assert_eq!(plugin.connect(0, &mut handle), Ok(None));
+        side.meet();
+        fails_soon(REMOTE_ERROR, || plugin.connect(0, &mut handle));
+    });
+    report.assert_says(&format!("on lane {}", lane.control));
+}
+
+on_each_lane!(the_caller_dies_while_connecting: shm system_ucx);
+fn the_caller_dies_while_connecting(lane: OnLane) {
+    let report = with_a_death(&lane.setup, |side| {
+        let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
+        if side.sends {
+            (&side.socket).read_exact(&mut handle).unwrap();
+            (0..3).for_each(|_| assert_eq!(plugin.connect(0, &mut handle), Ok(None)));
+            side.meet();
+            die();
+        }
+        let listener = plugin.listen(0, &mut handle).unwrap();
+        (&side.socket).write_all(&handle).unwrap();
+        side.meet();
+        // SAFETY: the listener is open.
+        fails_soon(REMOTE_ERROR, || unsafe { plugin.accept(listener) });
+    });
+    report.assert_says(&format!("on lane {}", lane.control));
+}
+
+/// Stops the sender, janitor and all, and returns its process id to the receiver.
+fn stop_the_sender(side: &Side) -> Option<u32> {
+    let mut id = std::process::id().to_ne_bytes();
+    if side.sends {
+        (&side.socket).write_all(&id).unwrap();
+        signal(std::process::id(), libc::SIGSTOP);
+        return None;
+    }
+    (&side.socket).read_exact(&mut id).unwrap();
+    let id = u32::from_ne_bytes(id);
+    eventually(|| {
+        std::fs::read_to_string(format!("/proc/{id}/stat")).unwrap().contains(") T ").then_some(())
+    });
+    Some(id)
+}
+
+on_each_lane!(a_stopped_peer_is_not_lost: shm cuda_staged system_ucx conda_forge_ucx);
+fn a_stopped_peer_is_not_lost(lane: OnLane) {
+    let setup = lane.setup.set("PUTLANE_LINK_TIMEOUT", "2s");
+    two_sided(&setup, &setup, |side| {
+        let plugin = start();
+        let mut comm = Comm::open(&plugin, &side, lane.memory);
+        let (request, buffer) = begin_long_message(&mut comm, &side);
+        if let Some(sender) = stop_the_sender(&side) {
+            for _ in 0..600 {
+                assert_eq!(comm.test(request), Ok(None));
+                sleep(Duration::from_millis(10));
+            }
+            signal(sender, libc::SIGCONT);
+        }
+        assert_eq!(comm.wait(request), [LONG]);
+        assert!(comm.read(buffer).iter().all(|&byte| byte == 1));
+        side.meet();
+    });
+}
+
+on_each_lane!(nothing_lands_after_deregistration: shm cuda_staged system_ucx conda_forge_ucx);
+fn nothing_lands_after_deregistration(lane: OnLane) {
+    two_sided(&lane.setup, &lane.setup, |side| {
+        let plugin = start();
+        let mut comm = Comm::open(&plugin, &side, lane.memory);
+        let (request, buffer) = begin_long_message(&mut comm, &side);
+        let Some(sender) = stop_the_sender(&side) else {
+            fails_soon(REMOTE_ERROR, || comm.test(request));
+            return side.meet();
+        };
+        let began = Instant::now();
+        comm.deregister(buffer);
+        assert!(began.elapsed() < Duration::from_secs(5));
+        comm.write(buffer, &vec![UNTOUCHED; LONG]);
+        signal(sender, libc::SIGCONT);
+        side.meet();
+        assert!(comm.test(request).is_err());
+        comm.expect_untouched(buffer);
+    });
+}
+
+on_each_lane!(a_cut_link_is_reported_in_the_set_time: system_ucx conda_forge_ucx);
+fn a_cut_link_is_reported_in_the_set_time(lane: OnLane) {
+    if !may_make_namespaces() {
+        return skip("this user may not make namespaces");
+    }
+    let own_network =
+        ["unshare", "--map-root-user", "--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"];
+    let report = isolated(&lane.setup.set("PUTLANE_LINK_TIMEOUT", "2s").wrapped(&own_network), || {
+        let plugin = start();
+        let (mut sender, mut receiver) = Comm::pair(&plugin);
+        let (from, to) = (sender.buffer(1000), receiver.buffer(1000));
+        transfer(&mut sender, from, &mut receiver, to, 1);
+        let drop_all =
+            "add table inet cut; add chain inet cut in { type filter hook input priority 0; policy drop; }";
+        assert!(Command::new("nft").arg(drop_all).status().unwrap().success());
+        let request = receiver.receive(&[to]);
+        fails_soon(REMOTE_ERROR, || receiver.test(request));
+        fails_soon(REMOTE_ERROR, || sender.try_send(from));
+    });
+    report.assert_says("timed out");
+}
+
+#[test]
+fn a_dead_helper_is_an_error() {
+    let report = isolated(&Setup::default().fake_gpu(), || {
+        let plugin = start();
+        let (mut sender, mut receiver) = Comm::pair(&plugin);
+        (sender.memory, receiver.memory) = (Legacy, Host);
+        let (from, to) = (sender.buffer(1000), receiver.buffer(1000));
+        transfer(&mut sender, from, &mut receiver, to, 1);
+        children().into_iter().for_each(|helper| signal(helper, libc::SIGKILL));
+        sleep(Duration::from_millis(100));
+        let request = receiver.receive(&[to]);
+        fails_soon(SYSTEM_ERROR, || sender.try_send(from).and_then(|send| sender.test(send.unwrap())));
+        fails_soon(REMOTE_ERROR, || receiver.test(request));
+    });
+    report.assert_says("lost putlane-helper");
+}
+
+#[test]
+fn the_helper_does_not_outlive_a_killed_process() {
+    with_a_death(&Setup::default().fake_gpu(), |side| {
+        let plugin = start();
+        let mut comm = Comm::open(&plugin, &side, Legacy);
+        if side.sends {
+            comm.buffer(1000);
+            (&side.socket).write_all(&children()[0].to_ne_bytes()).unwrap();
+            die();
+        }
+        let mut id = [0; 4];
+        (&side.socket).read_exact(&mut id).unwrap();
+        let state = || std::fs::read_to_string(format!("/proc/{}/stat", u32::from_ne_bytes(id)));
+        eventually(|| (!state().is_ok_and(|state| !state.contains(") Z "))).then_some(()));
+    });
+}
+
+fn a_gpu_fault_fails_both_ends(setup: Setup) {
+    let report = isolated(&setup.fake_gpu(), || {
+        let plugin = start();
+        let (mut sender, mut receiver) = Comm::pair(&plugin);
+        (sender.memory, receiver.memory) = (Vmm, Vmm);
+        let (from, to) = (sender.buffer(1024), receiver.buffer(1024));
+        transfer(&mut sender, from, &mut receiver, to, 1);
+        // SAFETY: the plugin's one thread does not read the environment.
+        unsafe { std::env::set_var("FAKE_CUDA_FAULT", "1") };
+        let (request, mut send) = (receiver.receive(&[to]), None);
+        fails_soon(CUDA_ERROR, || match send {
+            None => sender.try_send(from).map(|started| send = started).map(|()| None),
+            Some(send) => sender.test(send),
+        });
+        fails_soon(REMOTE_ERROR, || receiver.test(request));
+    });
+    report.assert_says("it failed: ");
+}
+
+#[test]
+fn a_failed_copy_fails_both_ends() {
+    a_gpu_fault_fails_both_ends(Setup::default());
+}
+
+#[test]
+fn a_failed_batch_kernel_fails_both_ends() {
+    a_gpu_fault_fails_both_ends(Setup::default().set("FAKE_CUDA_MPS", "1"));
+}

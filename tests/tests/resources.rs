@@ -1,0 +1,194 @@
+//! What connections take is bounded and given back, and running short is an error that names the limit.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use nccl_sys::SYSTEM_ERROR;
+use nccl_sys::net::HANDLE_BYTES;
+use putlane_tests::conformance::End;
+use putlane_tests::hosts::{may_make_namespaces, skip};
+use putlane_tests::lanes::OnLane;
+use putlane_tests::plugin::{Comm, start, transfer};
+use putlane_tests::process::{Setup, count_entries, die, isolated, with_a_death};
+use putlane_tests::{eventually, on_each_lane};
+
+fn resident_kib() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// Descriptors, threads and mappings. The fake driver's GPU memory shows in the first and the last.
+fn holdings() -> [usize; 3] {
+    let mappings = std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
+    [count_entries("/proc/self/fd"), count_entries("/proc/self/task"), mappings]
+}
+
+fn limit_descriptors(limit: u64) {
+    // SAFETY: the structure is a live local.
+    unsafe {
+        let mut limits: libc::rlimit = std::mem::zeroed();
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limits);
+        limits.rlim_cur = limit.min(limits.rlim_max);
+        assert_eq!(libc::setrlimit(libc::RLIMIT_NOFILE, &limits), 0);
+    }
+}
+
+/// Loads the plugin, moves a message, and tears down: in order, or with requests open as an abort does.
+fn life_cycle(lane: &OnLane, aborts: bool) {
+    let plugin = start();
+    let (mut sender, mut receiver) = Comm::pair(&plugin);
+    (sender.memory, receiver.memory) = (lane.memory, lane.memory);
+    let (from, to) = (sender.buffer(70_000), receiver.buffer(70_000));
+    transfer(&mut sender, from, &mut receiver, to, 1);
+    if aborts {
+        let request = receiver.receive(&[to]);
+        assert_eq!(receiver.test(request), Ok(None));
+        sender.try_send(from).unwrap();
+        plugin.listen(0, &mut [0; HANDLE_BYTES]).unwrap();
+    }
+    drop((receiver, sender));
+    plugin.finalize().unwrap();
+}
+
+on_each_lane!(a_thousand_life_cycles_leak_nothing);
+fn a_thousand_life_cycles_leak_nothing(lane: OnLane) {
+    // UCX takes ten times as long to start as a whole cycle on the other lanes, so it is kept started.
+    isolated(&lane.setup.clone().set("PUTLANE_STATS", "0"), || {
+        let _keeps_ucx = (lane.control == "ucx").then(start);
+        let cycles = |count: usize| {
+            (0..2 * count).for_each(|cycle| life_cycle(&lane, cycle % 2 == 1));
+            (holdings(), resident_kib())
+        };
+        let ((before, resident_before), (after, resident_after)) = (cycles(20), cycles(1000));
+        assert!(after[..2] == before[..2] && after[2] <= before[2] + 4, "{before:?}, then {after:?}");
+        assert!(resident_after < resident_before + 1024, "{resident_before} KiB, then {resident_after}");
+    });
+}
+
+on_each_lane!(an_idle_connection_gives_its_pages_back: shm system_ucx conda_forge_ucx);
+fn an_idle_connection_gives_its_pages_back(lane: OnLane) {
+    isolated(&lane.setup, || {
+        let plugin = start();
+        let used_pair = |_| {
+            let (mut sender, mut receiver) = Comm::pair(&plugin);
+            let (from, to) = (sender.buffer(60_000), receiver.buffer(60_000));
+            (0..80).for_each(|seed| transfer(&mut sender, from, &mut receiver, to, seed));
+            sender.release(from);
+            receiver.release(to);
+            (sender, receiver)
+        };
+        let (_first, before) = (used_pair(0), resident_kib());
+        let pairs: Vec<_> = (0..40).map(used_pair).collect();
+        eventually(|| (resident_kib() < before + 256 * 2 * pairs.len()).then_some(()));
+    });
+}
+
+on_each_lane!(one_thread_polls_512_connects: shm system_ucx);
+fn one_thread_polls_512_connects(lane: OnLane) {
+    isolated(&lane.setup, || {
+        limit_descriptors(1 << 16);
+        let (plugin, mut handles) = (start(), vec![[0; HANDLE_BYTES]; 512]);
+        let mut pending: Vec<_> = handles
+            .iter_mut()
+            .map(|handle| (plugin.listen(0, handle).unwrap(), handle, None, None))
+            .collect();
+        eventually(|| {
+            for (listener, handle, sender, receiver) in &mut pending {
+                *sender = sender.or_else(|| plugin.connect(0, handle).unwrap());
+                // SAFETY: the listener is open.
+                *receiver = receiver.or_else(|| unsafe { plugin.accept(*listener) }.unwrap());
+            }
+            pending.iter().all(|(_, _, sender, receiver)| sender.and(*receiver).is_some()).then_some(())
+        });
+    });
+}
+
+on_each_lane!(too_few_descriptors_is_an_error_that_names_the_limit: shm system_ucx conda_forge_ucx);
+fn too_few_descriptors_is_an_error_that_names_the_limit(lane: OnLane) {
+    let report = isolated(&lane.setup.clone(), || {
+        let plugin = start();
+        life_cycle(&lane, false);
+        let open = holdings()[0];
+        // Each step of making a connection gets its turn to fail.
+        let connects_with = |spare: usize| {
+            limit_descriptors((open + spare) as u64);
+            let (attempt, mut handle, mut ends) = (start(), [0; HANDLE_BYTES], [None; 2]);
+            let outcome = attempt.listen(0, &mut handle).and_then(|listener| {
+                eventually(|| {
+                    let mut step = || {
+                        ends[0] = if ends[0].is_none() { attempt.connect(0, &mut handle)? } else { ends[0] };
+                        // SAFETY: the listener is open.
+                        ends[1] =
+                            if ends[1].is_none() { unsafe { attempt.accept(listener) }? } else { ends[1] };
+                        Ok(ends[0].and(ends[1]))
+                    };
+                    step().transpose()
+                })
+            });
+            // SAFETY: the comms are open, and closing either kind is the same call.
+            ends.into_iter().flatten().for_each(|comm| unsafe { attempt.close_send(comm) }.unwrap());
+            attempt.finalize().unwrap();
+            limit_descriptors(1024);
+            assert_eq!(holdings()[0], open, "with {spare} to spare");
+            assert!([None, Some(SYSTEM_ERROR)].contains(&outcome.err()), "{outcome:?} with {spare} to spare");
+            outcome.is_ok()
+        };
+        assert!((0..64).position(connects_with).unwrap() > 2);
+        plugin.finalize().unwrap();
+    });
+    let mut errors =
+        report.text.lines().filter(|line| line.starts_with("putlane: ") && !line.contains(" sent "));
+    assert!(errors.all(|line| line.contains("ulimit -n")), "{}", report.text);
+}
+
+#[test]
+fn a_tiny_dev_shm_is_enough() {
+    if !may_make_namespaces() {
+        return skip("this user may not make namespaces");
+    }
+    let script = "mount -t tmpfs -o size=4k none /dev/shm && exec \"$@\"";
+    let setup =
+        Setup::default().wrapped(&["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]);
+    let report = isolated(&setup.set("PUTLANE_DIR", ""), || {
+        let plugin = start();
+        let (mut sender, mut receiver) = Comm::pair(&plugin);
+        let (from, to) = (sender.buffer(100 << 20), receiver.buffer(100 << 20));
+        transfer(&mut sender, from, &mut receiver, to, 1);
+    });
+    report.assert_lanes(&["shm"]);
+}
+
+#[test]
+fn the_next_run_removes_what_a_killed_one_left() {
+    with_a_death(&Setup::default(), |side| {
+        let files = || count_entries(&std::env::var("PUTLANE_DIR").unwrap());
+        if side.sends {
+            side.meet();
+            start().listen(0, &mut [0; HANDLE_BYTES]).unwrap();
+            side.meet();
+            die();
+        }
+        let before = files();
+        side.meet();
+        side.meet();
+        assert_eq!(files(), before + 1);
+        eventually(|| (start().finalize().is_ok() && files() == before).then_some(()));
+    });
+}
+
+on_each_lane!(forking_and_exiting_with_live_connections_are_safe);
+fn forking_and_exiting_with_live_connections_are_safe(lane: OnLane) {
+    isolated(&lane.setup, || {
+        let plugin = start();
+        let (mut sender, mut receiver) = Comm::pair(&plugin);
+        (sender.memory, receiver.memory) = (lane.memory, lane.memory);
+        let (from, to) = (sender.buffer(1 << 20), receiver.buffer(1 << 20));
+        for seed in 0..5 {
+            transfer(&mut sender, from, &mut receiver, to, seed);
+            // SAFETY: the child only runs the exit handlers, as a data loader's worker does at its end.
+            assert!(unsafe { Command::new("false").pre_exec(|| libc::exit(0)).status() }.unwrap().success());
+        }
+        receiver.receive(&[to]);
+        std::mem::forget((sender, receiver));
+    });
+}

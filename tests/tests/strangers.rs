@@ -1,0 +1,101 @@
+//! Only the holder of a handle gets in, and what it then writes is checked.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use nccl_sys::REMOTE_ERROR;
+use nccl_sys::net::HANDLE_BYTES;
+use putlane_core::greeting::{Invitation, Notice, Secret};
+use putlane_tests::conformance::End;
+use putlane_tests::lanes::OnLane;
+use putlane_tests::plugin::{Comm, start, transfer};
+use putlane_tests::process::{Setup, count_entries, isolated};
+use putlane_tests::{eventually, on_each_lane, pattern};
+
+trait Stream: Read + Write {}
+impl<T: Read + Write> Stream for T {}
+
+fn socket_file(id: u64) -> PathBuf {
+    PathBuf::from(std::env::var("PUTLANE_DIR").unwrap()).join(format!("putlane-{id:016x}.sock"))
+}
+
+/// Calls the listener that this test made.
+fn call(invitation: &Invitation) -> Box<dyn Stream> {
+    match invitation.local {
+        Some(id) => Box::new(UnixStream::connect(socket_file(id)).unwrap()),
+        None => Box::new(TcpStream::connect(invitation.remote.unwrap()).unwrap()),
+    }
+}
+
+on_each_lane!(strangers_get_nothing_and_do_not_keep_the_peer_out: shm system_ucx);
+fn strangers_get_nothing_and_do_not_keep_the_peer_out(lane: OnLane) {
+    isolated(&lane.setup, || {
+        let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
+        let listener = plugin.listen(0, &mut handle).unwrap();
+        let (invitation, open) = (Invitation::decode(&handle).unwrap(), count_entries("/proc/self/fd"));
+        let knock = |secret| Notice::Knock(secret).encode(&mut [0; 64]).unwrap().to_vec();
+        let openings =
+            [vec![], pattern(1, 100), knock(invitation.secret)[..20].to_vec(), knock(Secret([0; 16]))];
+        let stranger = |index: usize| {
+            let mut stream = call(&invitation);
+            stream.write_all(&openings[index % 4]).unwrap();
+            // SAFETY: the listener is open.
+            assert_eq!(unsafe { plugin.accept(listener) }, Ok(None));
+            stream
+        };
+        let strangers: Vec<_> = (0..400).map(stranger).collect();
+        assert!(count_entries("/proc/self/fd") <= open + strangers.len() + 64);
+        let (mut sender, mut receiver) = Comm::pair_through(&plugin, listener, handle);
+        let (from, to) = (sender.buffer(1000), receiver.buffer(1000));
+        transfer(&mut sender, from, &mut receiver, to, 1);
+        assert!(strangers.into_iter().all(|mut stream| stream.read(&mut [0]).unwrap_or(0) == 0));
+    });
+}
+
+#[test]
+fn the_only_file_is_a_socket_for_its_owner() {
+    isolated(&Setup::default(), || {
+        // SAFETY: it touches no memory.
+        unsafe { libc::umask(0) };
+        let files = || count_entries(&std::env::var("PUTLANE_DIR").unwrap());
+        let (plugin, mut handle, before) = (start(), [0; HANDLE_BYTES], files());
+        let listener = plugin.listen(0, &mut handle).unwrap();
+        let socket = socket_file(Invitation::decode(&handle).unwrap().local.unwrap());
+        assert_eq!((socket.metadata().unwrap().mode(), files()), (libc::S_IFSOCK | 0o600, before + 1));
+        let _connection = Comm::pair_through(&plugin, listener, handle);
+        assert_eq!(files(), before);
+    });
+}
+
+/// The segment of this process's one connection.
+fn segment() -> std::fs::File {
+    let mut descriptors = std::fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
+    let is_segment =
+        |path: &PathBuf| path.read_link().is_ok_and(|to| to.starts_with("/memfd:putlane (deleted)"));
+    std::fs::File::options().write(true).open(descriptors.find(is_segment).unwrap()).unwrap()
+}
+
+#[test]
+fn junk_in_the_shared_rings_is_never_taken_for_a_message() {
+    isolated(&Setup::default(), || {
+        let plugin = start();
+        for seed in 0..50 {
+            let (mut sender, mut receiver) = Comm::pair(&plugin);
+            let (from, to) = (sender.buffer(1000), receiver.buffer(1000));
+            transfer(&mut sender, from.part(0, 0), &mut receiver, to, 1);
+            let request = receiver.receive(&[to]);
+            assert!(segment().set_len(4096).is_err(), "a peer could shrink it, and so cause SIGBUS");
+            segment().write_all_at(&pattern(seed, 1 << 20), 0).unwrap();
+            assert!([Ok(None), Err(REMOTE_ERROR)].contains(&sender.try_send(from)));
+            assert!([Ok(None), Err(REMOTE_ERROR)].contains(&receiver.test(request)));
+            drop(sender);
+            if seed == 0 {
+                assert_eq!(eventually(|| receiver.test(request).transpose()), Err(REMOTE_ERROR));
+            }
+            receiver.expect_untouched(to);
+        }
+    });
+}
