@@ -7,8 +7,9 @@
 //! - [`channel`] carries small records through memory that the peer writes.
 //! - [`put`] is the ready, put, acknowledge protocol on top of a channel.
 //! - [`events`] tracks asynchronous copies on CUDA streams.
+//! - [`strided`] merges the small copies of a strided buffer.
 //! - [`greeting`] holds what peers say to each other outside the data path.
-//! - [`counted`], [`lane`], [`values`] and [`nccl`] are the decisions that the shims need.
+//! - [`counted`], [`lane`], [`values`], [`nccl`] and [`ompi`] are the decisions that the shims need.
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 
@@ -22,8 +23,10 @@ pub mod handle;
 pub mod import_cache;
 pub mod lane;
 pub mod nccl;
+pub mod ompi;
 pub mod put;
 pub mod region;
+pub mod strided;
 pub mod sync;
 pub mod table;
 pub mod values;

@@ -1,0 +1,88 @@
+//! What can be done for a build of Open MPI.
+
+/// What a loaded Open MPI shows of itself.
+#[derive(Clone, Copy, Debug)]
+pub struct Build<'a> {
+    /// From `MPI_Get_library_version`.
+    pub banner: &'a str,
+    /// Whether it was configured with CUDA.
+    pub with_cuda: bool,
+    /// Whether its datatype engine takes a table of GPU functions, as up to 4.1.
+    pub takes_table: bool,
+    /// Whether it has the accelerator framework, as from 5.0.
+    pub has_accelerators: bool,
+    /// Whether its convertor has the size of the layout that we know. A debug build's is larger.
+    pub convertor_fits: bool,
+}
+
+/// How a build comes to know GPU memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cure {
+    /// Give its datatype engine our table.
+    Table,
+    /// Let its own CUDA accelerator be selected.
+    Accelerator,
+}
+
+impl Cure {
+    /// As the statistics show it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Table => "table",
+            Self::Accelerator => "accelerator",
+        }
+    }
+}
+
+impl Build<'_> {
+    /// The cure, or the reason why there is none.
+    pub fn cure(&self) -> Result<Cure, &'static str> {
+        match self {
+            Self { with_cuda: false, .. } => Err("it was built without CUDA support"),
+            Self { takes_table: true, .. } => Ok(Cure::Table),
+            Self { has_accelerators: true, .. } => Ok(Cure::Accelerator),
+            _ => Err("it has neither a table of CUDA functions nor accelerator components"),
+        }
+    }
+
+    /// The product and its release, such as `Open MPI v4.1.6`.
+    pub fn name(&self) -> &str {
+        self.banner.split(',').next().unwrap_or_default()
+    }
+
+    /// Whether its convertor and datatype may be read and written. Other series differ in the same space.
+    pub fn has_known_layout(&self) -> bool {
+        let is_series = |series| self.banner.starts_with(series);
+        self.convertor_fits && ["Open MPI v4.1.", "Open MPI v5.0."].into_iter().any(is_series)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FOUR: Build = Build {
+        banner: "Open MPI v4.1.6, package: Open MPI Distribution, ident: 4.1.6",
+        with_cuda: true,
+        takes_table: true,
+        has_accelerators: false,
+        convertor_fits: true,
+    };
+
+    #[test]
+    fn the_cure_follows_from_what_the_build_has() {
+        let five = Build { takes_table: false, has_accelerators: true, ..FOUR };
+        assert_eq!([FOUR.cure(), five.cure()], [Ok(Cure::Table), Ok(Cure::Accelerator)]);
+        assert!(Build { with_cuda: false, ..five }.cure().is_err());
+        assert!(Build { takes_table: false, ..FOUR }.cure().is_err());
+        assert_eq!(FOUR.name(), "Open MPI v4.1.6");
+    }
+
+    #[test]
+    fn only_two_series_have_a_known_layout() {
+        let is_known = |banner| Build { banner, ..FOUR }.has_known_layout();
+        assert_eq!(["Open MPI v4.1.9a1, package", "Open MPI v5.0.11"].map(is_known), [true; 2]);
+        assert_eq!(["Open MPI v4.0.7", "Open MPI v4.10.0", "Open MPI v6.0.0", ""].map(is_known), [false; 4]);
+        assert!(!Build { convertor_fits: false, ..FOUR }.has_known_layout());
+    }
+}
