@@ -1,12 +1,14 @@
 /* A CUDA driver for machines without a GPU, and for injecting faults.
  *
  * Device memory is a memfd mapped twice: without access at its device address, so that the CPU faults on it,
- * and writable for the copies here. Copies run late, only once their event has been queried twice. Where the
- * real driver would take the lock of another context, and could deadlock, this one fails.
+ * and writable for the copies here. Copies run late, only once their event has been queried twice or their
+ * stream is waited for. Where the real driver would take the lock of another context, and could deadlock, this one
+ * fails. Pool and managed memory differ only in their attributes.
  *
  *   FAKE_CUDA_MPS          reports MPS, and runs putlane's batch kernel
  *   FAKE_CUDA_NO_IMPORT    refuses the memory of any process but the parent
  *   FAKE_CUDA_FAULT        fails all work outside the primary context
+ *   FAKE_CUDA_REFUSE       names one function that fails, of those that ask `refuses`
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -18,7 +20,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, NOT_READY = 600, FAULT = 700 };
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201 };
+enum { NOT_READY = 600, FAULT = 700, NOT_SUPPORTED = 801 };
+enum { HOST = 1, DEVICE, UNIFIED = 4 };
 typedef uint64_t address;
 
 typedef struct { uint64_t id; } context;
@@ -31,21 +35,27 @@ typedef struct allocation {
     size_t len;
     int fd;
     uint64_t id;
-    context *owner; /* NULL for VMM */
+    context *owner; /* NULL for VMM and pools */
+    int is_managed, is_pinned;
 } allocation;
 typedef struct copy { struct copy *next; void *to; const void *from; size_t len; } copy;
-typedef struct { copy *first, *last; uint64_t queued, done; } stream;
+typedef struct { copy *first, *last; uint64_t queued, done; context *owner; uint64_t owner_id; } stream;
 typedef struct { stream *on; uint64_t after; int queries; } event;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static allocation *allocations;
 static _Atomic uint64_t next_id = 2;
 static context primary = {1};
+static int is_initialised, is_primary_active;
 static __thread context *stack[16];
 static __thread int depth;
 
 static context *current(void) { return depth ? stack[depth - 1] : NULL; }
 static int is_faulty(void) { return getenv("FAKE_CUDA_FAULT") && current() != &primary; }
+static int refuses(const char *function) {
+    const char *name = getenv("FAKE_CUDA_REFUSE");
+    return name && !strcmp(name, function);
+}
 
 static allocation *find(address at) {
     pthread_mutex_lock(&mutex);
@@ -61,6 +71,9 @@ static char *reach(address at, size_t len) {
     return a->shadow + (at - a->base);
 }
 
+/* An address in a call that takes both kinds. */
+static char *reach_any(address at, size_t len) { return find(at) ? reach(at, len) : (char *)at; }
+
 static int new_file(size_t len) {
     int fd = memfd_create("fake-gpu", MFD_CLOEXEC);
     return fd >= 0 && ftruncate(fd, len) == 0 ? fd : -1;
@@ -71,14 +84,14 @@ static int map(address base, size_t len, int fd, context *owner) {
     if (shadow == MAP_FAILED) return OUT_OF_MEMORY;
     allocation *a = malloc(sizeof *a);
     pthread_mutex_lock(&mutex);
-    *a = (allocation){allocations, base, shadow, len, fd, next_id++, owner};
+    *a = (allocation){allocations, base, shadow, len, fd, next_id++, owner, 0, 0};
     allocations = a;
     pthread_mutex_unlock(&mutex);
     return OK;
 }
 
 static int enqueue(stream *s, void *to, const void *from, size_t len) {
-    if (!current()) return INVALID_CONTEXT;
+    if (!current() || (s && s->owner && s->owner->id != s->owner_id)) return INVALID_CONTEXT;
     if (!len) return OK;
     if (!to || !from) return INVALID_VALUE;
     if (!s) return memcpy(to, from, len), OK;
@@ -99,15 +112,23 @@ static void run(stream *s, uint64_t until) {
     }
 }
 
-int cuInit(unsigned flags) { return flags ? INVALID_VALUE : OK; }
+int cuInit(unsigned flags) { return flags ? INVALID_VALUE : (is_initialised = 1, OK); }
 int cuGetErrorName(int code, const char **name) { return *name = code == FAULT ? "FAKE_FAULT" : "FAKE_ERROR", OK; }
 int cuDeviceGet(int *device, int ordinal) { return *device = 0, ordinal ? INVALID_DEVICE : OK; }
-int cuDeviceGetCount(int *count) { return *count = 1, OK; }
+int cuDeviceGetCount(int *count) {
+    return refuses(__func__) ? NO_DEVICE : is_initialised ? (*count = 1, OK) : NOT_INITIALIZED;
+}
 int cuDeviceGetName(char *name, int len) { return snprintf(name, len, "fake GPU"), OK; }
 int cuDeviceGetAttribute(int *value, int which) { return *value = which == 133 && getenv("FAKE_CUDA_MPS"), OK; }
 int cuThreadExchangeStreamCaptureMode(void) { return OK; }
 
-int cuDevicePrimaryCtxRetain(context **out) { return *out = &primary, OK; }
+int cuDevicePrimaryCtxRetain(context **out) { return *out = &primary, is_primary_active = 1, OK; }
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    return *flags = 0, *active = is_primary_active, device ? INVALID_DEVICE : OK;
+}
+int cuCtxGetCurrent(context **out) { return *out = current(), is_initialised ? OK : NOT_INITIALIZED; }
+int cuCtxSetCurrent(context *c) { return depth += !depth, stack[depth - 1] = c, OK; }
+int cuCtxGetDevice(int *device) { return *device = 0, current() ? OK : INVALID_CONTEXT; }
 int cuCtxPushCurrent_v2(context *c) { return c && c->id ? (stack[depth++] = c, OK) : INVALID_CONTEXT; }
 int cuCtxPopCurrent_v2(context **out) { return depth ? (*out = stack[--depth], OK) : INVALID_CONTEXT; }
 int cuCtxDestroy_v2(context *c) { return c->id = 0, OK; }
@@ -118,7 +139,11 @@ int cuCtxCreate_v2(context **out) {
     return cuCtxPushCurrent_v2(*out);
 }
 
-int cuStreamCreate(stream **out) { return *out = calloc(1, sizeof **out), OK; }
+int cuStreamCreate(stream **out) {
+    *(*out = malloc(sizeof **out)) = (stream){.owner = current(), .owner_id = current() ? current()->id : 0};
+    return OK;
+}
+int cuStreamCreateWithPriority(stream **out) { return cuStreamCreate(out); }
 int cuStreamSynchronize(stream *s) { return s ? run(s, s->queued) : (void)0, OK; }
 int cuStreamQuery(stream *s) { return is_faulty() ? FAULT : cuStreamSynchronize(s); }
 int cuStreamDestroy_v2(stream *s) { return is_faulty() ? OK : cuStreamSynchronize(s), free(s), OK; }
@@ -150,6 +175,7 @@ static int new_handle(vmm_handle **out, int fd) {
     return fd < 0 ? INVALID_VALUE : (*(*out = malloc(sizeof **out)) = (vmm_handle){fd}, OK);
 }
 int cuMemCreate(vmm_handle **out, size_t len) { return new_handle(out, new_file(len)); }
+int cuMemGetAllocationPropertiesFromHandle(int *words) { return memcpy(words, (int[]){1, 1, 1, 0}, 16), OK; }
 int cuMemRelease(vmm_handle *h) { return close(h->fd), free(h), OK; }
 int cuMemExportToShareableHandle(int *fd, vmm_handle *h) { return (*fd = dup(h->fd)) < 0 ? OUT_OF_MEMORY : OK; }
 int cuMemRetainAllocationHandle(vmm_handle **out, address at) {
@@ -170,6 +196,21 @@ int cuMemFree_v2(address base) {
     size_t len = a ? a->len : 0;
     return cuMemUnmap(base) ? INVALID_VALUE : cuMemAddressFree(base, len);
 }
+int cuMemAllocManaged(address *out, size_t len) {
+    int status = cuMemAlloc_v2(out, len);
+    return status ? status : (find(*out)->is_managed = 1, OK);
+}
+int cuMemAllocAsync(address *out, size_t len) {
+    int status = cuMemAlloc_v2(out, len);
+    return status ? status : (find(*out)->owner = NULL, OK);
+}
+int cuDevicePrimaryCtxReset_v2(void) {
+    for (allocation *a = allocations, *next; a; a = next) {
+        next = a->next;
+        if (a->owner == &primary) cuMemFree_v2(a->base);
+    }
+    return primary.id = next_id++, OK;
+}
 int cuIpcGetMemHandle(ipc_handle *out, address base) {
     allocation *a = find(base);
     return a && a->owner ? (*out = (ipc_handle){getpid(), a->fd, a->len, {0}}, OK) : INVALID_VALUE;
@@ -183,7 +224,16 @@ int cuIpcOpenMemHandle_v2(address *out, ipc_handle h) {
 }
 int cuIpcCloseMemHandle(address base) { return cuMemFree_v2(base); }
 
-int cuMemHostAlloc(void **out, size_t len) { return (*out = malloc(len)) ? OK : OUT_OF_MEMORY; }
+int cuMemHostAlloc(void **out, size_t len) {
+    address base = 0;
+    int status = refuses(__func__) ? OUT_OF_MEMORY : cuMemAlloc_v2(&base, len);
+    if (status) return status;
+    allocation *a = find(base);
+    a->is_pinned = 1;
+    *out = mmap((void *)base, len, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, a->fd, 0);
+    return *out == MAP_FAILED ? OUT_OF_MEMORY : OK;
+}
+int cuMemFreeHost(address base) { return cuMemFree_v2(base); }
 int cuMemHostRegister_v2(void) { return OK; }
 int cuMemHostUnregister(void) { return OK; }
 
@@ -192,11 +242,13 @@ int cuMemGetAddressRange_v2(address *base, size_t *len, address at) {
     return a ? (*base = a->base, *len = a->len, OK) : INVALID_VALUE;
 }
 int cuPointerGetAttributes(unsigned count, const int *which, void **values, address at) {
+    if (!is_initialised) return NOT_INITIALIZED;
     allocation *a = find(at);
     for (unsigned i = 0; a && i < count; i++) switch (which[i]) {
         case 1: *(context **)values[i] = a->owner; break;
-        case 2: *(unsigned *)values[i] = 2; break;
+        case 2: *(unsigned *)values[i] = a->is_pinned ? HOST : DEVICE; break;
         case 7: *(uint64_t *)values[i] = a->id; break;
+        case 8: *(unsigned *)values[i] = a->is_managed; break;
         case 9: *(int *)values[i] = 0; break;
         case 10: *(int *)values[i] = a->owner != NULL; break;
         case 11: *(address *)values[i] = a->base; break;
@@ -205,7 +257,14 @@ int cuPointerGetAttributes(unsigned count, const int *which, void **values, addr
     }
     return OK;
 }
+int cuPointerGetAttribute(void *value, int which, address at) {
+    return find(at) ? cuPointerGetAttributes(1, &which, &value, at) : INVALID_VALUE;
+}
 
+int cuMemcpyAsync(address to, address from, size_t len, stream *s) {
+    return enqueue(s, reach_any(to, len), reach_any(from, len), len);
+}
+int cuMemcpy(address to, address from, size_t len) { return cuMemcpyAsync(to, from, len, NULL); }
 int cuMemcpyHtoDAsync_v2(address to, const void *from, size_t len, stream *s) {
     return enqueue(s, reach(to, len), from, len);
 }
@@ -218,22 +277,44 @@ int cuMemcpyDtoDAsync_v2(address to, address from, size_t len, stream *s) {
 
 typedef struct { size_t x, y; int type; char *host; address device; void *array; size_t pitch; } plane;
 typedef struct { plane from, to; size_t width, height; } copy_2d;
+static char *row_of(const plane *p, size_t row, size_t len) {
+    address at = p->device + row * p->pitch;
+    if (p->type == HOST) return p->host + row * p->pitch;
+    return p->type == DEVICE ? reach(at, len) : p->type == UNIFIED ? reach_any(at, len) : NULL;
+}
 int cuMemcpy2DAsync_v2(const copy_2d *c, stream *s) {
-    int status = c->from.type == 1 && c->to.type == 2 ? OK : INVALID_VALUE;
+    int overlaps = c->height > 1 && (c->to.pitch < c->width || c->from.pitch < c->width);
+    int status = overlaps || refuses(__func__) ? INVALID_VALUE : OK;
     for (size_t row = 0; !status && row < c->height; row++)
-        status = cuMemcpyHtoDAsync_v2(c->to.device + row * c->to.pitch, c->from.host + row * c->from.pitch, c->width, s);
+        status = enqueue(s, row_of(&c->to, row, c->width), row_of(&c->from, row, c->width), c->width);
     return status;
 }
 
 int cuModuleLoadData(const void **module, const char *source) {
-    return *module = source, strstr(source, "putlane_copy_batch") ? OK : INVALID_VALUE;
+    return *module = source, refuses(__func__) ? NOT_SUPPORTED : OK;
 }
-int cuModuleGetFunction(const void **function, const void *module) { return *function = module, OK; }
+int cuModuleUnload(void) { return OK; }
+/* A function is its name in the source. */
+int cuModuleGetFunction(const char **function, const char *module, const char *name) {
+    return (*function = strstr(module, name)) ? OK : INVALID_VALUE;
+}
+
+/* Like the real kernel, it faults on host memory that is not pinned. */
+typedef struct { address to, from; int32_t to_stride, from_stride; uint32_t len, rows; } strided_run;
+static int copy_runs(const strided_run *runs, unsigned count, stream *s) {
+    int status = reach((address)runs, count * sizeof *runs) ? OK : FAULT;
+    for (const strided_run *r = runs; !status && r < runs + count; r++)
+        for (int64_t row = 0; !status && row < r->rows; row++)
+            status = cuMemcpyDtoDAsync_v2(r->to + row * r->to_stride, r->from + row * r->from_stride, r->len, s);
+    return status;
+}
 
 typedef struct { address to, from; uint64_t len; uint32_t blocks, number; } batch_entry;
 int cuLaunchKernel(void *function, unsigned columns, unsigned rows, unsigned layers, unsigned x, unsigned y,
                    unsigned z, unsigned shared, stream *s, void **arguments) {
-    if (!function || !s || !columns || layers * x * y * z != 512 || shared) return INVALID_VALUE;
+    if (!function || !s || !columns || shared || refuses(__func__)) return INVALID_VALUE;
+    if (strstr(function, "putlane_copy_runs") == function) return copy_runs(*(void **)arguments[0], columns, s);
+    if (strstr(function, "putlane_copy_batch") != function || layers * x * y * z != 512) return INVALID_VALUE;
     const batch_entry *entries = arguments[0];
     _Atomic uint32_t *finished = *(void **)arguments[2];
     for (unsigned row = 0; row < rows && !is_faulty(); row++) {
@@ -243,3 +324,16 @@ int cuLaunchKernel(void *function, unsigned columns, unsigned rows, unsigned lay
     }
     return OK;
 }
+
+/* Open MPI's components load only if these exist. */
+#define UNSUPPORTED(name) int name(void) { return NOT_SUPPORTED; }
+UNSUPPORTED(cuDeviceCanAccessPeer)
+UNSUPPORTED(cuDeviceGetPCIBusId)
+UNSUPPORTED(cuEventSynchronize)
+UNSUPPORTED(cuIpcGetEventHandle)
+UNSUPPORTED(cuIpcOpenEventHandle)
+UNSUPPORTED(cuIpcOpenMemHandle)
+UNSUPPORTED(cuMemGetAccess)
+UNSUPPORTED(cuMemPoolGetAccess)
+UNSUPPORTED(cuPointerSetAttribute)
+UNSUPPORTED(cuStreamWaitEvent)

@@ -46,11 +46,14 @@ functions! {
     cuCtxCreate_v2(*mut CUcontext, c_uint, c_int);
     cuCtxDestroy_v2(CUcontext);
     cuCtxGetId(CUcontext, *mut u64);
+    cuCtxGetCurrent(*mut CUcontext);
+    cuCtxGetDevice(*mut c_int);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
     cuCtxSetLimit(sys::CUlimit, usize);
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
     cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int);
     cuStreamDestroy_v2(CUstream);
     cuStreamQuery(CUstream);
     cuStreamSynchronize(CUstream);
@@ -63,6 +66,7 @@ functions! {
     cuMemAlloc_v2(*mut CUdeviceptr, usize);
     cuMemFree_v2(CUdeviceptr);
     cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+    cuMemFreeHost(*mut c_void);
     cuMemHostRegister_v2(*mut c_void, usize, c_uint);
     cuMemHostUnregister(*mut c_void);
     cuMemCreate(*mut CUmemGenericAllocationHandle, usize, *const sys::CUmemAllocationProp, u64);
@@ -78,11 +82,13 @@ functions! {
     cuIpcGetMemHandle(*mut sys::CUipcMemHandle, CUdeviceptr);
     cuIpcOpenMemHandle_v2(*mut CUdeviceptr, sys::CUipcMemHandle, c_uint);
     cuIpcCloseMemHandle(CUdeviceptr);
+    cuMemcpyAsync(CUdeviceptr, CUdeviceptr, usize, CUstream);
     cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
     cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
     cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
     cuMemcpy2DAsync_v2(*const sys::CUDA_MEMCPY2D, CUstream);
     cuModuleLoadData(*mut CUmodule, *const c_void);
+    cuModuleUnload(CUmodule);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
     cuLaunchKernel(
         CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void,
@@ -102,6 +108,19 @@ macro_rules! cu {
 pub fn get() -> Result<&'static Driver> {
     static DRIVER: OnceLock<std::result::Result<Driver, String>> = OnceLock::new();
     DRIVER.get_or_init(load).as_ref().map_err(|reason| Error::new(ErrorKind::Cuda, reason))
+}
+
+/// The driver, for a guest that leaves `cuInit` to the application: that call is slow, fixes the visible GPUs and
+/// does not survive a fork. `None` means that none is installed, or that it is known to have no GPU.
+/// Each call loads it anew, for good.
+pub fn load_uninitialised() -> Result<Option<Driver>> {
+    // SAFETY: loading the CUDA driver has no preconditions.
+    let Ok(library) = (unsafe { Library::new("libcuda.so.1") }) else { return Ok(None) };
+    let library = Box::leak(Box::new(library));
+    let driver = Driver::resolve(library).map_err(|reason| Error::new(ErrorKind::Cuda, reason))?;
+    // SAFETY: the output is a live integer.
+    let code = unsafe { (driver.cuDeviceGetCount)(&mut 0) };
+    Ok([0, sys::CUresult::CUDA_ERROR_NOT_INITIALIZED as u32].contains(&code).then_some(driver))
 }
 
 fn load() -> std::result::Result<Driver, String> {

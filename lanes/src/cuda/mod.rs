@@ -10,6 +10,7 @@ mod buffer;
 mod context;
 pub mod driver;
 mod engine;
+pub mod guest;
 pub mod helper;
 mod memory;
 

@@ -1,0 +1,64 @@
+//! What kind of memory an address is.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use putlane_core::region::Span;
+
+use crate::cuda::driver::Driver;
+use crate::cuda::driver::sys::CUmemorytype;
+use crate::cuda::driver::sys::CUpointer_attribute::{self, *};
+
+/// Memory that is reached through the driver: plain, VMM, pool or managed.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    /// Whether it is managed memory.
+    pub managed: bool,
+    /// The ordinal of its GPU, or -1 for VMM and pool memory that lies in the host.
+    pub(super) device: i32,
+    /// The context that owns it; 0 for VMM and pool memory.
+    pub(super) context: usize,
+    /// The allocation, or for VMM the reservation.
+    pub(super) span: Span,
+}
+
+impl Place {
+    pub(super) fn of(driver: &Driver, address: u64) -> Option<Self> {
+        // Every host message asks this, so the rest waits until the driver has owned up to the address.
+        let [kind] = attributes(driver, address, [CU_POINTER_ATTRIBUTE_MEMORY_TYPE]);
+        if kind == 0 {
+            return None;
+        }
+        let rest = [
+            CU_POINTER_ATTRIBUTE_IS_MANAGED,
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_CONTEXT,
+            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        ];
+        let [managed, device, context, base, len] = attributes(driver, address, rest);
+        let in_host = kind == CUmemorytype::CU_MEMORYTYPE_HOST as u64 && managed == 0;
+        // Pinned memory has a context. Host memory without one need not be mapped for the CPU.
+        (!in_host || context == 0).then_some(Self {
+            managed: managed != 0,
+            device: if in_host { -1 } else { device as i32 },
+            context: context as usize,
+            span: Span { base, len },
+        })
+    }
+}
+
+/// Tells an allocation from any other that has had its address; 0 if there is none.
+pub(super) fn buffer_id(driver: &Driver, address: u64) -> u64 {
+    attributes(driver, address, [CU_POINTER_ATTRIBUTE_BUFFER_ID])[0]
+}
+
+/// All zero for an address that the driver does not know, and before the application has initialised it.
+fn attributes<const N: usize>(driver: &Driver, address: u64, which: [CUpointer_attribute; N]) -> [u64; N] {
+    let mut words = [0u64; N];
+    let outputs = words.each_mut().map(|word| ptr::from_mut(word).cast::<c_void>());
+    // SAFETY: there are N of each, and a zeroed word holds any attribute on a little-endian CPU.
+    let code =
+        unsafe { (driver.cuPointerGetAttributes)(N as u32, which.as_ptr(), outputs.as_ptr(), address) };
+    if code == 0 { words } else { [0; N] }
+}
