@@ -1,0 +1,38 @@
+INSTALLS += install-ompi
+OPENMPI_HOSTS := openmpi-4.0.5 openmpi-4.1.1 openmpi-4.1.6 openmpi-5.0
+HOSTS += $(OPENMPI_HOSTS)
+PACKAGES_openmpi-4.0.5 := openmpi=4.0.5
+PACKAGES_openmpi-4.1.1 := openmpi=4.1.1=hbfc84c5_0
+PACKAGES_openmpi-4.1.6 := openmpi=4.1.6=hc5af2df_101
+PACKAGES_openmpi-5.0 := openmpi=5.0.11=hee33aa4_0
+DEBIAN_MPICC := $(shell command -v mpicc.openmpi)
+OPENMPI_CLIENTS := $(if $(CONDA),$(foreach host,$(OPENMPI_HOSTS),$(addprefix build/ompi/$(host)/,client linked)))
+OPENMPI_CLIENTS += $(if $(CONDA),build/ompi/openmpi-4.1.6/linked-late)
+FIXTURES += $(OPENMPI_CLIENTS) $(if $(DEBIAN_MPICC),build/ompi/debian/client)
+GPU_FIXTURES += $(OPENMPI_CLIENTS)
+
+.PHONY: install-ompi bench-ompi
+install-ompi: build
+	install -D $(RELEASE)/libputlane_ompi.so $(DEST)/lib/libputlane-ompi.so
+
+# Needs a GPU.
+bench-ompi: tree hosts $(OPENMPI_CLIENTS)
+	$(CARGO) run --locked -p putlane-tests --bin bench-ompi
+
+OPENMPI_SOURCES := $(wildcard tests/clients/ompi/*.[ch])
+OPENMPI_CC = mkdir -p $(@D) && $(CC) -std=gnu11 -D_GNU_SOURCE $(CFLAGS) $(STRICT) -pthread -o $@ $(filter %.c,$^) -ldl
+OPENMPI_LIBMPI = -isystem .hosts/$*/include -L.hosts/$*/lib -Wl,--allow-shlib-undefined -lmpi
+OPENMPI_SHIM := -L$(TREE)/lib -Wl,--no-as-needed -lputlane-ompi
+
+build/ompi/debian/client: $(OPENMPI_SOURCES)
+	$(OPENMPI_CC) $$($(DEBIAN_MPICC) --showme:compile) $$($(DEBIAN_MPICC) --showme:link)
+
+build/ompi/%/client: $(OPENMPI_SOURCES) .hosts/%/.complete
+	$(OPENMPI_CC) $(OPENMPI_LIBMPI)
+
+build/ompi/%/linked: $(OPENMPI_SOURCES) .hosts/%/.complete | tree
+	$(OPENMPI_CC) $(OPENMPI_SHIM) $(OPENMPI_LIBMPI)
+
+# The wrong order, which the shim must report.
+build/ompi/%/linked-late: $(OPENMPI_SOURCES) .hosts/%/.complete | tree
+	$(OPENMPI_CC) $(OPENMPI_LIBMPI) $(OPENMPI_SHIM)

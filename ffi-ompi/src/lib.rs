@@ -1,0 +1,26 @@
+//! Makes Open MPI set up CUDA whichever BTLs are loaded, and move strided GPU data in bulk.
+//!
+//! The library goes before libmpi, and stands in for a few of Open MPI's own functions. `startup` has those that
+//! set up and tear down, `table` what 4.x asks about GPU memory, and `strided` those that pack and unpack.
+//!
+//! # Safety of the entry points
+//! Each takes what Open MPI's function of the same name takes, and is called by Open MPI alone.
+
+mod layout;
+mod session;
+mod startup;
+mod strided;
+mod symbols;
+mod table;
+
+use std::ffi::c_int;
+
+use putlane_lanes::{Result, boundary};
+
+const OPAL_SUCCESS: c_int = 0;
+const OPAL_ERROR: c_int = -1;
+
+/// Runs an entry point: no panic leaves it, and an error is logged and becomes Open MPI's code.
+fn entry(call: &str, body: impl FnOnce() -> Result<c_int>) -> c_int {
+    boundary::guard(call, body).unwrap_or(OPAL_ERROR)
+}

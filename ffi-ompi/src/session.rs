@@ -1,0 +1,136 @@
+//! Decides once whether and how to help, and counts the users of that help.
+
+use std::convert::Infallible;
+use std::ffi::{CStr, c_char, c_int};
+use std::fmt::Display;
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicPtr;
+use std::thread::yield_now;
+
+use putlane_core::counted::Counted;
+use putlane_core::ompi::{Build, Cure};
+use putlane_lanes::cuda::driver;
+use putlane_lanes::cuda::guest::Guest;
+use putlane_lanes::log::{self, Level};
+use putlane_lanes::settings::{self, Settings};
+
+use crate::layout::{Class, Convertor};
+use crate::symbols::{self, functions};
+use crate::table;
+
+functions! {
+    LIBRARY_VERSION: unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int = c"PMPI_Get_library_version";
+}
+
+/// The help that this process gets.
+pub struct Session {
+    pub cure: Cure,
+    pub guest: Guest,
+    /// Open MPI's pointer to its convertor for local data. It is there only if the types in `layout` are this
+    /// build's: without it no convertor or datatype is touched.
+    pub local_convertor: Option<&'static AtomicPtr<Convertor>>,
+    prints_stats: bool,
+}
+
+/// The settings as they were at load. A bad one is reported only in a process that turns out to use MPI.
+static SETTINGS: OnceLock<putlane_lanes::Result<Settings>> = OnceLock::new();
+static SESSION: OnceLock<Option<Session>> = OnceLock::new();
+static USERS: Counted<()> = Counted::new();
+
+/// Runs in every process that inherits `LD_PRELOAD`, so it touches neither CUDA nor MPI.
+#[ctor::ctor(unsafe)]
+fn arm() {
+    let is_on = SETTINGS.get_or_init(Settings::from_env).as_ref().is_ok_and(|settings| settings.ompi);
+    // None of our functions will be called, so this is the only chance to say it.
+    if is_on && symbols::is_shadowed_by_libmpi(c"mca_pml_base_select") {
+        say(
+            "libputlane-ompi.so does nothing, because it was loaded after libmpi: link it first, or preload it",
+        );
+    }
+}
+
+/// The session, if there is one already.
+#[inline]
+pub fn current() -> Option<&'static Session> {
+    SESSION.get()?.as_ref()
+}
+
+/// The session, if this process can be helped. Open MPI must have read its parameters.
+pub fn get() -> Option<&'static Session> {
+    SESSION.get_or_init(|| decide().map_err(say).ok().flatten()).as_ref()
+}
+
+/// `None` where there is nothing to do, and an error where the user would expect something.
+fn decide() -> Result<Option<Session>, String> {
+    let Some(banner) = banner() else { return Ok(None) };
+    let settings = match SETTINGS.get_or_init(Settings::from_env) {
+        Ok(settings) if settings.ompi => settings,
+        Ok(_) => return Ok(None),
+        Err(error) => return Err(format!("libputlane-ompi.so does nothing, because {error}")),
+    };
+    // SAFETY: the variables have these types in every release.
+    let build = unsafe {
+        Build {
+            banner: &banner,
+            with_cuda: symbols::variable(c"opal_built_with_cuda_support").is_some_and(|flag| flag.read()),
+            takes_table: table::REGISTER.get().is_ok(),
+            has_accelerators: symbols::variable::<()>(c"opal_accelerator").is_some(),
+            convertor_fits: symbols::variable::<Class>(c"opal_convertor_t_class")
+                .is_some_and(|class| class.as_ref().instance_size == size_of::<Convertor>()),
+        }
+    };
+    let refuse = |reason: &dyn Display| format!("cannot help {} with GPU buffers: {reason}", build.name());
+    let Some(driver) = driver::load_uninitialised().map_err(|error| refuse(&error))? else { return Ok(None) };
+    let cure = build.cure().map_err(|reason| refuse(&reason))?;
+    let local_convertor = symbols::variable(c"ompi_mpi_local_convertor").filter(|_| build.has_known_layout());
+    if local_convertor.is_none() {
+        say(format_args!("strided GPU data is left to {}, whose internals we do not know", build.name()));
+    }
+    // SAFETY: the variable is a pointer, and its library stays loaded.
+    let local_convertor = local_convertor.map(|variable: NonNull<_>| unsafe { variable.as_ref() });
+    let guest = Guest::new(Box::leak(Box::new(driver)));
+    Ok(Some(Session { cure, guest, local_convertor, prints_stats: settings.stats }))
+}
+
+fn banner() -> Option<String> {
+    // Far more than Open MPI's MPI_MAX_LIBRARY_VERSION_STRING, and as much as any MPI's.
+    let mut text = vec![0u8; 8192];
+    // SAFETY: MPI allows this call at any time, and the buffer is long enough.
+    unsafe { LIBRARY_VERSION.get().ok()?(text.as_mut_ptr().cast(), &mut 0) };
+    Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into())
+}
+
+/// The ranks on one machine would all say the same, so the first speaks for them.
+pub fn say(line: impl Display) {
+    let mut ranks = ["OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"].into_iter().map(settings::variable);
+    if ranks.find(|rank| !rank.is_empty()).is_none_or(|rank| rank == "0") {
+        log::warn(line);
+    }
+}
+
+impl Session {
+    /// Adds a user: the PML, or Open MPI's components.
+    pub fn acquire(&self) {
+        let set_up = || {
+            if self.cure == Cure::Table {
+                table::register();
+            }
+            Ok::<_, Infallible>(())
+        };
+        let Ok(()) = USERS.acquire(yield_now, set_up);
+    }
+
+    /// Removes a user. The last frees what we hold on the GPUs.
+    pub fn release(&self) {
+        let _ = USERS.release(|()| self.guest.release());
+    }
+
+    /// Prints what has moved, if `PUTLANE_STATS` asks for it.
+    pub fn report(&self) {
+        if self.prints_stats {
+            let line = format!("ompi cure={} {}", self.cure.name(), self.guest.take_counts());
+            log::warnings_to_stderr(Level::Warn, &line);
+        }
+    }
+}

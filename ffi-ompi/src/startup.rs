@@ -1,0 +1,148 @@
+//! Set-up and teardown: ours follows the PML's, and Open MPI's components keep their own.
+
+use std::convert::Infallible;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr;
+use std::thread::yield_now;
+
+use putlane_core::counted::Counted;
+use putlane_core::ompi::Cure;
+
+use crate::symbols::{self, functions};
+use crate::{OPAL_SUCCESS, entry, session};
+
+type Cleanup = extern "C" fn();
+
+functions! {
+    SELECT_PML: unsafe extern "C" fn(bool, bool) -> c_int = c"mca_pml_base_select";
+    FINALIZE_PML: unsafe extern "C" fn() -> c_int = c"mca_pml_base_finalize";
+    APPEND_CLEANUP: unsafe extern "C" fn(Cleanup, *const c_char, *mut c_void) = c"opal_finalize_append_cleanup";
+    SELECT_ACCELERATOR: unsafe extern "C" fn() -> c_int = c"opal_accelerator_base_select";
+    STAGE_ONE: unsafe extern "C" fn() -> c_int = c"mca_common_cuda_stage_one_init";
+    FINI: unsafe extern "C" fn() = c"mca_common_cuda_fini";
+}
+
+/// What stage one returns when CUDA is not to be had.
+const NO_CUDA: c_int = 1;
+
+/// The callers of stage one. They are counted apart from the PML because a BTL that was opened but never
+/// initialised calls `mca_common_cuda_fini` all the same, which must not end the PML's use.
+static COMPONENTS: Counted<()> = Counted::new();
+
+/// Selects the PML, and then sets up CUDA support for it.
+///
+/// # Safety
+/// Only Open MPI may call it, as it starts.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mca_pml_base_select(progress_threads: bool, mpi_threads: bool) -> c_int {
+    entry("mca_pml_base_select", || {
+        // SAFETY: the call is passed on as it came.
+        let code = unsafe { SELECT_PML.get()?(progress_threads, mpi_threads) };
+        if let (OPAL_SUCCESS, Some(session)) = (code, session::get()) {
+            session.acquire();
+            // From 5.0 the PML's finalize function is private, and runs from this list.
+            if let Ok(append) = APPEND_CLEANUP.get() {
+                // SAFETY: the function and its name live as long as the process.
+                unsafe { append(end_with_pml, c"putlane".as_ptr(), ptr::null_mut()) };
+            }
+        }
+        Ok(code)
+    })
+}
+
+/// Finalizes the PML of 4.x, and ends its use of CUDA.
+///
+/// # Safety
+/// Only Open MPI may call it, as it ends.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mca_pml_base_finalize() -> c_int {
+    // SAFETY: the call is passed on as it came.
+    let code = entry("mca_pml_base_finalize", || Ok(unsafe { FINALIZE_PML.get()?() }));
+    end_with_pml();
+    code
+}
+
+extern "C" fn end_with_pml() {
+    entry("the PML's teardown", || {
+        if let Some(session) = session::current() {
+            session.report();
+            session.release();
+        }
+        Ok(OPAL_SUCCESS)
+    });
+}
+
+/// Selects the accelerator of 5.x, with CUDA support turned on.
+///
+/// # Safety
+/// Only Open MPI may call it, as it starts.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opal_accelerator_base_select() -> c_int {
+    entry("opal_accelerator_base_select", || {
+        let helps = session::get().is_some_and(|session| session.cure == Cure::Accelerator);
+        if helps && let Some(support) = symbols::variable::<bool>(c"opal_cuda_support") {
+            // SAFETY: the variable is a bool, and Open MPI has no other thread that reads it yet.
+            unsafe { support.write(true) };
+        }
+        // SAFETY: the call is passed on as it came.
+        let code = unsafe { SELECT_ACCELERATOR.get()?() };
+        if helps && code == OPAL_SUCCESS && selected_accelerator() == Some(c"null") {
+            session::say(
+                "cannot help with GPU buffers: Open MPI's cuda accelerator is excluded, missing or failed to load",
+            );
+        }
+        Ok(code)
+    })
+}
+
+fn selected_accelerator() -> Option<&'static CStr> {
+    /// Where the name is in `mca_base_component_t`: behind three versions and two other names.
+    const NAME_OFFSET: usize = 84;
+    let component = symbols::variable::<c_char>(c"opal_accelerator_base_selected_component")?;
+    // SAFETY: the component begins with that structure, whose name is an array that ends in NUL.
+    Some(unsafe { CStr::from_ptr(component.add(NAME_OFFSET).as_ptr()) })
+}
+
+/// Adds a user of CUDA. The first also runs Open MPI's own stage one, whose private state smcuda and openib use.
+/// Returns 0, or 1 if the first call finds that GPU buffers will not work.
+///
+/// # Safety
+/// Open MPI, if it is in the process, must have read its parameters.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mca_common_cuda_stage_one_init() -> c_int {
+    entry("mca_common_cuda_stage_one_init", || {
+        // SAFETY: the call is passed on as it came.
+        let forward = || STAGE_ONE.get().map_or(NO_CUDA, |stage_one| unsafe { stage_one() });
+        let Some(session) = session::get() else { return Ok(forward()) };
+        let set_up = || {
+            // Whatever becomes of it, our table serves GPU buffers.
+            forward();
+            session.acquire();
+            Ok::<_, Infallible>(())
+        };
+        let Ok(()) = COMPONENTS.acquire(yield_now, set_up);
+        Ok(OPAL_SUCCESS)
+    })
+}
+
+/// Removes a user of CUDA. The last also runs Open MPI's own teardown; a call too many does nothing.
+///
+/// # Safety
+/// The caller must be done with Open MPI's CUDA functions.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mca_common_cuda_fini() {
+    entry("mca_common_cuda_fini", || {
+        // SAFETY: the call is passed on as it came.
+        let forward = || FINI.get().map_or((), |fini| unsafe { fini() });
+        match session::get() {
+            None => forward(),
+            Some(session) => {
+                let _ = COMPONENTS.release(|()| {
+                    session.release();
+                    forward();
+                });
+            }
+        }
+        Ok(OPAL_SUCCESS)
+    });
+}
