@@ -1,0 +1,47 @@
+/* usage: client [early] WORD...
+ *
+ * A word is a kind of memory, which holds for the cases behind it, or a case. Each case verifies its data and
+ * prints "NAME passed". The CUDA context is made at its first use, or with `early` before MPI_Init. */
+#include "client.h"
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+#define CASE(name) {#name, name}
+
+int rank, ranks;
+memory_kind memory = PLAIN;
+
+static const char *const KINDS[] = {"host", "plain", "vmm", "pool", "managed", "pinned"};
+static const struct { const char *name; void (*run)(void); } CASES[] = {
+    CASE(vector),  CASE(allreduce), CASE(alltoall), CASE(self_alltoall), CASE(shift),       CASE(scattered), CASE(idle),
+    CASE(threads), CASE(reset),     CASE(timing),   CASE(async_copy),    CASE(extra_users), CASE(datatypes),
+};
+
+void fail(const char *condition, const char *file, int line) {
+    fprintf(stderr, "rank %d: %s:%d: failed: %s\n", rank, file, line, condition);
+    exit(1);
+}
+
+static void obey(const char *word) {
+    for (size_t kind = 0; kind < COUNT(KINDS); kind++)
+        if (!strcmp(word, KINDS[kind])) return (void)(memory = kind);
+    size_t index = 0;
+    while (strcmp(word, CASES[index].name)) CHECK(++index < COUNT(CASES));
+    CASES[index].run();
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank == 0) printf("%s passed\n", word);
+}
+
+int main(int count, char **words) {
+    int is_early = count > 1 && !strcmp(words[1], "early"), wanted = MPI_THREAD_SINGLE, given;
+    for (int index = 1; index < count; index++)
+        if (!strcmp(words[index], "threads")) wanted = MPI_THREAD_MULTIPLE;
+    setlinebuf(stdout);
+    if (is_early) start_gpu();
+    MPI_Init_thread(NULL, NULL, wanted, &given);
+    CHECK(given >= wanted);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    CHECK(ranks == 2);
+    for (int index = 1 + is_early; index < count; index++) obey(words[index]);
+    return MPI_Finalize();
+}

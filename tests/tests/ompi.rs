@@ -1,0 +1,142 @@
+//! The Open MPI shim inside real builds of Open MPI, on the fake driver, whose device pages the CPU cannot read.
+
+mod openmpi;
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use libloading::Library;
+use openmpi::*;
+use putlane_tests::process::{Report, Setup, isolated};
+
+fn stock(host: &'static str) -> Option<Job> {
+    Job::stock(host).map(Job::fake_gpu)
+}
+
+on_hosts! {
+    stock_crashes_and_the_shim_cures: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    beside_smcuda_and_tcp: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    every_kind_of_memory_works: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    random_datatypes_over_ucx: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    random_datatypes_over_ob1: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    threads_need_no_context: v4_1_6 = V4_1_6;
+    a_reset_context_is_noticed: v4_1_6 = V4_1_6;
+    host_programs_leave_cuda_untouched: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    mpi4py_is_cured: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    off_means_stock: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    without_a_gpu_it_does_nothing: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    a_refusing_driver_costs_only_time: v5_0 = V5_0;
+}
+
+/// What the shim printed.
+fn said(report: &Report) -> Vec<&str> {
+    report.text.lines().filter_map(|line| line.strip_prefix("putlane: ")).collect()
+}
+
+#[track_caller]
+fn assert_says_once(report: &Report, words: &str) {
+    assert_eq!(said(report).iter().filter(|line| line.contains(words)).count(), 1, "{}", report.text);
+}
+
+fn stock_crashes_and_the_shim_cures(stock: Job) {
+    cures(stock, "");
+}
+
+fn beside_smcuda_and_tcp(stock: Job) {
+    // The fake driver has no IPC events.
+    smcuda_and_tcp_still_work(stock.mca("btl_smcuda_use_cuda_ipc", "0"), "vector allreduce self_alltoall");
+}
+
+fn host_programs_leave_cuda_untouched(stock: Job) {
+    host_programs_get_no_context(stock).assert_says("CUDA is untouched");
+}
+
+fn off_means_stock(stock: Job) {
+    let off = stock.preloaded().set("PUTLANE_OMPI", " OFF");
+    off.crashes("vector");
+    let report = off.mca("opal_cuda_support", "1").mca("btl", "self,tcp").passes("vector allreduce");
+    assert_eq!(said(&report), [""; 0]);
+}
+
+fn without_a_gpu_it_does_nothing(stock: Job) {
+    let report =
+        stock.preloaded().set("FAKE_CUDA_REFUSE", "cuDeviceGetCount").passes("host vector allreduce");
+    assert_eq!(said(&report), [""; 0]);
+}
+
+fn a_refusing_driver_costs_only_time(stock: Job) {
+    let refusing = |function| stock.clone().set("FAKE_CUDA_REFUSE", function);
+    let report = same_bytes_as_stock(refusing("cuModuleLoadData"));
+    report.assert_says("irregular GPU data takes one copy for each run: cuModuleLoadData failed");
+    assert_eq!(counted(&report, "kernels"), 0);
+    same_bytes_as_stock(refusing("cuLaunchKernel")).assert_says("block by block: cuLaunchKernel failed");
+    let report = refusing("cuMemcpy2DAsync_v2").preloaded().passes("vector");
+    assert_eq!(counted(&report, "bulk_copies"), VECTOR_BLOCKS);
+    let report = refusing("cuMemHostAlloc").preloaded().passes("vector");
+    assert_eq!(report.text.matches("block by block: cuMemHostAlloc failed").count(), 2, "once a rank");
+}
+
+#[test]
+fn a_release_with_unknown_internals_is_cured_and_copies_block_by_block() {
+    let Some(job) = stock(V4_0_5).map(|job| job.ob1("self,vader")) else { return };
+    job.crashes("self_alltoall");
+    let report = job.preloaded().passes("vector allreduce alltoall self_alltoall");
+    assert_says_once(&report, "strided GPU data is left to Open MPI v4.0.5");
+    assert_eq!(counted(&report, "blocks"), 0);
+    assert!(counted(&report, "single_copies") > VECTOR_BLOCKS);
+}
+
+#[test]
+fn a_build_without_cuda_is_named_once_and_runs_host_programs() {
+    let Some(job) = stock(DEBIAN) else { return };
+    let report = job.preloaded().passes("host vector allreduce alltoall self_alltoall");
+    assert_says_once(&report, "with GPU buffers: it was built without CUDA support");
+    assert_eq!(said(&report).len(), 1);
+}
+
+#[test]
+fn an_excluded_accelerator_is_named_once() {
+    let Some(job) = stock(V5_0) else { return };
+    let report = job.preloaded().mca("accelerator", "^cuda").passes("host vector");
+    assert_says_once(&report, "cuda accelerator is excluded");
+}
+
+#[test]
+fn a_bad_setting_and_a_wrong_link_order_are_named_once() {
+    let Some(job) = stock(V4_1_6) else { return };
+    let report = job.clone().preloaded().set("PUTLANE_OMPI", "maybe").passes("host vector");
+    assert_says_once(&report, "PUTLANE_OMPI takes on or off, not \"maybe\"");
+    assert_says_once(&job.client("linked-late").passes("host vector"), "it was loaded after libmpi");
+}
+
+#[test]
+fn users_are_counted_and_the_pml_outlives_them() {
+    let Some(job) = stock(V4_1_1) else { return };
+    let job = job.preloaded().mca("opal_cuda_support", "1").mca("mpi_common_cuda_verbose", "20");
+    let report = job.passes("extra_users vector async_copy extra_users vector");
+    report.assert_says("the copy was still to be made");
+    assert_eq!(counted(&report, "blocks"), 2 * VECTOR_BLOCKS);
+    // Open MPI's own log shows that each round reached its stage one and its teardown once, on each rank.
+    let lines = ["stage_one_init_ref_count is now", "fini, never completed", "cleaning up all done"];
+    assert_eq!(lines.map(|line| report.text.matches(line).count()), [4, 2, 2], "{}", report.text);
+}
+
+#[test]
+fn in_a_process_without_mpi_it_does_nothing_and_refuses_calls() {
+    type Pack = unsafe extern "C" fn(*mut c_void, *mut c_void, *mut u32, *mut usize) -> c_int;
+    // SAFETY: the types are those in putlane/ompi.h, and with no Open MPI no pointer is followed.
+    let report = isolated(&Setup::default().fake_gpu(), || unsafe {
+        let shim = Library::new(shim_path()).unwrap();
+        let stage_one =
+            shim.get::<unsafe extern "C" fn() -> c_int>("mca_common_cuda_stage_one_init").unwrap();
+        let select = shim.get::<unsafe extern "C" fn(bool, bool) -> c_int>("mca_pml_base_select").unwrap();
+        let pack = shim.get::<Pack>("opal_convertor_pack").unwrap();
+        assert_eq!(stage_one(), 1);
+        shim.get::<unsafe extern "C" fn()>("mca_common_cuda_fini").unwrap()();
+        assert_eq!([select(false, false), pack(null_mut(), null_mut(), null_mut(), null_mut())], [-1; 2]);
+        assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libcuda"));
+    });
+    assert_says_once(&report, "mca_pml_base_select: no Open MPI in this process");
+    assert_says_once(&report, "opal_convertor_pack: an argument is NULL");
+    assert_eq!(said(&report).len(), 2);
+}
