@@ -41,7 +41,7 @@ pub fn store(ring: &[AtomicU64], at: usize, record: &[u64]) {
         word(index).store(value, Ordering::Relaxed);
     }
     if let Some(&first) = record.first() {
-        // Pairs with the acquire in `Channel::receive`: it publishes the body and any staged payload.
+        // Pairs with the acquire in `Channel::receive_into`: it publishes the body and any staged payload.
         word(0).store(first, Ordering::Release);
     }
 }
@@ -53,6 +53,9 @@ pub struct Record {
 }
 
 impl Record {
+    /// Room for [`Channel::receive_into`].
+    pub const EMPTY: Self = Self { words: [0; MAX_RECORD_WORDS], body_len: 0 };
+
     /// The writer's progress counter, whose meaning belongs to the layer above.
     pub fn progress(&self) -> u32 {
         split(self.words[1]).1
@@ -102,26 +105,37 @@ impl Channel {
 
     /// Takes the next record, if all of it has arrived.
     pub fn receive(&mut self, wire: &impl Wire) -> Result<Option<Record>, Error> {
+        let mut record = Record::EMPTY;
+        Ok(self.receive_into(wire, &mut record)?.then_some(record))
+    }
+
+    /// As [`Self::receive`], without moving the record. After `false` it holds nothing of use.
+    pub fn receive_into(&mut self, wire: &impl Wire, record: &mut Record) -> Result<bool, Error> {
         let (ring, at) = (wire.inbox(), first_word(wire, self.read));
         // Pairs with the release in `store`.
         let first = ring[at].load(Ordering::Acquire);
         let (position, body_len) = split(first);
         let body_len = body_len as usize;
         if position != self.read || body_len > MAX_BODY_WORDS {
-            return Ok(None);
+            return Ok(false);
         }
-        let mut words = [0; MAX_RECORD_WORDS];
-        let end = 2 + body_len;
+        let (words, end) = (&mut record.words, 2 + body_len);
         words[0] = first;
         for index in 1..=end {
             words[index] = ring[(at + index) & (ring.len() - 1)].load(Ordering::Relaxed);
         }
         if words[end] != checksum(&words[..end]) {
-            return Ok(None);
+            return Ok(false);
         }
         advance(&mut self.read_by_peer, split(words[1]).0, self.written)?;
         self.read = self.read.wrapping_add(lines_for(body_len));
-        Ok(Some(Record { words, body_len }))
+        record.body_len = body_len;
+        Ok(true)
+    }
+
+    /// The word of the peer's ring that lies this many lines behind the records sent.
+    pub fn word_ahead(&self, wire: &impl Wire, lines: u32) -> usize {
+        first_word(wire, self.written.wrapping_add(lines))
     }
 
     /// Whether the peer may soon run out of room unless we send it something.

@@ -110,7 +110,7 @@ impl Puts {
         !self.introduction.is_read || self.mesh.as_ref().is_ok_and(Mesh::is_joining)
     }
 
-    /// Starts a request. Its end is reported by [`Self::next_finished`].
+    /// Starts a request. Unless it ends at once, its end is reported by [`Self::next_finished`].
     ///
     /// # Safety
     /// Its buffers must stay valid until then.
@@ -119,6 +119,12 @@ impl Puts {
         mesh.failure().map_err(earlier)?;
         // SAFETY: the caller's promise, and the plan has checked what can be.
         let number = unsafe { mesh.post(plan.exchange) };
+        // A failure is kept by the mesh, and reported like any other end.
+        let _ = mesh.progress();
+        if number < mesh.finished() && self.in_flight.is_empty() && plan.callback.function.is_none() {
+            status.set(abi::OK);
+            return Ok(());
+        }
         let deadline = plan.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         self.in_flight.push_back(Flight {
             number,
@@ -128,8 +134,6 @@ impl Puts {
             deadline,
         });
         status.set(abi::IN_PROGRESS);
-        // A failure is kept by the mesh, and reported like any other end.
-        let _ = mesh.progress();
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use nccl_sys::host::Outcome;
 use nccl_sys::{INVALID_USAGE, REMOTE_ERROR};
 use putlane_core::Error;
-use putlane_core::channel::{LINE_WORDS, Wire};
+use putlane_core::channel::{LINE_WORDS, Wire, join, split};
 use putlane_core::put::{
     Destination, PutState, ReceiveLane, Receiver, Route, SendLane, Sender, Target, Terms, Transport,
 };
@@ -144,7 +144,7 @@ impl SendLane for Lane {
     type Source = Slice;
     type Place = Slice;
 
-    fn route(&mut self, _: &Slice, target: &Target, len: u64) -> Result<Option<Route<Slice>>, Error> {
+    fn route(&mut self, source: &Slice, target: &Target, len: u64) -> Result<Option<Route<Slice>>, Error> {
         let place = Slice {
             buffer: target.region as usize,
             offset: target.span.base as usize,
@@ -152,7 +152,11 @@ impl SendLane for Lane {
             tag: 0,
         };
         let piece = 1 << self.world().rng.u32(12..18);
-        let route = if target.region == 0 { Route::Staged { piece } } else { Route::Direct(place) };
+        let route = match target.region {
+            0 if self.chance(3) => Route::Pulled(join(source.offset as u32, source.buffer as u32)),
+            0 => Route::Staged { piece },
+            _ => Route::Direct(place),
+        };
         Ok((!self.chance(4)).then_some(route))
     }
 
@@ -194,6 +198,14 @@ impl ReceiveLane for Lane {
 
     fn poll(&mut self, copy: &mut Transfer) -> Result<bool, Error> {
         Ok(self.advance(copy))
+    }
+
+    fn pull(&mut self, sink: &Slice, address: u64, len: u64) -> Result<(), Error> {
+        let ((offset, buffer), len) = (split(address), len as usize);
+        let from = Slice { buffer: buffer as usize, offset: offset as usize, len, tag: 0 };
+        let mut copy = Transfer { from, to: sink.part(0, len), has_landed: false };
+        while !self.advance(&mut copy) {}
+        Ok(())
     }
 }
 

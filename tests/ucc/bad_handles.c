@@ -142,10 +142,14 @@ void misused_requests(void) {
     exchange e = plan(ALLTOALL, source, target, 8);
     ucc_coll_req_h request = init(&e);
     EXPECT(UCC_ERR_NOT_SUPPORTED, ucc_collective_triggered_post(NULL, &(ucc_ev_t){.req = request}));
-    OK(ucc_collective_post(request));
-    EXPECT(UCC_INPROGRESS, ucc_collective_test(request));
-    REFUSED(ucc_collective_post(request));
-    REFUSED(ucc_collective_finalize(request));
+    if (rank == 0) {
+        OK(ucc_collective_post(request));
+        EXPECT(UCC_INPROGRESS, ucc_collective_test(request));
+        REFUSED(ucc_collective_post(request));
+        REFUSED(ucc_collective_finalize(request));
+    }
+    barrier();
+    if (rank != 0) OK(ucc_collective_post(request));
     OK(wait_for(request));
     verify(&e);
     REFUSED(ucc_collective_post(request));

@@ -4,9 +4,9 @@ use heapless::{Deque, Vec};
 
 use super::record::{Delivery, Inline, Ready, Whereabouts};
 use super::staging::Cursor;
-use super::{MAX_GROUP, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
+use super::{MAX_GROUP, MAX_INLINE, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
 use crate::Error;
-use crate::channel::{Channel, MAX_BODY_WORDS, advance};
+use crate::channel::{Channel, MAX_BODY_WORDS, Record, advance};
 
 /// The real size of each message of a receive.
 pub type Sizes = Vec<u64, MAX_GROUP>;
@@ -71,13 +71,15 @@ struct Unload<S> {
 /// Holds up to [`WINDOW`] receives and keeps up to `PIECES` copies in flight.
 pub struct Receiver<L: ReceiveLane, const PIECES: usize> {
     channel: Channel,
+    /// The one read last.
+    record: Record,
     /// Indexed by id modulo the window, until the result is taken.
     receives: [Option<Receive<L::Sink>>; WINDOW],
     /// Receives with a buffer unfilled.
     open: usize,
     next_id: u32,
     retired_by_sender: u32,
-    /// Set while a ready record may still be waiting on this side.
+    /// Set while a record that the sender needs may still be waiting on this side.
     unflushed: bool,
     /// A piece that the lane could not start yet. No record is read past it.
     waiting: Option<Unload<L::Sink>>,
@@ -97,6 +99,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         let staged = Cursor::new(terms);
         Self {
             channel: Channel::new(terms.first_id),
+            record: Record::EMPTY,
             receives: [const { None }; WINDOW],
             open: 0,
             next_id: terms.first_id,
@@ -157,8 +160,8 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         tag: i32,
     ) -> Result<Option<u64>, L::Error> {
         while self.read_record(lane)? && self.early.is_none() {}
-        let Some(inline) = &self.early else { return Ok(None) };
-        let len = land(lane, inline, sink, size, tag)?;
+        let Some(inline) = self.early else { return Ok(None) };
+        let len = land(lane, inline, &self.record, sink, size, tag)?;
         (self.early, self.next_id) = (None, self.next_id.wrapping_add(1));
         if self.channel.owes_credit(lane) {
             self.write(lane, &[]);
@@ -224,28 +227,32 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             return Ok(false);
         }
         if let Some(inline) = self.early.take_if(|inline| inline.receive != self.next_id) {
-            return self.accept_inline(lane, &inline).map(|()| true);
+            return self.accept_inline(lane, inline).map(|()| true);
         }
         if self.early.is_some() {
             return Ok(false);
         }
-        let Some(record) = self.channel.receive(lane)? else { return Ok(false) };
+        let record = &mut self.record;
+        if !self.channel.receive_into(lane, record)? {
+            return Ok(false);
+        }
         advance(&mut self.retired_by_sender, record.progress(), self.next_id)?;
         match Inline::decode(record.body())? {
             Some(inline) if inline.receive == self.next_id => self.early = Some(inline),
-            Some(inline) => self.accept_inline(lane, &inline)?,
+            Some(inline) => self.accept_inline(lane, inline)?,
             None if record.body().is_empty() => {}
-            None => self.accept(lane, Delivery::decode(record.body())?)?,
+            None => self.accept(lane, Delivery::decode(self.record.body())?)?,
         }
         Ok(true)
     }
 
-    fn accept_inline(&mut self, lane: &mut L, inline: &Inline) -> Result<(), L::Error> {
-        let open = self.receive(inline.receive).filter(|receive| receive.unfilled > 0);
+    fn accept_inline(&mut self, lane: &mut L, inline: Inline) -> Result<(), L::Error> {
+        let open = self.receives[slot(inline.receive)].as_mut();
+        let open = open.filter(|receive| receive.id == inline.receive && receive.unfilled > 0);
         let Some([buffer @ Buffer { delivered: None, .. }]) = open.map(|open| &mut open.buffers[..]) else {
             return Err(Error::Protocol("an inline message for a buffer that is not posted").into());
         };
-        let len = land(lane, inline, &buffer.sink, buffer.size, buffer.tag)?;
+        let len = land(lane, inline, &self.record, &buffer.sink, buffer.size, buffer.tag)?;
         (buffer.size, buffer.delivered) = (len, Some(len));
         self.fill_one(inline.receive);
         Ok(())
@@ -334,7 +341,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         let written = self.channel.send(lane, self.freed, body);
         if written {
             self.freed_reported = self.freed;
-            self.pulled.take_if(|&mut at| self.staged.has_passed(self.freed, at));
+            self.unflushed |= self.pulled.take_if(|&mut at| self.staged.has_passed(self.freed, at)).is_some();
         }
         written
     }
@@ -343,15 +350,16 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
 /// Copies an inline message into a buffer of `size` bytes, and returns its length.
 fn land<L: ReceiveLane>(
     lane: &mut L,
-    inline: &Inline,
+    inline: Inline,
+    record: &Record,
     sink: &L::Sink,
     size: u64,
     tag: i32,
 ) -> Result<u64, L::Error> {
-    match inline.message().len() as u64 {
+    match inline.len as u64 {
         _ if tag != inline.tag => Err(Error::OutOfOrder.into()),
         len if len > size => Err(Error::SendTooLarge { send: len, receive: size }.into()),
-        len => lane.fill(sink, inline.message()).map(|()| len),
+        len => lane.fill(sink, inline.message(record.body(), &mut [0; MAX_INLINE])).map(|()| len),
     }
 }
 

@@ -44,11 +44,12 @@ impl Ready {
 }
 
 /// Sender to receiver: a whole message, for a receive of one buffer that may not have been posted yet.
+/// The message itself stays in the record.
+#[derive(Clone, Copy)]
 pub struct Inline {
     pub receive: u32,
     pub tag: i32,
-    len: usize,
-    bytes: [u8; MAX_INLINE],
+    pub len: usize,
 }
 
 impl Inline {
@@ -66,7 +67,8 @@ impl Inline {
         body[0] = join(receive, Self::MARK);
         body[1] = join(message.len() as u32, tag as u32);
         for (word, chunk) in body[2..].iter_mut().zip(message.chunks(8)) {
-            *word = chunk.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+            let short = |_| chunk.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+            *word = chunk.try_into().map_or_else(short, u64::from_le_bytes);
         }
         Some(body)
     }
@@ -75,18 +77,19 @@ impl Inline {
     pub fn decode(body: &[u64]) -> Result<Option<Self>, Error> {
         let &[place, size, ref words @ ..] = body else { return Ok(None) };
         let ((receive, Self::MARK), (len, tag)) = (split(place), split(size)) else { return Ok(None) };
-        let mut inline = Self { receive, tag: tag as i32, len: len as usize, bytes: [0; MAX_INLINE] };
+        let inline = Self { receive, tag: tag as i32, len: len as usize };
         if inline.len > MAX_INLINE || words.len() != inline.len.div_ceil(8) {
             return Err(Error::Protocol("a malformed inline record"));
-        }
-        for (chunk, word) in inline.bytes.chunks_exact_mut(8).zip(words) {
-            chunk.copy_from_slice(&word.to_le_bytes());
         }
         Ok(Some(inline))
     }
 
-    pub fn message(&self) -> &[u8] {
-        &self.bytes[..self.len]
+    /// `body` is the one that this was decoded from.
+    pub fn message<'a>(self, body: &[u64], out: &'a mut [u8; MAX_INLINE]) -> &'a [u8] {
+        for (chunk, word) in out.chunks_exact_mut(8).zip(&body[2..]) {
+            chunk.copy_from_slice(&word.to_le_bytes());
+        }
+        &out[..self.len]
     }
 }
 

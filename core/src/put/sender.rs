@@ -6,7 +6,7 @@ use super::record::{Delivery, Inline, Ready, Whereabouts};
 use super::staging::Cursor;
 use super::{MAX_INLINE, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
 use crate::Error;
-use crate::channel::{Channel, advance};
+use crate::channel::{Channel, Record, advance};
 
 /// How one message travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,6 +92,8 @@ struct Piece<T> {
 /// Holds up to `SENDS` unfinished sends and keeps up to `PIECES` copies in flight. Sends finish in order.
 pub struct Sender<L: SendLane, const SENDS: usize, const PIECES: usize> {
     channel: Channel,
+    /// The one read last.
+    record: Record,
     ready: Deque<Ready, WINDOW>,
     /// One bit for each buffer of the oldest ready record that has found its send.
     matched: u8,
@@ -117,6 +119,7 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
         let (id, staged) = (terms.first_id, Cursor::new(terms));
         Self {
             channel: Channel::new(id),
+            record: Record::EMPTY,
             ready: Deque::new(),
             matched: 0,
             retired: id,
@@ -173,6 +176,11 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
         Ok(Some(id))
     }
 
+    /// The word of the receiver's ring that lies this many lines behind the records sent.
+    pub fn word_ahead(&self, lane: &L, lines: u32) -> usize {
+        self.channel.word_ahead(lane, lines)
+    }
+
     /// Whether the oldest receive has been posted, and has no buffer with this tag.
     pub fn expects_other_than(&self, tag: i32) -> bool {
         self.ready.front().is_some_and(|ready| ready.targets.iter().all(|target| target.tag != tag))
@@ -209,7 +217,8 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
     }
 
     fn read_records(&mut self, lane: &L) -> Result<(), Error> {
-        while let Some(record) = self.channel.receive(lane)? {
+        let record = &mut self.record;
+        while self.channel.receive_into(lane, record)? {
             advance(&mut self.freed, record.progress(), self.staged.position)?;
             if !record.body().is_empty() {
                 let ready = Ready::decode(record.body())?;

@@ -8,12 +8,14 @@ use putlane_core::table::Key;
 
 use super::send_lane::SendingLane;
 use super::{Connection, End, Link, Message, PIECES};
-use crate::host::Promise;
+use crate::host::{Promise, Side};
 use crate::stats::Counters;
 use crate::{Error, Result};
 
 /// Sends that may be waiting for their turn.
 const SENDS: usize = 256;
+/// In lines: far enough that the receiver's polling does not take the line back.
+const CLAIM_AHEAD: u32 = 3;
 
 /// Sends to one peer. Sends finish in order.
 pub struct SendConnection(Connection<SendingEnd>);
@@ -79,6 +81,8 @@ impl SendConnection {
                 end.lane.link.ucx.is_none() && end.sender.send_inline(&mut end.lane, message, tag)?.is_some();
             if is_sent {
                 end.lane.count(Lane::Shm, message.len() as u64, None);
+                let coming = end.sender.word_ahead(&end.lane, CLAIM_AHEAD);
+                end.lane.link.segment.claim(Side::Receiver, coming);
             }
             Ok(is_sent)
         })

@@ -121,6 +121,17 @@ impl Segment {
         self.words(side as usize * RING_WORDS * 8, RING_WORDS)
     }
 
+    /// Starts to take a line of the ring that `side` reads out of its cache, so that a store there will not wait.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    pub fn claim(&self, side: Side, word: usize) {
+        let line = self.inbox(side)[word].as_ptr();
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch changes nothing and never faults.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags))
+        };
+    }
+
     /// One word whose meaning the two sides agree on.
     pub fn flag(&self) -> &AtomicU64 {
         &self.words(FLAG_AT, 1)[0]
