@@ -37,6 +37,7 @@ pub struct Layout {
 impl Layout {
     /// Checks the operands. Without a source, the rank's own block of the target is sent. Elements that do
     /// not divide among the ranks are left alone.
+    #[inline(always)]
     pub fn new(
         pattern: Pattern,
         source: Option<Operand>,
@@ -74,6 +75,7 @@ impl Layout {
     }
 }
 
+#[inline]
 fn span(base: u64, len: u64) -> Result<Span, Error> {
     match base.checked_add(len) {
         _ if base == 0 => Err(Error::Invalid("a buffer is NULL")),

@@ -89,6 +89,7 @@ impl Handles {
         }
     }
 
+    #[inline(always)]
     fn with_standing(&self, block: Address) -> Result<(&Handle, Standing)> {
         let handle = self.get(block).ok_or_else(|| unknown(block))?;
         match self.by_id.get(&handle.mapping.id) {

@@ -60,6 +60,7 @@ fn refuse(call: &str, reason: impl Display, status: Status) -> Result<Status> {
     Ok(status)
 }
 
+#[cold]
 fn invalid(reason: impl Display) -> Error {
     Error::new(ErrorKind::Argument, reason)
 }

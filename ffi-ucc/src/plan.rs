@@ -1,4 +1,6 @@
 //! Checks a collective's arguments, and turns them into an exchange.
+//!
+//! The steps are inlined, because passing their results through memory cost a short collective a tenth of its time.
 
 use std::time::Duration;
 
@@ -93,12 +95,14 @@ impl Arguments<'_> {
 }
 
 /// The mapping behind a handle, which must be ours and hold all of `span`.
+#[inline(always)]
 fn around(span: Span, handles: &Handles, block: Address) -> Result<Mapped> {
     let mapping = handles.own(block)?.mapping;
     mapping.span.offset_of(span)?;
     Ok(Mapped { id: mapping.id, span: mapping.span })
 }
 
+#[inline(always)]
 fn describe(info: &BufferInfo) -> Result<Option<(Operand, MemoryKind)>> {
     let address = info.address as u64;
     let kind = match info.memory {

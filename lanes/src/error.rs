@@ -32,12 +32,14 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     /// An error of any kind.
+    #[cold]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         Self { kind, message: message.to_string() }
     }
 
     /// The same error, behind a description of what was being done.
     #[must_use]
+    #[cold]
     pub fn during(self, action: impl fmt::Display) -> Self {
         Self::new(self.kind, format_args!("{action}: {self}"))
     }
@@ -51,6 +53,7 @@ impl Error {
 }
 
 impl From<CoreError> for Error {
+    #[cold]
     fn from(error: CoreError) -> Self {
         let kind = match error {
             CoreError::SendTooLarge { .. }
