@@ -70,17 +70,18 @@ fn member(mut mesh: Mesh, rank: usize, done: &Barrier) {
 }
 
 fn exchange_on(lane: &str) {
-    let report = isolated(&Setup::default().set("PUTLANE_LANES", lane), || {
-        let (runtime, done) = (Runtime::in_primary_context(0).unwrap(), &Barrier::new(RANKS));
-        std::thread::scope(|scope| {
-            for (rank, mesh) in meshes(&runtime).into_iter().enumerate() {
-                scope.spawn(move || member(mesh, rank, done));
-            }
+    let report =
+        isolated(&Setup::default().set("PUTLANE_LANES", lane).set("PUTLANE_PULL_FROM", "100K"), || {
+            let (runtime, done) = (Runtime::in_primary_context(0).unwrap(), &Barrier::new(RANKS));
+            std::thread::scope(|scope| {
+                for (rank, mesh) in meshes(&runtime).into_iter().enumerate() {
+                    scope.spawn(move || member(mesh, rank, done));
+                }
+            });
         });
-    });
     report.assert_lanes(&[lane]);
     assert_eq!(report.sent_on(lane), (block_sizes().iter().sum::<usize>() * RANKS * (RANKS - 1)) as u64);
-    assert_eq!(report.text.contains(" direct="), lane == "shm");
+    assert_eq!([" direct=", " pulled="].map(|way| report.text.contains(way)), [lane == "shm"; 2]);
 }
 
 #[test]

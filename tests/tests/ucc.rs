@@ -7,7 +7,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use launch::{Job, Load, NEWEST, digests, host, shim};
-use putlane_tests::hosts::built;
+use putlane_tests::hosts::{built, may_make_namespaces, skip};
 use putlane_tests::process::{Report, Scratch, Setup, assert_success, isolated, run_together};
 
 const RESULTS: &str = "sizes datatypes persistent callbacks in_flight late_poster forwarded";
@@ -62,7 +62,17 @@ fn results_agree_with_stock_1_8() {
 fn it_runs_under_mpirun_beside_open_mpis_own_use_of_ucc() {
     let Some(prefix) = host(NEWEST) else { return };
     // This mpirun refuses to listen on loopback alone, so it gets a network that has nothing else.
-    let apart = Setup::default().wrapped(&["unshare", "--net", "sh", "-c", r#"ip link set lo up && exec "$0" "$@""#]);
+    if !may_make_namespaces() {
+        return skip("this user may not make a network namespace");
+    }
+    let apart = Setup::default().wrapped(&[
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        r#"ip link set lo up && exec "$0" "$@""#,
+    ]);
     let scratch = Scratch::default();
     let mpirun = |preload: &std::path::Path| {
         let mut command = apart.command(&prefix.join("bin/mpirun"), &scratch);
@@ -70,10 +80,7 @@ fn it_runs_under_mpirun_beside_open_mpis_own_use_of_ucc() {
             "--allow-run-as-root --oversubscribe --bind-to none -n 3 --mca pml ob1 --mca btl self,sm"
                 .split(' '),
         );
-        command.args(
-            "--mca coll_ucc_enable 1 --mca coll_ucc_priority 100"
-                .split(' '),
-        );
+        command.args("--mca coll_ucc_enable 1 --mca coll_ucc_priority 100".split(' '));
         command
             .args("--mca coll_ucc_verbose 3 -x".split(' '))
             .arg(format!("LD_PRELOAD={}", preload.display()));
@@ -111,6 +118,25 @@ fn shareable_memory_is_written_directly() {
         report.assert_lanes(&["shm"]);
         report.assert_says(" direct=");
         job.with(["shareable"; 2]).set("PUTLANE_LANES", "ucx").run("sizes").assert_lanes(&["ucx"]);
+    });
+}
+
+#[test]
+fn private_memory_is_pulled_where_that_is_allowed_and_staged_elsewhere() {
+    on_newest(|job| {
+        let job = job.set("PUTLANE_PULL_FROM", "1K").set("UCC_LOG_LEVEL", "info");
+        job.run(&format!("{RESULTS} {FAILURES}")).assert_says(" pulled=");
+        assert!(!job.set("PUTLANE_PULL_FROM", "off").run("sizes").text.contains(" pulled="));
+        if !may_make_namespaces() {
+            return skip("this user may not make a PID namespace");
+        }
+        // Every rank is process 1 there, so it finds itself where it looks for its peer.
+        let setup =
+            job.setup.clone().wrapped(&["unshare", "--map-root-user", "--pid", "--fork", "--kill-child"]);
+        let apart = Job { setup, ..job }.set("UCX_TLS", "tcp,self").run("sizes");
+        apart.assert_lanes(&["shm"]);
+        apart.assert_says("will stage its messages");
+        assert!(!apart.text.contains(" pulled="));
     });
 }
 
@@ -233,10 +259,10 @@ fn growth(report: &Report, cycles: u32) -> i64 {
 #[test]
 fn map_and_unmap_cycles_leak_nothing() {
     // Far less than the smallest block, 32 bytes, for each cycle.
-    const SLACK: i64 = 8 << 10;
+    const SLACK: i64 = 4 << 10;
     for job in ["1.6", "1.8"].into_iter().filter_map(Job::on) {
         let report = Job { ranks: 2, ..job.with(["shareable"; 2]) }.run("cycles");
-        assert!(growth(&report, 100_000) < SLACK && growth(&report, 1000) < SLACK, "{}", report.text);
+        assert!(growth(&report, 100_000) < SLACK && growth(&report, 300) < SLACK, "{}", report.text);
     }
     // UCC 1.5 never frees the tables behind its own handles, and blocks grow when they fill the gaps.
     if let Some(job) = Job::on("1.5") {

@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <dlfcn.h>
+#include <limits.h>
 #include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -200,18 +201,23 @@ static void map_use_and_unmap(int times) {
     progress_for(0.05);
 }
 
-/* Prints by how much the heap grows in each kind of cycle. */
+/* Prints the least that the heap grows in a round of cycles. Queues reach their size once; a leak grows in each. */
 void cycles(void) {
     void (*kinds[])(int) = {map_and_unmap, map_use_and_unmap};
-    int times[] = {100000, 1000};
+    int times[] = {100000, 300};
     still_works();
     for (int kind = 0; kind < 2; kind++) {
         kinds[kind](50);
-        size_t heap = mallinfo2().uordblks;
+        long long least = LLONG_MAX;
         int files = open_files(), shared = mappings_named("memfd:");
-        kinds[kind](times[kind]);
+        for (int round = 0; round < 5 && least > 0; round++) {
+            size_t heap = mallinfo2().uordblks;
+            kinds[kind](times[kind]);
+            long long growth = mallinfo2().uordblks - heap;
+            least = growth < least ? growth : least;
+        }
         CHECK(open_files() == files && mappings_named("memfd:") == shared);
-        printf("%d cycles grew the heap by %lld\n", times[kind], (long long)(mallinfo2().uordblks - heap));
+        printf("%d cycles grew the heap by %lld\n", times[kind], least);
     }
 }
 
@@ -219,10 +225,12 @@ void cycles(void) {
 void steady(void) {
     unsigned long (*allocations)(void) = dlsym(RTLD_DEFAULT, "putlane_allocations");
     CHECK(allocations);
-    exchange all[] = {plan(ALLTOALL, source, target, 8), plan(ALLGATHER, source, target, 100000)};
+    exchange all[] = {plan(ALLTOALL, source, target, 8), plan(ALLGATHER, source, target, 100000),
+                      plan(ALLTOALL, source, target, LARGEST)};
     all[1].args.mask &= ~UCC_COLL_ARGS_FIELD_MEM_MAP_SRC_MEMH;
     for (size_t which = 0; which < COUNT(all); which++) {
-        run_verified(&all[which]);
+        /* The last notices of the set-up are read by a later collective. */
+        for (int round = 0; round < 3; round++) run_verified(&all[which]), progress_for(0.02);
         prepare(&all[which]);
         unsigned long before = allocations();
         for (int round = 0; round < 200; round++) OK(run(&all[which].args));

@@ -26,11 +26,6 @@ use crate::{Error, Result, log, ucx};
 /// A driver call costs as much as moving 250 KiB over PCIe, so DMA pieces are large.
 const DMA_PIECE: u32 = 1 << 20;
 
-/// From this size a pull, which pins the source page by page, beats two copies through the staging ring.
-const PULL_FROM: u64 = 16 << 10;
-
-static NO_PULL: std::sync::LazyLock<bool> =
-    std::sync::LazyLock::new(|| std::env::var_os("NO_PULL").is_some());
 /// A region that the receiver has exported.
 struct Remote {
     origin: Origin,
@@ -78,8 +73,8 @@ pub struct SendingLane {
     jobs: Jobs,
     /// Held while the receiver is allowed to pull.
     pub promise: Option<Promise>,
-    /// Whether it has said that it can.
-    is_pulled: bool,
+    /// The shortest message that it pulls, once it has said that it can.
+    pull_from: Option<u64>,
     pub counters: Counters,
     pub link: Link,
 }
@@ -91,7 +86,7 @@ impl SendingLane {
             revoked: Vec::new(),
             jobs: Jobs::default(),
             promise: None,
-            is_pulled: false,
+            pull_from: None,
             counters: Counters::default(),
             link,
         }
@@ -139,7 +134,9 @@ impl SendingLane {
                 self.remotes
                     .insert(region, Remote { origin, allocation, export, imports: Vec::new(), mapping });
             }
-            Notice::Pulls(_) => self.is_pulled = self.promise.is_some(),
+            Notice::Pulls(_) if self.promise.is_some() => {
+                self.pull_from = self.link.runtime.settings.pull_from
+            }
             Notice::Revoke(region) => self.revoked.push(region),
             _ => return Err(CoreError::Protocol("a notice that only a receiver takes").into()),
         }
@@ -269,7 +266,7 @@ impl SendLane for SendingLane {
         if matches!(place, Ok(Place::Host { .. })) {
             self.counters[lane as usize].shareable += len;
         }
-        if self.is_pulled && lane == Lane::Shm && place.is_err() && len >= PULL_FROM && !*NO_PULL {
+        if self.pull_from.is_some_and(|least| len >= least) && lane == Lane::Shm && place.is_err() {
             self.counters[lane as usize].pulled += len;
             return Ok(Some(Route::Pulled(source.address)));
         }

@@ -92,7 +92,8 @@ impl SendConnection {
     /// permits that. Such a send is done only once the receiver has been called.
     pub fn allow_pulls(&self) -> Result<()> {
         let lane = &mut self.0.lock().lane;
-        if lane.link.ucx.is_none() && lane.promise.is_none() {
+        if lane.link.ucx.is_none() && lane.link.runtime.settings.pull_from.is_some() && lane.promise.is_none()
+        {
             let (promise, beacon) = Promise::new()?;
             lane.promise = Some(promise);
             lane.link.tell(Notice::Pulls(beacon), None);

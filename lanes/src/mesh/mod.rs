@@ -193,6 +193,11 @@ impl Mesh {
         for peer in &mut self.peers {
             peer.announce(&self.backlog).map_err(|error| peer.blame(error))?;
         }
+        if self.own_block.is_due(&self.backlog) {
+            for peer in &mut self.peers {
+                peer.send(&self.backlog).map_err(|error| peer.blame(error))?;
+            }
+        }
         let mut finished = self.own_block.advance(&self.backlog, self.rank)?;
         for peer in &mut self.peers {
             finished = finished.min(peer.send(&self.backlog).map_err(|error| peer.blame(error))?);

@@ -41,6 +41,11 @@ impl OwnBlock {
         Self { queue: None, running: None, jobs: Jobs::default(), copied: 0, runtime }
     }
 
+    /// Whether [`Self::advance`] would start a copy.
+    pub fn is_due(&self, backlog: &Backlog) -> bool {
+        self.running.is_none() && backlog.get(self.copied).is_some()
+    }
+
     /// Returns how many exchanges have had their block copied.
     pub fn advance(&mut self, backlog: &Backlog, rank: usize) -> Result<u64> {
         while let Some(exchange) = backlog.get(self.copied) {
