@@ -130,9 +130,10 @@ fn private_memory_is_pulled_where_that_is_allowed_and_staged_elsewhere() {
         if !may_make_namespaces() {
             return skip("this user may not make a PID namespace");
         }
-        // Every rank is process 1 there, so it finds itself where it looks for its peer.
-        let setup =
-            job.setup.clone().wrapped(&["unshare", "--map-root-user", "--pid", "--fork", "--kill-child"]);
+        // libucc refuses ranks with the same process id, so each uses up some ids first.
+        let start = r#"for _ in $(seq 0 $JOB_RANK); do /bin/true; done; "$0" "$@"; exit"#;
+        let unshare = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "sh", "-c", start];
+        let setup = job.setup.clone().wrapped(&unshare);
         let apart = Job { setup, ..job }.set("UCX_TLS", "tcp,self").run("sizes");
         apart.assert_lanes(&["shm"]);
         apart.assert_says("will stage its messages");
