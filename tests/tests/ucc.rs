@@ -166,6 +166,15 @@ fn libucc_gets_handles_that_it_can_use() {
     on_newest(|job| job.run("offload").assert_lanes(&[]));
 }
 
+/// Stock then returns OK from an export, and no handle.
+#[test]
+fn memory_is_mapped_where_libucc_has_no_transport_for_that() {
+    on_newest(|job| {
+        let job = Job { ranks: 1, ..job.set("UCC_TLS", "self").set("UCC_LOG_LEVEL", "info") };
+        job.run("sizes second_unmap").assert_says("collectives with global handles run as puts");
+    });
+}
+
 /// With this setting stock writes before the owner has posted, puts at the wrong offsets, and hangs at a second post.
 #[test]
 fn what_stock_gets_wrong_one_sided_is_right() {

@@ -53,6 +53,7 @@ static double time_mapping(const calls *c, exchange *e, int times) {
     ucc_mem_map_params_t params = {&(ucc_mem_map_t){e->to->base, e->block}, 1};
     ucc_mem_map_mem_h handles[LIVE][2];
     double seconds = 0;
+    times = 1 + times / LIVE;
     for (int time = 0; time < times; time++) {
         double start = now();
         for (int index = 0; index < LIVE; index++) {
