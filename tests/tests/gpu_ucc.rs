@@ -7,8 +7,10 @@ use launch::{Job, Load, NEWEST, digests};
 use putlane_tests::hosts::has_gpu;
 
 fn on_gpu(test: impl FnOnce(Job)) {
-    if has_gpu() {
-        Job::on(NEWEST).map(|job| test(job.with(["gpu"; 2])));
+    if has_gpu()
+        && let Some(job) = Job::on(NEWEST)
+    {
+        test(job.with(["gpu"; 2]));
     }
 }
 
