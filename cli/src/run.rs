@@ -16,11 +16,10 @@ use crate::tree;
 /// The settings that measured best for GPU buffers. docs/performance.md says what each one buys.
 pub const GPU_PRESET: &[(&str, &str)] = &[
     ("NCCL_NET_GDR_LEVEL", "SYS"),
-    ("NCCL_BUFFSIZE", "33554432"),
-    ("NCCL_P2P_NET_CHUNKSIZE", "4194304"),
-    ("NCCL_MIN_NCHANNELS", "8"),
-    ("NCCL_NCHANNELS_PER_NET_PEER", "8"),
-    ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
+    ("NCCL_BUFFSIZE", "8388608"),
+    ("NCCL_P2P_NET_CHUNKSIZE", "1048576"),
+    ("NCCL_MIN_NCHANNELS", "16"),
+    ("NCCL_NCHANNELS_PER_NET_PEER", "16"),
 ];
 
 #[derive(clap::Args)]

@@ -25,6 +25,9 @@ pub static ncclTunerPlugin_v4: TunerV4 =
 #[unsafe(no_mangle)]
 pub static ncclTunerPlugin_v5: TunerV5 = TunerV5 { name: NAME, init, get_coll_info: steer, finalize };
 
+/// Set in a context when ranks share machines. Their channels serve NVLink too, and are left to NCCL.
+const SHARED_MACHINES: usize = 1 << (usize::BITS - 1);
+
 /// The context is the number of ranks, or NULL to leave this communicator alone. All ranks must choose alike,
 /// so nothing goes into that but the communicator's shape and the environment.
 unsafe extern "C" fn init(
@@ -42,7 +45,7 @@ unsafe extern "C" fn init(
         let network = variable("NCCL_NET");
         let is_our_network = network.is_empty() || network.eq_ignore_ascii_case("putlane");
         if nodes > 1 && is_our_network && Settings::from_env().is_ok_and(|settings| settings.tuner) {
-            *context = ranks as Opaque;
+            *context = (ranks | if ranks > nodes { SHARED_MACHINES } else { 0 }) as Opaque;
         }
         Ok(())
     })
@@ -85,9 +88,9 @@ unsafe extern "C" fn steer_v3(
         // SAFETY: the table is declared as `float**` but is a flat array with a row for each algorithm.
         let (costs, channels) =
             unsafe { (slice::from_raw_parts_mut(costs.cast(), algorithms as usize), channels.as_mut()) };
-        if let (Some(wanted), Some(channels)) = (tuning::steer(costs, bytes as u64, context as u64), channels)
-        {
-            *channels = wanted.into();
+        tuning::steer(costs, bytes as u64, (context.addr() & !SHARED_MACHINES) as u64);
+        if let Some(channels) = channels.filter(|_| context.addr() & SHARED_MACHINES == 0) {
+            *channels = tuning::channels(bytes as u64).into();
         }
         Ok(())
     })

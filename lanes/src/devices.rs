@@ -75,12 +75,17 @@ fn interfaces(wanted: &str, family: &str) -> Vec<Device> {
         let device = |interface: &if_addrs::Interface| Device {
             name: interface.name.clone(),
             port: Port::Ip,
-            speed: read(&Path::new("/sys/class/net").join(&interface.name), "speed").parse().ok(),
+            speed: hardware_speed(&Path::new("/sys/class/net").join(&interface.name)),
             address: Some(interface.ip()),
         };
         selected.map(device).collect()
     };
     lists.iter().map(matching).find(|devices| !devices.is_empty()).unwrap_or_default()
+}
+
+/// A container's virtual interface claims 10 Gb/s, which would halve NCCL's channels between containers.
+fn hardware_speed(interface: &Path) -> Option<u32> {
+    read(interface, "speed").parse().ok().filter(|_| interface.join("device").exists())
 }
 
 fn rdma_ports(class: &Path, wanted: &str, address: Option<IpAddr>) -> Vec<Device> {

@@ -10,7 +10,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::cuda::{self, SharedCopier};
 use crate::devices::{self, Device};
-use crate::host::CopyPool;
+use crate::host::{CopyPool, Stores};
 use crate::janitor::Janitor;
 use crate::settings::Settings;
 use crate::stats::Stats;
@@ -60,7 +60,7 @@ impl Runtime {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Arc::new(Self {
-            copy_threads: settings.copy_threads.unwrap_or((cores / 5).min(3)),
+            copy_threads: settings.copy_threads.unwrap_or((cores / 4).min(2)),
             settings,
             devices: devices::discover(),
             instance: u64::from_ne_bytes(random()?),
@@ -81,6 +81,16 @@ impl Runtime {
         let missing =
             || Error::new(ErrorKind::Argument, format_args!("there is no device {index}, only {count}"));
         self.devices.get(index).ok_or_else(missing)
+    }
+
+    /// How to write the whole or a piece of a host buffer that was posted with this length.
+    pub(crate) fn stores_into(&self, posted: u64, is_bulk: bool) -> Stores {
+        match self.polled_limit {
+            limit if posted <= limit => Stores::WholeWords,
+            // Only a GPU polls, so this host's buffers are for one.
+            1.. if is_bulk => Stores::Streaming,
+            _ => Stores::Plain,
+        }
     }
 
     pub(crate) fn copy_pool(&self) -> &CopyPool {

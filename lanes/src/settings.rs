@@ -54,8 +54,8 @@ settings! {
     /// or once GPU buffers have been staged through it.
     staging_bytes: u32 = "PUTLANE_STAGING", "4M", "a power of two from 256K to 1G",
         |text| values::size(text).and_then(|bytes| u32::try_from(bytes).ok()).filter(|&b| is_staging_size(b));
-    /// Threads that share the work of large host messages, and sleep otherwise. `auto` takes one for every five
-    /// cores that the process may use, at most 3.
+    /// Threads that share the work of large host messages, and sleep otherwise. `auto` takes one for every four
+    /// cores that the process may use, at most 2.
     copy_threads: Option<usize> = "PUTLANE_COPY_THREADS", "auto", "auto, or 0 to 64",
         |text| auto_or(text, |count| (count <= 64).then_some(count as usize));
     /// In a collective on one machine, a block of at least this size is read from the sender's private memory by
@@ -76,9 +76,9 @@ settings! {
     stats: bool = "PUTLANE_STATS", "off", SWITCH, values::switch;
     /// `off` makes the Open MPI shim forward every call unchanged.
     ompi: bool = "PUTLANE_OMPI", "on", SWITCH, values::switch;
-    /// On `ucx`, acknowledges a put only once it has arrived. `off` sends the acknowledgement right behind the
-    /// put; that is honoured on TCP, where one socket keeps the two in order.
-    ack_delay: bool = "NCCL_UCX_PUT_ACK_DELAY", "on", SWITCH, values::switch;
+    /// `on` acknowledges a put on `ucx` only once it has arrived. `off` sends the acknowledgement right behind
+    /// the put, where one TCP socket keeps the two in order; on any other transport it always waits.
+    ack_delay: bool = "NCCL_UCX_PUT_ACK_DELAY", "off", SWITCH, values::switch;
     /// Skips the acknowledgement of a receive whose completion NCCL marks as optional. It is honoured on the
     /// `cuda` lane, the only one where such data lands with no work by the receiver.
     ack_skip: bool = "NCCL_UCX_PUT_ACK_SKIP", "off", SWITCH, values::switch;

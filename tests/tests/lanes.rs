@@ -121,23 +121,26 @@ fn ucx_from_conda_forge() {
     ucx_suite(ucx(Ucx::CondaForge), &[(Host, Host), (Vmm, Legacy)]);
 }
 
-fn hasty(setup: Setup) -> Setup {
-    setup.set("NCCL_UCX_PUT_ACK_DELAY", "0").set("NCCL_UCX_PUT_ACK_SKIP", "1")
+fn with_acks_reversed(setup: Setup) -> Setup {
+    setup.set("NCCL_UCX_PUT_ACK_DELAY", "1").set("NCCL_UCX_PUT_ACK_SKIP", "1")
 }
 
 #[test]
 fn ucx_from_the_system_with_both_ack_settings() {
-    ucx_suite(ucx(Ucx::System).map(hasty), &[(Host, Host)]);
+    ucx_suite(ucx(Ucx::System).map(with_acks_reversed), &[(Host, Host)]);
 }
 
 #[test]
 fn ucx_from_conda_forge_with_both_ack_settings() {
-    ucx_suite(ucx(Ucx::CondaForge).map(hasty), &[(Host, Host)]);
+    ucx_suite(ucx(Ucx::CondaForge).map(with_acks_reversed), &[(Host, Host)]);
 }
 
 #[test]
 fn ucx_on_the_transports_that_the_user_names() {
-    ucx_suite(ucx(Ucx::CondaForge).map(|setup| hasty(setup).set("NCCL_UCX_TLS", "sm,tcp")), &[(Host, Host)]);
+    ucx_suite(
+        ucx(Ucx::CondaForge).map(|setup| with_acks_reversed(setup).set("NCCL_UCX_TLS", "sm,tcp")),
+        &[(Host, Host)],
+    );
 }
 
 #[test]

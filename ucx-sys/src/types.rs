@@ -62,6 +62,7 @@ declare! {
     const UCP_EP_PARAM_FIELD_REMOTE_ADDRESS: u64 = 1;
     const UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE: u64 = 1 << 1;
     const UCP_EP_PARAM_FIELD_ERR_HANDLER: u64 = 1 << 2;
+    const UCP_ERR_HANDLING_MODE_NONE: c_uint = 0;
     const UCP_ERR_HANDLING_MODE_PEER: c_uint = 1;
     const UCP_EP_CLOSE_FLAG_FORCE: u32 = 1;
     const UCP_MEM_MAP_PARAM_FIELD_ADDRESS: u64 = 1;

@@ -9,14 +9,14 @@ use putlane_core::region::MemoryKind;
 use putlane_core::table::Key;
 
 use crate::cuda::{self, Access, Direction, GpuCopy, Shared, SharedCopier};
-use crate::host::{HostCopy, Jobs, Segment};
+use crate::host::{HostCopy, Jobs, Segment, Stores};
 use crate::runtime::random;
 use crate::{Result, Runtime, lock, log};
 
 /// The segment's flag once either side has pinned it. Trimming would then part the GPU's pages from the CPU's.
 const PINNED: u64 = 1;
-/// Host messages up to this size are copied by the calling thread.
-const BULK: u64 = 64 << 10;
+/// Shorter host pieces are copied by the calling thread, which is sooner done than a handover.
+pub const BULK: u32 = 64 << 10;
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 
 /// Indexes a connection's ports.
@@ -137,15 +137,16 @@ impl Copies {
             // SAFETY: the caller's promise, and the port keeps the segment mapped.
             return unsafe { self.start_on_gpu(port, GpuCopy { to, from, len, direction }) };
         }
-        let polled = inward && buffer.len <= self.runtime.polled_limit;
-        let copy = HostCopy { to: to as *mut u8, from: from as *const u8, len: len as usize, polled };
+        let is_bulk = len >= BULK.into();
+        let stores = if inward { self.runtime.stores_into(buffer.len, is_bulk) } else { Stores::Plain };
+        let copy = HostCopy { to: to as *mut u8, from: from as *const u8, len: len as usize, stores };
         // SAFETY: the caller's promise, and the connection waits for its copies before it unmaps the segment.
         let slot = unsafe {
-            if buffer.len <= BULK {
+            if is_bulk {
+                self.runtime.copy_pool().start(&mut self.jobs, copy)
+            } else {
                 copy.run();
                 None
-            } else {
-                self.runtime.copy_pool().start(&mut self.jobs, copy)
             }
         };
         Ok(Some(slot.map_or(LocalCopy::Finished, LocalCopy::Host)))

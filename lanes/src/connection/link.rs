@@ -163,8 +163,24 @@ impl Link {
 
     /// Lets UCX send and receive.
     pub(super) fn pump(&mut self) {
+        self.pump_up_to(1);
+    }
+
+    /// Sends the records that wait, and receives all that has come, within reason.
+    pub(super) fn pump_all(&mut self) -> Result<()> {
+        self.ucx.as_mut().map(Endpoint::flush);
+        self.pump_up_to(4);
+        Ok(())
+    }
+
+    /// Whether reading its socket is work that a copy thread can take over.
+    pub(super) fn can_be_relieved(&self) -> bool {
+        self.runtime.copy_threads > 0 && self.ucx.as_ref().is_some_and(|ucx| ucx.context().is_one_socket)
+    }
+
+    fn pump_up_to(&mut self, rounds: usize) {
         let Some(endpoint) = &mut self.ucx else { return };
-        endpoint.progress();
+        (0..rounds).all(|_| endpoint.progress());
         if let Some(fault) = endpoint.fault().filter(|_| self.loss.is_none()).cloned() {
             self.lose(fault);
         }
@@ -181,7 +197,10 @@ impl Link {
     }
 
     pub(super) fn wants_brisk_visits(&mut self) -> bool {
-        self.brisk &= !self.is_idle();
+        if self.brisk && self.is_idle() {
+            self.brisk = false;
+            self.ucx.iter_mut().for_each(Endpoint::trim);
+        }
         self.brisk
     }
 

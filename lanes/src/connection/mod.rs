@@ -4,6 +4,7 @@ mod copies;
 mod link;
 mod memory;
 mod receiving;
+mod relief;
 mod send_lane;
 mod sending;
 

@@ -8,14 +8,15 @@ use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
 
 use super::copies::{Buffer, LocalCopy};
+use super::relief::Relief;
 use super::{Connection, End, Link, Message, PIECES};
 use crate::cuda::{Direction, GpuCopy};
-use crate::host::{HostCopy, pull};
+use crate::host::{HostCopy, Stores, pull};
 use crate::stats::Counters;
 use crate::{Error, ErrorKind, Result, log};
 
 /// Receives from one peer, in the order of posting.
-pub struct ReceiveConnection(Connection<ReceivingEnd>);
+pub struct ReceiveConnection(Connection<ReceivingEnd>, Box<Relief<ReceivingEnd>>);
 
 struct ReceivingEnd {
     receiver: Box<Receiver<Link, PIECES>>,
@@ -28,7 +29,10 @@ struct ReceivingEnd {
 impl ReceiveConnection {
     pub(crate) fn new(link: Link) -> Result<Self> {
         let receiver = Box::new(Receiver::new(link.terms()));
-        Connection::new(ReceivingEnd { receiver, link, used: false, notes: VecDeque::new() }).map(Self)
+        let connection =
+            Connection::new(ReceivingEnd { receiver, link, used: false, notes: VecDeque::new() })?;
+        let relief = Relief::new(connection.end.clone());
+        Ok(Self(connection, relief))
     }
 
     /// Registers memory to receive into.
@@ -48,6 +52,9 @@ impl ReceiveConnection {
     ///
     /// With `completion_optional`, the caller finds out by itself when the data has come.
     pub fn receive(&self, messages: &[Message], completion_optional: bool) -> Result<Option<u32>> {
+        if self.1.is_running() {
+            return Ok(None);
+        }
         self.0.drive(|end| {
             end.begin_call();
             let link = &mut end.link;
@@ -97,18 +104,31 @@ impl ReceiveConnection {
 
     /// Advances all receives, and returns the sizes of this one if it is done. That ends it.
     pub fn test(&self, id: u32) -> Result<Option<Sizes>> {
-        self.0.drive(|end| {
+        if self.1.is_running() {
+            return Ok(None);
+        }
+        let mut is_relieved = self.1.is_wanted();
+        let sizes = self.0.drive(|end| {
             end.begin_call();
-            // Ready records go out before anything else: the sender may be waiting for them.
-            end.link.flush()?;
-            end.link.pump();
+            if !is_relieved {
+                // Ready records go out before anything else: the sender may be waiting for them.
+                end.link.flush()?;
+                end.link.pump();
+            }
             let is_busy = end.receiver.progress(&mut end.link)?;
             let sizes = end.receiver.take(id)?;
-            if sizes.is_none() && !is_busy {
-                end.link.check_peer()?;
+            match &sizes {
+                Some(sizes) if end.link.can_be_relieved() => self.1.note_received(sizes.iter().sum()),
+                None if !is_busy => end.link.check_peer()?,
+                _ => {}
             }
+            is_relieved &= !end.receiver.is_idle();
             Ok(sizes)
-        })
+        })?;
+        if is_relieved {
+            self.1.start(self.0.runtime.copy_pool());
+        }
+        Ok(sizes)
     }
 }
 
@@ -201,7 +221,7 @@ impl ReceiveLane for Link {
         let (to, from, len) = (sink.address, message.as_ptr(), message.len());
         let Some(port) = sink.port.filter(|_| len > 0) else {
             // SAFETY: the receiver has checked that the message fits, and the receive is still open.
-            unsafe { HostCopy { to: to as *mut u8, from, len, polled: true }.run() };
+            unsafe { HostCopy { to: to as *mut u8, from, len, stores: Stores::WholeWords }.run() };
             return Ok(());
         };
         if !self.runtime.borrows_context {

@@ -16,7 +16,7 @@ use putlane_core::sync::AtomicU64;
 use putlane_core::table::Key;
 
 use super::Link;
-use super::copies::{Attachment, Buffer, LocalCopy, PortIndex};
+use super::copies::{Attachment, BULK, Buffer, LocalCopy, PortIndex};
 use crate::cuda::{Direction, Export, GpuCopy};
 use crate::host::{HostCopy, Jobs, Mapping, Promise, copy_in_bulk};
 use crate::socket::Frame;
@@ -182,7 +182,9 @@ impl SendingLane {
     ) -> std::result::Result<Option<PortIndex>, &'static str> {
         let runtime = &self.link.runtime;
         if self.link.ucx.is_some() {
-            let is_direct = source.port.is_none() && target.region != 0 && len > runtime.polled_limit;
+            // UCX writes a put in no promised order, and answers each with a packet of its own.
+            let is_worthwhile = target.span.len > runtime.polled_limit && len > ucx::MAX_PAYLOAD.into();
+            let is_direct = source.port.is_none() && target.region != 0 && is_worthwhile;
             return if is_direct { Ok(None) } else { Err("the peer does not share PUTLANE_DIR") };
         }
         match target.kind {
@@ -273,8 +275,9 @@ impl SendLane for SendingLane {
         let piece = match lane {
             Lane::Ucx => ucx::MAX_PAYLOAD,
             // Small enough that both sides copy at once and from cache.
-            Lane::Shm if len <= 256 << 10 => 32 << 10,
-            Lane::Shm => 128 << 10,
+            Lane::Shm if len < BULK.into() => BULK / 2,
+            Lane::Shm if len <= 256 << 10 => BULK,
+            Lane::Shm => 2 * BULK,
             Lane::Cuda | Lane::CudaStaged => DMA_PIECE,
         };
         Ok(Some(place.map_or(Route::Staged { piece }, Route::Direct)))
@@ -293,12 +296,12 @@ impl SendLane for SendingLane {
         unsafe {
             Ok(match (to, &mut link.ucx) {
                 (Destination::Direct(Place::Host { address }), _) => {
-                    let polled = len <= link.runtime.polled_limit;
+                    let stores = link.runtime.stores_into(len, false);
                     let copy = HostCopy {
                         to: address as *mut u8,
                         from: from as *const u8,
                         len: len as usize,
-                        polled,
+                        stores,
                     };
                     copy_in_bulk(&link.runtime, &mut self.jobs, copy);
                     Some(Ticket::Local(LocalCopy::Finished))

@@ -9,6 +9,9 @@ use super::driver::sys::{CUcontext, CUlimit, CUmemLocation, CUmemLocationType, C
 use super::driver::{self, Driver};
 use crate::{Result, cu};
 
+const NEEDS_CONTEXT: &str = "GPU buffers need a second CUDA context: about 300 MB of GPU memory, a compute mode \
+    that allows it and, under MPS, CUDA_DEVICE_MAX_CONNECTIONS well below 32";
+
 /// A context of our own, or one that the application lends.
 pub struct Context {
     /// The driver that it belongs to.
@@ -35,8 +38,7 @@ impl Context {
         // SAFETY: the outputs are live locals, and the pop undoes the push that creation implies.
         unsafe {
             cu!(driver, cuDeviceGet(&mut device, ordinal))?;
-            cu!(driver, cuCtxCreate_v2(&mut raw, 0, device))
-                .map_err(|error| error.during("putlane needs a CUDA context of its own for GPU buffers"))?;
+            cu!(driver, cuCtxCreate_v2(&mut raw, 0, device)).map_err(|error| error.during(NEEDS_CONTEXT))?;
             // Halves the context's GPU memory. Our kernel uses none of these.
             for limit in [
                 CUlimit::CU_LIMIT_STACK_SIZE,

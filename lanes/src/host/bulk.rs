@@ -1,6 +1,6 @@
 //! A long copy that the caller waits for, shared with the pool's threads.
 
-use super::{HostCopy, Jobs};
+use super::{HostCopy, Jobs, Stores};
 use crate::Runtime;
 
 /// Shorter copies are over before a sleeping thread could help.
@@ -10,7 +10,7 @@ const PIECES: usize = 16;
 /// # Safety
 /// As [`HostCopy::run`].
 pub unsafe fn copy_in_bulk(runtime: &Runtime, jobs: &mut Jobs, copy: HostCopy) {
-    if copy.len < SHARED_FROM || copy.polled || runtime.copy_threads == 0 {
+    if copy.len < SHARED_FROM || copy.stores == Stores::WholeWords || runtime.copy_threads == 0 {
         // SAFETY: the caller's promise.
         return unsafe { copy.run() };
     }
@@ -18,12 +18,12 @@ pub unsafe fn copy_in_bulk(runtime: &Runtime, jobs: &mut Jobs, copy: HostCopy) {
     let start = |at: usize| {
         let (to, from) = (copy.to.wrapping_add(at), copy.from.wrapping_add(at));
         // SAFETY: the piece lies within the caller's ranges, and is waited for below.
-        unsafe { pool.start(jobs, HostCopy { to, from, len: step.min(copy.len - at), polled: false }) }
+        unsafe { pool.start(jobs, HostCopy { to, from, len: step.min(copy.len - at), ..copy }) }
     };
     let slots: heapless::Vec<usize, PIECES> = (0..copy.len).step_by(step).filter_map(start).collect();
     for slot in slots.into_iter().rev() {
         while !pool.is_done(jobs, slot) {
-            std::hint::spin_loop();
+            pool.help();
         }
     }
 }

@@ -8,9 +8,18 @@ pub struct HostCopy {
     pub to: *mut u8,
     pub from: *const u8,
     pub len: usize,
-    /// The destination may be polled while it is written, as NCCL's LL kernels do. They trust each aligned
-    /// 8 bytes to appear at once, which `memcpy` does not promise.
-    pub polled: bool,
+    pub stores: Stores,
+}
+
+/// How the destination is written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stores {
+    Plain,
+    /// It may be polled meanwhile, as NCCL's LL kernels do. They trust each aligned 8 bytes to appear at once,
+    /// which `memcpy` does not promise.
+    WholeWords,
+    /// Past the cache, for memory that a GPU reads next.
+    Streaming,
 }
 
 impl HostCopy {
@@ -19,10 +28,11 @@ impl HostCopy {
     pub unsafe fn run(self) {
         // SAFETY: the caller's promise.
         unsafe {
-            if self.polled {
-                whole_words(self)
-            } else {
-                ptr::copy_nonoverlapping(self.from, self.to, self.len)
+            match self.stores {
+                Stores::WholeWords => whole_words(self),
+                #[cfg(target_arch = "x86_64")]
+                Stores::Streaming if is_x86_feature_detected!("avx2") => stream(self),
+                _ => ptr::copy_nonoverlapping(self.from, self.to, self.len),
             }
         }
     }
@@ -77,19 +87,52 @@ unsafe fn whole_words(copy: HostCopy) {
     unsafe { copy.store_all::<u64>() }
 }
 
+/// # Safety
+/// As [`HostCopy::run`], and the CPU must have AVX2.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn stream(HostCopy { to, from, len, .. }: HostCopy) {
+    use std::arch::x86_64::*;
+    const PAGE: usize = 4096;
+    // The CPU prefetches within a page only, so four pages are read side by side.
+    const ROUND: usize = 4 * PAGE;
+    let head = to.align_offset(64).min(len);
+    let tail = len - (len - head) % ROUND;
+    // SAFETY: every access lies within the caller's ranges, and the streamed ones start on a line of `to`.
+    unsafe {
+        for round in (head..tail).step_by(ROUND) {
+            for line in (round..round + PAGE).step_by(64) {
+                for at in [line, line + PAGE, line + 2 * PAGE, line + 3 * PAGE] {
+                    _mm_prefetch(from.wrapping_add(at + 512).cast(), _MM_HINT_T0);
+                    for at in [at, at + 32] {
+                        _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()));
+                    }
+                }
+            }
+        }
+        ptr::copy_nonoverlapping(from, to, head);
+        ptr::copy_nonoverlapping(from.add(tail), to.add(tail), len - tail);
+    }
+    // Streamed stores are not otherwise ordered before the flag that announces them.
+    _mm_sfence();
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn every_alignment_and_length_copies_exactly() {
+        [Stores::Plain, Stores::WholeWords, Stores::Streaming].into_iter().for_each(copies_exactly);
+    }
+
+    fn copies_exactly(stores: Stores) {
         let source: Vec<u8> = (1..=255).cycle().take(70_000).collect();
         for (start, len) in
             (0..64).flat_map(|start| (0..140).chain([65_536, 69_001]).map(move |len| (start, len)))
         {
             let mut target = vec![0; len + 128];
-            let copy =
-                HostCopy { to: target[start..].as_mut_ptr(), from: source[3..].as_ptr(), len, polled: true };
+            let copy = HostCopy { to: target[start..].as_mut_ptr(), from: source[3..].as_ptr(), len, stores };
             // SAFETY: both vectors are long enough.
             unsafe { copy.run() };
             assert_eq!(target[start..start + len], source[3..3 + len]);

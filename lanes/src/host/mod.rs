@@ -8,7 +8,7 @@ mod segment;
 pub mod shareable;
 
 pub use bulk::copy_in_bulk;
-pub use copy::HostCopy;
-pub use pool::{CopyPool, Jobs};
+pub use copy::{HostCopy, Stores};
+pub use pool::{CopyPool, Errand, Jobs};
 pub use pull::{Promise, pull};
 pub use segment::{Mapping, Segment, Side};

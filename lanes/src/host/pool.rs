@@ -1,7 +1,7 @@
 //! A few threads that share the copies of large messages, and sleep when there are none.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -25,27 +25,39 @@ pub struct Jobs {
     next: usize,
 }
 
-struct Job {
-    copy: HostCopy,
-    running: Arc<[Flag; JOBS_PER_CONNECTION]>,
-    slot: usize,
+/// Other short work for a thread. It must wait for nothing, since any caller of the pool may end up running it.
+pub trait Errand: Sync {
+    fn run(&self);
 }
 
-// SAFETY: whoever starts a job promises that its ranges stay valid, for any thread, until it is done.
+enum Job {
+    Copy { copy: HostCopy, running: Arc<[Flag; JOBS_PER_CONNECTION]>, slot: usize },
+    Errand(*const dyn Errand),
+}
+
+// SAFETY: whoever starts a job promises that what it points to stays valid, for any thread, until it is done.
 unsafe impl Send for Job {}
 
 impl Job {
     fn run(self) {
-        // SAFETY: promised to `CopyPool::start`.
-        unsafe { self.copy.run() };
-        // Pairs with the acquire in `is_done`, and publishes the copied bytes.
-        self.running[self.slot].0.store(false, Ordering::Release);
+        match self {
+            Self::Copy { copy, running, slot } => {
+                // SAFETY: promised to `CopyPool::start`.
+                unsafe { copy.run() };
+                // Pairs with the acquire in `is_done`, and publishes the copied bytes.
+                running[slot].0.store(false, Ordering::Release);
+            }
+            // SAFETY: promised to `CopyPool::send_on`.
+            Self::Errand(errand) => unsafe { (*errand).run() },
+        }
     }
 }
 
 struct Shared {
     queue: ArrayQueue<Job>,
     asleep: Box<[Flag]>,
+    /// Threads that are awake and have no job.
+    looking: AtomicUsize,
     stop: AtomicBool,
 }
 
@@ -58,7 +70,8 @@ pub struct CopyPool {
 impl CopyPool {
     pub fn new(threads: usize) -> Self {
         let asleep = (0..threads).map(|_| Flag::default()).collect();
-        let shared = Arc::new(Shared { queue: ArrayQueue::new(256), asleep, stop: AtomicBool::new(false) });
+        let (looking, stop) = Default::default();
+        let shared = Arc::new(Shared { queue: ArrayQueue::new(256), asleep, looking, stop });
         let spawn = |index| {
             let shared = shared.clone();
             let spawned =
@@ -79,7 +92,7 @@ impl CopyPool {
             unsafe { copy.run() };
             return None;
         }
-        if let Err(job) = self.shared.queue.push(Job { copy, running: jobs.running.clone(), slot }) {
+        if let Err(job) = self.shared.queue.push(Job::Copy { copy, running: jobs.running.clone(), slot }) {
             job.run();
             return None;
         }
@@ -88,22 +101,38 @@ impl CopyPool {
         Some(slot)
     }
 
-    /// Whether a copy has finished. While it waits, the caller takes on a queued copy that no thread has.
+    /// Has the errand run once, by a thread if one can take it.
+    ///
+    /// # Safety
+    /// It must stay where it is until it has run.
+    pub unsafe fn send_on(&self, errand: &(dyn Errand + 'static)) {
+        if self.threads.is_empty() || self.shared.queue.push(Job::Errand(errand)).is_err() {
+            return errand.run();
+        }
+        self.wake_for_backlog();
+    }
+
+    /// Whether a copy has finished. A caller that copies cannot feed the threads, so it helps only with a backlog.
     pub fn is_done(&self, jobs: &Jobs, slot: usize) -> bool {
         let is_done = || !jobs.running[slot].0.load(Ordering::Acquire);
-        if !is_done()
-            && let Some(job) = self.shared.queue.pop()
-        {
-            job.run();
+        if !is_done() && self.shared.queue.len() > self.threads.len() {
+            self.help();
         }
         is_done()
+    }
+
+    /// Takes on one job that no thread has.
+    pub fn help(&self) {
+        self.shared.queue.pop().map_or_else(std::hint::spin_loop, Job::run);
     }
 
     fn wake_for_backlog(&self) {
         // Pairs with the fence in `work`: either the thread sees the job, or we see that it sleeps.
         fence(Ordering::SeqCst);
-        let wanted = self.shared.asleep.iter().zip(&self.threads).take(self.shared.queue.len());
-        for (asleep, thread) in wanted {
+        if self.shared.queue.len() <= self.shared.looking.load(Ordering::Relaxed) {
+            return;
+        }
+        for (asleep, thread) in self.shared.asleep.iter().zip(&self.threads) {
             if asleep.0.load(Ordering::Relaxed) && asleep.0.swap(false, Ordering::Relaxed) {
                 return thread.thread().unpark();
             }
@@ -123,22 +152,28 @@ impl Drop for CopyPool {
 
 impl Shared {
     fn work(&self, index: usize) {
-        let mut idle_since = Instant::now();
         while !self.stop.load(Ordering::Relaxed) {
-            if let Some(job) = self.queue.pop() {
+            if let Some(job) = self.queue.pop().or_else(|| self.look_for_job()) {
                 job.run();
-                idle_since = Instant::now();
-            } else if idle_since.elapsed() < SPIN {
-                thread::yield_now();
-            } else {
-                self.asleep[index].0.store(true, Ordering::Relaxed);
-                fence(Ordering::SeqCst);
-                if self.queue.is_empty() {
-                    thread::park();
-                }
-                self.asleep[index].0.store(false, Ordering::Relaxed);
-                idle_since = Instant::now();
+                continue;
             }
+            self.asleep[index].0.store(true, Ordering::Relaxed);
+            fence(Ordering::SeqCst);
+            if self.queue.is_empty() {
+                thread::park();
+            }
+            self.asleep[index].0.store(false, Ordering::Relaxed);
         }
+    }
+
+    fn look_for_job(&self) -> Option<Job> {
+        self.looking.fetch_add(1, Ordering::Relaxed);
+        let (since, mut job) = (Instant::now(), None);
+        while job.is_none() && since.elapsed() < SPIN {
+            thread::yield_now();
+            job = self.queue.pop();
+        }
+        self.looking.fetch_sub(1, Ordering::Relaxed);
+        job
     }
 }

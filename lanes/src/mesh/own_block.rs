@@ -8,7 +8,7 @@ use putlane_core::table::Key;
 
 use super::{Backlog, Exchange};
 use crate::cuda::{Access, Allocation, Direction, GpuCopy, SharedCopier, Ticket};
-use crate::host::{HostCopy, Jobs, copy_in_bulk};
+use crate::host::{HostCopy, Jobs, Stores, copy_in_bulk};
 use crate::{Result, Runtime, lock};
 
 /// A GPU that has stopped is given up on after this long.
@@ -81,8 +81,12 @@ impl OwnBlock {
         let (direction, on_gpu) = match (exchange.source.kind, exchange.target.kind) {
             _ if to == from => return Ok(true),
             (Host, Host) => {
-                let copy =
-                    HostCopy { to: to as *mut u8, from: from as *const u8, len: len as usize, polled: false };
+                let copy = HostCopy {
+                    to: to as *mut u8,
+                    from: from as *const u8,
+                    len: len as usize,
+                    stores: Stores::Plain,
+                };
                 // SAFETY: promised to `Mesh::post`, and a layout's buffers do not overlap otherwise.
                 unsafe { copy_in_bulk(&self.runtime, &mut self.jobs, copy) };
                 return Ok(true);

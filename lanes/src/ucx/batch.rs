@@ -3,19 +3,30 @@
 use putlane_core::Error as CoreError;
 use putlane_core::channel::{self, MAX_RECORD_WORDS};
 use putlane_core::codec::Reader;
+use rustix::mm::{Advice, madvise};
 
 use crate::Result;
 use crate::host::{Segment, Side};
 
 /// The longest staged piece.
-pub const MAX_PAYLOAD: u32 = 64 << 10;
+pub const MAX_PAYLOAD: u32 = 32 << 10;
 /// The longest batch. Payloads leave the last part free, so that their records can go with them.
 pub const CAPACITY: usize = MAX_PAYLOAD as usize + 4096;
 const RECORD_RESERVE: usize = 2048;
 
 const RECORD: u32 = 0;
 const PAYLOAD: u32 = 1;
+/// Asks the peer to say that it has had everything so far.
+const QUESTION: u32 = 2;
+const ANSWER: u32 = 3;
 const ENTRY_HEADER: usize = 12;
+
+/// How an end that is about to close learns that its last batches have arrived.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Signal {
+    Question,
+    Answer,
+}
 
 /// A batch being filled or sent. It never grows past the room that it starts with.
 pub struct Batch(Vec<u8>);
@@ -51,6 +62,21 @@ impl Batch {
         fits
     }
 
+    /// False means that it does not fit.
+    pub fn add_signal(&mut self, sequence: u32, signal: Signal) -> bool {
+        self.begin(sequence, [if signal == Signal::Question { QUESTION } else { ANSWER }, 0, 0], CAPACITY)
+    }
+
+    /// Gives back the pages past its bytes.
+    pub fn trim(&mut self) {
+        let (spare, page) = (self.0.spare_capacity_mut(), rustix::param::page_size());
+        let skipped = spare.as_ptr().align_offset(page).min(spare.len());
+        let pages = &mut spare[skipped..];
+        // SAFETY: these whole pages are ours and hold nothing.
+        let _ =
+            unsafe { madvise(pages.as_mut_ptr().cast(), pages.len() / page * page, Advice::LinuxDontNeed) };
+    }
+
     fn begin(&mut self, sequence: u32, header: [u32; 3], limit: usize) -> bool {
         if self.0.len().max(4) + ENTRY_HEADER + header[2] as usize > limit {
             return false;
@@ -63,8 +89,10 @@ impl Batch {
     }
 }
 
-/// Carries out the writes of a batch that must have this sequence number, checking the range of each.
-pub fn apply(batch: &[u8], sequence: u32, segment: &Segment, side: Side) -> Result<()> {
+/// Carries out the writes of a batch that must have this sequence number, checking the range of each, and
+/// returns its signal.
+pub fn apply(batch: &[u8], sequence: u32, segment: &Segment, side: Side) -> Result<Option<Signal>> {
+    let mut signal = None;
     let mut reader = Reader::new(batch, "batch of writes");
     if reader.u32()? != sequence {
         return Err(CoreError::Protocol("a batch out of sequence").into());
@@ -72,7 +100,9 @@ pub fn apply(batch: &[u8], sequence: u32, segment: &Segment, side: Side) -> Resu
     while !reader.is_empty() {
         let (kind, at, len) = (reader.u32()?, reader.u32()?, reader.u32()?);
         let bytes = reader.take(len as usize)?;
-        if kind == PAYLOAD {
+        if matches!(kind, QUESTION | ANSWER) {
+            signal = Some(if kind == QUESTION { Signal::Question } else { Signal::Answer });
+        } else if kind == PAYLOAD {
             let place = segment.staging(at, len.into())?;
             // SAFETY: the range was just checked, and no reference into the staging ring exists.
             unsafe { place.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
@@ -83,5 +113,5 @@ pub fn apply(batch: &[u8], sequence: u32, segment: &Segment, side: Side) -> Resu
             channel::store(segment.inbox(side), at as usize, &record);
         }
     }
-    Ok(())
+    Ok(signal)
 }

@@ -16,6 +16,11 @@ use crate::{Result, log};
 pub struct Context {
     pub(super) ucp: &'static Ucp,
     pub(super) raw: handle,
+    /// Whether each endpoint is one TCP socket.
+    pub is_one_socket: bool,
+    /// Whether endpoints use UCX's handling of peer failure. With it, UCX cuts a TCP put into active messages and
+    /// copies each on both sides, which it does anyway before 1.16. A failed socket is reported either way.
+    pub(super) handles_failure: bool,
     /// Whether a record may follow a put at once, with no flush between them.
     pub(super) acknowledges_early: bool,
 }
@@ -54,12 +59,14 @@ impl Context {
         let is_one_socket = device.port == Port::Ip
             && ["", "tcp"].contains(&user_setting("TLS").as_str())
             && ["", &device.name].contains(&user_setting("NET_DEVICES").as_str());
-        if !settings.ack_delay && !is_one_socket {
+        if !settings.ack_delay && !is_one_socket && !user_setting("PUT_ACK_DELAY").is_empty() {
             log::info("NCCL_UCX_PUT_ACK_DELAY=0 is not honoured: only one TCP socket is known to keep order");
         }
         let (major, minor) = version(ucp);
         log::info(format_args!("UCX {major}.{minor} started on {}", device.name));
-        Ok(Arc::new(Self { ucp, raw, acknowledges_early: !settings.ack_delay && is_one_socket }))
+        let (handles_failure, acknowledges_early) =
+            (!is_one_socket || (major, minor) < (1, 16), is_one_socket && !settings.ack_delay);
+        Ok(Arc::new(Self { ucp, raw, is_one_socket, handles_failure, acknowledges_early }))
     }
 
     /// Registers host memory.
@@ -107,7 +114,8 @@ fn defaults(device: &Device, version: (u32, u32)) -> Vec<(&'static str, String)>
             ("TCP_TX_SEG_SIZE", segment.clone()),
             ("TCP_RX_SEG_SIZE", segment),
         ]);
-        // Huge pages would make every idle connection's buffers resident.
+        // Huge pages or spare segments would make every idle connection's buffers resident.
+        choices.extend([("TCP_TX_BUFS_GROW", "1".into()), ("TCP_RX_BUFS_GROW", "1".into())]);
         choices.extend([("TCP_ALLOC", "mmap".into()), ("TCP_CONN_NB", "y".into())]);
     } else {
         choices.push(("TLS", "ib".into()));

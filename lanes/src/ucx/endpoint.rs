@@ -15,12 +15,14 @@ use putlane_core::put::PutState;
 use putlane_core::table::Key;
 use ucx_sys::*;
 
-use super::batch::{self, Batch};
+use super::batch::{self, Batch, Signal};
 use super::{Context, check};
 use crate::host::{Segment, Side};
 use crate::{Error, ErrorKind, Result, boundary};
 
 const BATCH_ID: u32 = 0;
+/// More than a worker and its endpoint take.
+const SPARE_DESCRIPTORS: usize = 12;
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
 
 /// What UCX's callbacks reach. They run inside our calls, under the connection's lock.
@@ -29,6 +31,7 @@ struct Mailbox {
     segment: Arc<Segment>,
     side: Side,
     received: Cell<u32>,
+    signal: Cell<Option<Signal>>,
     fault: OnceCell<Error>,
 }
 
@@ -78,15 +81,17 @@ impl Endpoint {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
             thread_mode: UCS_THREAD_MODE_SERIALIZED,
         };
+        require_descriptors(&segment)?;
         let mut worker = ptr::null_mut();
         // SAFETY: the output is a live local.
         let status = unsafe { (ucp.ucp_worker_create)(context.raw, &params, &mut worker) };
-        check(ucp, "making a UCX worker (is `ulimit -n` too low?)", status)?;
+        check(ucp, "making a UCX worker", status)?;
+        let (received, signal, fault) = Default::default();
         let endpoint = Self {
             context,
             worker,
             raw: ptr::null_mut(),
-            mailbox: Box::new(Mailbox { ucp, segment, side, received: Cell::new(0), fault: OnceCell::new() }),
+            mailbox: Box::new(Mailbox { ucp, segment, side, received, signal, fault }),
             keys: HashMap::new(),
             filling: Batch::new(),
             leaving: Batch::new(),
@@ -134,12 +139,16 @@ impl Endpoint {
         if address.is_empty() {
             return Err(putlane_core::Error::Protocol("it gave no UCX address").into());
         }
+        require_descriptors(&self.mailbox.segment)?;
         let params = ucp_ep_params_t {
             field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
                 | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
                 | UCP_EP_PARAM_FIELD_ERR_HANDLER,
             address: address.as_ptr().cast(),
-            err_mode: UCP_ERR_HANDLING_MODE_PEER,
+            err_mode: match self.context.handles_failure {
+                true => UCP_ERR_HANDLING_MODE_PEER,
+                false => UCP_ERR_HANDLING_MODE_NONE,
+            },
             err_handler: ucp_err_handler_t { cb: Some(on_error), arg: self.mailbox_pointer() },
         };
         // SAFETY: the address is one that a UCX worker made, and the mailbox outlives the endpoint.
@@ -155,7 +164,11 @@ impl Endpoint {
     /// True if anything happened.
     pub fn progress(&mut self) -> bool {
         // SAFETY: the worker lives, and the callbacks touch only the mailbox.
-        unsafe { (self.context.ucp.ucp_worker_progress)(self.worker) != 0 }
+        let has_advanced = unsafe { (self.context.ucp.ucp_worker_progress)(self.worker) != 0 };
+        if self.mailbox.signal.get() == Some(Signal::Question) && self.signal(Signal::Answer) {
+            self.mailbox.signal.set(None);
+        }
+        has_advanced
     }
 
     pub fn add_record(&mut self, at: usize, record: &[u64]) -> bool {
@@ -240,17 +253,35 @@ impl Endpoint {
         }
     }
 
-    /// Waits briefly for bytes that UCX has accepted but still holds.
+    /// Waits briefly until the peer has had everything. UCX's own flush logs an error if the peer closes first.
     pub fn drain(&mut self) {
-        // SAFETY: the endpoint lives.
-        let flush = unsafe { (self.context.ucp.ucp_ep_flush_nbx)(self.raw, &ucp_request_param_t::default()) };
-        self.wait(flush);
+        let mut has_asked = false;
+        self.wait_for(|endpoint| {
+            has_asked = has_asked || endpoint.signal(Signal::Question);
+            endpoint.flush();
+            endpoint.mailbox.signal.get() == Some(Signal::Answer) || endpoint.fault().is_some()
+        });
     }
 
-    fn wait(&mut self, started: ucs_status_ptr_t) {
-        let (request, deadline) = (self.mailbox.request(started), Instant::now() + CLOSE_LIMIT);
-        while request.status() == UCS_INPROGRESS && Instant::now() < deadline {
-            if !self.progress() {
+    /// Gives back the pages of its batches.
+    pub fn trim(&mut self) {
+        if self.flush() {
+            self.leaving.clear();
+            [&mut self.filling, &mut self.leaving].into_iter().for_each(Batch::trim);
+        }
+    }
+
+    fn signal(&mut self, signal: Signal) -> bool {
+        let is_added = self.filling.add_signal(self.sent, signal);
+        self.flush();
+        is_added
+    }
+
+    fn wait_for(&mut self, mut is_over: impl FnMut(&mut Self) -> bool) {
+        let deadline = Instant::now() + CLOSE_LIMIT;
+        while !is_over(self) && Instant::now() < deadline {
+            // SAFETY: as in `progress`, which cannot be used once the endpoint is closed.
+            if unsafe { (self.context.ucp.ucp_worker_progress)(self.worker) } == 0 {
                 std::thread::sleep(Duration::from_micros(50));
             }
         }
@@ -264,7 +295,8 @@ impl Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         let ucp = self.context.ucp;
-        if !self.raw.is_null() {
+        // UCX forces a close only where it handles failure. Elsewhere, destroying the worker does the same.
+        if !self.raw.is_null() && self.context.handles_failure {
             let force = ucp_request_param_t {
                 op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
                 flags: UCP_EP_CLOSE_FLAG_FORCE,
@@ -272,7 +304,8 @@ impl Drop for Endpoint {
             };
             // SAFETY: the endpoint is not used again.
             let closing = unsafe { (ucp.ucp_ep_close_nbx)(self.raw, &force) };
-            self.wait(closing);
+            let closing = self.mailbox.request(closing);
+            self.wait_for(|_| closing.status() != UCS_INPROGRESS);
         }
         self.departure = Request(ptr::null_mut(), ucp);
         // SAFETY: the endpoint is closed, so nothing uses the keys, and every request has been released.
@@ -316,6 +349,12 @@ impl Mailbox {
     }
 }
 
+/// UCX 1.13 aborts the process when it runs out of descriptors, so we find out first.
+fn require_descriptors(segment: &Segment) -> Result<()> {
+    let spare = (0..SPARE_DESCRIPTORS).map(|_| segment.file().try_clone_to_owned());
+    spare.collect::<std::io::Result<Vec<_>>>().map(drop).map_err(|cause| Error::system("starting UCX", cause))
+}
+
 fn host_operation(flags: u32) -> ucp_request_param_t {
     ucp_request_param_t {
         op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
@@ -349,7 +388,10 @@ unsafe extern "C" fn on_batch(
         batch::apply(bytes, mailbox.received.get(), &mailbox.segment, mailbox.side)
     });
     match applied {
-        Ok(()) => mailbox.received.set(mailbox.received.get().wrapping_add(1)),
+        Ok(signal) => {
+            mailbox.received.set(mailbox.received.get().wrapping_add(1));
+            mailbox.signal.set(signal.or(mailbox.signal.get()));
+        }
         Err(_) => drop(mailbox.fault.set(Error::new(ErrorKind::Remote, "it sent a batch that is not valid"))),
     }
     UCS_OK
