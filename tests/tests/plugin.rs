@@ -261,15 +261,15 @@ fn steady_state_allocates_nothing_on_ucx() {
     }
 }
 
-/// The protocols that the tuner leaves for an all-reduce: LL, LL128, Simple.
-fn protocols_left(nodes: usize, bytes: usize) -> [bool; 3] {
+/// The protocols that the tuner leaves for an all-reduce (LL, LL128, Simple), and the channels that it asks for.
+fn steered(ranks: usize, nodes: usize, bytes: usize) -> ([bool; 3], c_int) {
     const ALL_REDUCE: c_int = 4;
     let (mut context, mut costs, mut channels) = (null_mut(), [[1.0_f32; 3]; 2], 0);
     // SAFETY: it is our own library, called as NCCL calls it.
     unsafe {
         let library = libloading::Library::new(plugin_path()).unwrap();
         let tuner = &**library.get::<*const TunerV5>("ncclTunerPlugin_v5").unwrap();
-        assert_eq!((tuner.init)(&mut context, 0, 2, nodes, None, null_mut(), null_mut()), 0);
+        assert_eq!((tuner.init)(&mut context, 0, ranks, nodes, None, null_mut(), null_mut()), 0);
         assert_eq!(
             (tuner.get_coll_info)(
                 context,
@@ -286,17 +286,18 @@ fn protocols_left(nodes: usize, bytes: usize) -> [bool; 3] {
         );
         assert_eq!((tuner.finalize)(context), 0);
     }
-    [0, 1, 2].map(|protocol| costs.iter().any(|row| row[protocol] >= 0.0))
+    ([0, 1, 2].map(|protocol| costs.iter().any(|row| row[protocol] >= 0.0)), channels)
 }
 
 #[test]
 fn the_tuner_steers_only_traffic_that_crosses_our_network() {
     isolated(&Setup::default(), || {
-        assert_eq!(protocols_left(2, 8), [true, false, true]);
-        assert_eq!(protocols_left(2, 1 << 20), [false, false, true]);
-        assert_eq!(protocols_left(1, 1 << 20), [true; 3]);
+        assert_eq!(steered(2, 2, 8), ([true, false, true], 1));
+        assert_eq!(steered(2, 2, 1 << 20), ([false, false, true], 2));
+        assert_eq!(steered(16, 2, 1 << 20), ([false, false, true], 0));
+        assert_eq!(steered(2, 1, 1 << 20), ([true; 3], 0));
         // SAFETY: the tuner starts no thread.
         unsafe { std::env::set_var("NCCL_NET", "Socket") };
-        assert_eq!(protocols_left(2, 1 << 20), [true; 3]);
+        assert_eq!(steered(2, 2, 1 << 20), ([true; 3], 0));
     });
 }

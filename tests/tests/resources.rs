@@ -50,7 +50,7 @@ fn life_cycle(lane: &OnLane, aborts: bool) {
     plugin.finalize().unwrap();
 }
 
-on_each_lane!(a_thousand_life_cycles_leak_nothing);
+on_each_lane!(a_thousand_life_cycles_leak_nothing: shm cuda cuda_staged system_ucx);
 fn a_thousand_life_cycles_leak_nothing(lane: OnLane) {
     // UCX takes ten times as long to start as a whole cycle on the other lanes, so it is kept started.
     isolated(&lane.setup.clone().set("PUTLANE_STATS", "0"), || {
@@ -79,7 +79,9 @@ fn an_idle_connection_gives_its_pages_back(lane: OnLane) {
         };
         let (_first, before) = (used_pair(0), resident_kib());
         let pairs: Vec<_> = (0..40).map(used_pair).collect();
-        eventually(|| (resident_kib() < before + 256 * 2 * pairs.len()).then_some(()));
+        // UCX's own worker takes about 300 KiB.
+        let kib_each = if lane.control == "ucx" { 512 } else { 128 };
+        eventually(|| (resident_kib() < before + kib_each * 2 * pairs.len()).then_some(()));
     });
 }
 

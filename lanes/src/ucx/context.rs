@@ -116,6 +116,7 @@ fn defaults(device: &Device, version: (u32, u32)) -> Vec<(&'static str, String)>
         ]);
         // Huge pages or spare segments would make every idle connection's buffers resident.
         choices.extend([("TCP_TX_BUFS_GROW", "1".into()), ("TCP_RX_BUFS_GROW", "1".into())]);
+        choices.extend([("ALLOC_PRIO", "mmap".into()), ("SEG_SIZE", "256".into())]);
         choices.extend([("TCP_ALLOC", "mmap".into()), ("TCP_CONN_NB", "y".into())]);
     } else {
         choices.push(("TLS", "ib".into()));
