@@ -60,7 +60,7 @@ settings! {
         |text| auto_or(text, |count| (count <= 64).then_some(count as usize));
     /// In a collective on one machine, a block of at least this size is read from the sender's private memory by
     /// cross-memory attach, where the system permits that, instead of being staged. NCCL's messages never are.
-    pull_from: Option<u64> = "PUTLANE_PULL_FROM", "1M", "a size, or off",
+    pull_from: Option<u64> = "PUTLANE_PULL_FROM", "32K", "a size, or off",
         |text| if values::switch(text) == Some(false) { Some(None) } else { values::size(text).map(Some) };
     /// How long the machine of a `ucx` peer may stay silent before the peer counts as lost. A peer that is only
     /// slow or stopped is never lost, because its kernel still answers.

@@ -5,11 +5,16 @@ use crate::Runtime;
 
 /// Shorter copies are over before a sleeping thread could help.
 const SHARED_FROM: usize = 512 << 10;
+/// A copy this long would not stay in the cache, so its destination need not be read into it first.
+const STREAMED_FROM: usize = 8 << 20;
 const PIECES: usize = 16;
 
 /// # Safety
 /// As [`HostCopy::run`].
-pub unsafe fn copy_in_bulk(runtime: &Runtime, jobs: &mut Jobs, copy: HostCopy) {
+pub unsafe fn copy_in_bulk(runtime: &Runtime, jobs: &mut Jobs, mut copy: HostCopy) {
+    if copy.len >= STREAMED_FROM && copy.stores == Stores::Plain {
+        copy.stores = Stores::Streaming;
+    }
     if copy.len < SHARED_FROM || copy.stores == Stores::WholeWords || runtime.copy_threads == 0 {
         // SAFETY: the caller's promise.
         return unsafe { copy.run() };

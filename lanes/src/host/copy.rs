@@ -18,7 +18,7 @@ pub enum Stores {
     /// It may be polled meanwhile, as NCCL's LL kernels do. They trust each aligned 8 bytes to appear at once,
     /// which `memcpy` does not promise.
     WholeWords,
-    /// Past the cache, for memory that a GPU reads next.
+    /// Past the cache, for memory that a GPU reads next or that would not fit.
     Streaming,
 }
 

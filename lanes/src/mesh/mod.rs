@@ -198,13 +198,18 @@ impl Mesh {
                 peer.send(&self.backlog).map_err(|error| peer.blame(error))?;
             }
         }
-        let mut finished = self.own_block.advance(&self.backlog, self.rank)?;
-        for peer in &mut self.peers {
-            finished = finished.min(peer.send(&self.backlog).map_err(|error| peer.blame(error))?);
-        }
-        for peer in &mut self.peers {
-            finished = finished.min(peer.receive().map_err(|error| peer.blame(error))?);
-        }
+        let finished = loop {
+            let mut finished = self.own_block.advance(&self.backlog, self.rank)?;
+            for peer in &mut self.peers {
+                finished = finished.min(peer.send(&self.backlog).map_err(|error| peer.blame(error))?);
+            }
+            for peer in &mut self.peers {
+                finished = finished.min(peer.receive().map_err(|error| peer.blame(error))?);
+            }
+            if !self.own_block.is_part_way() {
+                break finished;
+            }
+        };
         self.backlog.open.drain(..(finished - self.backlog.finished) as usize);
         self.backlog.finished = finished;
         Ok(())

@@ -1,5 +1,6 @@
 //! The block of each exchange that a member sends to itself.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,10 @@ use crate::{Result, Runtime, lock};
 
 /// A GPU that has stopped is given up on after this long.
 const ABANDON_LIMIT: Duration = Duration::from_secs(5);
+/// A host block of these sizes is copied in [`PARTS`], each of which hides the wait for one record of a peer's:
+/// the ready record, the delivery and the credit.
+const PARTED: Range<u64> = 16 << 10..512 << 10;
+const PARTS: u64 = 3;
 
 struct Queue {
     device: i32,
@@ -33,17 +38,24 @@ pub struct OwnBlock {
     running: Option<Ticket>,
     jobs: Jobs,
     copied: u64,
+    /// The bytes of the next block that have been copied.
+    part_way: u64,
     runtime: Arc<Runtime>,
 }
 
 impl OwnBlock {
     pub fn new(runtime: Arc<Runtime>) -> Self {
-        Self { queue: None, running: None, jobs: Jobs::default(), copied: 0, runtime }
+        Self { queue: None, running: None, jobs: Jobs::default(), copied: 0, part_way: 0, runtime }
     }
 
     /// Whether [`Self::advance`] would start a copy.
     pub fn is_due(&self, backlog: &Backlog) -> bool {
         self.running.is_none() && backlog.get(self.copied).is_some()
+    }
+
+    /// Whether [`Self::advance`] has stopped between two parts of a block.
+    pub fn is_part_way(&self) -> bool {
+        self.part_way > 0
     }
 
     /// Returns how many exchanges have had their block copied.
@@ -81,15 +93,19 @@ impl OwnBlock {
         let (direction, on_gpu) = match (exchange.source.kind, exchange.target.kind) {
             _ if to == from => return Ok(true),
             (Host, Host) => {
+                let at = self.part_way;
+                let most = if PARTED.contains(&len) { len.div_ceil(PARTS).next_multiple_of(64) } else { len };
+                let part = most.min(len - at);
+                self.part_way = if at + part == len { 0 } else { at + part };
                 let copy = HostCopy {
-                    to: to as *mut u8,
-                    from: from as *const u8,
-                    len: len as usize,
+                    to: (to + at) as *mut u8,
+                    from: (from + at) as *const u8,
+                    len: part as usize,
                     stores: Stores::Plain,
                 };
                 // SAFETY: promised to `Mesh::post`, and a layout's buffers do not overlap otherwise.
                 unsafe { copy_in_bulk(&self.runtime, &mut self.jobs, copy) };
-                return Ok(true);
+                return Ok(!self.is_part_way());
             }
             (Host, Gpu) => (Direction::In, to),
             (Gpu, Host) => (Direction::Out, from),
