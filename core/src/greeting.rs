@@ -76,7 +76,7 @@ pub struct Introduction<'a> {
     pub ucx_address: &'a [u8],
 }
 
-/// A word in the sender's memory that keeps its value while the receiver may read the sender's buffers.
+/// A random word in the sender's private memory, by which the receiver tries whether it can read there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Beacon {
     /// The sender's process id, as it sees it.

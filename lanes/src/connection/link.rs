@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use putlane_core::channel::{self, Wire};
-use putlane_core::greeting::{Beacon, Introduction, Notice};
+use putlane_core::greeting::{Introduction, Notice};
 use putlane_core::put::Terms;
 use putlane_core::sync::AtomicU64;
 
 use super::copies::Copies;
 use super::memory::Regions;
-use crate::host::{Segment, Side};
+use crate::host::{Puller, Segment, Side};
 use crate::socket::{Frame, FrameSocket, MAX_FRAME};
 use crate::ucx::Endpoint;
 use crate::{Error, ErrorKind, Result, Runtime};
@@ -40,7 +40,7 @@ pub struct Link {
     /// `None` on one machine, and after a failure.
     pub(super) ucx: Option<Endpoint>,
     /// On a receiver that can pull from its sender.
-    pub(super) beacon: Option<Beacon>,
+    pub(super) puller: Option<Puller>,
     pub(super) regions: Regions,
     pub(super) copies: Copies,
     pub(super) segment: Arc<Segment>,
@@ -62,7 +62,7 @@ impl Link {
             peer: "(not yet introduced)".into(),
             side,
             ucx: None,
-            beacon: None,
+            puller: None,
             regions: Regions::default(),
             segment,
             socket,
@@ -93,9 +93,7 @@ impl Link {
 
     /// True once the hello has come.
     pub fn await_hello(&mut self) -> Result<bool> {
-        let Some(frame) = self.next_notice() else {
-            return self.loss.as_ref().map_or(Ok(false), |(_, cause)| Err(self.lost(cause)));
-        };
+        let Some(frame) = self.next_notice() else { return self.require_peer().map(|()| false) };
         match Notice::decode(&frame.bytes)? {
             Notice::Hello(peer) => self.meet(peer).map(|()| true),
             _ => Err(putlane_core::Error::Protocol("it did not answer with a hello").into()),
@@ -206,6 +204,11 @@ impl Link {
 
     pub(super) fn is_lost(&self) -> bool {
         self.loss.is_some()
+    }
+
+    /// It is an error as soon as the peer is known to be lost.
+    pub(super) fn require_peer(&self) -> Result<()> {
+        self.loss.as_ref().map_or(Ok(()), |(_, cause)| Err(self.lost(cause)))
     }
 
     /// For a call that must answer "not yet": it is an error if the peer will never help.

@@ -11,7 +11,7 @@ use super::copies::{Buffer, LocalCopy};
 use super::relief::Relief;
 use super::{Connection, End, Link, Message, PIECES};
 use crate::cuda::{Direction, GpuCopy};
-use crate::host::{HostCopy, Stores, pull};
+use crate::host::{HostCopy, Puller, Stores};
 use crate::stats::Counters;
 use crate::{Error, ErrorKind, Result, log};
 
@@ -151,10 +151,9 @@ impl ReceivingEnd {
     }
 
     fn try_pulls(&mut self, beacon: Beacon) {
-        // SAFETY: nothing is written.
-        match unsafe { pull(beacon, 0, 0, 0) } {
-            Ok(()) => {
-                self.link.beacon = Some(beacon);
+        match Puller::new(beacon) {
+            Ok(puller) => {
+                self.link.puller = Some(puller);
                 self.link.tell(Notice::Pulls(beacon), None);
             }
             Err(error) => log::info(format_args!("{} will stage its messages: {error}", self.link.peer)),
@@ -211,10 +210,12 @@ impl ReceiveLane for Link {
     }
 
     fn pull(&mut self, sink: &Buffer, address: u64, len: u64) -> Result<()> {
-        let beacon = self.beacon.filter(|_| sink.port.is_none());
-        let beacon = beacon.ok_or(putlane_core::Error::Protocol("a message to pull that we cannot"))?;
+        let puller = self.puller.filter(|_| sink.port.is_none());
+        let puller = puller.ok_or(putlane_core::Error::Protocol("a message to pull that we cannot"))?;
+        // A sender that has died may have passed its process id on.
+        self.require_peer()?;
         // SAFETY: the receiver has checked that the message fits, and the receive is still open.
-        unsafe { pull(beacon, sink.address, address, len) }
+        unsafe { puller.pull(&self.segment, sink.address, address, len) }
     }
 
     fn fill(&mut self, sink: &Buffer, message: &[u8]) -> Result<()> {

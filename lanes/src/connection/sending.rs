@@ -94,7 +94,7 @@ impl SendConnection {
         let lane = &mut self.0.lock().lane;
         if lane.link.ucx.is_none() && lane.link.runtime.settings.pull_from.is_some() && lane.promise.is_none()
         {
-            let (promise, beacon) = Promise::new()?;
+            let (promise, beacon) = Promise::new(lane.link.segment.clone())?;
             lane.promise = Some(promise);
             lane.link.tell(Notice::Pulls(beacon), None);
         }

@@ -10,5 +10,5 @@ pub mod shareable;
 pub use bulk::copy_in_bulk;
 pub use copy::{HostCopy, Stores};
 pub use pool::{CopyPool, Errand, Jobs};
-pub use pull::{Promise, pull};
+pub use pull::{Promise, Puller};
 pub use segment::{Mapping, Segment, Side};

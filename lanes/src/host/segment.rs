@@ -1,4 +1,4 @@
-//! The memory of one connection: a flag, two record rings and the staging ring.
+//! The memory of one connection: two flags, two record rings and the staging ring.
 //!
 //! It is a sealed memfd. That has no name to leave behind or to open, does not count against the size of
 //! /dev/shm, and cannot be shrunk under a peer.
@@ -135,6 +135,11 @@ impl Segment {
     /// One word whose meaning the two sides agree on.
     pub fn flag(&self) -> &AtomicU64 {
         &self.words(FLAG_AT, 1)[0]
+    }
+
+    /// Not zero once the sender has taken back the sources that it offered for pulling.
+    pub fn withdrawn(&self) -> &AtomicU64 {
+        &self.words(FLAG_AT, 2)[1]
     }
 
     /// Where `len` bytes at `offset` in the staging ring lie in the file, if they fit.
