@@ -1,0 +1,76 @@
+//! What must hold for any input to each parser. libFuzzer and tests/tests/formats.rs both run these.
+
+mod records;
+
+use putlane_core::batch::{self, Entry};
+use putlane_core::codec::Format;
+use putlane_core::greeting::{INVITATION, Invitation, NOTICE, Notice};
+use putlane_core::handle::{self, Exported};
+use putlane_core::nccl::{filter, protocols};
+use putlane_core::ucc::handle::{self as ucc, Wrapped};
+use putlane_core::values;
+
+pub type Target = fn(&[u8]);
+
+pub const ALL: [(&str, Target); 5] = [
+    ("handles", handles),
+    ("greeting", greeting),
+    ("records", records::from_a_lying_peer),
+    ("batches", batches),
+    ("settings", settings),
+];
+
+/// The input as it is, and in a good envelope, which takes it past the checksum.
+fn both_ways(format: &Format, input: &[u8], check: impl Fn(&[u8], &mut [u8])) {
+    let (mut sealed, mut out) = (vec![0; input.len() + 64], vec![0; input.len() + 128]);
+    check(input, &mut out);
+    if let Ok(sealed) = format.seal(&mut sealed, |body| _ = body.put(input)) {
+        check(sealed, &mut out);
+    }
+}
+
+/// Whatever is accepted means the same after it has been written again.
+macro_rules! survives_rewriting {
+    ($type:ident, $format:expr, $input:expr) => {
+        both_ways(&$format, $input, |bytes, out| {
+            if let Ok(parsed) = $type::decode(bytes) {
+                assert_eq!($type::decode(parsed.encode(out).unwrap()), Ok(parsed));
+            }
+        })
+    };
+}
+
+fn handles(input: &[u8]) {
+    survives_rewriting!(Exported, handle::FORMAT, input);
+    survives_rewriting!(Wrapped, ucc::FORMAT, input);
+}
+
+fn greeting(input: &[u8]) {
+    survives_rewriting!(Notice, NOTICE, input);
+    both_ways(&INVITATION, input, |bytes, _| {
+        if let Ok(parsed) = Invitation::decode(bytes) {
+            assert_eq!(Invitation::decode(&parsed.encode()), Ok(parsed));
+        }
+    });
+}
+
+fn batches(input: &[u8]) {
+    let (mut rewritten, numbered) = (vec![0; 4], [&[0; 4], input].concat());
+    let parsed = batch::read(&numbered, 0, |entry: Entry| {
+        rewritten.extend(entry.header().iter().chain(entry.bytes()));
+        Ok::<_, putlane_core::Error>(())
+    });
+    assert!(if parsed.is_ok() { rewritten == numbered } else { numbered.starts_with(&rewritten) });
+}
+
+fn settings(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    let read = |text: &str| {
+        let numbers = (values::number(text), values::size(text), values::seconds(text));
+        let ll = (protocols::ll128(text), protocols::longest_ll_message(text));
+        (values::switch(text), values::lanes(text), numbers, ll)
+    };
+    assert_eq!(read(&text), read(&format!(" {}\r\n", text.to_ascii_uppercase())));
+    let selects = |list: &str| filter::selects(list, "mlx5_0", Some(1));
+    assert_eq!(selects(&text), selects(&format!(" {text} ")));
+}
