@@ -42,8 +42,8 @@ impl<F: Copy> Function<F> {
 /// Declares statics for Open MPI's functions.
 macro_rules! functions {
     ($($visibility:vis $static:ident: $signature:ty = $name:literal;)*) => {$(
-        // SAFETY: each declaration gives the prototype from Open MPI's headers.
         $visibility static $static: $crate::symbols::Function<$signature> =
+            // SAFETY: each declaration gives the prototype from Open MPI's headers.
             unsafe { $crate::symbols::Function::new($name) };
     )*};
 }

@@ -91,9 +91,10 @@ unsafe extern "C" fn start_copy(
     // SAFETY: Open MPI passes valid ranges, and a convertor with a stream that it waits for. Where the stream
     // cannot be found, a finished copy serves as well as a started one.
     copy_with(to, from, len, |session, block| unsafe {
-        match session.local_convertor.and_then(|_| convertor.as_ref()) {
-            Some(convertor) => session.guest.start_copy(block, convertor.stream.cast()),
-            None => session.guest.copy(block),
+        if session.local_convertor.is_some() && !convertor.is_null() {
+            session.guest.start_copy(block, (*convertor).stream.cast())
+        } else {
+            session.guest.copy(block)
         }
     })
 }

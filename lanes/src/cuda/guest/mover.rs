@@ -142,10 +142,10 @@ impl Mover {
     /// # Safety
     /// The run's ranges must stay valid until [`Self::wait`] returns.
     unsafe fn start_run(&self, run: Run, counts: &Counts) -> Result<()> {
-        // SAFETY: the caller's promise. The driver refuses some pitches, and those go row by row.
-        if run.is_pitched()
-            && unsafe { (self.context.driver.cuMemcpy2DAsync_v2)(&pitched(run), self.stream) } == 0
-        {
+        // SAFETY: the caller's promise.
+        let start_rows = || unsafe { (self.context.driver.cuMemcpy2DAsync_v2)(&pitched(run), self.stream) };
+        // The driver refuses some pitches, and those go row by row.
+        if run.is_pitched() && start_rows() == 0 {
             counts.bulk_copies.fetch_add(1, Relaxed);
             return Ok(());
         }
