@@ -18,6 +18,7 @@ pub mod codec;
 pub mod counted;
 mod error;
 pub mod events;
+pub mod exchange;
 pub mod greeting;
 pub mod handle;
 pub mod import_cache;
@@ -29,6 +30,7 @@ pub mod region;
 pub mod strided;
 pub mod sync;
 pub mod table;
+pub mod ucc;
 pub mod values;
 
 pub use error::Error;

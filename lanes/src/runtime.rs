@@ -27,8 +27,11 @@ pub struct Runtime {
     /// Host and process, for peers' log lines.
     pub(crate) name: String,
     pub(crate) polled_limit: u64,
+    /// Whether GPU copies come from the application's primary context, rather than from one of ours.
+    pub(crate) borrows_context: bool,
     pub(crate) janitor: Janitor,
     pub(crate) stats: Mutex<Stats>,
+    pub(crate) copy_threads: usize,
     copy_pool: OnceLock<CopyPool>,
     copiers: Mutex<HashMap<cuda::Access, SharedCopier>>,
     ucx_contexts: Mutex<HashMap<usize, Arc<ucx::Context>>>,
@@ -38,6 +41,16 @@ impl Runtime {
     /// Reads the settings and finds the devices. The host may poll the destination of any message of up to
     /// `polled_limit` bytes, so those are written in whole words.
     pub fn new(polled_limit: u64) -> Result<Arc<Self>> {
+        Self::start(polled_limit, false)
+    }
+
+    /// As [`Self::new`], for a host whose kernels never wait for our copies. Those then come from the
+    /// application's primary CUDA context, and need neither a context of ours nor the helper process.
+    pub fn in_primary_context(polled_limit: u64) -> Result<Arc<Self>> {
+        Self::start(polled_limit, true)
+    }
+
+    fn start(polled_limit: u64, borrows_context: bool) -> Result<Arc<Self>> {
         let settings = Settings::from_env()?;
         if settings.lanes.has_local() {
             setup::sweep(&settings.directory);
@@ -45,12 +58,15 @@ impl Runtime {
             ucx::library()?;
         }
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Arc::new(Self {
+            copy_threads: settings.copy_threads.unwrap_or((cores / 5).min(3)),
             settings,
             devices: devices::discover(),
             instance: u64::from_ne_bytes(random()?),
             name: format!("{host}:{}", std::process::id()),
             polled_limit,
+            borrows_context,
             janitor: Janitor::default(),
             stats: Mutex::default(),
             copy_pool: OnceLock::new(),
@@ -68,14 +84,16 @@ impl Runtime {
     }
 
     pub(crate) fn copy_pool(&self) -> &CopyPool {
-        self.copy_pool.get_or_init(|| {
-            let cores = std::thread::available_parallelism().map_or(1, usize::from);
-            CopyPool::new(self.settings.copy_threads.unwrap_or((cores / 5).min(3)))
-        })
+        self.copy_pool.get_or_init(|| CopyPool::new(self.copy_threads))
     }
 
     pub(crate) fn copier(&self, access: cuda::Access) -> Result<SharedCopier> {
-        cached(&self.copiers, access, || access.start_copier())
+        cached(&self.copiers, access, || {
+            if !self.borrows_context {
+                return access.start_copier();
+            }
+            Ok(Arc::new(Mutex::new(cuda::Engine::new(cuda::Context::primary(access.device)?))))
+        })
     }
 
     pub(crate) fn ucx_context(&self, device: usize) -> Result<Arc<ucx::Context>> {

@@ -3,6 +3,8 @@
 
 pub mod conformance;
 pub mod hosts;
+pub mod lanes;
+pub mod nccl;
 pub mod plugin;
 pub mod process;
 pub mod sim;
