@@ -1,14 +1,13 @@
 INSTALLS += install-ompi
-OPENMPI_HOSTS := openmpi-4.0.5 openmpi-4.1.1 openmpi-4.1.6 openmpi-5.0
+OPENMPI_HOSTS := openmpi-4.1.1 openmpi-4.1.6 openmpi-5.0
 HOSTS += $(OPENMPI_HOSTS)
-PACKAGES_openmpi-4.0.5 := openmpi=4.0.5
 PACKAGES_openmpi-4.1.1 := openmpi=4.1.1=hbfc84c5_0
 PACKAGES_openmpi-4.1.6 := openmpi=4.1.6=hc5af2df_101
 PACKAGES_openmpi-5.0 := openmpi=5.0.11=hee33aa4_0
 DEBIAN_MPICC := $(shell command -v mpicc.openmpi)
 OPENMPI_CLIENTS := $(if $(CONDA),$(foreach host,$(OPENMPI_HOSTS),$(addprefix build/ompi/$(host)/,client linked)))
 OPENMPI_CLIENTS += $(if $(CONDA),build/ompi/openmpi-4.1.6/linked-late)
-FIXTURES += $(OPENMPI_CLIENTS) $(if $(DEBIAN_MPICC),build/ompi/debian/client)
+FIXTURES += $(OPENMPI_CLIENTS) $(if $(DEBIAN_MPICC),build/ompi/debian/client) build/doubles/unknown_openmpi.so
 GPU_FIXTURES += $(OPENMPI_CLIENTS)
 
 .PHONY: install-ompi bench-ompi

@@ -15,6 +15,7 @@ on_hosts! {
     stock_crashes_and_the_shim_cures: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
     beside_smcuda_and_tcp: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
     every_kind_of_memory_works: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    each_kind_of_datatype_moves_in_bulk: v4_1_6 = V4_1_6, v5_0 = V5_0;
     random_datatypes_over_ucx: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
     random_datatypes_over_ob1: v4_1_6 = V4_1_6;
     threads_need_no_context: v4_1_6 = V4_1_6, v5_0 = V5_0;

@@ -7,6 +7,8 @@ use std::ptr::null_mut;
 
 use libloading::Library;
 use openmpi::*;
+use putlane_lanes::cuda::driver;
+use putlane_tests::hosts::built;
 use putlane_tests::process::{Report, Setup, isolated};
 
 fn stock(host: &'static str) -> Option<Job> {
@@ -17,15 +19,17 @@ on_hosts! {
     stock_crashes_and_the_shim_cures: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
     beside_smcuda_and_tcp: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
     every_kind_of_memory_works: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    each_kind_of_datatype_moves_in_bulk: v4_1_6 = V4_1_6, v5_0 = V5_0;
     random_datatypes_over_ucx: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
     random_datatypes_over_ob1: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    threads_need_no_context: v4_1_6 = V4_1_6;
+    threads_need_no_context: v4_1_6 = V4_1_6, v5_0 = V5_0;
     a_reset_context_is_noticed: v4_1_6 = V4_1_6;
     host_programs_leave_cuda_untouched: v4_1_6 = V4_1_6, v5_0 = V5_0;
     mpi4py_is_cured: v4_1_6 = V4_1_6, v5_0 = V5_0;
     off_means_stock: v4_1_6 = V4_1_6, v5_0 = V5_0;
     without_a_gpu_it_does_nothing: v4_1_6 = V4_1_6, v5_0 = V5_0;
     a_refusing_driver_costs_only_time: v5_0 = V5_0;
+    the_documented_limits_hold: v4_1_6 = V4_1_6, v5_0 = V5_0;
 }
 
 /// What the shim printed.
@@ -59,9 +63,11 @@ fn off_means_stock(stock: Job) {
 }
 
 fn without_a_gpu_it_does_nothing(stock: Job) {
-    let report =
-        stock.preloaded().set("FAKE_CUDA_REFUSE", "cuDeviceGetCount").passes("host vector allreduce");
-    assert_eq!(said(&report), [""; 0]);
+    let no_driver =
+        matches!(driver::load_uninitialised(), Ok(None)).then(|| Job::stock(stock.host)).flatten();
+    for job in no_driver.into_iter().chain([stock.set("FAKE_CUDA_REFUSE", "cuDeviceGetCount")]) {
+        assert_eq!(said(&job.preloaded().passes("host vector allreduce")), [""; 0]);
+    }
 }
 
 fn a_refusing_driver_costs_only_time(stock: Job) {
@@ -76,12 +82,24 @@ fn a_refusing_driver_costs_only_time(stock: Job) {
     assert_eq!(report.text.matches("block by block: cuMemHostAlloc failed").count(), 2, "once a rank");
 }
 
+/// The rows of docs/openmpi.md that say "not cured". On the fake driver UCX knows no GPU memory.
+fn the_documented_limits_hold(stock: Job) {
+    let job = stock.preloaded();
+    ["iallreduce", "bottom", "alltoall"].into_iter().for_each(|case| job.crashes(case));
+    if job.host == V5_0 {
+        job.passes("reduce_local");
+    } else {
+        job.crashes("reduce_local");
+    }
+    job.ob1("self,tcp").passes("alltoall");
+}
+
 #[test]
 fn a_release_with_unknown_internals_is_cured_and_copies_block_by_block() {
-    let Some(job) = stock(V4_0_5).map(|job| job.ob1("self,vader")) else { return };
-    job.crashes("self_alltoall");
-    let report = job.preloaded().passes("vector allreduce alltoall self_alltoall");
-    assert_says_once(&report, "strided GPU data is left to Open MPI v4.0.5");
+    let Some(job) = stock(V4_1_6).map(|job| job.ob1("self,vader")) else { return };
+    let preload = std::env::join_paths([shim_path(), built("doubles/unknown_openmpi.so")]).unwrap();
+    let report = job.set("LD_PRELOAD", preload).passes("vector allreduce alltoall self_alltoall");
+    assert_says_once(&report, "strided GPU data is left to Open MPI v4.2.0");
     assert_eq!(counted(&report, "blocks"), 0);
     assert!(counted(&report, "single_copies") > VECTOR_BLOCKS);
 }
@@ -89,7 +107,9 @@ fn a_release_with_unknown_internals_is_cured_and_copies_block_by_block() {
 #[test]
 fn a_build_without_cuda_is_named_once_and_runs_host_programs() {
     let Some(job) = stock(DEBIAN) else { return };
-    let report = job.preloaded().passes("host vector allreduce alltoall self_alltoall");
+    let job = job.preloaded();
+    job.crashes("vector");
+    let report = job.passes("host vector allreduce alltoall self_alltoall");
     assert_says_once(&report, "with GPU buffers: it was built without CUDA support");
     assert_eq!(said(&report).len(), 1);
 }

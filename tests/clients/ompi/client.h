@@ -38,5 +38,9 @@ void vector(void), allreduce(void), alltoall(void), self_alltoall(void), shift(v
 void threads(void), reset(void), idle(void), async_copy(void), extra_users(void);
 /* datatypes.c */
 void datatypes(void);
+/* limits.c */
+void iallreduce(void), reduce_local(void), bottom(void);
+/* shapes.c */
+void subarray(void), indexed(void), structs(void);
 /* timing.c */
 void timing(void);

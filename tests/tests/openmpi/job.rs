@@ -9,7 +9,6 @@ use putlane_tests::hosts::{self, Ucx, built, root};
 use putlane_tests::process::{Report, Scratch, Setup, assert_success, run_together};
 
 /// Builds of Open MPI, by their folders. All but Debian's are conda-forge's.
-pub const V4_0_5: &str = "openmpi-4.0.5";
 pub const V4_1_1: &str = "openmpi-4.1.1";
 pub const V4_1_6: &str = "openmpi-4.1.6";
 pub const V5_0: &str = "openmpi-5.0";

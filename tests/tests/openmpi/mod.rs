@@ -71,6 +71,14 @@ pub fn every_kind_of_memory_works(stock: Job) {
     assert_eq!(counted(&report, "blocks"), 4 * VECTOR_BLOCKS + 2 * 2 * 8, "{}", report.text);
 }
 
+pub fn each_kind_of_datatype_moves_in_bulk(stock: Job) {
+    let report = stock.preloaded().passes("subarray indexed structs");
+    // A fragment that ends inside a block makes two of it.
+    assert!(counted(&report, "blocks") >= 3 * VECTOR_BLOCKS, "{}", report.text);
+    let calls = ["single_copies", "bulk_copies", "kernels"].map(|name| counted(&report, name));
+    assert!(calls.iter().sum::<u64>() <= 3 * 16, "{}", report.text);
+}
+
 fn digests(report: &Report) -> Vec<&str> {
     report.text.lines().filter(|line| line.starts_with("digest ")).collect()
 }
