@@ -48,7 +48,7 @@ pub unsafe extern "C" fn opal_convertor_pack(
     bytes: *mut usize,
 ) -> c_int {
     // SAFETY: the caller's promise.
-    entry("opal_convertor_pack", || unsafe { convert(&PACK, convertor, fragments, count, bytes) })
+    unsafe { convert(&PACK, convertor, fragments, count, bytes) }
 }
 
 /// Unpacks the next part of a buffer.
@@ -63,32 +63,64 @@ pub unsafe extern "C" fn opal_convertor_unpack(
     bytes: *mut usize,
 ) -> c_int {
     // SAFETY: the caller's promise.
-    entry("opal_convertor_unpack", || unsafe { convert(&UNPACK, convertor, fragments, count, bytes) })
+    unsafe { convert(&UNPACK, convertor, fragments, count, bytes) }
 }
 
+/// Every host message comes this way, so it ends in a jump to Open MPI, after nothing that could panic.
+///
 /// # Safety
 /// As for the two above.
-#[inline]
+#[inline(always)]
 unsafe fn convert(
     stock: &Function<Convert>,
     convertor: *mut Convertor,
     fragments: *mut Fragment,
     count: *mut u32,
     bytes: *mut usize,
-) -> Result<c_int> {
-    if convertor.is_null() || fragments.is_null() || count.is_null() || bytes.is_null() {
-        return Err(boundary::null("an argument"));
-    }
-    let stock = stock.get()?;
-    // SAFETY: the caller's promise, and the convertor is read only if we know its layout.
+) -> c_int {
+    let is_whole = !(convertor.is_null() || fragments.is_null() || count.is_null() || bytes.is_null());
+    // SAFETY: the caller's promise.
     unsafe {
+        match stock.known() {
+            Some(stock) if is_whole && guest_for(convertor).is_none() => {
+                stock(convertor, fragments, count, bytes)
+            }
+            _ => convert_guarded(stock, is_whole, convertor, fragments, count, bytes),
+        }
+    }
+}
+
+/// What moves this convertor's data, if it is strided GPU data that we know how to collect.
+///
+/// # Safety
+/// The convertor must be live.
+#[inline(always)]
+unsafe fn guest_for(convertor: *const Convertor) -> Option<&'static Guest> {
+    let session = session::current().filter(|session| session.local_convertor.is_some())?;
+    // SAFETY: the caller's promise, and we know the convertor's layout.
+    let flags = unsafe { (*convertor).flags };
+    (flags & (ON_GPU | HOMOGENEOUS | NO_OP) == ON_GPU | HOMOGENEOUS).then_some(&session.guest)
+}
+
+/// # Safety
+/// As for [`convert`]. `is_whole` says that no pointer is NULL.
+#[inline(never)]
+unsafe fn convert_guarded(
+    stock: &Function<Convert>,
+    is_whole: bool,
+    convertor: *mut Convertor,
+    fragments: *mut Fragment,
+    count: *mut u32,
+    bytes: *mut usize,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    entry(stock.name(), || unsafe {
+        if !is_whole {
+            return Err(boundary::null("an argument"));
+        }
+        let stock = stock.get()?;
         let walk = || stock(convertor, fragments, count, bytes);
-        let Some(session) = session::current().filter(|session| {
-            session.local_convertor.is_some()
-                && (*convertor).flags & (ON_GPU | HOMOGENEOUS | NO_OP) == ON_GPU | HOMOGENEOUS
-                && *count == 1
-                && !(*fragments).base.is_null()
-        }) else {
+        let Some(guest) = guest_for(convertor).filter(|_| *count == 1 && !(*fragments).base.is_null()) else {
             return Ok(walk());
         };
         let packed = Span { base: (*fragments).base as u64, len: (*fragments).len as u64 };
@@ -96,8 +128,8 @@ unsafe fn convert(
         // back what it wrote. Those copies cannot wait, and no other block touches their bytes.
         let is_packed = |address: u64| address.wrapping_sub(packed.base) < packed.len;
         let can_wait = |block: Block| is_packed(block.to) || is_packed(block.from);
-        Ok(in_bulk(&session.guest, convertor, packed, |block| (block, can_wait(block)), walk))
-    }
+        Ok(in_bulk(guest, convertor, packed, |block| (block, can_wait(block)), walk))
+    })
 }
 
 /// Copies between two buffers of one datatype, as a collective does with a rank's own share.

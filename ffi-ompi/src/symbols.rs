@@ -22,20 +22,30 @@ impl<F: Copy> Function<F> {
         Self { name, address: AtomicPtr::new(ptr::null_mut()), signature: PhantomData }
     }
 
+    pub fn name(&self) -> &'static str {
+        self.name.to_str().unwrap_or_default()
+    }
+
+    /// The function, if it has been looked up.
+    #[inline]
+    pub fn known(&self) -> Option<F> {
+        // SAFETY: the promise made to `new`.
+        NonNull::new(self.address.load(Relaxed)).map(|address| unsafe { mem::transmute_copy(&address) })
+    }
+
     #[inline]
     pub fn get(&self) -> Result<F> {
-        let address = NonNull::new(self.address.load(Relaxed)).map_or_else(|| self.resolve(), Ok)?;
-        // SAFETY: the promise made to `new`.
-        Ok(unsafe { mem::transmute_copy(&address) })
+        self.known().map_or_else(|| self.resolve(), Ok)
     }
 
     #[cold]
-    fn resolve(&self) -> Result<NonNull<c_void>> {
-        let address = find(libc::RTLD_NEXT, self.name).ok_or_else(|| {
+    fn resolve(&self) -> Result<F> {
+        if let Some(address) = find(libc::RTLD_NEXT, self.name) {
+            self.address.store(address.as_ptr(), Relaxed);
+        }
+        self.known().ok_or_else(|| {
             Error::new(ErrorKind::Usage, format_args!("no Open MPI in this process has {:?}", self.name))
-        })?;
-        self.address.store(address.as_ptr(), Relaxed);
-        Ok(address)
+        })
     }
 }
 
