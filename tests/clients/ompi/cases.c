@@ -36,12 +36,16 @@ void allreduce(void) {
     CHECK(holds(to, sums, sizeof sums));
 }
 
+/* Small shares go through host memory. Large ones go from GPU to GPU, once the first have set that up. */
 void alltoall(void) {
-    char expected[2 * SHARE];
-    for (int peer = 0; peer < 2; peer++) memcpy(expected + peer * SHARE, pattern(peer, SPAN) + rank * SHARE, SHARE);
-    buffer from = filled(memory, pattern(rank, SPAN), SPAN), to = filled(memory, pattern(2, SPAN), SPAN);
-    MPI_Alltoall(from.at, SHARE, MPI_BYTE, to.at, SHARE, MPI_BYTE, MPI_COMM_WORLD);
-    CHECK(holds(to, expected, sizeof expected));
+    for (size_t share = SHARE; share <= SHARE << 10; share <<= 5) {
+        char *expected = malloc(2 * share);
+        for (int peer = 0; peer < 2; peer++) memcpy(expected + peer * share, pattern(peer, 2 * share) + rank * share, share);
+        buffer from = filled(memory, pattern(rank, 2 * share), 2 * share);
+        buffer to = filled(memory, pattern(2, 2 * share), 2 * share);
+        MPI_Alltoall(from.at, share, MPI_BYTE, to.at, share, MPI_BYTE, MPI_COMM_WORLD);
+        CHECK(holds(to, expected, 2 * share));
+    }
 }
 
 void self_alltoall(void) {
