@@ -181,6 +181,14 @@ impl<S: DerefMut<Target = [Run]>> Batch<S> {
         let suits_driver = |run: &Run| run.rows == 1 || (run.is_pitched() && run.rows <= FEW_ROWS);
         self.used > FEW_RUNS || !self.runs().iter().all(suits_driver)
     }
+
+    /// The addresses between which its sources lie, unless those are more than `limit` apart.
+    pub fn sources_within(&self, limit: u64) -> Option<Span> {
+        let ends = || self.runs().iter().flat_map(|run| [run.row(0), run.row(run.rows - 1)]);
+        let base = ends().map(|row| row.from).min()?;
+        let len = ends().map(|row| row.from - base + row.len).max()?;
+        (len <= limit).then_some(Span { base, len })
+    }
 }
 
 /// The steps, of at most `limit` bytes, in which a block whose sides overlap can go through a buffer without
@@ -267,6 +275,10 @@ mod tests {
             prop_assert!(pieces.iter().all(|piece| piece.bytes() <= limit));
             prop_assert!(pieces.len() <= most_pieces(batch.runs().len(), expected.len() as u32, limit));
             prop_assert_eq!(&bytes(pieces.into_iter().flat_map(Run::blocks)), &expected);
+
+            let sources = || expected.iter().map(|&(_, from)| from);
+            let span = sources().min().zip(sources().max()).map(|(base, last)| Span { base, len: last + 1 - base });
+            prop_assert_eq!(batch.sources_within(500), span.filter(|span| span.len <= 500));
 
             let staged = |at: usize| (1 << 50) + at as u64;
             let inward = bytes(batch.through(staged(0)).flat_map(|(inward, _)| inward.blocks()));

@@ -1,14 +1,13 @@
 //! Set-up and teardown: ours follows the PML's, and Open MPI's components keep their own.
 
 use std::convert::Infallible;
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 use std::thread::yield_now;
 
 use putlane_core::counted::Counted;
-use putlane_core::ompi::Cure;
 
-use crate::symbols::{self, functions};
+use crate::symbols::functions;
 use crate::{OPAL_SUCCESS, entry, session};
 
 type Cleanup = extern "C" fn();
@@ -17,7 +16,6 @@ functions! {
     SELECT_PML: unsafe extern "C" fn(bool, bool) -> c_int = c"mca_pml_base_select";
     FINALIZE_PML: unsafe extern "C" fn() -> c_int = c"mca_pml_base_finalize";
     APPEND_CLEANUP: unsafe extern "C" fn(Cleanup, *const c_char, *mut c_void) = c"opal_finalize_append_cleanup";
-    SELECT_ACCELERATOR: unsafe extern "C" fn() -> c_int = c"opal_accelerator_base_select";
     STAGE_ONE: unsafe extern "C" fn() -> c_int = c"mca_common_cuda_stage_one_init";
     FINI: unsafe extern "C" fn() = c"mca_common_cuda_fini";
 }
@@ -70,37 +68,6 @@ extern "C" fn end_with_pml() {
         }
         Ok(OPAL_SUCCESS)
     });
-}
-
-/// Selects the accelerator of 5.x, with CUDA support turned on.
-///
-/// # Safety
-/// Only Open MPI may call it, as it starts.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn opal_accelerator_base_select() -> c_int {
-    entry("opal_accelerator_base_select", || {
-        let helps = session::get().is_some_and(|session| session.cure == Cure::Accelerator);
-        if helps && let Some(support) = symbols::variable::<bool>(c"opal_cuda_support") {
-            // SAFETY: the variable is a bool, and Open MPI has no other thread that reads it yet.
-            unsafe { support.write(true) };
-        }
-        // SAFETY: the call is passed on as it came.
-        let code = unsafe { SELECT_ACCELERATOR.get()?() };
-        if helps && code == OPAL_SUCCESS && selected_accelerator() == Some(c"null") {
-            session::say(
-                "cannot help with GPU buffers: Open MPI's cuda accelerator is excluded, missing or failed to load",
-            );
-        }
-        Ok(code)
-    })
-}
-
-fn selected_accelerator() -> Option<&'static CStr> {
-    /// Where the name is in `mca_base_component_t`: behind three versions and two other names.
-    const NAME_OFFSET: usize = 84;
-    let component = symbols::variable::<c_char>(c"opal_accelerator_base_selected_component")?;
-    // SAFETY: the component begins with that structure, whose name is an array that ends in NUL.
-    Some(unsafe { CStr::from_ptr(component.add(NAME_OFFSET).as_ptr()) })
 }
 
 /// Adds a user of CUDA. The first also runs Open MPI's own stage one, whose private state smcuda and openib use.

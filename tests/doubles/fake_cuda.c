@@ -241,7 +241,10 @@ int cuMemGetAddressRange_v2(address *base, size_t *len, address at) {
     allocation *a = find(at);
     return a ? (*base = a->base, *len = a->len, OK) : INVALID_VALUE;
 }
+static _Atomic int pointer_queries;
+int fake_pointer_queries(void) { return pointer_queries; }
 int cuPointerGetAttributes(unsigned count, const int *which, void **values, address at) {
+    pointer_queries++;
     if (!is_initialised) return NOT_INITIALIZED;
     allocation *a = find(at);
     for (unsigned i = 0; a && i < count; i++) switch (which[i]) {

@@ -25,6 +25,7 @@ on_hosts! {
     threads_need_no_context: v4_1_6 = V4_1_6, v5_0 = V5_0;
     a_reset_context_is_noticed: v4_1_6 = V4_1_6;
     host_programs_leave_cuda_untouched: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    most_host_buffers_cost_no_driver_call: v4_1_6 = V4_1_6, v5_0 = V5_0;
     mpi4py_is_cured: v4_1_6 = V4_1_6, v5_0 = V5_0;
     off_means_stock: v4_1_6 = V4_1_6, v5_0 = V5_0;
     without_a_gpu_it_does_nothing: v4_1_6 = V4_1_6, v5_0 = V5_0;
@@ -53,6 +54,10 @@ fn beside_smcuda_and_tcp(stock: Job) {
 
 fn host_programs_leave_cuda_untouched(stock: Job) {
     host_programs_get_no_context(stock).assert_says("CUDA is untouched");
+}
+
+fn most_host_buffers_cost_no_driver_call(stock: Job) {
+    stock.preloaded().passes("few_queries");
 }
 
 fn off_means_stock(stock: Job) {

@@ -128,6 +128,24 @@ void idle(void) {
     printf("CUDA is %s\n", is_initialised ? "initialised" : "untouched");
 }
 
+static int queries_to_pack(const void *from) {
+    char packed[ROW];
+    int before = driver_function("fake_pointer_queries")();
+    MPI_Pack(from, ROW, MPI_BYTE, packed, ROW, &(int){0}, MPI_COMM_SELF);
+    CHECK(!memcmp(packed, from, ROW));
+    return driver_function("fake_pointer_queries")() - before;
+}
+
+/* The fake driver is asked about a mapping, which could be anything, but not about the stack, statics or the heap. */
+void few_queries(void) {
+    static char zeroed[SPAN];
+    char local[ROW] = "stack";
+    start_gpu();
+    CHECK(queries_to_pack(local) == 0 && queries_to_pack(zeroed + SPAN - ROW) == 0);
+    for (int grown = 0; grown < 100; grown++) CHECK(queries_to_pack(pattern(grown, SPAN)) == 0);
+    CHECK(queries_to_pack(new_buffer(MAPPED, ROW).at) > 0);
+}
+
 static void *internal(const char *name) {
     void *function = dlsym(RTLD_DEFAULT, name);
     CHECK(function);

@@ -10,7 +10,7 @@
 /* Calls the CUDA driver. There is no prototype, so each argument must have the width that the driver takes. */
 #define CU(name, ...) CHECK(driver_function(#name)(__VA_ARGS__) == 0)
 
-typedef enum { HOST, PLAIN, VMM, POOL, MANAGED, PINNED } memory_kind;
+typedef enum { HOST, PLAIN, VMM, POOL, MANAGED, PINNED, MAPPED } memory_kind;
 typedef struct { char *at; memory_kind kind; } buffer;
 typedef int (*unprototyped)();
 
@@ -35,7 +35,7 @@ char *pattern(uint64_t seed, size_t len);
 
 /* cases.c */
 void vector(void), allreduce(void), alltoall(void), self_alltoall(void), shift(void), scattered(void);
-void threads(void), reset(void), idle(void), async_copy(void), extra_users(void);
+void threads(void), reset(void), idle(void), few_queries(void), async_copy(void), extra_users(void);
 /* datatypes.c */
 void datatypes(void);
 /* limits.c */

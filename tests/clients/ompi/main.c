@@ -13,7 +13,7 @@ memory_kind memory = PLAIN;
 static const char *const KINDS[] = {"host", "plain", "vmm", "pool", "managed", "pinned"};
 static const struct { const char *name; void (*run)(void); } CASES[] = {
     CASE(vector), CASE(allreduce), CASE(alltoall), CASE(self_alltoall), CASE(shift), CASE(scattered), CASE(threads),
-    CASE(reset), CASE(idle), CASE(async_copy), CASE(extra_users), CASE(datatypes), CASE(iallreduce),
+    CASE(reset), CASE(idle), CASE(async_copy), CASE(extra_users), CASE(datatypes), CASE(few_queries), CASE(iallreduce),
     CASE(reduce_local), CASE(bottom), CASE(subarray), CASE(indexed), CASE(structs), CASE(timing),
 };
 

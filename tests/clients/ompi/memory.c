@@ -1,5 +1,6 @@
 /* Buffers of every kind. The driver is opened at first use, so host cases run without one. */
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #include "client.h"
 
@@ -33,7 +34,7 @@ static char *new_vmm(size_t len) {
 
 buffer new_buffer(memory_kind kind, size_t len) {
     char *at = NULL;
-    if (kind != HOST) start_gpu();
+    if (kind != HOST && kind != MAPPED) start_gpu();
     switch (kind) {
         case HOST: CHECK(at = malloc(len)); break;
         case PLAIN: CU(cuMemAlloc_v2, &at, len); break;
@@ -41,12 +42,14 @@ buffer new_buffer(memory_kind kind, size_t len) {
         case POOL: CU(cuMemAllocAsync, &at, len, NULL); break;
         case MANAGED: CU(cuMemAllocManaged, &at, len, 1); break;
         case PINNED: CU(cuMemHostAlloc, &at, len, 0); break;
+        case MAPPED: at = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); break;
     }
+    CHECK(at != MAP_FAILED);
     return (buffer){at, kind};
 }
 
 static void copy(memory_kind kind, void *to, const void *from, size_t len) {
-    if (kind == HOST) return (void)memcpy(to, from, len);
+    if (kind == HOST || kind == MAPPED) return (void)memcpy(to, from, len);
     CU(cuMemcpy, to, from, len);
     CU(cuStreamSynchronize, NULL);
 }

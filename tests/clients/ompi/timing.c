@@ -7,9 +7,9 @@
 
 #include "client.h"
 
-enum { BLOCKS = 4096, SLOT = 12, SPAN = BLOCKS * SLOT * 8 };
+enum { BLOCKS = 4096, SLOT = 12 };
 
-typedef struct { MPI_Datatype type; int count, lengths[BLOCKS], offsets[BLOCKS]; buffer data; } message;
+typedef struct { MPI_Datatype type; int count, lengths[BLOCKS], offsets[BLOCKS]; size_t span; buffer data; } message;
 
 /* Doubles in `count` blocks. Irregular blocks are 1 to 7 long, with 1 to 11 between them. */
 static void describe(message *made, memory_kind kind, int count, int is_irregular) {
@@ -22,15 +22,15 @@ static void describe(message *made, memory_kind kind, int count, int is_irregula
     else if (count > 1) MPI_Type_vector(count, 1, 3, MPI_DOUBLE, &made->type);
     else made->type = MPI_DOUBLE;
     MPI_Type_commit(&made->type);
-    made->count = count, made->data = new_buffer(kind, SPAN);
+    made->count = count, made->span = count * SLOT * 8, made->data = new_buffer(kind, made->span);
 }
 
 /* The seconds that one way takes. Each order moves new bytes, and checks them and the gaps. */
 static double ping_pong(const message *sent, int trips) {
     static int order;
-    char *source = pattern(order, SPAN), *expected = pattern(order + rank, SPAN);
+    char *source = pattern(order, sent->span), *expected = pattern(order + rank, sent->span);
     order += 2;
-    store(sent->data, expected, SPAN);
+    store(sent->data, expected, sent->span);
     MPI_Barrier(MPI_COMM_WORLD);
     double start = MPI_Wtime();
     for (int way = 0; way < 2 * trips; way++) {
@@ -40,7 +40,7 @@ static double ping_pong(const message *sent, int trips) {
     double seconds = (MPI_Wtime() - start) / (2 * trips);
     for (int block = 0; block < sent->count; block++)
         memcpy(expected + 8 * sent->offsets[block], source + 8 * sent->offsets[block], 8 * sent->lengths[block]);
-    CHECK(holds(sent->data, expected, SPAN));
+    CHECK(holds(sent->data, expected, sent->span));
     free(source), free(expected);
     return seconds;
 }
@@ -58,11 +58,13 @@ static void pin(void) {
 
 /* An order is a message's number and a count of round trips. The answer is the time. */
 void timing(void) {
-    static message messages[4];
+    static message messages[6];
     describe(&messages[0], HOST, 1, 0);
     describe(&messages[1], HOST, 64, 0);
-    describe(&messages[2], memory, BLOCKS, 0);
-    describe(&messages[3], memory, BLOCKS, 1);
+    describe(&messages[2], MAPPED, 1, 0);
+    describe(&messages[3], MAPPED, 64, 0);
+    describe(&messages[4], memory, BLOCKS, 0);
+    describe(&messages[5], memory, BLOCKS, 1);
     pin();
     struct sockaddr_un address = {AF_UNIX, ""};
     int line = socket(AF_UNIX, SOCK_STREAM, 0), order[2];

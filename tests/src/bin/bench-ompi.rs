@@ -17,13 +17,15 @@ use putlane_tests::process::Scratch;
 
 const LAUNCHES: usize = 3;
 /// The client's messages, in its order: a name, and the rounds and the round trips a round that each job gets.
-const MESSAGES: [(&str, usize, i32); 4] = [
-    ("host, 8 bytes", 40, 1000),
-    ("host, vector of 64 blocks", 40, 300),
+const MESSAGES: [(&str, usize, i32); 6] = [
+    ("heap, 8 bytes", 40, 1000),
+    ("heap, vector of 64 blocks", 40, 300),
+    ("mmap, 8 bytes", 40, 1000),
+    ("mmap, vector of 64 blocks", 40, 300),
     ("GPU, vector of 4096 blocks", 2, 1),
     ("GPU, 4096 irregular blocks", 2, 1),
 ];
-const ON_HOST: usize = 2;
+const ON_HOST: usize = 4;
 
 struct Launch {
     mpirun: Child,

@@ -3,6 +3,7 @@
 //! Nothing here initialises CUDA or makes a context until it is shown GPU memory. Copies go on a stream that
 //! waits for the context's default stream, so they see what the application queued there.
 
+mod host;
 mod kernel;
 mod mover;
 mod place;
@@ -12,6 +13,7 @@ use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use host::HostMemory;
 use mover::Mover;
 pub use place::Place;
 use putlane_core::strided::Block;
@@ -36,6 +38,7 @@ struct Counts {
 /// Copies between any two addresses of this process.
 pub struct Guest {
     driver: &'static Driver,
+    host: HostMemory,
     /// A thread takes its mover out, so that no lock is held while it waits for the GPU.
     idle: Mutex<Vec<Mover>>,
     counts: Counts,
@@ -44,12 +47,19 @@ pub struct Guest {
 impl Guest {
     /// Calls nothing in the driver yet.
     pub fn new(driver: &'static Driver) -> Self {
-        Self { driver, idle: Mutex::default(), counts: Counts::default() }
+        Self { driver, host: HostMemory::find(), idle: Mutex::default(), counts: Counts::default() }
     }
 
     /// The GPU memory at an address. `None` means that the CPU can use it.
+    #[inline]
     pub fn place(&self, address: u64) -> Option<Place> {
-        Place::of(self.driver, address)
+        if self.is_surely_host(address) { None } else { Place::of(self.driver, address) }
+    }
+
+    /// Whether an address is known to be host memory without asking the driver.
+    #[inline]
+    pub fn is_surely_host(&self, address: u64) -> bool {
+        self.host.contains(address)
     }
 
     /// Copies, and waits. The two sides may overlap.

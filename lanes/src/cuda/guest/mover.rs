@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
+use putlane_core::region::Span;
 use putlane_core::strided::{self, Batch, Block, Run};
 
 use super::kernel::{self, Kernel};
@@ -14,6 +15,8 @@ use crate::{Result, cu, log};
 
 /// The most that one batch moves.
 pub const STAGING_BYTES: u32 = 2 << 20;
+/// This much crosses the bus in about the time of a launch.
+const WHOLE_READ_BYTES: u64 = 256 << 10;
 const MAX_RUNS: usize = 8192;
 const MAX_PIECES: usize = strided::most_pieces(MAX_RUNS, STAGING_BYTES, kernel::PIECE_BYTES);
 /// The driver clamps it. Our kernel then gets the next free place, not the one after the application's grid.
@@ -103,6 +106,10 @@ impl Mover {
             return Ok(());
         }
         let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise, and the destination is host memory.
+        if sides.to.is_none() && self.batch.wants_kernel() && unsafe { self.gather_on_host(counts) }? {
+            return Ok(());
+        }
         let is_here = |side: Option<Place>| side.is_none_or(|place| place.device == self.context.device);
         let wants_kernel = is_here(sides.to) && is_here(sides.from) && self.batch.wants_kernel();
         if wants_kernel && matches!(self.kernel, Loading::NotTried) {
@@ -137,6 +144,28 @@ impl Mover {
             }
         }
         Ok(())
+    }
+
+    /// Reads sources that lie close together in one copy, gaps included, and picks the blocks out of that. Unlike a
+    /// kernel, such a copy does not wait for another process's turn on the GPU. `false` means that nothing has moved.
+    ///
+    /// # Safety
+    /// The batch's ranges must be valid, with the destinations in host memory.
+    unsafe fn gather_on_host(&self, counts: &Counts) -> Result<bool> {
+        let Some(Span { base, len }) = self.batch.sources_within(WHOLE_READ_BYTES) else { return Ok(false) };
+        // SAFETY: the caller's promise. Both ends are mapped, and a hole in GPU memory is longer than the span,
+        // which fits the staging memory.
+        unsafe {
+            if self.start(Block { to: self.staging, from: base, len }).is_err() {
+                return Ok(false);
+            }
+            counts.bulk_copies.fetch_add(1, Relaxed);
+            self.wait()?;
+            for block in self.batch.runs().iter().flat_map(|run| run.blocks()) {
+                copy_on_host(Block { from: self.staging + (block.from - base), ..block });
+            }
+        }
+        Ok(true)
     }
 
     /// # Safety

@@ -1,0 +1,81 @@
+//! The accelerator of 5.x: CUDA's is to be selected, and spared the host buffers that we can tell without it.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::OnceLock;
+
+use putlane_core::ompi::Cure;
+
+use crate::session::{self, Session};
+use crate::symbols::{self, functions};
+use crate::{OPAL_SUCCESS, entry};
+
+/// Returns 0 for host memory, and more for GPU memory.
+type CheckAddress =
+    unsafe extern "C" fn(address: *const c_void, device: *mut c_int, flags: *mut u64) -> c_int;
+
+functions! {
+    SELECT: unsafe extern "C" fn() -> c_int = c"opal_accelerator_base_select";
+}
+
+/// The cuda accelerator's own test, where ours stands in front of it.
+static STOCK: OnceLock<(CheckAddress, &Session)> = OnceLock::new();
+
+/// Selects the accelerator of 5.x, with CUDA support turned on.
+///
+/// # Safety
+/// Only Open MPI may call it, as it starts.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opal_accelerator_base_select() -> c_int {
+    // SAFETY: the call is passed on as it came. The variable is a bool, and Open MPI has no other thread that
+    // reads it or the accelerator yet.
+    entry("opal_accelerator_base_select", || unsafe {
+        let Some(session) = session::get().filter(|session| session.cure == Cure::Accelerator) else {
+            return Ok(SELECT.get()?());
+        };
+        if let Some(support) = symbols::variable::<bool>(c"opal_cuda_support") {
+            support.write(true);
+        }
+        let code = SELECT.get()?();
+        match selected().filter(|_| code == OPAL_SUCCESS).map(CStr::to_bytes) {
+            Some(b"null") => session::say(
+                "cannot help with GPU buffers: Open MPI's cuda accelerator is excluded, missing or failed to load",
+            ),
+            Some(b"cuda") if session.local_convertor.is_some() => answer_first(session),
+            _ => {}
+        }
+        Ok(code)
+    })
+}
+
+fn selected() -> Option<&'static CStr> {
+    /// Where the name is in `mca_base_component_t`: behind three versions and two other names.
+    const NAME_OFFSET: usize = 84;
+    let component = symbols::variable::<c_char>(c"opal_accelerator_base_selected_component")?;
+    // SAFETY: the component begins with that structure, whose name is an array that ends in NUL.
+    Some(unsafe { CStr::from_ptr(component.add(NAME_OFFSET).as_ptr()) })
+}
+
+/// # Safety
+/// The release must be 5.0, whose accelerator begins with this function, and no other thread may be using it.
+unsafe fn answer_first(session: &'static Session) {
+    let Some(slot) = symbols::variable::<CheckAddress>(c"opal_accelerator") else { return };
+    // SAFETY: the caller's promise. A second MPI session loads the component anew, and then keeps its own test.
+    unsafe {
+        if STOCK.set((slot.read(), session)).is_ok() {
+            slot.write(check_address);
+        }
+    }
+}
+
+unsafe extern "C" fn check_address(address: *const c_void, device: *mut c_int, flags: *mut u64) -> c_int {
+    const NO_DEVICE: c_int = -1;
+    let Some((stock, session)) = STOCK.get() else { return crate::OPAL_ERROR };
+    // SAFETY: Open MPI passes live outputs, and any other call is passed on as it came.
+    unsafe {
+        if device.is_null() || flags.is_null() || !session.guest.is_surely_host(address as u64) {
+            return stock(address, device, flags);
+        }
+        (*device, *flags) = (NO_DEVICE, 0);
+    }
+    0
+}
