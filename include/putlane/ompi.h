@@ -74,6 +74,14 @@ extern "C" {
 #endif // __cplusplus
 
 /**
+ * Selects the accelerator of 5.x, with CUDA support turned on.
+ *
+ * # Safety
+ * Only Open MPI may call it, as it starts.
+ */
+int opal_accelerator_base_select(void);
+
+/**
  * Selects the PML, and then sets up CUDA support for it.
  *
  * # Safety
@@ -88,14 +96,6 @@ int mca_pml_base_select(bool progress_threads, bool mpi_threads);
  * Only Open MPI may call it, as it ends.
  */
 int mca_pml_base_finalize(void);
-
-/**
- * Selects the accelerator of 5.x, with CUDA support turned on.
- *
- * # Safety
- * Only Open MPI may call it, as it starts.
- */
-int opal_accelerator_base_select(void);
 
 /**
  * Adds a user of CUDA. The first also runs Open MPI's own stage one, whose private state smcuda and openib use.
