@@ -2,11 +2,11 @@
 
 use heapless::{Deque, Vec};
 
-use super::record::{Delivery, Inline, Ready};
+use super::record::{Delivery, Inline, Ready, Whereabouts};
 use super::staging::Cursor;
-use super::{MAX_GROUP, Target, Terms, Transport, WINDOW};
+use super::{MAX_GROUP, MAX_INLINE, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
 use crate::Error;
-use crate::channel::{Channel, MAX_BODY_WORDS, advance};
+use crate::channel::{Channel, MAX_BODY_WORDS, Record, advance};
 
 /// The real size of each message of a receive.
 pub type Sizes = Vec<u64, MAX_GROUP>;
@@ -32,6 +32,11 @@ pub trait ReceiveLane: Transport {
     /// Copies a message that came inline to the start of the sink, and waits for that.
     fn fill(&mut self, _sink: &Self::Sink, _message: &[u8]) -> Result<(), Self::Error> {
         Err(Error::Protocol("an inline message on a lane that takes none").into())
+    }
+
+    /// Copies `len` bytes from `address` in the sender to the start of the sink, and waits for that.
+    fn pull(&mut self, _sink: &Self::Sink, _address: u64, _len: u64) -> Result<(), Self::Error> {
+        Err(Error::Protocol("a message to pull on a lane that cannot").into())
     }
 }
 
@@ -66,13 +71,15 @@ struct Unload<S> {
 /// Holds up to [`WINDOW`] receives and keeps up to `PIECES` copies in flight.
 pub struct Receiver<L: ReceiveLane, const PIECES: usize> {
     channel: Channel,
+    /// The one read last.
+    record: Record,
     /// Indexed by id modulo the window, until the result is taken.
     receives: [Option<Receive<L::Sink>>; WINDOW],
     /// Receives with a buffer unfilled.
     open: usize,
     next_id: u32,
     retired_by_sender: u32,
-    /// Set while a ready record may still be waiting on this side.
+    /// Set while a record that the sender needs may still be waiting on this side.
     unflushed: bool,
     /// A piece that the lane could not start yet. No record is read past it.
     waiting: Option<Unload<L::Sink>>,
@@ -82,6 +89,8 @@ pub struct Receiver<L: ReceiveLane, const PIECES: usize> {
     staged: Cursor,
     freed: u32,
     freed_reported: u32,
+    /// The staging position after the latest pull, until the sender has been told of it.
+    pulled: Option<u32>,
 }
 
 impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
@@ -90,6 +99,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         let staged = Cursor::new(terms);
         Self {
             channel: Channel::new(terms.first_id),
+            record: Record::EMPTY,
             receives: [const { None }; WINDOW],
             open: 0,
             next_id: terms.first_id,
@@ -101,6 +111,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             staged,
             freed: staged.position,
             freed_reported: staged.position,
+            pulled: None,
         }
     }
 
@@ -140,6 +151,24 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         Ok(Some(id))
     }
 
+    /// Stands in for the next receive if its message has come inline, and returns that message's length.
+    pub fn take_inline(
+        &mut self,
+        lane: &mut L,
+        sink: &L::Sink,
+        size: u64,
+        tag: i32,
+    ) -> Result<Option<u64>, L::Error> {
+        while self.read_record(lane)? && self.early.is_none() {}
+        let Some(inline) = self.early else { return Ok(None) };
+        let len = land(lane, inline, &self.record, sink, size, tag)?;
+        (self.early, self.next_id) = (None, self.next_id.wrapping_add(1));
+        if self.channel.owes_credit(lane) {
+            self.write(lane, &[]);
+        }
+        Ok(Some(len))
+    }
+
     /// Advances every open receive. True if there may be more to do that needs nothing from the peer.
     pub fn progress(&mut self, lane: &mut L) -> Result<bool, L::Error> {
         let mut advanced = false;
@@ -149,6 +178,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             self.finish_unloads(lane)?;
             if self.freed.wrapping_sub(self.freed_reported) >= self.staged.quarter()
                 || self.channel.owes_credit(lane)
+                || self.pulled.is_some_and(|at| self.staged.has_passed(self.freed, at))
             {
                 self.write(lane, &[]);
             }
@@ -162,7 +192,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
 
     /// The sizes of a receive once it is done. That ends it: its id is stale afterwards.
     pub fn take(&mut self, id: u32) -> Result<Option<Sizes>, Error> {
-        let unflushed = self.unflushed;
+        let unflushed = self.unflushed || self.pulled.is_some();
         let receive = self.receive(id).ok_or(Error::Stale("receive request"))?;
         if receive.unfilled > 0 || unflushed {
             return Ok(None);
@@ -197,42 +227,40 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             return Ok(false);
         }
         if let Some(inline) = self.early.take_if(|inline| inline.receive != self.next_id) {
-            return self.accept_inline(lane, &inline).map(|()| true);
+            return self.accept_inline(lane, inline).map(|()| true);
         }
         if self.early.is_some() {
             return Ok(false);
         }
-        let Some(record) = self.channel.receive(lane)? else { return Ok(false) };
+        let record = &mut self.record;
+        if !self.channel.receive_into(lane, record)? {
+            return Ok(false);
+        }
         advance(&mut self.retired_by_sender, record.progress(), self.next_id)?;
         match Inline::decode(record.body())? {
             Some(inline) if inline.receive == self.next_id => self.early = Some(inline),
-            Some(inline) => self.accept_inline(lane, &inline)?,
+            Some(inline) => self.accept_inline(lane, inline)?,
             None if record.body().is_empty() => {}
-            None => self.accept(Delivery::decode(record.body())?)?,
+            None => self.accept(lane, Delivery::decode(self.record.body())?)?,
         }
         Ok(true)
     }
 
-    fn accept_inline(&mut self, lane: &mut L, inline: &Inline) -> Result<(), L::Error> {
-        let open = self.receive(inline.receive).filter(|receive| receive.unfilled > 0);
+    fn accept_inline(&mut self, lane: &mut L, inline: Inline) -> Result<(), L::Error> {
+        let open = self.receives[slot(inline.receive)].as_mut();
+        let open = open.filter(|receive| receive.id == inline.receive && receive.unfilled > 0);
         let Some([buffer @ Buffer { delivered: None, .. }]) = open.map(|open| &mut open.buffers[..]) else {
             return Err(Error::Protocol("an inline message for a buffer that is not posted").into());
         };
-        let len = inline.message().len() as u64;
-        if buffer.tag != inline.tag {
-            return Err(Error::OutOfOrder.into());
-        }
-        if len > buffer.size {
-            return Err(Error::SendTooLarge { send: len, receive: buffer.size }.into());
-        }
-        lane.fill(&buffer.sink, inline.message())?;
+        let len = land(lane, inline, &self.record, &buffer.sink, buffer.size, buffer.tag)?;
         (buffer.size, buffer.delivered) = (len, Some(len));
         self.fill_one(inline.receive);
         Ok(())
     }
 
-    fn accept(&mut self, delivery: Delivery) -> Result<(), Error> {
-        let Delivery { receive, index, total, len, staged } = delivery;
+    fn accept(&mut self, lane: &mut L, delivery: Delivery) -> Result<(), L::Error> {
+        let Delivery { receive, index, total, len, whereabouts } = delivery;
+        let staged = whereabouts == Whereabouts::Staged;
         let longest_piece = u64::from(self.staged.quarter());
         let buffer = self
             .receive(receive)
@@ -250,7 +278,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
                 (offset, len) == (0, total)
             };
         if !fits {
-            return Err(Error::Protocol("a delivery that does not fit its buffer"));
+            return Err(Error::Protocol("a delivery that does not fit its buffer").into());
         }
         buffer.size = total;
         buffer.delivered = Some(offset + len);
@@ -260,9 +288,17 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             (staged_at, self.staged) = self.staged.place(len);
             let frees = self.staged.position;
             self.waiting = Some(Unload { receive, sink, offset, staged_at, len, frees, ends_message });
-        } else {
-            self.fill_one(receive);
+            return Ok(());
         }
+        if let Whereabouts::Source(address) = whereabouts {
+            lane.pull(&buffer.sink, address, len)?;
+            self.staged = self.staged.place(PIECE_ALIGN).1;
+            self.pulled = Some(self.staged.position);
+            // Room is freed in order, so behind any piece that is still being copied.
+            let frees = self.copying.back_mut().map_or(&mut self.freed, |(unload, _)| &mut unload.frees);
+            *frees = self.staged.position;
+        }
+        self.fill_one(receive);
         Ok(())
     }
 
@@ -305,8 +341,25 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         let written = self.channel.send(lane, self.freed, body);
         if written {
             self.freed_reported = self.freed;
+            self.unflushed |= self.pulled.take_if(|&mut at| self.staged.has_passed(self.freed, at)).is_some();
         }
         written
+    }
+}
+
+/// Copies an inline message into a buffer of `size` bytes, and returns its length.
+fn land<L: ReceiveLane>(
+    lane: &mut L,
+    inline: Inline,
+    record: &Record,
+    sink: &L::Sink,
+    size: u64,
+    tag: i32,
+) -> Result<u64, L::Error> {
+    match inline.len as u64 {
+        _ if tag != inline.tag => Err(Error::OutOfOrder.into()),
+        len if len > size => Err(Error::SendTooLarge { send: len, receive: size }.into()),
+        len => lane.fill(sink, inline.message(record.body(), &mut [0; MAX_INLINE])).map(|()| len),
     }
 }
 

@@ -18,7 +18,7 @@ use putlane_core::table::Key;
 use super::Link;
 use super::copies::{Attachment, Buffer, LocalCopy, PortIndex};
 use crate::cuda::{Direction, Export, GpuCopy};
-use crate::host::{HostCopy, Jobs, Mapping, copy_in_bulk};
+use crate::host::{HostCopy, Jobs, Mapping, Promise, copy_in_bulk};
 use crate::socket::Frame;
 use crate::stats::Counters;
 use crate::{Error, Result, log, ucx};
@@ -71,6 +71,10 @@ pub struct SendingLane {
     revoked: Vec<Key>,
     /// For puts into shareable memory.
     jobs: Jobs,
+    /// Held while the receiver is allowed to pull.
+    pub promise: Option<Promise>,
+    /// The shortest message that it pulls, once it has said that it can.
+    pull_from: Option<u64>,
     pub counters: Counters,
     pub link: Link,
 }
@@ -81,6 +85,8 @@ impl SendingLane {
             remotes: HashMap::new(),
             revoked: Vec::new(),
             jobs: Jobs::default(),
+            promise: None,
+            pull_from: None,
             counters: Counters::default(),
             link,
         }
@@ -127,6 +133,9 @@ impl SendingLane {
                 });
                 self.remotes
                     .insert(region, Remote { origin, allocation, export, imports: Vec::new(), mapping });
+            }
+            Notice::Pulls(_) if self.promise.is_some() => {
+                self.pull_from = self.link.runtime.settings.pull_from
             }
             Notice::Revoke(region) => self.revoked.push(region),
             _ => return Err(CoreError::Protocol("a notice that only a receiver takes").into()),
@@ -256,6 +265,10 @@ impl SendLane for SendingLane {
         self.count(lane, len, place.err());
         if matches!(place, Ok(Place::Host { .. })) {
             self.counters[lane as usize].shareable += len;
+        }
+        if self.pull_from.is_some_and(|least| len >= least) && lane == Lane::Shm && place.is_err() {
+            self.counters[lane as usize].pulled += len;
+            return Ok(Some(Route::Pulled(source.address)));
         }
         let piece = match lane {
             Lane::Ucx => ucx::MAX_PAYLOAD,

@@ -8,11 +8,14 @@ use putlane_core::table::Key;
 
 use super::send_lane::SendingLane;
 use super::{Connection, End, Link, Message, PIECES};
+use crate::host::{Promise, Side};
 use crate::stats::Counters;
 use crate::{Error, Result};
 
 /// Sends that may be waiting for their turn.
 const SENDS: usize = 256;
+/// In lines: far enough that the receiver's polling does not take the line back.
+const CLAIM_AHEAD: u32 = 3;
 
 /// Sends to one peer. Sends finish in order.
 pub struct SendConnection(Connection<SendingEnd>);
@@ -78,9 +81,24 @@ impl SendConnection {
                 end.lane.link.ucx.is_none() && end.sender.send_inline(&mut end.lane, message, tag)?.is_some();
             if is_sent {
                 end.lane.count(Lane::Shm, message.len() as u64, None);
+                let coming = end.sender.word_ahead(&end.lane, CLAIM_AHEAD);
+                end.lane.link.segment.claim(Side::Receiver, coming);
             }
             Ok(is_sent)
         })
+    }
+
+    /// Lets a receiver on this machine copy long host messages straight out of their source, if the system
+    /// permits that. Such a send is done only once the receiver has been called.
+    pub fn allow_pulls(&self) -> Result<()> {
+        let lane = &mut self.0.lock().lane;
+        if lane.link.ucx.is_none() && lane.link.runtime.settings.pull_from.is_some() && lane.promise.is_none()
+        {
+            let (promise, beacon) = Promise::new()?;
+            lane.promise = Some(promise);
+            lane.link.tell(Notice::Pulls(beacon), None);
+        }
+        Ok(())
     }
 
     /// Sends a note, for [`ReceiveConnection::next_note`](super::ReceiveConnection::next_note).
@@ -150,6 +168,7 @@ impl End for SendingEnd {
     }
 
     fn abandon_copies(&mut self) {
+        self.lane.promise = None;
         self.lane.link.copies.drain(self.sender.abandon().filter_map(|ticket| ticket.local_copy()));
     }
 
