@@ -40,7 +40,8 @@ void allreduce(void) {
 void alltoall(void) {
     for (size_t share = SHARE; share <= SHARE << 10; share <<= 5) {
         char *expected = malloc(2 * share);
-        for (int peer = 0; peer < 2; peer++) memcpy(expected + peer * share, pattern(peer, 2 * share) + rank * share, share);
+        for (int peer = 0; peer < 2; peer++)
+            memcpy(expected + peer * share, pattern(peer, 2 * share) + rank * share, share);
         buffer from = filled(memory, pattern(rank, 2 * share), 2 * share);
         buffer to = filled(memory, pattern(2, 2 * share), 2 * share);
         MPI_Alltoall(from.at, share, MPI_BYTE, to.at, share, MPI_BYTE, MPI_COMM_WORLD);
