@@ -1,6 +1,7 @@
 //! The `putlane` command.
 
 mod bench;
+mod doctor;
 mod run;
 mod tree;
 
@@ -14,18 +15,25 @@ use clap::Parser;
 enum Command {
     /// Times verified transfers beside loopback TCP, or real NCCL beside its Socket transport
     Bench(bench::Options),
+    /// Finds what this machine has, tries each lane, and says how to fix what is missing or slow
+    Doctor(doctor::Options),
     /// Runs a program with putlane's libraries loaded
     Run(run::Options),
     /// One process of a benchmark
     #[command(hide = true)]
-    BenchWorker,
+    BenchWorker {
+        /// Its orders come from another machine
+        #[arg(long)]
+        remote: bool,
+    },
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Bench(options) => bench::main(&options),
+        Command::Doctor(options) => doctor::main(&options),
         Command::Run(options) => run::main(&options),
-        Command::BenchWorker => bench::worker::main(),
+        Command::BenchWorker { remote } => bench::worker::main(remote),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("putlane: {error:#}");

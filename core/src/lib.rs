@@ -13,6 +13,7 @@
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 
+pub mod batch;
 pub mod channel;
 pub mod codec;
 pub mod counted;

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::Write;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::lock;
 
@@ -19,6 +20,9 @@ pub enum Level {
 pub type Sink = fn(Level, &str);
 
 static SINK: Mutex<Sink> = Mutex::new(warnings_to_stderr);
+
+/// Whether choices go to standard error, whatever the host's log level.
+pub(crate) static IS_VERBOSE: AtomicBool = AtomicBool::new(false);
 
 /// Replaces the default, which prints warnings to standard error.
 pub fn set_sink(sink: Sink) {
@@ -48,6 +52,9 @@ pub(crate) fn to_stderr(line: impl Display) {
 }
 
 fn emit(level: Level, line: impl Display) {
+    if level == Level::Info && IS_VERBOSE.load(Ordering::Relaxed) {
+        return to_stderr(line);
+    }
     let sink = *lock(&SINK);
     sink(level, &line.to_string());
 }

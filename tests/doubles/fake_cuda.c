@@ -115,6 +115,7 @@ static void run(stream *s, uint64_t until) {
 int cuInit(unsigned flags) { return flags ? INVALID_VALUE : (is_initialised = 1, OK); }
 int cuGetErrorName(int code, const char **name) { return *name = code == FAULT ? "FAKE_FAULT" : "FAKE_ERROR", OK; }
 int cuDeviceGet(int *device, int ordinal) { return *device = 0, ordinal ? INVALID_DEVICE : OK; }
+int cuDriverGetVersion(int *version) { return *version = 12000, 0; }
 int cuDeviceGetCount(int *count) {
     return refuses(__func__) ? NO_DEVICE : is_initialised ? (*count = 1, OK) : NOT_INITIALIZED;
 }

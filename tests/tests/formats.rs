@@ -1,5 +1,8 @@
 //! Exported handles, connection handles and greetings: whole, damaged, and from another version.
 
+#[path = "../fuzz/src/targets/mod.rs"]
+mod fuzz_targets;
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -73,6 +76,18 @@ proptest! {
         for format in FORMATS {
             let outcome = decode(&format, &sealed(&format, &[&[kind], &rest[..]].concat()));
             assert!([Ok(()), Err(Error::Damaged(format.name))].contains(&outcome), "{outcome:?}");
+        }
+    }
+}
+
+#[test]
+fn every_fuzz_target_holds_for_seeded_input() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for alphabet in [&[0, 0, 0, 1, 2, 3, 4, 64, 254, 255][..], b"014kM s,;:^=LL128shm\xc3\xa9"] {
+        for _ in 0..20_000 {
+            let input: Vec<u8> =
+                (0..random.usize(..120)).map(|_| *random.choice(alphabet).unwrap()).collect();
+            fuzz_targets::ALL.iter().for_each(|(_, target)| target(&input));
         }
     }
 }

@@ -41,6 +41,7 @@ functions! {
     fn ucp_config_release(handle);
     fn ucp_init_version(c_uint, c_uint, *const ucp_params_t, handle, *mut handle) -> ucs_status_t;
     fn ucp_cleanup(handle);
+    fn ucp_context_print_info(handle, *mut c_void);
     fn ucp_worker_create(handle, *const ucp_worker_params_t, *mut handle) -> ucs_status_t;
     fn ucp_worker_destroy(handle);
     fn ucp_worker_get_address(handle, *mut *mut c_void, *mut usize) -> ucs_status_t;

@@ -5,23 +5,30 @@ mod measure;
 mod messages;
 mod mps;
 mod plot;
+mod remote;
 mod report;
 mod team;
 pub mod worker;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
+use putlane_core::lane::Lane;
 use putlane_core::values;
 use putlane_lanes::cuda;
 use putlane_lanes::settings::Settings;
 
 use self::cases::{Case, Suite};
 use self::measure::Plan;
+use self::messages::Operation;
 use self::mps::Mps;
+use self::remote::{Address, Remote};
 use self::report::Report;
+use self::team::Venue;
+pub use self::team::ends_within;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -37,6 +44,12 @@ pub struct Options {
     /// Runs this case instead of all; settings may follow its name, as in 'shm PUTLANE_COPY_THREADS=0'
     #[arg(long = "case", value_name = "CASE")]
     cases: Vec<String>,
+    /// Waits for one benchmark from another host or container, at HOST:PORT or at a path that both see
+    #[arg(long, value_name = "ADDRESS", exclusive = true)]
+    listen: Option<Address>,
+    /// Measures between here and the side that listens there, and says which lane it got and why
+    #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["nccl", "idle", "cases"])]
+    connect: Option<Address>,
     /// Message sizes, such as 8,64K,1M
     #[arg(long, value_delimiter = ',', value_parser = size)]
     sizes: Vec<u64>,
@@ -68,12 +81,18 @@ fn size(text: &str) -> Result<u64, &'static str> {
 
 pub fn main(options: &Options) -> Result<ExitCode> {
     Settings::from_env()?;
+    if let Some(address) = &options.listen {
+        return remote::serve(address);
+    }
     let suite = match (options.nccl, options.gpu) {
         (true, _) => Suite::Nccl(worker::find_nccl(options.nccl_library.as_deref())?),
         (_, true) => Suite::GpuMemory,
         _ => Suite::HostMemory,
     };
-    let cases = suite.cases(&options.cases)?;
+    let cases = match &options.connect {
+        Some(address) => Case::between_hosts(options.gpu, matches!(address, Address::Tcp(_))),
+        None => suite.cases(&options.cases)?,
+    };
     if suite != Suite::HostMemory {
         cuda::driver::get().context("this benchmark needs a GPU")?;
     }
@@ -85,16 +104,20 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     sizes.sort_unstable();
     sizes.dedup();
     let plan = Plan {
-        operations: suite.operations(),
+        operations: suite.operations().into(),
         sizes,
         batches: options.batches.into(),
         ranks: options.ranks.into(),
         idle: options.idle,
     };
     let mps = (options.nccl && !options.no_mps).then(Mps::start).transpose()?.flatten();
-    let report = run(&cases, &plan, mps.as_ref())?;
-    drop(mps);
+    let remote = options.connect.as_ref().map(Remote::reach).transpose()?;
+    let report = run(&cases, &plan, remote.as_ref().map_or(Venue::Here(mps.as_ref()), Venue::With))?;
+    drop((mps, remote));
     report.print(&mut std::io::stdout())?;
+    for line in report.cases.iter().flat_map(|case| &case.log).filter(|_| options.connect.is_some()) {
+        writeln!(std::io::stdout(), "{line}")?;
+    }
     if let Some(path) = &options.json {
         std::fs::write(path, serde_json::to_string_pretty(&report)? + "\n")?;
     }
@@ -104,7 +127,18 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     Ok(if report.failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn run(cases: &[Case], plan: &Plan, mps: Option<&Mps>) -> Result<Report> {
+/// Streams verified data on one lane between two processes here, and returns the GB/s.
+pub fn try_lane(lane: Lane) -> Result<f64> {
+    const BYTES: u64 = 1 << 20;
+    let suite =
+        if matches!(lane, Lane::Cuda | Lane::CudaStaged) { Suite::GpuMemory } else { Suite::HostMemory };
+    let plan =
+        Plan { operations: vec![Operation::Stream], sizes: vec![BYTES], batches: 1, ranks: 2, idle: false };
+    let outcome = measure::case(&suite.case(lane.name())?, &plan, Venue::Here(None), &ProgressBar::hidden())?;
+    Ok(BYTES as f64 / outcome.figures[0].microseconds / 1e3)
+}
+
+fn run(cases: &[Case], plan: &Plan, venue: Venue) -> Result<Report> {
     let steps = plan.operations.len() * plan.sizes.len();
     let progress = ProgressBar::new((cases.len() * steps) as u64)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
@@ -117,7 +151,7 @@ fn run(cases: &[Case], plan: &Plan, mps: Option<&Mps>) -> Result<Report> {
         }
         match case.unavailable() {
             Some(reason) => report.skipped.push(format!("{}: {reason}", case.name)),
-            None => match measure::case(case, plan, mps, &progress) {
+            None => match measure::case(case, plan, venue, &progress) {
                 Ok(outcome) => report.cases.push(outcome),
                 Err(error) => report.failures.push(format!("{}: {error:#}", case.name)),
             },

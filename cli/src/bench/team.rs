@@ -1,6 +1,7 @@
 //! The worker processes of one case.
 
 use std::io::{Read, Seek};
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -8,6 +9,7 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -15,12 +17,14 @@ use serde::de::DeserializeOwned;
 use super::cases::Case;
 use super::messages::{Line, Request, Start};
 use super::mps::Mps;
+use super::remote::Remote;
 
 /// How long a worker may take over one answer.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 struct Worker {
-    process: Child,
+    /// `None` on another host.
+    process: Option<Child>,
     line: Line,
 }
 
@@ -29,6 +33,7 @@ pub struct Team {
     workers: Vec<Worker>,
     /// All that they print.
     log: std::fs::File,
+    address: IpAddr,
 }
 
 /// Makes sure that a process does not outlive the benchmark, however that ends.
@@ -47,30 +52,62 @@ pub fn ends_within(process: &mut Child, limit: Duration) -> bool {
     process.wait().is_ok_and(|status| status.success())
 }
 
+/// Where the workers run.
+#[derive(Clone, Copy)]
+pub enum Venue<'a> {
+    Here(Option<&'a Mps>),
+    /// Rank 1 is on that host.
+    With(&'a Remote),
+}
+
+/// A worker that takes its orders through this socket.
+pub fn worker_command(orders: OwnedFd) -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    tied_to_us(command.arg("bench-worker").stdin(orders), Signal::KILL);
+    Ok(command)
+}
+
 impl Team {
-    pub fn spawn(case: &Case, ranks: usize, mps: Option<&Mps>) -> Result<Self> {
-        let mut team = Self { workers: Vec::new(), log: tempfile::tempfile()? };
+    pub fn spawn(case: &Case, ranks: usize, venue: Venue) -> Result<Self> {
+        let mut team =
+            Self { workers: Vec::new(), log: tempfile::tempfile()?, address: Ipv4Addr::LOCALHOST.into() };
         for rank in 0..ranks {
-            let (ours, theirs) = UnixStream::pair()?;
-            ours.set_read_timeout(Some(PATIENCE))?;
-            let mut command = Command::new(std::env::current_exe()?);
-            command.arg("bench-worker").stdin(OwnedFd::from(theirs));
-            command.stdout(team.log.try_clone()?).stderr(team.log.try_clone()?);
-            // NCCL takes each rank for a machine, and so sends everything through its network.
-            command.env("NCCL_HOSTID", format!("putlane-bench-{rank}"));
-            command.envs([("NCCL_DEBUG", "WARN"), ("PUTLANE_STATS", "1")]);
-            command.envs(mps.iter().flat_map(|mps| mps.variables())).envs(case.variables.iter().cloned());
-            let process = tied_to_us(&mut command, Signal::KILL).spawn().context("starting a worker")?;
-            team.workers.push(Worker { process, line: Line::new(ours) });
+            let (socket, process) = match venue {
+                Venue::With(remote) if rank == 1 => {
+                    team.address = remote.ip().unwrap_or(team.address);
+                    (remote.worker()?, None)
+                }
+                Venue::With(_) => team.start(case, rank, None)?,
+                Venue::Here(mps) => team.start(case, rank, mps)?,
+            };
+            set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
+            team.workers.push(Worker { process, line: Line::new(socket) });
         }
         Ok(team)
+    }
+
+    fn start(&self, case: &Case, rank: usize, mps: Option<&Mps>) -> Result<(OwnedFd, Option<Child>)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut command = worker_command(theirs.into())?;
+        command.stdout(self.log.try_clone()?).stderr(self.log.try_clone()?);
+        // NCCL takes each rank for a machine, and so sends everything through its network.
+        command.env("NCCL_HOSTID", format!("putlane-bench-{rank}"));
+        command.envs([("NCCL_DEBUG", "WARN"), ("PUTLANE_STATS", "1"), ("PUTLANE_VERBOSE", "1")]);
+        command.envs(mps.iter().flat_map(|mps| mps.variables())).envs(case.variables.iter().cloned());
+        Ok((ours.into(), Some(command.spawn().context("starting a worker")?)))
     }
 
     /// Connects the workers, and returns how the first describes what it runs on.
     pub fn connect(&mut self, case: &Case, largest: usize) -> Result<String> {
         let ranks = self.workers.len();
         for (rank, worker) in self.workers.iter_mut().enumerate() {
-            worker.line.say(&Start { carrier: case.carrier.clone(), rank, ranks, largest })?;
+            worker.line.say(&Start {
+                carrier: case.carrier.clone(),
+                rank,
+                ranks,
+                largest,
+                address: self.address,
+            })?;
         }
         let contacts: Vec<Vec<u8>> = self.answers()?;
         Ok(self.ask(&contacts)?.swap_remove(0))
@@ -90,7 +127,12 @@ impl Team {
 
     pub fn finish(&mut self) -> Result<()> {
         self.ask::<()>(&Request::Finish)?;
-        if !self.workers.iter_mut().all(|worker| ends_within(&mut worker.process, PATIENCE)) {
+        if !self
+            .workers
+            .iter_mut()
+            .flat_map(|worker| &mut worker.process)
+            .all(|process| ends_within(process, PATIENCE))
+        {
             bail!("a worker did not end well");
         }
         Ok(())
@@ -106,7 +148,10 @@ impl Team {
     }
 
     fn kill(&mut self) {
-        self.workers.drain(..).for_each(|mut worker| _ = ends_within(&mut worker.process, Duration::ZERO));
+        self.workers
+            .drain(..)
+            .flat_map(|worker| worker.process)
+            .for_each(|mut process| _ = ends_within(&mut process, Duration::ZERO));
     }
 }
 

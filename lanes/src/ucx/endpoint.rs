@@ -11,11 +11,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{mem, ptr, slice};
 
+use putlane_core::batch::Entry;
+use putlane_core::channel::MAX_RECORD_WORDS;
 use putlane_core::put::PutState;
 use putlane_core::table::Key;
 use ucx_sys::*;
 
-use super::batch::{self, Batch, Signal};
+use super::batch::{self, Batch};
 use super::{Context, check};
 use crate::host::{Segment, Side};
 use crate::{Error, ErrorKind, Result, boundary};
@@ -31,7 +33,7 @@ struct Mailbox {
     segment: Arc<Segment>,
     side: Side,
     received: Cell<u32>,
-    signal: Cell<Option<Signal>>,
+    signal: Cell<Option<Entry<'static>>>,
     fault: OnceCell<Error>,
 }
 
@@ -165,19 +167,21 @@ impl Endpoint {
     pub fn progress(&mut self) -> bool {
         // SAFETY: the worker lives, and the callbacks touch only the mailbox.
         let has_advanced = unsafe { (self.context.ucp.ucp_worker_progress)(self.worker) != 0 };
-        if self.mailbox.signal.get() == Some(Signal::Question) && self.signal(Signal::Answer) {
+        if self.mailbox.signal.get() == Some(Entry::Question) && self.signal(Entry::Answer) {
             self.mailbox.signal.set(None);
         }
         has_advanced
     }
 
     pub fn add_record(&mut self, at: usize, record: &[u64]) -> bool {
-        self.filling.add_record(self.sent, at, record)
+        let words: heapless::Vec<_, MAX_RECORD_WORDS> =
+            record.iter().map(|word| word.to_le_bytes()).collect();
+        self.filling.add(self.sent, Entry::Record(at as u32, words.as_flattened()))
     }
 
     pub fn add_payload(&mut self, offset: u32, payload: &[u8]) -> bool {
-        self.filling.add_payload(self.sent, offset, payload)
-            || (self.flush() && self.filling.add_payload(self.sent, offset, payload))
+        self.filling.add(self.sent, Entry::Payload(offset, payload))
+            || (self.flush() && self.filling.add(self.sent, Entry::Payload(offset, payload)))
     }
 
     /// Sends the batch being filled, once the one before has left. True when both have.
@@ -257,9 +261,9 @@ impl Endpoint {
     pub fn drain(&mut self) {
         let mut has_asked = false;
         self.wait_for(|endpoint| {
-            has_asked = has_asked || endpoint.signal(Signal::Question);
+            has_asked = has_asked || endpoint.signal(Entry::Question);
             endpoint.flush();
-            endpoint.mailbox.signal.get() == Some(Signal::Answer) || endpoint.fault().is_some()
+            endpoint.mailbox.signal.get() == Some(Entry::Answer) || endpoint.fault().is_some()
         });
     }
 
@@ -271,8 +275,8 @@ impl Endpoint {
         }
     }
 
-    fn signal(&mut self, signal: Signal) -> bool {
-        let is_added = self.filling.add_signal(self.sent, signal);
+    fn signal(&mut self, signal: Entry) -> bool {
+        let is_added = self.filling.add(self.sent, signal);
         self.flush();
         is_added
     }

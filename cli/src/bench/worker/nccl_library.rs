@@ -72,7 +72,7 @@ impl Nccl {
     }
 }
 
-fn of_pytorch() -> Option<PathBuf> {
+pub fn of_pytorch() -> Option<PathBuf> {
     let output = Command::new("python3").args(["-c", FIND_PACKAGE]).output().ok()?;
     let folders = String::from_utf8_lossy(&output.stdout);
     folders.lines().map(|folder| Path::new(folder).join("lib").join(SONAME)).find(|path| path.exists())

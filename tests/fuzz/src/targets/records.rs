@@ -75,7 +75,13 @@ impl SendLane for Checker {
         Ok(Some(routes[(target.region % 3) as usize]))
     }
 
-    fn start(&mut self, source: &u64, offset: u64, len: u64, to: Destination<u64>) -> Result<Option<()>, Error> {
+    fn start(
+        &mut self,
+        source: &u64,
+        offset: u64,
+        len: u64,
+        to: Destination<u64>,
+    ) -> Result<Option<()>, Error> {
         assert_within(offset, len, *source);
         match to {
             Destination::Direct(size) => assert_within(offset, len, size),
