@@ -26,7 +26,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use host::shareable;
 pub use runtime::Runtime;
 pub use setup::{Connector, Listener};
-pub use ucx::installed_version as ucx_version;
+pub use ucx::{installed_version as ucx_version, transports as ucx_transports};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

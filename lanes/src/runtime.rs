@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use putlane_core::lane::Lane;
@@ -14,7 +15,7 @@ use crate::host::{CopyPool, Stores};
 use crate::janitor::Janitor;
 use crate::settings::Settings;
 use crate::stats::Stats;
-use crate::{Error, ErrorKind, Result, lock, setup, ucx};
+use crate::{Error, ErrorKind, Result, lock, log, setup, ucx};
 
 /// Settings, devices, threads and contexts. Threads, CUDA and UCX start only when a connection needs them.
 pub struct Runtime {
@@ -31,7 +32,8 @@ pub struct Runtime {
     pub(crate) borrows_context: bool,
     pub(crate) janitor: Janitor,
     pub(crate) stats: Mutex<Stats>,
-    pub(crate) copy_threads: usize,
+    /// The threads that share long host copies.
+    pub copy_threads: usize,
     copy_pool: OnceLock<CopyPool>,
     copiers: Mutex<HashMap<cuda::Access, SharedCopier>>,
     ucx_contexts: Mutex<HashMap<usize, Arc<ucx::Context>>>,
@@ -52,6 +54,7 @@ impl Runtime {
 
     fn start(polled_limit: u64, borrows_context: bool) -> Result<Arc<Self>> {
         let settings = Settings::from_env()?;
+        log::IS_VERBOSE.store(settings.verbose, Ordering::Relaxed);
         if settings.lanes.has_local() {
             setup::sweep(&settings.directory);
         } else if settings.lanes.has(Lane::Ucx) {

@@ -49,6 +49,9 @@ pub enum Suite {
 pub struct Case {
     pub name: String,
     pub carrier: Carrier,
+    /// Whether it is a peer to compare with.
+    pub is_baseline: bool,
+    /// The lane that must carry its data, if not any.
     pub lane: Option<Lane>,
     /// Later ones win.
     pub variables: Vec<(String, OsString)>,
@@ -87,7 +90,7 @@ impl Suite {
         written.iter().map(|text| self.case(text)).collect()
     }
 
-    fn case(&self, text: &str) -> Result<Case> {
+    pub fn case(&self, text: &str) -> Result<Case> {
         let words: Vec<&str> = text.split_whitespace().collect();
         let (first, settings) = words.split_first().unwrap_or((&"", &[]));
         let known = || self.builtins().iter().map(|(name, ..)| *name).collect::<Vec<_>>().join(", ");
@@ -109,11 +112,21 @@ impl Suite {
             _ if lane.is_none() => Carrier::Tcp,
             _ => Carrier::Plugin { gpu: *self == Self::GpuMemory },
         };
-        Ok(Case { name: words.join(" "), carrier, lane, variables })
+        Ok(Case { name: words.join(" "), carrier, is_baseline: lane.is_none(), lane, variables })
     }
 }
 
 impl Case {
+    /// Between two hosts the plugin finds its own way, under each side's own settings.
+    pub fn between_hosts(gpu: bool, has_ip: bool) -> Vec<Self> {
+        let case = |name: &str, carrier: Carrier| {
+            let is_baseline = carrier == Carrier::Tcp;
+            Self { name: name.into(), carrier, is_baseline, lane: None, variables: Vec::new() }
+        };
+        let tcp = (has_ip && !gpu).then(|| case("tcp", Carrier::Tcp));
+        tcp.into_iter().chain([case("putlane", Carrier::Plugin { gpu })]).collect()
+    }
+
     /// Why this machine cannot run it.
     pub fn unavailable(&self) -> Option<String> {
         (self.lane == Some(Lane::Ucx)).then(putlane_lanes::ucx_version)?.err().map(|error| error.to_string())

@@ -8,14 +8,13 @@ use serde::Serialize;
 
 use super::cases::Case;
 use super::messages::{Batch, IdleCost, Operation, Request, Timing};
-use super::mps::Mps;
-use super::team::Team;
+use super::team::{Team, Venue};
 
 /// A batch repeats its operation for about this long.
 const BATCH_SECONDS: f64 = 0.03;
 
 pub struct Plan {
-    pub operations: [Operation; 2],
+    pub operations: Vec<Operation>,
     /// Ascending.
     pub sizes: Vec<u64>,
     pub batches: usize,
@@ -44,12 +43,14 @@ pub struct Outcome {
     pub runs_on: String,
     /// By the plugin's own counters.
     pub bytes_by_lane: BTreeMap<String, u64>,
+    /// What else the workers logged: their choices of lane with the reasons, and any warning.
+    pub log: Vec<String>,
     pub figures: Vec<Figure>,
     pub idle: Option<IdleCost>,
 }
 
-pub fn case(case: &Case, plan: &Plan, mps: Option<&Mps>, progress: &ProgressBar) -> Result<Outcome> {
-    let mut team = Team::spawn(case, plan.ranks, mps)?;
+pub fn case(case: &Case, plan: &Plan, venue: Venue, progress: &ProgressBar) -> Result<Outcome> {
+    let mut team = Team::spawn(case, plan.ranks, venue)?;
     let outcome = all_figures(&mut team, case, plan, progress);
     let log = team.into_log()?;
     let mut outcome = outcome.map_err(|error| anyhow!("{error:#}\n{log}"))?;
@@ -57,14 +58,17 @@ pub fn case(case: &Case, plan: &Plan, mps: Option<&Mps>, progress: &ProgressBar)
         match sent(line) {
             Some((lane, bytes)) => *outcome.bytes_by_lane.entry(lane.into()).or_default() += bytes,
             None if line.is_empty() || line.starts_with("NCCL version") => {}
-            None => progress.suspend(|| eprintln!("{line}")),
+            None if !line.starts_with("putlane: ") => progress.suspend(|| eprintln!("{line}")),
+            None if outcome.log.iter().all(|known| known != line) => outcome.log.push(line.into()),
+            None => {}
         }
     }
     let busiest = outcome.bytes_by_lane.iter().max_by_key(|(_, bytes)| **bytes).map(|(lane, _)| &lane[..]);
     ensure!(
-        busiest == case.lane.map(|lane| lane.name()),
-        "its data went {}",
-        busiest.map_or("past the plugin".into(), |lane| format!("on lane {lane}"))
+        busiest.is_none() == case.is_baseline && case.lane.is_none_or(|lane| busiest == Some(lane.name())),
+        "its data went {}\n{}",
+        busiest.map_or("past the plugin".into(), |lane| format!("on lane {lane}")),
+        outcome.log.join("\n")
     );
     Ok(outcome)
 }
@@ -79,7 +83,7 @@ fn sent(line: &str) -> Option<(&str, u64)> {
 fn all_figures(team: &mut Team, case: &Case, plan: &Plan, progress: &ProgressBar) -> Result<Outcome> {
     let runs_on = team.connect(case, plan.sizes.last().map_or(0, |&bytes| bytes as usize))?;
     let mut figures = Vec::new();
-    for operation in plan.operations {
+    for &operation in &plan.operations {
         for &bytes in &plan.sizes {
             figures.push(figure(team, operation, bytes, plan.batches)?);
             progress.inc(1);
@@ -87,8 +91,8 @@ fn all_figures(team: &mut Team, case: &Case, plan: &Plan, progress: &ProgressBar
     }
     let idle = plan.idle.then(|| team.ask::<IdleCost>(&Request::Idle)).transpose()?.map(|costs| costs[0]);
     team.finish()?;
-    let (name, is_baseline) = (case.name.clone(), case.lane.is_none());
-    Ok(Outcome { name, is_baseline, runs_on, bytes_by_lane: BTreeMap::new(), figures, idle })
+    let (name, is_baseline) = (case.name.clone(), case.is_baseline);
+    Ok(Outcome { name, is_baseline, runs_on, bytes_by_lane: BTreeMap::new(), log: Vec::new(), figures, idle })
 }
 
 fn figure(team: &mut Team, operation: Operation, bytes: u64, batches: usize) -> Result<Figure> {

@@ -1,7 +1,9 @@
 //! What the benchmark and its workers say to each other: one JSON value a line.
 
-use std::io::{BufRead, BufReader, Write};
-use std::os::unix::net::UnixStream;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -23,6 +25,8 @@ pub struct Start {
     pub rank: usize,
     pub ranks: usize,
     pub largest: usize,
+    /// Where rank 0 reaches rank 1, for TCP.
+    pub address: IpAddr,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,11 +92,14 @@ pub struct ConnectionCost {
     pub progress_nanoseconds: [f64; 2],
 }
 
-pub struct Line(BufReader<UnixStream>);
+/// Far more than any message needs.
+const LONGEST_LINE: u64 = 1 << 20;
+
+pub struct Line(BufReader<File>);
 
 impl Line {
-    pub fn new(socket: UnixStream) -> Self {
-        Self(BufReader::new(socket))
+    pub fn new(socket: OwnedFd) -> Self {
+        Self(BufReader::new(socket.into()))
     }
 
     pub fn say(&mut self, value: &impl Serialize) -> Result<()> {
@@ -101,7 +108,7 @@ impl Line {
 
     pub fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
         let mut text = String::new();
-        ensure!(self.0.read_line(&mut text)? > 0, "the other process has ended");
+        ensure!(self.0.by_ref().take(LONGEST_LINE).read_line(&mut text)? > 0, "the other process has ended");
         Ok(serde_json::from_str(&text)?)
     }
 }

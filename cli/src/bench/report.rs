@@ -13,7 +13,7 @@ pub struct Report {
     ranks: usize,
     batches: usize,
     cores: usize,
-    pub operations: [Operation; 2],
+    pub operations: Vec<Operation>,
     pub sizes: Vec<u64>,
     pub cases: Vec<Outcome>,
     pub skipped: Vec<String>,
@@ -45,7 +45,7 @@ impl Report {
             ranks: plan.ranks,
             batches: plan.batches,
             cores: std::thread::available_parallelism().map_or(1, usize::from),
-            operations: plan.operations,
+            operations: plan.operations.clone(),
             sizes: plan.sizes.clone(),
             cases: Vec::new(),
             skipped: Vec::new(),
@@ -61,7 +61,7 @@ impl Report {
                 "{ranks} processes, {cores} cores, {}. Medians of {batches} batches, data verified.",
                 case.runs_on
             )?;
-            for operation in self.operations {
+            for &operation in &self.operations {
                 writeln!(out, "\n{}", operation.title())?;
                 print_table(out, &self.rows(operation))?;
             }

@@ -37,6 +37,7 @@ macro_rules! functions {
 
 functions! {
     cuInit(c_uint);
+    cuDriverGetVersion(*mut c_int);
     cuGetErrorName(u32, *mut *const c_char);
     cuDeviceGet(*mut c_int, c_int);
     cuDeviceGetCount(*mut c_int);

@@ -36,12 +36,17 @@ void allreduce(void) {
     CHECK(holds(to, sums, sizeof sums));
 }
 
+/* Small shares go through host memory. Large ones go from GPU to GPU, once the first have set that up. */
 void alltoall(void) {
-    char expected[2 * SHARE];
-    for (int peer = 0; peer < 2; peer++) memcpy(expected + peer * SHARE, pattern(peer, SPAN) + rank * SHARE, SHARE);
-    buffer from = filled(memory, pattern(rank, SPAN), SPAN), to = filled(memory, pattern(2, SPAN), SPAN);
-    MPI_Alltoall(from.at, SHARE, MPI_BYTE, to.at, SHARE, MPI_BYTE, MPI_COMM_WORLD);
-    CHECK(holds(to, expected, sizeof expected));
+    for (size_t share = SHARE; share <= SHARE << 10; share <<= 5) {
+        char *expected = malloc(2 * share);
+        for (int peer = 0; peer < 2; peer++)
+            memcpy(expected + peer * share, pattern(peer, 2 * share) + rank * share, share);
+        buffer from = filled(memory, pattern(rank, 2 * share), 2 * share);
+        buffer to = filled(memory, pattern(2, 2 * share), 2 * share);
+        MPI_Alltoall(from.at, share, MPI_BYTE, to.at, share, MPI_BYTE, MPI_COMM_WORLD);
+        CHECK(holds(to, expected, 2 * share));
+    }
 }
 
 void self_alltoall(void) {
@@ -122,6 +127,24 @@ void idle(void) {
     if (is_initialised) CU(cuDevicePrimaryCtxGetState, 0, &flags, &is_active);
     CHECK(!context && !is_active);
     printf("CUDA is %s\n", is_initialised ? "initialised" : "untouched");
+}
+
+static int queries_to_pack(const void *from) {
+    char packed[ROW];
+    int before = driver_function("fake_pointer_queries")();
+    MPI_Pack(from, ROW, MPI_BYTE, packed, ROW, &(int){0}, MPI_COMM_SELF);
+    CHECK(!memcmp(packed, from, ROW));
+    return driver_function("fake_pointer_queries")() - before;
+}
+
+/* The fake driver is asked about a mapping, which could be anything, but not about the stack, statics or the heap. */
+void few_queries(void) {
+    static char zeroed[SPAN];
+    char local[ROW] = "stack";
+    start_gpu();
+    CHECK(queries_to_pack(local) == 0 && queries_to_pack(zeroed + SPAN - ROW) == 0);
+    for (int grown = 0; grown < 100; grown++) CHECK(queries_to_pack(pattern(grown, SPAN)) == 0);
+    CHECK(queries_to_pack(new_buffer(MAPPED, ROW).at) > 0);
 }
 
 static void *internal(const char *name) {

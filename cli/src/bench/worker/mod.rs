@@ -12,8 +12,9 @@ use std::os::fd::AsFd;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::Result;
-pub use nccl_library::find as find_nccl;
+use anyhow::{Result, ensure};
+pub use nccl::describe_gpu;
+pub use nccl_library::{Nccl, find as find_nccl, of_pytorch as nccl_of_pytorch};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::messages::{Batch, Carrier, IdleCost, Line, Request, Start, Timing};
@@ -37,9 +38,12 @@ trait Rank {
     }
 }
 
-pub fn main() -> Result<ExitCode> {
-    let mut line = Line::new(std::io::stdin().as_fd().try_clone_to_owned()?.into());
+pub fn main(is_remote: bool) -> Result<ExitCode> {
+    let mut line = Line::new(std::io::stdin().as_fd().try_clone_to_owned()?);
     let start: Start = line.hear()?;
+    let is_harmless =
+        !matches!(start.carrier, Carrier::Nccl(_)) && start.rank == 1 && start.largest <= 1 << 30;
+    ensure!(is_harmless || !is_remote, "the other side asked for a benchmark that is not run between hosts");
     let introduce = &mut |contact: &[u8]| line.say(&contact).and_then(|()| line.hear());
     let mut rank: Box<dyn Rank> = match &start.carrier {
         Carrier::Tcp => Box::new(tcp::TcpRank::join(&start, introduce)?),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use putlane_lanes::cu;
-use putlane_lanes::cuda::driver::{self, NOT_READY, sys};
+use putlane_lanes::cuda::driver::{self, Driver, NOT_READY, sys};
 use putlane_lanes::cuda::{Context, Entered};
 use rustix::time::ClockId;
 
@@ -24,12 +24,12 @@ pub fn gpu_of(rank: usize) -> Result<Arc<Context>> {
     Ok(Context::primary(rank as c_int % count.max(1))?)
 }
 
-pub fn describe_gpu(context: &Context) -> String {
+pub fn describe_gpu(driver: &Driver, device: c_int) -> String {
     let mut name = [0_u8; 128];
     // SAFETY: the buffer has room for that many bytes.
-    unsafe { (context.driver.cuDeviceGetName)(name.as_mut_ptr().cast(), 127, context.device) };
+    unsafe { (driver.cuDeviceGetName)(name.as_mut_ptr().cast(), 127, device) };
     let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
-    format!("{name} {} MPS", if context.driver.runs_under_mps(context.device) { "under" } else { "without" })
+    format!("{name} {} MPS", if driver.runs_under_mps(device) { "under" } else { "without" })
 }
 
 pub struct NcclRank {
@@ -106,7 +106,7 @@ impl NcclRank {
 
 impl Rank for NcclRank {
     fn describe(&self) -> String {
-        format!("NCCL {} on {}", self.nccl.version(), describe_gpu(&self.context))
+        format!("NCCL {} on {}", self.nccl.version(), describe_gpu(self.context.driver, self.context.device))
     }
 
     fn time(&mut self, batch: Batch) -> Result<Timing> {

@@ -173,7 +173,9 @@ impl PluginRank {
 
 impl Rank for PluginRank {
     fn describe(&self) -> String {
-        self.gpu.as_ref().map_or("host memory".into(), |(context, _)| super::nccl::describe_gpu(context))
+        self.gpu
+            .as_ref()
+            .map_or("host memory".into(), |(context, _)| super::describe_gpu(context.driver, context.device))
     }
 
     fn time(&mut self, batch: Batch) -> Result<Timing> {

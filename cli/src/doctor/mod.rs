@@ -1,0 +1,126 @@
+//! `putlane doctor`: what this machine has, whether each lane works, and what to do about the rest.
+
+mod hosts;
+mod machine;
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use putlane_core::lane::Lane;
+use putlane_lanes::cuda;
+use putlane_lanes::settings::Settings;
+use serde::Serialize;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Prints the findings and the settings as JSON, for a bug report
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum State {
+    Ok,
+    Slow,
+    Missing,
+    Failed,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    subject: String,
+    state: State,
+    /// What was found, or the cause.
+    detail: String,
+    fix: Option<&'static str>,
+}
+
+impl Finding {
+    fn ok(subject: &str, detail: impl Display) -> Self {
+        Self { subject: subject.into(), state: State::Ok, detail: format!("{detail:#}"), fix: None }
+    }
+
+    fn bad(subject: &str, state: State, cause: impl Display, fix: &'static str) -> Self {
+        Self { state, fix: Some(fix), ..Self::ok(subject, cause) }
+    }
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: &'static str,
+    system: String,
+    environment: BTreeMap<String, String>,
+    findings: Vec<Finding>,
+}
+
+fn lane(lane: Lane, settings: &Settings) -> Finding {
+    let subject = &format!("lane {}", lane.name());
+    let (need, install, repair) = match lane {
+        Lane::Shm => (Ok(()), "", "point PUTLANE_DIR at a directory that this user may write"),
+        Lane::Ucx => (
+            putlane_lanes::ucx_version().map(drop),
+            "install UCX to reach other machines",
+            "check the UCX_* and NCCL_UCX_* settings, and that the loopback interface is up",
+        ),
+        Lane::Cuda | Lane::CudaStaged => (
+            cuda::driver::get().map(drop),
+            "only GPU buffers need it; see the line on the CUDA driver",
+            "free some GPU memory, check that the compute mode is Default, and check PUTLANE_DIR",
+        ),
+    };
+    if !settings.lanes.has(lane) {
+        return Finding::bad(subject, State::Missing, "PUTLANE_LANES leaves it out", "unset PUTLANE_LANES");
+    }
+    match need.map(|()| crate::bench::try_lane(lane)) {
+        Err(cause) => Finding::bad(subject, State::Missing, cause, install),
+        Ok(Err(cause)) => Finding::bad(subject, State::Failed, cause, repair),
+        Ok(Ok(rate)) => {
+            Finding::ok(subject, format_args!("moved verified data at {rate:.1} GB/s on this machine"))
+        }
+    }
+}
+
+fn print(findings: &[Finding], out: &mut impl Write) -> std::io::Result<()> {
+    const INDENT: &str = "\n                           ";
+    for Finding { subject, state, detail, fix } in findings {
+        let state = ["ok", "SLOW", "missing", "FAILED"][*state as usize];
+        let fix = fix.map(|fix| format!("{INDENT}fix: {fix}")).unwrap_or_default();
+        writeln!(out, "{state:<8} {subject:<17} {}{fix}", detail.trim().replace('\n', INDENT))?;
+    }
+    Ok(())
+}
+
+pub fn main(options: &Options) -> Result<ExitCode> {
+    let mut findings = machine::findings();
+    findings.extend(hosts::findings());
+    let lanes: Vec<_> =
+        Settings::from_env().iter().flat_map(|settings| Lane::ALL.map(|each| lane(each, settings))).collect();
+    let some_lane_works = lanes.iter().any(|finding| finding.state == State::Ok);
+    findings.extend(lanes);
+    if options.json {
+        let is_relevant = |name: &str| {
+            ["PUTLANE_", "NCCL_", "UCX_", "UCC_", "OMPI_MCA_", "CUDA_", "LD_"]
+                .iter()
+                .any(|start| name.starts_with(start))
+        };
+        let variables = std::env::vars_os()
+            .map(|(name, value)| (name.display().to_string(), value.display().to_string()));
+        let system = rustix::system::uname();
+        let report = Report {
+            version: env!("CARGO_PKG_VERSION"),
+            system: [system.sysname(), system.release(), system.machine()]
+                .map(|part| part.to_string_lossy())
+                .join(" "),
+            environment: variables.filter(|(name, _)| is_relevant(name)).collect(),
+            findings,
+        };
+        writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?;
+    } else {
+        print(&findings, &mut std::io::stdout())?;
+    }
+    Ok(if some_lane_works { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
