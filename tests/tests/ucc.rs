@@ -269,8 +269,10 @@ fn growth(report: &Report, cycles: u32) -> i64 {
 #[test]
 fn map_and_unmap_cycles_leak_nothing() {
     // Far less than the smallest block, 32 bytes, for each cycle.
-    const SLACK: i64 = 4 << 10;
+    const SLACK: i64 = 1 << 10;
     for job in ["1.6", "1.8"].into_iter().filter_map(Job::on) {
+        // Freed blocks in malloc's thread cache would count as in use.
+        let job = job.set("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
         let report = Job { ranks: 2, ..job.with(["shareable"; 2]) }.run("cycles");
         assert!(growth(&report, 100_000) < SLACK && growth(&report, 300) < SLACK, "{}", report.text);
     }

@@ -210,7 +210,7 @@ void cycles(void) {
         kinds[kind](50);
         long long least = LLONG_MAX;
         int files = open_files(), shared = mappings_named("memfd:");
-        for (int round = 0; round < 3; round++) {
+        for (int round = 0; round < (kind ? 6 : 2); round++) {
             size_t heap = mallinfo2().uordblks;
             kinds[kind](times[kind]);
             long long growth = mallinfo2().uordblks - heap;
