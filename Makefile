@@ -17,14 +17,15 @@ CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 #   GPU_PROGRAMS  what `make gpu-test` builds, where there is nvcc
 HOSTS := ucx
 PACKAGES_ucx := ucx=1.22
-FIXTURES := build/doubles/cuda/libcuda.so.1 build/doubles/count_allocations.so
+FAKE_CUDA := build/doubles/cuda/libcuda.so.1
+FIXTURES := $(FAKE_CUDA) build/doubles/count_allocations.so
 
 .PHONY: build install tree demo hosts test generated lint gpu-tree gpu-test clean
 
 build:
 	$(CARGO) build --release --locked --workspace --exclude putlane-tests
 
-include $(wildcard ffi-*/rules.mk)
+include $(wildcard ffi-*/rules.mk) packaging/rules.mk tests/rules.mk
 
 install: build $(INSTALLS)
 	install -D -t $(DEST)/bin $(RELEASE)/putlane
@@ -57,9 +58,11 @@ generated:
 lint:
 	$(CARGO) fmt --all --check
 	$(CARGO) fmt --check --manifest-path tests/bare-metal/Cargo.toml
+	$(CARGO) fmt --check --manifest-path tests/fuzz/Cargo.toml
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) clippy --locked --manifest-path tests/bare-metal/Cargo.toml --target-dir build/bare-metal -- -D warnings
 	RUSTFLAGS="--cfg loom" $(CARGO) clippy --locked -p putlane-core --test loom --target-dir build/loom -- -D warnings
+	$(CARGO) deny --locked check licenses
 	ruff check . && ruff format --check . && mypy --strict --ignore-missing-imports $$(git ls-files '*.py')
 
 # Everything that `make gpu-test` needs from cargo. The test programs are those named tests/tests/gpu_*.rs.
@@ -76,7 +79,7 @@ gpu-test: $(if $(shell command -v $(CARGO)),gpu-tree) $(GPU_PROGRAMS)
 		case $$program in */gpu_mps_*) under=tests/gpu/with_mps.sh;; *) under=;; esac; \
 		TEST_NEEDS_GPU=1 $$under $$program --test-threads 4 $(ONLY) || failed=1; done; exit $$failed
 
-build/doubles/cuda/libcuda.so.1: tests/doubles/fake_cuda.c
+$(FAKE_CUDA): tests/doubles/fake_cuda.c
 	mkdir -p $(@D)
 	$(CC) $(CFLAGS) $(STRICT) -shared -fPIC -pthread -Wl,-Bsymbolic -o $@ $<
 	ln -sf libcuda.so.1 $(@D)/libcuda.so

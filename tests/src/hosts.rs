@@ -20,11 +20,12 @@ pub fn built(path: &str) -> PathBuf {
 }
 
 pub fn plugin_path() -> PathBuf {
-    built("tree/lib/libnccl-net-putlane.so")
+    // `make asan-test` names its own build.
+    std::env::var_os("TEST_PLUGIN").map_or_else(|| built("tree/lib/libnccl-net-putlane.so"), Into::into)
 }
 
 /// Written past the test runner's capture, so that it shows in a passing run.
-fn say_skipped(reason: &str) {
+pub fn say_skipped(reason: &str) {
     let line = format!("SKIPPED {}: {reason}\n", std::thread::current().name().unwrap());
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }

@@ -8,12 +8,21 @@ pub mod nccl;
 pub mod plugin;
 pub mod process;
 pub mod sim;
+pub mod stream;
 
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
+
+/// A time limit, which an emulated machine stretches by TEST_SLOWDOWN.
+pub fn patience(seconds: u64) -> Duration {
+    static SLOWDOWN: LazyLock<u64> =
+        LazyLock::new(|| std::env::var("TEST_SLOWDOWN").map_or(1, |factor| factor.parse().unwrap()));
+    Duration::from_secs(seconds * *SLOWDOWN)
+}
 
 /// Polls until there is a value. A test that would hang fails instead.
 pub fn eventually<T>(mut poll: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(60);
+    let deadline = Instant::now() + patience(60);
     loop {
         if let Some(value) = poll() {
             return value;

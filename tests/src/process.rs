@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 use crate::hosts::built;
 
 const ROLE: &str = "TEST_ROLE";
-const TIME_LIMIT: Duration = Duration::from_secs(180);
 
 /// A temporary folder, removed when dropped.
 pub struct Scratch(pub PathBuf);
@@ -107,7 +106,7 @@ pub fn run_together(commands: Vec<Command>, scratch: &Scratch) -> Vec<Report> {
         command.stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap()
     };
     let mut children: Vec<Child> = commands.into_iter().enumerate().map(start).collect();
-    let mut deadline = Instant::now() + TIME_LIMIT;
+    let mut deadline = Instant::now() + crate::patience(180);
     while Instant::now() < deadline {
         let statuses: Vec<_> = children.iter_mut().map(|child| child.try_wait().unwrap()).collect();
         if statuses.iter().all(Option::is_some) {

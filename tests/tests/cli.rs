@@ -1,8 +1,9 @@
 //! The `putlane` command.
 
+use std::net::TcpListener;
 use std::os::unix::process::ExitStatusExt;
 
-use putlane_tests::hosts::built;
+use putlane_tests::hosts::{Ucx, built, may_make_namespaces, root, skip};
 use putlane_tests::process::{Report, Scratch, Setup, assert_success, run_together};
 
 fn putlane(setup: Setup, arguments: &[&str]) -> Report {
@@ -65,6 +66,105 @@ fn run_keeps_what_the_user_set() {
     let printed =
         format!("eval \"$('{}' run --gpu --print)\"; {script}", built("tree/bin/putlane").display());
     succeeds(setup, &["run", "sh", "-c", &printed]).assert_says(&expected);
+}
+
+#[test]
+fn run_preloads_the_shims_before_what_is_there() {
+    let [ucc, ompi] = ["ucc", "ompi"].map(|shim| built(&format!("tree/lib/libputlane-{shim}.so")));
+    let script = "echo $LD_PRELOAD; grep -o 'libputlane-.*' /proc/$$/maps | sort -u";
+    let arguments = ["run", "--ucc", "--ompi", "--", "sh", "-c", script];
+    let expected =
+        format!("{}:{}:libm.so.6\nlibputlane-ompi.so\nlibputlane-ucc.so\n", ucc.display(), ompi.display());
+    assert_eq!(succeeds(Setup::default().set("LD_PRELOAD", "libm.so.6"), &arguments).text, expected);
+}
+
+#[test]
+fn a_misspelt_setting_gets_the_nearest_name() {
+    let setup = Setup::default().set("PUTLANE_STAT", "1").set("PUTLANE_SERVICE_HOST", "a");
+    let expected = "putlane: PUTLANE_STAT is not a setting; did you mean PUTLANE_STATS?\n";
+    assert_eq!(succeeds(setup, &["run", "true"]).text, expected);
+}
+
+/// The exit code, and the state and detail of each subject.
+fn doctor(setup: Setup) -> (Option<i32>, impl Fn(&str) -> String) {
+    let Report { status, text } = putlane(setup, &["doctor", "--json"]);
+    let report: serde_json::Value = serde_json::from_str(&text[text.find("{\n").expect(&text)..]).unwrap();
+    let finding = move |subject: &str| {
+        let finding =
+            report["findings"].as_array().unwrap().iter().find(|it| it["subject"] == subject).unwrap();
+        assert_eq!(finding["state"] == "ok", finding["fix"].is_null());
+        format!("{}: {}", finding["state"].as_str().unwrap(), finding["detail"].as_str().unwrap())
+    };
+    (status.code(), finding)
+}
+
+#[test]
+fn doctor_finds_the_hosts_and_tries_every_lane() {
+    let [ucc, mpi] = ["ucc-1.8", "openmpi-4.1.6"].map(|host| root().join(".hosts").join(host));
+    if !ucc.exists() || !mpi.exists() {
+        return skip("conda-forge's hosts were not fetched");
+    }
+    let (code, finding) =
+        doctor(Setup::default().fake_gpu().library_path(ucc.join("lib")).set("PATH", mpi.join("bin")));
+    for (subject, words) in [
+        ("UCX", "tcp/lo"),
+        ("UCC", "ok: 1.8"),
+        ("Open MPI", "ok: 4.1.6, built with CUDA"),
+        ("GPU 0", "without MPS"),
+        ("lane shm", "ok: moved"),
+        ("lane ucx", "ok: moved"),
+        ("lane cuda", "ok: moved"),
+        ("lane cuda-staged", "ok: moved"),
+    ] {
+        assert!(finding(subject).contains(words), "{subject} is {}", finding(subject));
+    }
+    assert_eq!(code, Some(0));
+}
+
+#[test]
+fn doctor_fails_when_no_lane_works_and_says_why() {
+    let setup = Setup::default().set("PATH", "");
+    let (code, finding) = doctor(setup.clone().set("PUTLANE_LANES", "shm").set("PUTLANE_DIR", "/nowhere"));
+    assert!(
+        finding("lane shm").starts_with("failed: ") && finding("lane shm").contains("PUTLANE_DIR=/nowhere")
+    );
+    assert_eq!((code, &finding("lane ucx")[..]), (Some(1), "missing: PUTLANE_LANES leaves it out"));
+    let (code, finding) = doctor(setup.set("PUTLANE_STAGING", "3"));
+    assert!(code == Some(1) && finding("settings").starts_with("failed: PUTLANE_STAGING takes"));
+}
+
+/// What the connecting side prints.
+fn bench_between(listening: &Setup, connecting: &Setup, address: &str) -> Report {
+    let scratch = Scratch::default();
+    let side = |setup: &Setup, arguments: &[&str]| {
+        let mut command = setup.command(&built("tree/bin/putlane"), &scratch);
+        command.current_dir(&scratch.0).arg("bench").args(arguments);
+        command
+    };
+    let connect = side(connecting, &["--connect", address, "--sizes", "8,1M", "--batches", "1"]);
+    let mut reports = run_together(vec![connect, side(listening, &["--listen", address])], &scratch);
+    assert_success(&reports);
+    reports.remove(0)
+}
+
+#[test]
+fn bench_between_containers_that_share_only_a_directory() {
+    if !may_make_namespaces() {
+        return skip("this user may not make namespaces");
+    }
+    let alone =
+        Setup::default().wrapped(&["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child"]);
+    bench_between(&alone, &alone, "./bench").assert_says("on lane shm, since the destination is host memory");
+}
+
+#[test]
+fn bench_between_hosts_says_why_it_took_ucx() {
+    let (Some(_), elsewhere) = (Ucx::System.prefix(), Scratch::default()) else { return };
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let report =
+        bench_between(&Setup::default().set("PUTLANE_DIR", &elsewhere.0), &Setup::default(), &address);
+    report.assert_says("through ucx: no socket of the peer in PUTLANE_DIR=");
+    report.assert_says("times as fast as tcp");
 }
 
 #[test]

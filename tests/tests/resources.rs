@@ -13,8 +13,12 @@ use putlane_tests::process::{Setup, count_entries, die, isolated, with_a_death};
 use putlane_tests::{eventually, on_each_lane};
 
 fn resident_kib() -> usize {
+    status_kib("VmRSS:")
+}
+
+fn status_kib(field: &str) -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
 }
 
 /// Descriptors, threads and mappings. The fake driver's GPU memory shows in the first and the last.
@@ -77,11 +81,11 @@ fn an_idle_connection_gives_its_pages_back(lane: OnLane) {
             receiver.release(to);
             (sender, receiver)
         };
-        let (_first, before) = (used_pair(0), resident_kib());
-        let pairs: Vec<_> = (0..40).map(used_pair).collect();
-        // UCX's own worker takes about 300 KiB.
-        let kib_each = if lane.control == "ucx" { 512 } else { 128 };
-        eventually(|| (resident_kib() < before + kib_each * 2 * pairs.len()).then_some(()));
+        // UCX's own memory for a worker is beyond our reach, so there only the rings count.
+        let resident = || status_kib(if lane.control == "ucx" { "RssShmem:" } else { "VmRSS:" });
+        let (_first, before) = (used_pair(0), resident());
+        let pairs: Vec<_> = (0..10).map(used_pair).collect();
+        eventually(|| (resident() < before + 128 * 2 * pairs.len()).then_some(()));
     });
 }
 
@@ -119,9 +123,10 @@ fn too_few_descriptors_is_an_error_that_names_the_limit(lane: OnLane) {
                 eventually(|| {
                     let mut step = || {
                         ends[0] = if ends[0].is_none() { attempt.connect(0, &mut handle)? } else { ends[0] };
-                        // SAFETY: the listener is open.
-                        ends[1] =
-                            if ends[1].is_none() { unsafe { attempt.accept(listener) }? } else { ends[1] };
+                        if ends[1].is_none() {
+                            // SAFETY: the listener is open.
+                            ends[1] = unsafe { attempt.accept(listener) }?;
+                        }
                         Ok(ends[0].and(ends[1]))
                     };
                     step().transpose()

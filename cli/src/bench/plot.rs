@@ -26,7 +26,9 @@ pub fn svg(report: &Report) -> Result<String> {
         let page = SVGBackend::with_string(&mut text, (1000, 440)).into_drawing_area();
         page.fill(&WHITE)?;
         let panels = page.split_evenly((1, 2));
-        for (panel, operation) in panels.iter().zip(report.operations.iter().copied()).filter(|_| !report.cases.is_empty()) {
+        for (panel, operation) in
+            panels.iter().zip(report.operations.iter().copied()).filter(|_| !report.cases.is_empty())
+        {
             let mut chart = ChartBuilder::on(panel)
                 .caption(operation.title(), ("sans-serif", 18))
                 .margin(12)

@@ -1,0 +1,7 @@
+.PHONY: dist
+FIXTURES += dist
+
+# A relocatable tarball and a wheel.
+dist: tree
+	rm -rf build/dist
+	python3 packaging/backend.py $(TREE) build/dist

@@ -1,0 +1,31 @@
+# Checks that take too long for CI.
+.PHONY: soak fuzz asan-test rdma-test
+MINUTES ?= 10
+HOST_TRIPLE = $(shell rustc -vV | sed -n 's/^host: //p')
+
+soak: tree hosts $(FAKE_CUDA)
+	$(CARGO) run --locked -p putlane-tests --bin soak -- $$(( $(MINUTES) * 60 ))
+
+FUZZ_TARGETS := handles greeting records batches settings
+FUZZ_FLAGS := -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
+
+fuzz: $(FUZZ_TARGETS:%=fuzz-%)
+
+fuzz-%:
+	RUSTFLAGS="$(FUZZ_FLAGS)" $(CARGO) build --release --locked --manifest-path tests/fuzz/Cargo.toml \
+		--target $(HOST_TRIPLE) --target-dir build/fuzz
+	mkdir -p build/fuzz/corpus/$*
+	FUZZ_TARGET=$* build/fuzz/$(HOST_TRIPLE)/release/putlane-fuzz build/fuzz/corpus/$* -verbosity=0 -print_final_stats=1 \
+		-max_len=512 -max_total_time=$$(( $(MINUTES) * 60 )) -artifact_prefix=build/fuzz/$*-
+
+# The flag is unstable, but every stable toolchain ships the sanitizer's runtime.
+ASAN = RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address -Clink-arg=-rdynamic" CARGO_TARGET_DIR=build/asan
+asan-test: tree hosts $(FAKE_CUDA)
+	$(ASAN) $(CARGO) build --locked --target $(HOST_TRIPLE) -p putlane-nccl-net
+	$(ASAN) TEST_PLUGIN="$(CURDIR)/build/asan/$(HOST_TRIPLE)/debug/libnccl_net_putlane.so" \
+		$(CARGO) test --locked --target $(HOST_TRIPLE) -p putlane-tests --no-fail-fast \
+		--test lanes --test lost_peer --test strangers --test mesh -- --skip cuda --skip gpu --skip helper --skip kernel
+
+rdma-test: tree .hosts/ucx/.complete
+	tests/rdma/run $$($(CARGO) test --locked -p putlane-tests --test rdma --no-run --message-format json | \
+		sed -n 's/.*"executable":"\([^"]*\/rdma-[^"]*\)".*/\1/p') $(ONLY)

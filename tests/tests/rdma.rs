@@ -1,0 +1,103 @@
+//! The `ucx` lane on Soft-RoCE. `make rdma-test` runs this in a guest that has it; elsewhere it skips.
+
+use std::time::{Duration, Instant};
+
+use nccl_sys::REMOTE_ERROR;
+use putlane_tests::hosts::{Ucx, say_skipped};
+use putlane_tests::plugin::Memory::Host;
+use putlane_tests::plugin::{Comm, conform, start};
+use putlane_tests::process::{Report, Setup, Side, die, two_sided, with_a_death};
+use putlane_tests::stream;
+
+fn packets_sent() -> Option<u64> {
+    let counter = std::fs::read_to_string("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts");
+    counter.ok()?.trim().parse().ok()
+}
+
+/// Runs a test on the adapter, whose own counter must account for the bytes.
+fn on_rdma(acks: [&str; 2], test: impl FnOnce(&Setup) -> Report) {
+    let Some(before) = packets_sent() else {
+        return say_skipped("there is no rxe0; `make rdma-test` has one");
+    };
+    let variables = [
+        ("PUTLANE_LANES", "ucx"),
+        ("PUTLANE_VERBOSE", "1"),
+        ("NCCL_IB_DISABLE", "0"),
+        ("NCCL_IB_HCA", "rxe0"),
+        ("NCCL_SOCKET_IFNAME", "d0"),
+        ("UCX_NET_DEVICES", "rxe0:1"),
+        ("NCCL_UCX_PUT_ACK_DELAY", acks[0]),
+        ("NCCL_UCX_PUT_ACK_SKIP", acks[1]),
+    ];
+    let setup = Setup::default().library_path(Ucx::CondaForge.prefix().unwrap().join("lib"));
+    let report = test(&variables.into_iter().fold(setup, |setup, (name, value)| setup.set(name, value)));
+    report.assert_says("started on rxe0:1");
+    let packets = packets_sent().unwrap() - before;
+    assert!(
+        packets > 0 && packets >= report.sent_on("ucx") / 4096,
+        "{packets} packets for:\n{}",
+        report.text
+    );
+    eprintln!("{} MiB in {packets} packets", report.sent_on("ucx") >> 20);
+}
+
+fn suite(setup: &Setup) -> Report {
+    let report = two_sided(setup, setup, |side| conform(&side, &[(Host, Host)]));
+    report.assert_lanes(&["ucx"]);
+    report
+}
+
+#[test]
+fn conforms_with_delayed_acknowledgements() {
+    on_rdma(["1", "0"], suite);
+}
+
+#[test]
+fn conforms_when_asked_to_hurry_and_to_skip_them() {
+    on_rdma(["0", "1"], suite);
+}
+
+fn burst(side: &Side, bits: u32, count: usize, passed: impl FnMut(usize)) -> Result<(), nccl_sys::Status> {
+    let plugin = start();
+    stream::run(&mut Comm::open(&plugin, side, Host), side.sends, 1, bits, count, passed)
+}
+
+#[test]
+fn long_bursts_lose_no_put() {
+    on_rdma(["1", "0"], |setup| {
+        two_sided(setup, setup, |side| {
+            for (bits, count) in [(8, 20_000), (19, 4000)] {
+                let mut passed = 0;
+                burst(&side, bits, count, |_| passed += 1).unwrap();
+                assert_eq!(passed, count);
+            }
+        })
+    });
+}
+
+fn one_side_is_killed(sender_dies: bool) {
+    on_rdma(["1", "0"], |setup| {
+        let report = with_a_death(setup, |side| {
+            let (mut passed, mut last) = (0, Instant::now());
+            let outcome = burst(&side, 19, usize::MAX, |_| {
+                (passed, last) = (passed + 1, Instant::now());
+                if passed == 100 && side.sends == sender_dies {
+                    die();
+                }
+            });
+            assert!(outcome == Err(REMOTE_ERROR) && last.elapsed() < Duration::from_secs(5), "{outcome:?}");
+        });
+        report.assert_says("lost peer");
+        report
+    });
+}
+
+#[test]
+fn the_sender_is_killed() {
+    one_side_is_killed(true);
+}
+
+#[test]
+fn the_receiver_is_killed() {
+    one_side_is_killed(false);
+}
