@@ -1,5 +1,6 @@
 .PHONY: dist
 FIXTURES += dist
+GPU_FIXTURES += dist
 
 # A relocatable tarball and a wheel.
 dist: tree

@@ -181,7 +181,7 @@ fn optional_completions_lose_nothing(end: &mut dyn End, sends: bool) {
     stream(end, sends, 500, true);
 }
 
-fn buffers_come_and_go(end: &mut dyn End, sends: bool) {
+pub fn buffers_come_and_go(end: &mut dyn End, sends: bool) {
     // A freed buffer's address is usually the next one's, so a stale mapping would take the data.
     for seed in 0..40 {
         let buffer = end.buffer(100_000);

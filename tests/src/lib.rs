@@ -5,6 +5,7 @@ pub mod conformance;
 pub mod hosts;
 pub mod lanes;
 pub mod nccl;
+pub mod packages;
 pub mod plugin;
 pub mod process;
 pub mod sim;

@@ -6,6 +6,7 @@ use std::io::{Read, Write};
 use nccl_sys::host::{Outcome, Part, Plugin};
 use nccl_sys::net::{HANDLE_BYTES, Opaque, PTR_CUDA, PTR_HOST};
 use putlane_lanes::cuda::{Context, GpuBuffer};
+use putlane_lanes::shareable;
 
 use crate::conformance::{CASES, End, Slice, UNTOUCHED};
 use crate::eventually;
@@ -29,13 +30,30 @@ pub fn start() -> Plugin {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Memory {
     Host,
+    Shareable,
     Vmm,
     Legacy,
 }
 
 enum Storage {
-    Host(Vec<u8>),
+    Host(Box<dyn AsMut<[u8]>>, usize),
     Gpu(GpuBuffer),
+}
+
+struct Shareable(*mut u8, usize);
+
+impl AsMut<[u8]> for Shareable {
+    fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the allocation has that length, and is ours.
+        unsafe { std::slice::from_raw_parts_mut(self.0, self.1) }
+    }
+}
+
+impl Drop for Shareable {
+    fn drop(&mut self) {
+        // SAFETY: it is not used again.
+        unsafe { shareable::free(self.0) }.unwrap();
+    }
 }
 
 /// One end of a connection, with its buffers. Dropping it tears down in NCCL's order.
@@ -154,9 +172,15 @@ pub fn conform(side: &Side, pairings: &[(Memory, Memory)]) {
 }
 
 impl Storage {
+    fn host(mut bytes: impl AsMut<[u8]> + 'static) -> Self {
+        bytes.as_mut().fill(UNTOUCHED);
+        let address = bytes.as_mut().as_ptr() as usize;
+        Self::Host(Box::new(bytes), address)
+    }
+
     fn address(&self) -> usize {
         match self {
-            Self::Host(bytes) => bytes.as_ptr() as usize,
+            Self::Host(_, address) => *address,
             Self::Gpu(buffer) => buffer.address() as usize,
         }
     }
@@ -165,7 +189,8 @@ impl Storage {
 impl End for Comm<'_> {
     fn buffer(&mut self, len: usize) -> Slice {
         let storage = match self.memory {
-            Memory::Host => Storage::Host(vec![UNTOUCHED; len]),
+            Memory::Host => Storage::host(vec![0; len]),
+            Memory::Shareable => Storage::host(Shareable(shareable::allocate(len).unwrap(), len)),
             memory => {
                 let allocate = if memory == Memory::Vmm { GpuBuffer::shareable } else { GpuBuffer::legacy };
                 let buffer = allocate(&Context::primary(0).unwrap(), len).unwrap();
@@ -173,7 +198,7 @@ impl End for Comm<'_> {
                 Storage::Gpu(buffer)
             }
         };
-        let kind = if self.memory == Memory::Host { PTR_HOST } else { PTR_CUDA };
+        let kind = if matches!(storage, Storage::Host(..)) { PTR_HOST } else { PTR_CUDA };
         // SAFETY: the storage is kept until it has been deregistered.
         let memory =
             unsafe { self.plugin.register(self.raw, storage.address() as Opaque, len, kind) }.unwrap();
@@ -188,7 +213,7 @@ impl End for Comm<'_> {
 
     fn write(&mut self, slice: Slice, bytes: &[u8]) {
         match self.storage(slice) {
-            Storage::Host(all) => all[slice.offset..][..slice.len].copy_from_slice(bytes),
+            Storage::Host(all, _) => (**all).as_mut()[slice.offset..][..slice.len].copy_from_slice(bytes),
             Storage::Gpu(buffer) => buffer.write(slice.offset, bytes).unwrap(),
         }
     }
@@ -196,7 +221,7 @@ impl End for Comm<'_> {
     fn read(&mut self, slice: Slice) -> Vec<u8> {
         let mut bytes = vec![0; slice.len];
         match self.storage(slice) {
-            Storage::Host(all) => bytes.copy_from_slice(&all[slice.offset..][..slice.len]),
+            Storage::Host(all, _) => bytes.copy_from_slice(&(**all).as_mut()[slice.offset..][..slice.len]),
             Storage::Gpu(buffer) => buffer.read(slice.offset, &mut bytes).unwrap(),
         }
         bytes

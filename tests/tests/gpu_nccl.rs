@@ -1,8 +1,10 @@
 //! Real NCCL without MPS, where contexts take turns on the GPU and sizes have to be modest.
 
-use putlane_tests::hosts::{built, has_gpu};
+use putlane_tests::hosts::{built, has_gpu, root};
 use putlane_tests::nccl::{assert_exact, on_lane, ranks_of, through_putlane_run};
 use putlane_tests::nccl_checks;
+use putlane_tests::packages::install_wheel;
+use putlane_tests::process::{Scratch, Setup, assert_success, run_together};
 
 const MIB: usize = 1 << 20;
 
@@ -20,5 +22,31 @@ fn a_killed_rank_is_reported_and_the_others_go_on() {
         let reports = ranks_of(&setup, 3, &built("gpu/nccl_check"), &[], &["1048576", "recovery"]);
         assert_exact(&reports[..2], "cuda");
         reports[..2].iter().for_each(|report| report.assert_says("lost peer"));
+    }
+}
+
+#[test]
+fn the_wheel_carries_two_process_groups_under_torchrun() {
+    if !has_gpu() {
+        return;
+    }
+    // With `cudaMalloc` buffers, the wheel's helper has to be found too.
+    let (setup, scratch) = (Setup::default().set("NCCL_CUMEM_ENABLE", "0"), Scratch::default());
+    let program = install_wheel(&scratch);
+    for (options, lane) in [(&[][..], "shm"), (&["--gpu"], "cuda")] {
+        let mut command = setup.command(&program, &scratch);
+        command.arg("run").args(options).args([
+            "--",
+            "torchrun",
+            "--nproc-per-node",
+            "2",
+            "examples/all_reduce.py",
+        ]);
+        command.current_dir(root());
+        let reports = run_together(vec![command], &scratch);
+        assert_success(&reports);
+        let counts = ["the sum is right", &format!(" lane={lane} ")]
+            .map(|words| reports[0].text.matches(words).count());
+        assert_eq!(counts, [4, 4], "two ranks in two groups:\n{}", reports[0].text);
     }
 }

@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use nccl_sys::REMOTE_ERROR;
+use putlane_tests::conformance::buffers_come_and_go;
 use putlane_tests::hosts::{Ucx, say_skipped};
-use putlane_tests::plugin::Memory::Host;
+use putlane_tests::plugin::Memory::{Host, Shareable};
 use putlane_tests::plugin::{Comm, conform, start};
 use putlane_tests::process::{Report, Setup, Side, die, two_sided, with_a_death};
 use putlane_tests::stream;
@@ -70,6 +71,23 @@ fn long_bursts_lose_no_put() {
                 let mut passed = 0;
                 burst(&side, bits, count, |_| passed += 1).unwrap();
                 assert_eq!(passed, count);
+            }
+        })
+    });
+}
+
+/// UCX caches registrations, and an adapter goes on using the old pages unless UCX saw them go.
+#[test]
+fn memory_that_was_given_back_is_registered_anew() {
+    on_rdma(["1", "0"], |setup| {
+        two_sided(setup, setup, |side| {
+            let plugin = start();
+            let mut comm = Comm::open(&plugin, &side, Shareable);
+            buffers_come_and_go(&mut comm, side.sends);
+            for seed in 0..2 {
+                stream::run(&mut comm, side.sends, seed, 15, 100, drop).unwrap();
+                // Long enough for an idle connection to be trimmed.
+                std::thread::sleep(Duration::from_secs(3));
             }
         })
     });

@@ -10,7 +10,7 @@ use std::slice;
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -53,7 +53,7 @@ impl Mapping {
         let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }
             .map_err(|cause| Error::system("mapping shared memory", cause))?;
         // SAFETY: the range is the mapping just made; a forked child has no use for it.
-        let _ = unsafe { mm::madvise(base, len, Advice::LinuxDontFork) };
+        let _ = unsafe { libc::madvise(base, len, libc::MADV_DONTFORK) };
         let base =
             NonNull::new(base.cast()).ok_or_else(|| Error::new(ErrorKind::System, "mmap returned NULL"))?;
         Ok(Self { base, len })
@@ -67,7 +67,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and every borrow of it has ended.
-        let _ = unsafe { mm::munmap(self.base().cast(), self.len) };
+        let _ = unsafe { libc::munmap(self.base().cast(), self.len) };
     }
 }
 

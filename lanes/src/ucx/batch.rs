@@ -2,7 +2,6 @@
 
 use putlane_core::batch::{self, Entry, HEADER_BYTES};
 use putlane_core::channel::{self, MAX_RECORD_WORDS};
-use rustix::mm::{Advice, madvise};
 
 use crate::Result;
 use crate::host::{Segment, Side};
@@ -49,8 +48,9 @@ impl Batch {
         let skipped = spare.as_ptr().align_offset(page).min(spare.len());
         let pages = &mut spare[skipped..];
         // SAFETY: these whole pages are ours and hold nothing.
-        let _ =
-            unsafe { madvise(pages.as_mut_ptr().cast(), pages.len() / page * page, Advice::LinuxDontNeed) };
+        let _ = unsafe {
+            libc::madvise(pages.as_mut_ptr().cast(), pages.len() / page * page, libc::MADV_DONTNEED)
+        };
     }
 }
 

@@ -267,9 +267,9 @@ impl Endpoint {
         });
     }
 
-    /// Gives back the pages of its batches.
+    /// Gives back the pages of its batches, unless an adapter may have them registered.
     pub fn trim(&mut self) {
-        if self.flush() {
+        if self.context.is_one_socket && self.flush() {
             self.leaving.clear();
             [&mut self.filling, &mut self.leaving].into_iter().for_each(Batch::trim);
         }

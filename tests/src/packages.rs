@@ -1,0 +1,31 @@
+//! What `make dist` builds, installed outside the checkout.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::hosts::built;
+use crate::process::{Scratch, assert_success, run_together};
+
+fn package(ending: &str) -> PathBuf {
+    let mut files = built("dist").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    files.find(|path| path.to_string_lossy().ends_with(ending)).unwrap()
+}
+
+fn install(command: Command, scratch: &Scratch) -> PathBuf {
+    assert_success(&run_together(vec![command], scratch));
+    scratch.0.join("bin/putlane")
+}
+
+/// Returns the `putlane` command.
+pub fn unpack_tarball(scratch: &Scratch) -> PathBuf {
+    let mut tar = Command::new("tar");
+    tar.arg("-xf").arg(package(".tar.gz")).arg("--strip-components=1").current_dir(&scratch.0);
+    install(tar, scratch)
+}
+
+/// Returns the `putlane` command.
+pub fn install_wheel(scratch: &Scratch) -> PathBuf {
+    let mut pip = Command::new("python3");
+    pip.args(["-m", "pip", "install", "--no-index", "--target"]).arg(&scratch.0).arg(package(".whl"));
+    install(pip, scratch)
+}

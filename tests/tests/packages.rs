@@ -1,0 +1,66 @@
+//! The installed libraries and the packages, as a whole.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use putlane_tests::hosts::{built, may_make_namespaces, root, skip};
+use putlane_tests::packages::{install_wheel, unpack_tarball};
+use putlane_tests::process::{Scratch, Setup, assert_success, run_together};
+
+/// Programs are linked against these. Add a line for a new symbol; a line is never removed.
+#[test]
+fn each_library_exports_exactly_the_listed_symbols() {
+    let mut exported = Vec::new();
+    for library in built("tree/lib").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        if library.extension().is_some_and(|extension| extension == "so") {
+            let symbols = Command::new("nm").args(["-Dj", "--defined-only"]).arg(&library).output().unwrap();
+            let (name, symbols) =
+                (library.file_name().unwrap().display(), String::from_utf8(symbols.stdout).unwrap());
+            exported.extend(symbols.lines().map(|symbol| format!("{name} {symbol}")));
+        }
+    }
+    exported.sort();
+    let listed = std::fs::read_to_string(root().join("tests/exports.txt")).unwrap();
+    assert_eq!(exported, listed.lines().collect::<Vec<_>>());
+}
+
+fn files(tree: &Path) -> Vec<String> {
+    let found =
+        Command::new("find").args(["bin", "lib", "libexec", "include"]).current_dir(tree).output().unwrap();
+    let mut files: Vec<_> = String::from_utf8(found.stdout).unwrap().lines().map(Into::into).collect();
+    files.sort();
+    files
+}
+
+/// In a mount namespace where UCX and the CUDA driver are empty files.
+fn works_without_ucx_or_cuda(install: fn(&Scratch) -> PathBuf) {
+    if !may_make_namespaces() {
+        return skip("this user may not make namespaces");
+    }
+    let script = "for file in $(/sbin/ldconfig -p | awk '/lib(ucp|cuda)\\.so/ { print $NF }'); do
+        mount --bind /dev/null $file || exit; done; exec \"$@\"";
+    let bare = Setup::default().wrapped(&["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]);
+    let (bare, scratch) = (bare.set("LD_LIBRARY_PATH", ""), Scratch::default());
+    let program = install(&scratch);
+    assert_eq!(files(&scratch.0), files(&built("tree")));
+    for (arguments, words) in [
+        (&["doctor"][..], ["ok       lane shm", "missing  lane ucx"]),
+        (&["bench", "--sizes", "8,1M", "--batches", "1"], ["times as fast as tcp", "skipped ucx"]),
+    ] {
+        let mut command = bare.command(&program, &scratch);
+        command.args(arguments).current_dir("/");
+        let reports = run_together(vec![command], &scratch);
+        assert_success(&reports);
+        words.into_iter().for_each(|words| reports[0].assert_says(words));
+    }
+}
+
+#[test]
+fn the_tarball_works_anywhere() {
+    works_without_ucx_or_cuda(unpack_tarball);
+}
+
+#[test]
+fn the_wheel_works_anywhere() {
+    works_without_ucx_or_cuda(install_wheel);
+}
