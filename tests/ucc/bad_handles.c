@@ -235,6 +235,8 @@ void steady(void) {
         unsigned long before = allocations();
         for (int round = 0; round < 200; round++) OK(run(&all[which].args));
         CHECK(allocations() == before && before > 0);
+        /* A peer that left now would cost a rank that is still counting the text of that news. */
+        barrier();
         verify(&all[which]);
     }
 }
