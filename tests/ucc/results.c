@@ -189,8 +189,10 @@ void onesided_alltoallv(void) {
     prepare(&e);
     barrier();
     OK(run(&args));
-    verify(&e);
+    /* libucc can report the end before a peer's block has landed. */
+    OK(run(&(ucc_coll_args_t){.coll_type = UCC_COLL_TYPE_BARRIER}));
     progress_for(0.05);
+    verify(&e);
 }
 
 /* A handle that is exported again for offload replaces the first. Only libucc uses it. */
