@@ -2,16 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use putlane_core::ucc::call::Call;
+use putlane_core::ucc::call::{Buffer, Call};
 use putlane_lanes::boundary::null;
 use putlane_lanes::{Result, log};
 
 use crate::abi::{self, Address, CollectiveArgs, Event, Status};
 use crate::forward::Forwarded;
+use crate::introduction::Introduction;
 use crate::native::{Ucc, ucc};
 use crate::plan::Arguments;
 use crate::state::{self, if_used, no_team, state};
-use crate::team::{Introduction, Place, Puts, Team};
+use crate::team::{Place, Puts, Team};
 use crate::{entry, refuse};
 
 /// How long a call waits for the other ranks to connect, where they could not hear from us otherwise.
@@ -61,8 +62,8 @@ unsafe fn init_with_handles(
     if let Some(pattern) = given.pattern(place).filter(|_| !forwards) {
         if puts.is_none() {
             drop(guard);
-            // SAFETY: the team lives. A second call finds it introduced or set to forward.
-            return match unsafe { introduce(ucc, team, place) }? {
+            // SAFETY: the team lives, and the arguments are the caller's. A second call finds it introduced or set to forward.
+            return match unsafe { introduce(ucc, given, team, place) }? {
                 // SAFETY: the caller's promise.
                 abi::OK => unsafe { init_with_handles(ucc, given, request, team) },
                 status => Ok(status),
@@ -79,7 +80,7 @@ unsafe fn init_with_handles(
                 drop(guard);
                 // The caller has no reason to make progress now, and the others must hear of our refusal.
                 // SAFETY: the team lives.
-                unsafe { wait_for_start(ucc, team, Puts::is_starting) };
+                unsafe { wait_for_start(ucc, team, Puts::is_starting, START_LIMIT) };
                 return Err(error);
             }
         }
@@ -99,10 +100,16 @@ unsafe fn init_with_handles(
 /// Has libucc pass our invitations round. Every rank comes here in the same collective, so their orders agree.
 ///
 /// # Safety
-/// The team must live.
-unsafe fn introduce(ucc: &Ucc, team: Address, place: Place) -> Result<Status> {
+/// The team must live, and the arguments must be as `ucc_collective_init` takes them.
+unsafe fn introduce(ucc: &Ucc, given: &Arguments, team: Address, place: Place) -> Result<Status> {
     let runtime = state().runtime();
-    let (mut introduction, mesh) = Introduction::new(runtime, place);
+    let (mut introduction, mut mesh) = Introduction::new(runtime, place);
+    if let Ok(mesh) = &mut mesh {
+        // libucc would wait for a dead rank for ever.
+        let (state, array) = (state(), given.raw.handles[Buffer::Target as usize]);
+        // SAFETY: the caller's promise.
+        mesh.watch(unsafe { state.handles.lifelines(array, place.size) });
+    }
     let (mut args, calls) = (introduction.arguments(), &ucc.calls);
     // SAFETY: the caller's promise. The introduction keeps its buffers until the request has been finalized.
     let status = unsafe {
@@ -138,19 +145,19 @@ unsafe fn introduce(ucc: &Ucc, team: Address, place: Place) -> Result<Status> {
     Ok(abi::OK)
 }
 
-/// Makes progress while the team is starting in the given sense. False if it still is at the limit.
+/// Makes progress while the team is starting in the given sense, at most for `limit`.
 ///
 /// # Safety
 /// The team's context must live.
-pub unsafe fn wait_for_start(ucc: &Ucc, team: Address, is_starting: fn(&Puts) -> bool) -> bool {
-    let deadline = Instant::now() + START_LIMIT;
+pub unsafe fn wait_for_start(ucc: &Ucc, team: Address, is_starting: fn(&Puts) -> bool, limit: Duration) {
+    let deadline = Instant::now() + limit;
     loop {
         let context = state().teams.get_mut(&team).and_then(|team| {
             let puts = team.puts.as_mut()?;
             puts.advance();
             is_starting(puts).then_some(team.context)
         });
-        let Some(context) = context.filter(|_| Instant::now() < deadline) else { return context.is_none() };
+        let Some(context) = context.filter(|_| Instant::now() < deadline) else { return };
         // SAFETY: the caller's promise.
         unsafe { (ucc.calls.ucc_context_progress)(context) };
         std::thread::yield_now();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
+use putlane_core::greeting::Invitation;
 use putlane_core::ucc::handle::Mapping;
 use putlane_lanes::Result;
 
@@ -19,6 +20,8 @@ pub struct Handle {
     /// libucc's own handle; NULL if it had no transport to map with.
     pub native: Address,
     pub is_export: bool,
+    /// As the block gives it.
+    pub lifeline: [u8; Invitation::BYTES],
 }
 
 /// Where a mapping stands, which all its handles share.
@@ -109,6 +112,21 @@ impl Handles {
         }
         // SAFETY: the caller's promise.
         Ok(unsafe { std::slice::from_raw_parts(array as *const Address, ranks) })
+    }
+
+    /// The lifelines behind an array of handles, with their ranks. Bad handles have none.
+    ///
+    /// # Safety
+    /// As for [`Self::array`].
+    pub unsafe fn lifelines(
+        &self,
+        array: Address,
+        ranks: usize,
+    ) -> impl Iterator<Item = (usize, Invitation)> {
+        // SAFETY: the caller's promise.
+        let blocks = unsafe { self.array(array, ranks) }.unwrap_or_default();
+        let lifeline = |(rank, &block)| Some((rank, Invitation::decode(&self.get(block)?.lifeline).ok()?));
+        blocks.iter().enumerate().filter_map(lifeline)
     }
 
     /// As [`Self::array`], for a field that the caller has not flagged as one.

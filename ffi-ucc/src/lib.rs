@@ -15,6 +15,7 @@ mod allocator;
 mod collective;
 mod forward;
 mod handles;
+mod introduction;
 /// cbindgen:ignore
 mod lifetimes;
 /// cbindgen:ignore

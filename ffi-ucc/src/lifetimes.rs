@@ -1,13 +1,18 @@
 //! Follows the lives of teams and contexts, which UCC has no getters for.
 
+use std::time::Duration;
+
 use putlane_lanes::{Error, ErrorKind};
 
 use crate::abi::{self, Address, Status, TeamAttributes, TeamParams};
 use crate::collective::wait_for_start;
 use crate::entry;
 use crate::native::{Ucc, ucc};
-use crate::state::{self, state};
+use crate::state::{self, Abandoned, state};
 use crate::team::{Place, Puts, Team};
+
+/// How long the end of a team waits for ranks that have not come to its first collective.
+const INTRODUCTION_LIMIT: Duration = Duration::from_secs(1);
 
 /// Starts to make a team, and notes its context and our rank.
 ///
@@ -48,11 +53,8 @@ pub unsafe extern "C" fn ucc_team_destroy(team: Address) -> Status {
         let ucc = ucc()?;
         // SAFETY: the caller's promise.
         unsafe {
-            if !wait_for_start(ucc, team, is_being_introduced) {
-                return Ok(abi::IN_PROGRESS);
-            }
-            end_team(ucc, team);
-            Ok((ucc.calls.ucc_team_destroy)(team))
+            wait_for_start(ucc, team, Puts::is_being_introduced, INTRODUCTION_LIMIT);
+            Ok(if end_team(ucc, team) { (ucc.calls.ucc_team_destroy)(team) } else { abi::OK })
         }
     })
 }
@@ -72,7 +74,11 @@ pub unsafe extern "C" fn ucc_context_destroy(context: Address) -> Status {
             state().teams.iter().filter(|(_, team)| team.context == context).map(|(&team, _)| team).collect();
         // SAFETY: the caller's promise. The table no longer holds the handles that it returns.
         unsafe {
-            teams.into_iter().for_each(|team| end_team(ucc, team));
+            teams.into_iter().for_each(|team| _ = end_team(ucc, team));
+            destroy_abandoned(ucc, context);
+            // libucc may write their buffers to the last.
+            state().abandoned.extract_if(.., |team| team.context == context).for_each(std::mem::forget);
+            state().lifelines.remove(&context);
             let orphans = state().handles.orphan(context);
             for handle in orphans {
                 state().retire(&handle);
@@ -83,13 +89,11 @@ pub unsafe extern "C" fn ucc_context_destroy(context: Address) -> Status {
     })
 }
 
-fn is_being_introduced(puts: &Puts) -> bool {
-    puts.introduction.status() > abi::OK
-}
-
+/// False if libucc's team must stay for now.
+///
 /// # Safety
 /// A team that we know must live.
-unsafe fn end_team(ucc: &Ucc, team: Address) {
+unsafe fn end_team(ucc: &Ucc, team: Address) -> bool {
     let context = state().teams.get_mut(&team).and_then(|team| {
         team.puts
             .as_mut()?
@@ -97,11 +101,31 @@ unsafe fn end_team(ucc: &Ucc, team: Address) {
         Some(team.context)
     });
     context.map(state::progress);
-    let Some(puts) = state().remove_team(team).and_then(|team| team.puts) else { return };
-    if is_being_introduced(&puts) {
-        // libucc may still write the buffers.
-        return std::mem::forget(puts.introduction);
+    let Some(Team { context, puts, .. }) = state().remove_team(team) else { return true };
+    // SAFETY: a team's context lives.
+    unsafe { destroy_abandoned(ucc, context) };
+    let Some(Puts { introduction, .. }) = puts else { return true };
+    if introduction.is_running() {
+        state().abandoned.push(Abandoned { team, context, introduction });
+        return false;
     }
     // SAFETY: the request is ours and has ended.
-    unsafe { (ucc.calls.ucc_collective_finalize)(puts.introduction.request) };
+    unsafe { (ucc.calls.ucc_collective_finalize)(introduction.request) };
+    true
+}
+
+/// Destroys those of a context's abandoned teams whose introduction has ended since.
+///
+/// # Safety
+/// The context must live.
+unsafe fn destroy_abandoned(ucc: &Ucc, context: Address) {
+    let has_ended = |team: &mut Abandoned| team.context == context && !team.introduction.is_running();
+    let ended: Vec<_> = state().abandoned.extract_if(.., has_ended).collect();
+    for Abandoned { team, introduction, .. } in ended {
+        // SAFETY: the request is ours and has ended, and the application has given the team up.
+        unsafe {
+            (ucc.calls.ucc_collective_finalize)(introduction.request);
+            (ucc.calls.ucc_team_destroy)(team);
+        }
+    }
 }

@@ -150,12 +150,14 @@ impl MapCall<'_> {
         let mapping = Mapping { id, span, offloaded: self.mode == abi::EXPORT_OFFLOAD };
         // SAFETY: libucc has written a block of that length.
         let bytes = if len == 0 { &[] } else { unsafe { slice::from_raw_parts(*native as *const u8, len) } };
-        let wrapped = Wrapped { mapping, native: bytes };
+        let lifeline = state().lifeline(self.context);
+        let wrapped = Wrapped { mapping, lifeline, native: bytes };
         let block = allocate(wrapped.encoded_len(), |block| Ok(wrapped.encode(block).map(drop)?));
         // SAFETY: nobody else has seen the new handle.
         let block = block.inspect_err(|_| _ = unsafe { self.ucc.release(*native) })?;
         (*self.block, *self.size) = (block, wrapped.encoded_len());
-        self.keep(block, Handle { mapping, context: Some(self.context), native: *native, is_export: true });
+        let context = Some(self.context);
+        self.keep(block, Handle { mapping, context, native: *native, is_export: true, lifeline });
         Ok(abi::OK)
     }
 
@@ -165,7 +167,7 @@ impl MapCall<'_> {
             return Err(null("*memh"));
         }
         // SAFETY: the block is the caller's, who is inside this call.
-        let Wrapped { mut mapping, native } = unsafe { parse(block) }?;
+        let Wrapped { mut mapping, lifeline, native } = unsafe { parse(block) }?;
         mapping.offloaded |= self.mode == abi::IMPORT_OFFLOAD;
         let is_same = |known: &Handle| known.mapping == mapping && known.context == Some(self.context);
         if !state().handles.get(block).is_some_and(is_same) {
@@ -188,7 +190,8 @@ impl MapCall<'_> {
                     return Ok(status);
                 }
             }
-            self.keep(block, Handle { mapping, context: Some(self.context), native: copy, is_export: false });
+            let context = Some(self.context);
+            self.keep(block, Handle { mapping, context, native: copy, is_export: false, lifeline });
         }
         *self.size = 0;
         Ok(abi::OK)

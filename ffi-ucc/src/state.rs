@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use putlane_core::exchange::Pattern;
-use putlane_core::greeting::Note;
-use putlane_lanes::mesh::Memory;
+use putlane_core::greeting::{Invitation, Note};
+use putlane_lanes::mesh::{Lifeline, Memory};
 use putlane_lanes::{Error, ErrorKind, Result, Runtime, lock};
 
 use crate::abi::{self, Address, Status};
 use crate::forward::Forwarded;
 use crate::handles::{Handle, Handles};
+use crate::introduction::Introduction;
 use crate::invalid;
 use crate::plan::Arguments;
 use crate::requests::{Request, Requests};
@@ -25,6 +26,8 @@ static STATE: Mutex<State> = Mutex::new(State {
     teams: BTreeMap::new(),
     requests: Requests::new(),
     forwarded: BTreeMap::new(),
+    lifelines: BTreeMap::new(),
+    abandoned: Vec::new(),
     runtime: Weak::new(),
 });
 
@@ -37,8 +40,18 @@ pub struct State {
     pub requests: Requests,
     /// By libucc's request.
     pub forwarded: BTreeMap<Address, Forwarded>,
+    /// By context, from its first export on, with the form that handles carry.
+    pub lifelines: BTreeMap<Address, (Option<Lifeline>, [u8; Invitation::BYTES])>,
+    pub abandoned: Vec<Abandoned>,
     /// The meshes hold it, so its threads end with the last team.
     runtime: Weak<Runtime>,
+}
+
+/// A team that the application has destroyed, and that libucc keeps until its introduction has ended.
+pub struct Abandoned {
+    pub team: Address,
+    pub context: Address,
+    pub introduction: Introduction,
 }
 
 pub fn state() -> MutexGuard<'static, State> {
@@ -85,6 +98,18 @@ impl State {
         let runtime = self.runtime.upgrade().map_or_else(|| Runtime::in_primary_context(EAGER_LIMIT), Ok)?;
         self.runtime = Arc::downgrade(&runtime);
         Ok(runtime)
+    }
+
+    /// What a context's handles carry, so that a rank which waits to be introduced notices our death.
+    pub fn lifeline(&mut self, context: Address) -> [u8; Invitation::BYTES] {
+        let start = || {
+            // The meshes' runtime would keep its threads. What fails here fails for a mesh too, which reports it.
+            let runtime = Runtime::in_primary_context(EAGER_LIMIT);
+            let lifeline = runtime.and_then(|runtime| Lifeline::new(&runtime)).ok();
+            let encoded = lifeline.as_ref().map(|lifeline| lifeline.invitation().encode());
+            (lifeline, encoded.unwrap_or([0; Invitation::BYTES]))
+        };
+        self.lifelines.entry(context).or_insert_with(start).1
     }
 
     /// Makes a request of a team's next collective. `None` leaves it to libucc. Unless it is made, the other

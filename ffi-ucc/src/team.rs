@@ -1,16 +1,14 @@
 //! A team's mesh, and the collectives in flight on it.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Instant;
 
-use putlane_core::greeting::{Invitation, Note};
-use putlane_core::ucc::call::Call;
+use putlane_core::greeting::Note;
 use putlane_lanes::mesh::Mesh;
-use putlane_lanes::{Error, ErrorKind, Result, Runtime, log};
+use putlane_lanes::{Error, ErrorKind, Result, log};
 
-use crate::abi::{self, Address, BufferInfo, Callback, CollectiveArgs, Status};
+use crate::abi::{self, Address, Callback, Status};
+use crate::introduction::Introduction;
 use crate::requests::{Request, StatusWord};
 use crate::status_of;
 
@@ -19,48 +17,6 @@ use crate::status_of;
 pub struct Place {
     pub rank: usize,
     pub size: usize,
-}
-
-/// The allgather, run by libucc, in which the ranks learn each other's invitations.
-pub struct Introduction {
-    /// Our invitation, then everyone's. A rank that could not start sends zeros.
-    cards: Vec<u8>,
-    /// libucc's request, which is finalized with the team.
-    pub request: Address,
-    is_read: bool,
-}
-
-impl Introduction {
-    /// Listens for the other ranks. The request is for the caller to make, from [`Self::arguments`].
-    pub fn new(runtime: Result<Arc<Runtime>>, place: Place) -> (Self, Result<Mesh>) {
-        let mut cards = vec![0; (place.size + 1) * Invitation::BYTES];
-        let mesh = runtime.and_then(|runtime| Mesh::new(&runtime, place.rank)).map(|(mesh, invitation)| {
-            cards[..Invitation::BYTES].copy_from_slice(&invitation.encode());
-            mesh
-        });
-        (Self { cards, request: 0, is_read: false }, mesh)
-    }
-
-    pub fn arguments(&mut self) -> CollectiveArgs {
-        let (ours, all) = self.cards.split_at_mut(Invitation::BYTES);
-        CollectiveArgs::new(Call::ALLGATHER, [ours, all].map(BufferInfo::host_bytes))
-    }
-
-    pub fn status(&self) -> Status {
-        // SAFETY: a request starts with its status, which libucc sets once the data has come.
-        unsafe { AtomicI32::from_ptr(self.request as *mut i32) }.load(Ordering::Acquire)
-    }
-
-    fn invitations(&self) -> Result<Vec<Invitation>> {
-        let lost = |reason| Error::new(ErrorKind::Remote, reason);
-        if self.status() != abi::OK {
-            return Err(lost(format!("libucc's allgather of addresses failed with {}", self.status())));
-        }
-        let decode = |(rank, card)| {
-            Invitation::decode(card).map_err(|_| lost(format!("rank {rank} could not start this putlane")))
-        };
-        self.cards.chunks(Invitation::BYTES).skip(1).enumerate().map(decode).collect()
-    }
 }
 
 /// One post.
@@ -76,6 +32,7 @@ struct Flight {
 /// What a team has from its first collective that runs as puts.
 pub struct Puts {
     pub introduction: Introduction,
+    is_introduced: bool,
     mesh: Result<Mesh>,
     in_flight: VecDeque<Flight>,
     /// The exchange whose timeout ended the mesh.
@@ -89,6 +46,7 @@ impl Puts {
     pub fn new(introduction: Introduction, mesh: Result<Mesh>) -> Self {
         Self {
             introduction,
+            is_introduced: false,
             mesh,
             in_flight: VecDeque::new(),
             timed_out: None,
@@ -107,7 +65,12 @@ impl Puts {
 
     /// Whether the other ranks cannot hear from us until we make more progress.
     pub fn is_starting(&self) -> bool {
-        !self.introduction.is_read || self.mesh.as_ref().is_ok_and(Mesh::is_joining)
+        self.is_being_introduced() || self.mesh.as_ref().is_ok_and(Mesh::is_joining)
+    }
+
+    /// Whether libucc's allgather is running, and no rank is known to have deserted it.
+    pub fn is_being_introduced(&self) -> bool {
+        !self.is_introduced && !self.mesh.as_ref().is_ok_and(|mesh| mesh.failure().is_err())
     }
 
     /// Starts a request. Unless it ends at once, its end is reported by [`Self::next_finished`].
@@ -115,8 +78,8 @@ impl Puts {
     /// # Safety
     /// Its buffers must stay valid until then.
     pub unsafe fn post(&mut self, request: &Request, status: StatusWord) -> Result<()> {
+        self.failure()?;
         let (plan, mesh) = (&request.plan, self.mesh.as_mut().map_err(|error| error.clone())?);
-        mesh.failure().map_err(earlier)?;
         // SAFETY: the caller's promise, and the plan has checked what can be.
         let number = unsafe { mesh.post(plan.exchange) };
         // A failure is kept by the mesh, and reported like any other end.
@@ -139,8 +102,8 @@ impl Puts {
 
     /// Does what can be done without waiting. True if a request has ended.
     pub fn advance(&mut self) -> bool {
-        let is_introduced = !self.introduction.is_read && self.introduction.status() <= abi::OK;
-        self.introduction.is_read |= is_introduced;
+        let is_introduced = !self.is_introduced && !self.introduction.is_running();
+        self.is_introduced |= is_introduced;
         let Ok(mesh) = &mut self.mesh else { return false };
         if is_introduced {
             let joined = self.introduction.invitations().and_then(|invitations| mesh.join(&invitations));
@@ -168,7 +131,7 @@ impl Puts {
         let (flight, mesh) = (self.in_flight.front()?, self.mesh.as_ref().ok()?);
         let mut status = abi::OK;
         if flight.number >= mesh.finished() {
-            let error = mesh.failure().err()?;
+            let error = self.explain(mesh.failure().err()?);
             log::warn(format_args!("ucc_context_progress: {error}"));
             status =
                 if self.timed_out == Some(flight.number) { abi::TIMED_OUT } else { status_of(error.kind) };
@@ -208,12 +171,15 @@ impl Puts {
     }
 
     fn failure(&self) -> Result<()> {
-        self.mesh.as_ref().map_err(Error::clone)?.failure().map_err(earlier)
+        let mesh = self.mesh.as_ref().map_err(Error::clone)?;
+        mesh.failure().map_err(|error| self.explain(error).during("the team's puts have ended"))
     }
-}
 
-fn earlier(error: Error) -> Error {
-    error.during("the team's puts have ended")
+    #[cold]
+    fn explain(&self, error: Error) -> Error {
+        let has_worked = self.mesh.as_ref().is_ok_and(|mesh| mesh.finished() > 0);
+        if has_worked || error.kind != ErrorKind::Remote { error } else { self.introduction.explain(error) }
+    }
 }
 
 /// A team that libucc has made.

@@ -215,7 +215,12 @@ impl ReceiveLane for Link {
         // A sender that has died may have passed its process id on.
         self.require_peer()?;
         // SAFETY: the receiver has checked that the message fits, and the receive is still open.
-        unsafe { puller.pull(&self.segment, sink.address, address, len) }
+        unsafe { puller.pull(&self.segment, sink.address, address, len) }.or_else(|cause| {
+            self.lose(cause);
+            // A sender that has failed has said why.
+            while self.next_notice().is_some() {}
+            self.require_peer()
+        })
     }
 
     fn fill(&mut self, sink: &Buffer, message: &[u8]) -> Result<()> {

@@ -4,6 +4,7 @@
 //! ends the mesh, for the other members too.
 
 mod joining;
+mod lifeline;
 mod own_block;
 mod peer;
 
@@ -11,6 +12,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use joining::Joining;
+pub use lifeline::Lifeline;
 use own_block::OwnBlock;
 use peer::Peer;
 use putlane_core::exchange::Layout;
@@ -19,6 +21,9 @@ use putlane_core::region::{MemoryKind, Span};
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use crate::{Error, ErrorKind, Result, Runtime};
+
+/// Members use the first network device that the settings select.
+const DEVICE: usize = 0;
 
 /// Memory that is registered at its first use and stays so.
 #[derive(Clone, Copy, Debug, Default)]
@@ -97,6 +102,13 @@ impl Mesh {
         Ok((mesh, invitation))
     }
 
+    /// Until [`Self::join`], the end of any of these [`Lifeline`]s fails the mesh. Each comes with its rank.
+    pub fn watch(&mut self, lifelines: impl Iterator<Item = (usize, Invitation)>) {
+        if let Some(joining) = &mut self.joining {
+            joining.watch(lifelines);
+        }
+    }
+
     /// Starts to connect, given every member's invitation by rank.
     pub fn join(&mut self, invitations: &[Invitation]) -> Result<()> {
         let joined = self.joining.as_mut().map_or(Ok(()), |joining| joining.dial(invitations));
@@ -137,7 +149,7 @@ impl Mesh {
     pub fn fail(&mut self, error: Error) -> Error {
         self.peers.drain(..).for_each(|peer| peer.abort(&error));
         self.own_block.abandon();
-        self.joining = None;
+        self.joining.take().into_iter().for_each(|joining| joining.abort(&error));
         self.failure.get_or_insert(error).clone()
     }
 
