@@ -10,7 +10,7 @@ PACKAGES_ucc-1.8 += openmpi cuda-cudart
 
 UCC_GPU_PROGRAMS := $(addprefix build/ucc/1.8/,client client-linked bench)
 UCC_PROGRAMS := $(UCC_MAPPING:%=build/ucc/%/client) $(UCC_MAPPING:%=build/ucc/%/client-linked) \
-	$(UCC_TOO_OLD:%=build/ucc/%/old-client) build/ucc/1.8/client-mpi $(UCC_GPU_PROGRAMS)
+	$(UCC_TOO_OLD:%=build/ucc/%/old-client) build/ucc/1.8/client-mpi build/ucc/1.8/fault-client $(UCC_GPU_PROGRAMS)
 FIXTURES += $(if $(CONDA),$(UCC_PROGRAMS))
 GPU_FIXTURES += $(if $(CONDA),$(UCC_GPU_PROGRAMS))
 
@@ -24,7 +24,9 @@ ucc-bench: tree build/ucc/1.8/bench
 
 UCC_JOB := $(addprefix tests/ucc/,job.c job.h)
 UCC_BUFFERS := $(addprefix tests/ucc/,buffers.c buffers.h memory.c)
-UCC_CLIENT := $(UCC_JOB) $(UCC_BUFFERS) $(addprefix tests/ucc/,client.c scenarios.h results.c bad_handles.c failures.c)
+UCC_SCENARIOS := $(UCC_JOB) $(UCC_BUFFERS) $(addprefix tests/ucc/,client.c scenarios.h)
+UCC_CLIENT := $(UCC_SCENARIOS) $(addprefix tests/ucc/,results.c bad_handles.c failures.c)
+UCC_FAULTS := $(UCC_SCENARIOS) $(addprefix tests/ucc/,lost_rank.c resources.c strangers.c)
 # Each program finds its host relative to itself, so that the checkout may move.
 UCC_LINK = mkdir -p $(@D) && $(CC) $(CFLAGS) $(STRICT) -pthread -isystem .hosts/ucc-$*/include -Iinclude -o $@ \
 	$(filter %.c,$^) -L.hosts/ucc-$*/lib -Wl,--allow-shlib-undefined,-rpath,'$$ORIGIN/../../../.hosts/ucc-$*/lib'
@@ -37,6 +39,9 @@ build/ucc/%/client-linked: $(UCC_CLIENT) tests/ucc/meet_in_file.c .hosts/ucc-%/.
 
 build/ucc/%/client-mpi: $(UCC_CLIENT) tests/ucc/meet_in_mpi.c .hosts/ucc-%/.complete
 	$(UCC_LINK) -lmpi -lucc -ldl
+
+build/ucc/%/fault-client: $(UCC_FAULTS) tests/ucc/meet_in_file.c .hosts/ucc-%/.complete
+	$(UCC_LINK) -DFAULT_CLIENT -lucc -ldl
 
 build/ucc/%/old-client: $(UCC_JOB) tests/ucc/old_client.c tests/ucc/meet_in_file.c .hosts/ucc-%/.complete
 	$(UCC_LINK) -lucc -ldl

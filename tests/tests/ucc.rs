@@ -1,7 +1,13 @@
 //! The UCC shim inside conda-forge's UCC. The scenarios are in `tests/ucc/`.
 
+#[path = "../ucc/lanes.rs"]
+mod lanes;
 #[path = "../ucc/launch.rs"]
 mod launch;
+#[path = "../ucc/lost_rank.rs"]
+mod lost_rank;
+#[path = "../ucc/resources.rs"]
+mod resources;
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -233,17 +239,6 @@ fn trouble_on_one_rank_is_an_error_on_all() {
                     "a collective timed out",
                 ],
             );
-        }
-    });
-}
-
-#[test]
-fn a_dead_rank_is_an_error_on_the_others() {
-    on_newest(|job| {
-        for lane in ["shm", "ucx"] {
-            let reports = job.set("PUTLANE_LANES", lane).try_run("dead_peer");
-            assert_success(&reports[1..]);
-            reports[1..].iter().for_each(|report| report.assert_says("lost peer"));
         }
     });
 }

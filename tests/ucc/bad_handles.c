@@ -1,7 +1,6 @@
 /* Mistakes that every rank makes alike, and that one rank can see alone. None may harm the team. */
 #include "scenarios.h"
 
-#include <dirent.h>
 #include <dlfcn.h>
 #include <limits.h>
 #include <malloc.h>
@@ -170,14 +169,6 @@ void misused_requests(void) {
     still_works();
 }
 
-static int open_files(void) {
-    DIR *files = opendir("/proc/self/fd");
-    int count = 0;
-    while (readdir(files)) count++;
-    closedir(files);
-    return count;
-}
-
 static void map_and_unmap(int times) {
     for (int time = 0; time < times; time++) {
         ucc_mem_map_mem_h exported, imported;
@@ -209,14 +200,14 @@ void cycles(void) {
     for (int kind = 0; kind < 2; kind++) {
         kinds[kind](50);
         long long least = LLONG_MAX;
-        int files = open_files(), shared = mappings_named("memfd:");
+        int files = entries_in("/proc/self/fd"), shared = mappings_named("memfd:");
         for (int round = 0; round < (kind ? 6 : 2); round++) {
             size_t heap = mallinfo2().uordblks;
             kinds[kind](times[kind]);
             long long growth = mallinfo2().uordblks - heap;
             least = growth < least ? growth : least;
         }
-        CHECK(open_files() == files && mappings_named("memfd:") == shared);
+        CHECK(entries_in("/proc/self/fd") == files && mappings_named("memfd:") == shared);
         printf("%d cycles grew the heap by %lld\n", times[kind], least);
     }
 }

@@ -1,6 +1,8 @@
 /* client SOURCE_KIND TARGET_KIND SCENARIO... runs the scenarios as one rank, and prints a digest of what it got. */
 #include "scenarios.h"
 
+#include <dirent.h>
+
 buffer *source, *target;
 
 ucc_coll_req_h init(exchange *e) {
@@ -21,6 +23,27 @@ ucc_status_t finish(ucc_coll_req_h request) {
     ucc_status_t status = wait_for(request);
     OK(ucc_collective_finalize(request));
     return status;
+}
+
+exchange warmed_up(buffer *to, size_t block) {
+    exchange e = plan(ALLTOALL, source, to, block);
+    run_verified(&e);
+    barrier();
+    return e;
+}
+
+void recover(void) {
+    renew_team();
+    warmed_up(target, 1000);
+}
+
+int entries_in(const char *folder) {
+    DIR *entries = opendir(folder);
+    int count = -2;
+    CHECK(entries);
+    while (readdir(entries)) count++;
+    closedir(entries);
+    return count;
 }
 
 int mappings_named(const char *word) {

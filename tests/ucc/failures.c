@@ -1,23 +1,7 @@
 /* Trouble on one rank, of which every rank must learn. Rank 0 is the cause. */
 #include "scenarios.h"
 
-#include <signal.h>
 #include <unistd.h>
-
-#define FAILS(call) CHECK((call) < UCC_OK)
-
-static exchange warmed_up(buffer *to, size_t block) {
-    exchange e = plan(ALLTOALL, source, to, block);
-    run_verified(&e);
-    barrier();
-    return e;
-}
-
-/* A new team works where the old one has failed. */
-static void recover(void) {
-    renew_team();
-    warmed_up(target, 1000);
-}
 
 /* The first time the team has no connections yet. Rank 0 makes no progress after its error. */
 void one_rank_refuses(void) {
@@ -187,14 +171,6 @@ void abandoned(void) {
     recover();
     CHECK(rank != 0 || ucc_collective_test(request) < UCC_OK);
     OK(ucc_collective_finalize(request));
-}
-
-void dead_peer(void) {
-    exchange e = warmed_up(target, LARGEST);
-    if (rank == 0) raise(SIGKILL);
-    EXPECT(UCC_ERR_NO_MESSAGE, run(&e.args));
-    /* Stock UCC cannot end a job that has lost a rank. */
-    _exit(0);
 }
 
 /* For ranks whose settings keep them apart. libucc's own collectives go on. */

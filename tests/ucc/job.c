@@ -81,10 +81,15 @@ void end_job(void) {
     part();
 }
 
+/* A rank that has waited for long leaves its core to other tests. */
+static void give_way(double since) {
+    if (now() > since + 0.02) usleep(200);
+}
+
 void gather(void *from, void *to, size_t len) {
     void *request;
     OK(gather_start(from, to, len, NULL, &request));
-    while (gather_test(request) == UCC_INPROGRESS) continue;
+    for (double start = now(); gather_test(request) == UCC_INPROGRESS;) give_way(start);
     OK(gather_free(request));
 }
 
@@ -109,10 +114,11 @@ void progress_for(double seconds) {
 }
 
 ucc_status_t wait_for(ucc_coll_req_h request) {
-    double limit = now() + 60;
+    double start = now();
     while (ucc_collective_test(request) == UCC_INPROGRESS) {
         progress_for(0);
-        CHECK(now() < limit);
+        give_way(start);
+        CHECK(now() < start + 60);
     }
     return ucc_collective_test(request);
 }

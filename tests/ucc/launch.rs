@@ -46,13 +46,15 @@ pub struct Job {
 impl Job {
     /// Three preloaded ranks with `malloc` memory.
     pub fn on(version: &'static str) -> Option<Self> {
+        // UCX's default way to hook mmap spins for a tenth of a second in each process. The mpirun test keeps it.
+        let setup = Setup::default().set("UCX_MEM_MMAP_HOOK_MODE", "reloc");
         Some(Self {
             version,
             program: "client",
             load: Load::Preloaded,
             ranks: 3,
             memory: ["malloc"; 2],
-            setup: Setup::default().library_path(host(version)?.join("lib")),
+            setup: setup.library_path(host(version)?.join("lib")),
             first_rank_has: None,
         })
     }

@@ -1,0 +1,58 @@
+//! Jobs of the fault client on each way that a block can take, as a machine without a GPU can run them.
+
+use crate::launch::{Job, NEWEST};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    Pulled,
+    Staged,
+    Shareable,
+    Cuda,
+    CudaStaged,
+    Ucx,
+}
+
+impl Way {
+    pub const ALL: [Self; 6] =
+        [Self::Pulled, Self::Staged, Self::Shareable, Self::Cuda, Self::CudaStaged, Self::Ucx];
+
+    /// The lane that counts its bytes.
+    pub fn lane(self) -> &'static str {
+        match self {
+            Self::Pulled | Self::Staged | Self::Shareable => "shm",
+            Self::Cuda => "cuda",
+            Self::CudaStaged => "cuda-staged",
+            Self::Ucx => "ucx",
+        }
+    }
+
+    /// The lane that carries its records, and that a lost peer is reported on.
+    pub fn control(self) -> &'static str {
+        if self == Self::Ucx { "ucx" } else { "shm" }
+    }
+
+    /// `None` if the test has to skip.
+    pub fn job(self) -> Option<Job> {
+        let job = Job { program: "fault-client", ..Job::on(NEWEST)? };
+        let gpu = || Job { setup: job.setup.clone().fake_gpu(), ..job.with(["gpu"; 2]) };
+        Some(match self {
+            Self::Pulled => job,
+            Self::Staged => job.set("PUTLANE_PULL_FROM", "off").set("PUTLANE_COPY_THREADS", "1"),
+            Self::Shareable => job.with(["malloc", "shareable"]),
+            Self::Cuda => gpu(),
+            Self::CudaStaged => gpu().set("PUTLANE_LANES", "cuda-staged"),
+            Self::Ucx => job.set("PUTLANE_LANES", "ucx"),
+        })
+    }
+}
+
+/// Runs the test on these ways side by side, since most of a fault's time is spent asleep.
+pub fn on_each(ways: &[Way], test: impl Fn(Way, Job) + Sync) {
+    let (jobs, test) = (ways.iter().map_while(|&way| Some((way, way.job()?))), &test);
+    std::thread::scope(|scope| {
+        for (way, job) in jobs {
+            let thread = std::thread::Builder::new().name(format!("{way:?}"));
+            thread.spawn_scoped(scope, move || test(way, job)).unwrap();
+        }
+    });
+}

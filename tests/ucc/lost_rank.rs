@@ -1,0 +1,78 @@
+//! A rank that dies is an error within seconds; one that is only stopped is not, and cannot hold up an abort.
+
+use std::os::unix::process::ExitStatusExt;
+
+use putlane_tests::hosts::{may_make_namespaces, skip};
+use putlane_tests::process::{Report, Setup, assert_success, isolated};
+
+use crate::lanes::Way::{self, CudaStaged, Pulled, Staged, Ucx};
+use crate::lanes::on_each;
+use crate::launch::Job;
+
+/// Each survivor's report, with rank 0's process id and the error that the survivor then got.
+fn survivors(job: &Job, scenario: &str, check: impl Fn(&Report, &str, &str)) {
+    let reports = job.try_run(scenario);
+    assert_eq!(reports[0].status.signal(), Some(libc::SIGKILL), "{}", reports[0].text);
+    assert_success(&reports[1..]);
+    for report in &reports[1..] {
+        let mut lines = report.text.split_once("waiting for process ").unwrap().1.lines();
+        let process = lines.next().unwrap();
+        check(report, process, lines.find(|line| line.contains("ucc_context_progress: ")).unwrap());
+    }
+}
+
+fn survivors_name_it(way: Way, job: &Job, scenario: &str) {
+    survivors(job, scenario, |report, process, error| {
+        assert!(error.contains("exchanging with rank 0: lost peer "), "{error}");
+        assert!(error.contains(&format!(":{process} on lane {}: ", way.control())), "{error}");
+        report.assert_lanes(&[way.lane()]);
+    });
+}
+
+/// Where no socket of the dead rank is left in the shared directory, `ucx` is the last lane that was tried.
+#[test]
+fn a_rank_dies_before_or_while_connecting() {
+    on_each(&[Pulled, Ucx], |_, job| {
+        for scenario in ["dies_before_connecting", "dies_while_connecting"] {
+            survivors(&job, scenario, |_, _, error| {
+                let about_it = error.split_once(" rank 0: ").expect(error).1;
+                assert!(about_it.split("; ").next().unwrap().contains(" on lane "), "{error}");
+            });
+        }
+    });
+}
+
+#[test]
+fn an_idle_rank_dies_and_the_others_abort() {
+    on_each(&Way::ALL, |way, job| survivors_name_it(way, &job, "dies_idle"));
+}
+
+/// A copy into shareable or GPU memory is one step, which needs neither side once it has begun.
+#[test]
+fn a_rank_dies_in_a_long_block() {
+    on_each(&[Pulled, Staged, CudaStaged, Ucx], |way, job| survivors_name_it(way, &job, "dies_in_a_block"));
+}
+
+#[test]
+fn a_stopped_rank_is_not_lost_and_cannot_hold_up_an_abort_or_write_after_it() {
+    on_each(&Way::ALL, |way, job| {
+        job.set("PUTLANE_LINK_TIMEOUT", "2s").run("stops abort_while_stopped").assert_lanes(&[way.lane()]);
+    });
+}
+
+#[test]
+fn a_cut_link_is_reported_in_the_set_time() {
+    let Some(job) = Ucx.job() else { return };
+    if !may_make_namespaces() {
+        return skip("this user may not make namespaces");
+    }
+    let own_network =
+        ["unshare", "--map-root-user", "--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"];
+    isolated(&Setup::default().wrapped(&own_network), || {
+        let cut = "nft 'add table inet cut; \
+            add chain inet cut in { type filter hook input priority 0; policy drop; }'";
+        let reports = job.set("PUTLANE_LINK_TIMEOUT", "2s").set("JOB_CUT", cut).try_run("cut_link");
+        assert_success(&reports);
+        reports.iter().for_each(|report| report.assert_says(" on lane ucx: Connection timed out"));
+    });
+}

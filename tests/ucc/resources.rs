@@ -1,0 +1,84 @@
+//! What teams take is bounded and given back, and what the system denies has an error or another way.
+
+use std::process::Command;
+
+use putlane_tests::hosts::{may_make_namespaces, skip};
+use putlane_tests::process::{Setup, assert_success, isolated};
+
+use crate::lanes::Way::{self, Cuda, CudaStaged, Pulled, Shareable, Ucx};
+use crate::lanes::on_each;
+use crate::launch::Job;
+
+#[test]
+fn strangers_get_nothing_and_do_not_keep_a_team_from_connecting() {
+    on_each(&[Pulled, Ucx], |way, job| {
+        let report = job.run("strangers");
+        report.assert_lanes(&[way.lane()]);
+        // By default there is a socket file beside the TCP port.
+        report.assert_says(if way == Ucx {
+            "200 strangers got nothing"
+        } else {
+            "400 strangers got nothing"
+        });
+    });
+}
+
+#[test]
+fn a_thousand_teams_that_end_and_a_thousand_that_fail_leak_nothing() {
+    on_each(&[Pulled, Shareable, Cuda, CudaStaged, Ucx], |way, job| {
+        // Starting UCX and its workers makes a cycle twenty times as long.
+        let job = job.set("JOB_CYCLES", if way == Ucx { "18" } else { "1000" });
+        // Freed blocks in malloc's thread cache would count as in use.
+        let job = job.set("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
+        Job { ranks: 2, ..job }.run("team_cycles").assert_lanes(&[way.lane()]);
+    });
+}
+
+#[test]
+fn forking_and_exiting_with_live_teams_are_safe() {
+    on_each(&Way::ALL, |way, job| Job { ranks: 2, ..job }.run("fork_and_exit").assert_lanes(&[way.lane()]));
+}
+
+#[test]
+fn too_few_descriptors_is_an_error_that_names_the_limit_on_every_rank() {
+    on_each(&[Shareable, Cuda, Ucx], |way, job| {
+        let reports = job.set("JOB_STEP", if way == Ucx { "5" } else { "1" }).try_run("few_descriptors");
+        assert_success(&reports);
+        for report in &reports {
+            let failures: Vec<_> = report.text.split("the attempt failed").collect();
+            let failures = failures.split_last().unwrap().1;
+            assert!(failures.len() > 4, "{}", report.text);
+            failures.iter().for_each(|lines| assert!(lines.contains("`ulimit -n`"), "{lines}"));
+        }
+    });
+}
+
+#[test]
+fn forbidden_ptrace_leads_to_staging() {
+    on_each(&[Pulled], |_, job| {
+        // libucc's own UCX would attach too.
+        let job = job.set("UCX_TLS", "^cma").set("PUTLANE_VERBOSE", "1");
+        let report = job.run("no_ptrace long_blocks");
+        report.assert_lanes(&["shm"]);
+        report.assert_says("will stage its messages: reading the peer's memory: Operation not permitted");
+        assert!(!report.text.contains(" pulled="));
+    });
+}
+
+#[test]
+fn a_tiny_dev_shm_is_enough_and_a_full_one_leads_to_ucx() {
+    let Some(job) = Shareable.job() else { return };
+    if !may_make_namespaces() {
+        return skip("this user may not make namespaces");
+    }
+    isolated(&Setup::default().wrapped(&["unshare", "--map-root-user", "--mount"]), || {
+        // libucc's own UCX would need room there.
+        let job = job.set("PUTLANE_DIR", "").set("UCX_TLS", "tcp,self");
+        for (options, lane) in [("size=4k", "shm"), ("size=4k,nr_inodes=1", "ucx")] {
+            let mount =
+                Command::new("mount").args(["-t", "tmpfs", "-o", options, "none", "/dev/shm"]).status();
+            assert!(mount.unwrap().success());
+            job.run("long_blocks").assert_lanes(&[lane]);
+        }
+    });
+}
