@@ -51,7 +51,8 @@ settings! {
     /// of buffers that no listed lane can carry is staged all the same.
     lanes: LaneSet = "PUTLANE_LANES", "cuda,cuda-staged,shm,ucx", "a list of cuda, cuda-staged, shm and ucx",
         values::lanes;
-    /// The directory that peers on one machine share. It holds only sockets, and only while they connect.
+    /// The directory that peers on one machine share. It holds only sockets: while peers connect, and one for
+    /// each UCC context that has exported memory.
     directory: PathBuf = "PUTLANE_DIR", "/dev/shm", "a directory", |text| Some(text.trim().into());
     /// The staging ring of each connection, as the receiver sets it. Its pages are taken only while it is busy,
     /// or once GPU buffers have been staged through it.

@@ -10,7 +10,7 @@ fn on_gpu(test: impl FnOnce(Job)) {
     if has_gpu()
         && let Some(job) = Job::on(NEWEST)
     {
-        test(job.with(["gpu"; 2]).set("UCX_MEM_MMAP_HOOK_MODE", "bistro"));
+        test(job.with(["gpu"; 2]).with_default_hooks());
     }
 }
 

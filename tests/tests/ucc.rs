@@ -266,13 +266,12 @@ fn map_and_unmap_cycles_leak_nothing() {
     // Far less than the smallest block, 32 bytes, for each cycle.
     const SLACK: i64 = 1 << 10;
     for job in ["1.6", "1.8"].into_iter().filter_map(Job::on) {
-        // Freed blocks in malloc's thread cache would count as in use.
-        let job = job.set("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
+        let job = job.counting_the_heap();
         let report = Job { ranks: 2, ..job.with(["shareable"; 2]) }.run("cycles");
         assert!(growth(&report, 100_000) < SLACK && growth(&report, 300) < SLACK, "{}", report.text);
     }
     // UCC 1.5 never frees the tables behind its own handles, and blocks grow when they fill the gaps.
-    if let Some(job) = Job::on("1.5") {
+    if let Some(job) = Job::on("1.5").map(|job| job.with_default_hooks()) {
         let [stock, ours] =
             [Load::Stock, Load::Preloaded].map(|load| Job { ranks: 1, load, ..job.clone() }.run("cycles"));
         assert!(
@@ -293,7 +292,7 @@ fn a_steady_stream_of_collectives_allocates_nothing() {
         std::os::unix::fs::symlink(shim(), &alias).unwrap();
         let preload = format!("{} {}", built("doubles/count_allocations.so").display(), alias.display());
         for lane in ["shm", "ucx"] {
-            let job = job.set("LD_PRELOAD", &preload).set("PUTLANE_LANES", lane);
+            let job = job.with_default_hooks().set("LD_PRELOAD", &preload).set("PUTLANE_LANES", lane);
             Job { ranks: 2, load: Load::Stock, ..job }.run("steady").assert_lanes(&[lane]);
         }
     });

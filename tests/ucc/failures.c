@@ -111,6 +111,8 @@ void imports_close(void) {
     barrier();
     progress_for(0.05);
     CHECK(mappings_named(name) == before);
+    /* A rank that went on to unmap `target` would lower the count. */
+    barrier();
     drop_buffer(b);
 }
 

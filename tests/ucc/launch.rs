@@ -46,7 +46,7 @@ pub struct Job {
 impl Job {
     /// Three preloaded ranks with `malloc` memory.
     pub fn on(version: &'static str) -> Option<Self> {
-        // UCX's default way to hook mmap spins for a tenth of a second in each process. The mpirun test keeps it.
+        // UCX's default way to hook mmap spins for a tenth of a second in each process.
         let setup = Setup::default().set("UCX_MEM_MMAP_HOOK_MODE", "reloc");
         Some(Self {
             version,
@@ -61,6 +61,16 @@ impl Job {
 
     pub fn set(&self, name: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {
         Self { setup: self.setup.clone().set(name, value), ..self.clone() }
+    }
+
+    /// With UCX's default hooks, which leave `malloc` to glibc.
+    pub fn with_default_hooks(&self) -> Self {
+        self.set("UCX_MEM_MMAP_HOOK_MODE", "bistro")
+    }
+
+    /// So that `mallinfo2` counts every block that is in use, and no freed one in malloc's thread cache.
+    pub fn counting_the_heap(&self) -> Self {
+        self.with_default_hooks().set("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
     }
 
     pub fn with(&self, memory: [&'static str; 2]) -> Self {

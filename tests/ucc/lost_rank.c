@@ -176,7 +176,7 @@ void abort_while_stopped(void) {
         EXPECT(UCC_ERR_NO_MESSAGE, finish(request));
         destroy_team(team);
         team = second;
-        EXPECT(UCC_ERR_NO_MESSAGE, run(&early.args));
+        EXPECT(UCC_ERR_NO_MESSAGE, finish(post(&early)));
         destroy_team(team);
     } else {
         abort_promptly(request, e.to);

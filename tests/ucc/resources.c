@@ -23,7 +23,8 @@ static int number_in(const char *variable) {
 static void team_cycle(int cycle) {
     int failure = cycle % 2 ? cycle / 2 % 3 : -1;
     team = new_team(UCC_COLLECTIVE_POST_ORDERED);
-    buffer *b = new_buffer(target->kind, ROOM(BLOCK));
+    /* Every other pair of teams has private memory in place of shareable. */
+    buffer *b = new_buffer(target->kind == SHAREABLE && cycle % 4 > 1 ? MALLOC : target->kind, ROOM(BLOCK));
     exchange e = failure == 0 ? plan(ALLTOALL, source, b, BLOCK) : warmed_up(b, BLOCK);
     ucc_coll_req_h request = init(&e);
     bool fails = failure >= 0 && cycle / 6 % ranks == rank;

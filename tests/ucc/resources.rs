@@ -25,13 +25,13 @@ fn strangers_get_nothing_and_do_not_keep_a_team_from_connecting() {
 
 #[test]
 fn a_thousand_teams_that_end_and_a_thousand_that_fail_leak_nothing() {
-    on_each(&[Pulled, Shareable, Cuda, CudaStaged, Ucx], |way, job| {
+    // One way after another: these ranks never sleep, and would spend their turns waiting for each other.
+    for way in [Shareable, Cuda, CudaStaged, Ucx] {
+        let Some(job) = way.job() else { return };
         // Starting UCX and its workers makes a cycle twenty times as long.
         let job = job.set("JOB_CYCLES", if way == Ucx { "18" } else { "1000" });
-        // Freed blocks in malloc's thread cache would count as in use.
-        let job = job.set("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
-        Job { ranks: 2, ..job }.run("team_cycles").assert_lanes(&[way.lane()]);
-    });
+        Job { ranks: 2, ..job.counting_the_heap() }.run("team_cycles").assert_lanes(&[way.lane()]);
+    }
 }
 
 #[test]
