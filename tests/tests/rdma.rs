@@ -2,24 +2,26 @@
 
 use std::time::{Duration, Instant};
 
-use nccl_sys::REMOTE_ERROR;
+use nccl_sys::net::HANDLE_BYTES;
+use nccl_sys::{REMOTE_ERROR, SYSTEM_ERROR};
 use putlane_tests::conformance::buffers_come_and_go;
 use putlane_tests::hosts::{Ucx, say_skipped};
 use putlane_tests::plugin::Memory::{Host, Shareable};
 use putlane_tests::plugin::{Comm, conform, start};
-use putlane_tests::process::{Report, Setup, Side, die, two_sided, with_a_death};
-use putlane_tests::stream;
+use putlane_tests::process::{Report, Setup, Side, die, isolated, two_sided, with_a_death};
+use putlane_tests::{eventually, stream};
 
 fn packets_sent() -> Option<u64> {
     let counter = std::fs::read_to_string("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts");
     counter.ok()?.trim().parse().ok()
 }
 
-/// Runs a test on the adapter, whose own counter must account for the bytes.
-fn on_rdma(acks: [&str; 2], test: impl FnOnce(&Setup) -> Report) {
-    let Some(before) = packets_sent() else {
-        return say_skipped("there is no rxe0; `make rdma-test` has one");
-    };
+/// `None` if the test has to skip.
+fn on_adapter(acks: [&str; 2]) -> Option<Setup> {
+    if packets_sent().is_none() {
+        say_skipped("there is no rxe0; `make rdma-test` has one");
+        return None;
+    }
     let variables = [
         ("PUTLANE_LANES", "ucx"),
         ("PUTLANE_VERBOSE", "1"),
@@ -31,7 +33,13 @@ fn on_rdma(acks: [&str; 2], test: impl FnOnce(&Setup) -> Report) {
         ("NCCL_UCX_PUT_ACK_SKIP", acks[1]),
     ];
     let setup = Setup::default().library_path(Ucx::CondaForge.prefix().unwrap().join("lib"));
-    let report = test(&variables.into_iter().fold(setup, |setup, (name, value)| setup.set(name, value)));
+    Some(variables.into_iter().fold(setup, |setup, (name, value)| setup.set(name, value)))
+}
+
+/// Runs a test on the adapter, whose own counter must account for the bytes.
+fn on_rdma(acks: [&str; 2], test: impl FnOnce(&Setup) -> Report) {
+    let Some((setup, before)) = on_adapter(acks).zip(packets_sent()) else { return };
+    let report = test(&setup);
     report.assert_says("started on rxe0:1");
     let packets = packets_sent().unwrap() - before;
     assert!(
@@ -91,6 +99,21 @@ fn memory_that_was_given_back_is_registered_anew() {
             }
         })
     });
+}
+
+#[test]
+fn a_low_memlock_limit_is_named() {
+    let Some(setup) = on_adapter(["1", "0"]) else { return };
+    let limited = setup.wrapped(&["prlimit", "--memlock=65536", "setpriv", "--bounding-set=-ipc_lock"]);
+    let report = isolated(&limited, || {
+        let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
+        let listener = plugin.listen(0, &mut handle).unwrap();
+        // SAFETY: the listener is open.
+        let status =
+            eventually(|| plugin.connect(0, &mut handle).and(unsafe { plugin.accept(listener) }).err());
+        assert_eq!(status, SYSTEM_ERROR);
+    });
+    report.assert_says("`ulimit -l` is only 64");
 }
 
 fn one_side_is_killed(sender_dies: bool) {

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use putlane_core::region::Span;
+use rustix::process::{Resource, getrlimit};
 use ucx_sys::*;
 
 use super::{batch, check, library, version};
 use crate::devices::{Device, Port};
 use crate::settings::{Settings, variable};
-use crate::{Result, log};
+use crate::{Error, Result, log};
 
 /// Shared by the endpoints of one device.
 pub struct Context {
@@ -54,7 +55,8 @@ impl Context {
             }
             let status = (ucp.ucp_init_version)(API_VERSION.0, API_VERSION.1, &params, config, &mut raw);
             (ucp.ucp_config_release)(config);
-            check(ucp, &format!("starting UCX on {}", device.name), status)?;
+            check(ucp, &format!("starting UCX on {}", device.name), status)
+                .map_err(|error| blame_memlock(error, device.port != Port::Ip))?;
         }
         let is_one_socket = device.port == Port::Ip
             && ["", "tcp"].contains(&user_setting("TLS").as_str())
@@ -67,6 +69,11 @@ impl Context {
         let (handles_failure, acknowledges_early) =
             (!is_one_socket || (major, minor) < (1, 16), is_one_socket && !settings.ack_delay);
         Ok(Arc::new(Self { ucp, raw, is_one_socket, handles_failure, acknowledges_early }))
+    }
+
+    /// For a call that locks memory on an RDMA adapter.
+    pub(super) fn check_locking(&self, action: &str, status: ucs_status_t) -> Result<()> {
+        check(self.ucp, action, status).map_err(|error| blame_memlock(error, !self.is_one_socket))
     }
 
     /// Registers host memory.
@@ -83,7 +90,7 @@ impl Context {
         let mut raw = ptr::null_mut();
         // SAFETY: the output is a live local; registering does not touch the bytes.
         let status = unsafe { (self.ucp.ucp_mem_map)(self.raw, &params, &mut raw) };
-        check(self.ucp, "registering memory with UCX (is `ulimit -l` too low?)", status)?;
+        self.check_locking("registering memory with UCX", status)?;
         Ok(Memory { context: self.clone(), raw })
     }
 }
@@ -92,6 +99,14 @@ impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: every worker and registration holds a reference, so none is left.
         unsafe { (self.ucp.ucp_cleanup)(self.raw) };
+    }
+}
+
+/// UCX reports only an input/output error when it may lock no more.
+fn blame_memlock(error: Error, may_be_rdma: bool) -> Error {
+    match getrlimit(Resource::Memlock).current.filter(|_| may_be_rdma) {
+        Some(limit) => Error::new(error.kind, format_args!("{error}; `ulimit -l` is only {}", limit >> 10)),
+        None => error,
     }
 }
 

@@ -4,7 +4,6 @@
 //! worker stops a late put; and UCX pairs the endpoints of two workers by their order of creation, so closing
 //! one could cut another connection.
 
-use std::cell::{Cell, OnceCell};
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -17,37 +16,16 @@ use putlane_core::put::PutState;
 use putlane_core::table::Key;
 use ucx_sys::*;
 
-use super::batch::{self, Batch};
+use super::batch::Batch;
+use super::mailbox::{Mailbox, Request, on_batch, on_error};
 use super::{Context, check};
 use crate::host::{Segment, Side};
-use crate::{Error, ErrorKind, Result, boundary};
+use crate::{Error, Result};
 
 const BATCH_ID: u32 = 0;
 /// More than a worker and its endpoint take.
 const SPARE_DESCRIPTORS: usize = 12;
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
-
-/// What UCX's callbacks reach. They run inside our calls, under the connection's lock.
-struct Mailbox {
-    ucp: &'static Ucp,
-    segment: Arc<Segment>,
-    side: Side,
-    received: Cell<u32>,
-    signal: Cell<Option<Entry<'static>>>,
-    fault: OnceCell<Error>,
-}
-
-/// An operation that may still be running; null once it is known to have ended.
-struct Request(handle, &'static Ucp);
-
-impl Drop for Request {
-    fn drop(&mut self) {
-        if !self.0.is_null() {
-            // SAFETY: the request is ours, and UCX lets it run on unobserved.
-            unsafe { (self.1.ucp_request_free)(self.0) };
-        }
-    }
-}
 
 /// A put and the flush behind it. It must be dropped before its endpoint.
 pub struct Put {
@@ -87,13 +65,12 @@ impl Endpoint {
         let mut worker = ptr::null_mut();
         // SAFETY: the output is a live local.
         let status = unsafe { (ucp.ucp_worker_create)(context.raw, &params, &mut worker) };
-        check(ucp, "making a UCX worker", status)?;
-        let (received, signal, fault) = Default::default();
+        context.check_locking("making a UCX worker", status)?;
         let endpoint = Self {
             context,
             worker,
             raw: ptr::null_mut(),
-            mailbox: Box::new(Mailbox { ucp, segment, side, received, signal, fault }),
+            mailbox: Mailbox::new(ucp, segment, side),
             keys: HashMap::new(),
             filling: Batch::new(),
             leaving: Batch::new(),
@@ -155,7 +132,7 @@ impl Endpoint {
         };
         // SAFETY: the address is one that a UCX worker made, and the mailbox outlives the endpoint.
         let status = unsafe { (self.context.ucp.ucp_ep_create)(self.worker, &params, &mut self.raw) };
-        check(self.context.ucp, "connecting through UCX", status)
+        self.context.check_locking("connecting through UCX", status)
     }
 
     /// Why the peer can no longer be reached.
@@ -320,39 +297,6 @@ impl Drop for Endpoint {
     }
 }
 
-impl Request {
-    fn status(&self) -> ucs_status_t {
-        // SAFETY: a request that is not null is ours until it is dropped.
-        if self.0.is_null() { UCS_OK } else { unsafe { (self.1.ucp_request_check_status)(self.0) } }
-    }
-}
-
-impl Mailbox {
-    fn request(&self, started: ucs_status_ptr_t) -> Request {
-        let is_error = (isize::from(UCS_ERR_LAST)..0).contains(&(started as isize));
-        if is_error {
-            self.note(started as isize as ucs_status_t);
-        }
-        Request(if is_error { ptr::null_mut() } else { started }, self.ucp)
-    }
-
-    /// Whether the request has ended well. After a fault none has, since we cannot tell which was hit.
-    fn has_ended(&self, request: &mut Request) -> bool {
-        let status = request.status();
-        if status != UCS_INPROGRESS {
-            self.note(status);
-            *request = Request(ptr::null_mut(), self.ucp);
-        }
-        status == UCS_OK && self.fault.get().is_none()
-    }
-
-    fn note(&self, status: ucs_status_t) {
-        if status != UCS_OK && self.fault.get().is_none() {
-            let _ = check(self.ucp, "UCX reports", status).map_err(|error| self.fault.set(error));
-        }
-    }
-}
-
 /// UCX 1.13 aborts the process when it runs out of descriptors, so we find out first.
 fn require_descriptors(segment: &Segment) -> Result<()> {
     let spare = (0..SPARE_DESCRIPTORS).map(|_| segment.file().try_clone_to_owned());
@@ -366,37 +310,4 @@ fn host_operation(flags: u32) -> ucp_request_param_t {
         memory_type: UCS_MEMORY_TYPE_HOST,
         ..Default::default()
     }
-}
-
-unsafe extern "C" fn on_error(mailbox: *mut c_void, _: handle, status: ucs_status_t) {
-    // SAFETY: the argument is the mailbox that `connect` gave, which outlives the endpoint.
-    unsafe { &*mailbox.cast::<Mailbox>() }.note(status);
-}
-
-unsafe extern "C" fn on_batch(
-    mailbox: *mut c_void,
-    _header: *const c_void,
-    _header_len: usize,
-    data: *mut c_void,
-    len: usize,
-    details: *const ucp_am_recv_param_t,
-) -> ucs_status_t {
-    // SAFETY: the argument is the mailbox that `new` gave, and UCX passes valid details.
-    let (mailbox, attributes) = unsafe { (&*mailbox.cast::<Mailbox>(), (*details).recv_attr) };
-    let applied = boundary::guard("ucx", || {
-        if len == 0 || attributes & UCP_AM_RECV_ATTR_FLAG_RNDV != 0 {
-            return Err(putlane_core::Error::Protocol("a batch without its bytes").into());
-        }
-        // SAFETY: an eager message's data are `len` bytes, valid during this call.
-        let bytes = unsafe { slice::from_raw_parts(data.cast::<u8>(), len) };
-        batch::apply(bytes, mailbox.received.get(), &mailbox.segment, mailbox.side)
-    });
-    match applied {
-        Ok(signal) => {
-            mailbox.received.set(mailbox.received.get().wrapping_add(1));
-            mailbox.signal.set(signal.or(mailbox.signal.get()));
-        }
-        Err(_) => drop(mailbox.fault.set(Error::new(ErrorKind::Remote, "it sent a batch that is not valid"))),
-    }
-    UCS_OK
 }

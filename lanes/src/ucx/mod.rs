@@ -6,6 +6,7 @@
 mod batch;
 mod context;
 mod endpoint;
+mod mailbox;
 mod survey;
 
 use std::ffi::CStr;

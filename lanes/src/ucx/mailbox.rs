@@ -1,0 +1,107 @@
+//! What comes back from UCX: batches, the ends of requests, and faults.
+
+use std::cell::{Cell, OnceCell};
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use putlane_core::batch::Entry;
+use ucx_sys::*;
+
+use super::{batch, check};
+use crate::host::{Segment, Side};
+use crate::{Error, ErrorKind, boundary};
+
+/// What UCX's callbacks reach. They run inside our calls, under the connection's lock.
+pub struct Mailbox {
+    ucp: &'static Ucp,
+    pub segment: Arc<Segment>,
+    side: Side,
+    received: Cell<u32>,
+    /// The peer's latest question or answer.
+    pub signal: Cell<Option<Entry<'static>>>,
+    pub fault: OnceCell<Error>,
+}
+
+/// An operation that may still be running; null once it is known to have ended.
+pub struct Request(pub handle, pub &'static Ucp);
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        if !self.0.is_null() {
+            // SAFETY: the request is ours, and UCX lets it run on unobserved.
+            unsafe { (self.1.ucp_request_free)(self.0) };
+        }
+    }
+}
+
+impl Request {
+    pub fn status(&self) -> ucs_status_t {
+        // SAFETY: a request that is not null is ours until it is dropped.
+        if self.0.is_null() { UCS_OK } else { unsafe { (self.1.ucp_request_check_status)(self.0) } }
+    }
+}
+
+impl Mailbox {
+    pub fn new(ucp: &'static Ucp, segment: Arc<Segment>, side: Side) -> Box<Self> {
+        let (received, signal, fault) = Default::default();
+        Box::new(Self { ucp, segment, side, received, signal, fault })
+    }
+
+    pub fn request(&self, started: ucs_status_ptr_t) -> Request {
+        let is_error = (isize::from(UCS_ERR_LAST)..0).contains(&(started as isize));
+        if is_error {
+            self.note(started as isize as ucs_status_t);
+        }
+        Request(if is_error { ptr::null_mut() } else { started }, self.ucp)
+    }
+
+    /// Whether the request has ended well. After a fault none has, since we cannot tell which was hit.
+    pub fn has_ended(&self, request: &mut Request) -> bool {
+        let status = request.status();
+        if status != UCS_INPROGRESS {
+            self.note(status);
+            *request = Request(ptr::null_mut(), self.ucp);
+        }
+        status == UCS_OK && self.fault.get().is_none()
+    }
+
+    fn note(&self, status: ucs_status_t) {
+        if status != UCS_OK && self.fault.get().is_none() {
+            let _ = check(self.ucp, "UCX reports", status).map_err(|error| self.fault.set(error));
+        }
+    }
+}
+
+pub unsafe extern "C" fn on_error(mailbox: *mut c_void, _: handle, status: ucs_status_t) {
+    // SAFETY: the argument is the mailbox that `connect` gave, which outlives the endpoint.
+    unsafe { &*mailbox.cast::<Mailbox>() }.note(status);
+}
+
+pub unsafe extern "C" fn on_batch(
+    mailbox: *mut c_void,
+    _header: *const c_void,
+    _header_len: usize,
+    data: *mut c_void,
+    len: usize,
+    details: *const ucp_am_recv_param_t,
+) -> ucs_status_t {
+    // SAFETY: the argument is the mailbox that `new` gave, and UCX passes valid details.
+    let (mailbox, attributes) = unsafe { (&*mailbox.cast::<Mailbox>(), (*details).recv_attr) };
+    let applied = boundary::guard("ucx", || {
+        if len == 0 || attributes & UCP_AM_RECV_ATTR_FLAG_RNDV != 0 {
+            return Err(putlane_core::Error::Protocol("a batch without its bytes").into());
+        }
+        // SAFETY: an eager message's data are `len` bytes, valid during this call.
+        let bytes = unsafe { slice::from_raw_parts(data.cast::<u8>(), len) };
+        batch::apply(bytes, mailbox.received.get(), &mailbox.segment, mailbox.side)
+    });
+    match applied {
+        Ok(signal) => {
+            mailbox.received.set(mailbox.received.get().wrapping_add(1));
+            mailbox.signal.set(signal.or(mailbox.signal.get()));
+        }
+        Err(_) => drop(mailbox.fault.set(Error::new(ErrorKind::Remote, "it sent a batch that is not valid"))),
+    }
+    UCS_OK
+}
