@@ -37,6 +37,11 @@ void recover(void) {
     warmed_up(target, 1000);
 }
 
+int number_in(const char *variable) {
+    CHECK(getenv(variable));
+    return atoi(getenv(variable));
+}
+
 int entries_in(const char *folder) {
     DIR *entries = opendir(folder);
     int count = -2;
@@ -59,6 +64,7 @@ int main(int count, char **words) {
 #define ENTRY(name) {#name, name},
     struct { const char *name; void (*run)(void); } scenarios[] = {SCENARIOS(ENTRY)};
     CHECK(count > 3);
+    naps = true;
     memory_kind from = kind_named(words[1]), to = kind_named(words[2]);
     start_job(strcmp(words[3], "threads") ? UCC_THREAD_SINGLE : UCC_THREAD_MULTIPLE);
     source = new_buffer(from, ROOM(LARGEST));

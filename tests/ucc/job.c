@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 int rank, ranks;
+bool naps;
 ucc_context_h context;
 ucc_team_h team;
 static ucc_lib_h library;
@@ -81,15 +82,15 @@ void end_job(void) {
     part();
 }
 
-/* A rank that has waited for long leaves its core to other tests. */
-static void give_way(double since) {
-    if (now() > since + 0.02) usleep(200);
+void give_way(void) {
+    if (naps) usleep(1);
+    else sched_yield();
 }
 
 void gather(void *from, void *to, size_t len) {
     void *request;
     OK(gather_start(from, to, len, NULL, &request));
-    for (double start = now(); gather_test(request) == UCC_INPROGRESS;) give_way(start);
+    while (gather_test(request) == UCC_INPROGRESS) continue;
     OK(gather_free(request));
 }
 
@@ -108,17 +109,15 @@ void progress_for(double seconds) {
     double end = now() + seconds;
     do {
         ucc_context_progress(context);
-        /* There may be more ranks than cores. */
-        sched_yield();
+        give_way();
     } while (now() < end);
 }
 
 ucc_status_t wait_for(ucc_coll_req_h request) {
-    double start = now();
+    double limit = now() + 60;
     while (ucc_collective_test(request) == UCC_INPROGRESS) {
         progress_for(0);
-        give_way(start);
-        CHECK(now() < start + 60);
+        CHECK(now() < limit);
     }
     return ucc_collective_test(request);
 }

@@ -37,6 +37,10 @@ void destroy_team(ucc_team_h doomed);
 /* Replaces the team, whose puts end with their first failure. */
 void renew_team(void);
 
+/* There may be more ranks than cores. A yield gives a busy neighbour a whole time slice, so the tests' ranks nap. */
+extern bool naps;
+void give_way(void);
+
 /* These two make no UCC progress. */
 void gather(void *from, void *to, size_t len);
 void barrier(void);

@@ -34,6 +34,7 @@ impl Way {
     /// `None` if the test has to skip.
     pub fn job(self) -> Option<Job> {
         let job = Job { program: "fault-client", ..Job::on(NEWEST)? };
+        let job = job.set("PUTLANE_STAGING", "256K").set("JOB_LONG_BLOCK", (1 << 20).to_string());
         let gpu = || Job { setup: job.setup.clone().fake_gpu(), ..job.with(["gpu"; 2]) };
         Some(match self {
             Self::Pulled => job,
@@ -41,7 +42,7 @@ impl Way {
             Self::Shareable => job.with(["malloc", "shareable"]),
             Self::Cuda => gpu(),
             Self::CudaStaged => gpu().set("PUTLANE_LANES", "cuda-staged"),
-            Self::Ucx => job.set("PUTLANE_LANES", "ucx"),
+            Self::Ucx => job.set("PUTLANE_LANES", "ucx").set("JOB_LONG_BLOCK", (6 << 20).to_string()),
         })
     }
 }

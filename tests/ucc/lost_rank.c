@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 /* More than a staging ring or a socket holds, so that a block is sure to be caught in the middle. */
-#define LONG (6 << 20)
+#define LONG number_in("JOB_LONG_BLOCK")
 /* Long enough to be pulled. */
 #define SHORT 50000
 

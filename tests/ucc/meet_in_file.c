@@ -2,7 +2,6 @@
 #include "job.h"
 
 #include <fcntl.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -48,7 +47,7 @@ ucc_status_t gather_start(void *from, void *to, size_t len, void *unused, void *
 ucc_status_t gather_test(void *request) {
     gathering *g = request;
     for (int peer = 0; peer < ranks; peer++)
-        if (boards[peer].started <= g->number) return sched_yield(), UCC_INPROGRESS;
+        if (boards[peer].started <= g->number) return give_way(), UCC_INPROGRESS;
     for (int peer = 0; peer < ranks; peer++)
         memcpy(g->to + peer * g->len, boards[peer].slots[g->number % DEPTH], g->len);
     return UCC_OK;

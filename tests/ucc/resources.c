@@ -14,11 +14,6 @@
 
 #define BLOCK 40000
 
-static int number_in(const char *variable) {
-    CHECK(getenv(variable));
-    return atoi(getenv(variable));
-}
-
 /* Every other team fails: it ends while it connects or with a request in flight, or loses that request's memory. */
 static void team_cycle(int cycle) {
     int failure = cycle % 2 ? cycle / 2 % 3 : -1;
@@ -40,29 +35,29 @@ typedef struct {
     long files, threads, mappings, heap, resident;
 } holdings;
 
-/* The fake driver's GPU memory shows in the files and the mappings. */
+/* The fake driver's GPU memory shows in the files and the mappings, as does all shared memory. */
 static holdings after_cycles(int count) {
+    printf("%d cycles\n", count);
     for (int cycle = 0; cycle < count; cycle++) team_cycle(cycle);
     /* A thread is listed for a moment after it has been joined. */
     usleep(20000);
-    long pages;
+    long pages, shared;
     FILE *file = fopen("/proc/self/statm", "r");
-    CHECK(fscanf(file, "%*d %ld", &pages) == 1 && fclose(file) == 0);
+    CHECK(fscanf(file, "%*d %ld %ld", &pages, &shared) == 2 && fclose(file) == 0);
     struct mallinfo2 heap = mallinfo2();
     holdings held = {entries_in("/proc/self/fd"), entries_in("/proc/self/task"), mappings_named(""),
-                     heap.uordblks + heap.hblkhd, pages * sysconf(_SC_PAGESIZE)};
-    printf("after %d cycles: %ld files, %ld threads, %ld mappings, a heap of %ld, %ld resident\n", count, held.files,
-           held.threads, held.mappings, held.heap, held.resident);
+                     heap.uordblks + heap.hblkhd, (pages - shared) * sysconf(_SC_PAGESIZE)};
+    printf("%ld files, %ld threads, %ld mappings, a heap of %ld, %ld resident\n", held.files, held.threads,
+           held.mappings, held.heap, held.resident);
     return held;
 }
 
-/* JOB_CYCLES teams that end well, and as many that fail. */
 void team_cycles(void) {
     ucc_team_h first = team;
-    holdings before = after_cycles(12), after = after_cycles(2 * number_in("JOB_CYCLES"));
+    holdings before = after_cycles(12), after = after_cycles(number_in("JOB_CYCLES"));
     CHECK(after.files == before.files && after.threads == before.threads && after.mappings <= before.mappings + 4);
-    /* In 1000 cycles, one of malloc's smallest blocks for each would be twice as much. */
-    CHECK(after.heap < before.heap + 16000 && after.resident < before.resident + (1 << 20));
+    /* In 1000 cycles, one of malloc's smallest blocks for each failure of one kind would be more. */
+    CHECK(after.heap < before.heap + 4096 && after.resident < before.resident + (1 << 20));
     team = first;
 }
 

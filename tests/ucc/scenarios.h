@@ -47,6 +47,7 @@ ucc_status_t finish(ucc_coll_req_h request);
 exchange warmed_up(buffer *to, size_t block);
 /* A new team works where the old one has failed. */
 void recover(void);
+int number_in(const char *variable);
 int entries_in(const char *folder);
 /* How many of this process's memory mappings have `word` in their name. */
 int mappings_named(const char *word);
