@@ -200,6 +200,12 @@ pub fn count_entries(folder: &str) -> usize {
     fs::read_dir(folder).unwrap().count()
 }
 
+/// A field of /proc/self/status, such as `VmRSS:`.
+pub fn status_kib(field: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+}
+
 /// Signals a process that this test started.
 pub fn signal(process: u32, signal: i32) {
     // SAFETY: it touches no memory.

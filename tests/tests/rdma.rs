@@ -8,7 +8,7 @@ use putlane_tests::conformance::buffers_come_and_go;
 use putlane_tests::hosts::{Ucx, say_skipped};
 use putlane_tests::plugin::Memory::{Host, Shareable};
 use putlane_tests::plugin::{Comm, conform, start};
-use putlane_tests::process::{Report, Setup, Side, die, isolated, two_sided, with_a_death};
+use putlane_tests::process::{Report, Setup, Side, die, isolated, status_kib, two_sided, with_a_death};
 use putlane_tests::{eventually, stream};
 
 fn packets_sent() -> Option<u64> {
@@ -47,6 +47,8 @@ fn on_rdma(acks: [&str; 2], test: impl FnOnce(&Setup) -> Report) {
         "{packets} packets for:\n{}",
         report.text
     );
+    assert!(!report.text.contains("invalid configuration"), "{}", report.text);
+    report.text.lines().filter(|line| line.starts_with("figure: ")).for_each(|line| eprintln!("{line}"));
     eprintln!("{} MiB in {packets} packets", report.sent_on("ucx") >> 20);
 }
 
@@ -108,12 +110,28 @@ fn a_low_memlock_limit_is_named() {
     let report = isolated(&limited, || {
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
         let listener = plugin.listen(0, &mut handle).unwrap();
-        // SAFETY: the listener is open.
-        let status =
-            eventually(|| plugin.connect(0, &mut handle).and(unsafe { plugin.accept(listener) }).err());
+        let status = eventually(|| {
+            plugin.connect(0, &mut handle).unwrap();
+            // SAFETY: the listener is open.
+            unsafe { plugin.accept(listener) }.err()
+        });
         assert_eq!(status, SYSTEM_ERROR);
     });
     report.assert_says("`ulimit -l` is only 64");
+}
+
+#[test]
+fn an_end_locks_less_than_its_trial_did() {
+    on_rdma(["1", "0"], |setup| {
+        two_sided(setup, setup, |side| {
+            let plugin = start();
+            let mut comm = Comm::open(&plugin, &side, Host);
+            stream::run(&mut comm, side.sends, 1, 16, 300, drop).unwrap();
+            let locked = status_kib("VmPin:");
+            assert!((1..32 << 10).contains(&locked), "{locked} KiB");
+            eprintln!("figure: {locked} KiB locked");
+        })
+    });
 }
 
 fn one_side_is_killed(sender_dies: bool) {

@@ -9,16 +9,11 @@ use putlane_tests::conformance::End;
 use putlane_tests::hosts::{may_make_namespaces, skip};
 use putlane_tests::lanes::OnLane;
 use putlane_tests::plugin::{Comm, start, transfer};
-use putlane_tests::process::{Setup, count_entries, die, isolated, with_a_death};
+use putlane_tests::process::{Setup, count_entries, die, isolated, status_kib, with_a_death};
 use putlane_tests::{eventually, on_each_lane};
 
 fn resident_kib() -> usize {
     status_kib("VmRSS:")
-}
-
-fn status_kib(field: &str) -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
 }
 
 /// Descriptors, threads and mappings. The fake driver's GPU memory shows in the first and the last.

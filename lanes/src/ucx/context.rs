@@ -13,6 +13,9 @@ use crate::devices::{Device, Port};
 use crate::settings::{Settings, variable};
 use crate::{Error, Result, log};
 
+/// More than a worker locks on an RDMA adapter.
+const WORKER_RINGS: usize = 32 << 20;
+
 /// Shared by the endpoints of one device.
 pub struct Context {
     pub(super) ucp: &'static Ucp,
@@ -76,6 +79,15 @@ impl Context {
         check(self.ucp, action, status).map_err(|error| blame_memlock(error, !self.is_one_socket))
     }
 
+    /// UCX retries for ever when a worker's rings cannot be locked, so we find out first.
+    pub(super) fn require_lockable_memory(self: &Arc<Self>) -> Result<()> {
+        if !self.is_one_socket && getrlimit(Resource::Memlock).current.is_some() {
+            let trial = vec![0_u8; WORKER_RINGS];
+            self.register(Span { base: trial.as_ptr() as u64, len: WORKER_RINGS as u64 })?;
+        }
+        Ok(())
+    }
+
     /// Registers host memory.
     pub fn register(self: &Arc<Self>, span: Span) -> Result<Memory> {
         let params = ucp_mem_map_params_t {
@@ -135,6 +147,10 @@ fn defaults(device: &Device, version: (u32, u32)) -> Vec<(&'static str, String)>
         choices.extend([("TCP_ALLOC", "mmap".into()), ("TCP_CONN_NB", "y".into())]);
     } else {
         choices.push(("TLS", "ib".into()));
+        // UCX sizes a worker's locked rings for many peers, and ours has one.
+        choices.extend(
+            ["IB_RX_QUEUE_LEN", "IB_RX_BUFS_GROW", "IB_TX_BUFS_GROW"].map(|name| (name, "256".into())),
+        );
     }
     // UCX would take our own two settings for misspellings of its own.
     if ["PUT_ACK_DELAY", "PUT_ACK_SKIP"].iter().any(|name| !user_setting(name).is_empty()) {
@@ -143,7 +159,9 @@ fn defaults(device: &Device, version: (u32, u32)) -> Vec<(&'static str, String)>
     choices.retain(|(name, _)| user_setting(name).is_empty());
     // Older releases know a transport's settings only without its prefix.
     if version < (1, 17) {
-        choices.iter_mut().for_each(|(name, _)| *name = name.trim_start_matches("TCP_"));
+        choices
+            .iter_mut()
+            .for_each(|(name, _)| *name = name.trim_start_matches("TCP_").trim_start_matches("IB_"));
     }
     choices
 }

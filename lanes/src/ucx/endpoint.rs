@@ -62,6 +62,7 @@ impl Endpoint {
             thread_mode: UCS_THREAD_MODE_SERIALIZED,
         };
         require_descriptors(&segment)?;
+        context.require_lockable_memory()?;
         let mut worker = ptr::null_mut();
         // SAFETY: the output is a live local.
         let status = unsafe { (ucp.ucp_worker_create)(context.raw, &params, &mut worker) };
