@@ -64,7 +64,6 @@ int main(int count, char **words) {
 #define ENTRY(name) {#name, name},
     struct { const char *name; void (*run)(void); } scenarios[] = {SCENARIOS(ENTRY)};
     CHECK(count > 3);
-    naps = true;
     memory_kind from = kind_named(words[1]), to = kind_named(words[2]);
     start_job(strcmp(words[3], "threads") ? UCC_THREAD_SINGLE : UCC_THREAD_MULTIPLE);
     source = new_buffer(from, ROOM(LARGEST));

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 int rank, ranks;
-bool naps;
 ucc_context_h context;
 ucc_team_h team;
 static ucc_lib_h library;
@@ -83,8 +82,12 @@ void end_job(void) {
 }
 
 void give_way(void) {
-    if (naps) usleep(1);
-    else sched_yield();
+#ifdef FAULT_CLIENT
+    /* Its scenarios take thousands of turns, and a yield would give a busy neighbour a time slice for each. */
+    usleep(1);
+#else
+    sched_yield();
+#endif
 }
 
 void gather(void *from, void *to, size_t len) {

@@ -37,8 +37,7 @@ void destroy_team(ucc_team_h doomed);
 /* Replaces the team, whose puts end with their first failure. */
 void renew_team(void);
 
-/* There may be more ranks than cores. A yield gives a busy neighbour a whole time slice, so the tests' ranks nap. */
-extern bool naps;
+/* There may be more ranks than cores. */
 void give_way(void);
 
 /* These two make no UCC progress. */
