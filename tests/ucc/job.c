@@ -90,10 +90,18 @@ void give_way(void) {
 #endif
 }
 
+/* Most of a fault's time is spent waiting for it, which needs no core. */
+static void rest_if_long(double since) {
+#ifdef FAULT_CLIENT
+    if (now() > since + 0.01) usleep(1500);
+#endif
+    (void)since;
+}
+
 void gather(void *from, void *to, size_t len) {
     void *request;
     OK(gather_start(from, to, len, NULL, &request));
-    while (gather_test(request) == UCC_INPROGRESS) continue;
+    for (double start = now(); gather_test(request) == UCC_INPROGRESS;) rest_if_long(start);
     OK(gather_free(request));
 }
 
@@ -117,10 +125,11 @@ void progress_for(double seconds) {
 }
 
 ucc_status_t wait_for(ucc_coll_req_h request) {
-    double limit = now() + 60;
+    double start = now();
     while (ucc_collective_test(request) == UCC_INPROGRESS) {
         progress_for(0);
-        CHECK(now() < limit);
+        rest_if_long(start);
+        CHECK(now() < start + 60);
     }
     return ucc_collective_test(request);
 }

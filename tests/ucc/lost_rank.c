@@ -45,7 +45,7 @@ static void resume(void) {
 }
 
 static void doze_for(double seconds) {
-    for (double end = now() + seconds; now() < end; usleep(2000)) progress_for(0);
+    for (double end = now() + seconds; now() < end; usleep(5000)) progress_for(0);
 }
 
 /* The request fails in time, and the team can be given up. libucc cannot end a context that has lost a rank. */
