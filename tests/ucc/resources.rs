@@ -25,13 +25,11 @@ fn strangers_get_nothing_and_do_not_keep_a_team_from_connecting() {
 
 #[test]
 fn a_thousand_teams_that_end_or_fail_leak_nothing() {
-    // One way after another: these ranks are always busy, and would spend their turns waiting for each other.
-    for way in [Shareable, Cuda, CudaStaged, Ucx] {
-        let Some(job) = way.job() else { return };
+    on_each(&[Shareable, Cuda, CudaStaged, Ucx], |way, job| {
         // Starting UCX and its workers makes a cycle twenty times as long.
         let job = job.set("JOB_CYCLES", if way == Ucx { "24" } else { "1000" });
         Job { ranks: 2, ..job.counting_the_heap() }.run("team_cycles").assert_lanes(&[way.lane()]);
-    }
+    });
 }
 
 #[test]
