@@ -129,6 +129,8 @@ pub enum Notice<'a> {
     Note(Note),
     /// The sender lets the receiver pull. The receiver repeats this if it can.
     Pulls(Beacon),
+    /// An encoded [`Parcel`](crate::window::Parcel), from the sender's user to the receiver's.
+    Parcel(&'a [u8]),
 }
 
 impl<'a> Notice<'a> {
@@ -141,6 +143,7 @@ impl<'a> Notice<'a> {
                 Self::Hello(_) => body.put(&[2]),
                 Self::Failure(reason) => body.put(&[3]).blob(reason.as_bytes()),
                 Self::Export(handle) => body.put(&[4]).blob(handle),
+                Self::Parcel(parcel) => body.put(&[32]).blob(parcel),
                 Self::Imported(region) => body.put(&[5]).u64(region.to_bits()),
                 Self::Revoke(region) => body.put(&[6]).u64(region.to_bits()),
                 Self::Note(Note::Rank(rank)) => body.put(&[7]).u64(rank),
@@ -177,6 +180,7 @@ impl<'a> Notice<'a> {
             8 => Self::Note(Note::Declined { label: body.u64()?, posted: body.u64()? }),
             9 => Self::Note(Note::Unmapped { mapping: body.u64()?, posted: body.u64()? }),
             10 => Self::Pulls(Beacon { process: body.u32()?, address: body.u64()?, value: body.u64()? }),
+            32 => Self::Parcel(body.blob()?),
             _ => return Err(body.damaged()),
         })
     }

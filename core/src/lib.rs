@@ -6,6 +6,7 @@
 //! - [`table`], [`region`], [`handle`] and [`import_cache`] name memory, here and in a peer.
 //! - [`channel`] carries small records through memory that the peer writes.
 //! - [`put`] is the ready, put, acknowledge protocol on top of a channel.
+//! - [`window`] makes one-sided puts and signals of that protocol's messages.
 //! - [`events`] tracks asynchronous copies on CUDA streams.
 //! - [`strided`] merges the small copies of a strided buffer.
 //! - [`greeting`] holds what peers say to each other outside the data path.
@@ -32,5 +33,6 @@ pub mod sync;
 pub mod table;
 pub mod ucc;
 pub mod values;
+pub mod window;
 
 pub use error::Error;

@@ -12,6 +12,7 @@ use super::relief::Relief;
 use super::{Connection, End, Link, Message, PIECES};
 use crate::cuda::{Direction, GpuCopy};
 use crate::host::{HostCopy, Stores, pull};
+use crate::socket::Frame;
 use crate::stats::Counters;
 use crate::{Error, ErrorKind, Result, log};
 
@@ -24,13 +25,14 @@ struct ReceivingEnd {
     /// Whether a receive was posted since the staging ring was last trimmed.
     used: bool,
     notes: VecDeque<Note>,
+    parcels: VecDeque<Frame>,
 }
 
 impl ReceiveConnection {
     pub(crate) fn new(link: Link) -> Result<Self> {
         let receiver = Box::new(Receiver::new(link.terms()));
-        let connection =
-            Connection::new(ReceivingEnd { receiver, link, used: false, notes: VecDeque::new() })?;
+        let (notes, parcels) = Default::default();
+        let connection = Connection::new(ReceivingEnd { receiver, link, used: false, notes, parcels })?;
         let relief = Relief::new(connection.end.clone());
         Ok(Self(connection, relief))
     }
@@ -97,6 +99,13 @@ impl ReceiveConnection {
         end.notes.pop_front()
     }
 
+    /// The next parcel from the sender.
+    pub(crate) fn next_parcel(&self) -> Option<Frame> {
+        let mut end = self.0.lock();
+        end.read_notices();
+        end.parcels.pop_front()
+    }
+
     /// Fails the connection, and tells the peer why.
     pub fn abort(&self, error: &Error) {
         self.0.abort(error);
@@ -144,6 +153,7 @@ impl ReceivingEnd {
             match Notice::decode(&frame.bytes) {
                 Ok(Notice::Imported(region)) => self.link.note_imported(region),
                 Ok(Notice::Note(note)) => self.notes.push_back(note),
+                Ok(Notice::Parcel(bytes)) => self.parcels.push_back(Frame { bytes: bytes.into(), ..frame }),
                 Ok(Notice::Pulls(beacon)) if self.link.ucx.is_none() => self.try_pulls(beacon),
                 _ => {}
             }

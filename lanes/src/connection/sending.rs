@@ -106,6 +106,11 @@ impl SendConnection {
         self.0.lock().link().tell(Notice::Note(note), None);
     }
 
+    /// Sends a parcel, for `ReceiveConnection::next_parcel`. A descriptor can go only to this machine.
+    pub(crate) fn send_parcel(&self, parcel: &[u8], descriptor: Option<std::os::fd::OwnedFd>) {
+        self.0.lock().link().tell(Notice::Parcel(parcel), descriptor);
+    }
+
     /// Reads what the peer has said. It is an error if the peer is gone.
     pub fn check_peer(&self) -> Result<()> {
         self.0.drive(|end| {

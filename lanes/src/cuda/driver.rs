@@ -50,11 +50,13 @@ functions! {
     cuCtxGetDevice(*mut c_int);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
+    cuCtxSynchronize();
     cuCtxSetLimit(sys::CUlimit, usize);
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
     cuStreamCreate(*mut CUstream, c_uint);
     cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int);
     cuStreamDestroy_v2(CUstream);
+    cuStreamIsCapturing(CUstream, *mut c_uint);
     cuStreamQuery(CUstream);
     cuStreamSynchronize(CUstream);
     cuEventCreate(*mut CUevent, c_uint);
@@ -87,6 +89,7 @@ functions! {
     cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
     cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
     cuMemcpy2DAsync_v2(*const sys::CUDA_MEMCPY2D, CUstream);
+    cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleUnload(CUmodule);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);

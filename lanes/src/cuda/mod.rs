@@ -19,6 +19,7 @@ use std::sync::{Arc, Mutex};
 pub use buffer::GpuBuffer;
 pub use context::{Context, Entered};
 pub use engine::{Engine, RealEvents};
+pub(crate) use memory::Imported;
 pub use memory::{Allocation, Export, Shared};
 use putlane_core::events::Mark;
 use putlane_core::table::Key;

@@ -3,9 +3,9 @@
 //! Every member must post the same exchanges in the same order, and they finish in that order. The first error
 //! ends the mesh, for the other members too.
 
-mod joining;
+pub(crate) mod joining;
 mod own_block;
-mod peer;
+pub(crate) mod peer;
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -81,6 +81,10 @@ impl Peer {
         }
     }
 
+    pub fn into_connections(self) -> (SendConnection, ReceiveConnection) {
+        (self.sending, self.receiving)
+    }
+
     /// The quick steps that the peer may be waiting for: short blocks, and the places for its own.
     pub fn announce(&mut self, backlog: &Backlog) -> Result<()> {
         while let Some(exchange) = backlog.get(self.sent)

@@ -1,0 +1,106 @@
+//! Collective calls: each member sends every other a ballot, and all reach the same verdict from them.
+
+use core::fmt;
+
+use crate::region::MemoryKind;
+
+/// The step of a collective call that a member has come to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Motion {
+    /// It waits for the others.
+    Barrier,
+    /// It offers memory for a window, or cannot.
+    Register(Option<(u64, MemoryKind)>),
+    /// It has found its way to every member's part of the new window.
+    Routed,
+    /// It has stopped putting into the window with this number.
+    Deregister(u64),
+}
+
+/// One member's word in one step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ballot {
+    /// What all members must have in common.
+    pub motion: Motion,
+    /// What they need not: the key of the region offered, or whether the sender's puts to the receiver are relayed.
+    pub detail: u64,
+}
+
+/// Why a step does not go ahead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Disagreement {
+    /// This rank is in another call than rank 0, or on another window. The group cannot go on.
+    OutOfStep(usize),
+    /// This rank could not offer its memory.
+    Unable(usize),
+    /// A rank offers another size or kind than rank 0.
+    Unequal {
+        /// The first such rank.
+        rank: usize,
+        /// What it offers.
+        theirs: (u64, MemoryKind),
+        /// What rank 0 offers.
+        first: (u64, MemoryKind),
+    },
+}
+
+/// The verdict on every member's ballot, by rank.
+pub fn agree(ballots: &[Ballot]) -> Result<(), Disagreement> {
+    let Some(first) = ballots.first().map(|ballot| ballot.motion) else { return Ok(()) };
+    let find = |wanted: &dyn Fn(Motion) -> bool| ballots.iter().position(|ballot| wanted(ballot.motion));
+    let both_register = |motion| matches!((first, motion), (Motion::Register(_), Motion::Register(_)));
+    if let Some(rank) = find(&|motion| motion != first && !both_register(motion)) {
+        return Err(Disagreement::OutOfStep(rank));
+    }
+    if let Some(rank) = find(&|motion| motion == Motion::Register(None)) {
+        return Err(Disagreement::Unable(rank));
+    }
+    match (first, find(&|motion| motion != first).map(|rank| (rank, ballots[rank].motion))) {
+        (Motion::Register(Some(first)), Some((rank, Motion::Register(Some(theirs))))) => {
+            Err(Disagreement::Unequal { rank, theirs, first })
+        }
+        _ => Ok(()),
+    }
+}
+
+impl fmt::Display for Disagreement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = |kind| if kind == MemoryKind::Gpu { "GPU" } else { "host" };
+        match *self {
+            Self::OutOfStep(rank) => write!(f, "ranks 0 and {rank} are in different collective calls"),
+            Self::Unable(rank) => write!(f, "rank {rank} could not register its memory"),
+            Self::Unequal { rank, theirs, first } => write!(
+                f,
+                "rank {rank} registers {} bytes of {} memory, and rank 0 registers {} bytes of {} memory",
+                theirs.0,
+                name(theirs.1),
+                first.0,
+                name(first.1)
+            ),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Motion::*;
+    use super::*;
+    use crate::region::MemoryKind::{Gpu, Host};
+
+    fn verdict<const N: usize>(motions: [Motion; N]) -> Result<(), Disagreement> {
+        agree(&motions.map(|motion| Ballot { motion, detail: 0 }))
+    }
+
+    #[test]
+    fn the_gravest_difference_decides() {
+        let (small, large, on_gpu) = (Some((8, Host)), Some((16, Host)), Some((8, Gpu)));
+        assert_eq!(verdict([Register(small); 3]), Ok(()));
+        assert_eq!(verdict([Deregister(1), Deregister(2)]), Err(Disagreement::OutOfStep(1)));
+        assert_eq!(verdict([Register(small), Register(None), Barrier]), Err(Disagreement::OutOfStep(2)));
+        assert_eq!(verdict([Register(small), Register(large), Register(None)]), Err(Disagreement::Unable(2)));
+        for other in [large, on_gpu] {
+            let unequal = verdict([Register(small), Register(small), Register(other)]);
+            assert!(matches!(unequal, Err(Disagreement::Unequal { rank: 2, .. })));
+        }
+    }
+}

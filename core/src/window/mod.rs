@@ -1,0 +1,87 @@
+//! One-sided puts into memory that the members of a group have registered, and signals behind them.
+//!
+//! A put into memory that the origin has mapped is a copy, and needs only [`Put::check`]. Any other is *relayed*:
+//! the origin's [`Outbox`] lists it in a batch, and the target's [`Inbox`] lands it. Outside the data path, members
+//! exchange [`Card`]s once and [`Parcel`]s afterwards, and [`agree`] on each collective call.
+
+mod agreement;
+mod inbox;
+mod outbox;
+mod parcel;
+mod record;
+
+pub use agreement::{Ballot, Disagreement, Motion, agree};
+pub use inbox::{Inbox, Porter};
+pub use outbox::{Courier, Outbox, Payload};
+pub use parcel::{Card, Parcel};
+
+use crate::Error;
+use crate::region::Span;
+
+/// The size of a batch's buffer.
+pub const BATCH_BYTES: usize = 32 << 10;
+/// A put into host memory of up to this size travels inside its batch.
+pub const MAX_COPIED: u64 = 4096;
+/// The size and the alignment of a signal.
+pub const SIGNAL_BYTES: u64 = 8;
+
+/// A word of the target that takes a value once the data before it has landed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Signal {
+    /// Where it lies in the target.
+    pub offset: u64,
+    /// What it becomes, or the least value to wait for.
+    pub value: u64,
+}
+
+impl Signal {
+    /// Whether it is a whole, aligned word of a target of `size` bytes.
+    pub fn check(self, size: u64) -> Result<(), Error> {
+        if !self.offset.is_multiple_of(SIGNAL_BYTES) {
+            return Err(Error::Invalid("a signal's offset must be a multiple of 8"));
+        }
+        Span { base: 0, len: size }.offset_of(Span { base: self.offset, len: SIGNAL_BYTES }).map(drop)
+    }
+}
+
+/// What one put writes in its target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Put {
+    /// Where the data goes.
+    pub offset: u64,
+    /// Its length, which may be 0.
+    pub len: u64,
+    /// What follows it.
+    pub signal: Option<Signal>,
+}
+
+impl Put {
+    /// Whether all of it lies in a target of `size` bytes, with the signal clear of the data.
+    #[inline]
+    pub fn check(&self, size: u64) -> Result<(), Error> {
+        let data = Span { base: self.offset, len: self.len };
+        Span { base: 0, len: size }.offset_of(data)?;
+        let Some(signal) = self.signal else { return Ok(()) };
+        signal.check(size)?;
+        if self.len > 0 && data.overlaps(Span { base: signal.offset, len: SIGNAL_BYTES }) {
+            return Err(Error::Invalid("the signal lies inside the data"));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_put_and_its_signal_stay_inside_and_apart() {
+        let check = |offset, len, at: Option<u64>| {
+            Put { offset, len, signal: at.map(|offset| Signal { offset, value: 1 }) }.check(64).is_ok()
+        };
+        assert!(check(0, 64, None) && check(64, 0, None) && check(0, 56, Some(56)) && check(9, 0, Some(8)));
+        assert!(!check(1, 64, None) && !check(65, 0, None) && !check(8, u64::MAX, None));
+        assert!(!check(0, 0, Some(64)) && !check(0, 0, Some(4)) && !check(0, 0, Some(u64::MAX - 7)));
+        assert!(!check(0, 57, Some(56)) && !check(15, 1, Some(8)));
+    }
+}

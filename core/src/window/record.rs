@@ -1,0 +1,90 @@
+//! The records of a batch: four words each (kind, region, offset, argument), then any copied bytes.
+
+use super::{MAX_COPIED, Signal};
+use crate::Error;
+use crate::codec::Reader;
+
+pub const HEAD_BYTES: usize = 32;
+/// Where the argument lies in a record. A signal for GPU memory is sent from there.
+pub const ARGUMENT_AT: usize = 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Record<'a> {
+    /// Data that came along.
+    Copied { region: u64, offset: u64, bytes: &'a [u8] },
+    /// Data that follows the batch as a message of its own.
+    Follows { region: u64, offset: u64, len: u64 },
+    /// A signal that the target's CPU stores.
+    Signal { region: u64, signal: Signal },
+    /// A signal whose value follows as a message.
+    SignalFollows { region: u64, signal: Signal },
+    /// The origin waits to hear how many of its writes have landed.
+    Question,
+    /// That many have.
+    Answer(u64),
+}
+
+impl<'a> Record<'a> {
+    pub fn len(&self) -> usize {
+        HEAD_BYTES + if let Self::Copied { bytes, .. } = self { bytes.len() } else { 0 }
+    }
+
+    /// `out` must have room for [`Self::len`] bytes.
+    pub fn encode(&self, out: &mut [u8]) {
+        let words = match *self {
+            Self::Copied { region, offset, bytes } => {
+                out[HEAD_BYTES..self.len()].copy_from_slice(bytes);
+                [1, region, offset, bytes.len() as u64]
+            }
+            Self::Follows { region, offset, len } => [2, region, offset, len],
+            Self::Signal { region, signal } => [3, region, signal.offset, signal.value],
+            Self::SignalFollows { region, signal } => [4, region, signal.offset, signal.value],
+            Self::Question => [5, 0, 0, 0],
+            Self::Answer(landed) => [6, 0, 0, landed],
+        };
+        out.chunks_exact_mut(8)
+            .zip(words)
+            .for_each(|(place, word)| place.copy_from_slice(&word.to_le_bytes()));
+    }
+
+    /// Parses the record at the start of `bytes`.
+    pub fn decode(bytes: &'a [u8]) -> Result<Self, Error> {
+        let mut reader = Reader::new(bytes, "batch of puts");
+        let (kind, region, offset, argument) = (reader.u64()?, reader.u64()?, reader.u64()?, reader.u64()?);
+        let signal = Signal { offset, value: argument };
+        Ok(match kind {
+            1 if argument <= MAX_COPIED => {
+                Self::Copied { region, offset, bytes: reader.take(argument as usize)? }
+            }
+            2 => Self::Follows { region, offset, len: argument },
+            3 => Self::Signal { region, signal },
+            4 => Self::SignalFollows { region, signal },
+            5 => Self::Question,
+            6 => Self::Answer(argument),
+            _ => return Err(reader.damaged()),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn whatever_parses_fits_and_survives_a_round_trip(
+            kind in 0..8u64, argument in 0..80u64, place: [u8; 16], rest: Vec<u8>,
+        ) {
+            let bytes = [&kind.to_le_bytes()[..], &place, &argument.to_le_bytes(), &rest].concat();
+            if let Ok(record) = Record::decode(&bytes) {
+                prop_assert!(record.len() <= bytes.len());
+                let mut again = vec![0; record.len()];
+                record.encode(&mut again);
+                prop_assert_eq!(Record::decode(&again), Ok(record));
+                prop_assert!(Record::decode(&again[..again.len() - 1]).is_err());
+            }
+        }
+    }
+}
