@@ -38,7 +38,14 @@ typedef struct allocation {
     context *owner; /* NULL for VMM and pools */
     int is_managed, is_pinned;
 } allocation;
-typedef struct copy { struct copy *next; void *to; const void *from; size_t len; } copy;
+typedef struct copy {
+    struct copy *next;
+    void *to;
+    const void *from;
+    size_t len;
+    uint64_t value; /* A window's kernels store it, or wait until it is in `word` or `has_ended` is set. */
+    _Atomic uint64_t *word, *has_ended;
+} copy;
 typedef struct { copy *first, *last; uint64_t queued, done; context *owner; uint64_t owner_id; } stream;
 typedef struct { stream *on; uint64_t after; int queries; } event;
 
@@ -46,7 +53,7 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static allocation *allocations;
 static _Atomic uint64_t next_id = 2;
 static context primary = {1};
-static int is_initialised, is_primary_active;
+static int is_initialised, is_primary_active, is_spoiled;
 static __thread context *stack[16];
 static __thread int depth;
 
@@ -96,7 +103,7 @@ static int enqueue(stream *s, void *to, const void *from, size_t len) {
     if (!to || !from) return INVALID_VALUE;
     if (!s) return memcpy(to, from, len), OK;
     copy *c = malloc(sizeof *c);
-    *c = (copy){NULL, to, from, len};
+    *c = (copy){.to = to, .from = from, .len = len};
     *(s->first ? &s->last->next : &s->first) = c;
     s->last = c;
     s->queued++;
@@ -106,7 +113,11 @@ static int enqueue(stream *s, void *to, const void *from, size_t len) {
 static void run(stream *s, uint64_t until) {
     for (; s->done < until; s->done++) {
         copy *c = s->first;
-        memcpy(c->to, c->from, c->len);
+        if (c->word && *c->word < c->value) {
+            if (!*c->has_ended) return;
+            is_spoiled = 1;
+        }
+        if (!c->word && (c->from != &c->value || !is_spoiled)) memcpy(c->to, c->from, c->len);
         s->first = c->next;
         free(c);
     }
@@ -144,8 +155,14 @@ int cuStreamCreate(stream **out) {
     return OK;
 }
 int cuStreamCreateWithPriority(stream **out) { return cuStreamCreate(out); }
-int cuStreamSynchronize(stream *s) { return s ? run(s, s->queued) : (void)0, OK; }
-int cuStreamQuery(stream *s) { return is_faulty() ? FAULT : cuStreamSynchronize(s); }
+static int advance(stream *s) { return s && (run(s, s->queued), s->first) ? NOT_READY : OK; }
+int cuStreamSynchronize(stream *s) {
+    while (advance(s)) sched_yield();
+    return OK;
+}
+int cuStreamQuery(stream *s) { return is_faulty() ? FAULT : advance(s); }
+int cuStreamIsCapturing(stream *s, int *status) { return (void)s, *status = 0, OK; }
+int cuCtxSynchronize(void) { return OK; }
 int cuStreamDestroy_v2(stream *s) { return is_faulty() ? OK : cuStreamSynchronize(s), free(s), OK; }
 int cuEventCreate(event **out) { return *out = calloc(1, sizeof **out), OK; }
 int cuEventDestroy_v2(event *e) { return free(e), OK; }
@@ -278,6 +295,10 @@ int cuMemcpyDtoDAsync_v2(address to, address from, size_t len, stream *s) {
     return enqueue(s, reach(to, len), reach(from, len), len);
 }
 
+int cuMemsetD8Async(address to, unsigned char value, size_t len) {
+    return reach(to, len) ? (memset(reach(to, len), value, len), OK) : INVALID_VALUE;
+}
+
 typedef struct { size_t x, y; int type; char *host; address device; void *array; size_t pitch; } plane;
 typedef struct { plane from, to; size_t width, height; } copy_2d;
 static char *row_of(const plane *p, size_t row, size_t len) {
@@ -294,6 +315,7 @@ int cuMemcpy2DAsync_v2(const copy_2d *c, stream *s) {
 }
 
 int cuModuleLoadData(const void **module, const char *source) {
+    if (strstr(source, "is_spoiled")) is_spoiled = 0;
     return *module = source, refuses(__func__) ? NOT_SUPPORTED : OK;
 }
 int cuModuleUnload(void) { return OK; }
@@ -312,10 +334,27 @@ static int copy_runs(const strided_run *runs, unsigned count, stream *s) {
     return status;
 }
 
+static int store(stream *s, address at, uint64_t value) {
+    int status = at ? enqueue(s, reach(at, 8), &value, 8) : OK;
+    if (at && !status) s->last->value = value, s->last->from = &s->last->value;
+    return status;
+}
+static int window_put(stream *s, uint64_t **a) {
+    if (*a[2] && ((*a[0] | *a[1] | *a[2]) % 16 || cuMemcpyDtoDAsync_v2(*a[0], *a[1], *a[2], s))) return FAULT;
+    return store(s, *a[3], *a[4]);
+}
+static int window_wait(stream *s, uint64_t **a) {
+    void *word = reach(*a[1], 8), *has_ended = reach(*a[3], 8);
+    if (store(s, *a[0], *a[2]) || enqueue(s, word, has_ended, 8)) return FAULT;
+    return s->last->value = *a[2], s->last->word = word, s->last->has_ended = has_ended, OK;
+}
+
 typedef struct { address to, from; uint64_t len; uint32_t blocks, number; } batch_entry;
 int cuLaunchKernel(void *function, unsigned columns, unsigned rows, unsigned layers, unsigned x, unsigned y,
                    unsigned z, unsigned shared, stream *s, void **arguments) {
     if (!function || !s || !columns || shared || refuses(__func__)) return INVALID_VALUE;
+    if (strstr(function, "putlane_put") == function) return window_put(s, (uint64_t **)arguments);
+    if (strstr(function, "putlane_wait") == function) return window_wait(s, (uint64_t **)arguments);
     if (strstr(function, "putlane_copy_runs") == function) return copy_runs(*(void **)arguments[0], columns, s);
     if (strstr(function, "putlane_copy_batch") != function || layers * x * y * z != 512) return INVALID_VALUE;
     const batch_entry *entries = arguments[0];

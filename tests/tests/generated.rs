@@ -25,13 +25,18 @@ fn each_shim_has_a_current_header_that_compiles() {
         let Some(shim) = folder.strip_prefix("ffi-") else { continue };
         let mut config = cbindgen::Config::from_file(root().join("cbindgen.toml")).unwrap();
         config.export.prefix = Some("putlane_".into());
+        let mut header = root().join(format!("include/putlane/{}.h", shim.replace('-', "_")));
+        if shim == "putlane" {
+            config = cbindgen::Config::from_file(root().join("ffi-putlane/cbindgen.toml")).unwrap();
+            header = root().join("include/putlane.h");
+        }
         let mut text = Vec::new();
         cbindgen::generate_with_config(root().join(&folder), config).unwrap().write(&mut text);
-        let header = root().join(format!("include/putlane/{}.h", shim.replace('-', "_")));
         check(&header, std::str::from_utf8(&text).unwrap());
-        let flags =
-            ["-std=c99", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-xc", "/dev/null", "-include"];
-        assert!(Command::new("cc").args(flags).arg(&header).status().unwrap().success());
+        for language in [["-std=c99", "-xc"], ["-std=c++11", "-xc++"]] {
+            let flags = ["-Wall", "-Wextra", "-Werror", "-fsyntax-only", "/dev/null", "-include"];
+            assert!(Command::new("cc").args(language).args(flags).arg(&header).status().unwrap().success());
+        }
     }
 }
 

@@ -35,6 +35,17 @@ struct Remote {
     imports: Vec<(PortIndex, Option<Attachment>)>,
     /// Shareable host memory, as this process maps it.
     mapping: Option<Mapping>,
+    /// The bytes that were put straight into it.
+    written: u64,
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        let (written, base) = (self.written, self.allocation.base);
+        if written > 0 {
+            log::info(format_args!("wrote {written} bytes straight into the peer's buffer at {base:#x}"));
+        }
+    }
 }
 
 /// A buffer in the peer, ready for a direct put.
@@ -131,8 +142,10 @@ impl SendingLane {
                     let mapping = Mapping::new(file.as_fd(), allocation.len as usize);
                     mapping.map_err(|error| log_refusal(&self.link, &error)).ok()
                 });
-                self.remotes
-                    .insert(region, Remote { origin, allocation, export, imports: Vec::new(), mapping });
+                self.remotes.insert(
+                    region,
+                    Remote { origin, allocation, export, imports: Vec::new(), mapping, written: 0 },
+                );
             }
             Notice::Pulls(_) if self.promise.is_some() => {
                 self.pull_from = self.link.runtime.settings.pull_from
@@ -170,6 +183,7 @@ impl SendingLane {
                 remote.mapping.as_ref().map(|mapping| Place::Host { address: mapping.base() as u64 + offset })
             }
         };
+        remote.written += place.map_or(0, |_| len);
         Ok(Some(place.ok_or("the import was refused")))
     }
 

@@ -53,7 +53,7 @@ pub struct Exchange {
 }
 
 /// The exchanges that have not finished, numbered from the mesh's first.
-struct Backlog {
+pub(crate) struct Backlog {
     finished: u64,
     open: VecDeque<Exchange>,
 }

@@ -186,6 +186,7 @@ impl Group {
                 return Ok(Some(value));
             }
             state.failure()?;
+            state.is_driven |= !pace.left().is_zero();
             drop(state);
             if !pace.pause(has_moved) {
                 return Ok(None);
@@ -200,7 +201,6 @@ impl Group {
             Some(rank) => state.progress_with(rank, words, awaits_parcel),
             None => state.progress(words, awaits_parcel),
         };
-        state.is_driven |= rank.is_none();
         self.rouse(state);
         moved.map_err(|error| self.fail_locked(state, error)).unwrap_or(false)
     }

@@ -43,7 +43,7 @@ pub struct State {
     pub asks: HashMap<u64, (Key, Option<Lent>)>,
     pub next_ticket: u64,
     pub failure: Option<Error>,
-    /// Set by each call that makes progress, so that the thread keeps out of its way.
+    /// Set by a call that is waiting and makes progress, so that the thread keeps out of its way.
     pub is_driven: bool,
     /// Whether the thread is in a long sleep.
     pub is_dozing: bool,

@@ -123,13 +123,16 @@ impl Window {
         signal.check(self.map.span.len)?;
         let (group, mut pace) = (self.group(), Pace::new(limit));
         loop {
-            let has_moved = self.receives_relayed && group.drive(&mut group.state(), None, false);
+            let has_moved = self.receives_relayed && {
+                let mut state = group.state();
+                state.is_driven |= !limit.is_zero();
+                group.drive(&mut state, None, false)
+            };
             let status = group.status();
+            let word = self.map.span.base + signal.offset;
             let has_come = match group.gpu.get().filter(|_| self.map.kind == MemoryKind::Gpu) {
                 // SAFETY: the word is inside the window.
-                Some(gpu) => {
-                    unsafe { gpu.peek(self.map.span.base + signal.offset, group.timeout) }? >= signal.value
-                }
+                Some(gpu) => signal.value <= unsafe { gpu.peek(word, group.timeout) }?,
                 None => self.glance(signal),
             };
             if has_come {

@@ -1,0 +1,133 @@
+//! Groups.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::time::Duration;
+
+use putlane_lanes::boundary::{null, required};
+use putlane_lanes::window::Group;
+use putlane_lanes::{Error, ErrorKind, Result};
+
+use crate::milliseconds;
+use crate::objects::{self, Object};
+use crate::status::{entry, putlane_status_t, timed};
+
+/// One rank's membership of a group of processes.
+pub struct putlane_group_t;
+
+/// The caller's allgather. It copies the `size` bytes at `mine` on each rank r to `all + r * size` on every rank, and
+/// returns 0 if it has. It must not throw or jump out.
+pub type putlane_allgather_t = Option<
+    unsafe extern "C" fn(mine: *const c_void, all: *mut c_void, size: usize, user: *mut c_void) -> c_int,
+>;
+
+pub fn find(group: *mut putlane_group_t) -> Result<Arc<Group>> {
+    objects::find(
+        group,
+        "group",
+        |object| if let Object::Group(group) = object { Some(group.clone()) } else { None },
+    )
+}
+
+/// Makes a group of 1 to 1024 `ranks`, in which this is `rank`. Collective.
+///
+/// `allgather` is called once, with `user`, on this thread and before this returns. What it carries admits its
+/// holder to the group. `timeout_ms`, which may not be 0, limits every later wait that takes no limit of its own.
+/// The caller owns the group until `putlane_group_destroy`. It has a thread that lands the puts of other ranks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn putlane_group_create(
+    rank: c_int,
+    ranks: c_int,
+    allgather: putlane_allgather_t,
+    user: *mut c_void,
+    timeout_ms: u32,
+    group: *mut *mut putlane_group_t,
+) -> putlane_status_t {
+    entry("putlane_group_create", || {
+        let allgather = allgather.ok_or_else(|| null("allgather"))?;
+        let impossible =
+            |_| Error::new(ErrorKind::Argument, format_args!("there is no rank {rank} of {ranks}"));
+        let place = (rank.try_into().map_err(impossible)?, ranks.try_into().map_err(impossible)?);
+        // SAFETY: an output is NULL or writable.
+        let output = unsafe { required(group, "group") };
+        let runtime = match &output {
+            Err(error) => Err(error.clone()),
+            Ok(_) if timeout_ms == 0 => {
+                Err(Error::new(ErrorKind::Argument, "a group's timeout_ms may not be 0"))
+            }
+            Ok(_) => objects::runtime(),
+        };
+        let group = Group::join(runtime, place, milliseconds(timeout_ms), |mine, all| {
+            // SAFETY: `all` has room for `mine` from every rank.
+            match unsafe { allgather(mine.as_ptr().cast(), all.as_mut_ptr().cast(), mine.len(), user) } {
+                0 => Ok(()),
+                code => {
+                    Err(Error::new(ErrorKind::Remote, format_args!("the caller's allgather returned {code}")))
+                }
+            }
+        })?;
+        *output? = objects::add(Object::Group(group.clone())).inspect_err(|_| group.close(true))?;
+        Ok(())
+    })
+}
+
+/// Returns the error that has ended the group, or `PUTLANE_OK`. It does not wait.
+///
+/// The end of a group releases its waits on streams, so ask this before trusting what a stream has produced.
+#[unsafe(no_mangle)]
+pub extern "C" fn putlane_group_status(group: *mut putlane_group_t) -> putlane_status_t {
+    entry("putlane_group_status", || find(group)?.status())
+}
+
+/// Ends the group on every rank, without any rank's help.
+///
+/// Calls that are waiting on other threads return an error, and waits on streams are released. The handles stay,
+/// to be deregistered, unmapped and destroyed, none of which then waits for a peer.
+#[unsafe(no_mangle)]
+pub extern "C" fn putlane_group_abort(group: *mut putlane_group_t) -> putlane_status_t {
+    entry("putlane_group_abort", || {
+        let group = find(group)?;
+        group.fail(Error::new(ErrorKind::Usage, format_args!("rank {} aborted the group", group.rank)));
+        Ok(())
+    })
+}
+
+/// Leaves the group, and ends its remaining windows and maps. It needs no other rank.
+///
+/// The other ranks carry on, unless a window was still registered or this rank's puts did not land within a second:
+/// then it is an abort. With GPU memory it waits for the work in the CUDA context, as `cudaFree` does.
+/// No other thread may be in a call on the group, its windows or its maps.
+#[unsafe(no_mangle)]
+pub extern "C" fn putlane_group_destroy(group: *mut putlane_group_t) -> putlane_status_t {
+    entry("putlane_group_destroy", || {
+        let leaving = find(group)?;
+        objects::remove(group, "group")?;
+        let remains = objects::remove_all_of(&leaving);
+        leaving.close(remains.iter().any(|object| matches!(object, Object::Window(_))));
+        Ok(())
+    })
+}
+
+/// Waits until every put that this rank has started in the group has landed. Their sources are then free.
+///
+/// A put on a stream counts as started once the stream has passed it.
+#[unsafe(no_mangle)]
+pub extern "C" fn putlane_flush(group: *mut putlane_group_t, timeout_ms: u32) -> putlane_status_t {
+    timed("putlane_flush", || find(group)?.flush(milliseconds(timeout_ms)))
+}
+
+/// Sets `*is_done` to 1 if `putlane_flush` would have nothing to wait for, and else to 0. It does not wait.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn putlane_test(group: *mut putlane_group_t, is_done: *mut c_int) -> putlane_status_t {
+    entry("putlane_test", || {
+        // SAFETY: an output is NULL or writable.
+        let is_done = unsafe { required(is_done, "is_done") }?;
+        find(group)?.flush(Duration::ZERO).map(|answer| *is_done = answer.into())
+    })
+}
+
+/// Flushes, and waits until every rank has. Collective. If a rank does not come in the group's time, the group ends.
+#[unsafe(no_mangle)]
+pub extern "C" fn putlane_barrier(group: *mut putlane_group_t) -> putlane_status_t {
+    entry("putlane_barrier", || find(group)?.barrier())
+}
