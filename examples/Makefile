@@ -1,0 +1,41 @@
+# Builds the examples against an installed putlane, which pkg-config must find.
+#   make              jacobi-cpu, jacobi-cpu-static and put-latency
+#   make jacobi-gpu   needs nvcc and NCCL
+#   make LAUNCH=mpi CC=mpicc   takes the ranks from mpirun; for jacobi-gpu, name MPI's libraries in GPU_LIBS
+# From another folder, `make -f` builds there.
+HERE := $(dir $(lastword $(MAKEFILE_LIST)))
+vpath %.c $(HERE)common $(HERE)jacobi $(HERE)latency
+vpath %.cu $(HERE)jacobi
+
+LAUNCH ?= fork
+NVCC ?= nvcc
+NVCCFLAGS ?= -O2 -arch=native
+CFLAGS ?= -O2 -g
+STRICT := -Wall -Wextra -Werror
+INCLUDES := $(shell pkg-config --cflags putlane)
+SHARED := $(shell pkg-config --libs putlane)
+RPATH ?= $(shell pkg-config --variable=libdir putlane)
+STATIC := $(subst -lputlane,-l:libputlane.a,$(shell pkg-config --static --libs putlane))
+COMMON := common.o launch_$(LAUNCH).o
+HEADERS := $(wildcard $(HERE)*/*.h $(HERE)*/*.cuh) $(shell pkg-config --variable=includedir putlane)/putlane.h
+
+.PHONY: all
+all: jacobi-cpu jacobi-cpu-static put-latency
+
+jacobi-cpu: cpu.o grid.o $(COMMON)
+	$(CC) $(LDFLAGS) -o $@ $^ $(SHARED) -Wl,-rpath,'$(RPATH)' $(LDLIBS)
+
+jacobi-cpu-static: cpu.o grid.o $(COMMON) $(shell pkg-config --variable=libdir putlane)/libputlane.a
+	$(CC) $(LDFLAGS) -o $@ $(filter %.o,$^) $(STATIC) $(LDLIBS)
+
+put-latency: latency.o $(COMMON)
+	$(CC) $(LDFLAGS) -o $@ $^ $(SHARED) -Wl,-rpath,'$(RPATH)' $(LDLIBS)
+
+jacobi-gpu: gpu.o window.o nccl.o grid.o $(COMMON)
+	$(NVCC) -o $@ $^ $(SHARED) -Xlinker -rpath,'$(RPATH)' -lnccl -ldl $(GPU_LIBS)
+
+%.o: %.c $(HEADERS)
+	$(CC) -std=gnu11 $(CPPFLAGS) $(CFLAGS) $(STRICT) $(INCLUDES) -c -o $@ $<
+
+%.o: %.cu $(HEADERS)
+	$(NVCC) -std=c++17 $(NVCCFLAGS) $(STRICT:%=-Xcompiler %) $(INCLUDES) -c -o $@ $<
