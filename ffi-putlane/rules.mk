@@ -1,0 +1,54 @@
+INSTALLS += install-c-api
+C_API_VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+C_API_CALLS := $(sort $(shell sed -n 's/^[a-z].*[ *]\(putlane_[a-z_]*\)(.*/\1/p' include/putlane.h))
+FIXTURES += examples build/capi/client build/capi/first $(if $(CONDA),examples-mpi)
+GPU_FIXTURES += examples build/capi/client
+GPU_PROGRAMS += examples-gpu
+
+.PHONY: install-c-api examples examples-mpi examples-gpu jacobi-bench latency-bench
+install-c-api: build build/capi/libputlane.a
+	install -D $(RELEASE)/libputlane_c.so $(DEST)/lib/libputlane.so.1
+	ln -sf libputlane.so.1 $(DEST)/lib/libputlane.so
+	install -C -D -m 644 -t $(DEST)/lib build/capi/libputlane.a
+	install -C -D -m 644 -t $(DEST)/include include/putlane.h
+	install -d $(DEST)/lib/pkgconfig
+	sed 's/@VERSION@/$(C_API_VERSION)/' ffi-putlane/putlane.pc.in >$(DEST)/lib/pkgconfig/putlane.pc
+
+# One object that shows only the header's calls, so that it links beside any other Rust library.
+build/capi/libputlane.a: build
+	mkdir -p $(@D)
+	$(LD) -r -S --gc-sections --force-group-allocation $(C_API_CALLS:%=-u %) -o $(@D)/putlane.o $(RELEASE)/libputlane_c.a
+	objcopy -R .llvmbc -R .llvmcmd $(C_API_CALLS:%=-G %) $(@D)/putlane.o
+	rm -f $@ && $(AR) rcD $@ $(@D)/putlane.o
+
+# These are built as a user builds them, through pkg-config. They find the tree relative to themselves.
+IN_TREE := PKG_CONFIG_PATH="$(CURDIR)/$(TREE)/lib/pkgconfig"
+EXAMPLES = mkdir -p build/$(1) && $(IN_TREE) $(MAKE) -s -C build/$(1) -f ../../examples/Makefile RPATH='$$$$ORIGIN/../tree/lib'
+LINK_TO_TREE = $$($(IN_TREE) pkg-config --cflags --libs putlane) -Wl,-rpath,'$$ORIGIN/../tree/lib'
+EXAMPLES_MPI := ../../.hosts/openmpi-5.0
+
+examples: | tree
+	+$(call EXAMPLES,examples)
+
+examples-mpi: .hosts/openmpi-5.0/.complete | tree
+	+$(call EXAMPLES,examples-mpi) jacobi-cpu LAUNCH=mpi CPPFLAGS='-isystem $(EXAMPLES_MPI)/include' \
+		LDLIBS='-L$(EXAMPLES_MPI)/lib -Wl,--allow-shlib-undefined -lmpi'
+
+examples-gpu: | $(if $(shell command -v $(CARGO)),tree)
+	+$(call EXAMPLES,examples-gpu) jacobi-gpu NVCC="$(NVCC)"
+
+C_API_CLIENT := $(wildcard tests/capi/*.[ch]) $(addprefix examples/common/,common.c launch_fork.c launch.h)
+build/capi/client: $(C_API_CLIENT) include/putlane.h | tree
+	$(CC) -std=gnu11 $(CFLAGS) $(STRICT) -pthread -o $@ $(filter %.c,$^) $(LINK_TO_TREE) -ldl
+
+# The program that the manual opens with.
+build/capi/first: docs/c-api.md include/putlane.h | tree
+	awk '/^```c$$/ { inside = 1; next } inside && /^```/ { exit } inside' $< >$@.c
+	$(CC) -std=c99 $(CFLAGS) $(STRICT) -o $@ $@.c $(LINK_TO_TREE)
+
+# Needs a GPU.
+jacobi-bench: examples-gpu
+	tests/gpu/with_mps.sh examples/jacobi/compare build/examples-gpu/jacobi-gpu $(TREE)/bin/putlane $(RANKS)
+
+latency-bench: examples .hosts/ucx/.complete
+	examples/latency/compare build/examples/put-latency .hosts/ucx/bin/ucx_perftest $(CPUS)

@@ -1,0 +1,347 @@
+/* putlane: one-sided puts into the host and GPU memory of other processes. docs/c-api.md is the manual.
+ *
+ * Errors     A call returns a status. On an error it logs one line, which putlane_last_error() repeats, and its
+ *            outputs mean nothing. The first failure of a peer, a link or the GPU ends the group on every rank.
+ * Handles    Groups, windows and maps are handles, not addresses. One that is stale, of another type or from
+ *            before a fork is refused with PUTLANE_ERROR_ARGUMENT.
+ * Threads    Any thread may make any call, side by side with others, except where a call says otherwise.
+ *            Collective calls on one group must come one at a time, and in the same order on every rank.
+ * Ownership  putlane keeps no pointer that it is given, except where a call says so.
+ * Time       No call waits for a peer beyond its own timeout_ms, or else its group's. 0 means "look once".
+ */
+
+#ifndef PUTLANE_H
+#define PUTLANE_H
+
+/* Generated from putlane's source by `make generated`. */
+
+#include <stddef.h>
+#include <stdint.h>
+
+/**
+ * The version of this header's interface. It grows when calls are added; none is ever changed or removed.
+ */
+#define PUTLANE_API_VERSION 1
+
+/**
+ * What a call returns. Later versions may add errors.
+ */
+typedef enum putlane_status_t {
+  /**
+   * The call did what it says.
+   */
+  PUTLANE_OK = 0,
+  /**
+   * The time ran out. Nothing has failed and nothing is logged; the call may be repeated.
+   */
+  PUTLANE_TIMEOUT = 1,
+  /**
+   * An argument is impossible or stale.
+   */
+  PUTLANE_ERROR_ARGUMENT = 2,
+  /**
+   * A setting is wrong, the ranks disagree, or this rank has aborted the group.
+   */
+  PUTLANE_ERROR_USAGE = 3,
+  /**
+   * A peer is dead, has failed, has left, or did not come to a collective call in time.
+   */
+  PUTLANE_ERROR_REMOTE = 4,
+  /**
+   * The operating system or UCX refused.
+   */
+  PUTLANE_ERROR_SYSTEM = 5,
+  /**
+   * The CUDA driver refused, or there is none.
+   */
+  PUTLANE_ERROR_CUDA = 6,
+  /**
+   * putlane itself is at fault.
+   */
+  PUTLANE_ERROR_INTERNAL = 7,
+} putlane_status_t;
+
+/**
+ * One rank's membership of a group of processes.
+ */
+typedef struct putlane_group_t putlane_group_t;
+
+/**
+ * Memory that this rank has mapped, or has imported from a handle.
+ */
+typedef struct putlane_map_t putlane_map_t;
+
+/**
+ * Memory of the same size on every rank of a group, addressed by rank and offset.
+ */
+typedef struct putlane_window_t putlane_window_t;
+
+/**
+ * The caller's allgather. It copies the `size` bytes at `mine` on each rank r to `all + r * size` on every rank, and
+ * returns 0 if it has. It must not throw or jump out.
+ */
+typedef int (*putlane_allgather_t)(const void *mine, void *all, size_t size, void *user);
+
+/**
+ * An exported map. It is plain bytes with a version and a checksum, to be copied to other ranks by any means.
+ */
+typedef struct putlane_handle_t {
+  /**
+   * Opaque.
+   */
+  uint8_t bytes[256];
+} putlane_handle_t;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+/**
+ * The `PUTLANE_API_VERSION` of the library that is running.
+ */
+uint32_t putlane_api_version(void);
+
+/**
+ * Makes a group of 1 to 1024 `ranks`, in which this is `rank`. Collective.
+ *
+ * `allgather` is called once, with `user`, on this thread and before this returns. What it carries admits its
+ * holder to the group. `timeout_ms`, which may not be 0, limits every later wait that takes no limit of its own.
+ * The caller owns the group until `putlane_group_destroy`. It has a thread that lands the puts of other ranks.
+ */
+enum putlane_status_t putlane_group_create(int rank,
+                                           int ranks,
+                                           putlane_allgather_t allgather,
+                                           void *user,
+                                           uint32_t timeout_ms,
+                                           struct putlane_group_t **group);
+
+/**
+ * Returns the error that has ended the group, or `PUTLANE_OK`. It does not wait.
+ *
+ * The end of a group releases its waits on streams, so ask this before trusting what a stream has produced.
+ */
+enum putlane_status_t putlane_group_status(struct putlane_group_t *group);
+
+/**
+ * Ends the group on every rank, without any rank's help.
+ *
+ * Calls that are waiting on other threads return an error, and waits on streams are released. The handles stay,
+ * to be deregistered, unmapped and destroyed, none of which then waits for a peer.
+ */
+enum putlane_status_t putlane_group_abort(struct putlane_group_t *group);
+
+/**
+ * Leaves the group, and ends its remaining windows and maps. It needs no other rank.
+ *
+ * The other ranks carry on, unless a window was still registered or this rank's puts did not land within a second:
+ * then it is an abort. With GPU memory it waits for the work in the CUDA context, as `cudaFree` does.
+ * No other thread may be in a call on the group, its windows or its maps.
+ */
+enum putlane_status_t putlane_group_destroy(struct putlane_group_t *group);
+
+/**
+ * Waits until every put that this rank has started in the group has landed. Their sources are then free.
+ *
+ * A put on a stream counts as started once the stream has passed it.
+ */
+enum putlane_status_t putlane_flush(struct putlane_group_t *group, uint32_t timeout_ms);
+
+/**
+ * Sets `*is_done` to 1 if `putlane_flush` would have nothing to wait for, and else to 0. It does not wait.
+ */
+enum putlane_status_t putlane_test(struct putlane_group_t *group, int *is_done);
+
+/**
+ * Flushes, and waits until every rank has. Collective. If a rank does not come in the group's time, the group ends.
+ */
+enum putlane_status_t putlane_barrier(struct putlane_group_t *group);
+
+/**
+ * Maps `size` bytes of host or GPU memory, so that the ranks which import it can put into it.
+ *
+ * The memory stays the caller's, and must stay allocated until `putlane_unmap`. The caller owns the map until then.
+ */
+enum putlane_status_t putlane_map(struct putlane_group_t *group,
+                                  void *memory,
+                                  size_t size,
+                                  struct putlane_map_t **map);
+
+/**
+ * Writes the handle of a map that `putlane_map` made. The handle needs no freeing, and is stale once that is unmapped.
+ */
+enum putlane_status_t putlane_export(struct putlane_map_t *map,
+                                     struct putlane_handle_t *handle);
+
+/**
+ * Imports a handle that a rank of this group has exported. That rank's thread answers, whatever the rank is doing.
+ *
+ * The caller owns the map until `putlane_unmap`. To map a peer's GPU memory, this thread needs a current CUDA
+ * context or the group some GPU memory of this rank's; otherwise the puts are relayed.
+ */
+enum putlane_status_t putlane_import(struct putlane_group_t *group,
+                                     const struct putlane_handle_t *handle,
+                                     struct putlane_map_t **map);
+
+/**
+ * Starts to copy `size` bytes from `source` to `offset` in an imported map. `putlane_put` has the rules.
+ */
+enum putlane_status_t putlane_map_put(struct putlane_map_t *map,
+                                      size_t offset,
+                                      const void *source,
+                                      size_t size);
+
+/**
+ * Ends a map of either kind. It needs no other rank.
+ *
+ * A relayed put that is on its way into the memory or out of it, or arrives later, is dropped and ends the group.
+ * A peer that has the memory itself mapped can write it until it hears of this, so order the two with
+ * `putlane_barrier`. No other thread may be in a call on the map.
+ */
+enum putlane_status_t putlane_unmap(struct putlane_map_t *map);
+
+/**
+ * Allocates `size` zeroed bytes of host memory on a page boundary, which peers on this machine can map.
+ *
+ * The caller owns it until `putlane_free`. It holds a file descriptor, and a forked child does not inherit it.
+ */
+enum putlane_status_t putlane_alloc_host(size_t size,
+                                         void **memory);
+
+/**
+ * Allocates `size` zeroed bytes on the GPU with the ordinal `device`, which peers on this machine can map.
+ *
+ * The caller owns it until `putlane_free`. It takes a multiple of 2 MiB, and retains the GPU's primary context.
+ */
+enum putlane_status_t putlane_alloc_gpu(int device,
+                                        size_t size,
+                                        void **memory);
+
+/**
+ * Frees what `putlane_alloc_host` or `putlane_alloc_gpu` gave. NULL is ignored, and any other address is an error.
+ *
+ * No put and no work of the caller's on the GPU may still use it. A window or map in it keeps it until that ends.
+ */
+enum putlane_status_t putlane_free(void *memory);
+
+/**
+ * Why this thread's last unsuccessful call was so; empty if there has been none.
+ *
+ * The text belongs to putlane, and lasts until the thread's next call.
+ */
+const char *putlane_last_error(void);
+
+/**
+ * Registers `size` bytes of host or GPU memory, at a multiple of 8, as this rank's part of a window. Collective.
+ *
+ * If the sizes or the kinds of memory differ, or one rank's memory is refused, it fails on every rank and the group
+ * goes on. Peers may put as soon as every rank has entered the call, so give the signals their first values before.
+ * The memory stays the caller's, and must stay allocated until the window ends. The caller owns the window.
+ */
+enum putlane_status_t putlane_window_register(struct putlane_group_t *group,
+                                              void *memory,
+                                              size_t size,
+                                              struct putlane_window_t **window);
+
+/**
+ * Ends a window, once every rank has called this and all their puts have landed. Collective.
+ *
+ * If that takes more than `timeout_ms`, the group ends. Whatever the status, the handle is stale afterwards and no
+ * relayed put lands in the memory. This rank's streams must have passed their puts and waits on the window, unless
+ * the group has ended. No other thread may be in a call on the window.
+ */
+enum putlane_status_t putlane_window_deregister(struct putlane_window_t *window,
+                                                uint32_t timeout_ms);
+
+/**
+ * Sets `*pointer` to the start of `rank`'s part as this process maps it, or to NULL where puts are relayed.
+ *
+ * For a GPU window it is a device pointer, which kernels may use. It lasts until this rank ends the window.
+ */
+enum putlane_status_t putlane_window_pointer(struct putlane_window_t *window, int rank, void **pointer);
+
+/**
+ * Sets `*name` to the lane of puts to `rank`: "cuda", "cuda-staged", "shm" or "ucx". The text lasts for ever.
+ */
+enum putlane_status_t putlane_window_lane(struct putlane_window_t *window, int rank, const char **name);
+
+/**
+ * Starts to copy `size` bytes from `source` to `offset` in `rank`'s part of the window.
+ *
+ * For a host window the source is any host memory. For a GPU window it is host or GPU memory that is complete: the
+ * put is not ordered with the caller's streams. The source must stay as it is until the put is known to have landed,
+ * by a flush or by an answer from its target. Only a put of up to 4096 bytes into host memory has read it on return.
+ * Puts land in any order. While the queue to `rank` is full, the call waits; on `PUTLANE_TIMEOUT` nothing was put.
+ */
+enum putlane_status_t putlane_put(struct putlane_window_t *window,
+                                  int rank,
+                                  size_t offset,
+                                  const void *source,
+                                  size_t size);
+
+/**
+ * As `putlane_put`, and then stores `value` in the `uint64_t` at `signal_offset` in the same part.
+ *
+ * The signal is never visible before this data, nor before that of earlier `putlane_put` and `putlane_put_signal`
+ * calls to the same rank and window. `signal_offset` is a multiple of 8, outside the data. `size` may be 0.
+ */
+enum putlane_status_t putlane_put_signal(struct putlane_window_t *window,
+                                         int rank,
+                                         size_t offset,
+                                         const void *source,
+                                         size_t size,
+                                         size_t signal_offset,
+                                         uint64_t value);
+
+/**
+ * Waits until the `uint64_t` at `signal_offset` in this rank's part is at least `value`.
+ *
+ * A signal that has come is reported even if the group has since ended.
+ */
+enum putlane_status_t putlane_wait_signal(struct putlane_window_t *window,
+                                          size_t signal_offset,
+                                          uint64_t value,
+                                          uint32_t timeout_ms);
+
+/**
+ * As `putlane_put` for a GPU window and a source in GPU memory, in the order of a `cudaStream_t` or `CUstream`.
+ *
+ * The source is read after the stream's earlier work, and is free for its later work. The stream must be of the
+ * context of the window's memory, and may be NULL. A graph can capture the call only on the `cuda` lane.
+ */
+enum putlane_status_t putlane_put_on_stream(struct putlane_window_t *window,
+                                            int rank,
+                                            size_t offset,
+                                            const void *source,
+                                            size_t size,
+                                            void *stream);
+
+/**
+ * As `putlane_put_on_stream`, with a signal as in `putlane_put_signal`.
+ *
+ * The signal is never visible before this data, nor before the stream's earlier puts to the same rank and window.
+ */
+enum putlane_status_t putlane_put_signal_on_stream(struct putlane_window_t *window,
+                                                   int rank,
+                                                   size_t offset,
+                                                   const void *source,
+                                                   size_t size,
+                                                   size_t signal_offset,
+                                                   uint64_t value,
+                                                   void *stream);
+
+/**
+ * Holds a stream's later work until a signal in this rank's part of a GPU window is at least `value`.
+ *
+ * The call does not wait. The end of the group releases the stream too, so see `putlane_group_status`. Queue the
+ * puts that peers wait for first: until the signal comes, calls such as `cudaFree` block.
+ */
+enum putlane_status_t putlane_wait_signal_on_stream(struct putlane_window_t *window,
+                                                    size_t signal_offset,
+                                                    uint64_t value,
+                                                    void *stream);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* PUTLANE_H */

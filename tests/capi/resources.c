@@ -1,0 +1,136 @@
+/* Scenarios about what the library takes, and gives back. */
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <dlfcn.h>
+#include <malloc.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+#include "client.h"
+
+static long entries(const char *path) {
+    DIR *folder = opendir(path);
+    long count = 0;
+    REQUIRE(folder);
+    while (readdir(folder)) count++;
+    closedir(folder);
+    return count;
+}
+
+static long mappings(void) {
+    FILE *file = fopen("/proc/self/maps", "r");
+    long count = 0;
+    for (int byte; (byte = getc(file)) != EOF;) count += byte == '\n';
+    fclose(file);
+    return count;
+}
+
+static void pass_a_block(job j, size_t size, uint64_t round) {
+    OK(putlane_put_signal(j.window, next, DATA, j.memory + DATA + size, size, 0, round));
+    OK(putlane_wait_signal(j.window, 0, round, PATIENCE_MS));
+}
+
+static void cycle(int aborts) {
+    enum { SIZE = 5000 };
+    job j = open_job(DATA + 2 * SIZE);
+    putlane_map_t *map;
+    fill(j.memory + DATA + SIZE, rank + 1, SIZE);
+    pass_a_block(j, SIZE, 1);
+    REQUIRE(holds(j.memory + DATA, previous + 1, SIZE));
+    if (!aborts) return close_job(j);
+    OK(putlane_map(j.group, j.memory, SIZE, &map));
+    OK(putlane_put(j.window, next, DATA, j.memory + DATA + SIZE, SIZE));
+    meet();
+    OK(putlane_group_abort(j.group));
+    OK(putlane_group_destroy(j.group));
+    release(j.memory);
+}
+
+/* The fake driver's GPU memory shows as descriptors and mappings. */
+void cycles(void) {
+    /* Starting UCX or a CUDA context takes far longer than a cycle, so one job keeps them started. */
+    job keeper = open_job(4096);
+    long descriptors[2], threads[2], mapped[2], heap[2];
+    for (int part = 0; part < 2; part++) {
+        int count = part ? number("TEST_CYCLES", getenv("TEST_CYCLES"), 1, 100000) : 10;
+        for (int done = 0; done < count; done++) cycle(0), cycle(1);
+        /* A thread that has been joined is listed for a moment longer. */
+        usleep(50000);
+        descriptors[part] = entries("/proc/self/fd"), threads[part] = entries("/proc/self/task");
+        mapped[part] = mappings(), heap[part] = mallinfo2().uordblks + mallinfo2().hblkhd;
+    }
+    printf("descriptors %+ld, threads %+ld, mappings %+ld, heap %+ld\n", descriptors[1] - descriptors[0],
+           threads[1] - threads[0], mapped[1] - mapped[0], heap[1] - heap[0]);
+    REQUIRE(descriptors[1] == descriptors[0] && threads[1] == threads[0]);
+    REQUIRE(mapped[1] <= mapped[0] + 4 && heap[1] < heap[0] + 65536);
+    close_job(keeper);
+}
+
+static int alone(const void *mine, void *all, size_t size, void *user) {
+    (void)user;
+    memcpy(all, mine, size);
+    return 0;
+}
+
+void fork_and_exit(void) {
+    job j = open_job(DATA + 2 * MIB);
+    for (unsigned round = 1; round <= 3; round++) {
+        int status;
+        pid_t child = fork();
+        if (child == 0) {
+            putlane_group_t *own;
+            REFUSED(putlane_put(j.window, next, 0, "", 1));
+            REFUSED(putlane_group_destroy(j.group));
+            OK(putlane_group_create(0, 1, alone, NULL, PATIENCE_MS, &own));
+            OK(putlane_barrier(own));
+            exit(0);
+        }
+        REQUIRE(waitpid(child, &status, 0) == child && status == 0);
+        fill(j.memory + DATA + MIB, round, MIB);
+        pass_a_block(j, MIB, round);
+        REQUIRE(holds(j.memory + DATA, round, MIB));
+        OK(putlane_barrier(j.group));
+    }
+    meet();
+    OK(putlane_put(j.window, next, DATA, j.memory + DATA + MIB, MIB));
+}
+
+/* Each step of making a group and a window gets its turn to fail on rank 0. */
+void few_descriptors(void) {
+    struct rlimit usual, tight;
+    char *memory = allocate(4096);
+    int spare = 0;
+    getrlimit(RLIMIT_NOFILE, &usual);
+    /* Less `.`, `..` and the listing's own. */
+    const long open = entries("/proc/self/fd") - 3;
+    for (putlane_status_t status; spare < 64; spare++) {
+        putlane_group_t *group = NULL;
+        putlane_window_t *window;
+        tight = usual, tight.rlim_cur = rank ? usual.rlim_cur : (rlim_t)(open + spare);
+        REQUIRE(setrlimit(RLIMIT_NOFILE, &tight) == 0);
+        SOON(status = putlane_group_create(rank, ranks, allgather, NULL, PATIENCE_MS, &group));
+        if (status == PUTLANE_OK) SOON(status = putlane_window_register(group, memory, 4096, &window));
+        if (status == PUTLANE_OK) OK(putlane_window_deregister(window, PATIENCE_MS));
+        else if (rank == 0) SAYS("ulimit -n");
+        if (group) OK(putlane_group_destroy(group));
+        REQUIRE(setrlimit(RLIMIT_NOFILE, &usual) == 0 && entries("/proc/self/fd") - 3 == open);
+        if (largest(status) == PUTLANE_OK) break;
+    }
+    REQUIRE(spare > 2 && spare < 64);
+}
+
+/* It runs with tests/doubles/count_allocations.c preloaded. */
+void no_allocation(void) {
+    unsigned long (*allocations)(void) = (unsigned long (*)(void))dlsym(RTLD_DEFAULT, "putlane_allocations"), before = 0;
+    job j = open_job(DATA + 2 * MIB);
+    REQUIRE(allocations && allocations() > 0);
+    const size_t sizes[] = {8, 4096, 70000, MIB};
+    for (unsigned round = 0; round < 100; round++) {
+        if (round == 20) before = allocations();
+        pass_a_block(j, sizes[round % 4], round + 1);
+        OK(putlane_flush(j.group, PATIENCE_MS));
+    }
+    REQUIRE(allocations() == before);
+    meet();
+    close_job(j);
+}
