@@ -1,7 +1,7 @@
 INSTALLS += install-c-api
 C_API_VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 C_API_CALLS := $(sort $(shell sed -n 's/^[a-z].*[ *]\(putlane_[a-z_]*\)(.*/\1/p' include/putlane.h))
-FIXTURES += examples build/capi/client build/capi/first $(if $(CONDA),examples-mpi)
+FIXTURES += examples build/capi/client build/capi/first $(if $(shell command -v mpicc.openmpi),examples-mpi)
 GPU_FIXTURES += examples build/capi/client
 GPU_PROGRAMS += examples-gpu
 
@@ -25,14 +25,12 @@ build/capi/libputlane.a: build
 IN_TREE := PKG_CONFIG_PATH="$(CURDIR)/$(TREE)/lib/pkgconfig"
 EXAMPLES = mkdir -p build/$(1) && $(IN_TREE) $(MAKE) -s -C build/$(1) -f ../../examples/Makefile RPATH='$$$$ORIGIN/../tree/lib'
 LINK_TO_TREE = $$($(IN_TREE) pkg-config --cflags --libs putlane) -Wl,-rpath,'$$ORIGIN/../tree/lib'
-EXAMPLES_MPI := ../../.hosts/openmpi-5.0
 
 examples: | tree
 	+$(call EXAMPLES,examples)
 
-examples-mpi: .hosts/openmpi-5.0/.complete | tree
-	+$(call EXAMPLES,examples-mpi) jacobi-cpu LAUNCH=mpi CPPFLAGS='-isystem $(EXAMPLES_MPI)/include' \
-		LDLIBS='-L$(EXAMPLES_MPI)/lib -Wl,--allow-shlib-undefined -lmpi'
+examples-mpi: | tree
+	+$(call EXAMPLES,examples-mpi) jacobi-cpu LAUNCH=mpi CC=mpicc.openmpi
 
 examples-gpu: | $(if $(shell command -v $(CARGO)),tree)
 	+$(call EXAMPLES,examples-gpu) jacobi-gpu NVCC="$(NVCC)"

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::{ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
@@ -27,6 +27,12 @@ pub struct Options {
     /// Also hands GPU buffers to the plugin, with the NCCL settings that measured best
     #[arg(long)]
     gpu: bool,
+    /// Also preloads the UCC shim
+    #[arg(long)]
+    ucc: bool,
+    /// Also preloads the Open MPI shim
+    #[arg(long)]
+    ompi: bool,
     /// Prints the settings as shell lines, and runs nothing
     #[arg(long)]
     print: bool,
@@ -45,22 +51,33 @@ pub fn plugin_variables() -> Result<Variables> {
     Ok(vec![
         ("NCCL_NET", "putlane".into()),
         ("NCCL_NET_PLUGIN", "putlane".into()),
-        ("LD_LIBRARY_PATH", prepended("LD_LIBRARY_PATH", &folder)?),
+        ("LD_LIBRARY_PATH", prepended("LD_LIBRARY_PATH", &[folder])?),
     ])
 }
 
-fn prepended(name: &str, path: &Path) -> Result<OsString> {
-    ensure!(!path.as_os_str().as_bytes().contains(&b':'), "{name} cannot hold {}", path.display());
+fn prepended(name: &str, paths: &[PathBuf]) -> Result<OsString> {
+    // The loader has no way to quote these.
+    let separators: &[u8] = if name == "LD_PRELOAD" { b": " } else { b":;" };
+    for path in paths {
+        let is_whole = !path.as_os_str().as_bytes().iter().any(|byte| separators.contains(byte));
+        ensure!(is_whole, "{name} cannot hold {}; move the installation", path.display());
+    }
     let present = env::var_os(name).unwrap_or_default();
     // An empty entry would mean the working directory.
-    let others = env::split_paths(&present).filter(|other| other != path && !present.is_empty());
-    Ok(env::join_paths([path.into()].into_iter().chain(others))?)
+    let others = env::split_paths(&present).filter(|other| !paths.contains(other) && !present.is_empty());
+    Ok(env::join_paths(paths.iter().cloned().chain(others))?)
 }
 
 fn variables(options: &Options) -> Result<Variables> {
     let mut variables = plugin_variables()?;
     if options.gpu {
         variables.extend(GPU_PRESET.iter().map(|&(name, value)| (name, value.into())));
+    }
+    let shims = [(options.ucc, "libputlane-ucc.so"), (options.ompi, "libputlane-ompi.so")];
+    let shims = shims.into_iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, name)| tree::library(name));
+    let shims = shims.collect::<Result<Vec<_>>>()?;
+    if !shims.is_empty() {
+        variables.push(("LD_PRELOAD", prepended("LD_PRELOAD", &shims)?));
     }
     variables.retain(|(name, ours)| {
         let theirs = variable(name);

@@ -54,6 +54,23 @@ pub fn lanes(text: &str) -> Option<LaneSet> {
     (set != LaneSet::default()).then_some(set)
 }
 
+/// The name that the fewest changed letters turn `text` into. Only the first 63 of a name count.
+pub fn nearest<'a>(text: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    names.min_by_key(|name| {
+        let name = &name.as_bytes()[..name.len().min(63)];
+        let mut edits: [usize; 64] = core::array::from_fn(|index| index);
+        for letter in text.bytes() {
+            let before = edits;
+            edits[0] += 1;
+            for (index, other) in name.iter().enumerate() {
+                let replaced = before[index] + usize::from(!letter.eq_ignore_ascii_case(other));
+                edits[index + 1] = replaced.min(before[index + 1] + 1).min(edits[index] + 1);
+            }
+        }
+        edits[name.len()]
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -68,6 +85,15 @@ mod tests {
         assert_eq!(["120", "120S", "2 min"].map(seconds), [Some(120); 3]);
         let expected = LaneSet::default().with(Lane::CudaStaged).with(Lane::Ucx);
         assert_eq!(lanes(" UCX , cuda-Staged,"), Some(expected));
+    }
+
+    #[test]
+    fn the_nearest_name_is_found() {
+        let nearest = |text| nearest(text, ["LANES", "STATS", "STAGING"].into_iter()).unwrap();
+        assert_eq!(
+            ["lane", "STAT", "STAGIGN", "XSTATS"].map(nearest),
+            ["LANES", "STATS", "STAGING", "STATS"]
+        );
     }
 
     #[test]

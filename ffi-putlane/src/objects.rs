@@ -5,7 +5,6 @@ use std::sync::{Arc, LazyLock, Mutex, Once, PoisonError, RwLock, Weak};
 
 use putlane_core::Error::{Full, Stale};
 use putlane_core::table::Key;
-use putlane_lanes::log::{self, Level};
 use putlane_lanes::storage::GrowingTable;
 use putlane_lanes::window::{Group, Import, Map, Window};
 use putlane_lanes::{Error, ErrorKind, Result, Runtime, boundary, lock};
@@ -49,9 +48,6 @@ pub fn runtime() -> Result<Arc<Runtime>> {
     }
     // A stream may be waiting for a relayed put, so those copies cannot come from the caller's context.
     let runtime = Runtime::new(0)?;
-    if runtime.settings.stats {
-        log::set_sink(|_, line| log::warnings_to_stderr(Level::Warn, line));
-    }
     *shared = (forks, Arc::downgrade(&runtime));
     Ok(runtime)
 }

@@ -1,12 +1,13 @@
 //! Every setting, declared once. docs/settings.md is generated from this file.
 
 use std::path::PathBuf;
+use std::sync::Once;
 use std::time::Duration;
 
 use putlane_core::lane::LaneSet;
 use putlane_core::values;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, log};
 
 /// One setting, as the reference page shows it.
 pub struct Declaration {
@@ -35,6 +36,8 @@ macro_rules! settings {
         impl Settings {
             /// Reads the environment. A bad value is an error that names the variable and what it takes.
             pub fn from_env() -> Result<Self> {
+                static WARNED: Once = Once::new();
+                WARNED.call_once(|| misspellings().into_iter().for_each(log::to_stderr));
                 Ok(Self { $($field: read($name, $default, $takes, $parse)?,)* })
             }
         }
@@ -60,7 +63,7 @@ settings! {
         |text| auto_or(text, |count| (count <= 64).then_some(count as usize));
     /// In a collective on one machine, a block of at least this size is read from the sender's private memory by
     /// cross-memory attach, where the system permits that, instead of being staged. NCCL's messages never are.
-    pull_from: Option<u64> = "PUTLANE_PULL_FROM", "1M", "a size, or off",
+    pull_from: Option<u64> = "PUTLANE_PULL_FROM", "32K", "a size, or off",
         |text| if values::switch(text) == Some(false) { Some(None) } else { values::size(text).map(Some) };
     /// How long the machine of a `ucx` peer may stay silent before the peer counts as lost. A peer that is only
     /// slow or stopped is never lost, because its kernel still answers.
@@ -74,6 +77,8 @@ settings! {
     tuner: bool = "PUTLANE_TUNER", "on", SWITCH, values::switch;
     /// Prints the messages and bytes sent to each peer, by lane, when the last connection closes.
     stats: bool = "PUTLANE_STATS", "off", SWITCH, values::switch;
+    /// Prints the lane chosen for each peer, and why a better one was refused.
+    verbose: bool = "PUTLANE_VERBOSE", "off", SWITCH, values::switch;
     /// `off` makes the Open MPI shim forward every call unchanged.
     ompi: bool = "PUTLANE_OMPI", "on", SWITCH, values::switch;
     /// `on` acknowledges a put on `ucx` only once it has arrived. `off` sends the acknowledgement right behind
@@ -87,6 +92,23 @@ settings! {
 /// Whether a staging ring may have this size.
 pub(crate) fn is_staging_size(bytes: u32) -> bool {
     bytes.is_power_of_two() && (256 << 10..=1 << 30).contains(&bytes)
+}
+
+/// One line for each variable that looks like ours and is not.
+pub fn misspellings() -> Vec<String> {
+    let ours = || DECLARATIONS.iter().map(|setting| setting.name);
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    // Kubernetes sets such names for a service that is called putlane.
+    let is_service = |name: &str| name.contains("_PORT") || name.ends_with("_SERVICE_HOST");
+    let unknown = names.filter(|name| {
+        name.to_ascii_uppercase().starts_with("PUTLANE_")
+            && !is_service(name)
+            && ours().all(|our| our != name)
+    });
+    let line = |name: String| {
+        Some(format!("{name} is not a setting; did you mean {}?", values::nearest(&name, ours())?))
+    };
+    unknown.filter_map(line).collect()
 }
 
 /// A variable's value; empty if it is unset.

@@ -210,7 +210,7 @@ void cycles(void) {
         kinds[kind](50);
         long long least = LLONG_MAX;
         int files = open_files(), shared = mappings_named("memfd:");
-        for (int round = 0; round < 3; round++) {
+        for (int round = 0; round < (kind ? 6 : 2); round++) {
             size_t heap = mallinfo2().uordblks;
             kinds[kind](times[kind]);
             long long growth = mallinfo2().uordblks - heap;
@@ -235,6 +235,8 @@ void steady(void) {
         unsigned long before = allocations();
         for (int round = 0; round < 200; round++) OK(run(&all[which].args));
         CHECK(allocations() == before && before > 0);
+        /* A peer that left now would cost a rank that is still counting the text of that news. */
+        barrier();
         verify(&all[which]);
     }
 }

@@ -6,6 +6,8 @@
 mod batch;
 mod context;
 mod endpoint;
+mod mailbox;
+mod survey;
 
 use std::ffi::CStr;
 use std::sync::OnceLock;
@@ -13,6 +15,7 @@ use std::sync::OnceLock;
 pub use batch::MAX_PAYLOAD;
 pub use context::{Context, Memory};
 pub use endpoint::{Endpoint, Put};
+pub use survey::transports;
 use ucx_sys::{API_VERSION, UCS_OK, Ucp, ucs_status_t};
 
 use crate::{Error, ErrorKind, Result};

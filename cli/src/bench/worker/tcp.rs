@@ -1,9 +1,10 @@
-//! The peer to compare with: one loopback TCP socket, polled as NCCL's Socket transport polls it.
+//! The peer to compare with: one TCP socket, polled as NCCL's Socket transport polls it.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 
 use anyhow::{Result, bail};
+use rustix::net::getsockname;
 
 use super::data::{Buffer, Data, shift, word};
 use super::plugin::IN_FLIGHT;
@@ -32,12 +33,15 @@ fn whole(len: usize, mut call: impl FnMut(usize) -> io::Result<usize>) -> Result
 
 impl TcpRank {
     pub fn join(start: &Start, introduce: Introduce) -> Result<Self> {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let contacts = introduce(listener.local_addr()?.to_string().as_bytes())?;
-        let socket = if start.rank == 0 {
+        let socket = if start.rank == 1 {
+            // It listens where its orders arrive.
+            let reached_at = getsockname(io::stdin()).ok().and_then(|name| SocketAddr::try_from(name).ok());
+            let listener =
+                TcpListener::bind((reached_at.map_or(Ipv4Addr::LOCALHOST.into(), |at| at.ip()), 0))?;
+            introduce(&listener.local_addr()?.port().to_le_bytes())?;
             listener.accept()?.0
         } else {
-            TcpStream::connect(str::from_utf8(&contacts[0])?)?
+            TcpStream::connect((start.address, u16::from_le_bytes(introduce(&[])?[1][..].try_into()?)))?
         };
         socket.set_nodelay(true)?;
         socket.set_nonblocking(true)?;

@@ -173,11 +173,12 @@ fn locate() -> Result<PathBuf> {
         found.then(|| Path::new(OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes())))
     };
     let library = library.and_then(|path| path.canonicalize().ok()).unwrap_or_default();
-    let helper = library.ancestors().nth(2).unwrap_or(Path::new("")).join("libexec/putlane-helper");
-    if helper.is_absolute() && helper.exists() {
+    // A wheel holds no links, so there the library under lib/putlane is a copy.
+    let mut candidates = library.ancestors().skip(2).take(2).map(|tree| tree.join("libexec/putlane-helper"));
+    if let Some(helper) = candidates.find(|helper| helper.exists()) {
         return Ok(helper);
     }
     let reason =
-        format!("cudaMalloc memory needs {}, which is missing; use `make install`", helper.display());
+        format!("cudaMalloc memory needs libexec/putlane-helper in the tree of {}", library.display());
     Err(Error::new(ErrorKind::System, reason))
 }

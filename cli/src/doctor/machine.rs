@@ -1,0 +1,127 @@
+//! The installation, the settings and the hardware.
+
+use putlane_core::nccl::protocols::{self, Ll128};
+use putlane_lanes::devices::{Device, Port};
+use putlane_lanes::settings::{self, Settings};
+use putlane_lanes::{Runtime, cuda};
+use rustix::process::{Resource, getrlimit};
+
+use super::Finding;
+use super::State::{Failed, Missing, Slow};
+use crate::bench::worker::describe_gpu;
+use crate::tree;
+
+/// NCCL makes some hundreds of connections in a large job, and each holds several descriptors.
+const AMPLE_DESCRIPTORS: u64 = 4096;
+
+pub fn findings() -> Vec<Finding> {
+    let mut findings = vec![installation(), configuration(), descriptors()];
+    findings.extend(Runtime::new(0).iter().flat_map(|runtime| [cores(runtime), network(&runtime.devices)]));
+    findings.extend(gpus());
+    findings
+}
+
+fn installation() -> Finding {
+    match tree::library("../libexec/putlane-helper").and(tree::plugin()) {
+        Ok(plugin) => {
+            Finding::ok("putlane", format_args!("{}, {}", env!("CARGO_PKG_VERSION"), plugin.display()))
+        }
+        Err(cause) => Finding::bad("putlane", Failed, cause, "keep bin, lib and libexec together"),
+    }
+}
+
+fn configuration() -> Finding {
+    let mut faults = settings::misspellings();
+    faults.extend(Settings::from_env().err().map(|error| error.to_string()));
+    if protocols::ll128(&settings::variable("NCCL_PROTO")) == Ll128::Forced {
+        faults.push("NCCL_PROTO lets NCCL use LL128, which no lane can carry".into());
+    }
+    if faults.is_empty() {
+        return Finding::ok("settings", "all understood");
+    }
+    Finding::bad(
+        "settings",
+        Failed,
+        faults.join("\n"),
+        "correct or unset it; docs/settings.md lists them all",
+    )
+}
+
+fn descriptors() -> Finding {
+    // NCCL raises the soft limit to the hard one.
+    match getrlimit(Resource::Nofile).maximum {
+        Some(limit) if limit < AMPLE_DESCRIPTORS => Finding::bad(
+            "descriptors",
+            Missing,
+            format_args!("only {limit} may be open, and a large job needs more"),
+            "raise `ulimit -Hn`",
+        ),
+        limit => {
+            Finding::ok("descriptors", limit.map_or("no limit".into(), |limit| format!("up to {limit}")))
+        }
+    }
+}
+
+fn cores(runtime: &Runtime) -> Finding {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let detail = format!("{cores}, with {} copy threads a process", runtime.copy_threads);
+    if runtime.copy_threads > 0 {
+        return Finding::ok("cores", detail);
+    }
+    Finding::bad("cores", Slow, detail, "large host messages go faster with 4 or more cores a process")
+}
+
+fn network(devices: &[Device]) -> Finding {
+    let names = devices.iter().map(|device| device.name.as_str()).collect::<Vec<_>>().join(", ");
+    let memlock = getrlimit(Resource::Memlock).current.filter(|_| !rustix::process::geteuid().is_root());
+    match (devices.first().map(|device| &device.port), memlock) {
+        (Some(Port::Rdma { .. }), None) => Finding::ok("network", format_args!("RDMA on {names}")),
+        (Some(Port::Rdma { .. }), Some(limit)) => Finding::bad(
+            "network",
+            Missing,
+            format_args!("RDMA on {names}, but only {} KiB may be locked", limit >> 10),
+            "set `ulimit -l unlimited`",
+        ),
+        (Some(Port::Ip), _) => Finding::bad(
+            "network",
+            Slow,
+            format_args!("no RDMA port, so other machines are reached by TCP on {names}"),
+            "nothing for one machine; else pass /dev/infiniband in, and check NCCL_IB_HCA and NCCL_IB_DISABLE",
+        ),
+        _ => Finding::bad(
+            "network",
+            Missing,
+            "no interface, so only this machine is reached",
+            "check NCCL_SOCKET_IFNAME",
+        ),
+    }
+}
+
+fn gpus() -> Vec<Finding> {
+    let driver = match cuda::driver::get() {
+        Ok(driver) => driver,
+        Err(cause) => {
+            let fix =
+                "install a driver for CUDA 12 or later; check CUDA_VISIBLE_DEVICES and the container's GPUs";
+            return vec![Finding::bad("CUDA driver", Missing, cause, fix)];
+        }
+    };
+    let (mut version, mut count) = (0, 0);
+    // SAFETY: the outputs are live locals.
+    unsafe {
+        (driver.cuDriverGetVersion)(&mut version);
+        (driver.cuDeviceGetCount)(&mut count);
+    }
+    let gpu = |device| match (format!("GPU {device}"), describe_gpu(driver, device)) {
+        (subject, name) if driver.runs_under_mps(device) => Finding::ok(&subject, name),
+        (subject, name) => Finding::bad(
+            &subject,
+            Slow,
+            format_args!("{name}, so a copy on the cuda lane can wait about 2.4 ms for its turn"),
+            "start `nvidia-cuda-mps-control -d`, or set PUTLANE_LANES=cuda-staged,shm,ucx",
+        ),
+    };
+    let driver =
+        Finding::ok("CUDA driver", format_args!("for CUDA {}.{}", version / 1000, version / 10 % 100));
+    [driver].into_iter().chain((0..count).map(gpu)).collect()
+}
