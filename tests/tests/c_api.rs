@@ -1,0 +1,180 @@
+//! The C API and its examples, on every lane that a machine without a GPU can run.
+
+mod c_client;
+
+use std::path::Path;
+use std::process::Command;
+
+use c_client::{Way, run, scenarios, solve};
+use putlane_tests::hosts::{Ucx, built, may_make_namespaces, root, skip};
+use putlane_tests::process::{Setup, assert_success};
+
+fn way(name: &str) -> Option<Way> {
+    Way::named(name, Setup::default().fake_gpu())
+}
+
+fn short_link_timeout(setup: Setup) -> Setup {
+    setup.set("PUTLANE_LINK_TIMEOUT", "2s")
+}
+
+scenarios! {
+    every_put_lands_exactly(|way| way.check("puts_land", 3)):
+        shm shm_pulled shm_staged system_ucx conda_forge_ucx
+        cuda cuda_ipc cuda_staged cuda_staged_by_helper import_refused gpu_over_ucx;
+    a_signal_follows_its_data(|way| way.check("a_signal_follows_its_data", 2)):
+        shm shm_pulled shm_staged system_ucx conda_forge_ucx cuda cuda_staged gpu_over_ucx;
+    the_target_need_not_call(|way| way.check("the_target_need_not_call", 2)):
+        shm shm_pulled shm_staged system_ucx cuda cuda_staged;
+    maps_are_exported_and_imported(|way| way.check("maps", 3)):
+        shm shm_staged system_ucx cuda cuda_ipc cuda_staged import_refused;
+    one_rank_is_a_group(|way| way.check("puts_land", 1)): shm cuda;
+    threads_share_a_window(|way| way.check("threads", 3)): shm shm_staged system_ucx;
+    streams_order_puts_and_waits(|way| way.check("streams", 3)):
+        cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_ucx;
+    puts_allocate_nothing(puts_allocate_nothing): shm shm_staged system_ucx cuda cuda_staged;
+
+    bad_input_gets_a_code_and_one_line(bad_input_gets_a_code_and_one_line): shm system_ucx cuda;
+    unequal_windows_fail_on_all_ranks(|way| way.check("unequal_windows", 3)): shm system_ucx cuda;
+    different_collective_calls_fail(|way| way.check("different_calls", 2)): shm;
+    a_rank_that_cannot_start_fails_all(|way| way.check("one_rank_cannot_start", 3)): shm;
+    a_rank_may_leave_early(|way| way.check("a_rank_leaves", 3)): shm shm_staged system_ucx cuda;
+
+    a_peer_dies_while_joining(|way| way.check("death_while_joining", 2)): shm system_ucx;
+    a_peer_dies_while_registering(|way| way.check("death_while_registering", 3)): shm system_ucx;
+    an_idle_peer_dies(|way| way.check("death_while_idle", 3)): shm system_ucx conda_forge_ucx cuda cuda_staged;
+    the_origin_dies_in_a_put(|way| way.check("death_of_the_origin", 2)): shm_staged system_ucx cuda_staged;
+    the_target_dies_in_a_put(|way| way.check("death_of_the_target", 2)):
+        shm shm_pulled shm_staged system_ucx cuda cuda_staged;
+    a_death_releases_a_waiting_stream(|way| way.check("death_under_a_stream", 2)): cuda cuda_staged gpu_over_ucx;
+    a_cut_link_is_reported_in_the_set_time(a_cut_link_is_reported): system_ucx conda_forge_ucx;
+    a_stopped_peer_is_not_lost(|way| way.with(short_link_timeout).check("stopped_peer", 2)): shm_staged system_ucx;
+    nothing_lands_after_deregistration(|way| way.check("no_late_write", 2)):
+        shm shm_pulled shm_staged system_ucx conda_forge_ucx cuda_staged;
+    abort_needs_no_peer(|way| way.check("abort_from_a_thread", 2)): shm shm_staged system_ucx cuda cuda_staged;
+    a_thousand_life_cycles_leak_nothing(|way| cycles(way, "1000")): shm shm_staged cuda cuda_staged;
+    life_cycles_on_ucx_leak_nothing(|way| cycles(way, "100")): system_ucx;
+    forking_and_exiting_with_a_live_group_are_safe(|way| way.check("fork_and_exit", 2)): shm shm_staged system_ucx;
+    too_few_descriptors_is_an_error_that_names_the_limit(few_descriptors): shm;
+}
+
+fn puts_allocate_nothing(way: Way) {
+    way.with(|setup| setup.set("LD_PRELOAD", built("doubles/count_allocations.so")))
+        .check("no_allocation", 2);
+}
+
+fn bad_input_gets_a_code_and_one_line(way: Way) {
+    let report = way.check("bad_input", 2);
+    let lines = report.text.lines().filter(|line| line.starts_with("putlane: putlane_")).count();
+    report.assert_says(&format!("refused {} calls", lines / 2));
+    assert_eq!(lines % 2, 0, "{}", report.text);
+}
+
+fn a_cut_link_is_reported(way: Way) {
+    if !may_make_namespaces() {
+        return skip("this user may not make namespaces");
+    }
+    way.with(|setup| short_link_timeout(setup).wrapped(&OWN_NETWORK))
+        .check("cut_link", 2)
+        .assert_says("timed out");
+}
+
+/// Each count is of one orderly life and one that is aborted.
+fn cycles(way: Way, count: &str) {
+    way.with(|setup| setup.set("TEST_CYCLES", count).set("PUTLANE_STATS", "0")).check("cycles", 2);
+}
+
+fn few_descriptors(way: Way) {
+    way.with(|setup| setup.set("PUTLANE_LANES", "shm")).check("few_descriptors", 2);
+}
+
+const OWN_NETWORK: [&str; 7] =
+    ["unshare", "--map-root-user", "--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"];
+
+/// Rows that divide evenly and rows that do not, down to one a rank.
+fn the_cpu_solver_matches(setup: &Setup, lane: &str) {
+    for (program, overlap) in [("examples/jacobi-cpu", ""), ("examples/jacobi-cpu-static", "-overlap")] {
+        for (ranks, nx, ny) in [(1, 64, 9), (2, 40_000, 8), (3, 1001, 47), (4, 257, 6)] {
+            let arguments = format!("-np {ranks} -nx {nx} -ny {ny} -niter 25 {overlap}");
+            let report = solve(setup, program, &arguments, if ranks > 1 { lane } else { "window-shm" });
+            report.assert_lanes(&[&lane["window-".len()..]][..usize::from(ranks > 1)]);
+        }
+    }
+}
+
+#[test]
+fn the_cpu_solver_matches_on_shm() {
+    the_cpu_solver_matches(&Setup::default(), "window-shm");
+}
+
+#[test]
+fn the_cpu_solver_matches_on_ucx() {
+    if Ucx::System.prefix().is_some() {
+        the_cpu_solver_matches(&Setup::default().set("PUTLANE_LANES", "ucx"), "window-ucx");
+    }
+}
+
+#[test]
+fn mpi_can_bootstrap_a_group() {
+    let mpirun = Path::new("/usr/bin/mpirun.openmpi");
+    if !mpirun.exists() || !may_make_namespaces() {
+        return skip("it needs Debian's libopenmpi-dev, and the right to make namespaces");
+    }
+    let solver = built("examples-mpi/jacobi-cpu");
+    let options = "--allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader -n 3";
+    let arguments = format!("{options} {} -nx 100 -ny 50 -niter 9 -csv", solver.display());
+    let report = run(&Setup::default().wrapped(&OWN_NETWORK), mpirun, &arguments);
+    let row = report.text.lines().find(|line| line.starts_with("window-shm,3,100,50,9,0,"));
+    assert!(report.status.success() && row.is_some_and(|row| row.ends_with(",1")), "{}", report.text);
+}
+
+#[test]
+fn the_manuals_first_program_runs() {
+    let report = run(&Setup::default(), &built("capi/first"), "");
+    report.assert_says("rank 0 got \"hello from 1\"");
+    report.assert_says("rank 1 got \"hello from 0\"");
+    assert_success(&[report]);
+}
+
+fn output_of(program: &str, options: &[&str], file: &str) -> String {
+    String::from_utf8(Command::new(program).args(options).arg(built(file)).output().unwrap().stdout).unwrap()
+}
+
+/// The list only ever grows.
+const RELEASED: &str = "alloc_gpu alloc_host api_version barrier export flush free group_abort group_create \
+    group_destroy group_status import last_error map map_put put put_on_stream put_signal put_signal_on_stream test \
+    unmap wait_signal wait_signal_on_stream window_deregister window_lane window_pointer window_register";
+
+#[test]
+fn both_libraries_show_the_released_calls_and_nothing_else() {
+    let released: Vec<_> = RELEASED.split(' ').map(|name| format!("putlane_{name}")).collect();
+    for (table, library) in
+        [("--dynamic", "tree/lib/libputlane.so"), ("--extern-only", "tree/lib/libputlane.a")]
+    {
+        let symbols = output_of("nm", &[table, "--defined-only", "--no-sort", "--portability"], library);
+        let mut names: Vec<_> = symbols.lines().filter_map(|line| Some(line.split_once(' ')?.0)).collect();
+        names.sort_unstable();
+        assert_eq!(names, released, "{library}");
+    }
+    let header = std::fs::read_to_string(root().join("include/putlane.h")).unwrap();
+    released.iter().for_each(|name| assert!(header.contains(&format!("{name}(")), "{name}"));
+    let needs = |program| output_of("readelf", &["--dynamic"], program).contains("[libputlane.so.1]");
+    assert!(needs("examples/jacobi-cpu") && !needs("examples/jacobi-cpu-static"));
+}
+
+#[test]
+fn it_can_be_loaded_at_run_time_again_and_again() {
+    use std::ffi::{CStr, c_char, c_void};
+    for _ in 0..3 {
+        // SAFETY: the types are those of putlane.h, and the arguments are ones that it refuses.
+        unsafe {
+            let library = libloading::Library::new(built("tree/lib/libputlane.so")).unwrap();
+            let barrier = library.get::<extern "C" fn(*mut c_void) -> i32>("putlane_barrier").unwrap();
+            let last_error = library.get::<extern "C" fn() -> *const c_char>("putlane_last_error").unwrap();
+            assert_eq!(barrier(std::ptr::null_mut()), 2);
+            assert_eq!(
+                CStr::from_ptr(last_error()),
+                c"putlane_barrier: the group is unknown or was already released"
+            );
+        }
+    }
+}

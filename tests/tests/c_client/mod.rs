@@ -1,0 +1,85 @@
+//! Runs the C API's client, tests/capi, and the examples. Each forks its own ranks.
+
+use std::path::Path;
+
+use putlane_tests::hosts::{Ucx, built};
+use putlane_tests::process::{Report, Scratch, Setup, assert_success, run_together};
+
+/// Runs a program to its end, however that is.
+pub fn run(setup: &Setup, program: &Path, arguments: &str) -> Report {
+    let scratch = Scratch::default();
+    let mut command = setup.command(program, &scratch);
+    command.args(arguments.split_whitespace()).env("TMPDIR", &scratch.0);
+    run_together(vec![command], &scratch).remove(0)
+}
+
+/// Runs a Jacobi solver, which must name this exchange and match its single-rank run.
+#[track_caller]
+pub fn solve(setup: &Setup, program: &str, arguments: &str, exchange: &str) -> Report {
+    let report = run(setup, &built(program), arguments);
+    assert_success(std::slice::from_ref(&report));
+    report.assert_says(&format!(" by {exchange}"));
+    report.assert_says("matches the single-rank run");
+    report
+}
+
+/// A kind of memory, and the settings that put it on a lane.
+pub struct Way {
+    pub setup: Setup,
+    memory: &'static str,
+}
+
+impl Way {
+    /// `gpu` chooses the driver. `None` if the test has to skip.
+    pub fn named(name: &str, gpu: Setup) -> Option<Self> {
+        let host = Setup::default().set("PUTLANE_COPY_THREADS", "1");
+        let ucx = |setup: Setup, which: Ucx| {
+            Some(setup.set("PUTLANE_LANES", "ucx").library_path(which.prefix()?.join("lib")))
+        };
+        let staged = gpu.clone().set("PUTLANE_LANES", "cuda-staged,shm");
+        let (setup, memory, lane) = match name {
+            "shm" => (host, "shareable", "shm"),
+            "shm_pulled" => (host, "malloc", "shm"),
+            "shm_staged" => (host.set("PUTLANE_PULL_FROM", "off"), "malloc", "shm"),
+            "system_ucx" => (ucx(host, Ucx::System)?, "malloc", "ucx"),
+            "conda_forge_ucx" => (ucx(host, Ucx::CondaForge)?, "shareable", "ucx"),
+            "cuda" => (gpu, "gpu", "cuda"),
+            "cuda_ipc" => (gpu, "cudaMalloc", "cuda"),
+            "cuda_staged" => (staged, "gpu", "cuda-staged"),
+            "cuda_staged_by_helper" => (staged, "cudaMalloc", "cuda-staged"),
+            "import_refused" => (gpu.set("FAKE_CUDA_NO_IMPORT", "1"), "gpu", "cuda-staged"),
+            "gpu_over_ucx" => (ucx(gpu, Ucx::System)?, "gpu", "ucx"),
+            _ => panic!("{name} is no way"),
+        };
+        Some(Self { setup: setup.set("TEST_LANE", lane), memory })
+    }
+
+    pub fn with(self, change: impl FnOnce(Setup) -> Setup) -> Self {
+        Self { setup: change(self.setup), ..self }
+    }
+
+    /// Every rank must pass, but for the last one of a scenario about a death.
+    #[track_caller]
+    pub fn check(&self, scenario: &str, ranks: usize) -> Report {
+        let report = run(&self.setup, &built("capi/client"), &format!("{scenario} {} {ranks}", self.memory));
+        let deaths = usize::from(scenario.starts_with("death_"));
+        (0..ranks - deaths).for_each(|rank| report.assert_says(&format!("rank {rank} passed")));
+        assert_eq!(report.status.code(), Some(deaths as i32), "{}", report.text);
+        report
+    }
+}
+
+/// One test for each way of each entry. The file supplies `way`, which finds a [`Way`] by name.
+macro_rules! scenarios {
+    ($($test:ident($body:expr): $($way:ident)*;)*) => {
+        $(mod $test {
+            use super::*;
+            const BODY: fn(Way) = |way| _ = ($body as fn(Way) -> _)(way);
+            $(#[test]
+            fn $way() {
+                way(stringify!($way)).into_iter().for_each(BODY);
+            })*
+        })*
+    };
+}
+pub(crate) use scenarios;

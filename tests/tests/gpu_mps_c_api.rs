@@ -1,0 +1,96 @@
+//! GPU windows and every exchange of the Jacobi solver, on a real GPU.
+
+mod c_client;
+
+use c_client::{Way, scenarios, solve};
+use putlane_tests::hosts::has_gpu;
+use putlane_tests::nccl::{on_lane, through_putlane_run};
+use putlane_tests::process::{Report, Setup};
+
+fn way(name: &str) -> Option<Way> {
+    has_gpu().then(|| Way::named(name, Setup::default())).flatten()
+}
+
+/// A process that is killed under MPS can take the daemon's other clients with it.
+fn without_mps(setup: Setup) -> Setup {
+    setup.set("CUDA_MPS_PIPE_DIRECTORY", "/nonexistent")
+}
+
+scenarios! {
+    every_put_lands_exactly(|way| way.check("puts_land", 2)): cuda cuda_ipc cuda_staged;
+    a_signal_follows_its_data(|way| way.check("a_signal_follows_its_data", 2)): cuda cuda_staged;
+    maps_are_exported_and_imported(|way| way.check("maps", 2)): cuda cuda_ipc;
+    streams_order_puts_and_waits(|way| way.check("streams", 3)): cuda cuda_ipc cuda_staged gpu_over_ucx;
+    streams_need_no_mps(|way| way.with(without_mps).check("streams", 2)): cuda cuda_staged_by_helper;
+    a_death_releases_a_waiting_stream(|way| way.with(without_mps).check("death_under_a_stream", 2)): cuda;
+    abort_needs_no_peer(|way| way.check("abort_from_a_thread", 2)): cuda;
+    life_cycles_leak_nothing(|way| way.with(|setup| setup.set("TEST_CYCLES", "20")).check("cycles", 2)): cuda;
+}
+
+const SOLVER: &str = "examples-gpu/jacobi-gpu";
+const NX: u64 = 16384;
+const STEPS: u64 = 21;
+
+/// Every rank's data must go on this lane alone.
+fn check(setup: Setup, lane: &str, (ranks, ny): (u64, u64), options: &str, exchange: &str) -> Option<Report> {
+    let arguments = format!("-np {ranks} -nx {NX} -ny {ny} -niter {STEPS} {options}");
+    let report = has_gpu().then(|| solve(&setup, SOLVER, &arguments, exchange))?;
+    assert!(report.sent_on(lane) >= halo_bytes(ranks), "{}", report.text);
+    Some(report)
+}
+
+/// The solver exchanges once to warm up, then in each step, and as often again alone.
+fn halo_bytes(ranks: u64) -> u64 {
+    ranks * (1 + 2 * STEPS) * 2 * NX * 4
+}
+
+fn by_window(lane: &str, shape: (u64, u64), options: &str) {
+    check(on_lane(lane), lane, shape, options, &format!("window-{lane}"));
+}
+
+fn by_nccl(lane: &str, shape: (u64, u64), options: &str) {
+    // Which registration NCCL grants depends on its release.
+    check(through_putlane_run(on_lane(lane), &[]), lane, shape, options, "nccl");
+}
+
+/// The plugin logs what it has put straight into each of a peer's buffers, and each rank where its grids are.
+fn by_user_buffers(shape: (u64, u64), overlap: &str) {
+    let setup =
+        through_putlane_run(on_lane("cuda"), &[]).set("NCCL_DEBUG", "INFO").set("NCCL_DEBUG_SUBSYS", "NET");
+    let options = format!("-user_buffer_reg {overlap}");
+    let Some(report) = check(setup, "cuda", shape, &options, "nccl-registered") else { return };
+    let grids: Vec<_> =
+        report.text.lines().filter_map(|line| Some(line.split_once(" has its grids at ")?.1)).collect();
+    let written = report.text.lines().filter_map(|line| {
+        let (bytes, address) =
+            line.split_once("wrote ")?.1.split_once(" bytes straight into the peer's buffer at ")?;
+        grids.contains(&address).then(|| bytes.parse::<u64>().unwrap())
+    });
+    let written: u64 = written.sum();
+    println!("{written} of {} halo bytes went straight into the user's grids", halo_bytes(shape.0));
+    assert_eq!(written, halo_bytes(shape.0), "{}", report.text);
+}
+
+macro_rules! solves {
+    ($($name:ident: $call:expr;)*) => {
+        $(#[test]
+        fn $name() {
+            $call;
+        })*
+    };
+}
+
+solves! {
+    jacobi_by_window_on_two_ranks: by_window("cuda", (2, 64), "");
+    jacobi_by_window_on_two_uneven_ranks: by_window("cuda", (2, 65), "-overlap");
+    jacobi_by_window_on_four_ranks: by_window("cuda", (4, 64), "-overlap");
+    jacobi_by_window_on_four_uneven_ranks: by_window("cuda", (4, 7), "");
+    jacobi_by_staged_window: by_window("cuda-staged", (4, 67), "-overlap");
+    jacobi_by_window_over_ucx: by_window("ucx", (2, 65), "");
+    jacobi_by_nccl_on_two_ranks: by_nccl("shm", (2, 64), "-nccl");
+    jacobi_by_nccl_on_four_uneven_ranks: by_nccl("cuda", (4, 67), "-nccl -overlap");
+    jacobi_by_user_buffers_on_two_ranks: by_user_buffers((2, 64), "-overlap");
+    jacobi_by_user_buffers_on_four_uneven_ranks: by_user_buffers((4, 67), "");
+    jacobi_by_symmetric_memory_on_two_ranks: by_nccl("cuda", (2, 64), "-symmetric_memory_reg");
+    jacobi_by_symmetric_memory_on_four_uneven_ranks: by_nccl("cuda", (4, 67), "-symmetric_memory_reg -overlap");
+}
