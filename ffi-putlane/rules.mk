@@ -1,6 +1,6 @@
 INSTALLS += install-c-api
 C_API_VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-C_API_CALLS := $(sort $(shell sed -n 's/^[a-z].*[ *]\(putlane_[a-z_]*\)(.*/\1/p' include/putlane.h))
+C_API_CALLS := ${shell sed -n 's/^[a-z].*[ *]\(putlane_[a-z_]*\)(.*/\1/p' include/putlane.h}
 FIXTURES += examples build/capi/client build/capi/first $(if $(shell command -v mpicc.openmpi),examples-mpi)
 GPU_FIXTURES += examples build/capi/client
 GPU_PROGRAMS += examples-gpu
