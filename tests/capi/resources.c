@@ -110,11 +110,12 @@ void few_descriptors(void) {
         REQUIRE(setrlimit(RLIMIT_NOFILE, &tight) == 0);
         SOON(status = putlane_group_create(rank, ranks, allgather, NULL, PATIENCE_MS, &group));
         if (status == PUTLANE_OK) SOON(status = putlane_window_register(group, memory, 4096, &window));
+        if (status != PUTLANE_OK && rank == 0) SAYS("ulimit -n");
+        status = largest(status);
         if (status == PUTLANE_OK) OK(putlane_window_deregister(window, PATIENCE_MS));
-        else if (rank == 0) SAYS("ulimit -n");
         if (group) OK(putlane_group_destroy(group));
         REQUIRE(setrlimit(RLIMIT_NOFILE, &usual) == 0 && entries("/proc/self/fd") - 3 == open);
-        if (largest(status) == PUTLANE_OK) break;
+        if (status == PUTLANE_OK) break;
     }
     REQUIRE(spare > 2 && spare < 64);
 }

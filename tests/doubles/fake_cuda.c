@@ -13,6 +13,7 @@
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -151,9 +152,14 @@ int cuCtxCreate_v2(context **out) {
     return cuCtxPushCurrent_v2(*out);
 }
 
+static stream *_Atomic live_streams[256];
+static void note_stream(stream *old, stream *new) {
+    for (int i = 0; i < 256; i++)
+        if (atomic_compare_exchange_strong(&live_streams[i], &(stream *){old}, new)) return;
+}
 int cuStreamCreate(stream **out) {
     *(*out = malloc(sizeof **out)) = (stream){.owner = current(), .owner_id = current() ? current()->id : 0};
-    return OK;
+    return note_stream(NULL, *out), OK;
 }
 int cuStreamCreateWithPriority(stream **out) { return cuStreamCreate(out); }
 static int advance(stream *s) { return s && (run(s, s->queued), s->first) ? NOT_READY : OK; }
@@ -163,8 +169,14 @@ int cuStreamSynchronize(stream *s) {
 }
 int cuStreamQuery(stream *s) { return is_faulty() ? FAULT : advance(s); }
 int cuStreamIsCapturing(stream *s, int *status) { return (void)s, *status = 0, OK; }
-int cuCtxSynchronize(void) { return OK; }
-int cuStreamDestroy_v2(stream *s) { return is_faulty() ? OK : cuStreamSynchronize(s), free(s), OK; }
+int cuCtxSynchronize(void) {
+    for (int i = 0; i < 256; i++) {
+        stream *s = live_streams[i];
+        if (s && s->owner == current()) cuStreamSynchronize(s);
+    }
+    return OK;
+}
+int cuStreamDestroy_v2(stream *s) { return is_faulty() ? OK : cuStreamSynchronize(s), note_stream(s, NULL), free(s), OK; }
 int cuEventCreate(event **out) { return *out = calloc(1, sizeof **out), OK; }
 int cuEventDestroy_v2(event *e) { return free(e), OK; }
 int cuEventRecord(event *e, stream *s) { return *e = (event){s, s->queued, 0}, OK; }

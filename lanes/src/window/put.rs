@@ -15,7 +15,7 @@ use super::pace::Pace;
 use super::wires::Source;
 use super::{Group, Target, invalid};
 use crate::cuda::driver;
-use crate::cuda::guest::Guest;
+use crate::cuda::guest::Place;
 use crate::host::{HostCopy, Stores, copy_in_bulk};
 use crate::{Result, boundary};
 
@@ -191,7 +191,7 @@ impl Group {
 
 /// Where the source of a put into GPU memory lives. One on the GPU is checked against its allocation.
 fn kind_of(source: Span) -> Result<MemoryKind> {
-    let is_on_gpu = |driver| Guest::new(driver).place(source.base).is_some();
+    let is_on_gpu = |driver| Place::of(driver, source.base).is_some();
     if source.len == 0 || !driver::get().is_ok_and(is_on_gpu) {
         return Ok(MemoryKind::Host);
     }
