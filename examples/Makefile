@@ -1,4 +1,4 @@
-# Builds the examples against an installed putlane, which pkg-config must find.
+# Builds the examples against an installed putlane, which pkg-config finds or PUTLANE=PREFIX names.
 #   make              jacobi-cpu, jacobi-cpu-static and put-latency
 #   make jacobi-gpu   needs nvcc and NCCL
 #   make LAUNCH=mpi CC=mpicc   takes the ranks from mpirun; for jacobi-gpu, name MPI's libraries in GPU_LIBS
@@ -12,12 +12,20 @@ NVCC ?= nvcc
 NVCCFLAGS ?= -O2 -arch=native
 CFLAGS ?= -O2 -g
 STRICT := -Wall -Wextra -Werror
+ifdef PUTLANE
+LIBDIR := $(PUTLANE)/lib
+INCLUDES := -I$(PUTLANE)/include
+SHARED := -L$(LIBDIR) -lputlane
+STATIC := $(LIBDIR)/libputlane.a -pthread -ldl -lm
+else
+LIBDIR := $(shell pkg-config --variable=libdir putlane)
 INCLUDES := $(shell pkg-config --cflags putlane)
 SHARED := $(shell pkg-config --libs putlane)
-RPATH ?= $(shell pkg-config --variable=libdir putlane)
 STATIC := $(subst -lputlane,-l:libputlane.a,$(shell pkg-config --static --libs putlane))
+endif
+RPATH ?= $(LIBDIR)
 COMMON := common.o launch_$(LAUNCH).o
-HEADERS := $(wildcard $(HERE)*/*.h $(HERE)*/*.cuh) $(shell pkg-config --variable=includedir putlane)/putlane.h
+HEADERS := $(wildcard $(HERE)*/*.h $(HERE)*/*.cuh) $(wildcard $(LIBDIR)/../include/putlane.h)
 
 .PHONY: all
 all: jacobi-cpu jacobi-cpu-static put-latency
@@ -25,7 +33,7 @@ all: jacobi-cpu jacobi-cpu-static put-latency
 jacobi-cpu: cpu.o grid.o $(COMMON)
 	$(CC) $(LDFLAGS) -o $@ $^ $(SHARED) -Wl,-rpath,'$(RPATH)' $(LDLIBS)
 
-jacobi-cpu-static: cpu.o grid.o $(COMMON) $(shell pkg-config --variable=libdir putlane)/libputlane.a
+jacobi-cpu-static: cpu.o grid.o $(COMMON) $(LIBDIR)/libputlane.a
 	$(CC) $(LDFLAGS) -o $@ $(filter %.o,$^) $(STATIC) $(LDLIBS)
 
 put-latency: latency.o $(COMMON)

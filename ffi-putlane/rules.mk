@@ -33,7 +33,7 @@ examples-mpi: | tree
 	+$(call EXAMPLES,examples-mpi) jacobi-cpu LAUNCH=mpi CC=mpicc.openmpi
 
 examples-gpu: | $(if $(shell command -v $(CARGO)),tree)
-	+$(call EXAMPLES,examples-gpu) jacobi-gpu NVCC="$(NVCC)"
+	+$(call EXAMPLES,examples-gpu) jacobi-gpu NVCC="$(NVCC)" PUTLANE=../tree
 
 C_API_CLIENT := $(wildcard tests/capi/*.[ch]) $(addprefix examples/common/,common.c launch_fork.c launch.h)
 build/capi/client: $(C_API_CLIENT) include/putlane.h | tree
