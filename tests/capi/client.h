@@ -67,7 +67,8 @@ extern int next, previous;
     X(bad_input) X(unequal_windows) X(different_calls) X(one_rank_cannot_start) X(a_rank_leaves)                \
     X(death_while_joining) X(death_while_registering) X(death_while_idle) X(death_of_the_origin)                \
     X(death_of_the_target) X(death_under_a_stream) X(cut_link) X(stopped_peer) X(no_late_write)                 \
-    X(abort_from_a_thread) X(cycles) X(fork_and_exit) X(few_descriptors) X(no_allocation)
+    X(no_late_write_after_unmap) X(abort_from_a_thread) X(gpu_failure) X(cycles) X(fork_and_exit)               \
+    X(few_descriptors) X(no_allocation)
 #define DECLARE(name) void name(void);
 SCENARIOS(DECLARE)
 

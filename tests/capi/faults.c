@@ -118,12 +118,13 @@ void cut_link(void) {
     clean_up(j);
 }
 
-/* The victim starts a long put and stops. Rank 0 gets its process id once it has. */
-static pid_t stop_in_a_put(job j) {
+/* The victim starts a long put, into the map if there is one, and stops. Rank 0 gets its process id once it has. */
+static pid_t stop_in_a_put(job j, putlane_map_t *map) {
     fill(j.memory + DATA, is_victim(), LONG);
     pid_t victim = largest(is_victim() ? getpid() : 0);
     if (is_victim()) {
-        OK(putlane_put(j.window, 0, DATA, j.memory + DATA, LONG));
+        char *source = j.memory + DATA;
+        OK(map ? putlane_map_put(map, DATA, source, LONG) : putlane_put(j.window, 0, DATA, source, LONG));
         /* Long enough for the put to get under way, and far too short for it to end. */
         for (double until = seconds() + 0.001; seconds() < until;) OK(putlane_test(j.group, &(int){0}));
         raise(SIGSTOP);
@@ -142,7 +143,7 @@ static pid_t stop_in_a_put(job j) {
 /* It runs with a PUTLANE_LINK_TIMEOUT of 2 s. */
 void stopped_peer(void) {
     job j = open_job(DATA + LONG);
-    pid_t victim = stop_in_a_put(j);
+    pid_t victim = stop_in_a_put(j, NULL);
     if (victim) {
         OK(putlane_put_signal(j.window, 1, 0, NULL, 0, 8, 1));
         EXPECT(is_mapped(j, 1) ? PUTLANE_OK : PUTLANE_TIMEOUT, putlane_flush(j.group, 500));
@@ -161,7 +162,7 @@ void stopped_peer(void) {
 void no_late_write(void) {
     job j = open_job(DATA + LONG);
     int is_relayed = !is_mapped(j, next);
-    pid_t victim = stop_in_a_put(j);
+    pid_t victim = stop_in_a_put(j, NULL);
     if (victim) {
         OK(putlane_put(j.window, 1, 0, j.memory, DATA));
         SOON(EXPECT(PUTLANE_ERROR_REMOTE, putlane_window_deregister(j.window, 100)));
@@ -176,6 +177,44 @@ void no_late_write(void) {
     SOON(OK(putlane_group_destroy(j.group)));
 }
 
+/* The put ends the group, whether it was caught on its way or comes too late, unless it had landed already. */
+void no_late_write_after_unmap(void) {
+    job j = {.group = join(), .memory = allocate(DATA + LONG)};
+    putlane_handle_t mine, all[2];
+    putlane_map_t *ours, *theirs;
+    OK(putlane_map(j.group, j.memory, DATA + LONG, &ours));
+    OK(putlane_export(ours, &mine));
+    REQUIRE(allgather(&mine, all, sizeof mine, NULL) == 0);
+    OK(putlane_import(j.group, &all[next], &theirs));
+    pid_t victim = stop_in_a_put(j, theirs);
+    if (victim) {
+        SOON(OK(putlane_unmap(ours)));
+        int has_landed = holds(j.memory + DATA, 1, LONG);
+        fill(j.memory, 0, DATA + LONG);
+        REQUIRE(kill(victim, SIGCONT) == 0);
+        REQUIRE(largest(0) == PUTLANE_ERROR_REMOTE || has_landed);
+        REQUIRE(holds(j.memory, 0, DATA + LONG));
+    } else {
+        SOON(largest(putlane_flush(j.group, PATIENCE_MS)));
+    }
+    SOON(OK(putlane_group_destroy(j.group)));
+}
+
+/* The fake driver refuses one rank's kernels. */
+void gpu_failure(void) {
+    job j = open_job(4096);
+    meet();
+    if (is_victim()) {
+        setenv("FAKE_CUDA_REFUSE", "cuLaunchKernel", 1);
+        EXPECT(PUTLANE_ERROR_CUDA, putlane_put_signal_on_stream(j.window, 0, DATA, j.memory, 16, 0, 1, stream));
+    } else {
+        SOON(EXPECT(PUTLANE_ERROR_REMOTE, putlane_wait_signal(j.window, 0, 1, PATIENCE_MS)));
+    }
+    SAYS("cuLaunchKernel");
+    meet();
+    clean_up(j);
+}
+
 static void *abort_soon(void *group) {
     usleep(200000);
     OK(putlane_group_abort(group));
@@ -186,7 +225,7 @@ static void *abort_soon(void *group) {
 void abort_from_a_thread(void) {
     job j = open_job(DATA + LONG);
     char *source = allocate(LONG);
-    pid_t victim = stop_in_a_put(j);
+    pid_t victim = stop_in_a_put(j, NULL);
     if (victim) {
         pthread_t thread;
         OK(putlane_put(j.window, 1, DATA, source, LONG));

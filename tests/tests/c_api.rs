@@ -50,6 +50,8 @@ scenarios! {
     a_stopped_peer_is_not_lost(|way| way.with(short_link_timeout).check("stopped_peer", 2)): shm_staged system_ucx;
     nothing_lands_after_deregistration(|way| way.check("no_late_write", 2)):
         shm shm_pulled shm_staged system_ucx conda_forge_ucx cuda_staged;
+    nothing_lands_after_unmapping(|way| way.check("no_late_write_after_unmap", 2)): shm_staged system_ucx;
+    a_gpu_failure_ends_the_group(|way| way.check("gpu_failure", 2)): cuda cuda_staged;
     abort_needs_no_peer(|way| way.check("abort_from_a_thread", 2)): shm shm_staged system_ucx cuda cuda_staged;
     a_thousand_life_cycles_leak_nothing(|way| cycles(way, "1000")): shm shm_staged cuda cuda_staged;
     life_cycles_on_ucx_leak_nothing(|way| cycles(way, "100")): system_ucx;

@@ -71,6 +71,15 @@ fn by_user_buffers(shape: (u64, u64), overlap: &str) {
     assert_eq!(written, halo_bytes(shape.0), "{}", report.text);
 }
 
+#[test]
+fn jacobi_falls_back_where_nccl_grants_no_window() {
+    let setup =
+        through_putlane_run(on_lane("cuda"), &[]).set("NCCL_WIN_ENABLE", "0").set("NCCL_LOCAL_REGISTER", "0");
+    if let Some(report) = check(setup, "cuda", (2, 65), "-symmetric_memory_reg", "nccl:") {
+        report.assert_says("warning: this NCCL has no windows for these ranks");
+    }
+}
+
 macro_rules! solves {
     ($($name:ident: $call:expr;)*) => {
         $(#[test]

@@ -13,7 +13,7 @@ mod record;
 pub use agreement::{Ballot, Disagreement, Motion, agree};
 pub use inbox::{Inbox, Porter};
 pub use outbox::{Courier, Outbox, Payload};
-pub use parcel::{Card, Parcel};
+pub use parcel::{CARD, Card, PARCEL, Parcel};
 
 use crate::Error;
 use crate::region::Span;

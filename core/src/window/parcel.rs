@@ -9,8 +9,10 @@ use crate::table::Key;
 
 /// Covers the cards, the parcels and the records of a batch.
 const VERSION: u16 = 1;
-const CARD: Format = Format { name: "group member's card", magic: *b"PLgc", version: VERSION };
-const PARCEL: Format = Format { name: "group message", magic: *b"PLgp", version: VERSION };
+/// The envelope of a [`Card`].
+pub const CARD: Format = Format { name: "group member's card", magic: *b"PLgc", version: VERSION };
+/// The envelope of a [`Parcel`].
+pub const PARCEL: Format = Format { name: "group message", magic: *b"PLgp", version: VERSION };
 
 /// What each member gives to the caller's allgather.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,20 +137,7 @@ impl<'a> Parcel<'a> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
-
-    proptest! {
-        #[test]
-        fn whatever_parses_survives_a_round_trip(tags in (0..6u8, 0..7u8), rest: Vec<u8>) {
-            let (mut sealed, mut again) = ([0; Parcel::BYTES], [0; Parcel::BYTES]);
-            let sealed = PARCEL.seal(&mut sealed, |body| _ = body.put(&[tags.0, tags.1]).put(&rest)).unwrap();
-            if let Ok(parcel) = Parcel::decode(sealed) {
-                prop_assert_eq!(Parcel::decode(parcel.encode(&mut again).unwrap()), Ok(parcel));
-            }
-        }
-    }
 
     #[test]
     fn a_card_is_taken_only_in_its_own_place() {

@@ -114,6 +114,11 @@ impl Group {
         self.fail_locked(&mut self.state(), error)
     }
 
+    /// Ends the group if the error is the GPU's, since the others would wait for what it was to do.
+    pub(super) fn fail_on_gpu(&self, error: Error) -> Error {
+        if error.kind == ErrorKind::Cuda { self.fail(error) } else { error }
+    }
+
     /// Waits until every put that was started before has landed. Puts on a stream count once it has passed them.
     pub fn flush(&self, limit: Duration) -> Result<bool> {
         let (mut pace, mut state) = (Pace::new(limit), self.state());

@@ -47,7 +47,11 @@ impl Group {
         unsafe {
             match (target.kind, target.address, stream) {
                 (MemoryKind::Host, Some(base), None) => self.copy_on_host(target, base, put, source),
-                _ => return self.put_indirectly(target, put, Span { base: source, len: put.len }, stream),
+                _ => {
+                    return self
+                        .put_indirectly(target, put, Span { base: source, len: put.len }, stream)
+                        .map_err(|error| self.fail_on_gpu(error));
+                }
             }
         }
         target.tally.iter().for_each(|tally| tally.count(put.len));

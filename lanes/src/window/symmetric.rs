@@ -122,6 +122,7 @@ impl Window {
     pub fn wait(&self, signal: Signal, limit: Duration) -> Result<bool> {
         signal.check(self.map.span.len)?;
         let (group, mut pace) = (self.group(), Pace::new(limit));
+        let fail = |error| group.fail_on_gpu(error);
         loop {
             let has_moved = self.receives_relayed && {
                 let mut state = group.state();
@@ -132,7 +133,7 @@ impl Window {
             let word = self.map.span.base + signal.offset;
             let has_come = match group.gpu.get().filter(|_| self.map.kind == MemoryKind::Gpu) {
                 // SAFETY: the word is inside the window.
-                Some(gpu) => signal.value <= unsafe { gpu.peek(word, group.timeout) }?,
+                Some(gpu) => signal.value <= unsafe { gpu.peek(word, group.timeout) }.map_err(fail)?,
                 None => self.glance(signal),
             };
             if has_come {
@@ -155,6 +156,7 @@ impl Window {
         let gpu = self.group().gpu.get().filter(|_| self.map.kind == MemoryKind::Gpu);
         let gpu = gpu.ok_or_else(|| invalid("a wait on a stream needs a GPU window"))?;
         // SAFETY: the caller's promise, and the word is inside the window.
-        unsafe { gpu.wait(stream, None, self.map.span.base + signal.offset, signal.value) }
+        let queued = unsafe { gpu.wait(stream, None, self.map.span.base + signal.offset, signal.value) };
+        queued.map_err(|error| self.group().fail_on_gpu(error))
     }
 }

@@ -1,5 +1,6 @@
 //! What must hold for any input to each parser. libFuzzer and tests/tests/formats.rs both run these.
 
+mod puts;
 mod records;
 
 use putlane_core::batch::{self, Entry};
@@ -9,15 +10,18 @@ use putlane_core::handle::{self, Exported};
 use putlane_core::nccl::{filter, protocols};
 use putlane_core::ucc::handle::{self as ucc, Wrapped};
 use putlane_core::values;
+use putlane_core::window::{CARD, Card, PARCEL, Parcel};
 
 pub type Target = fn(&[u8]);
 
-pub const ALL: [(&str, Target); 5] = [
+pub const ALL: [(&str, Target); 7] = [
     ("handles", handles),
     ("greeting", greeting),
     ("records", records::from_a_lying_peer),
     ("batches", batches),
     ("settings", settings),
+    ("parcels", parcels),
+    ("puts", puts::from_any_origin),
 ];
 
 /// The input as it is, and in a good envelope, which takes it past the checksum.
@@ -50,6 +54,15 @@ fn greeting(input: &[u8]) {
     both_ways(&INVITATION, input, |bytes, _| {
         if let Ok(parsed) = Invitation::decode(bytes) {
             assert_eq!(Invitation::decode(&parsed.encode()), Ok(parsed));
+        }
+    });
+}
+
+fn parcels(input: &[u8]) {
+    survives_rewriting!(Parcel, PARCEL, input);
+    both_ways(&CARD, &[&[0; 8], &1u64.to_le_bytes(), input].concat(), |bytes, _| {
+        if let Ok(parsed) = Card::decode(bytes, 0, 1) {
+            assert_eq!(Card::decode(&parsed.encode(), 0, 1), Ok(parsed));
         }
     });
 }
