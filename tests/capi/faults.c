@@ -108,7 +108,8 @@ void death_under_a_stream(void) {
 void cut_link(void) {
     job j = open_job(4096);
     meet();
-    const char *cut = "nft 'add table inet cut; add chain inet cut in { type filter hook input priority 0; policy drop; }'";
+    const char *cut =
+        "nft 'add table inet cut; add chain inet cut in { type filter hook input priority 0; policy drop; }'";
     if (rank == 0) REQUIRE(system(cut) == 0);
     meet();
     if (rank == 0) OK(putlane_put(j.window, 1, DATA, "lost", 4));

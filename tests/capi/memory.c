@@ -66,7 +66,8 @@ uint64_t word_at(const char *memory) {
 void *pattern(unsigned seed, size_t size) {
     uint64_t *words = malloc(size + 8);
     REQUIRE(words);
-    for (size_t at = 0; at * 8 < size; at++) words[at] = seed ? (at + 1 + ((uint64_t)seed << 32) + seed) * 0x9E3779B97F4A7C15u : 0;
+    for (size_t at = 0; at * 8 < size; at++)
+        words[at] = seed ? (at + 1 + ((uint64_t)seed << 32) + seed) * 0x9E3779B97F4A7C15u : 0;
     return words;
 }
 

@@ -122,7 +122,8 @@ void few_descriptors(void) {
 
 /* It runs with tests/doubles/count_allocations.c preloaded. */
 void no_allocation(void) {
-    unsigned long (*allocations)(void) = (unsigned long (*)(void))dlsym(RTLD_DEFAULT, "putlane_allocations"), before = 0;
+    unsigned long (*allocations)(void) = (unsigned long (*)(void))dlsym(RTLD_DEFAULT, "putlane_allocations");
+    unsigned long before = 0;
     job j = open_job(DATA + 2 * MIB);
     REQUIRE(allocations && allocations() > 0);
     const size_t sizes[] = {8, 4096, 70000, MIB};

@@ -176,7 +176,9 @@ int cuCtxSynchronize(void) {
     }
     return OK;
 }
-int cuStreamDestroy_v2(stream *s) { return is_faulty() ? OK : cuStreamSynchronize(s), note_stream(s, NULL), free(s), OK; }
+int cuStreamDestroy_v2(stream *s) {
+    return is_faulty() ? OK : cuStreamSynchronize(s), note_stream(s, NULL), free(s), OK;
+}
 int cuEventCreate(event **out) { return *out = calloc(1, sizeof **out), OK; }
 int cuEventDestroy_v2(event *e) { return free(e), OK; }
 int cuEventRecord(event *e, stream *s) { return *e = (event){s, s->queued, 0}, OK; }
