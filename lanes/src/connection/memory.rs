@@ -74,7 +74,7 @@ impl Preparer {
             (MemoryKind::Gpu, _) => self.prepare_gpu(&mut prepared)?,
             (MemoryKind::Host, Some(context)) => {
                 let (memory, state) = (context.register(span)?, &mut prepared.region.state);
-                if self.receives {
+                if self.receives && context.takes_puts {
                     state.offer = Offer::Unsent(Export { key: memory.key()?, descriptor: None });
                 }
                 state._ucx = Some(memory);

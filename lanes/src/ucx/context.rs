@@ -24,6 +24,9 @@ pub struct Context {
     pub(super) handles_failure: bool,
     /// Whether a record may follow a put at once, with no flush between them.
     pub(super) acknowledges_early: bool,
+    /// Whether peers may put into our memory. UCX 1.13 aborts the process if one dies in a put over TCP, because
+    /// it cannot answer the pieces that are still to be read.
+    pub takes_puts: bool,
 }
 
 // SAFETY: the context is made for workers in different threads.
@@ -68,7 +71,8 @@ impl Context {
         log::info(format_args!("UCX {major}.{minor} started on {}", device.name));
         let (handles_failure, acknowledges_early) =
             (!is_one_socket || (major, minor) < (1, 16), is_one_socket && !settings.ack_delay);
-        Ok(Arc::new(Self { ucp, raw, is_one_socket, handles_failure, acknowledges_early }))
+        let takes_puts = device.port != Port::Ip || (major, minor) >= (1, 16);
+        Ok(Arc::new(Self { ucp, raw, is_one_socket, handles_failure, acknowledges_early, takes_puts }))
     }
 
     /// For a call that locks memory on an RDMA adapter.
