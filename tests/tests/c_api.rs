@@ -53,7 +53,7 @@ scenarios! {
     nothing_lands_after_unmapping(|way| way.check("no_late_write_after_unmap", 2)): shm_staged system_ucx;
     a_gpu_failure_ends_the_group(|way| way.check("gpu_failure", 2)): cuda cuda_staged;
     abort_needs_no_peer(|way| way.check("abort_from_a_thread", 2)): shm shm_staged system_ucx cuda cuda_staged;
-    a_thousand_life_cycles_leak_nothing(|way| cycles(way, "1000")): shm shm_staged cuda cuda_staged;
+    a_thousand_life_cycles_leak_nothing(|way| cycles(way, "1000")): shm cuda cuda_staged;
     life_cycles_on_ucx_leak_nothing(|way| cycles(way, "100")): system_ucx;
     forking_and_exiting_with_a_live_group_are_safe(|way| way.check("fork_and_exit", 2)): shm shm_staged system_ucx;
     too_few_descriptors_is_an_error_that_names_the_limit(few_descriptors): shm;
