@@ -82,6 +82,8 @@ fn a_cut_link_is_reported(way: Way) {
 
 /// Each count is of one orderly life and one that is aborted.
 fn cycles(way: Way, count: &str) {
+    // Blocks in malloc's per-thread caches would count as in use.
+    let way = way.with(|setup| setup.set("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"));
     way.with(|setup| setup.set("TEST_CYCLES", count).set("PUTLANE_STATS", "0")).check("cycles", 2);
 }
 
