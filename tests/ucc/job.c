@@ -81,6 +81,15 @@ void end_job(void) {
     part();
 }
 
+void give_way(void) {
+#ifdef FAULT_CLIENT
+    /* Its scenarios take thousands of turns, and a yield would give a busy neighbour a time slice for each. */
+    usleep(1);
+#else
+    sched_yield();
+#endif
+}
+
 void gather(void *from, void *to, size_t len) {
     void *request;
     OK(gather_start(from, to, len, NULL, &request));
@@ -103,8 +112,7 @@ void progress_for(double seconds) {
     double end = now() + seconds;
     do {
         ucc_context_progress(context);
-        /* There may be more ranks than cores. */
-        sched_yield();
+        give_way();
     } while (now() < end);
 }
 
