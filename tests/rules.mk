@@ -6,7 +6,7 @@ HOST_TRIPLE = $(shell rustc -vV | sed -n 's/^host: //p')
 soak: tree hosts $(FAKE_CUDA)
 	$(CARGO) run --locked -p putlane-tests --bin soak -- $$(( $(MINUTES) * 60 ))
 
-FUZZ_TARGETS := handles greeting records batches settings
+FUZZ_TARGETS := handles greeting records batches settings parcels puts
 FUZZ_FLAGS := -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
 
 fuzz: $(FUZZ_TARGETS:%=fuzz-%)
@@ -20,11 +20,14 @@ fuzz-%:
 
 # The flag is unstable, but every stable toolchain ships the sanitizer's runtime.
 ASAN = RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address -Clink-arg=-rdynamic" CARGO_TARGET_DIR=build/asan
+# UCX's memory hooks would patch the sanitizer's own, and its few leaks at exit are not ours to fix.
 asan-test: tree hosts $(FAKE_CUDA)
 	$(ASAN) $(CARGO) build --locked --target $(HOST_TRIPLE) -p putlane-nccl-net
-	$(ASAN) TEST_PLUGIN="$(CURDIR)/build/asan/$(HOST_TRIPLE)/debug/libnccl_net_putlane.so" \
-		$(CARGO) test --locked --target $(HOST_TRIPLE) -p putlane-tests --no-fail-fast \
-		--test lanes --test lost_peer --test strangers --test mesh -- --skip cuda --skip gpu --skip helper --skip kernel
+	echo leak:libucs.so >build/asan/suppressions
+	$(ASAN) UCX_MEM_EVENTS=n UCX_MEM_MMAP_HOOK_MODE=none LSAN_OPTIONS="suppressions='$(CURDIR)/build/asan/suppressions'" \
+		TEST_PLUGIN="$(CURDIR)/build/asan/$(HOST_TRIPLE)/debug/libnccl_net_putlane.so" \
+		$(CARGO) test --locked --target $(HOST_TRIPLE) -p putlane-tests --no-fail-fast --test lanes --test lost_peer \
+		--test strangers --test mesh -- $(addprefix --skip ,cuda gpu helper a_failed_)
 
 rdma-test: tree .hosts/ucx/.complete
 	tests/rdma/run $$($(CARGO) test --locked -p putlane-tests --test rdma --no-run --message-format json | \

@@ -3,10 +3,10 @@
 //! Every member must post the same exchanges in the same order, and they finish in that order. The first error
 //! ends the mesh, for the other members too.
 
-mod joining;
+pub(crate) mod joining;
 mod lifeline;
 mod own_block;
-mod peer;
+pub(crate) mod peer;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -58,7 +58,7 @@ pub struct Exchange {
 }
 
 /// The exchanges that have not finished, numbered from the mesh's first.
-struct Backlog {
+pub(crate) struct Backlog {
     finished: u64,
     open: VecDeque<Exchange>,
 }
