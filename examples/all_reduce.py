@@ -14,7 +14,9 @@ def main() -> None:
     store, _, _ = next(dist.rendezvous("env://"))
     for group in range(2):
         # A second group must not read the keys that the first one left.
-        dist.init_process_group("nccl", store=dist.PrefixStore(str(group), store), rank=rank, world_size=ranks)
+        dist.init_process_group(
+            "nccl", store=dist.PrefixStore(str(group), store), rank=rank, world_size=ranks
+        )
         numbers = torch.arange(1 << 20, device="cuda")
         total = numbers + rank
         dist.all_reduce(total)

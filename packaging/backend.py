@@ -1,6 +1,6 @@
 """Packs the installed tree as a wheel, for pip, and with `backend.py TREE FOLDER` as a tarball too.
 
-The wheel holds no Python: pip puts its bin, lib, libexec and include into the environment's prefix.
+The wheel keeps the tree inside its package, the one place that every way of installing leaves whole.
 """
 
 from __future__ import annotations
@@ -38,7 +38,9 @@ def files(tree: Path) -> list[Path]:
 
 
 def binaries(tree: Path) -> list[Path]:
-    return [path for path in files(tree) if not path.is_symlink() and path.read_bytes().startswith(b"\x7fELF")]
+    return [
+        path for path in files(tree) if not path.is_symlink() and path.read_bytes().startswith(b"\x7fELF")
+    ]
 
 
 @contextmanager
@@ -52,7 +54,9 @@ def stripped(tree: Path) -> Iterator[Path]:
 
 def platform_tag(tree: Path) -> str:
     """Names the newest glibc that any binary needs."""
-    needs = subprocess.run(["readelf", "-V", *binaries(tree)], check=True, capture_output=True, text=True).stdout
+    needs = subprocess.run(
+        ["readelf", "-V", *binaries(tree)], check=True, capture_output=True, text=True
+    ).stdout
     glibc = max(int(minor) for minor in re.findall(r"GLIBC_2\.(\d+)", needs))
     return f"manylinux_2_{glibc}_{platform.machine()}"
 
@@ -61,10 +65,12 @@ def write_wheel(tree: Path, folder: Path) -> str:
     tag, info = f"py3-none-{platform_tag(tree)}", f"{NAME}.dist-info"
     # A wheel holds no links, so each becomes a copy.
     members = {
-        f"{NAME}.data/data/{path.relative_to(tree)}": (path.read_bytes(), path.stat().st_mode) for path in files(tree)
+        f"putlane/{path.relative_to(tree)}": (path.read_bytes(), path.stat().st_mode) for path in files(tree)
     }
+    members["putlane/__init__.py"] = ((ROOT / "packaging/launcher.py").read_bytes(), 0o100644)
     wheel = f"Wheel-Version: 1.0\nGenerator: putlane\nRoot-Is-Purelib: false\nTag: {tag}\n".encode()
     texts = {"METADATA": METADATA, "WHEEL": wheel, **{path.name: path.read_bytes() for path in LICENCES}}
+    texts["entry_points.txt"] = b"[console_scripts]\nputlane = putlane:main\n"
     members.update({f"{info}/{name}": (text, 0o100644) for name, text in texts.items()})
     record = "".join(f"{name},sha256={digest(data)},{len(data)}\n" for name, (data, _) in members.items())
     members[f"{info}/RECORD"] = (f"{record}{info}/RECORD,,\n".encode(), 0o100644)
@@ -94,10 +100,14 @@ def write_tarball(tree: Path, folder: Path) -> str:
     return name
 
 
-def build_wheel(wheel_directory: str, config_settings: object = None, metadata_directory: object = None) -> str:
+def build_wheel(
+    wheel_directory: str, config_settings: object = None, metadata_directory: object = None
+) -> str:
     missing = [tool for tool in ("cargo", "cc", "make") if not shutil.which(tool)]
     if missing:
-        sys.exit(f"building putlane from source needs {', '.join(missing)}; or install a wheel from `make dist`")
+        sys.exit(
+            f"building putlane from source needs {', '.join(missing)}; or install a wheel from `make dist`"
+        )
     subprocess.run(["make", "tree"], cwd=ROOT, check=True)
     with stripped(ROOT / "build/tree") as tree:
         return write_wheel(tree, Path(wheel_directory))
@@ -105,7 +115,10 @@ def build_wheel(wheel_directory: str, config_settings: object = None, metadata_d
 
 def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
     sources = subprocess.run(["git", "ls-files"], cwd=ROOT, check=True, capture_output=True, text=True).stdout
-    with tarfile.open(Path(sdist_directory) / f"{NAME}.tar.gz", "w:gz") as archive, tempfile.NamedTemporaryFile() as info:
+    with (
+        tarfile.open(Path(sdist_directory) / f"{NAME}.tar.gz", "w:gz") as archive,
+        tempfile.NamedTemporaryFile() as info,
+    ):
         Path(info.name).write_bytes(METADATA)
         archive.add(info.name, f"{NAME}/PKG-INFO", filter=unowned)
         for source in sources.splitlines():

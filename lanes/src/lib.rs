@@ -20,6 +20,7 @@ mod socket;
 mod stats;
 pub mod storage;
 mod ucx;
+mod unforked;
 pub mod window;
 
 pub use connection::{Message, ReceiveConnection, SendConnection};

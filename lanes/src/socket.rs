@@ -14,6 +14,7 @@ use rustix::net::{
     SendFlags, recvmsg, sendmsg,
 };
 
+use crate::unforked::Unforked;
 use crate::{Error, ErrorKind, Result};
 
 /// The longest envelope.
@@ -29,7 +30,7 @@ pub struct Frame {
 
 /// A connected socket with a queue in each direction.
 pub struct FrameSocket {
-    socket: OwnedFd,
+    socket: Unforked,
     format: &'static Format,
     arriving: Frame,
     leaving: VecDeque<Frame>,
@@ -37,7 +38,12 @@ pub struct FrameSocket {
 
 impl FrameSocket {
     pub fn new(socket: impl Into<OwnedFd>, format: &'static Format) -> Self {
-        Self { socket: socket.into(), format, arriving: Frame::default(), leaving: VecDeque::new() }
+        Self {
+            socket: Unforked::new(socket.into()),
+            format,
+            arriving: Frame::default(),
+            leaving: VecDeque::new(),
+        }
     }
 
     /// Queues an envelope and sends what the socket takes now.
@@ -122,7 +128,7 @@ impl FrameSocket {
         poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&limit)).is_ok_and(|ready| ready > 0)
     }
 
-    /// Tells the peer that we are gone. Closing would not, if a forked child holds a copy of the descriptor.
+    /// Tells the peer that we are gone, whoever else holds a copy of the descriptor.
     pub fn hang_up(&self) {
         let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
     }

@@ -144,13 +144,10 @@ fn output_of(program: &str, options: &[&str], file: &str) -> String {
 }
 
 /// The list only ever grows.
-const RELEASED: &str = "alloc_gpu alloc_host api_version barrier export flush free group_abort group_create \
-    group_destroy group_status import last_error map map_put put put_on_stream put_signal put_signal_on_stream test \
-    unmap wait_signal wait_signal_on_stream window_deregister window_lane window_pointer window_register";
-
 #[test]
 fn both_libraries_show_the_released_calls_and_nothing_else() {
-    let released: Vec<_> = RELEASED.split(' ').map(|name| format!("putlane_{name}")).collect();
+    let listed = std::fs::read_to_string(root().join("tests/exports.txt")).unwrap();
+    let released: Vec<_> = listed.lines().filter_map(|line| line.strip_prefix("libputlane.so ")).collect();
     for (table, library) in
         [("--dynamic", "tree/lib/libputlane.so"), ("--extern-only", "tree/lib/libputlane.a")]
     {

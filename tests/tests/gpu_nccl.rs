@@ -42,7 +42,7 @@ fn the_wheel_carries_two_process_groups_under_torchrun() {
             "2",
             "examples/all_reduce.py",
         ]);
-        command.current_dir(root());
+        command.current_dir(root()).env("PYTHONPATH", &scratch.0);
         let reports = run_together(vec![command], &scratch);
         assert_success(&reports);
         let counts = ["the sum is right", &format!(" lane={lane} ")]

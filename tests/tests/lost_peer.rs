@@ -55,6 +55,25 @@ fn an_idle_receiver_dies(lane: OnLane) {
     });
 }
 
+on_each_lane!(a_forked_child_does_not_hide_a_death: shm system_ucx);
+fn a_forked_child_does_not_hide_a_death(lane: OnLane) {
+    survivor_hears(&lane, |comm, side| {
+        let buffer = comm.buffer(1000);
+        // SAFETY: the child only waits until the surviving side has ended.
+        unsafe {
+            if !side.sends && libc::fork() == 0 {
+                libc::poll(&mut libc::pollfd { fd: 0, events: libc::POLLRDHUP, revents: 0 }, 1, -1);
+                libc::_exit(0);
+            }
+        }
+        side.meet();
+        if !side.sends {
+            die();
+        }
+        fails_soon(REMOTE_ERROR, || comm.try_send(buffer));
+    });
+}
+
 /// Returns this side's request once a long message has begun.
 fn begin_long_message(comm: &mut Comm, side: &Side) -> (usize, putlane_tests::conformance::Slice) {
     let buffer = comm.buffer(LONG);

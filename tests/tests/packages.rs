@@ -42,13 +42,13 @@ fn works_without_ucx_or_cuda(install: fn(&Scratch) -> PathBuf) {
     let bare = Setup::default().wrapped(&["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]);
     let (bare, scratch) = (bare.set("LD_LIBRARY_PATH", ""), Scratch::default());
     let program = install(&scratch);
-    assert_eq!(files(&scratch.0), files(&built("tree")));
+    assert_eq!(files(&scratch.0.join("putlane")), files(&built("tree")));
     for (arguments, words) in [
         (&["doctor"][..], ["ok       lane shm", "missing  lane ucx"]),
         (&["bench", "--sizes", "8,1M", "--batches", "1"], ["times as fast as tcp", "skipped ucx"]),
     ] {
         let mut command = bare.command(&program, &scratch);
-        command.args(arguments).current_dir("/");
+        command.args(arguments).current_dir("/").env("PYTHONPATH", &scratch.0);
         let reports = run_together(vec![command], &scratch);
         assert_success(&reports);
         words.into_iter().for_each(|words| reports[0].assert_says(words));
@@ -63,4 +63,31 @@ fn the_tarball_works_anywhere() {
 #[test]
 fn the_wheel_works_anywhere() {
     works_without_ucx_or_cuda(install_wheel);
+}
+
+#[test]
+fn all_four_libraries_work_in_one_process() {
+    let host = root().join(".hosts/ucc-1.8");
+    if !host.exists() || !may_make_namespaces() {
+        return skip("it needs conda-forge's ucc, and a network namespace for mpirun");
+    }
+    let script = "ip link set lo up && exec \"$@\"";
+    let setup = Setup::default().wrapped(&["unshare", "--map-root-user", "--net", "sh", "-c", script, "sh"]);
+    let (setup, scratch) = (setup.fake_gpu().library_path(host.join("lib")), Scratch::default());
+    for lane in ["shm", "ucx"] {
+        let mut command = setup.command(&host.join("bin/mpirun"), &scratch);
+        command.args(
+            "--allow-run-as-root --oversubscribe --bind-to none -n 2 --mca pml ob1 --mca btl self,sm"
+                .split(' '),
+        );
+        // The fake driver is no GPU to UCX and UCC.
+        command.envs([("PUTLANE_LANES", lane), ("UCX_MODULES", "^cuda"), ("UCC_TLS", "ucp,self")]);
+        command.arg(built("ucc/1.8/together"));
+        let reports = run_together(vec![command], &scratch);
+        assert_success(&reports);
+        let counts = [&format!(" lane={lane} "), "putlane: ompi cure="]
+            .map(|words| reports[0].text.matches(words).count());
+        // Both ranks send through UCC and through the window, and one through the plugin.
+        assert!(counts == [5, 2] && !reports[0].text.contains(" blocks=0 "), "{}", reports[0].text);
+    }
 }

@@ -1,6 +1,7 @@
 //! Takes the figures of one case.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use indicatif::ProgressBar;
@@ -88,6 +89,10 @@ fn all_figures(team: &mut Team, case: &Case, plan: &Plan, progress: &ProgressBar
             figures.push(figure(team, operation, bytes, plan.batches)?);
             progress.inc(1);
         }
+    }
+    if plan.idle {
+        // UCX takes minutes to make 2000 workers.
+        team.set_patience(Duration::from_secs(600))?;
     }
     let idle = plan.idle.then(|| team.ask::<IdleCost>(&Request::Idle)).transpose()?.map(|costs| costs[0]);
     team.finish()?;

@@ -5,8 +5,10 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -100,6 +102,11 @@ pub struct Line(BufReader<File>);
 impl Line {
     pub fn new(socket: OwnedFd) -> Self {
         Self(BufReader::new(socket.into()))
+    }
+
+    /// How long [`Self::hear`] waits.
+    pub fn set_patience(&self, limit: Duration) -> Result<()> {
+        Ok(set_socket_timeout(self.0.get_ref(), Timeout::Recv, Some(limit))?)
     }
 
     pub fn say(&mut self, value: &impl Serialize) -> Result<()> {

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::net::sockopt::{self, Timeout};
+use rustix::net::sockopt;
 use rustix::net::{SocketFlags, accept_with, getpeername, getsockname};
 
 use super::messages::Line;
@@ -60,8 +60,8 @@ impl Address {
 
 /// Both sides say who they are. The result is the other's words.
 fn greet(socket: &OwnedFd) -> Result<String> {
-    sockopt::set_socket_timeout(socket, Timeout::Recv, Some(START_PATIENCE))?;
     let mut line = Line::new(socket.try_clone()?);
+    line.set_patience(START_PATIENCE)?;
     line.say(&GREETING).and_then(|()| line.hear())
 }
 

@@ -9,7 +9,6 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -80,10 +79,14 @@ impl Team {
                 Venue::With(_) => team.start(case, rank, None)?,
                 Venue::Here(mps) => team.start(case, rank, mps)?,
             };
-            set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
             team.workers.push(Worker { process, line: Line::new(socket) });
         }
+        team.set_patience(PATIENCE)?;
         Ok(team)
+    }
+
+    pub fn set_patience(&self, limit: Duration) -> Result<()> {
+        self.workers.iter().try_for_each(|worker| worker.line.set_patience(limit))
     }
 
     fn start(&self, case: &Case, rank: usize, mps: Option<&Mps>) -> Result<(OwnedFd, Option<Child>)> {

@@ -112,9 +112,9 @@ unsafe fn stream(HostCopy { to, from, len, .. }: HostCopy) {
         }
         ptr::copy_nonoverlapping(from, to, head);
         ptr::copy_nonoverlapping(from.add(tail), to.add(tail), len - tail);
+        // Streamed stores are not otherwise ordered before the flag that announces them.
+        _mm_sfence();
     }
-    // Streamed stores are not otherwise ordered before the flag that announces them.
-    _mm_sfence();
 }
 
 #[cfg(test)]

@@ -11,20 +11,21 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix};
 
 use super::stream_socket;
+use crate::unforked::Unforked;
 
 const PREFIX: &str = "putlane-";
 const SUFFIX: &str = ".sock";
 
 /// A listening socket, whose file goes when this is dropped.
 pub struct LocalListener {
-    pub socket: OwnedFd,
+    pub socket: Unforked,
     path: PathBuf,
 }
 
 impl LocalListener {
     pub fn bind(directory: &Path, id: u64) -> io::Result<Self> {
         // It gets its real name only once it listens, or a sweep could take it for a dead one.
-        let (name, socket) = (file_name(id), stream_socket(AddressFamily::UNIX)?);
+        let (name, socket) = (file_name(id), Unforked::new(stream_socket(AddressFamily::UNIX)?));
         let early_name = format!("{name}.new");
         with_address(directory, &early_name, |address| net::bind(&socket, address))?;
         let mut listener = Self { socket, path: directory.join(early_name) };

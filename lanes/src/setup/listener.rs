@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use putlane_core::greeting::{Invitation, NOTICE, Notice, Secret};
@@ -16,6 +15,7 @@ use crate::connection::{ControlPath, Link};
 use crate::host::{Segment, Side};
 use crate::runtime::random;
 use crate::socket::FrameSocket;
+use crate::unforked::Unforked;
 use crate::{Error, ErrorKind, ReceiveConnection, Result, Runtime, log};
 
 /// Callers that have not yet shown the secret. One more pushes the oldest out.
@@ -27,7 +27,7 @@ pub struct Listener {
     device: usize,
     invitation: Invitation,
     local: Option<LocalListener>,
-    remote: Option<OwnedFd>,
+    remote: Option<Unforked>,
     strangers: VecDeque<(FrameSocket, ControlPath)>,
     /// A caller that has been welcomed, and whose hello is due.
     admitted: Option<Link>,
@@ -133,13 +133,13 @@ impl Listener {
     }
 }
 
-fn listen_on(ip: IpAddr, runtime: &Runtime) -> Result<(OwnedFd, SocketAddr)> {
+fn listen_on(ip: IpAddr, runtime: &Runtime) -> Result<(Unforked, SocketAddr)> {
     let listen = || {
         let socket = tcp_socket((ip, 0).into(), runtime.settings.link_timeout)?;
         net::bind(&socket, &SocketAddr::from((ip, 0)))?;
         net::listen(&socket, 128)?;
         let address = net::getsockname(&socket)?.try_into()?;
-        rustix::io::Result::Ok((socket, address))
+        rustix::io::Result::Ok((Unforked::new(socket), address))
     };
     listen().map_err(|cause| Error::system(format_args!("listening on {ip}"), cause))
 }

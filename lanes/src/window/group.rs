@@ -150,7 +150,7 @@ impl Group {
         for member in state.members.iter().flatten().filter(|_| is_orderly) {
             let _ = member.wires.tell(Parcel::Farewell(member.inbox.landed()), None);
         }
-        let reason = format_args!("rank {} destroyed the group while it was in use", self.rank);
+        let reason = format!("rank {} destroyed the group while it was in use", self.rank);
         self.fail_locked(&mut state, Error::new(ErrorKind::Usage, reason));
         drop(state);
         self.settle_gpu();
