@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use nccl_sys::host::Outcome;
 use nccl_sys::net::HANDLE_BYTES;
 use nccl_sys::{CUDA_ERROR, REMOTE_ERROR, SYSTEM_ERROR, Status};
-use putlane_tests::conformance::{End, UNTOUCHED};
+use putlane_tests::conformance::{End, Slice, UNTOUCHED};
 use putlane_tests::hosts::{may_make_namespaces, skip};
 use putlane_tests::lanes::OnLane;
 use putlane_tests::plugin::Memory::{Host, Legacy, Vmm};
@@ -75,21 +75,20 @@ fn a_forked_child_does_not_hide_a_death(lane: OnLane) {
 }
 
 /// Returns this side's request once a long message has begun.
-fn begin_long_message(comm: &mut Comm, side: &Side) -> (usize, putlane_tests::conformance::Slice) {
+fn begin_long_message(comm: &mut Comm, side: &Side) -> (usize, Slice) {
     let buffer = comm.buffer(LONG);
     let request = if side.sends {
         comm.write(buffer, &vec![1; LONG]);
         comm.send(buffer)
     } else {
         let request = comm.receive(&[buffer]);
-        // The record that announces the receive may need this side's progress to leave.
+        // The record that announces the receive may need this side's progress to leave. Seldom, so that a TCP
+        // socket fills up.
         side.socket.set_nonblocking(true).unwrap();
-        eventually(|| {
-            comm.test(request)
-                .map(|done| assert!(done.is_none()))
-                .ok()
-                .and((&side.socket).read(&mut [0]).ok())
-        });
+        while (&side.socket).read(&mut [0]).is_err() {
+            assert_eq!(comm.test(request), Ok(None));
+            sleep(Duration::from_millis(5));
+        }
         side.socket.set_nonblocking(false).unwrap();
         request
     };
@@ -98,6 +97,16 @@ fn begin_long_message(comm: &mut Comm, side: &Side) -> (usize, putlane_tests::co
     }
     side.meet();
     (request, buffer)
+}
+
+/// A long send is rarely all in TCP's hands already. It is then done, and the next one fails.
+fn send_fails_soon(comm: &mut Comm, lane: &OnLane, (request, buffer): (usize, Slice)) {
+    let mut has_left = false;
+    fails_soon(REMOTE_ERROR, || {
+        has_left = has_left || comm.test(request)?.is_some();
+        if has_left { comm.try_send(buffer) } else { Ok(None) }
+    });
+    assert!(!has_left || lane.control == "ucx");
 }
 
 // A GPU-to-GPU copy is one step that needs neither side once it has begun.
@@ -112,8 +121,8 @@ fn the_sender_dies_in_a_message(lane: OnLane) {
 on_each_lane!(the_receiver_dies_in_a_message: shm cuda_staged system_ucx conda_forge_ucx);
 fn the_receiver_dies_in_a_message(lane: OnLane) {
     survivor_hears(&lane, |comm, side| {
-        let (request, _) = begin_long_message(comm, side);
-        if side.sends { fails_soon(REMOTE_ERROR, || comm.test(request)) } else { die() }
+        let send = begin_long_message(comm, side);
+        if side.sends { send_fails_soon(comm, &lane, send) } else { die() }
     });
 }
 
@@ -197,7 +206,7 @@ fn nothing_lands_after_deregistration(lane: OnLane) {
         let mut comm = Comm::open(&plugin, &side, lane.memory);
         let (request, buffer) = begin_long_message(&mut comm, &side);
         let Some(sender) = stop_the_sender(&side) else {
-            fails_soon(REMOTE_ERROR, || comm.test(request));
+            send_fails_soon(&mut comm, &lane, (request, buffer));
             return side.meet();
         };
         let began = Instant::now();
