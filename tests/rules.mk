@@ -29,6 +29,7 @@ ASAN = RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address -Clink-arg=-rdynamic" CA
 # UCX's memory hooks would patch the sanitizer's own, and its few leaks at exit are not ours to fix.
 asan-test: tree hosts $(FAKE_CUDA)
 	$(ASAN) $(CARGO) build --locked --target $(HOST_TRIPLE) -p putlane-nccl-net
+	ln -sfn ../tree/libexec build/asan/libexec
 	echo leak:libucs.so >build/asan/suppressions
 	$(ASAN) UCX_MEM_EVENTS=n UCX_MEM_MMAP_HOOK_MODE=none LSAN_OPTIONS="suppressions='$(CURDIR)/build/asan/suppressions'" \
 		TEST_PLUGIN="$(CURDIR)/build/asan/$(HOST_TRIPLE)/debug/libnccl_net_putlane.so" \
