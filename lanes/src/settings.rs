@@ -62,7 +62,7 @@ settings! {
     /// cores that the process may use, at most 2.
     copy_threads: Option<usize> = "PUTLANE_COPY_THREADS", "auto", "auto, or 0 to 64",
         |text| auto_or(text, |count| (count <= 64).then_some(count as usize));
-    /// In a collective on one machine, a block of at least this size is read from the sender's private memory by
+    /// In a UCC collective or a put on one machine, a block of at least this size is read from the sender's private memory by
     /// cross-memory attach, where the system permits that, instead of being staged. NCCL's messages never are.
     pull_from: Option<u64> = "PUTLANE_PULL_FROM", "32K", "a size, or off",
         |text| if values::switch(text) == Some(false) { Some(None) } else { values::size(text).map(Some) };
@@ -74,7 +74,8 @@ settings! {
     /// own speed, or 400000 where it has none.
     speed: Option<u32> = "PUTLANE_SPEED", "auto", "auto, or 1 to 100000000",
         |text| auto_or(text, |speed| (1..=100_000_000).contains(&speed).then_some(speed as u32));
-    /// Lets the plugin's tuner steer NCCL's protocol by message size. It must be the same on every rank.
+    /// Lets the plugin's tuner steer NCCL's protocol and channels by message size. It must be the same on
+    /// every rank.
     tuner: bool = "PUTLANE_TUNER", "on", SWITCH, values::switch;
     /// Prints the messages and bytes sent to each peer, by lane, when the last connection closes.
     stats: bool = "PUTLANE_STATS", "off", SWITCH, values::switch;
