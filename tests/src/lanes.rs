@@ -13,12 +13,14 @@ pub struct OnLane {
     pub control: &'static str,
 }
 
+/// The `ucx` lane alone, on one installation. `None` if the test has to skip.
+pub fn ucx(which: Ucx) -> Option<Setup> {
+    Some(Setup::default().set("PUTLANE_LANES", "ucx").library_path(which.prefix()?.join("lib")))
+}
+
 /// `None` if the test has to skip.
 pub fn on(lane: &str) -> Option<OnLane> {
     let (setup, gpu) = (Setup::default(), Setup::default().fake_gpu());
-    let ucx = |which: Ucx| {
-        Some(Setup::default().set("PUTLANE_LANES", "ucx").library_path(which.prefix()?.join("lib")))
-    };
     let (setup, memory, control) = match lane {
         "shm" => (setup.set("PUTLANE_COPY_THREADS", "1"), Memory::Host, "shm"),
         "cuda" => (gpu, Memory::Vmm, "shm"),

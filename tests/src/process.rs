@@ -58,6 +58,19 @@ impl Setup {
         self
     }
 
+    /// In a network namespace that has only loopback.
+    pub fn own_network(self) -> Self {
+        self.wrapped(&[
+            "unshare",
+            "--map-root-user",
+            "--net",
+            "sh",
+            "-c",
+            "ip link set lo up && exec \"$@\"",
+            "sh",
+        ])
+    }
+
     /// A command with this setup, whose traffic stays on loopback and whose sockets go in `scratch`.
     pub fn command(&self, program: &Path, scratch: &Scratch) -> Command {
         let mut words = self.wrapper.iter().map(OsStr::new).chain([program.as_os_str()]);

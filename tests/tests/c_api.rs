@@ -75,9 +75,7 @@ fn a_cut_link_is_reported(way: Way) {
     if !may_make_namespaces() {
         return skip("this user may not make namespaces");
     }
-    way.with(|setup| short_link_timeout(setup).wrapped(&OWN_NETWORK))
-        .check("cut_link", 2)
-        .assert_says("timed out");
+    way.with(|setup| short_link_timeout(setup).own_network()).check("cut_link", 2).assert_says("timed out");
 }
 
 /// Each count is of one orderly life and one that is aborted.
@@ -90,9 +88,6 @@ fn cycles(way: Way, count: &str) {
 fn few_descriptors(way: Way) {
     way.with(|setup| setup.set("PUTLANE_LANES", "shm")).check("few_descriptors", 2);
 }
-
-const OWN_NETWORK: [&str; 7] =
-    ["unshare", "--map-root-user", "--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"];
 
 /// Rows that divide evenly and rows that do not, down to one a rank.
 fn the_cpu_solver_matches(setup: &Setup, lane: &str) {
@@ -126,7 +121,7 @@ fn mpi_can_bootstrap_a_group() {
     let solver = built("examples-mpi/jacobi-cpu");
     let options = "--allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader -n 3";
     let arguments = format!("{options} {} -nx 100 -ny 50 -niter 9 -csv", solver.display());
-    let report = run(&Setup::default().wrapped(&OWN_NETWORK), mpirun, &arguments);
+    let report = run(&Setup::default().own_network(), mpirun, &arguments);
     let row = report.text.lines().find(|line| line.starts_with("window-shm,3,100,50,9,0,"));
     assert!(report.status.success() && row.is_some_and(|row| row.ends_with(",1")), "{}", report.text);
 }

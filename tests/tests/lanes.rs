@@ -3,6 +3,7 @@
 
 use putlane_tests::conformance::{End, every_size_arrives_and_nothing_beside_it};
 use putlane_tests::hosts::{Ucx, may_make_namespaces, skip};
+use putlane_tests::lanes::ucx;
 use putlane_tests::plugin::Memory::{self, Host, Legacy, Vmm};
 use putlane_tests::plugin::{Comm, conform, start};
 use putlane_tests::process::{Report, Setup, two_sided};
@@ -11,10 +12,6 @@ const ALL_PAIRINGS: [(Memory, Memory); 4] = [(Host, Host), (Host, Vmm), (Vmm, Ho
 
 fn suite(setup: Setup, pairings: &[(Memory, Memory)]) -> Report {
     two_sided(&setup, &setup, |side| conform(&side, pairings))
-}
-
-fn ucx(which: Ucx) -> Option<Setup> {
-    Some(Setup::default().set("PUTLANE_LANES", "ucx").library_path(which.prefix()?.join("lib")))
 }
 
 fn ucx_suite(setup: Option<Setup>, pairings: &[(Memory, Memory)]) {

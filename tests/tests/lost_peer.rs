@@ -225,9 +225,7 @@ fn a_cut_link_is_reported_in_the_set_time(lane: OnLane) {
     if !may_make_namespaces() {
         return skip("this user may not make namespaces");
     }
-    let own_network =
-        ["unshare", "--map-root-user", "--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"];
-    let report = isolated(&lane.setup.set("PUTLANE_LINK_TIMEOUT", "2s").wrapped(&own_network), || {
+    let report = isolated(&lane.setup.set("PUTLANE_LINK_TIMEOUT", "2s").own_network(), || {
         let plugin = start();
         let (mut sender, mut receiver) = Comm::pair(&plugin);
         let (from, to) = (sender.buffer(1000), receiver.buffer(1000));

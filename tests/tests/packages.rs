@@ -71,9 +71,8 @@ fn all_four_libraries_work_in_one_process() {
     if !host.exists() || !may_make_namespaces() {
         return skip("it needs conda-forge's ucc, and a network namespace for mpirun");
     }
-    let script = "ip link set lo up && exec \"$@\"";
-    let setup = Setup::default().wrapped(&["unshare", "--map-root-user", "--net", "sh", "-c", script, "sh"]);
-    let (setup, scratch) = (setup.fake_gpu().library_path(host.join("lib")), Scratch::default());
+    let (setup, scratch) =
+        (Setup::default().own_network().fake_gpu().library_path(host.join("lib")), Scratch::default());
     for lane in ["shm", "ucx"] {
         let mut command = setup.command(&host.join("bin/mpirun"), &scratch);
         command.args(

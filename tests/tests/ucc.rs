@@ -71,14 +71,7 @@ fn it_runs_under_mpirun_beside_open_mpis_own_use_of_ucc() {
     if !may_make_namespaces() {
         return skip("this user may not make a network namespace");
     }
-    let apart = Setup::default().wrapped(&[
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "sh",
-        "-c",
-        r#"ip link set lo up && exec "$0" "$@""#,
-    ]);
+    let apart = Setup::default().own_network();
     let scratch = Scratch::default();
     let mpirun = |preload: &std::path::Path| {
         let mut command = apart.command(&prefix.join("bin/mpirun"), &scratch);

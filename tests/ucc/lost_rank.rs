@@ -66,9 +66,7 @@ fn a_cut_link_is_reported_in_the_set_time() {
     if !may_make_namespaces() {
         return skip("this user may not make namespaces");
     }
-    let own_network =
-        ["unshare", "--map-root-user", "--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"];
-    isolated(&Setup::default().wrapped(&own_network), || {
+    isolated(&Setup::default().own_network(), || {
         let cut = "nft 'add table inet cut; \
             add chain inet cut in { type filter hook input priority 0; policy drop; }'";
         let reports = job.set("PUTLANE_LINK_TIMEOUT", "2s").set("JOB_CUT", cut).try_run("cut_link");

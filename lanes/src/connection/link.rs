@@ -165,10 +165,9 @@ impl Link {
     }
 
     /// Sends the records that wait, and receives all that has come, within reason.
-    pub(super) fn pump_all(&mut self) -> Result<()> {
+    pub(super) fn pump_all(&mut self) {
         self.ucx.as_mut().map(Endpoint::flush);
         self.pump_up_to(4);
-        Ok(())
     }
 
     /// Whether reading its socket is work that a copy thread can take over.

@@ -49,7 +49,10 @@ impl<E: End> Relief<E> {
 impl<E: End> Errand for Relief<E> {
     fn run(&self) {
         if let Ok(mut end) = self.end.try_lock() {
-            let _ = boundary::guard("receiving", || end.link().pump_all());
+            let _ = boundary::guard("receiving", || {
+                end.link().pump_all();
+                Ok(())
+            });
         }
         self.is_running.store(false, Release);
     }

@@ -23,7 +23,7 @@ pub struct Context {
     /// Whether each endpoint is one TCP socket.
     pub is_one_socket: bool,
     /// Whether endpoints use UCX's handling of peer failure. With it, UCX cuts a TCP put into active messages and
-    /// copies each on both sides, which it does anyway before 1.16. A failed socket is reported either way.
+    /// copies each on both sides. A failed socket is reported either way.
     pub(super) handles_failure: bool,
     /// Whether a record may follow a put at once, with no flush between them.
     pub(super) acknowledges_early: bool,
