@@ -1,8 +1,8 @@
 //! libucc's own entry points. They call back into ours, so no lock may be held across one.
 
 use std::ffi::{CStr, c_uint, c_void};
-use std::sync::OnceLock;
 
+use putlane_lanes::loaded::Loaded;
 use putlane_lanes::{Error, ErrorKind, Result, log};
 
 use crate::abi::{Address, CollectiveArgs, Event, MapParams, Status, TeamAttributes, TeamParams};
@@ -59,9 +59,9 @@ pub struct Ucc {
 
 /// libucc, found at the first call.
 pub fn ucc() -> Result<&'static Ucc> {
-    static UCC: OnceLock<Option<Ucc>> = OnceLock::new();
+    static UCC: Loaded<Ucc> = Loaded::new("libucc");
     let missing = || Error::new(ErrorKind::System, "libucc.so.1 is neither loaded nor on the library path");
-    UCC.get_or_init(find).as_ref().ok_or_else(missing)
+    UCC.get(|| find().ok_or_else(missing))
 }
 
 fn find() -> Option<Ucc> {

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use putlane_core::nccl::filter::selects;
 use putlane_core::values;
 
+use crate::scarcity::{is_shortage, unless_scarce};
 use crate::settings::variable;
+use crate::{Error, Result, log};
 
 /// What a device is to UCX.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,25 +43,34 @@ pub struct Device {
 }
 
 /// The devices that NCCL's own settings select. There is always at least one.
-pub fn discover() -> Vec<Device> {
-    let interfaces = interfaces(&variable("NCCL_SOCKET_IFNAME"), &variable("NCCL_SOCKET_FAMILY"));
+pub fn discover() -> Result<Vec<Device>> {
+    let interfaces = interfaces(&variable("NCCL_SOCKET_IFNAME"), &variable("NCCL_SOCKET_FAMILY"))?;
     if let Some(first) =
         interfaces.first().filter(|_| values::switch(&variable("NCCL_IB_DISABLE")) != Some(true))
     {
-        let ports = rdma_ports(Path::new("/sys/class/infiniband"), &variable("NCCL_IB_HCA"), first.address);
+        let ports = rdma_ports(Path::new("/sys/class/infiniband"), &variable("NCCL_IB_HCA"), first.address)?;
         // A container can see the host's adapters in sysfs without being allowed to open them.
         if !ports.is_empty() && Path::new("/dev/infiniband").exists() {
-            return ports;
+            return Ok(ports);
         }
     }
     if interfaces.is_empty() {
-        return vec![Device { name: "local".into(), port: Port::Local, speed: None, address: None }];
+        return Ok(vec![Device { name: "local".into(), port: Port::Local, speed: None, address: None }]);
     }
-    interfaces
+    Ok(interfaces)
 }
 
-fn interfaces(wanted: &str, family: &str) -> Vec<Device> {
-    let mut all = if_addrs::get_if_addrs().unwrap_or_default();
+fn interfaces(wanted: &str, family: &str) -> Result<Vec<Device>> {
+    const ACTION: &str = "listing the network interfaces";
+    let mut all = match if_addrs::get_if_addrs() {
+        Ok(all) => all,
+        Err(cause) if is_shortage(&cause) => return Err(Error::system(ACTION, cause)),
+        // A sandbox may forbid netlink, and the lanes of one machine need no interface.
+        Err(cause) => {
+            log::warn(format_args!("{ACTION}: {cause}; only peers on this machine can be reached"));
+            Vec::new()
+        }
+    };
     all.retain(|interface| match interface.ip() {
         IpAddr::V4(_) => family != "AF_INET6",
         IpAddr::V6(ip) => family != "AF_INET" && !ip.is_unicast_link_local(),
@@ -70,39 +81,35 @@ fn interfaces(wanted: &str, family: &str) -> Vec<Device> {
     // Unasked, NCCL tries these lists in turn.
     let lists =
         if wanted.trim().is_empty() { &["ib", "^docker,lo,virbr", "docker", "lo"][..] } else { &[wanted] };
-    let matching = |list: &&str| -> Vec<Device> {
-        let selected = all.iter().filter(|interface| selects(list, &interface.name, None));
-        let device = |interface: &if_addrs::Interface| Device {
-            name: interface.name.clone(),
-            port: Port::Ip,
-            speed: hardware_speed(&Path::new("/sys/class/net").join(&interface.name)),
-            address: Some(interface.ip()),
-        };
-        selected.map(device).collect()
+    let selected = |list| all.iter().filter(move |interface| selects(list, &interface.name, None));
+    let device = |interface: &if_addrs::Interface| {
+        let speed = hardware_speed(&Path::new("/sys/class/net").join(&interface.name))?;
+        Ok(Device { name: interface.name.clone(), port: Port::Ip, speed, address: Some(interface.ip()) })
     };
-    lists.iter().map(matching).find(|devices| !devices.is_empty()).unwrap_or_default()
+    let list = lists.iter().copied().find(|list| selected(list).next().is_some());
+    list.into_iter().flat_map(selected).map(device).collect()
 }
 
 /// A container's virtual interface claims 10 Gb/s, which would halve NCCL's channels between containers.
-fn hardware_speed(interface: &Path) -> Option<u32> {
-    read(interface, "speed").parse().ok().filter(|_| interface.join("device").exists())
+fn hardware_speed(interface: &Path) -> Result<Option<u32>> {
+    Ok(read(interface, "speed")?.parse().ok().filter(|_| interface.join("device").exists()))
 }
 
-fn rdma_ports(class: &Path, wanted: &str, address: Option<IpAddr>) -> Vec<Device> {
+fn rdma_ports(class: &Path, wanted: &str, address: Option<IpAddr>) -> Result<Vec<Device>> {
     let mut devices = Vec::new();
-    for (adapter_name, adapter) in children(class) {
-        for (number, port) in children(&adapter.join("ports")) {
+    for (adapter_name, adapter) in children(class)? {
+        for (number, port) in children(&adapter.join("ports"))? {
             let Ok(number) = number.parse() else { continue };
-            if !read(&port, "state").ends_with(" ACTIVE") || !selects(wanted, &adapter_name, Some(number)) {
+            if !read(&port, "state")?.ends_with(" ACTIVE") || !selects(wanted, &adapter_name, Some(number)) {
                 continue;
             }
-            let gigabits = read(&port, "rate").split(' ').next().and_then(|rate| rate.parse::<f32>().ok());
-            let device = adapter.join("device");
+            let gigabits = read(&port, "rate")?.split(' ').next().and_then(|rate| rate.parse::<f32>().ok());
+            let (device, guid) = (adapter.join("device"), read(&adapter, "node_guid")?);
             devices.push(Device {
                 name: format!("{adapter_name}:{number}"),
                 port: Port::Rdma {
                     pci_path: device.canonicalize().ok().filter(|path| path.join("vendor").exists()),
-                    guid: u64::from_str_radix(&read(&adapter, "node_guid").replace(':', ""), 16).unwrap_or(0),
+                    guid: u64::from_str_radix(&guid.replace(':', ""), 16).unwrap_or(0),
                     number,
                 },
                 speed: gigabits.map(|rate| (rate * 1000.0) as u32),
@@ -110,19 +117,21 @@ fn rdma_ports(class: &Path, wanted: &str, address: Option<IpAddr>) -> Vec<Device
             });
         }
     }
-    devices
+    Ok(devices)
 }
 
-fn children(directory: &Path) -> Vec<(String, PathBuf)> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut children: Vec<_> =
-        entries.map(|entry| (entry.file_name().to_string_lossy().into(), entry.path())).collect();
+fn children(directory: &Path) -> Result<Vec<(String, PathBuf)>> {
+    let entries = unless_scarce(format_args!("listing {}", directory.display()), fs::read_dir(directory))?;
+    let named = |entry: fs::DirEntry| (entry.file_name().to_string_lossy().into(), entry.path());
+    let mut children: Vec<_> = entries.into_iter().flatten().flatten().map(named).collect();
     children.sort();
-    children
+    Ok(children)
 }
 
-fn read(directory: &Path, file: &str) -> String {
-    fs::read_to_string(directory.join(file)).unwrap_or_default().trim().into()
+fn read(directory: &Path, file: &str) -> Result<String> {
+    let path = directory.join(file);
+    let text = unless_scarce(format_args!("reading {}", path.display()), fs::read_to_string(&path))?;
+    Ok(text.unwrap_or_default().trim().into())
 }
 
 #[cfg(test)]
@@ -144,7 +153,8 @@ mod tests {
             fs::create_dir_all(class.join(file).parent().unwrap()).unwrap();
             fs::write(class.join(file), text).unwrap();
         }
-        let (all, filtered) = (rdma_ports(&class, "", None), rdma_ports(&class, "^mlx5", None));
+        let (all, filtered) =
+            (rdma_ports(&class, "", None).unwrap(), rdma_ports(&class, "^mlx5", None).unwrap());
         let pci_path = class.join("mlx5_0/device").canonicalize().ok();
         fs::remove_dir_all(&class).unwrap();
 

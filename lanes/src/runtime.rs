@@ -65,7 +65,7 @@ impl Runtime {
         Ok(Arc::new(Self {
             copy_threads: settings.copy_threads.unwrap_or((cores / 4).min(2)),
             settings,
-            devices: devices::discover(),
+            devices: devices::discover()?,
             instance: u64::from_ne_bytes(random()?),
             name: format!("{host}:{}", std::process::id()),
             polled_limit,

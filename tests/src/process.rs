@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
@@ -116,6 +117,8 @@ pub fn run_together(commands: Vec<Command>, scratch: &Scratch) -> Vec<Report> {
     let log = |index: usize| scratch.0.join(format!("log-{index}"));
     let start = |(index, mut command): (usize, Command)| {
         let file = File::create(log(index)).unwrap();
+        // SAFETY: it makes one system call.
+        unsafe { command.pre_exec(inherit_only_standard_streams) };
         command.stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap()
     };
     let mut children: Vec<Child> = commands.into_iter().enumerate().map(start).collect();
@@ -136,6 +139,13 @@ pub fn run_together(commands: Vec<Command>, scratch: &Scratch) -> Vec<Report> {
         Report { status, text: String::from_utf8_lossy(&fs::read(log(index)).unwrap()).into() }
     };
     children.iter_mut().enumerate().map(finish).collect()
+}
+
+/// A descriptor from the caller's shell would change what a low `ulimit -n` leaves to spare.
+fn inherit_only_standard_streams() -> std::io::Result<()> {
+    // SAFETY: it touches no memory. A kernel before 5.11 refuses it, and the descriptors then stay.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+    Ok(())
 }
 
 #[track_caller]

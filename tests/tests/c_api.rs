@@ -56,7 +56,7 @@ scenarios! {
     a_thousand_life_cycles_leak_nothing(|way| cycles(way, "1000")): shm cuda cuda_staged;
     life_cycles_on_ucx_leak_nothing(|way| cycles(way, "100")): system_ucx;
     forking_and_exiting_with_a_live_group_are_safe(|way| way.check("fork_and_exit", 2)): shm shm_staged system_ucx;
-    too_few_descriptors_is_an_error_that_names_the_limit(few_descriptors): shm;
+    too_few_descriptors_is_an_error_that_names_the_limit(|way| way.check("few_descriptors", 2)): shm system_ucx conda_forge_ucx;
 }
 
 fn puts_allocate_nothing(way: Way) {
@@ -83,10 +83,6 @@ fn cycles(way: Way, count: &str) {
     // Blocks in malloc's per-thread caches would count as in use.
     let way = way.with(|setup| setup.set("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"));
     way.with(|setup| setup.set("TEST_CYCLES", count).set("PUTLANE_STATS", "0")).check("cycles", 2);
-}
-
-fn few_descriptors(way: Way) {
-    way.with(|setup| setup.set("PUTLANE_LANES", "shm")).check("few_descriptors", 2);
 }
 
 /// Rows that divide evenly and rows that do not, down to one a rank.

@@ -4,11 +4,11 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use nccl_sys::SYSTEM_ERROR;
-use nccl_sys::net::HANDLE_BYTES;
+use nccl_sys::net::{HANDLE_BYTES, PTR_CUDA};
 use putlane_tests::conformance::End;
 use putlane_tests::hosts::{may_make_namespaces, skip};
 use putlane_tests::lanes::OnLane;
-use putlane_tests::plugin::{Comm, start, transfer};
+use putlane_tests::plugin::{Comm, load, start, transfer};
 use putlane_tests::process::{Setup, count_entries, die, isolated, status_kib, with_a_death};
 use putlane_tests::{eventually, on_each_lane};
 
@@ -141,6 +141,66 @@ fn too_few_descriptors_is_an_error_that_names_the_limit(lane: OnLane) {
     let mut errors =
         report.text.lines().filter(|line| line.starts_with("putlane: ") && !line.contains(" sent "));
     assert!(errors.all(|line| line.contains("ulimit -n")), "{}", report.text);
+}
+
+on_each_lane!(a_start_without_descriptors_names_the_limit_and_is_not_remembered);
+fn a_start_without_descriptors_names_the_limit_and_is_not_remembered(lane: OnLane) {
+    let report = isolated(&lane.setup, || {
+        let mut plugin = load(12);
+        limit_descriptors(0);
+        assert_eq!(plugin.init(None), Err(SYSTEM_ERROR));
+        limit_descriptors(1024);
+        life_cycle(&lane, false);
+    });
+    let error = report.text.lines().find(|line| line.starts_with("putlane: ")).unwrap();
+    assert!(error.contains("init") && error.contains("`ulimit -n`"), "{}", report.text);
+}
+
+#[test]
+fn a_driver_that_could_not_be_opened_is_looked_for_again() {
+    isolated(&Setup::default().fake_gpu(), || {
+        let plugin = start();
+        let takes_gpu_pointers = |limit| {
+            limit_descriptors(limit);
+            plugin.properties(0).unwrap().ptr_support & PTR_CUDA != 0
+        };
+        assert_eq!([0, 1024].map(takes_gpu_pointers), [false, true]);
+    });
+}
+
+/// From here on the system refuses netlink sockets, as a service's sandbox may.
+fn forbid_netlink() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, seccomp_data};
+    let step = |code: u32, k: u32, skip_unless: u8| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf: skip_unless,
+        k,
+    };
+    let mut steps = [
+        step(BPF_LD | BPF_ABS, std::mem::offset_of!(seccomp_data, nr) as u32, 0),
+        step(BPF_JMP | BPF_JEQ, libc::SYS_socket as u32, 3),
+        step(BPF_LD | BPF_ABS, std::mem::offset_of!(seccomp_data, args) as u32, 0),
+        step(BPF_JMP | BPF_JEQ, libc::AF_NETLINK as u32, 1),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EAFNOSUPPORT as u32, 0),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    // SAFETY: the program is a live local.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
+    }
+}
+
+on_each_lane!(hidden_interfaces_are_reported_and_leave_the_local_lanes: shm);
+fn hidden_interfaces_are_reported_and_leave_the_local_lanes(lane: OnLane) {
+    let report = isolated(&lane.setup, || {
+        forbid_netlink();
+        life_cycle(&lane, false);
+    });
+    report.assert_says("listing the network interfaces: Address family not supported");
+    report.assert_lanes(&["shm"]);
 }
 
 #[test]

@@ -4,12 +4,12 @@
 //! panic on a missing symbol and return a closed enum, in which a newer driver's code is undefined behaviour.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::sync::OnceLock;
 
 pub use cudarc::driver::sys;
 use libloading::Library;
 use sys::{CUcontext, CUdeviceptr, CUevent, CUfunction, CUmemGenericAllocationHandle, CUmodule, CUstream};
 
+use crate::loaded::Loaded;
 use crate::{Error, ErrorKind, Result};
 
 /// `CUDA_ERROR_NOT_READY`.
@@ -110,8 +110,8 @@ macro_rules! cu {
 
 /// The driver, initialised, or the reason why this machine has none that works.
 pub fn get() -> Result<&'static Driver> {
-    static DRIVER: OnceLock<std::result::Result<Driver, String>> = OnceLock::new();
-    DRIVER.get_or_init(load).as_ref().map_err(|reason| Error::new(ErrorKind::Cuda, reason))
+    static DRIVER: Loaded<Driver> = Loaded::new("the CUDA driver");
+    DRIVER.get(|| load().map_err(|reason| Error::new(ErrorKind::Cuda, reason)))
 }
 
 /// The driver, for a guest that leaves `cuInit` to the application: that call is slow, fixes the visible GPUs and

@@ -18,13 +18,11 @@ use ucx_sys::*;
 
 use super::batch::Batch;
 use super::mailbox::{Mailbox, Request, on_batch, on_error};
-use super::{Context, check};
+use super::{Context, check, require_descriptors};
 use crate::host::{Segment, Side};
 use crate::{Error, Result};
 
 const BATCH_ID: u32 = 0;
-/// More than a worker and its endpoint take.
-const SPARE_DESCRIPTORS: usize = 12;
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
 
 /// A put and the flush behind it. It must be dropped before its endpoint.
@@ -61,7 +59,7 @@ impl Endpoint {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
             thread_mode: UCS_THREAD_MODE_SERIALIZED,
         };
-        require_descriptors(&segment)?;
+        require_descriptors()?;
         context.require_lockable_memory()?;
         let mut worker = ptr::null_mut();
         // SAFETY: the output is a live local.
@@ -119,7 +117,7 @@ impl Endpoint {
         if address.is_empty() {
             return Err(putlane_core::Error::Protocol("it gave no UCX address").into());
         }
-        require_descriptors(&self.mailbox.segment)?;
+        require_descriptors()?;
         let params = ucp_ep_params_t {
             field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
                 | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
@@ -296,12 +294,6 @@ impl Drop for Endpoint {
             (ucp.ucp_worker_destroy)(self.worker);
         }
     }
-}
-
-/// UCX 1.13 aborts the process when it runs out of descriptors, so we find out first.
-fn require_descriptors(segment: &Segment) -> Result<()> {
-    let spare = (0..SPARE_DESCRIPTORS).map(|_| segment.file().try_clone_to_owned());
-    spare.collect::<std::io::Result<Vec<_>>>().map(drop).map_err(|cause| Error::system("starting UCX", cause))
 }
 
 fn host_operation(flags: u32) -> ucp_request_param_t {

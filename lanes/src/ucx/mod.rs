@@ -10,7 +10,6 @@ mod mailbox;
 mod survey;
 
 use std::ffi::CStr;
-use std::sync::OnceLock;
 
 pub use batch::MAX_PAYLOAD;
 pub use context::{Context, Memory};
@@ -18,12 +17,17 @@ pub use endpoint::{Endpoint, Put};
 pub use survey::transports;
 use ucx_sys::{API_VERSION, UCS_OK, Ucp, ucs_status_t};
 
-use crate::{Error, ErrorKind, Result};
+use crate::loaded::Loaded;
+use crate::{Error, ErrorKind, Result, scarcity};
 
-/// UCX, loaded at the first call.
+/// More than a context, or a worker and its endpoint, take.
+const SPARE_DESCRIPTORS: usize = 12;
+
+/// UCX, loaded at the first call, if there are the descriptors to start it.
 pub fn library() -> Result<&'static Ucp> {
-    static LIBRARY: OnceLock<std::result::Result<Ucp, String>> = OnceLock::new();
-    LIBRARY.get_or_init(load).as_ref().map_err(|reason| Error::new(ErrorKind::System, reason))
+    static LIBRARY: Loaded<Ucp> = Loaded::new("UCX");
+    require_descriptors()?;
+    LIBRARY.get(|| load().map_err(|reason| Error::new(ErrorKind::System, reason)))
 }
 
 /// The major and minor version of the UCX that this process finds, or why it has none that works.
@@ -56,6 +60,11 @@ fn load() -> std::result::Result<Ucp, String> {
         }
         _ => Ok(ucp),
     }
+}
+
+/// Out of descriptors, UCX reports that the device does not exist, or in 1.13 aborts the process.
+fn require_descriptors() -> Result<()> {
+    scarcity::require_descriptors("starting UCX", SPARE_DESCRIPTORS)
 }
 
 fn version(ucp: &Ucp) -> (u32, u32) {
