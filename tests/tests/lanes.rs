@@ -141,6 +141,11 @@ fn ucx_on_the_transports_that_the_user_names() {
 }
 
 #[test]
+fn ucx_puts_where_the_site_has_turned_its_newer_protocols_off() {
+    ucx_suite(ucx(Ucx::CondaForge).map(|setup| setup.set("UCX_PROTO_ENABLE", "n")), &[(Host, Host)]);
+}
+
+#[test]
 fn ucx_is_chosen_when_no_directory_is_shared() {
     let Some(prefix) = Ucx::System.prefix() else { return };
     let receiver = Setup::default().library_path(prefix.join("lib"));

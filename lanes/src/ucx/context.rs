@@ -132,7 +132,7 @@ fn user_setting(name: &str) -> String {
         .unwrap_or_else(|| variable(&format!("UCX_{name}")))
 }
 
-/// Our choices, less those that the user has made.
+/// Our choices, less those that the user has made and that work.
 fn defaults(device: &Device, version: (u32, u32)) -> Vec<(&'static str, String)> {
     let mut choices = vec![("NET_DEVICES", device.name.clone())];
     // Neither list has UCX's CUDA transports, which copy from the application's context, or its shared-memory
@@ -149,6 +149,8 @@ fn defaults(device: &Device, version: (u32, u32)) -> Vec<(&'static str, String)>
         choices.extend([("TCP_TX_BUFS_GROW", "1".into()), ("TCP_RX_BUFS_GROW", "1".into())]);
         choices.extend([("ALLOC_PRIO", "mmap".into()), ("SEG_SIZE", "256".into())]);
         choices.extend([("TCP_ALLOC", "mmap".into()), ("TCP_CONN_NB", "y".into())]);
+        // We send nothing by rendezvous, and its tables are up to a quarter of a worker's memory.
+        choices.push(("PROTOS", "^*rndv*".into()));
     } else {
         choices.push(("TLS", "ib".into()));
         // UCX sizes a worker's locked rings for many peers, and ours has one.
@@ -161,6 +163,10 @@ fn defaults(device: &Device, version: (u32, u32)) -> Vec<(&'static str, String)>
         choices.push(("WARN_UNUSED_ENV_VARS", "n".into()));
     }
     choices.retain(|(name, _)| user_setting(name).is_empty());
+    // A site may have turned the newer protocols off for its MPI, but from 1.22 on there are no other puts.
+    if version >= (1, 22) {
+        choices.push(("PROTO_ENABLE", "y".into()));
+    }
     // Older releases know a transport's settings only without its prefix.
     if version < (1, 17) {
         choices
