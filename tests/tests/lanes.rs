@@ -132,12 +132,18 @@ fn ucx_from_conda_forge_with_both_ack_settings() {
     ucx_suite(ucx(Ucx::CondaForge).map(with_acks_reversed), &[(Host, Host)]);
 }
 
+fn with_shared_memory(setup: Setup) -> Setup {
+    with_acks_reversed(setup).set("NCCL_UCX_TLS", "sm,tcp")
+}
+
 #[test]
 fn ucx_on_the_transports_that_the_user_names() {
-    ucx_suite(
-        ucx(Ucx::CondaForge).map(|setup| with_acks_reversed(setup).set("NCCL_UCX_TLS", "sm,tcp")),
-        &[(Host, Host)],
-    );
+    ucx_suite(ucx(Ucx::CondaForge).map(with_shared_memory), &[(Host, Host)]);
+}
+
+#[test]
+fn ucx_from_the_system_on_the_transports_that_the_user_names() {
+    ucx_suite(ucx(Ucx::System).map(with_shared_memory), &[(Host, Host)]);
 }
 
 #[test]

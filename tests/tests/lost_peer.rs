@@ -14,7 +14,7 @@ use putlane_tests::lanes::OnLane;
 use putlane_tests::plugin::Memory::{Host, Legacy, Vmm};
 use putlane_tests::plugin::{Comm, start, transfer};
 use putlane_tests::process::{Setup, Side, children, die, isolated, signal, two_sided, with_a_death};
-use putlane_tests::{eventually, on_each_lane};
+use putlane_tests::{eventually, on_each_lane, pattern};
 
 /// More than any ring or socket buffer holds, so that a send is sure to be caught in the middle.
 const LONG: usize = 64 << 20;
@@ -123,6 +123,33 @@ fn the_receiver_dies_in_a_message(lane: OnLane) {
     survivor_hears(&lane, |comm, side| {
         let send = begin_long_message(comm, side);
         if side.sends { send_fails_soon(comm, &lane, send) } else { die() }
+    });
+}
+
+on_each_lane!(a_peer_that_closes_once_it_is_done_fails_no_request);
+fn a_peer_that_closes_once_it_is_done_fails_no_request(lane: OnLane) {
+    two_sided(&lane.setup, &lane.setup, |side| {
+        let plugin = start();
+        for is_late in [side.sends, !side.sends] {
+            for len in [8, 30_000, 200_000, 1 << 20] {
+                let mut comm = Comm::open(&plugin, &side, lane.memory);
+                let buffer = comm.buffer(len);
+                let request = if side.sends {
+                    comm.write(buffer, &pattern(1, len));
+                    comm.send(buffer)
+                } else {
+                    comm.receive(&[buffer])
+                };
+                // The late side looks so seldom that its peer has gone before the last look.
+                let sizes = eventually(|| {
+                    let sizes = comm.test(request).unwrap();
+                    sleep(Duration::from_millis(if is_late { 40 } else { 0 }));
+                    sizes
+                });
+                assert_eq!(sizes, [len]);
+                comm.expect_pattern(buffer, 1);
+            }
+        }
     });
 }
 

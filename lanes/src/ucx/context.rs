@@ -65,7 +65,7 @@ impl Context {
                 .map_err(|error| blame_memlock(error, device.port != Port::Ip))?;
         }
         let is_one_socket = device.port == Port::Ip
-            && ["", "tcp"].contains(&user_setting("TLS").as_str())
+            && is_tcp_alone()
             && ["", &device.name].contains(&user_setting("NET_DEVICES").as_str());
         if !settings.ack_delay && !is_one_socket && !user_setting("PUT_ACK_DELAY").is_empty() {
             log::info("NCCL_UCX_PUT_ACK_DELAY=0 is not honoured: only one TCP socket is known to keep order");
@@ -132,6 +132,11 @@ fn user_setting(name: &str) -> String {
         .unwrap_or_else(|| variable(&format!("UCX_{name}")))
 }
 
+/// Whether the user has left an IP interface to its one transport.
+fn is_tcp_alone() -> bool {
+    ["", "tcp"].contains(&user_setting("TLS").as_str())
+}
+
 /// Our choices, less those that the user has made and that work.
 fn defaults(device: &Device, version: (u32, u32)) -> Vec<(&'static str, String)> {
     let mut choices = vec![("NET_DEVICES", device.name.clone())];
@@ -145,12 +150,16 @@ fn defaults(device: &Device, version: (u32, u32)) -> Vec<(&'static str, String)>
             ("TCP_TX_SEG_SIZE", segment.clone()),
             ("TCP_RX_SEG_SIZE", segment),
         ]);
-        // Huge pages or spare segments would make every idle connection's buffers resident.
-        choices.extend([("TCP_TX_BUFS_GROW", "1".into()), ("TCP_RX_BUFS_GROW", "1".into())]);
-        choices.extend([("ALLOC_PRIO", "mmap".into()), ("SEG_SIZE", "256".into())]);
-        choices.extend([("TCP_ALLOC", "mmap".into()), ("TCP_CONN_NB", "y".into())]);
-        // We send nothing by rendezvous, and its tables are up to a quarter of a worker's memory.
-        choices.push(("PROTOS", "^*rndv*".into()));
+        choices.push(("TCP_CONN_NB", "y".into()));
+        // These would reach the user's other transports too, and shared memory cannot start with them.
+        if is_tcp_alone() {
+            // Huge pages or spare segments would make every idle connection's buffers resident.
+            choices.extend([("TCP_TX_BUFS_GROW", "1".into()), ("TCP_RX_BUFS_GROW", "1".into())]);
+            choices.extend([("ALLOC_PRIO", "mmap".into()), ("SEG_SIZE", "256".into())]);
+            choices.push(("TCP_ALLOC", "mmap".into()));
+            // We send nothing by rendezvous, and its tables are up to a quarter of a worker's memory.
+            choices.push(("PROTOS", "^*rndv*".into()));
+        }
     } else {
         choices.push(("TLS", "ib".into()));
         // UCX sizes a worker's locked rings for many peers, and ours has one.

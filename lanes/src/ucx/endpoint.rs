@@ -34,7 +34,7 @@ pub struct Put {
 // SAFETY: the connection's lock serialises all use of its worker.
 unsafe impl Send for Put {}
 
-/// Faults are not returned by each call. They are kept for [`Self::fault`], and the operation never finishes.
+/// Faults are not returned by each call. They are kept for [`Self::fault`], and an operation that is hit never finishes.
 pub struct Endpoint {
     context: Arc<Context>,
     worker: handle,
@@ -73,7 +73,7 @@ impl Endpoint {
             keys: HashMap::new(),
             filling: Batch::new(),
             leaving: Batch::new(),
-            departure: Request(ptr::null_mut(), ucp),
+            departure: Request::Succeeded,
             sent: 0,
         };
         let handler = ucp_am_handler_param_t {
@@ -162,11 +162,15 @@ impl Endpoint {
 
     /// Sends the batch being filled, once the one before has left. True when both have.
     pub fn flush(&mut self) -> bool {
-        if !self.mailbox.has_ended(&mut self.departure) {
+        if !self.mailbox.has_succeeded(&mut self.departure) {
             return false;
         }
         if self.filling.bytes().is_empty() {
             return true;
+        }
+        // It may hold the record of a put that has failed.
+        if self.fault().is_some() {
+            return false;
         }
         mem::swap(&mut self.filling, &mut self.leaving);
         self.filling.clear();
@@ -186,7 +190,7 @@ impl Endpoint {
             )
         };
         self.departure = self.mailbox.request(started);
-        self.mailbox.has_ended(&mut self.departure)
+        self.mailbox.has_succeeded(&mut self.departure)
     }
 
     /// As for [`Self::connect`], the key must come from an admitted peer, under a checksum.
@@ -226,7 +230,7 @@ impl Endpoint {
     }
 
     pub fn poll(&mut self, put: &mut Put) -> PutState {
-        match (self.mailbox.has_ended(&mut put.flush), self.mailbox.has_ended(&mut put.put)) {
+        match (self.mailbox.has_succeeded(&mut put.flush), self.mailbox.has_succeeded(&mut put.put)) {
             (false, _) => PutState::Pending,
             (true, false) => PutState::Ordered,
             (true, true) => PutState::Done,
@@ -284,10 +288,12 @@ impl Drop for Endpoint {
             };
             // SAFETY: the endpoint is not used again.
             let closing = unsafe { (ucp.ucp_ep_close_nbx)(self.raw, &force) };
-            let closing = self.mailbox.request(closing);
-            self.wait_for(|_| closing.status() != UCS_INPROGRESS);
+            let mut closing = self.mailbox.request(closing);
+            self.wait_for(|endpoint| {
+                endpoint.mailbox.has_succeeded(&mut closing) || matches!(closing, Request::Failed)
+            });
         }
-        self.departure = Request(ptr::null_mut(), ucp);
+        self.departure = Request::Failed;
         // SAFETY: the endpoint is closed, so nothing uses the keys, and every request has been released.
         unsafe {
             self.keys.values().for_each(|&key| (ucp.ucp_rkey_destroy)(key));

@@ -2,8 +2,8 @@
 
 use std::cell::{Cell, OnceCell};
 use std::ffi::c_void;
+use std::slice;
 use std::sync::Arc;
-use std::{ptr, slice};
 
 use putlane_core::batch::Entry;
 use ucx_sys::*;
@@ -23,22 +23,19 @@ pub struct Mailbox {
     pub fault: OnceCell<Error>,
 }
 
-/// An operation that may still be running; null once it is known to have ended.
-pub struct Request(pub handle, pub &'static Ucp);
+/// An operation of UCX's.
+pub enum Request {
+    Running(handle, &'static Ucp),
+    Succeeded,
+    Failed,
+}
 
 impl Drop for Request {
     fn drop(&mut self) {
-        if !self.0.is_null() {
+        if let Self::Running(request, ucp) = *self {
             // SAFETY: the request is ours, and UCX lets it run on unobserved.
-            unsafe { (self.1.ucp_request_free)(self.0) };
+            unsafe { (ucp.ucp_request_free)(request) };
         }
-    }
-}
-
-impl Request {
-    pub fn status(&self) -> ucs_status_t {
-        // SAFETY: a request that is not null is ours until it is dropped.
-        if self.0.is_null() { UCS_OK } else { unsafe { (self.1.ucp_request_check_status)(self.0) } }
     }
 }
 
@@ -49,21 +46,28 @@ impl Mailbox {
     }
 
     pub fn request(&self, started: ucs_status_ptr_t) -> Request {
-        let is_error = (isize::from(UCS_ERR_LAST)..0).contains(&(started as isize));
-        if is_error {
-            self.note(started as isize as ucs_status_t);
+        match started as isize {
+            status if (isize::from(UCS_ERR_LAST)..=0).contains(&status) => self.ended(status as ucs_status_t),
+            _ => Request::Running(started, self.ucp),
         }
-        Request(if is_error { ptr::null_mut() } else { started }, self.ucp)
     }
 
-    /// Whether the request has ended well. After a fault none has, since we cannot tell which was hit.
-    pub fn has_ended(&self, request: &mut Request) -> bool {
-        let status = request.status();
-        if status != UCS_INPROGRESS {
-            self.note(status);
-            *request = Request(ptr::null_mut(), self.ucp);
+    /// Whether the request has ended well. A later fault does not undo that: a peer may close as soon as it has
+    /// everything.
+    pub fn has_succeeded(&self, request: &mut Request) -> bool {
+        if let Request::Running(raw, _) = *request {
+            // SAFETY: a running request is ours until it is dropped.
+            let status = unsafe { (self.ucp.ucp_request_check_status)(raw) };
+            if status != UCS_INPROGRESS {
+                *request = self.ended(status);
+            }
         }
-        status == UCS_OK && self.fault.get().is_none()
+        matches!(request, Request::Succeeded)
+    }
+
+    fn ended(&self, status: ucs_status_t) -> Request {
+        self.note(status);
+        if status == UCS_OK { Request::Succeeded } else { Request::Failed }
     }
 
     fn note(&self, status: ucs_status_t) {
