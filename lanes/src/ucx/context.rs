@@ -72,6 +72,9 @@ impl Context {
         }
         let (major, minor) = version(ucp);
         log::info(format_args!("UCX {major}.{minor} started on {}", device.name));
+        if (major, minor) == (1, 20) && is_one_socket && device.address.is_some_and(|ip| ip.is_loopback()) {
+            log::warn("UCX 1.20 finds no route over loopback; use another interface or another release");
+        }
         let (handles_failure, acknowledges_early) =
             (!is_one_socket || (major, minor) < (1, 16), is_one_socket && !settings.ack_delay);
         let takes_puts = device.port != Port::Ip || (major, minor) >= (1, 16);
