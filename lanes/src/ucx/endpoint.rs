@@ -34,7 +34,7 @@ pub struct Put {
 // SAFETY: the connection's lock serialises all use of its worker.
 unsafe impl Send for Put {}
 
-/// Faults are not returned by each call. They are kept for [`Self::fault`], and an operation that is hit never finishes.
+/// Faults are not returned by each call. They are kept for [`Self::fault`], and what they hit never finishes.
 pub struct Endpoint {
     context: Arc<Context>,
     worker: handle,
