@@ -3,7 +3,8 @@
 use std::fmt::Display;
 use std::io;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use crate::{Error, Result};
 
@@ -21,7 +22,13 @@ pub fn unless_scarce<T>(action: impl Display, outcome: io::Result<T>) -> Result<
 }
 
 /// For a library that would not name the limit itself. It is an error if so many more cannot be opened.
+///
+/// It opens none: other threads would fail meanwhile, and UCX's does not recover from a failed `accept`.
 pub fn require_descriptors(action: impl Display, count: usize) -> Result<()> {
-    let open = |_| Ok(rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?);
-    unless_scarce(action, (0..count).map(open).collect::<io::Result<Vec<_>>>()).map(drop)
+    let limit = getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok());
+    // SAFETY: it only reads a descriptor's flags, and takes any number.
+    let is_free = |&number: &i32| unsafe { libc::fcntl(number, libc::F_GETFD) } < 0;
+    // The highest numbers are the last to be used.
+    let spare = (0..limit.unwrap_or(i32::MAX)).rev().filter(is_free).take(count).count();
+    if spare < count { Err(Error::system(action, Errno::MFILE)) } else { Ok(()) }
 }

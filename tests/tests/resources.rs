@@ -1,5 +1,6 @@
 //! What connections take is bounded and given back, and running short is an error that names the limit.
 
+use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -154,6 +155,20 @@ fn a_start_without_descriptors_names_the_limit_and_is_not_remembered(lane: OnLan
     });
     let error = report.text.lines().find(|line| line.starts_with("putlane: ")).unwrap();
     assert!(error.contains("init") && error.contains("`ulimit -n`"), "{}", report.text);
+}
+
+on_each_lane!(looking_for_spare_descriptors_takes_none_from_other_threads: system_ucx);
+fn looking_for_spare_descriptors_takes_none_from_other_threads(lane: OnLane) {
+    isolated(&lane.setup, || {
+        let mut plugin = load(12);
+        limit_descriptors(holdings()[0] as u64 + 4);
+        std::thread::scope(|scope| {
+            let host = scope.spawn(|| (0..50_000).for_each(|_| drop(File::open("/dev/null").unwrap())));
+            while !host.is_finished() {
+                assert_eq!(plugin.init(None), Err(SYSTEM_ERROR));
+            }
+        });
+    });
 }
 
 #[test]
