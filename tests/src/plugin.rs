@@ -67,7 +67,7 @@ pub struct Comm<'a> {
 }
 
 impl<'a> Comm<'a> {
-    fn new(plugin: &'a Plugin, raw: Opaque, sends: bool, side: Option<&'a Side>) -> Self {
+    pub fn new(plugin: &'a Plugin, raw: Opaque, sends: bool, side: Option<&'a Side>) -> Self {
         Self { plugin, raw, memory: Memory::Host, sends, side, buffers: Vec::new() }
     }
 

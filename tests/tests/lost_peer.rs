@@ -190,12 +190,50 @@ fn the_caller_dies_while_connecting(lane: OnLane) {
     report.assert_says(&format!("on lane {}", lane.control));
 }
 
-/// Stops the sender, janitor and all, and returns its process id to the receiver.
-fn stop_the_sender(side: &Side) -> Option<u32> {
+on_each_lane!(the_caller_leaves_while_ucx_is_wiring_up: system_ucx conda_forge_ucx);
+fn the_caller_leaves_while_ucx_is_wiring_up(lane: OnLane) {
+    two_sided(&lane.setup, &lane.setup, |side| {
+        let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
+        // UCX chooses between the two sides' sockets by their ports, which differ each time.
+        for _ in 0..12 {
+            if side.sends {
+                (&side.socket).read_exact(&mut handle).unwrap();
+                assert_eq!(plugin.connect(0, &mut handle), Ok(None));
+                (0..2).for_each(|_| side.meet());
+                let raw = eventually(|| plugin.connect(0, &mut handle).unwrap());
+                let mut comm = Comm::new(&plugin, raw, true, None);
+                let buffer = comm.buffer(8);
+                (0..3).for_each(|_| assert_eq!(comm.try_send(buffer), Ok(None)));
+                (0..2).for_each(|_| side.meet());
+                drop(comm);
+                side.meet();
+                continue;
+            }
+            let listener = plugin.listen(0, &mut handle).unwrap();
+            // SAFETY: the listener is open.
+            let accept = || unsafe { plugin.accept(listener) }.unwrap();
+            (&side.socket).write_all(&handle).unwrap();
+            side.meet();
+            (0..3).for_each(|_| assert_eq!(accept(), None));
+            // The caller's UCX asks for a connection before ours has an endpoint, and is gone before ours answers.
+            (0..2).for_each(|_| side.meet());
+            sleep(Duration::from_millis(10));
+            let mut comm = Comm::new(&plugin, eventually(accept), false, None);
+            let buffer = comm.buffer(8);
+            (0..2).for_each(|_| side.meet());
+            let request = comm.receive(&[buffer]);
+            fails_soon(REMOTE_ERROR, || comm.test(request));
+        }
+    });
+}
+
+/// Stops one side, janitor and all, and returns its process id to the other.
+fn stop(side: &Side, is_us: bool) -> Option<u32> {
     let mut id = std::process::id().to_ne_bytes();
-    if side.sends {
+    if is_us {
         (&side.socket).write_all(&id).unwrap();
-        signal(std::process::id(), libc::SIGSTOP);
+        // SAFETY: no memory is involved. After `kill`, this thread would run on until another took the signal.
+        unsafe { libc::raise(libc::SIGSTOP) };
         return None;
     }
     (&side.socket).read_exact(&mut id).unwrap();
@@ -206,6 +244,22 @@ fn stop_the_sender(side: &Side) -> Option<u32> {
     Some(id)
 }
 
+on_each_lane!(closing_unused_connections_needs_no_peer: system_ucx conda_forge_ucx);
+fn closing_unused_connections_needs_no_peer(lane: OnLane) {
+    two_sided(&lane.setup, &lane.setup, |side| {
+        let plugin = start();
+        let mut comms: Vec<_> = (0..8).map(|_| Comm::open(&plugin, &side, Host)).collect();
+        let Some(receiver) = stop(&side, !side.sends) else { return };
+        let began = Instant::now();
+        for mut comm in comms.drain(..) {
+            let buffer = comm.buffer(8);
+            assert_eq!(comm.try_send(buffer), Ok(None));
+        }
+        assert!(began.elapsed() < Duration::from_secs(5));
+        signal(receiver, libc::SIGCONT);
+    });
+}
+
 on_each_lane!(a_stopped_peer_is_not_lost: shm cuda_staged system_ucx conda_forge_ucx);
 fn a_stopped_peer_is_not_lost(lane: OnLane) {
     let setup = lane.setup.set("PUTLANE_LINK_TIMEOUT", "2s");
@@ -213,7 +267,7 @@ fn a_stopped_peer_is_not_lost(lane: OnLane) {
         let plugin = start();
         let mut comm = Comm::open(&plugin, &side, lane.memory);
         let (request, buffer) = begin_long_message(&mut comm, &side);
-        if let Some(sender) = stop_the_sender(&side) {
+        if let Some(sender) = stop(&side, side.sends) {
             for _ in 0..600 {
                 assert_eq!(comm.test(request), Ok(None));
                 sleep(Duration::from_millis(10));
@@ -232,7 +286,7 @@ fn nothing_lands_after_deregistration(lane: OnLane) {
         let plugin = start();
         let mut comm = Comm::open(&plugin, &side, lane.memory);
         let (request, buffer) = begin_long_message(&mut comm, &side);
-        let Some(sender) = stop_the_sender(&side) else {
+        let Some(sender) = stop(&side, side.sends) else {
             send_fails_soon(&mut comm, &lane, (request, buffer));
             return side.meet();
         };

@@ -131,7 +131,13 @@ impl Endpoint {
         };
         // SAFETY: the address is one that a UCX worker made, and the mailbox outlives the endpoint.
         let status = unsafe { (self.context.ucp.ucp_ep_create)(self.worker, &params, &mut self.raw) };
-        self.context.check_locking("connecting through UCX", status)
+        self.context.check_locking("connecting through UCX", status)?;
+        // UCX 1.13 aborts the process if a first message that waits for the socket then finds the peer gone. A flush
+        // ends once the socket is connected, and no batch leaves before it has.
+        if self.context.is_one_socket && self.context.handles_failure {
+            self.departure = self.start_flush();
+        }
+        Ok(())
     }
 
     /// Why the peer can no longer be reached.
@@ -162,7 +168,7 @@ impl Endpoint {
 
     /// Sends the batch being filled, once the one before has left. True when both have.
     pub fn flush(&mut self) -> bool {
-        if !self.mailbox.has_succeeded(&mut self.departure) {
+        if !self.has_departed() {
             return false;
         }
         if self.filling.bytes().is_empty() {
@@ -190,7 +196,15 @@ impl Endpoint {
             )
         };
         self.departure = self.mailbox.request(started);
-        self.mailbox.has_succeeded(&mut self.departure)
+        self.has_departed()
+    }
+
+    fn has_departed(&mut self) -> bool {
+        let has_departed = self.mailbox.has_succeeded(&mut self.departure);
+        if has_departed && !self.leaving.bytes().is_empty() {
+            self.mailbox.is_wired_up.set(true);
+        }
+        has_departed
     }
 
     /// As for [`Self::connect`], the key must come from an admitted peer, under a checksum.
@@ -221,12 +235,14 @@ impl Endpoint {
             *self.keys.get(&region).ok_or(putlane_core::Error::Protocol("it revoked a posted buffer"))?;
         // SAFETY: the caller's promise.
         let put = unsafe { (ucp.ucp_put_nbx)(self.raw, from.cast(), len, to, key, &host_operation(0)) };
-        let flush = match self.context.acknowledges_early {
-            true => ptr::null_mut(),
-            // SAFETY: the endpoint lives.
-            false => unsafe { (ucp.ucp_ep_flush_nbx)(self.raw, &ucp_request_param_t::default()) },
-        };
-        Ok(Put { put: self.mailbox.request(put), flush: self.mailbox.request(flush) })
+        let flush = if self.context.acknowledges_early { Request::Succeeded } else { self.start_flush() };
+        Ok(Put { put: self.mailbox.request(put), flush })
+    }
+
+    fn start_flush(&mut self) -> Request {
+        // SAFETY: the endpoint lives.
+        let started = unsafe { (self.context.ucp.ucp_ep_flush_nbx)(self.raw, &Default::default()) };
+        self.mailbox.request(started)
     }
 
     pub fn poll(&mut self, put: &mut Put) -> PutState {
@@ -239,6 +255,10 @@ impl Endpoint {
 
     /// Waits briefly until the peer has had everything. UCX's own flush logs an error if the peer closes first.
     pub fn drain(&mut self) {
+        // Until a batch has come or left, the sender knows of no receive, so no data is on its way.
+        if !self.mailbox.is_wired_up.get() {
+            return;
+        }
         let mut has_asked = false;
         self.wait_for(|endpoint| {
             has_asked = has_asked || endpoint.signal(Entry::Question);
