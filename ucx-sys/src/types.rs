@@ -77,6 +77,7 @@ declare! {
     const UCP_AM_RECV_ATTR_FLAG_RNDV: u64 = 1 << 17;
     const UCP_OP_ATTR_FIELD_FLAGS: u32 = 1 << 4;
     const UCP_OP_ATTR_FIELD_MEMORY_TYPE: u32 = 1 << 6;
+    const UCP_OP_ATTR_FLAG_NO_IMM_CMPL: u32 = 1 << 16;
     ---
     struct ucp_params_t {
         field_mask: u64,

@@ -22,9 +22,6 @@ pub struct Context {
     pub(super) raw: handle,
     /// Whether each endpoint is one TCP socket.
     pub is_one_socket: bool,
-    /// Whether endpoints use UCX's handling of peer failure. With it, UCX cuts a TCP put into active messages and
-    /// copies each on both sides. A failed socket is reported either way.
-    pub(super) handles_failure: bool,
     /// Whether a record may follow a put at once, with no flush between them.
     pub(super) acknowledges_early: bool,
     /// Whether peers may put into our memory. UCX 1.13 aborts the process if one dies in a put over TCP, because
@@ -75,10 +72,9 @@ impl Context {
         if (major, minor) == (1, 20) && is_one_socket && device.address.is_some_and(|ip| ip.is_loopback()) {
             log::warn("UCX 1.20 finds no route over loopback; use another interface or another release");
         }
-        let (handles_failure, acknowledges_early) =
-            (!is_one_socket || (major, minor) < (1, 16), is_one_socket && !settings.ack_delay);
+        let acknowledges_early = is_one_socket && !settings.ack_delay;
         let takes_puts = device.port != Port::Ip || (major, minor) >= (1, 16);
-        Ok(Arc::new(Self { ucp, raw, is_one_socket, handles_failure, acknowledges_early, takes_puts }))
+        Ok(Arc::new(Self { ucp, raw, is_one_socket, acknowledges_early, takes_puts }))
     }
 
     /// For a call that locks memory on an RDMA adapter.

@@ -3,6 +3,11 @@
 //! A worker is not shared. Over TCP, closing an endpoint leaves its socket receiving, so only destroying the
 //! worker stops a late put; and UCX pairs the endpoints of two workers by their order of creation, so closing
 //! one could cut another connection.
+//!
+//! On one TCP socket we do without UCX's handling of peer failure; a failed socket is reported anyway. With it, UCX
+//! cuts a put into active messages, which both sides copy, and starts its wire-up before the socket is connected.
+//! A wire-up message must never wait for the socket: if it then finds the peer gone, a UCX built with assertions,
+//! as Debian's is, aborts the process.
 
 use std::collections::HashMap;
 use std::ffi::c_void;
@@ -123,18 +128,17 @@ impl Endpoint {
                 | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
                 | UCP_EP_PARAM_FIELD_ERR_HANDLER,
             address: address.as_ptr().cast(),
-            err_mode: match self.context.handles_failure {
-                true => UCP_ERR_HANDLING_MODE_PEER,
-                false => UCP_ERR_HANDLING_MODE_NONE,
+            err_mode: match self.context.is_one_socket {
+                true => UCP_ERR_HANDLING_MODE_NONE,
+                false => UCP_ERR_HANDLING_MODE_PEER,
             },
             err_handler: ucp_err_handler_t { cb: Some(on_error), arg: self.mailbox_pointer() },
         };
         // SAFETY: the address is one that a UCX worker made, and the mailbox outlives the endpoint.
         let status = unsafe { (self.context.ucp.ucp_ep_create)(self.worker, &params, &mut self.raw) };
         self.context.check_locking("connecting through UCX", status)?;
-        // UCX 1.13 aborts the process if a first message that waits for the socket then finds the peer gone. A flush
-        // ends once the socket is connected, and no batch leaves before it has.
-        if self.context.is_one_socket && self.context.handles_failure {
+        // A flush ends once the socket is connected, and no batch leaves before it has.
+        if self.context.is_one_socket {
             self.departure = self.start_flush();
         }
         Ok(())
@@ -181,8 +185,12 @@ impl Endpoint {
         mem::swap(&mut self.filling, &mut self.leaving);
         self.filling.clear();
         self.sent = self.sent.wrapping_add(1);
-        let (ucp, bytes, params) =
+        let (ucp, bytes, mut params) =
             (self.context.ucp, self.leaving.bytes(), host_operation(UCP_AM_SEND_FLAG_EAGER));
+        // The short path would put off the wire-up until the socket is full.
+        if self.sent == 1 {
+            params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+        }
         // SAFETY: `leaving` is not touched until the request has ended or the worker is destroyed.
         let started = unsafe {
             (ucp.ucp_am_send_nbx)(
@@ -300,7 +308,7 @@ impl Drop for Endpoint {
     fn drop(&mut self) {
         let ucp = self.context.ucp;
         // UCX forces a close only where it handles failure. Elsewhere, destroying the worker does the same.
-        if !self.raw.is_null() && self.context.handles_failure {
+        if !self.raw.is_null() && !self.context.is_one_socket {
             let force = ucp_request_param_t {
                 op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
                 flags: UCP_EP_CLOSE_FLAG_FORCE,
