@@ -1,4 +1,4 @@
-//! Tells a shortage of descriptors or memory, which may pass, from something that the machine lacks.
+//! Tells a shortage of descriptors, memory or ports, which may pass, from something that the machine lacks.
 
 use std::fmt::Display;
 use std::io;
@@ -6,7 +6,7 @@ use std::io;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 pub fn is_shortage(cause: &io::Error) -> bool {
     matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
@@ -19,6 +19,11 @@ pub fn unless_scarce<T>(action: impl Display, outcome: io::Result<T>) -> Result<
         Err(cause) if is_shortage(&cause) => Err(Error::system(action, cause)),
         outcome => Ok(outcome.ok()),
     }
+}
+
+/// The kernel's own words for this blame the address.
+pub fn no_free_port(action: impl Display) -> Error {
+    Error::new(ErrorKind::System, "no port is free; widen net.ipv4.ip_local_port_range").during(action)
 }
 
 /// For a library that would not name the limit itself. It is an error if so many more cannot be opened.

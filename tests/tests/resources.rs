@@ -1,6 +1,7 @@
 //! What connections take is bounded and given back, and running short is an error that names the limit.
 
 use std::fs::File;
+use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -206,6 +207,26 @@ fn forbid_netlink() {
         assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
         assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
     }
+}
+
+on_each_lane!(too_few_ports_is_an_error_that_names_the_limit: system_ucx);
+fn too_few_ports_is_an_error_that_names_the_limit(lane: OnLane) {
+    if !may_make_namespaces() {
+        return skip("this user may not make namespaces");
+    }
+    let report = isolated(&lane.setup.own_network(), || {
+        std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "40000 40015").unwrap();
+        let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
+        plugin.listen(0, &mut handle).unwrap();
+        let taken: Vec<_> = std::iter::from_fn(|| TcpListener::bind("127.0.0.1:0").ok()).collect();
+        assert_eq!(plugin.listen(0, &mut [0; HANDLE_BYTES]), Err(SYSTEM_ERROR));
+        assert_eq!(plugin.connect(0, &mut handle), Err(SYSTEM_ERROR));
+        drop(taken);
+        let (mut sender, mut receiver) = Comm::pair(&plugin);
+        let (from, to) = (sender.buffer(1000), receiver.buffer(1000));
+        transfer(&mut sender, from, &mut receiver, to, 1);
+    });
+    assert_eq!(report.text.matches("widen net.ipv4.ip_local_port_range").count(), 2, "{}", report.text);
 }
 
 on_each_lane!(hidden_interfaces_are_reported_and_leave_the_local_lanes: shm);

@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use super::{directory, tcp_socket};
 use crate::connection::{ControlPath, Link};
 use crate::host::{Segment, Side};
+use crate::scarcity::no_free_port;
 use crate::settings::is_staging_size;
 use crate::socket::{Frame, FrameSocket};
 use crate::{Error, ErrorKind, Result, Runtime, SendConnection, log};
@@ -80,6 +81,8 @@ impl Connector {
             .map_err(|cause| Error::system("making a socket", cause))?;
         match rustix::net::connect(&socket, &address) {
             Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(Some((socket, path))),
+            // With IPv6 it may also mean that we have no such address ourselves.
+            Err(Errno::ADDRNOTAVAIL) if address.is_ipv4() => Err(no_free_port(self.describe(path))),
             Err(cause) => Err(Error::new(ErrorKind::Remote, cause).during(self.describe(path))),
         }
     }

@@ -14,6 +14,7 @@ use super::{FLAGS, tcp_socket};
 use crate::connection::{ControlPath, Link};
 use crate::host::{Segment, Side};
 use crate::runtime::random;
+use crate::scarcity::no_free_port;
 use crate::socket::FrameSocket;
 use crate::unforked::Unforked;
 use crate::{Error, ErrorKind, ReceiveConnection, Result, Runtime, log};
@@ -141,5 +142,8 @@ fn listen_on(ip: IpAddr, runtime: &Runtime) -> Result<(Unforked, SocketAddr)> {
         let address = net::getsockname(&socket)?.try_into()?;
         rustix::io::Result::Ok((Unforked::new(socket), address))
     };
-    listen().map_err(|cause| Error::system(format_args!("listening on {ip}"), cause))
+    listen().map_err(|cause| match cause {
+        Errno::ADDRINUSE => no_free_port(format_args!("listening on {ip}")),
+        _ => Error::system(format_args!("listening on {ip}"), cause),
+    })
 }
