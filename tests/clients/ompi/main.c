@@ -30,6 +30,8 @@ static void obey(const char *word) {
     CASES[index].run();
     MPI_Barrier(MPI_COMM_WORLD);
     if (rank == 0) printf("%s passed\n", word);
+    /* Else a rank that crashes in the next case can end the job before that line is out. */
+    MPI_Barrier(MPI_COMM_WORLD);
 }
 
 int main(int count, char **words) {
