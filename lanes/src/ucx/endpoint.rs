@@ -172,7 +172,7 @@ impl Endpoint {
 
     /// Sends the batch being filled, once the one before has left. True when both have.
     pub fn flush(&mut self) -> bool {
-        if !self.has_departed() {
+        if !self.mailbox.has_succeeded(&mut self.departure) {
             return false;
         }
         if self.filling.bytes().is_empty() {
@@ -204,15 +204,7 @@ impl Endpoint {
             )
         };
         self.departure = self.mailbox.request(started);
-        self.has_departed()
-    }
-
-    fn has_departed(&mut self) -> bool {
-        let has_departed = self.mailbox.has_succeeded(&mut self.departure);
-        if has_departed && !self.leaving.bytes().is_empty() {
-            self.mailbox.is_wired_up.set(true);
-        }
-        has_departed
+        self.mailbox.has_succeeded(&mut self.departure)
     }
 
     /// As for [`Self::connect`], the key must come from an admitted peer, under a checksum.
@@ -263,8 +255,8 @@ impl Endpoint {
 
     /// Waits briefly until the peer has had everything. UCX's own flush logs an error if the peer closes first.
     pub fn drain(&mut self) {
-        // Until a batch has come or left, the sender knows of no receive, so no data is on its way.
-        if !self.mailbox.is_wired_up.get() {
+        // Until a batch has come, the sender knows of no receive, so no data is on its way.
+        if !self.mailbox.has_heard.get() {
             return;
         }
         let mut has_asked = false;

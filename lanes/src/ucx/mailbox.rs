@@ -18,8 +18,8 @@ pub struct Mailbox {
     pub segment: Arc<Segment>,
     side: Side,
     received: Cell<u32>,
-    /// Whether a batch has come or left.
-    pub is_wired_up: Cell<bool>,
+    /// Whether any batch has come. `received` cannot tell, since it wraps.
+    pub has_heard: Cell<bool>,
     /// The peer's latest question or answer.
     pub signal: Cell<Option<Entry<'static>>>,
     pub fault: OnceCell<Error>,
@@ -43,8 +43,8 @@ impl Drop for Request {
 
 impl Mailbox {
     pub fn new(ucp: &'static Ucp, segment: Arc<Segment>, side: Side) -> Box<Self> {
-        let (received, is_wired_up, signal, fault) = Default::default();
-        Box::new(Self { ucp, segment, side, received, is_wired_up, signal, fault })
+        let (received, has_heard, signal, fault) = Default::default();
+        Box::new(Self { ucp, segment, side, received, has_heard, signal, fault })
     }
 
     pub fn request(&self, started: ucs_status_ptr_t) -> Request {
@@ -105,7 +105,7 @@ pub unsafe extern "C" fn on_batch(
     match applied {
         Ok(signal) => {
             mailbox.received.set(mailbox.received.get().wrapping_add(1));
-            mailbox.is_wired_up.set(true);
+            mailbox.has_heard.set(true);
             mailbox.signal.set(signal.or(mailbox.signal.get()));
         }
         Err(_) => drop(mailbox.fault.set(Error::new(ErrorKind::Remote, "it sent a batch that is not valid"))),
