@@ -1,5 +1,6 @@
 INSTALLS += install-nccl-net
 SINGLE_TABLES := $(foreach version,6 7 8 9 10 11 12,build/tables/v$(version)/libnccl-net-putlane.so)
+FIXTURES += build/doubles/nccl_identity.so
 GPU_FIXTURES += $(SINGLE_TABLES)
 
 .PHONY: install-nccl-net

@@ -70,6 +70,11 @@ fn prepended(name: &str, paths: &[PathBuf]) -> Result<OsString> {
 
 fn variables(options: &Options) -> Result<Variables> {
     let mut variables = plugin_variables()?;
+    // On Grace, NCCL takes a device with no PCI path for one that can carry LL128. Our tuner keeps that off, and this
+    // does so under any other. Within a node it changes nothing.
+    if ["", "putlane"].contains(&variable("NCCL_NET").to_lowercase().as_str()) {
+        variables.push(("NCCL_LL128_C2C", "0".into()));
+    }
     if options.gpu {
         variables.extend(GPU_PRESET.iter().map(|&(name, value)| (name, value.into())));
     }

@@ -6,10 +6,15 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use nccl_sys::net::Opaque;
-use nccl_sys::{Logger, SUCCESS, Status};
+use nccl_sys::{Logger, Status};
 use putlane_lanes::{Error, ErrorKind};
 
-use crate::{comm, entry, setup};
+use crate::context::Context;
+use crate::{comm, entry, environment, logger, setup, to_pointer};
+
+// As `ncclGetVersion` gives them: NCCL takes the newest table that it knows.
+const LAST_RELEASE_BEFORE_V11: u32 = 22799;
+const LAST_RELEASE_BEFORE_V12: u32 = 22999;
 
 /// Before version 11 there is one context for the process, and it is never finalised.
 static CONTEXT: AtomicPtr<std::ffi::c_void> = AtomicPtr::new(null_mut());
@@ -19,21 +24,30 @@ fn context() -> Opaque {
 }
 
 pub unsafe extern "C" fn init_v6(logger: Logger) -> Status {
-    let mut context = null_mut();
-    match setup::init(&mut context, 0, null_mut(), logger, null_mut()) {
-        SUCCESS
-            if CONTEXT
-                .compare_exchange(null_mut(), context, Ordering::Release, Ordering::Relaxed)
-                .is_err() =>
-        {
-            setup::finalize(context)
+    entry("init", || {
+        logger::install(logger);
+        environment::note_table_of(LAST_RELEASE_BEFORE_V11);
+        let key = Context::Process(logger).open()?;
+        match CONTEXT.compare_exchange(null_mut(), to_pointer(key), Ordering::Release, Ordering::Relaxed) {
+            Ok(_) => Ok(()),
+            Err(_) => Context::close(key),
         }
-        status => status,
-    }
+    })
 }
 
 pub unsafe extern "C" fn init_v10(logger: Logger, _profiler: Opaque) -> Status {
     init_v6(logger)
+}
+
+pub unsafe extern "C" fn init_v11(
+    context: *mut Opaque,
+    id: u64,
+    config: Opaque,
+    logger: Logger,
+    profiler: Opaque,
+) -> Status {
+    environment::note_table_of(LAST_RELEASE_BEFORE_V12);
+    setup::init(context, id, config, logger, profiler)
 }
 
 pub unsafe extern "C" fn listen_v6(device: c_int, handle: Opaque, listener: *mut Opaque) -> Status {

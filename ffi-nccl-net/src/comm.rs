@@ -11,9 +11,11 @@ use nccl_sys::net::{OPTIONAL_RECV_COMPLETION, Opaque, PTR_CUDA, PTR_HOST};
 use putlane_core::Error as CoreError;
 use putlane_core::put::MAX_GROUP;
 use putlane_core::region::{MemoryKind, Span};
+use putlane_core::table::Key;
 use putlane_lanes::boundary::{null, required};
 use putlane_lanes::{Error, ErrorKind, Message, ReceiveConnection, Result, SendConnection};
 
+use crate::guard::Guard;
 use crate::{cleared, entry, to_key, to_pointer};
 
 /// NCCL may have 32 requests open for each buffer of a group.
@@ -29,6 +31,23 @@ pub enum End {
     Receive(ReceiveConnection),
 }
 
+impl End {
+    fn deregister(&self, region: Key) -> Result<()> {
+        match self {
+            Self::Send(connection) => connection.deregister(region),
+            Self::Receive(connection) => connection.deregister(region),
+        }
+    }
+
+    /// Fails the connection, so that the peer learns the reason too.
+    fn abort(&self, error: &Error) {
+        match self {
+            Self::Send(connection) => connection.abort(error),
+            Self::Receive(connection) => connection.abort(error),
+        }
+    }
+}
+
 /// What a request pointer points to.
 #[derive(Default)]
 struct Request {
@@ -41,14 +60,15 @@ struct Request {
 /// What a comm pointer points to.
 pub struct Comm {
     end: End,
+    guard: Guard,
     requests: [Request; MAX_REQUESTS],
     next_request: AtomicUsize,
 }
 
 impl Comm {
-    pub fn hand_out(end: End) -> Opaque {
+    pub fn hand_out(end: End, guard: Guard) -> Opaque {
         let requests = std::array::from_fn(|_| Request::default());
-        Box::into_raw(Box::new(Self { end, requests, next_request: AtomicUsize::new(0) })).cast()
+        Box::into_raw(Box::new(Self { end, guard, requests, next_request: AtomicUsize::new(0) })).cast()
     }
 
     /// # Safety
@@ -109,10 +129,17 @@ pub unsafe extern "C" fn reg_mr(
                 PTR_CUDA => MemoryKind::Gpu,
                 _ => return Err(bad_argument(format_args!("{kind} is not a pointer type"))),
             };
-            *out = to_pointer(match &Comm::from(comm)?.end {
+            let comm = Comm::from(comm)?;
+            let region = match &comm.end {
                 End::Send(connection) => connection.register(span, kind)?,
                 End::Receive(connection) => connection.register(span, kind)?,
-            });
+            };
+            if let Err(error) = comm.guard.admit_registration(span, region) {
+                comm.end.abort(&error);
+                comm.end.deregister(region)?;
+                return Err(error);
+            }
+            *out = to_pointer(region);
         }
         Ok(())
     })
@@ -125,10 +152,7 @@ pub unsafe extern "C" fn dereg_mr(comm: Opaque, memory: Opaque) -> Status {
             return Ok(());
         }
         // SAFETY: NCCL's contract.
-        match unsafe { &Comm::from(comm)?.end } {
-            End::Send(connection) => connection.deregister(to_key(memory)),
-            End::Receive(connection) => connection.deregister(to_key(memory)),
-        }
+        unsafe { Comm::from(comm) }?.end.deregister(to_key(memory))
     })
 }
 
@@ -174,6 +198,9 @@ pub unsafe extern "C" fn irecv<S: Size>(
         let (tags, memory) = (array(tags, count, "tags")?, array(memory, count, "mhandles")?);
         let each = (0..count).map(|index| message(data[index], sizes[index], tags[index], memory[index]));
         let messages = each.collect::<Result<heapless::Vec<_, MAX_GROUP>>>()?;
+        comm.guard
+            .admit_receive(&messages, completion_optional)
+            .inspect_err(|error| comm.end.abort(error))?;
         *out = comm.issue(0, || connection.receive(&messages, completion_optional))?;
         Ok(())
     })

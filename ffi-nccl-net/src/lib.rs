@@ -1,6 +1,7 @@
 //! putlane as an NCCL net plugin: `ncclNetPlugin_v6` to `v12`, and a tuner.
 //!
-//! `setup`, `properties` and `comm` implement the newest signatures, and `adapters` the older ones.
+//! `setup`, `properties` and `comm` implement the newest signatures, and `adapters` the older ones. `tuner` keeps
+//! LL128 off our lanes, and `guard` refuses it, and ranks that disagree, where the tuner cannot help.
 //!
 //! # Safety of the entry points
 //! Each takes what NCCL's plugin contract says. Beyond that, NULL is refused wherever it would be followed,
@@ -8,6 +9,9 @@
 
 mod adapters;
 mod comm;
+mod context;
+mod environment;
+mod guard;
 mod logger;
 mod properties;
 mod setup;

@@ -14,7 +14,7 @@ use putlane_lanes::devices::Port;
 use putlane_lanes::settings::variable;
 use putlane_lanes::{Result, cuda, lock, log};
 
-use crate::setup::runtime;
+use crate::context::runtime;
 use crate::{MAX_MESSAGE, device_index, entry};
 
 /// For a device without a speed of its own, such as loopback.

@@ -1,31 +1,33 @@
 //! From `init` to an accepted connection.
 
 use std::ffi::c_int;
+use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex};
-use std::time::Duration;
 
 use nccl_sys::net::{HANDLE_BYTES, Opaque};
 use nccl_sys::{Logger, Status};
 use putlane_core::Error as CoreError;
-use putlane_core::counted::Counted;
 use putlane_core::greeting::Invitation;
-use putlane_core::nccl::protocols::{self, Ll128};
+use putlane_core::nccl::terms::Terms;
 use putlane_core::table::Key;
 use putlane_lanes::boundary::required;
-use putlane_lanes::settings::variable;
 use putlane_lanes::storage::GrowingTable;
-use putlane_lanes::{Connector, Error, ErrorKind, Listener, Result, Runtime, lock, log};
+use putlane_lanes::{Connector, Listener, Result, lock};
 
 use crate::comm::{Comm, End};
+use crate::context::{Context, runtime};
+use crate::environment::Environment;
+use crate::guard::Guard;
 use crate::{cleared, device_index, entry, logger, to_key, to_pointer};
 
 /// NCCL retries `connect` with the same writable handle, whose last word names the attempt.
 const ATTEMPT_AT: usize = HANDLE_BYTES - 8;
-const _: () = assert!(Invitation::BYTES <= ATTEMPT_AT);
+/// The part of the handle that is left for the listener's terms.
+const TERMS: Range<usize> = Invitation::BYTES..ATTEMPT_AT;
+const _: () = assert!(TERMS.start + Terms::BYTES <= TERMS.end);
 
-static RUNTIME: Counted<Arc<Runtime>> = Counted::new();
-static CONTEXTS: LazyLock<Mutex<GrowingTable<()>>> = LazyLock::new(Mutex::default);
-static LISTENERS: LazyLock<Registry<Listener>> = LazyLock::new(|| Registry::new("listener"));
+static LISTENERS: LazyLock<Registry<(Listener, Option<Environment>)>> =
+    LazyLock::new(|| Registry::new("listener"));
 static ATTEMPTS: LazyLock<Registry<Connector>> = LazyLock::new(|| Registry::new("connection attempt"));
 
 /// Objects by key, each with its context. An abort leaves them open, so `finalize` sweeps them.
@@ -60,33 +62,9 @@ impl<T> Registry<T> {
     }
 }
 
-pub fn runtime() -> Result<Arc<Runtime>> {
-    RUNTIME.get().ok_or_else(|| Error::new(ErrorKind::Argument, "the plugin is not initialised"))
-}
-
-fn runtime_of(context: Opaque) -> Result<Arc<Runtime>> {
-    lock(&CONTEXTS).get(to_key(context)).ok_or(CoreError::Stale("context"))?;
-    runtime()
-}
-
-fn start_runtime() -> Result<Arc<Runtime>> {
-    let setting = variable("NCCL_PROTO");
-    if protocols::ll128(&setting) == Ll128::Forced {
-        let reason = format!(
-            "NCCL_PROTO={setting} lets NCCL use LL128, which would give wrong results: no putlane lane writes \
-             128 bytes atomically. Unset it, or list only LL and Simple"
-        );
-        return Err(Error::new(ErrorKind::Usage, reason));
-    }
-    let runtime = Runtime::new(protocols::longest_ll_message(&variable("NCCL_LL_BUFFSIZE")))?;
-    let names: Vec<&str> = runtime.devices.iter().map(|device| device.name.as_str()).collect();
-    log::info(format_args!("version {} on {}", env!("CARGO_PKG_VERSION"), names.join(", ")));
-    Ok(runtime)
-}
-
 pub unsafe extern "C" fn init(
     context: *mut Opaque,
-    _id: u64,
+    id: u64,
     _config: Opaque,
     logger: Logger,
     _: Opaque,
@@ -95,12 +73,8 @@ pub unsafe extern "C" fn init(
         logger::install(logger);
         // SAFETY: NCCL's contract.
         let context = unsafe { cleared(context, "ctx") }?;
-        RUNTIME.acquire(|| std::thread::sleep(Duration::from_millis(1)), start_runtime)?;
-        let Ok(key) = lock(&CONTEXTS).insert(()) else {
-            RUNTIME.release(drop)?;
-            return Err(CoreError::Full("table of contexts").into());
-        };
-        *context = to_pointer(key);
+        let communicator = Context::Communicator { id, environment: Environment::read(logger)? };
+        *context = to_pointer(communicator.open()?);
         Ok(())
     })
 }
@@ -111,10 +85,9 @@ pub unsafe extern "C" fn finalize(context: Opaque) -> Status {
         if context.is_null() {
             return Ok(());
         }
-        lock(&CONTEXTS).remove(to_key(context)).ok_or(CoreError::Stale("context"))?;
         LISTENERS.sweep(to_key(context));
         ATTEMPTS.sweep(to_key(context));
-        Ok(RUNTIME.release(drop)?)
+        Context::close(to_key(context))
     })
 }
 
@@ -129,10 +102,14 @@ pub unsafe extern "C" fn listen(
         let (out, handle) = unsafe {
             (cleared(listener, "listenComm")?, required(handle.cast::<[u8; HANDLE_BYTES]>(), "handle")?)
         };
-        let listener = Listener::new(&runtime_of(context)?, device_index(device)?)?;
+        let environment = Context::get(to_key(context))?.environment()?;
+        let listener = Listener::new(&runtime()?, device_index(device)?)?;
         handle.fill(0);
         handle[..Invitation::BYTES].copy_from_slice(&listener.invitation().encode());
-        *out = to_pointer(LISTENERS.insert(context, listener)?);
+        if let Some(environment) = environment {
+            handle[TERMS][..Terms::BYTES].copy_from_slice(&environment.terms.encode());
+        }
+        *out = to_pointer(LISTENERS.insert(context, (listener, environment))?);
         Ok(())
     })
 }
@@ -148,12 +125,12 @@ pub unsafe extern "C" fn connect(
         // SAFETY: NCCL's contract.
         let (out, handle) =
             unsafe { (cleared(comm, "sendComm")?, required(handle.cast::<[u8; HANDLE_BYTES]>(), "handle")?) };
-        let invitation = Invitation::decode(handle)?;
+        let (invitation, owner) = (Invitation::decode(handle)?, Context::get(to_key(context))?);
         let mut key =
             Key::from_bits(u64::from_ne_bytes(std::array::from_fn(|index| handle[ATTEMPT_AT + index])));
         if key.to_bits() == 0 {
-            key = ATTEMPTS
-                .insert(context, Connector::new(&runtime_of(context)?, device_index(device)?, invitation)?)?;
+            key =
+                ATTEMPTS.insert(context, Connector::new(&runtime()?, device_index(device)?, invitation)?)?;
             handle[ATTEMPT_AT..].copy_from_slice(&key.to_bits().to_ne_bytes());
         }
         let outcome = lock(&*ATTEMPTS.get(key)?).poll();
@@ -162,7 +139,8 @@ pub unsafe extern "C" fn connect(
             ATTEMPTS.remove(key)?;
         }
         if let Some(connection) = outcome? {
-            *out = Comm::hand_out(End::Send(connection));
+            let guard = Guard::with_peer(owner.environment()?, &handle[TERMS]);
+            *out = Comm::hand_out(End::Send(connection), guard);
         }
         Ok(())
     })
@@ -172,8 +150,10 @@ pub unsafe extern "C" fn accept(listener: Opaque, comm: *mut Opaque, _: Opaque) 
     entry("accept", || {
         // SAFETY: NCCL's contract.
         let out = unsafe { cleared(comm, "recvComm") }?;
-        if let Some(connection) = lock(&*LISTENERS.get(to_key(listener))?).accept()? {
-            *out = Comm::hand_out(End::Receive(connection));
+        let listening = LISTENERS.get(to_key(listener))?;
+        let (listener, environment) = &mut *lock(&listening);
+        if let Some(connection) = listener.accept()? {
+            *out = Comm::hand_out(End::Receive(connection), Guard::new(*environment));
         }
         Ok(())
     })

@@ -97,7 +97,7 @@ pub static ncclNetPlugin_v10: NetV10 = table!(NetV10 {
 /// The net plugin, as NCCL 2.28 and 2.29 know it.
 #[unsafe(no_mangle)]
 pub static ncclNetPlugin_v11: NetV11 = table!(NetV11 {
-    init: setup::init,
+    init: adapters::init_v11,
     listen: setup::listen,
     connect: setup::connect,
     accept: setup::accept,
@@ -111,7 +111,7 @@ pub static ncclNetPlugin_v11: NetV11 = table!(NetV11 {
     set_net_attr: None,
 });
 
-/// The net plugin, as NCCL 2.30 knows it.
+/// The net plugin, as NCCL 2.30 and later know it.
 #[unsafe(no_mangle)]
 pub static ncclNetPlugin_v12: NetV12 = table!(NetV12 {
     init: setup::init,

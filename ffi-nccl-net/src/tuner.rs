@@ -2,14 +2,16 @@
 
 use std::ffi::c_int;
 use std::slice;
+use std::sync::Once;
 
 use nccl_sys::net::Opaque;
 use nccl_sys::tuner::{TunerV3, TunerV4, TunerV5};
-use nccl_sys::{Logger, SUCCESS, Status};
-use putlane_core::nccl::tuning;
-use putlane_lanes::settings::{Settings, variable};
+use nccl_sys::{Logger, Status};
+use putlane_core::nccl::tuning::{self, OnlyLl128, Steering, Tuner};
+use putlane_lanes::log::{self, Level};
 
-use crate::{NAME, cleared, entry};
+use crate::guard::refuse_ll128;
+use crate::{NAME, cleared, context, entry, environment};
 
 /// The tuner, as NCCL 2.22 and 2.23 know it.
 #[unsafe(no_mangle)]
@@ -25,35 +27,50 @@ pub static ncclTunerPlugin_v4: TunerV4 =
 #[unsafe(no_mangle)]
 pub static ncclTunerPlugin_v5: TunerV5 = TunerV5 { name: NAME, init, get_coll_info: steer, finalize };
 
-/// Set in a context when ranks share machines. Their channels serve NVLink too, and are left to NCCL.
-const SHARED_MACHINES: usize = 1 << (usize::BITS - 1);
-
-/// The context is the number of ranks, or NULL to leave this communicator alone. All ranks must choose alike,
-/// so nothing goes into that but the communicator's shape and the environment.
 unsafe extern "C" fn init(
     context: *mut Opaque,
-    _id: u64,
+    id: u64,
     ranks: usize,
     nodes: usize,
-    _logger: Logger,
+    logger: Logger,
     _domains: Opaque,
     _constants: Opaque,
 ) -> Status {
+    // SAFETY: NCCL's contract.
+    unsafe { start(context, Some(id), ranks, nodes, logger) }
+}
+
+unsafe extern "C" fn init_v3(ranks: usize, nodes: usize, logger: Logger, context: *mut Opaque) -> Status {
+    // SAFETY: NCCL's contract.
+    unsafe { start(context, None, ranks, nodes, logger) }
+}
+
+/// Makes the context a boxed [`Tuner`], or NULL to leave a communicator alone that sends nothing over our lanes.
+///
+/// # Safety
+/// `context` must be NULL or writable.
+unsafe fn start(context: *mut Opaque, id: Option<u64>, ranks: usize, nodes: usize, logger: Logger) -> Status {
     entry("tuner init", || {
-        // SAFETY: NCCL's contract.
+        // SAFETY: the caller's promise.
         let context = unsafe { cleared(context, "context") }?;
-        let network = variable("NCCL_NET");
-        let is_our_network = network.is_empty() || network.eq_ignore_ascii_case("putlane");
-        if nodes > 1 && is_our_network && Settings::from_env().is_ok_and(|settings| settings.tuner) {
-            *context = (ranks | if ranks > nodes { SHARED_MACHINES } else { 0 }) as Opaque;
+        let uses_network = nodes > 1 || (ranks > 1 && environment::has_only_the_network());
+        if uses_network && context::is_ours(id) {
+            let steering = environment::our_steering(environment::release(logger))?;
+            if steering == Steering::UnknownRelease {
+                say_stepping_aside();
+            }
+            *context = Box::into_raw(Box::new(Tuner::new(steering, ranks as u64, nodes as u64))).cast();
         }
         Ok(())
     })
 }
 
-unsafe extern "C" fn init_v3(ranks: usize, nodes: usize, logger: Logger, context: *mut Opaque) -> Status {
-    // SAFETY: NCCL's contract.
-    unsafe { init(context, 0, ranks, nodes, logger, std::ptr::null_mut(), std::ptr::null_mut()) }
+/// NCCL's logger would show a warning only on request, and would keep it as the cause of the next error.
+fn say_stepping_aside() {
+    static SAID: Once = Once::new();
+    let line = "this NCCL is newer than any that putlane was run with, or hides its release, so it chooses \
+                protocols and channels by itself";
+    SAID.call_once(|| log::warnings_to_stderr(Level::Warn, line));
 }
 
 unsafe extern "C" fn steer(
@@ -85,17 +102,28 @@ unsafe extern "C" fn steer_v3(
         if context.is_null() || costs.is_null() || algorithms < 0 || protocols != tuning::PROTOCOLS as c_int {
             return Ok(());
         }
-        // SAFETY: the table is declared as `float**` but is a flat array with a row for each algorithm.
-        let (costs, channels) =
-            unsafe { (slice::from_raw_parts_mut(costs.cast(), algorithms as usize), channels.as_mut()) };
-        tuning::steer(costs, bytes as u64, (context.addr() & !SHARED_MACHINES) as u64);
-        if let Some(channels) = channels.filter(|_| context.addr() & SHARED_MACHINES == 0) {
-            *channels = tuning::channels(bytes as u64).into();
+        // SAFETY: the context is from `start`, and NCCL uses a communicator from one thread at a time. The table is
+        // declared as `float**`, but is a flat array with a row for each algorithm.
+        let (tuner, costs, channels) = unsafe {
+            let costs = slice::from_raw_parts_mut(costs.cast(), algorithms as usize);
+            (&mut *context.cast::<Tuner>(), costs, channels.as_mut())
+        };
+        let limit = tuner
+            .choose(costs, bytes as u64)
+            .map_err(|OnlyLl128| refuse_ll128("NCCL_PROTO leaves this collective no protocol but LL128"))?;
+        if let (Some(channels), Some(limit)) = (channels, limit) {
+            *channels = limit.into();
         }
         Ok(())
     })
 }
 
-unsafe extern "C" fn finalize(_context: Opaque) -> Status {
-    SUCCESS
+unsafe extern "C" fn finalize(context: Opaque) -> Status {
+    entry("tuner finalize", || {
+        if !context.is_null() {
+            // SAFETY: NCCL's contract: it came from `start`, and is not used again.
+            drop(unsafe { Box::from_raw(context.cast::<Tuner>()) });
+        }
+        Ok(())
+    })
 }

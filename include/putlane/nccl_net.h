@@ -483,7 +483,7 @@ extern const struct putlane_NetV10 ncclNetPlugin_v10;
 extern const struct putlane_NetV11 ncclNetPlugin_v11;
 
 /**
- * The net plugin, as NCCL 2.30 knows it.
+ * The net plugin, as NCCL 2.30 and later know it.
  */
 extern const struct putlane_NetV12 ncclNetPlugin_v12;
 

@@ -1,4 +1,4 @@
-//! Exported handles, connection handles and greetings: whole, damaged, and from another version.
+//! Exported handles, connection handles, greetings and terms: whole, damaged, and from another version.
 
 #[path = "../fuzz/src/targets/mod.rs"]
 mod fuzz_targets;
@@ -10,15 +10,18 @@ use putlane_core::Error;
 use putlane_core::codec::Format;
 use putlane_core::greeting::{INVITATION, Introduction, Invitation, NOTICE, Notice, Secret};
 use putlane_core::handle::{self, Exported};
+use putlane_core::nccl::terms::{self, Terms};
+use putlane_core::nccl::tuning::Steering;
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
 
-const FORMATS: [Format; 3] = [handle::FORMAT, INVITATION, NOTICE];
+const FORMATS: [Format; 4] = [handle::FORMAT, INVITATION, NOTICE, terms::FORMAT];
 
 fn decode(format: &Format, bytes: &[u8]) -> Result<(), Error> {
     match format.magic {
         magic if magic == INVITATION.magic => Invitation::decode(bytes).map(drop),
         magic if magic == NOTICE.magic => Notice::decode(bytes).map(drop),
+        magic if magic == terms::FORMAT.magic => Terms::decode(bytes).map(drop),
         _ => Exported::decode(bytes).map(drop),
     }
 }
@@ -43,11 +46,13 @@ fn invitation() -> Invitation {
     Invitation { secret: Secret([7; 16]), local: Some(9), remote: "127.0.0.1:258".parse().ok() }
 }
 
-fn samples() -> [Vec<u8>; 3] {
+fn samples() -> [Vec<u8>; 4] {
     let keys = [vec![1, 2], vec![], vec![], vec![3]];
     let hello = Notice::Hello(Introduction { name: "a:1", ucx_address: &[5] });
     let exported = handle([1, 2, 3, 4, 5, 6, 7], &keys).encode(&mut [0; 256]).unwrap().to_vec();
-    [exported, invitation().encode().to_vec(), hello.encode(&mut [0; 256]).unwrap().to_vec()]
+    let terms = Terms { steering: Steering::Off, protocols: 0x302, ll_buffer: 4, simple_buffer: 5 };
+    let hello = hello.encode(&mut [0; 256]).unwrap().to_vec();
+    [exported, invitation().encode().to_vec(), hello, terms.encode().to_vec()]
 }
 
 proptest! {
@@ -131,6 +136,7 @@ fn version_one_has_these_bytes() {
         "504c636801003a0007070707070707070707070707070707090000000000000000000000000000000000ffff7f000001\
          0201f1332f3f1c28ca32",
         "504c677201001900020300613a31010005cd1f3136a6e1fc2a",
+        "504c6e740100230001020304000000000000000500000000000000f3bf6a8e2b127faa",
     ];
     assert_eq!(hex, expected);
 }

@@ -6,11 +6,10 @@ use std::sync::Mutex;
 
 use nccl_sys::host::Part;
 use nccl_sys::net::{HANDLE_BYTES, Opaque, PTR_CUDA, PTR_HOST};
-use nccl_sys::tuner::TunerV5;
 use nccl_sys::{INTERNAL_ERROR, INVALID_USAGE, LOG_INFO, LOG_WARN, Logger};
 use putlane_tests::conformance::End;
 use putlane_tests::eventually;
-use putlane_tests::hosts::{Ucx, built, plugin_path};
+use putlane_tests::hosts::{Ucx, built};
 use putlane_tests::plugin::Memory::{self, Host, Vmm};
 use putlane_tests::plugin::{Comm, load, start, transfer};
 use putlane_tests::process::{Report, Setup, count_entries, isolated};
@@ -81,12 +80,6 @@ fn refused_at_init(name: &str, value: &str) -> Report {
         let mut plugin = load(12);
         assert_eq!((plugin.init(None), plugin.finalize()), (Err(INVALID_USAGE), Ok(())));
     })
-}
-
-#[test]
-fn forcing_ll128_fails_init() {
-    refused_at_init("NCCL_PROTO", "Simple,LL128")
-        .assert_says("lets NCCL use LL128, which would give wrong results");
 }
 
 #[test]
@@ -260,45 +253,4 @@ fn steady_state_allocates_nothing_on_ucx() {
     if Ucx::System.prefix().is_some() {
         allocates_nothing(Setup::default().set("PUTLANE_LANES", "ucx"), Host, "ucx");
     }
-}
-
-/// The protocols that the tuner leaves for an all-reduce (LL, LL128, Simple), and the channels that it asks for.
-fn steered(ranks: usize, nodes: usize, bytes: usize) -> ([bool; 3], c_int) {
-    const ALL_REDUCE: c_int = 4;
-    let (mut context, mut costs, mut channels) = (null_mut(), [[1.0_f32; 3]; 2], 0);
-    // SAFETY: it is our own library, called as NCCL calls it.
-    unsafe {
-        let library = libloading::Library::new(plugin_path()).unwrap();
-        let tuner = &**library.get::<*const TunerV5>("ncclTunerPlugin_v5").unwrap();
-        assert_eq!((tuner.init)(&mut context, 0, ranks, nodes, None, null_mut(), null_mut()), 0);
-        assert_eq!(
-            (tuner.get_coll_info)(
-                context,
-                ALL_REDUCE,
-                bytes,
-                1,
-                costs.as_mut_ptr().cast(),
-                2,
-                3,
-                0,
-                &mut channels
-            ),
-            0
-        );
-        assert_eq!((tuner.finalize)(context), 0);
-    }
-    ([0, 1, 2].map(|protocol| costs.iter().any(|row| row[protocol] >= 0.0)), channels)
-}
-
-#[test]
-fn the_tuner_steers_only_traffic_that_crosses_our_network() {
-    isolated(&Setup::default(), || {
-        assert_eq!(steered(2, 2, 8), ([true, false, true], 1));
-        assert_eq!(steered(2, 2, 1 << 20), ([false, false, true], 2));
-        assert_eq!(steered(16, 2, 1 << 20), ([false, false, true], 0));
-        assert_eq!(steered(2, 1, 1 << 20), ([true; 3], 0));
-        // SAFETY: the tuner starts no thread.
-        unsafe { std::env::set_var("NCCL_NET", "Socket") };
-        assert_eq!(steered(2, 2, 1 << 20), ([true; 3], 0));
-    });
 }

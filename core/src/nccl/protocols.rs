@@ -1,5 +1,7 @@
 //! NCCL's polling protocols. LL trusts 8-byte writes to be atomic, and LL128 128-byte ones, which no lane promises.
 
+use super::buffers::{self, BufferSizes};
+
 const COLLECTIVES: [&str; 5] = ["Broadcast", "Reduce", "AllGather", "ReduceScatter", "AllReduce"];
 
 /// The standing of LL128, taking the collective where it is most permitted.
@@ -13,39 +15,61 @@ pub enum Ll128 {
     Forced,
 }
 
-/// Reads `NCCL_PROTO`: lists separated by `;`, each for every collective or for the one before its `:`.
-pub fn ll128(nccl_proto: &str) -> Ll128 {
-    let mut standing = [Ll128::ByTopology; COLLECTIVES.len()];
+/// Whether `NCCL_PROTO` turns a protocol on for each collective; `None` where it leaves NCCL's default. The setting
+/// is lists separated by `;`, each for every collective or for the one before its `:`.
+fn choices(nccl_proto: &str, protocol: &str) -> [Option<bool>; COLLECTIVES.len()] {
+    let mut choices = [None; COLLECTIVES.len()];
     for entry in nccl_proto.split(';').map(str::trim).filter(|entry| !entry.is_empty()) {
         let (only, list) =
             entry.split_once(':').map_or((None, entry), |(name, list)| (Some(name.trim()), list));
         let (inverted, list) = list.trim().strip_prefix('^').map_or((false, list), |rest| (true, rest));
-        let listed = list.split(',').any(|name| name.trim().eq_ignore_ascii_case("LL128"));
-        for (standing, collective) in standing.iter_mut().zip(COLLECTIVES) {
+        let listed = list.split(',').any(|name| name.trim().eq_ignore_ascii_case(protocol));
+        for (choice, collective) in choices.iter_mut().zip(COLLECTIVES) {
             if only.is_none_or(|name| name.eq_ignore_ascii_case(collective)) {
-                *standing = if listed == inverted { Ll128::Off } else { Ll128::Forced };
+                *choice = Some(listed != inverted);
             }
         }
     }
-    standing.into_iter().fold(Ll128::Off, Ll128::max)
+    choices
+}
+
+/// The standing of LL128 under a value of `NCCL_PROTO`.
+pub fn ll128(nccl_proto: &str) -> Ll128 {
+    let standing = |choice| match choice {
+        Some(false) => Ll128::Off,
+        None => Ll128::ByTopology,
+        Some(true) => Ll128::Forced,
+    };
+    choices(nccl_proto, "LL128").into_iter().map(standing).fold(Ll128::Off, Ll128::max)
+}
+
+/// One bit for each collective that may use LL, and one for each that may use Simple. Two values of `NCCL_PROTO`
+/// with the same bits mean the same on our lanes, however they are spelt.
+#[doc(hidden)]
+pub fn carried(nccl_proto: &str) -> u16 {
+    let all = ["LL", "Simple"].into_iter().flat_map(|protocol| choices(nccl_proto, protocol));
+    all.fold(0, |bits, choice| bits << 1 | u16::from(choice.unwrap_or(true)))
 }
 
 /// The longest message that may be LL data: one of the 8 steps of the buffer that `NCCL_LL_BUFFSIZE` sets.
 /// NCCL does not say which messages are, so all up to this size are treated as if they were.
 pub fn longest_ll_message(nccl_ll_buffsize: &str) -> u64 {
-    const DEFAULT_BUFFER: u64 = 512 << 10;
-    let text = nccl_ll_buffsize.trim();
-    let buffer = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
-        Some(digits) => u64::from_str_radix(digits, 16).ok(),
-        None => crate::values::number(text),
-    };
-    buffer.unwrap_or(0).max(DEFAULT_BUFFER) / 8
+    buffers::size(nccl_ll_buffsize).unwrap_or(0).max(BufferSizes::DEFAULT.ll) / buffers::STEPS
 }
 
 #[cfg(test)]
 mod tests {
     use super::Ll128::*;
-    use super::{ll128, longest_ll_message};
+    use super::{carried, ll128, longest_ll_message};
+
+    #[test]
+    fn spellings_that_differ_only_in_ll128_are_carried_alike() {
+        assert_eq!(["^LL128", "LL,Simple", "ll,LL128,simple"].map(carried), [carried(""); 3]);
+        assert_eq!(["^LL", "Simple,LL128"].map(carried), [carried("Simple"); 2]);
+        for other in ["Simple", "LL", "allreduce:Simple", "broadcast:^Simple"] {
+            assert_ne!(carried(other), carried(""), "{other}");
+        }
+    }
 
     #[test]
     fn a_larger_ll_buffer_raises_the_limit() {

@@ -1,12 +1,19 @@
 //! Steers NCCL's choice of protocol and channels. Its cost model is for NICs, where neither LL's doubled bytes
 //! nor more messages cost CPU time.
+//!
+//! Every rank must choose alike, so a change to any choice here needs a new version of [`super::terms::FORMAT`].
 
 /// Columns of NCCL's cost table: LL, LL128, Simple.
 pub const PROTOCOLS: usize = 3;
 const LL: usize = 0;
 const LL128: usize = 1;
-/// The cost of a combination that must not be used.
-const IGNORE: f32 = -1.0;
+/// The cost of a combination that must not be used. NCCL's own mark is -1, but from 2.31 it takes the least cost
+/// that a tuner leaves, even that one.
+const RULED_OUT: f32 = 1e30;
+
+/// The newest release that has been run, as `ncclGetVersion` gives it. docs/compatibility.md lists them.
+#[doc(hidden)]
+pub const NEWEST_RELEASE: u32 = 23207;
 
 /// Bytes for each rank above which Simple beats LL, and the bytes that earn LL another channel.
 const LL_LIMIT: u64 = 16 << 10;
@@ -14,11 +21,93 @@ const LL_LIMIT: u64 = 16 << 10;
 /// times is least at the square root of the size over this.
 const CHANNEL_COST: u64 = 256 << 10;
 
+/// A row for each algorithm.
+type Costs = [[f32; PROTOCOLS]];
+
+/// How far a communicator on our network is steered. The numbers are part of the terms' format.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Steering {
+    /// LL128 is kept off, and protocol and channels follow the size.
+    Full = 0,
+    /// LL128 is kept off, and the user wants no more.
+    Off = 1,
+    /// LL128 is kept off. More could do harm in a release that has never been run.
+    UnknownRelease = 2,
+    /// NCCL loads another tuner, or none.
+    OtherTuner = 3,
+}
+
+impl Steering {
+    /// For a process in which NCCL loads our tuner. `release` is `None` if NCCL does not show its version.
+    pub fn of_our_tuner(is_wanted: bool, release: Option<u32>) -> Self {
+        match release {
+            Some(..=NEWEST_RELEASE) if is_wanted => Self::Full,
+            Some(..=NEWEST_RELEASE) => Self::Off,
+            _ => Self::UnknownRelease,
+        }
+    }
+}
+
+/// NCCL offers nothing but LL128 for a collective.
+#[doc(hidden)]
+#[derive(Debug, PartialEq, Eq)]
+pub struct OnlyLl128;
+
+/// The tuner of one communicator whose traffic crosses our lanes.
+#[doc(hidden)]
+pub struct Tuner {
+    steering: Steering,
+    ranks: u64,
+    nodes: u64,
+    has_chosen: bool,
+}
+
+impl Tuner {
+    /// Nothing goes into a choice but these, which are the same on every rank.
+    pub fn new(steering: Steering, ranks: u64, nodes: u64) -> Self {
+        Self { steering, ranks, nodes, has_chosen: false }
+    }
+
+    /// Changes the costs for one collective, and returns the most channels that it should use, if that is ours to say.
+    pub fn choose(&mut self, costs: &mut Costs, bytes: u64) -> Result<Option<u8>, OnlyLl128> {
+        if cheapest_algorithm(costs).is_none() {
+            return Ok(None);
+        }
+        if !rule_out(costs, |_, protocol| protocol == LL128) {
+            return Err(OnlyLl128);
+        }
+        let is_first = !core::mem::replace(&mut self.has_chosen, true);
+        match self.steering {
+            // The limits were measured only between nodes.
+            _ if self.nodes == 1 => {}
+            Steering::Full => {
+                steer(costs, bytes, self.ranks);
+                // Where ranks share machines, their channels serve NVLink too.
+                return Ok((self.ranks == self.nodes).then(|| channels(bytes)));
+            }
+            Steering::Off if is_first => self.connect_as_if_steered(costs, bytes),
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    /// NCCL connects for an algorithm at its first use, and ranks that chose different ones wait for each other
+    /// inside NCCL for ever. With the same one they reach our connections, which name the disagreement.
+    fn connect_as_if_steered(&self, costs: &mut Costs, bytes: u64) {
+        let Ok(mut steered) = heapless::Vec::<_, 32>::from_slice(costs) else { return };
+        steer(&mut steered, bytes, self.ranks);
+        let chosen = cheapest_algorithm(&steered);
+        rule_out(costs, |algorithm, _| Some(algorithm) != chosen);
+    }
+}
+
 /// Rules entries of the cost table out, never all of them.
 pub fn steer(costs: &mut [[f32; PROTOCOLS]], bytes: u64, ranks: u64) {
-    rule_out(costs, |protocol| protocol == LL128);
+    rule_out(costs, |_, protocol| protocol == LL128);
     if bytes > LL_LIMIT.saturating_mul(ranks) {
-        rule_out(costs, |protocol| protocol == LL);
+        rule_out(costs, |_, protocol| protocol == LL);
     }
 }
 
@@ -28,23 +117,97 @@ pub fn channels(bytes: u64) -> u8 {
     by_size.min(bytes / LL_LIMIT).max(1) as u8
 }
 
-fn rule_out(costs: &mut [[f32; PROTOCOLS]], unwanted: impl Fn(usize) -> bool) {
-    let is_unwanted = |index: usize| unwanted(index % PROTOCOLS);
+fn is_offered(cost: f32) -> bool {
+    (0.0..RULED_OUT).contains(&cost)
+}
+
+fn cheapest_algorithm(costs: &Costs) -> Option<usize> {
+    let offered = costs.as_flattened().iter().enumerate().filter(|&(_, &cost)| is_offered(cost));
+    offered.min_by(|(_, a), (_, b)| a.total_cmp(b)).map(|(index, _)| index / PROTOCOLS)
+}
+
+/// Rules out the unwanted pairs of algorithm and protocol. If no other is offered, it does nothing and returns false.
+fn rule_out(costs: &mut Costs, unwanted: impl Fn(usize, usize) -> bool) -> bool {
+    let is_unwanted = |index: usize| unwanted(index / PROTOCOLS, index % PROTOCOLS);
     let costs = costs.as_flattened_mut();
-    if costs.iter().enumerate().any(|(index, &cost)| cost >= 0.0 && !is_unwanted(index)) {
-        costs
-            .iter_mut()
-            .enumerate()
-            .filter(|(index, _)| is_unwanted(*index))
-            .for_each(|(_, cost)| *cost = IGNORE);
+    if !costs.iter().enumerate().any(|(index, &cost)| is_offered(cost) && !is_unwanted(index)) {
+        return false;
     }
+    for (index, cost) in costs.iter_mut().enumerate() {
+        // A cost in place of NCCL's -1 would offer what NCCL cannot run.
+        if is_unwanted(index) && is_offered(*cost) {
+            *cost = RULED_OUT;
+        }
+    }
+    true
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    const SIMPLE: usize = 2;
+    const TREE: usize = 0;
+    const RING: usize = 1;
+    /// NCCL would take the ring with LL128. The best of Simple is the tree's.
+    const OFFERED: [[f32; 3]; 3] = [[30.0, 20.0, 60.0], [25.0, 10.0, 90.0], [-1.0; 3]];
+
+    /// The algorithm and protocol that NCCL takes from 2.31: the least of the costs that it offered.
+    fn picked(tuner: &mut Tuner, offered: [[f32; 3]; 3], bytes: u64) -> Result<(usize, usize), OnlyLl128> {
+        let mut costs = offered;
+        tuner.choose(&mut costs, bytes)?;
+        let (offered, costs) = (offered.as_flattened(), costs.as_flattened());
+        assert!(offered.iter().zip(costs).all(|(before, after)| (*before < 0.0) == (*after < 0.0)));
+        let candidates = (0..9).filter(|&index| offered[index] >= 0.0);
+        let least = candidates.min_by(|&a, &b| costs[a].total_cmp(&costs[b])).unwrap();
+        Ok((least / 3, least % 3))
+    }
+
+    fn without(protocols: &[usize]) -> [[f32; 3]; 3] {
+        OFFERED.map(|row| core::array::from_fn(|at| if protocols.contains(&at) { -1.0 } else { row[at] }))
+    }
+
+    #[test]
+    fn ll_ends_at_16_kib_a_rank() {
+        let mut tuner = Tuner::new(Steering::Full, 1024, 128);
+        assert_eq!(picked(&mut tuner, OFFERED, 16 << 20), Ok((RING, LL)));
+        assert_eq!(picked(&mut tuner, OFFERED, (16 << 20) + 1), Ok((TREE, SIMPLE)));
+    }
+
+    #[test]
+    fn ll128_is_never_picked() {
+        for steering in [Steering::Full, Steering::Off, Steering::UnknownRelease] {
+            for bytes in [8, 1 << 30] {
+                let mut tuner = Tuner::new(steering, 4, 4);
+                assert_eq!(picked(&mut tuner, without(&[LL]), bytes), Ok((TREE, SIMPLE)));
+                assert_eq!(picked(&mut tuner, without(&[SIMPLE]), bytes), Ok((RING, LL)));
+                assert_eq!(picked(&mut tuner, without(&[LL, SIMPLE]), bytes), Err(OnlyLl128));
+                assert_eq!(tuner.choose(&mut without(&[LL, LL128, SIMPLE]), bytes), Ok(None));
+            }
+        }
+    }
+
+    #[test]
+    fn off_takes_the_steered_algorithm_for_the_first_collective_alone() {
+        let mut tuner = Tuner::new(Steering::Off, 4, 4);
+        assert_eq!(picked(&mut tuner, OFFERED, 1 << 20), Ok((TREE, LL)));
+        assert_eq!(picked(&mut tuner, OFFERED, 1 << 20), Ok((RING, LL)));
+    }
+
+    #[test]
+    fn a_release_that_was_never_run_is_left_to_choose() {
+        let releases = [Some(22803), Some(NEWEST_RELEASE), Some(NEWEST_RELEASE + 1), None];
+        let [old, newest, newer, hidden] = releases.map(|release| Steering::of_our_tuner(true, release));
+        assert_eq!([old, newest], [Steering::Full; 2]);
+        assert_eq!([newer, hidden], [Steering::UnknownRelease; 2]);
+        let mut costs = without(&[LL128]);
+        assert_eq!(Tuner::new(newer, 2, 2).choose(&mut costs, 1 << 20), Ok(None));
+        assert_eq!(costs, without(&[LL128]));
+    }
+
     #[test]
     fn channels_grow_with_the_root_of_the_size() {
         let sizes = [0, 16 << 10, 32 << 10, 1 << 20, 4 << 20, 16 << 20, 256 << 20, u64::MAX];
-        assert_eq!(sizes.map(super::channels), [1, 1, 2, 2, 4, 8, 32, 64]);
+        assert_eq!(sizes.map(channels), [1, 1, 2, 2, 4, 8, 32, 64]);
     }
 }

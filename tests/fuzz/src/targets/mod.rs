@@ -7,6 +7,7 @@ use putlane_core::batch::{self, Entry};
 use putlane_core::codec::Format;
 use putlane_core::greeting::{INVITATION, Invitation, NOTICE, Notice};
 use putlane_core::handle::{self, Exported};
+use putlane_core::nccl::terms::{self, Terms};
 use putlane_core::nccl::{filter, protocols};
 use putlane_core::ucc::handle::{self as ucc, Wrapped};
 use putlane_core::values;
@@ -56,6 +57,11 @@ fn greeting(input: &[u8]) {
             assert_eq!(Invitation::decode(&parsed.encode()), Ok(parsed));
         }
     });
+    both_ways(&terms::FORMAT, input, |bytes, _| {
+        if let Ok(parsed) = Terms::decode(bytes) {
+            assert_eq!(parsed.check(&parsed.encode(), None), Ok(()));
+        }
+    });
 }
 
 fn parcels(input: &[u8]) {
@@ -80,7 +86,7 @@ fn settings(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let read = |text: &str| {
         let numbers = (values::number(text), values::size(text), values::seconds(text));
-        let ll = (protocols::ll128(text), protocols::longest_ll_message(text));
+        let ll = (protocols::ll128(text), protocols::carried(text), protocols::longest_ll_message(text));
         (values::switch(text), values::lanes(text), numbers, ll)
     };
     assert_eq!(read(&text), read(&format!(" {}\r\n", text.to_ascii_uppercase())));

@@ -1,0 +1,131 @@
+//! Recognises NCCL's own buffers among a connection's registrations.
+//!
+//! NCCL never tells a plugin which protocol a message has. But on a connection for collectives, it first registers
+//! one buffer for each protocol, in the order LL, LL128, Simple. A connection for sends and receives has no LL128
+//! buffer.
+
+use crate::region::Span;
+use crate::table::Key;
+
+/// The messages that one protocol's buffer holds.
+pub const STEPS: u64 = 8;
+
+/// The bytes of each protocol's buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BufferSizes {
+    /// `NCCL_LL_BUFFSIZE`.
+    pub ll: u64,
+    /// `NCCL_LL128_BUFFSIZE`.
+    pub ll128: u64,
+    /// `NCCL_BUFFSIZE`.
+    pub simple: u64,
+}
+
+impl BufferSizes {
+    /// What NCCL takes where nothing is set.
+    pub const DEFAULT: Self = Self { ll: 512 << 10, ll128: 4_915_200, simple: 4 << 20 };
+
+    /// The sizes under the variables that `value_of` gives.
+    pub fn read<Text: AsRef<str>>(value_of: impl Fn(&str) -> Text) -> Self {
+        let read = |name, default| size(value_of(name).as_ref()).unwrap_or(default);
+        Self {
+            ll: read("NCCL_LL_BUFFSIZE", Self::DEFAULT.ll),
+            ll128: read("NCCL_LL128_BUFFSIZE", Self::DEFAULT.ll128),
+            simple: read("NCCL_BUFFSIZE", Self::DEFAULT.simple),
+        }
+    }
+}
+
+/// A size as NCCL reads it, which is as C's `strtoll` does: hexadecimal after `0x`, octal after `0`, and up to the
+/// first character that is no digit.
+pub(super) fn size(text: &str) -> Option<u64> {
+    let text = text.trim().trim_start_matches('+');
+    let (text, radix) = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(digits) => (digits, 16),
+        None if text.starts_with('0') => (text, 8),
+        None => (text, 10),
+    };
+    let digits = text.split(|letter: char| !letter.is_digit(radix)).next()?;
+    u64::from_str_radix(digits, radix).ok()
+}
+
+/// The first two registrations on one connection.
+pub struct ProtocolBuffers {
+    sizes: BufferSizes,
+    first: Option<Span>,
+    second: Option<(Span, Key)>,
+}
+
+impl ProtocolBuffers {
+    /// For a connection with no registration yet.
+    pub fn new(sizes: BufferSizes) -> Self {
+        Self { sizes, first: None, second: None }
+    }
+
+    /// Takes note of a registration.
+    pub fn note(&mut self, span: Span, region: Key) {
+        if self.first.is_none() {
+            self.first = Some(span);
+        } else if self.second.is_none() {
+            self.second = Some((span, region));
+        }
+    }
+
+    /// Whether the registrations so far are those of a connection for collectives.
+    pub fn serves_collectives(&self) -> bool {
+        let (Some(first), Some((second, _))) = (self.first, self.second) else { return false };
+        (first.len, second.len) == (self.sizes.ll, self.sizes.ll128)
+    }
+
+    /// Whether a receive into `region` would hold LL128 data. `is_polled` says that NCCL has marked its completion
+    /// as optional, which it does only for LL and LL128.
+    pub fn is_ll128(&self, region: Key, is_polled: bool) -> bool {
+        let (Some(first), Some((second, second_region))) = (self.first, self.second) else { return false };
+        // A release with other default sizes, or a plugin that hides the settings from us, still cuts the buffers
+        // from one allocation.
+        let follows_ll = first.base.checked_add(first.len) == Some(second.base);
+        region == second_region && (self.serves_collectives() || (is_polled && follows_ll))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NCCL: BufferSizes = BufferSizes::DEFAULT;
+
+    /// Registers buffers of these lengths, `gap` bytes apart, and says which of them take LL128.
+    fn recognised<const N: usize>(lengths: [u64; N], gap: u64, is_polled: bool) -> [bool; N] {
+        let (mut buffers, mut base) = (ProtocolBuffers::new(NCCL), 1 << 30);
+        for (index, len) in lengths.into_iter().enumerate() {
+            buffers.note(Span { base, len }, Key::from_bits(index as u64));
+            base += len + gap;
+        }
+        core::array::from_fn(|index| buffers.is_ll128(Key::from_bits(index as u64), is_polled))
+    }
+
+    #[test]
+    fn only_the_second_of_nccls_buffers_is_ll128() {
+        let with_user_buffer = [NCCL.ll, NCCL.ll128, NCCL.simple, NCCL.ll128];
+        for (gap, is_polled) in [(0, false), (0, true), (4096, false)] {
+            assert_eq!(recognised(with_user_buffer, gap, is_polled), [false, true, false, false]);
+        }
+    }
+
+    #[test]
+    fn a_user_buffer_of_that_size_behind_the_pool_for_sends_is_not() {
+        assert_eq!(recognised([8 << 20, NCCL.ll128], 0, false), [false; 2]);
+    }
+
+    #[test]
+    fn buffers_of_unknown_sizes_are_told_by_their_layout() {
+        assert_eq!(recognised([1 << 20, 9 << 20, 8 << 20], 0, true), [false, true, false]);
+        assert_eq!(recognised([1 << 20, 9 << 20, 8 << 20], 16, true), [false; 3]);
+    }
+
+    #[test]
+    fn sizes_are_read_as_nccl_reads_them() {
+        assert_eq!(["4096", " 0x1000\r", "010000", "4096 # bytes", "+4096"].map(size), [Some(4096); 5]);
+        assert_eq!(["", "-2", "lots"].map(size), [None; 3]);
+    }
+}

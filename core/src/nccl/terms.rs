@@ -1,0 +1,141 @@
+//! What must be the same on every rank of a communicator, or its collectives hang or go wrong.
+//!
+//! A listener's terms travel in NCCL's handle, after the invitation. An older putlane leaves zeroes there.
+
+use core::fmt;
+
+use super::tuning::Steering;
+use crate::Error;
+use crate::codec::Format;
+
+/// The envelope of [`Terms`]. Its version also covers the tuner's choices.
+pub const FORMAT: Format = Format { name: "list of NCCL settings", magic: *b"PLnt", version: 1 };
+
+/// From this release of NCCL, the tuner of a peer that states no terms forces LL.
+const MISREADS_FIRST_TUNER: u32 = 23100;
+
+/// One rank's settings for one communicator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// What its tuner does.
+    pub steering: Steering,
+    /// From [`carried`](super::protocols::carried).
+    pub protocols: u16,
+    /// `NCCL_LL_BUFFSIZE`.
+    pub ll_buffer: u64,
+    /// `NCCL_BUFFSIZE`.
+    pub simple_buffer: u64,
+}
+
+/// Why two ranks cannot run collectives together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Disagreement {
+    /// They differ in the setting that this names.
+    Setting(&'static str),
+    /// The peer's putlane states no terms, and its tuner chooses otherwise than ours in this release of NCCL.
+    OldPeer,
+    /// The peer's terms cannot be read.
+    Unreadable(Error),
+}
+
+impl Terms {
+    /// The length of the encoded form.
+    pub const BYTES: usize = 35;
+
+    /// The form that travels in the handle.
+    pub fn encode(&self) -> [u8; Self::BYTES] {
+        let mut out = [0; Self::BYTES];
+        // Every field has a fixed size, so this cannot overflow.
+        let _ = FORMAT.seal(&mut out, |body| {
+            body.put(&[self.steering as u8]).put(&self.protocols.to_le_bytes());
+            body.u64(self.ll_buffer).u64(self.simple_buffer);
+        });
+        out
+    }
+
+    /// Parses the terms at the start of `bytes`.
+    pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
+        let mut body = FORMAT.open(bytes)?;
+        let steering = match body.u8()? {
+            0 => Steering::Full,
+            1 => Steering::Off,
+            2 => Steering::UnknownRelease,
+            3 => Steering::OtherTuner,
+            _ => return Err(body.damaged()),
+        };
+        Ok(Self { steering, protocols: body.u16()?, ll_buffer: body.u64()?, simple_buffer: body.u64()? })
+    }
+
+    /// Compares these terms with the peer's encoded ones. `release` is our NCCL's, which NCCL makes all ranks share.
+    pub fn check(&self, theirs: &[u8], release: Option<u32>) -> Result<(), Disagreement> {
+        if theirs.iter().all(|&byte| byte == 0) {
+            let may_choose_alike = match self.steering {
+                Steering::Full => release.is_some_and(|release| release < MISREADS_FIRST_TUNER),
+                Steering::UnknownRelease => false,
+                Steering::Off | Steering::OtherTuner => true,
+            };
+            return if may_choose_alike { Ok(()) } else { Err(Disagreement::OldPeer) };
+        }
+        let theirs = Self::decode(theirs).map_err(Disagreement::Unreadable)?;
+        self.differing_setting(&theirs).map_or(Ok(()), |setting| Err(Disagreement::Setting(setting)))
+    }
+
+    fn differing_setting(&self, theirs: &Self) -> Option<&'static str> {
+        let both = [self.steering, theirs.steering];
+        if self.steering != theirs.steering {
+            Some(if both.contains(&Steering::OtherTuner) {
+                "NCCL_TUNER_PLUGIN, or on whether libnccl-tuner.so is installed"
+            } else if both.contains(&Steering::UnknownRelease) {
+                "the releases of putlane and NCCL"
+            } else {
+                "PUTLANE_TUNER"
+            })
+        } else if self.protocols != theirs.protocols {
+            Some("NCCL_PROTO")
+        } else if self.simple_buffer != theirs.simple_buffer {
+            Some("NCCL_BUFFSIZE, which `putlane run --gpu` also sets")
+        } else if self.ll_buffer != theirs.ll_buffer {
+            Some("NCCL_LL_BUFFSIZE")
+        } else {
+            None
+        }
+    }
+}
+
+impl fmt::Display for Disagreement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Setting(name) => write!(f, "two ranks disagree on {name}; it must be the same on all"),
+            Self::OldPeer => f.write_str(
+                "the peer runs an older putlane, whose tuner goes wrong from NCCL 2.31; upgrade it",
+            ),
+            Self::Unreadable(error) => error.fmt(f),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OURS: Terms = Terms { steering: Steering::Full, protocols: 0x3ff, ll_buffer: 1, simple_buffer: 2 };
+
+    #[test]
+    fn a_peer_without_terms_is_refused_only_where_its_tuner_goes_wrong() {
+        let check = |steering, release| Terms { steering, ..OURS }.check(&[0; Terms::BYTES], Some(release));
+        assert_eq!(check(Steering::Full, 23007), Ok(()));
+        assert_eq!(check(Steering::Full, 23102), Err(Disagreement::OldPeer));
+        assert_eq!(check(Steering::Off, 23102), Ok(()));
+        assert_eq!(check(Steering::UnknownRelease, 30000), Err(Disagreement::OldPeer));
+    }
+
+    #[test]
+    fn terms_of_another_version_are_refused_by_name() {
+        let mut newer = OURS.encode();
+        assert_eq!(OURS.check(&newer, None), Ok(()));
+        newer[4] = 2;
+        let version = Error::Version { of: FORMAT.name, theirs: 2, ours: 1 };
+        assert_eq!(OURS.check(&newer, None), Err(Disagreement::Unreadable(version)));
+    }
+}

@@ -1,0 +1,105 @@
+//! What can be learnt about the NCCL that calls us: its release, its tuner and its settings.
+//!
+//! NCCL copies nccl.conf into the environment before it loads a plugin, so the variables are all there is to read.
+
+use std::ffi::{CStr, OsStr, c_int};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use libloading::os::unix::Library;
+use nccl_sys::{Logger, SUCCESS, Status};
+use putlane_core::nccl::buffers::BufferSizes;
+use putlane_core::nccl::protocols::{self, Ll128};
+use putlane_core::nccl::terms::Terms;
+use putlane_core::nccl::tuning::Steering;
+use putlane_core::values;
+use putlane_lanes::Result;
+use putlane_lanes::settings::{Settings, variable};
+
+/// NCCL reads these once for the process, too.
+pub static BUFFER_SIZES: LazyLock<BufferSizes> = LazyLock::new(|| BufferSizes::read(variable));
+
+/// The last release that would have chosen the table in use, or 0 for the newest table.
+static RELEASE_AT_MOST: AtomicU32 = AtomicU32::new(0);
+
+/// The settings under which one communicator was made. NCCL reads `NCCL_PROTO` anew for each.
+#[derive(Clone, Copy)]
+pub struct Environment {
+    pub terms: Terms,
+    pub release: Option<u32>,
+    /// Whether `NCCL_PROTO` turns LL128 on with no tuner of ours to keep it off.
+    pub lets_ll128_through: bool,
+}
+
+impl Environment {
+    /// `None` without a logger. NCCL always passes one, so such a caller has no protocols and no tuner.
+    pub fn read(logger: Logger) -> Result<Option<Self>> {
+        if logger.is_none() {
+            return Ok(None);
+        }
+        let (release, nccl_proto) = (release(logger), variable("NCCL_PROTO"));
+        let steering = if has_other_tuner() { Steering::OtherTuner } else { our_steering(release)? };
+        let terms = Terms {
+            steering,
+            protocols: protocols::carried(&nccl_proto),
+            ll_buffer: BUFFER_SIZES.ll,
+            simple_buffer: BUFFER_SIZES.simple,
+        };
+        let lets_ll128_through =
+            steering == Steering::OtherTuner && protocols::ll128(&nccl_proto) == Ll128::Forced;
+        Ok(Some(Self { terms, release, lets_ll128_through }))
+    }
+}
+
+pub fn our_steering(release: Option<u32>) -> Result<Steering> {
+    Ok(Steering::of_our_tuner(Settings::from_env()?.tuner, release))
+}
+
+/// Notes that NCCL has chosen a table which no release after `last` would.
+pub fn note_table_of(last: u32) {
+    RELEASE_AT_MOST.fetch_max(last, Ordering::Relaxed);
+}
+
+/// The release of the NCCL that owns this logger. One that is linked statically hides it, and then only an older
+/// table tells us anything.
+pub fn release(logger: Logger) -> Option<u32> {
+    let bound = RELEASE_AT_MOST.load(Ordering::Relaxed);
+    stated_release(logger).or((bound > 0).then_some(bound))
+}
+
+/// A process may hold several copies of NCCL, so the search starts in the file that has the logger.
+fn stated_release(logger: Logger) -> Option<u32> {
+    let (mut object, mut code) = (MaybeUninit::uninit(), 0);
+    // SAFETY: the loader fills `object` when it succeeds, with a C string for the file. That file is already
+    // loaded, and the type is the prototype in nccl.h.
+    let status = unsafe {
+        if libc::dladdr(logger? as *const _, object.as_mut_ptr()) == 0 {
+            return None;
+        }
+        let path = OsStr::from_bytes(CStr::from_ptr(object.assume_init().dli_fname).to_bytes());
+        let nccl = Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NOLOAD).ok()?;
+        nccl.get::<unsafe extern "C" fn(*mut c_int) -> Status>("ncclGetVersion").ok()?(&mut code)
+    };
+    u32::try_from(code).ok().filter(|_| status == SUCCESS)
+}
+
+/// NCCL may connect before it loads a tuner, so we cannot wait to see whether ours is called. We try the files that
+/// it will try before ours.
+fn has_other_tuner() -> bool {
+    // SAFETY: NCCL is about to load the same file.
+    let loads = |file: &str| unsafe { Library::new(file) }.is_ok();
+    match variable("NCCL_TUNER_PLUGIN").as_str() {
+        "" => loads("libnccl-tuner.so"),
+        name if name.eq_ignore_ascii_case("none") => true,
+        name if name.ends_with("libnccl-net-putlane.so") => false,
+        name => loads(name) || loads(&format!("libnccl-tuner-{name}.so")),
+    }
+}
+
+/// Whether ranks on one machine have no way to each other but the network.
+pub fn has_only_the_network() -> bool {
+    let is_set = |name| values::number(&variable(name)).is_some_and(|number| number != 0);
+    is_set("NCCL_P2P_DISABLE") && is_set("NCCL_SHM_DISABLE")
+}

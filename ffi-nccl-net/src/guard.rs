@@ -1,0 +1,69 @@
+//! Stops a connection before it carries collectives that would hang or go wrong.
+//!
+//! NCCL passes an error of `regMr` straight to the program, but one of `irecv` only to those that poll for it. So
+//! whatever can be foreseen is refused when NCCL registers its buffers for collectives. Sends and receives need none
+//! of these checks, and their connections are never refused.
+
+use std::sync::Mutex;
+
+use putlane_core::nccl::buffers::ProtocolBuffers;
+use putlane_core::region::Span;
+use putlane_core::table::Key;
+use putlane_lanes::{Error, ErrorKind, Message, Result, lock};
+
+use crate::environment::{BUFFER_SIZES, Environment};
+
+/// The error for LL128 that cannot be kept off, for this reason.
+pub fn refuse_ll128(reason: &str) -> Error {
+    let advice = "LL128 would give wrong results, since no putlane lane writes 128 bytes atomically. Set \
+                  NCCL_PROTO=^LL128";
+    Error::new(ErrorKind::Usage, format_args!("{reason}. {advice}"))
+}
+
+pub struct Guard {
+    buffers: Mutex<ProtocolBuffers>,
+    /// Why this connection must not carry collectives.
+    objection: Option<Error>,
+}
+
+impl Guard {
+    /// For the listening side, which does not learn the peer's terms. The peer compares them.
+    pub fn new(environment: Option<Environment>) -> Self {
+        let lets_ll128_through = environment.is_some_and(|environment| environment.lets_ll128_through);
+        let reason =
+            "NCCL_PROTO allows LL128, and NCCL has a tuner other than putlane's, which would keep it off";
+        Self {
+            buffers: Mutex::new(ProtocolBuffers::new(*BUFFER_SIZES)),
+            objection: lets_ll128_through.then(|| refuse_ll128(reason)),
+        }
+    }
+
+    /// For the connecting side, with the encoded terms of the listener.
+    pub fn with_peer(environment: Option<Environment>, theirs: &[u8]) -> Self {
+        let mut guard = Self::new(environment);
+        if let Some(ours) = environment
+            && let Err(disagreement) = ours.terms.check(theirs, ours.release)
+        {
+            guard.objection = Some(Error::new(ErrorKind::Usage, disagreement));
+        }
+        guard
+    }
+
+    pub fn admit_registration(&self, span: Span, region: Key) -> Result<()> {
+        let mut buffers = lock(&self.buffers);
+        buffers.note(span, region);
+        match &self.objection {
+            Some(objection) if buffers.serves_collectives() => Err(objection.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// No byte is sent before its receive is posted, so this is the last place where LL128 can be stopped.
+    pub fn admit_receive(&self, messages: &[Message], completion_optional: bool) -> Result<()> {
+        let buffers = lock(&self.buffers);
+        if messages.iter().any(|message| buffers.is_ll128(message.region, completion_optional)) {
+            return Err(refuse_ll128("NCCL chose LL128 where putlane's tuner could not keep it off"));
+        }
+        Ok(())
+    }
+}
