@@ -1,5 +1,8 @@
 //! What can be done for a build of Open MPI.
 
+use crate::region::Span;
+use crate::strided::Bounds;
+
 /// What a loaded Open MPI shows of itself.
 #[derive(Clone, Copy, Debug)]
 pub struct Build<'a> {
@@ -57,6 +60,42 @@ impl Build<'_> {
     }
 }
 
+/// The memory that one rank gives to a blocking reduction.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct Reduction {
+    /// One item of its datatype.
+    pub item: Bounds,
+    /// The items of its result.
+    pub count: usize,
+    /// How many times as many its input has: the ranks of a reduce-scatter, and otherwise 1.
+    pub shares: usize,
+    /// Whether the input lies in the result's buffer.
+    pub is_in_place: bool,
+}
+
+impl Reduction {
+    /// Whether Open MPI's `cuda` collective component may copy too little, or the wrong bytes, to the host. It copies
+    /// from the buffer's address wherever the items start, and takes a reduce-scatter's input to be the result's span
+    /// times the ranks, or in place that span alone.
+    pub fn is_copied_wrongly(&self) -> bool {
+        let Bounds { first, len, extent } = self.item;
+        let is_dense = i64::try_from(len) == Ok(extent);
+        let scatter_is_cut = self.shares > 1 && (self.is_in_place || !is_dense);
+        self.count > 0 && len > 0 && (first != 0 || extent < 0 || scatter_is_cut)
+    }
+
+    /// Where the input lies in a buffer at `base`.
+    pub fn input(&self, base: u64) -> Span {
+        self.item.span(base, self.count * self.shares)
+    }
+
+    /// Where the result lies in a buffer at `base`.
+    pub fn result(&self, base: u64) -> Span {
+        self.item.span(base, self.count)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -76,6 +115,17 @@ mod tests {
         assert!(Build { with_cuda: false, ..five }.cure().is_err());
         assert!(Build { takes_table: false, ..FOUR }.cure().is_err());
         assert_eq!(FOUR.name(), "Open MPI v4.1.6");
+    }
+
+    #[test]
+    fn plain_reductions_are_left_to_open_mpi() {
+        let is_ours = |(first, len, extent), shares, is_in_place| {
+            Reduction { item: Bounds { first, len, extent }, count: 10, shares, is_in_place }
+                .is_copied_wrongly()
+        };
+        let (int, padded, displaced) = ((0, 4, 4), (0, 12, 16), (8, 4, 4));
+        assert!(!is_ours(int, 1, true) && !is_ours(int, 96, false) && !is_ours(padded, 1, false));
+        assert!(is_ours(int, 2, true) && is_ours(padded, 2, false) && is_ours(displaced, 1, false));
     }
 
     #[test]

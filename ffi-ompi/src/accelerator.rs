@@ -1,11 +1,12 @@
 //! The accelerator of 5.x: CUDA's is to be selected, and spared the host buffers that we can tell without it.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::{mem, ptr};
 
 use putlane_core::ompi::Cure;
 
-use crate::session::{self, Session};
+use crate::session;
 use crate::symbols::{self, functions};
 use crate::{OPAL_SUCCESS, entry};
 
@@ -17,8 +18,8 @@ functions! {
     SELECT: unsafe extern "C" fn() -> c_int = c"opal_accelerator_base_select";
 }
 
-/// The cuda accelerator's own test, where ours stands in front of it.
-static STOCK: OnceLock<(CheckAddress, &Session)> = OnceLock::new();
+/// The cuda accelerator's own test, where ours stands in front of it. Each MPI session loads the component anew.
+static STOCK: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
 
 /// Selects the accelerator of 5.x, with CUDA support turned on.
 ///
@@ -40,7 +41,7 @@ pub unsafe extern "C" fn opal_accelerator_base_select() -> c_int {
             Some(b"null") => session::say(
                 "cannot help with GPU buffers: Open MPI's cuda accelerator is excluded, missing or failed to load",
             ),
-            Some(b"cuda") if session.local_convertor.is_some() => answer_first(session),
+            Some(b"cuda") if session.knows_accelerator => answer_first(),
             _ => {}
         }
         Ok(code)
@@ -57,23 +58,26 @@ fn selected() -> Option<&'static CStr> {
 
 /// # Safety
 /// The release must be 5.0, whose accelerator begins with this function, and no other thread may be using it.
-unsafe fn answer_first(session: &'static Session) {
+unsafe fn answer_first() {
     let Some(slot) = symbols::variable::<CheckAddress>(c"opal_accelerator") else { return };
-    // SAFETY: the caller's promise. A second MPI session loads the component anew, and then keeps its own test.
+    // SAFETY: the caller's promise.
     unsafe {
-        if STOCK.set((slot.read(), session)).is_ok() {
-            slot.write(check_address);
-        }
+        STOCK.store(slot.read() as *mut (), Relaxed);
+        slot.write(check_address);
     }
 }
 
 unsafe extern "C" fn check_address(address: *const c_void, device: *mut c_int, flags: *mut u64) -> c_int {
     const NO_DEVICE: c_int = -1;
-    let Some((stock, session)) = STOCK.get() else { return crate::OPAL_ERROR };
-    // SAFETY: Open MPI passes live outputs, and any other call is passed on as it came.
+    // The accelerator's own test calls NULL an error, and callers take any answer but 0 for GPU memory. That would
+    // fail an empty window in a program that has no GPU code at all.
+    let is_host = address.is_null()
+        || session::current().is_some_and(|session| session.guest.is_surely_host(address as u64));
+    // SAFETY: `answer_first` stored the stock function before it installed this one. Open MPI passes live outputs,
+    // and any other call is passed on as it came.
     unsafe {
-        if device.is_null() || flags.is_null() || !session.guest.is_surely_host(address as u64) {
-            return stock(address, device, flags);
+        if device.is_null() || flags.is_null() || !is_host {
+            return mem::transmute::<*mut (), CheckAddress>(STOCK.load(Relaxed))(address, device, flags);
         }
         (*device, *flags) = (NO_DEVICE, 0);
     }

@@ -1,14 +1,15 @@
 //! Makes Open MPI set up CUDA whichever BTLs are loaded, and move strided GPU data in bulk.
 //!
 //! The library goes before libmpi, and stands in for a few of Open MPI's own functions. `startup` has those that
-//! set up and tear down, `table` and `accelerator` what 4.x and 5.x ask about GPU memory, and `strided` those that
-//! pack and unpack.
+//! set up and tear down, `table` and `accelerator` what 4.x and 5.x ask about GPU memory, `strided` those that
+//! pack and unpack, and `reductions` those that copy GPU buffers to the host for a reduction.
 //!
 //! # Safety of the entry points
 //! Each takes what Open MPI's function of the same name takes, and is called by Open MPI alone.
 
 mod accelerator;
 mod layout;
+mod reductions;
 mod session;
 mod startup;
 mod strided;

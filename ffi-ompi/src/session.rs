@@ -30,6 +30,8 @@ pub struct Session {
     /// Open MPI's pointer to its convertor for local data. It is there only if the types in `layout` are this
     /// build's: without it no convertor or datatype is touched.
     pub local_convertor: Option<&'static AtomicPtr<Convertor>>,
+    /// Whether we know the accelerator's table of functions. Debug builds have the same one.
+    pub knows_accelerator: bool,
     prints_stats: bool,
 }
 
@@ -90,7 +92,8 @@ fn decide() -> Result<Option<Session>, String> {
     // SAFETY: the variable is a pointer, and its library stays loaded.
     let local_convertor = local_convertor.map(|variable: NonNull<_>| unsafe { variable.as_ref() });
     let guest = Guest::new(Box::leak(Box::new(driver)));
-    Ok(Some(Session { cure, guest, local_convertor, prints_stats: settings.stats }))
+    let knows_accelerator = Build { convertor_fits: true, ..build }.has_known_layout();
+    Ok(Some(Session { cure, guest, local_convertor, knows_accelerator, prints_stats: settings.stats }))
 }
 
 fn banner() -> Option<String> {

@@ -4,7 +4,7 @@
 mod openmpi;
 
 use openmpi::*;
-use putlane_tests::hosts::has_gpu;
+use putlane_tests::needs::has_gpu;
 
 fn stock(host: &'static str) -> Option<Job> {
     // UCX keeps its cache of memory types with hooks that need the CUDA runtime, which may not be installed.
@@ -18,6 +18,8 @@ on_hosts! {
     each_kind_of_datatype_moves_in_bulk: v4_1_6 = V4_1_6, v5_0 = V5_0;
     random_datatypes_over_ucx: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
     random_datatypes_over_ob1: v4_1_6 = V4_1_6;
+    reductions_that_open_mpi_copies_wrongly_are_right: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    host_programs_may_pass_null: v4_1_6 = V4_1_6, v5_0 = V5_0;
     threads_need_no_context: v4_1_6 = V4_1_6, v5_0 = V5_0;
     a_reset_context_is_noticed: v4_1_6 = V4_1_6;
     host_programs_run_as_before: v4_1_6 = V4_1_6, v5_0 = V5_0;

@@ -22,6 +22,8 @@ on_hosts! {
     each_kind_of_datatype_moves_in_bulk: v4_1_6 = V4_1_6, v5_0 = V5_0;
     random_datatypes_over_ucx: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
     random_datatypes_over_ob1: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    reductions_that_open_mpi_copies_wrongly_are_right: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    host_programs_may_pass_null: v4_1_6 = V4_1_6, v5_0 = V5_0;
     threads_need_no_context: v4_1_6 = V4_1_6, v5_0 = V5_0;
     a_reset_context_is_noticed: v4_1_6 = V4_1_6;
     host_programs_leave_cuda_untouched: v4_1_6 = V4_1_6, v5_0 = V5_0;

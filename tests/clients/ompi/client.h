@@ -40,7 +40,11 @@ void threads(void), reset(void), idle(void), few_queries(void), async_copy(void)
 void datatypes(void);
 /* limits.c */
 void iallreduce(void), reduce_local(void), bottom(void);
+/* reductions.c */
+void in_place_reduce_scatter(void), padded_reduce_scatter(void), displaced_reductions(void);
 /* shapes.c */
 void subarray(void), indexed(void), structs(void);
 /* timing.c */
 void timing(void);
+/* windows.c */
+void empty_windows(void), empty_messages(void);

@@ -15,6 +15,8 @@ static const struct { const char *name; void (*run)(void); } CASES[] = {
     CASE(vector), CASE(allreduce), CASE(alltoall), CASE(self_alltoall), CASE(shift), CASE(scattered), CASE(threads),
     CASE(reset), CASE(idle), CASE(async_copy), CASE(extra_users), CASE(datatypes), CASE(few_queries), CASE(iallreduce),
     CASE(reduce_local), CASE(bottom), CASE(subarray), CASE(indexed), CASE(structs), CASE(timing),
+    CASE(in_place_reduce_scatter), CASE(padded_reduce_scatter), CASE(displaced_reductions), CASE(empty_windows),
+    CASE(empty_messages),
 };
 
 void fail(const char *condition, const char *file, int line) {

@@ -1,0 +1,169 @@
+//! The reductions of Open MPI's `cuda` collective component, which reduces on host copies of GPU buffers.
+//!
+//! For some calls it copies the wrong range, and then returns wrong sums as a success. Without CUDA support those
+//! calls would crash, so turning it on makes them our concern. We copy such buffers ourselves and give the component
+//! host memory, which it passes through.
+
+use std::ffi::{c_int, c_void};
+
+use putlane_core::ompi::Reduction;
+use putlane_core::region::Span;
+use putlane_core::strided::{Block, Bounds};
+use putlane_lanes::cuda::guest::Guest;
+use putlane_lanes::{Error, ErrorKind, Result};
+
+use crate::symbols::functions;
+use crate::{OPAL_SUCCESS, entry, session};
+
+/// A datatype, an operation, a communicator or the component's module.
+type Object = *mut c_void;
+type Reduce =
+    unsafe extern "C" fn(*const c_void, *mut c_void, c_int, Object, Object, Object, Object) -> c_int;
+type Extent = unsafe extern "C" fn(Object, *mut isize, *mut isize) -> c_int;
+
+functions! {
+    ALLREDUCE: Reduce = c"mca_coll_cuda_allreduce";
+    SCAN: Reduce = c"mca_coll_cuda_scan";
+    EXSCAN: Reduce = c"mca_coll_cuda_exscan";
+    REDUCE_SCATTER_BLOCK: Reduce = c"mca_coll_cuda_reduce_scatter_block";
+    REDUCE: unsafe extern "C" fn(*const c_void, *mut c_void, c_int, Object, Object, c_int, Object, Object) -> c_int =
+        c"mca_coll_cuda_reduce";
+    REDUCE_LOCAL: unsafe extern "C" fn(*const c_void, *mut c_void, c_int, Object, Object, Object) -> c_int =
+        c"mca_coll_cuda_reduce_local";
+    EXTENT: Extent = c"PMPI_Type_get_extent";
+    TRUE_EXTENT: Extent = c"PMPI_Type_get_true_extent";
+    COMM_SIZE: unsafe extern "C" fn(Object, *mut c_int) -> c_int = c"PMPI_Comm_size";
+}
+
+/// Open MPI's `MPI_IN_PLACE`.
+const IN_PLACE: usize = 1;
+
+/// The arguments that say which memory a reduction uses.
+struct Operands {
+    source: *const c_void,
+    target: *mut c_void,
+    count: c_int,
+    datatype: Object,
+    /// For a reduce-scatter, whose input has `count` items for each rank of this communicator.
+    scatters_over: Option<Object>,
+}
+
+/// The host's copy of a range of GPU memory.
+struct HostCopy {
+    bytes: Vec<u8>,
+    of: Span,
+}
+
+impl HostCopy {
+    /// `None` if the range is host memory.
+    ///
+    /// # Safety
+    /// The range must be valid.
+    unsafe fn take(guest: &Guest, of: Span) -> Result<Option<Self>> {
+        if guest.place(of.base).is_none() {
+            return Ok(None);
+        }
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(of.len as usize).map_err(|cause| Error::new(ErrorKind::System, cause))?;
+        // SAFETY: the caller's promise, and the copy fills all the room that was reserved.
+        unsafe {
+            guest.copy(Block { to: bytes.as_mut_ptr() as u64, from: of.base, len: of.len })?;
+            bytes.set_len(of.len as usize);
+        }
+        Ok(Some(Self { bytes, of }))
+    }
+
+    /// What stands in for an address in the original.
+    fn translate(&mut self, address: u64) -> u64 {
+        (self.bytes.as_mut_ptr() as u64).wrapping_add(address.wrapping_sub(self.of.base))
+    }
+}
+
+/// # Safety
+/// The datatype must be live.
+unsafe fn bounds(datatype: Object) -> Result<Bounds> {
+    let (mut first, mut len, mut lower_bound, mut extent) = (0, 0, 0, 0);
+    // SAFETY: the caller's promise, and the outputs are live. Open MPI has checked the datatype, so neither call fails.
+    unsafe {
+        TRUE_EXTENT.get()?(datatype, &mut first, &mut len);
+        EXTENT.get()?(datatype, &mut lower_bound, &mut extent);
+    }
+    Ok(Bounds { first: first as i64, len: len as u64, extent: extent as i64 })
+}
+
+impl Operands {
+    /// Runs `reduce` on a source and a target that the component handles rightly.
+    ///
+    /// # Safety
+    /// The operands must be those of a call that Open MPI has checked.
+    unsafe fn run(self, reduce: impl FnOnce(*const c_void, *mut c_void) -> Result<c_int>) -> Result<c_int> {
+        let Some(session) = session::current() else { return reduce(self.source, self.target) };
+        let (guest, is_in_place, mut shares) = (&session.guest, self.source.addr() == IN_PLACE, 1);
+        if let Some(communicator) = self.scatters_over {
+            // SAFETY: the caller's promise, and the output is a live local.
+            unsafe { COMM_SIZE.get()?(communicator, &mut shares) };
+        }
+        // SAFETY: the caller's promise.
+        let item = unsafe { bounds(self.datatype) }?;
+        let reduction =
+            Reduction { item, count: self.count.max(0) as usize, shares: shares as usize, is_in_place };
+        if !reduction.is_copied_wrongly() {
+            return reduce(self.source, self.target);
+        }
+        let (source, target) = (self.source as u64, self.target as u64);
+        // SAFETY: these are the ranges that the call reads and writes.
+        let (mut input, mut output) = unsafe {
+            match is_in_place {
+                true => (None, HostCopy::take(guest, reduction.input(target))?),
+                false => (
+                    HostCopy::take(guest, reduction.input(source))?,
+                    HostCopy::take(guest, reduction.result(target))?,
+                ),
+            }
+        };
+        let code = reduce(
+            input.as_mut().map_or(source, |copy| copy.translate(source)) as *const c_void,
+            output.as_mut().map_or(target, |copy| copy.translate(target)) as *mut c_void,
+        )?;
+        if let Some(mut copy) = output.filter(|_| code == OPAL_SUCCESS) {
+            let Span { base, len } = reduction.result(target);
+            // SAFETY: the result lies within what was copied.
+            unsafe { guest.copy(Block { to: base, from: copy.translate(base), len }) }?;
+        }
+        Ok(code)
+    }
+}
+
+/// Declares one reduction. `$rest` are the arguments after the datatype, which we only pass on.
+macro_rules! reduction {
+    ($name:ident, $stock:ident, ($($rest:ident: $type:ty),*), $scatters_over:expr) => {
+        /// # Safety
+        /// Only Open MPI may call it.
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name(
+            source: *const c_void,
+            target: *mut c_void,
+            count: c_int,
+            datatype: Object,
+            $($rest: $type),*
+        ) -> c_int {
+            let operands = Operands { source, target, count, datatype, scatters_over: $scatters_over };
+            // SAFETY: the call is passed on as it came, but for copies that hold the same items.
+            entry(stringify!($name), || unsafe {
+                operands.run(|source, target| Ok($stock.get()?(source, target, count, datatype, $($rest),*)))
+            })
+        }
+    };
+}
+
+reduction!(mca_coll_cuda_allreduce, ALLREDUCE, (op: Object, comm: Object, module: Object), None);
+reduction!(mca_coll_cuda_scan, SCAN, (op: Object, comm: Object, module: Object), None);
+reduction!(mca_coll_cuda_exscan, EXSCAN, (op: Object, comm: Object, module: Object), None);
+reduction!(mca_coll_cuda_reduce, REDUCE, (op: Object, root: c_int, comm: Object, module: Object), None);
+reduction!(mca_coll_cuda_reduce_local, REDUCE_LOCAL, (op: Object, module: Object), None);
+reduction!(
+    mca_coll_cuda_reduce_scatter_block,
+    REDUCE_SCATTER_BLOCK,
+    (op: Object, comm: Object, module: Object),
+    Some(comm)
+);
