@@ -27,10 +27,12 @@ impl Introduction {
     /// Listens for the other ranks. The request is for the caller to make, from [`Self::arguments`].
     pub fn new(runtime: Result<Arc<Runtime>>, place: Place) -> (Self, Result<Mesh>) {
         let mut cards = vec![0; (place.size + 1) * CARD];
-        let mesh = runtime.and_then(|runtime| Mesh::new(&runtime, place.rank)).map(|(mesh, invitation)| {
-            cards[..Invitation::BYTES].copy_from_slice(&invitation.encode());
-            mesh
-        });
+        let mesh =
+            runtime.and_then(|runtime| Mesh::new(&runtime, place.rank)).map(|(mut mesh, invitation)| {
+                mesh.expect(place.size);
+                cards[..Invitation::BYTES].copy_from_slice(&invitation.encode());
+                mesh
+            });
         cards[Invitation::BYTES..CARD].copy_from_slice(&spare_descriptors().to_le_bytes());
         (Self { cards, request: 0 }, mesh)
     }

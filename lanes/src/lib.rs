@@ -19,6 +19,7 @@ mod scarcity;
 pub mod settings;
 mod setup;
 mod socket;
+mod standard_streams;
 mod stats;
 pub mod storage;
 mod ucx;

@@ -55,7 +55,7 @@ settings! {
     /// each UCC context that has exported memory.
     directory: PathBuf = "PUTLANE_DIR", "/dev/shm", "a directory", |text| Some(text.trim().into());
     /// The staging ring of each connection, as the receiver sets it. Its pages are taken only while it is busy,
-    /// or once GPU buffers have been staged through it.
+    /// or once GPU buffers have been staged through it. It is made smaller where `ulimit -f` leaves no room for it.
     staging_bytes: u32 = "PUTLANE_STAGING", "4M", "a power of two from 256K to 1G",
         |text| values::size(text).and_then(|bytes| u32::try_from(bytes).ok()).filter(|&b| is_staging_size(b));
     /// Threads that share the work of large host messages, and sleep otherwise. `auto` takes one for every four
@@ -74,8 +74,8 @@ settings! {
     /// own speed, or 400000 where it has none.
     speed: Option<u32> = "PUTLANE_SPEED", "auto", "auto, or 1 to 100000000",
         |text| auto_or(text, |speed| (1..=100_000_000).contains(&speed).then_some(speed as u32));
-    /// Lets the plugin's tuner steer NCCL's protocol and channels by message size. It must be the same on
-    /// every rank.
+    /// Lets the plugin's tuner steer NCCL's protocol and channels by message size. `off` still keeps LL128
+    /// off our lanes. Ranks that disagree on it get an error.
     tuner: bool = "PUTLANE_TUNER", "on", SWITCH, values::switch;
     /// Prints the messages and bytes sent to each peer, by lane, when the last connection closes.
     stats: bool = "PUTLANE_STATS", "off", SWITCH, values::switch;
@@ -91,9 +91,11 @@ settings! {
     ack_skip: bool = "NCCL_UCX_PUT_ACK_SKIP", "off", SWITCH, values::switch;
 }
 
+pub(crate) const SMALLEST_STAGING: u32 = 256 << 10;
+
 /// Whether a staging ring may have this size.
 pub(crate) fn is_staging_size(bytes: u32) -> bool {
-    bytes.is_power_of_two() && (256 << 10..=1 << 30).contains(&bytes)
+    bytes.is_power_of_two() && (SMALLEST_STAGING..=1 << 30).contains(&bytes)
 }
 
 /// One line for each variable that looks like ours and is not.

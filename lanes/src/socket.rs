@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use putlane_core::codec::{Format, HEADER_BYTES};
@@ -15,7 +15,7 @@ use rustix::net::{
 };
 
 use crate::unforked::Unforked;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, standard_streams};
 
 /// The longest envelope.
 pub const MAX_FRAME: usize = u16::MAX as usize;
@@ -72,6 +72,17 @@ impl FrameSocket {
         Ok(())
     }
 
+    /// How many envelopes closing now could lose. A TCP socket that is closed with input unread drops the bytes that
+    /// it has not sent, and those count as one.
+    pub fn backlog(&self, is_tcp: bool) -> usize {
+        let mut unsent: libc::c_int = 0;
+        if is_tcp {
+            // SAFETY: this request writes one integer.
+            unsafe { libc::ioctl(self.socket.as_fd().as_raw_fd(), libc::SIOCOUTQNSD, &mut unsent) };
+        }
+        self.leaving.len() + usize::from(unsent > 0)
+    }
+
     fn write(&self, bytes: &[u8], descriptor: Option<&OwnedFd>) -> Result<usize> {
         let descriptor = descriptor.map(AsFd::as_fd);
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -117,7 +128,8 @@ impl FrameSocket {
                 Err(cause) => return Err(broken(cause)),
             }
             if let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = control.drain().next() {
-                self.arriving.descriptor = descriptors.next();
+                self.arriving.descriptor =
+                    descriptors.next().and_then(|new| standard_streams::avoid(new).ok());
             }
         }
     }

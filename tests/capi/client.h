@@ -47,6 +47,9 @@ void await_stream(void);
 void begin_capture(void);
 void end_capture_and_launch(void);
 void wait_for_the_context(void);
+/* As cudaDeviceReset, and the next call of the CUDA runtime. */
+void reset_context(void);
+int is_known_to_the_driver(const char *memory);
 
 /* main.c */
 typedef struct {
@@ -68,7 +71,8 @@ extern int next, previous;
     X(death_while_joining) X(death_while_registering) X(death_while_idle) X(death_of_the_origin)                \
     X(death_of_the_target) X(death_under_a_stream) X(cut_link) X(stopped_peer) X(no_late_write)                 \
     X(no_late_write_after_unmap) X(abort_from_a_thread) X(gpu_failure) X(cycles) X(fork_and_exit)               \
-    X(few_descriptors) X(no_allocation)
+    X(few_descriptors) X(no_allocation) X(large_group) X(exit_after_many_unmaps) X(destroy_after_many_unmaps)  \
+    X(closed_streams) X(small_file_limit) X(context_reset)
 #define DECLARE(name) void name(void);
 SCENARIOS(DECLARE)
 

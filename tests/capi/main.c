@@ -37,7 +37,7 @@ int main(int argc, char **argv) {
 #define CHOOSE(name) scenario = strcmp(argv[1], #name) ? scenario : name;
     SCENARIOS(CHOOSE)
     REQUIRE(scenario && putlane_api_version() == PUTLANE_API_VERSION);
-    launch(number("RANKS", argv[3], 1, 16));
+    launch(number("RANKS", argv[3], 1, 1024));
     next = (rank + 1) % ranks, previous = (rank + ranks - 1) % ranks;
     choose_memory(argv[2]);
     scenario();

@@ -16,19 +16,34 @@ static int call(const char *name, uintptr_t a, uintptr_t b, uintptr_t c, uintptr
 #define CALL(name, a, b, c, d, ...) call(name, (uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c), (uintptr_t)(d))
 #define CU(...) REQUIRE(CALL(__VA_ARGS__, 0, 0, 0, 0, 0) == 0)
 
+static void start_context(void) {
+    void *context;
+    CU("cuDevicePrimaryCtxRetain", &context);
+    CU("cuCtxSetCurrent", context);
+    CU("cuStreamCreate", &stream, 1);
+    CU("cuStreamCreate", &copies, 1);
+}
+
+void reset_context(void) {
+    CU("cuDevicePrimaryCtxReset_v2");
+    start_context();
+}
+
+int is_known_to_the_driver(const char *memory) {
+    uint64_t id;
+    enum { BUFFER_ID = 7 };
+    return CALL("cuPointerGetAttribute", &id, BUFFER_ID, memory, 0, 0) == 0;
+}
+
 void choose_memory(const char *kind) {
     is_gpu = !strcmp(kind, "gpu") || !strcmp(kind, "cudaMalloc");
     is_private = !strcmp(kind, "malloc") || !strcmp(kind, "cudaMalloc");
     REQUIRE(is_gpu || is_private || !strcmp(kind, "shareable"));
     if (!is_gpu) return;
-    void *context;
     char name[64];
     REQUIRE((driver = dlopen("libcuda.so.1", RTLD_NOW)));
     CU("cuInit");
-    CU("cuDevicePrimaryCtxRetain", &context);
-    CU("cuCtxSetCurrent", context);
-    CU("cuStreamCreate", &stream, 1);
-    CU("cuStreamCreate", &copies, 1);
+    start_context();
     CU("cuDeviceGetName", name, sizeof name);
     is_fake_gpu = !strcmp(name, "fake GPU");
 }

@@ -136,3 +136,79 @@ void no_allocation(void) {
     meet();
     close_job(j);
 }
+
+static int gather_with_rank_0_late(const void *mine, void *all, size_t size, void *user) {
+    int status = allgather(mine, all, size, user);
+    if (rank == 0) sleep(1);
+    return status;
+}
+
+/* Every other rank has called rank 0 before it first looks. */
+void large_group(void) {
+    struct rlimit descriptors;
+    getrlimit(RLIMIT_NOFILE, &descriptors);
+    descriptors.rlim_cur = descriptors.rlim_max;
+    REQUIRE(setrlimit(RLIMIT_NOFILE, &descriptors) == 0);
+    putlane_group_t *group;
+    putlane_handle_t mine, *all = calloc(ranks, sizeof mine);
+    putlane_map_t *ours, *theirs;
+    char *memory = allocate(4096), *greeting = pattern(rank + 1, 4096);
+    OK(putlane_group_create(rank, ranks, gather_with_rank_0_late, NULL, 3 * PATIENCE_MS, &group));
+    OK(putlane_map(group, memory, 4096, &ours));
+    OK(putlane_export(ours, &mine));
+    REQUIRE(allgather(&mine, all, sizeof mine, NULL) == 0);
+    OK(putlane_import(group, &all[next], &theirs));
+    OK(putlane_map_put(theirs, 0, greeting, 4096));
+    OK(putlane_barrier(group));
+    REQUIRE(holds(memory, previous + 1, 4096));
+    OK(putlane_group_destroy(group));
+}
+
+/* As a daemon's, or after `2>&-`. They are closed before the library starts, and again in each later step. */
+static void close_streams(void) {
+    for (int number = 0; number < 3; number++) close(number);
+}
+
+static void require_streams_lead_nowhere(void) {
+    for (int number = 0; number < 3; number++) REQUIRE(write(number, "stray text", 10) < 0);
+}
+
+void closed_streams(void) {
+    int output = dup(1);
+    job j;
+    close_streams();
+    j.memory = allocate(4096);
+    require_streams_lead_nowhere();
+    close_streams();
+    j.group = join();
+    require_streams_lead_nowhere();
+    close_streams();
+    OK(putlane_window_register(j.group, j.memory, 4096, &j.window));
+    require_streams_lead_nowhere();
+    REFUSED(putlane_put(j.window, next, 5000, "x", 1));
+    OK(putlane_barrier(j.group));
+    REQUIRE(holds(j.memory, 0, 4096));
+    close_job(j);
+    REQUIRE(dup2(output, 1) == 1);
+}
+
+static void limit_file_size(rlim_t bytes) { REQUIRE(setrlimit(RLIMIT_FSIZE, &(struct rlimit){bytes, bytes}) == 0); }
+
+/* The smallest staging ring and its header take 320 KiB. */
+void small_file_limit(void) {
+    enum { LEAST = 320 << 10, SIZE = 3 * MIB };
+    putlane_group_t *group;
+    void *memory;
+    limit_file_size(LEAST);
+    job j = open_job(DATA + 2 * SIZE);
+    fill(j.memory + DATA + SIZE, rank + 1, SIZE);
+    pass_a_block(j, SIZE, 1);
+    REQUIRE(holds(j.memory + DATA, previous + 1, SIZE));
+    close_job(j);
+    OK(putlane_alloc_host(LEAST, &memory));
+    EXPECT(PUTLANE_ERROR_SYSTEM, putlane_alloc_host(LEAST + 1, &memory));
+    SAYS("ulimit -f");
+    limit_file_size(LEAST - 1);
+    SOON(REQUIRE(putlane_group_create(rank, ranks, allgather, NULL, PATIENCE_MS, &group) != PUTLANE_OK));
+    REQUIRE(largest(strstr(putlane_last_error(), "ulimit -f") != NULL));
+}

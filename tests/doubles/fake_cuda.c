@@ -87,15 +87,20 @@ static int new_file(size_t len) {
     return fd >= 0 && ftruncate(fd, len) == 0 ? fd : -1;
 }
 
-static int map(address base, size_t len, int fd, context *owner) {
-    char *shadow = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (shadow == MAP_FAILED) return OUT_OF_MEMORY;
+static int add(allocation new) {
     allocation *a = malloc(sizeof *a);
     pthread_mutex_lock(&mutex);
-    *a = (allocation){allocations, base, shadow, len, fd, next_id++, owner, 0, 0};
+    *a = new;
+    a->next = allocations, a->id = next_id++;
     allocations = a;
     pthread_mutex_unlock(&mutex);
     return OK;
+}
+
+static int map(address base, size_t len, int fd, context *owner) {
+    char *shadow = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (shadow == MAP_FAILED) return OUT_OF_MEMORY;
+    return add((allocation){.base = base, .shadow = shadow, .len = len, .fd = fd, .owner = owner});
 }
 
 static int enqueue(stream *s, void *to, const void *from, size_t len) {
@@ -162,7 +167,12 @@ int cuStreamCreate(stream **out) {
     return note_stream(NULL, *out), OK;
 }
 int cuStreamCreateWithPriority(stream **out) { return cuStreamCreate(out); }
-static int advance(stream *s) { return s && (run(s, s->queued), s->first) ? NOT_READY : OK; }
+static int is_stale(const stream *s) { return s->owner && s->owner->id != s->owner_id; }
+/* The real driver may crash on a stream that has gone with its context. */
+static int advance(stream *s) {
+    if (s && is_stale(s)) abort();
+    return s && (run(s, s->queued), s->first) ? NOT_READY : OK;
+}
 int cuStreamSynchronize(stream *s) {
     while (advance(s)) sched_yield();
     return OK;
@@ -172,7 +182,7 @@ int cuStreamIsCapturing(stream *s, int *status) { return (void)s, *status = 0, O
 int cuCtxSynchronize(void) {
     for (int i = 0; i < 256; i++) {
         stream *s = live_streams[i];
-        if (s && s->owner == current()) cuStreamSynchronize(s);
+        if (s && s->owner == current() && !is_stale(s)) cuStreamSynchronize(s);
     }
     return OK;
 }
@@ -200,7 +210,8 @@ int cuMemUnmap(address base) {
     allocation *a = *link;
     if (a) *link = a->next;
     pthread_mutex_unlock(&mutex);
-    return a ? (munmap(a->shadow, a->len), close(a->fd), free(a), OK) : INVALID_VALUE;
+    if (a && a->fd >= 0) munmap(a->shadow, a->len), close(a->fd);
+    return a ? (free(a), OK) : INVALID_VALUE;
 }
 
 static int new_handle(vmm_handle **out, int fd) {
@@ -239,7 +250,7 @@ int cuMemAllocAsync(address *out, size_t len) {
 int cuDevicePrimaryCtxReset_v2(void) {
     for (allocation *a = allocations, *next; a; a = next) {
         next = a->next;
-        if (a->owner == &primary) cuMemFree_v2(a->base);
+        if (a->owner == &primary) a->fd < 0 ? cuMemUnmap(a->base) : cuMemFree_v2(a->base);
     }
     return primary.id = next_id++, OK;
 }
@@ -266,8 +277,12 @@ int cuMemHostAlloc(void **out, size_t len) {
     return *out == MAP_FAILED ? OUT_OF_MEMORY : OK;
 }
 int cuMemFreeHost(address base) { return cuMemFree_v2(base); }
-int cuMemHostRegister_v2(void) { return OK; }
-int cuMemHostUnregister(void) { return OK; }
+/* Registered memory stays the caller's, so it has no file and no second mapping. */
+int cuMemHostRegister_v2(char *base, size_t len) {
+    if (!current()) return INVALID_CONTEXT;
+    return add((allocation){.base = (address)base, .shadow = base, .len = len, .fd = -1, .owner = current(), .is_pinned = 1});
+}
+int cuMemHostUnregister(address base) { return cuMemUnmap(base); }
 
 int cuMemGetAddressRange_v2(address *base, size_t *len, address at) {
     allocation *a = find(at);

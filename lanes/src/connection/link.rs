@@ -140,9 +140,24 @@ impl Link {
                     Err(Error::new(ErrorKind::Remote, reason).during("it failed"))
                 }
                 Some(Err(error)) => Err(error.into()),
-                _ => self.socket.flush().map(|()| frame),
+                _ => Ok(frame),
             });
-        frame.map_err(|cause| self.lose(cause)).ok()?
+        let frame = frame.map_err(|cause| self.lose(cause)).ok()?;
+        // A peer that takes nothing more may still have left notices for us.
+        self.send_queued();
+        frame
+    }
+
+    /// Sends what the socket takes, and returns how many notices still wait for a peer that lives.
+    pub(super) fn flush_notices(&mut self) -> usize {
+        self.send_queued();
+        if self.is_lost() || self.failure.is_some() { 0 } else { self.socket.backlog(self.ucx.is_some()) }
+    }
+
+    fn send_queued(&mut self) {
+        if let Err(cause) = self.socket.flush() {
+            self.lose(cause);
+        }
     }
 
     /// Starts a data-path call. True if it is time to read notices.

@@ -111,6 +111,11 @@ impl SendConnection {
         self.0.lock().link().tell(Notice::Parcel(parcel), descriptor);
     }
 
+    /// Sends the notes and parcels that wait. Returns how many are left for a peer that lives.
+    pub(crate) fn flush_notices(&self) -> usize {
+        self.0.lock().link().flush_notices()
+    }
+
     /// Reads what the peer has said. It is an error if the peer is gone.
     pub fn check_peer(&self) -> Result<()> {
         self.0.drive(|end| {

@@ -80,7 +80,11 @@ impl GpuBuffer {
 
 impl Drop for GpuBuffer {
     fn drop(&mut self) {
-        let Ok(_entered) = self.context.enter() else { return };
+        // VMM memory outlives the context, and can be unmapped without it.
+        let entered = self.context.enter();
+        if self.legacy && entered.is_err() {
+            return;
+        }
         // SAFETY: the memory is ours, and is not used again.
         unsafe {
             if self.legacy {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::driver::sys::{CUcontext, CUlimit, CUmemLocation, CUmemLocationType, CUstreamCaptureMode};
 use super::driver::{self, Driver};
-use crate::{Result, cu};
+use crate::{Result, cu, standard_streams};
 
 const NEEDS_CONTEXT: &str = "GPU buffers need a second CUDA context: about 300 MB of GPU memory, a compute mode \
     that allows it and, under MPS, CUDA_DEVICE_MAX_CONNECTIONS well below 32";
@@ -35,6 +35,7 @@ impl Context {
         let driver = driver::get()?;
         let (mut device, mut raw) = (0, ptr::null_mut());
         let _relaxed = RelaxedCapture::new(driver);
+        standard_streams::reserve();
         // SAFETY: the outputs are live locals, and the pop undoes the push that creation implies.
         unsafe {
             cu!(driver, cuDeviceGet(&mut device, ordinal))?;

@@ -10,7 +10,7 @@ use libloading::Library;
 use sys::{CUcontext, CUdeviceptr, CUevent, CUfunction, CUmemGenericAllocationHandle, CUmodule, CUstream};
 
 use crate::loaded::Loaded;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, standard_streams};
 
 /// `CUDA_ERROR_NOT_READY`.
 pub const NOT_READY: u32 = sys::CUresult::CUDA_ERROR_NOT_READY as u32;
@@ -128,6 +128,7 @@ pub fn load_uninitialised() -> Result<Option<Driver>> {
 }
 
 fn load() -> std::result::Result<Driver, String> {
+    standard_streams::reserve();
     // SAFETY: loading the CUDA driver has no preconditions, and `culib` cannot panic once it is known to exist.
     let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
     let first = initialise(library.ok_or("the CUDA driver (libcuda.so.1) is not installed")?);

@@ -10,10 +10,11 @@ use putlane_core::region::Span;
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::Context;
+use super::attributes::buffer_id;
 use super::driver::sys::CUpointer_attribute::*;
 use super::driver::{self, Driver, sys};
 use crate::host::Mapping;
-use crate::{Error, ErrorKind, Result, cu};
+use crate::{Error, ErrorKind, Result, cu, standard_streams};
 
 pub(super) const DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -127,6 +128,7 @@ impl Allocation {
 
     fn export_vmm(&self, driver: &Driver) -> Result<Export> {
         let (mut handle, mut raw) = (0, -1);
+        standard_streams::reserve();
         // SAFETY: the outputs are live locals, and after a successful export the descriptor is ours.
         let descriptor = unsafe {
             cu!(driver, cuMemRetainAllocationHandle(&mut handle, self.span.base as *mut c_void))?;
@@ -151,6 +153,7 @@ enum Route {
 pub struct Imported {
     pub address: u64,
     route: Route,
+    buffer_id: u64,
     context: Arc<Context>,
 }
 
@@ -158,7 +161,12 @@ impl Imported {
     pub fn open(context: &Arc<Context>, memory: &Shared) -> Result<Self> {
         let (driver, len, _entered) = (context.driver, memory.len as usize, context.enter()?);
         let lost = || Error::new(ErrorKind::System, "its descriptor did not arrive; raise `ulimit -n`");
-        let imported = |address, route| Self { address, route, context: context.clone() };
+        let imported = |address, route| Self {
+            address,
+            route,
+            buffer_id: buffer_id(driver, address),
+            context: context.clone(),
+        };
         let mut address = 0;
         match memory.key {
             [VMM] => {
@@ -175,7 +183,14 @@ impl Imported {
                 let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
                 // SAFETY: the output is a live local, and the driver checks the handle.
                 unsafe { cu!(driver, cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
-                Ok(imported(address, Route::LegacyIpc))
+                let imported = imported(address, Route::LegacyIpc);
+                // The handle does not take a length, and every later access is checked against the peer's word alone.
+                if !Allocation::around(address)?.span.contains(Span { base: address, len: memory.len }) {
+                    return Err(
+                        putlane_core::Error::Protocol("its GPU buffer is shorter than it said").into()
+                    );
+                }
+                Ok(imported)
             }
             [HOST_FILE] => {
                 let mapping = Mapping::new(memory.descriptor.ok_or_else(lost)?, len)?;
@@ -186,12 +201,21 @@ impl Imported {
             _ => Err(putlane_core::Error::Damaged("key of a GPU buffer").into()),
         }
     }
+
+    /// Whether the driver still has it. All but VMM memory goes when the context is reset or destroyed.
+    pub fn is_alive(&self) -> bool {
+        buffer_id(self.context.driver, self.address) == self.buffer_id
+    }
 }
 
 impl Drop for Imported {
     fn drop(&mut self) {
-        let driver = self.context.driver;
-        let Ok(_entered) = self.context.enter() else { return };
+        // The address may have passed to other memory since.
+        if !self.is_alive() {
+            return;
+        }
+        // VMM memory outlives the context, and can be unmapped without it.
+        let (driver, _entered) = (self.context.driver, self.context.enter());
         // SAFETY: each call undoes one in `open`.
         unsafe {
             match &self.route {

@@ -93,21 +93,17 @@ unsafe fn whole_words(copy: HostCopy) {
 #[target_feature(enable = "avx2")]
 unsafe fn stream(HostCopy { to, from, len, .. }: HostCopy) {
     use std::arch::x86_64::*;
-    const PAGE: usize = 4096;
-    // The CPU prefetches within a page only, so four pages are read side by side.
-    const ROUND: usize = 4 * PAGE;
-    let head = to.align_offset(64).min(len);
-    let tail = len - (len - head) % ROUND;
+    const LINE: usize = 64;
+    const PREFETCH_AHEAD: usize = 512;
+    let head = to.align_offset(LINE).min(len);
+    let tail = len - (len - head) % LINE;
     // SAFETY: every access lies within the caller's ranges, and the streamed ones start on a line of `to`.
     unsafe {
-        for round in (head..tail).step_by(ROUND) {
-            for line in (round..round + PAGE).step_by(64) {
-                for at in [line, line + PAGE, line + 2 * PAGE, line + 3 * PAGE] {
-                    _mm_prefetch(from.wrapping_add(at + 512).cast(), _MM_HINT_T0);
-                    for at in [at, at + 32] {
-                        _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()));
-                    }
-                }
+        // The lines must go in address order. AMD's CPUs stream at an eighth of the speed if several pages take turns.
+        for line in (head..tail).step_by(LINE) {
+            _mm_prefetch(from.wrapping_add(line + PREFETCH_AHEAD).cast(), _MM_HINT_T0);
+            for at in [line, line + LINE / 2] {
+                _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()));
             }
         }
         ptr::copy_nonoverlapping(from, to, head);

@@ -11,4 +11,4 @@ pub use bulk::copy_in_bulk;
 pub use copy::{HostCopy, Stores};
 pub use pool::{CopyPool, Errand, Jobs};
 pub use pull::{Promise, Puller};
-pub use segment::{Mapping, Segment, Side};
+pub use segment::{Mapping, Segment, Side, sealed_file};

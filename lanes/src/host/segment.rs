@@ -11,16 +11,29 @@ use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
-use crate::{Error, ErrorKind, Result};
+use crate::settings::SMALLEST_STAGING;
+use crate::{Error, ErrorKind, Result, standard_streams};
 
 const RING_WORDS: usize = 2048;
 const FLAG_AT: usize = 2 * RING_WORDS * 8;
 /// A multiple of every page size.
 const STAGING_AT: usize = 64 << 10;
 
+/// `ulimit -f` binds a memfd too.
+fn longest_file() -> u64 {
+    getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
+}
+
 /// A memfd of `len` zero bytes that keeps its size.
 pub fn sealed_file(name: &CStr, len: u64) -> Result<OwnedFd> {
+    // The kernel would end the process with SIGXFSZ.
+    if len > longest_file() {
+        let reason = format!("{len} bytes are more than the limit on a file's size; raise `ulimit -f`");
+        return Err(Error::new(ErrorKind::System, reason).during("making shared memory"));
+    }
+    standard_streams::reserve();
     let make = || {
         let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, len)?;
@@ -93,6 +106,15 @@ pub struct Segment {
 impl Segment {
     pub fn create(staging_bytes: u32) -> Result<Self> {
         Self::open(sealed_file(c"putlane", STAGING_AT as u64 + u64::from(staging_bytes))?, staging_bytes)
+    }
+
+    /// With a smaller staging ring, if the limit on a file's size leaves no room for the one that is wanted.
+    pub fn create_within_limit(wanted: u32) -> Result<Self> {
+        let (room, mut staging_bytes) = (longest_file().saturating_sub(STAGING_AT as u64), wanted);
+        while u64::from(staging_bytes) > room && staging_bytes > SMALLEST_STAGING {
+            staging_bytes /= 2;
+        }
+        Self::create(staging_bytes)
     }
 
     pub fn open(file: OwnedFd, staging_bytes: u32) -> Result<Self> {

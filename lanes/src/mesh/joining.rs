@@ -51,6 +51,11 @@ impl Joining {
         })
     }
 
+    /// Makes room for all members of a group of this size, which may call before we know their invitations.
+    pub fn expect(&mut self, ranks: usize) {
+        self.listener.expect(ranks);
+    }
+
     pub fn watch(&mut self, lifelines: impl Iterator<Item = (usize, Invitation)>) {
         self.watch = Some(Watch::new(lifelines.filter(|&(rank, _)| rank != self.rank)));
     }
@@ -61,6 +66,7 @@ impl Joining {
 
     pub fn dial(&mut self, invitations: &[Invitation]) -> Result<()> {
         self.watch = None;
+        self.expect(invitations.len());
         // Each member starts with its right-hand neighbour, so that they do not all write to rank 0 at once.
         let ranks = (1..invitations.len()).map(|step| (self.rank + step) % invitations.len());
         let pending = |rank| {
@@ -74,10 +80,14 @@ impl Joining {
     /// All the others, once all are connected.
     pub fn poll(&mut self) -> Result<Option<Vec<Peer>>> {
         // From the start, or strangers could fill the kernel's queue before the members call.
-        match self.listener.accept() {
-            // Our own call to that member fails too, and knows its rank.
-            Err(error) if error.kind == ErrorKind::Remote => {}
-            accepted => self.nameless.extend(accepted?),
+        loop {
+            match self.listener.accept() {
+                Ok(Some(connection)) => self.nameless.push(connection),
+                Ok(None) => break,
+                // Our own call to that member fails too, and knows its rank.
+                Err(error) if error.kind == ErrorKind::Remote => break,
+                Err(error) => return Err(error),
+            }
         }
         let Some(others) = &mut self.others else {
             return self.watch.as_mut().map_or(Ok(()), |watch| watch.check(&self.runtime)).map(|()| None);

@@ -102,6 +102,14 @@ impl Mesh {
         Ok((mesh, invitation))
     }
 
+    /// Gives the group's size before [`Self::join`] does, since the others may call sooner.
+    #[doc(hidden)]
+    pub fn expect(&mut self, ranks: usize) {
+        if let Some(joining) = &mut self.joining {
+            joining.expect(ranks);
+        }
+    }
+
     /// Until [`Self::join`], the end of any of these [`Lifeline`]s fails the mesh. Each comes with its rank.
     pub fn watch(&mut self, lifelines: impl Iterator<Item = (usize, Invitation)>) {
         if let Some(joining) = &mut self.joining {

@@ -10,7 +10,7 @@ use putlane_core::table::Key;
 use super::{Backlog, Exchange};
 use crate::cuda::{Access, Allocation, Direction, GpuCopy, SharedCopier, Ticket};
 use crate::host::{HostCopy, Jobs, Stores, copy_in_bulk};
-use crate::{Result, Runtime, lock};
+use crate::{Result, Runtime, lock, log};
 
 /// A GPU that has stopped is given up on after this long.
 const ABANDON_LIMIT: Duration = Duration::from_secs(5);
@@ -73,7 +73,13 @@ impl OwnBlock {
     /// Waits for the copy in flight.
     pub fn abandon(&mut self) {
         let deadline = Instant::now() + ABANDON_LIMIT;
-        while matches!(self.poll(), Ok(false)) && Instant::now() < deadline {
+        while matches!(self.poll(), Ok(false)) {
+            if Instant::now() > deadline {
+                log::warn(format_args!(
+                    "a GPU copy did not finish within {ABANDON_LIMIT:?}, and is abandoned"
+                ));
+                break;
+            }
             std::thread::yield_now();
         }
         self.running = None;

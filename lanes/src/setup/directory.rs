@@ -10,7 +10,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix};
 
-use super::stream_socket;
+use super::{BACKLOG, stream_socket};
 use crate::unforked::Unforked;
 
 const PREFIX: &str = "putlane-";
@@ -30,7 +30,7 @@ impl LocalListener {
         with_address(directory, &early_name, |address| net::bind(&socket, address))?;
         let mut listener = Self { socket, path: directory.join(early_name) };
         fs::set_permissions(&listener.path, Permissions::from_mode(0o600))?;
-        net::listen(&listener.socket, 128)?;
+        net::listen(&listener.socket, BACKLOG)?;
         fs::rename(&listener.path, directory.join(&name))?;
         listener.path = directory.join(name);
         Ok(listener)

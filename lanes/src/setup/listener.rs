@@ -4,23 +4,25 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use putlane_core::greeting::{Invitation, NOTICE, Notice, Secret};
+use putlane_core::greeting::{Invitation, NOTICE, Secret};
 use putlane_core::lane::Lane;
 use rustix::io::Errno;
 use rustix::net;
 
 use super::directory::LocalListener;
-use super::{FLAGS, tcp_socket};
+use super::lobby::{Caller, Lobby};
+use super::{BACKLOG, FLAGS, tcp_socket};
 use crate::connection::{ControlPath, Link};
 use crate::host::{Segment, Side};
 use crate::runtime::random;
 use crate::scarcity::no_free_port;
 use crate::socket::FrameSocket;
 use crate::unforked::Unforked;
-use crate::{Error, ErrorKind, ReceiveConnection, Result, Runtime, log};
+use crate::{Error, ErrorKind, ReceiveConnection, Result, Runtime, log, standard_streams};
 
-/// Callers that have not yet shown the secret. One more pushes the oldest out.
-const MAX_STRANGERS: usize = 64;
+/// Callers taken from one socket at a time. They are few, so that a flood cannot hold the host's thread, or push a
+/// peer out between its call and its knock.
+const CALLERS_AT_ONCE: usize = 8;
 
 /// Waits for the holders of one invitation.
 pub struct Listener {
@@ -29,9 +31,9 @@ pub struct Listener {
     invitation: Invitation,
     local: Option<LocalListener>,
     remote: Option<Unforked>,
-    strangers: VecDeque<(FrameSocket, ControlPath)>,
-    /// A caller that has been welcomed, and whose hello is due.
-    admitted: Option<Link>,
+    lobby: Lobby,
+    /// The callers whose hello is due. A slow one holds up no other.
+    welcomed: VecDeque<Link>,
 }
 
 impl Listener {
@@ -62,8 +64,19 @@ impl Listener {
         let (remote, address) = remote.unzip();
         let invitation =
             Invitation { secret: Secret(random()?), local: local.as_ref().map(|_| id), remote: address };
-        let runtime = runtime.clone();
-        Ok(Self { runtime, device, invitation, local, remote, strangers: VecDeque::new(), admitted: None })
+        let (runtime, lobby) = (runtime.clone(), Lobby::new(invitation.secret));
+        Ok(Self { runtime, device, invitation, local, remote, lobby, welcomed: VecDeque::new() })
+    }
+
+    /// Makes room for so many peers to call at the same time.
+    #[doc(hidden)]
+    pub fn expect(&mut self, peers: usize) {
+        self.lobby.expect(peers);
+        let backlog = i32::try_from(peers).unwrap_or(i32::MAX).saturating_add(BACKLOG);
+        for socket in self.local.iter().map(|local| &local.socket).chain(&self.remote) {
+            // A caller that finds the kernel's queue full only has to try again.
+            let _ = net::listen(socket, backlog);
+        }
     }
 
     /// What the other side needs to connect.
@@ -73,61 +86,42 @@ impl Listener {
 
     /// The next connection, once it is made. It does not depend on this listener.
     pub fn accept(&mut self) -> Result<Option<ReceiveConnection>> {
-        if self.admitted.is_none() {
-            self.take_callers()?;
-            self.admitted =
-                self.find_invited().map(|(socket, path)| self.welcome(socket, path)).transpose()?;
+        self.take_callers()?;
+        self.lobby.listen();
+        while let Some(caller) = self.lobby.next_invited() {
+            let link = self.welcome(caller)?;
+            self.welcomed.push_back(link);
         }
-        let Some(mut link) = self.admitted.take() else { return Ok(None) };
-        match link.await_hello() {
-            Ok(true) => ReceiveConnection::new(link).map(Some),
-            Ok(false) => {
-                self.admitted = Some(link);
-                Ok(None)
+        for _ in 0..self.welcomed.len() {
+            let Some(mut link) = self.welcomed.pop_front() else { break };
+            match link.await_hello() {
+                Ok(true) => return ReceiveConnection::new(link).map(Some),
+                Ok(false) => self.welcomed.push_back(link),
+                Err(error) => return Err(link.fail(error)),
             }
-            Err(error) => Err(link.fail(error)),
         }
+        Ok(None)
     }
 
     fn take_callers(&mut self) -> Result<()> {
         let local = self.local.iter().map(|local| (&local.socket, ControlPath::SharedMemory));
-        for (listener, path) in
-            local.chain(self.remote.iter().map(|socket| (socket, ControlPath::Ucx(self.device))))
-        {
-            // Few at a time, so that a crowd cannot push the real peer out before it is heard.
-            for _ in 0..MAX_STRANGERS / 8 {
-                match net::accept_with(listener, FLAGS) {
-                    Ok(socket) => self.strangers.push_back((FrameSocket::new(socket, &NOTICE), path)),
+        let remote = self.remote.iter().map(|socket| (socket, ControlPath::Ucx(self.device)));
+        for (listener, path) in local.chain(remote) {
+            for _ in 0..CALLERS_AT_ONCE {
+                let accepted = match net::accept_with(listener, FLAGS) {
                     Err(Errno::AGAIN) => break,
-                    Err(Errno::INTR | Errno::CONNABORTED) => {}
-                    Err(cause) => return Err(Error::system("accepting a connection", cause)),
-                }
-                if self.strangers.len() > MAX_STRANGERS {
-                    self.strangers.pop_front();
-                }
+                    Err(Errno::INTR | Errno::CONNABORTED) => continue,
+                    accepted => accepted.map_err(Into::into).and_then(standard_streams::avoid),
+                };
+                let socket = accepted.map_err(|cause| Error::system("accepting a connection", cause))?;
+                self.lobby.enter(Caller { socket: FrameSocket::new(socket, &NOTICE), path });
             }
         }
         Ok(())
     }
 
-    fn find_invited(&mut self) -> Option<(FrameSocket, ControlPath)> {
-        for _ in 0..self.strangers.len() {
-            let (mut socket, path) = self.strangers.pop_front()?;
-            match socket.receive() {
-                Ok(None) => self.strangers.push_back((socket, path)),
-                Ok(Some(frame))
-                    if Notice::decode(&frame.bytes) == Ok(Notice::Knock(self.invitation.secret)) =>
-                {
-                    return Some((socket, path));
-                }
-                Ok(Some(_)) | Err(_) => {}
-            }
-        }
-        None
-    }
-
-    fn welcome(&self, socket: FrameSocket, path: ControlPath) -> Result<Link> {
-        let segment = Segment::create(self.runtime.settings.staging_bytes)?;
+    fn welcome(&self, Caller { socket, path }: Caller) -> Result<Link> {
+        let segment = Segment::create_within_limit(self.runtime.settings.staging_bytes)?;
         let mut link = Link::new(self.runtime.clone(), socket, segment, Side::Receiver);
         link.welcome(path).map_err(|error| link.fail(error))?;
         Ok(link)
@@ -138,7 +132,7 @@ fn listen_on(ip: IpAddr, runtime: &Runtime) -> Result<(Unforked, SocketAddr)> {
     let listen = || {
         let socket = tcp_socket((ip, 0).into(), runtime.settings.link_timeout)?;
         net::bind(&socket, &SocketAddr::from((ip, 0)))?;
-        net::listen(&socket, 128)?;
+        net::listen(&socket, BACKLOG)?;
         let address = net::getsockname(&socket)?.try_into()?;
         rustix::io::Result::Ok((Unforked::new(socket), address))
     };

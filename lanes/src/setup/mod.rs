@@ -7,6 +7,7 @@
 mod connector;
 mod directory;
 mod listener;
+mod lobby;
 
 pub use connector::Connector;
 pub(crate) use directory::sweep;
@@ -18,9 +19,14 @@ use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 
+use crate::standard_streams;
+
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+/// The calls that the kernel holds for a listener, beyond those of the peers that it expects.
+const BACKLOG: i32 = 128;
 
 fn stream_socket(family: AddressFamily) -> rustix::io::Result<OwnedFd> {
+    standard_streams::reserve();
     socket_with(family, SocketType::STREAM, FLAGS, None)
 }
 

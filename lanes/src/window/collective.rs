@@ -56,17 +56,21 @@ impl Group {
             state.member(rank)?.wires.tell(Parcel::Ballot(ours(rank)), None)?;
         }
         drop(state);
-        let mut missing = 0;
+        let mut missing = None;
         let ballots = self.wait(pace, true, |state| {
-            let Some(rank) = state.ballots.iter().position(|ballots| ballots.is_empty()) else {
+            missing = state.ballots.iter().position(|ballots| ballots.is_empty());
+            // The caller may end the process as soon as we return, so our own ballots must have left by then.
+            if missing.is_none() && state.flush_parcels() == 0 {
                 return Ok(state.ballots.iter_mut().map(|ballots| ballots.pop_front()).collect());
-            };
-            missing = rank;
+            }
             state.failure()?;
             let is_hopeless = |&rank: &usize| state.ballots[rank].is_empty() && state.members[rank].is_none();
             (0..self.ranks()).find(is_hopeless).map_or(Ok(None), |rank| Err(has_left(rank)))
         })?;
-        let late = || format!("rank {missing} did not come to a collective call in the time allowed");
+        let late = || match missing {
+            Some(rank) => format!("rank {rank} did not come to a collective call in the time allowed"),
+            None => "a rank did not read our messages in the time allowed".into(),
+        };
         ballots.ok_or_else(|| Error::new(ErrorKind::Remote, late()))
     }
 }

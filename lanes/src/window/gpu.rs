@@ -2,8 +2,13 @@
 //!
 //! A wait on a stream is a kernel that also watches a word of host memory. So a failure releases it with a plain
 //! store, even while the application sits in a call that holds the context's lock.
+//!
+//! The application may reset or destroy its context while the group lives. Our stream and module go with it, and
+//! their handles must not be used again. The words are our own memory, only pinned by the context, so they stay, and
+//! the end of the pinning tells us that the context has gone.
 
 use std::ffi::{CStr, c_void};
+use std::os::fd::AsFd;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -11,12 +16,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use putlane_core::events::Driver as _;
+use putlane_core::import_cache::Origin;
 
 use super::gates::GATES;
 use super::invalid;
 use super::pace::Pace;
 use crate::cuda::driver::{self, NOT_READY, sys};
-use crate::cuda::{Allocation, Context, RealEvents};
+use crate::cuda::{Allocation, Context, Entered, Imported, RealEvents, Shared};
+use crate::host::sealed_file;
 use crate::{Error, ErrorKind, Result, cu, lock};
 
 /// A `CUstream`, which is also a `cudaStream_t`.
@@ -30,6 +37,7 @@ const LONGEST_BY_KERNEL: u64 = 256 << 10;
 
 /// A stream that does not wait for the default one.
 pub struct OwnStream {
+    /// NULL once it has gone with its context.
     pub raw: Stream,
     context: Arc<Context>,
 }
@@ -54,7 +62,9 @@ impl OwnStream {
 
 impl Drop for OwnStream {
     fn drop(&mut self) {
-        if let Ok(_entered) = self.context.enter() {
+        if !self.raw.is_null()
+            && let Ok(_entered) = self.context.enter()
+        {
             RealEvents(self.context.driver).destroy_stream(self.raw);
         }
     }
@@ -83,11 +93,12 @@ pub struct Gpu {
     pub context: Arc<Context>,
     /// For the calls that name no stream.
     stream: Mutex<OwnStream>,
+    /// Whether puts on it may still be under way.
     is_stream_used: AtomicBool,
     module: sys::CUmodule,
     put: sys::CUfunction,
     wait: sys::CUfunction,
-    words: *mut Words,
+    words: Imported,
 }
 
 // SAFETY: the driver lets any thread use its handles, and the words are atomic.
@@ -113,30 +124,50 @@ pub fn context_of(allocation: &Allocation) -> Result<Arc<Context>> {
     current_context().filter(|context| context.device == device).map_or_else(|| Context::primary(device), Ok)
 }
 
+fn pinned_words(context: &Arc<Context>) -> Result<Imported> {
+    let len = size_of::<Words>().next_multiple_of(rustix::param::page_size()) as u64;
+    let (file, origin) = (sealed_file(c"putlane-words", len)?, Origin { owner: 0, base: 0, buffer_id: 0 });
+    Imported::open(context, &Shared { origin, len, key: Shared::HOST_KEY, descriptor: Some(file.as_fd()) })
+}
+
 impl Gpu {
     pub fn new(context: Arc<Context>) -> Result<Self> {
         let (driver, stream, _entered) = (context.driver, OwnStream::new(&context)?, context.enter()?);
-        let (module, put, wait, words, is_stream_used) = Default::default();
-        let mut gpu = Self { context, stream: Mutex::new(stream), is_stream_used, module, put, wait, words };
+        let mut gpu = Self {
+            words: pinned_words(&context)?,
+            context,
+            stream: Mutex::new(stream),
+            is_stream_used: AtomicBool::new(false),
+            module: ptr::null_mut(),
+            put: ptr::null_mut(),
+            wait: ptr::null_mut(),
+        };
         let find = |function, module, name: &CStr| {
             // SAFETY: the output is a live field, and the module is loaded.
             unsafe { cu!(driver, cuModuleGetFunction(function, module, name.as_ptr())) }
         };
-        // SAFETY: the outputs are live fields, the source ends in NUL, and zero is a valid value of each word.
-        unsafe {
-            let flags = sys::CU_MEMHOSTALLOC_DEVICEMAP;
-            cu!(driver, cuMemHostAlloc((&raw mut gpu.words).cast(), size_of::<Words>(), flags))?;
-            ptr::write_bytes(gpu.words, 0, 1);
-            cu!(driver, cuModuleLoadData(&mut gpu.module, SOURCE.as_ptr().cast()))?;
-        }
+        // SAFETY: the output is a live field, and the source ends in NUL.
+        unsafe { cu!(driver, cuModuleLoadData(&mut gpu.module, SOURCE.as_ptr().cast())) }?;
         find(&mut gpu.put, gpu.module, c"putlane_put")?;
         find(&mut gpu.wait, gpu.module, c"putlane_wait")?;
         Ok(gpu)
     }
 
     pub fn words(&self) -> &Words {
-        // SAFETY: they live as long as we do, and the CPU accesses them only atomically.
-        unsafe { &*self.words }
+        // SAFETY: their mapping is ours whatever becomes of the context, starts as zeroes, and is only accessed
+        // atomically by the CPU.
+        unsafe { &*(self.words.address as *const Words) }
+    }
+
+    /// It is an error if the application has reset or destroyed the context.
+    pub fn check_context(&self) -> Result<()> {
+        let reason = "the CUDA context in which this group used the GPU has been reset or destroyed";
+        if self.words.is_alive() { Ok(()) } else { Err(Error::new(ErrorKind::Cuda, reason)) }
+    }
+
+    fn enter(&self) -> Result<Entered> {
+        self.check_context()?;
+        self.context.enter()
     }
 
     /// Ends every wait on a stream, now and from now on.
@@ -150,7 +181,7 @@ impl Gpu {
     /// The stream must be live, and every address valid until it has passed the put.
     pub unsafe fn put(&self, stream: Option<Stream>, put: GpuPut) -> Result<()> {
         let GpuPut { to, from, mut len, is_from_gpu, signal } = put;
-        let (own, _entered) = (stream.is_none().then(|| lock(&self.stream)), self.context.enter()?);
+        let (own, _entered) = (stream.is_none().then(|| lock(&self.stream)), self.enter()?);
         let stream = own.as_ref().map_or(stream.unwrap_or_default(), |own| {
             self.is_stream_used.store(true, Relaxed);
             own.raw
@@ -173,7 +204,7 @@ impl Gpu {
     /// # Safety
     /// As [`Self::put`].
     pub unsafe fn wait(&self, stream: Stream, announce: Option<u64>, word: u64, value: u64) -> Result<()> {
-        let (has_ended, _entered) = (self.words().has_ended.as_ptr() as u64, self.context.enter()?);
+        let (has_ended, _entered) = (self.words().has_ended.as_ptr() as u64, self.enter()?);
         // SAFETY: the caller's promise.
         unsafe { self.launch(self.wait, 1, stream, [announce.unwrap_or(0), word, value, has_ended]) }
     }
@@ -183,7 +214,7 @@ impl Gpu {
     /// # Safety
     /// The stream must be live.
     pub unsafe fn refuse_capture(&self, stream: Stream) -> Result<()> {
-        let (mut status, _entered) = (0, self.context.enter()?);
+        let (mut status, _entered) = (0, self.enter()?);
         // SAFETY: the caller's promise, and the output is a live local.
         unsafe { cu!(self.context.driver, cuStreamIsCapturing(stream, &mut status)) }?;
         if status == 0 { Ok(()) } else { Err(invalid("a graph can capture only puts on the cuda lane")) }
@@ -195,7 +226,7 @@ impl Gpu {
     /// The word must be valid.
     pub unsafe fn peek(&self, address: u64, limit: Duration) -> Result<u64> {
         let (stream, peeked, mut pace) = (lock(&self.stream), &self.words().peeked, Pace::new(limit));
-        let _entered = self.context.enter()?;
+        let _entered = self.enter()?;
         // SAFETY: the caller's promise, and the lock keeps other threads from the destination.
         unsafe {
             cu!(self.context.driver, cuMemcpyDtoHAsync_v2(peeked.as_ptr().cast(), address, 8, stream.raw))
@@ -210,12 +241,20 @@ impl Gpu {
 
     /// Whether the puts on our own stream have landed.
     pub fn is_idle(&self) -> Result<bool> {
-        if self.is_stream_used.load(Relaxed) { lock(&self.stream).is_idle() } else { Ok(true) }
+        if !self.is_stream_used.load(Relaxed) {
+            return Ok(true);
+        }
+        self.check_context()?;
+        let stream = lock(&self.stream);
+        let is_idle = stream.is_idle()?;
+        // A put sets this under the same lock, so none can be missed.
+        self.is_stream_used.store(!is_idle, Relaxed);
+        Ok(is_idle)
     }
 
     /// Waits for all work in the context, as `cudaFree` does. The streams must have been released.
     pub fn drain(&self) {
-        if let Ok(_entered) = self.context.enter() {
+        if let Ok(_entered) = self.enter() {
             // SAFETY: it takes nothing.
             unsafe { (self.context.driver.cuCtxSynchronize)() };
         }
@@ -239,15 +278,13 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        let Ok(_entered) = self.context.enter() else { return };
-        // SAFETY: both are ours, and a group drains the context before it lets go of them.
-        unsafe {
-            if !self.module.is_null() {
-                (self.context.driver.cuModuleUnload)(self.module);
-            }
-            if !self.words.is_null() {
-                (self.context.driver.cuMemFreeHost)(self.words.cast());
-            }
+        let Ok(_entered) = self.enter() else {
+            lock(&self.stream).raw = ptr::null_mut();
+            return;
+        };
+        if !self.module.is_null() {
+            // SAFETY: it is ours, and a group drains the context before it lets go of it.
+            unsafe { (self.context.driver.cuModuleUnload)(self.module) };
         }
     }
 }

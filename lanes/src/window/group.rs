@@ -22,7 +22,7 @@ use crate::{Error, ErrorKind, Result, Runtime, boundary, lock};
 
 /// Each member holds two connections to every other.
 const MAX_RANKS: usize = 1024;
-/// How long a member that leaves waits for its last puts.
+/// How long a member that leaves waits for its last puts, and for a member that has stopped reading.
 const LEAVING_LIMIT: Duration = Duration::from_secs(1);
 /// The thread's sleeps: while a caller makes progress, while a put may be relayed to us, and otherwise.
 const STAND_BY: Duration = Duration::from_micros(200);
@@ -63,7 +63,11 @@ impl Group {
                 "there is no rank {rank} of {ranks}; a group has 1 to {MAX_RANKS}"
             )));
         }
-        let start = runtime.and_then(|runtime| Ok((Joining::new(&runtime, rank)?, random()?, runtime)));
+        let start = runtime.and_then(|runtime| {
+            let mut joining = Joining::new(&runtime, rank)?;
+            joining.expect(ranks);
+            Ok((joining, random()?, runtime))
+        });
         let (invitation, id) = start
             .as_ref()
             .map_or((None, 0), |(joining, id, _)| (Some(joining.invitation()), u64::from_ne_bytes(*id)));
@@ -147,8 +151,8 @@ impl Group {
         let is_orderly = !aborts && matches!(self.flush(LEAVING_LIMIT), Ok(true));
         self.stop_thread();
         let mut state = self.state();
-        for member in state.members.iter().flatten().filter(|_| is_orderly) {
-            let _ = member.wires.tell(Parcel::Farewell(member.inbox.landed()), None);
+        if is_orderly {
+            say_farewell(&state);
         }
         let reason = format!("rank {} destroyed the group while it was in use", self.rank);
         self.fail_locked(&mut state, Error::new(ErrorKind::Usage, reason));
@@ -230,7 +234,7 @@ impl Group {
     /// The group's GPU, which is started in this context if there is none yet.
     pub(super) fn gpu_in(&self, context: impl FnOnce() -> Result<Arc<Context>>) -> Result<&Gpu> {
         if let Some(gpu) = self.gpu.get() {
-            return Ok(gpu);
+            return gpu.check_context().map(|()| gpu);
         }
         let mut started = Some(Gpu::new(context()?)?);
         let mut state = self.state();
@@ -311,6 +315,21 @@ impl Group {
             if sleep.is_zero() { thread::yield_now() } else { thread::park_timeout(sleep) }
         }
         Ok(())
+    }
+}
+
+/// Waits until each farewell has left, along with all that is queued before it. Closing would drop them, and the
+/// others would take us for dead.
+fn say_farewell(state: &State) {
+    for member in state.members.iter().flatten() {
+        let _ = member.wires.tell(Parcel::Farewell(member.inbox.landed()), None);
+    }
+    let (mut waiting, mut pace) = (state.flush_parcels(), Pace::new(LEAVING_LIMIT));
+    while waiting > 0 && pace.pause(false) {
+        let before = std::mem::replace(&mut waiting, state.flush_parcels());
+        if waiting < before {
+            pace = Pace::new(LEAVING_LIMIT);
+        }
     }
 }
 

@@ -37,6 +37,9 @@ impl Group {
     pub unsafe fn put(&self, target: &Target, put: Put, source: u64, stream: Option<Stream>) -> Result<bool> {
         self.status()?;
         put.check(target.size)?;
+        if put.signal.is_some() && !target.is_aligned {
+            return Err(invalid("a signal needs a target whose address is a multiple of 8"));
+        }
         if target.is_gone.load(Relaxed) {
             return Err(CoreError::Stale("target's memory").into());
         }
@@ -74,7 +77,7 @@ impl Group {
                 _ => ptr::copy(from, to, len),
             }
             if let Some(signal) = put.signal {
-                // Pairs with the waiter's acquire, and publishes the data. A window is aligned for it.
+                // Pairs with the waiter's acquire, and publishes the data. `put` has checked its alignment.
                 AtomicU64::from_ptr((base + signal.offset) as *mut u64).store(signal.value, Release);
             }
         }

@@ -90,6 +90,11 @@ impl State {
         self.members.iter().flatten().any(|member| !member.sinks.is_empty())
     }
 
+    /// Sends what the sockets take, and returns how many parcels still wait.
+    pub fn flush_parcels(&self) -> usize {
+        self.members.iter().flatten().map(|member| member.wires.sending.flush_notices()).sum()
+    }
+
     /// Does what can be done without waiting. True if anything moved. An error must end the group.
     pub fn progress(&mut self, words: Option<&Words>, awaits_parcel: bool) -> Result<bool> {
         let mut has_moved = false;

@@ -56,8 +56,7 @@ impl Window {
         for (rank, ballot) in ballots.iter().enumerate() {
             let silent = || Error::new(ErrorKind::Remote, format_args!("rank {rank} did not answer in time"));
             let target = group.reach(rank, Key::from_bits(ballot.detail), pace)?.ok_or_else(silent)?;
-            let is_aligned = target.address.unwrap_or(0).is_multiple_of(SIGNAL_BYTES);
-            if (target.size, target.kind) != (span.len, self.map.kind) || !is_aligned {
+            if (target.size, target.kind) != (span.len, self.map.kind) || !target.is_aligned {
                 return Err(CoreError::Protocol("it lent other memory than it offered").into());
             }
             // Registering GPU memory with a connection may wait for the context, so it must precede any stream's wait.

@@ -11,7 +11,7 @@ use putlane_core::import_cache::Origin;
 use putlane_core::lane::Lane;
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
-use putlane_core::window::Parcel;
+use putlane_core::window::{Parcel, SIGNAL_BYTES};
 
 use super::pace::Pace;
 use super::state::Lent;
@@ -48,6 +48,8 @@ pub struct Target {
     pub address: Option<u64>,
     pub(super) kind: MemoryKind,
     pub(super) region: Key,
+    /// Whether it starts on a multiple of 8, here and in its owner. A map need not, and then takes no signal.
+    pub(super) is_aligned: bool,
     pub(super) is_gone: Arc<AtomicBool>,
     pub(super) tally: Option<Tally>,
     _attachment: Option<Attachment>,
@@ -67,6 +69,7 @@ impl Group {
             address,
             kind,
             region,
+            is_aligned: base.is_multiple_of(SIGNAL_BYTES),
             is_gone,
             tally: None,
             _attachment: None,
@@ -98,7 +101,8 @@ impl Group {
         let tally =
             (address.is_some() && self.runtime.settings.stats).then(|| Tally::new(&self.runtime, rank, lane));
         let (size, is_gone) = (handle.span.len, lent.is_gone);
-        Ok(Some(Target { rank, size, lane, address, kind, region, is_gone, tally, _attachment }))
+        let is_aligned = (handle.span.base | address.unwrap_or(0)).is_multiple_of(SIGNAL_BYTES);
+        Ok(Some(Target { rank, size, lane, address, kind, region, is_aligned, is_gone, tally, _attachment }))
     }
 
     fn ask(&self, rank: usize, region: Key, pace: &mut Pace) -> Result<Option<(Lent, bool)>> {

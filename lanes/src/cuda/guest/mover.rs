@@ -8,8 +8,9 @@ use putlane_core::region::Span;
 use putlane_core::strided::{self, Batch, Block, Run};
 
 use super::kernel::{self, Kernel};
-use super::{Counts, Place, copy_on_host, place};
+use super::{Counts, Place, copy_on_host};
 use crate::cuda::Context;
+use crate::cuda::attributes::buffer_id;
 use crate::cuda::driver::{Driver, sys};
 use crate::{Result, cu, log};
 
@@ -66,7 +67,7 @@ impl Mover {
             batch: Batch::new(vec![Run::default(); MAX_RUNS].into(), STAGING_BYTES),
             stream,
             staging: staging as u64,
-            staging_id: place::buffer_id(driver, staging as u64),
+            staging_id: buffer_id(driver, staging as u64),
             kernel: Loading::NotTried,
         })
     }
@@ -74,7 +75,7 @@ impl Mover {
     /// Whether its context still exists. A destroyed context's handle must not be used even to ask, but its
     /// pinned memory goes with it.
     pub fn is_alive(&self) -> bool {
-        place::buffer_id(self.context.driver, self.staging) == self.staging_id
+        buffer_id(self.context.driver, self.staging) == self.staging_id
     }
 
     /// Copies, and waits. The two sides may overlap.

@@ -1,13 +1,11 @@
 //! What kind of memory an address is.
 
-use std::ffi::c_void;
-use std::ptr;
-
 use putlane_core::region::Span;
 
+use crate::cuda::attributes::attributes;
 use crate::cuda::driver::Driver;
 use crate::cuda::driver::sys::CUmemorytype;
-use crate::cuda::driver::sys::CUpointer_attribute::{self, *};
+use crate::cuda::driver::sys::CUpointer_attribute::*;
 
 /// Memory that is reached through the driver: plain, VMM, pool or managed.
 #[derive(Clone, Copy, Debug)]
@@ -46,19 +44,4 @@ impl Place {
             span: Span { base, len },
         })
     }
-}
-
-/// Tells an allocation from any other that has had its address; 0 if there is none.
-pub(super) fn buffer_id(driver: &Driver, address: u64) -> u64 {
-    attributes(driver, address, [CU_POINTER_ATTRIBUTE_BUFFER_ID])[0]
-}
-
-/// All zero for an address that the driver does not know, and before the application has initialised it.
-fn attributes<const N: usize>(driver: &Driver, address: u64, which: [CUpointer_attribute; N]) -> [u64; N] {
-    let mut words = [0u64; N];
-    let outputs = words.each_mut().map(|word| ptr::from_mut(word).cast::<c_void>());
-    // SAFETY: there are N of each, and a zeroed word holds any attribute on a little-endian CPU.
-    let code =
-        unsafe { (driver.cuPointerGetAttributes)(N as u32, which.as_ptr(), outputs.as_ptr(), address) };
-    if code == 0 { words } else { [0; N] }
 }

@@ -1,0 +1,70 @@
+/* Scenarios in which a group ends in an ordinary way, and nobody dies or stops. */
+#include "client.h"
+
+/* Their revocations are far more than a socket holds. */
+enum { MAPS = 20000 };
+
+/* Rank 0 ends many maps at once, so whatever it says next waits in a queue. */
+static putlane_group_t *unmap_many(void) {
+    static char memory[MAPS];
+    static putlane_map_t *maps[MAPS];
+    putlane_group_t *group = join();
+    for (int index = 0; rank == 0 && index < MAPS; index++) OK(putlane_map(group, memory + index, 1, &maps[index]));
+    OK(putlane_barrier(group));
+    for (int index = 0; rank == 0 && index < MAPS; index++) OK(putlane_unmap(maps[index]));
+    return group;
+}
+
+/* The others' barrier must end although rank 0 never calls again. */
+void exit_after_many_unmaps(void) { OK(putlane_barrier(unmap_many())); }
+
+/* The others must learn that rank 0 has left, and not take it for dead. */
+void destroy_after_many_unmaps(void) {
+    putlane_group_t *group = unmap_many();
+    if (rank == 0) OK(putlane_group_destroy(group));
+    meet();
+    if (rank == 0) return;
+    /* Long enough for a closed socket to count as a loss. */
+    usleep(600000);
+    OK(putlane_group_status(group));
+    OK(putlane_group_destroy(group));
+}
+
+static job used_job(void) {
+    job j = open_job(4096);
+    OK(putlane_put_signal(j.window, next, DATA, "data", 4, 0, 1));
+    OK(putlane_wait_signal(j.window, 0, 1, PATIENCE_MS));
+    return j;
+}
+
+/* The reset takes our stream, our kernels and the pinning of our host memory with it. */
+void context_reset(void) {
+    job j = used_job();
+    putlane_window_t *window;
+    OK(putlane_window_deregister(j.window, PATIENCE_MS));
+    release(j.memory);
+    reset_context();
+    OK(putlane_barrier(j.group));
+    j.memory = allocate(4096);
+    REQUIRE(putlane_window_register(j.group, j.memory, 4096, &window) != PUTLANE_OK);
+    SAYS("reset");
+    OK(putlane_barrier(j.group));
+    OK(putlane_group_destroy(j.group));
+    release(j.memory);
+
+    /* A new group works in the new context. This time the window outlives it, which only VMM memory can. */
+    j = used_job();
+    if (is_private) return close_job(j);
+    void *peer;
+    OK(putlane_window_pointer(j.window, next, &peer));
+    OK(putlane_barrier(j.group));
+    reset_context();
+    meet();
+    putlane_status_t status = putlane_wait_signal(j.window, 0, 2, PATIENCE_MS);
+    REQUIRE(status == PUTLANE_ERROR_CUDA || status == PUTLANE_ERROR_REMOTE);
+    SAYS("reset");
+    REQUIRE(putlane_put(j.window, next, DATA, "late", 4) != PUTLANE_OK);
+    OK(putlane_group_destroy(j.group));
+    release(j.memory);
+    REQUIRE(!is_known_to_the_driver(j.memory) && !is_known_to_the_driver(peer));
+}
