@@ -1,5 +1,6 @@
 PREFIX ?= /usr/local
 CARGO ?= cargo
+RUSTC ?= rustc
 NVCC ?= nvcc
 CFLAGS ?= -O2 -g
 STRICT := -Wall -Wextra -Werror
@@ -17,10 +18,11 @@ CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 #   GPU_PROGRAMS  what `make gpu-test` builds, where there is nvcc
 HOSTS := ucx
 PACKAGES_ucx := ucx=1.22
+SUMMARISE := build/summarise
 FAKE_CUDA := build/doubles/cuda/libcuda.so.1
 FIXTURES := $(FAKE_CUDA) build/doubles/count_allocations.so
 
-.PHONY: build install tree demo hosts test generated lint gpu-tree gpu-test clean
+.PHONY: build install tree demo hosts test test-programs generated lint gpu-tree gpu-test gpu-test-programs clean
 
 build:
 	$(CARGO) build --release --locked --workspace --exclude putlane-tests
@@ -39,15 +41,17 @@ demo: tree
 	$(TREE)/bin/putlane bench
 
 hosts: $(if $(CONDA),$(HOSTS:%=.hosts/%/.complete))
-	$(if $(CONDA),,@echo "No micromamba, mamba or conda: tests that need conda-forge's $(HOSTS) will be skipped.")
 
 .hosts/%/.complete:
 	rm -rf $(@D)
 	$(CONDA) create -y -q -p "$(CURDIR)/$(@D)" --override-channels -c conda-forge $(PACKAGES_$*) >/dev/null
 	touch $@
 
-test: tree hosts $(FIXTURES)
+test: tree hosts $(FIXTURES) $(SUMMARISE)
 	$(CARGO) build --locked --manifest-path tests/bare-metal/Cargo.toml --target-dir build/bare-metal
+	@$(SUMMARISE) $(MAKE) --no-print-directory -s test-programs
+
+test-programs:
 	RUSTFLAGS="--cfg loom" $(CARGO) test --locked -p putlane-core --test loom --target-dir build/loom
 	$(CARGO) test --locked --workspace --no-fail-fast
 
@@ -66,18 +70,29 @@ lint:
 	ruff check . && ruff format --check . && mypy --strict --ignore-missing-imports $$(git ls-files '*.py')
 
 # Everything that `make gpu-test` needs from cargo. The test programs are those named tests/tests/gpu_*.rs.
-gpu-tree: tree $(GPU_FIXTURES)
+gpu-tree: tree $(GPU_FIXTURES) $(SUMMARISE)
 	rm -rf build/gpu-tests && mkdir -p build/gpu-tests
 	$(CARGO) test --locked -p putlane-tests --test 'gpu_*' --no-run --message-format json >build/gpu-tests.json
 	for program in $$(sed -n 's/.*"executable":"\([^"]*\/gpu_[^"]*\)".*/\1/p' build/gpu-tests.json); do \
 		name=$${program##*/}; strip -o build/gpu-tests/$${name%-*} $$program || exit; done
 
 # PROGRAMS narrows it to some test programs, and ONLY to the tests whose names contain one of the given words.
+# NCCL_LIBRARIES lists the libnccl.so.2 files that gpu_mps_release runs on. Without it, that takes the system's.
 PROGRAMS ?= gpu_*
 gpu-test: $(if $(shell command -v $(CARGO)),gpu-tree) $(GPU_PROGRAMS)
-	@failed=0; for program in $(PROGRAMS:%=build/gpu-tests/%); do \
+	@$(SUMMARISE) $(MAKE) --no-print-directory -s gpu-test-programs
+
+gpu-test-programs:
+	failed=0; for program in $(PROGRAMS:%=build/gpu-tests/%); do \
 		case $$program in */gpu_mps_*) under=tests/gpu/with_mps.sh;; *) under=;; esac; \
-		TEST_NEEDS_GPU=1 $$under $$program --test-threads 4 $(ONLY) || failed=1; done; exit $$failed
+		case $$program in *_release) set -- $(or $(abspath $(NCCL_LIBRARIES)),"");; *) set -- "";; esac; \
+		for library; do echo "Running $$program $$library"; \
+			TEST_NEEDS_GPU=1 TEST_NCCL=$$library $$under $$program --test-threads 4 $(ONLY) || failed=1; done; \
+	done; exit $$failed
+
+$(SUMMARISE): tests/src/bin/summarise.rs
+	mkdir -p $(@D)
+	$(RUSTC) --edition 2024 -O -C strip=symbols -o $@ $<
 
 $(FAKE_CUDA): tests/doubles/fake_cuda.c
 	mkdir -p $(@D)

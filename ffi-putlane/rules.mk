@@ -1,7 +1,8 @@
 INSTALLS += install-c-api
 C_API_VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 C_API_CALLS := ${shell sed -n 's/^[a-z].*[ *]\(putlane_[a-z_]*\)(.*/\1/p' include/putlane.h}
-FIXTURES += examples build/capi/client build/capi/first $(if $(shell command -v mpicc.openmpi),examples-mpi)
+WITH_PKG_CONFIG := examples build/capi/first $(if $(shell command -v mpicc.openmpi),examples-mpi)
+FIXTURES += build/capi/client $(if $(shell command -v pkg-config),$(WITH_PKG_CONFIG))
 GPU_FIXTURES += examples build/capi/client
 GPU_PROGRAMS += examples-gpu
 
@@ -24,7 +25,7 @@ build/capi/libputlane.a: build
 # These are built as a user builds them, through pkg-config. They find the tree relative to themselves.
 IN_TREE := PKG_CONFIG_PATH="$(CURDIR)/$(TREE)/lib/pkgconfig"
 EXAMPLES = mkdir -p build/$(1) && $(IN_TREE) $(MAKE) -s -C build/$(1) -f ../../examples/Makefile RPATH='$$$$ORIGIN/../tree/lib'
-LINK_TO_TREE = $$($(IN_TREE) pkg-config --cflags --libs putlane) -Wl,-rpath,'$$ORIGIN/../tree/lib'
+FIND_TREE = -Wl,-rpath,'$$ORIGIN/../tree/lib'
 
 examples: | tree
 	+$(call EXAMPLES,examples)
@@ -37,12 +38,12 @@ examples-gpu: | $(if $(shell command -v $(CARGO)),tree)
 
 C_API_CLIENT := $(wildcard tests/capi/*.[ch]) $(addprefix examples/common/,common.c launch_fork.c launch.h)
 build/capi/client: $(C_API_CLIENT) include/putlane.h | tree
-	$(CC) -std=gnu11 $(CFLAGS) $(STRICT) -pthread -o $@ $(filter %.c,$^) $(LINK_TO_TREE) -ldl
+	$(CC) -std=gnu11 $(CFLAGS) $(STRICT) -pthread -o $@ $(filter %.c,$^) -Iinclude -L$(TREE)/lib -lputlane $(FIND_TREE) -ldl
 
 # The program that the manual opens with.
 build/capi/first: docs/c-api.md include/putlane.h | tree
 	awk '/^```c$$/ { inside = 1; next } inside && /^```/ { exit } inside' $< >$@.c
-	$(CC) -std=c99 $(CFLAGS) $(STRICT) -o $@ $@.c $(LINK_TO_TREE)
+	$(CC) -std=c99 $(CFLAGS) $(STRICT) -o $@ $@.c $$($(IN_TREE) pkg-config --cflags --libs putlane) $(FIND_TREE)
 
 # Needs a GPU.
 jacobi-bench: examples-gpu

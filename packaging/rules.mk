@@ -1,5 +1,5 @@
 .PHONY: dist
-FIXTURES += dist
+FIXTURES += $(if $(shell command -v python3),dist)
 GPU_FIXTURES += dist
 
 # A relocatable tarball and a wheel.

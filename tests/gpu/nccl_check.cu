@@ -1,6 +1,8 @@
 // One rank of a real NCCL job that checks every word it receives.
 // Usage: nccl_check RANK RANKS FOLDER LARGEST_BYTES MODE...
+// A mode of the form NAME=VALUE sets that variable, and goes on in a new communicator.
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 #include <nccl.h>
 #include <signal.h>
 #include <unistd.h>
@@ -8,9 +10,11 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <functional>
 #include <map>
 #include <string>
+#include <vector>
 
 #define REQUIRE(condition)                                                       \
     do {                                                                         \
@@ -26,6 +30,7 @@ static int rank, ranks;
 static std::string folder;
 static size_t largest;  // in words
 static ncclComm_t comm;
+static std::vector<ncclComm_t> earlier_comms;
 static cudaStream_t stream;
 static unsigned *source, *sink, seed;
 __device__ unsigned long long wrong_words;
@@ -77,7 +82,7 @@ static void verify(const char *what, size_t count) {
     REQUIRE(wrong == 0);
 }
 
-static void join() {
+static void join(const char *network = nullptr) {
     static int generation;
     std::string path = folder + "/id-" + std::to_string(generation++), draft = path + ".draft";
     ncclUniqueId id;
@@ -89,7 +94,22 @@ static void join() {
     }
     while (!(file = fopen(path.c_str(), "r"))) usleep(1000);
     REQUIRE(fread(&id, sizeof id, 1, file) && !fclose(file));
-    NCCL(ncclCommInitRank(&comm, ranks, id, rank));
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.splitShare = 1;
+    if (network) config.netName = network;
+    NCCL(ncclCommInitRankConfig(&comm, ranks, id, rank, &config));
+}
+
+// The earlier communicator stays, so that the plugin is not started afresh.
+static void keep_communicator() {
+    earlier_comms.push_back(comm);
+    puts("a new communicator");
+}
+
+// The child borrows its parent's connections and its context in the plugin.
+static void split() {
+    keep_communicator();
+    NCCL(ncclCommSplit(earlier_comms.back(), 0, rank, &comm, nullptr));
 }
 
 static void start_all_reduce(size_t count) {
@@ -224,6 +244,20 @@ static void recovery() {
     five_collectives(largest);
 }
 
+// The first collective must end in an error, of the call itself or a later one, and must not hang.
+static void refused() {
+    alarm(30);
+    ncclResult_t result = ncclAllReduce(source, sink, largest, ncclUint32, ncclSum, comm, stream);
+    bool is_at_once = result != ncclSuccess;
+    if (!is_at_once) result = finish();
+    REQUIRE(result != ncclSuccess);
+    printf("refused %s: %s\n", is_at_once ? "at once" : "later", ncclGetErrorString(result));
+    // The other ranks should find the cause themselves, before they find us gone.
+    usleep(500000);
+    NCCL(ncclCommAbort(comm));
+    exit(0);
+}
+
 int main(int argc, char **argv) {
     setvbuf(stdout, nullptr, _IOLBF, 0);
     REQUIRE(argc > 5);
@@ -235,12 +269,22 @@ int main(int argc, char **argv) {
         {"graph", graph},
         {"deadlocks", deadlocks},
         {"recovery", recovery},
+        {"refused", refused},
+        {"split", split},
+        {"on-socket", [] { keep_communicator(), join("Socket"); }},
     };
     // A blocking stream, so that a copy on the default one waits for the collectives.
     CUDA(cudaStreamCreate(&stream));
     for (unsigned **buffer : {&source, &sink}) CUDA(cudaMalloc(buffer, largest * 4 + 256));
+    Dl_info library;
+    REQUIRE(dladdr(dlsym(RTLD_DEFAULT, "ncclGetVersion"), &library));
+    printf("NCCL is %s\n", library.dli_fname);
     join();
-    for (int index = 5; index < argc; index++) modes.at(argv[index])();
+    for (int index = 5; index < argc; index++) {
+        if (strchr(argv[index], '=')) putenv(argv[index]), keep_communicator(), join();
+        else modes.at(argv[index])();
+    }
     NCCL(ncclCommDestroy(comm));
+    for (; !earlier_comms.empty(); earlier_comms.pop_back()) NCCL(ncclCommDestroy(earlier_comms.back()));
     puts("every word was right");
 }

@@ -1,9 +1,8 @@
-//! Finds the built tree, the test doubles and the real hosts, and says so when a test has to skip.
+//! Finds the built tree, the test doubles and the real hosts.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use putlane_lanes::cuda;
+use crate::needs::{conda_host, has_package};
 
 /// The checkout. Test programs may have been built elsewhere and copied into it.
 pub fn root() -> PathBuf {
@@ -24,32 +23,6 @@ pub fn plugin_path() -> PathBuf {
     std::env::var_os("TEST_PLUGIN").map_or_else(|| built("tree/lib/libnccl-net-putlane.so"), Into::into)
 }
 
-/// Written past the test runner's capture, so that it shows in a passing run.
-pub fn say_skipped(reason: &str) {
-    let line = format!("SKIPPED {}: {reason}\n", std::thread::current().name().unwrap());
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
-}
-
-/// Skips a test that CI must run.
-pub fn skip(reason: &str) {
-    assert!(std::env::var_os("CI").is_none(), "CI may not skip this test: {reason}");
-    say_skipped(reason);
-}
-
-/// Whether there is a GPU. Without one the test skips, except under `make gpu-test`.
-pub fn has_gpu() -> bool {
-    let Err(reason) = cuda::driver::get() else { return true };
-    assert!(std::env::var_os("TEST_NEEDS_GPU").is_none(), "{reason}");
-    say_skipped(&reason.to_string());
-    false
-}
-
-/// Whether this user may make PID, network and mount namespaces.
-pub fn may_make_namespaces() -> bool {
-    let arguments = ["--map-root-user", "--pid", "--net", "--fork", "--mount-proc", "true"];
-    std::process::Command::new("unshare").args(arguments).status().is_ok_and(|status| status.success())
-}
-
 /// An installation of UCX.
 #[derive(Clone, Copy, Debug)]
 pub enum Ucx {
@@ -64,18 +37,9 @@ impl Ucx {
             let cache = std::process::Command::new("/sbin/ldconfig").arg("-p").output();
             cache.is_ok_and(|cache| String::from_utf8_lossy(&cache.stdout).contains("libucp.so.0"))
         };
-        let (prefix, advice) = match self {
-            Self::System => {
-                (is_on_system().then(|| "/usr".into()), "the system has no libucp.so.0 (Debian: libucx0)")
-            }
-            Self::CondaForge => (
-                Some(root().join(".hosts/ucx")).filter(|prefix| prefix.join("lib/libucp.so.0").exists()),
-                "conda-forge's ucx was not fetched; that needs micromamba, mamba or conda",
-            ),
-        };
-        if prefix.is_none() {
-            skip(advice);
+        match self {
+            Self::System => has_package("libucx0", is_on_system()).then(|| "/usr".into()),
+            Self::CondaForge => conda_host("ucx"),
         }
-        prefix
     }
 }

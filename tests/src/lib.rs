@@ -3,8 +3,10 @@
 
 pub mod conformance;
 pub mod hosts;
+pub mod imports;
 pub mod lanes;
 pub mod nccl;
+pub mod needs;
 pub mod packages;
 pub mod plugin;
 pub mod process;

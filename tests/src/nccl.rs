@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use crate::hosts::{built, has_gpu, root};
+use crate::hosts::{built, root};
+use crate::needs::has_gpu;
 use crate::process::{Report, Scratch, Setup, assert_success, run_together};
 
 /// The settings that put NCCL's data on a lane.
@@ -23,6 +24,16 @@ pub fn through_putlane_run(setup: Setup, options: &[&str]) -> Setup {
     setup.wrapped(&[&[program.to_str().unwrap(), "run"], options, &["--"]].concat())
 }
 
+/// A process that is killed under MPS can take the daemon's other clients with it.
+pub fn without_mps(setup: Setup) -> Setup {
+    setup.set("CUDA_MPS_PIPE_DIRECTORY", "/nonexistent")
+}
+
+/// The 28 of 2.28.3, from NCCL's own log.
+pub fn minor_release(log: &str) -> u32 {
+    log.split_once("NCCL version ").unwrap().1.split('.').nth(1).unwrap().parse().unwrap()
+}
+
 /// Runs `program BEFORE RANK RANKS FOLDER AFTER` for each rank. NCCL takes each for a machine.
 pub fn ranks_of(
     setup: &Setup,
@@ -31,15 +42,20 @@ pub fn ranks_of(
     before: &[&Path],
     after: &[&str],
 ) -> Vec<Report> {
+    ranks_with(&vec![setup.clone(); ranks], program, before, after)
+}
+
+/// The same, with a setup for each rank.
+pub fn ranks_with(setups: &[Setup], program: &Path, before: &[&Path], after: &[&str]) -> Vec<Report> {
     let scratch = Scratch::default();
-    let command = |rank: usize| {
+    let command = |(rank, setup): (usize, &Setup)| {
+        let setup = setup.clone().by_default("NCCL_HOSTID", format!("rank-{rank}"));
+        let setup = setup.by_default("NCCL_DEBUG", std::env::var("NCCL_DEBUG").unwrap_or("WARN".into()));
         let mut command = setup.command(program, &scratch);
-        command.args(before).args([rank.to_string(), ranks.to_string()]).arg(&scratch.0).args(after);
-        command.env("NCCL_HOSTID", format!("rank-{rank}"));
-        command.env("NCCL_DEBUG", std::env::var("NCCL_DEBUG").unwrap_or("WARN".into()));
+        command.args(before).args([rank.to_string(), setups.len().to_string()]).arg(&scratch.0).args(after);
         command
     };
-    run_together((0..ranks).map(command).collect(), &scratch)
+    run_together(setups.iter().enumerate().map(command).collect(), &scratch)
 }
 
 #[track_caller]

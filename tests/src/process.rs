@@ -45,6 +45,12 @@ impl Setup {
         self
     }
 
+    /// Sets a variable unless the setup has it already.
+    pub fn by_default(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.variables.insert(0, (name.into(), value.as_ref().into()));
+        self
+    }
+
     pub fn library_path(mut self, folder: PathBuf) -> Self {
         self.libraries.push(folder);
         self
@@ -80,6 +86,7 @@ impl Setup {
         let libraries = self.libraries.iter().cloned().chain(std::env::split_paths(&inherited));
         command.args(words).env("LD_LIBRARY_PATH", std::env::join_paths(libraries).unwrap());
         command.envs([("NCCL_SOCKET_IFNAME", "lo"), ("UCX_NET_DEVICES", "lo"), ("NCCL_IB_DISABLE", "1")]);
+        command.env("PATH", crate::needs::search_path());
         command.env("PUTLANE_STATS", "1").env("PUTLANE_DIR", &scratch.0).envs(self.variables.iter().cloned());
         command
     }
@@ -244,4 +251,15 @@ pub fn children() -> Vec<u32> {
         fs::read_to_string(format!("/proc/{id}/status")).is_ok_and(|status| status.contains(&parent))
     })
     .collect()
+}
+
+/// Sets this process's soft limit, as far as the hard one allows.
+pub fn limit_descriptors(limit: u64) {
+    // SAFETY: the structure is a live local.
+    unsafe {
+        let mut limits: libc::rlimit = std::mem::zeroed();
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limits);
+        limits.rlim_cur = limit.min(limits.rlim_max);
+        assert_eq!(libc::setrlimit(libc::RLIMIT_NOFILE, &limits), 0);
+    }
 }

@@ -7,7 +7,8 @@ use nccl_sys::host::VERSIONS;
 use nccl_sys::net::*;
 use nccl_sys::tuner::*;
 use putlane_tests::conformance::End;
-use putlane_tests::hosts::{Ucx, plugin_path, root, skip};
+use putlane_tests::hosts::{Ucx, plugin_path, root};
+use putlane_tests::needs::has_package;
 use putlane_tests::plugin::{Comm, load, transfer};
 use putlane_tests::process::{Scratch, Setup, assert_success, isolated, run_together};
 
@@ -143,8 +144,8 @@ fn a_c_program_links_the_plugin_through_its_header() {
 
 fn ucx_declarations_match(which: Ucx) {
     let Some(include) = which.prefix().map(|prefix| prefix.join("include")) else { return };
-    if !include.join("ucp/api/ucp.h").exists() {
-        return skip("UCX's headers are not installed (Debian: libucx-dev)");
+    if !has_package("libucx-dev", include.join("ucp/api/ucp.h").exists()) {
+        return;
     }
     let mut source =
         String::from("#include <stddef.h>\n#include <ucp/api/ucp.h>\nint main(void) { return 0; }\n");

@@ -6,7 +6,8 @@ use std::path::Path;
 use std::process::Command;
 
 use c_client::{Way, run, scenarios, solve};
-use putlane_tests::hosts::{Ucx, built, may_make_namespaces, root, skip};
+use putlane_tests::hosts::{Ucx, built, root};
+use putlane_tests::needs::{has_descriptors, has_firewall, has_namespaces, has_tool};
 use putlane_tests::process::{Setup, assert_success};
 
 fn way(name: &str) -> Option<Way> {
@@ -37,6 +38,9 @@ scenarios! {
     unequal_windows_fail_on_all_ranks(|way| way.check("unequal_windows", 3)): shm system_ucx cuda;
     different_collective_calls_fail(|way| way.check("different_calls", 2)): shm;
     a_rank_that_cannot_start_fails_all(|way| way.check("one_rank_cannot_start", 3)): shm;
+    a_barrier_is_sent_before_it_returns(|way| way.check("exit_after_many_unmaps", 3)): shm system_ucx;
+    a_farewell_is_sent_before_the_sockets_close(|way| way.check("destroy_after_many_unmaps", 3)): shm system_ucx;
+    a_reset_context_is_an_error_and_the_group_can_end(|way| way.check("context_reset", 2)): cuda cuda_ipc cuda_staged;
     a_rank_may_leave_early(|way| way.check("a_rank_leaves", 3)): shm shm_staged system_ucx cuda;
 
     a_peer_dies_while_joining(|way| way.check("death_while_joining", 2)): shm system_ucx;
@@ -56,7 +60,16 @@ scenarios! {
     a_thousand_life_cycles_leak_nothing(|way| cycles(way, "1000")): shm cuda cuda_staged;
     life_cycles_on_ucx_leak_nothing(|way| cycles(way, "100")): system_ucx;
     forking_and_exiting_with_a_live_group_are_safe(|way| way.check("fork_and_exit", 2)): shm shm_staged system_ucx;
+    closed_standard_streams_lead_into_no_window(|way| way.check("closed_streams", 2)): shm shm_staged system_ucx cuda;
+    a_limit_on_file_size_shrinks_the_rings_or_is_named(|way| way.check("small_file_limit", 2)): shm_staged system_ucx;
     too_few_descriptors_is_an_error_that_names_the_limit(|way| way.check("few_descriptors", 2)): shm system_ucx conda_forge_ucx;
+}
+
+#[test]
+fn a_group_of_256_processes_forms() {
+    if has_descriptors(4 * 256 + 64) {
+        way("shm").unwrap().with(|setup| setup.set("PUTLANE_STATS", "0")).check("large_group", 256);
+    }
 }
 
 fn puts_allocate_nothing(way: Way) {
@@ -72,8 +85,8 @@ fn bad_input_gets_a_code_and_one_line(way: Way) {
 }
 
 fn a_cut_link_is_reported(way: Way) {
-    if !may_make_namespaces() {
-        return skip("this user may not make namespaces");
+    if !has_firewall() {
+        return;
     }
     way.with(|setup| short_link_timeout(setup).own_network()).check("cut_link", 2).assert_says("timed out");
 }
@@ -85,8 +98,16 @@ fn cycles(way: Way, count: &str) {
     way.with(|setup| setup.set("TEST_CYCLES", count).set("PUTLANE_STATS", "0")).check("cycles", 2);
 }
 
+/// They are built as a user builds them.
+fn has_examples() -> bool {
+    has_tool("pkg-config", "pkg-config --version")
+}
+
 /// Rows that divide evenly and rows that do not, down to one a rank.
 fn the_cpu_solver_matches(setup: &Setup, lane: &str) {
+    if !has_examples() {
+        return;
+    }
     for (program, overlap) in [("examples/jacobi-cpu", ""), ("examples/jacobi-cpu-static", "-overlap")] {
         for (ranks, nx, ny) in [(1, 64, 9), (2, 40_000, 8), (3, 1001, 47), (4, 257, 6)] {
             let arguments = format!("-np {ranks} -nx {nx} -ny {ny} -niter 25 {overlap}");
@@ -111,8 +132,8 @@ fn the_cpu_solver_matches_on_ucx() {
 #[test]
 fn mpi_can_bootstrap_a_group() {
     let mpirun = Path::new("/usr/bin/mpirun.openmpi");
-    if !mpirun.exists() || !may_make_namespaces() {
-        return skip("it needs Debian's libopenmpi-dev, and the right to make namespaces");
+    if !(has_tool("libopenmpi-dev", "mpicc.openmpi --showme") & has_namespaces() & has_examples()) {
+        return;
     }
     let solver = built("examples-mpi/jacobi-cpu");
     let options = "--allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader -n 3";
@@ -124,6 +145,9 @@ fn mpi_can_bootstrap_a_group() {
 
 #[test]
 fn the_manuals_first_program_runs() {
+    if !has_examples() {
+        return;
+    }
     let report = run(&Setup::default(), &built("capi/first"), "");
     report.assert_says("rank 0 got \"hello from 1\"");
     report.assert_says("rank 1 got \"hello from 0\"");
@@ -149,6 +173,13 @@ fn both_libraries_show_the_released_calls_and_nothing_else() {
     }
     let header = std::fs::read_to_string(root().join("include/putlane.h")).unwrap();
     released.iter().for_each(|name| assert!(header.contains(&format!("{name}(")), "{name}"));
+}
+
+#[test]
+fn a_program_can_link_either_library() {
+    if !has_examples() {
+        return;
+    }
     let needs = |program| output_of("readelf", &["--dynamic"], program).contains("[libputlane.so.1]");
     assert!(needs("examples/jacobi-cpu") && !needs("examples/jacobi-cpu-static"));
 }

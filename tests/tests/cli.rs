@@ -3,7 +3,9 @@
 use std::net::TcpListener;
 use std::os::unix::process::ExitStatusExt;
 
-use putlane_tests::hosts::{Ucx, built, may_make_namespaces, root, skip};
+use putlane_tests::hosts::{Ucx, built};
+use putlane_tests::lanes::ucx;
+use putlane_tests::needs::{conda_host, has_namespaces};
 use putlane_tests::process::{Report, Scratch, Setup, assert_success, run_together};
 
 fn putlane(setup: Setup, arguments: &[&str]) -> Report {
@@ -34,10 +36,25 @@ fn bench_compares_with_tcp_and_writes_its_files() {
 
 #[test]
 fn bench_fails_a_case_whose_data_took_another_lane() {
-    let report = putlane(Setup::default(), &["bench", "--sizes", "8", "--case", "ucx PUTLANE_LANES=shm"]);
-    if !report.text.contains("skipped ucx") {
-        report.assert_says("FAILED ucx PUTLANE_LANES=shm: its data went on lane shm");
-        assert_eq!(report.status.code(), Some(1));
+    let Some(setup) = ucx(Ucx::CondaForge) else { return };
+    let report = putlane(setup, &["bench", "--sizes", "8", "--case", "ucx PUTLANE_LANES=shm"]);
+    report.assert_says("FAILED ucx PUTLANE_LANES=shm: its data went on lane shm");
+    assert_eq!(report.status.code(), Some(1));
+}
+
+#[test]
+fn a_bench_without_figures_leaves_its_files_as_they_were() {
+    let scratch = Scratch::default();
+    let [kept, absent] = ["kept", "absent"].map(|name| scratch.0.join(name).to_str().unwrap().to_owned());
+    std::fs::write(&kept, "earlier figures").unwrap();
+    // The first never starts, and the second's only case fails.
+    for failing in [["--connect", "/nowhere/bench"], ["--case", "shm PUTLANE_STAGING=3"]] {
+        for [json, svg] in [[&kept, &absent], [&absent, &kept]] {
+            let arguments = [&["bench", "--json", json, "--svg", svg], &failing[..]].concat();
+            assert_eq!(putlane(Setup::default(), &arguments).status.code(), Some(1));
+            assert_eq!(std::fs::read_to_string(&kept).unwrap(), "earlier figures");
+            assert!(!std::fs::exists(&absent).unwrap());
+        }
     }
 }
 
@@ -47,6 +64,7 @@ fn bench_names_what_is_wrong() {
         (&["--case", "cuda"][..], r#"there is no case "cuda"; this benchmark has tcp, shm, ucx"#),
         (&["--sizes", "3"], "a size is a multiple of 4 bytes"),
         (&["--nccl", "--nccl-library", "/nowhere/libnccl.so.2"], "opening /nowhere/libnccl.so.2"),
+        (&["--nccl", "--nccl-library", "a", "b", "--svg", "c"], "--svg plots one library"),
         (&["--json", "/nowhere/a.json"], "writing /nowhere/a.json"),
         (&["--case", "shm PUTLANE_STAGING=3"], "PUTLANE_STAGING takes a power of two"),
     ] {
@@ -66,6 +84,12 @@ fn run_keeps_what_the_user_set() {
     let printed =
         format!("eval \"$('{}' run --gpu --print)\"; {script}", built("tree/bin/putlane").display());
     succeeds(setup, &["run", "sh", "-c", &printed]).assert_says(&expected);
+}
+
+#[test]
+fn run_leaves_ll128_alone_on_another_network() {
+    let printed = |setup| succeeds(setup, &["run", "--print"]).text.contains("NCCL_LL128_C2C='0'");
+    assert!(printed(Setup::default()) && !printed(Setup::default().set("NCCL_NET", "IB")));
 }
 
 #[test]
@@ -100,10 +124,7 @@ fn doctor(setup: Setup) -> (Option<i32>, impl Fn(&str) -> String) {
 
 #[test]
 fn doctor_finds_the_hosts_and_tries_every_lane() {
-    let [ucc, mpi] = ["ucc-1.8", "openmpi-4.1.6"].map(|host| root().join(".hosts").join(host));
-    if !ucc.exists() || !mpi.exists() {
-        return skip("conda-forge's hosts were not fetched");
-    }
+    let [Some(ucc), Some(mpi)] = ["ucc-1.8", "openmpi-4.1.6"].map(conda_host) else { return };
     let (code, finding) =
         doctor(Setup::default().fake_gpu().library_path(ucc.join("lib")).set("PATH", mpi.join("bin")));
     for (subject, words) in [
@@ -149,8 +170,8 @@ fn bench_between(listening: &Setup, connecting: &Setup, address: &str) -> Report
 
 #[test]
 fn bench_between_containers_that_share_only_a_directory() {
-    if !may_make_namespaces() {
-        return skip("this user may not make namespaces");
+    if !has_namespaces() {
+        return;
     }
     let alone =
         Setup::default().wrapped(&["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child"]);

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use putlane_lanes::settings::DECLARATIONS;
 use putlane_tests::hosts::root;
+use putlane_tests::needs::has_tool;
 
 fn check(path: &Path, expected: &str) {
     if std::env::var_os("TEST_REWRITES").is_some() {
@@ -19,7 +20,7 @@ fn check(path: &Path, expected: &str) {
 }
 
 #[test]
-fn each_shim_has_a_current_header_that_compiles() {
+fn each_shim_has_a_current_header() {
     for folder in fs::read_dir(root()).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap())
     {
         let Some(shim) = folder.strip_prefix("ffi-") else { continue };
@@ -33,10 +34,26 @@ fn each_shim_has_a_current_header_that_compiles() {
         let mut text = Vec::new();
         cbindgen::generate_with_config(root().join(&folder), config).unwrap().write(&mut text);
         check(&header, std::str::from_utf8(&text).unwrap());
-        for language in [["-std=c99", "-xc"], ["-std=c++11", "-xc++"]] {
-            let flags = ["-Wall", "-Wextra", "-Werror", "-fsyntax-only", "/dev/null", "-include"];
-            assert!(Command::new("cc").args(language).args(flags).arg(&header).status().unwrap().success());
-        }
+    }
+}
+
+fn headers_compile(language: [&str; 2]) {
+    let shims = fs::read_dir(root().join("include/putlane")).unwrap().map(|entry| entry.unwrap().path());
+    for header in shims.chain([root().join("include/putlane.h")]) {
+        let flags = ["-Wall", "-Wextra", "-Werror", "-fsyntax-only", "/dev/null", "-include"];
+        assert!(Command::new("cc").args(language).args(flags).arg(&header).status().unwrap().success());
+    }
+}
+
+#[test]
+fn each_header_compiles_as_c() {
+    headers_compile(["-std=c99", "-xc"]);
+}
+
+#[test]
+fn each_header_compiles_as_cpp() {
+    if has_tool("g++", "cc -xc++ -fsyntax-only /dev/null") {
+        headers_compile(["-std=c++11", "-xc++"]);
     }
 }
 

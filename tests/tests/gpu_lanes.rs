@@ -5,7 +5,7 @@ use putlane_core::events::{EventQueues, Queue};
 use putlane_core::table::Slot;
 use putlane_lanes::cuda::{Context, GpuBuffer, RealEvents};
 use putlane_lanes::storage::Growing;
-use putlane_tests::hosts::has_gpu;
+use putlane_tests::needs::has_gpu;
 use putlane_tests::plugin::Memory::{self, Host, Legacy, Vmm};
 use putlane_tests::plugin::conform;
 use putlane_tests::process::{Setup, two_sided};
@@ -36,6 +36,13 @@ fn cuda_staged() {
 #[test]
 fn ucx() {
     suite("ucx", &[(Vmm, Vmm)], &["ucx"]);
+}
+
+#[test]
+fn a_peer_cannot_overstate_a_legacy_buffer() {
+    if has_gpu() {
+        putlane_tests::imports::a_peer_cannot_overstate_a_legacy_buffer(&Setup::default());
+    }
 }
 
 #[test]

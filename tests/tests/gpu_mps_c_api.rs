@@ -3,17 +3,12 @@
 mod c_client;
 
 use c_client::{Way, scenarios, solve};
-use putlane_tests::hosts::has_gpu;
-use putlane_tests::nccl::{on_lane, through_putlane_run};
+use putlane_tests::nccl::{on_lane, through_putlane_run, without_mps};
+use putlane_tests::needs::has_gpu;
 use putlane_tests::process::{Report, Setup};
 
 fn way(name: &str) -> Option<Way> {
     has_gpu().then(|| Way::named(name, Setup::default())).flatten()
-}
-
-/// A process that is killed under MPS can take the daemon's other clients with it.
-fn without_mps(setup: Setup) -> Setup {
-    setup.set("CUDA_MPS_PIPE_DIRECTORY", "/nonexistent")
 }
 
 scenarios! {
@@ -23,6 +18,7 @@ scenarios! {
     streams_order_puts_and_waits(|way| way.check("streams", 3)): cuda cuda_ipc cuda_staged gpu_over_ucx;
     streams_need_no_mps(|way| way.with(without_mps).check("streams", 2)): cuda cuda_staged_by_helper;
     a_death_releases_a_waiting_stream(|way| way.with(without_mps).check("death_under_a_stream", 2)): cuda;
+    a_reset_context_is_an_error_and_the_group_can_end(|way| way.check("context_reset", 2)): cuda cuda_ipc cuda_staged;
     abort_needs_no_peer(|way| way.check("abort_from_a_thread", 2)): cuda;
     life_cycles_leak_nothing(|way| way.with(|setup| setup.set("TEST_CYCLES", "20")).check("cycles", 2)): cuda;
 }

@@ -1,8 +1,9 @@
 //! Real NCCL under MPS, which `make gpu-test` starts for every program named gpu_mps_*.
 
-use putlane_tests::hosts::{built, has_gpu};
-use putlane_tests::nccl::{assert_exact, on_lane, ranks_of, through_putlane_run, train};
+use putlane_tests::hosts::built;
+use putlane_tests::nccl::{assert_exact, minor_release, on_lane, ranks_of, through_putlane_run, train};
 use putlane_tests::nccl_checks;
+use putlane_tests::needs::has_gpu;
 use putlane_tests::process::Setup;
 
 const MIB: usize = 1 << 20;
@@ -49,8 +50,7 @@ fn linked_into_the_program() {
 
 /// The newest table that each release of NCCL looks for.
 fn newest_table(report: &str) -> u32 {
-    let version = report.split_once("NCCL version ").unwrap().1;
-    let minor: u32 = version.split('.').nth(1).unwrap().parse().unwrap();
+    let minor = minor_release(report);
     6 + [19, 20, 24, 26, 28, 30].into_iter().filter(|&first| minor >= first).count() as u32
 }
 

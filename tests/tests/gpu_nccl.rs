@@ -1,8 +1,9 @@
 //! Real NCCL without MPS, where contexts take turns on the GPU and sizes have to be modest.
 
-use putlane_tests::hosts::{built, has_gpu, root};
+use putlane_tests::hosts::{built, root};
 use putlane_tests::nccl::{assert_exact, on_lane, ranks_of, through_putlane_run};
 use putlane_tests::nccl_checks;
+use putlane_tests::needs::has_gpu;
 use putlane_tests::packages::install_wheel;
 use putlane_tests::process::{Scratch, Setup, assert_success, run_together};
 

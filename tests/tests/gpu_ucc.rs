@@ -4,7 +4,7 @@
 mod launch;
 
 use launch::{Job, Load, NEWEST, digests};
-use putlane_tests::hosts::has_gpu;
+use putlane_tests::needs::has_gpu;
 
 fn on_gpu(test: impl FnOnce(Job)) {
     if has_gpu()

@@ -2,8 +2,9 @@
 //! GPU buffers here are the fake driver's; gpu_lanes.rs runs the same on a real one.
 
 use putlane_tests::conformance::{End, every_size_arrives_and_nothing_beside_it};
-use putlane_tests::hosts::{Ucx, may_make_namespaces, skip};
+use putlane_tests::hosts::Ucx;
 use putlane_tests::lanes::ucx;
+use putlane_tests::needs::has_namespaces;
 use putlane_tests::plugin::Memory::{self, Host, Legacy, Vmm};
 use putlane_tests::plugin::{Comm, conform, start};
 use putlane_tests::process::{Report, Setup, two_sided};
@@ -51,8 +52,8 @@ fn shm_between_namespaces_that_share_only_a_directory() {
         "--kill-child",
         "--mount-proc",
     ];
-    if !may_make_namespaces() {
-        return skip("this user may not make namespaces");
+    if !has_namespaces() {
+        return;
     }
     let setup = Setup::default().wrapped(&unshare);
     let report = two_sided(&setup, &setup, |side| {

@@ -9,8 +9,8 @@ use nccl_sys::host::Outcome;
 use nccl_sys::net::HANDLE_BYTES;
 use nccl_sys::{CUDA_ERROR, REMOTE_ERROR, SYSTEM_ERROR, Status};
 use putlane_tests::conformance::{End, Slice, UNTOUCHED};
-use putlane_tests::hosts::{may_make_namespaces, skip};
 use putlane_tests::lanes::OnLane;
+use putlane_tests::needs::has_firewall;
 use putlane_tests::plugin::Memory::{Host, Legacy, Vmm};
 use putlane_tests::plugin::{Comm, start, transfer};
 use putlane_tests::process::{Setup, Side, children, die, isolated, signal, two_sided, with_a_death};
@@ -303,8 +303,8 @@ fn nothing_lands_after_deregistration(lane: OnLane) {
 
 on_each_lane!(a_cut_link_is_reported_in_the_set_time: system_ucx conda_forge_ucx);
 fn a_cut_link_is_reported_in_the_set_time(lane: OnLane) {
-    if !may_make_namespaces() {
-        return skip("this user may not make namespaces");
+    if !has_firewall() {
+        return;
     }
     let report = isolated(&lane.setup.set("PUTLANE_LINK_TIMEOUT", "2s").own_network(), || {
         let plugin = start();

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use putlane_tests::hosts::{built, may_make_namespaces, root, skip};
+use putlane_tests::hosts::{built, root};
+use putlane_tests::needs::{conda_host, has_namespaces, has_tool};
 use putlane_tests::packages::{install_wheel, unpack_tarball};
 use putlane_tests::process::{Scratch, Setup, assert_success, run_together};
 
@@ -34,8 +35,8 @@ fn files(tree: &Path) -> Vec<String> {
 
 /// In a mount namespace where UCX and the CUDA driver are empty files.
 fn works_without_ucx_or_cuda(install: fn(&Scratch) -> PathBuf) {
-    if !may_make_namespaces() {
-        return skip("this user may not make namespaces");
+    if !has_namespaces() {
+        return;
     }
     let script = "for file in $(/sbin/ldconfig -p | awk '/lib(ucp|cuda)\\.so/ { print $NF }'); do
         mount --bind /dev/null $file || exit; done; exec \"$@\"";
@@ -57,20 +58,21 @@ fn works_without_ucx_or_cuda(install: fn(&Scratch) -> PathBuf) {
 
 #[test]
 fn the_tarball_works_anywhere() {
-    works_without_ucx_or_cuda(unpack_tarball);
+    if has_tool("python3", "python3 -V") {
+        works_without_ucx_or_cuda(unpack_tarball);
+    }
 }
 
 #[test]
 fn the_wheel_works_anywhere() {
-    works_without_ucx_or_cuda(install_wheel);
+    if has_tool("python3-pip", "python3 -m pip -V") {
+        works_without_ucx_or_cuda(install_wheel);
+    }
 }
 
 #[test]
 fn all_four_libraries_work_in_one_process() {
-    let host = root().join(".hosts/ucc-1.8");
-    if !host.exists() || !may_make_namespaces() {
-        return skip("it needs conda-forge's ucc, and a network namespace for mpirun");
-    }
+    let (Some(host), true) = (conda_host("ucc-1.8"), has_namespaces()) else { return };
     let (setup, scratch) =
         (Setup::default().own_network().fake_gpu().library_path(host.join("lib")), Scratch::default());
     for lane in ["shm", "ucx"] {

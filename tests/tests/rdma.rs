@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use nccl_sys::net::HANDLE_BYTES;
 use nccl_sys::{REMOTE_ERROR, SYSTEM_ERROR};
 use putlane_tests::conformance::buffers_come_and_go;
-use putlane_tests::hosts::{Ucx, say_skipped};
+use putlane_tests::hosts::Ucx;
+use putlane_tests::needs::say_skipped;
 use putlane_tests::plugin::Memory::{Host, Shareable};
 use putlane_tests::plugin::{Comm, conform, start};
 use putlane_tests::process::{Report, Setup, Side, die, isolated, status_kib, two_sided, with_a_death};
@@ -19,7 +20,7 @@ fn packets_sent() -> Option<u64> {
 /// `None` if the test has to skip.
 fn on_adapter(acks: [&str; 2]) -> Option<Setup> {
     if packets_sent().is_none() {
-        say_skipped("there is no rxe0; `make rdma-test` has one");
+        say_skipped("run `make rdma-test`, which boots a guest with Soft-RoCE");
         return None;
     }
     let variables = [

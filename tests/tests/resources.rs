@@ -8,10 +8,12 @@ use std::process::Command;
 use nccl_sys::SYSTEM_ERROR;
 use nccl_sys::net::{HANDLE_BYTES, PTR_CUDA};
 use putlane_tests::conformance::End;
-use putlane_tests::hosts::{may_make_namespaces, skip};
 use putlane_tests::lanes::OnLane;
+use putlane_tests::needs::has_namespaces;
 use putlane_tests::plugin::{Comm, load, start, transfer};
-use putlane_tests::process::{Setup, count_entries, die, isolated, status_kib, with_a_death};
+use putlane_tests::process::{
+    Setup, count_entries, die, isolated, limit_descriptors, status_kib, with_a_death,
+};
 use putlane_tests::{eventually, on_each_lane};
 
 fn resident_kib() -> usize {
@@ -22,16 +24,6 @@ fn resident_kib() -> usize {
 fn holdings() -> [usize; 3] {
     let mappings = std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
     [count_entries("/proc/self/fd"), count_entries("/proc/self/task"), mappings]
-}
-
-fn limit_descriptors(limit: u64) {
-    // SAFETY: the structure is a live local.
-    unsafe {
-        let mut limits: libc::rlimit = std::mem::zeroed();
-        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limits);
-        limits.rlim_cur = limit.min(limits.rlim_max);
-        assert_eq!(libc::setrlimit(libc::RLIMIT_NOFILE, &limits), 0);
-    }
 }
 
 /// Loads the plugin, moves a message, and tears down: in order, or with requests open as an abort does.
@@ -211,8 +203,8 @@ fn forbid_netlink() {
 
 on_each_lane!(too_few_ports_is_an_error_that_names_the_limit: system_ucx);
 fn too_few_ports_is_an_error_that_names_the_limit(lane: OnLane) {
-    if !may_make_namespaces() {
-        return skip("this user may not make namespaces");
+    if !has_namespaces() {
+        return;
     }
     let report = isolated(&lane.setup.own_network(), || {
         std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "40000 40015").unwrap();
@@ -241,8 +233,8 @@ fn hidden_interfaces_are_reported_and_leave_the_local_lanes(lane: OnLane) {
 
 #[test]
 fn a_tiny_dev_shm_is_enough() {
-    if !may_make_namespaces() {
-        return skip("this user may not make namespaces");
+    if !has_namespaces() {
+        return;
     }
     let script = "mount -t tmpfs -o size=4k none /dev/shm && exec \"$@\"";
     let setup =

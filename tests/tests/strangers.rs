@@ -9,10 +9,12 @@ use std::path::PathBuf;
 use nccl_sys::REMOTE_ERROR;
 use nccl_sys::net::HANDLE_BYTES;
 use putlane_core::greeting::{Invitation, Notice, Secret};
+use putlane_lanes::{Listener, Runtime};
 use putlane_tests::conformance::End;
 use putlane_tests::lanes::OnLane;
+use putlane_tests::needs::has_descriptors;
 use putlane_tests::plugin::{Comm, start, transfer};
-use putlane_tests::process::{Setup, count_entries, isolated};
+use putlane_tests::process::{Setup, count_entries, isolated, limit_descriptors};
 use putlane_tests::{eventually, on_each_lane, pattern};
 
 trait Stream: Read + Write {}
@@ -52,6 +54,38 @@ fn strangers_get_nothing_and_do_not_keep_the_peer_out(lane: OnLane) {
         let (from, to) = (sender.buffer(1000), receiver.buffer(1000));
         transfer(&mut sender, from, &mut receiver, to, 1);
         assert!(strangers.into_iter().all(|mut stream| stream.read(&mut [0]).unwrap_or(0) == 0));
+    });
+}
+
+// A group has up to 1024 members, and any of them may be slow between its call and its knock.
+on_each_lane!(a_crowd_of_1023_real_peers_is_not_taken_for_strangers: shm conda_forge_ucx);
+fn a_crowd_of_1023_real_peers_is_not_taken_for_strangers(lane: OnLane) {
+    const PEERS: usize = 1023;
+    if !has_descriptors(8192) {
+        return;
+    }
+    isolated(&lane.setup, || {
+        limit_descriptors(8192);
+        let mut listener = Listener::new(&Runtime::new(0).unwrap(), 0).unwrap();
+        listener.expect(PEERS);
+        let invitation = listener.invitation();
+        let silent_caller = |_| {
+            let stream = call(&invitation);
+            assert!(listener.accept().unwrap().is_none());
+            stream
+        };
+        let mut callers: Vec<_> = (0..PEERS).map(silent_caller).collect();
+        // Each welcome on `ucx` makes a worker, so there it is enough that the oldest callers were kept.
+        callers.truncate(if lane.control == "ucx" { 10 } else { PEERS });
+        let knock = Notice::Knock(invitation.secret).encode(&mut [0; 64]).unwrap().to_vec();
+        callers.iter_mut().for_each(|caller| caller.write_all(&knock).unwrap());
+        // None of them says hello, and that holds up no other.
+        assert!(listener.accept().unwrap().is_none());
+        for caller in &mut callers {
+            let mut answer = [0; 4096];
+            let len = caller.read(&mut answer).unwrap();
+            assert!(matches!(Notice::decode(&answer[..len]), Ok(Notice::Welcome(..))));
+        }
     });
 }
 
@@ -98,4 +132,9 @@ fn junk_in_the_shared_rings_is_never_taken_for_a_message() {
             receiver.expect_untouched(to);
         }
     });
+}
+
+#[test]
+fn a_peer_cannot_overstate_a_legacy_buffer() {
+    putlane_tests::imports::a_peer_cannot_overstate_a_legacy_buffer(&Setup::default().fake_gpu());
 }

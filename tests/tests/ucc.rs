@@ -13,7 +13,8 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use launch::{Job, Load, NEWEST, digests, host, shim};
-use putlane_tests::hosts::{built, may_make_namespaces, skip};
+use putlane_tests::hosts::built;
+use putlane_tests::needs::has_namespaces;
 use putlane_tests::process::{Report, Scratch, Setup, assert_success, isolated, run_together};
 
 const RESULTS: &str = "sizes datatypes persistent callbacks in_flight late_poster forwarded";
@@ -65,11 +66,18 @@ fn results_agree_with_stock_1_8() {
 }
 
 #[test]
+fn a_team_of_96_forms() {
+    on_newest(|job| {
+        Job { ranks: 96, ..job.set("UCX_TLS", "sm,self") }.run("large_team").assert_lanes(&["shm"])
+    });
+}
+
+#[test]
 fn it_runs_under_mpirun_beside_open_mpis_own_use_of_ucc() {
     let Some(prefix) = host(NEWEST) else { return };
     // This mpirun refuses to listen on loopback alone, so it gets a network that has nothing else.
-    if !may_make_namespaces() {
-        return skip("this user may not make a network namespace");
+    if !has_namespaces() {
+        return;
     }
     let apart = Setup::default().own_network();
     let scratch = Scratch::default();
@@ -126,8 +134,8 @@ fn private_memory_is_pulled_where_that_is_allowed_and_staged_elsewhere() {
         let job = job.set("PUTLANE_PULL_FROM", "1K").set("UCC_LOG_LEVEL", "info");
         job.run(&format!("{RESULTS} {FAILURES}")).assert_says(" pulled=");
         assert!(!job.set("PUTLANE_PULL_FROM", "off").run("sizes").text.contains(" pulled="));
-        if !may_make_namespaces() {
-            return skip("this user may not make a PID namespace");
+        if !has_namespaces() {
+            return;
         }
         // libucc refuses ranks with the same process id, so each uses up some ids first.
         let start = r#"for _ in $(seq 0 $JOB_RANK); do /bin/true; done; "$0" "$@"; exit"#;

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <ucc/api/ucc.h>
 
-#define MAX_RANKS 16
+#define MAX_RANKS 96
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 #define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition, 0))

@@ -3,7 +3,8 @@
 
 use std::path::PathBuf;
 
-use putlane_tests::hosts::{built, root, skip};
+use putlane_tests::hosts::built;
+use putlane_tests::needs::conda_host;
 use putlane_tests::process::{Report, Scratch, Setup, assert_success, run_together};
 
 pub const NEWEST: &str = "1.8";
@@ -22,12 +23,7 @@ pub fn shim() -> PathBuf {
 
 /// conda-forge's UCC of this version. Without it the test skips.
 pub fn host(version: &str) -> Option<PathBuf> {
-    let prefix = Some(root().join(format!(".hosts/ucc-{version}")));
-    let prefix = prefix.filter(|prefix| prefix.join("lib/libucc.so.1").exists());
-    if prefix.is_none() {
-        skip(&format!("conda-forge's ucc {version} was not fetched; that needs micromamba, mamba or conda"));
-    }
-    prefix
+    conda_host(&format!("ucc-{version}"))
 }
 
 #[derive(Clone)]

@@ -2,7 +2,7 @@
 
 use std::os::unix::process::ExitStatusExt;
 
-use putlane_tests::hosts::{may_make_namespaces, skip};
+use putlane_tests::needs::has_firewall;
 use putlane_tests::process::{Report, Setup, assert_success, isolated};
 
 use crate::lanes::Way::{self, CudaStaged, Pulled, Staged, Ucx};
@@ -63,8 +63,8 @@ fn a_stopped_rank_is_not_lost_and_cannot_hold_up_an_abort_or_write_after_it() {
 #[test]
 fn a_cut_link_is_reported_in_the_set_time() {
     let Some(job) = Ucx.job() else { return };
-    if !may_make_namespaces() {
-        return skip("this user may not make namespaces");
+    if !has_firewall() {
+        return;
     }
     isolated(&Setup::default().own_network(), || {
         let cut = "nft 'add table inet cut; \

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use putlane_tests::hosts::{may_make_namespaces, skip};
+use putlane_tests::needs::has_namespaces;
 use putlane_tests::process::{Setup, assert_success, isolated};
 
 use crate::lanes::Way::{self, Cuda, CudaStaged, Pulled, Shareable, Ucx};
@@ -66,8 +66,8 @@ fn forbidden_ptrace_leads_to_staging() {
 #[test]
 fn a_tiny_dev_shm_is_enough_and_a_full_one_leads_to_ucx() {
     let Some(job) = Shareable.job() else { return };
-    if !may_make_namespaces() {
-        return skip("this user may not make namespaces");
+    if !has_namespaces() {
+        return;
     }
     isolated(&Setup::default().wrapped(&["unshare", "--map-root-user", "--mount"]), || {
         // libucc's own UCX would need room there.

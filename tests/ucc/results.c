@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <time.h>
 
 void sizes(void) {
     size_t blocks[] = {1, 8, 256, 257, 4096, 65537, LARGEST};
@@ -24,6 +25,15 @@ void sizes(void) {
         all[4].args.src.info.mem_type = all[4].args.dst.info.mem_type = UCC_MEMORY_TYPE_UNKNOWN;
         for (size_t which = 0; which < COUNT(all); which++) run_verified(&all[which]);
     }
+}
+
+/* Every other rank has called rank 0 before it first looks. */
+void large_team(void) {
+    exchange e = plan(ALLTOALL, source, target, 1000);
+    ucc_coll_req_h request = post(&e);
+    if (rank == 0) nanosleep(&(struct timespec){.tv_sec = 1}, NULL);
+    OK(finish(request));
+    verify(&e);
 }
 
 void datatypes(void) {

@@ -13,7 +13,7 @@ extern buffer *source, *target;
 /* results.c: these hold on stock UCC too. */
 #define RESULTS(X) \
     X(sizes) X(datatypes) X(persistent) X(callbacks) X(in_flight) X(late_poster) X(forwarded) X(onesided_alltoallv) \
-    X(offload) X(threads)
+    X(offload) X(threads) X(large_team)
 /* bad_handles.c */
 #define BAD_HANDLES(X) \
     X(damaged_handles) X(null_arguments) X(second_unmap) X(destroyed_context) X(bad_collectives) X(misused_requests) \

@@ -11,10 +11,10 @@ mod team;
 pub mod worker;
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use putlane_core::lane::Lane;
 use putlane_core::values;
@@ -59,13 +59,13 @@ pub struct Options {
     /// NCCL's ranks, which take the visible GPUs in turn
     #[arg(long, requires = "nccl", default_value_t = 2, value_parser = clap::value_parser!(u16).range(2..=64))]
     ranks: u16,
-    /// NCCL's library [default: the system's, else that of the PyTorch which python3 finds]
-    #[arg(long, requires = "nccl", value_name = "FILE")]
-    nccl_library: Option<PathBuf>,
+    /// NCCL's library, or several to measure in turn [default: the system's, else that of the PyTorch which python3 finds]
+    #[arg(long, requires = "nccl", value_name = "FILE", num_args = 1..)]
+    nccl_library: Vec<PathBuf>,
     /// Starts no MPS daemon for NCCL's ranks
     #[arg(long, requires = "nccl")]
     no_mps: bool,
-    /// Writes every figure to a JSON file
+    /// Writes every figure to a JSON file; with several NCCL libraries, as a list with a report for each
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
     /// Writes a plot to an SVG file
@@ -84,47 +84,93 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     if let Some(address) = &options.listen {
         return remote::serve(address);
     }
-    let suite = match (options.nccl, options.gpu) {
-        (true, _) => Suite::Nccl(worker::find_nccl(options.nccl_library.as_deref())?),
-        (_, true) => Suite::GpuMemory,
-        _ => Suite::HostMemory,
+    ensure!(options.svg.is_none() || options.nccl_library.len() <= 1, "--svg plots one library at a time");
+    let suites = suites(options)?;
+    let cases = |suite: &Suite| match &options.connect {
+        Some(address) => Ok(Case::between_hosts(options.gpu, matches!(address, Address::Tcp(_)))),
+        None => suite.cases(&options.cases),
     };
-    let cases = match &options.connect {
-        Some(address) => Case::between_hosts(options.gpu, matches!(address, Address::Tcp(_))),
-        None => suite.cases(&options.cases)?,
-    };
-    if suite != Suite::HostMemory {
+    let cases = suites.iter().map(cases).collect::<Result<Vec<_>>>()?;
+    if suites[0] != Suite::HostMemory {
         cuda::driver::get().context("this benchmark needs a GPU")?;
     }
     // A path that cannot be written should not cost a whole run.
     for path in options.json.iter().chain(&options.svg) {
-        std::fs::File::create(path).with_context(|| format!("writing {}", path.display()))?;
+        try_writing(path).with_context(|| format!("writing {}", path.display()))?;
     }
+    let reports = measure_all(options, &plan(options, &suites[0]), &cases)?;
+    // A run with no figure at all must not replace those of an earlier one.
+    if reports.iter().any(|report| !report.cases.is_empty()) {
+        write_files(options, &reports)?;
+    }
+    let has_failed = reports.iter().any(|report| !report.failures.is_empty());
+    Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+/// One suite, or one for each NCCL library.
+fn suites(options: &Options) -> Result<Vec<Suite>> {
+    let nccl = |named: Option<&Path>| worker::find_nccl(named).map(Suite::Nccl);
+    match (options.nccl, options.gpu) {
+        (true, _) if options.nccl_library.is_empty() => Ok(vec![nccl(None)?]),
+        (true, _) => options.nccl_library.iter().map(|path| nccl(Some(path))).collect(),
+        (_, true) => Ok(vec![Suite::GpuMemory]),
+        _ => Ok(vec![Suite::HostMemory]),
+    }
+}
+
+fn plan(options: &Options, suite: &Suite) -> Plan {
     let mut sizes = if options.sizes.is_empty() { suite.sizes() } else { options.sizes.clone() };
     sizes.sort_unstable();
     sizes.dedup();
-    let plan = Plan {
+    Plan {
         operations: suite.operations().into(),
         sizes,
         batches: options.batches.into(),
         ranks: options.ranks.into(),
         idle: options.idle,
-    };
+    }
+}
+
+/// Measures each list of cases, and prints its report as soon as it is known.
+fn measure_all(options: &Options, plan: &Plan, lists: &[Vec<Case>]) -> Result<Vec<Report>> {
     let mps = (options.nccl && !options.no_mps).then(Mps::start).transpose()?.flatten();
     let remote = options.connect.as_ref().map(Remote::reach).transpose()?;
-    let report = run(&cases, &plan, remote.as_ref().map_or(Venue::Here(mps.as_ref()), Venue::With))?;
-    drop((mps, remote));
-    report.print(&mut std::io::stdout())?;
-    for line in report.cases.iter().flat_map(|case| &case.log).filter(|_| options.connect.is_some()) {
-        writeln!(std::io::stdout(), "{line}")?;
+    let (venue, mut out) =
+        (remote.as_ref().map_or(Venue::Here(mps.as_ref()), Venue::With), std::io::stdout());
+    let mut reports = Vec::new();
+    for cases in lists {
+        let report = run(cases, plan, venue)?;
+        if !reports.is_empty() {
+            writeln!(out)?;
+        }
+        report.print(&mut out)?;
+        for line in report.cases.iter().flat_map(|case| &case.log).filter(|_| remote.is_some()) {
+            writeln!(out, "{line}")?;
+        }
+        reports.push(report);
     }
+    Ok(reports)
+}
+
+/// Finds out whether a file can be written, and leaves it as it was.
+fn try_writing(path: &Path) -> std::io::Result<()> {
+    let was_there = path.symlink_metadata().is_ok();
+    std::fs::File::options().append(true).create(true).open(path)?;
+    if was_there { Ok(()) } else { std::fs::remove_file(path) }
+}
+
+fn write_files(options: &Options, reports: &[Report]) -> Result<()> {
     if let Some(path) = &options.json {
-        std::fs::write(path, serde_json::to_string_pretty(&report)? + "\n")?;
+        let text = match reports {
+            [report] => serde_json::to_string_pretty(report)?,
+            _ => serde_json::to_string_pretty(reports)?,
+        };
+        std::fs::write(path, text + "\n")?;
     }
     if let Some(path) = &options.svg {
-        std::fs::write(path, plot::svg(&report)?)?;
+        std::fs::write(path, plot::svg(&reports[0])?)?;
     }
-    Ok(if report.failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(())
 }
 
 /// Streams verified data on one lane between two processes here, and returns the GB/s.

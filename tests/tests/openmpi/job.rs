@@ -5,7 +5,8 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use putlane_tests::hosts::{self, Ucx, built, root};
+use putlane_tests::hosts::{Ucx, built, root};
+use putlane_tests::needs::{conda_host, has_tool};
 use putlane_tests::process::{Report, Scratch, Setup, assert_success, run_together};
 
 /// Builds of Open MPI, by their folders. All but Debian's are conda-forge's.
@@ -30,16 +31,16 @@ pub struct Job {
 impl Job {
     /// The host as it is packaged, with the UCX PML and no BTL that would set up CUDA. Without it the test skips.
     pub fn stock(host: &'static str) -> Option<Self> {
-        let prefix = root().join(".hosts").join(host);
-        let mpirun =
-            if host == DEBIAN { "/usr/bin/mpirun.openmpi".into() } else { prefix.join("bin/mpirun") };
-        if !mpirun.exists() {
-            hosts::skip(&format!(
-                "there is no {} (conda-forge: openmpi; Debian: libopenmpi-dev)",
-                mpirun.display()
-            ));
-            return None;
-        }
+        let (prefix, mpirun) = if host == DEBIAN {
+            let mpirun = PathBuf::from("/usr/bin/mpirun.openmpi");
+            if !has_tool("libopenmpi-dev", "mpicc.openmpi --showme") {
+                return None;
+            }
+            (root().join(".hosts").join(host), mpirun)
+        } else {
+            let prefix = conda_host(host)?;
+            (prefix.clone(), prefix.join("bin/mpirun"))
+        };
         let mut setup = Setup::default().library_path(built("tree/lib")).library_path(prefix.join("lib"));
         if [V4_1_1, V4_1_6].contains(&host) {
             setup = setup.library_path(Ucx::CondaForge.prefix()?.join("lib"));

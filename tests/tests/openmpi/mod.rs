@@ -3,10 +3,10 @@
 mod job;
 
 use std::path::Path;
-use std::process::Command;
 
 pub use job::*;
-use putlane_tests::hosts::{self, root};
+use putlane_tests::hosts::root;
+use putlane_tests::needs::{has_package, succeeds};
 use putlane_tests::process::{Report, assert_success};
 
 /// The blocks that the two sides of the `vector` case move.
@@ -109,6 +109,18 @@ pub fn random_datatypes_over_ob1(stock: Job) {
     random_datatypes_over_ucx(stock.ob1("self,tcp"));
 }
 
+pub fn reductions_that_open_mpi_copies_wrongly_are_right(stock: Job) {
+    let cases = "in_place_reduce_scatter padded_reduce_scatter displaced_reductions";
+    stock.preloaded().ob1("self,tcp").passes(&format!("host {cases} plain {cases} managed {cases}"));
+}
+
+pub fn host_programs_may_pass_null(stock: Job) {
+    let shared = if stock.host == V5_0 { "self,sm" } else { "self,vader" };
+    let job = stock.ob1(shared);
+    job.passes("empty_windows empty_messages");
+    job.preloaded().passes("empty_windows empty_messages").assert_says("putlane: ompi cure=");
+}
+
 pub fn threads_need_no_context(stock: Job) {
     let report = stock.preloaded().ob1("self,tcp").passes("threads pool threads");
     assert_eq!(counted(&report, "blocks"), 2 * 2 * 4 * 20 * VECTOR_BLOCKS);
@@ -126,15 +138,9 @@ pub fn host_programs_get_no_context(stock: Job) -> Report {
 }
 
 pub fn mpi4py_is_cured(stock: Job) {
-    let has_mpi4py = |python: &&str| {
-        Command::new(python)
-            .args(["-c", "import mpi4py"])
-            .output()
-            .is_ok_and(|output| output.status.success())
-    };
-    let Some(python) = ["/usr/bin/python3", "python3"].into_iter().find(has_mpi4py) else {
-        return hosts::skip("no python3 has mpi4py (Debian: python3-mpi4py)");
-    };
+    let has_mpi4py = |python: &&str| succeeds(&format!("{python} -c 'import mpi4py'"));
+    let python = ["/usr/bin/python3", "python3"].into_iter().find(has_mpi4py);
+    let (true, Some(python)) = (has_package("python3-mpi4py", python.is_some()), python) else { return };
     let (job, script) = (stock.program(Path::new(python)), root().join("tests/clients/ompi/vector.py"));
     let words = [script.to_str().unwrap()];
     job.attempt(&words).assert_says("Segmentation fault");

@@ -1,0 +1,78 @@
+//! What a test may need that a machine may lack. Each function that answers false has made the test skip.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use putlane_lanes::cuda;
+
+/// Marks the calling test as skipped, with what would let it run. `summarise` reads the line, which is written
+/// past the test runner's capture.
+pub fn say_skipped(advice: &str) {
+    let line = format!("SKIPPED {}: {advice}\n", std::thread::current().name().unwrap());
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
+/// Skips a test that CI must run, unless `is_there`.
+fn require(is_there: bool, advice: &str) -> bool {
+    if !is_there {
+        assert!(std::env::var_os("CI").is_none(), "CI may not skip this test: {advice}");
+        say_skipped(advice);
+    }
+    is_there
+}
+
+/// For something that comes from a package of the system.
+pub fn has_package(package: &str, is_there: bool) -> bool {
+    require(is_there, &format!("install {package} (as Debian and Ubuntu name it)"))
+}
+
+/// The search path with the administrator's tools, which a user may run in namespaces of their own.
+pub fn search_path() -> String {
+    format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default())
+}
+
+/// Whether a command of the shell runs and succeeds.
+pub fn succeeds(command: &str) -> bool {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", command]).env("PATH", search_path()).stdout(Stdio::null()).stderr(Stdio::null());
+    shell.status().is_ok_and(|status| status.success())
+}
+
+/// For a package that makes this command succeed.
+pub fn has_tool(package: &str, command: &str) -> bool {
+    has_package(package, succeeds(command))
+}
+
+/// The prefix of one of the hosts that `make hosts` fetches from conda-forge.
+pub fn conda_host(name: &str) -> Option<PathBuf> {
+    let prefix = crate::hosts::root().join(".hosts").join(name);
+    let advice = "install micromamba, mamba or conda, with which `make test` fetches UCX, UCC and Open MPI";
+    require(prefix.join("lib").is_dir(), advice).then_some(prefix)
+}
+
+/// For PID, network and mount namespaces, and a loopback that can be brought up in them.
+pub fn has_namespaces() -> bool {
+    let allowed = succeeds("unshare --map-root-user --pid --net --fork --mount-proc true");
+    has_tool("iproute2", "ip -V") & require(allowed, "allow user namespaces, or run as root")
+}
+
+/// For cutting a link in a network namespace.
+pub fn has_firewall() -> bool {
+    has_namespaces() & has_tool("nftables", "nft --version")
+}
+
+/// Only `make gpu-test` builds what the GPU tests run, and there a missing GPU is a failure.
+pub fn has_gpu() -> bool {
+    if std::env::var_os("TEST_NEEDS_GPU").is_none() {
+        say_skipped("run `make gpu-test` on a machine with a GPU");
+        return false;
+    }
+    cuda::driver::get().unwrap();
+    true
+}
+
+/// For a process that raises its own limit to so many descriptors.
+pub fn has_descriptors(count: u64) -> bool {
+    require(succeeds(&format!("ulimit -S -n {count}")), "raise the hard limit of `ulimit -n` to 8192")
+}

@@ -1,0 +1,206 @@
+//! What must hold in every release of NCCL. `make gpu-test` runs this once for each of `NCCL_LIBRARIES`.
+
+use std::path::PathBuf;
+
+use putlane_tests::hosts::built;
+use putlane_tests::nccl::{assert_exact, on_lane, ranks_with, through_putlane_run, without_mps};
+use putlane_tests::needs::has_gpu;
+use putlane_tests::process::{Report, Scratch, Setup, assert_success};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+
+/// Runs tests/gpu/nccl_check.cu on the release under test, with each choice of protocol in the log.
+fn run_each(setups: &[Setup], largest: u64, modes: &str) -> Vec<Report> {
+    let library = std::env::var("TEST_NCCL").unwrap_or_default();
+    let prepare = |setup: &Setup| {
+        setup.clone().set("LD_PRELOAD", &library).set("NCCL_DEBUG", "INFO").set("NCCL_DEBUG_SUBSYS", "TUNING")
+    };
+    let (setups, arguments): (Vec<_>, _) =
+        (setups.iter().map(prepare).collect(), format!("{largest} {modes}"));
+    let reports =
+        ranks_with(&setups, &built("gpu/nccl_check"), &[], &arguments.split(' ').collect::<Vec<_>>());
+    assert_success(&reports);
+    reports[0].assert_says(&format!("NCCL is {library}"));
+    reports
+}
+
+fn run(setup: Setup, largest: u64, modes: &str) -> Vec<Report> {
+    run_each(&[setup.clone(), setup], largest, modes)
+}
+
+fn launched(setup: Setup) -> Setup {
+    through_putlane_run(setup, &[])
+}
+
+/// With the plugin on the library path, but without the other settings of `putlane run`.
+fn only_named(setup: Setup) -> Setup {
+    setup.set("NCCL_NET_PLUGIN", "putlane").library_path(built("tree/lib"))
+}
+
+/// The size and the protocol of each all-reduce, as NCCL logs them on rank 0.
+fn choices(log: &str) -> Vec<(u64, String)> {
+    let choice = |line: &str| {
+        let (bytes, rest) = line.split_once("AllReduce: ")?.1.split_once(" Bytes -> Algo ")?;
+        let protocol = rest.split_once(" proto ")?.1.split(' ').next()?;
+        Some((bytes.parse().ok()?, protocol.to_ascii_uppercase()))
+    };
+    let choices: Vec<_> = log.lines().filter_map(choice).collect();
+    assert!(!choices.is_empty(), "NCCL logged no choice:\n{log}");
+    choices
+}
+
+#[track_caller]
+fn assert_chose(log: &str, expected: impl Fn(u64) -> &'static str) {
+    for (bytes, protocol) in choices(log) {
+        assert_eq!(protocol, expected(bytes), "for {bytes} bytes:\n{log}");
+    }
+}
+
+/// For two ranks.
+fn steered(bytes: u64) -> &'static str {
+    if bytes <= 32 * KIB { "LL" } else { "SIMPLE" }
+}
+
+macro_rules! on_gpu {
+    ($($name:ident: $body:expr;)*) => {
+        $(#[test]
+        fn $name() {
+            if has_gpu() {
+                $body;
+            }
+        })*
+    };
+}
+
+on_gpu! {
+    shm_is_exact_and_steered: is_exact_and_steered(launched(on_lane("shm")), "shm");
+    ucx_is_exact_and_steered: is_exact_and_steered(launched(on_lane("ucx")), "ucx");
+    cuda_is_exact_and_steered: is_exact_and_steered(launched(on_lane("cuda")), "cuda");
+    cuda_staged_is_exact_and_steered: is_exact_and_steered(launched(on_lane("cuda-staged")), "cuda-staged");
+    the_gpu_preset_is_exact_and_steered: is_exact_and_steered(through_putlane_run(Setup::default(), &["--gpu"]), "cuda");
+    later_communicators_may_allow_ll128: later_communicators();
+    nccl_conf_may_allow_ll128: nccl_conf();
+    ll128_alone_is_refused: is_refused_at_once(on_lane("shm").set("NCCL_PROTO", "LL128"), "no protocol but LL128");
+    ll128_under_another_tuner_is_refused:
+        is_refused_at_once(on_lane("cuda").set("NCCL_PROTO", "^LL").set("NCCL_TUNER_PLUGIN", "none"), "a tuner other than");
+    ll128_stays_off_on_grace: grace();
+    two_ranks_that_disagree_on_the_tuner_are_told: one_rank_has_the_tuner_off(2, 2 * MIB);
+    four_ranks_that_would_choose_different_algorithms_are_told: one_rank_has_the_tuner_off(4, 128 * KIB);
+    a_communicator_on_another_network_is_left_alone: another_network();
+    one_node_keeps_its_ll128: one_node();
+}
+
+fn is_exact_and_steered(setup: Setup, lane: &str) {
+    let reports = run(setup, 32 * MIB, "collectives split all-reduce");
+    assert_exact(&reports, lane);
+    assert_chose(&reports[0].text, steered);
+}
+
+/// Values that let NCCL use LL128, and whether they leave it LL.
+const ALLOWING_LL128: [(&str, bool); 3] =
+    [("^LL", false), ("Simple,LL128", false), ("LL,LL128,Simple", true)];
+
+fn steered_with(has_ll: bool) -> impl Fn(u64) -> &'static str {
+    move |bytes| if has_ll { steered(bytes) } else { "SIMPLE" }
+}
+
+fn later_communicators() {
+    let modes = ALLOWING_LL128.map(|(value, _)| format!("NCCL_PROTO={value} collectives")).join(" ");
+    let reports = run(launched(on_lane("cuda")), 4 * MIB, &format!("all-reduce {modes}"));
+    assert_exact(&reports, "cuda");
+    let logs: Vec<_> = reports[0].text.split("a new communicator").skip(1).collect();
+    assert_eq!(logs.len(), ALLOWING_LL128.len());
+    for (log, (_, has_ll)) in logs.into_iter().zip(ALLOWING_LL128) {
+        assert_chose(log, steered_with(has_ll));
+    }
+}
+
+fn nccl_conf() {
+    let scratch = Scratch::default();
+    for (value, has_ll) in ALLOWING_LL128 {
+        let file = scratch.0.join("nccl.conf");
+        std::fs::write(&file, format!("# The site's settings\nNCCL_PROTO={value}\n")).unwrap();
+        let reports = run(launched(on_lane("shm")).set("NCCL_CONF_FILE", file), 4 * MIB, "collectives");
+        assert_exact(&reports, "shm");
+        assert_chose(&reports[0].text, steered_with(has_ll));
+    }
+}
+
+/// Every rank must get an error, with no byte sent. A kernel that is left spinning could hold up MPS.
+fn refusals(setups: &[Setup], bytes: u64, words: &str) -> Vec<Report> {
+    let setups: Vec<_> = setups.iter().cloned().map(without_mps).collect();
+    let reports = run_each(&setups, bytes, "refused");
+    reports[0].assert_says(words);
+    reports.iter().for_each(|report| report.assert_lanes(&[]));
+    reports
+}
+
+fn is_refused_at_once(setup: Setup, words: &str) {
+    for report in refusals(&vec![launched(setup); 2], 2 * MIB, words) {
+        report.assert_says("refused at once");
+    }
+}
+
+fn one_rank_has_the_tuner_off(ranks: usize, bytes: u64) {
+    let mut setups = vec![launched(on_lane("shm")); ranks];
+    setups[0] = setups[0].clone().set("PUTLANE_TUNER", "off");
+    let setups: Vec<_> = setups.into_iter().map(without_mps).collect();
+    let reports = run_each(&setups, bytes, "refused");
+    reports[0].assert_says("refused at once");
+    reports[0].assert_says("two ranks disagree on PUTLANE_TUNER");
+}
+
+/// This machine's topology, with the GPU joined to the CPU as on Grace Hopper.
+fn grace_topology(scratch: &Scratch) -> PathBuf {
+    let file = scratch.0.join("topology.xml");
+    run(launched(on_lane("shm")).set("NCCL_TOPO_DUMP_FILE", &file), 8, "all-reduce");
+    let own = std::fs::read_to_string(&file).unwrap();
+    let (before, rest) = own.split_once("<gpu ").expect(&own);
+    let (attributes, after) = rest.split_once('>').unwrap();
+    let end = if attributes.ends_with('/') { "</gpu>" } else { "" };
+    let attributes = attributes.trim_end_matches('/');
+    let link = r#"<c2c bw="44712" count="10"/>"#;
+    std::fs::write(&file, format!("{before}<gpu {attributes}>\n{link}\n{end}{after}")).unwrap();
+    file
+}
+
+fn grace() {
+    let scratch = Scratch::default();
+    let grace = Setup::default().set("NCCL_TOPO_FILE", grace_topology(&scratch));
+    let no_tuner = grace.clone().set("NCCL_TUNER_PLUGIN", "none");
+    // This also shows that the topology does make NCCL choose LL128.
+    refusals(&vec![only_named(no_tuner.clone()); 2], 4 * MIB, "NCCL chose LL128");
+    for setup in
+        [only_named(grace.clone()), only_named(grace.set("PUTLANE_TUNER", "off")), launched(no_tuner)]
+    {
+        let reports = run(setup, 4 * MIB, "all-reduce");
+        reports[0].assert_says(" lane=");
+        assert!(
+            choices(&reports[0].text).iter().all(|(_, protocol)| protocol != "LL128"),
+            "{}",
+            reports[0].text
+        );
+    }
+}
+
+fn another_network() {
+    let reports = run(only_named(Setup::default()), 64 * KIB, "all-reduce on-socket all-reduce");
+    assert_exact(&reports, "shm");
+    let (on_ours, on_socket) = reports[0].text.split_once("a new communicator").unwrap();
+    assert_chose(on_ours, steered);
+    let stock = run(Setup::default().set("NCCL_NET_PLUGIN", "none"), 64 * KIB, "all-reduce");
+    assert_eq!(choices(on_socket), choices(&stock[0].text));
+    assert_ne!(choices(on_socket), choices(on_ours), "this size must show a difference");
+}
+
+/// NCCL lets two ranks of one node share a GPU from 2.30. Before that, one rank must do.
+fn one_node() {
+    let setup = launched(Setup::default()).set("NCCL_PROTO", "LL128").set("NCCL_HOSTID", "one-node");
+    let alone = run_each(std::slice::from_ref(&setup), 4 * MIB, "all-reduce");
+    if putlane_tests::nccl::minor_release(&alone[0].text) >= 30 {
+        let reports = run(setup.set("NCCL_MULTI_RANK_GPU_ENABLE", "1"), 4 * MIB, "all-reduce");
+        assert_chose(&reports[0].text, |_| "LL128");
+        reports[0].assert_lanes(&[]);
+    }
+}
