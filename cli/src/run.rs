@@ -113,7 +113,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     let variables = variables(options)?;
     if options.gpu && settings.lanes.has(putlane_core::lane::Lane::Cuda) && !has_mps() {
         eprintln!(
-            "putlane: no MPS daemon is running, so a copy on the cuda lane can wait about 2.4 ms for its turn on \
+            "putlane: no MPS daemon is running, so a copy on the cuda lane can wait milliseconds for its turn on \
              the GPU. Start MPS, or set PUTLANE_LANES=cuda-staged,shm,ucx, which does not wait"
         );
     }

@@ -3,7 +3,7 @@
 use std::ffi::CString;
 use std::sync::Mutex;
 
-use nccl_sys::{LOG_INFO, LOG_INIT_AND_NET, LOG_WARN, Logger};
+use nccl_sys::{LOG_ALL, LOG_INFO, LOG_INIT_AND_NET, LOG_WARN, Logger};
 use putlane_lanes::lock;
 use putlane_lanes::log::{self, Level};
 
@@ -17,9 +17,9 @@ pub fn install(logger: Logger) {
 fn forward(level: Level, line: &str) {
     let Some(logger) = *lock(&LOGGER) else { return log::warnings_to_stderr(level, line) };
     let line = CString::new(line.replace('\0', " ")).unwrap_or_default();
-    let level = if level == Level::Warn { LOG_WARN } else { LOG_INFO };
+    // Like NCCL's own warnings, ours must show whatever `NCCL_DEBUG_SUBSYS` selects.
+    let (level, subsystems) =
+        if level == Level::Warn { (LOG_WARN, LOG_ALL) } else { (LOG_INFO, LOG_INIT_AND_NET) };
     // SAFETY: NCCL's logger takes a `printf` format, and this one has its one string.
-    unsafe {
-        logger(level, LOG_INIT_AND_NET, c"putlane".as_ptr(), 0, c"NET/putlane: %s".as_ptr(), line.as_ptr())
-    };
+    unsafe { logger(level, subsystems, c"putlane".as_ptr(), 0, c"NET/putlane: %s".as_ptr(), line.as_ptr()) };
 }

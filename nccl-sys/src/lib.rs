@@ -29,5 +29,7 @@ pub type Logger = Option<unsafe extern "C" fn(c_int, c_ulong, *const c_char, c_i
 pub const LOG_WARN: c_int = 2;
 /// `NCCL_LOG_INFO`.
 pub const LOG_INFO: c_int = 3;
+/// `NCCL_ALL`.
+pub const LOG_ALL: c_ulong = c_ulong::MAX;
 /// `NCCL_INIT | NCCL_NET`.
 pub const LOG_INIT_AND_NET: c_ulong = 0x11;

@@ -62,7 +62,7 @@ void cycles(void) {
     printf("descriptors %+ld, threads %+ld, mappings %+ld, heap %+ld\n", descriptors[1] - descriptors[0],
            threads[1] - threads[0], mapped[1] - mapped[0], heap[1] - heap[0]);
     REQUIRE(descriptors[1] == descriptors[0] && threads[1] == threads[0]);
-    REQUIRE(mapped[1] <= mapped[0] + 4 && heap[1] < heap[0] + (is_gpu && !is_fake_gpu ? 65536 : 16384));
+    REQUIRE(mapped[1] <= mapped[0] + 4 && heap[1] < heap[0] + 16384);
     close_job(keeper);
 }
 

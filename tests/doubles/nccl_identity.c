@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { WARN = 2 };
+enum { WARN = 2, TUNING = 0x40 };
 
 int ncclGetVersion(int *version) {
     const char *text = getenv("FAKE_NCCL_VERSION");
@@ -12,8 +12,9 @@ int ncclGetVersion(int *version) {
 }
 
 void fake_nccl_logger(int level, unsigned long subsystems, const char *file, int line, const char *format, ...) {
-    (void)subsystems, (void)file, (void)line;
-    if (level != WARN) return;
+    (void)file, (void)line;
+    /* As under NCCL_DEBUG_SUBSYS=TUNING, which must not hide a warning. */
+    if (level != WARN || !(subsystems & TUNING)) return;
     char text[1024];
     va_list arguments;
     va_start(arguments, format);

@@ -244,9 +244,9 @@ static void recovery() {
     five_collectives(largest);
 }
 
-// The first collective must end in an error, of the call itself or a later one, and must not hang.
+// The first collective must end in an error, of the call itself or a later one. A rank that waits for ever is ended.
 static void refused() {
-    alarm(30);
+    alarm(12);
     ncclResult_t result = ncclAllReduce(source, sink, largest, ncclUint32, ncclSum, comm, stream);
     bool is_at_once = result != ncclSuccess;
     if (!is_at_once) result = finish();

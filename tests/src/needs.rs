@@ -72,7 +72,13 @@ pub fn has_gpu() -> bool {
     true
 }
 
-/// For a process that raises its own limit to so many descriptors.
-pub fn has_descriptors(count: u64) -> bool {
-    require(succeeds(&format!("ulimit -S -n {count}")), "raise the hard limit of `ulimit -n` to 8192")
+/// For a process that raises its own limit to 8192 descriptors.
+pub fn has_descriptors() -> bool {
+    require(succeeds("ulimit -S -n 8192"), "raise the hard limit of `ulimit -n` to 8192")
+}
+
+/// For a test that takes this much memory.
+pub fn has_memory(gib: u64) -> bool {
+    let available_kib = crate::process::kib_in("/proc/meminfo", "MemAvailable:") as u64;
+    require(available_kib >= gib << 20, &format!("run on a machine with {gib} GiB of memory to spare"))
 }

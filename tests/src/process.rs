@@ -232,8 +232,21 @@ pub fn count_entries(folder: &str) -> usize {
 
 /// A field of /proc/self/status, such as `VmRSS:`.
 pub fn status_kib(field: &str) -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    kib_in("/proc/self/status", field)
+}
+
+/// A field of one of the kernel's files.
+pub fn kib_in(file: &str, field: &str) -> usize {
+    fs::read_to_string(file)
+        .unwrap()
+        .split_once(field)
+        .unwrap()
+        .1
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 /// Signals a process that this test started.

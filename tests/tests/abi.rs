@@ -1,6 +1,7 @@
 //! Our declarations of NCCL's and UCX's interfaces, and each table of the built plugin.
 
 use std::fmt::Write;
+use std::path::Path;
 use std::process::Command;
 
 use nccl_sys::host::VERSIONS;
@@ -143,10 +144,13 @@ fn a_c_program_links_the_plugin_through_its_header() {
 }
 
 fn ucx_declarations_match(which: Ucx) {
-    let Some(include) = which.prefix().map(|prefix| prefix.join("include")) else { return };
-    if !has_package("libucx-dev", include.join("ucp/api/ucp.h").exists()) {
-        return;
-    }
+    let prefix = match which {
+        Ucx::System => {
+            has_package("libucx-dev", Path::new("/usr/include/ucp").exists()).then(|| "/usr".into())
+        }
+        Ucx::CondaForge => which.prefix(),
+    };
+    let Some(include) = prefix.map(|prefix| prefix.join("include")) else { return };
     let mut source =
         String::from("#include <stddef.h>\n#include <ucp/api/ucp.h>\nint main(void) { return 0; }\n");
     let mut require =

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use c_client::{Way, run, scenarios, solve};
 use putlane_tests::hosts::{Ucx, built, root};
-use putlane_tests::needs::{has_descriptors, has_firewall, has_namespaces, has_tool};
+use putlane_tests::needs::{has_firewall, has_namespaces, has_tool};
 use putlane_tests::process::{Setup, assert_success};
 
 fn way(name: &str) -> Option<Way> {
@@ -57,19 +57,12 @@ scenarios! {
     nothing_lands_after_unmapping(|way| way.check("no_late_write_after_unmap", 2)): shm_staged system_ucx;
     a_gpu_failure_ends_the_group(|way| way.check("gpu_failure", 2)): cuda cuda_staged;
     abort_needs_no_peer(|way| way.check("abort_from_a_thread", 2)): shm shm_staged system_ucx cuda cuda_staged;
-    a_thousand_life_cycles_leak_nothing(|way| cycles(way, "1000")): shm cuda cuda_staged;
-    life_cycles_on_ucx_leak_nothing(|way| cycles(way, "100")): system_ucx;
+    a_thousand_life_cycles_leak_nothing(|way| way.cycles(1000)): shm cuda cuda_staged;
+    life_cycles_on_ucx_leak_nothing(|way| way.cycles(100)): system_ucx;
     forking_and_exiting_with_a_live_group_are_safe(|way| way.check("fork_and_exit", 2)): shm shm_staged system_ucx;
     closed_standard_streams_lead_into_no_window(|way| way.check("closed_streams", 2)): shm shm_staged system_ucx cuda;
     a_limit_on_file_size_shrinks_the_rings_or_is_named(|way| way.check("small_file_limit", 2)): shm_staged system_ucx;
     too_few_descriptors_is_an_error_that_names_the_limit(|way| way.check("few_descriptors", 2)): shm system_ucx conda_forge_ucx;
-}
-
-#[test]
-fn a_group_of_256_processes_forms() {
-    if has_descriptors(4 * 256 + 64) {
-        way("shm").unwrap().with(|setup| setup.set("PUTLANE_STATS", "0")).check("large_group", 256);
-    }
 }
 
 fn puts_allocate_nothing(way: Way) {
@@ -89,13 +82,6 @@ fn a_cut_link_is_reported(way: Way) {
         return;
     }
     way.with(|setup| short_link_timeout(setup).own_network()).check("cut_link", 2).assert_says("timed out");
-}
-
-/// Each count is of one orderly life and one that is aborted.
-fn cycles(way: Way, count: &str) {
-    // Blocks in malloc's per-thread caches would count as in use.
-    let way = way.with(|setup| setup.set("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"));
-    way.with(|setup| setup.set("TEST_CYCLES", count).set("PUTLANE_STATS", "0")).check("cycles", 2);
 }
 
 /// They are built as a user builds them.

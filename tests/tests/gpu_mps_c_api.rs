@@ -20,7 +20,7 @@ scenarios! {
     a_death_releases_a_waiting_stream(|way| way.with(without_mps).check("death_under_a_stream", 2)): cuda;
     a_reset_context_is_an_error_and_the_group_can_end(|way| way.check("context_reset", 2)): cuda cuda_ipc cuda_staged;
     abort_needs_no_peer(|way| way.check("abort_from_a_thread", 2)): cuda;
-    life_cycles_leak_nothing(|way| way.with(|setup| setup.set("TEST_CYCLES", "20")).check("cycles", 2)): cuda;
+    life_cycles_leak_nothing(|way| way.cycles(200)): cuda;
 }
 
 const SOLVER: &str = "examples-gpu/jacobi-gpu";

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use putlane_tests::hosts::built;
-use putlane_tests::nccl::{assert_exact, on_lane, ranks_with, through_putlane_run, without_mps};
+use putlane_tests::nccl::{
+    assert_exact, minor_release, on_lane, ranks_with, through_putlane_run, without_mps,
+};
 use putlane_tests::needs::has_gpu;
 use putlane_tests::process::{Report, Scratch, Setup, assert_success};
 
@@ -11,7 +13,7 @@ const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
 /// Runs tests/gpu/nccl_check.cu on the release under test, with each choice of protocol in the log.
-fn run_each(setups: &[Setup], largest: u64, modes: &str) -> Vec<Report> {
+fn attempt(setups: &[Setup], largest: u64, modes: &str) -> Vec<Report> {
     let library = std::env::var("TEST_NCCL").unwrap_or_default();
     let prepare = |setup: &Setup| {
         setup.clone().set("LD_PRELOAD", &library).set("NCCL_DEBUG", "INFO").set("NCCL_DEBUG_SUBSYS", "TUNING")
@@ -20,8 +22,13 @@ fn run_each(setups: &[Setup], largest: u64, modes: &str) -> Vec<Report> {
         (setups.iter().map(prepare).collect(), format!("{largest} {modes}"));
     let reports =
         ranks_with(&setups, &built("gpu/nccl_check"), &[], &arguments.split(' ').collect::<Vec<_>>());
-    assert_success(&reports);
     reports[0].assert_says(&format!("NCCL is {library}"));
+    reports
+}
+
+fn run_each(setups: &[Setup], largest: u64, modes: &str) -> Vec<Report> {
+    let reports = attempt(setups, largest, modes);
+    assert_success(&reports);
     reports
 }
 
@@ -87,7 +94,7 @@ on_gpu! {
     ll128_stays_off_on_grace: grace();
     two_ranks_that_disagree_on_the_tuner_are_told: one_rank_has_the_tuner_off(2, 2 * MIB);
     four_ranks_that_would_choose_different_algorithms_are_told: one_rank_has_the_tuner_off(4, 128 * KIB);
-    a_communicator_on_another_network_is_left_alone: another_network();
+    a_communicator_on_another_network_keeps_its_ll128: another_network();
     one_node_keeps_its_ll128: one_node();
 }
 
@@ -142,13 +149,17 @@ fn is_refused_at_once(setup: Setup, words: &str) {
     }
 }
 
+/// A rank with no connection to rank 0 is left waiting inside NCCL, as after any failed connect, for its launcher.
 fn one_rank_has_the_tuner_off(ranks: usize, bytes: u64) {
-    let mut setups = vec![launched(on_lane("shm")); ranks];
+    let mut setups = vec![without_mps(launched(on_lane("shm"))); ranks];
     setups[0] = setups[0].clone().set("PUTLANE_TUNER", "off");
-    let setups: Vec<_> = setups.into_iter().map(without_mps).collect();
-    let reports = run_each(&setups, bytes, "refused");
-    reports[0].assert_says("refused at once");
-    reports[0].assert_says("two ranks disagree on PUTLANE_TUNER");
+    let reports = attempt(&setups, bytes, "refused");
+    let is_told = |report: &Report| {
+        ["refused at once", "two ranks disagree on PUTLANE_TUNER"]
+            .iter()
+            .all(|words| report.text.contains(words))
+    };
+    assert!(is_told(&reports[0]) && reports[1..].iter().any(is_told), "{}", reports[0].text);
 }
 
 /// This machine's topology, with the GPU joined to the CPU as on Grace Hopper.
@@ -184,21 +195,20 @@ fn grace() {
     }
 }
 
+/// The program names Socket for one communicator, while others use our network. One line of LL128 is safe there.
 fn another_network() {
-    let reports = run(only_named(Setup::default()), 64 * KIB, "all-reduce on-socket all-reduce");
+    let reports = run(only_named(Setup::default()), 8, "all-reduce NCCL_PROTO=LL128 on-socket all-reduce");
     assert_exact(&reports, "shm");
     let (on_ours, on_socket) = reports[0].text.split_once("a new communicator").unwrap();
     assert_chose(on_ours, steered);
-    let stock = run(Setup::default().set("NCCL_NET_PLUGIN", "none"), 64 * KIB, "all-reduce");
-    assert_eq!(choices(on_socket), choices(&stock[0].text));
-    assert_ne!(choices(on_socket), choices(on_ours), "this size must show a difference");
+    assert_chose(on_socket, |_| "LL128");
 }
 
 /// NCCL lets two ranks of one node share a GPU from 2.30. Before that, one rank must do.
 fn one_node() {
     let setup = launched(Setup::default()).set("NCCL_PROTO", "LL128").set("NCCL_HOSTID", "one-node");
     let alone = run_each(std::slice::from_ref(&setup), 4 * MIB, "all-reduce");
-    if putlane_tests::nccl::minor_release(&alone[0].text) >= 30 {
+    if minor_release(&alone[0].text) >= 30 {
         let reports = run(setup.set("NCCL_MULTI_RANK_GPU_ENABLE", "1"), 4 * MIB, "all-reduce");
         assert_chose(&reports[0].text, |_| "LL128");
         reports[0].assert_lanes(&[]);

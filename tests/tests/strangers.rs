@@ -61,7 +61,7 @@ fn strangers_get_nothing_and_do_not_keep_the_peer_out(lane: OnLane) {
 on_each_lane!(a_crowd_of_1023_real_peers_is_not_taken_for_strangers: shm conda_forge_ucx);
 fn a_crowd_of_1023_real_peers_is_not_taken_for_strangers(lane: OnLane) {
     const PEERS: usize = 1023;
-    if !has_descriptors(8192) {
+    if !has_descriptors() {
         return;
     }
     isolated(&lane.setup, || {

@@ -66,13 +66,6 @@ fn results_agree_with_stock_1_8() {
 }
 
 #[test]
-fn a_team_of_96_forms() {
-    on_newest(|job| {
-        Job { ranks: 96, ..job.set("UCX_TLS", "sm,self") }.run("large_team").assert_lanes(&["shm"])
-    });
-}
-
-#[test]
 fn it_runs_under_mpirun_beside_open_mpis_own_use_of_ucc() {
     let Some(prefix) = host(NEWEST) else { return };
     // This mpirun refuses to listen on loopback alone, so it gets a network that has nothing else.

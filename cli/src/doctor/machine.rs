@@ -117,7 +117,7 @@ fn gpus() -> Vec<Finding> {
         (subject, name) => Finding::bad(
             &subject,
             Slow,
-            format_args!("{name}, so a copy on the cuda lane can wait about 2.4 ms for its turn"),
+            format_args!("{name}, so a copy on the cuda lane can wait milliseconds for its turn"),
             "start `nvidia-cuda-mps-control -d`, or set PUTLANE_LANES=cuda-staged,shm,ucx",
         ),
     };

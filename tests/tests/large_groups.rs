@@ -1,0 +1,33 @@
+//! Groups of many processes. They have this program to themselves, since they would starve any test beside them.
+
+#[allow(dead_code, unused_imports, unused_macros)]
+mod c_client;
+#[path = "../ucc/launch.rs"]
+mod launch;
+
+use std::sync::Mutex;
+
+use c_client::Way;
+use launch::{Job, NEWEST};
+use putlane_lanes::lock;
+use putlane_tests::needs::{has_descriptors, has_memory};
+use putlane_tests::process::Setup;
+
+static MACHINE: Mutex<()> = Mutex::new(());
+
+#[test]
+fn a_c_api_group_of_256_processes_forms_and_puts() {
+    let _alone = lock(&MACHINE);
+    if has_descriptors() & has_memory(12) {
+        let way = Way::named("shm", Setup::default()).unwrap();
+        way.with(|setup| setup.set("PUTLANE_STATS", "0")).check("large_group", 256);
+    }
+}
+
+#[test]
+fn a_ucc_team_of_96_forms_and_exchanges() {
+    let _alone = lock(&MACHINE);
+    if let (Some(job), true) = (Job::on(NEWEST), has_memory(12)) {
+        Job { ranks: 96, ..job.set("UCX_TLS", "sm,self") }.run("large_team").assert_lanes(&["shm"]);
+    }
+}
