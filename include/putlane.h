@@ -196,7 +196,8 @@ enum putlane_status_t putlane_map_put(struct putlane_map_t *map,
  *
  * A relayed put that is on its way into the memory or out of it, or arrives later, is dropped and ends the group.
  * A peer that has the memory itself mapped can write it until it hears of this, so order the two with
- * `putlane_barrier`. No other thread may be in a call on the map.
+ * `putlane_barrier`. With GPU memory and a group that has ended, it waits for the work in the CUDA context, as
+ * `cudaFree` does. No other thread may be in a call on the map.
  */
 enum putlane_status_t putlane_unmap(struct putlane_map_t *map);
 
@@ -248,7 +249,8 @@ enum putlane_status_t putlane_window_register(struct putlane_group_t *group,
  *
  * If that takes more than `timeout_ms`, the group ends. Whatever the status, the handle is stale afterwards and no
  * relayed put lands in the memory. This rank's streams must have passed their puts and waits on the window, unless
- * the group has ended. No other thread may be in a call on the window.
+ * the group has ended; it then waits for the work in the CUDA context, as `cudaFree` does.
+ * No other thread may be in a call on the window.
  */
 enum putlane_status_t putlane_window_deregister(struct putlane_window_t *window,
                                                 uint32_t timeout_ms);

@@ -96,7 +96,8 @@ pub unsafe extern "C" fn putlane_map_put(
 ///
 /// A relayed put that is on its way into the memory or out of it, or arrives later, is dropped and ends the group.
 /// A peer that has the memory itself mapped can write it until it hears of this, so order the two with
-/// `putlane_barrier`. No other thread may be in a call on the map.
+/// `putlane_barrier`. With GPU memory and a group that has ended, it waits for the work in the CUDA context, as
+/// `cudaFree` does. No other thread may be in a call on the map.
 #[unsafe(no_mangle)]
 pub extern "C" fn putlane_unmap(map: *mut putlane_map_t) -> putlane_status_t {
     entry("putlane_unmap", || {

@@ -79,7 +79,8 @@ pub unsafe extern "C" fn putlane_window_register(
 ///
 /// If that takes more than `timeout_ms`, the group ends. Whatever the status, the handle is stale afterwards and no
 /// relayed put lands in the memory. This rank's streams must have passed their puts and waits on the window, unless
-/// the group has ended. No other thread may be in a call on the window.
+/// the group has ended; it then waits for the work in the CUDA context, as `cudaFree` does.
+/// No other thread may be in a call on the window.
 #[unsafe(no_mangle)]
 pub extern "C" fn putlane_window_deregister(
     window: *mut putlane_window_t,

@@ -37,6 +37,18 @@ static job used_job(void) {
     return j;
 }
 
+/* A wait that is cut short stops its group's signals. The next group has the same kernels, and must start afresh. */
+void new_group_after_a_cut_wait(void) {
+    job j = used_job();
+    OK(putlane_wait_signal_on_stream(j.window, 8, 1, stream));
+    meet();
+    OK(putlane_group_abort(j.group));
+    await_stream();
+    OK(putlane_group_destroy(j.group));
+    release(j.memory);
+    close_job(used_job());
+}
+
 /* The reset takes our stream, our kernels and the pinning of our host memory with it. */
 void context_reset(void) {
     job j = used_job();

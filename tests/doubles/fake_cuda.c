@@ -326,6 +326,7 @@ int cuMemcpyDtoDAsync_v2(address to, address from, size_t len, stream *s) {
 }
 
 int cuMemsetD8Async(address to, unsigned char value, size_t len) {
+    if (to == (address)&is_spoiled) return memset(&is_spoiled, value, len), OK;
     return reach(to, len) ? (memset(reach(to, len), value, len), OK) : INVALID_VALUE;
 }
 
@@ -349,6 +350,7 @@ int cuModuleLoadData(const void **module, const char *source) {
     return *module = source, refuses(__func__) ? NOT_SUPPORTED : OK;
 }
 int cuModuleUnload(void) { return OK; }
+int cuModuleGetGlobal_v2(int **word) { return *word = &is_spoiled, OK; }
 /* A function is its name in the source. */
 int cuModuleGetFunction(const char **function, const char *module, const char *name) {
     return (*function = strstr(module, name)) ? OK : INVALID_VALUE;

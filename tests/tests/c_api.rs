@@ -40,6 +40,7 @@ scenarios! {
     a_rank_that_cannot_start_fails_all(|way| way.check("one_rank_cannot_start", 3)): shm;
     a_barrier_is_sent_before_it_returns(|way| way.check("exit_after_many_unmaps", 3)): shm system_ucx;
     a_farewell_is_sent_before_the_sockets_close(|way| way.check("destroy_after_many_unmaps", 3)): shm system_ucx;
+    a_new_group_works_after_a_wait_was_cut_short(|way| way.check("new_group_after_a_cut_wait", 2)): cuda;
     a_reset_context_is_an_error_and_the_group_can_end(|way| way.check("context_reset", 2)): cuda cuda_ipc cuda_staged;
     a_rank_may_leave_early(|way| way.check("a_rank_leaves", 3)): shm shm_staged system_ucx cuda;
 

@@ -18,6 +18,7 @@ scenarios! {
     streams_order_puts_and_waits(|way| way.check("streams", 3)): cuda cuda_ipc cuda_staged gpu_over_ucx;
     streams_need_no_mps(|way| way.with(without_mps).check("streams", 2)): cuda cuda_staged_by_helper;
     a_death_releases_a_waiting_stream(|way| way.with(without_mps).check("death_under_a_stream", 2)): cuda;
+    a_new_group_works_after_a_wait_was_cut_short(|way| way.check("new_group_after_a_cut_wait", 2)): cuda;
     a_reset_context_is_an_error_and_the_group_can_end(|way| way.check("context_reset", 2)): cuda cuda_ipc cuda_staged;
     abort_needs_no_peer(|way| way.check("abort_from_a_thread", 2)): cuda;
     life_cycles_leak_nothing(|way| way.cycles(200)): cuda;

@@ -93,7 +93,7 @@ on_gpu! {
         is_refused_at_once(on_lane("cuda").set("NCCL_PROTO", "^LL").set("NCCL_TUNER_PLUGIN", "none"), "a tuner other than");
     ll128_stays_off_on_grace: grace();
     two_ranks_that_disagree_on_the_tuner_are_told: one_rank_has_the_tuner_off(2, 2 * MIB);
-    four_ranks_that_would_choose_different_algorithms_are_told: one_rank_has_the_tuner_off(4, 128 * KIB);
+    four_ranks_that_would_choose_different_algorithms_are_told: one_rank_has_the_tuner_off(4, 400_000);
     a_communicator_on_another_network_keeps_its_ll128: another_network();
     one_node_keeps_its_ll128: one_node();
 }

@@ -9,7 +9,7 @@ use super::driver::sys::{CUcontext, CUlimit, CUmemLocation, CUmemLocationType, C
 use super::driver::{self, Driver};
 use crate::{Result, cu, standard_streams};
 
-const NEEDS_CONTEXT: &str = "GPU buffers need a second CUDA context: about 300 MB of GPU memory, a compute mode \
+const NEEDS_CONTEXT: &str = "GPU buffers need a second CUDA context: about 270 MB of GPU memory, a compute mode \
     that allows it and, under MPS, CUDA_DEVICE_MAX_CONNECTIONS well below 32";
 
 /// A context of our own, or one that the application lends.

@@ -7,7 +7,7 @@
 //! their handles must not be used again. The words are our own memory, only pinned by the context, so they stay, and
 //! the end of the pinning tells us that the context has gone.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 use std::os::fd::AsFd;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -20,6 +20,7 @@ use putlane_core::import_cache::Origin;
 
 use super::gates::GATES;
 use super::invalid;
+use super::kernels::Kernels;
 use super::pace::Pace;
 use crate::cuda::driver::{self, NOT_READY, sys};
 use crate::cuda::{Allocation, Context, Entered, Imported, RealEvents, Shared};
@@ -29,7 +30,6 @@ use crate::{Error, ErrorKind, Result, cu, lock};
 /// A `CUstream`, which is also a `cudaStream_t`.
 pub type Stream = sys::CUstream;
 
-const SOURCE: &str = concat!(include_str!("kernels.ptx"), "\0");
 /// The put kernel has this built in.
 const THREADS: u32 = 1024;
 /// Beyond this, the driver's copy and a second launch are faster than one block.
@@ -95,9 +95,8 @@ pub struct Gpu {
     stream: Mutex<OwnStream>,
     /// Whether puts on it may still be under way.
     is_stream_used: AtomicBool,
-    module: sys::CUmodule,
-    put: sys::CUfunction,
-    wait: sys::CUfunction,
+    /// A group drains the context before it lets go of them.
+    kernels: Kernels,
     words: Imported,
 }
 
@@ -132,25 +131,16 @@ fn pinned_words(context: &Arc<Context>) -> Result<Imported> {
 
 impl Gpu {
     pub fn new(context: Arc<Context>) -> Result<Self> {
-        let (driver, stream, _entered) = (context.driver, OwnStream::new(&context)?, context.enter()?);
-        let mut gpu = Self {
-            words: pinned_words(&context)?,
+        let (stream, words) = (OwnStream::new(&context)?, pinned_words(&context)?);
+        // SAFETY: the stream has just been made in this context.
+        let kernels = unsafe { Kernels::take(&context, stream.raw) }?;
+        Ok(Self {
             context,
             stream: Mutex::new(stream),
             is_stream_used: AtomicBool::new(false),
-            module: ptr::null_mut(),
-            put: ptr::null_mut(),
-            wait: ptr::null_mut(),
-        };
-        let find = |function, module, name: &CStr| {
-            // SAFETY: the output is a live field, and the module is loaded.
-            unsafe { cu!(driver, cuModuleGetFunction(function, module, name.as_ptr())) }
-        };
-        // SAFETY: the output is a live field, and the source ends in NUL.
-        unsafe { cu!(driver, cuModuleLoadData(&mut gpu.module, SOURCE.as_ptr().cast())) }?;
-        find(&mut gpu.put, gpu.module, c"putlane_put")?;
-        find(&mut gpu.wait, gpu.module, c"putlane_wait")?;
-        Ok(gpu)
+            kernels,
+            words,
+        })
     }
 
     pub fn words(&self) -> &Words {
@@ -195,7 +185,12 @@ impl Gpu {
         let Some((address, value)) = signal else { return Ok(()) };
         // SAFETY: the caller's promise. With nothing to copy, one thread will do.
         unsafe {
-            self.launch(self.put, if len > 0 { THREADS } else { 1 }, stream, [to, from, len, address, value])
+            self.launch(
+                self.kernels.put(),
+                if len > 0 { THREADS } else { 1 },
+                stream,
+                [to, from, len, address, value],
+            )
         }
     }
 
@@ -206,7 +201,9 @@ impl Gpu {
     pub unsafe fn wait(&self, stream: Stream, announce: Option<u64>, word: u64, value: u64) -> Result<()> {
         let (has_ended, _entered) = (self.words().has_ended.as_ptr() as u64, self.enter()?);
         // SAFETY: the caller's promise.
-        unsafe { self.launch(self.wait, 1, stream, [announce.unwrap_or(0), word, value, has_ended]) }
+        unsafe {
+            self.launch(self.kernels.wait(), 1, stream, [announce.unwrap_or(0), word, value, has_ended])
+        }
     }
 
     /// A relayed put is queued once, and so cannot be part of a graph.
@@ -278,13 +275,8 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        let Ok(_entered) = self.enter() else {
+        if !self.words.is_alive() {
             lock(&self.stream).raw = ptr::null_mut();
-            return;
-        };
-        if !self.module.is_null() {
-            // SAFETY: it is ours, and a group drains the context before it lets go of it.
-            unsafe { (self.context.driver.cuModuleUnload)(self.module) };
         }
     }
 }

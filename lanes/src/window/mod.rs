@@ -10,6 +10,7 @@ mod collective;
 mod gates;
 mod gpu;
 mod group;
+mod kernels;
 mod local;
 mod map;
 mod member;

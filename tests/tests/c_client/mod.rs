@@ -60,7 +60,7 @@ impl Way {
 
     /// Each count is of one orderly life and one that is aborted.
     pub fn cycles(self, count: usize) {
-        // Freed blocks in malloc's per-thread caches would count as in use: up to 230 KB a thread, however many cycles.
+        // Freed blocks in malloc's per-thread caches would count as in use.
         let way = self.with(|setup| setup.set("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"));
         way.with(|setup| setup.set("TEST_CYCLES", count.to_string()).set("PUTLANE_STATS", "0"))
             .check("cycles", 2);
