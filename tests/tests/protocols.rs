@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use libloading::Library;
 use nccl_sys::host::{Outcome, Plugin};
 use nccl_sys::net::{HANDLE_BYTES, Opaque, PTR_HOST};
-use nccl_sys::tuner::TunerV5;
+use nccl_sys::tuner::{TunerV4, TunerV5};
 use nccl_sys::{INVALID_USAGE, Logger, REMOTE_ERROR, SUCCESS};
 use putlane_core::greeting::Invitation;
 use putlane_tests::conformance::End;
@@ -95,6 +95,28 @@ fn the_tuner_steers_only_traffic_that_crosses_our_network() {
         set("NCCL_P2P_DISABLE", "1");
         set("NCCL_SHM_DISABLE", "1");
         assert_eq!(chosen(OURS, (8, 1), ALL, MIB), Ok((LL, 0)), "this node has nothing but the network");
+    });
+}
+
+/// Before 2.28, NCCL gives a communicator no id, and the plugin one context for the process.
+#[test]
+fn the_older_tuner_goes_by_the_name_of_the_network() {
+    // SAFETY: it is our own library, called as NCCL calls it.
+    let is_steered = || unsafe {
+        let (library, mut context) = (Library::new(plugin_path()).unwrap(), null_mut());
+        let tuner = &**library.get::<*const TunerV4>("ncclTunerPlugin_v4").unwrap();
+        assert_eq!((tuner.init)(2, 2, logger(), &mut context), SUCCESS);
+        let mut costs = [1.0_f32; 3];
+        assert_eq!((tuner.get_coll_info)(context, 0, MIB, 1, costs.as_mut_ptr(), 1, 3, 0, &mut 0), SUCCESS);
+        assert_eq!((tuner.destroy)(context), SUCCESS);
+        costs[LL] > costs[SIMPLE]
+    };
+    isolated(&under(22707), || {
+        assert!(!is_steered());
+        let _plugin = communicator(10);
+        assert!(is_steered());
+        set("NCCL_NET", "Socket");
+        assert!(!is_steered());
     });
 }
 

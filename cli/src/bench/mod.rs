@@ -23,7 +23,7 @@ use putlane_lanes::settings::Settings;
 
 use self::cases::{Case, Suite};
 use self::measure::Plan;
-use self::messages::Operation;
+use self::messages::{Carrier, Operation};
 use self::mps::Mps;
 use self::remote::{Address, Remote};
 use self::report::Report;
@@ -139,10 +139,10 @@ fn measure_all(options: &Options, plan: &Plan, lists: &[Vec<Case>]) -> Result<Ve
         (remote.as_ref().map_or(Venue::Here(mps.as_ref()), Venue::With), std::io::stdout());
     let mut reports = Vec::new();
     for cases in lists {
-        let report = run(cases, plan, venue)?;
-        if !reports.is_empty() {
-            writeln!(out)?;
+        if let (Carrier::Nccl(library), 2..) = (&cases[0].carrier, lists.len()) {
+            writeln!(out, "\n== {}", library.display())?;
         }
+        let report = run(cases, plan, venue)?;
         report.print(&mut out)?;
         for line in report.cases.iter().flat_map(|case| &case.log).filter(|_| remote.is_some()) {
             writeln!(out, "{line}")?;
