@@ -154,6 +154,15 @@ fn doctor_fails_when_no_lane_works_and_says_why() {
     assert!(code == Some(1) && finding("settings").starts_with("failed: PUTLANE_STAGING takes"));
 }
 
+#[test]
+fn doctor_objects_only_to_an_nccl_proto_that_leaves_nothing_but_ll128() {
+    for (value, expected) in [("^LL", "ok: "), ("LL128", "failed: NCCL_PROTO")] {
+        let (_, finding) =
+            doctor(Setup::default().set("PATH", "").set("PUTLANE_LANES", "shm").set("NCCL_PROTO", value));
+        assert!(finding("settings").starts_with(expected), "{}", finding("settings"));
+    }
+}
+
 /// What the connecting side prints.
 fn bench_between(listening: &Setup, connecting: &Setup, address: &str) -> Report {
     let scratch = Scratch::default();

@@ -1,6 +1,6 @@
 //! The installation, the settings and the hardware.
 
-use putlane_core::nccl::protocols::{self, Ll128};
+use putlane_core::nccl::protocols;
 use putlane_lanes::devices::{Device, Port};
 use putlane_lanes::settings::{self, Settings};
 use putlane_lanes::{Runtime, cuda};
@@ -33,8 +33,8 @@ fn installation() -> Finding {
 fn configuration() -> Finding {
     let mut faults = settings::misspellings();
     faults.extend(Settings::from_env().err().map(|error| error.to_string()));
-    if protocols::ll128(&settings::variable("NCCL_PROTO")) == Ll128::Forced {
-        faults.push("NCCL_PROTO lets NCCL use LL128, which no lane can carry".into());
+    if protocols::needs_ll128(&settings::variable("NCCL_PROTO")) {
+        faults.push("NCCL_PROTO leaves a collective no protocol but LL128, which no lane can carry".into());
     }
     if faults.is_empty() {
         return Finding::ok("settings", "all understood");

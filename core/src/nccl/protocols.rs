@@ -51,6 +51,13 @@ pub fn carried(nccl_proto: &str) -> u16 {
     all.fold(0, |bits, choice| bits << 1 | u16::from(choice.unwrap_or(true)))
 }
 
+/// Whether `NCCL_PROTO` takes both LL and Simple from some collective.
+#[doc(hidden)]
+pub fn needs_ll128(nccl_proto: &str) -> bool {
+    let mut pairs = choices(nccl_proto, "LL").into_iter().zip(choices(nccl_proto, "Simple"));
+    pairs.any(|pair| pair == (Some(false), Some(false)))
+}
+
 /// The longest message that may be LL data: one of the 8 steps of the buffer that `NCCL_LL_BUFFSIZE` sets.
 /// NCCL does not say which messages are, so all up to this size are treated as if they were.
 pub fn longest_ll_message(nccl_ll_buffsize: &str) -> u64 {
@@ -60,7 +67,13 @@ pub fn longest_ll_message(nccl_ll_buffsize: &str) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::Ll128::*;
-    use super::{carried, ll128, longest_ll_message};
+    use super::{carried, ll128, longest_ll_message, needs_ll128};
+
+    #[test]
+    fn allowing_ll128_is_not_needing_it() {
+        assert_eq!(["", "^LL", "Simple,LL128", "LL,LL128"].map(needs_ll128), [false; 4]);
+        assert_eq!(["LL128", "^LL,Simple", "Simple;allreduce:LL128"].map(needs_ll128), [true; 3]);
+    }
 
     #[test]
     fn spellings_that_differ_only_in_ll128_are_carried_alike() {
