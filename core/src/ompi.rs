@@ -55,8 +55,13 @@ impl Build<'_> {
 
     /// Whether its convertor and datatype may be read and written. Other series differ in the same space.
     pub fn has_known_layout(&self) -> bool {
-        let is_series = |series| self.banner.starts_with(series);
-        self.convertor_fits && ["Open MPI v4.1.", "Open MPI v5.0."].into_iter().any(is_series)
+        self.convertor_fits && self.is_known_series()
+    }
+
+    /// Whether it is of a series whose internals we know, if only in a build without debugging.
+    #[doc(hidden)]
+    pub fn is_known_series(&self) -> bool {
+        ["Open MPI v4.1.", "Open MPI v5.0."].into_iter().any(|series| self.banner.starts_with(series))
     }
 }
 

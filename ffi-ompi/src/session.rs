@@ -92,7 +92,7 @@ fn decide() -> Result<Option<Session>, String> {
     // SAFETY: the variable is a pointer, and its library stays loaded.
     let local_convertor = local_convertor.map(|variable: NonNull<_>| unsafe { variable.as_ref() });
     let guest = Guest::new(Box::leak(Box::new(driver)));
-    let knows_accelerator = Build { convertor_fits: true, ..build }.has_known_layout();
+    let knows_accelerator = build.is_known_series();
     Ok(Some(Session { cure, guest, local_convertor, knows_accelerator, prints_stats: settings.stats }))
 }
 

@@ -26,14 +26,18 @@ pub fn no_free_port(action: impl Display) -> Error {
     Error::new(ErrorKind::System, "no port is free; widen net.ipv4.ip_local_port_range").during(action)
 }
 
+/// Whether no descriptor has this number.
+pub fn is_free(number: i32) -> bool {
+    // SAFETY: it only reads a descriptor's flags, and takes any number.
+    unsafe { libc::fcntl(number, libc::F_GETFD) < 0 }
+}
+
 /// For a library that would not name the limit itself. It is an error if so many more cannot be opened.
 ///
 /// It opens none: other threads would fail meanwhile, and UCX's does not recover from a failed `accept`.
 pub fn require_descriptors(action: impl Display, count: usize) -> Result<()> {
     let limit = getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok());
-    // SAFETY: it only reads a descriptor's flags, and takes any number.
-    let is_free = |&number: &i32| unsafe { libc::fcntl(number, libc::F_GETFD) } < 0;
     // The highest numbers are the last to be used.
-    let spare = (0..limit.unwrap_or(i32::MAX)).rev().filter(is_free).take(count).count();
+    let spare = (0..limit.unwrap_or(i32::MAX)).rev().filter(|&number| is_free(number)).take(count).count();
     if spare < count { Err(Error::system(action, Errno::MFILE)) } else { Ok(()) }
 }

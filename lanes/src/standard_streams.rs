@@ -8,12 +8,12 @@ use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags, open};
 
+use crate::scarcity::is_free;
+
 /// Fills each closed number with a placeholder, on which reads and writes fail as they did before. Call it before
 /// making a descriptor. It also covers those that UCX and the CUDA driver make from then on.
 pub fn reserve() {
-    // SAFETY: it only reads a descriptor's flags, and takes any number.
-    let is_closed = |number| unsafe { libc::fcntl(number, libc::F_GETFD) } < 0;
-    while (0..=libc::STDERR_FILENO).any(is_closed) {
+    while (0..=libc::STDERR_FILENO).any(is_free) {
         // If nothing can be opened, the caller's own attempt fails too, and names the cause.
         let Ok(placeholder) = open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) else { return };
         if placeholder.as_raw_fd() > libc::STDERR_FILENO {
