@@ -90,10 +90,13 @@ fn stated_release(logger: Logger) -> Option<u32> {
 fn has_other_tuner() -> bool {
     // SAFETY: NCCL is about to load the same file.
     let loads = |file: &str| unsafe { Library::new(file) }.is_ok();
+    let is_linked = |name: &str| name.eq_ignore_ascii_case("STATIC_PLUGIN");
     match variable("NCCL_TUNER_PLUGIN").as_str() {
+        name if is_linked(name) || name.ends_with("libnccl-net-putlane.so") => false,
+        // NCCL looks for a tuner in the net plugin's file only if it has opened that by name.
+        _ if is_linked(&variable("NCCL_NET_PLUGIN")) => true,
         "" => loads("libnccl-tuner.so"),
         name if name.eq_ignore_ascii_case("none") => true,
-        name if name.ends_with("libnccl-net-putlane.so") => false,
         name => loads(name) || loads(&format!("libnccl-tuner-{name}.so")),
     }
 }

@@ -242,6 +242,13 @@ disagreements! {
 }
 
 #[test]
+fn a_linked_plugin_without_its_tuner_disagrees_with_one_that_has_it() {
+    let linked = under(23207).set("NCCL_NET_PLUGIN", "STATIC_PLUGIN");
+    between(linked.clone().set("NCCL_TUNER_PLUGIN", "STATIC_PLUGIN"), linked, Err(INVALID_USAGE))
+        .assert_says("two ranks disagree on NCCL_TUNER_PLUGIN");
+}
+
+#[test]
 fn other_spellings_and_local_settings_are_no_disagreement() {
     let spelt_out = [("PUTLANE_TUNER", " Yes"), ("NCCL_PROTO", "^ll128"), ("NCCL_BUFFSIZE", "0x400000")];
     let local = [("PUTLANE_STAGING", "1M"), ("PUTLANE_SPEED", "10000"), ("NCCL_NET_GDR_LEVEL", "SYS")];
