@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
-use putlane_lanes::settings::{Settings, variable};
+use putlane_platform::settings::{Settings, variable};
 
 use crate::tree;
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use nccl_sys::net::Opaque;
 use nccl_sys::{Logger, Status};
-use putlane_lanes::{Error, ErrorKind};
+use putlane_platform::{Error, ErrorKind};
 
 use crate::context::Context;
 use crate::{comm, entry, environment, logger, setup, to_pointer};

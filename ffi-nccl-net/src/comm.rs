@@ -12,8 +12,9 @@ use putlane_core::Error as CoreError;
 use putlane_core::put::MAX_GROUP;
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
-use putlane_lanes::boundary::{null, required};
-use putlane_lanes::{Error, ErrorKind, Message, ReceiveConnection, Result, SendConnection};
+use putlane_lanes::{Message, ReceiveConnection, SendConnection};
+use putlane_platform::boundary::{null, required};
+use putlane_platform::{Error, ErrorKind, Result};
 
 use crate::guard::Guard;
 use crate::{cleared, entry, to_key, to_pointer};

@@ -8,9 +8,10 @@ use putlane_core::Error as CoreError;
 use putlane_core::counted::Counted;
 use putlane_core::nccl::protocols;
 use putlane_core::table::Key;
-use putlane_lanes::settings::variable;
-use putlane_lanes::storage::GrowingTable;
-use putlane_lanes::{Error, ErrorKind, Result, Runtime, lock, log};
+use putlane_lanes::Runtime;
+use putlane_platform::settings::variable;
+use putlane_platform::storage::GrowingTable;
+use putlane_platform::{Error, ErrorKind, Result, lock, log};
 
 use crate::environment::Environment;
 

@@ -15,8 +15,8 @@ use putlane_core::nccl::protocols::{self, Ll128};
 use putlane_core::nccl::terms::Terms;
 use putlane_core::nccl::tuning::Steering;
 use putlane_core::values;
-use putlane_lanes::Result;
-use putlane_lanes::settings::{Settings, variable};
+use putlane_platform::Result;
+use putlane_platform::settings::{Settings, variable};
 
 /// NCCL reads these once for the process, too.
 pub static BUFFER_SIZES: LazyLock<BufferSizes> = LazyLock::new(|| BufferSizes::read(variable));

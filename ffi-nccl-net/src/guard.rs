@@ -9,7 +9,8 @@ use std::sync::Mutex;
 use putlane_core::nccl::buffers::ProtocolBuffers;
 use putlane_core::region::Span;
 use putlane_core::table::Key;
-use putlane_lanes::{Error, ErrorKind, Message, Result, lock};
+use putlane_lanes::Message;
+use putlane_platform::{Error, ErrorKind, Result, lock};
 
 use crate::environment::{BUFFER_SIZES, Environment};
 

@@ -4,8 +4,8 @@ use std::ffi::CString;
 use std::sync::Mutex;
 
 use nccl_sys::{LOG_ALL, LOG_INFO, LOG_INIT_AND_NET, LOG_WARN, Logger};
-use putlane_lanes::lock;
-use putlane_lanes::log::{self, Level};
+use putlane_platform::lock;
+use putlane_platform::log::{self, Level};
 
 static LOGGER: Mutex<Logger> = Mutex::new(None);
 

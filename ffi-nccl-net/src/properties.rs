@@ -9,10 +9,10 @@ use nccl_sys::Status;
 use nccl_sys::net::*;
 use putlane_core::nccl::protocols::{self, Ll128};
 use putlane_core::put::MAX_GROUP;
-use putlane_lanes::boundary::{null, required};
-use putlane_lanes::devices::Port;
-use putlane_lanes::settings::variable;
-use putlane_lanes::{Result, cuda, lock, log};
+use putlane_platform::boundary::{null, required};
+use putlane_platform::devices::Port;
+use putlane_platform::settings::variable;
+use putlane_platform::{Result, cuda, lock, log};
 
 use crate::context::runtime;
 use crate::{MAX_MESSAGE, device_index, entry};

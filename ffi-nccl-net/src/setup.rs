@@ -10,9 +10,10 @@ use putlane_core::Error as CoreError;
 use putlane_core::greeting::Invitation;
 use putlane_core::nccl::terms::Terms;
 use putlane_core::table::Key;
-use putlane_lanes::boundary::required;
-use putlane_lanes::storage::GrowingTable;
-use putlane_lanes::{Connector, Listener, Result, lock};
+use putlane_lanes::{Connector, Listener};
+use putlane_platform::boundary::required;
+use putlane_platform::storage::GrowingTable;
+use putlane_platform::{Result, lock};
 
 use crate::comm::{Comm, End};
 use crate::context::{Context, runtime};

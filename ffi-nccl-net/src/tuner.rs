@@ -8,7 +8,7 @@ use nccl_sys::net::Opaque;
 use nccl_sys::tuner::{TunerV3, TunerV4, TunerV5};
 use nccl_sys::{Logger, Status};
 use putlane_core::nccl::tuning::{self, OnlyLl128, Steering, Tuner};
-use putlane_lanes::log::{self, Level};
+use putlane_platform::log::{self, Level};
 
 use crate::guard::refuse_ll128;
 use crate::{NAME, cleared, context, entry, environment};

@@ -18,7 +18,7 @@ mod table;
 
 use std::ffi::c_int;
 
-use putlane_lanes::{Result, boundary};
+use putlane_platform::{Result, boundary};
 
 const OPAL_SUCCESS: c_int = 0;
 const OPAL_ERROR: c_int = -1;

@@ -9,8 +9,8 @@ use std::ffi::{c_int, c_void};
 use putlane_core::ompi::Reduction;
 use putlane_core::region::Span;
 use putlane_core::strided::{Block, Bounds};
-use putlane_lanes::cuda::guest::Guest;
-use putlane_lanes::{Error, ErrorKind, Result};
+use putlane_platform::cuda::blocking::BlockingCopier;
+use putlane_platform::{Error, ErrorKind, Result};
 
 use crate::symbols::functions;
 use crate::{OPAL_SUCCESS, entry, session};
@@ -59,15 +59,15 @@ impl HostCopy {
     ///
     /// # Safety
     /// The range must be valid.
-    unsafe fn take(guest: &Guest, of: Span) -> Result<Option<Self>> {
-        if guest.place(of.base).is_none() {
+    unsafe fn take(copier: &BlockingCopier, of: Span) -> Result<Option<Self>> {
+        if copier.place(of.base).is_none() {
             return Ok(None);
         }
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(of.len as usize).map_err(|cause| Error::new(ErrorKind::System, cause))?;
         // SAFETY: the caller's promise, and the copy fills all the room that was reserved.
         unsafe {
-            guest.copy(Block { to: bytes.as_mut_ptr() as u64, from: of.base, len: of.len })?;
+            copier.copy(Block { to: bytes.as_mut_ptr() as u64, from: of.base, len: of.len })?;
             bytes.set_len(of.len as usize);
         }
         Ok(Some(Self { bytes, of }))
@@ -98,7 +98,7 @@ impl Operands {
     /// The operands must be those of a call that Open MPI has checked.
     unsafe fn run(self, reduce: impl FnOnce(*const c_void, *mut c_void) -> Result<c_int>) -> Result<c_int> {
         let Some(session) = session::current() else { return reduce(self.source, self.target) };
-        let (guest, is_in_place, mut shares) = (&session.guest, self.source.addr() == IN_PLACE, 1);
+        let (copier, is_in_place, mut shares) = (&session.copier, self.source.addr() == IN_PLACE, 1);
         if let Some(communicator) = self.scatters_over {
             // SAFETY: the caller's promise, and the output is a live local.
             unsafe { COMM_SIZE.get()?(communicator, &mut shares) };
@@ -114,10 +114,10 @@ impl Operands {
         // SAFETY: these are the ranges that the call reads and writes.
         let (mut input, mut output) = unsafe {
             match is_in_place {
-                true => (None, HostCopy::take(guest, reduction.input(target))?),
+                true => (None, HostCopy::take(copier, reduction.input(target))?),
                 false => (
-                    HostCopy::take(guest, reduction.input(source))?,
-                    HostCopy::take(guest, reduction.result(target))?,
+                    HostCopy::take(copier, reduction.input(source))?,
+                    HostCopy::take(copier, reduction.result(target))?,
                 ),
             }
         };
@@ -128,7 +128,7 @@ impl Operands {
         if let Some(mut copy) = output.filter(|_| code == OPAL_SUCCESS) {
             let Span { base, len } = reduction.result(target);
             // SAFETY: the result lies within what was copied.
-            unsafe { guest.copy(Block { to: base, from: copy.translate(base), len }) }?;
+            unsafe { copier.copy(Block { to: base, from: copy.translate(base), len }) }?;
         }
         Ok(code)
     }

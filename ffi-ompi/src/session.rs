@@ -10,10 +10,10 @@ use std::thread::yield_now;
 
 use putlane_core::counted::Counted;
 use putlane_core::ompi::{Build, Cure};
-use putlane_lanes::cuda::driver;
-use putlane_lanes::cuda::guest::Guest;
-use putlane_lanes::log::{self, Level};
-use putlane_lanes::settings::{self, Settings};
+use putlane_platform::cuda::blocking::BlockingCopier;
+use putlane_platform::cuda::driver;
+use putlane_platform::log::{self, Level};
+use putlane_platform::settings::{self, Settings};
 
 use crate::layout::{Class, Convertor};
 use crate::symbols::{self, functions};
@@ -26,7 +26,7 @@ functions! {
 /// The help that this process gets.
 pub struct Session {
     pub cure: Cure,
-    pub guest: Guest,
+    pub copier: BlockingCopier,
     /// Open MPI's pointer to its convertor for local data. It is there only if the types in `layout` are this
     /// build's: without it no convertor or datatype is touched.
     pub local_convertor: Option<&'static AtomicPtr<Convertor>>,
@@ -36,7 +36,7 @@ pub struct Session {
 }
 
 /// The settings as they were at load. A bad one is reported only in a process that turns out to use MPI.
-static SETTINGS: OnceLock<putlane_lanes::Result<Settings>> = OnceLock::new();
+static SETTINGS: OnceLock<putlane_platform::Result<Settings>> = OnceLock::new();
 static SESSION: OnceLock<Option<Session>> = OnceLock::new();
 static USERS: Counted<()> = Counted::new();
 
@@ -91,9 +91,9 @@ fn decide() -> Result<Option<Session>, String> {
     }
     // SAFETY: the variable is a pointer, and its library stays loaded.
     let local_convertor = local_convertor.map(|variable: NonNull<_>| unsafe { variable.as_ref() });
-    let guest = Guest::new(Box::leak(Box::new(driver)));
+    let copier = BlockingCopier::new(Box::leak(Box::new(driver)));
     let knows_accelerator = build.is_known_series();
-    Ok(Some(Session { cure, guest, local_convertor, knows_accelerator, prints_stats: settings.stats }))
+    Ok(Some(Session { cure, copier, local_convertor, knows_accelerator, prints_stats: settings.stats }))
 }
 
 fn banner() -> Option<String> {
@@ -126,13 +126,13 @@ impl Session {
 
     /// Removes a user. The last frees what we hold on the GPUs.
     pub fn release(&self) {
-        let _ = USERS.release(|()| self.guest.release());
+        let _ = USERS.release(|()| self.copier.release());
     }
 
     /// Prints what has moved, if `PUTLANE_STATS` asks for it.
     pub fn report(&self) {
         if self.prints_stats {
-            let line = format!("ompi cure={} {}", self.cure.name(), self.guest.take_counts());
+            let line = format!("ompi cure={} {}", self.cure.name(), self.copier.take_counts());
             log::warnings_to_stderr(Level::Warn, &line);
         }
     }

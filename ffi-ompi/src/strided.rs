@@ -10,8 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use putlane_core::region::Span;
 use putlane_core::strided::Block;
-use putlane_lanes::cuda::guest::{Guest, Transfer};
-use putlane_lanes::{Result, boundary};
+use putlane_platform::cuda::blocking::{BlockingCopier, Transfer};
+use putlane_platform::{Result, boundary};
 
 use crate::layout::{BUILT_IN_FRAMES, Convertor, Datatype, Fragment, HOMOGENEOUS, NO_GAPS, NO_OP, ON_GPU};
 use crate::symbols::{Function, functions};
@@ -95,11 +95,11 @@ unsafe fn convert(
 /// # Safety
 /// The convertor must be live.
 #[inline(always)]
-unsafe fn guest_for(convertor: *const Convertor) -> Option<&'static Guest> {
+unsafe fn guest_for(convertor: *const Convertor) -> Option<&'static BlockingCopier> {
     let session = session::current().filter(|session| session.local_convertor.is_some())?;
     // SAFETY: the caller's promise, and we know the convertor's layout.
     let flags = unsafe { (*convertor).flags };
-    (flags & (ON_GPU | HOMOGENEOUS | NO_OP) == ON_GPU | HOMOGENEOUS).then_some(&session.guest)
+    (flags & (ON_GPU | HOMOGENEOUS | NO_OP) == ON_GPU | HOMOGENEOUS).then_some(&session.copier)
 }
 
 /// # Safety
@@ -120,7 +120,8 @@ unsafe fn convert_guarded(
         }
         let stock = stock.get()?;
         let walk = || stock(convertor, fragments, count, bytes);
-        let Some(guest) = guest_for(convertor).filter(|_| *count == 1 && !(*fragments).base.is_null()) else {
+        let Some(copier) = guest_for(convertor).filter(|_| *count == 1 && !(*fragments).base.is_null())
+        else {
             return Ok(walk());
         };
         let packed = Span { base: (*fragments).base as u64, len: (*fragments).len as u64 };
@@ -128,7 +129,7 @@ unsafe fn convert_guarded(
         // back what it wrote. Those copies cannot wait, and no other block touches their bytes.
         let is_packed = |address: u64| address.wrapping_sub(packed.base) < packed.len;
         let can_wait = |block: Block| is_packed(block.to) || is_packed(block.from);
-        Ok(in_bulk(guest, convertor, packed, |block| (block, can_wait(block)), walk))
+        Ok(in_bulk(copier, convertor, packed, |block| (block, can_wait(block)), walk))
     })
 }
 
@@ -156,12 +157,12 @@ pub unsafe extern "C" fn opal_datatype_copy_content_same_ddt(
             && to_span.base.abs_diff(from_span.base) >= from_span.len
             && let Some(local) = local.load(Relaxed).as_ref()
         {
-            let guest = &session.guest;
-            if guest.place(from as u64).is_some() {
-                return copy_same_type(guest, local, datatype, count, [to, from], to_span);
+            let copier = &session.copier;
+            if copier.place(from as u64).is_some() {
+                return copy_same_type(copier, local, datatype, count, [to, from], to_span);
             }
-            if guest.place(to as u64).is_some() {
-                return copy_same_type(guest, local, datatype, count, [to, from], from_span);
+            if copier.place(to as u64).is_some() {
+                return copy_same_type(copier, local, datatype, count, [to, from], from_span);
             }
         }
         Ok(COPY_SAME_TYPE.get()?(datatype, count, to, from))
@@ -174,7 +175,7 @@ pub unsafe extern "C" fn opal_datatype_copy_content_same_ddt(
 /// # Safety
 /// As for [`opal_datatype_copy_content_same_ddt`], and the buffers must not overlap.
 unsafe fn copy_same_type(
-    guest: &Guest,
+    copier: &BlockingCopier,
     local: &Convertor,
     datatype: &Datatype,
     count: usize,
@@ -195,7 +196,7 @@ unsafe fn copy_same_type(
             let mut nowhere = Fragment { base: ptr::dangling_mut(), len: (*convertor).packed_size };
             let redirect = |block: Block| (Block { to: block.from.wrapping_add(shift), ..block }, true);
             code =
-                in_bulk(guest, convertor, host, redirect, || pack(convertor, &mut nowhere, &mut 1, &mut 0));
+                in_bulk(copier, convertor, host, redirect, || pack(convertor, &mut nowhere, &mut 1, &mut 0));
         }
         if (*convertor).frame_count > BUILT_IN_FRAMES {
             libc::free((*convertor).frames);
@@ -210,7 +211,7 @@ unsafe fn copy_same_type(
 /// The convertor must be prepared, and the routed ranges valid.
 #[inline(never)]
 unsafe fn in_bulk(
-    guest: &Guest,
+    copier: &BlockingCopier,
     convertor: *mut Convertor,
     host: Span,
     route: impl Fn(Block) -> (Block, bool),
@@ -221,7 +222,7 @@ unsafe fn in_bulk(
         let stock = (*convertor).copy;
         let one_by_one =
             move |block: Block| _ = stock(block.to as _, block.from as _, block.len as usize, convertor);
-        let (mut transfer, mut lost) = (Transfer::new(guest, host, one_by_one), false);
+        let (mut transfer, mut lost) = (Transfer::new(copier, host, one_by_one), false);
         let mut collector: Collector = &mut |block| {
             let collected = boundary::guard("collecting a block", || {
                 match route(block) {

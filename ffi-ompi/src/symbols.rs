@@ -6,7 +6,7 @@ use std::mem::{self, MaybeUninit};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use putlane_lanes::{Error, ErrorKind, Result};
+use putlane_platform::{Error, ErrorKind, Result};
 
 /// One of Open MPI's functions, of type `F`. It is looked up at first use, and is never ours of the same name.
 pub struct Function<F> {

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 
 use putlane_core::strided::Block;
-use putlane_lanes::{Result, boundary};
+use putlane_platform::{Result, boundary};
 
 use crate::layout::{Convertor, FillTable, MANAGED, Table};
 use crate::session::{self, Session};
@@ -63,7 +63,7 @@ unsafe extern "C" fn fill(table: *mut Table) -> c_int {
 
 unsafe extern "C" fn is_gpu_buffer(address: *const c_void, convertor: *mut Convertor) -> c_int {
     let Some(session) = session::current().filter(|_| !address.is_null()) else { return 0 };
-    let Some(place) = session.guest.place(address as u64) else { return 0 };
+    let Some(place) = session.copier.place(address as u64) else { return 0 };
     // SAFETY: the convertor is NULL or live, and is touched only if we know its layout.
     unsafe {
         // The first GPU pointer that Open MPI's own test sees makes the streams and events of smcuda and openib.
@@ -79,7 +79,7 @@ unsafe extern "C" fn is_gpu_buffer(address: *const c_void, convertor: *mut Conve
 
 unsafe extern "C" fn copy(to: *mut c_void, from: *const c_void, len: usize) -> c_int {
     // SAFETY: Open MPI passes valid ranges.
-    copy_with(to, from, len, |session, block| unsafe { session.guest.copy(block) })
+    copy_with(to, from, len, |session, block| unsafe { session.copier.copy(block) })
 }
 
 unsafe extern "C" fn start_copy(
@@ -92,9 +92,9 @@ unsafe extern "C" fn start_copy(
     // cannot be found, a finished copy serves as well as a started one.
     copy_with(to, from, len, |session, block| unsafe {
         if session.local_convertor.is_some() && !convertor.is_null() {
-            session.guest.start_copy(block, (*convertor).stream.cast())
+            session.copier.start_copy(block, (*convertor).stream.cast())
         } else {
-            session.guest.copy(block)
+            session.copier.copy(block)
         }
     })
 }

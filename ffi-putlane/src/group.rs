@@ -4,9 +4,9 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use std::time::Duration;
 
-use putlane_lanes::boundary::{null, required};
 use putlane_lanes::window::Group;
-use putlane_lanes::{Error, ErrorKind, Result};
+use putlane_platform::boundary::{null, required};
+use putlane_platform::{Error, ErrorKind, Result};
 
 use crate::milliseconds;
 use crate::objects::{self, Object};

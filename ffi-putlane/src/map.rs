@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use putlane_core::region::Span;
 use putlane_core::window::Put;
-use putlane_lanes::boundary::{null, required};
 use putlane_lanes::window::{Import, Map};
+use putlane_platform::boundary::{null, required};
 
 use crate::group::{self, putlane_group_t};
 use crate::objects::{self, Object};

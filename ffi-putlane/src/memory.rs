@@ -2,9 +2,9 @@
 
 use std::ffi::{c_int, c_void};
 
-use putlane_lanes::boundary::required;
-use putlane_lanes::shareable;
 use putlane_lanes::window::memory;
+use putlane_platform::boundary::required;
+use putlane_platform::host::shareable;
 
 use crate::status::{entry, putlane_status_t};
 

@@ -5,9 +5,10 @@ use std::sync::{Arc, LazyLock, Mutex, Once, PoisonError, RwLock, Weak};
 
 use putlane_core::Error::{Full, Stale};
 use putlane_core::table::Key;
-use putlane_lanes::storage::GrowingTable;
+use putlane_lanes::Runtime;
 use putlane_lanes::window::{Group, Import, Map, Window};
-use putlane_lanes::{Error, ErrorKind, Result, Runtime, boundary, lock};
+use putlane_platform::storage::GrowingTable;
+use putlane_platform::{Error, ErrorKind, Result, boundary, lock};
 
 #[derive(Clone)]
 pub enum Object {

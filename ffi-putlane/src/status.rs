@@ -5,7 +5,7 @@ use std::ffi::c_char;
 use std::fmt::Display;
 use std::io::Write;
 
-use putlane_lanes::{ErrorKind, Result, boundary};
+use putlane_platform::{ErrorKind, Result, boundary};
 use putlane_status_t::*;
 
 /// What a call returns. Later versions may add errors.

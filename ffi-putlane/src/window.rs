@@ -6,9 +6,9 @@ use std::sync::Arc;
 use putlane_core::lane::Lane;
 use putlane_core::region::Span;
 use putlane_core::window::{Put, Signal};
-use putlane_lanes::Result;
-use putlane_lanes::boundary::required;
 use putlane_lanes::window::{Stream, Window};
+use putlane_platform::Result;
+use putlane_platform::boundary::required;
 
 use crate::group::{self, putlane_group_t};
 use crate::milliseconds;

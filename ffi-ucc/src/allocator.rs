@@ -2,7 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 
-use putlane_lanes::{boundary, shareable};
+use putlane_platform::boundary;
+use putlane_platform::host::shareable;
 
 use crate::{abi, entry};
 

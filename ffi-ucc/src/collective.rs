@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use putlane_core::ucc::call::{Buffer, Call};
-use putlane_lanes::boundary::null;
-use putlane_lanes::{Result, log};
+use putlane_platform::boundary::null;
+use putlane_platform::{Result, log};
 
 use crate::abi::{self, Address, CollectiveArgs, Event, Status};
 use crate::forward::Forwarded;

@@ -1,7 +1,7 @@
 //! Gives libucc its own handles for a collective that it runs.
 
 use putlane_core::ucc::call::{Buffer, Shape};
-use putlane_lanes::Result;
+use putlane_platform::Result;
 
 use crate::abi::{Address, CollectiveArgs};
 use crate::handles::Handles;

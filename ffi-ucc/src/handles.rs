@@ -5,7 +5,7 @@ use std::collections::btree_map::Entry;
 
 use putlane_core::greeting::Invitation;
 use putlane_core::ucc::handle::Mapping;
-use putlane_lanes::Result;
+use putlane_platform::Result;
 
 use crate::abi::Address;
 use crate::invalid;
@@ -136,6 +136,6 @@ impl Handles {
     }
 }
 
-pub fn unknown(block: Address) -> putlane_lanes::Error {
+pub fn unknown(block: Address) -> putlane_platform::Error {
     invalid(format_args!("{block:#x} is not a mapped handle: it was never imported, or is already unmapped"))
 }

@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use putlane_core::greeting::Invitation;
 use putlane_core::ucc::call::Call;
+use putlane_lanes::Runtime;
 use putlane_lanes::mesh::Mesh;
-use putlane_lanes::{Error, ErrorKind, Result, Runtime};
+use putlane_platform::{Error, ErrorKind, Result};
 
 use crate::abi::{self, Address, BufferInfo, CollectiveArgs, Status};
 use crate::team::Place;

@@ -30,8 +30,8 @@ mod team;
 use std::fmt::Display;
 
 use abi::Status;
-use putlane_lanes::log::{self, Level};
-use putlane_lanes::{Error, ErrorKind, Result, boundary, settings};
+use putlane_platform::log::{self, Level};
+use putlane_platform::{Error, ErrorKind, Result, boundary, settings};
 
 /// Our choices are logged whenever UCC logs its own.
 #[ctor::ctor(unsafe)]

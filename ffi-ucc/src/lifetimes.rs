@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use putlane_lanes::{Error, ErrorKind};
+use putlane_platform::{Error, ErrorKind};
 
 use crate::abi::{self, Address, Status, TeamAttributes, TeamParams};
 use crate::collective::wait_for_start;
@@ -68,7 +68,7 @@ pub unsafe extern "C" fn ucc_context_destroy(context: Address) -> Status {
     entry("ucc_context_destroy", || {
         let ucc = ucc()?;
         if context == 0 {
-            return Err(putlane_lanes::boundary::null("context"));
+            return Err(putlane_platform::boundary::null("context"));
         }
         let teams: Vec<_> =
             state().teams.iter().filter(|(_, team)| team.context == context).map(|(&team, _)| team).collect();

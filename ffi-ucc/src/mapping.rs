@@ -10,8 +10,8 @@ use putlane_core::Error as CoreError;
 use putlane_core::codec::HEADER_BYTES;
 use putlane_core::region::Span;
 use putlane_core::ucc::handle::{FORMAT, Mapping, Wrapped};
-use putlane_lanes::boundary::{null, required};
-use putlane_lanes::{Error, ErrorKind, Result};
+use putlane_platform::boundary::{null, required};
+use putlane_platform::{Error, ErrorKind, Result};
 
 use crate::abi::{self, Address, MapParams, Segment, Status};
 use crate::handles::{Handle, unknown};

@@ -2,8 +2,8 @@
 
 use std::ffi::{CStr, c_uint, c_void};
 
-use putlane_lanes::loaded::Loaded;
-use putlane_lanes::{Error, ErrorKind, Result, log};
+use putlane_platform::loaded::Loaded;
+use putlane_platform::{Error, ErrorKind, Result, log};
 
 use crate::abi::{Address, CollectiveArgs, Event, MapParams, Status, TeamAttributes, TeamParams};
 

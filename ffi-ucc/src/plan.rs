@@ -7,9 +7,9 @@ use std::time::Duration;
 use putlane_core::exchange::{Layout, Operand, Pattern};
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::ucc::call::{self, Buffer, Call, Shape};
-use putlane_lanes::Result;
-use putlane_lanes::cuda::Allocation;
 use putlane_lanes::mesh::{Exchange, Mapped, Memory};
+use putlane_platform::Result;
+use putlane_platform::cuda::Allocation;
 
 use crate::abi::{self, Address, BufferInfo, Callback, CollectiveArgs};
 use crate::handles::Handles;

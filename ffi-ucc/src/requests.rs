@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use putlane_lanes::{Error, Result};
+use putlane_platform::{Error, Result};
 
 use crate::abi::{self, Address, Status};
 use crate::invalid;

@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use putlane_core::exchange::Pattern;
 use putlane_core::greeting::{Invitation, Note};
+use putlane_lanes::Runtime;
 use putlane_lanes::mesh::{Lifeline, Memory};
-use putlane_lanes::{Error, ErrorKind, Result, Runtime, lock};
+use putlane_platform::{Error, ErrorKind, Result, lock};
 
 use crate::abi::{self, Address, Status};
 use crate::forward::Forwarded;

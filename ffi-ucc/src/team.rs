@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use putlane_core::greeting::Note;
 use putlane_lanes::mesh::Mesh;
-use putlane_lanes::{Error, ErrorKind, Result, log};
+use putlane_platform::{Error, ErrorKind, Result, log};
 
 use crate::abi::{self, Address, Callback, Status};
 use crate::introduction::Introduction;

@@ -3,11 +3,9 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use putlane_core::lane::Lane;
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::cuda::{self, SharedCopier};
 use crate::devices::{self, Device};
@@ -15,7 +13,8 @@ use crate::host::{CopyPool, Stores};
 use crate::janitor::Janitor;
 use crate::settings::Settings;
 use crate::stats::Stats;
-use crate::{Error, ErrorKind, Result, lock, log, setup, ucx};
+use crate::{Error, ErrorKind, Result, lock, log, ucx};
+use putlane_platform::os::random;
 
 /// Settings, devices, threads and contexts. Threads, CUDA and UCX start only when a connection needs them.
 pub struct Runtime {
@@ -34,7 +33,7 @@ pub struct Runtime {
     pub(crate) stats: Mutex<Stats>,
     /// The threads that share long host copies.
     pub copy_threads: usize,
-    copy_pool: OnceLock<CopyPool>,
+    copy_pool: CopyPool,
     copiers: Mutex<HashMap<cuda::Access, SharedCopier>>,
     ucx_contexts: Mutex<HashMap<usize, Arc<ucx::Context>>>,
 }
@@ -54,16 +53,17 @@ impl Runtime {
 
     fn start(polled_limit: u64, borrows_context: bool) -> Result<Arc<Self>> {
         let settings = Settings::from_env()?;
-        log::IS_VERBOSE.store(settings.verbose, Ordering::Relaxed);
+        log::set_verbose(settings.verbose);
         if settings.lanes.has_local() {
-            setup::sweep(&settings.directory);
+            putlane_platform::os::directory::sweep(&settings.directory);
         } else if settings.lanes.has(Lane::Ucx) {
             ucx::library()?;
         }
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let copy_threads = settings.copy_threads.unwrap_or((cores / 4).min(2));
         Ok(Arc::new(Self {
-            copy_threads: settings.copy_threads.unwrap_or((cores / 4).min(2)),
+            copy_threads,
             settings,
             devices: devices::discover()?,
             instance: u64::from_ne_bytes(random()?),
@@ -72,7 +72,7 @@ impl Runtime {
             borrows_context,
             janitor: Janitor::default(),
             stats: Mutex::default(),
-            copy_pool: OnceLock::new(),
+            copy_pool: CopyPool::new(copy_threads),
             copiers: Mutex::default(),
             ucx_contexts: Mutex::default(),
         }))
@@ -97,7 +97,7 @@ impl Runtime {
     }
 
     pub(crate) fn copy_pool(&self) -> &CopyPool {
-        self.copy_pool.get_or_init(|| CopyPool::new(self.copy_threads))
+        &self.copy_pool
     }
 
     pub(crate) fn copier(&self, access: cuda::Access) -> Result<SharedCopier> {
@@ -123,11 +123,4 @@ fn cached<K: Eq + Hash, V: Clone>(
         Entry::Occupied(entry) => entry.get().clone(),
         Entry::Vacant(entry) => entry.insert(make()?).clone(),
     })
-}
-
-pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    // Requests of up to 256 bytes are never cut short.
-    getrandom(&mut bytes, GetRandomFlags::empty()).map_err(|cause| Error::system("getrandom", cause))?;
-    Ok(bytes)
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use putlane_lanes::cuda;
+use putlane_platform::cuda;
 
 /// Marks the calling test as skipped, with what would let it run. `summarise` reads the line, which is written
 /// past the test runner's capture.

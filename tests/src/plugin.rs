@@ -5,8 +5,8 @@ use std::io::{Read, Write};
 
 use nccl_sys::host::{Outcome, Part, Plugin};
 use nccl_sys::net::{HANDLE_BYTES, Opaque, PTR_CUDA, PTR_HOST};
-use putlane_lanes::cuda::{Context, GpuBuffer};
-use putlane_lanes::shareable;
+use putlane_platform::cuda::{Context, GpuBuffer};
+use putlane_platform::host::shareable;
 
 use crate::conformance::{CASES, End, Slice, UNTOUCHED};
 use crate::eventually;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use putlane_core::Error;
 use putlane_core::events::{Driver, EventQueues, Mark, QUEUE_DEPTH, Queue};
 use putlane_core::table::{Key, Slot};
-use putlane_lanes::storage::Growing;
+use putlane_platform::storage::Growing;
 
 #[derive(Default)]
 struct Stream {

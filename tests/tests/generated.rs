@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use putlane_lanes::settings::DECLARATIONS;
+use putlane_platform::settings::DECLARATIONS;
 use putlane_tests::hosts::root;
 use putlane_tests::needs::has_tool;
 
@@ -60,7 +60,7 @@ fn each_header_compiles_as_cpp() {
 #[test]
 fn the_settings_page_is_current() {
     let mut page = String::from(
-        "# Settings\n\n<!-- Generated from lanes/src/settings.rs by `make generated`. -->\n\n\
+        "# Settings\n\n<!-- Generated from platform/src/settings.rs by `make generated`. -->\n\n\
          Settings are environment variables. Letter case and surrounding spaces do not matter in a value, `1`, `true` \
          and `yes`\nmean `on`, and sizes take `K`, `M` or `G`. Any other value is refused with the variable's name and \
          what it takes.\n[nccl.md](nccl.md) lists the settings of NCCL and UCX that the plugin follows.\n\n\

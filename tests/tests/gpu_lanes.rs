@@ -3,8 +3,8 @@
 use putlane_core::Error;
 use putlane_core::events::{EventQueues, Queue};
 use putlane_core::table::Slot;
-use putlane_lanes::cuda::{Context, GpuBuffer, RealEvents};
-use putlane_lanes::storage::Growing;
+use putlane_platform::cuda::{Context, GpuBuffer, RealEvents};
+use putlane_platform::storage::Growing;
 use putlane_tests::needs::has_gpu;
 use putlane_tests::plugin::Memory::{self, Host, Legacy, Vmm};
 use putlane_tests::plugin::conform;

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use c_client::Way;
 use launch::{Job, NEWEST};
-use putlane_lanes::lock;
+use putlane_platform::lock;
 use putlane_tests::needs::{has_descriptors, has_memory};
 use putlane_tests::process::Setup;
 

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use putlane_core::region::Span;
 use putlane_core::window::{Put, Signal};
+use putlane_lanes::Runtime;
 use putlane_lanes::window::{Group, HANDLE_BYTES, Import, Map};
-use putlane_lanes::{ErrorKind, Runtime, shareable};
+use putlane_platform::ErrorKind;
+use putlane_platform::host::shareable;
 use putlane_tests::process::{Setup, Side, two_sided};
 
 /// Gives our bytes to the other side, and fills `theirs`.

@@ -5,8 +5,9 @@ use std::sync::{Arc, Barrier};
 use putlane_core::exchange::{Layout, Operand, Pattern};
 use putlane_core::put::MAX_INLINE;
 use putlane_core::region::{MemoryKind, Span};
+use putlane_lanes::Runtime;
 use putlane_lanes::mesh::{Exchange, Mapped, Memory, Mesh};
-use putlane_lanes::{Runtime, shareable};
+use putlane_platform::host::shareable;
 use putlane_tests::process::{Setup, isolated};
 use putlane_tests::{assert_same, eventually, pattern};
 

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use libloading::Library;
 use openmpi::*;
-use putlane_lanes::cuda::driver;
+use putlane_platform::cuda::driver;
 use putlane_tests::hosts::built;
 use putlane_tests::process::{Report, Setup, isolated};
 

@@ -129,6 +129,9 @@ impl Case {
 
     /// Why this machine cannot run it.
     pub fn unavailable(&self) -> Option<String> {
-        (self.lane == Some(Lane::Ucx)).then(putlane_lanes::ucx_version)?.err().map(|error| error.to_string())
+        (self.lane == Some(Lane::Ucx))
+            .then(putlane_platform::ucx::installed_version)?
+            .err()
+            .map(|error| error.to_string())
     }
 }

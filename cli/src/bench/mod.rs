@@ -18,8 +18,8 @@ use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use putlane_core::lane::Lane;
 use putlane_core::values;
-use putlane_lanes::cuda;
-use putlane_lanes::settings::Settings;
+use putlane_platform::cuda;
+use putlane_platform::settings::Settings;
 
 use self::cases::{Case, Suite};
 use self::measure::Plan;

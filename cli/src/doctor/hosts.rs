@@ -36,7 +36,9 @@ fn nccl() -> Finding {
 }
 
 fn ucx() -> Finding {
-    match putlane_lanes::ucx_version().map(|version| (version, putlane_lanes::ucx_transports())) {
+    match putlane_platform::ucx::installed_version()
+        .map(|version| (version, putlane_platform::ucx::transports()))
+    {
         Ok(((major, minor), Ok(transports))) => {
             Finding::ok("UCX", format_args!("{major}.{minor} with {}", transports.join(" ")))
         }

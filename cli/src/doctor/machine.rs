@@ -1,9 +1,10 @@
 //! The installation, the settings and the hardware.
 
 use putlane_core::nccl::protocols;
-use putlane_lanes::devices::{Device, Port};
-use putlane_lanes::settings::{self, Settings};
-use putlane_lanes::{Runtime, cuda};
+use putlane_lanes::Runtime;
+use putlane_platform::cuda;
+use putlane_platform::devices::{Device, Port};
+use putlane_platform::settings::{self, Settings};
 use rustix::process::{Resource, getrlimit};
 
 use super::Finding;

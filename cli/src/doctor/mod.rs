@@ -10,8 +10,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use putlane_core::lane::Lane;
-use putlane_lanes::cuda;
-use putlane_lanes::settings::Settings;
+use putlane_platform::cuda;
+use putlane_platform::settings::Settings;
 use serde::Serialize;
 
 #[derive(clap::Args)]
@@ -62,7 +62,7 @@ fn lane(lane: Lane, settings: &Settings) -> Finding {
     let (need, install, repair) = match lane {
         Lane::Shm => (Ok(()), "", "point PUTLANE_DIR at a directory that this user may write"),
         Lane::Ucx => (
-            putlane_lanes::ucx_version().map(drop),
+            putlane_platform::ucx::installed_version().map(drop),
             "install UCX to reach other machines",
             "check the UCX_* and NCCL_UCX_* settings, and that the loopback interface is up",
         ),

@@ -10,8 +10,8 @@ use putlane_core::table::Key;
 
 use crate::cuda::{self, Access, Direction, GpuCopy, Shared, SharedCopier};
 use crate::host::{HostCopy, Jobs, Segment, Stores};
-use crate::runtime::random;
 use crate::{Result, Runtime, lock, log};
+use putlane_platform::os::random;
 
 /// The segment's flag once either side has pinned it. Trimming would then part the GPU's pages from the CPU's.
 const PINNED: u64 = 1;

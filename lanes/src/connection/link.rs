@@ -12,9 +12,9 @@ use putlane_core::sync::AtomicU64;
 use super::copies::Copies;
 use super::memory::Regions;
 use crate::host::{Puller, Segment, Side};
-use crate::socket::{Frame, FrameSocket, MAX_FRAME};
 use crate::ucx::Endpoint;
 use crate::{Error, ErrorKind, Result, Runtime};
+use putlane_platform::os::socket::{Frame, FrameSocket, MAX_FRAME};
 
 /// How often a busy connection reads its socket.
 const LISTEN_PERIOD: Duration = Duration::from_millis(1);

@@ -12,9 +12,9 @@ use super::relief::Relief;
 use super::{Connection, End, Link, Message, PIECES};
 use crate::cuda::{Direction, GpuCopy};
 use crate::host::{HostCopy, Puller, Stores};
-use crate::socket::Frame;
 use crate::stats::Counters;
 use crate::{Error, ErrorKind, Result, log};
+use putlane_platform::os::socket::Frame;
 
 /// Receives from one peer, in the order of posting.
 pub struct ReceiveConnection(Connection<ReceivingEnd>, Box<Relief<ReceivingEnd>>);

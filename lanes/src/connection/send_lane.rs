@@ -19,9 +19,9 @@ use super::Link;
 use super::copies::{Attachment, BULK, Buffer, LocalCopy, PortIndex};
 use crate::cuda::{Direction, Export, GpuCopy};
 use crate::host::{HostCopy, Jobs, Mapping, Promise, copy_in_bulk};
-use crate::socket::Frame;
 use crate::stats::Counters;
 use crate::{Error, Result, log, ucx};
+use putlane_platform::os::socket::Frame;
 
 /// A driver call costs as much as moving 250 KiB over PCIe, so DMA pieces are large.
 const DMA_PIECE: u32 = 1 << 20;
@@ -317,7 +317,7 @@ impl SendLane for SendingLane {
                         len: len as usize,
                         stores,
                     };
-                    copy_in_bulk(&link.runtime, &mut self.jobs, copy);
+                    copy_in_bulk(link.runtime.copy_pool(), &mut self.jobs, copy);
                     Some(Ticket::Local(LocalCopy::Finished))
                 }
                 (Destination::Direct(Place::Gpu { port, address }), _) => {

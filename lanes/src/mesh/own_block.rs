@@ -110,7 +110,7 @@ impl OwnBlock {
                     stores: Stores::Plain,
                 };
                 // SAFETY: promised to `Mesh::post`, and a layout's buffers do not overlap otherwise.
-                unsafe { copy_in_bulk(&self.runtime, &mut self.jobs, copy) };
+                unsafe { copy_in_bulk(self.runtime.copy_pool(), &mut self.jobs, copy) };
                 return Ok(!self.is_part_way());
             }
             (Host, Gpu) => (Direction::In, to),

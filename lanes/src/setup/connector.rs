@@ -7,13 +7,14 @@ use putlane_core::greeting::{Invitation, NOTICE, Notice};
 use putlane_core::lane::Lane;
 use rustix::io::Errno;
 
-use super::{directory, tcp_socket};
 use crate::connection::{ControlPath, Link};
 use crate::host::{Segment, Side};
-use crate::scarcity::no_free_port;
 use crate::settings::is_staging_size;
-use crate::socket::{Frame, FrameSocket};
 use crate::{Error, ErrorKind, Result, Runtime, SendConnection, log};
+use putlane_platform::os::directory;
+use putlane_platform::os::limits::no_free_port;
+use putlane_platform::os::socket::{Frame, FrameSocket};
+use putlane_platform::os::stream::tcp_socket;
 
 /// One attempt to reach a listener.
 pub struct Connector {

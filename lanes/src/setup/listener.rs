@@ -9,16 +9,17 @@ use putlane_core::lane::Lane;
 use rustix::io::Errno;
 use rustix::net;
 
-use super::directory::LocalListener;
 use super::lobby::{Caller, Lobby};
-use super::{BACKLOG, FLAGS, tcp_socket};
 use crate::connection::{ControlPath, Link};
 use crate::host::{Segment, Side};
-use crate::runtime::random;
-use crate::scarcity::no_free_port;
-use crate::socket::FrameSocket;
-use crate::unforked::Unforked;
-use crate::{Error, ErrorKind, ReceiveConnection, Result, Runtime, log, standard_streams};
+use crate::{Error, ErrorKind, ReceiveConnection, Result, Runtime, log};
+use putlane_platform::os::close_on_fork::CloseOnFork;
+use putlane_platform::os::directory::LocalListener;
+use putlane_platform::os::limits::no_free_port;
+use putlane_platform::os::random;
+use putlane_platform::os::socket::FrameSocket;
+use putlane_platform::os::standard_streams;
+use putlane_platform::os::stream::{BACKLOG, FLAGS, tcp_socket};
 
 /// Callers taken from one socket at a time. They are few, so that a flood cannot hold the host's thread, or push a
 /// peer out between its call and its knock.
@@ -30,7 +31,7 @@ pub struct Listener {
     device: usize,
     invitation: Invitation,
     local: Option<LocalListener>,
-    remote: Option<Unforked>,
+    remote: Option<CloseOnFork>,
     lobby: Lobby,
     /// The callers whose hello is due. A slow one holds up no other.
     welcomed: VecDeque<Link>,
@@ -128,13 +129,13 @@ impl Listener {
     }
 }
 
-fn listen_on(ip: IpAddr, runtime: &Runtime) -> Result<(Unforked, SocketAddr)> {
+fn listen_on(ip: IpAddr, runtime: &Runtime) -> Result<(CloseOnFork, SocketAddr)> {
     let listen = || {
         let socket = tcp_socket((ip, 0).into(), runtime.settings.link_timeout)?;
         net::bind(&socket, &SocketAddr::from((ip, 0)))?;
         net::listen(&socket, BACKLOG)?;
         let address = net::getsockname(&socket)?.try_into()?;
-        rustix::io::Result::Ok((Unforked::new(socket), address))
+        rustix::io::Result::Ok((CloseOnFork::new(socket), address))
     };
     listen().map_err(|cause| match cause {
         Errno::ADDRINUSE => no_free_port(format_args!("listening on {ip}")),

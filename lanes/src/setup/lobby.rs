@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use putlane_core::greeting::{Notice, Secret};
 
 use crate::connection::ControlPath;
-use crate::socket::FrameSocket;
+use putlane_platform::os::socket::FrameSocket;
 
 /// Silent callers that may wait, beyond one for each peer that is expected.
 const MAX_STRANGERS: usize = 63;

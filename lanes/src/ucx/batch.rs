@@ -9,7 +9,7 @@ use crate::host::{Segment, Side};
 /// The longest staged piece.
 pub const MAX_PAYLOAD: u32 = 32 << 10;
 /// The longest batch. Payloads leave the last part free, so that their records can go with them.
-pub const CAPACITY: usize = MAX_PAYLOAD as usize + 4096;
+pub const CAPACITY: usize = putlane_platform::ucx::LONGEST_ACTIVE_MESSAGE;
 const RECORD_RESERVE: usize = 2048;
 
 /// A batch being filled or sent. It never grows past the room that it starts with.

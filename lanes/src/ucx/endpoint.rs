@@ -59,7 +59,7 @@ unsafe impl Send for Endpoint {}
 impl Endpoint {
     /// A worker that writes what it receives into `side`'s part of the segment.
     pub fn new(context: Arc<Context>, segment: Arc<Segment>, side: Side) -> Result<Self> {
-        let ucp = context.ucp;
+        let ucp = context.ucp();
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
             thread_mode: UCS_THREAD_MODE_SERIALIZED,
@@ -68,7 +68,7 @@ impl Endpoint {
         context.require_lockable_memory()?;
         let mut worker = ptr::null_mut();
         // SAFETY: the output is a live local.
-        let status = unsafe { (ucp.ucp_worker_create)(context.raw, &params, &mut worker) };
+        let status = unsafe { (ucp.ucp_worker_create)(context.raw(), &params, &mut worker) };
         context.check_locking("making a UCX worker", status)?;
         let endpoint = Self {
             context,
@@ -103,7 +103,7 @@ impl Endpoint {
     }
 
     pub fn address(&mut self) -> Result<Vec<u8>> {
-        let (ucp, mut address, mut len) = (self.context.ucp, ptr::null_mut(), 0);
+        let (ucp, mut address, mut len) = (self.context.ucp(), ptr::null_mut(), 0);
         // SAFETY: on success `address` holds `len` bytes until it is released.
         unsafe {
             check(
@@ -135,7 +135,7 @@ impl Endpoint {
             err_handler: ucp_err_handler_t { cb: Some(on_error), arg: self.mailbox_pointer() },
         };
         // SAFETY: the address is one that a UCX worker made, and the mailbox outlives the endpoint.
-        let status = unsafe { (self.context.ucp.ucp_ep_create)(self.worker, &params, &mut self.raw) };
+        let status = unsafe { (self.context.ucp().ucp_ep_create)(self.worker, &params, &mut self.raw) };
         self.context.check_locking("connecting through UCX", status)?;
         // A flush ends once the socket is connected, and no batch leaves before it has.
         if self.context.is_one_socket {
@@ -152,7 +152,7 @@ impl Endpoint {
     /// True if anything happened.
     pub fn progress(&mut self) -> bool {
         // SAFETY: the worker lives, and the callbacks touch only the mailbox.
-        let has_advanced = unsafe { (self.context.ucp.ucp_worker_progress)(self.worker) != 0 };
+        let has_advanced = unsafe { (self.context.ucp().ucp_worker_progress)(self.worker) != 0 };
         if self.mailbox.signal.get() == Some(Entry::Question) && self.signal(Entry::Answer) {
             self.mailbox.signal.set(None);
         }
@@ -186,7 +186,7 @@ impl Endpoint {
         self.filling.clear();
         self.sent = self.sent.wrapping_add(1);
         let (ucp, bytes, mut params) =
-            (self.context.ucp, self.leaving.bytes(), host_operation(UCP_AM_SEND_FLAG_EAGER));
+            (self.context.ucp(), self.leaving.bytes(), host_operation(UCP_AM_SEND_FLAG_EAGER));
         // The short path would put off the wire-up until the socket is full.
         if self.sent == 1 {
             params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
@@ -212,8 +212,8 @@ impl Endpoint {
         let mut unpacked = ptr::null_mut();
         // SAFETY: the key is one that UCX packed.
         let status =
-            unsafe { (self.context.ucp.ucp_ep_rkey_unpack)(self.raw, key.as_ptr().cast(), &mut unpacked) };
-        check(self.context.ucp, "unpacking a UCX key", status)?;
+            unsafe { (self.context.ucp().ucp_ep_rkey_unpack)(self.raw, key.as_ptr().cast(), &mut unpacked) };
+        check(self.context.ucp(), "unpacking a UCX key", status)?;
         self.keys.insert(region, unpacked);
         Ok(())
     }
@@ -222,7 +222,7 @@ impl Endpoint {
     pub fn forget(&mut self, region: Key) {
         if let Some(key) = self.keys.remove(&region) {
             // SAFETY: the key is ours and is not used again.
-            unsafe { (self.context.ucp.ucp_rkey_destroy)(key) };
+            unsafe { (self.context.ucp().ucp_rkey_destroy)(key) };
         }
     }
 
@@ -230,7 +230,7 @@ impl Endpoint {
     /// The source must stay valid until the put is done or this endpoint is dropped, and the destination must
     /// lie inside the region: over TCP the peer checks nothing.
     pub unsafe fn put(&mut self, from: *const u8, len: usize, region: Key, to: u64) -> Result<Put> {
-        let ucp = self.context.ucp;
+        let ucp = self.context.ucp();
         let key =
             *self.keys.get(&region).ok_or(putlane_core::Error::Protocol("it revoked a posted buffer"))?;
         // SAFETY: the caller's promise.
@@ -241,7 +241,7 @@ impl Endpoint {
 
     fn start_flush(&mut self) -> Request {
         // SAFETY: the endpoint lives.
-        let started = unsafe { (self.context.ucp.ucp_ep_flush_nbx)(self.raw, &Default::default()) };
+        let started = unsafe { (self.context.ucp().ucp_ep_flush_nbx)(self.raw, &Default::default()) };
         self.mailbox.request(started)
     }
 
@@ -285,7 +285,7 @@ impl Endpoint {
         let deadline = Instant::now() + CLOSE_LIMIT;
         while !is_over(self) && Instant::now() < deadline {
             // SAFETY: as in `progress`, which cannot be used once the endpoint is closed.
-            if unsafe { (self.context.ucp.ucp_worker_progress)(self.worker) } == 0 {
+            if unsafe { (self.context.ucp().ucp_worker_progress)(self.worker) } == 0 {
                 std::thread::sleep(Duration::from_micros(50));
             }
         }
@@ -298,7 +298,7 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        let ucp = self.context.ucp;
+        let ucp = self.context.ucp();
         // UCX forces a close only where it handles failure. Elsewhere, destroying the worker does the same.
         if !self.raw.is_null() && !self.context.is_one_socket {
             let force = ucp_request_param_t {

@@ -17,8 +17,8 @@ use super::wires::Wires;
 use crate::cuda::{Allocation, Context};
 use crate::host::Jobs;
 use crate::mesh::joining::Joining;
-use crate::runtime::random;
 use crate::{Error, ErrorKind, Result, Runtime, boundary, lock};
+use putlane_platform::os::random;
 
 /// Each member holds two connections to every other.
 const MAX_RANKS: usize = 1024;

@@ -14,8 +14,8 @@ use super::member::Order;
 use super::pace::Pace;
 use super::wires::Source;
 use super::{Group, Target, invalid};
+use crate::cuda::Location;
 use crate::cuda::driver;
-use crate::cuda::guest::Place;
 use crate::host::{HostCopy, Stores, copy_in_bulk};
 use crate::{Result, boundary};
 
@@ -89,7 +89,10 @@ impl Group {
     /// As [`HostCopy::run`].
     unsafe fn copy_long(&self, copy: HostCopy) -> bool {
         // SAFETY: the caller's promise.
-        self.jobs.try_lock().map(|mut jobs| unsafe { copy_in_bulk(&self.runtime, &mut jobs, copy) }).is_ok()
+        self.jobs
+            .try_lock()
+            .map(|mut jobs| unsafe { copy_in_bulk(self.runtime.copy_pool(), &mut jobs, copy) })
+            .is_ok()
     }
 
     /// # Safety
@@ -198,7 +201,7 @@ impl Group {
 
 /// Where the source of a put into GPU memory lives. One on the GPU is checked against its allocation.
 fn kind_of(source: Span) -> Result<MemoryKind> {
-    let is_on_gpu = |driver| Place::of(driver, source.base).is_some();
+    let is_on_gpu = |driver| Location::of(driver, source.base).is_some();
     if source.len == 0 || !driver::get().is_ok_and(is_on_gpu) {
         return Ok(MemoryKind::Host);
     }

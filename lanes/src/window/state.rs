@@ -14,8 +14,8 @@ use super::gates::Gates;
 use super::gpu::Words;
 use super::local::Locals;
 use super::member::Member;
-use crate::socket::Frame;
 use crate::{Error, ErrorKind, Result};
+use putlane_platform::os::socket::Frame;
 
 /// How often the sockets are read while no call waits for a parcel.
 const LISTEN_PERIOD: Duration = Duration::from_millis(1);

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use putlane_lanes::cuda::{Context, GpuBuffer};
+use putlane_platform::cuda::{Context, GpuBuffer};
 
 use crate::bench::messages::Batch;
 

@@ -6,9 +6,9 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use anyhow::Result;
-use putlane_lanes::cu;
-use putlane_lanes::cuda::driver::{self, Driver, NOT_READY, sys};
-use putlane_lanes::cuda::{Context, Entered};
+use putlane_platform::cu;
+use putlane_platform::cuda::driver::{self, Driver, NOT_READY, sys};
+use putlane_platform::cuda::{Context, Entered};
 use rustix::time::ClockId;
 
 use super::data::{Data, shift, word};

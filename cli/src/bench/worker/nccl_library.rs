@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use libloading::Library;
 use nccl_sys::Status;
-use putlane_lanes::cuda::driver::sys::CUstream;
+use putlane_platform::cuda::driver::sys::CUstream;
 
 const SONAME: &str = "libnccl.so.2";
 /// Asks for the package's folder without importing PyTorch, which takes seconds.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use nccl_sys::host::{Outcome, Part, Plugin};
 use nccl_sys::net::{HANDLE_BYTES, Opaque, PTR_CUDA, PTR_HOST};
-use putlane_lanes::cuda::Context;
+use putlane_platform::cuda::Context;
 
 use super::data::{Data, shift, word};
 use super::spinner::Spinner;

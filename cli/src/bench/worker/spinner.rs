@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use putlane_lanes::cu;
-use putlane_lanes::cuda::Context;
-use putlane_lanes::cuda::driver::sys;
+use putlane_platform::cu;
+use putlane_platform::cuda::Context;
+use putlane_platform::cuda::driver::sys;
 
 /// Sets the word to 1, then waits until it is something else.
 const SOURCE: &CStr = c".version 6.0

@@ -1,0 +1,114 @@
+//! Copies between any two addresses, each in the context of its memory.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+
+use putlane_core::strided::Block;
+
+use super::counts::Counts;
+use super::host::HostMemory;
+use super::strided::{StridedCopier, copy_on_host};
+use crate::cuda::driver::Driver;
+use crate::cuda::driver::sys::{CUcontext, CUstream};
+use crate::cuda::{Context, Location};
+use crate::{Result, cu, lock};
+
+/// Copies between any two addresses of this process.
+pub struct BlockingCopier {
+    driver: &'static Driver,
+    host: HostMemory,
+    /// A thread takes its strided copier out, so that no lock is held while it waits for the GPU.
+    idle: Mutex<Vec<StridedCopier>>,
+    pub(super) counts: Counts,
+}
+
+impl BlockingCopier {
+    /// Calls nothing in the driver yet.
+    pub fn new(driver: &'static Driver) -> Self {
+        Self { driver, host: HostMemory::find(), idle: Mutex::default(), counts: Counts::default() }
+    }
+
+    /// The GPU memory at an address. `None` means that the CPU can use it.
+    #[inline]
+    pub fn place(&self, address: u64) -> Option<Location> {
+        if self.is_surely_host(address) { None } else { Location::of(self.driver, address) }
+    }
+
+    /// Whether an address is known to be host memory without asking the driver.
+    #[inline]
+    pub fn is_surely_host(&self, address: u64) -> bool {
+        self.host.contains(address)
+    }
+
+    /// Copies, and waits. The two sides may overlap.
+    ///
+    /// # Safety
+    /// Both ranges must be valid.
+    pub unsafe fn copy(&self, block: Block) -> Result<()> {
+        let Some(place) = self.place(block.from).or_else(|| self.place(block.to)) else {
+            // SAFETY: the caller's promise, and both sides are host memory.
+            unsafe { copy_on_host(block) };
+            return Ok(());
+        };
+        self.counts.single_copies.fetch_add(1, Relaxed);
+        let strided_copier = self.take_strided(&place)?;
+        // SAFETY: the caller's promise.
+        let copied = unsafe { strided_copier.copy(block) };
+        self.put_back(strided_copier);
+        copied
+    }
+
+    /// Starts a copy on the caller's stream.
+    ///
+    /// # Safety
+    /// The stream must be live, and both ranges valid until it has made the copy.
+    pub unsafe fn start_copy(&self, block: Block, stream: CUstream) -> Result<()> {
+        self.counts.single_copies.fetch_add(1, Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { cu!(self.driver, cuMemcpyAsync(block.to, block.from, block.len as usize, stream)) }
+    }
+
+    /// Frees what we hold in the application's contexts. A later copy starts afresh.
+    pub fn release(&self) {
+        let copiers = std::mem::take(&mut *lock(&self.idle));
+        drop(copiers);
+    }
+
+    /// What has been done since the last call, as a line for the log.
+    pub fn take_counts(&self) -> String {
+        let Counts { single_copies, blocks, bulk_copies, kernels } = &self.counts;
+        let [single, blocks, bulk, kernels] =
+            [single_copies, blocks, bulk_copies, kernels].map(|count| count.swap(0, Relaxed));
+        format!("single_copies={single} blocks={blocks} bulk_copies={bulk} kernels={kernels}")
+    }
+
+    /// A strided copier in the memory's own context. VMM and pool memory have none: they take the thread's, or else
+    /// one on their GPU.
+    pub(super) fn take_strided(&self, place: &Location) -> Result<StridedCopier> {
+        let mut context = place.context as CUcontext;
+        if context.is_null() {
+            // SAFETY: the output is a live local.
+            unsafe { cu!(self.driver, cuCtxGetCurrent(&mut context)) }?;
+        }
+        let serves = |strided_copier: &StridedCopier| match context.is_null() {
+            true => strided_copier.context.device == place.device,
+            false => strided_copier.context.raw == context,
+        };
+        let found = {
+            let mut idle = lock(&self.idle);
+            idle.iter().position(serves).map(|index| idle.swap_remove(index))
+        };
+        if let Some(strided_copier) = found.filter(StridedCopier::is_alive) {
+            return Ok(strided_copier);
+        }
+        lock(&self.idle).retain(StridedCopier::is_alive);
+        if context.is_null() {
+            context = Context::primary(place.device.max(0))?.raw;
+        }
+        StridedCopier::new(self.driver, context)
+    }
+
+    pub(super) fn put_back(&self, strided_copier: StridedCopier) {
+        lock(&self.idle).push(strided_copier);
+    }
+}

@@ -1,0 +1,121 @@
+//! A CUDA context, and making it current for a moment.
+
+use std::ffi::{c_int, c_uint};
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::Arc;
+
+use super::driver::sys::{CUcontext, CUlimit, CUmemLocation, CUmemLocationType, CUstreamCaptureMode};
+use super::driver::{self, Driver};
+use crate::os::standard_streams;
+use crate::{Result, cu};
+
+const NEEDS_CONTEXT: &str = "GPU buffers need a second CUDA context: about 270 MB of GPU memory, a compute mode \
+    that allows it and, under MPS, CUDA_DEVICE_MAX_CONNECTIONS well below 32";
+
+/// A context of our own, or one that the application lends.
+pub struct Context {
+    /// The driver that it belongs to.
+    pub driver: &'static Driver,
+    /// The driver's handle.
+    pub raw: CUcontext,
+    /// Its GPU.
+    pub device: c_int,
+    /// Whether we made it, and destroy it.
+    pub owned: bool,
+}
+
+// SAFETY: the driver lets any thread use a context.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// Makes a context on the GPU with this ordinal, leaving the thread's current one as it was.
+    pub fn create(ordinal: c_int) -> Result<Arc<Self>> {
+        let driver = driver::get()?;
+        let (mut device, mut raw) = (0, ptr::null_mut());
+        let _relaxed = RelaxedCapture::new(driver);
+        standard_streams::reserve();
+        // SAFETY: the outputs are live locals, and the pop undoes the push that creation implies.
+        unsafe {
+            cu!(driver, cuDeviceGet(&mut device, ordinal))?;
+            cu!(driver, cuCtxCreate_v2(&mut raw, 0, device)).map_err(|error| error.during(NEEDS_CONTEXT))?;
+            // Halves the context's GPU memory. Our kernel uses none of these.
+            for limit in [
+                CUlimit::CU_LIMIT_STACK_SIZE,
+                CUlimit::CU_LIMIT_MALLOC_HEAP_SIZE,
+                CUlimit::CU_LIMIT_PRINTF_FIFO_SIZE,
+            ] {
+                (driver.cuCtxSetLimit)(limit, 0);
+            }
+            (driver.cuCtxPopCurrent_v2)(&mut ptr::null_mut());
+        }
+        Ok(Arc::new(Self { driver, raw, device, owned: true }))
+    }
+
+    /// The context that the CUDA runtime uses on the GPU with this ordinal. It stays retained.
+    pub fn primary(ordinal: c_int) -> Result<Arc<Self>> {
+        let (driver, mut device, mut raw) = (driver::get()?, 0, ptr::null_mut());
+        // SAFETY: the outputs are live locals.
+        unsafe {
+            cu!(driver, cuDeviceGet(&mut device, ordinal))?;
+            cu!(driver, cuDevicePrimaryCtxRetain(&mut raw, device))?;
+        }
+        Ok(Arc::new(Self { driver, raw, device, owned: false }))
+    }
+
+    pub(super) fn location(&self) -> CUmemLocation {
+        CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: self.device }
+    }
+
+    /// Makes the context current until the guard is dropped.
+    pub fn enter(&self) -> Result<Entered> {
+        // SAFETY: the driver checks the handle.
+        unsafe { cu!(self.driver, cuCtxPushCurrent_v2(self.raw)) }?;
+        Ok(Entered(RelaxedCapture::new(self.driver)))
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.owned {
+            let _relaxed = RelaxedCapture::new(self.driver);
+            // SAFETY: everything made in this context holds a reference to it, so nothing is left to use it.
+            unsafe { (self.driver.cuCtxDestroy_v2)(self.raw) };
+        }
+    }
+}
+
+/// While this lives, our calls do not invalidate a graph that another thread is capturing.
+struct RelaxedCapture {
+    driver: &'static Driver,
+    previous: c_uint,
+    this_thread: PhantomData<*const ()>,
+}
+
+impl RelaxedCapture {
+    fn new(driver: &'static Driver) -> Self {
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
+        // SAFETY: it swaps a live integer with a setting of this thread.
+        unsafe { (driver.cuThreadExchangeStreamCaptureMode)(&mut mode) };
+        Self { driver, previous: mode, this_thread: PhantomData }
+    }
+}
+
+impl Drop for RelaxedCapture {
+    fn drop(&mut self) {
+        // SAFETY: as in `new`.
+        unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.previous) };
+    }
+}
+
+/// Restores the thread's previous context when dropped.
+pub struct Entered(RelaxedCapture);
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        // SAFETY: it undoes the push in `enter`, on the same thread.
+        unsafe { (self.0.driver.cuCtxPopCurrent_v2)(&mut ptr::null_mut()) };
+    }
+}

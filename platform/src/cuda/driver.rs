@@ -1,0 +1,172 @@
+//! The CUDA driver, opened at run time.
+//!
+//! cudarc finds the library and supplies the types. The calls go through a table of our own, because cudarc's
+//! panic on a missing symbol and return a closed enum, in which a newer driver's code is undefined behaviour.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+
+pub use cudarc::driver::sys;
+use libloading::Library;
+use sys::{CUcontext, CUdeviceptr, CUevent, CUfunction, CUmemGenericAllocationHandle, CUmodule, CUstream};
+
+use crate::loaded::Loaded;
+use crate::os::standard_streams;
+use crate::{Error, ErrorKind, Result};
+
+/// `CUDA_ERROR_NOT_READY`.
+pub const NOT_READY: u32 = sys::CUresult::CUDA_ERROR_NOT_READY as u32;
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*);)*) => {
+        /// The driver's entry points. Each returns a `CUresult`.
+        #[allow(missing_docs, non_snake_case)]
+        pub struct Driver {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> u32,)*
+        }
+
+        impl Driver {
+            fn resolve(library: &'static Library) -> std::result::Result<Self, String> {
+                let too_old = |name| format!("the CUDA driver lacks {name}; putlane needs one for CUDA 12.0 or later");
+                // SAFETY: each type is the C prototype of its symbol, and the library is never unloaded.
+                unsafe {
+                    Ok(Self { $($name: *library.get(stringify!($name)).map_err(|_| too_old(stringify!($name)))?,)* })
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    cuInit(c_uint);
+    cuDriverGetVersion(*mut c_int);
+    cuGetErrorName(u32, *mut *const c_char);
+    cuDeviceGet(*mut c_int, c_int);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGetName(*mut c_char, c_int, c_int);
+    cuDeviceGetAttribute(*mut c_int, c_uint, c_int);
+    cuDevicePrimaryCtxRetain(*mut CUcontext, c_int);
+    cuCtxCreate_v2(*mut CUcontext, c_uint, c_int);
+    cuCtxDestroy_v2(CUcontext);
+    cuCtxGetId(CUcontext, *mut u64);
+    cuCtxGetCurrent(*mut CUcontext);
+    cuCtxGetDevice(*mut c_int);
+    cuCtxPushCurrent_v2(CUcontext);
+    cuCtxPopCurrent_v2(*mut CUcontext);
+    cuCtxSynchronize();
+    cuCtxSetLimit(sys::CUlimit, usize);
+    cuThreadExchangeStreamCaptureMode(*mut c_uint);
+    cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int);
+    cuStreamDestroy_v2(CUstream);
+    cuStreamIsCapturing(CUstream, *mut c_uint);
+    cuStreamQuery(CUstream);
+    cuStreamSynchronize(CUstream);
+    cuEventCreate(*mut CUevent, c_uint);
+    cuEventDestroy_v2(CUevent);
+    cuEventRecord(CUevent, CUstream);
+    cuEventQuery(CUevent);
+    cuPointerGetAttributes(c_uint, *const sys::CUpointer_attribute, *const *mut c_void, CUdeviceptr);
+    cuMemGetAddressRange_v2(*mut CUdeviceptr, *mut usize, CUdeviceptr);
+    cuMemAlloc_v2(*mut CUdeviceptr, usize);
+    cuMemFree_v2(CUdeviceptr);
+    cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+    cuMemFreeHost(*mut c_void);
+    cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+    cuMemHostUnregister(*mut c_void);
+    cuMemCreate(*mut CUmemGenericAllocationHandle, usize, *const sys::CUmemAllocationProp, u64);
+    cuMemRetainAllocationHandle(*mut CUmemGenericAllocationHandle, *mut c_void);
+    cuMemRelease(CUmemGenericAllocationHandle);
+    cuMemExportToShareableHandle(*mut c_void, CUmemGenericAllocationHandle, sys::CUmemAllocationHandleType, u64);
+    cuMemImportFromShareableHandle(*mut CUmemGenericAllocationHandle, *mut c_void, sys::CUmemAllocationHandleType);
+    cuMemAddressReserve(*mut CUdeviceptr, usize, usize, CUdeviceptr, u64);
+    cuMemAddressFree(CUdeviceptr, usize);
+    cuMemMap(CUdeviceptr, usize, usize, CUmemGenericAllocationHandle, u64);
+    cuMemUnmap(CUdeviceptr, usize);
+    cuMemSetAccess(CUdeviceptr, usize, *const sys::CUmemAccessDesc, usize);
+    cuIpcGetMemHandle(*mut sys::CUipcMemHandle, CUdeviceptr);
+    cuIpcOpenMemHandle_v2(*mut CUdeviceptr, sys::CUipcMemHandle, c_uint);
+    cuIpcCloseMemHandle(CUdeviceptr);
+    cuMemcpyAsync(CUdeviceptr, CUdeviceptr, usize, CUstream);
+    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+    cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+    cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
+    cuMemcpy2DAsync_v2(*const sys::CUDA_MEMCPY2D, CUstream);
+    cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
+    cuModuleLoadData(*mut CUmodule, *const c_void);
+    cuModuleUnload(CUmodule);
+    cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+    cuModuleGetGlobal_v2(*mut CUdeviceptr, *mut usize, CUmodule, *const c_char);
+    cuLaunchKernel(
+        CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void,
+        *mut *mut c_void
+    );
+}
+
+/// Calls the driver, and turns a failure into an [`Error`] that names the call. It needs an `unsafe` block.
+#[macro_export]
+macro_rules! cu {
+    ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {
+        $driver.check(stringify!($name), ($driver.$name)($($argument),*))
+    };
+}
+
+/// The driver, initialised, or the reason why this machine has none that works.
+pub fn get() -> Result<&'static Driver> {
+    static DRIVER: Loaded<Driver> = Loaded::new("the CUDA driver");
+    DRIVER.get(|| load().map_err(|reason| Error::new(ErrorKind::Cuda, reason)))
+}
+
+/// The driver, for a shim that leaves `cuInit` to the application: that call is slow, fixes the visible GPUs and
+/// does not survive a fork. `None` means that none is installed, or that it is known to have no GPU.
+/// Each call loads it anew, for good.
+pub fn load_uninitialised() -> Result<Option<Driver>> {
+    // SAFETY: loading the CUDA driver has no preconditions.
+    let Ok(library) = (unsafe { Library::new("libcuda.so.1") }) else { return Ok(None) };
+    let library = Box::leak(Box::new(library));
+    let driver = Driver::resolve(library).map_err(|reason| Error::new(ErrorKind::Cuda, reason))?;
+    // SAFETY: the output is a live integer.
+    let code = unsafe { (driver.cuDeviceGetCount)(&mut 0) };
+    Ok([0, sys::CUresult::CUDA_ERROR_NOT_INITIALIZED as u32].contains(&code).then_some(driver))
+}
+
+fn load() -> std::result::Result<Driver, String> {
+    standard_streams::reserve();
+    // SAFETY: loading the CUDA driver has no preconditions, and `culib` cannot panic once it is known to exist.
+    let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
+    let first = initialise(library.ok_or("the CUDA driver (libcuda.so.1) is not installed")?);
+    // cudarc tries libcuda.so first, which may be the toolkit's link stub.
+    // SAFETY: as above.
+    first.or_else(|reason| match unsafe { Library::new("libcuda.so.1") } {
+        Ok(library) => initialise(Box::leak(Box::new(library))),
+        Err(_) => Err(reason),
+    })
+}
+
+fn initialise(library: &'static Library) -> std::result::Result<Driver, String> {
+    let driver = Driver::resolve(library)?;
+    // SAFETY: it takes only flags.
+    unsafe { cu!(driver, cuInit(0)) }.map_err(|error| error.to_string())?;
+    Ok(driver)
+}
+
+impl Driver {
+    /// Turns a `CUresult` into a result.
+    pub fn check(&self, call: &str, code: u32) -> Result<()> {
+        if code == 0 {
+            return Ok(());
+        }
+        let mut name = std::ptr::null();
+        // SAFETY: on success the driver stores a pointer to a static C string.
+        let name = unsafe { ((self.cuGetErrorName)(code, &mut name) == 0).then(|| CStr::from_ptr(name)) };
+        let name = name.unwrap_or(c"an unknown error").to_string_lossy();
+        Err(Error::new(ErrorKind::Cuda, format_args!("{call} failed with {name} ({code})")))
+    }
+
+    /// Whether this process shares the GPU through MPS. Without it, contexts take turns of some milliseconds.
+    pub fn runs_under_mps(&self, device: c_int) -> bool {
+        const MPS_ENABLED: c_uint = 133;
+        let mut enabled = 0;
+        // SAFETY: the output is a live integer. A driver before 12.3 refuses the attribute.
+        unsafe { (self.cuDeviceGetAttribute)(&mut enabled, MPS_ENABLED, device) == 0 && enabled != 0 }
+    }
+}

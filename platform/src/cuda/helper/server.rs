@@ -1,0 +1,146 @@
+//! The helper process's own loop.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{Ordering, fence};
+use std::time::{Duration, Instant};
+
+use putlane_core::channel::Channel;
+use putlane_core::import_cache::Origin;
+use putlane_core::table::Key;
+use rustix::process::getppid;
+
+use super::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Orders, REFUSED, decode};
+use crate::cuda::{Context, Copier, Engine, GpuCopy, Shared, Ticket};
+use crate::host::{Segment, Side};
+use crate::os::socket::{Frame, FrameSocket};
+use crate::{Error, ErrorKind, Result};
+
+const SPIN: Duration = Duration::from_millis(1);
+const SOCKET_PERIOD: Duration = Duration::from_micros(200);
+const PARENT_CHECK_PERIOD: Duration = Duration::from_millis(500);
+const MAX_IN_FLIGHT: usize = 256;
+
+struct Server {
+    engine: Engine,
+    queue: Key,
+    socket: FrameSocket,
+    orders: Orders,
+    channel: Channel,
+    /// An order that the engine could not take yet.
+    waiting: Option<GpuCopy>,
+    in_flight: VecDeque<Ticket>,
+    finished: u32,
+    reported: u32,
+}
+
+/// Serves the parent at the other end of `socket` on one GPU, until the parent hangs up or dies.
+pub fn serve(socket: OwnedFd, device: i32) -> Result<()> {
+    let outcome = Server::start(socket, device).and_then(|mut server| server.run());
+    outcome.or_else(|error| if error.kind == ErrorKind::Remote { Ok(()) } else { Err(error) })
+}
+
+impl Server {
+    fn start(socket: OwnedFd, device: i32) -> Result<Self> {
+        let mut socket = FrameSocket::new(socket, &FORMAT);
+        socket.wait(Duration::from_secs(10));
+        let file = socket.receive()?.and_then(|frame| frame.descriptor);
+        let file =
+            file.ok_or_else(|| Error::new(ErrorKind::Usage, "only putlane's libraries start this program"))?;
+        let mut engine = Engine::new(Context::create(device)?);
+        Ok(Self {
+            queue: engine.open_queue()?,
+            engine,
+            socket,
+            orders: Orders { segment: Segment::open(file, 0)?, side: Side::Receiver },
+            channel: Channel::new(0),
+            waiting: None,
+            in_flight: VecDeque::with_capacity(MAX_IN_FLIGHT),
+            finished: 0,
+            reported: 0,
+        })
+    }
+
+    fn run(&mut self) -> Result<()> {
+        // A child that the parent forked can keep the socket open after the parent has died.
+        let parent = getppid();
+        while getppid() == parent {
+            while let Some(frame) = self.socket.receive()? {
+                self.answer(&frame)?;
+            }
+            self.socket.flush()?;
+            let mut busy_until = Instant::now() + SPIN;
+            while Instant::now() < busy_until && !self.socket.wait(Duration::ZERO) {
+                let next_look = Instant::now() + SOCKET_PERIOD;
+                while Instant::now() < next_look {
+                    if self.copy()? {
+                        busy_until = Instant::now() + SPIN;
+                    } else {
+                        std::thread::yield_now();
+                    }
+                }
+            }
+            self.orders.segment.flag().store(ASLEEP, Ordering::Relaxed);
+            // Pairs with the fence in the client's `start`.
+            fence(Ordering::SeqCst);
+            while !self.copy()? && !self.socket.wait(PARENT_CHECK_PERIOD) && getppid() == parent {}
+        }
+        Ok(())
+    }
+
+    /// Starts what is ordered and reports what has finished. True while anything is unfinished.
+    fn copy(&mut self) -> Result<bool> {
+        while self.in_flight.len() < MAX_IN_FLIGHT {
+            let copy = match self.waiting.take() {
+                Some(copy) => copy,
+                None => match self.channel.receive(&self.orders)?.map(|record| decode(record.body())) {
+                    Some(Some(copy)) => copy,
+                    Some(None) => continue,
+                    None => break,
+                },
+            };
+            // SAFETY: the parent orders copies only within mappings that it keeps attached until they are done.
+            let Some(ticket) = unsafe { self.engine.start(self.queue, copy) }? else {
+                self.waiting = Some(copy);
+                break;
+            };
+            self.in_flight.push_back(ticket);
+        }
+        self.engine.kick()?;
+        while let Some(&ticket) = self.in_flight.front() {
+            if !self.engine.is_done(ticket)? {
+                break;
+            }
+            self.in_flight.pop_front();
+            self.finished = self.finished.wrapping_add(1);
+        }
+        let has_news = self.finished != self.reported || self.channel.owes_credit(&self.orders);
+        if has_news && self.channel.send(&mut self.orders, self.finished, &[]) {
+            self.reported = self.finished;
+        }
+        Ok(self.waiting.is_some() || !self.in_flight.is_empty() || self.finished != self.reported)
+    }
+
+    fn answer(&mut self, frame: &Frame) -> Result<()> {
+        let mut body = FORMAT.open(&frame.bytes)?;
+        match body.u8()? {
+            ATTACH => {
+                let origin = Origin { owner: body.u64()?, base: body.u64()?, buffer_id: body.u64()? };
+                let descriptor = frame.descriptor.as_ref().map(AsFd::as_fd);
+                let attached =
+                    self.engine.attach(&Shared { origin, len: body.u64()?, key: body.blob()?, descriptor });
+                let mut out = [0; 1024];
+                let answer = FORMAT.seal(&mut out, |body| {
+                    match attached {
+                        Ok((key, address)) => body.put(&[ATTACHED]).u64(key.to_bits()).u64(address),
+                        Err(error) => body.put(&[REFUSED]).blob(error.to_string().as_bytes()),
+                    };
+                })?;
+                self.socket.send(answer, None)?;
+            }
+            DETACH => self.engine.detach(Key::from_bits(body.u64()?)),
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,264 @@
+//! GPU allocations: finding the one around a pointer, exporting it, and mapping another process's.
+
+use std::ffi::c_void;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ptr;
+use std::sync::Arc;
+
+use putlane_core::import_cache::Origin;
+use putlane_core::region::Span;
+use rustix::io::{FdFlags, fcntl_setfd};
+
+use super::Context;
+use super::attributes::buffer_id;
+use super::driver::sys::CUpointer_attribute::*;
+use super::driver::{self, Driver, sys};
+use crate::host::Mapping;
+use crate::os::standard_streams;
+use crate::{Error, ErrorKind, Result, cu};
+
+pub(super) const DESCRIPTOR: sys::CUmemAllocationHandleType =
+    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+// The first byte of a key. They are part of the exported handle's format.
+const VMM: u8 = 1;
+const LEGACY_IPC: u8 = 2;
+const HOST_FILE: u8 = 3;
+
+/// The allocation around some GPU address.
+#[derive(Clone, Copy, Debug)]
+pub struct Allocation {
+    /// The ordinal of its GPU.
+    pub device: i32,
+    /// Its addresses.
+    pub span: Span,
+    /// Unique in this process, even when the addresses are used again.
+    pub buffer_id: u64,
+    /// Whether it came from `cudaMalloc`, and is shared by legacy IPC handle.
+    pub legacy: bool,
+    /// The context that owns it; 0 for VMM and pool memory, which belong to the GPU.
+    pub context: usize,
+}
+
+/// What another process needs to map an allocation.
+pub struct Export {
+    /// The key of the `cuda` lane.
+    pub key: Vec<u8>,
+    /// For VMM memory, the descriptor that travels beside it.
+    pub descriptor: Option<OwnedFd>,
+}
+
+/// Memory that a [`Copier`](super::Copier) can map.
+#[derive(Clone, Copy)]
+pub struct Shared<'a> {
+    /// Whose it is.
+    pub origin: Origin,
+    /// The whole allocation's length.
+    pub len: u64,
+    /// From [`Export::key`], or [`Self::HOST_KEY`].
+    pub key: &'a [u8],
+    /// The descriptor, for the keys that need one.
+    pub descriptor: Option<BorrowedFd<'a>>,
+}
+
+impl Shared<'_> {
+    /// The key of a sealed memfd, which is mapped and pinned.
+    pub const HOST_KEY: &'static [u8] = &[HOST_FILE];
+}
+
+impl Export {
+    /// This export, as a copier takes it.
+    pub fn shared(&self, origin: Origin, len: u64) -> Shared<'_> {
+        Shared { origin, len, key: &self.key, descriptor: self.descriptor.as_ref().map(AsFd::as_fd) }
+    }
+}
+
+impl Allocation {
+    /// Looks up an address. It is an error if that is not GPU memory.
+    pub fn around(address: u64) -> Result<Self> {
+        let driver = driver::get()?;
+        let attributes = [
+            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            CU_POINTER_ATTRIBUTE_BUFFER_ID,
+            CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+            CU_POINTER_ATTRIBUTE_CONTEXT,
+        ];
+        // The attributes differ in width. Zeroed 64-bit words hold any of them on a little-endian CPU.
+        let mut values = [0u64; 7];
+        let outputs = values.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
+        // SAFETY: both arrays have 7 entries, and each output is wide enough.
+        unsafe { cu!(driver, cuPointerGetAttributes(7, attributes.as_ptr(), outputs.as_ptr(), address)) }?;
+        let [memory_type, device, base, len, buffer_id, legacy, context] = values;
+        if memory_type != sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u64 {
+            return Err(Error::new(ErrorKind::Argument, format_args!("{address:#x} is not GPU memory")));
+        }
+        let mut span = Span { base, len };
+        let (mut mapped_base, mut mapped_len) = (0, 0);
+        // For VMM the range above is the whole reservation; this is the one allocation mapped at the address.
+        // SAFETY: the outputs are live locals.
+        if unsafe { (driver.cuMemGetAddressRange_v2)(&mut mapped_base, &mut mapped_len, address) } == 0 {
+            span = Span { base: mapped_base, len: mapped_len as u64 };
+        }
+        Ok(Self { device: device as i32, span, buffer_id, legacy: legacy != 0, context: context as usize })
+    }
+
+    /// The name under which importers cache it.
+    pub fn origin(&self, owner: u64) -> Origin {
+        Origin { owner, base: self.span.base, buffer_id: self.buffer_id }
+    }
+
+    /// Makes it available to other processes. This may need the lock of the application's context.
+    pub fn export(&self) -> Result<Export> {
+        let driver = driver::get()?;
+        if self.legacy { self.export_legacy(driver) } else { self.export_vmm(driver) }
+    }
+
+    fn export_legacy(&self, driver: &'static Driver) -> Result<Export> {
+        let owner =
+            Context { driver, raw: self.context as sys::CUcontext, device: self.device, owned: false };
+        let _entered = owner.enter()?;
+        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+        // SAFETY: the output is a live local.
+        unsafe { cu!(driver, cuIpcGetMemHandle(&mut handle, self.span.base)) }?;
+        let key = [LEGACY_IPC].into_iter().chain(handle.reserved.map(|byte| byte as u8)).collect();
+        Ok(Export { key, descriptor: None })
+    }
+
+    fn export_vmm(&self, driver: &Driver) -> Result<Export> {
+        let (mut handle, mut raw) = (0, -1);
+        standard_streams::reserve();
+        // SAFETY: the outputs are live locals, and after a successful export the descriptor is ours.
+        let descriptor = unsafe {
+            cu!(driver, cuMemRetainAllocationHandle(&mut handle, self.span.base as *mut c_void))?;
+            let exported =
+                cu!(driver, cuMemExportToShareableHandle((&raw mut raw).cast(), handle, DESCRIPTOR, 0));
+            (driver.cuMemRelease)(handle);
+            exported?;
+            OwnedFd::from_raw_fd(raw)
+        };
+        let _ = fcntl_setfd(&descriptor, FdFlags::CLOEXEC);
+        Ok(Export { key: vec![VMM], descriptor: Some(descriptor) })
+    }
+}
+
+enum Route {
+    Vmm { len: usize },
+    LegacyIpc,
+    Pinned(Mapping),
+}
+
+/// Shared memory, mapped in one context until this is dropped.
+#[doc(hidden)]
+pub struct Imported {
+    pub address: u64,
+    route: Route,
+    buffer_id: u64,
+    context: Arc<Context>,
+}
+
+impl Imported {
+    pub fn open(context: &Arc<Context>, memory: &Shared) -> Result<Self> {
+        let (driver, len, _entered) = (context.driver, memory.len as usize, context.enter()?);
+        let lost = || Error::new(ErrorKind::System, "its descriptor did not arrive; raise `ulimit -n`");
+        let imported = |address, route| Self {
+            address,
+            route,
+            buffer_id: buffer_id(driver, address),
+            context: context.clone(),
+        };
+        let mut address = 0;
+        match memory.key {
+            [VMM] => {
+                let descriptor = memory.descriptor.ok_or_else(lost)?.as_raw_fd() as usize as *mut c_void;
+                let mut handle = 0;
+                // SAFETY: the output is a live local, and then a handle of ours.
+                unsafe {
+                    cu!(driver, cuMemImportFromShareableHandle(&mut handle, descriptor, DESCRIPTOR))?;
+                    Ok(imported(map_vmm(context, handle, len)?, Route::Vmm { len }))
+                }
+            }
+            [LEGACY_IPC, bytes @ ..] if bytes.len() == 64 => {
+                let handle = sys::CUipcMemHandle { reserved: std::array::from_fn(|index| bytes[index] as _) };
+                let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+                // SAFETY: the output is a live local, and the driver checks the handle.
+                unsafe { cu!(driver, cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
+                let imported = imported(address, Route::LegacyIpc);
+                // The handle does not take a length, and every later access is checked against the peer's word alone.
+                if !Allocation::around(address)?.span.contains(Span { base: address, len: memory.len }) {
+                    return Err(
+                        putlane_core::Error::Protocol("its GPU buffer is shorter than it said").into()
+                    );
+                }
+                Ok(imported)
+            }
+            [HOST_FILE] => {
+                let mapping = Mapping::new(memory.descriptor.ok_or_else(lost)?, len)?;
+                // SAFETY: the range stays mapped until it has been unregistered.
+                unsafe { cu!(driver, cuMemHostRegister_v2(mapping.base().cast(), len, 0)) }?;
+                Ok(imported(mapping.base() as u64, Route::Pinned(mapping)))
+            }
+            _ => Err(putlane_core::Error::Damaged("key of a GPU buffer").into()),
+        }
+    }
+
+    /// Whether the driver still has it. All but VMM memory goes when the context is reset or destroyed.
+    pub fn is_alive(&self) -> bool {
+        buffer_id(self.context.driver, self.address) == self.buffer_id
+    }
+}
+
+impl Drop for Imported {
+    fn drop(&mut self) {
+        // The address may have passed to other memory since.
+        if !self.is_alive() {
+            return;
+        }
+        // VMM memory outlives the context, and can be unmapped without it.
+        let (driver, _entered) = (self.context.driver, self.context.enter());
+        // SAFETY: each call undoes one in `open`.
+        unsafe {
+            match &self.route {
+                Route::Vmm { len } => unmap_vmm(driver, self.address, *len),
+                Route::LegacyIpc => _ = (driver.cuIpcCloseMemHandle)(self.address),
+                Route::Pinned(mapping) => _ = (driver.cuMemHostUnregister)(mapping.base().cast()),
+            }
+        }
+    }
+}
+
+/// Maps VMM memory for the context's GPU, and releases the handle: the mapping keeps the memory alive.
+///
+/// # Safety
+/// The caller must own a reference to `handle`, and not use it again.
+pub(super) unsafe fn map_vmm(
+    context: &Context,
+    handle: sys::CUmemGenericAllocationHandle,
+    len: usize,
+) -> Result<u64> {
+    let (driver, mut address) = (context.driver, 0);
+    let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    let access = sys::CUmemAccessDesc { location: context.location(), flags };
+    // SAFETY: the caller's promise; the range is freshly reserved, so nothing else uses it.
+    unsafe {
+        let mapped = cu!(driver, cuMemAddressReserve(&mut address, len, 0, 0, 0)).and_then(|()| {
+            cu!(driver, cuMemMap(address, len, 0, handle, 0))
+                .and_then(|()| cu!(driver, cuMemSetAccess(address, len, &access, 1)))
+                .inspect_err(|_| unmap_vmm(driver, address, len))
+        });
+        (driver.cuMemRelease)(handle);
+        mapped.map(|()| address)
+    }
+}
+
+/// # Safety
+/// The range must be one that `map_vmm` reserved, and must not be used again.
+pub(super) unsafe fn unmap_vmm(driver: &Driver, address: u64, len: usize) {
+    // SAFETY: the caller's promise. Unmapping a range that was only reserved fails harmlessly.
+    unsafe {
+        (driver.cuMemUnmap)(address, len);
+        (driver.cuMemAddressFree)(address, len);
+    }
+}

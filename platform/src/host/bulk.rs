@@ -1,0 +1,33 @@
+//! A long copy that the caller waits for, shared with the pool's threads.
+
+use super::{CopyPool, HostCopy, Jobs, Stores};
+
+/// Shorter copies are over before a sleeping thread could help.
+const SHARED_FROM: usize = 512 << 10;
+/// A copy this long would not stay in the cache, so its destination need not be read into it first.
+const STREAMED_FROM: usize = 8 << 20;
+const PIECES: usize = 16;
+
+/// # Safety
+/// As [`HostCopy::run`].
+pub unsafe fn copy_in_bulk(pool: &CopyPool, jobs: &mut Jobs, mut copy: HostCopy) {
+    if copy.len >= STREAMED_FROM && copy.stores == Stores::Plain {
+        copy.stores = Stores::Streaming;
+    }
+    if copy.len < SHARED_FROM || copy.stores == Stores::WholeWords || !pool.has_threads() {
+        // SAFETY: the caller's promise.
+        return unsafe { copy.run() };
+    }
+    let step = copy.len.div_ceil(PIECES).next_multiple_of(64);
+    let start = |at: usize| {
+        let (to, from) = (copy.to.wrapping_add(at), copy.from.wrapping_add(at));
+        // SAFETY: the piece lies within the caller's ranges, and is waited for below.
+        unsafe { pool.start(jobs, HostCopy { to, from, len: step.min(copy.len - at), ..copy }) }
+    };
+    let slots: heapless::Vec<usize, PIECES> = (0..copy.len).step_by(step).filter_map(start).collect();
+    for slot in slots.into_iter().rev() {
+        while !pool.is_done(jobs, slot) {
+            pool.help();
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! A few threads that share the copies of large messages, and sleep when there are none.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crossbeam_queue::ArrayQueue;
+
+use super::HostCopy;
+use crate::log;
+
+/// Long enough to bridge the gaps within a collective; waking a thread costs more than a piece.
+const SPIN: Duration = Duration::from_micros(150);
+const JOBS_PER_CONNECTION: usize = 32;
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Flag(AtomicBool);
+
+/// One connection's copies in the pool.
+#[derive(Default)]
+pub struct Jobs {
+    running: Arc<[Flag; JOBS_PER_CONNECTION]>,
+    next: usize,
+}
+
+/// Other short work for a thread. It must wait for nothing, since any caller of the pool may end up running it.
+pub trait Errand: Sync {
+    fn run(&self);
+}
+
+enum Job {
+    Copy { copy: HostCopy, running: Arc<[Flag; JOBS_PER_CONNECTION]>, slot: usize },
+    Errand(*const dyn Errand),
+}
+
+// SAFETY: whoever starts a job promises that what it points to stays valid, for any thread, until it is done.
+unsafe impl Send for Job {}
+
+impl Job {
+    fn run(self) {
+        match self {
+            Self::Copy { copy, running, slot } => {
+                // SAFETY: promised to `CopyPool::start`.
+                unsafe { copy.run() };
+                // Pairs with the acquire in `is_done`, and publishes the copied bytes.
+                running[slot].0.store(false, Ordering::Release);
+            }
+            // SAFETY: promised to `CopyPool::send_on`.
+            Self::Errand(errand) => unsafe { (*errand).run() },
+        }
+    }
+}
+
+struct Shared {
+    queue: ArrayQueue<Job>,
+    asleep: Box<[Flag]>,
+    /// Threads that are awake and have no job.
+    looking: AtomicUsize,
+    stop: AtomicBool,
+}
+
+/// The threads and their queue.
+pub struct CopyPool {
+    shared: Arc<Shared>,
+    /// Started by the first job.
+    threads: OnceLock<Vec<JoinHandle<()>>>,
+}
+
+impl CopyPool {
+    pub fn new(threads: usize) -> Self {
+        let asleep = (0..threads).map(|_| Flag::default()).collect();
+        let (looking, stop) = (AtomicUsize::new(0), AtomicBool::new(false));
+        let shared = Arc::new(Shared { queue: ArrayQueue::new(256), asleep, looking, stop });
+        Self { shared, threads: OnceLock::new() }
+    }
+
+    pub fn has_threads(&self) -> bool {
+        !self.shared.asleep.is_empty()
+    }
+
+    fn threads(&self) -> &[JoinHandle<()>] {
+        let spawn = |index| {
+            let shared = self.shared.clone();
+            let spawned =
+                thread::Builder::new().name("putlane-copy".into()).spawn(move || shared.work(index));
+            spawned.map_err(|cause| log::warn(format_args!("copies will be slower: no thread: {cause}"))).ok()
+        };
+        self.threads.get_or_init(|| (0..self.shared.asleep.len()).map_while(spawn).collect())
+    }
+
+    /// Hands the copy to a thread and returns its slot, or does it now if no thread can take it.
+    ///
+    /// # Safety
+    /// As [`HostCopy::run`], until [`Self::is_done`] says so.
+    pub unsafe fn start(&self, jobs: &mut Jobs, copy: HostCopy) -> Option<usize> {
+        let slot = jobs.next;
+        if self.threads().is_empty() || jobs.running[slot].0.swap(true, Ordering::Acquire) {
+            // SAFETY: the caller's promise.
+            unsafe { copy.run() };
+            return None;
+        }
+        if let Err(job) = self.shared.queue.push(Job::Copy { copy, running: jobs.running.clone(), slot }) {
+            job.run();
+            return None;
+        }
+        jobs.next = (slot + 1) % JOBS_PER_CONNECTION;
+        self.wake_for_backlog();
+        Some(slot)
+    }
+
+    /// Has the errand run once, by a thread if one can take it.
+    ///
+    /// # Safety
+    /// It must stay where it is until it has run.
+    pub unsafe fn send_on(&self, errand: &(dyn Errand + 'static)) {
+        if self.threads().is_empty() || self.shared.queue.push(Job::Errand(errand)).is_err() {
+            return errand.run();
+        }
+        self.wake_for_backlog();
+    }
+
+    /// Whether a copy has finished. A caller that copies cannot feed the threads, so it helps only with a backlog.
+    pub fn is_done(&self, jobs: &Jobs, slot: usize) -> bool {
+        let is_done = || !jobs.running[slot].0.load(Ordering::Acquire);
+        if !is_done() && self.shared.queue.len() > self.threads().len() {
+            self.help();
+        }
+        is_done()
+    }
+
+    /// Takes on one job that no thread has.
+    pub fn help(&self) {
+        self.shared.queue.pop().map_or_else(std::hint::spin_loop, Job::run);
+    }
+
+    fn wake_for_backlog(&self) {
+        // Pairs with the fence in `work`: either the thread sees the job, or we see that it sleeps.
+        fence(Ordering::SeqCst);
+        if self.shared.queue.len() <= self.shared.looking.load(Ordering::Relaxed) {
+            return;
+        }
+        for (asleep, thread) in self.shared.asleep.iter().zip(self.threads()) {
+            if asleep.0.load(Ordering::Relaxed) && asleep.0.swap(false, Ordering::Relaxed) {
+                return thread.thread().unpark();
+            }
+        }
+    }
+}
+
+impl Drop for CopyPool {
+    fn drop(&mut self) {
+        self.shared.stop.store(true, Ordering::Relaxed);
+        for thread in self.threads.take().unwrap_or_default() {
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Shared {
+    fn work(&self, index: usize) {
+        while !self.stop.load(Ordering::Relaxed) {
+            if let Some(job) = self.queue.pop().or_else(|| self.look_for_job()) {
+                job.run();
+                continue;
+            }
+            self.asleep[index].0.store(true, Ordering::Relaxed);
+            fence(Ordering::SeqCst);
+            if self.queue.is_empty() {
+                thread::park();
+            }
+            self.asleep[index].0.store(false, Ordering::Relaxed);
+        }
+    }
+
+    fn look_for_job(&self) -> Option<Job> {
+        self.looking.fetch_add(1, Ordering::Relaxed);
+        let (since, mut job) = (Instant::now(), None);
+        while job.is_none() && since.elapsed() < SPIN {
+            thread::yield_now();
+            job = self.queue.pop();
+        }
+        self.looking.fetch_sub(1, Ordering::Relaxed);
+        job
+    }
+}

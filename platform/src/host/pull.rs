@@ -1,0 +1,105 @@
+//! Cross-memory attach: the receiver copies straight out of the sender's private memory.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use putlane_core::greeting::Beacon;
+
+use super::Segment;
+use crate::os::random;
+use crate::{Error, ErrorKind, Result};
+
+/// The kernel moves less than 2 GiB in one call.
+const MOST_AT_ONCE: u64 = 1 << 30;
+
+/// The sender's word that its sources are valid. The receiver checks it behind each pull, so the sender can take
+/// them back without the receiver's help.
+pub struct Promise {
+    segment: Arc<Segment>,
+    _beacon: Box<u64>,
+}
+
+impl Promise {
+    pub fn new(segment: Arc<Segment>) -> Result<(Self, Beacon)> {
+        let word = Box::new(u64::from_ne_bytes(random()?));
+        let beacon = Beacon { process: std::process::id(), address: &raw const *word as u64, value: *word };
+        Ok((Self { segment, _beacon: word }, beacon))
+    }
+}
+
+impl Drop for Promise {
+    fn drop(&mut self) {
+        self.segment.withdrawn().store(1, Ordering::Relaxed);
+        // Pairs with the fence in `Puller::pull`: a pull that read a later write to a source also sees the word.
+        fence(Ordering::SeqCst);
+    }
+}
+
+/// A sender whose memory this process may read.
+#[derive(Clone, Copy)]
+pub struct Puller {
+    process: u32,
+}
+
+impl Puller {
+    /// Fails if the system refuses, or if the beacon's process id is from another namespace.
+    pub fn new(beacon: Beacon) -> Result<Self> {
+        let (puller, mut value) = (Self { process: beacon.process }, !beacon.value);
+        // SAFETY: the local has that length.
+        unsafe { puller.read(&raw mut value as u64, beacon.address, 8) }?;
+        if value == beacon.value { Ok(puller) } else { Err(refused("it has another process id here")) }
+    }
+
+    /// Copies `len` bytes from `from` in the sender, whose promise is on this segment.
+    ///
+    /// # Safety
+    /// `to` must be writable for `len` bytes.
+    pub unsafe fn pull(self, segment: &Segment, to: u64, from: u64, len: u64) -> Result<()> {
+        for at in (0..len).step_by(MOST_AT_ONCE as usize) {
+            // SAFETY: the caller's promise.
+            unsafe { self.read(to + at, from.wrapping_add(at), (len - at).min(MOST_AT_ONCE)) }?;
+        }
+        fence(Ordering::SeqCst);
+        match segment.withdrawn().load(Ordering::Relaxed) {
+            0 => Ok(()),
+            _ => Err(refused("it has taken it back")),
+        }
+    }
+
+    /// # Safety
+    /// As [`Self::pull`].
+    unsafe fn read(self, to: u64, from: u64, len: u64) -> Result<()> {
+        let [to, from] = [to, from].map(|at| libc::iovec { iov_base: at as *mut _, iov_len: len as usize });
+        // SAFETY: the caller's promise, and the kernel checks the other process's addresses.
+        match unsafe { libc::process_vm_readv(self.process as i32, &to, 1, &from, 1, 0) } {
+            ..0 => Err(refused(io::Error::last_os_error())),
+            copied if copied as u64 == len => Ok(()),
+            _ => Err(refused("a part of it is not mapped")),
+        }
+    }
+}
+
+fn refused(reason: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Remote, reason).during("reading the peer's memory")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pull_needs_the_right_process_and_a_standing_promise() {
+        let segment = Arc::new(Segment::create(256 << 10).unwrap());
+        let (promise, beacon) = Promise::new(segment.clone()).unwrap();
+        assert!(Puller::new(Beacon { value: beacon.value ^ 1, ..beacon }).is_err());
+        let (puller, source, mut target) = (Puller::new(beacon).unwrap(), [7u8; 100], [0u8; 100]);
+        // SAFETY: the target has that length.
+        let mut copy = |from| unsafe { puller.pull(&segment, target.as_mut_ptr() as u64, from, 100) };
+        assert!(copy(2).is_err());
+        copy(source.as_ptr() as u64).unwrap();
+        drop(promise);
+        assert!(copy(source.as_ptr() as u64).is_err());
+        assert_eq!(target, source);
+    }
+}

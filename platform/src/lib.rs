@@ -1,0 +1,22 @@
+//! The machine as putlane sees it. Nothing here knows of a peer or a protocol.
+//!
+//! The CUDA driver and UCX are opened at run time, so every library loads without them.
+
+pub mod boundary;
+pub mod cuda;
+pub mod devices;
+mod error;
+#[doc(hidden)]
+pub mod host;
+pub mod loaded;
+pub mod log;
+#[doc(hidden)]
+pub mod os;
+pub mod settings;
+pub mod storage;
+mod sync;
+#[doc(hidden)]
+pub mod ucx;
+
+pub use error::{Error, ErrorKind, Result};
+pub use sync::lock;

@@ -1,0 +1,40 @@
+//! Libraries that are opened at their first use.
+
+use std::sync::{Mutex, OnceLock};
+
+use crate::os::limits::require_descriptors;
+use crate::{Result, lock};
+
+/// A library's entry points, or the reason why this machine has none.
+pub struct Loaded<T> {
+    name: &'static str,
+    outcome: OnceLock<Result<T>>,
+    loading: Mutex<()>,
+}
+
+impl<T> Loaded<T> {
+    /// A library that has not been looked for yet.
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, outcome: OnceLock::new(), loading: Mutex::new(()) }
+    }
+
+    /// What `load` gave at the first call. If it failed for want of a descriptor, the next call tries again.
+    pub fn get(&self, load: impl FnOnce() -> Result<T>) -> Result<&T> {
+        let outcome = self.outcome.get().map_or_else(|| self.settle(load), Ok)?;
+        outcome.as_ref().map_err(Clone::clone)
+    }
+
+    #[cold]
+    fn settle(&self, load: impl FnOnce() -> Result<T>) -> Result<&Result<T>> {
+        let _alone = lock(&self.loading);
+        if let Some(outcome) = self.outcome.get() {
+            return Ok(outcome);
+        }
+        let outcome = load();
+        if outcome.is_err() {
+            // The loader gives no error code, so we find out whether any file could be opened.
+            require_descriptors(format_args!("loading {}", self.name), 1)?;
+        }
+        Ok(self.outcome.get_or_init(|| outcome))
+    }
+}

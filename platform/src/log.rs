@@ -1,0 +1,66 @@
+//! Log lines, sent wherever the host wants them.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::lock;
+
+/// How much a line matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    /// Something failed, or will be slower or less safe than the user asked for.
+    Warn,
+    /// A choice that was made.
+    Info,
+}
+
+/// Receives each line.
+pub type Sink = fn(Level, &str);
+
+static SINK: Mutex<Sink> = Mutex::new(warnings_to_stderr);
+
+/// Whether choices go to standard error, whatever the host's log level.
+static IS_VERBOSE: AtomicBool = AtomicBool::new(false);
+
+#[doc(hidden)]
+pub fn set_verbose(is_verbose: bool) {
+    IS_VERBOSE.store(is_verbose, Ordering::Relaxed);
+}
+
+/// Replaces the default, which prints warnings to standard error.
+pub fn set_sink(sink: Sink) {
+    *lock(&SINK) = sink;
+}
+
+/// Logs a warning.
+pub fn warn(line: impl Display) {
+    emit(Level::Warn, line);
+}
+
+/// Logs a choice.
+pub fn info(line: impl Display) {
+    emit(Level::Info, line);
+}
+
+/// The default sink.
+pub fn warnings_to_stderr(level: Level, line: &str) {
+    if level == Level::Warn {
+        to_stderr(line);
+    }
+}
+
+/// One write a line, so that ranks which share a terminal do not interleave. Unlike `eprintln!`, it cannot panic.
+#[doc(hidden)]
+pub fn to_stderr(line: impl Display) {
+    let _ = std::io::stderr().write_all(format!("putlane: {line}\n").as_bytes());
+}
+
+fn emit(level: Level, line: impl Display) {
+    if level == Level::Info && IS_VERBOSE.load(Ordering::Relaxed) {
+        return to_stderr(line);
+    }
+    let sink = *lock(&SINK);
+    sink(level, &line.to_string());
+}

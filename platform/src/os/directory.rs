@@ -1,0 +1,84 @@
+//! Listeners' sockets in the directory that peers on one machine share.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix};
+
+use super::stream::{BACKLOG, stream_socket};
+use crate::os::close_on_fork::CloseOnFork;
+
+const PREFIX: &str = "putlane-";
+const SUFFIX: &str = ".sock";
+
+/// A listening socket, whose file goes when this is dropped.
+pub struct LocalListener {
+    pub socket: CloseOnFork,
+    path: PathBuf,
+}
+
+impl LocalListener {
+    pub fn bind(directory: &Path, id: u64) -> io::Result<Self> {
+        // It gets its real name only once it listens, or a sweep could take it for a dead one.
+        let (name, socket) = (file_name(id), CloseOnFork::new(stream_socket(AddressFamily::UNIX)?));
+        let early_name = format!("{name}.new");
+        with_address(directory, &early_name, |address| net::bind(&socket, address))?;
+        let mut listener = Self { socket, path: directory.join(early_name) };
+        fs::set_permissions(&listener.path, Permissions::from_mode(0o600))?;
+        net::listen(&listener.socket, BACKLOG)?;
+        fs::rename(&listener.path, directory.join(&name))?;
+        listener.path = directory.join(name);
+        Ok(listener)
+    }
+}
+
+impl Drop for LocalListener {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+/// Connects at once or not at all. `AGAIN` means that the listener's queue is full.
+pub fn connect(directory: &Path, id: u64) -> rustix::io::Result<OwnedFd> {
+    connect_to(directory, &file_name(id))
+}
+
+/// Removes the sockets that killed processes left behind.
+pub fn sweep(directory: &Path) {
+    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let ours = name.to_str().filter(|name| name.starts_with(PREFIX) && name.ends_with(SUFFIX));
+        if ours.is_some_and(|name| connect_to(directory, name).err() == Some(Errno::CONNREFUSED)) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
+fn file_name(id: u64) -> String {
+    format!("{PREFIX}{id:016x}{SUFFIX}")
+}
+
+fn connect_to(directory: &Path, name: &str) -> rustix::io::Result<OwnedFd> {
+    let socket = stream_socket(AddressFamily::UNIX)?;
+    with_address(directory, name, |address| net::connect(&socket, address))?;
+    Ok(socket)
+}
+
+/// A socket's address holds only 107 bytes, so a longer path goes through a descriptor of its directory.
+fn with_address(
+    directory: &Path,
+    name: &str,
+    action: impl FnOnce(&SocketAddrUnix) -> rustix::io::Result<()>,
+) -> rustix::io::Result<()> {
+    if let Ok(address) = SocketAddrUnix::new(directory.join(name)) {
+        return action(&address);
+    }
+    let opened =
+        rustix::fs::open(directory, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+    action(&SocketAddrUnix::new(format!("/proc/self/fd/{}/{name}", opened.as_raw_fd()))?)
+}

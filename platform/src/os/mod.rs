@@ -1,0 +1,11 @@
+//! The operating system's resources: descriptors, sockets and their limits.
+
+pub mod close_on_fork;
+pub mod directory;
+pub mod limits;
+mod random;
+pub mod socket;
+pub mod standard_streams;
+pub mod stream;
+
+pub use random::random;

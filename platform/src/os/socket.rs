@@ -1,0 +1,158 @@
+//! Envelopes, and descriptors with them, over a stream socket that never blocks.
+
+use std::collections::VecDeque;
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::Duration;
+
+use putlane_core::codec::{Format, HEADER_BYTES};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, recvmsg, sendmsg,
+};
+
+use crate::os::close_on_fork::CloseOnFork;
+use crate::os::standard_streams;
+use crate::{Error, ErrorKind, Result};
+
+/// The longest envelope.
+pub const MAX_FRAME: usize = u16::MAX as usize;
+
+/// One whole envelope.
+#[derive(Default)]
+pub struct Frame {
+    pub bytes: Vec<u8>,
+    /// Absent if none was sent, and also if this process may open no more.
+    pub descriptor: Option<OwnedFd>,
+}
+
+/// A connected socket with a queue in each direction.
+pub struct FrameSocket {
+    socket: CloseOnFork,
+    format: &'static Format,
+    arriving: Frame,
+    leaving: VecDeque<Frame>,
+}
+
+impl FrameSocket {
+    pub fn new(socket: impl Into<OwnedFd>, format: &'static Format) -> Self {
+        Self {
+            socket: CloseOnFork::new(socket.into()),
+            format,
+            arriving: Frame::default(),
+            leaving: VecDeque::new(),
+        }
+    }
+
+    /// Queues an envelope and sends what the socket takes now.
+    pub fn send(&mut self, bytes: &[u8], descriptor: Option<OwnedFd>) -> Result<()> {
+        let sent = if self.leaving.is_empty() { self.write(bytes, descriptor.as_ref())? } else { 0 };
+        if sent < bytes.len() {
+            self.leaving.push_back(Frame {
+                bytes: bytes[sent..].into(),
+                descriptor: descriptor.filter(|_| sent == 0),
+            });
+        }
+        Ok(())
+    }
+
+    /// Sends as much of the queue as the socket takes.
+    pub fn flush(&mut self) -> Result<()> {
+        while let Some(mut frame) = self.leaving.pop_front() {
+            let sent = self.write(&frame.bytes, frame.descriptor.as_ref())?;
+            if sent < frame.bytes.len() {
+                frame.bytes.drain(..sent);
+                frame.descriptor.take_if(|_| sent > 0);
+                self.leaving.push_front(frame);
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// How many envelopes closing now could lose. A TCP socket that is closed with input unread drops the bytes that
+    /// it has not sent, and those count as one.
+    pub fn backlog(&self, is_tcp: bool) -> usize {
+        let mut unsent: libc::c_int = 0;
+        if is_tcp {
+            // SAFETY: this request writes one integer.
+            unsafe { libc::ioctl(self.socket.as_fd().as_raw_fd(), libc::SIOCOUTQNSD, &mut unsent) };
+        }
+        self.leaving.len() + usize::from(unsent > 0)
+    }
+
+    fn write(&self, bytes: &[u8], descriptor: Option<&OwnedFd>) -> Result<usize> {
+        let descriptor = descriptor.map(AsFd::as_fd);
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if descriptor.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
+        }
+        match sendmsg(
+            &self.socket,
+            &[IoSlice::new(bytes)],
+            &mut control,
+            SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+        ) {
+            Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => Ok(0),
+            sent => sent.map_err(broken),
+        }
+    }
+
+    /// The next envelope, once all of it is here. With nothing to read this allocates nothing.
+    pub fn receive(&mut self) -> Result<Option<Frame>> {
+        loop {
+            let have = self.arriving.bytes.len();
+            let total = if have < HEADER_BYTES {
+                HEADER_BYTES
+            } else {
+                self.format.stated_len(&self.arriving.bytes)?
+            };
+            if have == total {
+                return Ok(Some(std::mem::take(&mut self.arriving)));
+            }
+            // Reading no further than this envelope keeps each descriptor with its own.
+            let mut chunk = [0; 512];
+            let wanted = chunk.len().min(total - have);
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+            match recvmsg(&self.socket, &mut [IoSliceMut::new(&mut chunk[..wanted])], &mut control, flags) {
+                Ok(got) if got.bytes == 0 => {
+                    return Err(Error::new(ErrorKind::Remote, "it closed the connection"));
+                }
+                Ok(got) => self.arriving.bytes.extend_from_slice(&chunk[..got.bytes]),
+                Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
+                Err(cause) => return Err(broken(cause)),
+            }
+            if let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = control.drain().next() {
+                self.arriving.descriptor =
+                    descriptors.next().and_then(|new| standard_streams::avoid(new).ok());
+            }
+        }
+    }
+
+    /// Sleeps until there is something to read, at most for `limit`. True if there is.
+    pub fn wait(&self, limit: Duration) -> bool {
+        let limit = Timespec::try_from(limit).unwrap_or_default();
+        poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&limit)).is_ok_and(|ready| ready > 0)
+    }
+
+    /// Tells the peer that we are gone, whoever else holds a copy of the descriptor.
+    pub fn hang_up(&self) {
+        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
+    }
+}
+
+impl Drop for FrameSocket {
+    fn drop(&mut self) {
+        self.hang_up();
+    }
+}
+
+fn broken(cause: Errno) -> Error {
+    Error::new(ErrorKind::Remote, std::io::Error::from(cause))
+}

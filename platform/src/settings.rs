@@ -1,0 +1,136 @@
+//! Every setting, declared once. docs/settings.md is generated from this file.
+
+use std::path::PathBuf;
+use std::sync::Once;
+use std::time::Duration;
+
+use putlane_core::lane::LaneSet;
+use putlane_core::values;
+
+use crate::{Error, ErrorKind, Result, log};
+
+/// One setting, as the reference page shows it.
+pub struct Declaration {
+    /// The environment variable.
+    pub name: &'static str,
+    /// The value that stands in when it is unset or empty.
+    pub default: &'static str,
+    /// What it takes.
+    pub takes: &'static str,
+    /// What it does.
+    pub meaning: &'static str,
+}
+
+macro_rules! settings {
+    ($($(#[doc = $doc:literal])+ $field:ident: $type:ty = $name:literal, $default:literal, $takes:expr, $parse:expr;)*) => {
+        /// The settings in force.
+        #[derive(Clone, Debug)]
+        pub struct Settings {
+            $($(#[doc = $doc])+ pub $field: $type,)*
+        }
+
+        /// Every setting.
+        pub const DECLARATIONS: &[Declaration] =
+            &[$(Declaration { name: $name, default: $default, takes: $takes, meaning: concat!($($doc),+) }),*];
+
+        impl Settings {
+            /// Reads the environment. A bad value is an error that names the variable and what it takes.
+            pub fn from_env() -> Result<Self> {
+                static WARNED: Once = Once::new();
+                WARNED.call_once(|| misspellings().into_iter().for_each(log::to_stderr));
+                Ok(Self { $($field: read($name, $default, $takes, $parse)?,)* })
+            }
+        }
+    };
+}
+
+const SWITCH: &str = "on or off";
+
+settings! {
+    /// The lanes that may be used. Without `cuda` and `cuda-staged`, NCCL is offered no GPU pointers. A pair
+    /// of buffers that no listed lane can carry is staged all the same.
+    lanes: LaneSet = "PUTLANE_LANES", "cuda,cuda-staged,shm,ucx", "a list of cuda, cuda-staged, shm and ucx",
+        values::lanes;
+    /// The directory that peers on one machine share. It holds only sockets: while peers connect, and one for
+    /// each UCC context that has exported memory.
+    directory: PathBuf = "PUTLANE_DIR", "/dev/shm", "a directory", |text| Some(text.trim().into());
+    /// The staging ring of each connection, as the receiver sets it. Its pages are taken only while it is busy,
+    /// or once GPU buffers have been staged through it. It is made smaller where `ulimit -f` leaves no room for it.
+    staging_bytes: u32 = "PUTLANE_STAGING", "4M", "a power of two from 256K to 1G",
+        |text| values::size(text).and_then(|bytes| u32::try_from(bytes).ok()).filter(|&b| is_staging_size(b));
+    /// Threads that share the work of large host messages, and sleep otherwise. `auto` takes one for every four
+    /// cores that the process may use, at most 2.
+    copy_threads: Option<usize> = "PUTLANE_COPY_THREADS", "auto", "auto, or 0 to 64",
+        |text| auto_or(text, |count| (count <= 64).then_some(count as usize));
+    /// In a UCC collective or a put on one machine, a block of at least this size is read from the sender's private memory by
+    /// cross-memory attach, where the system permits that, instead of being staged. NCCL's messages never are.
+    pull_from: Option<u64> = "PUTLANE_PULL_FROM", "32K", "a size, or off",
+        |text| if values::switch(text) == Some(false) { Some(None) } else { values::size(text).map(Some) };
+    /// How long the machine of a `ucx` peer may stay silent before the peer counts as lost. A peer that is only
+    /// slow or stopped is never lost, because its kernel still answers.
+    link_timeout: Duration = "PUTLANE_LINK_TIMEOUT", "60s", "a time from 2s to 24h",
+        |text| values::seconds(text).filter(|seconds| (2..=86400).contains(seconds)).map(Duration::from_secs);
+    /// The speed reported to NCCL, in Mb/s, from which it chooses its number of channels. `auto` is the port's
+    /// own speed, or 400000 where it has none.
+    speed: Option<u32> = "PUTLANE_SPEED", "auto", "auto, or 1 to 100000000",
+        |text| auto_or(text, |speed| (1..=100_000_000).contains(&speed).then_some(speed as u32));
+    /// Lets the plugin's tuner steer NCCL's protocol and channels by message size. `off` still keeps LL128
+    /// off our lanes. Ranks that disagree on it get an error.
+    tuner: bool = "PUTLANE_TUNER", "on", SWITCH, values::switch;
+    /// Prints the messages and bytes sent to each peer, by lane, when the last connection closes.
+    stats: bool = "PUTLANE_STATS", "off", SWITCH, values::switch;
+    /// Prints the lane chosen for each peer, and why a better one was refused.
+    verbose: bool = "PUTLANE_VERBOSE", "off", SWITCH, values::switch;
+    /// `off` makes the Open MPI shim forward every call unchanged.
+    ompi: bool = "PUTLANE_OMPI", "on", SWITCH, values::switch;
+    /// `on` acknowledges a put on `ucx` only once it has arrived. `off` sends the acknowledgement right behind
+    /// the put, where one TCP socket keeps the two in order; on any other transport it always waits.
+    ack_delay: bool = "NCCL_UCX_PUT_ACK_DELAY", "off", SWITCH, values::switch;
+    /// Skips the acknowledgement of a receive whose completion NCCL marks as optional. It is honoured on the
+    /// `cuda` lane, the only one where such data lands with no work by the receiver.
+    ack_skip: bool = "NCCL_UCX_PUT_ACK_SKIP", "off", SWITCH, values::switch;
+}
+
+pub(crate) const SMALLEST_STAGING: u32 = 256 << 10;
+
+/// Whether a staging ring may have this size.
+#[doc(hidden)]
+pub fn is_staging_size(bytes: u32) -> bool {
+    bytes.is_power_of_two() && (SMALLEST_STAGING..=1 << 30).contains(&bytes)
+}
+
+/// One line for each variable that looks like ours and is not.
+pub fn misspellings() -> Vec<String> {
+    let ours = || DECLARATIONS.iter().map(|setting| setting.name);
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    // Kubernetes sets such names for a service that is called putlane.
+    let is_service = |name: &str| name.contains("_PORT") || name.ends_with("_SERVICE_HOST");
+    let unknown = names.filter(|name| {
+        name.to_ascii_uppercase().starts_with("PUTLANE_")
+            && !is_service(name)
+            && ours().all(|our| our != name)
+    });
+    let line = |name: String| {
+        Some(format!("{name} is not a setting; did you mean {}?", values::nearest(&name, ours())?))
+    };
+    unknown.filter_map(line).collect()
+}
+
+/// A variable's value; empty if it is unset.
+pub fn variable(name: &str) -> String {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()).unwrap_or_default()
+}
+
+fn auto_or<T>(text: &str, accept: impl FnOnce(u64) -> Option<T>) -> Option<Option<T>> {
+    if text.trim().eq_ignore_ascii_case("auto") {
+        Some(None)
+    } else {
+        accept(values::number(text)?).map(Some)
+    }
+}
+
+fn read<T>(name: &str, default: &str, takes: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
+    let value = variable(name);
+    parse(if value.trim().is_empty() { default } else { &value })
+        .ok_or_else(|| Error::new(ErrorKind::Usage, format_args!("{name} takes {takes}, not {value:?}")))
+}
