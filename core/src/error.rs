@@ -1,4 +1,8 @@
+//! The core's errors.
+
 use core::fmt;
+
+use crate::limits::MAX_GROUP;
 
 /// What the core refuses, and why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +51,17 @@ pub enum Error {
     Damaged(&'static str),
     /// The peer broke the protocol in the named way.
     Protocol(&'static str),
+    /// The member with this rank has left its group.
+    Left(usize),
+    /// A member left its group before all puts to it had landed.
+    LeftEarly,
+    /// A peer's block of an exchange has another size than ours.
+    UnequalBlocks {
+        /// Bytes that it sent.
+        sent: u64,
+        /// Bytes that this side expects.
+        expected: u64,
+    },
     /// A CUDA context was destroyed while work was queued in it.
     ContextDestroyed,
     /// The CUDA driver returned this code.
@@ -69,7 +84,7 @@ impl fmt::Display for Error {
             }
             Self::Invalid(reason) => f.write_str(reason),
             Self::GroupSize(count) => {
-                write!(f, "a receive takes 1 to {} buffers, not {count}", crate::put::MAX_GROUP)
+                write!(f, "a receive takes 1 to {} buffers, not {count}", MAX_GROUP)
             }
             Self::Foreign(what) => write!(f, "the {what} was not made by putlane"),
             Self::Version { of, theirs, ours } => {
@@ -77,6 +92,11 @@ impl fmt::Display for Error {
             }
             Self::Damaged(what) => write!(f, "the {what} is cut short or altered"),
             Self::Protocol(what) => write!(f, "the peer broke the protocol: {what}"),
+            Self::Left(rank) => write!(f, "rank {rank} has left the group"),
+            Self::LeftEarly => f.write_str("it left before all puts to it had landed"),
+            Self::UnequalBlocks { sent, expected } => {
+                write!(f, "it sent {sent} bytes where this rank expects {expected}")
+            }
             Self::ContextDestroyed => f.write_str("the CUDA context was destroyed with copies pending"),
             Self::Driver(code) => write!(f, "the CUDA driver reported error {code}"),
         }

@@ -188,7 +188,9 @@ impl<D: Driver, S: Storage<Slot<Queue<D>>>> EventQueues<D, S> {
         let Some(queue) = self.queues.remove(key) else { return };
         if self.contexts.get(queue.context).is_some_and(|context| context.check(driver).is_ok()) {
             queue.pending.iter().for_each(|&event| driver.destroy_event(event));
-            queue.stream.into_iter().for_each(|stream| driver.destroy_stream(stream));
+            if let Some(stream) = queue.stream {
+                driver.destroy_stream(stream);
+            }
         }
         self.leave_context(driver, queue.context);
     }

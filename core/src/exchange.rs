@@ -64,13 +64,13 @@ impl Layout {
     }
 
     /// The block that goes to `rank`.
-    pub fn to(&self, rank: usize) -> Span {
+    pub fn source_for(&self, rank: usize) -> Span {
         let index = if self.source.len == self.block { 0 } else { rank as u64 };
         Span { base: self.source.base + index * self.block, len: self.block }
     }
 
     /// Where the block from `rank` goes.
-    pub fn from(&self, rank: usize) -> Span {
+    pub fn target_for(&self, rank: usize) -> Span {
         Span { base: self.target.base + rank as u64 * self.block, len: self.block }
     }
 }
@@ -96,12 +96,15 @@ mod tests {
     fn blocks_follow_the_pattern() {
         let bytes = Operand { address: 1000, count: 24, element: 1 };
         let alltoall = Layout::new(Pattern::Alltoall, Some(bytes), floats(2000, 7), 1, 3).unwrap();
-        assert_eq!((alltoall.to(2).base, alltoall.from(2).base, alltoall.target.len), (1016, 2016, 24));
+        assert_eq!(
+            (alltoall.source_for(2).base, alltoall.target_for(2).base, alltoall.target.len),
+            (1016, 2016, 24)
+        );
         let allgather =
             Layout::new(Pattern::Allgather, Some(floats(1000, 2)), floats(2000, 6), 1, 3).unwrap();
-        assert_eq!(allgather.to(2), Span { base: 1000, len: 8 });
+        assert_eq!(allgather.source_for(2), Span { base: 1000, len: 8 });
         let in_place = Layout::new(Pattern::Allgather, None, floats(2000, 6), 1, 3).unwrap();
-        assert_eq!(in_place.to(0), in_place.from(1));
+        assert_eq!(in_place.source_for(0), in_place.target_for(1));
     }
 
     #[test]

@@ -1,43 +1,66 @@
 //! putlane's data protocols, formats and decisions, free of allocation and system calls.
 //!
-//! Everything here is a state machine or a parser that is handed its storage and its view of the world.
+//! Everything here is a state machine or a parser that is handed its storage, the time and its view of the world.
 //! From the bottom up:
 //!
+//! - [`time`], [`table`], [`fifo`] and [`sync`] are the clock, the storage and the atomics that it is handed.
 //! - [`codec`] is the envelope and the fields of every format.
-//! - [`table`], [`region`], [`handle`] and [`import_cache`] name memory, here and in a peer.
+//! - [`region`], [`export`] and [`import_cache`] name memory, here and in a peer.
+//! - [`control`] holds what peers say outside the data path. `admission` and `liveness` let a peer in and lose it.
 //! - [`channel`] carries small records through memory that the peer writes.
 //! - [`put`] is the ready, put, acknowledge protocol on top of a channel.
-//! - [`batch`] packs its records and staged pieces into messages between machines.
-//! - [`exchange`] places the blocks of an all-to-all or an allgather.
-//! - [`window`] makes one-sided puts and signals of that protocol's messages.
-//! - [`events`] tracks asynchronous copies on CUDA streams.
-//! - [`strided`] merges the small copies of a strided buffer.
-//! - [`greeting`] holds what peers say to each other outside the data path.
-//! - [`counted`], [`lane`], [`values`], [`nccl`], [`ucc`] and [`ompi`] are the decisions that the shims need.
-//! - [`sync`] has the atomics, which loom replaces in its tests.
+//! - [`packet`] packs its records and staged pieces into messages between machines.
+//! - [`lanes`] names the lanes, and `route` chooses among them.
+//! - `join` connects every pair of a group.
+//! - [`exchange`] places the blocks of an all-to-all or an allgather, and [`schedule`] orders them.
+//! - [`rma`] makes one-sided puts and signals of the put protocol's messages.
+//! - [`group`] is the protocol of the members that make such puts, and `backoff` says how they wait.
+//! - [`events`] tracks asynchronous copies on CUDA streams, and [`runs`] merges those of a strided buffer.
+//! - [`counted`], [`values`], [`nccl`], [`ucc`] and [`ompi`] are the decisions that the shims need.
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 
-pub mod batch;
+#[doc(hidden)]
+pub mod admission;
+#[doc(hidden)]
+pub mod backoff;
 pub mod channel;
 pub mod codec;
+mod compat;
+pub mod control;
 pub mod counted;
 mod error;
 pub mod events;
 pub mod exchange;
-pub mod greeting;
-pub mod handle;
+pub mod export;
+#[doc(hidden)]
+pub mod fifo;
+#[doc(hidden)]
+pub mod group;
 pub mod import_cache;
-pub mod lane;
+#[doc(hidden)]
+pub mod join;
+pub mod lanes;
+mod limits;
+#[doc(hidden)]
+pub mod liveness;
 pub mod nccl;
 pub mod ompi;
+pub mod packet;
 pub mod put;
 pub mod region;
-pub mod strided;
+pub mod rma;
+#[doc(hidden)]
+pub mod route;
+pub mod runs;
+pub mod schedule;
 pub mod sync;
 pub mod table;
+#[doc(hidden)]
+pub mod time;
 pub mod ucc;
 pub mod values;
-pub mod window;
 
+#[allow(deprecated)]
+pub use compat::{batch, greeting, handle, lane, strided, window};
 pub use error::Error;

@@ -101,6 +101,15 @@ impl<T, S: Storage<Slot<T>>> Table<T, S> {
         })
     }
 
+    /// The first entry at or after a position, which then moves past it. This walks a table that may change meanwhile.
+    #[doc(hidden)]
+    pub fn next_from(&self, position: &mut usize) -> Option<&T> {
+        self.slots.get(*position..)?.iter().find_map(|slot| {
+            *position += 1;
+            slot.value.as_ref()
+        })
+    }
+
     /// The key of the first entry that `wanted` accepts.
     pub fn find(&self, mut wanted: impl FnMut(&T) -> bool) -> Option<Key> {
         self.iter().find(|(_, value)| wanted(value)).map(|(key, _)| key)

@@ -1,6 +1,6 @@
 //! The spellings that settings accept. Letter case and surrounding spaces never matter.
 
-use crate::lane::{Lane, LaneSet};
+use crate::lanes::{LaneId, LaneSet};
 
 fn is_one_of(text: &str, names: &[&str]) -> bool {
     names.iter().any(|name| text.trim().eq_ignore_ascii_case(name))
@@ -49,7 +49,7 @@ pub fn seconds(text: &str) -> Option<u64> {
 pub fn lanes(text: &str) -> Option<LaneSet> {
     let mut names = text.split(',').filter(|name| !name.trim().is_empty());
     let set = names.try_fold(LaneSet::default(), |set, name| {
-        Lane::ALL.into_iter().find(|lane| is_one_of(name, &[lane.name()])).map(|lane| set.with(lane))
+        LaneId::ALL.iter().copied().find(|lane| is_one_of(name, &[lane.name()])).map(|lane| set.with(lane))
     })?;
     (set != LaneSet::default()).then_some(set)
 }
@@ -83,7 +83,7 @@ mod tests {
         );
         assert_eq!(["4M", " 4 mib ", "4096k", "4194304"].map(size), [Some(4 << 20); 4]);
         assert_eq!(["120", "120S", "2 min"].map(seconds), [Some(120); 3]);
-        let expected = LaneSet::default().with(Lane::CudaStaged).with(Lane::Ucx);
+        let expected = LaneSet::default().with(LaneId::CudaStaged).with(LaneId::Ucx);
         assert_eq!(lanes(" UCX , cuda-Staged,"), Some(expected));
     }
 

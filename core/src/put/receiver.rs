@@ -2,7 +2,7 @@
 
 use heapless::{Deque, Vec};
 
-use super::record::{Delivery, Inline, Ready, Whereabouts};
+use super::record::{Delivery, Inline, Placement, Ready};
 use super::staging::Cursor;
 use super::{MAX_GROUP, MAX_INLINE, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
 use crate::Error;
@@ -10,6 +10,9 @@ use crate::channel::{Channel, MAX_BODY_WORDS, Record, advance};
 
 /// The real size of each message of a receive.
 pub type Sizes = Vec<u64, MAX_GROUP>;
+
+/// Once one call has pulled this many bytes, it leaves the rest to the next.
+const PULLED_AT_ONCE: u64 = 2 << 20;
 
 /// What a [`Receiver`] needs from a lane.
 pub trait ReceiveLane: Transport {
@@ -38,9 +41,21 @@ pub trait ReceiveLane: Transport {
     fn pull(&mut self, _sink: &Self::Sink, _address: u64, _len: u64) -> Result<(), Self::Error> {
         Err(Error::Protocol("a message to pull on a lane that cannot").into())
     }
+
+    /// Copies the next part of such a message, of which `done` bytes have been copied, and returns the part's length.
+    /// A lane that keeps its parts short keeps every call of the receiver short.
+    fn pull_part(
+        &mut self,
+        sink: &Self::Sink,
+        address: u64,
+        done: u64,
+        len: u64,
+    ) -> Result<u64, Self::Error> {
+        self.pull(sink, address, len).map(|()| len - done)
+    }
 }
 
-struct Buffer<S> {
+struct Posted<S> {
     sink: S,
     tag: i32,
     /// The posted size until a delivery states the real one.
@@ -51,7 +66,7 @@ struct Buffer<S> {
 
 struct Receive<S> {
     id: u32,
-    buffers: Vec<Buffer<S>, MAX_GROUP>,
+    buffers: Vec<Posted<S>, MAX_GROUP>,
     /// Buffers whose last byte has not landed.
     unfilled: usize,
 }
@@ -66,6 +81,15 @@ struct Unload<S> {
     /// The staging position that is free once it has been copied.
     frees: u32,
     ends_message: bool,
+}
+
+/// A message to copy out of the sender.
+struct Pull<S> {
+    receive: u32,
+    sink: S,
+    address: u64,
+    done: u64,
+    len: u64,
 }
 
 /// Holds up to [`WINDOW`] receives and keeps up to `PIECES` copies in flight.
@@ -85,6 +109,8 @@ pub struct Receiver<L: ReceiveLane, const PIECES: usize> {
     waiting: Option<Unload<L::Sink>>,
     /// A message whose receive has not been posted yet. No record is read past it either.
     early: Option<Inline>,
+    /// A message that is being pulled. No record is read past it either.
+    pulling: Option<Pull<L::Sink>>,
     copying: Deque<(Unload<L::Sink>, L::Ticket), PIECES>,
     staged: Cursor,
     freed: u32,
@@ -107,6 +133,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             unflushed: false,
             waiting: None,
             early: None,
+            pulling: None,
             copying: Deque::new(),
             staged,
             freed: staged.position,
@@ -136,7 +163,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             self.progress(lane)?;
             return Ok(None);
         }
-        let buffer = |&(sink, target): &(L::Sink, Target)| Buffer {
+        let buffer = |&(sink, target): &(L::Sink, Target)| Posted {
             sink,
             tag: target.tag,
             size: target.span.len,
@@ -171,10 +198,11 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
 
     /// Advances every open receive. True if there may be more to do that needs nothing from the peer.
     pub fn progress(&mut self, lane: &mut L) -> Result<bool, L::Error> {
-        let mut advanced = false;
+        let (mut advanced, mut pull_budget) = (false, PULLED_AT_ONCE);
         // Bounded, so that a peer which keeps the ring full cannot keep the caller here.
         for _ in 0..PIECES {
             advanced = self.read_record(lane)? | self.start_unload(lane)?;
+            advanced |= self.pull(lane, &mut pull_budget)?;
             self.finish_unloads(lane)?;
             if self.freed.wrapping_sub(self.freed_reported) >= self.staged.quarter()
                 || self.channel.owes_credit(lane)
@@ -187,7 +215,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             }
         }
         self.unflushed &= !lane.flush()?;
-        Ok(advanced || self.waiting.is_some() || !self.copying.is_empty())
+        Ok(advanced || self.waiting.is_some() || self.pulling.is_some() || !self.copying.is_empty())
     }
 
     /// The sizes of a receive once it is done. That ends it: its id is stale afterwards.
@@ -223,7 +251,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
     }
 
     fn read_record(&mut self, lane: &mut L) -> Result<bool, L::Error> {
-        if self.waiting.is_some() {
+        if self.waiting.is_some() || self.pulling.is_some() {
             return Ok(false);
         }
         if let Some(inline) = self.early.take_if(|inline| inline.receive != self.next_id) {
@@ -241,7 +269,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             Some(inline) if inline.receive == self.next_id => self.early = Some(inline),
             Some(inline) => self.accept_inline(lane, inline)?,
             None if record.body().is_empty() => {}
-            None => self.accept(lane, Delivery::decode(self.record.body())?)?,
+            None => self.accept(Delivery::decode(self.record.body())?)?,
         }
         Ok(true)
     }
@@ -249,7 +277,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
     fn accept_inline(&mut self, lane: &mut L, inline: Inline) -> Result<(), L::Error> {
         let open = self.receives[slot(inline.receive)].as_mut();
         let open = open.filter(|receive| receive.id == inline.receive && receive.unfilled > 0);
-        let Some([buffer @ Buffer { delivered: None, .. }]) = open.map(|open| &mut open.buffers[..]) else {
+        let Some([buffer @ Posted { delivered: None, .. }]) = open.map(|open| &mut open.buffers[..]) else {
             return Err(Error::Protocol("an inline message for a buffer that is not posted").into());
         };
         let len = land(lane, inline, &self.record, &buffer.sink, buffer.size, buffer.tag)?;
@@ -258,9 +286,9 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         Ok(())
     }
 
-    fn accept(&mut self, lane: &mut L, delivery: Delivery) -> Result<(), L::Error> {
-        let Delivery { receive, index, total, len, whereabouts } = delivery;
-        let staged = whereabouts == Whereabouts::Staged;
+    fn accept(&mut self, delivery: Delivery) -> Result<(), Error> {
+        let Delivery { receive, index, total, len, placement } = delivery;
+        let staged = placement == Placement::Staged;
         let longest_piece = u64::from(self.staged.quarter());
         let buffer = self
             .receive(receive)
@@ -278,7 +306,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
                 (offset, len) == (0, total)
             };
         if !fits {
-            return Err(Error::Protocol("a delivery that does not fit its buffer").into());
+            return Err(Error::Protocol("a delivery that does not fit its buffer"));
         }
         buffer.size = total;
         buffer.delivered = Some(offset + len);
@@ -290,16 +318,30 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             self.waiting = Some(Unload { receive, sink, offset, staged_at, len, frees, ends_message });
             return Ok(());
         }
-        if let Whereabouts::Source(address) = whereabouts {
-            lane.pull(&buffer.sink, address, len)?;
+        match placement {
+            Placement::Source(address) => {
+                self.pulling = Some(Pull { receive, sink: buffer.sink, address, done: 0, len })
+            }
+            _ => self.fill_one(receive),
+        }
+        Ok(())
+    }
+
+    /// Pulls the next part of a message, if the budget allows. True if it has.
+    fn pull(&mut self, lane: &mut L, budget: &mut u64) -> Result<bool, L::Error> {
+        let Some(pull) = self.pulling.as_mut().filter(|_| *budget > 0) else { return Ok(false) };
+        let part = lane.pull_part(&pull.sink, pull.address, pull.done, pull.len)?;
+        pull.done += part;
+        *budget = budget.saturating_sub(part);
+        if let Some(pull) = self.pulling.take_if(|pull| pull.done >= pull.len) {
             self.staged = self.staged.place(PIECE_ALIGN).1;
             self.pulled = Some(self.staged.position);
-            // Room is freed in order, so behind any piece that is still being copied.
+            // Room is freed in order, so only after any piece that is still being copied.
             let frees = self.copying.back_mut().map_or(&mut self.freed, |(unload, _)| &mut unload.frees);
             *frees = self.staged.position;
+            self.fill_one(pull.receive);
         }
-        self.fill_one(receive);
-        Ok(())
+        Ok(true)
     }
 
     fn start_unload(&mut self, lane: &mut L) -> Result<bool, L::Error> {

@@ -95,7 +95,7 @@ impl Inline {
 
 /// Where the bytes of a [`Delivery`] are.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Whereabouts {
+pub enum Placement {
     /// In their buffer.
     Landed,
     /// In the staging ring.
@@ -113,29 +113,29 @@ pub struct Delivery {
     /// The real size of the whole message.
     pub total: u64,
     pub len: u64,
-    pub whereabouts: Whereabouts,
+    pub placement: Placement,
 }
 
 impl Delivery {
     pub fn encode(&self) -> [u64; 4] {
-        let whereabouts = match self.whereabouts {
-            Whereabouts::Landed => 0,
-            Whereabouts::Staged => 1,
-            Whereabouts::Source(address) => address,
+        let placement = match self.placement {
+            Placement::Landed => 0,
+            Placement::Staged => 1,
+            Placement::Source(address) => address,
         };
-        [join(self.receive, self.index), self.total, self.len, whereabouts]
+        [join(self.receive, self.index), self.total, self.len, placement]
     }
 
     pub fn decode(body: &[u64]) -> Result<Self, Error> {
-        let &[place, total, len, whereabouts] = body else {
+        let &[place, total, len, placement] = body else {
             return Err(Error::Protocol("a malformed delivery record"));
         };
-        let whereabouts = match whereabouts {
-            0 => Whereabouts::Landed,
-            1 => Whereabouts::Staged,
-            address => Whereabouts::Source(address),
+        let placement = match placement {
+            0 => Placement::Landed,
+            1 => Placement::Staged,
+            address => Placement::Source(address),
         };
         let (receive, index) = split(place);
-        Ok(Self { receive, index, total, len, whereabouts })
+        Ok(Self { receive, index, total, len, placement })
     }
 }

@@ -2,7 +2,7 @@
 
 use heapless::Deque;
 
-use super::record::{Delivery, Inline, Ready, Whereabouts};
+use super::record::{Delivery, Inline, Placement, Ready};
 use super::staging::Cursor;
 use super::{MAX_INLINE, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
 use crate::Error;
@@ -252,16 +252,16 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
             return Err(Error::SendTooLarge { send: len, receive: target.span.len }.into());
         }
         let route = if len == 0 { None } else { lane.route(&source, target, len)? };
-        let whereabouts = match route {
+        let placement = match route {
             None if len > 0 => return Ok(None),
-            None | Some(Route::Direct(_)) => Whereabouts::Landed,
+            None | Some(Route::Direct(_)) => Placement::Landed,
             _ if ready.silent => {
                 return Err(Error::Protocol("it skips the acknowledgement of a staged message").into());
             }
-            Some(Route::Staged { .. }) => Whereabouts::Staged,
-            Some(Route::Pulled(address)) => Whereabouts::Source(address),
+            Some(Route::Staged { .. }) => Placement::Staged,
+            Some(Route::Pulled(address)) => Placement::Source(address),
         };
-        let rest = Delivery { receive: ready.id, index, total: len, len, whereabouts };
+        let rest = Delivery { receive: ready.id, index, total: len, len, placement };
         let _ = self.sends.push_back(Send { source, route, rest, silent: ready.silent });
         self.matched |= 1 << index;
         if self.matched.count_ones() as usize == ready.targets.len() {

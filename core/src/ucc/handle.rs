@@ -2,7 +2,7 @@
 
 use crate::Error;
 use crate::codec::Format;
-use crate::greeting::Invitation;
+use crate::control::Invitation;
 use crate::region::Span;
 
 /// The envelope of a [`Wrapped`] handle.

@@ -1,10 +1,15 @@
-//! What the members of a group say to each other outside the data path.
+//! The first release's names for one-sided puts, and version 1 of a group's messages.
 
-use super::{Ballot, Motion};
 use crate::Error;
 use crate::codec::Format;
-use crate::greeting::Invitation;
+use crate::control::Invitation;
+pub use crate::group::Disagreement;
+use crate::group::{CollectiveOp, MemberInfo, Vote};
 use crate::region::MemoryKind;
+pub use crate::rma::{
+    BATCH_BYTES, Inbox, MAX_COPIED, Outbox, Payload, Put, RelayRx as Porter, RelayTx as Courier,
+    SIGNAL_BYTES, Signal,
+};
 use crate::table::Key;
 
 /// Covers the cards, the parcels and the records of a batch.
@@ -33,29 +38,64 @@ impl Card {
 
     /// The form that travels.
     pub fn encode(&self) -> [u8; Self::BYTES] {
-        let mut out = [0; Self::BYTES];
-        // Every field has a fixed size, so this cannot overflow.
-        let _ = CARD.seal(&mut out, |body| {
-            body.u64(self.rank).u64(self.ranks).u64(self.id);
-            self.invitation.iter().for_each(|invitation| _ = body.put(&invitation.encode()));
-        });
-        out
+        let Self { rank, ranks, id, invitation } = *self;
+        MemberInfo { rank, ranks, id, invitation }.encode_as(&CARD)
     }
 
     /// Parses the card that the allgather has put in the place of `rank`.
     pub fn decode(bytes: &[u8], rank: usize, ranks: usize) -> Result<Self, Error> {
-        let mut body = CARD.open(bytes)?;
-        let mut card = Self { rank: body.u64()?, ranks: body.u64()?, id: body.u64()?, invitation: None };
-        if !body.is_empty() {
-            card.invitation = Some(Invitation::decode(body.take(Invitation::BYTES)?)?);
-        }
-        if (card.rank, card.ranks) != (rank as u64, ranks as u64) {
-            return Err(Error::Invalid(
-                "the ranks disagree on their numbers, or the allgather mixed them up",
-            ));
-        }
-        Ok(card)
+        let MemberInfo { rank, ranks, id, invitation } = MemberInfo::decode_as(&CARD, bytes, rank, ranks)?;
+        Ok(Self { rank, ranks, id, invitation })
     }
+}
+
+/// The step of a collective call that a member has come to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Motion {
+    /// It waits for the others.
+    Barrier,
+    /// It offers memory for a window, or cannot.
+    Register(Option<(u64, MemoryKind)>),
+    /// It has found its way to every member's part of the new window.
+    Routed,
+    /// It has stopped putting into the window with this number.
+    Deregister(u64),
+}
+
+/// One member's word in one step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ballot {
+    /// What all members must have in common.
+    pub motion: Motion,
+    /// What may differ among them.
+    pub detail: u64,
+}
+
+impl Ballot {
+    fn to_vote(self) -> Vote {
+        let op = match self.motion {
+            Motion::Barrier => CollectiveOp::Barrier,
+            Motion::Register(offer) => CollectiveOp::Register(offer),
+            Motion::Routed => CollectiveOp::Routed,
+            Motion::Deregister(window) => CollectiveOp::Deregister(window),
+        };
+        Vote { op, detail: self.detail }
+    }
+
+    fn from_vote(vote: Vote) -> Self {
+        let motion = match vote.op {
+            CollectiveOp::Barrier => Motion::Barrier,
+            CollectiveOp::Register(offer) => Motion::Register(offer),
+            CollectiveOp::Routed => Motion::Routed,
+            CollectiveOp::Deregister(window) => Motion::Deregister(window),
+        };
+        Self { motion, detail: vote.detail }
+    }
+}
+
+/// The verdict on every member's ballot, by rank.
+pub fn agree(ballots: &[Ballot]) -> Result<(), Disagreement> {
+    crate::group::agree(ballots.iter().map(|ballot| ballot.to_vote().op))
 }
 
 /// One message on the socket between two members.
@@ -91,17 +131,7 @@ impl<'a> Parcel<'a> {
     pub fn encode<'o>(&self, out: &'o mut [u8]) -> Result<&'o [u8], Error> {
         PARCEL.seal(out, |body| {
             match *self {
-                Self::Ballot(Ballot { motion, detail }) => {
-                    let (tag, number) = match motion {
-                        Motion::Barrier => (0, 0),
-                        Motion::Register(None) => (1, 0),
-                        Motion::Register(Some((size, MemoryKind::Host))) => (2, size),
-                        Motion::Register(Some((size, MemoryKind::Gpu))) => (3, size),
-                        Motion::Routed => (4, 0),
-                        Motion::Deregister(window) => (5, window),
-                    };
-                    body.put(&[0, tag]).u64(number).u64(detail)
-                }
+                Self::Ballot(ballot) => ballot.to_vote().write(body.put(&[0])),
                 Self::Ask { ticket, region } => body.put(&[1]).u64(ticket).u64(region.to_bits()),
                 Self::Lend { ticket, handle } => body.put(&[2]).u64(ticket).blob(handle),
                 Self::Revoke(region) => body.put(&[3]).u64(region.to_bits()),
@@ -114,36 +144,12 @@ impl<'a> Parcel<'a> {
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Error> {
         let mut body = PARCEL.open(bytes)?;
         Ok(match body.u8()? {
-            0 => {
-                let motion = match (body.u8()?, body.u64()?) {
-                    (0, _) => Motion::Barrier,
-                    (1, _) => Motion::Register(None),
-                    (2, size) => Motion::Register(Some((size, MemoryKind::Host))),
-                    (3, size) => Motion::Register(Some((size, MemoryKind::Gpu))),
-                    (4, _) => Motion::Routed,
-                    (5, window) => Motion::Deregister(window),
-                    _ => return Err(body.damaged()),
-                };
-                Self::Ballot(Ballot { motion, detail: body.u64()? })
-            }
+            0 => Self::Ballot(Ballot::from_vote(Vote::read(&mut body)?)),
             1 => Self::Ask { ticket: body.u64()?, region: Key::from_bits(body.u64()?) },
             2 => Self::Lend { ticket: body.u64()?, handle: body.blob()? },
             3 => Self::Revoke(Key::from_bits(body.u64()?)),
             4 => Self::Farewell(body.u64()?),
             _ => return Err(body.damaged()),
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_card_is_taken_only_in_its_own_place() {
-        let card = Card { rank: 1, ranks: 3, id: 7, invitation: None };
-        assert_eq!(Card::decode(&card.encode(), 1, 3), Ok(card));
-        assert!(Card::decode(&card.encode(), 2, 3).is_err() && Card::decode(&card.encode(), 1, 4).is_err());
-        assert!(matches!(Card::decode(&[0; Card::BYTES], 1, 3), Err(Error::Foreign(_))));
     }
 }

@@ -1,4 +1,4 @@
-//! What peers exchange outside the data path: the listener's invitation, and the notices on their socket.
+//! What peers exchange outside the data path: the listener's invitation, and the control messages on their socket.
 
 use core::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 
@@ -6,12 +6,12 @@ use crate::Error;
 use crate::codec::Format;
 use crate::table::Key;
 
-/// Covers the notices, the layout of the shared segment and the put protocol's records.
+/// Covers the control messages, the layout of the shared segment and the put protocol's records.
 const VERSION: u16 = 1;
 /// The envelope of an [`Invitation`].
 pub const INVITATION: Format = Format { name: "connection handle", magic: *b"PLch", version: VERSION };
-/// The envelope of a [`Notice`].
-pub const NOTICE: Format = Format { name: "connection greeting", magic: *b"PLgr", version: VERSION };
+/// The envelope of a [`ControlMessage`].
+pub const CONTROL: Format = Format { name: "connection greeting", magic: *b"PLgr", version: VERSION };
 
 /// Admits its holder to one listener.
 #[derive(Clone, Copy, Debug, Eq)]
@@ -69,16 +69,16 @@ impl Invitation {
 
 /// What each side says about itself when a connection is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Introduction<'a> {
+pub struct PeerInfo<'a> {
     /// Host and process, for log lines.
     pub name: &'a str,
-    /// Its UCX worker address; empty on one machine.
-    pub ucx_address: &'a [u8],
+    /// What the lane needs to reach it, such as a UCX worker's address. It is empty on one machine.
+    pub lane_address: &'a [u8],
 }
 
 /// A random word in the sender's private memory, by which the receiver tries whether it can read there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Beacon {
+pub struct PullProbe {
     /// The sender's process id, as it sees it.
     pub process: u32,
     /// Where the word is.
@@ -87,9 +87,9 @@ pub struct Beacon {
     pub value: u64,
 }
 
-/// What one member of a group tells another, outside the data path.
+/// What one member of a mesh tells another, outside the data path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Note {
+pub enum MeshMessage {
     /// Its rank. This comes first.
     Rank(u64),
     /// It takes no further part in an operation.
@@ -110,77 +110,80 @@ pub enum Note {
 
 /// One message on a connection's socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Notice<'a> {
+#[non_exhaustive]
+pub enum ControlMessage<'a> {
     /// The connecting side's first words. It waits to be admitted before it spends anything.
     Knock(Secret),
     /// The listener's answer, with the size of its staging ring. On one machine the segment comes with it.
-    Welcome(Introduction<'a>, u32),
+    Welcome(PeerInfo<'a>, u32),
     /// The connecting side's reply.
-    Hello(Introduction<'a>),
+    Hello(PeerInfo<'a>),
     /// The connection has failed on the other side, for this reason.
     Failure(&'a str),
-    /// An encoded [`Exported`](crate::handle::Exported) region. VMM memory brings a descriptor.
+    /// An encoded [`MemoryHandle`](crate::export::MemoryHandle). Shareable host memory and VMM memory bring a descriptor.
     Export(&'a [u8]),
     /// The sender has mapped this region and will write it directly.
     Imported(Key),
     /// This region is gone.
     Revoke(Key),
-    /// From the sender's user to the receiver's.
-    Note(Note),
+    /// For the user of the other end.
+    Mesh(MeshMessage),
     /// The sender lets the receiver pull. The receiver repeats this if it can.
-    Pulls(Beacon),
-    /// An encoded [`Parcel`](crate::window::Parcel), from the sender's user to the receiver's.
-    Parcel(&'a [u8]),
+    Pulls(PullProbe),
+    /// An encoded [group message](crate::group::Message), for the user of the other end.
+    Group(&'a [u8]),
 }
 
-impl<'a> Notice<'a> {
-    /// Writes the notice at the start of `out` and returns it.
+impl<'a> ControlMessage<'a> {
+    /// Writes the message at the start of `out` and returns it.
     pub fn encode<'o>(&self, out: &'o mut [u8]) -> Result<&'o [u8], Error> {
-        NOTICE.seal(out, |body| {
+        CONTROL.seal(out, |body| {
             match *self {
                 Self::Knock(secret) => body.put(&[0]).put(&secret.0),
                 Self::Welcome(_, staging_bytes) => body.put(&[1]).put(&staging_bytes.to_le_bytes()),
                 Self::Hello(_) => body.put(&[2]),
                 Self::Failure(reason) => body.put(&[3]).blob(reason.as_bytes()),
                 Self::Export(handle) => body.put(&[4]).blob(handle),
-                Self::Parcel(parcel) => body.put(&[32]).blob(parcel),
+                Self::Group(message) => body.put(&[32]).blob(message),
                 Self::Imported(region) => body.put(&[5]).u64(region.to_bits()),
                 Self::Revoke(region) => body.put(&[6]).u64(region.to_bits()),
-                Self::Note(Note::Rank(rank)) => body.put(&[7]).u64(rank),
-                Self::Note(Note::Declined { label, posted }) => body.put(&[8]).u64(label).u64(posted),
-                Self::Note(Note::Unmapped { mapping, posted }) => body.put(&[9]).u64(mapping).u64(posted),
-                Self::Pulls(Beacon { process, address, value }) => {
+                Self::Mesh(MeshMessage::Rank(rank)) => body.put(&[7]).u64(rank),
+                Self::Mesh(MeshMessage::Declined { label, posted }) => body.put(&[8]).u64(label).u64(posted),
+                Self::Mesh(MeshMessage::Unmapped { mapping, posted }) => {
+                    body.put(&[9]).u64(mapping).u64(posted)
+                }
+                Self::Pulls(PullProbe { process, address, value }) => {
                     body.put(&[10]).put(&process.to_le_bytes()).u64(address).u64(value)
                 }
             };
             if let Self::Welcome(side, _) | Self::Hello(side) = self {
-                body.blob(side.name.as_bytes()).blob(side.ucx_address);
+                body.blob(side.name.as_bytes()).blob(side.lane_address);
             }
         })
     }
 
-    /// Parses the notice at the start of `bytes`.
+    /// Parses the message at the start of `bytes`.
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Error> {
-        let mut body = NOTICE.open(bytes)?;
-        let introduction = |body: &mut crate::codec::Reader<'a>| {
-            Ok(Introduction { name: body.text()?, ucx_address: body.blob()? })
+        let mut body = CONTROL.open(bytes)?;
+        let peer_info = |body: &mut crate::codec::Reader<'a>| {
+            Ok(PeerInfo { name: body.text()?, lane_address: body.blob()? })
         };
         Ok(match body.u8()? {
             0 => Self::Knock(Secret(body.array()?)),
             1 => {
                 let staging_bytes = body.u32()?;
-                Self::Welcome(introduction(&mut body)?, staging_bytes)
+                Self::Welcome(peer_info(&mut body)?, staging_bytes)
             }
-            2 => Self::Hello(introduction(&mut body)?),
+            2 => Self::Hello(peer_info(&mut body)?),
             3 => Self::Failure(body.text()?),
             4 => Self::Export(body.blob()?),
             5 => Self::Imported(Key::from_bits(body.u64()?)),
             6 => Self::Revoke(Key::from_bits(body.u64()?)),
-            7 => Self::Note(Note::Rank(body.u64()?)),
-            8 => Self::Note(Note::Declined { label: body.u64()?, posted: body.u64()? }),
-            9 => Self::Note(Note::Unmapped { mapping: body.u64()?, posted: body.u64()? }),
-            10 => Self::Pulls(Beacon { process: body.u32()?, address: body.u64()?, value: body.u64()? }),
-            32 => Self::Parcel(body.blob()?),
+            7 => Self::Mesh(MeshMessage::Rank(body.u64()?)),
+            8 => Self::Mesh(MeshMessage::Declined { label: body.u64()?, posted: body.u64()? }),
+            9 => Self::Mesh(MeshMessage::Unmapped { mapping: body.u64()?, posted: body.u64()? }),
+            10 => Self::Pulls(PullProbe { process: body.u32()?, address: body.u64()?, value: body.u64()? }),
+            32 => Self::Group(body.blob()?),
             _ => return Err(body.damaged()),
         })
     }

@@ -1,4 +1,4 @@
-//! Collective calls: each member sends every other a ballot, and all reach the same verdict from them.
+//! Collective calls: each member sends every other a vote, and all reach the same verdict from them.
 
 use core::fmt;
 
@@ -6,7 +6,8 @@ use crate::region::MemoryKind;
 
 /// The step of a collective call that a member has come to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Motion {
+#[non_exhaustive]
+pub enum CollectiveOp {
     /// It waits for the others.
     Barrier,
     /// It offers memory for a window, or cannot.
@@ -19,10 +20,10 @@ pub enum Motion {
 
 /// One member's word in one step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ballot {
+pub struct Vote {
     /// What all members must have in common.
-    pub motion: Motion,
-    /// What they need not: the key of the region offered, or whether the sender's puts to the receiver are relayed.
+    pub op: CollectiveOp,
+    /// What may differ among them: the id of the region offered, or whether the sender's puts to the receiver are relayed.
     pub detail: u64,
 }
 
@@ -44,19 +45,20 @@ pub enum Disagreement {
     },
 }
 
-/// The verdict on every member's ballot, by rank.
-pub fn agree(ballots: &[Ballot]) -> Result<(), Disagreement> {
-    let Some(first) = ballots.first().map(|ballot| ballot.motion) else { return Ok(()) };
-    let find = |wanted: &dyn Fn(Motion) -> bool| ballots.iter().position(|ballot| wanted(ballot.motion));
-    let both_register = |motion| matches!((first, motion), (Motion::Register(_), Motion::Register(_)));
-    if let Some(rank) = find(&|motion| motion != first && !both_register(motion)) {
+/// The verdict on what every member has voted for, by rank.
+pub fn agree(ops: impl Iterator<Item = CollectiveOp> + Clone) -> Result<(), Disagreement> {
+    use CollectiveOp::Register;
+
+    let Some(first) = ops.clone().next() else { return Ok(()) };
+    let is_same_call = |op| op == first || matches!((first, op), (Register(_), Register(_)));
+    if let Some(rank) = ops.clone().position(|op| !is_same_call(op)) {
         return Err(Disagreement::OutOfStep(rank));
     }
-    if let Some(rank) = find(&|motion| motion == Motion::Register(None)) {
+    if let Some(rank) = ops.clone().position(|op| op == Register(None)) {
         return Err(Disagreement::Unable(rank));
     }
-    match (first, find(&|motion| motion != first).map(|rank| (rank, ballots[rank].motion))) {
-        (Motion::Register(Some(first)), Some((rank, Motion::Register(Some(theirs))))) => {
+    match (first, ops.enumerate().find(|&(_, op)| op != first)) {
+        (Register(Some(first)), Some((rank, Register(Some(theirs))))) => {
             Err(Disagreement::Unequal { rank, theirs, first })
         }
         _ => Ok(()),
@@ -83,12 +85,12 @@ impl fmt::Display for Disagreement {
 
 #[cfg(test)]
 mod tests {
-    use super::Motion::*;
+    use super::CollectiveOp::*;
     use super::*;
     use crate::region::MemoryKind::{Gpu, Host};
 
-    fn verdict<const N: usize>(motions: [Motion; N]) -> Result<(), Disagreement> {
-        agree(&motions.map(|motion| Ballot { motion, detail: 0 }))
+    fn verdict<const N: usize>(ops: [CollectiveOp; N]) -> Result<(), Disagreement> {
+        agree(ops.into_iter())
     }
 
     #[test]

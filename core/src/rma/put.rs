@@ -1,19 +1,4 @@
-//! One-sided puts into memory that the members of a group have registered, and signals behind them.
-//!
-//! A put into memory that the origin has mapped is a copy, and needs only [`Put::check`]. Any other is *relayed*:
-//! the origin's [`Outbox`] lists it in a batch, and the target's [`Inbox`] lands it. Outside the data path, members
-//! exchange [`Card`]s once and [`Parcel`]s afterwards, and [`agree`] on each collective call.
-
-mod agreement;
-mod inbox;
-mod outbox;
-mod parcel;
-mod record;
-
-pub use agreement::{Ballot, Disagreement, Motion, agree};
-pub use inbox::{Inbox, Porter};
-pub use outbox::{Courier, Outbox, Payload};
-pub use parcel::{CARD, Card, PARCEL, Parcel};
+//! What one put writes, and its bounds check.
 
 use crate::Error;
 use crate::region::Span;

@@ -1,11 +1,11 @@
 //! The target's side of relayed puts from one member.
 //!
 //! Messages of data may land side by side. Everything else waits for all that came before it, which is what keeps
-//! a signal behind its data.
+//! a signal from overtaking its data.
 
 use heapless::Deque;
 
-use super::record::Record;
+use super::command::{Command, Pause};
 use super::{Outbox, SIGNAL_BYTES, Signal};
 use crate::Error;
 use crate::region::Span;
@@ -14,7 +14,7 @@ use crate::region::Span;
 const OPEN: usize = 32;
 
 /// What an [`Inbox`] needs from a connection and from the regions. Each write must be checked against its region.
-pub trait Porter {
+pub trait RelayRx {
     /// The connection's errors, and the protocol's.
     type Error: From<Error>;
 
@@ -28,7 +28,7 @@ pub trait Porter {
     fn received(&mut self, id: u32) -> Result<Option<u64>, Self::Error>;
     /// Copies bytes into a region in host memory.
     fn write(&self, region: u64, offset: u64, bytes: &[u8]) -> Result<(), Self::Error>;
-    /// Stores a signal in a region in host memory, behind all earlier writes.
+    /// Stores a signal in a region in host memory, after all earlier writes.
     fn signal(&self, region: u64, signal: Signal) -> Result<(), Self::Error>;
 }
 
@@ -37,15 +37,33 @@ pub trait Porter {
 pub struct Inbox {
     /// The receive of the next batch.
     listening: Option<u32>,
-    /// The records of the latest batch that are still to do.
+    /// The commands of the latest batch that are still to do.
     at: usize,
     len: usize,
     /// Receives of data, with their lengths.
     open: Deque<(u32, u64), OPEN>,
     landed: u64,
+    /// Wake-ups less pauses. They come by different ways, so a pause may be first.
+    bursts: i64,
+    /// Whether the origin has asked for no receive to stay open between its bursts.
+    is_closed: bool,
 }
 
 impl Inbox {
+    /// An inbox that posts no receive before its first wake-up.
+    pub(super) fn closed() -> Self {
+        Self { is_closed: true, ..Self::default() }
+    }
+
+    /// The origin has begun a burst.
+    pub(crate) fn wake(&mut self) {
+        self.bursts += 1;
+    }
+
+    pub(super) fn is_in_burst(&self) -> bool {
+        self.bursts > 0
+    }
+
     /// How many writes have landed.
     pub fn landed(&self) -> u64 {
         self.landed
@@ -57,34 +75,34 @@ impl Inbox {
     }
 
     /// Lands what has come. `outbox` leads to the same member. True if anything moved.
-    pub fn progress<P: Porter, S: Copy>(
+    pub fn progress<P: RelayRx, S: Copy>(
         &mut self,
-        porter: &mut P,
+        link: &mut P,
         outbox: &mut Outbox<S>,
     ) -> Result<bool, P::Error> {
-        let mut has_moved = self.finish_receives(porter)?;
+        let mut has_moved = self.finish_receives(link)?;
         if let Some(id) = self.listening
-            && let Some(len) = porter.received(id)?
+            && let Some(len) = link.received(id)?
         {
             (self.listening, self.at, self.len) = (None, 0, len as usize);
-            // Its first record may be waiting for data that came just before it.
-            self.finish_receives(porter)?;
+            // Its first command may be waiting for data that came just before it.
+            self.finish_receives(link)?;
         }
-        while self.at < self.len && self.take_record(porter, outbox)? {
+        while self.at < self.len && self.take_command(link, outbox)? {
             has_moved = true;
         }
-        // Messages match receives in order, so this one must be posted behind all that the batch announced.
-        if self.at == self.len && self.listening.is_none() {
-            self.listening = porter.receive_batch()?;
+        // Messages match receives in order, so this one must be posted after all that the batch announced.
+        if self.at == self.len && self.listening.is_none() && (!self.is_closed || self.is_in_burst()) {
+            self.listening = link.receive_batch()?;
             has_moved = true;
         }
         Ok(has_moved)
     }
 
-    fn finish_receives<P: Porter>(&mut self, porter: &mut P) -> Result<bool, P::Error> {
+    fn finish_receives<P: RelayRx>(&mut self, link: &mut P) -> Result<bool, P::Error> {
         let before = self.landed;
         while let Some(&(id, expected)) = self.open.front()
-            && let Some(len) = porter.received(id)?
+            && let Some(len) = link.received(id)?
         {
             if len != expected {
                 return Err(Error::Protocol("a put of another length than it announced").into());
@@ -96,38 +114,41 @@ impl Inbox {
     }
 
     /// False means "not yet".
-    fn take_record<P: Porter, S: Copy>(
+    fn take_command<P: RelayRx, S: Copy>(
         &mut self,
-        porter: &mut P,
+        link: &mut P,
         outbox: &mut Outbox<S>,
     ) -> Result<bool, P::Error> {
-        let rest =
-            porter.batch().get(self.at..self.len).ok_or(Error::Protocol("a batch that is too long"))?;
-        let record = Record::decode(rest)?;
-        let (record_len, mut follows) = (record.len(), None);
-        match record {
-            Record::Answer(count) => outbox.note_landed(count)?,
-            Record::Follows { .. } if self.open.is_full() => return Ok(false),
-            Record::Follows { region, offset, len } => follows = Some((region, Span { base: offset, len })),
+        let rest = link.batch().get(self.at..self.len).ok_or(Error::Protocol("a batch that is too long"))?;
+        let command = Command::decode(rest)?;
+        let (command_len, mut follows) = (command.len(), None);
+        match command {
+            Command::Answer(count) => outbox.note_landed(count)?,
+            Command::Follows { .. } if self.open.is_full() => return Ok(false),
+            Command::Follows { region, offset, len } => follows = Some((region, Span { base: offset, len })),
             _ if !self.open.is_empty() => return Ok(false),
-            Record::SignalFollows { region, signal } => {
+            Command::SignalFollows { region, signal } => {
                 follows = Some((region, Span { base: signal.offset, len: SIGNAL_BYTES }));
             }
-            Record::Copied { region, offset, bytes } => {
-                porter.write(region, offset, bytes)?;
+            Command::Copied { region, offset, bytes } => {
+                link.write(region, offset, bytes)?;
                 self.landed += 1;
             }
-            Record::Signal { region, signal } => {
-                porter.signal(region, signal)?;
+            Command::Signal { region, signal } => {
+                link.signal(region, signal)?;
                 self.landed += 1;
             }
-            Record::Question => outbox.answer(self.landed),
+            Command::Question => outbox.answer(self.landed),
+            Command::Pause(pause) => {
+                self.bursts -= 1;
+                self.is_closed = pause == Pause::Long;
+            }
         }
         if let Some((region, place)) = follows {
-            let Some(id) = porter.receive(region, place)? else { return Ok(false) };
+            let Some(id) = link.receive(region, place)? else { return Ok(false) };
             let _ = self.open.push_back((id, place.len));
         }
-        self.at += record_len;
+        self.at += command_len;
         Ok(true)
     }
 }

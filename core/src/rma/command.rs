@@ -1,15 +1,15 @@
-//! The records of a batch: four words each (kind, region, offset, argument), then any copied bytes.
+//! The commands of a batch: four words each (kind, region, offset, argument), then any copied bytes.
 
 use super::{MAX_COPIED, Signal};
 use crate::Error;
 use crate::codec::Reader;
 
 pub const HEAD_BYTES: usize = 32;
-/// Where the argument lies in a record. A signal for GPU memory is sent from there.
+/// Where the argument lies in a command. A signal for GPU memory is sent from there.
 pub const ARGUMENT_AT: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Record<'a> {
+pub enum Command<'a> {
     /// Data that came along.
     Copied { region: u64, offset: u64, bytes: &'a [u8] },
     /// Data that follows the batch as a message of its own.
@@ -22,9 +22,19 @@ pub enum Record<'a> {
     Question,
     /// That many have.
     Answer(u64),
+    /// The origin's burst ends with this batch.
+    Pause(Pause),
 }
 
-impl<'a> Record<'a> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pause {
+    /// The target keeps a receive open for the next batch.
+    Short = 0,
+    /// It posts none before the next wake-up.
+    Long = 1,
+}
+
+impl<'a> Command<'a> {
     pub fn len(&self) -> usize {
         HEAD_BYTES + if let Self::Copied { bytes, .. } = self { bytes.len() } else { 0 }
     }
@@ -41,13 +51,14 @@ impl<'a> Record<'a> {
             Self::SignalFollows { region, signal } => [4, region, signal.offset, signal.value],
             Self::Question => [5, 0, 0, 0],
             Self::Answer(landed) => [6, 0, 0, landed],
+            Self::Pause(pause) => [7, 0, 0, pause as u64],
         };
         out.chunks_exact_mut(8)
             .zip(words)
             .for_each(|(place, word)| place.copy_from_slice(&word.to_le_bytes()));
     }
 
-    /// Parses the record at the start of `bytes`.
+    /// Parses the command at the start of `bytes`.
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Error> {
         let mut reader = Reader::new(bytes, "batch of puts");
         let (kind, region, offset, argument) = (reader.u64()?, reader.u64()?, reader.u64()?, reader.u64()?);
@@ -61,6 +72,7 @@ impl<'a> Record<'a> {
             4 => Self::SignalFollows { region, signal },
             5 => Self::Question,
             6 => Self::Answer(argument),
+            7 => Self::Pause(if argument == 0 { Pause::Short } else { Pause::Long }),
             _ => return Err(reader.damaged()),
         })
     }
@@ -75,15 +87,15 @@ mod tests {
     proptest! {
         #[test]
         fn whatever_parses_fits_and_survives_a_round_trip(
-            kind in 0..8u64, argument in 0..80u64, place: [u8; 16], rest: Vec<u8>,
+            kind in 0..9u64, argument in 0..80u64, place: [u8; 16], rest: Vec<u8>,
         ) {
             let bytes = [&kind.to_le_bytes()[..], &place, &argument.to_le_bytes(), &rest].concat();
-            if let Ok(record) = Record::decode(&bytes) {
-                prop_assert!(record.len() <= bytes.len());
-                let mut again = vec![0; record.len()];
-                record.encode(&mut again);
-                prop_assert_eq!(Record::decode(&again), Ok(record));
-                prop_assert!(Record::decode(&again[..again.len() - 1]).is_err());
+            if let Ok(command) = Command::decode(&bytes) {
+                prop_assert!(command.len() <= bytes.len());
+                let mut again = vec![0; command.len()];
+                command.encode(&mut again);
+                prop_assert_eq!(Command::decode(&again), Ok(command));
+                prop_assert!(Command::decode(&again[..again.len() - 1]).is_err());
             }
         }
     }

@@ -114,22 +114,22 @@ impl Run {
     }
 }
 
-/// The most pieces of `limit` bytes that a batch can be cut into. Each run has one short piece at most; the
+/// The most pieces of `limit` bytes that a list can be cut into. Each run has one short piece at most; the
 /// others are half full on average.
 pub const fn most_pieces(runs: usize, bytes: u32, limit: u32) -> usize {
     runs + 2 * bytes.div_ceil(limit) as usize
 }
 
 /// Copies that may be made in any order, merged as they come.
-pub struct Batch<S> {
+pub struct RunList<S> {
     storage: S,
     used: usize,
     bytes: u32,
     byte_limit: u32,
 }
 
-impl<S: DerefMut<Target = [Run]>> Batch<S> {
-    /// An empty batch that holds as many runs as `storage`, and `byte_limit` bytes, which must be below 2 GiB.
+impl<S: DerefMut<Target = [Run]>> RunList<S> {
+    /// An empty list that holds as many runs as `storage`, and `byte_limit` bytes, which must be below 2 GiB.
     pub fn new(storage: S, byte_limit: u32) -> Self {
         Self { storage, used: 0, bytes: 0, byte_limit }
     }
@@ -208,8 +208,8 @@ mod tests {
 
     use super::*;
 
-    fn batch(runs: usize, bytes: u32) -> Batch<Vec<Run>> {
-        Batch::new(vec![Run::default(); runs], bytes)
+    fn list(runs: usize, bytes: u32) -> RunList<Vec<Run>> {
+        RunList::new(vec![Run::default(); runs], bytes)
     }
 
     /// Each byte's destination and source.
@@ -234,12 +234,12 @@ mod tests {
 
     #[test]
     fn a_vector_is_one_run_and_touching_blocks_are_one_row() {
-        let mut batch = batch(2, 1 << 20);
-        assert!((0..4096).all(|row| batch.push(Block { to: 8 * row, from: 24 * row, len: 8 })));
-        assert!((1..4).all(|part| batch.push(Block { to: 3 * part, from: 3 * part, len: 3 })));
-        let shapes: Vec<_> = batch.runs().iter().map(|run| (run.rows, run.len, run.is_pitched())).collect();
+        let mut list = list(2, 1 << 20);
+        assert!((0..4096).all(|row| list.push(Block { to: 8 * row, from: 24 * row, len: 8 })));
+        assert!((1..4).all(|part| list.push(Block { to: 3 * part, from: 3 * part, len: 3 })));
+        let shapes: Vec<_> = list.runs().iter().map(|run| (run.rows, run.len, run.is_pitched())).collect();
         assert_eq!(shapes, [(4096, 8, true), (1, 9, false)]);
-        assert!(!batch.wants_kernel());
+        assert!(!list.wants_kernel());
     }
 
     #[test]
@@ -250,39 +250,39 @@ mod tests {
 
     #[test]
     fn backward_rows_want_the_kernel() {
-        let mut batch = batch(1, 64);
-        assert!((0..2).all(|row| batch.push(Block { to: 8 * row, from: 100 - 16 * row, len: 8 })));
-        assert!(batch.wants_kernel());
+        let mut list = list(1, 64);
+        assert!((0..2).all(|row| list.push(Block { to: 8 * row, from: 100 - 16 * row, len: 8 })));
+        assert!(list.wants_kernel());
     }
 
     #[test]
     fn a_full_batch_refuses_and_keeps_what_it_has() {
-        let (mut batch, first) = (batch(1, 10), Block { to: 0, from: 100, len: 4 });
-        assert!(batch.push(first));
-        assert!(!batch.push(Block { to: 4, from: 104, len: 7 }), "too many bytes");
-        assert!(!batch.push(Block { to: 4, from: 200, len: 1 }), "too many runs");
-        assert_eq!(batch.runs()[0].blocks().collect::<Vec<_>>(), [first]);
-        batch.clear();
-        assert!(batch.push(Block { len: 10, ..first }));
+        let (mut list, first) = (list(1, 10), Block { to: 0, from: 100, len: 4 });
+        assert!(list.push(first));
+        assert!(!list.push(Block { to: 4, from: 104, len: 7 }), "too many bytes");
+        assert!(!list.push(Block { to: 4, from: 200, len: 1 }), "too many runs");
+        assert_eq!(list.runs()[0].blocks().collect::<Vec<_>>(), [first]);
+        list.clear();
+        assert!(list.push(Block { len: 10, ..first }));
     }
 
     proptest! {
         #[test]
         fn merging_cutting_and_staging_keep_every_byte(blocks in vectors(), limit in 1..100u32) {
-            let (mut batch, expected) = (batch(200, 1 << 20), bytes(blocks.iter().copied()));
-            prop_assert!(blocks.iter().all(|&block| batch.push(block)));
-            let pieces: Vec<_> = batch.runs().iter().flat_map(|run| run.pieces(limit)).collect();
+            let (mut list, expected) = (list(200, 1 << 20), bytes(blocks.iter().copied()));
+            prop_assert!(blocks.iter().all(|&block| list.push(block)));
+            let pieces: Vec<_> = list.runs().iter().flat_map(|run| run.pieces(limit)).collect();
             prop_assert!(pieces.iter().all(|piece| piece.bytes() <= limit));
-            prop_assert!(pieces.len() <= most_pieces(batch.runs().len(), expected.len() as u32, limit));
+            prop_assert!(pieces.len() <= most_pieces(list.runs().len(), expected.len() as u32, limit));
             prop_assert_eq!(&bytes(pieces.into_iter().flat_map(Run::blocks)), &expected);
 
             let sources = || expected.iter().map(|&(_, from)| from);
             let span = sources().min().zip(sources().max()).map(|(base, last)| Span { base, len: last + 1 - base });
-            prop_assert_eq!(batch.sources_within(500), span.filter(|span| span.len <= 500));
+            prop_assert_eq!(list.sources_within(500), span.filter(|span| span.len <= 500));
 
             let staged = |at: usize| (1 << 50) + at as u64;
-            let inward = bytes(batch.through(staged(0)).flat_map(|(inward, _)| inward.blocks()));
-            let outward = bytes(batch.through(staged(0)).flat_map(|(_, outward)| outward.blocks()));
+            let inward = bytes(list.through(staged(0)).flat_map(|(inward, _)| inward.blocks()));
+            let outward = bytes(list.through(staged(0)).flat_map(|(_, outward)| outward.blocks()));
             prop_assert_eq!((inward.len(), outward.len()), (expected.len(), expected.len()));
             for (at, (to, from)) in expected.into_iter().enumerate() {
                 prop_assert_eq!((inward[at], outward[at]), ((staged(at), from), (to, staged(at))));

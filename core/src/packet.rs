@@ -1,4 +1,4 @@
-//! Writes that travel together between machines: a sequence number, then entries of kind, offset, length and bytes.
+//! A packet holds writes that travel together between machines: a sequence number, then entries of kind, offset, length and bytes.
 
 use crate::Error;
 use crate::codec::Reader;
@@ -13,7 +13,7 @@ pub enum Entry<'a> {
     Record(u32, &'a [u8]),
     /// Bytes for this offset in the staging ring.
     Payload(u32, &'a [u8]),
-    /// From an end that is about to close, and wants to know that its last batches have arrived.
+    /// From an end that is about to close, and wants to know that its last packets have arrived.
     Question,
     /// They have.
     Answer,
@@ -41,15 +41,15 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// Hands over each entry of a batch that must have this sequence number.
+/// Hands over each entry of a packet that must have this sequence number.
 pub fn read<'a, E: From<Error>>(
-    batch: &'a [u8],
+    packet: &'a [u8],
     sequence: u32,
     mut take: impl FnMut(Entry<'a>) -> Result<(), E>,
 ) -> Result<(), E> {
-    let mut reader = Reader::new(batch, "batch of writes");
+    let mut reader = Reader::new(packet, "packet of writes");
     if reader.u32()? != sequence {
-        return Err(Error::Protocol("a batch out of sequence").into());
+        return Err(Error::Protocol("a packet out of sequence").into());
     }
     while !reader.is_empty() {
         take(match (reader.u32()?, reader.u32()?, reader.u32()?) {

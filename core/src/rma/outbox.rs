@@ -6,7 +6,7 @@ use core::ops::Range;
 
 use heapless::{Deque, Vec};
 
-use super::record::{ARGUMENT_AT, HEAD_BYTES, Record};
+use super::command::{ARGUMENT_AT, Command, HEAD_BYTES, Pause};
 use super::{BATCH_BYTES, Put, SIGNAL_BYTES};
 use crate::Error;
 use crate::region::MemoryKind;
@@ -17,7 +17,7 @@ const MESSAGES: usize = 64;
 const RESERVE: usize = 2 * HEAD_BYTES;
 
 /// What an [`Outbox`] needs from a connection. Messages arrive in the order of sending.
-pub trait Courier {
+pub trait RelayTx {
     /// The connection's errors, and the protocol's.
     type Error: From<Error>;
     /// Memory of the caller's, to send from.
@@ -51,7 +51,7 @@ enum Message<S> {
 
 struct Batch<S> {
     len: usize,
-    /// Behind the batch itself.
+    /// They follow the batch itself.
     messages: Vec<Message<S>, { MESSAGES - 1 }>,
 }
 
@@ -94,15 +94,15 @@ impl<S: Copy> Outbox<S> {
     /// Queues a put into a region of this kind, whole or not at all. False means "not yet".
     pub fn push(
         &mut self,
-        courier: &mut impl Courier<Source = S>,
+        link: &mut impl RelayTx<Source = S>,
         (region, kind): (u64, MemoryKind),
         put: Put,
         payload: Payload<S>,
     ) -> bool {
         let data = match payload {
             Payload::Copied([]) => None,
-            Payload::Copied(bytes) => Some(Record::Copied { region, offset: put.offset, bytes }),
-            Payload::Lent(_) => Some(Record::Follows { region, offset: put.offset, len: put.len }),
+            Payload::Copied(bytes) => Some(Command::Copied { region, offset: put.offset, bytes }),
+            Payload::Lent(_) => Some(Command::Follows { region, offset: put.offset, len: put.len }),
         };
         let batch = &self.batches[self.filling];
         let longest = data.map_or(0, |data| data.len()) + HEAD_BYTES;
@@ -110,19 +110,19 @@ impl<S: Copy> Outbox<S> {
             return false;
         }
         if let Some(data) = data {
-            self.append(courier, data);
+            self.append(link, data);
         }
         if let Payload::Lent(source) = payload {
             let _ = self.batches[self.filling].messages.push(Message::Lent(source));
         }
         match (put.signal, kind) {
             (None, _) => {}
-            (Some(signal), MemoryKind::Host) => self.append(courier, Record::Signal { region, signal }),
+            (Some(signal), MemoryKind::Host) => self.append(link, Command::Signal { region, signal }),
             (Some(signal), MemoryKind::Gpu) => {
                 let batch = &mut self.batches[self.filling];
                 let at = batch.len + ARGUMENT_AT;
                 let _ = batch.messages.push(Message::Part(at..at + SIGNAL_BYTES as usize));
-                self.append(courier, Record::SignalFollows { region, signal });
+                self.append(link, Command::SignalFollows { region, signal });
             }
         }
         self.queued += u64::from(data.is_some()) + u64::from(put.signal.is_some());
@@ -165,42 +165,57 @@ impl<S: Copy> Outbox<S> {
         self.batches.iter().any(|batch| batch.len > 0) || self.landed < self.asked
     }
 
+    /// Whether anything waits for the next batch to leave.
+    pub(crate) fn has_news(&self) -> bool {
+        self.batches[self.filling].len > 0 || self.has_question || self.owed_answer.is_some()
+    }
+
+    /// Whether [`Self::mark`] may have returned this.
+    pub(crate) fn has_marked(&self, mark: u64) -> bool {
+        mark <= self.asked
+    }
+
+    /// Ends a burst. Both batches must be empty.
+    pub(super) fn pause(&mut self, link: &mut impl RelayTx, pause: Pause) {
+        self.append(link, Command::Pause(pause));
+    }
+
     /// Sends what can be sent. True if a message was started or finished.
-    pub fn progress<C: Courier<Source = S>>(&mut self, courier: &mut C) -> Result<bool, C::Error> {
-        let mut has_moved = self.move_messages(courier)?;
+    pub fn progress<C: RelayTx<Source = S>>(&mut self, link: &mut C) -> Result<bool, C::Error> {
+        let mut has_moved = self.move_messages(link)?;
         if self.batches[self.filling ^ 1].len == 0 {
             if core::mem::take(&mut self.has_question) {
-                self.append(courier, Record::Question);
+                self.append(link, Command::Question);
             }
             if let Some(count) = self.owed_answer.take() {
-                self.append(courier, Record::Answer(count));
+                self.append(link, Command::Answer(count));
             }
             (self.filling, self.leaving) = (self.filling ^ 1, self.queued);
-            has_moved |= self.move_messages(courier)?;
+            has_moved |= self.move_messages(link)?;
         }
         Ok(has_moved)
     }
 
-    fn move_messages<C: Courier<Source = S>>(&mut self, courier: &mut C) -> Result<bool, C::Error> {
+    fn move_messages<C: RelayTx<Source = S>>(&mut self, link: &mut C) -> Result<bool, C::Error> {
         let index = self.filling ^ 1;
         let (batch, before) = (&mut self.batches[index], (self.started, self.open.len()));
         while batch.len > 0 && self.started <= batch.messages.len() {
             let id = match self.started.checked_sub(1).map(|number| &batch.messages[number]) {
-                None => courier.send_part(index, 0..batch.len)?,
-                Some(Message::Part(part)) => courier.send_part(index, part.clone())?,
-                Some(Message::Lent(source)) => courier.send(source)?,
+                None => link.send_part(index, 0..batch.len)?,
+                Some(Message::Part(part)) => link.send_part(index, part.clone())?,
+                Some(Message::Lent(source)) => link.send(source)?,
             };
             let Some(id) = id else { break };
             let _ = self.open.push_back(id);
             self.started += 1;
         }
         while let Some(&id) = self.open.front()
-            && courier.is_sent(id)?
+            && link.is_sent(id)?
         {
             let number = (self.started - self.open.len()).checked_sub(1);
             self.open.pop_front();
             if let Some(&Message::Lent(source)) = number.map(|number| &batch.messages[number]) {
-                courier.release(source)?;
+                link.release(source)?;
             }
         }
         let has_moved = before != (self.started, self.open.len());
@@ -211,9 +226,9 @@ impl<S: Copy> Outbox<S> {
         Ok(has_moved)
     }
 
-    fn append(&mut self, courier: &mut impl Courier, record: Record) {
+    fn append(&mut self, link: &mut impl RelayTx, command: Command) {
         let batch = &mut self.batches[self.filling];
-        record.encode(&mut courier.batch(self.filling)[batch.len..]);
-        batch.len += record.len();
+        command.encode(&mut link.batch(self.filling)[batch.len..]);
+        batch.len += command.len();
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::Error;
 use crate::codec::Format;
-use crate::lane::Lane;
+use crate::lanes::LaneId;
 use crate::region::{MemoryKind, Span};
 use crate::table::Key;
 
@@ -11,10 +11,10 @@ pub const FORMAT: Format = Format { name: "exported memory handle", magic: *b"PL
 
 /// A region as its owner exports it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Exported<'a> {
+pub struct MemoryHandle<'a> {
     /// The random id of the library instance that owns the memory.
     pub owner: u64,
-    /// The region's key in its owner's table.
+    /// The owner's name for the region.
     pub region: Key,
     /// Where the memory lives.
     pub kind: MemoryKind,
@@ -24,13 +24,23 @@ pub struct Exported<'a> {
     pub allocation: Span,
     /// Tells a new allocation from an old one at the same address.
     pub buffer_id: u64,
-    /// What each lane needs to reach the memory, indexed by [`Lane`]; empty where it cannot.
-    pub keys: [&'a [u8]; Lane::COUNT],
+    /// What each lane needs to reach the memory, indexed by [`LaneId`]; empty where it cannot.
+    keys: [&'a [u8]; LaneId::COUNT],
 }
 
-impl<'a> Exported<'a> {
+impl<'a> MemoryHandle<'a> {
+    /// A handle without keys, of a region that is its own allocation.
+    pub fn new(owner: u64, region: Key, kind: MemoryKind, span: Span) -> Self {
+        Self { owner, region, kind, span, allocation: span, buffer_id: 0, keys: Default::default() }
+    }
+
+    /// Offers a lane the key with which it reaches the memory, such as an rkey or an IPC handle.
+    pub fn set_key(&mut self, lane: LaneId, key: &'a [u8]) {
+        self.keys[lane as usize] = key;
+    }
+
     /// The key for one lane, if the owner offers it.
-    pub fn key(&self, lane: Lane) -> Option<&'a [u8]> {
+    pub fn key(&self, lane: LaneId) -> Option<&'a [u8]> {
         Some(self.keys[lane as usize]).filter(|key| !key.is_empty())
     }
 
@@ -42,7 +52,7 @@ impl<'a> Exported<'a> {
                 body.u64(span.base).u64(span.len);
             }
             body.u64(self.buffer_id);
-            for lane in Lane::ALL {
+            for &lane in LaneId::ALL {
                 if let Some(key) = self.key(lane) {
                     body.put(&[lane as u8]).blob(key);
                 }
