@@ -1,16 +1,14 @@
 //! Groups.
 
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
 use std::time::Duration;
 
-use putlane_lanes::window::Group;
+use putlane_api::{Group, Result};
+use putlane_platform::Error;
 use putlane_platform::boundary::{null, required};
-use putlane_platform::{Error, ErrorKind, Result};
 
-use crate::milliseconds;
 use crate::objects::{self, Object};
-use crate::status::{entry, putlane_status_t, timed};
+use crate::status::{as_flag, entry, milliseconds, putlane_status_t};
 
 /// One rank's membership of a group of processes.
 pub struct putlane_group_t;
@@ -21,7 +19,7 @@ pub type putlane_allgather_t = Option<
     unsafe extern "C" fn(mine: *const c_void, all: *mut c_void, size: usize, user: *mut c_void) -> c_int,
 >;
 
-pub fn find(group: *mut putlane_group_t) -> Result<Arc<Group>> {
+pub fn find(group: *mut putlane_group_t) -> Result<Group> {
     objects::find(
         group,
         "group",
@@ -45,28 +43,19 @@ pub unsafe extern "C" fn putlane_group_create(
 ) -> putlane_status_t {
     entry("putlane_group_create", || {
         let allgather = allgather.ok_or_else(|| null("allgather"))?;
-        let impossible =
-            |_| Error::new(ErrorKind::Argument, format_args!("there is no rank {rank} of {ranks}"));
-        let place = (rank.try_into().map_err(impossible)?, ranks.try_into().map_err(impossible)?);
+        let impossible = |_| Error::argument(format_args!("there is no rank {rank} of {ranks}"));
+        let (rank, ranks) = (rank.try_into().map_err(impossible)?, ranks.try_into().map_err(impossible)?);
         // SAFETY: an output is NULL or writable.
         let output = unsafe { required(group, "group") };
-        let runtime = match &output {
-            Err(error) => Err(error.clone()),
-            Ok(_) if timeout_ms == 0 => {
-                Err(Error::new(ErrorKind::Argument, "a group's timeout_ms may not be 0"))
-            }
-            Ok(_) => objects::runtime(),
-        };
-        let group = Group::join(runtime, place, milliseconds(timeout_ms), |mine, all| {
+        let obstacle = output.as_ref().err().cloned();
+        let group = Group::join_unless(obstacle, rank, ranks, milliseconds(timeout_ms), |mine, all| {
             // SAFETY: `all` has room for `mine` from every rank.
             match unsafe { allgather(mine.as_ptr().cast(), all.as_mut_ptr().cast(), mine.len(), user) } {
                 0 => Ok(()),
-                code => {
-                    Err(Error::new(ErrorKind::Remote, format_args!("the caller's allgather returned {code}")))
-                }
+                code => Err(format!("the caller's allgather returned {code}").into()),
             }
         })?;
-        *output? = objects::add(Object::Group(group.clone())).inspect_err(|_| group.close(true))?;
+        *output? = objects::add(Object::Group(group))?;
         Ok(())
     })
 }
@@ -85,11 +74,7 @@ pub extern "C" fn putlane_group_status(group: *mut putlane_group_t) -> putlane_s
 /// to be deregistered, unmapped and destroyed, none of which then waits for a peer.
 #[unsafe(no_mangle)]
 pub extern "C" fn putlane_group_abort(group: *mut putlane_group_t) -> putlane_status_t {
-    entry("putlane_group_abort", || {
-        let group = find(group)?;
-        group.fail(Error::new(ErrorKind::Usage, format_args!("rank {} aborted the group", group.rank)));
-        Ok(())
-    })
+    entry("putlane_group_abort", || find(group)?.abort())
 }
 
 /// Leaves the group, and ends its remaining windows and maps. It needs no other rank.
@@ -103,9 +88,13 @@ pub extern "C" fn putlane_group_destroy(group: *mut putlane_group_t) -> putlane_
     entry("putlane_group_destroy", || {
         let leaving = find(group)?;
         objects::remove(group, "group")?;
+        // They are dropped after the group has been left, which lets its last puts land.
         let remains = objects::remove_all_of(&leaving);
-        leaving.close(remains.iter().any(|object| matches!(object, Object::Window(_))));
-        Ok(())
+        if remains.iter().any(|object| matches!(object, Object::Window(_))) {
+            leaving.desert()
+        } else {
+            leaving.leave()
+        }
     })
 }
 
@@ -114,7 +103,7 @@ pub extern "C" fn putlane_group_destroy(group: *mut putlane_group_t) -> putlane_
 /// A put on a stream counts as started once the stream has passed it.
 #[unsafe(no_mangle)]
 pub extern "C" fn putlane_flush(group: *mut putlane_group_t, timeout_ms: u32) -> putlane_status_t {
-    timed("putlane_flush", || find(group)?.flush(milliseconds(timeout_ms)))
+    entry("putlane_flush", || find(group)?.flush(milliseconds(timeout_ms)))
 }
 
 /// Sets `*is_done` to 1 if `putlane_flush` would have nothing to wait for, and else to 0. It does not wait.
@@ -123,7 +112,8 @@ pub unsafe extern "C" fn putlane_test(group: *mut putlane_group_t, is_done: *mut
     entry("putlane_test", || {
         // SAFETY: an output is NULL or writable.
         let is_done = unsafe { required(is_done, "is_done") }?;
-        find(group)?.flush(Duration::ZERO).map(|answer| *is_done = answer.into())
+        *is_done = as_flag(find(group)?.flush(Duration::ZERO))?;
+        Ok(())
     })
 }
 

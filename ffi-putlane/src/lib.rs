@@ -1,4 +1,4 @@
-//! putlane's own C API. The comments on its public items are those of `putlane.h`.
+//! putlane's own C API, over the Rust one. The comments on its public items are those of `putlane.h`.
 //!
 //! # Safety of the entry points
 //! NULL is refused wherever it would be followed, and handles are looked up before they are used. What else a
@@ -11,19 +11,14 @@ mod memory;
 /// cbindgen:ignore
 mod objects;
 mod status;
+mod ticket;
 mod window;
 
-use std::time::Duration;
-
 /// The version of this header's interface. It grows when calls are added; none is ever changed or removed.
-pub const PUTLANE_API_VERSION: u32 = 1;
+pub const PUTLANE_API_VERSION: u32 = 2;
 
 /// The `PUTLANE_API_VERSION` of the library that is running.
 #[unsafe(no_mangle)]
 pub extern "C" fn putlane_api_version() -> u32 {
     PUTLANE_API_VERSION
-}
-
-fn milliseconds(count: u32) -> Duration {
-    Duration::from_millis(count.into())
 }

@@ -3,14 +3,12 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use putlane_core::region::Span;
-use putlane_core::window::Put;
-use putlane_lanes::window::{Import, Map};
+use putlane_api::{Handle, Import, Map, RawPut, Result};
 use putlane_platform::boundary::{null, required};
 
 use crate::group::{self, putlane_group_t};
 use crate::objects::{self, Object};
-use crate::status::{entry, putlane_status_t, timed};
+use crate::status::{entry, putlane_status_t};
 
 /// Memory that this rank has mapped, or has imported from a handle.
 pub struct putlane_map_t;
@@ -20,6 +18,12 @@ pub struct putlane_map_t;
 pub struct putlane_handle_t {
     /// Opaque.
     pub bytes: [u8; 256],
+}
+
+pub fn find_import(map: *mut putlane_map_t) -> Result<Arc<Import>> {
+    objects::find(map, "imported map", |object| {
+        if let Object::Import(import) = object { Some(import.clone()) } else { None }
+    })
 }
 
 /// Maps `size` bytes of host or GPU memory, so that the ranks which import it can put into it.
@@ -33,10 +37,11 @@ pub unsafe extern "C" fn putlane_map(
     map: *mut *mut putlane_map_t,
 ) -> putlane_status_t {
     entry("putlane_map", || {
-        let span = Span { base: memory as u64, len: size as u64 };
         // SAFETY: an output is NULL or writable, and the rest is the caller's promise.
-        let (output, map) = unsafe { (required(map, "map")?, Map::new(&group::find(group)?, span)?) };
-        objects::add(Object::Map(Arc::new(map))).map(|handle| *output = handle)
+        let (output, map) =
+            unsafe { (required(map, "map")?, Map::new_raw(&group::find(group)?, memory.cast(), size)?) };
+        *output = objects::add(Object::Map(Arc::new(map)))?;
+        Ok(())
     })
 }
 
@@ -49,7 +54,7 @@ pub unsafe extern "C" fn putlane_export(
     entry("putlane_export", || {
         let pick = |object: &Object| if let Object::Map(map) = object { Some(map.clone()) } else { None };
         // SAFETY: an output is NULL or writable.
-        unsafe { required(handle, "handle") }?.bytes = objects::find(map, "local map", pick)?.export()?;
+        unsafe { required(handle, "handle") }?.bytes = objects::find(map, "local map", pick)?.export()?.0;
         Ok(())
     })
 }
@@ -64,13 +69,13 @@ pub unsafe extern "C" fn putlane_import(
     handle: *const putlane_handle_t,
     map: *mut *mut putlane_map_t,
 ) -> putlane_status_t {
-    timed("putlane_import", || {
+    entry("putlane_import", || {
         // SAFETY: each is NULL or valid.
         let (handle, output) =
             unsafe { (handle.as_ref().ok_or_else(|| null("handle"))?, required(map, "map")?) };
-        let Some(import) = Import::new(&group::find(group)?, &handle.bytes)? else { return Ok(false) };
+        let import = Import::new(&group::find(group)?, &Handle(handle.bytes))?;
         *output = objects::add(Object::Import(Arc::new(import)))?;
-        Ok(true)
+        Ok(())
     })
 }
 
@@ -82,14 +87,9 @@ pub unsafe extern "C" fn putlane_map_put(
     source: *const c_void,
     size: usize,
 ) -> putlane_status_t {
-    timed("putlane_map_put", || {
-        let pick =
-            |object: &Object| if let Object::Import(import) = object { Some(import.clone()) } else { None };
-        let import = objects::find(map, "imported map", pick)?;
-        let put = Put { offset: offset as u64, len: size as u64, signal: None };
-        // SAFETY: the target is that group's, and the rest is the caller's promise.
-        unsafe { import.group.put(&import.target, put, source as u64, None) }
-    })
+    let put = RawPut { offset, source: source.cast(), len: size, signal: None };
+    // SAFETY: the caller's promise.
+    entry("putlane_map_put", || unsafe { find_import(map)?.target()?.put_raw(put) })
 }
 
 /// Ends a map of either kind. It needs no other rank.
@@ -105,7 +105,7 @@ pub extern "C" fn putlane_unmap(map: *mut putlane_map_t) -> putlane_status_t {
             matches!(object, Object::Map(_) | Object::Import(_)).then_some(())
         })?;
         if let Object::Map(map) = objects::remove(map, "map")? {
-            map.revoke();
+            map.revoke()?;
         }
         Ok(())
     })

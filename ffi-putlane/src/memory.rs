@@ -2,9 +2,9 @@
 
 use std::ffi::{c_int, c_void};
 
-use putlane_lanes::window::memory;
 use putlane_platform::boundary::required;
 use putlane_platform::host::shareable;
+use putlane_platform::memory;
 
 use crate::status::{entry, putlane_status_t};
 
@@ -16,7 +16,8 @@ pub unsafe extern "C" fn putlane_alloc_host(size: usize, memory: *mut *mut c_voi
     entry("putlane_alloc_host", || {
         // SAFETY: an output is NULL or writable.
         let memory = unsafe { required(memory, "memory") }?;
-        shareable::allocate(size).map(|base| *memory = base.cast())
+        *memory = shareable::allocate(size)?.cast();
+        Ok(())
     })
 }
 
@@ -32,7 +33,8 @@ pub unsafe extern "C" fn putlane_alloc_gpu(
     entry("putlane_alloc_gpu", || {
         // SAFETY: an output is NULL or writable.
         let memory = unsafe { required(memory, "memory") }?;
-        memory::allocate_on_gpu(device, size).map(|address| *memory = address as *mut c_void)
+        *memory = memory::allocate_on_gpu(device, size)? as *mut c_void;
+        Ok(())
     })
 }
 
@@ -42,5 +44,8 @@ pub unsafe extern "C" fn putlane_alloc_gpu(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn putlane_free(memory: *mut c_void) -> putlane_status_t {
     // SAFETY: the caller's promise.
-    entry("putlane_free", || if memory.is_null() { Ok(()) } else { unsafe { memory::free(memory as u64) } })
+    entry(
+        "putlane_free",
+        || if memory.is_null() { Ok(()) } else { Ok(unsafe { memory::free(memory as u64) }?) },
+    )
 }

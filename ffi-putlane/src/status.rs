@@ -1,11 +1,12 @@
 //! Status codes, and the text of each thread's last error.
 
 use std::cell::UnsafeCell;
-use std::ffi::c_char;
+use std::ffi::{c_char, c_int};
 use std::fmt::Display;
 use std::io::Write;
+use std::time::Duration;
 
-use putlane_platform::{ErrorKind, Result, boundary};
+use putlane_platform::{ErrorKind, boundary};
 use putlane_status_t::*;
 
 /// What a call returns. Later versions may add errors.
@@ -52,21 +53,21 @@ fn remember(call: &str, reason: impl Display) {
     LAST_ERROR.with(|last| unsafe { last.get().write(text) });
 }
 
-/// Runs an entry point that may run out of time, which `body` reports as false.
+/// Runs an entry point. Running out of time is no failure, and so is not logged.
 #[inline]
-pub fn timed(call: &str, body: impl FnOnce() -> Result<bool>) -> putlane_status_t {
+pub fn entry(call: &str, body: impl FnOnce() -> putlane_api::Result<()>) -> putlane_status_t {
     let mut has_returned = false;
     let outcome = boundary::guard(call, || {
         let outcome = body().inspect_err(|error| remember(call, error));
         has_returned = true;
-        outcome
+        match outcome {
+            Ok(()) => Ok(PUTLANE_OK),
+            Err(putlane_api::Error::Failed(cause)) => Err(cause),
+            Err(_) => Ok(PUTLANE_TIMEOUT),
+        }
     });
     match outcome {
-        Ok(true) => PUTLANE_OK,
-        Ok(false) => {
-            remember(call, "the time ran out");
-            PUTLANE_TIMEOUT
-        }
+        Ok(status) => status,
         Err(ErrorKind::Argument) => PUTLANE_ERROR_ARGUMENT,
         Err(ErrorKind::Usage) => PUTLANE_ERROR_USAGE,
         Err(ErrorKind::Remote) => PUTLANE_ERROR_REMOTE,
@@ -81,7 +82,15 @@ pub fn timed(call: &str, body: impl FnOnce() -> Result<bool>) -> putlane_status_
     }
 }
 
-/// Runs any other entry point.
-pub fn entry(call: &str, body: impl FnOnce() -> Result<()>) -> putlane_status_t {
-    timed(call, || body().map(|()| true))
+/// The limit of a wait.
+pub fn milliseconds(count: u32) -> Duration {
+    Duration::from_millis(count.into())
+}
+
+/// Turns the answer of a wait without time into a flag.
+pub fn as_flag(outcome: putlane_api::Result<()>) -> putlane_api::Result<c_int> {
+    match outcome {
+        Err(putlane_api::Error::TimedOut) => Ok(0),
+        outcome => outcome.map(|()| 1),
+    }
 }

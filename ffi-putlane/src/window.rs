@@ -1,19 +1,15 @@
 //! Symmetric windows.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr;
 use std::sync::Arc;
 
-use putlane_core::lane::Lane;
-use putlane_core::region::Span;
-use putlane_core::window::{Put, Signal};
-use putlane_lanes::window::{Stream, Window};
-use putlane_platform::Result;
+use putlane_api::{RawPut, Result, Signal, Window};
 use putlane_platform::boundary::required;
 
 use crate::group::{self, putlane_group_t};
-use crate::milliseconds;
 use crate::objects::{self, Object};
-use crate::status::{entry, putlane_status_t, timed};
+use crate::status::{entry, milliseconds, putlane_status_t};
 
 /// Memory of the same size on every rank of a group, addressed by rank and offset.
 pub struct putlane_window_t;
@@ -25,29 +21,35 @@ fn with<R>(window: *mut putlane_window_t, body: impl FnOnce(&Arc<Window>) -> R) 
     })
 }
 
-fn describe(offset: usize, size: usize, signal: Option<(usize, u64)>) -> Put {
-    let signal = signal.map(|(offset, value)| Signal { offset: offset as u64, value });
-    Put { offset: offset as u64, len: size as u64, signal }
+pub fn find(window: *mut putlane_window_t) -> Result<Arc<Window>> {
+    with(window, Arc::clone)
+}
+
+pub fn signal(offset: usize, value: u64) -> Signal {
+    Signal { offset: offset as u64, value }
+}
+
+/// How far a put got while its window was being looked up.
+enum Lookup {
+    Done(Result<()>),
+    TooLong(Arc<Window>),
 }
 
 /// # Safety
-/// As `putlane_put_on_stream` says.
+/// As `putlane_put` says.
 #[inline]
-unsafe fn start(
-    window: *mut putlane_window_t,
-    rank: c_int,
-    (put, source): (Put, *const c_void),
-    stream: Option<Stream>,
-) -> Result<bool> {
-    // SAFETY: the target is that group's, and the rest is the caller's promise.
-    let run = |window: &Window| unsafe {
-        window.group().put(window.target(rank.into())?, put, source as u64, stream)
-    };
+unsafe fn start(window: *mut putlane_window_t, rank: c_int, put: RawPut) -> Result<()> {
     // A short copy is made during the look-up, which takes less time than counting a reference to the window.
-    let is_short =
-        |window: &Window| window.target(rank.into()).is_ok_and(|target| target.takes_at_once(&put));
-    with(window, |window| if is_short(window) { Ok(run(window)) } else { Err(window.clone()) })?
-        .unwrap_or_else(|window| run(&window))
+    let lookup = with(window, |window| match window.target(rank as usize) {
+        // SAFETY: the caller's promise.
+        Ok(target) if target.takes_at_once(&put) => Lookup::Done(unsafe { target.put_raw(put) }),
+        _ => Lookup::TooLong(window.clone()),
+    });
+    match lookup? {
+        Lookup::Done(outcome) => outcome,
+        // SAFETY: the caller's promise.
+        Lookup::TooLong(window) => unsafe { window.target(rank as usize)?.put_raw(put) },
+    }
 }
 
 /// Registers `size` bytes of host or GPU memory, at a multiple of 8, as this rank's part of a window. Collective.
@@ -66,11 +68,11 @@ pub unsafe extern "C" fn putlane_window_register(
         // SAFETY: an output is NULL or writable.
         let (group, output) = (group::find(group)?, unsafe { required(window, "window") });
         // Without an output this rank offers nothing, so that the others fail with it.
-        let span =
-            if output.is_ok() { Span { base: memory as u64, len: size as u64 } } else { Span::default() };
+        let size = if output.is_ok() { size } else { 0 };
         // SAFETY: the caller's promise.
-        let window = unsafe { Window::register(&group, span) };
-        *output? = objects::add(Object::Window(Arc::new(window?)))?;
+        let window = unsafe { Window::register_raw(&group, memory.cast(), size) };
+        let output = output?;
+        *output = objects::add(Object::Window(Arc::new(window?)))?;
         Ok(())
     })
 }
@@ -87,9 +89,9 @@ pub extern "C" fn putlane_window_deregister(
     timeout_ms: u32,
 ) -> putlane_status_t {
     entry("putlane_window_deregister", || {
-        let ending = with(window, Arc::clone)?;
+        let ending = find(window)?;
         objects::remove(window, "window")?;
-        ending.deregister(milliseconds(timeout_ms))
+        ending.deregister_shared(milliseconds(timeout_ms))
     })
 }
 
@@ -103,25 +105,24 @@ pub unsafe extern "C" fn putlane_window_pointer(
     pointer: *mut *mut c_void,
 ) -> putlane_status_t {
     entry("putlane_window_pointer", || {
-        let address = with(window, |window| window.target(rank.into()).map(|target| target.address))??;
+        let address = find(window)?.target(rank as usize)?.as_ptr();
         // SAFETY: an output is NULL or writable.
-        *unsafe { required(pointer, "pointer") }? = address.unwrap_or(0) as *mut c_void;
+        *unsafe { required(pointer, "pointer") }? = address.unwrap_or(ptr::null_mut()).cast();
         Ok(())
     })
 }
 
-/// Sets `*name` to the lane of puts to `rank`: "cuda", "cuda-staged", "shm" or "ucx". The text lasts for ever.
+/// Sets `*name` to the lane of puts to `rank`, such as "cuda", "cuda-staged", "shm" or "ucx". The text lasts for ever.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn putlane_window_lane(
     window: *mut putlane_window_t,
     rank: c_int,
     name: *mut *const c_char,
 ) -> putlane_status_t {
-    const NAMES: [&CStr; Lane::COUNT] = [c"cuda", c"cuda-staged", c"shm", c"ucx"];
     entry("putlane_window_lane", || {
-        let lane = with(window, |window| window.target(rank.into()).map(|target| target.lane))??;
+        let lane = find(window)?.target(rank as usize)?.lane();
         // SAFETY: an output is NULL or writable.
-        *unsafe { required(name, "name") }? = NAMES[lane as usize].as_ptr();
+        *unsafe { required(name, "name") }? = lane.c_name().as_ptr();
         Ok(())
     })
 }
@@ -140,8 +141,9 @@ pub unsafe extern "C" fn putlane_put(
     source: *const c_void,
     size: usize,
 ) -> putlane_status_t {
+    let put = RawPut { offset, source: source.cast(), len: size, signal: None };
     // SAFETY: the caller's promise.
-    timed("putlane_put", || unsafe { start(window, rank, (describe(offset, size, None), source), None) })
+    entry("putlane_put", || unsafe { start(window, rank, put) })
 }
 
 /// As `putlane_put`, and then stores `value` in the `uint64_t` at `signal_offset` in the same part.
@@ -158,9 +160,9 @@ pub unsafe extern "C" fn putlane_put_signal(
     signal_offset: usize,
     value: u64,
 ) -> putlane_status_t {
-    let put = describe(offset, size, Some((signal_offset, value)));
+    let put = RawPut { offset, source: source.cast(), len: size, signal: Some(signal(signal_offset, value)) };
     // SAFETY: the caller's promise.
-    timed("putlane_put_signal", || unsafe { start(window, rank, (put, source), None) })
+    entry("putlane_put_signal", || unsafe { start(window, rank, put) })
 }
 
 /// Waits until the `uint64_t` at `signal_offset` in this rank's part is at least `value`.
@@ -173,10 +175,10 @@ pub extern "C" fn putlane_wait_signal(
     value: u64,
     timeout_ms: u32,
 ) -> putlane_status_t {
-    let signal = Signal { offset: signal_offset as u64, value };
-    timed("putlane_wait_signal", || {
+    let signal = signal(signal_offset, value);
+    entry("putlane_wait_signal", || {
         let pending = with(window, |window| (!window.glance(signal)).then(|| window.clone()))?;
-        pending.map_or(Ok(true), |window| window.wait(signal, milliseconds(timeout_ms)))
+        pending.map_or(Ok(()), |window| window.wait(signal, milliseconds(timeout_ms)))
     })
 }
 
@@ -193,9 +195,11 @@ pub unsafe extern "C" fn putlane_put_on_stream(
     size: usize,
     stream: *mut c_void,
 ) -> putlane_status_t {
-    let put = describe(offset, size, None);
+    let put = RawPut { offset, source: source.cast(), len: size, signal: None };
     // SAFETY: the caller's promise.
-    timed("putlane_put_on_stream", || unsafe { start(window, rank, (put, source), Some(stream.cast())) })
+    entry("putlane_put_on_stream", || unsafe {
+        find(window)?.target(rank as usize)?.put_on_stream(put, stream.cast())
+    })
 }
 
 /// As `putlane_put_on_stream`, with a signal as in `putlane_put_signal`.
@@ -212,10 +216,10 @@ pub unsafe extern "C" fn putlane_put_signal_on_stream(
     value: u64,
     stream: *mut c_void,
 ) -> putlane_status_t {
-    let put = describe(offset, size, Some((signal_offset, value)));
+    let put = RawPut { offset, source: source.cast(), len: size, signal: Some(signal(signal_offset, value)) };
     // SAFETY: the caller's promise.
-    timed("putlane_put_signal_on_stream", || unsafe {
-        start(window, rank, (put, source), Some(stream.cast()))
+    entry("putlane_put_signal_on_stream", || unsafe {
+        find(window)?.target(rank as usize)?.put_on_stream(put, stream.cast())
     })
 }
 
@@ -230,9 +234,7 @@ pub unsafe extern "C" fn putlane_wait_signal_on_stream(
     value: u64,
     stream: *mut c_void,
 ) -> putlane_status_t {
-    let signal = Signal { offset: signal_offset as u64, value };
+    let signal = signal(signal_offset, value);
     // SAFETY: the caller's promise.
-    entry("putlane_wait_signal_on_stream", || unsafe {
-        with(window, Arc::clone)?.wait_on_stream(signal, stream.cast())
-    })
+    entry("putlane_wait_signal_on_stream", || unsafe { find(window)?.wait_on_stream(signal, stream.cast()) })
 }

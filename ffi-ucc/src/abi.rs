@@ -1,23 +1,10 @@
 //! UCC's layouts and constants, as far as we read them.
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_uint, c_void};
 
 use putlane_core::ucc::call::{Buffer, Call};
-
-/// `ucc_status_t`.
-pub type Status = c_int;
-pub const OK: Status = 0;
-pub const IN_PROGRESS: Status = 1;
-pub const INITIALIZED: Status = 2;
-pub const NOT_SUPPORTED: Status = -1;
-pub const NOT_IMPLEMENTED: Status = -2;
-pub const INVALID_PARAM: Status = -3;
-pub const NO_RESOURCE: Status = -5;
-pub const NO_MESSAGE: Status = -6;
-pub const TIMED_OUT: Status = -8;
-
-/// A context, team, request or memory handle, by its address.
-pub type Address = usize;
+pub use putlane_core::ucc::status::*;
+pub use putlane_lanes::ucc::{Address, Callback};
 
 pub const EXPORT: c_uint = 0;
 pub const IMPORT: c_uint = 1;
@@ -62,14 +49,6 @@ impl BufferInfo {
         let (address, count) = (bytes.as_mut_ptr() as Address, bytes.len() as u64);
         Self { address, count, datatype: UINT8, memory: HOST, rest: 0 }
     }
-}
-
-/// `ucc_coll_callback_t`.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub struct Callback {
-    pub function: Option<unsafe extern "C" fn(Address, Status)>,
-    pub data: Address,
 }
 
 /// `ucc_coll_args_t` from UCC 1.5 on. Before that it ends where the handles begin.

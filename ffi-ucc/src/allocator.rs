@@ -5,7 +5,8 @@ use std::ffi::{c_int, c_void};
 use putlane_platform::boundary;
 use putlane_platform::host::shareable;
 
-use crate::{abi, entry};
+use crate::abi;
+use crate::entry::entry;
 
 /// Allocates `size` zeroed bytes of host memory on a page boundary, and returns a `ucc_status_t`.
 ///

@@ -3,17 +3,17 @@
 use std::time::{Duration, Instant};
 
 use putlane_core::ucc::call::{Buffer, Call};
+use putlane_lanes::ucc::{Membership, Puts, Team, no_team};
 use putlane_platform::boundary::null;
 use putlane_platform::{Result, log};
 
 use crate::abi::{self, Address, CollectiveArgs, Event, Status};
+use crate::allgather::NativeAllgather;
+use crate::arguments::Arguments;
+use crate::entry::{entry, refuse};
 use crate::forward::Forwarded;
-use crate::introduction::Introduction;
 use crate::native::{Ucc, ucc};
-use crate::plan::Arguments;
-use crate::state::{self, if_used, no_team, state};
-use crate::team::{Place, Puts, Team};
-use crate::{entry, refuse};
+use crate::state::{self, if_used, state};
 
 /// How long a call waits for the other ranks to connect, where they could not hear from us otherwise.
 const START_LIMIT: Duration = Duration::from_secs(5);
@@ -44,7 +44,7 @@ pub unsafe extern "C" fn ucc_collective_init(
             if ucc.maps.is_none() || !call.has_handles() {
                 return Ok((ucc.calls.ucc_collective_init)(args, request, team));
             }
-            init_with_handles(ucc, &Arguments { call, raw: &*args }, &mut *request, team)
+            init_with_handles(ucc, &Arguments::new(call, &*args), &mut *request, team)
         }
     })
 }
@@ -58,19 +58,22 @@ unsafe fn init_with_handles(
     team: Address,
 ) -> Result<Status> {
     let mut guard = state::used();
-    let Team { place, forwards, ref puts, .. } = *guard.teams.get(&team).ok_or_else(no_team)?;
-    if let Some(pattern) = given.pattern(place).filter(|_| !forwards) {
+    let Team { membership, forwards, ref puts, .. } = *guard.engine.teams.get(&team).ok_or_else(no_team)?;
+    if let Some(pattern) = given.pattern(membership).filter(|_| !forwards) {
         if puts.is_none() {
             drop(guard);
-            // SAFETY: the team lives, and the arguments are the caller's. A second call finds it introduced or set to forward.
-            return match unsafe { introduce(ucc, given, team, place) }? {
-                // SAFETY: the caller's promise.
+            // SAFETY: the team lives, and the arguments select puts.
+            return match unsafe { start_puts(ucc, given, team, membership) }? {
+                // SAFETY: the caller's promise. This second call finds the team started, or set to forward.
                 abi::OK => unsafe { init_with_handles(ucc, given, request, team) },
                 status => Ok(status),
             };
         }
-        // SAFETY: the caller's promise.
-        match unsafe { guard.init(team, given, pattern) } {
+        // SAFETY: the pattern and the membership are those of these arguments and their team.
+        let made = guard.engine.init(team, |membership, label, handles, targets| unsafe {
+            given.plan(pattern, membership, label, handles, targets)
+        });
+        match made {
             Ok(Some(ours)) => {
                 *request = ours;
                 return Ok(abi::OK);
@@ -87,7 +90,7 @@ unsafe fn init_with_handles(
     }
     // SAFETY: the caller's promise, and libucc copies the arguments.
     unsafe {
-        let (mut args, forwarded) = Forwarded::translate(given, place.size, &guard.handles)?;
+        let (mut args, forwarded) = Forwarded::translate(given, membership.size, &guard.engine.handles)?;
         drop(guard);
         let status = (ucc.calls.ucc_collective_init)(&mut args, request, team);
         if status == abi::OK {
@@ -100,45 +103,32 @@ unsafe fn init_with_handles(
 /// Has libucc pass our invitations round. Every rank comes here in the same collective, so their orders agree.
 ///
 /// # Safety
-/// The team must live, and the arguments must be as `ucc_collective_init` takes them.
-unsafe fn introduce(ucc: &Ucc, given: &Arguments, team: Address, place: Place) -> Result<Status> {
-    let runtime = state().runtime();
-    let (mut introduction, mut mesh) = Introduction::new(runtime, place);
+/// The team must live, and the arguments must select puts.
+unsafe fn start_puts(ucc: &Ucc, given: &Arguments, team: Address, membership: Membership) -> Result<Status> {
+    let (runtime, Membership { rank, size }) = (state().engine.runtime(), membership);
+    let (mut mesh, ours) = membership.listen(runtime);
     if let Ok(mesh) = &mut mesh {
         // libucc would wait for a dead rank for ever.
-        let (state, array) = (state(), given.raw.handles[Buffer::Target as usize]);
-        // SAFETY: the caller's promise.
-        mesh.watch(unsafe { state.handles.lifelines(array, place.size) });
+        let handles = &state().engine.handles;
+        // SAFETY: the caller's promise, by which the destination is flagged as an array.
+        mesh.watch(
+            handles.lifelines(unsafe { given.array(Buffer::Target, size, handles) }.unwrap_or_default()),
+        );
     }
-    let (mut args, calls) = (introduction.arguments(), &ucc.calls);
-    // SAFETY: the caller's promise. The introduction keeps its buffers until the request has been finalized.
-    let status = unsafe {
-        match (calls.ucc_collective_init)(&mut args, &mut introduction.request, team) {
-            abi::OK => match (calls.ucc_collective_post)(introduction.request) {
-                failure @ ..abi::OK => {
-                    (calls.ucc_collective_finalize)(introduction.request);
-                    failure
-                }
-                _ => abi::OK,
-            },
-            failure => failure,
-        }
-    };
+    // SAFETY: the caller's promise. The team keeps the allgather until that has ended.
+    let posted = unsafe { NativeAllgather::post(ucc, team, ours, size) };
     let mut state = state();
-    let team = state.teams.get_mut(&team).ok_or_else(no_team)?;
-    match status {
-        abi::OK => {
-            log::info(format_args!(
-                "rank {} of {}: collectives with global handles run as puts",
-                place.rank, place.size
-            ));
-            team.puts = Some(Puts::new(introduction, mesh));
+    let team = state.engine.teams.get_mut(&team).ok_or_else(no_team)?;
+    match posted {
+        Ok(allgather) => {
+            log::info(format_args!("rank {rank} of {size}: collectives with global handles run as puts"));
+            team.puts = Some(Puts::new(allgather, mesh));
         }
-        abi::NOT_SUPPORTED => {
+        Err(abi::NOT_SUPPORTED) => {
             log::warn("this team has no allgather of host memory to connect with, so all goes to libucc");
             team.forwards = true;
         }
-        _ => {
+        Err(status) => {
             return refuse("ucc_collective_init", "libucc could not start an allgather of addresses", status);
         }
     }
@@ -149,10 +139,15 @@ unsafe fn introduce(ucc: &Ucc, given: &Arguments, team: Address, place: Place) -
 ///
 /// # Safety
 /// The team's context must live.
-pub unsafe fn wait_for_start(ucc: &Ucc, team: Address, is_starting: fn(&Puts) -> bool, limit: Duration) {
+pub unsafe fn wait_for_start(
+    ucc: &Ucc,
+    team: Address,
+    is_starting: fn(&Puts<NativeAllgather>) -> bool,
+    limit: Duration,
+) {
     let deadline = Instant::now() + limit;
     loop {
-        let context = state().teams.get_mut(&team).and_then(|team| {
+        let context = state().engine.teams.get_mut(&team).and_then(|team| {
             let puts = team.puts.as_mut()?;
             puts.advance();
             is_starting(puts).then_some(team.context)
@@ -176,8 +171,13 @@ pub unsafe extern "C" fn ucc_collective_post(request: Address) -> Status {
         }
         // SAFETY: the caller's promise.
         unsafe {
-            let is_ours = if_used().map_or(Ok(false), |mut state| state.post(request))?;
-            Ok(if is_ours { abi::OK } else { (ucc()?.calls.ucc_collective_post)(request) })
+            if let Some(mut state) = if_used() {
+                if state.engine.post(request)? {
+                    return Ok(abi::OK);
+                }
+                state.check_forwarded(request)?;
+            }
+            Ok((ucc()?.calls.ucc_collective_post)(request))
         }
     })
 }
@@ -194,7 +194,7 @@ pub unsafe extern "C" fn ucc_collective_triggered_post(engine: Address, event: *
         let request = unsafe { event.as_ref() }.map(|event| event.request).filter(|&request| request != 0);
         let request = request.ok_or_else(|| null("the event, or its request,"))?;
         if let Some(state) = if_used() {
-            if state.requests.get(request).is_some() {
+            if state.engine.is_ours(request) {
                 return refuse(
                     CALL,
                     "a collective with global handles needs ucc_collective_post",
@@ -221,7 +221,7 @@ pub unsafe extern "C" fn ucc_context_progress(context: Address) -> Status {
         let ours = state::progress(context);
         // SAFETY: the caller's promise.
         let theirs = unsafe { (ucc()?.calls.ucc_context_progress)(context) };
-        Ok(if ours == abi::OK { theirs } else { ours })
+        Ok(ours.filter(|&ours| ours != abi::OK).unwrap_or(theirs))
     })
 }
 
@@ -237,7 +237,7 @@ pub unsafe extern "C" fn ucc_collective_finalize(request: Address) -> Status {
         }
         let mut forwarded = None;
         if let Some(mut state) = if_used() {
-            if state.requests.finalize(request)? {
+            if state.engine.finalize(request)? {
                 return Ok(abi::OK);
             }
             // Taken out first: once libucc is done, another thread may get a request at the same address.

@@ -1,11 +1,11 @@
 //! Gives libucc its own handles for a collective that it runs.
 
 use putlane_core::ucc::call::{Buffer, Shape};
+use putlane_lanes::ucc::Handles;
 use putlane_platform::Result;
 
 use crate::abi::{Address, CollectiveArgs};
-use crate::handles::Handles;
-use crate::plan::Arguments;
+use crate::arguments::Arguments;
 
 /// libucc's handles in one request. It keeps pointers to these arrays until finalize.
 #[derive(Default)]
@@ -23,23 +23,23 @@ impl Forwarded {
     /// A copy of the arguments for libucc, and what must outlive its request.
     ///
     /// # Safety
-    /// The arguments must be as `ucc_collective_init` takes them.
+    /// `ranks` must be the size of the team.
     pub unsafe fn translate(
         given: &Arguments,
         ranks: usize,
         handles: &Handles,
     ) -> Result<(CollectiveArgs, Self)> {
-        let (mut copy, mut call, mut forwarded) = (*given.raw, given.call, Self::default());
+        let (mut copy, mut call, mut forwarded) = (*given.raw(), given.call, Self::default());
         for (buffer, name) in Buffer::BOTH.into_iter().zip(["src_memh", "dst_memh"]) {
-            let field = given.raw.handles[buffer as usize];
+            let field = given.raw().handles[buffer as usize];
             let shape = given.call.forwarded_shape(buffer, || handles.get(field).is_some());
             let natives = || {
                 let blocks = match (shape, given.call.shape(buffer)) {
                     (Shape::Absent, _) => &[][..],
                     (Shape::Local, _) => &[field],
                     // SAFETY: the caller's promise.
-                    (Shape::Global, Shape::Global) => unsafe { handles.array(field, ranks) }?,
-                    (Shape::Global, _) => Handles::unflagged_array(field, ranks)?,
+                    (Shape::Global, Shape::Global) => unsafe { given.array(buffer, ranks, handles) }?,
+                    (Shape::Global, _) => given.unflagged_array(buffer, ranks)?,
                 };
                 blocks.iter().map(|&block| Ok(handles.usable(block)?.native)).collect::<Result<Vec<_>>>()
             };

@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
+use putlane_lanes::ucc::{Allgather, Membership, Puts, Team};
 use putlane_platform::{Error, ErrorKind};
 
 use crate::abi::{self, Address, Status, TeamAttributes, TeamParams};
 use crate::collective::wait_for_start;
-use crate::entry;
+use crate::entry::entry;
 use crate::native::{Ucc, ucc};
 use crate::state::{self, Abandoned, state};
-use crate::team::{Place, Puts, Team};
 
 /// How long the end of a team waits for ranks that have not come to its first collective.
-const INTRODUCTION_LIMIT: Duration = Duration::from_secs(1);
+const GATHERING_LIMIT: Duration = Duration::from_secs(1);
 
 /// Starts to make a team, and notes its context and our rank.
 ///
@@ -34,9 +34,13 @@ pub unsafe extern "C" fn ucc_team_create_post(
                 && ucc.maps.is_some()
                 && (ucc.calls.ucc_team_get_attr)(*team, &mut attributes) == abi::OK
             {
-                let place = Place { rank: attributes.rank as usize, size: attributes.size as usize };
-                let forwards = (*params).is_unordered() || place.rank >= place.size;
-                state().teams.insert(*team, Team { context: *contexts, place, forwards, puts: None });
+                let membership =
+                    Membership { rank: attributes.rank as usize, size: attributes.size as usize };
+                let forwards = (*params).is_unordered() || membership.rank >= membership.size;
+                state()
+                    .engine
+                    .teams
+                    .insert(*team, Team { context: *contexts, membership, forwards, puts: None });
             }
             Ok(status)
         }
@@ -53,7 +57,7 @@ pub unsafe extern "C" fn ucc_team_destroy(team: Address) -> Status {
         let ucc = ucc()?;
         // SAFETY: the caller's promise.
         unsafe {
-            wait_for_start(ucc, team, Puts::is_being_introduced, INTRODUCTION_LIMIT);
+            wait_for_start(ucc, team, Puts::is_gathering, GATHERING_LIMIT);
             Ok(if end_team(ucc, team) { (ucc.calls.ucc_team_destroy)(team) } else { abi::OK })
         }
     })
@@ -70,16 +74,23 @@ pub unsafe extern "C" fn ucc_context_destroy(context: Address) -> Status {
         if context == 0 {
             return Err(putlane_platform::boundary::null("context"));
         }
-        let teams: Vec<_> =
-            state().teams.iter().filter(|(_, team)| team.context == context).map(|(&team, _)| team).collect();
+        let teams: Vec<_> = state()
+            .engine
+            .teams
+            .iter()
+            .filter(|(_, team)| team.context == context)
+            .map(|(&team, _)| team)
+            .collect();
         // SAFETY: the caller's promise. The table no longer holds the handles that it returns.
         unsafe {
-            teams.into_iter().for_each(|team| _ = end_team(ucc, team));
+            for team in teams {
+                end_team(ucc, team);
+            }
             destroy_abandoned(ucc, context);
             // libucc may write their buffers to the last.
             state().abandoned.extract_if(.., |team| team.context == context).for_each(std::mem::forget);
             state().lifelines.remove(&context);
-            let orphans = state().handles.orphan(context);
+            let orphans = state().engine.handles.orphan(context);
             for handle in orphans {
                 state().retire(&handle);
                 ucc.release(handle.native);
@@ -94,37 +105,39 @@ pub unsafe extern "C" fn ucc_context_destroy(context: Address) -> Status {
 /// # Safety
 /// A team that we know must live.
 unsafe fn end_team(ucc: &Ucc, team: Address) -> bool {
-    let context = state().teams.get_mut(&team).and_then(|team| {
+    let context = state().engine.teams.get_mut(&team).and_then(|team| {
         team.puts
             .as_mut()?
             .fail(Error::new(ErrorKind::Usage, "the team was destroyed with a collective in flight"));
         Some(team.context)
     });
-    context.map(state::progress);
-    let Some(Team { context, puts, .. }) = state().remove_team(team) else { return true };
+    if let Some(context) = context {
+        state::progress(context);
+    }
+    let Some(Team { context, puts, .. }) = state().engine.remove_team(team) else { return true };
     // SAFETY: a team's context lives.
     unsafe { destroy_abandoned(ucc, context) };
-    let Some(Puts { introduction, .. }) = puts else { return true };
-    if introduction.is_running() {
-        state().abandoned.push(Abandoned { team, context, introduction });
+    let Some(allgather) = puts.map(|puts| puts.allgather) else { return true };
+    if allgather.is_running() {
+        state().abandoned.push(Abandoned { team, context, allgather });
         return false;
     }
     // SAFETY: the request is ours and has ended.
-    unsafe { (ucc.calls.ucc_collective_finalize)(introduction.request) };
+    unsafe { allgather.finalize(ucc) };
     true
 }
 
-/// Destroys those of a context's abandoned teams whose introduction has ended since.
+/// Destroys those of a context's abandoned teams whose allgather has ended since.
 ///
 /// # Safety
 /// The context must live.
 unsafe fn destroy_abandoned(ucc: &Ucc, context: Address) {
-    let has_ended = |team: &mut Abandoned| team.context == context && !team.introduction.is_running();
+    let has_ended = |team: &mut Abandoned| team.context == context && !team.allgather.is_running();
     let ended: Vec<_> = state().abandoned.extract_if(.., has_ended).collect();
-    for Abandoned { team, introduction, .. } in ended {
+    for Abandoned { team, allgather, .. } in ended {
         // SAFETY: the request is ours and has ended, and the application has given the team up.
         unsafe {
-            (ucc.calls.ucc_collective_finalize)(introduction.request);
+            allgather.finalize(ucc);
             (ucc.calls.ucc_team_destroy)(team);
         }
     }

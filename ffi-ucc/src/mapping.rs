@@ -10,15 +10,15 @@ use putlane_core::Error as CoreError;
 use putlane_core::codec::HEADER_BYTES;
 use putlane_core::region::Span;
 use putlane_core::ucc::handle::{FORMAT, Mapping, Wrapped};
+use putlane_lanes::ucc::{Handle, unknown_handle};
 use putlane_platform::boundary::{null, required};
 use putlane_platform::{Error, ErrorKind, Result};
 
 use crate::abi::{self, Address, MapParams, Segment, Status};
-use crate::handles::{Handle, unknown};
+use crate::entry::{entry, refuse};
 use crate::native::{MapCalls, Ucc, ucc};
 use crate::probe::Probe;
 use crate::state::state;
-use crate::{entry, invalid, refuse};
 
 const TOO_OLD: &str = "this libucc has no memory map API";
 
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn ucc_mem_map(
                 abi::EXPORT => call.export(),
                 abi::EXPORT_OFFLOAD => call.export_again(),
                 abi::IMPORT | abi::IMPORT_OFFLOAD => call.import(),
-                _ => Err(invalid(format_args!("there is no mode {mode}"))),
+                _ => Err(Error::argument(format_args!("there is no mode {mode}"))),
             }
         }
     })
@@ -77,7 +77,7 @@ pub unsafe extern "C" fn ucc_mem_unmap(block: *mut Address) -> Status {
         if *block == 0 {
             return Err(null("*memh"));
         }
-        let handle = state().remove_handle(*block).ok_or_else(|| unknown(*block))?;
+        let handle = state().remove_handle(*block).ok_or_else(|| unknown_handle(*block))?;
         // SAFETY: the table held the only copy of libucc's handle, and clears it when its context ends. Where
         // unmap frees, the caller's block is a whole one from `malloc`.
         let status = unsafe {
@@ -86,7 +86,10 @@ pub unsafe extern "C" fn ucc_mem_unmap(block: *mut Address) -> Status {
             }
             ucc.release(handle.native)
         };
-        handle.context.map(|_| status).ok_or_else(|| invalid("the handle's context has been destroyed"))
+        handle
+            .context
+            .map(|_| status)
+            .ok_or_else(|| Error::argument("the handle's context has been destroyed"))
     })
 }
 
@@ -105,12 +108,12 @@ impl MapCall<'_> {
     unsafe fn export(&mut self) -> Result<Status> {
         // SAFETY: the caller has checked the pointer. Like UCC, we read a segment even if the count is zero.
         let Segment { address, len } = match unsafe { &*self.params } {
-            MapParams { count: 2.., .. } => return Err(invalid("one call maps one segment")),
+            MapParams { count: 2.., .. } => return Err(Error::argument("one call maps one segment")),
             // SAFETY: the caller's promise.
             MapParams { segments, .. } => *unsafe { segments.as_ref() }.ok_or_else(|| null("segments"))?,
         };
         if (address == 0 && len > 0) || address.checked_add(len).is_none() {
-            return Err(invalid(format_args!("there are no {len} bytes at {address:#x}")));
+            return Err(Error::argument(format_args!("there are no {len} bytes at {address:#x}")));
         }
         // SAFETY: an export takes no handle.
         unsafe { self.wrap_export(Span { base: address as u64, len: len as u64 }, &mut 0) }
@@ -118,7 +121,7 @@ impl MapCall<'_> {
 
     /// libucc trades its handle for a new one, and we do the same around it.
     unsafe fn export_again(&mut self) -> Result<Status> {
-        let (old_block, old) = (*self.block, *state().handles.usable(*self.block)?);
+        let (old_block, old) = (*self.block, *state().engine.handles.usable(*self.block)?);
         if old.native == 0 {
             return refuse("ucc_mem_map", "libucc has no transport that maps memory", abi::NOT_SUPPORTED);
         }
@@ -170,7 +173,7 @@ impl MapCall<'_> {
         let Wrapped { mut mapping, lifeline, native } = unsafe { parse(block) }?;
         mapping.offloaded |= self.mode == abi::IMPORT_OFFLOAD;
         let is_same = |known: &Handle| known.mapping == mapping && known.context == Some(self.context);
-        if !state().handles.get(block).is_some_and(is_same) {
+        if !state().engine.handles.get(block).is_some_and(is_same) {
             // libucc imports in place too, and frees the block at unmap.
             let fill = |copy: &mut [u8]| {
                 copy.copy_from_slice(native);
@@ -202,11 +205,13 @@ impl MapCall<'_> {
         let displaced = {
             let mut state = state();
             let displaced = state.remove_handle(block);
-            state.handles.insert(block, handle);
+            state.engine.handles.insert(block, handle);
             displaced
         };
-        // SAFETY: as in `ucc_mem_unmap`.
-        displaced.map(|handle| unsafe { self.ucc.release(handle.native) });
+        if let Some(handle) = displaced {
+            // SAFETY: as in `ucc_mem_unmap`.
+            unsafe { self.ucc.release(handle.native) };
+        }
     }
 }
 

@@ -6,52 +6,37 @@ use std::time::Duration;
 
 use putlane_core::exchange::{Layout, Operand, Pattern};
 use putlane_core::region::{MemoryKind, Span};
-use putlane_core::ucc::call::{self, Buffer, Call, Shape};
-use putlane_lanes::mesh::{Exchange, Mapped, Memory};
+use putlane_core::schedule::{Exchange, Mapped, Memory};
+use putlane_core::ucc::call::{self, Buffer, Shape};
+use putlane_lanes::ucc::{Handles, Membership, Plan};
 use putlane_platform::Result;
-use putlane_platform::cuda::Allocation;
+use putlane_platform::memory::{Hint, classify};
 
-use crate::abi::{self, Address, BufferInfo, Callback, CollectiveArgs};
-use crate::handles::Handles;
-use crate::team::Place;
-
-/// All that a request needs of its arguments.
-#[derive(Clone, Copy)]
-pub struct Plan {
-    pub exchange: Exchange,
-    pub is_persistent: bool,
-    pub timeout: Option<Duration>,
-    pub callback: Callback,
-}
-
-/// One rank's arguments to `ucc_collective_init`.
-pub struct Arguments<'a> {
-    pub call: Call,
-    pub raw: &'a CollectiveArgs,
-}
+use crate::abi::{self, Address, BufferInfo, Callback};
+use crate::arguments::Arguments;
 
 impl Arguments<'_> {
     /// The pattern, if what all ranks pass alike says that this runs as puts.
-    pub fn pattern(&self, place: Place) -> Option<Pattern> {
-        self.call.pattern().filter(|_| self.raw.buffer(Buffer::Target).count >= place.size as u64)
+    pub fn pattern(&self, membership: Membership) -> Option<Pattern> {
+        self.call.pattern().filter(|_| self.raw().buffer(Buffer::Target).count >= membership.size as u64)
     }
 
     /// `None` if only libucc can reach the memory or knows the datatype. The ids of the target mappings go into
     /// `targets`, by rank.
     ///
     /// # Safety
-    /// The arguments must be as `ucc_collective_init` takes them.
+    /// The pattern and the membership must be those of these arguments and their team.
     pub unsafe fn plan(
         &self,
         pattern: Pattern,
-        place: Place,
+        membership: Membership,
         label: u64,
         handles: &Handles,
         targets: &mut Vec<u64>,
     ) -> Result<Option<Plan>> {
-        let raw = self.raw;
+        let raw = self.raw();
         // SAFETY: the caller's promise.
-        let array = |buffer| unsafe { handles.array(raw.handles[buffer as usize], place.size) };
+        let array = |buffer| unsafe { self.array(buffer, membership.size, handles) };
         let blocks = array(Buffer::Target).map_err(|error| error.during("dst_memh"))?;
         for (rank, &block) in blocks.iter().enumerate() {
             let handle =
@@ -62,22 +47,21 @@ impl Arguments<'_> {
             targets.push(handle.mapping.id);
         }
         let Some((target, target_kind)) = describe(raw.buffer(Buffer::Target))? else { return Ok(None) };
-        let source = match self.call.is_in_place() {
-            true => None,
-            false => match describe(raw.buffer(Buffer::Source))? {
-                None => return Ok(None),
-                source => source,
-            },
-        };
-        let layout = Layout::new(pattern, source.map(|(source, _)| source), target, place.rank, place.size)?;
+        let mut source = None;
+        if !self.call.is_in_place() {
+            let Some(described) = describe(raw.buffer(Buffer::Source))? else { return Ok(None) };
+            source = Some(described);
+        }
+        let layout =
+            Layout::new(pattern, source.map(|(source, _)| source), target, membership.rank, membership.size)?;
         let target =
-            around(layout.target, handles, blocks[place.rank]).map_err(|error| error.during("dst"))?;
+            around(layout.target, handles, blocks[membership.rank]).map_err(|error| error.during("dst"))?;
         let target = Memory { kind: target_kind, mapping: Some(target) };
         let source_block = match self.call.shape(Buffer::Source) {
             Shape::Absent => None,
             Shape::Local => Some(raw.handles[Buffer::Source as usize]),
             Shape::Global => {
-                Some(array(Buffer::Source).map_err(|error| error.during("src_memh"))?[place.rank])
+                Some(array(Buffer::Source).map_err(|error| error.during("src_memh"))?[membership.rank])
             }
         };
         let mapping = source_block.map(|block| around(layout.source, handles, block)).transpose();
@@ -94,7 +78,7 @@ impl Arguments<'_> {
     }
 }
 
-/// The mapping behind a handle, which must be ours and hold all of `span`.
+/// The mapping of a handle, which must be ours and hold all of `span`.
 #[inline(always)]
 fn around(span: Span, handles: &Handles, block: Address) -> Result<Mapped> {
     let mapping = handles.own(block)?.mapping;
@@ -105,21 +89,17 @@ fn around(span: Span, handles: &Handles, block: Address) -> Result<Mapped> {
 #[inline(always)]
 fn describe(info: &BufferInfo) -> Result<Option<(Operand, MemoryKind)>> {
     let address = info.address as u64;
-    let kind = match info.memory {
-        abi::CUDA | abi::CUDA_MANAGED => Allocation::around(address).map(|_| MemoryKind::Gpu)?,
-        abi::UNKNOWN_MEMORY if has_cuda() && Allocation::around(address).is_ok() => MemoryKind::Gpu,
-        abi::HOST | abi::UNKNOWN_MEMORY => MemoryKind::Host,
+    let hint = match info.memory {
+        abi::HOST => Hint::Stated(MemoryKind::Host),
+        abi::CUDA | abi::CUDA_MANAGED => Hint::Stated(MemoryKind::Gpu),
+        abi::UNKNOWN_MEMORY => Hint::GpuIfKnown,
         _ => return Ok(None),
+    };
+    let kind = if classify(Span { base: address, len: 1 }, hint)?.is_some() {
+        MemoryKind::Gpu
+    } else {
+        MemoryKind::Host
     };
     Ok(call::element_size(info.datatype)
         .map(|element| (Operand { address, count: info.count, element }, kind)))
-}
-
-/// A process that has not loaded the driver has no GPU memory, and must not get the driver from us.
-fn has_cuda() -> bool {
-    // SAFETY: the name ends in NUL, nothing is loaded, and the reference that this takes is given back.
-    unsafe {
-        let driver = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        !driver.is_null() && libc::dlclose(driver) == 0
-    }
 }

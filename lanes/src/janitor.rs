@@ -1,80 +1,105 @@
-//! One slow thread that looks after connections which their host is not calling.
+//! One slow thread that looks after connections which their program is not calling.
 //!
-//! Hosts have no progress callback, yet UCX may hold the tail of a finished send, an idle staging ring should
-//! give its pages back, and a revoked GPU import should be closed.
+//! The embedding programs have no progress callback, yet a lane may hold the tail of a finished send, an idle staging
+//! ring should give its pages back, and a revoked GPU import should be closed.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::thread::{self, JoinHandle};
+use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
 use putlane_core::table::Key;
+use putlane_platform::storage::GrowingTable;
+use putlane_platform::{Error, Result, boundary, lock};
 
-use crate::storage::GrowingTable;
-use crate::{Error, Result, boundary, lock};
-
-const BRISK: Duration = Duration::from_millis(5);
-const LEISURELY: Duration = Duration::from_millis(500);
+const LONGEST_SLEEP: Duration = Duration::from_millis(500);
 
 /// Something to visit.
 pub trait Tended: Send + Sync {
-    /// Does what can be done without waiting. True asks for the next visit soon.
-    fn tend(&self) -> bool;
+    /// Does what can be done without waiting, and may ask for the next visit within some time.
+    fn tend(&self) -> Option<Duration>;
 }
 
 #[derive(Default)]
-struct Shared {
-    rounds: Mutex<GrowingTable<Arc<dyn Tended>>>,
+struct Rounds {
+    items: Mutex<GrowingTable<Arc<dyn Tended>>>,
     stop: AtomicBool,
 }
 
-/// The thread, started with the first connection.
 #[derive(Default)]
 pub struct Janitor {
-    shared: Arc<Shared>,
-    thread: OnceLock<JoinHandle<()>>,
+    rounds: Arc<Rounds>,
+    handle: Mutex<Option<JoinHandle<()>>>,
+    thread: OnceLock<Thread>,
 }
 
 impl Janitor {
-    pub fn adopt(&self, item: Arc<dyn Tended>) -> Result<Key> {
-        let mut rounds = lock(&self.shared.rounds);
+    /// Starts the thread, unless it has been started before.
+    pub fn start(&self) -> Result<()> {
+        let mut handle = lock(&self.handle);
         if self.thread.get().is_none() {
-            let shared = self.shared.clone();
-            let thread = thread::Builder::new().name("putlane-janitor".into()).spawn(move || shared.run());
-            let _ = self.thread.set(thread.map_err(|cause| Error::system("starting a thread", cause))?);
+            let rounds = self.rounds.clone();
+            let spawned = thread::Builder::new().name("putlane-janitor".into()).spawn(move || rounds.run());
+            let spawned = spawned.map_err(|cause| Error::system("starting a thread", cause))?;
+            let _ = self.thread.set(handle.insert(spawned).thread().clone());
         }
-        Ok(rounds.insert(item).map_err(|_| putlane_core::Error::Full("table of connections"))?)
+        Ok(())
     }
 
-    /// When this returns, the thread holds no reference to the item.
+    pub fn adopt(&self, item: Arc<dyn Tended>) -> Result<Key> {
+        let key = lock(&self.rounds.items).insert(item);
+        Ok(key.map_err(|_| putlane_core::Error::Full("table of connections"))?)
+    }
+
+    /// The caller must hold the only other reference to the item, and is its sole owner when this returns.
     pub fn release(&self, key: Key) {
-        lock(&self.shared.rounds).remove(key);
+        let removed = lock(&self.rounds.items).remove(key);
+        // A visit that is under way waits for nothing.
+        while removed.as_ref().is_some_and(|item| Arc::strong_count(item) > 2) {
+            thread::yield_now();
+        }
     }
 
     /// Cuts a long sleep short.
     pub fn wake(&self) {
-        if let Some(handle) = self.thread.get() {
-            handle.thread().unpark();
+        if let Some(thread) = self.thread.get() {
+            thread.unpark();
+        }
+    }
+
+    /// Ends the thread for good.
+    pub fn stop(&self) {
+        self.rounds.stop.store(true, Ordering::Relaxed);
+        self.wake();
+        let handle = lock(&self.handle).take();
+        if let Some(handle) = handle {
+            let _ = handle.join();
         }
     }
 }
 
 impl Drop for Janitor {
     fn drop(&mut self) {
-        self.shared.stop.store(true, Ordering::Relaxed);
-        self.wake();
-        if let Some(handle) = self.thread.take() {
-            let _ = handle.join();
-        }
+        self.stop();
     }
 }
 
-impl Shared {
+impl Rounds {
     fn run(&self) {
+        let mut next = 0;
         while !self.stop.load(Ordering::Relaxed) {
-            let round = || Ok(lock(&self.rounds).iter().fold(false, |soon, (_, item)| item.tend() | soon));
-            let soon = boundary::guard("janitor", round).unwrap_or(false);
-            thread::park_timeout(if soon { BRISK } else { LEISURELY });
+            let mut sleep = LONGEST_SLEEP;
+            // The table is not locked during a visit, which may call into UCX or CUDA.
+            while let Some(item) = self.item_from(&mut next) {
+                let wish = boundary::guard("janitor", || Ok(item.tend()));
+                sleep = sleep.min(wish.ok().flatten().unwrap_or(LONGEST_SLEEP));
+            }
+            next = 0;
+            thread::park_timeout(sleep);
         }
+    }
+
+    fn item_from(&self, position: &mut usize) -> Option<Arc<dyn Tended>> {
+        lock(&self.items).next_from(position).cloned()
     }
 }

@@ -1,22 +1,36 @@
-//! putlane's core over the real world: shared memory, CUDA and UCX.
+//! Connections, and groups of them, over the lanes that reach a peer.
 //!
 //! A [`Runtime`] holds what one library instance shares. A [`Listener`] and a [`Connector`] make a
-//! [`ReceiveConnection`] and a [`SendConnection`], which choose a lane for each message. No call waits for
-//! a peer: "not yet" is `None`. A [`mesh::Mesh`] joins all members of a group by such connections.
+//! [`ReceiveConnection`] and a [`SendConnection`], which choose a lane for each message. A [`mesh::Mesh`] joins all
+//! members of a group by such connections. None of their calls waits for a peer: "not yet" is `None`.
+//!
+//! Windows and maps are offered by `putlane-api`, whose engine is here too.
 
 mod compat;
 mod connection;
+mod copies;
+#[doc(hidden)]
+pub mod group;
 mod janitor;
+mod join;
+mod lane;
+mod memory;
 pub mod mesh;
+mod resources;
 mod runtime;
 mod setup;
 mod stats;
-mod ucx;
-pub mod window;
+#[doc(hidden)]
+pub mod ucc;
+mod wait;
 
-pub use compat::*;
+#[allow(deprecated)]
+pub use compat::{
+    boundary, cu, cuda, devices, loaded, lock, log, settings, shareable, storage, ucx_transports,
+    ucx_version, window,
+};
 pub use connection::{Message, ReceiveConnection, SendConnection};
-use putlane_platform::host;
 pub use putlane_platform::{Error, ErrorKind, Result};
+pub use resources::{CopyContext, Profile, Reader};
 pub use runtime::Runtime;
 pub use setup::{Connector, Listener};

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use putlane_core::lane::Lane;
-
-use crate::log;
+use putlane_core::lanes::LaneId;
+use putlane_platform::log;
 
 /// The traffic of one lane.
 #[derive(Clone, Copy, Default)]
@@ -17,8 +16,8 @@ pub struct Traffic {
     pub pulled: u64,
 }
 
-/// Traffic indexed by [`Lane`].
-pub type Counters = [Traffic; Lane::COUNT];
+/// Traffic indexed by [`LaneId`].
+pub type Counters = [Traffic; LaneId::COUNT];
 
 /// Collects the counters of closed connections.
 #[derive(Default)]
@@ -32,7 +31,7 @@ impl Stats {
         self.open_connections += 1;
     }
 
-    /// Reports when the last connection closes, since not every host has a finalize call.
+    /// Reports when the last connection closes, since not every program has a finalize call.
     pub fn closed(&mut self, peer: &str, counters: &Counters, print: bool) {
         for (total, more) in self.sent.entry(peer.into()).or_default().iter_mut().zip(counters) {
             total.messages += more.messages;
@@ -45,8 +44,7 @@ impl Stats {
             return;
         }
         for (peer, counters) in std::mem::take(&mut self.sent) {
-            for (lane, Traffic { messages, bytes, shareable, pulled }) in Lane::ALL.into_iter().zip(counters)
-            {
+            for (lane, Traffic { messages, bytes, shareable, pulled }) in LaneId::ALL.iter().zip(counters) {
                 if messages > 0 {
                     let part =
                         |name, bytes| if bytes > 0 { format!(" {name}={bytes}") } else { String::new() };

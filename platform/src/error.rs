@@ -1,3 +1,5 @@
+//! Errors, and whose fault each is.
+
 use std::{fmt, io};
 
 use putlane_core::Error as CoreError;
@@ -37,7 +39,13 @@ impl Error {
         Self { kind, message: message.to_string() }
     }
 
-    /// The same error, behind a description of what was being done.
+    /// The error for an impossible argument.
+    #[cold]
+    pub fn argument(reason: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Argument, reason)
+    }
+
+    /// The same error, after a description of what was being done.
     #[must_use]
     #[cold]
     pub fn during(self, action: impl fmt::Display) -> Self {
@@ -47,7 +55,11 @@ impl Error {
     /// A failed system call. Where a limit is the cause, the message names it.
     pub fn system(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();
-        let hint = if cause.raw_os_error() == Some(libc::EMFILE) { "; raise `ulimit -n`" } else { "" };
+        let hint = match cause.raw_os_error() {
+            Some(libc::EMFILE) => "; raise `ulimit -n`",
+            Some(libc::ENOMEM) => "; check `ulimit -v` and vm.max_map_count",
+            _ => "",
+        };
         Self::new(ErrorKind::System, format_args!("{action}: {cause}{hint}"))
     }
 }
@@ -57,14 +69,20 @@ impl From<CoreError> for Error {
     fn from(error: CoreError) -> Self {
         let kind = match error {
             CoreError::SendTooLarge { .. }
+            | CoreError::UnequalBlocks { .. }
             | CoreError::OutOfOrder
             | CoreError::Foreign(_)
             | CoreError::Version { .. }
             | CoreError::Damaged(_) => ErrorKind::Usage,
-            CoreError::Protocol(_) => ErrorKind::Remote,
+            CoreError::Protocol(_) | CoreError::Left(_) | CoreError::LeftEarly => ErrorKind::Remote,
             CoreError::ContextDestroyed | CoreError::Driver(_) => ErrorKind::Cuda,
             CoreError::Full(_) => ErrorKind::System,
-            _ => ErrorKind::Argument,
+            CoreError::Stale(_)
+            | CoreError::OutOfRange { .. }
+            | CoreError::Invalid(_)
+            | CoreError::GroupSize(_) => ErrorKind::Argument,
+            // Callers take a bad argument to have changed nothing, which an unknown error cannot promise.
+            _ => ErrorKind::Internal,
         };
         Self::new(kind, error)
     }

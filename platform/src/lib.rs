@@ -10,6 +10,7 @@ mod error;
 pub mod host;
 pub mod loaded;
 pub mod log;
+pub mod memory;
 #[doc(hidden)]
 pub mod os;
 pub mod settings;

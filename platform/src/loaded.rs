@@ -24,6 +24,10 @@ impl<T> Loaded<T> {
         outcome.as_ref().map_err(Clone::clone)
     }
 
+    pub(crate) fn is_settled(&self) -> bool {
+        self.outcome.get().is_some()
+    }
+
     #[cold]
     fn settle(&self, load: impl FnOnce() -> Result<T>) -> Result<&Result<T>> {
         let _alone = lock(&self.loading);

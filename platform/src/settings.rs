@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Once;
 use std::time::Duration;
 
-use putlane_core::lane::LaneSet;
+use putlane_core::lanes::LaneSet;
 use putlane_core::values;
 
 use crate::{Error, ErrorKind, Result, log};

@@ -1,7 +1,9 @@
 //! Heap storage for the core's tables. It grows on registration and set-up, never on a data path.
 
+use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 
+use putlane_core::fifo::Fifo;
 use putlane_core::table::{Slot, Storage, Table};
 
 /// Storage without a fixed capacity.
@@ -37,5 +39,42 @@ impl<T> Storage<T> for Growing<T> {
         }
         self.0.push(item);
         Ok(())
+    }
+}
+
+/// A queue without a fixed capacity.
+#[doc(hidden)]
+pub struct GrowingFifo<T>(VecDeque<T>);
+
+impl<T> Default for GrowingFifo<T> {
+    /// It starts with room for as much as a data path usually queues.
+    fn default() -> Self {
+        Self(VecDeque::with_capacity(32))
+    }
+}
+
+impl<T> Fifo<T> for GrowingFifo<T> {
+    #[inline]
+    fn push(&mut self, item: T) -> Result<(), T> {
+        if self.0.len() == self.0.capacity() && self.0.try_reserve(1).is_err() {
+            return Err(item);
+        }
+        self.0.push_back(item);
+        Ok(())
+    }
+
+    #[inline]
+    fn pop(&mut self) -> Option<T> {
+        self.0.pop_front()
+    }
+
+    #[inline]
+    fn get(&self, index: usize) -> Option<&T> {
+        self.0.get(index)
+    }
+
+    #[inline]
+    fn count(&self) -> usize {
+        self.0.len()
     }
 }

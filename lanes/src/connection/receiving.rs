@@ -1,40 +1,45 @@
 //! The receiving end of a connection.
 
-use std::collections::VecDeque;
+use std::sync::Arc;
 
-use putlane_core::greeting::{Beacon, Note, Notice};
-use putlane_core::put::{MAX_GROUP, ReceiveLane, Receiver, Sizes, Transport};
+use putlane_core::Error as CoreError;
+use putlane_core::control::{ControlMessage, MeshMessage};
+use putlane_core::put::{MAX_GROUP, Receiver, Sizes, Target};
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
+use putlane_platform::storage::GrowingTable;
+use putlane_platform::{Error, Result, log};
 
-use super::copies::{Buffer, LocalCopy};
-use super::relief::Relief;
-use super::{Connection, End, Link, Message, PIECES};
-use crate::cuda::{Direction, GpuCopy};
-use crate::host::{HostCopy, Puller, Stores};
+use super::control::{Until, UserMessage};
+use super::end::{Connection, End, Message, PIECES, STALE_REGION};
+use super::exports::{Access, Exports};
+use super::link::Link;
+use super::rx_offload::RxOffload;
+use crate::copies::LocalBuffer;
+use crate::memory::{Region, Role};
 use crate::stats::Counters;
-use crate::{Error, ErrorKind, Result, log};
-use putlane_platform::os::socket::Frame;
 
 /// Receives from one peer, in the order of posting.
-pub struct ReceiveConnection(Connection<ReceivingEnd>, Box<Relief<ReceivingEnd>>);
+pub struct ReceiveConnection(pub(crate) Connection<ReceivingEnd>, Arc<RxOffload<ReceivingEnd>>);
 
-struct ReceivingEnd {
+pub(crate) struct ReceivingEnd {
     receiver: Box<Receiver<Link, PIECES>>,
     link: Link,
+    exports: Exports,
+    /// The regions that the connection's caller names by key.
+    registered: GrowingTable<Region>,
     /// Whether a receive was posted since the staging ring was last trimmed.
-    used: bool,
-    notes: VecDeque<Note>,
-    parcels: VecDeque<Frame>,
+    is_used: bool,
 }
 
 impl ReceiveConnection {
     pub(crate) fn new(link: Link) -> Result<Self> {
-        let receiver = Box::new(Receiver::new(link.terms()));
-        let (notes, parcels) = Default::default();
-        let connection = Connection::new(ReceivingEnd { receiver, link, used: false, notes, parcels })?;
-        let relief = Relief::new(connection.end.clone());
-        Ok(Self(connection, relief))
+        let (receiver, exports) = (Box::new(Receiver::new(link.terms())), Exports::new(link.fabric.id()));
+        let end =
+            ReceivingEnd { receiver, link, exports, registered: GrowingTable::default(), is_used: false };
+        let connection = Connection::new(end)?;
+        let offload = RxOffload::new(&connection.end);
+        Ok(Self(connection, offload))
     }
 
     /// Registers memory to receive into.
@@ -42,12 +47,31 @@ impl ReceiveConnection {
     /// # Safety
     /// The memory must be of this kind, and writable until it is deregistered or the connection is dropped.
     pub unsafe fn register(&self, span: Span, kind: MemoryKind) -> Result<Key> {
-        self.0.register(span, kind)
+        let region = self.0.register(span, kind, Role::Target)?;
+        let key = self.0.lock().registered.insert(region);
+        Ok(key.map_err(|_| CoreError::Full("region table"))?)
     }
 
     /// Ends a registration. If a receive is open in it, the connection fails, so that no more is written.
     pub fn deregister(&self, region: Key) -> Result<()> {
-        self.0.deregister(region)
+        let mut end = self.0.lock();
+        let removed = end.registered.remove(region).ok_or(STALE_REGION)?;
+        let _ = end.revoke(removed.id);
+        // Letting go of the memory may call into CUDA or UCX.
+        drop(end);
+        Ok(())
+    }
+
+    /// Sends a region's handle to the sender, unless it has that already.
+    pub(crate) fn export(&self, region: &Region) -> Result<()> {
+        let end = &mut *self.0.lock();
+        end.exports.export(&mut end.link.control, region)
+    }
+
+    /// Ends this connection's use of a region, and says whether the sender had to be told. If a receive is open in
+    /// it, the connection fails.
+    pub(crate) fn revoke(&self, region: Key) -> Result<bool> {
+        self.0.lock().revoke(region)
     }
 
     /// Posts a receive of one or more buffers and returns its id. `None` means "not yet".
@@ -59,51 +83,82 @@ impl ReceiveConnection {
         }
         self.0.drive(|end| {
             end.begin_call();
-            let link = &mut end.link;
-            let mut silent = completion_optional && link.runtime.settings.ack_skip;
+            let mut is_silent = completion_optional && self.0.runtime.settings.ack_skip;
             let mut buffers = heapless::Vec::<_, MAX_GROUP>::new();
-            for message in messages {
-                let buffer = link.resolve(message)?;
-                let (target, is_direct) = link.offer(message, &buffer)?;
-                silent &= is_direct;
-                buffers.push((buffer, target)).map_err(|_| putlane_core::Error::GroupSize(messages.len()))?;
+            for &Message { span, region: key, tag } in messages {
+                let region =
+                    if span.len > 0 { Some(end.registered.get_mut(key).ok_or(STALE_REGION)?) } else { None };
+                let (buffer, access) =
+                    describe(&mut end.link, &mut end.exports, region.as_deref(), span, tag)?;
+                if let Some(region) = region.filter(|_| access != Access::Staged) {
+                    region.close_descriptors();
+                }
+                is_silent &= access == Access::Direct;
+                buffers.push(buffer).map_err(|_| CoreError::GroupSize(messages.len()))?;
             }
-            end.used = true;
-            let id = end.receiver.post(link, &buffers, silent)?;
-            if id.is_none() {
-                link.pump();
-                link.check_peer()?;
-            }
-            Ok(id)
+            end.post(&buffers, is_silent)
+        })
+    }
+
+    /// Posts a receive of one buffer in a prepared region, or else in host memory that the sender must not write itself.
+    ///
+    /// # Safety
+    /// The memory must stay writable until the receive is done, its region is revoked or the connection has failed.
+    pub(crate) unsafe fn receive_into(
+        &self,
+        region: Option<&Region>,
+        span: Span,
+        tag: i32,
+    ) -> Result<Option<u32>> {
+        if self.1.is_running() {
+            return Ok(None);
+        }
+        self.0.drive(|end| {
+            end.begin_call();
+            let (buffer, _) = describe(&mut end.link, &mut end.exports, region, span, tag)?;
+            end.post(&[buffer], false)
         })
     }
 
     /// Whether short messages can come inline.
     pub fn takes_inline(&self) -> bool {
-        self.0.lock().link.ucx.is_none()
+        self.0.lane().is_local()
     }
 
     /// Stands in for the next receive if its message has come inline, and returns that message's length. A lost
     /// peer goes unnoticed, so a caller that has waited for a while must post the receive.
     pub fn receive_inline(&self, message: &Message) -> Result<Option<u64>> {
+        let Message { span, region: key, tag } = *message;
         self.0.drive(|end| {
-            let sink = end.link.resolve(message)?;
-            end.receiver.take_inline(&mut end.link, &sink, sink.len, message.tag)
+            let region = if span.len > 0 { Some(end.registered.get(key).ok_or(STALE_REGION)?) } else { None };
+            let sink = resolve(&mut end.link, region, span)?;
+            end.receiver.take_inline(&mut end.link, &sink, sink.len, tag)
         })
     }
 
-    /// The next note from the sender.
-    pub fn next_note(&self) -> Option<Note> {
-        let mut end = self.0.lock();
-        end.read_notices();
-        end.notes.pop_front()
+    /// As [`Self::receive_inline`], into a prepared region.
+    ///
+    /// # Safety
+    /// The memory must be writable.
+    #[inline]
+    pub(crate) unsafe fn receive_inline_into(
+        &self,
+        region: &Region,
+        span: Span,
+        tag: i32,
+    ) -> Result<Option<u64>> {
+        self.0.drive(|end| {
+            let sink = resolve(&mut end.link, Some(region), span)?;
+            end.receiver.take_inline(&mut end.link, &sink, sink.len, tag)
+        })
     }
 
-    /// The next parcel from the sender.
-    pub(crate) fn next_parcel(&self) -> Option<Frame> {
-        let mut end = self.0.lock();
-        end.read_notices();
-        end.parcels.pop_front()
+    /// The next message that [`SendConnection::tell`](super::SendConnection::tell) has sent.
+    pub fn next_note(&self) -> Option<MeshMessage> {
+        std::iter::from_fn(|| self.0.next_message()).find_map(|message| match message {
+            UserMessage::Mesh(message) => Some(message),
+            UserMessage::Group(_) => None,
+        })
     }
 
     /// Fails the connection, and tells the peer why.
@@ -116,140 +171,131 @@ impl ReceiveConnection {
         if self.1.is_running() {
             return Ok(None);
         }
-        let mut is_relieved = self.1.is_wanted();
+        let (pool, mut offloads) = (&self.0.runtime.resources.pool, self.1.is_wanted());
         let sizes = self.0.drive(|end| {
             end.begin_call();
-            if !is_relieved {
+            if !offloads {
                 // Ready records go out before anything else: the sender may be waiting for them.
                 end.link.flush()?;
-                end.link.pump();
+                end.link.pump(1);
             }
             let is_busy = end.receiver.progress(&mut end.link)?;
             let sizes = end.receiver.take(id)?;
             match &sizes {
-                Some(sizes) if end.link.can_be_relieved() => self.1.note_received(sizes.iter().sum()),
-                None if !is_busy => end.link.check_peer()?,
+                Some(sizes) if pool.thread_count() > 0 && end.link.lane.gains_from_offload() => {
+                    self.1.note_received(sizes.iter().sum());
+                }
+                None if !is_busy => end.link.control.check_peer()?,
                 _ => {}
             }
-            is_relieved &= !end.receiver.is_idle();
+            offloads &= !end.receiver.is_idle();
             Ok(sizes)
         })?;
-        if is_relieved {
-            self.1.start(self.0.runtime.copy_pool());
+        if offloads {
+            self.1.start(pool);
         }
         Ok(sizes)
     }
 }
 
+impl Drop for ReceiveConnection {
+    fn drop(&mut self) {
+        self.1.wait();
+    }
+}
+
+/// Checks a buffer against its region.
+#[inline]
+fn resolve(link: &mut Link, region: Option<&Region>, span: Span) -> Result<LocalBuffer> {
+    let Some(region) = region.filter(|_| span.len > 0) else { return link.copies.resolve(span, None, None) };
+    region.span().offset_of(span)?;
+    if !region.is_prepared() {
+        return Err(STALE_REGION.into());
+    }
+    link.copies.resolve(span, Some(region.id), region.gpu_access())
+}
+
+/// A buffer as we and the sender see it.
+type Described = (LocalBuffer, Target);
+
+fn describe(
+    link: &mut Link,
+    exports: &mut Exports,
+    region: Option<&Region>,
+    span: Span,
+    tag: i32,
+) -> Result<(Described, Access)> {
+    let buffer = resolve(link, region, span)?;
+    let (mut target, mut access) = (Target { tag, span, kind: buffer.kind(), region: 0 }, Access::Staged);
+    if let Some(region) = region.filter(|_| span.len > 0) {
+        access = exports.offer(&mut link.control, region, span)?;
+        if access != Access::Staged {
+            target.region = region.id.to_bits();
+        }
+    }
+    Ok(((buffer, target), access))
+}
+
 impl ReceivingEnd {
-    fn begin_call(&mut self) {
-        if self.link.begin_call() {
-            self.read_notices();
+    fn post(&mut self, buffers: &[Described], is_silent: bool) -> Result<Option<u32>> {
+        self.is_used = true;
+        let id = self.receiver.post(&mut self.link, buffers, is_silent)?;
+        if id.is_none() {
+            self.link.pump(1);
+            self.link.control.check_peer()?;
         }
+        Ok(id)
     }
 
-    fn read_notices(&mut self) {
-        while let Some(frame) = self.link.next_notice() {
-            match Notice::decode(&frame.bytes) {
-                Ok(Notice::Imported(region)) => self.link.note_imported(region),
-                Ok(Notice::Note(note)) => self.notes.push_back(note),
-                Ok(Notice::Parcel(bytes)) => self.parcels.push_back(Frame { bytes: bytes.into(), ..frame }),
-                Ok(Notice::Pulls(beacon)) if self.link.ucx.is_none() => self.try_pulls(beacon),
-                _ => {}
-            }
+    fn revoke(&mut self, region: Key) -> Result<bool> {
+        if !self.receiver.is_idle() && self.receiver.open_sinks().any(|buffer| buffer.region == Some(region))
+        {
+            return Err(self.fail_in_use());
         }
-    }
-
-    fn try_pulls(&mut self, beacon: Beacon) {
-        match Puller::new(beacon) {
-            Ok(puller) => {
-                self.link.puller = Some(puller);
-                self.link.tell(Notice::Pulls(beacon), None);
-            }
-            Err(error) => log::info(format_args!("{} will stage its messages: {error}", self.link.peer)),
-        }
+        Ok(self.exports.revoke(&mut self.link.control, region))
     }
 }
 
 impl End for ReceivingEnd {
+    #[inline]
     fn link(&mut self) -> &mut Link {
         &mut self.link
+    }
+
+    fn read_control(&mut self, until: Until) {
+        let (Link { control, lane, .. }, mut refusal) = (&mut self.link, None);
+        control.read(until, |message, _| {
+            match message {
+                ControlMessage::Imported(region) => self.exports.note_imported(region),
+                ControlMessage::Pulls(probe) => match lane.accept_pulls(probe) {
+                    Ok(()) => return Ok(Some(ControlMessage::Pulls(probe))),
+                    Err(error) => refusal = Some(error),
+                },
+                _ => {}
+            }
+            Ok(None)
+        });
+        if let Some(error) = refusal {
+            log::info(format_args!("{} will stage its messages: {error}", control.peer));
+        }
     }
 
     fn abandon_copies(&mut self) {
         self.link.copies.drain(self.receiver.abandon());
     }
 
-    fn is_using(&mut self, region: Key) -> bool {
-        self.receiver.open_sinks().any(|buffer| buffer.region == region && buffer.len > 0)
-    }
-
     fn tend(&mut self) {
-        self.link.pump();
-        if self.used && self.receiver.is_idle() && self.link.is_idle() {
-            self.used = false;
-            self.read_notices();
+        self.link.pump(1);
+        if self.is_used && self.receiver.is_idle() && self.link.is_idle() {
+            self.is_used = false;
+            if !self.link.control.is_watched {
+                self.read_control(Until::Drained);
+            }
             self.link.copies.trim();
         }
     }
 
     fn close(&mut self) -> Counters {
         Counters::default()
-    }
-}
-
-impl Transport for Link {
-    type Error = Error;
-    type Ticket = LocalCopy;
-
-    fn flush(&mut self) -> Result<bool> {
-        Link::flush(self)
-    }
-}
-
-impl ReceiveLane for Link {
-    type Sink = Buffer;
-
-    fn start(&mut self, staged_at: u32, len: u32, sink: &Buffer, offset: u64) -> Result<Option<LocalCopy>> {
-        // SAFETY: the receiver keeps pieces inside their buffer, and deregistering waits for copies.
-        unsafe { self.copies.stage(Direction::In, sink, offset, staged_at, len.into()) }
-    }
-
-    fn poll(&mut self, copy: &mut LocalCopy) -> Result<bool> {
-        self.copies.is_done(*copy)
-    }
-
-    fn pull(&mut self, sink: &Buffer, address: u64, len: u64) -> Result<()> {
-        let puller = self.puller.filter(|_| sink.port.is_none());
-        let puller = puller.ok_or(putlane_core::Error::Protocol("a message to pull that we cannot"))?;
-        // A sender that has died may have passed its process id on.
-        self.require_peer()?;
-        // SAFETY: the receiver has checked that the message fits, and the receive is still open.
-        unsafe { puller.pull(&self.segment, sink.address, address, len) }.or_else(|cause| {
-            self.lose(cause);
-            // A sender that has failed has said why.
-            while self.next_notice().is_some() {}
-            self.require_peer()
-        })
-    }
-
-    fn fill(&mut self, sink: &Buffer, message: &[u8]) -> Result<()> {
-        let (to, from, len) = (sink.address, message.as_ptr(), message.len());
-        let Some(port) = sink.port.filter(|_| len > 0) else {
-            // SAFETY: the receiver has checked that the message fits, and the receive is still open.
-            unsafe { HostCopy { to: to as *mut u8, from, len, stores: Stores::WholeWords }.run() };
-            return Ok(());
-        };
-        if !self.runtime.borrows_context {
-            return Err(putlane_core::Error::Protocol("an inline message for a GPU buffer").into());
-        }
-        let copy = GpuCopy { to, from: from as u64, len: len as u64, direction: Direction::In };
-        // SAFETY: as above. The driver has read pageable memory by the time it returns, and we wait besides.
-        let started = unsafe { self.copies.start_on_gpu(port, copy) }?;
-        self.copies.drain(started.into_iter());
-        match started {
-            Some(copy) if self.copies.is_done(copy)? => Ok(()),
-            _ => Err(Error::new(ErrorKind::Cuda, "the GPU did not take a short message")),
-        }
     }
 }

@@ -2,135 +2,139 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use putlane_core::region::MemoryKind::{Gpu, Host};
-use putlane_core::table::Key;
+use putlane_core::region::Span;
+use putlane_platform::Result;
+use putlane_platform::cuda::{Allocation, CopyQueue, Direction, GpuCopy, Ticket};
+use putlane_platform::host::{HostCopy, Jobs, Stores, copy_one_step};
 
-use super::{Backlog, Exchange};
-use crate::cuda::{Access, Allocation, Direction, GpuCopy, SharedCopier, Ticket};
-use crate::host::{HostCopy, Jobs, Stores, copy_in_bulk};
-use crate::{Result, Runtime, lock, log};
+use super::peer::{Backlog, Prepared};
+use crate::resources::{Process, Resources};
 
-/// A GPU that has stopped is given up on after this long.
-const ABANDON_LIMIT: Duration = Duration::from_secs(5);
 /// A host block of these sizes is copied in [`PARTS`], each of which hides the wait for one record of a peer's:
 /// the ready record, the delivery and the credit.
 const PARTED: Range<u64> = 16 << 10..512 << 10;
 const PARTS: u64 = 3;
 
-struct Queue {
-    device: i32,
-    copier: SharedCopier,
-    key: Key,
-}
-
-impl Drop for Queue {
-    fn drop(&mut self) {
-        lock(&self.copier).close_queue(self.key);
-    }
+enum Running {
+    Host { rest: HostCopy, part: usize },
+    Gpu(Ticket),
 }
 
 /// Makes one copy at a time.
 pub struct OwnBlock {
-    /// On the GPU that was used last.
-    queue: Option<Queue>,
-    running: Option<Ticket>,
+    /// On the GPU that was used last, whose ordinal comes with it.
+    queue: Option<(i32, CopyQueue)>,
+    running: Option<Running>,
     jobs: Jobs,
-    copied: u64,
-    /// The bytes of the next block that have been copied.
-    part_way: u64,
-    runtime: Arc<Runtime>,
+    /// How many exchanges have had their block copied.
+    pub copied: u64,
+    resources: Arc<Resources>,
 }
 
 impl OwnBlock {
-    pub fn new(runtime: Arc<Runtime>) -> Self {
-        Self { queue: None, running: None, jobs: Jobs::default(), copied: 0, part_way: 0, runtime }
+    pub fn new(resources: Arc<Resources>) -> Self {
+        Self { queue: None, running: None, jobs: Jobs::default(), copied: 0, resources }
     }
 
-    /// Whether [`Self::advance`] would start a copy.
+    /// Whether [`Self::advance`] would keep the CPU busy with a copy.
+    #[inline]
     pub fn is_due(&self, backlog: &Backlog) -> bool {
-        self.running.is_none() && backlog.get(self.copied).is_some()
+        !matches!(self.running, Some(Running::Gpu(_))) && backlog.get(self.copied).is_some()
     }
 
-    /// Whether [`Self::advance`] has stopped between two parts of a block.
-    pub fn is_part_way(&self) -> bool {
-        self.part_way > 0
+    /// Whether [`Self::advance`] has stopped between two of the [`PARTS`] of a block.
+    #[inline]
+    pub fn is_between_parts(&self) -> bool {
+        matches!(self.running, Some(Running::Host { part, .. }) if part != usize::MAX)
     }
 
-    /// Returns how many exchanges have had their block copied.
-    pub fn advance(&mut self, backlog: &Backlog, rank: usize) -> Result<u64> {
-        while let Some(exchange) = backlog.get(self.copied) {
-            let is_done = if self.running.is_some() { self.poll()? } else { self.start(exchange, rank)? };
+    /// Copies blocks until one has to wait, or has been given a step of a long copy.
+    #[inline]
+    pub fn advance(&mut self, backlog: &Backlog, rank: usize) -> Result<()> {
+        while let Some(prepared) = backlog.get(self.copied) {
+            let is_done = if self.running.is_some() { self.poll()? } else { self.start(prepared, rank)? };
             if !is_done {
                 break;
             }
             self.copied += 1;
         }
-        Ok(self.copied)
+        Ok(())
     }
 
-    /// Waits for the copy in flight.
+    /// Waits for a copy on the GPU. One by the CPU just stops.
     pub fn abandon(&mut self) {
-        let deadline = Instant::now() + ABANDON_LIMIT;
-        while matches!(self.poll(), Ok(false)) {
-            if Instant::now() > deadline {
-                log::warn(format_args!(
-                    "a GPU copy did not finish within {ABANDON_LIMIT:?}, and is abandoned"
-                ));
-                break;
-            }
-            std::thread::yield_now();
+        if let (Some(Running::Gpu(ticket)), Some((_, queue))) = (self.running.take(), &mut self.queue) {
+            queue.drain(ticket, Instant::now());
         }
-        self.running = None;
     }
 
     fn poll(&mut self) -> Result<bool> {
-        let (Some(ticket), Some(queue)) = (self.running, &self.queue) else { return Ok(true) };
-        let is_done = lock(&queue.copier).is_done(ticket)?;
-        self.running.take_if(|_| is_done);
+        let is_done = match (&mut self.running, &self.queue) {
+            (Some(Running::Host { rest, part }), _) => {
+                let len = rest.len.min(*part);
+                let mut step = HostCopy { len, ..*rest };
+                // SAFETY: promised to `Mesh::post`, and a layout's buffers do not overlap otherwise.
+                unsafe { copy_one_step(&self.resources.pool, &mut self.jobs, &mut step) };
+                *rest = HostCopy { len: rest.len - len + step.len, ..step };
+                rest.len == 0
+            }
+            (Some(Running::Gpu(ticket)), Some((_, queue))) => queue.is_done(*ticket)?,
+            _ => true,
+        };
+        if is_done {
+            self.running = None;
+        }
         Ok(is_done)
     }
 
     /// True if the copy is already done.
-    fn start(&mut self, exchange: &Exchange, rank: usize) -> Result<bool> {
-        let layout = &exchange.layout;
-        let (to, from, len) = (layout.from(rank).base, layout.to(rank).base, layout.block);
-        let (direction, on_gpu) = match (exchange.source.kind, exchange.target.kind) {
+    #[inline]
+    fn start(&mut self, Prepared { exchange, .. }: &Prepared, rank: usize) -> Result<bool> {
+        let (Span { base: from, len }, to) =
+            (exchange.layout.source_for(rank), exchange.layout.target_for(rank).base);
+        let direction = match (exchange.source.kind, exchange.target.kind) {
             _ if to == from => return Ok(true),
             (Host, Host) => {
-                let at = self.part_way;
-                let most = if PARTED.contains(&len) { len.div_ceil(PARTS).next_multiple_of(64) } else { len };
-                let part = most.min(len - at);
-                self.part_way = if at + part == len { 0 } else { at + part };
-                let copy = HostCopy {
-                    to: (to + at) as *mut u8,
-                    from: (from + at) as *const u8,
-                    len: part as usize,
+                let rest = HostCopy {
+                    to: to as *mut u8,
+                    from: from as *const u8,
+                    len: len as usize,
                     stores: Stores::Plain,
                 };
-                // SAFETY: promised to `Mesh::post`, and a layout's buffers do not overlap otherwise.
-                unsafe { copy_in_bulk(self.runtime.copy_pool(), &mut self.jobs, copy) };
-                return Ok(!self.is_part_way());
+                if len < PARTED.start {
+                    // SAFETY: as in `poll`.
+                    unsafe { rest.run() };
+                    return Ok(true);
+                }
+                let part = if PARTED.contains(&len) {
+                    len.div_ceil(PARTS).next_multiple_of(64) as usize
+                } else {
+                    usize::MAX
+                };
+                self.running = Some(Running::Host { rest, part });
+                return self.poll();
             }
-            (Host, Gpu) => (Direction::In, to),
-            (Gpu, Host) => (Direction::Out, from),
-            (Gpu, Gpu) => (Direction::Across, to),
+            (Host, Gpu) => Direction::In,
+            (Gpu, Host) => Direction::Out,
+            (Gpu, Gpu) => Direction::Across,
         };
-        let device = Allocation::around(on_gpu)?.device;
-        let queue = match self.queue.take().filter(|queue| queue.device == device) {
-            Some(queue) => queue,
-            None => {
-                let copier = self.runtime.copier(Access { device, through_helper: false })?;
-                let key = lock(&copier).open_queue()?;
-                Queue { device, copier, key }
-            }
+        self.start_on_gpu(GpuCopy { to, from, len, direction }).map(|()| false)
+    }
+
+    fn start_on_gpu(&mut self, copy: GpuCopy) -> Result<()> {
+        let device =
+            Allocation::around(if copy.direction == Direction::Out { copy.from } else { copy.to })?.device;
+        let queue = match self.queue.take() {
+            Some((last, queue)) if last == device => queue,
+            _ => self.resources.copier(device, Process::This)?.open_queue()?,
         };
-        let queue = self.queue.insert(queue);
-        let mut copier = lock(&queue.copier);
+        let (_, queue) = self.queue.insert((device, queue));
         // SAFETY: promised to `Mesh::post`; a mesh that ends waits for this copy.
-        self.running = unsafe { copier.start(queue.key, GpuCopy { to, from, len, direction }) }?;
-        copier.kick().map(|()| false)
+        self.running = unsafe { queue.start(copy) }?.map(Running::Gpu);
+        queue.kick()
     }
 }
 

@@ -17,12 +17,11 @@ const NEEDS_CONTEXT: &str = "GPU buffers need a second CUDA context: about 270 M
 pub struct Context {
     /// The driver that it belongs to.
     pub driver: &'static Driver,
-    /// The driver's handle.
-    pub raw: CUcontext,
     /// Its GPU.
     pub device: c_int,
+    raw: CUcontext,
     /// Whether we made it, and destroy it.
-    pub owned: bool,
+    pub(super) owned: bool,
 }
 
 // SAFETY: the driver lets any thread use a context.
@@ -65,13 +64,38 @@ impl Context {
         Ok(Arc::new(Self { driver, raw, device, owned: false }))
     }
 
+    /// A context of the application's.
+    ///
+    /// # Safety
+    /// The handle must be that of a context on this GPU, whenever the result is entered.
+    pub unsafe fn borrowed(driver: &'static Driver, raw: CUcontext, device: c_int) -> Self {
+        Self { driver, raw, device, owned: false }
+    }
+
+    /// The context that the calling thread has current, if it has one.
+    ///
+    /// # Safety
+    /// The application must not have destroyed it whenever the result is entered.
+    pub unsafe fn current() -> Option<Self> {
+        let (driver, mut raw, mut device) = (driver::get().ok()?, ptr::null_mut(), 0);
+        // SAFETY: the outputs are live locals.
+        let is_found =
+            unsafe { (driver.cuCtxGetCurrent)(&mut raw) == 0 && (driver.cuCtxGetDevice)(&mut device) == 0 };
+        is_found.then_some(Self { driver, raw, device, owned: false })
+    }
+
+    /// The driver's handle.
+    pub fn raw(&self) -> CUcontext {
+        self.raw
+    }
+
     pub(super) fn location(&self) -> CUmemLocation {
         CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: self.device }
     }
 
     /// Makes the context current until the guard is dropped.
     pub fn enter(&self) -> Result<Entered> {
-        // SAFETY: the driver checks the handle.
+        // SAFETY: our own and primary contexts keep their handles, and that of any other was promised to us.
         unsafe { cu!(self.driver, cuCtxPushCurrent_v2(self.raw)) }?;
         Ok(Entered(RelaxedCapture::new(self.driver)))
     }

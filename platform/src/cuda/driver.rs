@@ -110,9 +110,21 @@ macro_rules! cu {
     };
 }
 
+static DRIVER: Loaded<Driver> = Loaded::new("the CUDA driver");
+
+/// The driver, if this process has loaded it. One that has not has no GPU memory, and must not get the driver from us.
+pub(crate) fn if_loaded() -> Option<&'static Driver> {
+    // SAFETY: the name ends in NUL, nothing is loaded, and the reference that this takes is given back.
+    let is_loaded = DRIVER.is_settled()
+        || unsafe {
+            let library = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+            !library.is_null() && libc::dlclose(library) == 0
+        };
+    if is_loaded { get().ok() } else { None }
+}
+
 /// The driver, initialised, or the reason why this machine has none that works.
 pub fn get() -> Result<&'static Driver> {
-    static DRIVER: Loaded<Driver> = Loaded::new("the CUDA driver");
     DRIVER.get(|| load().map_err(|reason| Error::new(ErrorKind::Cuda, reason)))
 }
 
@@ -157,7 +169,10 @@ impl Driver {
         }
         let mut name = std::ptr::null();
         // SAFETY: on success the driver stores a pointer to a static C string.
-        let name = unsafe { ((self.cuGetErrorName)(code, &mut name) == 0).then(|| CStr::from_ptr(name)) };
+        let name = unsafe {
+            let is_known = (self.cuGetErrorName)(code, &mut name) == 0 && !name.is_null();
+            is_known.then(|| CStr::from_ptr(name))
+        };
         let name = name.unwrap_or(c"an unknown error").to_string_lossy();
         Err(Error::new(ErrorKind::Cuda, format_args!("{call} failed with {name} ({code})")))
     }

@@ -4,13 +4,14 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
-use putlane_core::events::{self, EventQueues, Queue};
+use putlane_core::events::{EventQueues, Queue};
 use putlane_core::import_cache::{Import, ImportCache};
 use putlane_core::table::{Key, Slot};
 
-use super::batch::Batcher;
-use super::driver::sys::{self, CUcontext, CUevent, CUstream};
-use super::driver::{Driver, NOT_READY};
+use super::copy_kernel::CopyKernel;
+use super::driver::Driver;
+use super::driver::sys::{self, CUstream};
+use super::event_driver::{EventDriver, outcome};
 use super::memory::Imported;
 use super::{Context, Copier, Direction, GpuCopy, Shared, Ticket};
 use crate::storage::Growing;
@@ -21,68 +22,13 @@ const POLL_BUDGET: usize = 4;
 /// The driver sends a host-to-device copy below this size through the compute queue.
 const INLINE_COPY_LIMIT: u64 = 32 << 10;
 
-/// The core's view of the real driver. The caller keeps the right context current.
-pub struct RealEvents(pub &'static Driver);
-
-fn outcome(code: u32) -> std::result::Result<(), u32> {
-    if code == 0 { Ok(()) } else { Err(code) }
-}
-
-#[allow(clippy::not_unsafe_ptr_arg_deref)] // The pointers are handles, which the driver checks.
-impl events::Driver for RealEvents {
-    type Context = CUcontext;
-    type Stream = CUstream;
-    type Event = CUevent;
-
-    fn context_id(&mut self, context: CUcontext) -> Option<u64> {
-        let mut id = 0;
-        // SAFETY: the output is a live local.
-        (unsafe { (self.0.cuCtxGetId)(context, &mut id) } == 0).then_some(id)
-    }
-
-    fn create_stream(&mut self, _: CUcontext) -> std::result::Result<CUstream, u32> {
-        let (mut stream, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
-        // SAFETY: the output is a live local.
-        outcome(unsafe { (self.0.cuStreamCreate)(&mut stream, flags) }).map(|()| stream)
-    }
-
-    fn create_event(&mut self, _: CUcontext) -> std::result::Result<CUevent, u32> {
-        let (mut event, flags) = (ptr::null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
-        // SAFETY: the output is a live local.
-        outcome(unsafe { (self.0.cuEventCreate)(&mut event, flags) }).map(|()| event)
-    }
-
-    fn record(&mut self, event: CUevent, stream: CUstream) -> std::result::Result<(), u32> {
-        // SAFETY: the queues pass only handles that they made and whose context lives.
-        outcome(unsafe { (self.0.cuEventRecord)(event, stream) })
-    }
-
-    fn query(&mut self, event: CUevent) -> std::result::Result<bool, u32> {
-        // SAFETY: as in `record`.
-        match unsafe { (self.0.cuEventQuery)(event) } {
-            NOT_READY => Ok(false),
-            code => outcome(code).map(|()| true),
-        }
-    }
-
-    fn destroy_stream(&mut self, stream: CUstream) {
-        // SAFETY: as in `record`.
-        unsafe { (self.0.cuStreamDestroy_v2)(stream) };
-    }
-
-    fn destroy_event(&mut self, event: CUevent) {
-        // SAFETY: as in `record`.
-        unsafe { (self.0.cuEventDestroy_v2)(event) };
-    }
-}
-
 /// A [`Copier`] in the context that it is handed.
 pub struct Engine {
-    events: RealEvents,
-    queues: EventQueues<RealEvents, Growing<Slot<Queue<RealEvents>>>>,
+    events: EventDriver,
+    queues: EventQueues<EventDriver, Growing<Slot<Queue<EventDriver>>>>,
     imports: ImportCache<Imported, Growing<Slot<Import<Imported>>>>,
     /// Only under MPS. Without it a kernel would wait for the GPU's turn, which a peer copy need not.
-    batcher: Option<Batcher>,
+    kernel: Option<CopyKernel>,
     under_mps: bool,
     context: Arc<Context>,
 }
@@ -94,17 +40,25 @@ impl Engine {
     /// An engine with no queues.
     pub fn new(context: Arc<Context>) -> Self {
         let under_mps = context.driver.runs_under_mps(context.device);
-        let batcher = (under_mps && context.owned).then(|| Batcher::new(&context)).and_then(|batcher| {
-            batcher.map_err(|error| log::info(format_args!("GPU copies are not batched: {error}"))).ok()
+        let kernel = (under_mps && context.owned).then(|| CopyKernel::new(&context)).and_then(|kernel| {
+            kernel.map_err(|error| log::info(format_args!("GPU copies are not batched: {error}"))).ok()
         });
-        let (queues, imports) = Default::default();
-        Self { events: RealEvents(context.driver), queues, imports, batcher, under_mps, context }
+        // SAFETY: only the queues get it, which keep its rules, and only with this context.
+        let events = unsafe { EventDriver::new(context.driver) };
+        Self {
+            events,
+            queues: EventQueues::default(),
+            imports: ImportCache::default(),
+            kernel,
+            under_mps,
+            context,
+        }
     }
 }
 
 impl Copier for Engine {
     fn open_queue(&mut self) -> Result<Key> {
-        Ok(self.queues.open(&mut self.events, self.context.raw)?)
+        Ok(self.queues.open(&mut self.events, self.context.raw())?)
     }
 
     fn close_queue(&mut self, queue: Key) {
@@ -116,7 +70,13 @@ impl Copier for Engine {
         // A copy that is held back must not outlive a stale mapping that this evicts.
         self.kick()?;
         let key = self.imports.acquire(memory.origin, || Imported::open(&self.context, memory))?;
-        Ok((key, self.imports.get(key)?.address))
+        let imported = self.imports.get(key)?;
+        // A mapping that was already open is only as long as its first user said.
+        if memory.len > imported.len() {
+            self.imports.release(key);
+            return Err(putlane_core::Error::Protocol("its GPU buffer is shorter than it said").into());
+        }
+        Ok((key, imported.address()))
     }
 
     fn detach(&mut self, mapping: Key) {
@@ -124,9 +84,9 @@ impl Copier for Engine {
     }
 
     unsafe fn start(&mut self, queue: Key, copy: GpuCopy) -> Result<Option<Ticket>> {
-        if let Some(batcher) = self.batcher.as_mut().filter(|_| Batcher::takes(copy)) {
+        if let Some(kernel) = self.kernel.as_mut().filter(|_| CopyKernel::takes(copy)) {
             // SAFETY: the caller's promise.
-            return Ok(unsafe { batcher.add(&self.context, copy) }?.map(Ticket::Numbered));
+            return Ok(unsafe { kernel.add(&self.context, copy) }?.map(Ticket::Numbered));
         }
         let (driver, under_mps, _entered) = (self.context.driver, self.under_mps, self.context.enter()?);
         // SAFETY: the caller's promise.
@@ -135,11 +95,11 @@ impl Copier for Engine {
     }
 
     fn kick(&mut self) -> Result<()> {
-        self.batcher.as_mut().map_or(Ok(()), |batcher| batcher.launch(&self.context))
+        self.kernel.as_mut().map_or(Ok(()), |kernel| kernel.launch(&self.context))
     }
 
     fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
-        match (ticket, &mut self.batcher) {
+        match (ticket, &mut self.kernel) {
             (Ticket::Event(mark), _) => {
                 if !self.queues.is_done(mark)? {
                     let _entered = self.context.enter()?;
@@ -147,7 +107,7 @@ impl Copier for Engine {
                 }
                 Ok(self.queues.is_done(mark)?)
             }
-            (Ticket::Numbered(number), Some(batcher)) => batcher.is_done(&self.context, number),
+            (Ticket::Numbered(number), Some(kernel)) => kernel.is_done(&self.context, number),
             (Ticket::Numbered(_), None) => Err(putlane_core::Error::Stale("GPU copy").into()),
         }
     }

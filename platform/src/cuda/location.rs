@@ -21,8 +21,7 @@ pub struct Location {
 }
 
 impl Location {
-    #[doc(hidden)]
-    pub fn of(driver: &Driver, address: u64) -> Option<Self> {
+    pub(crate) fn of(driver: &Driver, address: u64) -> Option<Self> {
         // Every host message asks this, so the rest waits until the driver has owned up to the address.
         let [kind] = attributes(driver, address, [CU_POINTER_ATTRIBUTE_MEMORY_TYPE]);
         if kind == 0 {

@@ -105,6 +105,11 @@ impl Allocation {
         Ok(Self { device: device as i32, span, buffer_id, legacy: legacy != 0, context: context as usize })
     }
 
+    /// Whether the memory is still allocated. Asking needs no context.
+    pub fn is_alive(&self) -> bool {
+        driver::get().is_ok_and(|driver| buffer_id(driver, self.span.base) == self.buffer_id)
+    }
+
     /// The name under which importers cache it.
     pub fn origin(&self, owner: u64) -> Origin {
         Origin { owner, base: self.span.base, buffer_id: self.buffer_id }
@@ -117,8 +122,10 @@ impl Allocation {
     }
 
     fn export_legacy(&self, driver: &'static Driver) -> Result<Export> {
-        let owner =
-            Context { driver, raw: self.context as sys::CUcontext, device: self.device, owned: false };
+        // Anyone can fill in our fields, so the driver is asked again.
+        let Self { context, device, .. } = Self::around(self.span.base)?;
+        // SAFETY: the context owns memory that is allocated, so it lives.
+        let owner = unsafe { Context::borrowed(driver, context as sys::CUcontext, device) };
         let _entered = owner.enter()?;
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         // SAFETY: the output is a live local.
@@ -144,7 +151,7 @@ impl Allocation {
     }
 }
 
-enum Route {
+enum Mechanism {
     Vmm { len: usize },
     LegacyIpc,
     Pinned(Mapping),
@@ -153,8 +160,9 @@ enum Route {
 /// Shared memory, mapped in one context until this is dropped.
 #[doc(hidden)]
 pub struct Imported {
-    pub address: u64,
-    route: Route,
+    address: u64,
+    len: u64,
+    mechanism: Mechanism,
     buffer_id: u64,
     context: Arc<Context>,
 }
@@ -163,9 +171,10 @@ impl Imported {
     pub fn open(context: &Arc<Context>, memory: &Shared) -> Result<Self> {
         let (driver, len, _entered) = (context.driver, memory.len as usize, context.enter()?);
         let lost = || Error::new(ErrorKind::System, "its descriptor did not arrive; raise `ulimit -n`");
-        let imported = |address, route| Self {
+        let imported = |address, mechanism| Self {
             address,
-            route,
+            len: memory.len,
+            mechanism,
             buffer_id: buffer_id(driver, address),
             context: context.clone(),
         };
@@ -177,7 +186,7 @@ impl Imported {
                 // SAFETY: the output is a live local, and then a handle of ours.
                 unsafe {
                     cu!(driver, cuMemImportFromShareableHandle(&mut handle, descriptor, DESCRIPTOR))?;
-                    Ok(imported(map_vmm(context, handle, len)?, Route::Vmm { len }))
+                    Ok(imported(map_vmm(context, handle, len)?, Mechanism::Vmm { len }))
                 }
             }
             [LEGACY_IPC, bytes @ ..] if bytes.len() == 64 => {
@@ -185,7 +194,7 @@ impl Imported {
                 let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
                 // SAFETY: the output is a live local, and the driver checks the handle.
                 unsafe { cu!(driver, cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
-                let imported = imported(address, Route::LegacyIpc);
+                let imported = imported(address, Mechanism::LegacyIpc);
                 // The handle does not take a length, and every later access is checked against the peer's word alone.
                 if !Allocation::around(address)?.span.contains(Span { base: address, len: memory.len }) {
                     return Err(
@@ -198,10 +207,18 @@ impl Imported {
                 let mapping = Mapping::new(memory.descriptor.ok_or_else(lost)?, len)?;
                 // SAFETY: the range stays mapped until it has been unregistered.
                 unsafe { cu!(driver, cuMemHostRegister_v2(mapping.base().cast(), len, 0)) }?;
-                Ok(imported(mapping.base() as u64, Route::Pinned(mapping)))
+                Ok(imported(mapping.base() as u64, Mechanism::Pinned(mapping)))
             }
             _ => Err(putlane_core::Error::Damaged("key of a GPU buffer").into()),
         }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        self.len
     }
 
     /// Whether the driver still has it. All but VMM memory goes when the context is reset or destroyed.
@@ -220,10 +237,10 @@ impl Drop for Imported {
         let (driver, _entered) = (self.context.driver, self.context.enter());
         // SAFETY: each call undoes one in `open`.
         unsafe {
-            match &self.route {
-                Route::Vmm { len } => unmap_vmm(driver, self.address, *len),
-                Route::LegacyIpc => _ = (driver.cuIpcCloseMemHandle)(self.address),
-                Route::Pinned(mapping) => _ = (driver.cuMemHostUnregister)(mapping.base().cast()),
+            match &self.mechanism {
+                Mechanism::Vmm { len } => unmap_vmm(driver, self.address, *len),
+                Mechanism::LegacyIpc => _ = (driver.cuIpcCloseMemHandle)(self.address),
+                Mechanism::Pinned(mapping) => _ = (driver.cuMemHostUnregister)(mapping.base().cast()),
             }
         }
     }

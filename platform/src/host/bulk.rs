@@ -7,14 +7,35 @@ const SHARED_FROM: usize = 512 << 10;
 /// A copy this long would not stay in the cache, so its destination need not be read into it first.
 const STREAMED_FROM: usize = 8 << 20;
 const PIECES: usize = 16;
+/// What each thread copies in one step of a copy that must not keep its caller.
+const STEP_PER_THREAD: usize = 2 << 20;
 
+/// Makes the first step of a copy, which takes about a millisecond at most, and leaves the rest in `copy`. True once
+/// nothing is left.
+///
+/// # Safety
+/// As [`HostCopy::run`].
+pub unsafe fn copy_one_step(pool: &CopyPool, jobs: &mut Jobs, copy: &mut HostCopy) -> bool {
+    copy.stores = stores_for(copy);
+    let len = copy.len.min(STEP_PER_THREAD * (1 + pool.thread_count()));
+    // SAFETY: the caller's promise.
+    unsafe { copy_in_bulk(pool, jobs, HostCopy { len, ..*copy }) };
+    (copy.to, copy.from) = (copy.to.wrapping_add(len), copy.from.wrapping_add(len));
+    copy.len -= len;
+    copy.len == 0
+}
+
+fn stores_for(copy: &HostCopy) -> Stores {
+    if copy.len >= STREAMED_FROM && copy.stores == Stores::Plain { Stores::Streaming } else { copy.stores }
+}
+
+/// Makes the whole copy.
+///
 /// # Safety
 /// As [`HostCopy::run`].
 pub unsafe fn copy_in_bulk(pool: &CopyPool, jobs: &mut Jobs, mut copy: HostCopy) {
-    if copy.len >= STREAMED_FROM && copy.stores == Stores::Plain {
-        copy.stores = Stores::Streaming;
-    }
-    if copy.len < SHARED_FROM || copy.stores == Stores::WholeWords || !pool.has_threads() {
+    copy.stores = stores_for(&copy);
+    if copy.len < SHARED_FROM || copy.stores == Stores::WholeWords || pool.thread_count() == 0 {
         // SAFETY: the caller's promise.
         return unsafe { copy.run() };
     }

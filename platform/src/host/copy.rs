@@ -11,6 +11,9 @@ pub struct HostCopy {
     pub stores: Stores,
 }
 
+// SAFETY: it is only a description. Whoever runs it promises that the ranges are valid.
+unsafe impl Send for HostCopy {}
+
 /// How the destination is written.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stores {

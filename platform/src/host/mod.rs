@@ -7,8 +7,8 @@ mod pull;
 mod segment;
 pub mod shareable;
 
-pub use bulk::copy_in_bulk;
+pub use bulk::{copy_in_bulk, copy_one_step};
 pub use copy::{HostCopy, Stores};
-pub use pool::{CopyPool, Errand, Jobs};
-pub use pull::{Promise, Puller};
+pub use pool::{CopyPool, Jobs, Task};
+pub use pull::{PullGrant, Puller};
 pub use segment::{Mapping, Segment, Side, sealed_file};

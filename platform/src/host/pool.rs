@@ -26,17 +26,14 @@ pub struct Jobs {
 }
 
 /// Other short work for a thread. It must wait for nothing, since any caller of the pool may end up running it.
-pub trait Errand: Sync {
+pub trait Task: Send + Sync {
     fn run(&self);
 }
 
 enum Job {
     Copy { copy: HostCopy, running: Arc<[Flag; JOBS_PER_CONNECTION]>, slot: usize },
-    Errand(*const dyn Errand),
+    Task(Arc<dyn Task>),
 }
-
-// SAFETY: whoever starts a job promises that what it points to stays valid, for any thread, until it is done.
-unsafe impl Send for Job {}
 
 impl Job {
     fn run(self) {
@@ -47,13 +44,12 @@ impl Job {
                 // Pairs with the acquire in `is_done`, and publishes the copied bytes.
                 running[slot].0.store(false, Ordering::Release);
             }
-            // SAFETY: promised to `CopyPool::send_on`.
-            Self::Errand(errand) => unsafe { (*errand).run() },
+            Self::Task(task) => task.run(),
         }
     }
 }
 
-struct Shared {
+struct Workers {
     queue: ArrayQueue<Job>,
     asleep: Box<[Flag]>,
     /// Threads that are awake and have no job.
@@ -63,7 +59,7 @@ struct Shared {
 
 /// The threads and their queue.
 pub struct CopyPool {
-    shared: Arc<Shared>,
+    shared: Arc<Workers>,
     /// Started by the first job.
     threads: OnceLock<Vec<JoinHandle<()>>>,
 }
@@ -72,12 +68,12 @@ impl CopyPool {
     pub fn new(threads: usize) -> Self {
         let asleep = (0..threads).map(|_| Flag::default()).collect();
         let (looking, stop) = (AtomicUsize::new(0), AtomicBool::new(false));
-        let shared = Arc::new(Shared { queue: ArrayQueue::new(256), asleep, looking, stop });
+        let shared = Arc::new(Workers { queue: ArrayQueue::new(256), asleep, looking, stop });
         Self { shared, threads: OnceLock::new() }
     }
 
-    pub fn has_threads(&self) -> bool {
-        !self.shared.asleep.is_empty()
+    pub fn thread_count(&self) -> usize {
+        self.shared.asleep.len()
     }
 
     fn threads(&self) -> &[JoinHandle<()>] {
@@ -110,13 +106,10 @@ impl CopyPool {
         Some(slot)
     }
 
-    /// Has the errand run once, by a thread if one can take it.
-    ///
-    /// # Safety
-    /// It must stay where it is until it has run.
-    pub unsafe fn send_on(&self, errand: &(dyn Errand + 'static)) {
-        if self.threads().is_empty() || self.shared.queue.push(Job::Errand(errand)).is_err() {
-            return errand.run();
+    /// Has the task run once, by a thread if one can take it.
+    pub fn spawn(&self, task: Arc<dyn Task>) {
+        if self.threads().is_empty() || self.shared.queue.push(Job::Task(task.clone())).is_err() {
+            return task.run();
         }
         self.wake_for_backlog();
     }
@@ -159,7 +152,7 @@ impl Drop for CopyPool {
     }
 }
 
-impl Shared {
+impl Workers {
     fn work(&self, index: usize) {
         while !self.stop.load(Ordering::Relaxed) {
             if let Some(job) = self.queue.pop().or_else(|| self.look_for_job()) {

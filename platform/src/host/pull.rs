@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use putlane_core::greeting::Beacon;
+use putlane_core::control::PullProbe;
 
 use super::Segment;
 use crate::os::random;
@@ -13,22 +13,22 @@ use crate::{Error, ErrorKind, Result};
 /// The kernel moves less than 2 GiB in one call.
 const MOST_AT_ONCE: u64 = 1 << 30;
 
-/// The sender's word that its sources are valid. The receiver checks it behind each pull, so the sender can take
+/// The sender's word that its sources are valid. The receiver checks it after each pull, so the sender can take
 /// them back without the receiver's help.
-pub struct Promise {
+pub struct PullGrant {
     segment: Arc<Segment>,
-    _beacon: Box<u64>,
+    _probe: Box<u64>,
 }
 
-impl Promise {
-    pub fn new(segment: Arc<Segment>) -> Result<(Self, Beacon)> {
+impl PullGrant {
+    pub fn new(segment: Arc<Segment>) -> Result<(Self, PullProbe)> {
         let word = Box::new(u64::from_ne_bytes(random()?));
-        let beacon = Beacon { process: std::process::id(), address: &raw const *word as u64, value: *word };
-        Ok((Self { segment, _beacon: word }, beacon))
+        let probe = PullProbe { process: std::process::id(), address: &raw const *word as u64, value: *word };
+        Ok((Self { segment, _probe: word }, probe))
     }
 }
 
-impl Drop for Promise {
+impl Drop for PullGrant {
     fn drop(&mut self) {
         self.segment.withdrawn().store(1, Ordering::Relaxed);
         // Pairs with the fence in `Puller::pull`: a pull that read a later write to a source also sees the word.
@@ -43,15 +43,15 @@ pub struct Puller {
 }
 
 impl Puller {
-    /// Fails if the system refuses, or if the beacon's process id is from another namespace.
-    pub fn new(beacon: Beacon) -> Result<Self> {
-        let (puller, mut value) = (Self { process: beacon.process }, !beacon.value);
+    /// Fails if the system refuses, or if the probe's process id is from another namespace.
+    pub fn new(probe: PullProbe) -> Result<Self> {
+        let (puller, mut value) = (Self { process: probe.process }, !probe.value);
         // SAFETY: the local has that length.
-        unsafe { puller.read(&raw mut value as u64, beacon.address, 8) }?;
-        if value == beacon.value { Ok(puller) } else { Err(refused("it has another process id here")) }
+        unsafe { puller.read(&raw mut value as u64, probe.address, 8) }?;
+        if value == probe.value { Ok(puller) } else { Err(refused("it has another process id here")) }
     }
 
-    /// Copies `len` bytes from `from` in the sender, whose promise is on this segment.
+    /// Copies `len` bytes from `from` in the sender, whose grant is on this segment.
     ///
     /// # Safety
     /// `to` must be writable for `len` bytes.
@@ -89,16 +89,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pull_needs_the_right_process_and_a_standing_promise() {
+    fn a_pull_needs_the_right_process_and_a_standing_grant() {
         let segment = Arc::new(Segment::create(256 << 10).unwrap());
-        let (promise, beacon) = Promise::new(segment.clone()).unwrap();
-        assert!(Puller::new(Beacon { value: beacon.value ^ 1, ..beacon }).is_err());
-        let (puller, source, mut target) = (Puller::new(beacon).unwrap(), [7u8; 100], [0u8; 100]);
+        let (grant, probe) = PullGrant::new(segment.clone()).unwrap();
+        assert!(Puller::new(PullProbe { value: probe.value ^ 1, ..probe }).is_err());
+        let (puller, source, mut target) = (Puller::new(probe).unwrap(), [7u8; 100], [0u8; 100]);
         // SAFETY: the target has that length.
         let mut copy = |from| unsafe { puller.pull(&segment, target.as_mut_ptr() as u64, from, 100) };
         assert!(copy(2).is_err());
         copy(source.as_ptr() as u64).unwrap();
-        drop(promise);
+        drop(grant);
         assert!(copy(source.as_ptr() as u64).is_err());
         assert_eq!(target, source);
     }

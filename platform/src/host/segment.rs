@@ -1,4 +1,4 @@
-//! The memory of one connection: two flags, two record rings and the staging ring.
+//! The memory of one connection: a few flags, two record rings and the staging ring.
 //!
 //! It is a sealed memfd. That has no name to leave behind or to open, does not count against the size of
 //! /dev/shm, and cannot be shrunk under a peer.
@@ -73,6 +73,10 @@ impl Mapping {
         Ok(Self { base, len })
     }
 
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
     pub fn base(&self) -> *mut u8 {
         self.base.as_ptr()
     }
@@ -93,6 +97,7 @@ pub enum Side {
 }
 
 impl Side {
+    #[inline]
     pub fn other(self) -> Self {
         if self == Self::Sender { Self::Receiver } else { Self::Sender }
     }
@@ -131,21 +136,23 @@ impl Segment {
         self.file.try_clone().map_err(|cause| Error::system("sharing memory", cause))
     }
 
-    pub fn len(&self) -> usize {
+    pub fn size(&self) -> usize {
         self.mapping.len
     }
 
     pub fn staging_bytes(&self) -> u32 {
-        (self.len() - STAGING_AT) as u32
+        (self.size() - STAGING_AT) as u32
     }
 
     /// The ring that `side` reads.
+    #[inline]
     pub fn inbox(&self, side: Side) -> &[AtomicU64] {
         self.words(side as usize * RING_WORDS * 8, RING_WORDS)
     }
 
     /// Starts to take a line of the ring that `side` reads out of its cache, so that a store there will not wait.
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    #[inline]
     pub fn claim(&self, side: Side, word: usize) {
         let line = self.inbox(side)[word].as_ptr();
         #[cfg(target_arch = "x86_64")]
@@ -165,6 +172,12 @@ impl Segment {
         &self.words(FLAG_AT, 2)[1]
     }
 
+    /// How many of the receiver's threads sleep on a signal that the sender may store. It has a cache line to itself.
+    #[inline]
+    pub fn sleepers(&self) -> &AtomicU64 {
+        &self.words(FLAG_AT + 128, 1)[0]
+    }
+
     /// Where `len` bytes at `offset` in the staging ring lie in the file, if they fit.
     pub fn staging_offset(&self, offset: u32, len: u64) -> Result<usize> {
         let ring = putlane_core::region::Span { base: 0, len: self.staging_bytes().into() };
@@ -182,6 +195,7 @@ impl Segment {
         let _ = fs::fallocate(&self.file, flags, STAGING_AT as u64, self.staging_bytes().into());
     }
 
+    #[inline]
     fn words(&self, at: usize, count: usize) -> &[AtomicU64] {
         // SAFETY: callers name aligned ranges below `STAGING_AT`, which both sides only access atomically.
         unsafe { slice::from_raw_parts(self.mapping.base().add(at).cast(), count) }

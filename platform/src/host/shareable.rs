@@ -1,7 +1,7 @@
 //! Host memory that a peer on this machine can map, so that a put into it is one plain copy.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use putlane_core::region::Span;
@@ -24,10 +24,11 @@ impl Allocation {
     pub fn span(&self) -> Span {
         Span { base: self.mapping.base() as u64, len: self.len }
     }
+}
 
-    /// A descriptor to send to a peer.
-    pub fn share(&self) -> Result<OwnedFd> {
-        self.file.try_clone().map_err(|cause| Error::system("sharing memory", cause))
+impl AsFd for Allocation {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
     }
 }
 

@@ -18,7 +18,9 @@ impl CloseOnFork {
         HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(let_go_in_child)) });
         let number = socket.as_raw_fd() as usize;
         WORDS_USED.fetch_max(number / 64 + 1, SeqCst);
-        MARKS.get(number / 64).map(|word| word.fetch_or(1 << (number % 64), SeqCst));
+        if let Some(word) = MARKS.get(number / 64) {
+            word.fetch_or(1 << (number % 64), SeqCst);
+        }
         Self(socket)
     }
 }
@@ -32,7 +34,9 @@ impl AsFd for CloseOnFork {
 impl Drop for CloseOnFork {
     fn drop(&mut self) {
         let number = self.0.as_raw_fd() as usize;
-        MARKS.get(number / 64).map(|word| word.fetch_and(!(1 << (number % 64)), SeqCst));
+        if let Some(word) = MARKS.get(number / 64) {
+            word.fetch_and(!(1 << (number % 64)), SeqCst);
+        }
     }
 }
 

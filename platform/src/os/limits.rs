@@ -26,6 +26,18 @@ pub fn no_free_port(action: impl Display) -> Error {
     Error::new(ErrorKind::System, "no port is free; widen net.ipv4.ip_local_port_range").during(action)
 }
 
+/// How many more descriptors this process may open. It is the greatest number if that is not known.
+pub fn spare_descriptors() -> u32 {
+    let open = match std::fs::read_dir("/proc/self/fd") {
+        // One of them is the listing's own.
+        Ok(entries) => entries.count().saturating_sub(1),
+        Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => return 0,
+        Err(_) => return u32::MAX,
+    };
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    limit.saturating_sub(open as u64).try_into().unwrap_or(u32::MAX)
+}
+
 /// Whether no descriptor has this number.
 pub fn is_free(number: i32) -> bool {
     // SAFETY: it only reads a descriptor's flags, and takes any number.

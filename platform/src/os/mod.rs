@@ -1,8 +1,11 @@
 //! The operating system's resources: descriptors, sockets and their limits.
 
+pub mod clock;
 pub mod close_on_fork;
 pub mod directory;
+pub mod futex;
 pub mod limits;
+pub mod poller;
 mod random;
 pub mod socket;
 pub mod standard_streams;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use putlane_core::codec::{Format, HEADER_BYTES};
@@ -20,21 +20,31 @@ use crate::{Error, ErrorKind, Result};
 
 /// The longest envelope.
 pub const MAX_FRAME: usize = u16::MAX as usize;
+/// Receiving an envelope of up to this length allocates nothing.
+const USUAL_FRAME: usize = 256;
 
-/// One whole envelope.
-#[derive(Default)]
-pub struct Frame {
-    pub bytes: Vec<u8>,
+/// One whole envelope, until the next is received.
+pub struct Frame<'a> {
+    pub bytes: &'a [u8],
     /// Absent if none was sent, and also if this process may open no more.
     pub descriptor: Option<OwnedFd>,
+}
+
+/// Part of an envelope.
+#[derive(Default)]
+struct Partial {
+    bytes: Vec<u8>,
+    descriptor: Option<OwnedFd>,
 }
 
 /// A connected socket with a queue in each direction.
 pub struct FrameSocket {
     socket: CloseOnFork,
     format: &'static Format,
-    arriving: Frame,
-    leaving: VecDeque<Frame>,
+    arriving: Partial,
+    /// Whether `arriving` is an envelope that has been handed out.
+    has_arrived: bool,
+    leaving: VecDeque<Partial>,
 }
 
 impl FrameSocket {
@@ -42,7 +52,8 @@ impl FrameSocket {
         Self {
             socket: CloseOnFork::new(socket.into()),
             format,
-            arriving: Frame::default(),
+            arriving: Partial { bytes: Vec::with_capacity(USUAL_FRAME), descriptor: None },
+            has_arrived: false,
             leaving: VecDeque::new(),
         }
     }
@@ -51,7 +62,7 @@ impl FrameSocket {
     pub fn send(&mut self, bytes: &[u8], descriptor: Option<OwnedFd>) -> Result<()> {
         let sent = if self.leaving.is_empty() { self.write(bytes, descriptor.as_ref())? } else { 0 };
         if sent < bytes.len() {
-            self.leaving.push_back(Frame {
+            self.leaving.push_back(Partial {
                 bytes: bytes[sent..].into(),
                 descriptor: descriptor.filter(|_| sent == 0),
             });
@@ -65,7 +76,9 @@ impl FrameSocket {
             let sent = self.write(&frame.bytes, frame.descriptor.as_ref())?;
             if sent < frame.bytes.len() {
                 frame.bytes.drain(..sent);
-                frame.descriptor.take_if(|_| sent > 0);
+                if sent > 0 {
+                    frame.descriptor = None;
+                }
                 self.leaving.push_front(frame);
                 break;
             }
@@ -102,8 +115,11 @@ impl FrameSocket {
         }
     }
 
-    /// The next envelope, once all of it is here. With nothing to read this allocates nothing.
-    pub fn receive(&mut self) -> Result<Option<Frame>> {
+    /// The next envelope, once all of it is here.
+    pub fn receive(&mut self) -> Result<Option<Frame<'_>>> {
+        if std::mem::take(&mut self.has_arrived) {
+            self.arriving.bytes.clear();
+        }
         loop {
             let have = self.arriving.bytes.len();
             let total = if have < HEADER_BYTES {
@@ -112,7 +128,11 @@ impl FrameSocket {
                 self.format.stated_len(&self.arriving.bytes)?
             };
             if have == total {
-                return Ok(Some(std::mem::take(&mut self.arriving)));
+                self.has_arrived = true;
+                return Ok(Some(Frame {
+                    bytes: &self.arriving.bytes,
+                    descriptor: self.arriving.descriptor.take(),
+                }));
             }
             // Reading no further than this envelope keeps each descriptor with its own.
             let mut chunk = [0; 512];
@@ -144,6 +164,12 @@ impl FrameSocket {
     /// Tells the peer that we are gone, whoever else holds a copy of the descriptor.
     pub fn hang_up(&self) {
         let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
+    }
+}
+
+impl AsFd for FrameSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 

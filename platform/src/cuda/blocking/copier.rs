@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
-use putlane_core::strided::Block;
+use putlane_core::runs::Block;
 
 use super::counts::Counts;
 use super::host::HostMemory;
@@ -90,9 +90,9 @@ impl BlockingCopier {
             // SAFETY: the output is a live local.
             unsafe { cu!(self.driver, cuCtxGetCurrent(&mut context)) }?;
         }
-        let serves = |strided_copier: &StridedCopier| match context.is_null() {
-            true => strided_copier.context.device == place.device,
-            false => strided_copier.context.raw == context,
+        let serves = |strided_copier: &StridedCopier| {
+            let own = &strided_copier.context;
+            if context.is_null() { own.device == place.device } else { own.raw() == context }
         };
         let found = {
             let mut idle = lock(&self.idle);
@@ -103,9 +103,10 @@ impl BlockingCopier {
         }
         lock(&self.idle).retain(StridedCopier::is_alive);
         if context.is_null() {
-            context = Context::primary(place.device.max(0))?.raw;
+            context = Context::primary(place.device.max(0))?.raw();
         }
-        StridedCopier::new(self.driver, context)
+        // SAFETY: the context owns live memory or is current, and a strided copier enters it only while it lives.
+        unsafe { StridedCopier::new(self.driver, context) }
     }
 
     pub(super) fn put_back(&self, strided_copier: StridedCopier) {

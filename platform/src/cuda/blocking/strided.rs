@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use putlane_core::region::Span;
-use putlane_core::strided::{self, Batch, Block, Run};
+use putlane_core::runs::{self, Block, Run, RunList};
 
 use super::counts::Counts;
 use super::kernel::{self, Kernel};
@@ -14,16 +14,16 @@ use crate::cuda::driver::{Driver, sys};
 use crate::cuda::{Context, Location};
 use crate::{Result, cu, log};
 
-/// The most that one batch moves.
+/// The most that one list moves.
 pub const STAGING_BYTES: u32 = 2 << 20;
 /// This much crosses the bus in about the time of a launch.
 const WHOLE_READ_BYTES: u64 = 256 << 10;
 const MAX_RUNS: usize = 8192;
-const MAX_PIECES: usize = strided::most_pieces(MAX_RUNS, STAGING_BYTES, kernel::PIECE_BYTES);
+const MAX_PIECES: usize = runs::most_pieces(MAX_RUNS, STAGING_BYTES, kernel::PIECE_BYTES);
 /// The driver clamps it. Our kernel then gets the next free place, not the one after the application's grid.
 const HIGHEST_PRIORITY: c_int = -100;
 
-/// The two ends of a batch. `None` is host memory.
+/// The two ends of a list. `None` is host memory.
 #[derive(Clone, Copy)]
 pub struct Sides {
     pub to: Option<Location>,
@@ -38,7 +38,7 @@ enum Loading {
 
 pub struct StridedCopier {
     pub context: Context,
-    pub batch: Batch<Box<[Run]>>,
+    pub list: RunList<Box<[Run]>>,
     stream: sys::CUstream,
     /// Pinned: the staged bytes, and behind them the kernel's pieces.
     staging: u64,
@@ -50,8 +50,11 @@ pub struct StridedCopier {
 unsafe impl Send for StridedCopier {}
 
 impl StridedCopier {
-    pub fn new(driver: &'static Driver, raw: sys::CUcontext) -> Result<Self> {
-        let mut context = Context { driver, raw, device: 0, owned: false };
+    /// # Safety
+    /// The context must live now. [`Self::is_alive`] says for how much longer.
+    pub unsafe fn new(driver: &'static Driver, raw: sys::CUcontext) -> Result<Self> {
+        // SAFETY: the caller's promise. The GPU is asked for below.
+        let mut context = unsafe { Context::borrowed(driver, raw, 0) };
         let _entered = context.enter()?;
         let (mut staging, mut stream) = (ptr::null_mut(), ptr::null_mut());
         let len = STAGING_BYTES as usize + MAX_PIECES * size_of::<Run>();
@@ -64,7 +67,7 @@ impl StridedCopier {
         }
         Ok(Self {
             context,
-            batch: Batch::new(vec![Run::default(); MAX_RUNS].into(), STAGING_BYTES),
+            list: RunList::new(vec![Run::default(); MAX_RUNS].into(), STAGING_BYTES),
             stream,
             staging: staging as u64,
             staging_id: buffer_id(driver, staging as u64),
@@ -89,7 +92,7 @@ impl StridedCopier {
             if block.to.abs_diff(block.from) >= block.len {
                 self.start(block)
             } else {
-                strided::overlapping_steps(block, STAGING_BYTES.into()).try_for_each(|step| {
+                runs::overlapping_steps(block, STAGING_BYTES.into()).try_for_each(|step| {
                     self.start(Block { to: self.staging, ..step })?;
                     self.start(Block { from: self.staging, ..step })
                 })
@@ -98,34 +101,34 @@ impl StridedCopier {
         started.and(self.wait())
     }
 
-    /// Makes the batch's copies, and waits. A host side goes through the staging memory, which the GPU can reach.
+    /// Makes the list's copies, and waits. A host side goes through the staging memory, which the GPU can reach.
     ///
     /// # Safety
-    /// The batch's ranges must be valid, and lie in `sides`.
-    pub unsafe fn move_batch(&mut self, sides: Sides, counts: &Counts) -> Result<()> {
-        if self.batch.runs().is_empty() {
+    /// The list's ranges must be valid, and lie in `sides`.
+    pub unsafe fn move_list(&mut self, sides: Sides, counts: &Counts) -> Result<()> {
+        if self.list.runs().is_empty() {
             return Ok(());
         }
         let _entered = self.context.enter()?;
         // SAFETY: the caller's promise, and the destination is host memory.
-        if sides.to.is_none() && self.batch.wants_kernel() && unsafe { self.gather_on_host(counts) }? {
+        if sides.to.is_none() && self.list.wants_kernel() && unsafe { self.gather_on_host(counts) }? {
             return Ok(());
         }
         let is_here = |side: Option<Location>| side.is_none_or(|place| place.device == self.context.device);
-        let wants_kernel = is_here(sides.to) && is_here(sides.from) && self.batch.wants_kernel();
+        let wants_kernel = is_here(sides.to) && is_here(sides.from) && self.list.wants_kernel();
         if wants_kernel && matches!(self.kernel, Loading::NotTried) {
             self.kernel = Kernel::load(self.context.driver).map(Loading::Loaded).unwrap_or_else(|error| {
                 log::warn(format_args!("irregular GPU data takes one copy for each run: {error}"));
                 Loading::Refused
             });
         }
-        let legs = || self.batch.through(self.staging);
+        let legs = || self.list.through(self.staging);
         let on_gpu = legs().map(|(inward, outward)| match sides {
             Sides { to: None, .. } => inward,
             Sides { from: None, .. } => outward,
             _ => Run { to: outward.to, to_stride: outward.to_stride, ..inward },
         });
-        // SAFETY: the caller's promise. A batch fits the staging memory and its pieces the table, and the GPU
+        // SAFETY: the caller's promise. A list fits the staging memory and its pieces the table, and the GPU
         // uses neither outside this call.
         unsafe {
             if sides.from.is_none() {
@@ -151,9 +154,9 @@ impl StridedCopier {
     /// kernel, such a copy does not wait for another process's turn on the GPU. `false` means that nothing has moved.
     ///
     /// # Safety
-    /// The batch's ranges must be valid, with the destinations in host memory.
+    /// The list's ranges must be valid, with the destinations in host memory.
     unsafe fn gather_on_host(&self, counts: &Counts) -> Result<bool> {
-        let Some(Span { base, len }) = self.batch.sources_within(WHOLE_READ_BYTES) else { return Ok(false) };
+        let Some(Span { base, len }) = self.list.sources_within(WHOLE_READ_BYTES) else { return Ok(false) };
         // SAFETY: the caller's promise. Both ends are mapped, and a hole in GPU memory is longer than the span,
         // which fits the staging memory.
         unsafe {
@@ -162,7 +165,7 @@ impl StridedCopier {
             }
             counts.bulk_copies.fetch_add(1, Relaxed);
             self.wait()?;
-            for block in self.batch.runs().iter().flat_map(|run| run.blocks()) {
+            for block in self.list.runs().iter().flat_map(|run| run.blocks()) {
                 copy_on_host(Block { from: self.staging + (block.from - base), ..block });
             }
         }

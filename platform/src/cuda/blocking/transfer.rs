@@ -1,10 +1,10 @@
-//! Takes the blocks of a strided buffer one by one, and moves them in batches.
+//! Takes the blocks of a strided buffer one by one, and moves them in lists.
 
 use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
 
 use putlane_core::region::Span;
-use putlane_core::strided::Block;
+use putlane_core::runs::Block;
 
 use super::BlockingCopier;
 use super::strided::{STAGING_BYTES, Sides, StridedCopier};
@@ -16,7 +16,7 @@ const LARGE_BLOCK: u64 = STAGING_BYTES as u64 / 4;
 
 /// Copies that may be made in any order, and are all made by the time [`Self::finish`] returns.
 ///
-/// What cannot go in a batch, or was in one that failed, is handed to `one_by_one`. So no block is ever lost,
+/// What cannot go in a list, or was in one that failed, is handed to `one_by_one`. So no block is ever lost,
 /// and it is the host that decides what a failed copy means.
 pub struct Transfer<'a, F> {
     copier: &'a BlockingCopier,
@@ -50,19 +50,14 @@ impl<'a, F: FnMut(Block)> Transfer<'a, F> {
         let Some((mut strided_copier, sides)) = self.open.take() else { return };
         let blocks = std::mem::take(&mut self.blocks);
         // SAFETY: `add` was promised that the ranges are valid, and `try_push` kept them within the sides.
-        match unsafe { strided_copier.move_batch(sides, &self.copier.counts) } {
+        match unsafe { strided_copier.move_list(sides, &self.copier.counts) } {
             Ok(()) => _ = self.copier.counts.blocks.fetch_add(blocks, Relaxed),
             Err(error) => {
                 self.give_up(&error);
-                strided_copier
-                    .batch
-                    .runs()
-                    .iter()
-                    .flat_map(|run| run.blocks())
-                    .for_each(&mut self.one_by_one);
+                strided_copier.list.runs().iter().flat_map(|run| run.blocks()).for_each(&mut self.one_by_one);
             }
         }
-        strided_copier.batch.clear();
+        strided_copier.list.clear();
         self.copier.put_back(strided_copier);
     }
 
@@ -76,7 +71,7 @@ impl<'a, F: FnMut(Block)> Transfer<'a, F> {
         let pushed = block.len < LARGE_BLOCK
             && holds(&sides.to, block.to)
             && holds(&sides.from, block.from)
-            && strided_copier.batch.push(block);
+            && strided_copier.list.push(block);
         self.blocks += u64::from(pushed);
         pushed
     }

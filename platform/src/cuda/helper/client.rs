@@ -1,5 +1,6 @@
 //! The library's end of the helper process.
 
+use std::collections::{HashMap, VecDeque};
 use std::ffi::{CStr, OsStr};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -14,8 +15,8 @@ use putlane_core::channel::Channel;
 use putlane_core::codec::Writer;
 use putlane_core::table::Key;
 
-use super::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Orders, START, WAKE, encode};
-use crate::cuda::{Copier, GpuCopy, Shared, Ticket};
+use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Orders, START, WAKE, encode};
+use crate::cuda::{GpuCopy, Shared, Ticket};
 use crate::host::{Segment, Side};
 use crate::os::socket::FrameSocket;
 use crate::{Error, ErrorKind, Result};
@@ -24,7 +25,10 @@ use crate::{Error, ErrorKind, Result};
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 const LIFE_CHECK_PERIOD: Duration = Duration::from_millis(10);
 
-/// A [`Copier`] in a child process.
+/// A mapping in the helper: its key and its address there.
+type Attached = Result<(Key, u64)>;
+
+/// A child process that maps memory and copies it. No call waits for it.
 pub struct Helper {
     process: Child,
     socket: FrameSocket,
@@ -33,6 +37,11 @@ pub struct Helper {
     ordered: u32,
     finished: u32,
     last_life_check: Instant,
+    /// The requests for mappings that have no answer yet, in order, with their deadlines.
+    unanswered: VecDeque<(u64, Instant)>,
+    /// An entry for each request that somebody still waits for.
+    answers: HashMap<u64, Option<Attached>>,
+    requests: u64,
 }
 
 impl Helper {
@@ -56,6 +65,9 @@ impl Helper {
             ordered: 0,
             finished: 0,
             last_life_check: Instant::now(),
+            unanswered: VecDeque::new(),
+            answers: HashMap::new(),
+            requests: 0,
         };
         helper.tell(START, Some(helper.orders.segment.share()?), |_| ())?;
         Ok(helper)
@@ -76,47 +88,72 @@ impl Helper {
         }
         if self.last_life_check.elapsed() > LIFE_CHECK_PERIOD {
             self.last_life_check = Instant::now();
-            self.socket.receive().map_err(died)?;
+            self.read_answers()?;
         }
         Ok(())
     }
-}
 
-impl Copier for Helper {
-    /// The helper keeps all copies in one order.
-    fn open_queue(&mut self) -> Result<Key> {
-        Ok(Key::from_bits(0))
+    fn read_answers(&mut self) -> Result<()> {
+        self.socket.flush().map_err(died)?;
+        while let Some(answer) = self.socket.receive().map_err(died)? {
+            let mut body = FORMAT.open(answer.bytes)?;
+            let attached = match body.u8()? {
+                ATTACHED => Ok((Key::from_bits(body.u64()?), body.u64()?)),
+                _ => Err(Error::new(ErrorKind::Cuda, body.text()?)),
+            };
+            let request = self.unanswered.pop_front().map(|(request, _)| request);
+            match (request.and_then(|request| self.answers.get_mut(&request)), attached) {
+                (Some(place), attached) => *place = Some(attached),
+                (None, Ok((mapping, _))) => self.detach(mapping),
+                (None, Err(_)) => {}
+            }
+        }
+        if self.unanswered.front().is_some_and(|&(_, deadline)| Instant::now() > deadline) {
+            let _ = self.process.kill();
+            return Err(died(Error::new(ErrorKind::System, "it did not answer in time")));
+        }
+        Ok(())
     }
 
-    fn close_queue(&mut self, _: Key) {}
-
-    fn attach(&mut self, memory: &Shared) -> Result<(Key, u64)> {
+    /// Asks for memory to be mapped, and returns the request's number.
+    pub fn request_attach(&mut self, memory: &Shared) -> Result<u64> {
         let descriptor = memory.descriptor.map(|descriptor| descriptor.try_clone_to_owned()).transpose();
         self.tell(ATTACH, descriptor.map_err(|cause| Error::system("sharing memory", cause))?, |body| {
             let origin = memory.origin;
             body.u64(origin.owner).u64(origin.base).u64(origin.buffer_id).u64(memory.len).blob(memory.key);
         })?;
-        let deadline = Instant::now() + ANSWER_LIMIT;
-        while Instant::now() < deadline {
-            self.socket.wait(LIFE_CHECK_PERIOD);
-            self.socket.flush().map_err(died)?;
-            let Some(answer) = self.socket.receive().map_err(died)? else { continue };
-            let mut body = FORMAT.open(&answer.bytes)?;
-            return match body.u8()? {
-                ATTACHED => Ok((Key::from_bits(body.u64()?), body.u64()?)),
-                _ => Err(Error::new(ErrorKind::Cuda, body.text()?)),
-            };
-        }
-        // A late answer would be taken for the next request's.
-        let _ = self.process.kill();
-        Err(died(Error::new(ErrorKind::System, "it did not answer in time")))
+        self.requests += 1;
+        self.unanswered.push_back((self.requests, Instant::now() + ANSWER_LIMIT));
+        self.answers.insert(self.requests, None);
+        Ok(self.requests)
     }
 
-    fn detach(&mut self, mapping: Key) {
+    /// The answer to a request, once it has come. That ends the request.
+    pub fn poll_attach(&mut self, request: u64) -> Option<Attached> {
+        let answer = match self.read_answers() {
+            Ok(()) => self.answers.get_mut(&request)?.take()?,
+            Err(error) => Err(error),
+        };
+        self.answers.remove(&request);
+        Some(answer)
+    }
+
+    /// Ends a request whose answer is no longer wanted.
+    pub fn cancel_attach(&mut self, request: u64) {
+        if let Some(Some(Ok((mapping, _)))) = self.answers.remove(&request) {
+            self.detach(mapping);
+        }
+    }
+
+    pub fn detach(&mut self, mapping: Key) {
         let _ = self.tell(DETACH, None, |body| _ = body.u64(mapping.to_bits()));
     }
 
-    unsafe fn start(&mut self, _: Key, copy: GpuCopy) -> Result<Option<Ticket>> {
+    /// The helper keeps all copies in one order. `None` means "not yet".
+    ///
+    /// # Safety
+    /// Both ranges must stay valid until the copy is done.
+    pub unsafe fn start_copy(&mut self, copy: GpuCopy) -> Result<Option<Ticket>> {
         self.read_progress()?;
         if !self.channel.send(&mut self.orders, 0, &encode(copy)) {
             return Ok(None);
@@ -130,11 +167,7 @@ impl Copier for Helper {
         Ok(Some(Ticket::Numbered(self.ordered)))
     }
 
-    fn kick(&mut self) -> Result<()> {
-        Ok(())
-    }
-
-    fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
+    pub fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
         let Ticket::Numbered(number) = ticket else {
             return Err(putlane_core::Error::Stale("GPU copy").into());
         };

@@ -10,7 +10,7 @@ use putlane_core::import_cache::Origin;
 use putlane_core::table::Key;
 use rustix::process::getppid;
 
-use super::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Orders, REFUSED, decode};
+use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Orders, REFUSED, decode};
 use crate::cuda::{Context, Copier, Engine, GpuCopy, Shared, Ticket};
 use crate::host::{Segment, Side};
 use crate::os::socket::{Frame, FrameSocket};
@@ -66,7 +66,8 @@ impl Server {
         let parent = getppid();
         while getppid() == parent {
             while let Some(frame) = self.socket.receive()? {
-                self.answer(&frame)?;
+                let (bytes, descriptor) = (frame.bytes.to_vec(), frame.descriptor);
+                self.answer(&Frame { bytes: &bytes, descriptor })?;
             }
             self.socket.flush()?;
             let mut busy_until = Instant::now() + SPIN;
@@ -122,7 +123,7 @@ impl Server {
     }
 
     fn answer(&mut self, frame: &Frame) -> Result<()> {
-        let mut body = FORMAT.open(&frame.bytes)?;
+        let mut body = FORMAT.open(frame.bytes)?;
         match body.u8()? {
             ATTACH => {
                 let origin = Origin { owner: body.u64()?, base: body.u64()?, buffer_id: body.u64()? };

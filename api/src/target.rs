@@ -1,0 +1,226 @@
+//! Puts into one rank's memory.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use putlane_core::lanes::LaneId;
+use putlane_core::region::MemoryKind;
+use putlane_core::rma::{Put, Signal};
+use putlane_lanes::group::{self as engine, Stream, Ticket};
+use putlane_platform::{Error as Cause, ErrorKind};
+
+use crate::buffer::Buffer;
+use crate::error::{Error, Result, in_time};
+use crate::process::ProcessBound;
+
+/// One rank's part of a window, or an imported map.
+///
+/// Puts land in any order. A signal is never visible before its data, nor before that of earlier puts to this target.
+/// It is a `u64` at a multiple of 8, outside the data.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub(crate) group: &'a Arc<engine::Group>,
+    pub(crate) target: &'a engine::Target,
+}
+
+/// A put from memory that the caller keeps.
+#[derive(Clone, Copy, Debug)]
+pub struct RawPut {
+    /// Where the data goes in the target.
+    pub offset: usize,
+    /// Host memory, or for a target in GPU memory either kind.
+    pub source: *const u8,
+    /// It may be 0.
+    pub len: usize,
+    /// What follows the data.
+    pub signal: Option<Signal>,
+}
+
+impl RawPut {
+    #[inline]
+    fn describe(&self) -> Put {
+        Put { offset: self.offset as u64, len: self.len as u64, signal: self.signal }
+    }
+}
+
+impl Target<'_> {
+    /// Its size in bytes.
+    pub fn size(&self) -> usize {
+        self.target.size() as usize
+    }
+
+    /// The lane that puts take.
+    pub fn lane(&self) -> LaneId {
+        self.target.lane()
+    }
+
+    /// Its start as this process maps it, which kernels may use if it is GPU memory. `None` where puts are relayed.
+    pub fn as_ptr(&self) -> Option<*mut u8> {
+        self.target.address().map(|address| address as *mut u8)
+    }
+
+    /// Copies `source` to `offset`, and returns once it has been read.
+    ///
+    /// That is at once for host memory that this process maps, and for up to 4096 bytes into any host memory. Any other
+    /// put is waited for, and ends the group if it does not land in the group's time.
+    pub fn put(&self, offset: usize, source: &[u8], signal: Option<Signal>) -> Result<()> {
+        let put = RawPut { offset, source: source.as_ptr(), len: source.len(), signal };
+        // SAFETY: the source is borrowed until it has been read, or until `finish` has made sure that it will not be.
+        unsafe {
+            if self.target.reads_at_once(&put.describe()) {
+                return self.put_raw(put);
+            }
+            let ticket = self.group.put_with_ticket(
+                self.target,
+                put.describe(),
+                put.source as u64,
+                self.group.timeout(),
+            );
+            let ticket = ticket.inspect_err(|_| settle(self.group))?;
+            finish(self.group, ticket.ok_or(Error::TimedOut)?)
+        }
+    }
+
+    /// Starts to copy a part of `source` to `offset`, without waiting for any peer. [`Error::TimedOut`] means that
+    /// there is no room for the put yet. The source must be host memory if the target is.
+    ///
+    /// ```
+    /// # use std::{sync::Arc, time::Duration};
+    /// # use putlane_api::{Buffer, Group, Window};
+    /// # let group = Group::join(0, 1, Duration::from_secs(10), |ours, all| Ok(all.copy_from_slice(ours)))?;
+    /// # let window = Window::register(&group, Buffer::host(1 << 20)?)?;
+    /// let mut source = Arc::new(Buffer::host(1 << 20)?);
+    /// let pending = window.target(0)?.try_put(0, &source, 0..1 << 20, None)?;
+    /// assert!(Arc::get_mut(&mut source).is_none());
+    /// pending.wait()?;
+    /// assert!(Arc::get_mut(&mut source).is_some());
+    /// # Ok::<(), putlane_api::Error>(())
+    /// ```
+    pub fn try_put(
+        &self,
+        offset: usize,
+        source: &Arc<Buffer>,
+        part: Range<usize>,
+        signal: Option<Signal>,
+    ) -> Result<PendingPut> {
+        let span = source.part(part)?;
+        if (source.kind(), self.target.kind()) == (MemoryKind::Gpu, MemoryKind::Host) {
+            return Err(Cause::argument("a put into host memory needs a source in host memory").into());
+        }
+        let put = RawPut { offset, source: span.base as *const u8, len: span.len as usize, signal };
+        // SAFETY: the result keeps the source, shared and so unchanged, until it will no longer be read.
+        let ticket = unsafe { self.try_put_raw(put) }.inspect_err(|_| settle(self.group))?;
+        Ok(PendingPut { group: ProcessBound::new(self.group.clone()), ticket, source: Some(source.clone()) })
+    }
+
+    /// Starts a put, and waits only while the queue to the target is full. After [`Error::TimedOut`] nothing was put.
+    ///
+    /// # Safety
+    /// The source must stay readable and unchanged until a flush has ended or the target has answered, or else until
+    /// the group has been left. Only up to 4096 bytes for host memory are sure to have been read on return. The CPU
+    /// must be able to read it if the target is host memory.
+    #[inline]
+    pub unsafe fn put_raw(&self, put: RawPut) -> Result<()> {
+        // SAFETY: the caller's promise, and the target is that group's.
+        in_time(unsafe { self.group.put(self.target, put.describe(), put.source as u64, None) })
+    }
+
+    /// As [`Self::put_raw`], without waiting for any peer. [`Group::wait_for`](crate::Group::wait_for) takes the ticket.
+    ///
+    /// # Safety
+    /// As [`Self::put_raw`]. The source is also free once the ticket has been waited for.
+    pub unsafe fn try_put_raw(&self, put: RawPut) -> Result<Ticket> {
+        // SAFETY: as in `put_raw`.
+        unsafe { self.group.put_with_ticket(self.target, put.describe(), put.source as u64, Duration::ZERO) }?
+            .ok_or(Error::TimedOut)
+    }
+
+    /// A put from GPU memory into GPU memory, in the order of a CUDA stream. The source is read after the stream's
+    /// earlier work, and is free for its later work. A graph can capture it only on the `cuda` lane.
+    ///
+    /// # Safety
+    /// The stream must be a live one of the context of the window's memory, or NULL. The source and the target must
+    /// stay until it has passed the put.
+    pub unsafe fn put_on_stream(&self, put: RawPut, stream: Stream) -> Result<()> {
+        // SAFETY: as in `put_raw`.
+        in_time(unsafe { self.group.put(self.target, put.describe(), put.source as u64, Some(stream)) })
+    }
+
+    /// Whether such a put is a copy by the CPU that is over in a moment.
+    #[doc(hidden)]
+    #[inline]
+    pub fn takes_at_once(&self, put: &RawPut) -> bool {
+        self.target.takes_at_once(&put.describe())
+    }
+}
+
+impl fmt::Debug for Target<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Target");
+        fields
+            .field("rank", &self.target.rank())
+            .field("size", &self.size())
+            .field("lane", &self.lane())
+            .finish()
+    }
+}
+
+/// A put that may not have landed yet. It keeps its source, and dropping it waits as [`Self::wait`] does.
+#[must_use = "dropping it waits for the put"]
+pub struct PendingPut {
+    group: ProcessBound<Arc<engine::Group>>,
+    ticket: Ticket,
+    /// `None` once it has been waited for.
+    source: Option<Arc<Buffer>>,
+}
+
+impl PendingPut {
+    /// Whether this put has landed. It does not wait.
+    pub fn is_done(&self) -> Result<bool> {
+        Ok(self.group.get("put")?.wait_for(self.ticket, Duration::ZERO)?)
+    }
+
+    /// Waits until it has landed. If that does not happen in the group's time, the group ends.
+    pub fn wait(mut self) -> Result<()> {
+        self.end()
+    }
+
+    fn end(&mut self) -> Result<()> {
+        let Some(_source) = self.source.take() else { return Ok(()) };
+        finish(self.group.get("put")?, self.ticket)
+    }
+}
+
+impl Drop for PendingPut {
+    fn drop(&mut self) {
+        // A failure stays with the group, whose next call returns it.
+        let _ = self.end();
+    }
+}
+
+impl fmt::Debug for PendingPut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PendingPut").field("ticket", &self.ticket).finish_non_exhaustive()
+    }
+}
+
+/// Waits for a put. Whatever the result, its source is not read afterwards.
+fn finish(group: &engine::Group, ticket: Ticket) -> Result<()> {
+    let cause = match group.wait_for(ticket, group.timeout()) {
+        Ok(true) => return Ok(()),
+        Ok(false) => Cause::new(ErrorKind::Remote, "a put did not land in the group's time"),
+        Err(cause) => cause,
+    };
+    let cause = group.fail(cause);
+    settle(group);
+    Err(cause.into())
+}
+
+/// After a failure the GPU may still be reading a source.
+fn settle(group: &engine::Group) {
+    if group.status().is_err() {
+        group.settle_gpu();
+    }
+}

@@ -1,0 +1,189 @@
+//! What the two ends of a connection do alike.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use putlane_core::Error as CoreError;
+use putlane_core::control::ControlMessage;
+use putlane_core::group::{self, Settling};
+use putlane_core::lanes::LaneId;
+use putlane_core::region::{MemoryKind, Span};
+use putlane_core::table::Key;
+use putlane_platform::host::Segment;
+use putlane_platform::memory::Hint;
+use putlane_platform::os::poller::Poller;
+use putlane_platform::{Error, ErrorKind, Result, lock};
+
+use super::control::{Until, UserMessage};
+use super::link::{Link, PUMP_PERIOD};
+use crate::janitor::Tended;
+use crate::lane::Fabric;
+use crate::memory::{Exporter, Region, Role};
+use crate::runtime::Runtime;
+use crate::stats::Counters;
+
+/// Copies that one connection keeps in flight.
+pub const PIECES: usize = 32;
+pub const STALE_REGION: CoreError = CoreError::Stale("memory handle");
+
+/// A buffer to send or to receive into.
+#[derive(Clone, Copy, Debug)]
+pub struct Message {
+    /// Its addresses.
+    pub span: Span,
+    /// The registration around it, on the same connection. An empty buffer needs none.
+    pub region: Key,
+    /// Pairs a send with one buffer of a grouped receive.
+    pub tag: i32,
+}
+
+/// What the two ends of a connection do differently.
+pub trait End: Send + 'static {
+    fn link(&mut self) -> &mut Link;
+    /// Acts on the control messages that have come.
+    fn read_control(&mut self, until: Until);
+    /// Ends every copy that touches local memory, without the peer's help.
+    fn abandon_copies(&mut self);
+    /// The janitor's visit.
+    fn tend(&mut self);
+    /// The last call. Returns what was sent.
+    fn close(&mut self) -> Counters;
+
+    #[inline]
+    fn begin_call(&mut self) {
+        if self.link().begin_call() {
+            self.read_control(Until::Drained);
+        }
+    }
+
+    fn fail(&mut self, error: Error) -> Error {
+        self.abandon_copies();
+        self.link().fail(error)
+    }
+
+    fn fail_in_use(&mut self) -> Error {
+        self.fail(Error::new(ErrorKind::Usage, "memory was deregistered while a request was using it"))
+    }
+}
+
+impl<E: End> Tended for Mutex<E> {
+    fn tend(&self) -> Option<Duration> {
+        // A connection that is locked is being driven, and may be left with unsent bytes at any moment.
+        let Ok(mut end) = self.try_lock() else { return (!self.is_poisoned()).then_some(PUMP_PERIOD) };
+        if end.link().control.failure().is_ok() {
+            end.tend();
+        }
+        end.link().next_visit()
+    }
+}
+
+/// One end, which any thread may call.
+pub struct Connection<E: End> {
+    pub(super) end: Arc<Mutex<E>>,
+    pub fabric: Arc<dyn Fabric>,
+    pub(super) runtime: Arc<Runtime>,
+    visits: Key,
+}
+
+impl<E: End> Connection<E> {
+    pub(super) fn new(mut end: E) -> Result<Self> {
+        let (runtime, fabric) = (end.link().runtime.clone(), end.link().fabric.clone());
+        let end = Arc::new(Mutex::new(end));
+        runtime.janitor.start()?;
+        let visits = runtime.janitor.adopt(end.clone())?;
+        lock(&runtime.stats).opened();
+        Ok(Self { end, fabric, runtime, visits })
+    }
+
+    /// The lane that carries its records.
+    pub fn lane(&self) -> LaneId {
+        self.fabric.id().0
+    }
+
+    /// The memory that both ends map, if they are on one machine.
+    pub fn shared_segment(&self) -> Option<Arc<Segment>> {
+        self.lane().is_local().then(|| self.lock().link().segment.clone())
+    }
+
+    /// From now on only [`Self::next_message`] reads the control socket.
+    pub fn watch(&self, poller: &Poller, token: usize) -> Result<()> {
+        self.lock().link().control.watch(poller, token)
+    }
+
+    /// Sends a message to the user of the other end.
+    pub fn tell(&self, message: UserMessage) {
+        let mut room = [0; group::Message::BYTES];
+        let message = match message {
+            UserMessage::Mesh(message) => ControlMessage::Mesh(message),
+            // The room holds any message.
+            UserMessage::Group(message) => {
+                ControlMessage::Group(message.encode(&mut room).unwrap_or_default())
+            }
+        };
+        self.lock().link().control.tell(message, None);
+    }
+
+    /// The next message from the user of the other end.
+    pub fn next_message(&self) -> Option<UserMessage> {
+        let mut end = self.lock();
+        end.read_control(Until::UserMessage);
+        end.link().control.next_for_user()
+    }
+
+    /// Sends the messages that wait. It is an error if the connection has failed, or its peer is lost for good.
+    pub fn settle(&self) -> Result<Settling> {
+        self.lock().link().control.settle()
+    }
+
+    /// Sends the messages that wait, and returns how many are left for a peer that lives.
+    pub fn send_queued(&self) -> usize {
+        self.lock().link().control.send_queued()
+    }
+
+    pub fn abort(&self, error: &Error) {
+        self.lock().fail(error.clone());
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> MutexGuard<'_, E> {
+        self.end.lock().unwrap_or_else(|poisoned| {
+            let mut end = poisoned.into_inner();
+            end.fail(Error::new(
+                ErrorKind::Internal,
+                "an earlier call on this connection hit an internal error",
+            ));
+            end
+        })
+    }
+
+    /// Runs a data-path call. A bad argument changes nothing; any other error fails the connection for good.
+    #[inline]
+    pub(super) fn drive<T>(&self, call: impl FnOnce(&mut E) -> Result<T>) -> Result<T> {
+        let mut end = self.lock();
+        end.link().control.failure()?;
+        call(&mut end)
+            .map_err(|error| if error.kind == ErrorKind::Argument { error } else { end.fail(error) })
+    }
+
+    /// Makes a region for this connection alone.
+    pub(super) fn register(&self, span: Span, kind: MemoryKind, role: Role) -> Result<Region> {
+        // This may wait for the application's CUDA context, which may be waiting for this connection.
+        let registry = &self.runtime.registry;
+        let memory = registry.describe(span, Hint::Stated(kind))?;
+        let region = registry.register(memory, role, [&*self.fabric as &dyn Exporter])?;
+        registry.prepare_copies(&region)?;
+        // Its queues are opened now, so that no data path has to.
+        self.lock().link().copies.resolve(span, None, region.gpu_access())?;
+        Ok(region)
+    }
+}
+
+impl<E: End> Drop for Connection<E> {
+    fn drop(&mut self) {
+        self.runtime.janitor.release(self.visits);
+        let mut end = self.lock();
+        let counters = end.close();
+        end.abandon_copies();
+        lock(&self.runtime.stats).closed(&end.link().control.peer, &counters, self.runtime.settings.stats);
+    }
+}

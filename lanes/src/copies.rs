@@ -1,0 +1,214 @@
+//! One connection's local copies, by the CPU or by a GPU copier.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use putlane_core::import_cache::Origin;
+use putlane_core::region::{MemoryKind, Span};
+use putlane_core::route::SHARED_PIECE;
+use putlane_core::table::Key;
+use putlane_platform::Result;
+use putlane_platform::cuda::{self, Attachment, CopyQueue, Direction, GpuCopy, Shared, SharedCopier};
+use putlane_platform::host::{HostCopy, Jobs, Segment, Stores};
+use putlane_platform::os::random;
+
+use crate::memory::GpuAccess;
+use crate::resources::Resources;
+
+/// The segment's flag once either side has pinned it. Trimming would then part the GPU's pages from the CPU's.
+const PINNED: u64 = 1;
+
+/// Indexes a connection's queues on GPU copiers.
+pub type QueueIndex = usize;
+
+/// A local buffer, resolved for copying.
+#[derive(Clone, Copy, Debug)]
+pub struct LocalBuffer {
+    /// The id of the region around it, if it has one.
+    pub region: Option<Key>,
+    /// As its queue's copier sees it.
+    pub address: u64,
+    pub len: u64,
+    /// `None` for host memory.
+    pub queue: Option<QueueIndex>,
+}
+
+impl LocalBuffer {
+    pub fn kind(&self) -> MemoryKind {
+        if self.queue.is_some() { MemoryKind::Gpu } else { MemoryKind::Host }
+    }
+}
+
+struct GpuQueue {
+    queue: CopyQueue,
+    /// The segment, pinned when the first piece is staged.
+    segment: Option<Attachment>,
+}
+
+/// A local copy in progress.
+#[derive(Clone, Copy)]
+pub enum LocalCopy {
+    Finished,
+    Host(usize),
+    Gpu(QueueIndex, cuda::Ticket),
+}
+
+pub struct Copies {
+    queues: Vec<GpuQueue>,
+    jobs: Jobs,
+    segment: Arc<Segment>,
+    resources: Arc<Resources>,
+}
+
+impl Copies {
+    pub fn new(resources: Arc<Resources>, segment: Arc<Segment>) -> Self {
+        Self { queues: Vec::new(), jobs: Jobs::default(), segment, resources }
+    }
+
+    /// Readies addresses that the caller has checked against their region, if they have one.
+    #[inline]
+    pub fn resolve(
+        &mut self,
+        span: Span,
+        region: Option<Key>,
+        gpu: Option<&GpuAccess>,
+    ) -> Result<LocalBuffer> {
+        let mut buffer = LocalBuffer { region, address: span.base, len: span.len, queue: None };
+        if let Some(gpu) = gpu.filter(|_| span.len > 0) {
+            // The home queue is the first, so it must be opened before any in the helper.
+            self.open_queue(&gpu.home)?;
+            let (copier, address) = gpu.resolve(span);
+            (buffer.queue, buffer.address) = (Some(self.open_queue(copier)?), address);
+        }
+        Ok(buffer)
+    }
+
+    /// The queue that can read host memory: the first, if any GPU memory was ever used.
+    pub fn home_queue(&self) -> Option<QueueIndex> {
+        (!self.queues.is_empty()).then_some(0)
+    }
+
+    pub fn copier(&self, queue: QueueIndex) -> &SharedCopier {
+        self.queues[queue].queue.copier()
+    }
+
+    /// Starts a copy between `len` bytes at `offset` in a buffer and `staged_at` in the staging ring.
+    /// `None` means "not yet".
+    ///
+    /// # Safety
+    /// That part of the buffer must stay valid until the copy is done.
+    pub unsafe fn stage(
+        &mut self,
+        direction: Direction,
+        buffer: &LocalBuffer,
+        offset: u64,
+        staged_at: u32,
+        len: u64,
+    ) -> Result<Option<LocalCopy>> {
+        let staged = match buffer.queue {
+            Some(queue) => {
+                let Some(segment) = self.pinned_segment(queue)? else { return Ok(None) };
+                segment + self.segment.staging_offset(staged_at, len)? as u64
+            }
+            None => self.segment.staging(staged_at, len)? as u64,
+        };
+        let is_inward = direction == Direction::In;
+        let (to, from) =
+            if is_inward { (buffer.address + offset, staged) } else { (staged, buffer.address + offset) };
+        if let Some(queue) = buffer.queue {
+            // SAFETY: the caller's promise, and the queue keeps the segment mapped.
+            return unsafe { self.start_on_gpu(queue, GpuCopy { to, from, len, direction }) };
+        }
+        let is_shared = len >= SHARED_PIECE.into();
+        let stores = match (is_inward, is_shared) {
+            (false, _) => Stores::Plain,
+            (true, false) => self.resources.stores_into(buffer.len),
+            (true, true) => self.resources.bulk_stores_into(buffer.len),
+        };
+        let copy = HostCopy { to: to as *mut u8, from: from as *const u8, len: len as usize, stores };
+        // SAFETY: the caller's promise, and the connection waits for its copies before it unmaps the segment.
+        let slot = unsafe {
+            if is_shared {
+                self.resources.pool.start(&mut self.jobs, copy)
+            } else {
+                copy.run();
+                None
+            }
+        };
+        Ok(Some(slot.map_or(LocalCopy::Finished, LocalCopy::Host)))
+    }
+
+    /// # Safety
+    /// Both ranges must stay valid until the copy is done.
+    pub unsafe fn start_on_gpu(&mut self, index: QueueIndex, copy: GpuCopy) -> Result<Option<LocalCopy>> {
+        // SAFETY: the caller's promise.
+        let ticket = unsafe { self.queues[index].queue.start(copy) }?;
+        Ok(ticket.map(|ticket| LocalCopy::Gpu(index, ticket)))
+    }
+
+    /// Starts the GPU copies that were held back to go together.
+    #[inline]
+    pub fn kick(&mut self) -> Result<()> {
+        self.queues.iter_mut().try_for_each(|gpu| gpu.queue.kick())
+    }
+
+    pub fn is_done(&self, copy: LocalCopy) -> Result<bool> {
+        match copy {
+            LocalCopy::Finished => Ok(true),
+            LocalCopy::Host(slot) => Ok(self.resources.pool.is_done(&self.jobs, slot)),
+            LocalCopy::Gpu(index, ticket) => self.queues[index].queue.is_done(ticket),
+        }
+    }
+
+    /// Waits for copies, which depend on no peer. A GPU that has stopped is given up on.
+    pub fn drain(&mut self, copies: impl IntoIterator<Item = LocalCopy>) {
+        let (began, mut is_gpu_running) = (Instant::now(), true);
+        for copy in copies {
+            match copy {
+                LocalCopy::Gpu(index, ticket) => {
+                    is_gpu_running = is_gpu_running && self.queues[index].queue.drain(ticket, began);
+                }
+                _ => {
+                    while matches!(self.is_done(copy), Ok(false)) {
+                        std::thread::yield_now();
+                    }
+                }
+            }
+        }
+    }
+
+    /// Gives the staging ring's pages back. No piece may be staged.
+    pub fn trim(&self) {
+        if self.segment.flag().load(Ordering::Acquire) != PINNED {
+            self.segment.trim();
+        }
+    }
+
+    fn open_queue(&mut self, copier: &SharedCopier) -> Result<QueueIndex> {
+        if let Some(index) = self.queues.iter().position(|gpu| gpu.queue.copier() == copier) {
+            return Ok(index);
+        }
+        self.queues.push(GpuQueue { queue: copier.open_queue()?, segment: None });
+        Ok(self.queues.len() - 1)
+    }
+
+    /// The segment's address for a queue's copier. `None` means "not yet".
+    fn pinned_segment(&mut self, index: QueueIndex) -> Result<Option<u64>> {
+        let gpu = &mut self.queues[index];
+        let attachment = match &mut gpu.segment {
+            Some(attachment) => attachment,
+            None => {
+                // The receiver trims only with no receive open, and this runs only with one open.
+                self.segment.flag().store(PINNED, Ordering::Release);
+                gpu.segment.insert(gpu.queue.copier().attach(&Shared {
+                    origin: Origin { owner: u64::from_ne_bytes(random()?), base: 0, buffer_id: 0 },
+                    len: self.segment.size() as u64,
+                    key: Shared::HOST_KEY,
+                    descriptor: Some(self.segment.file()),
+                }))
+            }
+        };
+        attachment.poll().map_err(|error| error.clone().during("pinning the staging ring"))
+    }
+}

@@ -1,0 +1,31 @@
+//! Groups whose members put into each other's memory, by symmetric [`Window`] or by exported [`Map`].
+//!
+//! Where the origin can map the target's memory, a put is a copy and a signal is a store. Otherwise the put is
+//! relayed over the group's connections, and the target's progress thread lands it, unless one of the target's own
+//! calls is waiting and does that sooner. The first failure ends the group, for the other members too.
+//!
+//! This is the engine of `putlane-api`, which adds ownership. Calls that wait take a time limit, and answer `false` or
+//! `None` when it runs out.
+
+mod collective;
+mod doorbell;
+mod gates;
+mod gpu;
+mod kernels;
+mod life;
+mod map;
+mod member;
+mod peer;
+mod progress;
+mod put;
+mod state;
+mod target;
+mod ticket;
+mod window;
+
+pub use gpu::Stream;
+pub use map::{HANDLE_BYTES, Import, Map};
+pub use member::Group;
+pub use target::Target;
+pub use ticket::Ticket;
+pub use window::Window;

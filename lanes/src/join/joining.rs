@@ -1,0 +1,213 @@
+//! Connects one member to all others, in both directions.
+
+use std::sync::Arc;
+
+use putlane_core::control::{Invitation, MeshMessage};
+use putlane_core::join::{Entry, Outcome, Roster};
+use putlane_platform::os::clock;
+use putlane_platform::{Error, ErrorKind, Result};
+
+use super::lifeline::{DEVICE, Watch};
+use crate::connection::{ReceiveConnection, SendConnection};
+use crate::lane::Fabric;
+use crate::runtime::Runtime;
+use crate::setup::{Connector, Listener};
+
+/// The lost members that one error names.
+const MOST_NAMED: usize = 8;
+
+/// The two connections to one other member.
+pub struct Pair {
+    pub rank: usize,
+    pub sending: SendConnection,
+    pub receiving: ReceiveConnection,
+}
+
+impl Pair {
+    /// Nothing is read from the caller's memory afterwards, and nothing lands in it.
+    pub fn abort(&self, error: &Error) {
+        self.sending.abort(error);
+        self.receiving.abort(error);
+    }
+
+    /// The fabrics on which these members send to us, each once.
+    pub fn fabrics(pairs: &[Self]) -> Vec<Arc<dyn Fabric>> {
+        let mut fabrics: Vec<Arc<dyn Fabric>> = Vec::new();
+        for fabric in pairs.iter().map(|pair| &pair.receiving.0.fabric) {
+            if fabrics.iter().all(|known| known.id() != fabric.id()) {
+                fabrics.push(fabric.clone());
+            }
+        }
+        fabrics
+    }
+}
+
+struct Pending {
+    rank: usize,
+    connector: Connector,
+    sending: Option<SendConnection>,
+    loss: Option<Error>,
+}
+
+/// What a member has once it knows the others' invitations.
+struct Dialling {
+    roster: Roster<Vec<Entry>>,
+    /// In the order of calling.
+    others: Vec<Pending>,
+    /// By rank.
+    callers: Vec<Option<ReceiveConnection>>,
+}
+
+pub struct Joining {
+    runtime: Arc<Runtime>,
+    rank: usize,
+    listener: Listener,
+    /// Connections whose sender has not said its rank yet.
+    nameless: Vec<ReceiveConnection>,
+    /// Until the invitations are known.
+    watch: Option<Watch>,
+    dialling: Option<Dialling>,
+}
+
+impl Joining {
+    pub fn new(runtime: &Arc<Runtime>, rank: usize) -> Result<Self> {
+        let listener = Listener::new(runtime, DEVICE)?;
+        Ok(Self {
+            runtime: runtime.clone(),
+            rank,
+            listener,
+            nameless: Vec::new(),
+            watch: None,
+            dialling: None,
+        })
+    }
+
+    /// Makes room for all members of a group of this size, which may call before we know their invitations.
+    pub fn expect(&mut self, ranks: usize) {
+        self.listener.expect(ranks);
+    }
+
+    pub fn watch(&mut self, lifelines: impl Iterator<Item = (usize, Invitation)>) {
+        self.watch = Some(Watch::new(lifelines.filter(|&(rank, _)| rank != self.rank)));
+    }
+
+    pub fn invitation(&self) -> Invitation {
+        self.listener.invitation()
+    }
+
+    pub fn dial(&mut self, invitations: &[Invitation]) -> Result<()> {
+        self.watch = None;
+        self.expect(invitations.len());
+        let roster = Roster::new(self.rank, vec![Entry::default(); invitations.len()]);
+        let pending = |rank| {
+            let connector = Connector::new(&self.runtime, DEVICE, invitations[rank])?;
+            Ok(Pending { rank, connector, sending: None, loss: None })
+        };
+        let others = roster.others().map(pending).collect::<Result<_>>()?;
+        self.dialling =
+            Some(Dialling { roster, others, callers: invitations.iter().map(|_| None).collect() });
+        Ok(())
+    }
+
+    /// All the others, once all are connected.
+    pub fn poll(&mut self) -> Result<Option<Vec<Pair>>> {
+        self.accept()?;
+        let Some(dialling) = &mut self.dialling else {
+            if let Some(watch) = &mut self.watch {
+                watch.check(&self.runtime)?;
+            }
+            return Ok(None);
+        };
+        dialling.call(self.rank)?;
+        for connection in std::mem::take(&mut self.nameless) {
+            let rank = match connection.next_note() {
+                Some(MeshMessage::Rank(rank)) => dialling.roster.called_by(rank)?,
+                Some(_) => return Err(putlane_core::Error::Protocol("it did not say its rank first").into()),
+                None => {
+                    self.nameless.push(connection);
+                    continue;
+                }
+            };
+            dialling.callers[rank] = Some(connection);
+        }
+        match dialling.roster.outcome(clock::now()) {
+            Outcome::Joined => Ok(dialling.take_pairs()),
+            Outcome::Failed => Err(dialling.report()),
+            _ => Ok(None),
+        }
+    }
+
+    /// Tells the members that are already connected why we give up.
+    pub fn abort(self, error: &Error) {
+        self.nameless.iter().for_each(|receiving| receiving.abort(error));
+        if let Some(Dialling { others, callers, .. }) = &self.dialling {
+            others.iter().filter_map(|other| other.sending.as_ref()).for_each(|sending| sending.abort(error));
+            callers.iter().flatten().for_each(|receiving| receiving.abort(error));
+        }
+    }
+
+    /// It runs from the start, or strangers could fill the kernel's queue before the members call.
+    fn accept(&mut self) -> Result<()> {
+        loop {
+            match self.listener.accept() {
+                Ok(Some(connection)) => self.nameless.push(connection),
+                Ok(None) => return Ok(()),
+                // Our own call to that member fails too, and knows its rank.
+                Err(error) if error.kind == ErrorKind::Remote => return Ok(()),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
+impl Dialling {
+    fn call(&mut self, our_rank: usize) -> Result<()> {
+        for other in self.others.iter_mut().filter(|other| other.loss.is_none()) {
+            match other
+                .poll(our_rank)
+                .map_err(|error| error.during(format_args!("reaching rank {}", other.rank)))
+            {
+                Ok(()) if other.sending.is_some() => self.roster.reached(other.rank),
+                Ok(()) => {}
+                Err(error) if error.kind == ErrorKind::Remote => {
+                    other.loss = Some(error);
+                    self.roster.lose(other.rank, clock::now());
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    fn take_pairs(&mut self) -> Option<Vec<Pair>> {
+        let pair = |Pending { rank, sending, .. }| {
+            Some(Pair { rank, sending: sending?, receiving: self.callers[rank].take()? })
+        };
+        self.others.drain(..).map(pair).collect()
+    }
+
+    fn report(&self) -> Error {
+        let mut losses = self.others.iter().filter_map(|other| other.loss.as_ref());
+        let mut named: Vec<_> = losses.by_ref().take(MOST_NAMED).map(Error::to_string).collect();
+        let more = losses.count();
+        if more > 0 {
+            named.push(format!("and {more} more"));
+        }
+        Error::new(ErrorKind::Remote, named.join("; "))
+    }
+}
+
+impl Pending {
+    fn poll(&mut self, our_rank: usize) -> Result<()> {
+        // A member that dies before it has called us shows only here.
+        if let Some(sending) = &self.sending {
+            return sending.check_peer();
+        }
+        if let Some(sending) = self.connector.poll()? {
+            sending.allow_pulls()?;
+            sending.tell(MeshMessage::Rank(our_rank as u64));
+            self.sending = Some(sending);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,77 @@
+//! The `cuda` lane: one copy into the peer's GPU buffer, which is imported by VMM descriptor or legacy IPC handle.
+//!
+//! Where there is no such import, [`Copies`] stages the message in pinned memory, which is the `cuda-staged` lane.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use putlane_core::lanes::LaneId;
+use putlane_core::region::Span;
+use putlane_core::table::Key;
+use putlane_platform::cuda::{Allocation, Attachment, Direction, Export, GpuCopy};
+use putlane_platform::{Result, log};
+
+use super::interface::{Place, Resolution, Ticket};
+use crate::copies::{Copies, LocalBuffer, QueueIndex};
+use crate::memory::{Import, LaneKey};
+
+/// `None` for memory that cannot be exported, such as managed memory.
+pub fn make_key(allocation: &Allocation) -> Option<LaneKey> {
+    let unexported = |error| log::info(format_args!("a GPU buffer will be staged: {error}"));
+    let Export { key, descriptor } = allocation.export().map_err(unexported).ok()?;
+    let descriptor = descriptor.map(|file| Arc::new(file) as Arc<dyn AsFd + Send + Sync>);
+    Some(LaneKey { lane: LaneId::Cuda, bytes: key, descriptor, _registration: None })
+}
+
+/// The peer's regions, as each of the connection's copiers maps them from its first put on.
+#[derive(Default)]
+pub struct CudaLane {
+    attachments: HashMap<(Key, QueueIndex), Result<Attachment>>,
+}
+
+impl CudaLane {
+    pub fn resolve<'a>(
+        &'a mut self,
+        copies: &Copies,
+        import: &'a Import,
+        source: &LocalBuffer,
+        target: Span,
+    ) -> Resolution<'a> {
+        let Some(queue) = source.queue.or(copies.home_queue()) else {
+            return Resolution::Refused(&"this side has no GPU buffers");
+        };
+        let attachment = match self.attachments.entry((import.region, queue)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(import.attach(copies.copier(queue))),
+        };
+        match attachment.as_mut().map_err(|error| &*error).and_then(Attachment::poll) {
+            Ok(Some(base)) => {
+                let address = base + (target.base - import.allocation.base);
+                Resolution::Ready(Place { region: import.region, address, queue: Some(queue) })
+            }
+            Ok(None) => Resolution::Pending,
+            Err(error) => Resolution::Refused(error),
+        }
+    }
+
+    pub fn forget(&mut self, region: Key) {
+        self.attachments.retain(|&(attached, _), _| attached != region);
+    }
+}
+
+/// # Safety
+/// As [`Lane::put`](super::Lane::put), to an address that [`CudaLane::resolve`] gave with this queue.
+pub unsafe fn put(
+    copies: &mut Copies,
+    queue: QueueIndex,
+    source: &LocalBuffer,
+    len: u64,
+    to: u64,
+) -> Result<Option<Ticket>> {
+    let direction = if source.queue.is_some() { Direction::Across } else { Direction::In };
+    // SAFETY: the caller's promise.
+    let copy = unsafe { copies.start_on_gpu(queue, GpuCopy { to, from: source.address, len, direction }) }?;
+    Ok(copy.map(Ticket::Local))
+}

@@ -1,0 +1,50 @@
+//! How our copiers reach one of the application's GPU allocations.
+
+use putlane_core::region::Span;
+use putlane_platform::cuda::{Allocation, Attachment, SharedCopier};
+use putlane_platform::{Result, log};
+
+use crate::resources::{CopyContext, Process, Resources};
+
+/// `cudaMalloc` memory, as the helper process maps it.
+struct InHelper {
+    copier: SharedCopier,
+    address: u64,
+    _attachment: Attachment,
+}
+
+pub struct GpuAccess {
+    pub allocation: Allocation,
+    /// The copier in this process, which can also read host memory.
+    pub home: SharedCopier,
+    in_helper: Option<InHelper>,
+}
+
+impl GpuAccess {
+    /// It may wait for the application's context, a new one and the helper, so the caller must hold no lock.
+    pub(super) fn new(resources: &Resources, owner: u64, allocation: Allocation) -> Result<Self> {
+        let mut access =
+            Self { allocation, home: resources.copier(allocation.device, Process::This)?, in_helper: None };
+        if resources.profile.context == CopyContext::Primary {
+            return Ok(access);
+        }
+        if allocation.legacy {
+            let (export, copier) =
+                (allocation.export()?, resources.copier(allocation.device, Process::Helper)?);
+            let mut attachment = copier.attach(&export.shared(allocation.origin(owner), allocation.span.len));
+            access.in_helper =
+                Some(InHelper { copier, address: attachment.wait()?, _attachment: attachment });
+        } else if allocation.context != 0 {
+            log::warn("copies of managed memory wait while the application is in a call such as cudaFree");
+        }
+        Ok(access)
+    }
+
+    /// The copier that moves these addresses, and where they start for it.
+    pub fn resolve(&self, span: Span) -> (&SharedCopier, u64) {
+        match (&self.in_helper, self.allocation.span.offset_of(span)) {
+            (Some(helper), Ok(offset)) => (&helper.copier, helper.address + offset),
+            _ => (&self.home, span.base),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The threads and CUDA contexts that make one runtime's copies.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use putlane_core::counted::Counted;
+use putlane_platform::cuda::{Context, SharedCopier};
+use putlane_platform::host::{CopyPool, Stores};
+use putlane_platform::settings::Settings;
+use putlane_platform::{Result, lock};
+
+/// Who reads host buffers after they have been received.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reader {
+    /// The CPU does, so they should stay in its cache.
+    Cpu,
+    /// A GPU does, so long copies go past the cache.
+    Gpu,
+}
+
+/// The CUDA context from which GPU copies are made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CopyContext {
+    /// One of ours, and the helper process. This is needed wherever a kernel may wait for a copy.
+    Own,
+    /// The application's primary context.
+    Primary,
+}
+
+/// How the embedding program uses its buffers.
+#[derive(Clone, Copy, Debug)]
+pub struct Profile {
+    /// It may poll the destination of any message of up to this size, which is therefore written in whole words.
+    pub polled_up_to: u64,
+    /// Who reads its host buffers.
+    pub reader: Reader,
+    /// Where its GPU buffers are copied.
+    pub context: CopyContext,
+}
+
+/// Where a copier runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Process {
+    This,
+    Helper,
+}
+
+/// A copier that is started by its first user. No lock is held meanwhile, so other GPUs are not held up.
+type LazyCopier = Arc<Counted<SharedCopier>>;
+
+pub struct Resources {
+    pub settings: Settings,
+    pub profile: Profile,
+    pub pool: CopyPool,
+    copiers: Mutex<HashMap<(i32, Process), LazyCopier>>,
+}
+
+impl Resources {
+    pub fn new(settings: Settings, profile: Profile) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let pool = CopyPool::new(settings.copy_threads.unwrap_or((cores / 4).min(2)));
+        Self { settings, profile, pool, copiers: Mutex::default() }
+    }
+
+    /// How to write a host buffer that was posted with this length, if it does not matter where its bytes are cached.
+    pub fn stores_into(&self, posted: u64) -> Stores {
+        if posted <= self.profile.polled_up_to { Stores::WholeWords } else { Stores::Plain }
+    }
+
+    /// The same for a long piece of it.
+    pub fn bulk_stores_into(&self, posted: u64) -> Stores {
+        match self.stores_into(posted) {
+            Stores::Plain if self.profile.reader == Reader::Gpu => Stores::Streaming,
+            stores => stores,
+        }
+    }
+
+    /// The copier for a GPU. The first call may take seconds, so the caller must hold no lock.
+    pub fn copier(&self, device: i32, process: Process) -> Result<SharedCopier> {
+        let lazy = lock(&self.copiers).entry((device, process)).or_default().clone();
+        let start = || match (process, self.profile.context) {
+            (Process::Helper, _) => SharedCopier::in_helper(device),
+            (Process::This, CopyContext::Own) => Context::create(device).map(SharedCopier::in_context),
+            (Process::This, CopyContext::Primary) => Context::primary(device).map(SharedCopier::in_context),
+        };
+        lazy.acquire(|| std::thread::sleep(Duration::from_millis(1)), start)
+    }
+}

@@ -1,0 +1,173 @@
+//! Ties handles, teams and requests together: what one of them does to the others.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use putlane_core::control::MeshMessage;
+use putlane_core::ucc::status::Status;
+use putlane_platform::{Error, ErrorKind, Result};
+
+use super::handles::{Address, Handle, Handles};
+use super::requests::{Callback, Plan, Request, Requests};
+use super::team::{Allgather, Membership, Puts, Team};
+use crate::resources::{CopyContext, Profile, Reader};
+use crate::runtime::Runtime;
+
+/// No kernel waits for a UCC collective, and nothing reads its buffers before it has ended.
+pub const PROFILE: Profile = Profile { polled_up_to: 0, reader: Reader::Cpu, context: CopyContext::Primary };
+
+pub struct Engine<A> {
+    pub handles: Handles,
+    pub teams: BTreeMap<Address, Team<A>>,
+    requests: Requests,
+    /// The meshes hold it, so its threads end with the last team.
+    runtime: Weak<Runtime>,
+}
+
+impl<A> Default for Engine<A> {
+    fn default() -> Self {
+        Self {
+            handles: Handles::default(),
+            teams: BTreeMap::new(),
+            requests: Requests::default(),
+            runtime: Weak::new(),
+        }
+    }
+}
+
+impl<A: Allgather> Engine<A> {
+    pub fn runtime(&mut self) -> Result<Arc<Runtime>> {
+        let runtime = self.runtime.upgrade().map_or_else(|| Runtime::start(PROFILE), Ok)?;
+        self.runtime = Arc::downgrade(&runtime);
+        Ok(runtime)
+    }
+
+    /// Makes a request of a team's next collective, from the plan for its label. `plan` also lists the target
+    /// mappings, and may leave the collective to libucc. Unless the request is made, the other ranks are told, so that
+    /// those who did make theirs fail rather than wait.
+    #[inline]
+    pub fn init(
+        &mut self,
+        team: Address,
+        plan: impl FnOnce(Membership, u64, &Handles, &mut Vec<u64>) -> Result<Option<Plan>>,
+    ) -> Result<Option<Address>> {
+        let Some(Team { membership, puts: Some(puts), .. }) = self.teams.get_mut(&team) else {
+            return Err(no_team());
+        };
+        listen(team, puts, &mut self.handles, &mut self.requests);
+        let (label, can_run) = puts.take_label();
+        let made = self.requests.insert(|targets| {
+            let plan = plan(*membership, label, &self.handles, targets)?;
+            plan.map(|plan| can_run.map(|()| Request { team, label, plan, poison: None })).transpose()
+        });
+        if !matches!(made, Ok(Some(_))) {
+            puts.decline(label);
+        }
+        made
+    }
+
+    pub fn is_ours(&self, request: Address) -> bool {
+        self.requests.get(request).is_some()
+    }
+
+    /// Posts a request. False if it is libucc's.
+    ///
+    /// # Safety
+    /// Its plan must describe its buffers, which must stay valid until it has ended.
+    #[inline]
+    pub unsafe fn post(&mut self, request: Address) -> Result<bool> {
+        let Some(slot) = self.requests.get(request) else { return Ok(false) };
+        let request = slot.postable()?;
+        let puts =
+            self.teams.get_mut(&request.team).and_then(|team| team.puts.as_mut()).ok_or_else(no_team)?;
+        // SAFETY: the caller's promise.
+        unsafe { puts.post(request, slot.status) }.map(|()| true)
+    }
+
+    /// False if the request is libucc's.
+    #[inline]
+    pub fn finalize(&mut self, request: Address) -> Result<bool> {
+        self.requests.finalize(request)
+    }
+
+    /// Advances a context's teams.
+    #[inline]
+    pub fn progress(&mut self, context: Address) {
+        for (team, puts) in of_context(&mut self.teams, context) {
+            if !puts.advance() {
+                listen(team, puts, &mut self.handles, &mut self.requests);
+            }
+        }
+    }
+
+    /// Sets the status of one of a context's requests that has ended, and returns that and the callback to make.
+    #[inline]
+    pub fn next_ended(&mut self, context: Address) -> Option<(Status, Callback)> {
+        of_context(&mut self.teams, context).find_map(|(_, puts)| puts.next_ended())
+    }
+
+    /// Ends all use of a mapping on every rank, if this handle is its export.
+    pub fn retire(&mut self, handle: &Handle) {
+        if !handle.is_export {
+            return;
+        }
+        let id = handle.mapping.id;
+        self.handles.mark_gone(id);
+        self.teams.values_mut().filter_map(|team| team.puts.as_mut()).for_each(|puts| puts.unmap(id));
+        for (request, _) in self.requests.live() {
+            if request.poison.is_none() && request.plan.exchange.uses(id) {
+                request.poison = Some(Error::argument("the request's memory has been unmapped"));
+                if let Some(puts) = self.teams.get_mut(&request.team).and_then(|team| team.puts.as_mut()) {
+                    puts.decline(request.label);
+                }
+            }
+        }
+    }
+
+    pub fn remove_team(&mut self, team: Address) -> Option<Team<A>> {
+        for (request, _) in self.requests.live().filter(|(request, _)| request.team == team) {
+            request.poison = Some(no_team());
+        }
+        self.teams.remove(&team)
+    }
+}
+
+#[inline]
+fn of_context<A>(
+    teams: &mut BTreeMap<Address, Team<A>>,
+    context: Address,
+) -> impl Iterator<Item = (Address, &mut Puts<A>)> {
+    let teams = teams.iter_mut().filter(move |(_, team)| team.context == context);
+    teams.filter_map(|(&address, team)| Some((address, team.puts.as_deref_mut()?)))
+}
+
+/// Takes in what the other ranks of a team have declined or unmapped.
+#[inline]
+fn listen<A: Allgather>(team: Address, puts: &mut Puts<A>, handles: &mut Handles, requests: &mut Requests) {
+    while let Some((rank, message)) = puts.next_message() {
+        let reason = |what| Error::new(ErrorKind::Remote, format_args!("rank {rank} {what}"));
+        let requests = requests.live().filter(|(request, _)| request.team == team);
+        match message {
+            MeshMessage::Declined { label, posted } => {
+                let reason = reason("has refused this collective, or unmapped its memory");
+                puts.peer_declined(label, posted, &reason);
+                for (request, _) in requests.filter(|(request, _)| request.label == label) {
+                    request.poison.get_or_insert_with(|| reason.clone());
+                }
+            }
+            MeshMessage::Unmapped { mapping, posted } => {
+                handles.mark_gone(mapping);
+                for (request, _) in requests.filter(|(_, targets)| targets.contains(&mapping)) {
+                    let reason = request.poison.get_or_insert_with(|| reason("has unmapped the destination"));
+                    puts.peer_declined(request.label, posted, reason);
+                }
+            }
+            MeshMessage::Rank(_) => {}
+        }
+    }
+}
+
+#[cold]
+pub fn no_team() -> Error {
+    Error::argument("the team is unknown, or has been destroyed")
+}

@@ -1,0 +1,13 @@
+//! The engine of the UCC shim: the handles, teams and requests of one process, and a mesh for each team.
+//!
+//! It never calls libucc, which the shim does. The rules for requests and labels are the core's.
+
+mod engine;
+mod handles;
+mod requests;
+mod team;
+
+pub use engine::{Engine, PROFILE, no_team};
+pub use handles::{Address, Handle, Handles, unknown_handle};
+pub use requests::{Callback, Plan};
+pub use team::{Allgather, Membership, Puts, Team, status_of};

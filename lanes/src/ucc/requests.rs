@@ -1,0 +1,139 @@
+//! Our requests. `ucc_collective_test` is inline, so to the application each is the address of a status word.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Duration;
+
+use putlane_core::schedule::Exchange;
+use putlane_core::ucc::status::{self, Status};
+use putlane_platform::{Error, Result};
+
+use super::handles::{Address, AddressMap};
+
+/// `ucc_coll_callback_t`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Callback {
+    pub function: Option<unsafe extern "C" fn(Address, Status)>,
+    pub data: Address,
+}
+
+/// All that a request needs of its arguments.
+#[derive(Clone, Copy)]
+pub struct Plan {
+    pub exchange: Exchange,
+    pub is_persistent: bool,
+    pub timeout: Option<Duration>,
+    pub callback: Callback,
+}
+
+/// A request's status word. It is never freed, so a finalized request is still known for ours.
+#[derive(Clone, Copy)]
+pub struct StatusWord(&'static AtomicI32);
+
+impl StatusWord {
+    #[inline]
+    pub fn get(self) -> Status {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    /// Publishes the received data to a thread that polls the word.
+    #[inline]
+    pub fn set(self, status: Status) {
+        self.0.store(status, Ordering::Release);
+    }
+}
+
+/// A collective between init and finalize.
+pub struct Request {
+    pub team: Address,
+    /// Its number among the team's collectives that we run. That is the same on every rank.
+    pub label: u64,
+    pub plan: Plan,
+    /// Why it can never be posted again.
+    pub poison: Option<Error>,
+}
+
+/// Slots are used again, so that a steady stream of collectives allocates nothing.
+pub struct Slot {
+    pub status: StatusWord,
+    /// The ids of the request's target mappings.
+    targets: Vec<u64>,
+    request: Option<Request>,
+}
+
+impl Slot {
+    /// The request, if UCC's rules let it be posted.
+    #[inline]
+    pub fn postable(&self) -> Result<&Request> {
+        let request = self.request.as_ref().ok_or_else(finalized)?;
+        status::state_of(self.status.get()).check_post(request.plan.is_persistent)?;
+        request.poison.as_ref().map_or(Ok(request), |poison| Err(poison.clone()))
+    }
+}
+
+#[derive(Default)]
+pub struct Requests {
+    slots: AddressMap<Slot>,
+    vacant: VecDeque<Address>,
+}
+
+impl Requests {
+    /// Keeps the request that `make` returns, if any. `make` also lists its target mappings.
+    #[inline]
+    pub fn insert(
+        &mut self,
+        make: impl FnOnce(&mut Vec<u64>) -> Result<Option<Request>>,
+    ) -> Result<Option<Address>> {
+        let address = match self.vacant.front() {
+            Some(&address) => address,
+            None => self.add_slot(),
+        };
+        let slot = self.slots.get_mut(&address).ok_or_else(finalized)?;
+        slot.targets.clear();
+        slot.request = make(&mut slot.targets)?;
+        if slot.request.is_none() {
+            return Ok(None);
+        }
+        slot.status.set(status::INITIALIZED);
+        Ok(self.vacant.pop_front())
+    }
+
+    /// `None` if the request is libucc's.
+    #[inline]
+    pub fn get(&self, request: Address) -> Option<&Slot> {
+        self.slots.get(&request)
+    }
+
+    /// False if the request is libucc's.
+    #[inline]
+    pub fn finalize(&mut self, request: Address) -> Result<bool> {
+        let Some(slot) = self.slots.get_mut(&request) else { return Ok(false) };
+        status::state_of(slot.status.get()).check_finalize()?;
+        if slot.request.is_none() {
+            return Err(finalized());
+        }
+        slot.request = None;
+        self.vacant.push_back(request);
+        Ok(true)
+    }
+
+    /// Every request, with the ids of its target mappings.
+    pub fn live(&mut self) -> impl Iterator<Item = (&mut Request, &[u64])> {
+        self.slots.values_mut().filter_map(|slot| Some((slot.request.as_mut()?, &slot.targets[..])))
+    }
+
+    #[cold]
+    fn add_slot(&mut self) -> Address {
+        let word = Box::leak(Box::new(AtomicI32::new(status::INVALID_PARAM)));
+        let address = word.as_ptr() as Address;
+        self.slots.insert(address, Slot { status: StatusWord(word), targets: Vec::new(), request: None });
+        self.vacant.push_back(address);
+        address
+    }
+}
+
+#[cold]
+fn finalized() -> Error {
+    Error::argument("the request has already been finalized")
+}

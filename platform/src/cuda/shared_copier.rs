@@ -1,0 +1,179 @@
+//! A copier that many connections share. Its lock is never held while the helper is waited for.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use putlane_core::table::Key;
+
+use super::helper::Helper;
+use super::{Context, Copier, Engine, GpuCopy, Shared, Ticket};
+use crate::{Error, Result, lock, log};
+
+/// A GPU that has stopped is given up on after this long.
+const DRAIN_LIMIT: Duration = Duration::from_secs(5);
+const ANSWER_PERIOD: Duration = Duration::from_micros(100);
+
+enum Backend {
+    Engine(Box<Engine>),
+    Helper(Box<Helper>),
+}
+
+/// Makes asynchronous copies on one GPU, in one context or in the helper process.
+#[derive(Clone)]
+pub struct SharedCopier(Arc<Mutex<Backend>>);
+
+impl PartialEq for SharedCopier {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl SharedCopier {
+    /// One that copies in this context.
+    pub fn in_context(context: Arc<Context>) -> Self {
+        Self(Arc::new(Mutex::new(Backend::Engine(Box::new(Engine::new(context))))))
+    }
+
+    /// Starts the helper process on a GPU.
+    pub fn in_helper(device: i32) -> Result<Self> {
+        Ok(Self(Arc::new(Mutex::new(Backend::Helper(Box::new(Helper::start(device)?))))))
+    }
+
+    /// Starts to map memory for this copier. Users of the same allocation share one mapping.
+    pub fn attach(&self, memory: &Shared) -> Attachment {
+        let state = match &mut *lock(&self.0) {
+            Backend::Engine(engine) => {
+                engine.attach(memory).map(|(key, address)| State::Mapped { key, address })
+            }
+            Backend::Helper(helper) => helper.request_attach(memory).map(State::Requested),
+        };
+        Attachment { copier: self.clone(), state: state.unwrap_or_else(State::Refused) }
+    }
+
+    /// Copies on different queues may overlap.
+    pub fn open_queue(&self) -> Result<CopyQueue> {
+        let key = match &mut *lock(&self.0) {
+            Backend::Engine(engine) => engine.open_queue()?,
+            Backend::Helper(_) => Key::from_bits(0),
+        };
+        Ok(CopyQueue { copier: self.clone(), key, needs_kick: false })
+    }
+}
+
+enum State {
+    Requested(u64),
+    Mapped { key: Key, address: u64 },
+    Refused(Error),
+}
+
+/// Memory that a copier maps, until this is dropped.
+pub struct Attachment {
+    copier: SharedCopier,
+    state: State,
+}
+
+impl Attachment {
+    /// Its address for the copier, or why it was refused. `None` while the helper has not answered.
+    pub fn poll(&mut self) -> std::result::Result<Option<u64>, &Error> {
+        if let State::Requested(request) = self.state
+            && let Backend::Helper(helper) = &mut *lock(&self.copier.0)
+            && let Some(answer) = helper.poll_attach(request)
+        {
+            self.state = answer.map_or_else(State::Refused, |(key, address)| State::Mapped { key, address });
+        }
+        match &self.state {
+            State::Requested(_) => Ok(None),
+            State::Mapped { address, .. } => Ok(Some(*address)),
+            State::Refused(error) => Err(error),
+        }
+    }
+
+    /// Waits for its address. The helper has a minute to answer.
+    pub fn wait(&mut self) -> Result<u64> {
+        loop {
+            if let Some(address) = self.poll().map_err(Error::clone)? {
+                return Ok(address);
+            }
+            std::thread::sleep(ANSWER_PERIOD);
+        }
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        match (&mut *lock(&self.copier.0), &self.state) {
+            (Backend::Engine(engine), &State::Mapped { key, .. }) => engine.detach(key),
+            (Backend::Helper(helper), &State::Mapped { key, .. }) => helper.detach(key),
+            (Backend::Helper(helper), &State::Requested(request)) => helper.cancel_attach(request),
+            _ => {}
+        }
+    }
+}
+
+/// One user's queue on a copier.
+pub struct CopyQueue {
+    copier: SharedCopier,
+    key: Key,
+    needs_kick: bool,
+}
+
+impl CopyQueue {
+    /// Whose queue it is.
+    pub fn copier(&self) -> &SharedCopier {
+        &self.copier
+    }
+
+    /// Starts a copy, perhaps only at the next [`Self::kick`]. `None` means "not yet".
+    ///
+    /// # Safety
+    /// Both ranges must stay valid until the copy is done.
+    pub unsafe fn start(&mut self, copy: GpuCopy) -> Result<Option<Ticket>> {
+        self.needs_kick = true;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &mut *lock(&self.copier.0) {
+                Backend::Engine(engine) => engine.start(self.key, copy),
+                Backend::Helper(helper) => helper.start_copy(copy),
+            }
+        }
+    }
+
+    /// Starts the copies that were held back to go together.
+    pub fn kick(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.needs_kick)
+            && let Backend::Engine(engine) = &mut *lock(&self.copier.0)
+        {
+            engine.kick()?;
+        }
+        Ok(())
+    }
+
+    /// Whether a copy has finished. It is an error if it never will.
+    pub fn is_done(&self, ticket: Ticket) -> Result<bool> {
+        match &mut *lock(&self.copier.0) {
+            Backend::Engine(engine) => engine.is_done(ticket),
+            Backend::Helper(helper) => helper.is_done(ticket),
+        }
+    }
+
+    /// Waits for a copy as one of those that have been waited for since `began`. False if the GPU was given up on.
+    pub fn drain(&mut self, ticket: Ticket, began: Instant) -> bool {
+        let _ = self.kick();
+        while matches!(self.is_done(ticket), Ok(false)) {
+            if began.elapsed() > DRAIN_LIMIT {
+                log::warn(format_args!("a GPU copy did not finish within {DRAIN_LIMIT:?}, and is abandoned"));
+                return false;
+            }
+            std::thread::yield_now();
+        }
+        true
+    }
+}
+
+impl Drop for CopyQueue {
+    fn drop(&mut self) {
+        if let Backend::Engine(engine) = &mut *lock(&self.copier.0) {
+            engine.close_queue(self.key);
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Memory that peers on this machine can map.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use crate::cuda::{Context, GpuBuffer, OwnStream};
+use crate::host::shareable;
+use crate::{Error, Result, cu, lock};
+
+/// By first address.
+static ON_GPU: Mutex<BTreeMap<u64, Arc<GpuBuffer>>> = Mutex::new(BTreeMap::new());
+
+/// Allocates `len` zeroed bytes on the GPU with this ordinal.
+pub fn allocate_on_gpu(ordinal: i32, len: usize) -> Result<u64> {
+    if !(1..=isize::MAX as usize).contains(&len) {
+        return Err(Error::argument(format_args!("{len} bytes cannot be allocated")));
+    }
+    let context = Context::primary(ordinal)?;
+    let (buffer, stream) = (GpuBuffer::shareable(&context, len)?, OwnStream::new(&context)?);
+    let (address, _entered) = (buffer.address(), context.enter()?);
+    // SAFETY: the range is the new buffer's, and the stream holds nothing else.
+    unsafe {
+        cu!(context.driver, cuMemsetD8Async(address, 0, len, stream.raw()))?;
+        cu!(context.driver, cuStreamSynchronize(stream.raw()))?;
+    }
+    lock(&ON_GPU).insert(address, Arc::new(buffer));
+    Ok(address)
+}
+
+/// Frees what [`allocate_on_gpu`] or [`shareable::allocate`] returned, once no window or map is left in it.
+///
+/// # Safety
+/// The caller must not use the memory again.
+pub unsafe fn free(address: u64) -> Result<()> {
+    let on_gpu = lock(&ON_GPU).remove(&address);
+    // SAFETY: the caller's promise.
+    if on_gpu.is_some() { Ok(()) } else { unsafe { shareable::free(address as *mut u8) } }
+}
+
+/// Our own GPU allocation that starts here.
+#[doc(hidden)]
+pub fn gpu_buffer_at(address: u64) -> Option<Arc<GpuBuffer>> {
+    lock(&ON_GPU).get(&address).cloned()
+}
