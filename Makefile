@@ -84,7 +84,7 @@ gpu-test: $(if $(shell command -v $(CARGO)),gpu-tree) $(GPU_PROGRAMS)
 
 gpu-test-programs:
 	failed=0; for program in $(PROGRAMS:%=build/gpu-tests/%); do \
-		case $$program in */gpu_mps_*) under=tests/gpu/with_mps.sh;; *) under=;; esac; \
+		case $$program in */gpu_mps_*) under=tests/scripts/with_mps.sh;; *) under=;; esac; \
 		case $$program in *_release) set -- $(or $(abspath $(NCCL_LIBRARIES)),"");; *) set -- "";; esac; \
 		for library; do echo "Running $$program $$library"; \
 			TEST_NEEDS_GPU=1 TEST_NCCL=$$library $$under $$program --test-threads 4 $(ONLY) || failed=1; done; \

@@ -19,7 +19,7 @@ build/tables/%/libnccl-net-putlane.so: tree
 
 GPU_PROGRAMS += build/gpu/nccl_check build/gpu/nccl_check_linked
 
-build/gpu/nccl_check.o: tests/gpu/nccl_check.cu
+build/gpu/nccl_check.o: tests/clients/nccl/nccl_check.cu
 	mkdir -p $(@D)
 	$(NVCC) -std=c++17 -O2 -arch=native $(STRICT:%=-Xcompiler %) -c -o $@ $<
 

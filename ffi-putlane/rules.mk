@@ -36,7 +36,7 @@ examples-mpi: | tree
 examples-gpu: | $(if $(shell command -v $(CARGO)),tree)
 	+$(call EXAMPLES,examples-gpu) jacobi-gpu NVCC="$(NVCC)" PUTLANE=../tree
 
-C_API_CLIENT := $(wildcard tests/capi/*.[ch]) $(addprefix examples/common/,common.c launch_fork.c launch.h)
+C_API_CLIENT := $(wildcard tests/clients/capi/*.[ch]) $(addprefix examples/common/,common.c launch_fork.c launch.h)
 build/capi/client: $(C_API_CLIENT) include/putlane.h | tree
 	$(CC) -std=gnu11 $(CFLAGS) $(STRICT) -pthread -o $@ $(filter %.c,$^) -Iinclude -L$(TREE)/lib -lputlane $(FIND_TREE) -ldl
 
@@ -47,7 +47,7 @@ build/capi/first: docs/c-api.md include/putlane.h | tree
 
 # Needs a GPU.
 jacobi-bench: examples-gpu
-	tests/gpu/with_mps.sh examples/jacobi/compare build/examples-gpu/jacobi-gpu $(TREE)/bin/putlane $(RANKS)
+	tests/scripts/with_mps.sh examples/jacobi/compare build/examples-gpu/jacobi-gpu $(TREE)/bin/putlane $(RANKS)
 
 latency-bench: examples .hosts/ucx/.complete
 	examples/latency/compare build/examples/put-latency .hosts/ucx/bin/ucx_perftest $(CPUS)

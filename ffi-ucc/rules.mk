@@ -20,31 +20,31 @@ install-ucc: build
 
 # Times our collectives beside libucc's. MEMORY lists the kinds: malloc, shareable, gpu.
 ucc-bench: tree build/ucc/1.8/bench
-	tests/ucc/run-bench $(or $(RANKS),2) $(or $(MEMORY),malloc shareable)
+	tests/scripts/ucc-bench $(or $(RANKS),2) $(or $(MEMORY),malloc shareable)
 
-UCC_JOB := $(addprefix tests/ucc/,job.c job.h)
-UCC_BUFFERS := $(addprefix tests/ucc/,buffers.c buffers.h memory.c)
-UCC_SCENARIOS := $(UCC_JOB) $(UCC_BUFFERS) $(addprefix tests/ucc/,client.c scenarios.h)
-UCC_CLIENT := $(UCC_SCENARIOS) $(addprefix tests/ucc/,results.c bad_handles.c failures.c)
-UCC_FAULTS := $(UCC_SCENARIOS) $(addprefix tests/ucc/,lost_rank.c resources.c strangers.c)
+UCC_JOB := $(addprefix tests/clients/ucc/,job.c job.h)
+UCC_BUFFERS := $(addprefix tests/clients/ucc/,buffers.c buffers.h memory.c)
+UCC_SCENARIOS := $(UCC_JOB) $(UCC_BUFFERS) $(addprefix tests/clients/ucc/,client.c scenarios.h)
+UCC_CLIENT := $(UCC_SCENARIOS) $(addprefix tests/clients/ucc/,results.c bad_handles.c failures.c)
+UCC_FAULTS := $(UCC_SCENARIOS) $(addprefix tests/clients/ucc/,lost_rank.c resources.c strangers.c)
 # Each program finds its host relative to itself, so that the checkout may move.
 UCC_LINK = mkdir -p $(@D) && $(CC) $(CFLAGS) $(STRICT) -pthread -isystem .hosts/ucc-$*/include -Iinclude -o $@ \
 	$(filter %.c,$^) -L.hosts/ucc-$*/lib -Wl,--allow-shlib-undefined,-rpath,'$$ORIGIN/../../../.hosts/ucc-$*/lib'
 
-build/ucc/%/client: $(UCC_CLIENT) tests/ucc/meet_in_file.c .hosts/ucc-%/.complete
+build/ucc/%/client: $(UCC_CLIENT) tests/clients/ucc/meet_in_file.c .hosts/ucc-%/.complete
 	$(UCC_LINK) -lucc -ldl
 
-build/ucc/%/client-linked: $(UCC_CLIENT) tests/ucc/meet_in_file.c .hosts/ucc-%/.complete | tree
+build/ucc/%/client-linked: $(UCC_CLIENT) tests/clients/ucc/meet_in_file.c .hosts/ucc-%/.complete | tree
 	$(UCC_LINK) -L$(TREE)/lib -Wl,-rpath,'$$ORIGIN/../../tree/lib' -lputlane-ucc -lucc -ldl
 
-build/ucc/%/client-mpi: $(UCC_CLIENT) tests/ucc/meet_in_mpi.c .hosts/ucc-%/.complete
+build/ucc/%/client-mpi: $(UCC_CLIENT) tests/clients/ucc/meet_in_mpi.c .hosts/ucc-%/.complete
 	$(UCC_LINK) -lmpi -lucc -ldl
 
-build/ucc/%/fault-client: $(UCC_FAULTS) tests/ucc/meet_in_file.c .hosts/ucc-%/.complete
+build/ucc/%/fault-client: $(UCC_FAULTS) tests/clients/ucc/meet_in_file.c .hosts/ucc-%/.complete
 	$(UCC_LINK) -DFAULT_CLIENT -lucc -ldl
 
-build/ucc/%/old-client: $(UCC_JOB) tests/ucc/old_client.c tests/ucc/meet_in_file.c .hosts/ucc-%/.complete
+build/ucc/%/old-client: $(UCC_JOB) tests/clients/ucc/old_client.c tests/clients/ucc/meet_in_file.c .hosts/ucc-%/.complete
 	$(UCC_LINK) -lucc -ldl
 
-build/ucc/%/bench: $(UCC_JOB) $(UCC_BUFFERS) tests/ucc/bench.c tests/ucc/meet_in_file.c .hosts/ucc-%/.complete
+build/ucc/%/bench: $(UCC_JOB) $(UCC_BUFFERS) tests/clients/ucc/bench.c tests/clients/ucc/meet_in_file.c .hosts/ucc-%/.complete
 	$(UCC_LINK) -lucc -ldl

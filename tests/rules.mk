@@ -1,6 +1,6 @@
 FIXTURES += $(if $(CONDA),build/ucc/1.8/together)
 
-build/ucc/%/together: tests/together.c $(UCC_JOB) $(UCC_BUFFERS) tests/ucc/meet_in_mpi.c .hosts/ucc-%/.complete | tree
+build/ucc/%/together: tests/clients/together.c $(UCC_JOB) $(UCC_BUFFERS) tests/clients/ucc/meet_in_mpi.c .hosts/ucc-%/.complete | tree
 	$(UCC_LINK) -L$(TREE)/lib -Wl,--no-as-needed,-rpath,'$$ORIGIN/../../tree/lib' \
 		-lputlane-ompi -lputlane-ucc -lputlane -lnccl-net-putlane -lmpi -lucc -ldl
 

@@ -1,27 +1,8 @@
-//! Finds the built tree, the test doubles and the real hosts.
+//! Finds the real installations of UCX.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use crate::needs::{conda_host, has_package};
-
-/// The checkout. Test programs may have been built elsewhere and copied into it.
-pub fn root() -> PathBuf {
-    let program = std::env::current_exe().unwrap();
-    let around_program = program.ancestors().find(|folder| folder.join("tests/doubles").is_dir());
-    around_program.unwrap_or(Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()).into()
-}
-
-/// A file that make builds.
-pub fn built(path: &str) -> PathBuf {
-    let path = root().join("build").join(path);
-    assert!(path.exists(), "{} is missing: run the tests with `make test`", path.display());
-    path
-}
-
-pub fn plugin_path() -> PathBuf {
-    // `make asan-test` names its own build.
-    std::env::var_os("TEST_PLUGIN").map_or_else(|| built("tree/lib/libnccl-net-putlane.so"), Into::into)
-}
 
 /// An installation of UCX.
 #[derive(Clone, Copy, Debug)]

@@ -1,17 +1,21 @@
 //! What the integration tests share. They run against the tree that `make test` installs in `build/`.
 #![allow(missing_docs)]
 
+pub mod capi;
 pub mod conformance;
 pub mod hosts;
 pub mod imports;
 pub mod lanes;
 pub mod nccl;
 pub mod needs;
+pub mod ompi;
 pub mod packages;
+pub mod paths;
 pub mod plugin;
 pub mod process;
 pub mod sim;
 pub mod stream;
+pub mod ucc;
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};

@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
-use crate::hosts::{built, root};
+use tempfile::TempDir;
+
 use crate::needs::has_gpu;
-use crate::process::{Report, Scratch, Setup, assert_success, run_together};
+use crate::paths::{built, root};
+use crate::process::{Report, Setup, assert_success, run_together};
 
 /// The settings that put NCCL's data on a lane.
 pub fn on_lane(lane: &str) -> Setup {
@@ -47,12 +49,16 @@ pub fn ranks_of(
 
 /// The same, with a setup for each rank.
 pub fn ranks_with(setups: &[Setup], program: &Path, before: &[&Path], after: &[&str]) -> Vec<Report> {
-    let scratch = Scratch::default();
+    let scratch = TempDir::new().unwrap();
     let command = |(rank, setup): (usize, &Setup)| {
         let setup = setup.clone().by_default("NCCL_HOSTID", format!("rank-{rank}"));
         let setup = setup.by_default("NCCL_DEBUG", std::env::var("NCCL_DEBUG").unwrap_or("WARN".into()));
         let mut command = setup.command(program, &scratch);
-        command.args(before).args([rank.to_string(), setups.len().to_string()]).arg(&scratch.0).args(after);
+        command
+            .args(before)
+            .args([rank.to_string(), setups.len().to_string()])
+            .arg(scratch.path())
+            .args(after);
         command
     };
     run_together(setups.iter().enumerate().map(command).collect(), &scratch)
@@ -67,7 +73,7 @@ pub fn assert_exact(reports: &[Report], lane: &str) {
     }
 }
 
-/// Runs tests/gpu/nccl_check.cu with a largest size and modes, whose data must go on `lane` alone.
+/// Runs tests/clients/nccl/nccl_check.cu with a largest size and modes, whose data must go on `lane` alone.
 #[track_caller]
 pub fn check(setup: Setup, lane: &str, ranks: usize, largest: usize, modes: &[&str]) {
     if has_gpu() {
@@ -77,9 +83,10 @@ pub fn check(setup: Setup, lane: &str, ranks: usize, largest: usize, modes: &[&s
     }
 }
 
-/// The losses of every rank of tests/gpu/ddp.py, and the reports.
+/// The losses of every rank of tests/clients/nccl/ddp.py, and the reports.
 pub fn train(setup: Setup, ranks: usize) -> (Vec<f64>, Vec<Report>) {
-    let reports = ranks_of(&setup, ranks, Path::new("python3"), &[&root().join("tests/gpu/ddp.py")], &[]);
+    let reports =
+        ranks_of(&setup, ranks, Path::new("python3"), &[&root().join("tests/clients/nccl/ddp.py")], &[]);
     assert_success(&reports);
     let lines =
         reports.iter().flat_map(|report| report.text.lines()).filter_map(|line| line.strip_prefix("losses "));

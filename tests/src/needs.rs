@@ -6,6 +6,8 @@ use std::process::{Command, Stdio};
 
 use putlane_platform::cuda;
 
+use crate::paths::{root, search_path};
+
 /// Marks the calling test as skipped, with what would let it run. `summarise` reads the line, which is written
 /// past the test runner's capture.
 pub fn say_skipped(advice: &str) {
@@ -27,11 +29,6 @@ pub fn has_package(package: &str, is_there: bool) -> bool {
     require(is_there, &format!("install {package} (as Debian and Ubuntu name it)"))
 }
 
-/// The search path with the administrator's tools, which a user may run in namespaces of their own.
-pub fn search_path() -> String {
-    format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default())
-}
-
 /// Whether a command of the shell runs and succeeds.
 pub fn succeeds(command: &str) -> bool {
     let mut shell = Command::new("sh");
@@ -46,7 +43,7 @@ pub fn has_tool(package: &str, command: &str) -> bool {
 
 /// The prefix of one of the hosts that `make hosts` fetches from conda-forge.
 pub fn conda_host(name: &str) -> Option<PathBuf> {
-    let prefix = crate::hosts::root().join(".hosts").join(name);
+    let prefix = root().join(".hosts").join(name);
     let advice = "install micromamba, mamba or conda, with which `make test` fetches UCX, UCC and Open MPI";
     require(prefix.join("lib").is_dir(), advice).then_some(prefix)
 }

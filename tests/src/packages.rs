@@ -1,10 +1,21 @@
-//! What `make dist` builds, installed outside the checkout.
+//! What is released: the symbols of each library, and the packages of `make dist`, installed outside the checkout.
 
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::hosts::built;
-use crate::process::{Scratch, assert_success, run_together};
+use tempfile::TempDir;
+
+use crate::paths::{built, root};
+use crate::process::{assert_success, run_together};
+
+/// The symbols that tests/exports.txt lists for one library, in alphabetical order.
+pub fn released_symbols(library: &str) -> Vec<String> {
+    let listed = std::fs::read_to_string(root().join("tests/exports.txt")).unwrap();
+    let symbols = listed.lines().filter_map(|line| line.strip_prefix(library)?.strip_prefix(' '));
+    let symbols: Vec<_> = symbols.map(String::from).collect();
+    assert!(!symbols.is_empty(), "tests/exports.txt lists nothing for {library}");
+    symbols
+}
 
 fn package(ending: &str) -> PathBuf {
     let mut files = built("dist").read_dir().unwrap().map(|entry| entry.unwrap().path());
@@ -12,24 +23,24 @@ fn package(ending: &str) -> PathBuf {
 }
 
 /// Both packages end up as the tree `putlane` in the scratch folder.
-fn install(command: Command, scratch: &Scratch, program: &str) -> PathBuf {
+fn install(command: Command, scratch: &TempDir, program: &str) -> PathBuf {
     assert_success(&run_together(vec![command], scratch));
-    scratch.0.join(program)
+    scratch.path().join(program)
 }
 
 /// Returns the `putlane` command.
-pub fn unpack_tarball(scratch: &Scratch) -> PathBuf {
+pub fn unpack_tarball(scratch: &TempDir) -> PathBuf {
     let mut tar = Command::new("tar");
     tar.arg("-xf")
         .arg(package(".tar.gz"))
         .arg("--transform=s,^putlane-[^/]*,putlane,")
-        .current_dir(&scratch.0);
+        .current_dir(scratch.path());
     install(tar, scratch, "putlane/bin/putlane")
 }
 
 /// Returns the `putlane` command, which needs the scratch folder on PYTHONPATH.
-pub fn install_wheel(scratch: &Scratch) -> PathBuf {
+pub fn install_wheel(scratch: &TempDir) -> PathBuf {
     let mut pip = Command::new("python3");
-    pip.args(["-m", "pip", "install", "--no-index", "--target"]).arg(&scratch.0).arg(package(".whl"));
+    pip.args(["-m", "pip", "install", "--no-index", "--target"]).arg(scratch.path()).arg(package(".whl"));
     install(pip, scratch, "bin/putlane")
 }

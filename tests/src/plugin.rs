@@ -10,7 +10,7 @@ use putlane_platform::host::shareable;
 
 use crate::conformance::{CASES, End, Slice, UNTOUCHED};
 use crate::eventually;
-use crate::hosts::plugin_path;
+use crate::paths::plugin_path;
 use crate::process::Side;
 
 /// One table of the plugin, not yet initialised.

@@ -10,26 +10,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 
-use crate::hosts::built;
+use tempfile::TempDir;
+
+use crate::paths::built;
 
 const ROLE: &str = "TEST_ROLE";
-
-/// A temporary folder, removed when dropped.
-pub struct Scratch(pub PathBuf);
-
-impl Default for Scratch {
-    fn default() -> Self {
-        let path = std::env::temp_dir().join(format!("putlane-test-{:016x}", fastrand::u64(..)));
-        fs::create_dir(&path).unwrap();
-        Self(path)
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
-    }
-}
 
 /// How to start a process.
 #[derive(Clone, Default)]
@@ -79,15 +64,18 @@ impl Setup {
     }
 
     /// A command with this setup, whose traffic stays on loopback and whose sockets go in `scratch`.
-    pub fn command(&self, program: &Path, scratch: &Scratch) -> Command {
+    pub fn command(&self, program: &Path, scratch: &TempDir) -> Command {
         let mut words = self.wrapper.iter().map(OsStr::new).chain([program.as_os_str()]);
         let mut command = Command::new(words.next().unwrap());
         let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let libraries = self.libraries.iter().cloned().chain(std::env::split_paths(&inherited));
         command.args(words).env("LD_LIBRARY_PATH", std::env::join_paths(libraries).unwrap());
         command.envs([("NCCL_SOCKET_IFNAME", "lo"), ("UCX_NET_DEVICES", "lo"), ("NCCL_IB_DISABLE", "1")]);
-        command.env("PATH", crate::needs::search_path());
-        command.env("PUTLANE_STATS", "1").env("PUTLANE_DIR", &scratch.0).envs(self.variables.iter().cloned());
+        command.env("PATH", crate::paths::search_path());
+        command
+            .env("PUTLANE_STATS", "1")
+            .env("PUTLANE_DIR", scratch.path())
+            .envs(self.variables.iter().cloned());
         command
     }
 }
@@ -120,8 +108,8 @@ impl Report {
 }
 
 /// Runs commands side by side. The others are killed soon after one fails, and all at the time limit.
-pub fn run_together(commands: Vec<Command>, scratch: &Scratch) -> Vec<Report> {
-    let log = |index: usize| scratch.0.join(format!("log-{index}"));
+pub fn run_together(commands: Vec<Command>, scratch: &TempDir) -> Vec<Report> {
+    let log = |index: usize| scratch.path().join(format!("log-{index}"));
     let start = |(index, mut command): (usize, Command)| {
         let file = File::create(log(index)).unwrap();
         // SAFETY: it makes one system call.
@@ -184,7 +172,7 @@ fn rerun(setups: &[&Setup], body: impl FnOnce(Side)) -> Vec<Report> {
         println!("the body ran");
         std::process::exit(0);
     }
-    let (scratch, sockets) = (Scratch::default(), <[UnixStream; 2]>::from(UnixStream::pair().unwrap()));
+    let (scratch, sockets) = (TempDir::new().unwrap(), <[UnixStream; 2]>::from(UnixStream::pair().unwrap()));
     let command = |((setup, socket), role): ((&&Setup, UnixStream), u8)| {
         let mut command = setup.command(&std::env::current_exe().unwrap(), &scratch);
         command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--quiet"]);

@@ -8,10 +8,12 @@ use nccl_sys::host::VERSIONS;
 use nccl_sys::net::*;
 use nccl_sys::tuner::*;
 use putlane_tests::conformance::End;
-use putlane_tests::hosts::{Ucx, plugin_path, root};
+use putlane_tests::hosts::Ucx;
 use putlane_tests::needs::has_package;
+use putlane_tests::paths::{plugin_path, root};
 use putlane_tests::plugin::{Comm, load, transfer};
-use putlane_tests::process::{Scratch, Setup, assert_success, isolated, run_together};
+use putlane_tests::process::{Setup, assert_success, isolated, run_together};
+use tempfile::TempDir;
 
 macro_rules! layouts {
     ($($ours:ident as $theirs:ident, $size:literal: $($field:ident = $offset:literal)*;)*) => {$(
@@ -111,8 +113,8 @@ fn each_table_moves_data() {
 
 /// Compiles and runs a C program.
 fn run_c(source: &str, flags: &[&str]) -> String {
-    let scratch = Scratch::default();
-    let (file, program) = (scratch.0.join("main.c"), scratch.0.join("main"));
+    let scratch = TempDir::new().unwrap();
+    let (file, program) = (scratch.path().join("main.c"), scratch.path().join("main"));
     std::fs::write(&file, source).unwrap();
     let mut compile = Command::new("cc");
     compile.args(["-Wall", "-Wextra", "-Werror", "-o"]).args([&program, &file]).args(flags);

@@ -1,14 +1,15 @@
 //! The C API and its examples, on every lane that a machine without a GPU can run.
 
-mod c_client;
-
 use std::path::Path;
 use std::process::Command;
 
-use c_client::{Way, run, scenarios, solve};
-use putlane_tests::hosts::{Ucx, built, root};
+use putlane_tests::capi::{Way, run, solve};
+use putlane_tests::hosts::Ucx;
 use putlane_tests::needs::{has_firewall, has_namespaces, has_tool};
+use putlane_tests::packages::released_symbols;
+use putlane_tests::paths::{built, root};
 use putlane_tests::process::{Setup, assert_success};
+use putlane_tests::scenarios;
 
 fn way(name: &str) -> Option<Way> {
     Way::named(name, Setup::default().fake_gpu())
@@ -148,8 +149,7 @@ fn output_of(program: &str, options: &[&str], file: &str) -> String {
 /// The list only ever grows.
 #[test]
 fn both_libraries_show_the_released_calls_and_nothing_else() {
-    let listed = std::fs::read_to_string(root().join("tests/exports.txt")).unwrap();
-    let released: Vec<_> = listed.lines().filter_map(|line| line.strip_prefix("libputlane.so ")).collect();
+    let released = released_symbols("libputlane.so");
     for (table, library) in
         [("--dynamic", "tree/lib/libputlane.so"), ("--extern-only", "tree/lib/libputlane.a")]
     {

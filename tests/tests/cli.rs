@@ -3,13 +3,15 @@
 use std::net::TcpListener;
 use std::os::unix::process::ExitStatusExt;
 
-use putlane_tests::hosts::{Ucx, built};
+use putlane_tests::hosts::Ucx;
 use putlane_tests::lanes::ucx;
 use putlane_tests::needs::{conda_host, has_namespaces};
-use putlane_tests::process::{Report, Scratch, Setup, assert_success, run_together};
+use putlane_tests::paths::built;
+use putlane_tests::process::{Report, Setup, assert_success, run_together};
+use tempfile::TempDir;
 
 fn putlane(setup: Setup, arguments: &[&str]) -> Report {
-    let scratch = Scratch::default();
+    let scratch = TempDir::new().unwrap();
     let mut command = setup.command(&built("tree/bin/putlane"), &scratch);
     command.args(arguments);
     run_together(vec![command], &scratch).remove(0)
@@ -23,8 +25,8 @@ fn succeeds(setup: Setup, arguments: &[&str]) -> Report {
 
 #[test]
 fn bench_compares_with_tcp_and_writes_its_files() {
-    let scratch = Scratch::default();
-    let [json, svg] = ["a.json", "a.svg"].map(|name| scratch.0.join(name).to_str().unwrap().to_owned());
+    let scratch = TempDir::new().unwrap();
+    let [json, svg] = ["a.json", "a.svg"].map(|name| scratch.path().join(name).to_str().unwrap().to_owned());
     let arguments = ["bench", "--sizes", "1m,8", "--batches", "1", "--json", &json, "--svg", &svg];
     succeeds(Setup::default(), &arguments).assert_says("times as fast as tcp");
     let report: serde_json::Value = serde_json::from_slice(&std::fs::read(json).unwrap()).unwrap();
@@ -44,8 +46,9 @@ fn bench_fails_a_case_whose_data_took_another_lane() {
 
 #[test]
 fn a_bench_without_figures_leaves_its_files_as_they_were() {
-    let scratch = Scratch::default();
-    let [kept, absent] = ["kept", "absent"].map(|name| scratch.0.join(name).to_str().unwrap().to_owned());
+    let scratch = TempDir::new().unwrap();
+    let [kept, absent] =
+        ["kept", "absent"].map(|name| scratch.path().join(name).to_str().unwrap().to_owned());
     std::fs::write(&kept, "earlier figures").unwrap();
     // The first never starts, and the second's only case fails.
     for failing in [["--connect", "/nowhere/bench"], ["--case", "shm PUTLANE_STAGING=3"]] {
@@ -165,10 +168,10 @@ fn doctor_objects_only_to_an_nccl_proto_that_leaves_nothing_but_ll128() {
 
 /// What the connecting side prints.
 fn bench_between(listening: &Setup, connecting: &Setup, address: &str) -> Report {
-    let scratch = Scratch::default();
+    let scratch = TempDir::new().unwrap();
     let side = |setup: &Setup, arguments: &[&str]| {
         let mut command = setup.command(&built("tree/bin/putlane"), &scratch);
-        command.current_dir(&scratch.0).arg("bench").args(arguments);
+        command.current_dir(scratch.path()).arg("bench").args(arguments);
         command
     };
     let connect = side(connecting, &["--connect", address, "--sizes", "8,1M", "--batches", "1"]);
@@ -189,10 +192,10 @@ fn bench_between_containers_that_share_only_a_directory() {
 
 #[test]
 fn bench_between_hosts_says_why_it_took_ucx() {
-    let (Some(_), elsewhere) = (Ucx::System.prefix(), Scratch::default()) else { return };
+    let (Some(_), elsewhere) = (Ucx::System.prefix(), TempDir::new().unwrap()) else { return };
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let report =
-        bench_between(&Setup::default().set("PUTLANE_DIR", &elsewhere.0), &Setup::default(), &address);
+        bench_between(&Setup::default().set("PUTLANE_DIR", elsewhere.path()), &Setup::default(), &address);
     report.assert_says("through ucx: no socket of the peer in PUTLANE_DIR=");
     report.assert_says("times as fast as tcp");
 }

@@ -1,8 +1,5 @@
 //! Exported handles, connection handles, greetings and terms: whole, damaged, and from another version.
 
-#[path = "../fuzz/src/targets/mod.rs"]
-mod fuzz_targets;
-
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};

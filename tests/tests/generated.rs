@@ -6,8 +6,8 @@ use std::path::Path;
 use std::process::Command;
 
 use putlane_platform::settings::DECLARATIONS;
-use putlane_tests::hosts::root;
 use putlane_tests::needs::has_tool;
+use putlane_tests::paths::root;
 
 fn check(path: &Path, expected: &str) {
     if std::env::var_os("TEST_REWRITES").is_some() {

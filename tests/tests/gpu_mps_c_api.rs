@@ -1,11 +1,10 @@
 //! GPU windows and every exchange of the Jacobi solver, on a real GPU.
 
-mod c_client;
-
-use c_client::{Way, scenarios, solve};
+use putlane_tests::capi::{Way, solve};
 use putlane_tests::nccl::{on_lane, through_putlane_run, without_mps};
 use putlane_tests::needs::has_gpu;
 use putlane_tests::process::{Report, Setup};
+use putlane_tests::scenarios;
 
 fn way(name: &str) -> Option<Way> {
     has_gpu().then(|| Way::named(name, Setup::default())).flatten()

@@ -1,9 +1,9 @@
 //! Real NCCL under MPS, which `make gpu-test` starts for every program named gpu_mps_*.
 
-use putlane_tests::hosts::built;
 use putlane_tests::nccl::{assert_exact, minor_release, on_lane, ranks_of, through_putlane_run, train};
 use putlane_tests::nccl_checks;
 use putlane_tests::needs::has_gpu;
+use putlane_tests::paths::built;
 use putlane_tests::process::Setup;
 
 const MIB: usize = 1 << 20;

@@ -2,17 +2,18 @@
 
 use std::path::PathBuf;
 
-use putlane_tests::hosts::built;
 use putlane_tests::nccl::{
     assert_exact, minor_release, on_lane, ranks_with, through_putlane_run, without_mps,
 };
 use putlane_tests::needs::has_gpu;
-use putlane_tests::process::{Report, Scratch, Setup, assert_success};
+use putlane_tests::paths::built;
+use putlane_tests::process::{Report, Setup, assert_success};
+use tempfile::TempDir;
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
-/// Runs tests/gpu/nccl_check.cu on the release under test, with each choice of protocol in the log.
+/// Runs tests/clients/nccl/nccl_check.cu on the release under test, with each choice of protocol in the log.
 fn attempt(setups: &[Setup], largest: u64, modes: &str) -> Vec<Report> {
     let library = std::env::var("TEST_NCCL").unwrap_or_default();
     let prepare = |setup: &Setup| {
@@ -124,9 +125,9 @@ fn later_communicators() {
 }
 
 fn nccl_conf() {
-    let scratch = Scratch::default();
+    let scratch = TempDir::new().unwrap();
     for (value, has_ll) in ALLOWING_LL128 {
-        let file = scratch.0.join("nccl.conf");
+        let file = scratch.path().join("nccl.conf");
         std::fs::write(&file, format!("# The site's settings\nNCCL_PROTO={value}\n")).unwrap();
         let reports = run(launched(on_lane("shm")).set("NCCL_CONF_FILE", file), 4 * MIB, "collectives");
         assert_exact(&reports, "shm");
@@ -163,8 +164,8 @@ fn one_rank_has_the_tuner_off(ranks: usize, bytes: u64) {
 }
 
 /// This machine's topology, with the GPU joined to the CPU as on Grace Hopper.
-fn grace_topology(scratch: &Scratch) -> PathBuf {
-    let file = scratch.0.join("topology.xml");
+fn grace_topology(scratch: &TempDir) -> PathBuf {
+    let file = scratch.path().join("topology.xml");
     run(launched(on_lane("shm")).set("NCCL_TOPO_DUMP_FILE", &file), 8, "all-reduce");
     let own = std::fs::read_to_string(&file).unwrap();
     let (before, rest) = own.split_once("<gpu ").expect(&own);
@@ -177,7 +178,7 @@ fn grace_topology(scratch: &Scratch) -> PathBuf {
 }
 
 fn grace() {
-    let scratch = Scratch::default();
+    let scratch = TempDir::new().unwrap();
     let grace = Setup::default().set("NCCL_TOPO_FILE", grace_topology(&scratch));
     let no_tuner = grace.clone().set("NCCL_TUNER_PLUGIN", "none");
     // This also shows that the topology does make NCCL choose LL128.

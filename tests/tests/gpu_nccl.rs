@@ -1,11 +1,12 @@
 //! Real NCCL without MPS, where contexts take turns on the GPU and sizes have to be modest.
 
-use putlane_tests::hosts::{built, root};
 use putlane_tests::nccl::{assert_exact, on_lane, ranks_of, through_putlane_run};
 use putlane_tests::nccl_checks;
 use putlane_tests::needs::has_gpu;
 use putlane_tests::packages::install_wheel;
-use putlane_tests::process::{Scratch, Setup, assert_success, run_together};
+use putlane_tests::paths::{built, root};
+use putlane_tests::process::{Setup, assert_success, run_together};
+use tempfile::TempDir;
 
 const MIB: usize = 1 << 20;
 
@@ -32,7 +33,7 @@ fn the_wheel_carries_two_process_groups_under_torchrun() {
         return;
     }
     // With `cudaMalloc` buffers, the wheel's helper has to be found too.
-    let (setup, scratch) = (Setup::default().set("NCCL_CUMEM_ENABLE", "0"), Scratch::default());
+    let (setup, scratch) = (Setup::default().set("NCCL_CUMEM_ENABLE", "0"), TempDir::new().unwrap());
     let program = install_wheel(&scratch);
     for (options, lane) in [(&[][..], "shm"), (&["--gpu"], "cuda")] {
         let mut command = setup.command(&program, &scratch);
@@ -43,7 +44,7 @@ fn the_wheel_carries_two_process_groups_under_torchrun() {
             "2",
             "examples/all_reduce.py",
         ]);
-        command.current_dir(root()).env("PYTHONPATH", &scratch.0);
+        command.current_dir(root()).env("PYTHONPATH", scratch.path());
         let reports = run_together(vec![command], &scratch);
         assert_success(&reports);
         let counts = ["the sum is right", &format!(" lane={lane} ")]

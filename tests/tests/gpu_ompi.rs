@@ -1,10 +1,8 @@
 //! The Open MPI shim inside real builds of Open MPI, on a real GPU and a CUDA-aware UCX.
 
-#[allow(dead_code)]
-mod openmpi;
-
-use openmpi::*;
 use putlane_tests::needs::has_gpu;
+use putlane_tests::ompi::*;
+use putlane_tests::on_hosts;
 
 fn stock(host: &'static str) -> Option<Job> {
     // UCX keeps its cache of memory types with hooks that need the CUDA runtime, which may not be installed.

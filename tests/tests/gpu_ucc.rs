@@ -1,10 +1,7 @@
 //! The UCC shim on a real GPU, which all ranks share.
 
-#[path = "../ucc/launch.rs"]
-mod launch;
-
-use launch::{Job, Load, NEWEST, digests};
 use putlane_tests::needs::has_gpu;
+use putlane_tests::ucc::{Job, Load, NEWEST, digests};
 
 fn on_gpu(test: impl FnOnce(Job)) {
     if has_gpu()

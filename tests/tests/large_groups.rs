@@ -1,17 +1,12 @@
 //! Groups of many processes. They have this program to themselves, since they would starve any test beside them.
 
-#[allow(dead_code, unused_imports, unused_macros)]
-mod c_client;
-#[path = "../ucc/launch.rs"]
-mod launch;
-
 use std::sync::Mutex;
 
-use c_client::Way;
-use launch::{Job, NEWEST};
 use putlane_platform::lock;
+use putlane_tests::capi::Way;
 use putlane_tests::needs::{has_descriptors, has_memory};
 use putlane_tests::process::Setup;
+use putlane_tests::ucc::{Job, NEWEST};
 
 static MACHINE: Mutex<()> = Mutex::new(());
 

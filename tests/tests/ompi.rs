@@ -1,14 +1,13 @@
 //! The Open MPI shim inside real builds of Open MPI, on the fake driver, whose device pages the CPU cannot read.
 
-mod openmpi;
-
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use libloading::Library;
-use openmpi::*;
 use putlane_platform::cuda::driver;
-use putlane_tests::hosts::built;
+use putlane_tests::ompi::*;
+use putlane_tests::on_hosts;
+use putlane_tests::paths::built;
 use putlane_tests::process::{Report, Setup, isolated};
 
 fn stock(host: &'static str) -> Option<Job> {

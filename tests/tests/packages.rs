@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use putlane_tests::hosts::{built, root};
 use putlane_tests::needs::{conda_host, has_namespaces, has_tool};
 use putlane_tests::packages::{install_wheel, unpack_tarball};
-use putlane_tests::process::{Scratch, Setup, assert_success, run_together};
+use putlane_tests::paths::{built, root};
+use putlane_tests::process::{Setup, assert_success, run_together};
+use tempfile::TempDir;
 
 /// Programs are linked against these. Add a line for a new symbol; a line is never removed.
 #[test]
@@ -34,22 +35,22 @@ fn files(tree: &Path) -> Vec<String> {
 }
 
 /// In a mount namespace where UCX and the CUDA driver are empty files.
-fn works_without_ucx_or_cuda(install: fn(&Scratch) -> PathBuf) {
+fn works_without_ucx_or_cuda(install: fn(&TempDir) -> PathBuf) {
     if !has_namespaces() {
         return;
     }
     let script = "for file in $(/sbin/ldconfig -p | awk '/lib(ucp|cuda)\\.so/ { print $NF }'); do
         mount --bind /dev/null $file || exit; done; exec \"$@\"";
     let bare = Setup::default().wrapped(&["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]);
-    let (bare, scratch) = (bare.set("LD_LIBRARY_PATH", ""), Scratch::default());
+    let (bare, scratch) = (bare.set("LD_LIBRARY_PATH", ""), TempDir::new().unwrap());
     let program = install(&scratch);
-    assert_eq!(files(&scratch.0.join("putlane")), files(&built("tree")));
+    assert_eq!(files(&scratch.path().join("putlane")), files(&built("tree")));
     for (arguments, words) in [
         (&["doctor"][..], ["ok       lane shm", "missing  lane ucx"]),
         (&["bench", "--sizes", "8,1M", "--batches", "1"], ["times as fast as tcp", "skipped ucx"]),
     ] {
         let mut command = bare.command(&program, &scratch);
-        command.args(arguments).current_dir("/").env("PYTHONPATH", &scratch.0);
+        command.args(arguments).current_dir("/").env("PYTHONPATH", scratch.path());
         let reports = run_together(vec![command], &scratch);
         assert_success(&reports);
         words.into_iter().for_each(|words| reports[0].assert_says(words));
@@ -74,7 +75,7 @@ fn the_wheel_works_anywhere() {
 fn all_four_libraries_work_in_one_process() {
     let (Some(host), true) = (conda_host("ucc-1.8"), has_namespaces()) else { return };
     let (setup, scratch) =
-        (Setup::default().own_network().fake_gpu().library_path(host.join("lib")), Scratch::default());
+        (Setup::default().own_network().fake_gpu().library_path(host.join("lib")), TempDir::new().unwrap());
     for lane in ["shm", "ucx"] {
         let mut command = setup.command(&host.join("bin/mpirun"), &scratch);
         command.args(

@@ -12,7 +12,7 @@ use nccl_sys::{INVALID_USAGE, Logger, REMOTE_ERROR, SUCCESS};
 use putlane_core::greeting::Invitation;
 use putlane_tests::conformance::End;
 use putlane_tests::eventually;
-use putlane_tests::hosts::{built, plugin_path};
+use putlane_tests::paths::{built, plugin_path};
 use putlane_tests::plugin::{Comm, Memory, load, transfer};
 use putlane_tests::process::{Report, Setup, isolated, two_sided};
 

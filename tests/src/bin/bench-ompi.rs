@@ -3,17 +3,13 @@
 //! One launch can be some percent off for its whole life, so each variant is launched several times. All the jobs
 //! stay up, and take turns on the same two cores.
 
-#[allow(dead_code)]
-#[path = "../../tests/openmpi/job.rs"]
-mod job;
-
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Child;
 
-use job::{Job, V4_1_6, V5_0};
 use putlane_tests::eventually;
-use putlane_tests::process::Scratch;
+use putlane_tests::ompi::{Job, V4_1_6, V5_0};
+use tempfile::TempDir;
 
 const LAUNCHES: usize = 3;
 /// The client's messages, in its order: a name, and the rounds and the round trips a round that each job gets.
@@ -31,13 +27,13 @@ struct Launch {
     mpirun: Child,
     listener: UnixListener,
     ranks: Vec<UnixStream>,
-    _scratch: Scratch,
+    _scratch: TempDir,
 }
 
 impl Launch {
     fn start(job: &Job) -> Self {
-        let scratch = Scratch::default();
-        let socket = scratch.0.join("timing");
+        let scratch = TempDir::new().unwrap();
+        let socket = scratch.path().join("timing");
         let listener = UnixListener::bind(&socket).unwrap();
         listener.set_nonblocking(true).unwrap();
         let job = job

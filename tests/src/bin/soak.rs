@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 
 use nccl_sys::REMOTE_ERROR;
 use putlane_tests::plugin::{Comm, start};
-use putlane_tests::process::{Scratch, Side};
+use putlane_tests::process::Side;
 use putlane_tests::{lanes, stream};
+use tempfile::TempDir;
 
 const LANES: [&str; 5] = ["shm", "cuda", "cuda_staged", "system_ucx", "conda_forge_ucx"];
 
@@ -30,7 +31,7 @@ fn one_side(lane: &str, sends: bool, seed: u64) {
 
 /// The messages and bytes that the survivor saw pass.
 fn round(lane: &str, seed: u64) -> Option<[u64; 2]> {
-    let (mut random, scratch) = (fastrand::Rng::with_seed(seed), Scratch::default());
+    let (mut random, scratch) = (fastrand::Rng::with_seed(seed), TempDir::new().unwrap());
     let setup = lanes::on(lane)?.setup.set("PUTLANE_COPY_THREADS", random.u8(..3).to_string());
     let setup = setup.set("PUTLANE_STAGING", ["256K", "4M"][random.usize(..2)]);
     let mut sends = false;

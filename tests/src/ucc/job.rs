@@ -1,11 +1,12 @@
 //! Starts the ranks of the C client on a real UCC.
-#![allow(dead_code)] // Each test program uses a part.
 
 use std::path::PathBuf;
 
-use putlane_tests::hosts::built;
-use putlane_tests::needs::conda_host;
-use putlane_tests::process::{Report, Scratch, Setup, assert_success, run_together};
+use tempfile::TempDir;
+
+use crate::needs::conda_host;
+use crate::paths::built;
+use crate::process::{Report, Setup, assert_success, run_together};
 
 pub const NEWEST: &str = "1.8";
 
@@ -77,13 +78,13 @@ impl Job {
     pub fn try_run(&self, scenarios: &str) -> Vec<Report> {
         let suffix = if self.load == Load::Linked { "-linked" } else { "" };
         let (program, scratch) =
-            (built(&format!("ucc/{}/{}{suffix}", self.version, self.program)), Scratch::default());
+            (built(&format!("ucc/{}/{}{suffix}", self.version, self.program)), TempDir::new().unwrap());
         let command = |rank: usize| {
             let mut command = self.setup.command(&program, &scratch);
             command
                 .args(self.memory)
                 .args(scenarios.split_whitespace())
-                .env("JOB_FILE", scratch.0.join("job"));
+                .env("JOB_FILE", scratch.path().join("job"));
             command.env("JOB_RANKS", self.ranks.to_string()).env("JOB_RANK", rank.to_string());
             command.envs(self.first_rank_has.filter(|_| rank == 0));
             if self.load == Load::Preloaded {

@@ -4,10 +4,8 @@ use std::os::unix::process::ExitStatusExt;
 
 use putlane_tests::needs::has_firewall;
 use putlane_tests::process::{Report, Setup, assert_success, isolated};
-
-use crate::lanes::Way::{self, CudaStaged, Pulled, Staged, Ucx};
-use crate::lanes::on_each;
-use crate::launch::Job;
+use putlane_tests::ucc::Way::{self, CudaStaged, Pulled, Staged, Ucx};
+use putlane_tests::ucc::{Job, on_each};
 
 /// Each survivor's report, with rank 0's process id and the error that the survivor then got.
 fn survivors(job: &Job, scenario: &str, check: impl Fn(&Report, &str, &str)) {

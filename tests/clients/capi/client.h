@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "../../examples/common/launch.h"
+#include "../../../examples/common/launch.h"
 
 #define REQUIRE(condition) \
     ((condition) ? (void)0 : fail("%s:%d: not so: %s; %s", __FILE__, __LINE__, #condition, putlane_last_error()))

@@ -1,6 +1,6 @@
 //! Jobs of the fault client on each way that a block can take, as a machine without a GPU can run them.
 
-use crate::launch::{Job, NEWEST};
+use super::job::{Job, NEWEST};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {

@@ -1,13 +1,16 @@
-//! Runs the client in tests/clients/ompi on two ranks of a real Open MPI.
+//! Starts the client on two ranks of a real Open MPI.
 
 use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use putlane_tests::hosts::{Ucx, built, root};
-use putlane_tests::needs::{conda_host, has_tool};
-use putlane_tests::process::{Report, Scratch, Setup, assert_success, run_together};
+use tempfile::TempDir;
+
+use crate::hosts::Ucx;
+use crate::needs::{conda_host, has_tool};
+use crate::paths::{built, root};
+use crate::process::{Report, Setup, assert_success, run_together};
 
 /// Builds of Open MPI, by their folders. All but Debian's are conda-forge's.
 pub const V4_1_1: &str = "openmpi-4.1.1";
@@ -87,7 +90,7 @@ impl Job {
         Self { program: path.into(), ..self }
     }
 
-    pub fn command(&self, words: &[&str], scratch: &Scratch) -> Command {
+    pub fn command(&self, words: &[&str], scratch: &TempDir) -> Command {
         let mut command = self.setup.command(&self.mpirun, scratch);
         command.args([
             "--allow-run-as-root",
@@ -99,7 +102,11 @@ impl Job {
             "-n",
             "2",
         ]);
-        command.arg(&self.program).args(words).env("TMPDIR", &scratch.0).stdin(std::process::Stdio::null());
+        command
+            .arg(&self.program)
+            .args(words)
+            .env("TMPDIR", scratch.path())
+            .stdin(std::process::Stdio::null());
         // Else each crash that a test expects takes seconds.
         command.env("OMPI_MCA_odls_base_sigkill_timeout", "0").env("UCX_HANDLE_ERRORS", "none");
         let is_apart = self.host == V5_0;
@@ -118,7 +125,7 @@ impl Job {
 
     /// Runs the client with these words, however it ends.
     pub fn attempt(&self, words: &[&str]) -> Report {
-        let scratch = Scratch::default();
+        let scratch = TempDir::new().unwrap();
         run_together(vec![self.command(words, &scratch)], &scratch).remove(0)
     }
 

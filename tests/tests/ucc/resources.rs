@@ -4,10 +4,8 @@ use std::process::Command;
 
 use putlane_tests::needs::has_namespaces;
 use putlane_tests::process::{Setup, assert_success, isolated};
-
-use crate::lanes::Way::{self, Cuda, CudaStaged, Pulled, Shareable, Ucx};
-use crate::lanes::on_each;
-use crate::launch::Job;
+use putlane_tests::ucc::Way::{self, Cuda, CudaStaged, Pulled, Shareable, Ucx};
+use putlane_tests::ucc::{Job, on_each};
 
 #[test]
 fn strangers_get_nothing_and_do_not_keep_a_team_from_connecting() {

@@ -1,15 +1,18 @@
-//! Runs the C API's client, tests/capi, and the examples. Each forks its own ranks.
+//! Runs the C API's client, tests/clients/capi, and the examples. Each forks its own ranks.
 
 use std::path::Path;
 
-use putlane_tests::hosts::{Ucx, built};
-use putlane_tests::process::{Report, Scratch, Setup, assert_success, run_together};
+use tempfile::TempDir;
+
+use crate::hosts::Ucx;
+use crate::paths::built;
+use crate::process::{Report, Setup, assert_success, run_together};
 
 /// Runs a program to its end, however that is.
 pub fn run(setup: &Setup, program: &Path, arguments: &str) -> Report {
-    let scratch = Scratch::default();
+    let scratch = TempDir::new().unwrap();
     let mut command = setup.command(program, &scratch);
-    command.args(arguments.split_whitespace()).env("TMPDIR", &scratch.0);
+    command.args(arguments.split_whitespace()).env("TMPDIR", scratch.path());
     run_together(vec![command], &scratch).remove(0)
 }
 
@@ -78,6 +81,7 @@ impl Way {
 }
 
 /// One test for each way of each entry. The file supplies `way`, which finds a [`Way`] by name.
+#[macro_export]
 macro_rules! scenarios {
     ($($test:ident($body:expr): $($way:ident)*;)*) => {
         $(mod $test {
@@ -90,4 +94,3 @@ macro_rules! scenarios {
         })*
     };
 }
-pub(crate) use scenarios;

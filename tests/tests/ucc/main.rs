@@ -1,21 +1,17 @@
-//! The UCC shim inside conda-forge's UCC. The scenarios are in `tests/ucc/`.
+//! The UCC shim inside conda-forge's UCC. The scenarios are in `tests/clients/ucc/`.
 
-#[path = "../ucc/lanes.rs"]
-mod lanes;
-#[path = "../ucc/launch.rs"]
-mod launch;
-#[path = "../ucc/lost_rank.rs"]
 mod lost_rank;
-#[path = "../ucc/resources.rs"]
 mod resources;
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use launch::{Job, Load, NEWEST, digests, host, shim};
-use putlane_tests::hosts::built;
 use putlane_tests::needs::has_namespaces;
-use putlane_tests::process::{Report, Scratch, Setup, assert_success, isolated, run_together};
+use putlane_tests::packages::released_symbols;
+use putlane_tests::paths::built;
+use putlane_tests::process::{Report, Setup, assert_success, isolated, run_together};
+use putlane_tests::ucc::{Job, Load, NEWEST, digests, host, shim};
+use tempfile::TempDir;
 
 const RESULTS: &str = "sizes datatypes persistent callbacks in_flight late_poster forwarded";
 const FAILURES: &str = "one_rank_refuses unequal_sizes different_orders stale_import unmapped_by_owner \
@@ -73,7 +69,7 @@ fn it_runs_under_mpirun_beside_open_mpis_own_use_of_ucc() {
         return;
     }
     let apart = Setup::default().own_network();
-    let scratch = Scratch::default();
+    let scratch = TempDir::new().unwrap();
     let mpirun = |preload: &std::path::Path| {
         let mut command = apart.command(&prefix.join("bin/mpirun"), &scratch);
         command.args(
@@ -91,7 +87,7 @@ fn it_runs_under_mpirun_beside_open_mpis_own_use_of_ucc() {
             "persistent",
             "forwarded",
         ]);
-        command.env("OPAL_PREFIX", &prefix).env("TMPDIR", &scratch.0);
+        command.env("OPAL_PREFIX", &prefix).env("TMPDIR", scratch.path());
         let reports = run_together(vec![command], &scratch);
         assert_success(&reports);
         reports.into_iter().next().unwrap()
@@ -281,8 +277,8 @@ fn map_and_unmap_cycles_leak_nothing() {
 fn a_steady_stream_of_collectives_allocates_nothing() {
     on_newest(|job| {
         // The counter knows our libraries by the end of their name.
-        let scratch = Scratch::default();
-        let alias = scratch.0.join("ucc-putlane.so");
+        let scratch = TempDir::new().unwrap();
+        let alias = scratch.path().join("ucc-putlane.so");
         std::os::unix::fs::symlink(shim(), &alias).unwrap();
         let preload = format!("{} {}", built("doubles/count_allocations.so").display(), alias.display());
         for lane in ["shm", "ucx"] {
@@ -317,11 +313,6 @@ fn it_loads_without_ucc_and_exports_only_its_own_calls() {
     report.assert_says("putlane: ucc_mem_unmap: ");
     let symbols =
         std::process::Command::new("nm").args(["-D", "--defined-only", "-j"]).arg(shim()).output().unwrap();
-    let expected = "putlane_ucc_alloc putlane_ucc_free ucc_collective_finalize ucc_collective_init ucc_collective_post \
-        ucc_collective_triggered_post ucc_context_destroy ucc_context_progress ucc_mem_map ucc_mem_unmap \
-        ucc_team_create_post ucc_team_destroy";
-    assert_eq!(
-        String::from_utf8_lossy(&symbols.stdout).split_whitespace().collect::<Vec<_>>().join(" "),
-        expected
-    );
+    let symbols = String::from_utf8(symbols.stdout).unwrap();
+    assert_eq!(symbols.lines().collect::<Vec<_>>(), released_symbols("libputlane-ucc.so"));
 }

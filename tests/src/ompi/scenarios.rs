@@ -1,18 +1,17 @@
 //! What the Open MPI shim must do on the fake driver and on a real GPU alike. Each takes the stock job.
 
-mod job;
-
 use std::path::Path;
 
-pub use job::*;
-use putlane_tests::hosts::root;
-use putlane_tests::needs::{has_package, succeeds};
-use putlane_tests::process::{Report, assert_success};
+use super::job::{Job, V4_1_1, V4_1_6, V5_0, counted};
+use crate::needs::{has_package, succeeds};
+use crate::paths::root;
+use crate::process::{Report, assert_success};
 
 /// The blocks that the two sides of the `vector` case move.
 pub const VECTOR_BLOCKS: u64 = 2 * 4096;
 
 /// Declares a test for each scenario and host. The file that uses it supplies `fn stock(host) -> Option<Job>`.
+#[macro_export]
 macro_rules! on_hosts {
     ($($scenario:ident: $($name:ident = $host:ident),*;)*) => {$(
         mod $scenario {
@@ -24,7 +23,6 @@ macro_rules! on_hosts {
         }
     )*};
 }
-pub(crate) use on_hosts;
 
 /// Each case crashes the stock host, and all of them and `more` pass under the shim.
 pub fn cures(stock: Job, more: &str) {
