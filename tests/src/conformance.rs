@@ -1,4 +1,4 @@
-//! What every lane must do, the simulated one included. Each case has a sender's and a receiver's half.
+//! What every lane must do. Each case has a sender's and a receiver's half.
 
 use nccl_sys::host::Outcome;
 use nccl_sys::{INVALID_USAGE, REMOTE_ERROR};

@@ -13,7 +13,6 @@ pub mod packages;
 pub mod paths;
 pub mod plugin;
 pub mod process;
-pub mod sim;
 pub mod stream;
 pub mod ucc;
 

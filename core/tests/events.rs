@@ -1,11 +1,41 @@
 //! The core's event queues, on a driver whose streams finish work only when told to.
 
 use std::collections::HashMap;
+use std::ops::{Deref, DerefMut};
 
 use putlane_core::Error;
 use putlane_core::events::{Driver, EventQueues, Mark, QUEUE_DEPTH, Queue};
-use putlane_core::table::{Key, Slot};
-use putlane_platform::storage::Growing;
+use putlane_core::table::{Key, Slot, Storage};
+
+/// Storage on the heap, without a fixed capacity.
+struct Growing<T>(Vec<T>);
+
+impl<T> Default for Growing<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> Deref for Growing<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Growing<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.0
+    }
+}
+
+impl<T> Storage<T> for Growing<T> {
+    fn append(&mut self, item: T) -> Result<(), T> {
+        self.0.push(item);
+        Ok(())
+    }
+}
 
 #[derive(Default)]
 struct Stream {
