@@ -1,26 +1,23 @@
-//! Decides once whether and how to help, and counts the users of that help.
+//! Decides once whether and how to help.
 
-use std::convert::Infallible;
 use std::ffi::{CStr, c_char, c_int};
 use std::fmt::Display;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicPtr;
-use std::thread::yield_now;
 
-use putlane_core::counted::Counted;
 use putlane_core::ompi::{Build, Cure};
 use putlane_platform::cuda::blocking::BlockingCopier;
 use putlane_platform::cuda::driver;
 use putlane_platform::log::{self, Level};
 use putlane_platform::settings::{self, Settings};
 
-use crate::layout::{Class, Convertor};
+use crate::layout::{Class, Convertor, FillTable};
 use crate::symbols::{self, functions};
-use crate::table;
 
 functions! {
     LIBRARY_VERSION: unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int = c"PMPI_Get_library_version";
+    pub REGISTER_TABLE: unsafe extern "C" fn(FillTable) = c"opal_cuda_add_initialization_function";
 }
 
 /// The help that this process gets.
@@ -38,7 +35,6 @@ pub struct Session {
 /// The settings as they were at load. A bad one is reported only in a process that turns out to use MPI.
 static SETTINGS: OnceLock<putlane_platform::Result<Settings>> = OnceLock::new();
 static SESSION: OnceLock<Option<Session>> = OnceLock::new();
-static USERS: Counted<()> = Counted::new();
 
 /// Runs in every process that inherits `LD_PRELOAD`, so it touches neither CUDA nor MPI.
 #[ctor::ctor(unsafe)]
@@ -76,7 +72,7 @@ fn decide() -> Result<Option<Session>, String> {
         Build {
             banner: &banner,
             with_cuda: symbols::variable(c"opal_built_with_cuda_support").is_some_and(|flag| flag.read()),
-            takes_table: table::REGISTER.get().is_ok(),
+            takes_table: REGISTER_TABLE.get().is_ok(),
             has_accelerators: symbols::variable::<()>(c"opal_accelerator").is_some(),
             convertor_fits: symbols::variable::<Class>(c"opal_convertor_t_class")
                 .is_some_and(|class| class.as_ref().instance_size == size_of::<Convertor>()),
@@ -113,22 +109,6 @@ pub fn say(line: impl Display) {
 }
 
 impl Session {
-    /// Adds a user: the PML, or Open MPI's components.
-    pub fn acquire(&self) {
-        let set_up = || {
-            if self.cure == Cure::Table {
-                table::register();
-            }
-            Ok::<_, Infallible>(())
-        };
-        let Ok(()) = USERS.acquire(yield_now, set_up);
-    }
-
-    /// Removes a user. The last frees what we hold on the GPUs.
-    pub fn release(&self) {
-        let _ = USERS.release(|()| self.copier.release());
-    }
-
     /// Prints what has moved, if `PUTLANE_STATS` asks for it.
     pub fn report(&self) {
         if self.prints_stats {

@@ -6,9 +6,11 @@ use std::ptr;
 use std::thread::yield_now;
 
 use putlane_core::counted::Counted;
+use putlane_core::ompi::Cure;
 
+use crate::session::{self, Session};
 use crate::symbols::functions;
-use crate::{OPAL_SUCCESS, entry, session};
+use crate::{OPAL_SUCCESS, entry, table};
 
 type Cleanup = extern "C" fn();
 
@@ -23,9 +25,27 @@ functions! {
 /// What stage one returns when CUDA is not to be had.
 const NO_CUDA: c_int = 1;
 
+/// The users of our help: the PML, and Open MPI's components together.
+static USERS: Counted<()> = Counted::new();
 /// The callers of stage one. They are counted apart from the PML because a BTL that was opened but never
 /// initialised calls `mca_common_cuda_fini` all the same, which must not end the PML's use.
 static COMPONENTS: Counted<()> = Counted::new();
+
+/// Adds a user. The first offers Open MPI our table, where that is the cure.
+fn acquire(session: &Session) {
+    let set_up = || {
+        if session.cure == Cure::Table {
+            table::register();
+        }
+        Ok::<_, Infallible>(())
+    };
+    let Ok(()) = USERS.acquire(yield_now, set_up);
+}
+
+/// Removes a user. The last frees what we hold on the GPUs.
+fn release(session: &Session) {
+    let _ = USERS.release(|()| session.copier.release());
+}
 
 /// Selects the PML, and then sets up CUDA support for it.
 ///
@@ -37,7 +57,7 @@ pub unsafe extern "C" fn mca_pml_base_select(progress_threads: bool, mpi_threads
         // SAFETY: the call is passed on as it came.
         let code = unsafe { SELECT_PML.get()?(progress_threads, mpi_threads) };
         if let (OPAL_SUCCESS, Some(session)) = (code, session::get()) {
-            session.acquire();
+            acquire(session);
             // From 5.0 the PML's finalize function is private, and runs from this list.
             if let Ok(append) = APPEND_CLEANUP.get() {
                 // SAFETY: the function and its name live as long as the process.
@@ -64,7 +84,7 @@ extern "C" fn end_with_pml() {
     entry("the PML's teardown", || {
         if let Some(session) = session::current() {
             session.report();
-            session.release();
+            release(session);
         }
         Ok(OPAL_SUCCESS)
     });
@@ -84,7 +104,7 @@ pub unsafe extern "C" fn mca_common_cuda_stage_one_init() -> c_int {
         let set_up = || {
             // Whatever becomes of it, our table serves GPU buffers.
             forward();
-            session.acquire();
+            acquire(session);
             Ok::<_, Infallible>(())
         };
         let Ok(()) = COMPONENTS.acquire(yield_now, set_up);
@@ -105,7 +125,7 @@ pub unsafe extern "C" fn mca_common_cuda_fini() {
             None => forward(),
             Some(session) => {
                 let _ = COMPONENTS.release(|()| {
-                    session.release();
+                    release(session);
                     forward();
                 });
             }

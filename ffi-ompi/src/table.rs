@@ -7,20 +7,15 @@ use putlane_core::strided::Block;
 use putlane_platform::{Result, boundary};
 
 use crate::layout::{Convertor, FillTable, MANAGED, Table};
-use crate::session::{self, Session};
-use crate::symbols::functions;
+use crate::session::{self, REGISTER_TABLE, Session};
 use crate::{OPAL_ERROR, OPAL_SUCCESS, entry};
-
-functions! {
-    pub REGISTER: unsafe extern "C" fn(FillTable) = c"opal_cuda_add_initialization_function";
-}
 
 /// Open MPI's own table, where its stage one has run with CUDA support on.
 static STOCK: OnceLock<Table> = OnceLock::new();
 
 /// Offers our table. Open MPI takes it at the first message.
 pub fn register() {
-    if let Ok(register) = REGISTER.get() {
+    if let Ok(register) = REGISTER_TABLE.get() {
         // SAFETY: it only stores the function, which lives as long as the process.
         unsafe { register(Some(fill)) };
     }
@@ -35,7 +30,7 @@ pub unsafe extern "C" fn opal_cuda_add_initialization_function(theirs: FillTable
     entry("opal_cuda_add_initialization_function", || {
         if session::get().is_none() {
             // SAFETY: the call is passed on as it came.
-            unsafe { REGISTER.get()?(theirs) };
+            unsafe { REGISTER_TABLE.get()?(theirs) };
             return Ok(OPAL_SUCCESS);
         }
         let mut table = Table { is_gpu_buffer: None, start_copy: None, copy: None, copy_overlapping: None };

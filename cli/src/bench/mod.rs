@@ -5,6 +5,7 @@ mod measure;
 mod messages;
 mod mps;
 mod plot;
+mod process;
 mod remote;
 mod report;
 mod team;
@@ -25,10 +26,10 @@ use self::cases::{Case, Suite};
 use self::measure::Plan;
 use self::messages::{Carrier, Operation};
 use self::mps::Mps;
+pub use self::process::ends_within;
 use self::remote::{Address, Remote};
 use self::report::Report;
 use self::team::Venue;
-pub use self::team::ends_within;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use super::team::{ends_within, tied_to_us};
+use super::process::{ends_within, tied_to_us};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 

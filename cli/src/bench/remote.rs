@@ -19,7 +19,7 @@ use rustix::net::sockopt;
 use rustix::net::{SocketFlags, accept_with, getpeername, getsockname};
 
 use super::messages::Line;
-use super::team::{ends_within, worker_command};
+use super::process::{ends_within, worker_command};
 
 const GREETING: &str = concat!("putlane bench ", env!("CARGO_PKG_VERSION"));
 /// The two sides are often started together.

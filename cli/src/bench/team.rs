@@ -4,18 +4,17 @@ use std::io::{Read, Seek};
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command};
-use std::time::{Duration, Instant};
+use std::process::Child;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::cases::Case;
 use super::messages::{Line, Request, Start};
 use super::mps::Mps;
+use super::process::{ends_within, worker_command};
 use super::remote::Remote;
 
 /// How long a worker may take over one answer.
@@ -35,35 +34,12 @@ pub struct Team {
     address: IpAddr,
 }
 
-/// Makes sure that a process does not outlive the benchmark, however that ends.
-pub fn tied_to_us(command: &mut Command, signal: Signal) -> &mut Command {
-    // SAFETY: the closure makes one system call and allocates nothing.
-    unsafe { command.pre_exec(move || Ok(set_parent_process_death_signal(Some(signal))?)) }
-}
-
-/// Waits for a process, but not for ever. True if it ended well.
-pub fn ends_within(process: &mut Child, limit: Duration) -> bool {
-    let deadline = Instant::now() + limit;
-    while matches!(process.try_wait(), Ok(None)) && Instant::now() < deadline {
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    let _ = process.kill();
-    process.wait().is_ok_and(|status| status.success())
-}
-
 /// Where the workers run.
 #[derive(Clone, Copy)]
 pub enum Venue<'a> {
     Here(Option<&'a Mps>),
     /// Rank 1 is on that host.
     With(&'a Remote),
-}
-
-/// A worker that takes its orders through this socket.
-pub fn worker_command(orders: OwnedFd) -> Result<Command> {
-    let mut command = Command::new(std::env::current_exe()?);
-    tied_to_us(command.arg("bench-worker").stdin(orders), Signal::KILL);
-    Ok(command)
 }
 
 impl Team {

@@ -10,8 +10,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use libloading::Library;
 
-use super::Finding;
-use super::State::{Failed, Missing};
+use super::finding::Finding;
+use super::finding::State::{Failed, Missing};
 use crate::bench::ends_within;
 use crate::bench::worker::{Nccl, nccl_of_pytorch};
 

@@ -7,8 +7,8 @@ use putlane_platform::devices::{Device, Port};
 use putlane_platform::settings::{self, Settings};
 use rustix::process::{Resource, getrlimit};
 
-use super::Finding;
-use super::State::{Failed, Missing, Slow};
+use super::finding::Finding;
+use super::finding::State::{Failed, Missing, Slow};
 use crate::bench::worker::describe_gpu;
 use crate::tree;
 

@@ -1,10 +1,10 @@
 //! `putlane doctor`: what this machine has, whether each lane works, and what to do about the rest.
 
+mod finding;
 mod hosts;
 mod machine;
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -14,39 +14,13 @@ use putlane_platform::cuda;
 use putlane_platform::settings::Settings;
 use serde::Serialize;
 
+use self::finding::{Finding, State};
+
 #[derive(clap::Args)]
 pub struct Options {
     /// Prints the findings and the settings as JSON, for a bug report
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum State {
-    Ok,
-    Slow,
-    Missing,
-    Failed,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    subject: String,
-    state: State,
-    /// What was found, or the cause.
-    detail: String,
-    fix: Option<&'static str>,
-}
-
-impl Finding {
-    fn ok(subject: &str, detail: impl Display) -> Self {
-        Self { subject: subject.into(), state: State::Ok, detail: format!("{detail:#}"), fix: None }
-    }
-
-    fn bad(subject: &str, state: State, cause: impl Display, fix: &'static str) -> Self {
-        Self { state, fix: Some(fix), ..Self::ok(subject, cause) }
-    }
 }
 
 #[derive(Serialize)]

@@ -8,9 +8,9 @@ use nccl_sys::host::Plugin;
 use nccl_sys::net::PTR_HOST;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::clock::timed;
+use super::comms::{Comms, Flow};
 use super::data::Data;
-use super::plugin::{Comms, Flow};
-use super::timed;
 use crate::bench::messages::ConnectionCost;
 
 /// The plugin takes a connection for idle after a second, and looks twice a second.

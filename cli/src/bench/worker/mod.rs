@@ -1,42 +1,26 @@
 //! One rank of a benchmark. It takes its orders through the socket that is its standard input.
 
+mod clock;
+mod comms;
 mod data;
+mod gpu;
 mod idle;
 mod nccl;
 mod nccl_library;
 mod plugin;
+mod rank;
 mod spinner;
 mod tcp;
 
 use std::os::fd::AsFd;
 use std::process::ExitCode;
-use std::time::Instant;
 
 use anyhow::{Result, ensure};
-pub use nccl::describe_gpu;
+pub use gpu::describe_gpu;
 pub use nccl_library::{Nccl, find as find_nccl, of_pytorch as nccl_of_pytorch};
-use rustix::time::{ClockId, clock_gettime};
 
-use super::messages::{Batch, Carrier, IdleCost, Line, Request, Start, Timing};
-
-/// Gives this rank's contact, and returns every rank's.
-type Introduce<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<Vec<u8>>>;
-
-trait Rank {
-    /// What it runs on.
-    fn describe(&self) -> String;
-
-    fn time(&mut self, batch: Batch) -> Result<Timing>;
-
-    fn idle(&mut self) -> Result<IdleCost> {
-        Ok(IdleCost { cores: idle::cores()?, connections: None })
-    }
-
-    /// Closes the connections, which makes the plugin print its counters.
-    fn finish(self: Box<Self>) -> Result<()> {
-        Ok(())
-    }
-}
+use self::rank::Rank;
+use super::messages::{Carrier, Line, Request, Start};
 
 pub fn main(is_remote: bool) -> Result<ExitCode> {
     let mut line = Line::new(std::io::stdin().as_fd().try_clone_to_owned()?);
@@ -61,17 +45,4 @@ pub fn main(is_remote: bool) -> Result<ExitCode> {
     rank.finish()?;
     line.say(&())?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn cpu_seconds(clock: ClockId) -> f64 {
-    let time = clock_gettime(clock);
-    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
-}
-
-/// Times some work, and the CPU that the whole process spends meanwhile.
-fn timed(work: impl FnOnce() -> Result<()>) -> Result<Timing> {
-    let (cpu, began) = (cpu_seconds(ClockId::ProcessCPUTime), Instant::now());
-    work()?;
-    let seconds = began.elapsed().as_secs_f64();
-    Ok(Timing { seconds, cpu_seconds: cpu_seconds(ClockId::ProcessCPUTime) - cpu })
 }

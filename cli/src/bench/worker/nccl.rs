@@ -1,36 +1,22 @@
 //! One rank of real NCCL.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::c_int;
 use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use anyhow::Result;
 use putlane_platform::cu;
-use putlane_platform::cuda::driver::{self, Driver, NOT_READY, sys};
+use putlane_platform::cuda::driver::{NOT_READY, sys};
 use putlane_platform::cuda::{Context, Entered};
 use rustix::time::ClockId;
 
+use super::clock::{cpu_seconds, timed};
 use super::data::{Data, shift, word};
+use super::gpu::{describe_gpu, gpu_of};
 use super::nccl_library::{Comm, Nccl, SUM, UINT32, UniqueId};
-use super::{Introduce, Rank, cpu_seconds, timed};
+use super::rank::{Introduce, Rank};
 use crate::bench::messages::{Batch, Operation, Start, Timing};
-
-/// The ranks take the visible GPUs in turn.
-pub fn gpu_of(rank: usize) -> Result<Arc<Context>> {
-    let mut count = 0;
-    // SAFETY: the output is a live local.
-    unsafe { cu!(driver::get()?, cuDeviceGetCount(&mut count)) }?;
-    Ok(Context::primary(rank as c_int % count.max(1))?)
-}
-
-pub fn describe_gpu(driver: &Driver, device: c_int) -> String {
-    let mut name = [0_u8; 128];
-    // SAFETY: the buffer has room for that many bytes.
-    unsafe { (driver.cuDeviceGetName)(name.as_mut_ptr().cast(), 127, device) };
-    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
-    format!("{name} {} MPS", if driver.runs_under_mps(device) { "under" } else { "without" })
-}
 
 pub struct NcclRank {
     rank: usize,

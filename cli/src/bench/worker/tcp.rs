@@ -6,9 +6,10 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use anyhow::{Result, bail};
 use rustix::net::getsockname;
 
+use super::clock::timed;
+use super::comms::IN_FLIGHT;
 use super::data::{Buffer, Data, shift, word};
-use super::plugin::IN_FLIGHT;
-use super::{Introduce, Rank, timed};
+use super::rank::{Introduce, Rank};
 use crate::bench::messages::{Batch, Operation, Start, Timing};
 
 pub struct TcpRank {
