@@ -132,9 +132,14 @@ fn too_few_descriptors_is_an_error_that_names_the_limit(lane: OnLane) {
         assert!((0..64).position(connects_with).unwrap() > 2);
         plugin.finalize().unwrap();
     });
-    let mut errors =
-        report.text.lines().filter(|line| line.starts_with("putlane: ") && !line.contains(" sent "));
-    assert!(errors.all(|line| line.contains("ulimit -n")), "{}", report.text);
+    let errors: Vec<_> = report
+        .text
+        .lines()
+        .filter(|line| line.starts_with("putlane: ") && !line.contains(" sent "))
+        .collect();
+    // At least three attempts have failed, and each must have said why.
+    assert!(errors.len() > 2, "{}", report.text);
+    assert!(errors.iter().all(|line| line.contains("ulimit -n")), "{}", report.text);
 }
 
 on_each_lane!(a_start_without_descriptors_names_the_limit_and_is_not_remembered);

@@ -19,7 +19,9 @@ const FAILURES: &str = "one_rank_refuses unequal_sizes different_orders stale_im
 const ONE_SIDED: &str = "alltoall:0-inf:@onesided";
 
 fn on_newest(test: impl FnOnce(Job)) {
-    Job::on(NEWEST).map(test);
+    if let Some(job) = Job::on(NEWEST) {
+        test(job);
+    }
 }
 
 fn assert_says_all(report: &Report, causes: &[&str]) {
@@ -146,9 +148,11 @@ fn gpu_buffers_take_every_lane_on_the_fake_driver() {
         }
         job.with(["gpu"; 2]).set("FAKE_CUDA_NO_IMPORT", "1").run("sizes").assert_lanes(&["cuda-staged"]);
         job.with(["gpu"; 2]).set("PUTLANE_LANES", "ucx").run("sizes").assert_lanes(&["ucx"]);
-        job.with(["malloc", "gpu"]).run("sizes");
-        job.with(["gpu", "shareable"]).run("sizes");
-        job.with(["gpu"; 2]).run(FAILURES);
+        // The shortest blocks of host memory travel in their records, on `shm`.
+        job.with(["malloc", "gpu"]).run("sizes").assert_lanes(&["cuda", "shm"]);
+        // A collective in place has the destination for its source, and so stays in host memory.
+        job.with(["gpu", "shareable"]).run("sizes").assert_lanes(&["cuda-staged", "shm"]);
+        job.with(["gpu"; 2]).run(FAILURES).assert_lanes(&["cuda"]);
     });
 }
 
