@@ -21,11 +21,7 @@ enum Command {
     Run(run::Options),
     /// One process of a benchmark
     #[command(hide = true)]
-    BenchWorker {
-        /// Its orders come from another machine
-        #[arg(long)]
-        remote: bool,
-    },
+    BenchWorker(bench::worker::Options),
 }
 
 fn main() -> ExitCode {
@@ -33,7 +29,7 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::main(&options),
         Command::Doctor(options) => doctor::main(&options),
         Command::Run(options) => run::main(&options),
-        Command::BenchWorker { remote } => bench::worker::main(remote),
+        Command::BenchWorker(options) => bench::worker::main(&options),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("putlane: {error:#}");

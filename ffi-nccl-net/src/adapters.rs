@@ -12,7 +12,7 @@ use putlane_platform::{Error, ErrorKind};
 use crate::context::Context;
 use crate::{comm, entry, environment, logger, setup, to_pointer};
 
-// As `ncclGetVersion` gives them: NCCL takes the newest table that it knows.
+// These are numbered as `ncclGetVersion` gives them. NCCL takes the newest table that it knows.
 const LAST_RELEASE_BEFORE_V11: u32 = 22799;
 const LAST_RELEASE_BEFORE_V12: u32 = 22999;
 

@@ -52,7 +52,7 @@ impl End {
 /// What a request pointer points to.
 #[derive(Default)]
 struct Request {
-    /// NULL while this slot is free.
+    /// The comm that issued it, or NULL while this slot is free.
     comm: AtomicPtr<Comm>,
     id: AtomicU32,
     send_size: AtomicI32,
@@ -244,7 +244,9 @@ pub unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *mut c_i
             (End::Send(_), _) => return Ok(()),
             (End::Receive(connection), id) => {
                 let Some(received) = connection.test(id)? else { return Ok(()) };
-                received.iter().enumerate().for_each(|(index, &size)| report(index, size as c_int));
+                for (index, &size) in received.iter().enumerate() {
+                    report(index, size as c_int);
+                }
             }
         }
         request.comm.store(ptr::null_mut(), Release);

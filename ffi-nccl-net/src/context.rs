@@ -6,14 +6,13 @@ use std::time::Duration;
 use nccl_sys::Logger;
 use putlane_core::Error as CoreError;
 use putlane_core::counted::Counted;
-use putlane_core::nccl::protocols;
 use putlane_core::table::Key;
 use putlane_lanes::Runtime;
 use putlane_platform::settings::variable;
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result, lock, log};
 
-use crate::environment::Environment;
+use crate::environment::{Environment, longest_ll_message};
 
 static RUNTIME: Counted<Arc<Runtime>> = Counted::new();
 static CONTEXTS: LazyLock<Mutex<GrowingTable<Context>>> = LazyLock::new(Mutex::default);
@@ -71,7 +70,7 @@ pub fn runtime() -> Result<Arc<Runtime>> {
 }
 
 fn start_runtime() -> Result<Arc<Runtime>> {
-    let runtime = Runtime::new(protocols::longest_ll_message(&variable("NCCL_LL_BUFFSIZE")))?;
+    let runtime = Runtime::new(longest_ll_message())?;
     let names: Vec<&str> = runtime.devices.iter().map(|device| device.name.as_str()).collect();
     log::info(format_args!("version {} on {}", env!("CARGO_PKG_VERSION"), names.join(", ")));
     Ok(runtime)

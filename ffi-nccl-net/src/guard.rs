@@ -28,7 +28,7 @@ pub struct Guard {
 }
 
 impl Guard {
-    /// For the listening side, which does not learn the peer's terms. The peer compares them.
+    /// Makes the guard of the listening side, which does not learn the peer's terms. The peer compares them.
     pub fn new(environment: Option<Environment>) -> Self {
         let lets_ll128_through = environment.is_some_and(|environment| environment.lets_ll128_through);
         let reason =
@@ -39,7 +39,7 @@ impl Guard {
         }
     }
 
-    /// For the connecting side, with the encoded terms of the listener.
+    /// Makes the guard of the connecting side, from the encoded terms of the listener.
     pub fn with_peer(environment: Option<Environment>, theirs: &[u8]) -> Self {
         let mut guard = Self::new(environment);
         if let Some(ours) = environment

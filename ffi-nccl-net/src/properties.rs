@@ -17,7 +17,7 @@ use putlane_platform::{Result, cuda, lock, log};
 use crate::context::runtime;
 use crate::{MAX_MESSAGE, device_index, entry};
 
-/// For a device without a speed of its own, such as loopback.
+/// The speed in Mb/s that is reported for a device without a speed of its own, such as loopback.
 const ASSUMED_SPEED: u32 = 400_000;
 
 fn describe(index: c_int) -> Result<PropertiesV12> {
@@ -32,15 +32,19 @@ fn describe(index: c_int) -> Result<PropertiesV12> {
     // It would also turn on GPU pointers unasked, which between machines are slower than host ones.
     let asked_for_gpu = !variable("NCCL_NET_GDR_LEVEL").is_empty();
     let offers_gpu = runtime.settings.lanes.has_gpu() && (asked_for_gpu || pci_path.is_none());
-    let driver = offers_gpu.then(cuda::driver::get);
-    if let Some(Err(error)) = driver.as_ref().filter(|_| asked_for_gpu) {
-        log::info(format_args!("no GPU pointers: {error}"));
+    let mut ptr_support = PTR_HOST;
+    if offers_gpu {
+        match cuda::driver::get() {
+            Ok(_) => ptr_support |= PTR_CUDA,
+            Err(error) if asked_for_gpu => log::info(format_args!("no GPU pointers: {error}")),
+            Err(_) => {}
+        }
     }
     Ok(PropertiesV12 {
         name: intern(&device.name),
         pci_path: pci_path.map_or(Name(ptr::null()), |path| intern(&path.to_string_lossy())),
         guid,
-        ptr_support: if matches!(driver, Some(Ok(_))) { PTR_HOST | PTR_CUDA } else { PTR_HOST },
+        ptr_support,
         reg_is_global: 0,
         force_flush: 0,
         speed: runtime.settings.speed.or(device.speed).unwrap_or(ASSUMED_SPEED) as c_int,

@@ -27,14 +27,25 @@ const ATTEMPT_AT: usize = HANDLE_BYTES - 8;
 const TERMS: Range<usize> = Invitation::BYTES..ATTEMPT_AT;
 const _: () = assert!(TERMS.start + Terms::BYTES <= TERMS.end);
 
-static LISTENERS: LazyLock<Registry<(Listener, Option<Environment>)>> =
-    LazyLock::new(|| Registry::new("listener"));
+static LISTENERS: LazyLock<Registry<Listening>> = LazyLock::new(|| Registry::new("listener"));
 static ATTEMPTS: LazyLock<Registry<Connector>> = LazyLock::new(|| Registry::new("connection attempt"));
+
+/// A listener, with the settings under which its handle was made.
+struct Listening {
+    listener: Listener,
+    environment: Option<Environment>,
+}
+
+/// An object, with the context that made it.
+struct Owned<T> {
+    context: Key,
+    object: Arc<Mutex<T>>,
+}
 
 /// Objects by key, each with its context. An abort leaves them open, so `finalize` sweeps them.
 struct Registry<T> {
     name: &'static str,
-    entries: Mutex<GrowingTable<(Key, Arc<Mutex<T>>)>>,
+    entries: Mutex<GrowingTable<Owned<T>>>,
 }
 
 impl<T> Registry<T> {
@@ -43,12 +54,12 @@ impl<T> Registry<T> {
     }
 
     fn insert(&self, context: Opaque, object: T) -> Result<Key> {
-        let entry = (to_key(context), Arc::new(Mutex::new(object)));
+        let entry = Owned { context: to_key(context), object: Arc::new(Mutex::new(object)) };
         Ok(lock(&self.entries).insert(entry).map_err(|_| CoreError::Full(self.name))?)
     }
 
     fn get(&self, key: Key) -> Result<Arc<Mutex<T>>> {
-        Ok(lock(&self.entries).get(key).ok_or(CoreError::Stale(self.name))?.1.clone())
+        Ok(lock(&self.entries).get(key).ok_or(CoreError::Stale(self.name))?.object.clone())
     }
 
     fn remove(&self, key: Key) -> Result<()> {
@@ -57,9 +68,11 @@ impl<T> Registry<T> {
     }
 
     fn sweep(&self, context: Key) {
-        let owned = |(key, (owner, _)): (Key, &(Key, _))| (*owner == context).then_some(key);
+        let owned = |(key, entry): (Key, &Owned<T>)| (entry.context == context).then_some(key);
         let keys: Vec<Key> = lock(&self.entries).iter().filter_map(owned).collect();
-        keys.into_iter().for_each(|key| _ = self.remove(key));
+        for key in keys {
+            let _ = self.remove(key);
+        }
     }
 }
 
@@ -110,7 +123,7 @@ pub unsafe extern "C" fn listen(
         if let Some(environment) = environment {
             handle[TERMS][..Terms::BYTES].copy_from_slice(&environment.terms.encode());
         }
-        *out = to_pointer(LISTENERS.insert(context, (listener, environment))?);
+        *out = to_pointer(LISTENERS.insert(context, Listening { listener, environment })?);
         Ok(())
     })
 }
@@ -152,7 +165,7 @@ pub unsafe extern "C" fn accept(listener: Opaque, comm: *mut Opaque, _: Opaque) 
         // SAFETY: NCCL's contract.
         let out = unsafe { cleared(comm, "recvComm") }?;
         let listening = LISTENERS.get(to_key(listener))?;
-        let (listener, environment) = &mut *lock(&listening);
+        let Listening { listener, environment } = &mut *lock(&listening);
         if let Some(connection) = listener.accept()? {
             *out = Comm::hand_out(End::Receive(connection), Guard::new(*environment));
         }

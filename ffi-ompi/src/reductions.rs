@@ -44,7 +44,7 @@ struct Operands {
     target: *mut c_void,
     count: c_int,
     datatype: Object,
-    /// For a reduce-scatter, whose input has `count` items for each rank of this communicator.
+    /// Only a reduce-scatter has this. Its input has `count` items for each rank of this communicator.
     scatters_over: Option<Object>,
 }
 
@@ -55,7 +55,7 @@ struct HostCopy {
 }
 
 impl HostCopy {
-    /// `None` if the range is host memory.
+    /// Copies the range to the host, or returns `None` if it is host memory already.
     ///
     /// # Safety
     /// The range must be valid.
@@ -98,7 +98,9 @@ impl Operands {
     /// The operands must be those of a call that Open MPI has checked.
     unsafe fn run(self, reduce: impl FnOnce(*const c_void, *mut c_void) -> Result<c_int>) -> Result<c_int> {
         let Some(session) = session::current() else { return reduce(self.source, self.target) };
-        let (copier, is_in_place, mut shares) = (&session.copier, self.source.addr() == IN_PLACE, 1);
+        let copier = &session.copier;
+        let is_in_place = self.source.addr() == IN_PLACE;
+        let mut shares = 1;
         if let Some(communicator) = self.scatters_over {
             // SAFETY: the caller's promise, and the output is a live local.
             unsafe { COMM_SIZE.get()?(communicator, &mut shares) };
@@ -125,7 +127,9 @@ impl Operands {
             input.as_mut().map_or(source, |copy| copy.translate(source)) as *const c_void,
             output.as_mut().map_or(target, |copy| copy.translate(target)) as *mut c_void,
         )?;
-        if let Some(mut copy) = output.filter(|_| code == OPAL_SUCCESS) {
+        if code == OPAL_SUCCESS
+            && let Some(mut copy) = output
+        {
             let Span { base, len } = reduction.result(target);
             // SAFETY: the result lies within what was copied.
             unsafe { copier.copy(Block { to: base, from: copy.translate(base), len }) }?;

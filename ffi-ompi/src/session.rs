@@ -56,16 +56,33 @@ pub fn current() -> Option<&'static Session> {
 
 /// The session, if this process can be helped. Open MPI must have read its parameters.
 pub fn get() -> Option<&'static Session> {
-    SESSION.get_or_init(|| decide().map_err(say).ok().flatten()).as_ref()
+    let decided = SESSION.get_or_init(|| match decide() {
+        Ok(session) => Some(session),
+        Err(NoHelp::NothingToDo) => None,
+        Err(NoHelp::Because(line)) => {
+            say(line);
+            None
+        }
+    });
+    decided.as_ref()
 }
 
-/// `None` where there is nothing to do, and an error where the user would expect something.
-fn decide() -> Result<Option<Session>, String> {
-    let Some(banner) = banner() else { return Ok(None) };
+/// Why a process gets no help.
+enum NoHelp {
+    /// It has no MPI or no CUDA driver, or the user has turned us off.
+    NothingToDo,
+    /// The user would expect help, and is told this.
+    Because(String),
+}
+
+fn decide() -> Result<Session, NoHelp> {
+    let banner = banner().ok_or(NoHelp::NothingToDo)?;
     let settings = match SETTINGS.get_or_init(Settings::from_env) {
         Ok(settings) if settings.ompi => settings,
-        Ok(_) => return Ok(None),
-        Err(error) => return Err(format!("libputlane-ompi.so does nothing, because {error}")),
+        Ok(_) => return Err(NoHelp::NothingToDo),
+        Err(error) => {
+            return Err(NoHelp::Because(format!("libputlane-ompi.so does nothing, because {error}")));
+        }
     };
     // SAFETY: the variables have these types in every release.
     let build = unsafe {
@@ -78,8 +95,10 @@ fn decide() -> Result<Option<Session>, String> {
                 .is_some_and(|class| class.as_ref().instance_size == size_of::<Convertor>()),
         }
     };
-    let refuse = |reason: &dyn Display| format!("cannot help {} with GPU buffers: {reason}", build.name());
-    let Some(driver) = driver::load_uninitialised().map_err(|error| refuse(&error))? else { return Ok(None) };
+    let refuse = |reason: &dyn Display| {
+        NoHelp::Because(format!("cannot help {} with GPU buffers: {reason}", build.name()))
+    };
+    let driver = driver::load_uninitialised().map_err(|error| refuse(&error))?.ok_or(NoHelp::NothingToDo)?;
     let cure = build.cure().map_err(|reason| refuse(&reason))?;
     let local_convertor = symbols::variable(c"ompi_mpi_local_convertor").filter(|_| build.has_known_layout());
     if local_convertor.is_none() {
@@ -89,11 +108,11 @@ fn decide() -> Result<Option<Session>, String> {
     let local_convertor = local_convertor.map(|variable: NonNull<_>| unsafe { variable.as_ref() });
     let copier = BlockingCopier::new(Box::leak(Box::new(driver)));
     let knows_accelerator = build.is_known_series();
-    Ok(Some(Session { cure, copier, local_convertor, knows_accelerator, prints_stats: settings.stats }))
+    Ok(Session { cure, copier, local_convertor, knows_accelerator, prints_stats: settings.stats })
 }
 
 fn banner() -> Option<String> {
-    // Far more than Open MPI's MPI_MAX_LIBRARY_VERSION_STRING, and as much as any MPI's.
+    // This is far more than Open MPI's MPI_MAX_LIBRARY_VERSION_STRING, and as much as any MPI's.
     let mut text = vec![0u8; 8192];
     // SAFETY: MPI allows this call at any time, and the buffer is long enough.
     unsafe { LIBRARY_VERSION.get().ok()?(text.as_mut_ptr().cast(), &mut 0) };

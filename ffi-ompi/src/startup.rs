@@ -56,7 +56,10 @@ pub unsafe extern "C" fn mca_pml_base_select(progress_threads: bool, mpi_threads
     entry("mca_pml_base_select", || {
         // SAFETY: the call is passed on as it came.
         let code = unsafe { SELECT_PML.get()?(progress_threads, mpi_threads) };
-        if let (OPAL_SUCCESS, Some(session)) = (code, session::get()) {
+        let session = session::get();
+        if code == OPAL_SUCCESS
+            && let Some(session) = session
+        {
             acquire(session);
             // From 5.0 the PML's finalize function is private, and runs from this list.
             if let Ok(append) = APPEND_CLEANUP.get() {
@@ -119,8 +122,12 @@ pub unsafe extern "C" fn mca_common_cuda_stage_one_init() -> c_int {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mca_common_cuda_fini() {
     entry("mca_common_cuda_fini", || {
-        // SAFETY: the call is passed on as it came.
-        let forward = || FINI.get().map_or((), |fini| unsafe { fini() });
+        let forward = || {
+            if let Ok(fini) = FINI.get() {
+                // SAFETY: the call is passed on as it came.
+                unsafe { fini() };
+            }
+        };
         match session::get() {
             None => forward(),
             Some(session) => {

@@ -28,6 +28,14 @@ functions! {
         c"opal_datatype_copy_content_same_ddt";
 }
 
+/// What becomes of one block of a walk.
+enum Routed {
+    /// This copy can wait for the end of the walk.
+    InBulk(Block),
+    /// Open MPI reads the result of this copy before the walk goes on.
+    AtOnce(Block),
+}
+
 /// Takes each block of a walk.
 type Collector<'a> = &'a mut dyn FnMut(Block);
 
@@ -82,7 +90,7 @@ unsafe fn convert(
     // SAFETY: the caller's promise.
     unsafe {
         match stock.known() {
-            Some(stock) if is_whole && guest_for(convertor).is_none() => {
+            Some(stock) if is_whole && copier_for(convertor).is_none() => {
                 stock(convertor, fragments, count, bytes)
             }
             _ => convert_guarded(stock, is_whole, convertor, fragments, count, bytes),
@@ -95,7 +103,7 @@ unsafe fn convert(
 /// # Safety
 /// The convertor must be live.
 #[inline(always)]
-unsafe fn guest_for(convertor: *const Convertor) -> Option<&'static BlockingCopier> {
+unsafe fn copier_for(convertor: *const Convertor) -> Option<&'static BlockingCopier> {
     let session = session::current().filter(|session| session.local_convertor.is_some())?;
     // SAFETY: the caller's promise, and we know the convertor's layout.
     let flags = unsafe { (*convertor).flags };
@@ -120,7 +128,7 @@ unsafe fn convert_guarded(
         }
         let stock = stock.get()?;
         let walk = || stock(convertor, fragments, count, bytes);
-        let Some(copier) = guest_for(convertor).filter(|_| *count == 1 && !(*fragments).base.is_null())
+        let Some(copier) = copier_for(convertor).filter(|_| *count == 1 && !(*fragments).base.is_null())
         else {
             return Ok(walk());
         };
@@ -128,8 +136,14 @@ unsafe fn convert_guarded(
         // Where a fragment ends inside a number, Open MPI patches it through buffers on its stack, and reads
         // back what it wrote. Those copies cannot wait, and no other block touches their bytes.
         let is_packed = |address: u64| address.wrapping_sub(packed.base) < packed.len;
-        let can_wait = |block: Block| is_packed(block.to) || is_packed(block.from);
-        Ok(in_bulk(copier, convertor, packed, |block| (block, can_wait(block)), walk))
+        let route = |block: Block| {
+            if is_packed(block.to) || is_packed(block.from) {
+                Routed::InBulk(block)
+            } else {
+                Routed::AtOnce(block)
+            }
+        };
+        Ok(in_bulk(copier, convertor, packed, route, walk))
     })
 }
 
@@ -182,8 +196,8 @@ unsafe fn copy_same_type(
     [to, from]: [*mut c_void; 2],
     host: Span,
 ) -> Result<c_int> {
-    let (prepare, pack, shift) =
-        (PREPARE_FOR_SEND.get()?, PACK.get()?, (to as u64).wrapping_sub(from as u64));
+    let (prepare, pack) = (PREPARE_FOR_SEND.get()?, PACK.get()?);
+    let shift = (to as u64).wrapping_sub(from as u64);
     let mut storage = Convertor { frame_count: BUILT_IN_FRAMES, ..*local };
     let convertor = &raw mut storage;
     // SAFETY: the caller's promise. With the GPU flag set every block goes through the copy function, so the
@@ -194,7 +208,8 @@ unsafe fn copy_same_type(
         if code == OPAL_SUCCESS {
             (*convertor).flags |= ON_GPU;
             let mut nowhere = Fragment { base: ptr::dangling_mut(), len: (*convertor).packed_size };
-            let redirect = |block: Block| (Block { to: block.from.wrapping_add(shift), ..block }, true);
+            let redirect =
+                |block: Block| Routed::InBulk(Block { to: block.from.wrapping_add(shift), ..block });
             code =
                 in_bulk(copier, convertor, host, redirect, || pack(convertor, &mut nowhere, &mut 1, &mut 0));
         }
@@ -214,7 +229,7 @@ unsafe fn in_bulk(
     copier: &BlockingCopier,
     convertor: *mut Convertor,
     host: Span,
-    route: impl Fn(Block) -> (Block, bool),
+    route: impl Fn(Block) -> Routed,
     walk: impl FnOnce() -> c_int,
 ) -> c_int {
     // SAFETY: the caller's promise. The collector outlives the walk, which is the only one to call it.
@@ -222,12 +237,13 @@ unsafe fn in_bulk(
         let stock = (*convertor).copy;
         let one_by_one =
             move |block: Block| _ = stock(block.to as _, block.from as _, block.len as usize, convertor);
-        let (mut transfer, mut lost) = (Transfer::new(copier, host, one_by_one), false);
+        let mut transfer = Transfer::new(copier, host, one_by_one);
+        let mut lost = false;
         let mut collector: Collector = &mut |block| {
             let collected = boundary::guard("collecting a block", || {
                 match route(block) {
-                    (block, true) => transfer.add(block),
-                    (block, false) => one_by_one(block),
+                    Routed::InBulk(block) => transfer.add(block),
+                    Routed::AtOnce(block) => one_by_one(block),
                 }
                 Ok(())
             });

@@ -118,7 +118,9 @@ fn loaded_objects() -> Vec<CString> {
         let (path, paths) =
             unsafe { (CStr::from_ptr((*object).dlpi_name), &mut *paths.cast::<Vec<CString>>()) };
         // The program itself has no name, and its handle would be the global scope.
-        paths.extend((!path.is_empty()).then(|| path.into()));
+        if !path.is_empty() {
+            paths.push(path.into());
+        }
         0
     }
     let mut paths = Vec::<CString>::new();

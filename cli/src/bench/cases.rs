@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use putlane_core::lane::Lane;
 
 use super::messages::{Carrier, Operation};
+use super::remote::Address;
 use crate::run::{GPU_PRESET, plugin_variables};
 
 type Choices = &'static [(&'static str, &'static str)];
@@ -42,7 +43,7 @@ const NCCL_CASES: &[Builtin] = &[
 pub enum Suite {
     HostMemory,
     GpuMemory,
-    /// With this library.
+    /// Real NCCL, loaded from this file.
     Nccl(PathBuf),
 }
 
@@ -53,7 +54,7 @@ pub struct Case {
     pub is_baseline: bool,
     /// The lane that must carry its data, if not any.
     pub lane: Option<Lane>,
-    /// Later ones win.
+    /// The workers' environment. Where a name occurs twice, the later value wins.
     pub variables: Vec<(String, OsString)>,
 }
 
@@ -114,24 +115,29 @@ impl Suite {
         };
         Ok(Case { name: words.join(" "), carrier, is_baseline: lane.is_none(), lane, variables })
     }
+
+    /// Between two hosts the plugin finds its own way, under each side's own settings.
+    pub fn cases_between_hosts(&self, address: &Address) -> Vec<Case> {
+        let case = |name: &str, carrier: Carrier| {
+            let is_baseline = carrier == Carrier::Tcp;
+            Case { name: name.into(), carrier, is_baseline, lane: None, variables: Vec::new() }
+        };
+        let gpu = *self == Self::GpuMemory;
+        let mut cases = Vec::new();
+        if matches!(address, Address::Tcp(_)) && !gpu {
+            cases.push(case("tcp", Carrier::Tcp));
+        }
+        cases.push(case("putlane", Carrier::Plugin { gpu }));
+        cases
+    }
 }
 
 impl Case {
-    /// Between two hosts the plugin finds its own way, under each side's own settings.
-    pub fn between_hosts(gpu: bool, has_ip: bool) -> Vec<Self> {
-        let case = |name: &str, carrier: Carrier| {
-            let is_baseline = carrier == Carrier::Tcp;
-            Self { name: name.into(), carrier, is_baseline, lane: None, variables: Vec::new() }
-        };
-        let tcp = (has_ip && !gpu).then(|| case("tcp", Carrier::Tcp));
-        tcp.into_iter().chain([case("putlane", Carrier::Plugin { gpu })]).collect()
-    }
-
     /// Why this machine cannot run it.
     pub fn unavailable(&self) -> Option<String> {
-        (self.lane == Some(Lane::Ucx))
-            .then(putlane_platform::ucx::installed_version)?
-            .err()
-            .map(|error| error.to_string())
+        if self.lane != Some(Lane::Ucx) {
+            return None;
+        }
+        putlane_platform::ucx::installed_version().err().map(|error| error.to_string())
     }
 }

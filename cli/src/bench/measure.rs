@@ -16,7 +16,7 @@ const BATCH_SECONDS: f64 = 0.03;
 
 pub struct Plan {
     pub operations: Vec<Operation>,
-    /// Ascending.
+    /// The message sizes, in ascending order.
     pub sizes: Vec<u64>,
     pub batches: usize,
     pub ranks: usize,
@@ -42,7 +42,7 @@ pub struct Outcome {
     /// Whether the other cases are compared with this one.
     pub is_baseline: bool,
     pub runs_on: String,
-    /// By the plugin's own counters.
+    /// The bytes that each lane carried, by the plugin's own counters.
     pub bytes_by_lane: BTreeMap<String, u64>,
     /// What else the workers logged: their choices of lane with the reasons, and any warning.
     pub log: Vec<String>,
@@ -90,45 +90,50 @@ fn all_figures(team: &mut Team, case: &Case, plan: &Plan, progress: &ProgressBar
             progress.inc(1);
         }
     }
+    let mut idle = None;
     if plan.idle {
         // UCX takes minutes to make 2000 workers.
         team.set_patience(Duration::from_secs(600))?;
+        idle = Some(team.ask::<IdleCost>(&Request::Idle)?[0]);
     }
-    let idle = plan.idle.then(|| team.ask::<IdleCost>(&Request::Idle)).transpose()?.map(|costs| costs[0]);
     team.finish()?;
     let (name, is_baseline) = (case.name.clone(), case.is_baseline);
     Ok(Outcome { name, is_baseline, runs_on, bytes_by_lane: BTreeMap::new(), log: Vec::new(), figures, idle })
 }
 
+/// Runs one batch, and returns the time of the slowest rank and the mean CPU time of all.
+fn time(team: &mut Team, batch: Batch) -> Result<Timing> {
+    let timings: Vec<Timing> = team.ask(&Request::Time(batch))?;
+    let seconds = timings.iter().map(|timing| timing.seconds).fold(0.0, f64::max);
+    let cpu_seconds = timings.iter().map(|timing| timing.cpu_seconds).sum::<f64>() / timings.len() as f64;
+    Ok(Timing { seconds, cpu_seconds })
+}
+
 fn figure(team: &mut Team, operation: Operation, bytes: u64, batches: usize) -> Result<Figure> {
-    let mut time = |iterations: usize, verify: bool| -> Result<(f64, f64)> {
-        let batch = Batch { operation, bytes: bytes as usize, iterations, verify };
-        let timings: Vec<Timing> = team.ask(&Request::Time(batch))?;
-        let slowest = timings.iter().map(|timing| timing.seconds).fold(0.0, f64::max);
-        let cpu = timings.iter().map(|timing| timing.cpu_seconds).sum::<f64>() / timings.len() as f64;
-        Ok((slowest, cpu))
-    };
+    let mut batch = Batch { operation, bytes: bytes as usize, iterations: 1, verify: false };
     // The first call connects; the next ones warm up and find how many operations fill a batch.
-    let mut iterations = 1;
-    time(iterations, false)?;
+    time(team, batch)?;
     loop {
-        let (seconds, _) = time(iterations, false)?;
+        let seconds = time(team, batch)?.seconds;
         if seconds > BATCH_SECONDS / 4.0 {
-            iterations = (iterations as f64 * BATCH_SECONDS / seconds).ceil() as usize;
+            batch.iterations = (batch.iterations as f64 * BATCH_SECONDS / seconds).ceil() as usize;
             break;
         }
-        iterations *= 4;
+        batch.iterations *= 4;
     }
-    let mut timings =
-        (1..=batches).map(|batch| time(iterations, batch == batches)).collect::<Result<Vec<_>>>()?;
-    timings.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let median = (timings[(batches - 1) / 2].0 + timings[batches / 2].0) / 2.0;
-    let (seconds, cpu) = timings.iter().fold((0.0, 0.0), |sum, timing| (sum.0 + timing.0, sum.1 + timing.1));
+    let mut timings = Vec::new();
+    for number in 1..=batches {
+        timings.push(time(team, Batch { verify: number == batches, ..batch })?);
+    }
+    timings.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    let median = (timings[(batches - 1) / 2].seconds + timings[batches / 2].seconds) / 2.0;
+    let seconds: f64 = timings.iter().map(|timing| timing.seconds).sum();
+    let cpu_seconds: f64 = timings.iter().map(|timing| timing.cpu_seconds).sum();
     Ok(Figure {
         operation,
         bytes,
-        microseconds: median * 1e6 / iterations as f64,
-        spread: (timings[batches - 1].0 - timings[0].0) / median,
-        cores: cpu / seconds,
+        microseconds: median * 1e6 / batch.iterations as f64,
+        spread: (timings[batches - 1].seconds - timings[0].seconds) / median,
+        cores: cpu_seconds / seconds,
     })
 }

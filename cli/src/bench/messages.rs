@@ -88,13 +88,13 @@ pub struct IdleCost {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ConnectionCost {
-    /// For one end of a connection that has carried data.
+    /// The memory that one end of a connection keeps once it has carried data.
     pub resident_bytes: u64,
-    /// A progress call, beside 10 and 1000 idle connections.
+    /// The time of a progress call, beside 10 and 1000 idle connections.
     pub progress_nanoseconds: [f64; 2],
 }
 
-/// Far more than any message needs.
+/// This is far more than any message needs.
 const LONGEST_LINE: u64 = 1 << 20;
 
 pub struct Line(BufReader<File>);

@@ -88,7 +88,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     ensure!(options.svg.is_none() || options.nccl_library.len() <= 1, "--svg plots one library at a time");
     let suites = suites(options)?;
     let cases = |suite: &Suite| match &options.connect {
-        Some(address) => Ok(Case::between_hosts(options.gpu, matches!(address, Address::Tcp(_)))),
+        Some(address) => Ok(suite.cases_between_hosts(address)),
         None => suite.cases(&options.cases),
     };
     let cases = suites.iter().map(cases).collect::<Result<Vec<_>>>()?;
@@ -96,7 +96,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         cuda::driver::get().context("this benchmark needs a GPU")?;
     }
     // A path that cannot be written should not cost a whole run.
-    for path in options.json.iter().chain(&options.svg) {
+    for path in [&options.json, &options.svg].into_iter().flatten() {
         try_writing(path).with_context(|| format!("writing {}", path.display()))?;
     }
     let reports = measure_all(options, &plan(options, &suites[0]), &cases)?;
@@ -134,19 +134,26 @@ fn plan(options: &Options, suite: &Suite) -> Plan {
 
 /// Measures each list of cases, and prints its report as soon as it is known.
 fn measure_all(options: &Options, plan: &Plan, lists: &[Vec<Case>]) -> Result<Vec<Report>> {
-    let mps = (options.nccl && !options.no_mps).then(Mps::start).transpose()?.flatten();
+    let mps = if options.nccl && !options.no_mps { Mps::start()? } else { None };
     let remote = options.connect.as_ref().map(Remote::reach).transpose()?;
-    let (venue, mut out) =
-        (remote.as_ref().map_or(Venue::Here(mps.as_ref()), Venue::With), std::io::stdout());
+    let venue = match &remote {
+        Some(remote) => Venue::With(remote),
+        None => Venue::Here(mps.as_ref()),
+    };
+    let mut out = std::io::stdout();
     let mut reports = Vec::new();
     for cases in lists {
-        if let (Carrier::Nccl(library), 2..) = (&cases[0].carrier, lists.len()) {
+        if lists.len() > 1
+            && let Carrier::Nccl(library) = &cases[0].carrier
+        {
             writeln!(out, "\n== {}", library.display())?;
         }
         let report = run(cases, plan, venue)?;
         report.print(&mut out)?;
-        for line in report.cases.iter().flat_map(|case| &case.log).filter(|_| remote.is_some()) {
-            writeln!(out, "{line}")?;
+        if remote.is_some() {
+            for line in report.cases.iter().flat_map(|case| &case.log) {
+                writeln!(out, "{line}")?;
+            }
         }
         reports.push(report);
     }

@@ -62,7 +62,9 @@ impl Mps {
 impl Drop for Mps {
     fn drop(&mut self) {
         if let Ok(mut client) = control(self.folder.path()).stdin(Stdio::piped()).spawn() {
-            let _ = client.stdin.take().map(|mut input| input.write_all(b"quit -t 3\n"));
+            if let Some(mut input) = client.stdin.take() {
+                let _ = input.write_all(b"quit -t 3\n");
+            }
             ends_within(&mut client, PATIENCE);
         }
         ends_within(&mut self.daemon, PATIENCE);

@@ -5,7 +5,7 @@ use plotters::prelude::*;
 
 use super::report::{Report, size_label};
 
-/// Told apart with any common colour blindness.
+/// These can be told apart with any common colour blindness.
 const COLOURS: [RGBColor; 7] = [
     RGBColor(0, 0, 0),
     RGBColor(140, 140, 140),
@@ -26,9 +26,9 @@ pub fn svg(report: &Report) -> Result<String> {
         let page = SVGBackend::with_string(&mut text, (1000, 440)).into_drawing_area();
         page.fill(&WHITE)?;
         let panels = page.split_evenly((1, 2));
-        for (panel, operation) in
-            panels.iter().zip(report.operations.iter().copied()).filter(|_| !report.cases.is_empty())
-        {
+        // Without figures there is no range to draw an axis for.
+        let operations = if report.cases.is_empty() { &[][..] } else { &report.operations };
+        for (panel, &operation) in panels.iter().zip(operations) {
             let mut chart = ChartBuilder::on(panel)
                 .caption(operation.title(), ("sans-serif", 18))
                 .margin(12)

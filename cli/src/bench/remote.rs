@@ -28,7 +28,7 @@ const START_PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub enum Address {
     Tcp(String),
-    /// For containers that share a directory and no network.
+    /// A socket file, for containers that share a directory and no network.
     Path(PathBuf),
 }
 
@@ -93,7 +93,8 @@ impl Remote {
     }
 
     pub fn ip(&self) -> Option<IpAddr> {
-        Some(SocketAddr::try_from(getpeername(&self.lease).ok()??).ok()?.ip())
+        let Ok(Some(peer)) = getpeername(&self.lease) else { return None };
+        SocketAddr::try_from(peer).ok().map(|address| address.ip())
     }
 
     /// A socket to a new worker there.
@@ -124,11 +125,17 @@ pub fn serve(address: &Address) -> Result<ExitCode> {
     eprintln!("putlane: listening at {bound}");
     let mut worker = None;
     let outcome = run_workers(&listener, &mut worker);
-    worker.iter_mut().for_each(|worker| _ = ends_within(worker, Duration::from_secs(1)));
+    end_worker(&mut worker);
     if let Address::Path(path) = address {
         let _ = std::fs::remove_file(path);
     }
     outcome.map(|()| ExitCode::SUCCESS)
+}
+
+fn end_worker(worker: &mut Option<Child>) {
+    if let Some(worker) = worker {
+        ends_within(worker, Duration::from_secs(1));
+    }
 }
 
 fn run_workers(listener: &OwnedFd, worker: &mut Option<Child>) -> Result<()> {
@@ -148,7 +155,7 @@ fn run_workers(listener: &OwnedFd, worker: &mut Option<Child>) -> Result<()> {
         if !events[0].revents().is_empty() {
             return Ok(());
         }
-        worker.iter_mut().for_each(|worker| _ = ends_within(worker, Duration::from_secs(1)));
+        end_worker(worker);
         *worker = Some(worker_command(accept()?)?.arg("--remote").env("PUTLANE_VERBOSE", "1").spawn()?);
     }
 }

@@ -27,7 +27,7 @@ pub fn size_label(bytes: u64) -> String {
     format!("{} {unit}", bytes >> shift)
 }
 
-/// About three significant digits.
+/// Formats a value with about three significant digits.
 fn rounded(value: f64) -> String {
     format!("{value:.*}", [0.1, 10.0, 100.0].into_iter().filter(|&limit| value < limit).count())
 }

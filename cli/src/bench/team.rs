@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::process::Child;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -21,7 +21,7 @@ use super::remote::Remote;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 struct Worker {
-    /// `None` on another host.
+    /// It is `None` for a worker on another host.
     process: Option<Child>,
     line: Line,
 }
@@ -29,7 +29,7 @@ struct Worker {
 /// Dropping it ends the workers.
 pub struct Team {
     workers: Vec<Worker>,
-    /// All that they print.
+    /// The workers print into this file.
     log: std::fs::File,
     address: IpAddr,
 }
@@ -72,7 +72,10 @@ impl Team {
         // NCCL takes each rank for a machine, and so sends everything through its network.
         command.env("NCCL_HOSTID", format!("putlane-bench-{rank}"));
         command.envs([("NCCL_DEBUG", "WARN"), ("PUTLANE_STATS", "1"), ("PUTLANE_VERBOSE", "1")]);
-        command.envs(mps.iter().flat_map(|mps| mps.variables())).envs(case.variables.iter().cloned());
+        if let Some(mps) = mps {
+            command.envs(mps.variables());
+        }
+        command.envs(case.variables.iter().cloned());
         Ok((ours.into(), Some(command.spawn().context("starting a worker")?)))
     }
 
@@ -106,13 +109,8 @@ impl Team {
 
     pub fn finish(&mut self) -> Result<()> {
         self.ask::<()>(&Request::Finish)?;
-        if !self
-            .workers
-            .iter_mut()
-            .flat_map(|worker| &mut worker.process)
-            .all(|process| ends_within(process, PATIENCE))
-        {
-            bail!("a worker did not end well");
+        for process in self.workers.iter_mut().filter_map(|worker| worker.process.as_mut()) {
+            ensure!(ends_within(process, PATIENCE), "a worker did not end well");
         }
         Ok(())
     }
@@ -127,10 +125,9 @@ impl Team {
     }
 
     fn kill(&mut self) {
-        self.workers
-            .drain(..)
-            .flat_map(|worker| worker.process)
-            .for_each(|mut process| _ = ends_within(&mut process, Duration::ZERO));
+        for mut process in self.workers.drain(..).filter_map(|worker| worker.process) {
+            ends_within(&mut process, Duration::ZERO);
+        }
     }
 }
 

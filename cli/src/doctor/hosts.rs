@@ -36,17 +36,16 @@ fn nccl() -> Finding {
 }
 
 fn ucx() -> Finding {
-    match putlane_platform::ucx::installed_version()
-        .map(|version| (version, putlane_platform::ucx::transports()))
-    {
-        Ok(((major, minor), Ok(transports))) => {
-            Finding::ok("UCX", format_args!("{major}.{minor} with {}", transports.join(" ")))
-        }
-        Ok((_, Err(cause))) => Finding::bad("UCX", Failed, cause, "check UCX_TLS and UCX_NET_DEVICES"),
+    let (major, minor) = match putlane_platform::ucx::installed_version() {
+        Ok(version) => version,
         Err(cause) => {
             let fix = "install Debian's libucx0 or conda-forge's ucx, and put it on LD_LIBRARY_PATH";
-            Finding::bad("UCX", Missing, cause, fix)
+            return Finding::bad("UCX", Missing, cause, fix);
         }
+    };
+    match putlane_platform::ucx::transports() {
+        Ok(transports) => Finding::ok("UCX", format_args!("{major}.{minor} with {}", transports.join(" "))),
+        Err(cause) => Finding::bad("UCX", Failed, cause, "check UCX_TLS and UCX_NET_DEVICES"),
     }
 }
 

@@ -17,7 +17,9 @@ const AMPLE_DESCRIPTORS: u64 = 4096;
 
 pub fn findings() -> Vec<Finding> {
     let mut findings = vec![installation(), configuration(), descriptors()];
-    findings.extend(Runtime::new(0).iter().flat_map(|runtime| [cores(runtime), network(&runtime.devices)]));
+    if let Ok(runtime) = Runtime::new(0) {
+        findings.extend([cores(&runtime), network(&runtime.devices)]);
+    }
     findings.extend(gpus());
     findings
 }
@@ -33,7 +35,9 @@ fn installation() -> Finding {
 
 fn configuration() -> Finding {
     let mut faults = settings::misspellings();
-    faults.extend(Settings::from_env().err().map(|error| error.to_string()));
+    if let Err(error) = Settings::from_env() {
+        faults.push(error.to_string());
+    }
     if protocols::needs_ll128(&settings::variable("NCCL_PROTO")) {
         faults.push("NCCL_PROTO leaves a collective no protocol but LL128, which no lane can carry".into());
     }

@@ -49,10 +49,12 @@ fn lane(lane: Lane, settings: &Settings) -> Finding {
     if !settings.lanes.has(lane) {
         return Finding::bad(subject, State::Missing, "PUTLANE_LANES leaves it out", "unset PUTLANE_LANES");
     }
-    match need.map(|()| crate::bench::try_lane(lane)) {
-        Err(cause) => Finding::bad(subject, State::Missing, cause, install),
-        Ok(Err(cause)) => Finding::bad(subject, State::Failed, cause, repair),
-        Ok(Ok(rate)) => {
+    if let Err(cause) = need {
+        return Finding::bad(subject, State::Missing, cause, install);
+    }
+    match crate::bench::try_lane(lane) {
+        Err(cause) => Finding::bad(subject, State::Failed, cause, repair),
+        Ok(rate) => {
             Finding::ok(subject, format_args!("moved verified data at {rate:.1} GB/s on this machine"))
         }
     }
@@ -61,7 +63,12 @@ fn lane(lane: Lane, settings: &Settings) -> Finding {
 fn print(findings: &[Finding], out: &mut impl Write) -> std::io::Result<()> {
     const INDENT: &str = "\n                           ";
     for Finding { subject, state, detail, fix } in findings {
-        let state = ["ok", "SLOW", "missing", "FAILED"][*state as usize];
+        let state = match state {
+            State::Ok => "ok",
+            State::Slow => "SLOW",
+            State::Missing => "missing",
+            State::Failed => "FAILED",
+        };
         let fix = fix.map(|fix| format!("{INDENT}fix: {fix}")).unwrap_or_default();
         writeln!(out, "{state:<8} {subject:<17} {}{fix}", detail.trim().replace('\n', INDENT))?;
     }
@@ -71,8 +78,11 @@ fn print(findings: &[Finding], out: &mut impl Write) -> std::io::Result<()> {
 pub fn main(options: &Options) -> Result<ExitCode> {
     let mut findings = machine::findings();
     findings.extend(hosts::findings());
-    let lanes: Vec<_> =
-        Settings::from_env().iter().flat_map(|settings| Lane::ALL.map(|each| lane(each, settings))).collect();
+    let lanes: Vec<_> = match Settings::from_env() {
+        Ok(settings) => Lane::ALL.map(|each| lane(each, &settings)).into(),
+        // The finding on the settings says what is wrong with them.
+        Err(_) => Vec::new(),
+    };
     let some_lane_works = lanes.iter().any(|finding| finding.state == State::Ok);
     findings.extend(lanes);
     if options.json {

@@ -12,7 +12,7 @@ use super::data::{Data, shift};
 /// NCCL keeps this many messages open on a connection.
 pub const IN_FLIGHT: usize = 8;
 
-/// The plugin has logged the cause.
+/// Turns NCCL's code into an error. The plugin has logged the cause.
 pub fn checked<T>(outcome: Outcome<T>) -> Result<T> {
     outcome.map_err(|status| anyhow!("the plugin returned NCCL's error {status}"))
 }
@@ -35,18 +35,19 @@ impl Comms {
     ) -> Result<Self> {
         let mut handle = [0; HANDLE_BYTES];
         let listener = checked(plugin.listen(0, &mut handle))?;
-        let (mut handle, mut ends) = (swap(handle)?, (None, None));
+        let mut handle = swap(handle)?;
+        let (mut sender, mut receiver) = (None, None);
         // SAFETY: the listener and the comms are open, and the buffers have these lengths.
         unsafe {
             let (sender, receiver) = loop {
-                match ends {
-                    (Some(sender), Some(receiver)) => break (sender, receiver),
-                    (sender, receiver) => {
-                        ends.0 =
-                            if sender.is_some() { sender } else { checked(plugin.connect(0, &mut handle))? };
-                        ends.1 =
-                            if receiver.is_some() { receiver } else { checked(plugin.accept(listener))? };
-                    }
+                if sender.is_none() {
+                    sender = checked(plugin.connect(0, &mut handle))?;
+                }
+                if receiver.is_none() {
+                    receiver = checked(plugin.accept(listener))?;
+                }
+                if let (Some(sender), Some(receiver)) = (sender, receiver) {
+                    break (sender, receiver);
                 }
             };
             checked(plugin.close_listen(listener))?;

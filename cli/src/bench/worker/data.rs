@@ -63,7 +63,10 @@ impl Data {
 
     /// Readies the sink for a batch that fills `slots` in turn.
     pub fn clear(&mut self, batch: Batch, slots: usize) -> Result<()> {
-        let len = if batch.verify { batch.bytes * slots } else { return Ok(()) };
+        if !batch.verify {
+            return Ok(());
+        }
+        let len = batch.bytes * slots;
         match &mut self.sink {
             Buffer::Host(bytes) => bytes[..len].fill(0),
             Buffer::Gpu(buffer) => buffer.write(0, &vec![0; len])?,
@@ -74,7 +77,10 @@ impl Data {
     /// Checks the last message in each slot. `expected` takes a word's index in the senders' sources.
     pub fn check(&self, batch: Batch, slots: usize, expected: impl Fn(usize) -> u32) -> Result<()> {
         let Batch { bytes: len, iterations, verify, .. } = batch;
-        for iteration in (iterations.saturating_sub(slots)..iterations).filter(|_| verify) {
+        if !verify {
+            return Ok(());
+        }
+        for iteration in iterations.saturating_sub(slots)..iterations {
             let (offset, mut copy) = (iteration % slots * len, vec![0; len]);
             match &self.sink {
                 Buffer::Host(bytes) => copy.copy_from_slice(&bytes[offset..][..len]),

@@ -18,20 +18,34 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 pub use gpu::describe_gpu;
 pub use nccl_library::{Nccl, find as find_nccl, of_pytorch as nccl_of_pytorch};
+use putlane_core::region::MemoryKind;
 
 use self::rank::Rank;
 use super::messages::{Carrier, Line, Request, Start};
 
-pub fn main(is_remote: bool) -> Result<ExitCode> {
+#[derive(clap::Args)]
+pub struct Options {
+    /// Its orders come from another machine
+    #[arg(long)]
+    remote: bool,
+}
+
+pub fn main(options: &Options) -> Result<ExitCode> {
     let mut line = Line::new(std::io::stdin().as_fd().try_clone_to_owned()?);
     let start: Start = line.hear()?;
     let is_harmless =
         !matches!(start.carrier, Carrier::Nccl(_)) && start.rank == 1 && start.largest <= 1 << 30;
-    ensure!(is_harmless || !is_remote, "the other side asked for a benchmark that is not run between hosts");
+    ensure!(
+        is_harmless || !options.remote,
+        "the other side asked for a benchmark that is not run between hosts"
+    );
     let introduce = &mut |contact: &[u8]| line.say(&contact).and_then(|()| line.hear());
     let mut rank: Box<dyn Rank> = match &start.carrier {
         Carrier::Tcp => Box::new(tcp::TcpRank::join(&start, introduce)?),
-        Carrier::Plugin { gpu } => Box::new(plugin::PluginRank::join(&start, *gpu, introduce)?),
+        Carrier::Plugin { gpu } => {
+            let memory = if *gpu { MemoryKind::Gpu } else { MemoryKind::Host };
+            Box::new(plugin::PluginRank::join(&start, memory, introduce)?)
+        }
         Carrier::Nccl(library) => Box::new(nccl::NcclRank::join(&start, library, introduce)?),
     };
     line.say(&rank.describe())?;

@@ -97,7 +97,7 @@ impl Rank for NcclRank {
 
     fn time(&mut self, batch: Batch) -> Result<Timing> {
         self.data.clear(batch, 1)?;
-        // Lines the ranks up. It sends from a place that the batch's last repetition does not.
+        // This lines the ranks up. It sends from a place that the batch's last repetition does not.
         self.enqueue(Operation::AllReduce, batch.iterations, 4)?;
         self.wait()?;
         let own_cpu = cpu_seconds(ClockId::ThreadCPUTime);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use nccl_sys::host::Plugin;
 use nccl_sys::net::{HANDLE_BYTES, PTR_CUDA, PTR_HOST};
+use putlane_core::region::MemoryKind;
 use putlane_platform::cuda::Context;
 
 use super::clock::timed;
@@ -16,38 +17,76 @@ use super::rank::{Introduce, Rank};
 use super::spinner::Spinner;
 use crate::bench::messages::{Batch, IdleCost, Operation, Start, Timing};
 
+/// How the messages of a batch follow each other.
+#[derive(Clone, Copy, PartialEq)]
+enum Pattern {
+    /// Each waits for rank 1's answer to the one before.
+    Echo,
+    /// Rank 1 never answers, and this many are open at a time.
+    OneWay { window: usize },
+}
+
+impl Pattern {
+    fn window(self) -> usize {
+        match self {
+            Self::Echo => 1,
+            Self::OneWay { window } => window,
+        }
+    }
+
+    /// How many places in the sink the messages fill in turn.
+    fn slots(self) -> usize {
+        match self {
+            Self::Echo => 2,
+            Self::OneWay { window } => window,
+        }
+    }
+}
+
+struct Gpu {
+    context: Arc<Context>,
+    spinner: Spinner,
+}
+
 pub struct PluginRank {
     rank: usize,
     plugin: Plugin,
     comms: Comms,
     data: Data,
-    gpu: Option<(Arc<Context>, Spinner)>,
+    gpu: Option<Gpu>,
 }
 
 impl PluginRank {
-    pub fn join(start: &Start, gpu: bool, introduce: Introduce) -> Result<Self> {
+    pub fn join(start: &Start, memory: MemoryKind, introduce: Introduce) -> Result<Self> {
         // SAFETY: it is our own library.
         let mut plugin = unsafe { Plugin::load(&crate::tree::plugin()?, 12) }?;
         checked(plugin.init(None))?;
-        let context = gpu.then(|| gpu_of(start.rank)).transpose()?;
+        let (context, kind) = match memory {
+            MemoryKind::Host => (None, PTR_HOST),
+            MemoryKind::Gpu => (Some(gpu_of(start.rank)?), PTR_CUDA),
+        };
         let mut data = Data::new(start.rank, start.largest, IN_FLIGHT, context.as_ref())?;
         let swap = |handle: [u8; HANDLE_BYTES]| Ok(introduce(&handle)?[1 - start.rank][..].try_into()?);
-        let comms = Comms::open(&plugin, &mut data, if gpu { PTR_CUDA } else { PTR_HOST }, swap)?;
-        let gpu =
-            context.map(|context| Spinner::new(&context).map(|spinner| (context, spinner))).transpose()?;
+        let comms = Comms::open(&plugin, &mut data, kind, swap)?;
+        let gpu = match context {
+            Some(context) => Some(Gpu { spinner: Spinner::new(&context)?, context }),
+            None => None,
+        };
         Ok(Self { rank: start.rank, plugin, comms, data, gpu })
     }
 
-    /// Rank 0 sends `count` messages. With `echo`, each waits for rank 1's answer to the one before.
-    fn exchange(&self, count: usize, len: usize, window: usize, echo: bool) -> Result<()> {
+    /// Rank 0 sends `count` messages of `len` bytes.
+    fn exchange(&self, count: usize, len: usize, pattern: Pattern) -> Result<()> {
         let Self { plugin, comms, rank, .. } = self;
+        let (window, slots) = (pattern.window(), pattern.slots());
+        let echo = pattern == Pattern::Echo;
         let (mut sends, mut receives) = (Flow::new(window), Flow::new(window.max(2)));
-        let (to_send, to_receive) = [(count, 0), (0, count), (count, count)][if echo { 2 } else { *rank }];
+        let to_send = if echo || *rank == 0 { count } else { 0 };
+        let to_receive = if echo || *rank == 1 { count } else { 0 };
         let mut fruitless = 0_u32;
         while sends.finished < to_send || receives.finished < to_receive {
             // An echo's next receive is posted ahead, as NCCL posts them.
             let ahead = if echo { to_receive } else { to_receive.min(receives.finished + window) };
-            let slots = if echo { 2 } else { window };
             let moved = receives.advance(plugin, ahead, |turn| comms.receive(plugin, turn % slots, len))?;
             let due = if echo { to_send.min(receives.finished + 1 - rank) } else { to_send };
             if sends.advance(plugin, due, |turn| comms.send(plugin, turn, len))? | moved {
@@ -65,30 +104,37 @@ impl PluginRank {
 
 impl Rank for PluginRank {
     fn describe(&self) -> String {
-        self.gpu
-            .as_ref()
-            .map_or("host memory".into(), |(context, _)| describe_gpu(context.driver, context.device))
+        match &self.gpu {
+            Some(Gpu { context, .. }) => describe_gpu(context.driver, context.device),
+            None => "host memory".into(),
+        }
     }
 
     fn time(&mut self, batch: Batch) -> Result<Timing> {
-        let echo = batch.operation == Operation::PingPong;
-        let window = if batch.operation == Operation::Stream { IN_FLIGHT } else { 1 };
-        let slots = if echo { 2 } else { window };
-        self.data.clear(batch, slots)?;
-        let spins = batch.operation == Operation::IntoBusyGpu && self.rank == 1;
-        let spinning = self.gpu.as_ref().filter(|_| spins).map(|(_, spinner)| spinner.start()).transpose()?;
+        let pattern = match batch.operation {
+            Operation::PingPong => Pattern::Echo,
+            Operation::Stream => Pattern::OneWay { window: IN_FLIGHT },
+            _ => Pattern::OneWay { window: 1 },
+        };
+        self.data.clear(batch, pattern.slots())?;
+        let spinning = match &self.gpu {
+            Some(gpu) if batch.operation == Operation::IntoBusyGpu && self.rank == 1 => {
+                Some(gpu.spinner.start()?)
+            }
+            _ => None,
+        };
         // Empty messages line the ranks up.
-        self.exchange(2, 0, 1, true)?;
-        let timing = timed(|| self.exchange(batch.iterations, batch.bytes, window, echo))?;
+        self.exchange(2, 0, Pattern::Echo)?;
+        let timing = timed(|| self.exchange(batch.iterations, batch.bytes, pattern))?;
         drop(spinning);
-        if echo || self.rank == 1 {
-            self.data.check(batch, slots, |index| word(1 - self.rank, index))?;
+        if pattern == Pattern::Echo || self.rank == 1 {
+            self.data.check(batch, pattern.slots(), |index| word(1 - self.rank, index))?;
         }
-        Ok(timing.shared_by(1 + usize::from(echo)))
+        Ok(if pattern == Pattern::Echo { timing.shared_by(2) } else { timing })
     }
 
     fn idle(&mut self) -> Result<IdleCost> {
-        let connections = (self.rank == 0).then(|| idle::connection_cost(&self.plugin)).transpose()?;
+        let connections = if self.rank == 0 { Some(idle::connection_cost(&self.plugin)?) } else { None };
         Ok(IdleCost { cores: idle::cores()?, connections })
     }
 

@@ -42,7 +42,10 @@ pub struct Spinning<'a>(&'a Spinner);
 impl Spinner {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         let (driver, _entered) = (context.driver, context.enter()?);
-        let (mut module, mut function, mut stream, mut word) = Default::default();
+        let mut module: sys::CUmodule = null_mut();
+        let mut function: sys::CUfunction = null_mut();
+        let mut stream: sys::CUstream = null_mut();
+        let mut word: *mut c_void = null_mut();
         // SAFETY: the outputs are live locals, and the word is never freed.
         unsafe {
             cu!(driver, cuModuleLoadData(&mut module, SOURCE.as_ptr().cast()))?;
@@ -59,7 +62,8 @@ impl Spinner {
         self.word.store(0, Ordering::SeqCst);
         let mut word = self.word.as_ptr();
         let mut arguments: [*mut c_void; 1] = [(&raw mut word).cast()];
-        let (arguments, deadline) = (arguments.as_mut_ptr(), Instant::now() + Duration::from_secs(10));
+        let arguments = arguments.as_mut_ptr();
+        let deadline = Instant::now() + Duration::from_secs(10);
         // SAFETY: the one argument is the kernel's.
         unsafe {
             cu!(
