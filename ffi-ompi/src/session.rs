@@ -1,26 +1,23 @@
-//! Decides once whether and how to help, and counts the users of that help.
+//! Decides once whether and how to help.
 
-use std::convert::Infallible;
 use std::ffi::{CStr, c_char, c_int};
 use std::fmt::Display;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicPtr;
-use std::thread::yield_now;
 
-use putlane_core::counted::Counted;
 use putlane_core::ompi::{Build, Cure};
 use putlane_platform::cuda::blocking::BlockingCopier;
 use putlane_platform::cuda::driver;
 use putlane_platform::log::{self, Level};
 use putlane_platform::settings::{self, Settings};
 
-use crate::layout::{Class, Convertor};
+use crate::layout::{Class, Convertor, FillTable};
 use crate::symbols::{self, functions};
-use crate::table;
 
 functions! {
     LIBRARY_VERSION: unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int = c"PMPI_Get_library_version";
+    pub REGISTER_TABLE: unsafe extern "C" fn(FillTable) = c"opal_cuda_add_initialization_function";
 }
 
 /// The help that this process gets.
@@ -38,7 +35,6 @@ pub struct Session {
 /// The settings as they were at load. A bad one is reported only in a process that turns out to use MPI.
 static SETTINGS: OnceLock<putlane_platform::Result<Settings>> = OnceLock::new();
 static SESSION: OnceLock<Option<Session>> = OnceLock::new();
-static USERS: Counted<()> = Counted::new();
 
 /// Runs in every process that inherits `LD_PRELOAD`, so it touches neither CUDA nor MPI.
 #[ctor::ctor(unsafe)]
@@ -60,30 +56,49 @@ pub fn current() -> Option<&'static Session> {
 
 /// The session, if this process can be helped. Open MPI must have read its parameters.
 pub fn get() -> Option<&'static Session> {
-    SESSION.get_or_init(|| decide().map_err(say).ok().flatten()).as_ref()
+    let decided = SESSION.get_or_init(|| match decide() {
+        Ok(session) => Some(session),
+        Err(NoHelp::NothingToDo) => None,
+        Err(NoHelp::Because(line)) => {
+            say(line);
+            None
+        }
+    });
+    decided.as_ref()
 }
 
-/// `None` where there is nothing to do, and an error where the user would expect something.
-fn decide() -> Result<Option<Session>, String> {
-    let Some(banner) = banner() else { return Ok(None) };
+/// Why a process gets no help.
+enum NoHelp {
+    /// It has no MPI or no CUDA driver, or the user has turned us off.
+    NothingToDo,
+    /// The user would expect help, and is told this.
+    Because(String),
+}
+
+fn decide() -> Result<Session, NoHelp> {
+    let banner = banner().ok_or(NoHelp::NothingToDo)?;
     let settings = match SETTINGS.get_or_init(Settings::from_env) {
         Ok(settings) if settings.ompi => settings,
-        Ok(_) => return Ok(None),
-        Err(error) => return Err(format!("libputlane-ompi.so does nothing, because {error}")),
+        Ok(_) => return Err(NoHelp::NothingToDo),
+        Err(error) => {
+            return Err(NoHelp::Because(format!("libputlane-ompi.so does nothing, because {error}")));
+        }
     };
     // SAFETY: the variables have these types in every release.
     let build = unsafe {
         Build {
             banner: &banner,
             with_cuda: symbols::variable(c"opal_built_with_cuda_support").is_some_and(|flag| flag.read()),
-            takes_table: table::REGISTER.get().is_ok(),
+            takes_table: REGISTER_TABLE.get().is_ok(),
             has_accelerators: symbols::variable::<()>(c"opal_accelerator").is_some(),
             convertor_fits: symbols::variable::<Class>(c"opal_convertor_t_class")
                 .is_some_and(|class| class.as_ref().instance_size == size_of::<Convertor>()),
         }
     };
-    let refuse = |reason: &dyn Display| format!("cannot help {} with GPU buffers: {reason}", build.name());
-    let Some(driver) = driver::load_uninitialised().map_err(|error| refuse(&error))? else { return Ok(None) };
+    let refuse = |reason: &dyn Display| {
+        NoHelp::Because(format!("cannot help {} with GPU buffers: {reason}", build.name()))
+    };
+    let driver = driver::load_uninitialised().map_err(|error| refuse(&error))?.ok_or(NoHelp::NothingToDo)?;
     let cure = build.cure().map_err(|reason| refuse(&reason))?;
     let local_convertor = symbols::variable(c"ompi_mpi_local_convertor").filter(|_| build.has_known_layout());
     if local_convertor.is_none() {
@@ -93,11 +108,11 @@ fn decide() -> Result<Option<Session>, String> {
     let local_convertor = local_convertor.map(|variable: NonNull<_>| unsafe { variable.as_ref() });
     let copier = BlockingCopier::new(Box::leak(Box::new(driver)));
     let knows_accelerator = build.is_known_series();
-    Ok(Some(Session { cure, copier, local_convertor, knows_accelerator, prints_stats: settings.stats }))
+    Ok(Session { cure, copier, local_convertor, knows_accelerator, prints_stats: settings.stats })
 }
 
 fn banner() -> Option<String> {
-    // Far more than Open MPI's MPI_MAX_LIBRARY_VERSION_STRING, and as much as any MPI's.
+    // This is far more than Open MPI's MPI_MAX_LIBRARY_VERSION_STRING, and as much as any MPI's.
     let mut text = vec![0u8; 8192];
     // SAFETY: MPI allows this call at any time, and the buffer is long enough.
     unsafe { LIBRARY_VERSION.get().ok()?(text.as_mut_ptr().cast(), &mut 0) };
@@ -113,22 +128,6 @@ pub fn say(line: impl Display) {
 }
 
 impl Session {
-    /// Adds a user: the PML, or Open MPI's components.
-    pub fn acquire(&self) {
-        let set_up = || {
-            if self.cure == Cure::Table {
-                table::register();
-            }
-            Ok::<_, Infallible>(())
-        };
-        let Ok(()) = USERS.acquire(yield_now, set_up);
-    }
-
-    /// Removes a user. The last frees what we hold on the GPUs.
-    pub fn release(&self) {
-        let _ = USERS.release(|()| self.copier.release());
-    }
-
     /// Prints what has moved, if `PUTLANE_STATS` asks for it.
     pub fn report(&self) {
         if self.prints_stats {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use super::team::{ends_within, tied_to_us};
+use super::process::{ends_within, tied_to_us};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -62,7 +62,9 @@ impl Mps {
 impl Drop for Mps {
     fn drop(&mut self) {
         if let Ok(mut client) = control(self.folder.path()).stdin(Stdio::piped()).spawn() {
-            let _ = client.stdin.take().map(|mut input| input.write_all(b"quit -t 3\n"));
+            if let Some(mut input) = client.stdin.take() {
+                let _ = input.write_all(b"quit -t 3\n");
+            }
             ends_within(&mut client, PATIENCE);
         }
         ends_within(&mut self.daemon, PATIENCE);

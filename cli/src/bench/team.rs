@@ -4,25 +4,24 @@ use std::io::{Read, Seek};
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command};
-use std::time::{Duration, Instant};
+use std::process::Child;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use rustix::process::{Signal, set_parent_process_death_signal};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::cases::Case;
 use super::messages::{Line, Request, Start};
 use super::mps::Mps;
+use super::process::{ends_within, worker_command};
 use super::remote::Remote;
 
 /// How long a worker may take over one answer.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 struct Worker {
-    /// `None` on another host.
+    /// It is `None` for a worker on another host.
     process: Option<Child>,
     line: Line,
 }
@@ -30,25 +29,9 @@ struct Worker {
 /// Dropping it ends the workers.
 pub struct Team {
     workers: Vec<Worker>,
-    /// All that they print.
+    /// The workers print into this file.
     log: std::fs::File,
     address: IpAddr,
-}
-
-/// Makes sure that a process does not outlive the benchmark, however that ends.
-pub fn tied_to_us(command: &mut Command, signal: Signal) -> &mut Command {
-    // SAFETY: the closure makes one system call and allocates nothing.
-    unsafe { command.pre_exec(move || Ok(set_parent_process_death_signal(Some(signal))?)) }
-}
-
-/// Waits for a process, but not for ever. True if it ended well.
-pub fn ends_within(process: &mut Child, limit: Duration) -> bool {
-    let deadline = Instant::now() + limit;
-    while matches!(process.try_wait(), Ok(None)) && Instant::now() < deadline {
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    let _ = process.kill();
-    process.wait().is_ok_and(|status| status.success())
 }
 
 /// Where the workers run.
@@ -57,13 +40,6 @@ pub enum Venue<'a> {
     Here(Option<&'a Mps>),
     /// Rank 1 is on that host.
     With(&'a Remote),
-}
-
-/// A worker that takes its orders through this socket.
-pub fn worker_command(orders: OwnedFd) -> Result<Command> {
-    let mut command = Command::new(std::env::current_exe()?);
-    tied_to_us(command.arg("bench-worker").stdin(orders), Signal::KILL);
-    Ok(command)
 }
 
 impl Team {
@@ -96,7 +72,10 @@ impl Team {
         // NCCL takes each rank for a machine, and so sends everything through its network.
         command.env("NCCL_HOSTID", format!("putlane-bench-{rank}"));
         command.envs([("NCCL_DEBUG", "WARN"), ("PUTLANE_STATS", "1"), ("PUTLANE_VERBOSE", "1")]);
-        command.envs(mps.iter().flat_map(|mps| mps.variables())).envs(case.variables.iter().cloned());
+        if let Some(mps) = mps {
+            command.envs(mps.variables());
+        }
+        command.envs(case.variables.iter().cloned());
         Ok((ours.into(), Some(command.spawn().context("starting a worker")?)))
     }
 
@@ -130,13 +109,8 @@ impl Team {
 
     pub fn finish(&mut self) -> Result<()> {
         self.ask::<()>(&Request::Finish)?;
-        if !self
-            .workers
-            .iter_mut()
-            .flat_map(|worker| &mut worker.process)
-            .all(|process| ends_within(process, PATIENCE))
-        {
-            bail!("a worker did not end well");
+        for process in self.workers.iter_mut().filter_map(|worker| worker.process.as_mut()) {
+            ensure!(ends_within(process, PATIENCE), "a worker did not end well");
         }
         Ok(())
     }
@@ -151,10 +125,9 @@ impl Team {
     }
 
     fn kill(&mut self) {
-        self.workers
-            .drain(..)
-            .flat_map(|worker| worker.process)
-            .for_each(|mut process| _ = ends_within(&mut process, Duration::ZERO));
+        for mut process in self.workers.drain(..).filter_map(|worker| worker.process) {
+            ends_within(&mut process, Duration::ZERO);
+        }
     }
 }
 

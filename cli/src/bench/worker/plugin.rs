@@ -1,127 +1,51 @@
 //! The built plugin, driven through NCCL's ABI as NCCL's progress thread drives it.
 
-use std::ffi::c_int;
-use std::ptr::null_mut;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
-use nccl_sys::host::{Outcome, Part, Plugin};
-use nccl_sys::net::{HANDLE_BYTES, Opaque, PTR_CUDA, PTR_HOST};
+use anyhow::Result;
+use nccl_sys::host::Plugin;
+use nccl_sys::net::{HANDLE_BYTES, PTR_CUDA, PTR_HOST};
+use putlane_core::region::MemoryKind;
 use putlane_platform::cuda::Context;
 
-use super::data::{Data, shift, word};
+use super::clock::timed;
+use super::comms::{Comms, Flow, IN_FLIGHT, checked};
+use super::data::{Data, word};
+use super::gpu::{describe_gpu, gpu_of};
+use super::idle;
+use super::rank::{Introduce, Rank};
 use super::spinner::Spinner;
-use super::{Introduce, Rank, idle, timed};
 use crate::bench::messages::{Batch, IdleCost, Operation, Start, Timing};
 
-/// NCCL keeps this many messages open on a connection.
-pub const IN_FLIGHT: usize = 8;
-
-/// The plugin has logged the cause.
-fn checked<T>(outcome: Outcome<T>) -> Result<T> {
-    outcome.map_err(|status| anyhow!("the plugin returned NCCL's error {status}"))
+/// How the messages of a batch follow each other.
+#[derive(Clone, Copy, PartialEq)]
+enum Pattern {
+    /// Each waits for rank 1's answer to the one before.
+    Echo,
+    /// Rank 1 never answers, and this many are open at a time.
+    OneWay { window: usize },
 }
 
-/// A sending and a receiving comm, with the source and the sink registered.
-pub struct Comms {
-    sender: Opaque,
-    receiver: Opaque,
-    source: Part,
-    sink: Part,
-}
-
-impl Comms {
-    /// Listens, and connects to the handle that `swap` gives for ours. `data` must outlive the comms.
-    pub fn open(
-        plugin: &Plugin,
-        data: &mut Data,
-        kind: c_int,
-        swap: impl FnOnce([u8; HANDLE_BYTES]) -> Result<[u8; HANDLE_BYTES]>,
-    ) -> Result<Self> {
-        let mut handle = [0; HANDLE_BYTES];
-        let listener = checked(plugin.listen(0, &mut handle))?;
-        let (mut handle, mut ends) = (swap(handle)?, (None, None));
-        // SAFETY: the listener and the comms are open, and the buffers have these lengths.
-        unsafe {
-            let (sender, receiver) = loop {
-                match ends {
-                    (Some(sender), Some(receiver)) => break (sender, receiver),
-                    (sender, receiver) => {
-                        ends.0 =
-                            if sender.is_some() { sender } else { checked(plugin.connect(0, &mut handle))? };
-                        ends.1 =
-                            if receiver.is_some() { receiver } else { checked(plugin.accept(listener))? };
-                    }
-                }
-            };
-            checked(plugin.close_listen(listener))?;
-            let register = |comm: Opaque, data: *mut u8, len: usize| {
-                let memory = checked(plugin.register(comm, data.cast(), len, kind));
-                memory.map(|memory| Part { data: data.cast(), len, tag: 0, memory })
-            };
-            let source = register(sender, data.source.at(0), data.source_len)?;
-            Ok(Self { sender, receiver, source, sink: register(receiver, data.sink.at(0), data.sink_len)? })
+impl Pattern {
+    fn window(self) -> usize {
+        match self {
+            Self::Echo => 1,
+            Self::OneWay { window } => window,
         }
     }
 
-    /// Tries to start one repetition's send.
-    pub fn send(&self, plugin: &Plugin, iteration: usize, len: usize) -> Result<Option<Opaque>> {
-        let part = Part { data: self.source.data.wrapping_byte_add(shift(iteration)), len, ..self.source };
-        // SAFETY: the comm is open, and the plugin checks the part against its registration.
-        checked(unsafe { plugin.send(self.sender, part) })
-    }
-
-    /// Tries to post a receive into one slot of the sink.
-    pub fn receive(&self, plugin: &Plugin, slot: usize, len: usize) -> Result<Option<Opaque>> {
-        let part = Part { data: self.sink.data.wrapping_byte_add(slot * len), len, ..self.sink };
-        // SAFETY: as in `send`.
-        checked(unsafe { plugin.receive(self.receiver, &[part], false) })
-    }
-
-    pub fn close(self, plugin: &Plugin) -> Result<()> {
-        // SAFETY: the comms are open until they are closed here.
-        unsafe {
-            checked(plugin.deregister(self.sender, self.source.memory))?;
-            checked(plugin.deregister(self.receiver, self.sink.memory))?;
-            checked(plugin.close_send(self.sender).and(plugin.close_receive(self.receiver)))
+    /// How many places in the sink the messages fill in turn.
+    fn slots(self) -> usize {
+        match self {
+            Self::Echo => 2,
+            Self::OneWay { window } => window,
         }
     }
 }
 
-/// Messages one way, with some open at a time.
-pub struct Flow {
-    requests: [Opaque; IN_FLIGHT],
-    window: usize,
-    started: usize,
-    pub finished: usize,
-}
-
-impl Flow {
-    pub fn new(window: usize) -> Self {
-        Self { requests: [null_mut(); IN_FLIGHT], window, started: 0, finished: 0 }
-    }
-
-    /// Starts the next message if it comes before `limit`, and tests the oldest. True if either moved.
-    pub fn advance(
-        &mut self,
-        plugin: &Plugin,
-        limit: usize,
-        start: impl FnOnce(usize) -> Result<Option<Opaque>>,
-    ) -> Result<bool> {
-        let before = self.started + self.finished;
-        if self.started < limit.min(self.finished + self.window)
-            && let Some(request) = start(self.started)?
-        {
-            self.requests[self.started % IN_FLIGHT] = request;
-            self.started += 1;
-        }
-        if self.finished < self.started {
-            // SAFETY: the request is open.
-            let sizes = checked(unsafe { plugin.test(self.requests[self.finished % IN_FLIGHT]) })?;
-            self.finished += usize::from(sizes.is_some());
-        }
-        Ok(self.started + self.finished > before)
-    }
+struct Gpu {
+    context: Arc<Context>,
+    spinner: Spinner,
 }
 
 pub struct PluginRank {
@@ -129,33 +53,40 @@ pub struct PluginRank {
     plugin: Plugin,
     comms: Comms,
     data: Data,
-    gpu: Option<(Arc<Context>, Spinner)>,
+    gpu: Option<Gpu>,
 }
 
 impl PluginRank {
-    pub fn join(start: &Start, gpu: bool, introduce: Introduce) -> Result<Self> {
+    pub fn join(start: &Start, memory: MemoryKind, introduce: Introduce) -> Result<Self> {
         // SAFETY: it is our own library.
         let mut plugin = unsafe { Plugin::load(&crate::tree::plugin()?, 12) }?;
         checked(plugin.init(None))?;
-        let context = gpu.then(|| super::nccl::gpu_of(start.rank)).transpose()?;
+        let (context, kind) = match memory {
+            MemoryKind::Host => (None, PTR_HOST),
+            MemoryKind::Gpu => (Some(gpu_of(start.rank)?), PTR_CUDA),
+        };
         let mut data = Data::new(start.rank, start.largest, IN_FLIGHT, context.as_ref())?;
         let swap = |handle: [u8; HANDLE_BYTES]| Ok(introduce(&handle)?[1 - start.rank][..].try_into()?);
-        let comms = Comms::open(&plugin, &mut data, if gpu { PTR_CUDA } else { PTR_HOST }, swap)?;
-        let gpu =
-            context.map(|context| Spinner::new(&context).map(|spinner| (context, spinner))).transpose()?;
+        let comms = Comms::open(&plugin, &mut data, kind, swap)?;
+        let gpu = match context {
+            Some(context) => Some(Gpu { spinner: Spinner::new(&context)?, context }),
+            None => None,
+        };
         Ok(Self { rank: start.rank, plugin, comms, data, gpu })
     }
 
-    /// Rank 0 sends `count` messages. With `echo`, each waits for rank 1's answer to the one before.
-    fn exchange(&self, count: usize, len: usize, window: usize, echo: bool) -> Result<()> {
+    /// Rank 0 sends `count` messages of `len` bytes.
+    fn exchange(&self, count: usize, len: usize, pattern: Pattern) -> Result<()> {
         let Self { plugin, comms, rank, .. } = self;
+        let (window, slots) = (pattern.window(), pattern.slots());
+        let echo = pattern == Pattern::Echo;
         let (mut sends, mut receives) = (Flow::new(window), Flow::new(window.max(2)));
-        let (to_send, to_receive) = [(count, 0), (0, count), (count, count)][if echo { 2 } else { *rank }];
+        let to_send = if echo || *rank == 0 { count } else { 0 };
+        let to_receive = if echo || *rank == 1 { count } else { 0 };
         let mut fruitless = 0_u32;
         while sends.finished < to_send || receives.finished < to_receive {
             // An echo's next receive is posted ahead, as NCCL posts them.
             let ahead = if echo { to_receive } else { to_receive.min(receives.finished + window) };
-            let slots = if echo { 2 } else { window };
             let moved = receives.advance(plugin, ahead, |turn| comms.receive(plugin, turn % slots, len))?;
             let due = if echo { to_send.min(receives.finished + 1 - rank) } else { to_send };
             if sends.advance(plugin, due, |turn| comms.send(plugin, turn, len))? | moved {
@@ -173,30 +104,37 @@ impl PluginRank {
 
 impl Rank for PluginRank {
     fn describe(&self) -> String {
-        self.gpu
-            .as_ref()
-            .map_or("host memory".into(), |(context, _)| super::describe_gpu(context.driver, context.device))
+        match &self.gpu {
+            Some(Gpu { context, .. }) => describe_gpu(context.driver, context.device),
+            None => "host memory".into(),
+        }
     }
 
     fn time(&mut self, batch: Batch) -> Result<Timing> {
-        let echo = batch.operation == Operation::PingPong;
-        let window = if batch.operation == Operation::Stream { IN_FLIGHT } else { 1 };
-        let slots = if echo { 2 } else { window };
-        self.data.clear(batch, slots)?;
-        let spins = batch.operation == Operation::IntoBusyGpu && self.rank == 1;
-        let spinning = self.gpu.as_ref().filter(|_| spins).map(|(_, spinner)| spinner.start()).transpose()?;
+        let pattern = match batch.operation {
+            Operation::PingPong => Pattern::Echo,
+            Operation::Stream => Pattern::OneWay { window: IN_FLIGHT },
+            _ => Pattern::OneWay { window: 1 },
+        };
+        self.data.clear(batch, pattern.slots())?;
+        let spinning = match &self.gpu {
+            Some(gpu) if batch.operation == Operation::IntoBusyGpu && self.rank == 1 => {
+                Some(gpu.spinner.start()?)
+            }
+            _ => None,
+        };
         // Empty messages line the ranks up.
-        self.exchange(2, 0, 1, true)?;
-        let timing = timed(|| self.exchange(batch.iterations, batch.bytes, window, echo))?;
+        self.exchange(2, 0, Pattern::Echo)?;
+        let timing = timed(|| self.exchange(batch.iterations, batch.bytes, pattern))?;
         drop(spinning);
-        if echo || self.rank == 1 {
-            self.data.check(batch, slots, |index| word(1 - self.rank, index))?;
+        if pattern == Pattern::Echo || self.rank == 1 {
+            self.data.check(batch, pattern.slots(), |index| word(1 - self.rank, index))?;
         }
-        Ok(timing.shared_by(1 + usize::from(echo)))
+        Ok(if pattern == Pattern::Echo { timing.shared_by(2) } else { timing })
     }
 
     fn idle(&mut self) -> Result<IdleCost> {
-        let connections = (self.rank == 0).then(|| idle::connection_cost(&self.plugin)).transpose()?;
+        let connections = if self.rank == 0 { Some(idle::connection_cost(&self.plugin)?) } else { None };
         Ok(IdleCost { cores: idle::cores()?, connections })
     }
 
