@@ -21,7 +21,7 @@
 /**
  * The version of this header's interface. It grows when calls are added; none is ever changed or removed.
  */
-#define PUTLANE_API_VERSION 1
+#define PUTLANE_API_VERSION 2
 
 /**
  * What a call returns. Later versions may add errors.
@@ -91,6 +91,11 @@ typedef struct putlane_handle_t {
    */
   uint8_t bytes[256];
 } putlane_handle_t;
+
+/**
+ * Names one put within its group. It needs no freeing, and may be tested any number of times.
+ */
+typedef uint64_t putlane_ticket_t;
 
 #ifdef __cplusplus
 extern "C" {
@@ -233,6 +238,48 @@ enum putlane_status_t putlane_free(void *memory);
 const char *putlane_last_error(void);
 
 /**
+ * As `putlane_put`, but it never waits for a peer, and it sets `*ticket` for `putlane_test_put`. Since version 2.
+ *
+ * While the queue to `rank` is full it returns `PUTLANE_TIMEOUT`, and nothing was put. A put into host memory that
+ * this process maps is copied before the call returns.
+ */
+enum putlane_status_t putlane_try_put(struct putlane_window_t *window,
+                                      int rank,
+                                      size_t offset,
+                                      const void *source,
+                                      size_t size,
+                                      putlane_ticket_t *ticket);
+
+/**
+ * As `putlane_try_put`, with a signal as in `putlane_put_signal`. Since version 2.
+ */
+enum putlane_status_t putlane_try_put_signal(struct putlane_window_t *window,
+                                             int rank,
+                                             size_t offset,
+                                             const void *source,
+                                             size_t size,
+                                             size_t signal_offset,
+                                             uint64_t value,
+                                             putlane_ticket_t *ticket);
+
+/**
+ * As `putlane_try_put`, into an imported map. Since version 2.
+ */
+enum putlane_status_t putlane_try_map_put(struct putlane_map_t *map,
+                                          size_t offset,
+                                          const void *source,
+                                          size_t size,
+                                          putlane_ticket_t *ticket);
+
+/**
+ * Sets `*is_done` to 1 if the put with this ticket has landed, so that its source is free, and else to 0. It does not
+ * wait, and puts to other ranks do not hold a relayed one up. Since version 2.
+ */
+enum putlane_status_t putlane_test_put(struct putlane_group_t *group,
+                                       putlane_ticket_t ticket,
+                                       int *is_done);
+
+/**
  * Registers `size` bytes of host or GPU memory, at a multiple of 8, as this rank's part of a window. Collective.
  *
  * If the sizes or the kinds of memory differ, or one rank's memory is refused, it fails on every rank and the group
@@ -263,9 +310,11 @@ enum putlane_status_t putlane_window_deregister(struct putlane_window_t *window,
 enum putlane_status_t putlane_window_pointer(struct putlane_window_t *window, int rank, void **pointer);
 
 /**
- * Sets `*name` to the lane of puts to `rank`: "cuda", "cuda-staged", "shm" or "ucx". The text lasts for ever.
+ * Sets `*name` to the lane of puts to `rank`, such as "cuda", "cuda-staged", "shm" or "ucx". The text lasts for ever.
  */
-enum putlane_status_t putlane_window_lane(struct putlane_window_t *window, int rank, const char **name);
+enum putlane_status_t putlane_window_lane(struct putlane_window_t *window,
+                                          int rank,
+                                          const char **name);
 
 /**
  * Starts to copy `size` bytes from `source` to `offset` in `rank`'s part of the window.

@@ -31,7 +31,7 @@ HOST_TRIPLE = $(shell rustc -vV | sed -n 's/^host: //p')
 soak: tree hosts $(FAKE_CUDA)
 	$(CARGO) run --locked -p putlane-tests --bin soak -- $$(( $(MINUTES) * 60 ))
 
-FUZZ_TARGETS := handles greeting records batches settings parcels puts
+FUZZ_TARGETS := handles greeting records packets settings group puts
 FUZZ_FLAGS := -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
 
 fuzz: $(FUZZ_TARGETS:%=fuzz-%)

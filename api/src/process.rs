@@ -5,11 +5,8 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once, Weak};
 
 use putlane_lanes::group::Group;
-use putlane_lanes::{CopyContext, Profile, Reader, Runtime};
+use putlane_lanes::{Profile, Runtime};
 use putlane_platform::{Error, Result, boundary, lock};
-
-/// A stream may be waiting for a relayed put, so those copies cannot come from the caller's context.
-const PROFILE: Profile = Profile { polled_up_to: 0, reader: Reader::Cpu, context: CopyContext::Own };
 
 /// How many forks lie between this process and the one that first used us.
 static FORKS: AtomicU32 = AtomicU32::new(0);
@@ -59,7 +56,8 @@ pub fn runtime() -> Result<Arc<Runtime>> {
     if shared.forks != forks {
         *shared = Shared { forks, runtime: Weak::new(), groups: Vec::new() };
     }
-    let runtime = shared.runtime.upgrade().map_or_else(|| Runtime::start(PROFILE), Ok)?;
+    // A stream may be waiting for a relayed put, so those copies must not come from the caller's context.
+    let runtime = shared.runtime.upgrade().map_or_else(|| Runtime::start(Profile::default()), Ok)?;
     shared.runtime = Arc::downgrade(&runtime);
     Ok(runtime)
 }

@@ -111,7 +111,7 @@ fn shell_line(name: &str, value: &OsStr) -> Vec<u8> {
 pub fn main(options: &Options) -> Result<ExitCode> {
     let settings = Settings::from_env()?;
     let variables = variables(options)?;
-    if options.gpu && settings.lanes.has(putlane_core::lane::Lane::Cuda) && !has_mps() {
+    if options.gpu && settings.lanes.has(putlane_core::lanes::LaneId::Cuda) && !has_mps() {
         eprintln!(
             "putlane: no MPS daemon is running, so a copy on the cuda lane can wait milliseconds for its turn on \
              the GPU. Start MPS, or set PUTLANE_LANES=cuda-staged,shm,ucx, which does not wait"

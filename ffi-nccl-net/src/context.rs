@@ -7,12 +7,12 @@ use nccl_sys::Logger;
 use putlane_core::Error as CoreError;
 use putlane_core::counted::Counted;
 use putlane_core::table::Key;
-use putlane_lanes::Runtime;
+use putlane_lanes::{CopyContext, Profile, Reader, Runtime};
 use putlane_platform::settings::variable;
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result, lock, log};
 
-use crate::environment::{Environment, longest_ll_message};
+use crate::environment::{BUFFER_SIZES, Environment};
 
 static RUNTIME: Counted<Arc<Runtime>> = Counted::new();
 static CONTEXTS: LazyLock<Mutex<GrowingTable<Context>>> = LazyLock::new(Mutex::default);
@@ -70,7 +70,10 @@ pub fn runtime() -> Result<Arc<Runtime>> {
 }
 
 fn start_runtime() -> Result<Arc<Runtime>> {
-    let runtime = Runtime::new(longest_ll_message())?;
+    // NCCL's kernels poll LL buffers, read the others next, and spin until our copies are done.
+    let polled_up_to = BUFFER_SIZES.longest_ll_message();
+    let profile = Profile { polled_up_to, reader: Reader::Gpu, context: CopyContext::Own };
+    let runtime = Runtime::start(profile)?;
     let names: Vec<&str> = runtime.devices.iter().map(|device| device.name.as_str()).collect();
     log::info(format_args!("version {} on {}", env!("CARGO_PKG_VERSION"), names.join(", ")));
     Ok(runtime)

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use libloading::os::unix::Library;
 use nccl_sys::{Logger, SUCCESS, Status};
-use putlane_core::nccl::buffers::{BufferSizes, STEPS};
+use putlane_core::nccl::buffers::BufferSizes;
 use putlane_core::nccl::protocols::{self, Ll128};
 use putlane_core::nccl::terms::Terms;
 use putlane_core::nccl::tuning::Steering;
@@ -20,11 +20,6 @@ use putlane_platform::settings::{Settings, variable};
 
 /// NCCL reads these once for the process, too.
 pub static BUFFER_SIZES: LazyLock<BufferSizes> = LazyLock::new(|| BufferSizes::read(variable));
-
-/// NCCL does not say which messages are LL data, so all that fit one step of the LL buffer are treated as if they were.
-pub fn longest_ll_message() -> u64 {
-    BUFFER_SIZES.ll.max(BufferSizes::DEFAULT.ll) / STEPS
-}
 
 /// The last release that would have chosen the table in use, or 0 for the newest table.
 static RELEASE_AT_MOST: AtomicU32 = AtomicU32::new(0);

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use nccl_sys::net::{HANDLE_BYTES, Opaque};
 use nccl_sys::{Logger, Status};
 use putlane_core::Error as CoreError;
-use putlane_core::greeting::Invitation;
+use putlane_core::control::Invitation;
 use putlane_core::nccl::terms::Terms;
 use putlane_core::table::Key;
 use putlane_lanes::{Connector, Listener};

@@ -9,7 +9,7 @@ use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use putlane_core::region::Span;
-use putlane_core::strided::Block;
+use putlane_core::runs::Block;
 use putlane_platform::cuda::blocking::{BlockingCopier, Transfer};
 use putlane_platform::{Result, boundary};
 

@@ -41,6 +41,13 @@ pub struct Profile {
     pub context: CopyContext,
 }
 
+impl Default for Profile {
+    /// For a program that reads its buffers on the CPU once they have arrived, and whose kernels may wait for a copy.
+    fn default() -> Self {
+        Self { polled_up_to: 0, reader: Reader::Cpu, context: CopyContext::Own }
+    }
+}
+
 /// Where a copier runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Process {

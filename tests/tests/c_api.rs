@@ -33,7 +33,13 @@ scenarios! {
     threads_share_a_window(|way| way.check("threads", 3)): shm shm_staged system_ucx;
     streams_order_puts_and_waits(|way| way.check("streams", 3)):
         cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_ucx;
-    puts_allocate_nothing(puts_allocate_nothing): shm shm_staged system_ucx cuda cuda_staged;
+    puts_allocate_nothing(puts_allocate_nothing): shm shm_staged system_ucx cuda cuda_staged cuda_staged_by_helper;
+    a_ticket_tells_that_its_put_has_landed(|way| way.check("tickets", 3)):
+        shm shm_pulled shm_staged system_ucx cuda cuda_staged_by_helper import_refused gpu_over_ucx;
+    a_full_queue_holds_up_no_other_put(|way| way.check("a_full_queue_holds_up_nobody", 3)): shm_staged system_ucx cuda_staged;
+    an_idle_group_sleeps_and_gives_its_pages_back(|way| way.check("idle_group", 3)): shm_staged system_ucx;
+    windows_in_one_allocation_share_one_import(|way| way.check("windows_share_their_allocation", 3)): shm cuda cuda_ipc;
+    only_importers_hear_of_an_unmap(|way| way.with(short_link_timeout).check("only_importers_hear", 2)): system_ucx;
 
     bad_input_gets_a_code_and_one_line(bad_input_gets_a_code_and_one_line): shm system_ucx cuda;
     unequal_windows_fail_on_all_ranks(|way| way.check("unequal_windows", 3)): shm system_ucx cuda;

@@ -3,7 +3,7 @@
 use putlane_core::Error;
 use putlane_core::events::{EventQueues, Queue};
 use putlane_core::table::Slot;
-use putlane_platform::cuda::{Context, GpuBuffer, RealEvents};
+use putlane_platform::cuda::{Context, EventDriver, GpuBuffer};
 use putlane_platform::storage::Growing;
 use putlane_tests::needs::has_gpu;
 use putlane_tests::plugin::Memory::{self, Host, Legacy, Vmm};
@@ -53,12 +53,13 @@ fn event_queues_in_two_contexts_of_which_one_is_destroyed() {
     const LEN: usize = 64 << 20;
     let contexts = [Context::create(0).unwrap(), Context::create(0).unwrap()];
     let (driver, bytes) = (contexts[0].driver, pattern(1, LEN));
-    let events = &mut RealEvents(driver);
-    let mut queues = EventQueues::<RealEvents, Growing<Slot<Queue<RealEvents>>>>::default();
+    // SAFETY: only the queues get it. The driver answers for the destroyed context, which is what this test shows.
+    let events = &mut unsafe { EventDriver::new(driver) };
+    let mut queues = EventQueues::<EventDriver, Growing<Slot<Queue<EventDriver>>>>::default();
     let work = contexts.each_ref().map(|context| {
         let (buffer, _entered) = (GpuBuffer::legacy(context, 2 * LEN).unwrap(), context.enter().unwrap());
         buffer.write(0, &bytes).unwrap();
-        let (queue, base) = (queues.open(events, context.raw).unwrap(), buffer.address());
+        let (queue, base) = (queues.open(events, context.raw()).unwrap(), buffer.address());
         // SAFETY: both halves lie in the buffer, whose freeing waits for the copy.
         let copy =
             |stream| match unsafe { (driver.cuMemcpyDtoDAsync_v2)(base + LEN as u64, base, LEN, stream) } {

@@ -19,6 +19,8 @@ scenarios! {
     a_death_releases_a_waiting_stream(|way| way.with(without_mps).check("death_under_a_stream", 2)): cuda;
     a_new_group_works_after_a_wait_was_cut_short(|way| way.check("new_group_after_a_cut_wait", 2)): cuda;
     a_reset_context_is_an_error_and_the_group_can_end(|way| way.check("context_reset", 2)): cuda cuda_ipc cuda_staged;
+    a_ticket_tells_that_its_put_has_landed(|way| way.check("tickets", 2)): cuda cuda_ipc cuda_staged_by_helper;
+    windows_in_one_allocation_share_one_import(|way| way.check("windows_share_their_allocation", 2)): cuda cuda_ipc;
     abort_needs_no_peer(|way| way.check("abort_from_a_thread", 2)): cuda;
     life_cycles_leak_nothing(|way| way.cycles(200)): cuda;
 }

@@ -5,8 +5,8 @@ use std::sync::{Arc, Barrier};
 use putlane_core::exchange::{Layout, Operand, Pattern};
 use putlane_core::put::MAX_INLINE;
 use putlane_core::region::{MemoryKind, Span};
-use putlane_lanes::Runtime;
 use putlane_lanes::mesh::{Exchange, Mapped, Memory, Mesh};
+use putlane_lanes::{Profile, Runtime};
 use putlane_platform::host::shareable;
 use putlane_tests::process::{Setup, isolated};
 use putlane_tests::{assert_same, eventually, pattern};
@@ -73,7 +73,7 @@ fn member(mut mesh: Mesh, rank: usize, done: &Barrier) {
 fn exchange_on(lane: &str) {
     let report =
         isolated(&Setup::default().set("PUTLANE_LANES", lane).set("PUTLANE_PULL_FROM", "100K"), || {
-            let (runtime, done) = (Runtime::in_primary_context(0).unwrap(), &Barrier::new(RANKS));
+            let (runtime, done) = (Runtime::start(Profile::default()).unwrap(), &Barrier::new(RANKS));
             std::thread::scope(|scope| {
                 for (rank, mesh) in meshes(&runtime).into_iter().enumerate() {
                     scope.spawn(move || member(mesh, rank, done));

@@ -11,8 +11,8 @@ use nccl_sys::REMOTE_ERROR;
 use nccl_sys::host::Plugin;
 use nccl_sys::net::HANDLE_BYTES;
 use putlane_core::channel::{self, Channel, Wire, join, split};
-use putlane_core::greeting::{Invitation, Notice, Secret};
-use putlane_lanes::{Listener, Runtime};
+use putlane_core::control::{ControlMessage, Invitation, Secret};
+use putlane_lanes::{Listener, Profile, Runtime};
 use putlane_platform::host::{Segment, Side};
 use putlane_tests::conformance::{End, Slice};
 use putlane_tests::lanes::OnLane;
@@ -42,7 +42,7 @@ fn strangers_get_nothing_and_do_not_keep_the_peer_out(lane: OnLane) {
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
         let listener = plugin.listen(0, &mut handle).unwrap();
         let (invitation, open) = (Invitation::decode(&handle).unwrap(), count_entries("/proc/self/fd"));
-        let knock = |secret| Notice::Knock(secret).encode(&mut [0; 64]).unwrap().to_vec();
+        let knock = |secret| ControlMessage::Knock(secret).encode(&mut [0; 64]).unwrap().to_vec();
         let openings =
             [vec![], pattern(1, 100), knock(invitation.secret)[..20].to_vec(), knock(Secret([0; 16]))];
         let stranger = |index: usize| {
@@ -70,7 +70,7 @@ fn a_crowd_of_1023_real_peers_is_not_taken_for_strangers(lane: OnLane) {
     }
     isolated(&lane.setup, || {
         limit_descriptors(8192);
-        let mut listener = Listener::new(&Runtime::new(0).unwrap(), 0).unwrap();
+        let mut listener = Listener::new(&Runtime::start(Profile::default()).unwrap(), 0).unwrap();
         listener.expect(PEERS);
         let invitation = listener.invitation();
         let silent_caller = |_| {
@@ -81,14 +81,14 @@ fn a_crowd_of_1023_real_peers_is_not_taken_for_strangers(lane: OnLane) {
         let mut callers: Vec<_> = (0..PEERS).map(silent_caller).collect();
         // Each welcome on `ucx` makes a worker, so there it is enough that the oldest callers were kept.
         callers.truncate(if lane.control == "ucx" { 10 } else { PEERS });
-        let knock = Notice::Knock(invitation.secret).encode(&mut [0; 64]).unwrap().to_vec();
+        let knock = ControlMessage::Knock(invitation.secret).encode(&mut [0; 64]).unwrap().to_vec();
         callers.iter_mut().for_each(|caller| caller.write_all(&knock).unwrap());
         // None of them says hello, and that holds up no other.
         assert!(listener.accept().unwrap().is_none());
         for caller in &mut callers {
             let mut answer = [0; 4096];
             let len = caller.read(&mut answer).unwrap();
-            assert!(matches!(Notice::decode(&answer[..len]), Ok(Notice::Welcome(..))));
+            assert!(matches!(ControlMessage::decode(&answer[..len]), Ok(ControlMessage::Welcome(..))));
         }
     });
 }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use putlane_core::lane::Lane;
+use putlane_core::lanes::LaneId;
 
 use super::messages::{Carrier, Operation};
 use super::remote::Address;
@@ -12,7 +12,7 @@ use crate::run::{GPU_PRESET, plugin_variables};
 
 type Choices = &'static [(&'static str, &'static str)];
 /// A name, the lane that must carry its data (none for a peer to compare with), and its settings.
-type Builtin = (&'static str, Option<Lane>, Choices);
+type Builtin = (&'static str, Option<LaneId>, Choices);
 
 const GPU_POINTERS: (&str, &str) = ("NCCL_NET_GDR_LEVEL", "SYS");
 const SOCKET: (&str, &str) = ("NCCL_NET", "Socket");
@@ -20,11 +20,11 @@ const NO_PLUGIN: (&str, &str) = ("NCCL_NET_PLUGIN", "none");
 const LOOPBACK: Choices =
     &[("NCCL_SOCKET_IFNAME", "lo"), ("UCX_NET_DEVICES", "lo"), ("NCCL_IB_DISABLE", "1")];
 
-const SHM: Builtin = ("shm", Some(Lane::Shm), &[]);
-const UCX: Builtin = ("ucx", Some(Lane::Ucx), &[("PUTLANE_LANES", "ucx")]);
-const CUDA: Builtin = ("cuda", Some(Lane::Cuda), &[GPU_POINTERS]);
+const SHM: Builtin = ("shm", Some(LaneId::Shm), &[]);
+const UCX: Builtin = ("ucx", Some(LaneId::Ucx), &[("PUTLANE_LANES", "ucx")]);
+const CUDA: Builtin = ("cuda", Some(LaneId::Cuda), &[GPU_POINTERS]);
 const STAGED: Builtin =
-    ("cuda-staged", Some(Lane::CudaStaged), &[GPU_POINTERS, ("PUTLANE_LANES", "cuda-staged,shm")]);
+    ("cuda-staged", Some(LaneId::CudaStaged), &[GPU_POINTERS, ("PUTLANE_LANES", "cuda-staged,shm")]);
 const NCCL_CASES: &[Builtin] = &[
     ("socket", None, &[SOCKET, NO_PLUGIN]),
     (
@@ -34,7 +34,7 @@ const NCCL_CASES: &[Builtin] = &[
     ),
     SHM,
     CUDA,
-    ("cuda-run", Some(Lane::Cuda), GPU_PRESET),
+    ("cuda-run", Some(LaneId::Cuda), GPU_PRESET),
     STAGED,
     UCX,
 ];
@@ -53,7 +53,7 @@ pub struct Case {
     /// Whether it is a peer to compare with.
     pub is_baseline: bool,
     /// The lane that must carry its data, if not any.
-    pub lane: Option<Lane>,
+    pub lane: Option<LaneId>,
     /// The workers' environment. Where a name occurs twice, the later value wins.
     pub variables: Vec<(String, OsString)>,
 }
@@ -135,7 +135,7 @@ impl Suite {
 impl Case {
     /// Why this machine cannot run it.
     pub fn unavailable(&self) -> Option<String> {
-        if self.lane != Some(Lane::Ucx) {
+        if self.lane != Some(LaneId::Ucx) {
             return None;
         }
         putlane_platform::ucx::installed_version().err().map(|error| error.to_string())

@@ -17,7 +17,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use putlane_core::lane::Lane;
+use putlane_core::lanes::LaneId;
 use putlane_core::values;
 use putlane_platform::cuda;
 use putlane_platform::settings::Settings;
@@ -182,10 +182,10 @@ fn write_files(options: &Options, reports: &[Report]) -> Result<()> {
 }
 
 /// Streams verified data on one lane between two processes here, and returns the GB/s.
-pub fn try_lane(lane: Lane) -> Result<f64> {
+pub fn try_lane(lane: LaneId) -> Result<f64> {
     const BYTES: u64 = 1 << 20;
     let suite =
-        if matches!(lane, Lane::Cuda | Lane::CudaStaged) { Suite::GpuMemory } else { Suite::HostMemory };
+        if matches!(lane, LaneId::Cuda | LaneId::CudaStaged) { Suite::GpuMemory } else { Suite::HostMemory };
     let plan =
         Plan { operations: vec![Operation::Stream], sizes: vec![BYTES], batches: 1, ranks: 2, idle: false };
     let outcome = measure::case(&suite.case(lane.name())?, &plan, Venue::Here(None), &ProgressBar::hidden())?;

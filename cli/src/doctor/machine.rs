@@ -1,7 +1,7 @@
 //! The installation, the settings and the hardware.
 
 use putlane_core::nccl::protocols;
-use putlane_lanes::Runtime;
+use putlane_lanes::{Profile, Runtime};
 use putlane_platform::cuda;
 use putlane_platform::devices::{Device, Port};
 use putlane_platform::settings::{self, Settings};
@@ -17,7 +17,7 @@ const AMPLE_DESCRIPTORS: u64 = 4096;
 
 pub fn findings() -> Vec<Finding> {
     let mut findings = vec![installation(), configuration(), descriptors()];
-    if let Ok(runtime) = Runtime::new(0) {
+    if let Ok(runtime) = Runtime::start(Profile::default()) {
         findings.extend([cores(&runtime), network(&runtime.devices)]);
     }
     findings.extend(gpus());

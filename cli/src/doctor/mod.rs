@@ -9,7 +9,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use putlane_core::lane::Lane;
+use putlane_core::lanes::LaneId;
 use putlane_platform::cuda;
 use putlane_platform::settings::Settings;
 use serde::Serialize;
@@ -31,20 +31,21 @@ struct Report {
     findings: Vec<Finding>,
 }
 
-fn lane(lane: Lane, settings: &Settings) -> Finding {
+fn lane(lane: LaneId, settings: &Settings) -> Finding {
     let subject = &format!("lane {}", lane.name());
     let (need, install, repair) = match lane {
-        Lane::Shm => (Ok(()), "", "point PUTLANE_DIR at a directory that this user may write"),
-        Lane::Ucx => (
+        LaneId::Shm => (Ok(()), "", "point PUTLANE_DIR at a directory that this user may write"),
+        LaneId::Ucx => (
             putlane_platform::ucx::installed_version().map(drop),
             "install UCX to reach other machines",
             "check the UCX_* and NCCL_UCX_* settings, and that the loopback interface is up",
         ),
-        Lane::Cuda | Lane::CudaStaged => (
+        LaneId::Cuda | LaneId::CudaStaged => (
             cuda::driver::get().map(drop),
             "only GPU buffers need it; see the line on the CUDA driver",
             "free some GPU memory, check that the compute mode is Default, and check PUTLANE_DIR",
         ),
+        _ => (Ok(()), "", "check that the loopback interface is up"),
     };
     if !settings.lanes.has(lane) {
         return Finding::bad(subject, State::Missing, "PUTLANE_LANES leaves it out", "unset PUTLANE_LANES");
@@ -79,7 +80,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     let mut findings = machine::findings();
     findings.extend(hosts::findings());
     let lanes: Vec<_> = match Settings::from_env() {
-        Ok(settings) => Lane::ALL.map(|each| lane(each, &settings)).into(),
+        Ok(settings) => LaneId::ALL.iter().map(|&each| lane(each, &settings)).collect(),
         // The finding on the settings says what is wrong with them.
         Err(_) => Vec::new(),
     };

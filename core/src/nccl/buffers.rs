@@ -22,6 +22,11 @@ pub struct BufferSizes {
 }
 
 impl BufferSizes {
+    /// NCCL does not say which messages are LL data, so all that fit one step of the LL buffer are treated as if they were.
+    pub fn longest_ll_message(&self) -> u64 {
+        self.ll.max(Self::DEFAULT.ll) / STEPS
+    }
+
     /// What NCCL takes where nothing is set.
     pub const DEFAULT: Self = Self { ll: 512 << 10, ll128: 4_915_200, simple: 4 << 20 };
 

@@ -61,7 +61,8 @@ pub fn needs_ll128(nccl_proto: &str) -> bool {
 /// The longest message that may be LL data: one of the 8 steps of the buffer that `NCCL_LL_BUFFSIZE` sets.
 /// NCCL does not say which messages are, so all up to this size are treated as if they were.
 pub fn longest_ll_message(nccl_ll_buffsize: &str) -> u64 {
-    buffers::size(nccl_ll_buffsize).unwrap_or(0).max(BufferSizes::DEFAULT.ll) / buffers::STEPS
+    BufferSizes { ll: buffers::size(nccl_ll_buffsize).unwrap_or(0), ..BufferSizes::DEFAULT }
+        .longest_ll_message()
 }
 
 #[cfg(test)]

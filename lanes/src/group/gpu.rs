@@ -245,6 +245,8 @@ impl Gpu {
     /// The word must be valid.
     pub unsafe fn peek(&self, address: u64, limit: Duration) -> Result<Option<u64>> {
         let mut waiter = Waiter::new(limit.max(SHORTEST_PEEK_LIMIT));
+        // The signal may be the answer to a put of ours, whose failure must then end the wait.
+        self.is_idle()?;
         let _entered = self.enter()?;
         let stream = loop {
             match self.peek_stream.try_lock() {

@@ -4,12 +4,21 @@
 /* Their revocations are far more than a socket holds. */
 enum { MAPS = 20000 };
 
-/* Rank 0 ends many maps at once, so whatever it says next waits in a queue. */
+/* Rank 0 ends many maps that the others have imported, so whatever it says next waits in a queue. */
 static putlane_group_t *unmap_many(void) {
     static char memory[MAPS];
     static putlane_map_t *maps[MAPS];
+    static _Alignas(8) putlane_handle_t handles[MAPS];
     putlane_group_t *group = join();
-    for (int index = 0; rank == 0 && index < MAPS; index++) OK(putlane_map(group, memory + index, 1, &maps[index]));
+    putlane_window_t *window;
+    for (int index = 0; rank == 0 && index < MAPS; index++) {
+        OK(putlane_map(group, memory + index, 1, &maps[index]));
+        OK(putlane_export(maps[index], &handles[index]));
+    }
+    OK(putlane_window_register(group, handles, sizeof handles, &window));
+    for (int peer = 1; rank == 0 && peer < ranks; peer++) OK(putlane_put(window, peer, 0, handles, sizeof handles));
+    OK(putlane_window_deregister(window, PATIENCE_MS));
+    for (int index = 0; rank > 0 && index < MAPS; index++) OK(putlane_import(group, &handles[index], &maps[index]));
     OK(putlane_barrier(group));
     for (int index = 0; rank == 0 && index < MAPS; index++) OK(putlane_unmap(maps[index]));
     return group;

@@ -127,13 +127,19 @@ void no_allocation(void) {
     job j = open_job(DATA + 2 * MIB);
     REQUIRE(allocations && allocations() > 0);
     const size_t sizes[] = {8, 4096, 70000, MIB};
+    char *outside = allocate(MIB);
     for (unsigned round = 0; round < 100; round++) {
         if (round == 20) before = allocations();
+        /* These pauses end a burst of relayed puts, and then close its stream. */
+        if (round == 50 || round == 70) usleep(round == 50 ? 50000 : 700000);
+        putlane_ticket_t ticket;
+        OK(putlane_try_put(j.window, next, DATA, outside, sizes[round % 4], &ticket));
         pass_a_block(j, sizes[round % 4], round + 1);
         OK(putlane_flush(j.group, PATIENCE_MS));
     }
     REQUIRE(allocations() == before);
     meet();
+    release(outside);
     close_job(j);
 }
 

@@ -1,17 +1,17 @@
-//! What must hold for any input to each parser. libFuzzer and tests/tests/formats.rs both run these.
+//! What must hold for any input to each parser. libFuzzer and tests/tests/fuzz.rs both run these.
 
 mod puts;
 mod records;
 
-use putlane_core::batch::{self, Entry};
 use putlane_core::codec::Format;
-use putlane_core::greeting::{INVITATION, Invitation, NOTICE, Notice};
-use putlane_core::handle::{self, Exported};
+use putlane_core::control::{CONTROL, ControlMessage, INVITATION, Invitation};
+use putlane_core::export::{self, MemoryHandle};
+use putlane_core::group::{MEMBER_INFO, MESSAGE, MemberInfo, Message};
 use putlane_core::nccl::terms::{self, Terms};
 use putlane_core::nccl::{filter, protocols};
+use putlane_core::packet::{self, Entry};
 use putlane_core::ucc::handle::{self as ucc, Wrapped};
 use putlane_core::values;
-use putlane_core::window::{CARD, Card, PARCEL, Parcel};
 
 pub type Target = fn(&[u8]);
 
@@ -19,9 +19,9 @@ pub const ALL: [(&str, Target); 7] = [
     ("handles", handles),
     ("greeting", greeting),
     ("records", records::from_a_lying_peer),
-    ("batches", batches),
+    ("packets", packets),
     ("settings", settings),
-    ("parcels", parcels),
+    ("group", group),
     ("puts", puts::from_any_origin),
 ];
 
@@ -46,12 +46,12 @@ macro_rules! survives_rewriting {
 }
 
 fn handles(input: &[u8]) {
-    survives_rewriting!(Exported, handle::FORMAT, input);
+    survives_rewriting!(MemoryHandle, export::FORMAT, input);
     survives_rewriting!(Wrapped, ucc::FORMAT, input);
 }
 
 fn greeting(input: &[u8]) {
-    survives_rewriting!(Notice, NOTICE, input);
+    survives_rewriting!(ControlMessage, CONTROL, input);
     both_ways(&INVITATION, input, |bytes, _| {
         if let Ok(parsed) = Invitation::decode(bytes) {
             assert_eq!(Invitation::decode(&parsed.encode()), Ok(parsed));
@@ -64,18 +64,18 @@ fn greeting(input: &[u8]) {
     });
 }
 
-fn parcels(input: &[u8]) {
-    survives_rewriting!(Parcel, PARCEL, input);
-    both_ways(&CARD, &[&[0; 8], &1u64.to_le_bytes(), input].concat(), |bytes, _| {
-        if let Ok(parsed) = Card::decode(bytes, 0, 1) {
-            assert_eq!(Card::decode(&parsed.encode(), 0, 1), Ok(parsed));
+fn group(input: &[u8]) {
+    survives_rewriting!(Message, MESSAGE, input);
+    both_ways(&MEMBER_INFO, &[&[0; 8], &1u64.to_le_bytes(), input].concat(), |bytes, _| {
+        if let Ok(parsed) = MemberInfo::decode(bytes, 0, 1) {
+            assert_eq!(MemberInfo::decode(&parsed.encode(), 0, 1), Ok(parsed));
         }
     });
 }
 
-fn batches(input: &[u8]) {
+fn packets(input: &[u8]) {
     let (mut rewritten, numbered) = (vec![0; 4], [&[0; 4], input].concat());
-    let parsed = batch::read(&numbered, 0, |entry: Entry| {
+    let parsed = packet::read(&numbered, 0, |entry: Entry| {
         rewritten.extend(entry.header().iter().chain(entry.bytes()));
         Ok::<_, putlane_core::Error>(())
     });

@@ -4,12 +4,12 @@ use std::cell::Cell;
 
 use putlane_core::Error;
 use putlane_core::region::Span;
-use putlane_core::window::{Inbox, MAX_COPIED, Outbox, Porter, Signal};
+use putlane_core::rma::{Inbox, MAX_COPIED, Outbox, RelayRx, Signal};
 
 const BATCH: u32 = 0;
 
 #[derive(Default)]
-struct SlowPorter {
+struct SlowLink {
     batch: Vec<u8>,
     batches_posted: u32,
     /// Each receive of data: its length, and how often it has been asked about.
@@ -18,7 +18,7 @@ struct SlowPorter {
     stores: Cell<u64>,
 }
 
-impl SlowPorter {
+impl SlowLink {
     fn store(&self) -> Result<(), Error> {
         assert_eq!(self.landed, self.data.len(), "a store overtook data");
         self.stores.set(self.stores.get() + 1);
@@ -26,7 +26,7 @@ impl SlowPorter {
     }
 }
 
-impl Porter for SlowPorter {
+impl RelayRx for SlowLink {
     type Error = Error;
 
     fn receive_batch(&mut self) -> Result<Option<u32>, Error> {
@@ -66,13 +66,15 @@ impl Porter for SlowPorter {
 
 /// The input as a batch, and as one record for each byte, which takes it past the parser.
 pub fn from_any_origin(input: &[u8]) {
-    let record = |&byte: &u8| [u64::from(byte % 6 + 1), 0, 0, u64::from(byte == 0)].map(u64::to_le_bytes);
+    let record = |&byte: &u8| [u64::from(byte % 7 + 1), 0, 0, u64::from(byte == 0)].map(u64::to_le_bytes);
     for batch in [input.to_vec(), input.iter().flat_map(record).flatten().collect()] {
         let (mut inbox, mut outbox) = (Inbox::default(), Outbox::<()>::default());
-        let mut porter = SlowPorter { batch, ..Default::default() };
-        if (0..3 * input.len() + 4).all(|_| inbox.progress(&mut porter, &mut outbox).is_ok()) {
-            assert!(!inbox.is_busy() && porter.batches_posted == 2);
-            assert_eq!(inbox.landed(), porter.data.len() as u64 + porter.stores.get());
+        let mut link = SlowLink { batch, ..Default::default() };
+        // Only a long pause keeps the inbox from posting its next receive, and the records above have none.
+        let has_long_pause = link.batch == input && input.contains(&7);
+        if (0..3 * input.len() + 4).all(|_| inbox.progress(&mut link, &mut outbox).is_ok()) {
+            assert!(!inbox.is_busy() && (link.batches_posted == 2 || has_long_pause));
+            assert_eq!(inbox.landed(), link.data.len() as u64 + link.stores.get());
         }
     }
 }

@@ -105,14 +105,15 @@ pub fn cycles(modules: &Modules) -> Vec<String> {
     found.into_values().collect()
 }
 
-/// Each path that leads into or through a crate's `compat` module, unless that module or the crate's root has it.
+/// Each path that leads into or through a crate's `compat` module, unless a `compat` module or that crate's root has it.
 pub fn uses_of_compat(modules: &Modules) -> Vec<String> {
     let mut faults = Vec::new();
     for (within, module) in modules {
         let mut found = BTreeSet::new();
         let is_in_compat = |path: &Segments| path.get(1).is_some_and(|name| name == "compat");
-        let may_use_its_own = module.file.len() == 1 || is_in_compat(within);
-        let is_forbidden = |path: &Segments| is_in_compat(path) && !(may_use_its_own && path[0] == within[0]);
+        let is_own_root = |path: &Segments| module.file.len() == 1 && path[0] == within[0];
+        let is_forbidden =
+            |path: &Segments| is_in_compat(path) && !is_in_compat(within) && !is_own_root(path);
         let imports = module.imports.iter().map(|import| &import.path);
         // A single word was imported, and is reported there.
         for path in imports.chain(mentions(module).filter(|path| path.len() > 1)) {

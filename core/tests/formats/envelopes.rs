@@ -5,21 +5,22 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use putlane_core::Error;
 use putlane_core::codec::Format;
-use putlane_core::greeting::{INVITATION, Introduction, Invitation, NOTICE, Notice, Secret};
-use putlane_core::handle::{self, Exported};
+use putlane_core::control::{CONTROL, ControlMessage, INVITATION, Invitation, PeerInfo, Secret};
+use putlane_core::export::{self, MemoryHandle};
+use putlane_core::lanes::LaneId;
 use putlane_core::nccl::terms::{self, Terms};
 use putlane_core::nccl::tuning::Steering;
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
 
-const FORMATS: [Format; 4] = [handle::FORMAT, INVITATION, NOTICE, terms::FORMAT];
+const FORMATS: [Format; 4] = [export::FORMAT, INVITATION, CONTROL, terms::FORMAT];
 
 fn decode(format: &Format, bytes: &[u8]) -> Result<(), Error> {
     match format.magic {
         magic if magic == INVITATION.magic => Invitation::decode(bytes).map(drop),
-        magic if magic == NOTICE.magic => Notice::decode(bytes).map(drop),
+        magic if magic == CONTROL.magic => ControlMessage::decode(bytes).map(drop),
         magic if magic == terms::FORMAT.magic => Terms::decode(bytes).map(drop),
-        _ => Exported::decode(bytes).map(drop),
+        _ => MemoryHandle::decode(bytes).map(drop),
     }
 }
 
@@ -27,16 +28,13 @@ fn sealed(format: &Format, body: &[u8]) -> Vec<u8> {
     format.seal(&mut [0; 1024], |writer| _ = writer.put(body)).unwrap().to_vec()
 }
 
-fn handle<'a>(numbers: [u64; 7], keys: &'a [Vec<u8>; 4]) -> Exported<'a> {
-    Exported {
-        owner: numbers[0],
-        region: Key::from_bits(numbers[1]),
-        kind: if numbers[0].is_multiple_of(2) { MemoryKind::Host } else { MemoryKind::Gpu },
-        span: Span { base: numbers[2], len: numbers[3] },
-        allocation: Span { base: numbers[4], len: numbers[5] },
-        buffer_id: numbers[6],
-        keys: keys.each_ref().map(Vec::as_slice),
-    }
+fn handle<'a>(numbers: [u64; 7], keys: &'a [Vec<u8>; 4]) -> MemoryHandle<'a> {
+    let kind = if numbers[0].is_multiple_of(2) { MemoryKind::Host } else { MemoryKind::Gpu };
+    let span = Span { base: numbers[2], len: numbers[3] };
+    let mut handle = MemoryHandle::new(numbers[0], Key::from_bits(numbers[1]), kind, span);
+    (handle.allocation, handle.buffer_id) = (Span { base: numbers[4], len: numbers[5] }, numbers[6]);
+    LaneId::ALL.iter().zip(keys).for_each(|(&lane, key)| handle.set_key(lane, key));
+    handle
 }
 
 fn invitation() -> Invitation {
@@ -45,7 +43,7 @@ fn invitation() -> Invitation {
 
 fn samples() -> [Vec<u8>; 4] {
     let keys = [vec![1, 2], vec![], vec![], vec![3]];
-    let hello = Notice::Hello(Introduction { name: "a:1", ucx_address: &[5] });
+    let hello = ControlMessage::Hello(PeerInfo { name: "a:1", lane_address: &[5] });
     let exported = handle([1, 2, 3, 4, 5, 6, 7], &keys).encode(&mut [0; 256]).unwrap().to_vec();
     let terms = Terms { steering: Steering::Off, protocols: 0x302, ll_buffer: 4, simple_buffer: 5 };
     let hello = hello.encode(&mut [0; 256]).unwrap().to_vec();
@@ -58,18 +56,18 @@ proptest! {
     #[test]
     fn handles_come_back_whole(numbers: [u64; 7], keys in [(); 4].map(|()| vec(any::<u8>(), 0..100))) {
         let (exported, mut out) = (handle(numbers, &keys), [0; 1024]);
-        assert_eq!(Exported::decode(exported.encode(&mut out).unwrap()), Ok(exported));
+        assert_eq!(MemoryHandle::decode(exported.encode(&mut out).unwrap()), Ok(exported));
     }
 
     #[test]
-    fn notices_come_back_whole(secret: [u8; 16], name in ".{0,30}", bytes in vec(any::<u8>(), 0..300), number: u64) {
-        let (side, key) = (Introduction { name: &name, ucx_address: &bytes }, Key::from_bits(number));
-        let notices = [
-            Notice::Knock(Secret(secret)), Notice::Welcome(side, number as u32), Notice::Hello(side),
-            Notice::Failure(&name), Notice::Export(&bytes), Notice::Imported(key), Notice::Revoke(key),
+    fn control_messages_come_back_whole(secret: [u8; 16], name in ".{0,30}", bytes in vec(any::<u8>(), 0..300), number: u64) {
+        let (side, key) = (PeerInfo { name: &name, lane_address: &bytes }, Key::from_bits(number));
+        let messages = [
+            ControlMessage::Knock(Secret(secret)), ControlMessage::Welcome(side, number as u32), ControlMessage::Hello(side),
+            ControlMessage::Failure(&name), ControlMessage::Export(&bytes), ControlMessage::Imported(key), ControlMessage::Revoke(key),
         ];
-        for notice in notices {
-            assert_eq!(Notice::decode(notice.encode(&mut [0; 1024]).unwrap()), Ok(notice));
+        for message in messages {
+            assert_eq!(ControlMessage::decode(message.encode(&mut [0; 1024]).unwrap()), Ok(message));
         }
     }
 
@@ -78,18 +76,6 @@ proptest! {
         for format in FORMATS {
             let outcome = decode(&format, &sealed(&format, &[&[kind], &rest[..]].concat()));
             assert!([Ok(()), Err(Error::Damaged(format.name))].contains(&outcome), "{outcome:?}");
-        }
-    }
-}
-
-#[test]
-fn every_fuzz_target_holds_for_seeded_input() {
-    let mut random = fastrand::Rng::with_seed(1);
-    for alphabet in [&[0, 0, 0, 1, 2, 3, 4, 64, 254, 255][..], b"014kM s,;:^=LL128shm\xc3\xa9"] {
-        for _ in 0..20_000 {
-            let input: Vec<u8> =
-                (0..random.usize(..120)).map(|_| *random.choice(alphabet).unwrap()).collect();
-            fuzz_targets::ALL.iter().for_each(|(_, target)| target(&input));
         }
     }
 }

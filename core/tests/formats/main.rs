@@ -1,0 +1,4 @@
+//! Every format that leaves a process.
+
+mod envelopes;
+mod pinned;

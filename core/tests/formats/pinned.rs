@@ -1,0 +1,311 @@
+//! The bytes of each format's body. Peers of different releases exchange these, so a change needs a new version.
+//!
+//! The envelope around a body is pinned in `envelopes`.
+
+use std::ops::Range;
+
+use putlane_core::Error;
+use putlane_core::channel::{Channel, Wire};
+use putlane_core::codec::Format;
+use putlane_core::control::{CONTROL, ControlMessage, Invitation, MeshMessage, PeerInfo, PullProbe, Secret};
+use putlane_core::group::{CollectiveOp, MEMBER_INFO, MESSAGE, MemberInfo, Message, Vote};
+use putlane_core::packet::Entry;
+use putlane_core::put::{
+    Destination, PutState, ReceiveLane, Receiver, Route, SendLane, Sender, Target, Terms, Transport,
+};
+use putlane_core::region::{MemoryKind, Span};
+use putlane_core::rma::{
+    BATCH_BYTES, CLOSE_AFTER, PAUSE_AFTER, Payload, Put, Relay, RelayRx, RelayTx, Signal,
+};
+use putlane_core::sync::AtomicU64;
+use putlane_core::table::Key;
+use putlane_core::time::{Duration, Instant};
+use putlane_core::ucc::bootstrap::RankInfo;
+use putlane_core::ucc::handle::{self, Mapping, Wrapped};
+
+const INVITATION: Invitation = Invitation { secret: Secret([7; 16]), local: Some(9), remote: None };
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// `header` is the magic and the version. In `body`, spaces mean nothing and `#n` is the 64-bit number n.
+#[track_caller]
+fn assert_sealed(format: &Format, sealed: &[u8], header: &str, body: &str) {
+    let field = |word: &str| {
+        word.strip_prefix('#')
+            .map_or(word.into(), |number| hex(&number.parse::<u64>().unwrap().to_le_bytes()))
+    };
+    let len = format.stated_len(sealed).unwrap();
+    assert_eq!(&sealed[..6], header.as_bytes());
+    assert_eq!(hex(&sealed[8..len - 8]), body.split_whitespace().map(field).collect::<String>());
+}
+
+#[test]
+fn control_messages() {
+    let (peer, region) = (PeerInfo { name: "a:1", lane_address: &[5] }, Key::from_bits(3));
+    for (message, body) in [
+        (ControlMessage::Knock(Secret([7; 16])), "00 07070707070707070707070707070707"),
+        (ControlMessage::Welcome(peer, 2), "01 02000000 0300 613a31 0100 05"),
+        (ControlMessage::Hello(peer), "02 0300 613a31 0100 05"),
+        (ControlMessage::Failure("no"), "03 0200 6e6f"),
+        (ControlMessage::Export(&[9]), "04 0100 09"),
+        (ControlMessage::Imported(region), "05 #3"),
+        (ControlMessage::Revoke(region), "06 #3"),
+        (ControlMessage::Mesh(MeshMessage::Rank(1)), "07 #1"),
+        (ControlMessage::Mesh(MeshMessage::Declined { label: 1, posted: 2 }), "08 #1 #2"),
+        (ControlMessage::Mesh(MeshMessage::Unmapped { mapping: 1, posted: 2 }), "09 #1 #2"),
+        (ControlMessage::Pulls(PullProbe { process: 1, address: 2, value: 3 }), "0a 01000000 #2 #3"),
+        (ControlMessage::Group(&[9]), "20 0100 09"),
+    ] {
+        let sealed = message.encode(&mut [0; 128]).unwrap().to_vec();
+        assert_sealed(&CONTROL, &sealed, "PLgr\x01\0", body);
+        assert_eq!(ControlMessage::decode(&sealed), Ok(message));
+    }
+}
+
+#[test]
+fn group_messages() {
+    let vote = |op| Message::Vote(Vote { op, detail: 9 });
+    for (message, body) in [
+        (vote(CollectiveOp::Barrier), "00 00 #0 #9"),
+        (vote(CollectiveOp::Register(None)), "00 01 #0 #9"),
+        (vote(CollectiveOp::Register(Some((8, MemoryKind::Host)))), "00 02 #8 #9"),
+        (vote(CollectiveOp::Register(Some((8, MemoryKind::Gpu)))), "00 03 #8 #9"),
+        (vote(CollectiveOp::Routed), "00 04 #0 #9"),
+        (vote(CollectiveOp::Deregister(7)), "00 05 #7 #9"),
+        (Message::ImportRequest(Key::from_bits(3)), "01 #3"),
+        (Message::ImportReply, "02"),
+        (Message::Wake, "03"),
+        (Message::Farewell(6), "04 #6"),
+    ] {
+        let sealed = message.encode(&mut [0; Message::BYTES]).unwrap().to_vec();
+        assert_sealed(&MESSAGE, &sealed, "PLgp\x02\0", body);
+        assert_eq!(Message::decode(&sealed), Ok(message));
+    }
+}
+
+#[test]
+fn what_ranks_first_gather() {
+    let invitation = hex(&INVITATION.encode());
+    let member: [u8; 256] = MemberInfo { rank: 1, ranks: 2, id: 3, invitation: Some(INVITATION) }.encode();
+    assert_sealed(&MEMBER_INFO, &member, "PLgc\x02\0", &format!("#1 #2 #3 {invitation}"));
+    let rank: [u8; 62] = RankInfo { invitation: Some(INVITATION), spare_descriptors: 5 }.encode();
+    assert_eq!(hex(&rank), invitation + "05000000");
+}
+
+#[test]
+fn a_member_of_version_one_is_refused_by_name() {
+    let old = Format { version: 1, ..MEMBER_INFO }
+        .seal(&mut [0; 256], |body| _ = body.u64(0).u64(1).u64(3))
+        .unwrap()
+        .to_vec();
+    let refusal = MemberInfo::decode(&old, 0, 1).unwrap_err().to_string();
+    assert_eq!(refusal, "the peer's group member's address has version 1, and this putlane speaks version 2");
+}
+
+#[test]
+fn a_ucc_handle() {
+    let mapping = Mapping { id: 1, span: Span { base: 2, len: 3 }, offloaded: true };
+    let sealed = Wrapped { mapping, lifeline: INVITATION.encode(), native: &[9] }
+        .encode(&mut [0; 128])
+        .unwrap()
+        .to_vec();
+    assert_sealed(
+        &handle::FORMAT,
+        &sealed,
+        "PLuh\x01\0",
+        &format!("#1 #2 #3 01 {} 0100 09", hex(&INVITATION.encode())),
+    );
+}
+
+#[test]
+fn the_entries_of_a_packet() {
+    let entries = [Entry::Record(7, &[0; 8]), Entry::Payload(258, &[0; 3]), Entry::Question, Entry::Answer];
+    let expected = [
+        "000000000700000008000000",
+        "010000000201000003000000",
+        "020000000000000000000000",
+        "030000000000000000000000",
+    ];
+    assert_eq!(entries.map(|entry| hex(&entry.header())), expected);
+}
+
+/// One end of a ring, which notes the records that it writes.
+struct Tap<'a> {
+    inbox: &'a [AtomicU64],
+    outbox: &'a [AtomicU64],
+    route: Route<()>,
+    records: Vec<Vec<u64>>,
+}
+
+impl Wire for Tap<'_> {
+    fn inbox(&self) -> &[AtomicU64] {
+        self.inbox
+    }
+
+    fn write(&mut self, at: usize, record: &[u64]) -> bool {
+        putlane_core::channel::store(self.outbox, at, record);
+        self.records.push(record.to_vec());
+        true
+    }
+}
+
+impl Transport for Tap<'_> {
+    type Error = Error;
+    type Ticket = ();
+
+    fn flush(&mut self) -> Result<bool, Error> {
+        Ok(true)
+    }
+}
+
+impl SendLane for Tap<'_> {
+    type Source = ();
+    type Place = ();
+
+    fn route(&mut self, _: &(), _: &Target, _: u64) -> Result<Option<Route<()>>, Error> {
+        Ok(Some(self.route))
+    }
+
+    fn start(&mut self, _: &(), _: u64, _: u64, _: Destination<()>) -> Result<Option<()>, Error> {
+        Ok(Some(()))
+    }
+
+    fn poll(&mut self, _: &mut ()) -> Result<PutState, Error> {
+        Ok(PutState::Done)
+    }
+}
+
+impl ReceiveLane for Tap<'_> {
+    type Sink = ();
+
+    fn start(&mut self, _: u32, _: u32, _: &(), _: u64) -> Result<Option<()>, Error> {
+        Ok(Some(()))
+    }
+
+    fn poll(&mut self, _: &mut ()) -> Result<bool, Error> {
+        Ok(true)
+    }
+}
+
+#[test]
+fn the_records_of_the_put_protocol() {
+    let rings = [(); 2].map(|()| [(); 256].map(|()| AtomicU64::new(u64::MAX)));
+    let tap = |side: usize| Tap {
+        inbox: &rings[side],
+        outbox: &rings[1 - side],
+        route: Route::Direct(()),
+        records: Vec::new(),
+    };
+    let mut bare = tap(0);
+    assert!(Channel::new(5).send(&mut bare, 6, &[7]));
+    assert_eq!(bare.records, [[0x1_0000_0005, 0x6_0000_0005, 7, 14_632_674_471_567_013_884]]);
+
+    let (terms, mut ours, mut theirs) = (Terms { staging_bytes: 4096, first_id: 64 }, tap(0), tap(1));
+    let (mut sender, mut receiver) = (Sender::<Tap, 4, 4>::new(terms), Receiver::<Tap, 4>::new(terms));
+    let target = Target { tag: 3, span: Span { base: 4, len: 50 }, kind: MemoryKind::Gpu, region: 6 };
+    assert_eq!(sender.send_inline(&mut ours, b"ab", 3), Ok(Some(64)));
+    for route in [None, Some(Route::Direct(())), Some(Route::Staged { piece: 64 }), Some(Route::Pulled(77))] {
+        receiver.post(&mut theirs, &[((), target)], route.is_none()).unwrap();
+        if let Some(route) = route {
+            ours.route = route;
+            sender.send(&mut ours, (), 9, 3).unwrap().unwrap();
+        }
+    }
+    let bodies = |tap: &Tap| -> Vec<Vec<u64>> {
+        tap.records.iter().map(|record| record[2..record.len() - 1].to_vec()).collect()
+    };
+    assert_eq!(
+        bodies(&theirs)[..2],
+        [[0x1_0000_0040, 0x1_0000_0003, 4, 50, 6], [65, 0x1_0000_0003, 4, 50, 6]]
+    );
+    let inline = [0xffff_ffff_0000_0040, 0x3_0000_0002, 0x6261];
+    assert_eq!(bodies(&ours), [&inline[..], &[65, 9, 9, 0], &[66, 9, 9, 1], &[67, 9, 9, 77]]);
+}
+
+/// A link that notes the batches that it sends, and on which nothing arrives.
+struct BatchTap {
+    batches: [Vec<u8>; 2],
+    sent: Vec<Vec<u8>>,
+}
+
+impl RelayTx for BatchTap {
+    type Error = Error;
+    type Source = ();
+
+    fn batch(&mut self, index: usize) -> &mut [u8] {
+        &mut self.batches[index]
+    }
+
+    fn send_part(&mut self, index: usize, part: Range<usize>) -> Result<Option<u32>, Error> {
+        self.sent.push(self.batches[index][part].to_vec());
+        Ok(Some(0))
+    }
+
+    fn send(&mut self, _: &()) -> Result<Option<u32>, Error> {
+        Ok(Some(0))
+    }
+
+    fn is_sent(&mut self, _: u32) -> Result<bool, Error> {
+        Ok(true)
+    }
+
+    fn release(&mut self, _: ()) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+impl RelayRx for BatchTap {
+    type Error = Error;
+
+    fn receive_batch(&mut self) -> Result<Option<u32>, Error> {
+        Ok(None)
+    }
+
+    fn batch(&self) -> &[u8] {
+        &[]
+    }
+
+    fn receive(&mut self, _: u64, _: Span) -> Result<Option<u32>, Error> {
+        Ok(None)
+    }
+
+    fn received(&mut self, _: u32) -> Result<Option<u64>, Error> {
+        Ok(None)
+    }
+
+    fn write(&self, _: u64, _: u64, _: &[u8]) -> Result<(), Error> {
+        unreachable!("nothing arrives")
+    }
+
+    fn signal(&self, _: u64, _: Signal) -> Result<(), Error> {
+        unreachable!("nothing arrives")
+    }
+}
+
+#[test]
+fn the_commands_of_a_batch() {
+    let mut link = BatchTap { batches: [(); 2].map(|()| vec![0; BATCH_BYTES]), sent: Vec::new() };
+    let (mut relay, put) =
+        (Relay::<()>::default(), Put { offset: 16, len: 8, signal: Some(Signal { offset: 8, value: 99 }) });
+    assert!(relay.outbox.push(&mut link, (9, MemoryKind::Host), put, Payload::Copied(&77u64.to_le_bytes())));
+    assert!(relay.outbox.push(&mut link, (9, MemoryKind::Gpu), put, Payload::Lent(())));
+    let mark = relay.outbox.mark();
+    relay.outbox.answer(33);
+    relay.outbox.note_landed(mark).unwrap();
+    for silence in [Duration::ZERO, PAUSE_AFTER, CLOSE_AFTER] {
+        relay.progress(&mut link, Instant::default() + silence, |_| ()).unwrap();
+    }
+    let words = |bytes: &Vec<u8>| bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect();
+    let sent: Vec<Vec<u64>> = link.sent.iter().map(words).collect();
+    let batch = [
+        &[1, 9, 16, 8, 77][..],
+        &[3, 9, 8, 99],
+        &[2, 9, 16, 8],
+        &[4, 9, 8, 99],
+        &[5, 0, 0, 0],
+        &[6, 0, 0, 33],
+    ];
+    assert_eq!(sent, [batch.concat(), vec![99], vec![7, 0, 0, 0], vec![7, 0, 0, 1]]);
+}

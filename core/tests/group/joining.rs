@@ -1,0 +1,97 @@
+//! Every rank calls every other's listener, among strangers.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+
+use fastrand::Rng;
+use putlane_core::admission::{Caller, Heard, Lobby};
+use putlane_core::control::{Invitation, Secret};
+use putlane_core::fifo::Fifo;
+use putlane_core::group::MemberInfo;
+use putlane_core::join::{Entry, Outcome, Roster};
+use putlane_core::time::{Duration, Instant};
+
+/// With as many ranks as a group can have, this is as many silent strangers as a lobby takes.
+const STRANGERS: usize = 63;
+const LONGEST_SILENCE_MILLIS: u64 = 3;
+
+struct Call<'a> {
+    rank: usize,
+    says: Heard,
+    speaks_at: Instant,
+    clock: &'a Cell<Instant>,
+}
+
+impl Caller for Call<'_> {
+    fn hear(&mut self) -> Heard {
+        if self.clock.get() >= self.speaks_at { self.says } else { Heard::Nothing }
+    }
+}
+
+struct Queue<T>(VecDeque<T>);
+
+impl<T> Default for Queue<T> {
+    fn default() -> Self {
+        Self(VecDeque::new())
+    }
+}
+
+impl<T> Fifo<T> for Queue<T> {
+    fn push(&mut self, item: T) -> Result<(), T> {
+        self.0.push_back(item);
+        Ok(())
+    }
+
+    fn pop(&mut self) -> Option<T> {
+        self.0.pop_front()
+    }
+
+    fn get(&self, index: usize) -> Option<&T> {
+        self.0.get(index)
+    }
+
+    fn count(&self) -> usize {
+        self.0.len()
+    }
+}
+
+/// Returns the time at which all have joined.
+pub fn join(rng: &mut Rng, ranks: usize, start: Instant) -> Instant {
+    let secret_of = |rank: usize| {
+        let invitation =
+            Some(Invitation { secret: Secret(rng.u128(..).to_le_bytes()), local: Some(1), remote: None });
+        let gathered = MemberInfo { rank: rank as u64, ranks: ranks as u64, id: 0, invitation }.encode();
+        MemberInfo::decode(&gathered, rank, ranks).unwrap().invitation.unwrap().secret
+    };
+    let secrets: Vec<Secret> = (0..ranks).map(secret_of).collect();
+    let mut rosters: Vec<_> =
+        (0..ranks).map(|rank| Roster::new(rank, vec![Entry::default(); ranks])).collect();
+    let clock = &Cell::new(start);
+    let mut lobbies: Vec<Lobby<Call, Queue<Call>>> =
+        secrets.iter().map(|&secret| Lobby::new(secret)).collect();
+    for (rank, lobby) in lobbies.iter_mut().enumerate() {
+        lobby.expect(ranks);
+        let members = rosters[rank].others().map(|caller| (caller, Heard::Knock(secrets[rank])));
+        let guess = Heard::Knock(secrets[(rank + 1) % ranks]);
+        let strangers = [Heard::Nothing, Heard::Junk, guess].into_iter().cycle().take(STRANGERS);
+        let mut callers: Vec<_> = members.chain(strangers.map(|says| (usize::MAX, says))).collect();
+        rng.shuffle(&mut callers);
+        for (rank, says) in callers {
+            let speaks_at = start + Duration::from_millis(rng.u64(1..=LONGEST_SILENCE_MILLIS));
+            lobby.enter(Call { rank, says, speaks_at, clock }).unwrap();
+        }
+    }
+    for _ in 0..LONGEST_SILENCE_MILLIS {
+        assert_eq!(rosters[0].outcome(clock.get()), Outcome::Pending);
+        clock.set(clock.get() + Duration::from_millis(1));
+        for (rank, lobby) in lobbies.iter_mut().enumerate() {
+            lobby.listen().unwrap();
+            while let Some(call) = lobby.next_admitted() {
+                let caller = rosters[rank].called_by(call.rank as u64).unwrap();
+                rosters[caller].reached(rank);
+            }
+        }
+    }
+    assert!(rosters.iter().all(|roster| roster.outcome(clock.get()) == Outcome::Joined));
+    clock.get()
+}

@@ -1,0 +1,297 @@
+//! Whole groups on a simulated network and a virtual clock.
+//!
+//! A rank gets progress only when its last progress asked for it or a message has arrived, as its thread does. So a
+//! lost wake-up is a hang here.
+
+mod joining;
+mod network;
+
+use fastrand::Rng;
+use network::{LOST, Source, View, World};
+use putlane_core::Error;
+use putlane_core::group::{CollectiveOp, Disagreement, Group, MAX_RANKS, Member, Vote, agree};
+use putlane_core::liveness::LOSS_GRACE;
+use putlane_core::region::{MemoryKind, Span};
+use putlane_core::rma::{CLOSE_AFTER, MAX_COPIED, Need, PAUSE_AFTER, Payload, Put, Relay, Signal};
+use putlane_core::table::Key;
+use putlane_core::time::{Duration, Instant};
+
+const TICK: Duration = Duration::from_micros(100);
+/// Each rank puts to so many others. A window has a slot for each, and then its owner's source.
+const FAN_OUT: usize = 3;
+/// A slot is a signal and the data.
+const SLOT: usize = 8 + LONGEST;
+const LONGEST: usize = 2 * MAX_COPIED as usize;
+const WINDOW: usize = FAN_OUT * SLOT + LONGEST;
+
+/// A million relays would not fit in memory, and only those that are used are ever touched.
+#[derive(Default)]
+struct LazyRelay(Option<Box<Relay<Source>>>);
+
+impl AsMut<Relay<Source>> for LazyRelay {
+    fn as_mut(&mut self) -> &mut Relay<Source> {
+        self.0.get_or_insert_default()
+    }
+}
+
+struct Rank {
+    group: Group<Vec<Member<LazyRelay>>>,
+    need: Need,
+    /// When it stopped, and the member that it blames with its error, if it failed.
+    end: Option<(Instant, Option<(usize, Error)>)>,
+}
+
+struct Job {
+    ranks: Vec<Rank>,
+    world: World,
+    rng: Rng,
+}
+
+impl Job {
+    fn join(seed: u64, size: usize) -> Self {
+        let (mut world, mut rng) = (World::new(seed, size), Rng::with_seed(seed));
+        world.now = joining::join(&mut rng, size, world.now);
+        let members = || (0..size).map(|_| Member::new(LazyRelay::default())).collect();
+        let ranks =
+            (0..size).map(|rank| Rank { group: Group::new(rank, members()), need: Need::Now, end: None });
+        Self { ranks: ranks.collect(), world, rng }
+    }
+
+    /// Makes a call as one rank.
+    fn call<T>(
+        &mut self,
+        rank: usize,
+        call: impl FnOnce(&mut Group<Vec<Member<LazyRelay>>>, &mut View) -> T,
+    ) -> T {
+        self.ranks[rank].need = Need::Now;
+        call(&mut self.ranks[rank].group, &mut View { world: &mut self.world, rank })
+    }
+
+    fn tick(&mut self) {
+        self.world.now = self.world.now + TICK;
+        let now = self.world.now;
+        for (rank, state) in self.ranks.iter_mut().enumerate().filter(|(_, state)| state.end.is_none()) {
+            self.world.deliver(rank, |sender| {
+                state.group.note_readable(sender);
+                state.need = Need::Now;
+            });
+            if state.need <= Need::At(now) {
+                match state.group.progress(&mut View { world: &mut self.world, rank }, now) {
+                    Ok(progress) => state.need = progress.need,
+                    Err(fault) => state.end = Some((now, Some((fault.rank, fault.cause)))),
+                }
+            }
+        }
+    }
+
+    fn run_for(&mut self, time: Duration) {
+        let end = self.world.now + time;
+        while self.world.now < end {
+            self.tick();
+        }
+    }
+
+    /// Runs until `is_done` has once been true of each rank that has not stopped.
+    #[track_caller]
+    fn run_until(&mut self, mut is_done: impl FnMut(usize, &mut Rank) -> bool) {
+        let (mut waiting, end): (Vec<usize>, _) =
+            ((0..self.ranks.len()).collect(), self.world.now + 4 * CLOSE_AFTER);
+        while !waiting.is_empty() {
+            assert!(self.world.now < end, "rank {} is stuck", waiting[0]);
+            self.tick();
+            waiting.retain(|&rank| self.ranks[rank].end.is_none() && !is_done(rank, &mut self.ranks[rank]));
+        }
+    }
+
+    /// One step of a collective call, which all ranks must judge alike. Returns the votes and the verdict.
+    fn vote(&mut self, ours: impl Fn(usize) -> Vote) -> (Vec<Vote>, Result<(), Disagreement>) {
+        let expected: Vec<Vote> = (0..self.ranks.len()).map(ours).collect();
+        for (rank, vote) in expected.iter().enumerate() {
+            self.call(rank, |group, view| group.vote(view, vote.op, |_| vote.detail)).unwrap();
+        }
+        self.run_until(|_, rank| {
+            rank.group
+                .take_votes()
+                .unwrap()
+                .map(|votes| assert!(votes.eq(expected.iter().copied())))
+                .is_some()
+        });
+        self.assert_nobody_has_failed();
+        let verdict = agree(expected.iter().map(|vote| vote.op));
+        (expected, verdict)
+    }
+
+    /// Returns each rank's region.
+    fn register(&mut self) -> Vec<u64> {
+        for node in &mut self.world.nodes {
+            (node.region, *node.window.get_mut()) = (self.rng.u64(1..), vec![0; WINDOW]);
+        }
+        let regions: Vec<u64> = self.world.nodes.iter().map(|node| node.region).collect();
+        let op = CollectiveOp::Register(Some((WINDOW as u64, MemoryKind::Host)));
+        let (votes, verdict) = self.vote(|rank| Vote { op, detail: regions[rank] });
+        assert_eq!(verdict, Ok(()));
+        votes.iter().map(|vote| vote.detail).collect()
+    }
+
+    /// Each rank puts seeded bytes, with a signal, to a few others. They must be there as soon as the ticket is done.
+    fn put_round(&mut self, regions: &[u64], round: u64) {
+        let size = self.ranks.len();
+        let steps: [usize; FAN_OUT] = std::array::from_fn(|_| self.rng.usize(1..size));
+        let mut pending = Vec::new();
+        for rank in 0..size {
+            let bytes: Vec<u8> = std::iter::repeat_with(|| self.rng.u8(..)).take(LONGEST).collect();
+            self.world.nodes[rank].window.get_mut()[FAN_OUT * SLOT..].copy_from_slice(&bytes);
+            for (slot, step) in steps.into_iter().enumerate() {
+                let (target, at, len) =
+                    ((rank + step) % size, (slot * SLOT) as u64, self.rng.usize(..=LONGEST));
+                let put = Put {
+                    offset: at + 8,
+                    len: len as u64,
+                    signal: Some(Signal { offset: at, value: round }),
+                };
+                let lent = Payload::Lent(Span { base: (FAN_OUT * SLOT) as u64, len: put.len });
+                let payload = if put.len <= MAX_COPIED { Payload::Copied(&bytes[..len]) } else { lent };
+                let mark = self.call(rank, |group, view| {
+                    assert_eq!(
+                        group.put(view, target, (regions[target], MemoryKind::Host), put, payload),
+                        Ok(true)
+                    );
+                    group.mark(target)
+                });
+                pending.push((
+                    rank,
+                    target,
+                    mark,
+                    at as usize,
+                    [&round.to_le_bytes(), &bytes[..len]].concat(),
+                ));
+            }
+        }
+        let end = self.world.now + CLOSE_AFTER / 2;
+        while !pending.is_empty() {
+            assert!(self.world.now < end, "a put of rank {} is stuck", pending[0].0);
+            self.tick();
+            pending.retain(|(rank, target, mark, at, expected)| {
+                let window = self.world.nodes[*target].window.borrow();
+                let has_landed = self.ranks[*rank].group.has_landed(*target, *mark).unwrap();
+                let is_signalled = window[*at..][..8] == expected[..8];
+                assert!(!(has_landed || is_signalled) || window[*at..][..expected.len()] == expected[..]);
+                !has_landed
+            });
+        }
+    }
+
+    /// It exits, with or without a word.
+    fn stop(&mut self, rank: usize) {
+        self.world.hang_up(rank);
+        self.ranks[rank].end = Some((self.world.now, None));
+    }
+
+    #[track_caller]
+    fn assert_nobody_has_failed(&self) {
+        assert_eq!(self.ranks.iter().find_map(|rank| rank.end?.1), None);
+    }
+
+    /// Once the silence is long enough, nobody polls, no receive is open and nothing more is said.
+    fn assert_it_falls_asleep(&mut self) {
+        self.run_for(CLOSE_AFTER + 4 * PAUSE_AFTER);
+        let messages = self.world.messages_sent;
+        assert!(self.ranks.iter().all(|rank| rank.need == Need::Never));
+        self.run_for(4 * PAUSE_AFTER);
+        assert_eq!((self.world.open_receives(), self.world.messages_sent), (0, messages));
+        self.assert_nobody_has_failed();
+    }
+}
+
+const BARRIER: Vote = Vote { op: CollectiveOp::Barrier, detail: 0 };
+
+#[test]
+fn a_group_of_1024_joins_registers_puts_loses_a_rank_and_ends() {
+    let mut job = Job::join(1, MAX_RANKS);
+    assert_eq!(job.vote(|_| BARRIER).1, Ok(()));
+    let regions = job.register();
+    job.put_round(&regions, 1);
+    job.put_round(&regions, 2);
+    job.assert_it_falls_asleep();
+
+    // The others are in a barrier when it dies, and must neither end that nor wait in it for ever.
+    let (dead, died_at) = (job.rng.usize(..MAX_RANKS), job.world.now);
+    job.stop(dead);
+    for rank in (0..MAX_RANKS).filter(|&rank| rank != dead) {
+        job.call(rank, |group, view| group.vote(view, BARRIER.op, |_| 0)).unwrap();
+    }
+    job.run_until(|_, rank| {
+        assert!(rank.group.take_votes().unwrap().is_none());
+        false
+    });
+    for (_, survivor) in job.ranks.iter().enumerate().filter(|&(rank, _)| rank != dead) {
+        let (ended_at, blame) = survivor.end.unwrap();
+        assert_eq!((blame, survivor.group.missing_voter()), (Some((dead, LOST)), Some(dead)));
+        assert!((LOSS_GRACE..LOSS_GRACE + PAUSE_AFTER).contains(&(ended_at - died_at)));
+    }
+}
+
+#[test]
+fn puts_land_after_a_silence_of_any_length() {
+    for seed in 0..20 {
+        let mut job = Job::join(seed, 12);
+        let regions = job.register();
+        for round in 1..=12 {
+            // The next put then races with the pause or the close that this silence brings.
+            let edge = *job.rng.choice(&[Duration::ZERO, PAUSE_AFTER, CLOSE_AFTER]).unwrap();
+            let silence = (edge + TICK * job.rng.u32(..20)).saturating_sub(TICK * 15);
+            job.run_for(silence);
+            job.put_round(&regions, round);
+        }
+        job.assert_it_falls_asleep();
+    }
+}
+
+#[test]
+fn only_the_ranks_that_ask_become_importers() {
+    let mut job = Job::join(2, 64);
+    let regions = job.register();
+    let mut ask =
+        |rank, region| job.call(rank, |group, view| group.request_import(view, 0, Key::from_bits(region)));
+    assert_eq!([ask(5, regions[0]), ask(9, !regions[0])], [Ok(1); 2]);
+    job.run_until(|rank, state| ![5, 9].contains(&rank) || state.group.is_import_served(0, 1).unwrap());
+    assert!(job.world.nodes[0].importers.iter().eq(&[5]));
+}
+
+#[test]
+fn a_rank_that_says_farewell_is_not_lost_and_ends_only_collective_calls() {
+    let mut job = Job::join(3, 64);
+    let regions = job.register();
+    job.put_round(&regions, 1);
+    job.call(7, |group, view| group.say_farewell(view)).unwrap();
+    job.stop(7);
+    job.run_for(2 * LOSS_GRACE);
+    job.assert_nobody_has_failed();
+    assert_eq!(job.call(0, |group, view| group.vote(view, BARRIER.op, |_| 0)), Err(Error::Left(7)));
+    assert_eq!(job.ranks[1].group.take_votes().err(), Some(Error::Left(7)));
+}
+
+#[test]
+fn a_farewell_with_a_put_still_on_its_way_is_a_failure() {
+    let mut job = Job::join(4, 16);
+    let regions = job.register();
+    let put = Put { offset: 0, len: 1, signal: None };
+    let queued = job.call(0, |group, view| {
+        group.put(view, 7, (regions[7], MemoryKind::Host), put, Payload::Copied(&[1]))
+    });
+    assert_eq!(queued, Ok(true));
+    job.call(7, |group, view| group.say_farewell(view)).unwrap();
+    job.stop(7);
+    job.run_for(PAUSE_AFTER);
+    assert_eq!(job.ranks[0].end.unwrap().1, Some((7, Error::LeftEarly)));
+}
+
+#[test]
+fn a_refused_registration_leaves_the_ranks_in_step() {
+    let mut job = Job::join(5, 64);
+    let offer =
+        |rank| Vote { op: CollectiveOp::Register((rank != 40).then_some((8, MemoryKind::Host))), detail: 0 };
+    assert_eq!(job.vote(offer).1, Err(Disagreement::Unable(40)));
+    let regions = job.register();
+    job.put_round(&regions, 1);
+}

@@ -1,0 +1,145 @@
+//! The safe Rust API between two processes.
+
+use std::io::{Read, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use putlane_api::{Buffer, Error, ErrorKind, Group, Handle, Import, LaneId, Map, MemoryKind, Signal, Window};
+use putlane_platform::host::shareable;
+use putlane_tests::hosts::Ucx;
+use putlane_tests::process::{Setup, Side, two_sided};
+use putlane_tests::{assert_same, eventually, pattern};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const DATA: usize = 64;
+
+/// Gives our bytes to the other side, and fills `theirs`.
+fn swap(side: &Side, ours: &[u8], theirs: &mut [u8]) {
+    (&side.socket).write_all(ours).unwrap();
+    (&side.socket).read_exact(theirs).unwrap();
+}
+
+fn join(side: &Side) -> Group {
+    let rank = usize::from(side.sends);
+    let joined = Group::join(rank, 2, PATIENCE, |ours, all| {
+        all[rank * ours.len()..][..ours.len()].copy_from_slice(ours);
+        swap(side, ours, &mut all[(1 - rank) * ours.len()..][..ours.len()]);
+        Ok(())
+    });
+    joined.unwrap()
+}
+
+fn import_the_other(side: &Side, map: &Map) -> Import {
+    let mut handle = Handle([0; 256]);
+    swap(side, &map.export().unwrap().0, &mut handle.0);
+    Import::new(map.group(), &handle).unwrap()
+}
+
+fn allocate(kind: MemoryKind, len: usize) -> Buffer {
+    if kind == MemoryKind::Gpu { Buffer::gpu(0, len) } else { Buffer::host(len) }.unwrap()
+}
+
+/// Each source is overwritten as soon as the API lets go of it.
+fn borrowed_and_shared_sources_land(setup: &Setup, kind: MemoryKind, lane: LaneId) {
+    const LONGEST: usize = 3 << 20;
+    let report = two_sided(setup, setup, |side| {
+        let group = join(&side);
+        let (rank, other) = (group.rank() as u64, 1 - group.rank());
+        let window = Window::register(&group, allocate(kind, DATA + LONGEST)).unwrap();
+        let (target, mut shared) = (window.target(other).unwrap(), Arc::new(allocate(kind, LONGEST)));
+        assert_eq!(target.lane(), lane);
+        for (round, len) in (1..).zip([1, 4096, 4097, LONGEST].repeat(2)) {
+            let (signal, mut bytes) = (Signal { offset: 0, value: round }, pattern(2 * round + rank, len));
+            assert!(matches!(window.wait(signal, Duration::ZERO), Err(Error::TimedOut)));
+            group.barrier().unwrap();
+            if round <= 4 {
+                target.put(DATA, &bytes, Some(signal)).unwrap();
+            } else {
+                Arc::get_mut(&mut shared).unwrap().write(0, &bytes).unwrap();
+                let pending = target.try_put(DATA, &shared, 0..len, Some(signal)).unwrap();
+                if round % 2 == 0 {
+                    eventually(|| pending.is_done().unwrap().then_some(()));
+                }
+            }
+            bytes.fill(0);
+            Arc::get_mut(&mut shared).unwrap().write(0, &bytes).unwrap();
+            window.wait(signal, PATIENCE).unwrap();
+            window.read(DATA, &mut bytes).unwrap();
+            assert_same(&bytes, &pattern(2 * round + 1 - rank, len));
+        }
+        window.deregister(PATIENCE).unwrap();
+    });
+    assert!(report.sent_on(lane.name()) > 4 * LONGEST as u64, "{}", report.text);
+}
+
+#[test]
+fn puts_land_on_shm() {
+    borrowed_and_shared_sources_land(&Setup::default(), MemoryKind::Host, LaneId::Shm);
+}
+
+#[test]
+fn puts_land_on_ucx() {
+    if Ucx::System.prefix().is_some() {
+        borrowed_and_shared_sources_land(
+            &Setup::default().set("PUTLANE_LANES", "ucx"),
+            MemoryKind::Host,
+            LaneId::Ucx,
+        );
+    }
+}
+
+#[test]
+fn puts_land_on_cuda() {
+    borrowed_and_shared_sources_land(&Setup::default().fake_gpu(), MemoryKind::Gpu, LaneId::Cuda);
+}
+
+#[test]
+fn puts_land_on_cuda_staged() {
+    let setup = Setup::default().fake_gpu().set("PUTLANE_LANES", "cuda-staged,shm");
+    borrowed_and_shared_sources_land(&setup, MemoryKind::Gpu, LaneId::CudaStaged);
+}
+
+#[test]
+fn a_member_leaves_with_its_last_object_and_gives_everything_back() {
+    let entries = |path| std::fs::read_dir(path).unwrap().count();
+    two_sided(&Setup::default(), &Setup::default(), |side| {
+        let before = (entries("/proc/self/fd"), entries("/proc/self/task"));
+        let map = Map::new(&join(&side), Buffer::host(8).unwrap()).unwrap();
+        let import = import_the_other(&side, &map);
+        import.target().unwrap().put(0, b"outlives", None).unwrap();
+        map.group().barrier().unwrap();
+        let mut landed = [0; 8];
+        map.read(0, &mut landed).unwrap();
+        assert_eq!(&landed, b"outlives");
+        if side.sends {
+            let error = map.group().barrier().unwrap_err();
+            assert!(error.to_string().contains("rank 0 has left"), "{error}");
+        }
+        drop((map, import));
+        eventually(|| ((entries("/proc/self/fd"), entries("/proc/self/task")) == before).then_some(()));
+    });
+}
+
+#[test]
+fn a_signal_needs_an_aligned_map_and_its_refusal_changes_nothing() {
+    two_sided(&Setup::default(), &Setup::default(), |side| {
+        let (group, mut private) = (join(&side), [0u64; 4]);
+        // The peer maps the first kind of memory, and relays its puts into the second.
+        for memory in [shareable::allocate(32).unwrap(), private.as_mut_ptr().cast()] {
+            for (shift, expected, word) in [(4, Err(Some(ErrorKind::Argument)), 0), (0, Ok(()), 7)] {
+                // SAFETY: the memory outlives the map.
+                let map = unsafe { Map::new_raw(&group, memory.add(shift), 24) }.unwrap();
+                let put = import_the_other(&side, &map).target().unwrap().put(
+                    0,
+                    &[],
+                    Some(Signal { offset: 8, value: 7 }),
+                );
+                assert_eq!(put.map_err(|error| error.kind()), expected);
+                group.barrier().unwrap();
+                // SAFETY: the barriers keep the peer's put away from this read.
+                assert_eq!(unsafe { memory.cast::<[u64; 4]>().read() }, [0, word, 0, 0]);
+                group.barrier().unwrap();
+            }
+        }
+    });
+}
