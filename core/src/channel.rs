@@ -35,6 +35,7 @@ pub trait Wire {
 }
 
 /// Stores a record in a ring that another thread or process polls.
+#[inline]
 pub fn store(ring: &[AtomicU64], at: usize, record: &[u64]) {
     let word = |index: usize| &ring[at.wrapping_add(index) & (ring.len() - 1)];
     for (index, &value) in record.iter().enumerate().skip(1) {
@@ -73,15 +74,19 @@ pub struct Channel {
     read_by_peer: u32,
     read: u32,
     read_reported: u32,
+    /// Where a record is put together. It is kept, since clearing it would cost more than a short record does.
+    outgoing: [u64; MAX_RECORD_WORDS],
 }
 
 impl Channel {
     /// Both sides must start from the same `position`.
     pub fn new(position: u32) -> Self {
-        Self { written: position, read_by_peer: position, read: position, read_reported: position }
+        let outgoing = [0; MAX_RECORD_WORDS];
+        Self { written: position, read_by_peer: position, read: position, read_reported: position, outgoing }
     }
 
     /// Sends a record of at most [`MAX_BODY_WORDS`]. False means "not yet".
+    #[inline]
     pub fn send(&mut self, wire: &mut impl Wire, progress: u32, body: &[u64]) -> bool {
         let lines = lines_for(body.len());
         // The last line is kept for a bare credit, so that two full rings can always drain.
@@ -89,8 +94,7 @@ impl Channel {
         if self.written.wrapping_sub(self.read_by_peer) + needed > capacity(wire) {
             return false;
         }
-        let mut words = [0; MAX_RECORD_WORDS];
-        let end = 2 + body.len();
+        let (words, end) = (&mut self.outgoing, 2 + body.len());
         words[0] = join(self.written, body.len() as u32);
         words[1] = join(self.read, progress);
         words[2..end].copy_from_slice(body);
@@ -110,6 +114,7 @@ impl Channel {
     }
 
     /// As [`Self::receive`], without moving the record. After `false` it holds nothing of use.
+    #[inline]
     pub fn receive_into(&mut self, wire: &impl Wire, record: &mut Record) -> Result<bool, Error> {
         let (ring, at) = (wire.inbox(), first_word(wire, self.read));
         // Pairs with the release in `store`.
@@ -175,10 +180,7 @@ fn lines_for(body_words: usize) -> u32 {
     (body_words + FRAME_WORDS).div_ceil(LINE_WORDS) as u32
 }
 
+#[inline]
 fn checksum(words: &[u64]) -> u64 {
-    let mut bytes = [0; MAX_RECORD_WORDS * 8];
-    for (place, word) in bytes.chunks_exact_mut(8).zip(words) {
-        place.copy_from_slice(&word.to_le_bytes());
-    }
-    xxh3_64(&bytes[..words.len() * 8])
+    xxh3_64(bytemuck::cast_slice(words))
 }

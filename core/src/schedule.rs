@@ -16,6 +16,9 @@ use crate::region::{MemoryKind, Span};
 const DEPTH: usize = 32;
 /// How often a short block is looked for inline before its receive is posted. It may never come that way.
 const INLINE_LOOKS: u32 = 32;
+/// How often it is looked for before its exchange is queued. These looks follow each other directly, and together take
+/// about as long as queueing it and coming back would.
+const LOOKS_AT_ONCE: u32 = 64;
 
 /// Memory that is registered at its first use and stays so.
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,6 +58,14 @@ impl Exchange {
             .iter()
             .any(|memory| memory.mapping.is_some_and(|around| around.id == mapping))
     }
+
+    /// Whether its blocks are in host memory, and short enough to travel inline.
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_short_on_host(&self) -> bool {
+        self.layout.block <= MAX_INLINE as u64
+            && (self.source.kind, self.target.kind) == (MemoryKind::Host, MemoryKind::Host)
+    }
 }
 
 /// The exchanges that have not finished, numbered from the first that was ever posted.
@@ -89,6 +100,17 @@ impl<T, Q: Fifo<T>> Backlog<T, Q> {
         self.finished + self.open.count() as u64
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.open.count() == 0
+    }
+
+    /// Counts an exchange that has finished without being queued. The backlog must be empty.
+    #[inline]
+    pub fn skip(&mut self) {
+        self.finished += 1;
+    }
+
     pub fn finish_up_to(&mut self, count: u64) {
         while self.finished < count && self.open.pop().is_some() {
             self.finished += 1;
@@ -106,8 +128,8 @@ pub trait BlockLink<T> {
     /// Starts to send the peer's block, and returns the send's id.
     fn send(&mut self, exchange: &T) -> Result<Option<u32>, Self::Error>;
     fn is_sent(&mut self, id: u32) -> Result<bool, Self::Error>;
-    /// Lands the peer's block if it has come inline, and returns its length.
-    fn receive_inline(&mut self, exchange: &T) -> Result<Option<u64>, Self::Error>;
+    /// Lands the peer's block if it comes inline within so many looks, and returns its length.
+    fn receive_inline(&mut self, exchange: &T, looks: u32) -> Result<Option<u64>, Self::Error>;
     /// Posts the receive of the peer's block, and returns its id.
     fn receive(&mut self, exchange: &T) -> Result<Option<u32>, Self::Error>;
     /// The length of a block that has landed.
@@ -138,6 +160,27 @@ impl PeerSchedule {
     #[inline]
     pub fn finished(&self) -> u64 {
         self.sent.min(self.received)
+    }
+
+    /// Tries to send the block of a [short](Exchange::is_short_on_host) exchange that is not in the backlog yet, and
+    /// before which all have finished. False leaves that to the other steps.
+    #[inline]
+    pub fn send_at_once<T, L: BlockLink<T>>(&mut self, link: &mut L, item: &T) -> Result<bool, L::Error> {
+        let is_sent = self.takes_inline && link.send_inline(item)?;
+        self.sent += u64::from(is_sent);
+        Ok(is_sent)
+    }
+
+    /// The same for the peer's block.
+    #[inline]
+    pub fn receive_at_once<T: AsRef<Exchange>, L: BlockLink<T>>(
+        &mut self,
+        link: &mut L,
+        item: &T,
+    ) -> Result<bool, L::Error> {
+        let Some(len) = link.receive_inline(item, LOOKS_AT_ONCE)? else { return Ok(false) };
+        self.count_received(len, item.as_ref().layout.block)?;
+        Ok(true)
     }
 
     /// Sends the short blocks that are next, which need nothing from the peer.
@@ -221,7 +264,7 @@ impl PeerSchedule {
     ) -> Result<bool, L::Error> {
         let exchange = item.as_ref();
         if self.is_short(exchange) && self.open_receives.is_empty() {
-            if let Some(len) = link.receive_inline(item)? {
+            if let Some(len) = link.receive_inline(item, 1)? {
                 self.count_received(len, exchange.layout.block)?;
                 return Ok(true);
             }

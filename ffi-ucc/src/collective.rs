@@ -1,5 +1,6 @@
 //! The calls that make, run and end a collective.
 
+use std::sync::MutexGuard;
 use std::time::{Duration, Instant};
 
 use putlane_core::ucc::call::{Buffer, Call};
@@ -13,7 +14,7 @@ use crate::arguments::Arguments;
 use crate::entry::{entry, refuse};
 use crate::forward::Forwarded;
 use crate::native::{Ucc, ucc};
-use crate::state::{self, if_used, state};
+use crate::state::{self, State, if_used, state};
 
 /// How long a call waits for the other ranks to connect, where they could not hear from us otherwise.
 const START_LIMIT: Duration = Duration::from_secs(5);
@@ -69,13 +70,18 @@ unsafe fn init_with_handles(
                 status => Ok(status),
             };
         }
-        // SAFETY: the pattern and the membership are those of these arguments and their team.
-        let made = guard.engine.init(team, |membership, label, handles, targets| unsafe {
-            given.plan(pattern, membership, label, handles, targets)
+        let mut gpus = [None; 2];
+        let made = guard.engine.init(team, |membership, label, handles, plan, targets| {
+            // SAFETY: the pattern and the membership are those of these arguments and their team.
+            unsafe { given.plan(pattern, membership, label, handles, plan, targets) }
+                .inspect(|_| gpus = plan.gpus)
         });
         match made {
             Ok(Some(ours)) => {
                 *request = ours;
+                if gpus != [None; 2] {
+                    start_copiers(guard, gpus);
+                }
                 return Ok(abi::OK);
             }
             Ok(None) => {}
@@ -97,6 +103,16 @@ unsafe fn init_with_handles(
             state().forwarded.insert(*request, forwarded);
         }
         Ok(status)
+    }
+}
+
+/// Lets go of the lock, since a GPU's first copier may have to make its primary context.
+fn start_copiers(mut guard: MutexGuard<State>, gpus: [Option<i32>; 2]) {
+    let Ok(runtime) = guard.engine.runtime() else { return };
+    drop(guard);
+    for gpu in gpus.into_iter().flatten() {
+        // The post meets an error again, and then tells the other ranks of it too.
+        let _ = runtime.start_copier(gpu);
     }
 }
 

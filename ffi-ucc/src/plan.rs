@@ -21,19 +21,21 @@ impl Arguments<'_> {
         self.call.pattern().filter(|_| self.raw().buffer(Buffer::Target).count >= membership.size as u64)
     }
 
-    /// `None` if only libucc can reach the memory or knows the datatype. The ids of the target mappings go into
-    /// `targets`, by rank.
+    /// Fills in `plan`, and lists the ids of the target mappings by rank. False if only libucc can reach the memory or
+    /// knows the datatype.
     ///
     /// # Safety
     /// The pattern and the membership must be those of these arguments and their team.
+    #[inline(always)]
     pub unsafe fn plan(
         &self,
         pattern: Pattern,
         membership: Membership,
         label: u64,
         handles: &Handles,
+        plan: &mut Plan,
         targets: &mut Vec<u64>,
-    ) -> Result<Option<Plan>> {
+    ) -> Result<bool> {
         let raw = self.raw();
         // SAFETY: the caller's promise.
         let array = |buffer| unsafe { self.array(buffer, membership.size, handles) };
@@ -42,21 +44,21 @@ impl Arguments<'_> {
             let handle =
                 handles.usable(block).map_err(|error| error.during(format_args!("dst_memh[{rank}]")))?;
             if handle.mapping.offloaded {
-                return Ok(None);
+                return Ok(false);
             }
             targets.push(handle.mapping.id);
         }
-        let Some((target, target_kind)) = describe(raw.buffer(Buffer::Target))? else { return Ok(None) };
+        let Some((target, target_gpu)) = describe(raw.buffer(Buffer::Target))? else { return Ok(false) };
         let mut source = None;
         if !self.call.is_in_place() {
-            let Some(described) = describe(raw.buffer(Buffer::Source))? else { return Ok(None) };
+            let Some(described) = describe(raw.buffer(Buffer::Source))? else { return Ok(false) };
             source = Some(described);
         }
         let layout =
             Layout::new(pattern, source.map(|(source, _)| source), target, membership.rank, membership.size)?;
         let target =
             around(layout.target, handles, blocks[membership.rank]).map_err(|error| error.during("dst"))?;
-        let target = Memory { kind: target_kind, mapping: Some(target) };
+        let target = Memory { kind: kind_on(target_gpu), mapping: Some(target) };
         let source_block = match self.call.shape(Buffer::Source) {
             Shape::Absent => None,
             Shape::Local => Some(raw.handles[Buffer::Source as usize]),
@@ -66,15 +68,18 @@ impl Arguments<'_> {
         };
         let mapping = source_block.map(|block| around(layout.source, handles, block)).transpose();
         let mapping = mapping.map_err(|error| error.during("src"))?;
-        let source = source.map_or(target, |(_, kind)| Memory { kind, mapping });
+        let gpus = [source.and_then(|(_, gpu)| gpu), target_gpu];
+        let source = source.map_or(target, |(_, gpu)| Memory { kind: kind_on(gpu), mapping });
         // A time that is too long to count never comes.
         let timeout = self.call.has_timeout().then(|| Duration::try_from_secs_f64(raw.timeout.max(0.0)).ok());
-        Ok(Some(Plan {
+        *plan = Plan {
             exchange: Exchange { tag: call::tag(label, targets), layout, source, target },
+            gpus,
             is_persistent: self.call.is_persistent(),
             timeout: timeout.flatten(),
             callback: if self.call.has_callback() { raw.callback } else { Callback::default() },
-        }))
+        };
+        Ok(true)
     }
 }
 
@@ -87,19 +92,23 @@ fn around(span: Span, handles: &Handles, block: Address) -> Result<Mapped> {
 }
 
 #[inline(always)]
-fn describe(info: &BufferInfo) -> Result<Option<(Operand, MemoryKind)>> {
+fn kind_on(gpu: Option<i32>) -> MemoryKind {
+    if gpu.is_some() { MemoryKind::Gpu } else { MemoryKind::Host }
+}
+
+/// A buffer, with the ordinal of its GPU if it is on one. `None` if it is for libucc alone.
+#[inline(always)]
+fn describe(info: &BufferInfo) -> Result<Option<(Operand, Option<i32>)>> {
     let address = info.address as u64;
-    let hint = match info.memory {
-        abi::HOST => Hint::Stated(MemoryKind::Host),
-        abi::CUDA | abi::CUDA_MANAGED => Hint::Stated(MemoryKind::Gpu),
-        abi::UNKNOWN_MEMORY => Hint::GpuIfKnown,
+    let gpu_by = |hint| -> Result<Option<i32>> {
+        Ok(classify(Span { base: address, len: 1 }, hint)?.map(|allocation| allocation.device))
+    };
+    let gpu = match info.memory {
+        abi::HOST => None,
+        abi::CUDA | abi::CUDA_MANAGED => gpu_by(Hint::Stated(MemoryKind::Gpu))?,
+        abi::UNKNOWN_MEMORY => gpu_by(Hint::GpuIfKnown)?,
         _ => return Ok(None),
     };
-    let kind = if classify(Span { base: address, len: 1 }, hint)?.is_some() {
-        MemoryKind::Gpu
-    } else {
-        MemoryKind::Host
-    };
     Ok(call::element_size(info.datatype)
-        .map(|element| (Operand { address, count: info.count, element }, kind)))
+        .map(|element| (Operand { address, count: info.count, element }, gpu)))
 }

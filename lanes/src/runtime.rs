@@ -14,7 +14,7 @@ use putlane_platform::{Error, Result, lock, log};
 use crate::janitor::Janitor;
 use crate::lane::{self, Fabric};
 use crate::memory::{FabricId, GpuAccess, Registry};
-use crate::resources::{Profile, Resources};
+use crate::resources::{Process, Profile, Resources};
 use crate::stats::Stats;
 
 /// A fabric that is started by its first user, with no lock held.
@@ -75,6 +75,12 @@ impl Runtime {
     #[doc(hidden)]
     pub fn stop_janitor(&self) {
         self.janitor.stop();
+    }
+
+    /// Starts the copier for a GPU ahead of its first use. That may make a context, so the caller must hold no lock.
+    #[doc(hidden)]
+    pub fn start_copier(&self, device: i32) -> Result<()> {
+        self.resources.copier(device, Process::This).map(drop)
     }
 
     pub(crate) fn fabric(&self, id: FabricId) -> Result<Arc<dyn Fabric>> {

@@ -13,7 +13,9 @@ use putlane_tests::{assert_same, eventually, pattern};
 
 const RANKS: usize = 3;
 /// Several windows' worth, so that a member which runs ahead meets every limit.
-const EXCHANGES: usize = 600;
+const EXCHANGES: usize = 800;
+/// The members wait for each of these exchanges, so that short ones finish without being queued.
+const IN_STEP: std::ops::Range<usize> = 300..500;
 
 fn meshes(runtime: &Arc<Runtime>) -> Vec<Mesh> {
     let (mut meshes, invitations): (Vec<_>, Vec<_>) =
@@ -56,10 +58,11 @@ fn member(mut mesh: Mesh, rank: usize, done: &Barrier) {
         let (from, to) = (operand(source.as_ptr() as u64), operand(target as u64));
         let layout = Layout::new(Pattern::Alltoall, Some(from), to, rank, RANKS).unwrap();
         let target = Memory { kind: MemoryKind::Host, mapping: Some(mapping) };
+        let exchange = Exchange { tag, layout, source: Memory::default(), target };
         // SAFETY: both buffers outlive the last exchange.
-        let number = unsafe { mesh.post(Exchange { tag, layout, source: Memory::default(), target }) };
+        let number = unsafe { if rng.u8(..4) == 0 { mesh.post(exchange) } else { mesh.start(&exchange) } };
         mesh.progress().unwrap();
-        if rng.u8(..80) == 0 || tag as usize == EXCHANGES - 1 {
+        if rng.u8(..80) == 0 || IN_STEP.contains(&(tag as usize)) || tag as usize == EXCHANGES - 1 {
             eventually(|| mesh.progress().map(|()| mesh.finished() > number).unwrap().then_some(()));
         }
         offset += count;
@@ -95,4 +98,51 @@ fn members_that_drift_apart_exchange_every_block_on_ucx() {
     if putlane_tests::hosts::Ucx::System.prefix().is_some() {
         exchange_on("ucx");
     }
+}
+
+/// The UCC shim makes progress under its lock, which a call that copied whole blocks would hold for long.
+#[test]
+fn one_call_copies_only_a_part_of_a_long_block() {
+    const BLOCK: usize = 48 << 20;
+    const SAMPLE_EVERY: usize = 256 << 10;
+    let report = isolated(&Setup::default().set("PUTLANE_COPY_THREADS", "0"), || {
+        let mut meshes = meshes(&Runtime::start(Profile::default()).unwrap());
+        let (source, len) = (vec![1u8; BLOCK], BLOCK * RANKS);
+        // The first is written directly, and the others pull their blocks.
+        let mut private = vec![0u8; 2 * len];
+        let (first, second) = (private.as_mut_ptr(), private[len..].as_mut_ptr());
+        let targets = [shareable::allocate(len).unwrap(), first, second];
+        let landed = || {
+            let samples = targets
+                .iter()
+                .flat_map(|target| (0..len).step_by(SAMPLE_EVERY).map(|at| target.wrapping_add(at)));
+            // SAFETY: each lies in its target, which only this thread's calls write.
+            SAMPLE_EVERY * samples.filter(|byte| unsafe { byte.read_volatile() } == 1).count()
+        };
+        // A receiver pulls only once the sender has heard that it can, which a first exchange gives time for.
+        for (number, block) in [(0, 1024), (1, BLOCK as u64)] {
+            for (rank, (mesh, &target)) in meshes.iter_mut().zip(&targets).enumerate() {
+                let from = Operand { address: source.as_ptr() as u64, count: block, element: 1 };
+                let to = Operand { address: target as u64, count: block * RANKS as u64, element: 1 };
+                let layout = Layout::new(Pattern::Allgather, Some(from), to, rank, RANKS).unwrap();
+                let mapping = Mapped { id: rank as u64, span: Span { base: target as u64, len: len as u64 } };
+                let target = Memory { kind: MemoryKind::Host, mapping: Some(mapping) };
+                // SAFETY: the buffers outlive the exchange.
+                unsafe { mesh.post(Exchange { tag: 0, layout, source: Memory::default(), target }) };
+            }
+            let mut before = landed();
+            eventually(|| {
+                for mesh in &mut meshes {
+                    mesh.progress().unwrap();
+                    let step = landed() - before;
+                    assert!(step <= BLOCK / 2, "one call copied {step} bytes");
+                    before += step;
+                }
+                meshes.iter().all(|mesh| mesh.finished() > number).then_some(())
+            });
+        }
+        assert_eq!(landed(), RANKS * len);
+    });
+    report.assert_says(" direct=");
+    report.assert_says(" pulled=");
 }

@@ -4,7 +4,7 @@ use heapless::{Deque, Vec};
 
 use super::record::{Delivery, Inline, Placement, Ready};
 use super::staging::Cursor;
-use super::{MAX_GROUP, MAX_INLINE, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
+use super::{MAX_GROUP, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
 use crate::Error;
 use crate::channel::{Channel, MAX_BODY_WORDS, Record, advance};
 
@@ -179,6 +179,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
     }
 
     /// Stands in for the next receive if its message has come inline, and returns that message's length.
+    #[inline]
     pub fn take_inline(
         &mut self,
         lane: &mut L,
@@ -250,6 +251,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         self.receives[slot(id)].as_mut().filter(|receive| receive.id == id)
     }
 
+    #[inline]
     fn read_record(&mut self, lane: &mut L) -> Result<bool, L::Error> {
         if self.waiting.is_some() || self.pulling.is_some() {
             return Ok(false);
@@ -390,6 +392,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
 }
 
 /// Copies an inline message into a buffer of `size` bytes, and returns its length.
+#[inline]
 fn land<L: ReceiveLane>(
     lane: &mut L,
     inline: Inline,
@@ -401,7 +404,7 @@ fn land<L: ReceiveLane>(
     match inline.len as u64 {
         _ if tag != inline.tag => Err(Error::OutOfOrder.into()),
         len if len > size => Err(Error::SendTooLarge { send: len, receive: size }.into()),
-        len => lane.fill(sink, inline.message(record.body(), &mut [0; MAX_INLINE])).map(|()| len),
+        len => lane.fill(sink, inline.message(record.body())).map(|()| len),
     }
 }
 

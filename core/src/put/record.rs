@@ -57,6 +57,7 @@ impl Inline {
     const MARK: u32 = u32::MAX;
 
     /// `None` if the message is too long.
+    #[inline]
     pub fn encode<'a>(
         receive: u32,
         tag: i32,
@@ -66,14 +67,15 @@ impl Inline {
         let body = out.get_mut(..2 + message.len().div_ceil(8))?;
         body[0] = join(receive, Self::MARK);
         body[1] = join(message.len() as u32, tag as u32);
-        for (word, chunk) in body[2..].iter_mut().zip(message.chunks(8)) {
-            let short = |_| chunk.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
-            *word = chunk.try_into().map_or_else(short, u64::from_le_bytes);
+        if let Some(last) = body[2..].last_mut() {
+            *last = 0;
         }
+        bytemuck::cast_slice_mut(&mut body[2..])[..message.len()].copy_from_slice(message);
         Some(body)
     }
 
     /// `None` if the body is another record's.
+    #[inline]
     pub fn decode(body: &[u64]) -> Result<Option<Self>, Error> {
         let &[place, size, ref words @ ..] = body else { return Ok(None) };
         let ((receive, Self::MARK), (len, tag)) = (split(place), split(size)) else { return Ok(None) };
@@ -85,11 +87,9 @@ impl Inline {
     }
 
     /// `body` is the one that this was decoded from.
-    pub fn message<'a>(self, body: &[u64], out: &'a mut [u8; MAX_INLINE]) -> &'a [u8] {
-        for (chunk, word) in out.chunks_exact_mut(8).zip(&body[2..]) {
-            chunk.copy_from_slice(&word.to_le_bytes());
-        }
-        &out[..self.len]
+    #[inline]
+    pub fn message(self, body: &[u64]) -> &[u8] {
+        &bytemuck::cast_slice(&body[2..])[..self.len]
     }
 }
 

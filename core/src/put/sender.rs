@@ -155,6 +155,7 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
 
     /// Sends a message of up to [`MAX_INLINE`] bytes to the next receive, posted or not, which must have one
     /// buffer with this tag. `None` means that it has to take the usual way.
+    #[inline]
     pub fn send_inline(&mut self, lane: &mut L, message: &[u8], tag: i32) -> Result<Option<u32>, L::Error> {
         let mut words = [0; 2 + MAX_INLINE / 8];
         let body = Inline::encode(self.retired, tag, message, &mut words);

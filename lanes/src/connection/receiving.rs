@@ -136,7 +136,7 @@ impl ReceiveConnection {
         })
     }
 
-    /// As [`Self::receive_inline`], into a prepared region.
+    /// As [`Self::receive_inline`], into a prepared region, and with so many looks.
     ///
     /// # Safety
     /// The memory must be writable.
@@ -146,10 +146,16 @@ impl ReceiveConnection {
         region: &Region,
         span: Span,
         tag: i32,
+        looks: u32,
     ) -> Result<Option<u64>> {
         self.0.drive(|end| {
             let sink = resolve(&mut end.link, Some(region), span)?;
-            end.receiver.take_inline(&mut end.link, &sink, sink.len, tag)
+            for _ in 0..looks {
+                if let Some(len) = end.receiver.take_inline(&mut end.link, &sink, sink.len, tag)? {
+                    return Ok(Some(len));
+                }
+            }
+            Ok(None)
         })
     }
 

@@ -109,11 +109,31 @@ impl Mesh {
     #[inline]
     pub unsafe fn post(&mut self, exchange: Exchange) -> u64 {
         let number = self.posted();
-        let is_next = self.joining.is_none() && self.failure.is_none() && self.unprepared.is_empty();
         // An error is left for the next progress to meet again, and to report.
-        if !is_next || self.prepare(&exchange).is_err() {
+        if !self.is_caught_up() || self.queue(&exchange).is_err() {
             self.unprepared.push_back(exchange);
         }
+        number
+    }
+
+    /// Posts an exchange and makes progress, which is all that a short one usually needs. An error is kept for
+    /// [`Self::failure`].
+    ///
+    /// # Safety
+    /// As [`Self::post`].
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn start(&mut self, exchange: &Exchange) -> u64 {
+        if exchange.is_short_on_host() && self.backlog.is_empty() && self.is_caught_up() {
+            let number = self.finished();
+            if let Err(error) = self.start_short(exchange) {
+                self.fail(error);
+            }
+            return number;
+        }
+        // SAFETY: the caller's promise.
+        let number = unsafe { self.post(*exchange) };
+        let _ = self.progress();
         number
     }
 
@@ -198,9 +218,38 @@ impl Mesh {
         self.peers.iter().for_each(|peer| peer.pair.sending.tell(message));
     }
 
+    /// Whether a new exchange can go straight into the backlog.
+    #[inline]
+    fn is_caught_up(&self) -> bool {
+        self.joining.is_none() && self.failure.is_none() && self.unprepared.is_empty()
+    }
+
+    /// The exchange enters the backlog only if a block could not be sent or has not come.
+    #[inline]
+    fn start_short(&mut self, exchange: &Exchange) -> Result<()> {
+        let target = self.target_region(exchange.target)?;
+        let prepared = Prepared { exchange: *exchange, target, gpu_source: None };
+        let Self { peers, regions, .. } = self;
+        let mut is_done = true;
+        for peer in peers.iter_mut() {
+            is_done &= peer.step(regions, |schedule, link| schedule.send_at_once(link, &prepared))?;
+        }
+        self.own_block.copy_at_once(exchange, self.rank);
+        for peer in peers.iter_mut() {
+            is_done =
+                is_done && peer.step(regions, |schedule, link| schedule.receive_at_once(link, &prepared))?;
+        }
+        if is_done {
+            self.backlog.skip();
+            return Ok(());
+        }
+        self.backlog.push(prepared)?;
+        self.advance()
+    }
+
     /// Readies an exchange's memory, and adds it to the backlog.
     #[inline]
-    fn prepare(&mut self, exchange: &Exchange) -> Result<()> {
+    fn queue(&mut self, exchange: &Exchange) -> Result<()> {
         let target = self.target_region(exchange.target)?;
         let gpu = classify(exchange.layout.source, Hint::Stated(exchange.source.kind))?;
         let gpu_source = gpu.map(|allocation| self.runtime.gpu_source(allocation)).transpose()?;
@@ -237,7 +286,7 @@ impl Mesh {
             std::mem::take(&mut self.untold).into_iter().for_each(|message| self.tell(message));
         }
         while let Some(&exchange) = self.unprepared.front() {
-            self.prepare(&exchange)?;
+            self.queue(&exchange)?;
             self.unprepared.pop_front();
         }
         Ok(true)

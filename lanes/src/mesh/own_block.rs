@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use putlane_core::region::MemoryKind::{Gpu, Host};
 use putlane_core::region::Span;
+use putlane_core::schedule::Exchange;
 use putlane_platform::Result;
 use putlane_platform::cuda::{Allocation, CopyQueue, Direction, GpuCopy, Ticket};
 use putlane_platform::host::{HostCopy, Jobs, Stores, copy_one_step};
@@ -62,6 +63,16 @@ impl OwnBlock {
             self.copied += 1;
         }
         Ok(())
+    }
+
+    /// Copies the block of a [short](Exchange::is_short_on_host) exchange that is next, and not in the backlog yet.
+    #[inline]
+    pub fn copy_at_once(&mut self, exchange: &Exchange, rank: usize) {
+        let (Span { base: from, len }, to) =
+            (exchange.layout.source_for(rank), exchange.layout.target_for(rank).base);
+        // SAFETY: promised to `Mesh::post`. The two are the same block if the exchange is in place.
+        unsafe { std::ptr::copy(from as *const u8, to as *mut u8, len as usize) };
+        self.copied += 1;
     }
 
     /// Waits for a copy on the GPU. One by the CPU just stops.

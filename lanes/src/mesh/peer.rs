@@ -41,11 +41,11 @@ impl Peer {
 
     /// Takes one step of the schedule. An error names the peer.
     #[inline]
-    pub fn step(
+    pub fn step<T>(
         &mut self,
         regions: &GrowingTable<Region>,
-        step: impl FnOnce(&mut PeerSchedule, &mut PeerLink) -> Result<()>,
-    ) -> Result<()> {
+        step: impl FnOnce(&mut PeerSchedule, &mut PeerLink) -> Result<T>,
+    ) -> Result<T> {
         let outcome = step(&mut self.schedule, &mut PeerLink { pair: &self.pair, regions });
         outcome.map_err(|error| error.during(format_args!("exchanging with rank {}", self.pair.rank)))
     }
@@ -85,10 +85,10 @@ impl BlockLink<Prepared> for PeerLink<'_> {
     }
 
     #[inline]
-    fn receive_inline(&mut self, prepared: &Prepared) -> Result<Option<u64>> {
+    fn receive_inline(&mut self, prepared: &Prepared, looks: u32) -> Result<Option<u64>> {
         let (span, tag) = (prepared.exchange.layout.target_for(self.pair.rank), prepared.exchange.tag);
         // SAFETY: promised to `Mesh::post`.
-        unsafe { self.pair.receiving.receive_inline_into(self.target(prepared)?, span, tag) }
+        unsafe { self.pair.receiving.receive_inline_into(self.target(prepared)?, span, tag, looks) }
     }
 
     fn receive(&mut self, prepared: &Prepared) -> Result<Option<u32>> {

@@ -8,7 +8,7 @@ use putlane_core::ucc::status::Status;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::handles::{Address, Handle, Handles};
-use super::requests::{Callback, Plan, Request, Requests};
+use super::requests::{Callback, Plan, Requests};
 use super::team::{Allgather, Membership, Puts, Team};
 use crate::resources::{CopyContext, Profile, Reader};
 use crate::runtime::Runtime;
@@ -42,23 +42,27 @@ impl<A: Allgather> Engine<A> {
         Ok(runtime)
     }
 
-    /// Makes a request of a team's next collective, from the plan for its label. `plan` also lists the target
-    /// mappings, and may leave the collective to libucc. Unless the request is made, the other ranks are told, so that
+    /// Makes a request of a team's next collective, whose plan `plan` fills in for its label. It also lists the
+    /// target mappings, and answers false to leave the collective to libucc. Unless the request is made, the other ranks are told, so that
     /// those who did make theirs fail rather than wait.
     #[inline]
     pub fn init(
         &mut self,
         team: Address,
-        plan: impl FnOnce(Membership, u64, &Handles, &mut Vec<u64>) -> Result<Option<Plan>>,
+        plan: impl FnOnce(Membership, u64, &Handles, &mut Plan, &mut Vec<u64>) -> Result<bool>,
     ) -> Result<Option<Address>> {
         let Some(Team { membership, puts: Some(puts), .. }) = self.teams.get_mut(&team) else {
             return Err(no_team());
         };
         listen(team, puts, &mut self.handles, &mut self.requests);
         let (label, can_run) = puts.take_label();
-        let made = self.requests.insert(|targets| {
-            let plan = plan(*membership, label, &self.handles, targets)?;
-            plan.map(|plan| can_run.map(|()| Request { team, label, plan, poison: None })).transpose()
+        let made = self.requests.insert(|request, targets| {
+            (request.team, request.label, request.poison) = (team, label, None);
+            if plan(*membership, label, &self.handles, &mut request.plan, targets)? {
+                can_run.map(|()| true)
+            } else {
+                Ok(false)
+            }
         });
         if !matches!(made, Ok(Some(_))) {
             puts.decline(label);

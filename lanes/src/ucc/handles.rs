@@ -36,25 +36,31 @@ enum Standing {
 /// A block is never read again after import, so nothing that happens to it can mislead us.
 #[derive(Default)]
 pub struct Handles {
-    by_block: AddressMap<Handle>,
-    /// With the number of blocks that name it.
-    by_id: FxHashMap<u64, (Standing, usize)>,
+    /// Each block has a copy of its mapping's standing, so that a collective needs one look for it.
+    by_block: AddressMap<(Handle, Standing)>,
+    /// The blocks that name each mapping. No list is empty.
+    by_id: FxHashMap<u64, Vec<Address>>,
 }
 
 impl Handles {
     /// The block must not be in the table.
     pub fn insert(&mut self, block: Address, handle: Handle) {
-        let standing = if handle.is_export { Standing::Ours } else { Standing::Theirs };
-        self.by_id.entry(handle.mapping.id).or_insert((standing, 0)).1 += 1;
-        self.by_block.insert(block, handle);
+        let blocks = self.by_id.entry(handle.mapping.id).or_default();
+        let standing = match blocks.first().and_then(|first| self.by_block.get(first)) {
+            Some(&(_, standing)) => standing,
+            None if handle.is_export => Standing::Ours,
+            None => Standing::Theirs,
+        };
+        blocks.push(block);
+        self.by_block.insert(block, (handle, standing));
     }
 
     pub fn remove(&mut self, block: Address) -> Option<Handle> {
-        let handle = self.by_block.remove(&block)?;
-        if let Entry::Occupied(mut known) = self.by_id.entry(handle.mapping.id) {
-            known.get_mut().1 -= 1;
-            if known.get().1 == 0 {
-                known.remove();
+        let (handle, _) = self.by_block.remove(&block)?;
+        if let Entry::Occupied(mut blocks) = self.by_id.entry(handle.mapping.id) {
+            blocks.get_mut().retain(|&other| other != block);
+            if blocks.get().is_empty() {
+                blocks.remove();
             }
         }
         Some(handle)
@@ -62,20 +68,23 @@ impl Handles {
 
     /// Notes that a mapping's owner has unmapped it.
     pub fn mark_gone(&mut self, id: u64) {
-        self.by_id.entry(id).and_modify(|(standing, _)| *standing = Standing::Gone);
+        for &block in self.by_id.get(&id).into_iter().flatten() {
+            self.by_block.entry(block).and_modify(|(_, standing)| *standing = Standing::Gone);
+        }
     }
 
     /// Cuts a context's handles off from it, and returns them as they were.
     pub fn orphan(&mut self, context: Address) -> Vec<Handle> {
-        let handles = self.by_block.values_mut().filter(|handle| handle.context == Some(context));
+        let handles = self.by_block.values_mut().map(|(handle, _)| handle);
         handles
+            .filter(|handle| handle.context == Some(context))
             .map(|handle| std::mem::replace(handle, Handle { context: None, native: 0, ..*handle }))
             .collect()
     }
 
     #[inline]
     pub fn get(&self, block: Address) -> Option<&Handle> {
-        self.by_block.get(&block)
+        self.by_block.get(&block).map(|(handle, _)| handle)
     }
 
     /// A handle that a collective may use.
@@ -85,7 +94,7 @@ impl Handles {
     }
 
     /// A usable handle of this process's own memory: its export, or an imported copy.
-    #[inline]
+    #[inline(always)]
     pub fn own(&self, block: Address) -> Result<&Handle> {
         match self.with_standing(block)? {
             (handle, Standing::Ours) => Ok(handle),
@@ -95,13 +104,12 @@ impl Handles {
 
     #[inline(always)]
     fn with_standing(&self, block: Address) -> Result<(&Handle, Standing)> {
-        let handle = self.get(block).ok_or_else(|| unknown_handle(block))?;
-        match self.by_id.get(&handle.mapping.id) {
-            _ if handle.context.is_none() => Err(Error::argument("the handle's context has been destroyed")),
-            Some((Standing::Gone, _)) | None => {
-                Err(Error::argument("the handle's owner has unmapped its memory"))
+        match self.by_block.get(&block).ok_or_else(|| unknown_handle(block))? {
+            (Handle { context: None, .. }, _) => {
+                Err(Error::argument("the handle's context has been destroyed"))
             }
-            Some(&(standing, _)) => Ok((handle, standing)),
+            (_, Standing::Gone) => Err(Error::argument("the handle's owner has unmapped its memory")),
+            (handle, standing) => Ok((handle, *standing)),
         }
     }
 

@@ -19,9 +19,11 @@ pub struct Callback {
 }
 
 /// All that a request needs of its arguments.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Plan {
     pub exchange: Exchange,
+    /// The ordinals of the GPUs that hold its source and its target.
+    pub gpus: [Option<i32>; 2],
     pub is_persistent: bool,
     pub timeout: Option<Duration>,
     pub callback: Callback,
@@ -45,6 +47,7 @@ impl StatusWord {
 }
 
 /// A collective between init and finalize.
+#[derive(Default)]
 pub struct Request {
     pub team: Address,
     /// Its number among the team's collectives that we run. That is the same on every rank.
@@ -59,14 +62,16 @@ pub struct Slot {
     pub status: StatusWord,
     /// The ids of the request's target mappings.
     targets: Vec<u64>,
-    request: Option<Request>,
+    /// It is filled in place, since moving it would cost a short collective more than its checks do.
+    request: Request,
+    is_live: bool,
 }
 
 impl Slot {
     /// The request, if UCC's rules let it be posted.
     #[inline]
     pub fn postable(&self) -> Result<&Request> {
-        let request = self.request.as_ref().ok_or_else(finalized)?;
+        let request = self.is_live.then_some(&self.request).ok_or_else(finalized)?;
         status::state_of(self.status.get()).check_post(request.plan.is_persistent)?;
         request.poison.as_ref().map_or(Ok(request), |poison| Err(poison.clone()))
     }
@@ -79,11 +84,11 @@ pub struct Requests {
 }
 
 impl Requests {
-    /// Keeps the request that `make` returns, if any. `make` also lists its target mappings.
+    /// Has `make` fill in every field of a request and list its target mappings, and keeps it if `make` says so.
     #[inline]
     pub fn insert(
         &mut self,
-        make: impl FnOnce(&mut Vec<u64>) -> Result<Option<Request>>,
+        make: impl FnOnce(&mut Request, &mut Vec<u64>) -> Result<bool>,
     ) -> Result<Option<Address>> {
         let address = match self.vacant.front() {
             Some(&address) => address,
@@ -91,8 +96,8 @@ impl Requests {
         };
         let slot = self.slots.get_mut(&address).ok_or_else(finalized)?;
         slot.targets.clear();
-        slot.request = make(&mut slot.targets)?;
-        if slot.request.is_none() {
+        slot.is_live = make(&mut slot.request, &mut slot.targets)?;
+        if !slot.is_live {
             return Ok(None);
         }
         slot.status.set(status::INITIALIZED);
@@ -110,24 +115,30 @@ impl Requests {
     pub fn finalize(&mut self, request: Address) -> Result<bool> {
         let Some(slot) = self.slots.get_mut(&request) else { return Ok(false) };
         status::state_of(slot.status.get()).check_finalize()?;
-        if slot.request.is_none() {
+        if !slot.is_live {
             return Err(finalized());
         }
-        slot.request = None;
+        slot.is_live = false;
         self.vacant.push_back(request);
         Ok(true)
     }
 
     /// Every request, with the ids of its target mappings.
     pub fn live(&mut self) -> impl Iterator<Item = (&mut Request, &[u64])> {
-        self.slots.values_mut().filter_map(|slot| Some((slot.request.as_mut()?, &slot.targets[..])))
+        self.slots.values_mut().filter(|slot| slot.is_live).map(|slot| (&mut slot.request, &slot.targets[..]))
     }
 
     #[cold]
     fn add_slot(&mut self) -> Address {
         let word = Box::leak(Box::new(AtomicI32::new(status::INVALID_PARAM)));
         let address = word.as_ptr() as Address;
-        self.slots.insert(address, Slot { status: StatusWord(word), targets: Vec::new(), request: None });
+        let slot = Slot {
+            status: StatusWord(word),
+            targets: Vec::new(),
+            request: Request::default(),
+            is_live: false,
+        };
+        self.slots.insert(address, slot);
         self.vacant.push_back(address);
         address
     }

@@ -132,9 +132,8 @@ impl<A: Allgather> Puts<A> {
         self.failure()?;
         let (plan, mesh) = (&request.plan, self.mesh.as_mut().map_err(|error| error.clone())?);
         // SAFETY: the caller's promise, and the plan has checked what can be.
-        let number = unsafe { mesh.post(plan.exchange) };
+        let number = unsafe { mesh.start(&plan.exchange) };
         // A failure is kept by the mesh, and reported like any other end.
-        let _ = mesh.progress();
         if number < mesh.finished() && self.ledger.oldest().is_none() && plan.callback.function.is_none() {
             word.set(status::OK);
             return Ok(());
