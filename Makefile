@@ -53,7 +53,7 @@ test: tree hosts $(FIXTURES) $(SUMMARISE)
 
 test-programs:
 	RUSTFLAGS="--cfg loom" $(CARGO) test --locked -p putlane-core --test loom --target-dir build/loom
-	$(CARGO) test --locked --workspace --no-fail-fast
+	NCCL_SOCKET_IFNAME=lo UCX_NET_DEVICES=lo $(CARGO) test --locked --workspace --no-fail-fast
 
 # Rewrites include/ and docs/settings.md. `make test` fails when they are stale.
 generated:

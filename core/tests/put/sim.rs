@@ -256,13 +256,14 @@ impl ReceiveLane for Lane {
         Ok(())
     }
 
-    fn pull(&mut self, sink: &Slice, address: u64, len: u64) -> Result<(), Error> {
-        let ((offset, buffer), len) = (split(address), len as usize);
-        let from = Slice { buffer: buffer as usize, offset: offset as usize, len, tag: 0 };
-        let mut copy = Transfer { from, to: sink.part(0, len), has_landed: false };
+    fn pull_part(&mut self, sink: &Slice, address: u64, done: u64, len: u64) -> Result<u64, Error> {
+        let ((offset, buffer), done, left) = (split(address), done as usize, (len - done) as usize);
+        let part = if self.chance(2) { left } else { self.world().rng.usize(1..=left) };
+        let from = Slice { buffer: buffer as usize, offset: offset as usize + done, len: part, tag: 0 };
+        let mut copy = Transfer { from, to: sink.part(done, part), has_landed: false };
         while !self.advance(&mut copy) {}
-        self.world().tally.pulled += 1;
-        Ok(())
+        self.world().tally.pulled += usize::from(part == left);
+        Ok(part as u64)
     }
 }
 
