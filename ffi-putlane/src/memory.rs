@@ -43,9 +43,11 @@ pub unsafe extern "C" fn putlane_alloc_gpu(
 /// No put and no work of the caller's on the GPU may still use it. A window or map in it keeps it until that ends.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn putlane_free(memory: *mut c_void) -> putlane_status_t {
-    // SAFETY: the caller's promise.
-    entry(
-        "putlane_free",
-        || if memory.is_null() { Ok(()) } else { Ok(unsafe { memory::free(memory as u64) }?) },
-    )
+    entry("putlane_free", || {
+        if !memory.is_null() {
+            // SAFETY: the caller's promise.
+            unsafe { memory::free(memory as u64) }?;
+        }
+        Ok(())
+    })
 }

@@ -94,8 +94,8 @@ impl Drop for Context {
 /// The context with this handle, if it was made here or is current.
 fn find(raw: CUcontext) -> Option<Arc<platform::Context>> {
     let known = lock(&KNOWN).iter().filter_map(Weak::upgrade).find(|context| context.raw() == raw);
-    // SAFETY: only unsafe code can have made a context of the application's current, and only such code destroys it.
     known.or_else(|| {
+        // SAFETY: only unsafe code can have made a context of the application's current, and only such code destroys it.
         unsafe { platform::Context::current() }.filter(|context| context.raw() == raw).map(Arc::new)
     })
 }

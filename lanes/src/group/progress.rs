@@ -33,7 +33,11 @@ impl Group {
     pub(super) fn start_thread(self: &Arc<Self>) -> Result<()> {
         let group = self.clone();
         let run = move || {
-            if boundary::guard("progress", || Ok(group.run_thread())).is_err() {
+            let outcome = boundary::guard("progress", || {
+                group.run_thread();
+                Ok(())
+            });
+            if outcome.is_err() {
                 group.fail(Error::new(ErrorKind::Internal, "the progress thread hit an internal error"));
             }
         };

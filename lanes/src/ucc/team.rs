@@ -17,6 +17,7 @@ use crate::runtime::Runtime;
 
 /// How the end of a post reaches the application.
 type Report = (StatusWord, Callback);
+type GrowingLedger = Ledger<Report, Error, GrowingFifo<Flight<Report>>, GrowingFifo<(u64, Error)>>;
 
 /// UCC's code for an error.
 pub fn status_of(kind: ErrorKind) -> Status {
@@ -73,7 +74,7 @@ pub struct Puts<A> {
     pub allgather: A,
     has_gathered: bool,
     mesh: Result<Mesh>,
-    ledger: Ledger<Report, Error, GrowingFifo<Flight<Report>>, GrowingFifo<(u64, Error)>>,
+    ledger: GrowingLedger,
 }
 
 impl<A: Allgather> Puts<A> {
