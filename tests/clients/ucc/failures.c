@@ -45,6 +45,8 @@ void stale_import(void) {
     }
     exchange e = plan(ALLTOALL, source, b, 5000);
     FAILS(run(&e.args));
+    /* A rank that has yet to fail would find freed GPU memory, and stage its block. */
+    barrier();
     drop_buffer(b);
     recover();
 }
