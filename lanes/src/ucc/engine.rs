@@ -43,8 +43,8 @@ impl<A: Allgather> Engine<A> {
     }
 
     /// Makes a request of a team's next collective, whose plan `plan` fills in for its label. It also lists the
-    /// target mappings, and answers false to leave the collective to libucc. Unless the request is made, the other ranks are told, so that
-    /// those who did make theirs fail rather than wait.
+    /// target mappings, and answers false to leave the collective to libucc. Unless the request is made, the other
+    /// ranks are told, so that those who did make theirs fail rather than wait.
     #[inline]
     pub fn init(
         &mut self,
