@@ -234,7 +234,7 @@ impl Mesh {
         for peer in peers.iter_mut() {
             is_done &= peer.step(regions, |schedule, link| schedule.send_at_once(link, &prepared))?;
         }
-        self.own_block.copy_at_once(exchange, self.rank);
+        self.own_block.copy_at_once(&prepared, self.rank)?;
         for peer in peers.iter_mut() {
             is_done =
                 is_done && peer.step(regions, |schedule, link| schedule.receive_at_once(link, &prepared))?;

@@ -6,7 +6,6 @@ use std::time::Instant;
 
 use putlane_core::region::MemoryKind::{Gpu, Host};
 use putlane_core::region::Span;
-use putlane_core::schedule::Exchange;
 use putlane_platform::Result;
 use putlane_platform::cuda::{Allocation, CopyQueue, Direction, GpuCopy, Ticket};
 use putlane_platform::host::{HostCopy, Jobs, Stores, copy_one_step};
@@ -65,14 +64,13 @@ impl OwnBlock {
         Ok(())
     }
 
-    /// Copies the block of a [short](Exchange::is_short_on_host) exchange that is next, and not in the backlog yet.
+    /// Copies the block of a short exchange on the host, which is next and not in the backlog yet.
     #[inline]
-    pub fn copy_at_once(&mut self, exchange: &Exchange, rank: usize) {
-        let (Span { base: from, len }, to) =
-            (exchange.layout.source_for(rank), exchange.layout.target_for(rank).base);
-        // SAFETY: promised to `Mesh::post`. The two are the same block if the exchange is in place.
-        unsafe { std::ptr::copy(from as *const u8, to as *mut u8, len as usize) };
+    pub fn copy_at_once(&mut self, prepared: &Prepared, rank: usize) -> Result<()> {
+        let is_done = self.start(prepared, rank)?;
+        debug_assert!(is_done, "a short block is copied in one step");
         self.copied += 1;
+        Ok(())
     }
 
     /// Waits for a copy on the GPU. One by the CPU just stops.
