@@ -114,7 +114,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     if options.gpu && settings.lanes.has(putlane_core::lanes::LaneId::Cuda) && !has_mps() {
         eprintln!(
             "putlane: no MPS daemon is running, so a copy on the cuda lane can wait milliseconds for its turn on \
-             the GPU. Start MPS, or set PUTLANE_LANES=cuda-staged,shm,ucx, which does not wait"
+             the GPU. Start MPS, or set PUTLANE_LANES=cuda-staged,shm,ucx,tcp, which does not wait"
         );
     }
     let Some((program, arguments)) = options.command.split_first().filter(|_| !options.print) else {

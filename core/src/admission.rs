@@ -26,67 +26,58 @@ pub trait Caller {
     fn hear(&mut self) -> Heard;
 }
 
-/// Holds callers until they have shown the secret. One that says anything else is dropped.
+/// Holds callers until they have knocked, and then hands each to `admit` with the secret that it has shown. One that says
+/// anything else is dropped.
 pub struct Lobby<C, Q> {
-    secret: Secret,
     /// Any of the peers may be slow to knock, so all of them at once must fit.
-    room: usize,
+    peers: usize,
     silent: Q,
-    /// They have shown the secret, and are never turned away.
-    admitted: Q,
     callers: PhantomData<C>,
+}
+
+impl<C, Q: Default> Default for Lobby<C, Q> {
+    /// A lobby for one peer.
+    fn default() -> Self {
+        Self { peers: 1, silent: Q::default(), callers: PhantomData }
+    }
 }
 
 impl<C: Caller, Q: Fifo<C>> Lobby<C, Q> {
     const FULL: Error = Error::Full("queue of callers");
 
-    /// A lobby for one peer.
-    pub fn new(secret: Secret) -> Self {
-        let (silent, admitted) = (Q::default(), Q::default());
-        Self { secret, room: 1 + MAX_STRANGERS, silent, admitted, callers: PhantomData }
-    }
-
     pub fn expect(&mut self, peers: usize) {
-        self.room = self.room.max(peers + MAX_STRANGERS);
+        self.peers = peers;
     }
 
     /// Takes a new caller. If there is no room, the one that has been silent for longest gets a last hearing.
-    pub fn enter(&mut self, caller: C) -> Result<(), Error> {
-        if self.silent.count() >= self.room
+    pub fn enter(&mut self, caller: C, admit: &mut impl FnMut(Secret, C)) -> Result<(), Error> {
+        if self.silent.count() >= self.peers + MAX_STRANGERS
             && let Some(oldest) = self.silent.pop()
         {
-            drop(self.hear(oldest)?);
+            drop(hear(oldest, admit));
         }
         self.silent.push(caller).map_err(|_| Self::FULL)
     }
 
     /// Reads what the silent callers have sent.
-    pub fn listen(&mut self) -> Result<(), Error> {
+    pub fn listen(&mut self, admit: &mut impl FnMut(Secret, C)) -> Result<(), Error> {
         for _ in 0..self.silent.count() {
-            if let Some(caller) = self.silent.pop()
-                && let Some(still_silent) = self.hear(caller)?
-            {
+            if let Some(still_silent) = self.silent.pop().and_then(|caller| hear(caller, admit)) {
                 self.silent.push(still_silent).map_err(|_| Self::FULL)?;
             }
         }
         Ok(())
     }
+}
 
-    pub fn next_admitted(&mut self) -> Option<C> {
-        self.admitted.pop()
+/// Gives the caller back if it has not said enough yet.
+fn hear<C: Caller>(mut caller: C, admit: &mut impl FnMut(Secret, C)) -> Option<C> {
+    match caller.hear() {
+        Heard::Nothing => return Some(caller),
+        Heard::Knock(secret) => admit(secret, caller),
+        Heard::Junk => {}
     }
-
-    /// Gives the caller back if it has not said enough yet.
-    fn hear(&mut self, mut caller: C) -> Result<Option<C>, Error> {
-        match caller.hear() {
-            Heard::Nothing => return Ok(Some(caller)),
-            Heard::Knock(secret) if secret == self.secret => {
-                self.admitted.push(caller).map_err(|_| Self::FULL)?
-            }
-            Heard::Knock(_) | Heard::Junk => {}
-        }
-        Ok(None)
-    }
+    None
 }
 
 #[cfg(test)]
@@ -101,12 +92,15 @@ mod tests {
 
     #[test]
     fn no_flood_of_strangers_evicts_a_caller_that_has_knocked() {
-        let (right, wrong) = (Heard::Knock(Secret([1; 16])), Heard::Knock(Secret([2; 16])));
-        let mut lobby = Lobby::<_, heapless::Deque<_, { 1 + MAX_STRANGERS }>>::new(Secret([1; 16]));
-        for caller in [right, wrong, Heard::Junk].into_iter().chain([Heard::Nothing; 1000]).chain([right]) {
-            lobby.enter(caller).unwrap();
+        let (first, last) = (Secret([1; 16]), Secret([2; 16]));
+        let (mut lobby, mut admitted) =
+            (Lobby::<_, heapless::Deque<_, { 1 + MAX_STRANGERS }>>::default(), Vec::new());
+        let admit = &mut |secret, _| admitted.push(secret);
+        for caller in [Heard::Knock(first), Heard::Junk].into_iter().chain([Heard::Nothing; 1000]) {
+            lobby.enter(caller, admit).unwrap();
         }
-        lobby.listen().unwrap();
-        assert_eq!([(); 3].map(|()| lobby.next_admitted()), [Some(right), Some(right), None]);
+        lobby.enter(Heard::Knock(last), admit).unwrap();
+        lobby.listen(admit).unwrap();
+        assert_eq!(admitted, [first, last]);
     }
 }

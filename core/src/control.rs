@@ -4,6 +4,7 @@ use core::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use crate::Error;
 use crate::codec::Format;
+use crate::lanes::Reach;
 use crate::table::Key;
 
 /// Covers the control messages, the layout of the shared segment and the put protocol's records.
@@ -132,6 +133,12 @@ pub enum ControlMessage<'a> {
     Pulls(PullProbe),
     /// An encoded [group message](crate::group::Message), for the user of the other end.
     Group(&'a [u8]),
+    /// A knock from another machine, which says what lanes the caller has. The first release reads it as a plain one.
+    #[doc(hidden)]
+    RemoteKnock(Secret, Reach),
+    /// The welcome of a listener that has chosen `tcp`, which it does only if the knock named that lane.
+    #[doc(hidden)]
+    TcpWelcome(PeerInfo<'a>, u32),
 }
 
 impl<'a> ControlMessage<'a> {
@@ -141,6 +148,8 @@ impl<'a> ControlMessage<'a> {
             match *self {
                 Self::Knock(secret) => body.put(&[0]).put(&secret.0),
                 Self::Welcome(_, staging_bytes) => body.put(&[1]).put(&staging_bytes.to_le_bytes()),
+                Self::RemoteKnock(secret, reach) => body.put(&[0]).put(&secret.0).put(&[reach.to_bits()]),
+                Self::TcpWelcome(_, staging_bytes) => body.put(&[11]).put(&staging_bytes.to_le_bytes()),
                 Self::Hello(_) => body.put(&[2]),
                 Self::Failure(reason) => body.put(&[3]).blob(reason.as_bytes()),
                 Self::Export(handle) => body.put(&[4]).blob(handle),
@@ -156,7 +165,7 @@ impl<'a> ControlMessage<'a> {
                     body.put(&[10]).put(&process.to_le_bytes()).u64(address).u64(value)
                 }
             };
-            if let Self::Welcome(side, _) | Self::Hello(side) = self {
+            if let Self::Welcome(side, _) | Self::TcpWelcome(side, _) | Self::Hello(side) = self {
                 body.blob(side.name.as_bytes()).blob(side.lane_address);
             }
         })
@@ -169,7 +178,10 @@ impl<'a> ControlMessage<'a> {
             Ok(PeerInfo { name: body.text()?, lane_address: body.blob()? })
         };
         Ok(match body.u8()? {
-            0 => Self::Knock(Secret(body.array()?)),
+            0 => match (Secret(body.array()?), body.u8()) {
+                (secret, Ok(reach)) => Self::RemoteKnock(secret, Reach::from_bits(reach)),
+                (secret, Err(_)) => Self::Knock(secret),
+            },
             1 => {
                 let staging_bytes = body.u32()?;
                 Self::Welcome(peer_info(&mut body)?, staging_bytes)
@@ -183,6 +195,10 @@ impl<'a> ControlMessage<'a> {
             8 => Self::Mesh(MeshMessage::Declined { label: body.u64()?, posted: body.u64()? }),
             9 => Self::Mesh(MeshMessage::Unmapped { mapping: body.u64()?, posted: body.u64()? }),
             10 => Self::Pulls(PullProbe { process: body.u32()?, address: body.u64()?, value: body.u64()? }),
+            11 => {
+                let staging_bytes = body.u32()?;
+                Self::TcpWelcome(peer_info(&mut body)?, staging_bytes)
+            }
             32 => Self::Group(body.blob()?),
             _ => return Err(body.damaged()),
         })

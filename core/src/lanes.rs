@@ -14,11 +14,13 @@ pub enum LaneId {
     Shm = 2,
     /// UCX, over whichever transport it has.
     Ucx = 3,
+    /// The kernel's TCP sockets.
+    Tcp = 4,
 }
 
 impl LaneId {
     /// Every lane, best first.
-    pub const ALL: &[Self] = &[Self::Cuda, Self::CudaStaged, Self::Shm, Self::Ucx];
+    pub const ALL: &[Self] = &[Self::Cuda, Self::CudaStaged, Self::Shm, Self::Ucx, Self::Tcp];
     /// How many lanes there are. Later releases may have more.
     #[doc(hidden)]
     pub const COUNT: usize = Self::ALL.len();
@@ -35,6 +37,7 @@ impl LaneId {
             Self::CudaStaged => c"cuda-staged",
             Self::Shm => c"shm",
             Self::Ucx => c"ucx",
+            Self::Tcp => c"tcp",
         }
     }
 
@@ -71,12 +74,66 @@ impl LaneSet {
         self.iter().any(LaneId::is_local)
     }
 
-    /// The best lane in the set that reaches other machines.
+    /// The first lane in the set that reaches other machines.
     pub fn network(self) -> Option<LaneId> {
         self.iter().find(|lane| !lane.is_local())
     }
 
     fn iter(self) -> impl Iterator<Item = LaneId> {
         LaneId::ALL.iter().copied().filter(move |&lane| self.has(lane))
+    }
+}
+
+/// How one side can reach other machines.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reach {
+    pub ucx: bool,
+    /// Whether `ucx` would run on an RDMA adapter.
+    pub rdma: bool,
+    pub tcp: bool,
+}
+
+impl Reach {
+    /// That of a putlane which does not state its own.
+    pub const UCX_ALONE: Self = Self { ucx: true, rdma: false, tcp: false };
+
+    /// The best lane that both sides have.
+    pub fn lane_with(self, other: Self) -> Option<LaneId> {
+        match (self.ucx && other.ucx, self.rdma && other.rdma, self.tcp && other.tcp) {
+            (true, true, _) | (true, _, false) => Some(LaneId::Ucx),
+            (_, _, true) => Some(LaneId::Tcp),
+            (false, _, false) => None,
+        }
+    }
+
+    /// A later form of the `tcp` lane's frames must take a bit of its own.
+    pub(crate) fn to_bits(self) -> u8 {
+        u8::from(self.ucx) | u8::from(self.rdma) << 1 | u8::from(self.tcp) << 2
+    }
+
+    pub(crate) fn from_bits(bits: u8) -> Self {
+        Self { ucx: bits & 1 != 0, rdma: bits & 2 != 0, tcp: bits & 4 != 0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ucx_is_for_rdma_and_for_those_who_have_nothing_else() {
+        let plain = Reach { ucx: true, rdma: false, tcp: true };
+        let (rdma, tcp_alone) = (Reach { rdma: true, ..plain }, Reach { ucx: false, ..plain });
+        for (one, other, lane) in [
+            (rdma, rdma, Some(LaneId::Ucx)),
+            (rdma, plain, Some(LaneId::Tcp)),
+            (plain, plain, Some(LaneId::Tcp)),
+            (rdma, tcp_alone, Some(LaneId::Tcp)),
+            (plain, Reach::UCX_ALONE, Some(LaneId::Ucx)),
+            (tcp_alone, Reach::UCX_ALONE, None),
+        ] {
+            assert_eq!([one.lane_with(other), other.lane_with(one)], [lane; 2]);
+        }
     }
 }

@@ -6,11 +6,13 @@
 //! - [`time`], [`table`], [`fifo`] and [`sync`] are the clock, the storage and the atomics that it is handed.
 //! - [`codec`] is the envelope and the fields of every format.
 //! - [`region`], [`export`] and [`import_cache`] name memory, here and in a peer.
-//! - [`control`] holds what peers say outside the data path. `admission` and `liveness` let a peer in and lose it.
+//! - [`control`] holds what peers say outside the data path. `admission`, `liveness` and `silence` let a peer in and
+//!   lose it.
 //! - [`channel`] carries small records through memory that the peer writes.
 //! - [`put`] is the ready, put, acknowledge protocol on top of a channel.
 //! - [`packet`] packs its records and staged pieces into messages between machines.
-//! - [`lanes`] names the lanes, and `route` chooses among them.
+//! - `stream` is its form for TCP, where no side can write the other's memory.
+//! - [`lanes`] names the lanes, `route` chooses among them, and `interfaces` among the networks.
 //! - `join` connects every pair of a group.
 //! - [`exchange`] places the blocks of an all-to-all or an allgather, and [`schedule`] orders them.
 //! - [`rma`] makes one-sided puts and signals of the put protocol's messages.
@@ -39,6 +41,8 @@ pub mod fifo;
 pub mod group;
 pub mod import_cache;
 #[doc(hidden)]
+pub mod interfaces;
+#[doc(hidden)]
 pub mod join;
 pub mod lanes;
 mod limits;
@@ -54,6 +58,10 @@ pub mod rma;
 pub mod route;
 pub mod runs;
 pub mod schedule;
+#[doc(hidden)]
+pub mod silence;
+#[doc(hidden)]
+pub mod stream;
 pub mod sync;
 pub mod table;
 #[doc(hidden)]

@@ -1,5 +1,7 @@
 //! The spellings that settings accept. Letter case and surrounding spaces never matter.
 
+use core::ops::RangeInclusive;
+
 use crate::lanes::{LaneId, LaneSet};
 
 fn is_one_of(text: &str, names: &[&str]) -> bool {
@@ -54,6 +56,15 @@ pub fn lanes(text: &str) -> Option<LaneSet> {
     (set != LaneSet::default()).then_some(set)
 }
 
+/// One TCP port, or the first and the last of a range: `50000-50099`. A colon or a space may stand for the dash.
+#[doc(hidden)]
+pub fn ports(text: &str) -> Option<RangeInclusive<u16>> {
+    let text = text.trim();
+    let (first, last) = text.split_once(['-', ':']).or(text.split_once([' ', '\t'])).unwrap_or((text, text));
+    let range = first.trim().parse().ok()?..=last.trim().parse().ok()?;
+    (*range.start() > 0 && !range.is_empty()).then_some(range)
+}
+
 /// The name that the fewest changed letters turn `text` into. Only the first 63 of a name count.
 pub fn nearest<'a>(text: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     names.min_by_key(|name| {
@@ -83,6 +94,10 @@ mod tests {
         );
         assert_eq!(["4M", " 4 mib ", "4096k", "4194304"].map(size), [Some(4 << 20); 4]);
         assert_eq!(["120", "120S", "2 min"].map(seconds), [Some(120); 3]);
+        assert_eq!(
+            ["7-9", " 7 - 9\r", "7:9", "7\t9", "7"].map(ports),
+            [7..=9, 7..=9, 7..=9, 7..=9, 7..=7].map(Some)
+        );
         let expected = LaneSet::default().with(LaneId::CudaStaged).with(LaneId::Ucx);
         assert_eq!(lanes(" UCX , cuda-Staged,"), Some(expected));
     }
@@ -100,6 +115,7 @@ mod tests {
     fn anything_else_is_refused() {
         assert_eq!(["2", "", "enabled"].map(switch), [None; 3]);
         assert_eq!(["M", "-1", "1.5M", "4X", "99999999999999G", "4é"].map(size), [None; 6]);
-        assert_eq!(["", ",", "shm,tcp", "shm ucx"].map(lanes), [None; 4]);
+        assert_eq!(["", ",", "shm,udp", "shm ucx"].map(lanes), [None; 4]);
+        assert_eq!(["", "0-9", "9-8", "1-65536", "1-", "1-2-3"].map(ports), [const { None }; 6]);
     }
 }

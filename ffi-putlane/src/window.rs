@@ -112,7 +112,7 @@ pub unsafe extern "C" fn putlane_window_pointer(
     })
 }
 
-/// Sets `*name` to the lane of puts to `rank`, such as "cuda", "cuda-staged", "shm" or "ucx". The text lasts for ever.
+/// Sets `*name` to the lane of puts to `rank`, such as "cuda", "cuda-staged", "shm" or "tcp". The text lasts for ever.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn putlane_window_lane(
     window: *mut putlane_window_t,

@@ -18,6 +18,7 @@ use crate::resources::Resources;
 
 /// The segment's flag once either side has pinned it. Trimming would then part the GPU's pages from the CPU's.
 const PINNED: u64 = 1;
+const NO_SEGMENT: putlane_core::Error = putlane_core::Error::Stale("staging ring");
 
 /// Indexes a connection's queues on GPU copiers.
 pub type QueueIndex = usize;
@@ -57,13 +58,15 @@ pub enum LocalCopy {
 pub struct Copies {
     queues: Vec<GpuQueue>,
     jobs: Jobs,
-    segment: Arc<Segment>,
+    /// On `tcp` there is none until GPU memory is used.
+    segment: Option<Arc<Segment>>,
+    staging_bytes: u32,
     resources: Arc<Resources>,
 }
 
 impl Copies {
-    pub fn new(resources: Arc<Resources>, segment: Arc<Segment>) -> Self {
-        Self { queues: Vec::new(), jobs: Jobs::default(), segment, resources }
+    pub fn new(resources: Arc<Resources>, segment: Option<Arc<Segment>>, staging_bytes: u32) -> Self {
+        Self { queues: Vec::new(), jobs: Jobs::default(), segment, staging_bytes, resources }
     }
 
     /// Readies addresses that the caller has checked against their region, if they have one.
@@ -109,9 +112,9 @@ impl Copies {
         let staged = match buffer.queue {
             Some(queue) => {
                 let Some(segment) = self.pinned_segment(queue)? else { return Ok(None) };
-                segment + self.segment.staging_offset(staged_at, len)? as u64
+                segment + self.segment()?.staging_offset(staged_at, len)? as u64
             }
-            None => self.segment.staging(staged_at, len)? as u64,
+            None => self.segment()?.staging(staged_at, len)? as u64,
         };
         let is_inward = direction == Direction::In;
         let (to, from) =
@@ -180,14 +183,29 @@ impl Copies {
 
     /// Gives the staging ring's pages back. No piece may be staged.
     pub fn trim(&self) {
-        if self.segment.flag().load(Ordering::Acquire) != PINNED {
-            self.segment.trim();
+        if let Some(segment) =
+            self.segment.as_ref().filter(|segment| segment.flag().load(Ordering::Acquire) != PINNED)
+        {
+            segment.trim();
         }
+    }
+
+    /// Where the CPU finds `len` bytes at `staged_at` in the staging ring.
+    pub fn staged_address(&self, staged_at: u32, len: u32) -> Result<u64> {
+        Ok(self.segment()?.staging(staged_at, len.into())? as u64)
+    }
+
+    #[inline]
+    fn segment(&self) -> Result<&Segment> {
+        Ok(self.segment.as_deref().ok_or(NO_SEGMENT)?)
     }
 
     fn open_queue(&mut self, copier: &SharedCopier) -> Result<QueueIndex> {
         if let Some(index) = self.queues.iter().position(|gpu| gpu.queue.copier() == copier) {
             return Ok(index);
+        }
+        if self.segment.is_none() {
+            self.segment = Some(Arc::new(Segment::create(self.staging_bytes)?));
         }
         self.queues.push(GpuQueue { queue: copier.open_queue()?, segment: None });
         Ok(self.queues.len() - 1)
@@ -195,17 +213,17 @@ impl Copies {
 
     /// The segment's address for a queue's copier. `None` means "not yet".
     fn pinned_segment(&mut self, index: QueueIndex) -> Result<Option<u64>> {
-        let gpu = &mut self.queues[index];
+        let (gpu, segment) = (&mut self.queues[index], self.segment.as_deref().ok_or(NO_SEGMENT)?);
         let attachment = match &mut gpu.segment {
             Some(attachment) => attachment,
             None => {
                 // The receiver trims only with no receive open, and this runs only with one open.
-                self.segment.flag().store(PINNED, Ordering::Release);
+                segment.flag().store(PINNED, Ordering::Release);
                 gpu.segment.insert(gpu.queue.copier().attach(&Shared {
                     origin: Origin { owner: u64::from_ne_bytes(random()?), base: 0, buffer_id: 0 },
-                    len: self.segment.size() as u64,
+                    len: segment.size() as u64,
                     key: Shared::HOST_KEY,
-                    descriptor: Some(self.segment.file()),
+                    descriptor: Some(segment.file()),
                 }))
             }
         };

@@ -9,6 +9,7 @@
 mod compat;
 mod connection;
 mod copies;
+mod door;
 #[doc(hidden)]
 pub mod group;
 mod janitor;

@@ -68,7 +68,7 @@ pub struct Resources {
 impl Resources {
     pub fn new(settings: Settings, profile: Profile) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let pool = CopyPool::new(settings.copy_threads.unwrap_or((cores / 4).min(2)));
+        let pool = CopyPool::new("putlane-copy", settings.copy_threads.unwrap_or((cores / 4).min(2)));
         Self { settings, profile, pool, copiers: Mutex::default() }
     }
 

@@ -1,18 +1,20 @@
 //! What the connections of one library instance share.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
 use putlane_core::counted::Counted;
+use putlane_core::lanes::{LaneId, Reach};
 use putlane_platform::cuda::Allocation;
-use putlane_platform::devices::{self, Device};
+use putlane_platform::devices::{Device, Network, Port};
 use putlane_platform::os::directory;
-use putlane_platform::settings::Settings;
-use putlane_platform::{Error, Result, lock, log};
+use putlane_platform::settings::{Settings, TcpSettings};
+use putlane_platform::{Error, Result, lock, log, ucx};
 
+use crate::door::Doors;
 use crate::janitor::Janitor;
-use crate::lane::{self, Fabric};
+use crate::lane::{self, Fabric, TcpResources};
 use crate::memory::{FabricId, GpuAccess, Registry};
 use crate::resources::{Process, Profile, Resources};
 use crate::stats::Stats;
@@ -28,6 +30,9 @@ pub struct Runtime {
     pub devices: Vec<Device>,
     /// The threads that share long host copies.
     pub copy_threads: usize,
+    /// The one for a program that does not choose.
+    pub(crate) best_device: usize,
+    pub(crate) tcp: Arc<TcpResources>,
     /// Machine and process, for peers' log lines.
     pub(crate) name: String,
     pub(crate) janitor: Janitor,
@@ -44,16 +49,21 @@ impl Runtime {
         log::set_verbose(settings.verbose);
         if settings.lanes.has_local() {
             directory::sweep(&settings.directory);
-        } else if let Some(only_way) = settings.lanes.network() {
-            lane::require(only_way)?;
+        } else if !settings.lanes.has(LaneId::Tcp) {
+            ucx::library()?;
         }
         let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let resources = Arc::new(Resources::new(settings.clone(), profile));
         let (registry, janitor) = (Arc::new(Registry::new(resources.clone())?), Janitor::default());
         janitor.adopt(registry.clone())?;
+        let doors =
+            Arc::new(Doors::new(Network::discover()?, TcpSettings::from_env()?, settings.link_timeout));
+        janitor.adopt(doors.clone())?;
         Ok(Arc::new(Self {
             settings,
-            devices: devices::discover()?,
+            devices: doors.network.devices.clone(),
+            best_device: doors.network.best_device(),
+            tcp: Arc::new(TcpResources::new(doors)),
             copy_threads: resources.pool.thread_count(),
             name: format!("{machine}:{}", std::process::id()),
             janitor,
@@ -81,6 +91,23 @@ impl Runtime {
     #[doc(hidden)]
     pub fn start_copier(&self, device: i32) -> Result<()> {
         self.resources.copier(device, Process::This).map(drop)
+    }
+
+    /// The lanes by which a device reaches other machines.
+    pub(crate) fn reach(&self, device: usize) -> Result<Reach> {
+        static WARNED: Once = Once::new();
+        let (ucx, tcp) = (self.settings.lanes.has(LaneId::Ucx), self.settings.lanes.has(LaneId::Tcp));
+        let rdma = ucx && matches!(self.device(device)?.port, Port::Rdma { .. });
+        if rdma
+            && tcp
+            && let Err(error) = ucx::library()
+        {
+            WARNED.call_once(|| {
+                log::to_stderr(format_args!("this machine's RDMA is not used, but tcp: {error}"))
+            });
+            return Ok(Reach { ucx, rdma: false, tcp });
+        }
+        Ok(Reach { ucx, rdma, tcp })
     }
 
     pub(crate) fn fabric(&self, id: FabricId) -> Result<Arc<dyn Fabric>> {

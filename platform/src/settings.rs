@@ -1,10 +1,12 @@
 //! Every setting, declared once. docs/settings.md is generated from this file.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Once;
 use std::time::Duration;
 
 use putlane_core::lanes::LaneSet;
+use putlane_core::stream::MAX_STREAMS;
 use putlane_core::values;
 
 use crate::{Error, ErrorKind, Result, log};
@@ -22,73 +24,109 @@ pub struct Declaration {
 }
 
 macro_rules! settings {
-    ($($(#[doc = $doc:literal])+ $field:ident: $type:ty = $name:literal, $default:literal, $takes:expr, $parse:expr;)*) => {
-        /// The settings in force.
-        #[derive(Clone, Debug)]
-        pub struct Settings {
-            $($(#[doc = $doc])+ pub $field: $type,)*
-        }
+    ($($(#[$attribute:meta])* struct $set:ident {
+        $($(#[doc = $doc:literal])+ $field:ident: $type:ty = $name:literal, $default:literal, $takes:expr, $parse:expr;)*
+    })*) => {
+        $(
+            $(#[$attribute])*
+            #[derive(Clone, Debug)]
+            pub struct $set {
+                $($(#[doc = $doc])+ pub $field: $type,)*
+            }
+
+            impl $set {
+                fn read() -> Result<Self> {
+                    Ok(Self { $($field: read($name, $default, $takes, $parse)?,)* })
+                }
+            }
+        )*
 
         /// Every setting.
         pub const DECLARATIONS: &[Declaration] =
-            &[$(Declaration { name: $name, default: $default, takes: $takes, meaning: concat!($($doc),+) }),*];
-
-        impl Settings {
-            /// Reads the environment. A bad value is an error that names the variable and what it takes.
-            pub fn from_env() -> Result<Self> {
-                static WARNED: Once = Once::new();
-                WARNED.call_once(|| misspellings().into_iter().for_each(log::to_stderr));
-                Ok(Self { $($field: read($name, $default, $takes, $parse)?,)* })
-            }
-        }
+            &[$($(Declaration { name: $name, default: $default, takes: $takes, meaning: concat!($($doc),+) },)*)*];
     };
 }
 
 const SWITCH: &str = "on or off";
 
 settings! {
-    /// The lanes that may be used. Without `cuda` and `cuda-staged`, NCCL is offered no GPU pointers. A pair
-    /// of buffers that no listed lane can carry is staged all the same.
-    lanes: LaneSet = "PUTLANE_LANES", "cuda,cuda-staged,shm,ucx", "a list of cuda, cuda-staged, shm and ucx",
-        values::lanes;
-    /// The directory that peers on one machine share. It holds only sockets: while peers connect, and one for
-    /// each UCC context that has exported memory.
-    directory: PathBuf = "PUTLANE_DIR", "/dev/shm", "a directory", |text| Some(text.trim().into());
-    /// The staging ring of each connection, as the receiver sets it. Its pages are taken only while it is busy,
-    /// or once GPU buffers have been staged through it. It is made smaller where `ulimit -f` leaves no room for it.
-    staging_bytes: u32 = "PUTLANE_STAGING", "4M", "a power of two from 256K to 1G",
-        |text| values::size(text).and_then(|bytes| u32::try_from(bytes).ok()).filter(|&b| is_staging_size(b));
-    /// Threads that share the work of large host messages, and sleep otherwise. `auto` takes one for every four
-    /// cores that the process may use, at most 2.
-    copy_threads: Option<usize> = "PUTLANE_COPY_THREADS", "auto", "auto, or 0 to 64",
-        |text| auto_or(text, |count| (count <= 64).then_some(count as usize));
-    /// In a UCC collective or a put on one machine, a block of at least this size is read from the sender's private memory by
-    /// cross-memory attach, where the system permits that, instead of being staged. NCCL's messages never are.
-    pull_from: Option<u64> = "PUTLANE_PULL_FROM", "32K", "a size, or off",
-        |text| if values::switch(text) == Some(false) { Some(None) } else { values::size(text).map(Some) };
-    /// How long the machine of a `ucx` peer may stay silent before the peer counts as lost. A peer that is only
-    /// slow or stopped is never lost, because its kernel still answers.
-    link_timeout: Duration = "PUTLANE_LINK_TIMEOUT", "60s", "a time from 2s to 24h",
-        |text| values::seconds(text).filter(|seconds| (2..=86400).contains(seconds)).map(Duration::from_secs);
-    /// The speed reported to NCCL, in Mb/s, from which it chooses its number of channels. `auto` is the port's
-    /// own speed, or 400000 where it has none.
-    speed: Option<u32> = "PUTLANE_SPEED", "auto", "auto, or 1 to 100000000",
-        |text| auto_or(text, |speed| (1..=100_000_000).contains(&speed).then_some(speed as u32));
-    /// Lets the plugin's tuner steer NCCL's protocol and channels by message size. `off` still keeps LL128
-    /// off our lanes. Ranks that disagree on it get an error.
-    tuner: bool = "PUTLANE_TUNER", "on", SWITCH, values::switch;
-    /// Prints the messages and bytes sent to each peer, by lane, when the last connection closes.
-    stats: bool = "PUTLANE_STATS", "off", SWITCH, values::switch;
-    /// Prints the lane chosen for each peer, and why a better one was refused.
-    verbose: bool = "PUTLANE_VERBOSE", "off", SWITCH, values::switch;
-    /// `off` makes the Open MPI shim forward every call unchanged.
-    ompi: bool = "PUTLANE_OMPI", "on", SWITCH, values::switch;
-    /// `on` acknowledges a put on `ucx` only once it has arrived. `off` sends the acknowledgement right behind
-    /// the put, where one TCP socket keeps the two in order; on any other transport it always waits.
-    ack_delay: bool = "NCCL_UCX_PUT_ACK_DELAY", "off", SWITCH, values::switch;
-    /// Skips the acknowledgement of a receive whose completion NCCL marks as optional. It is honoured on the
-    /// `cuda` lane, the only one where such data lands with no work by the receiver.
-    ack_skip: bool = "NCCL_UCX_PUT_ACK_SKIP", "off", SWITCH, values::switch;
+    /// The settings in force.
+    struct Settings {
+        /// The lanes that may be used. Without `cuda` and `cuda-staged`, NCCL is offered no GPU pointers. A pair
+        /// of buffers that no listed lane can carry is staged all the same. Where both `ucx` and `tcp` are listed, `ucx` is
+        /// used only on RDMA.
+        lanes: LaneSet = "PUTLANE_LANES", "cuda,cuda-staged,shm,ucx,tcp",
+            "a list of cuda, cuda-staged, shm, ucx and tcp", values::lanes;
+        /// The directory that peers on one machine share. It holds only sockets: while peers connect, and one for
+        /// each UCC context that has exported memory.
+        directory: PathBuf = "PUTLANE_DIR", "/dev/shm", "a directory", |text| Some(text.trim().into());
+        /// The staging ring of each connection, as the receiver sets it. Its pages are taken only while it is busy,
+        /// or once GPU buffers have been staged through it. It is made smaller where `ulimit -f` leaves no room for it.
+        staging_bytes: u32 = "PUTLANE_STAGING", "4M", "a power of two from 256K to 1G",
+            |text| values::size(text).and_then(|bytes| u32::try_from(bytes).ok()).filter(|&b| is_staging_size(b));
+        /// Threads that share the work of large host messages, and sleep otherwise. `auto` takes one for every four
+        /// cores that the process may use, at most 2.
+        copy_threads: Option<usize> = "PUTLANE_COPY_THREADS", "auto", "auto, or 0 to 64", thread_count;
+        /// In a UCC collective or a put on one machine, a block of at least this size is read from the sender's private memory by
+        /// cross-memory attach, where the system permits that, instead of being staged. NCCL's messages never are.
+        pull_from: Option<u64> = "PUTLANE_PULL_FROM", "32K", "a size, or off",
+            |text| if values::switch(text) == Some(false) { Some(None) } else { values::size(text).map(Some) };
+        /// How long another machine may stay silent before a peer there counts as lost. A peer that is only
+        /// slow or stopped is never lost, because its kernel still answers.
+        link_timeout: Duration = "PUTLANE_LINK_TIMEOUT", "60s", "a time from 2s to 24h",
+            |text| values::seconds(text).filter(|seconds| (2..=86400).contains(seconds)).map(Duration::from_secs);
+        /// The speed reported to NCCL, in Mb/s, from which it chooses its number of channels. `auto` is the speed
+        /// that Socket reports, or 400000 for a lone interface whose speed no card states.
+        speed: Option<u32> = "PUTLANE_SPEED", "auto", "auto, or 1 to 100000000",
+            |text| auto_or(text, |speed| (1..=100_000_000).contains(&speed).then_some(speed as u32));
+        /// Lets the plugin's tuner steer NCCL's protocol and channels by message size. `off` still keeps LL128
+        /// off our lanes. Ranks that disagree on it get an error.
+        tuner: bool = "PUTLANE_TUNER", "on", SWITCH, values::switch;
+        /// Prints the messages and bytes sent to each peer, by lane, when the last connection closes.
+        stats: bool = "PUTLANE_STATS", "off", SWITCH, values::switch;
+        /// Prints the lane chosen for each peer, and why a better one was refused.
+        verbose: bool = "PUTLANE_VERBOSE", "off", SWITCH, values::switch;
+        /// `off` makes the Open MPI shim forward every call unchanged.
+        ompi: bool = "PUTLANE_OMPI", "on", SWITCH, values::switch;
+        /// `on` acknowledges a put on `ucx` only once it has arrived. `off` sends the acknowledgement right behind
+        /// the put, where one TCP socket keeps the two in order; on any other transport it always waits.
+        ack_delay: bool = "NCCL_UCX_PUT_ACK_DELAY", "off", SWITCH, values::switch;
+        /// Skips the acknowledgement of a receive whose completion NCCL marks as optional. It is honoured on the
+        /// `cuda` lane, the only one where such data lands with no work by the receiver.
+        ack_skip: bool = "NCCL_UCX_PUT_ACK_SKIP", "off", SWITCH, values::switch;
+    }
+
+    /// Those for sockets between machines.
+    #[doc(hidden)]
+    #[non_exhaustive]
+    struct TcpSettings {
+        /// The ports on which we listen for other machines, for a firewall to open. A process takes one for each
+        /// library and interface that it uses, and one more for each UCC context that has exported memory.
+        ports: Option<RangeInclusive<u16>> = "PUTLANE_PORT_RANGE", "any", "any, or a range such as 50000-50099",
+            |text| if text.trim().eq_ignore_ascii_case("any") { Some(None) } else { values::ports(text).map(Some) };
+        /// The further sockets among which a busy connection on `tcp` divides its long messages. `auto` takes 4, or one
+        /// for each card that it spreads over. The lower of the two sides' numbers counts.
+        streams: Option<usize> = "PUTLANE_TCP_STREAMS", "auto", "auto, or 0 to 8",
+            |text| auto_or(text, |count| (count <= MAX_STREAMS as u64).then_some(count as usize));
+        /// Threads that read and write those sockets beside the program's own, and sleep otherwise. `auto` takes one for
+        /// every four cores that the process may use, at most 3.
+        threads: Option<usize> = "PUTLANE_TCP_THREADS", "auto", "auto, or 0 to 64", thread_count;
+    }
+}
+
+impl Settings {
+    /// Reads the environment. A bad value is an error that names the variable and what it takes.
+    pub fn from_env() -> Result<Self> {
+        static WARNED: Once = Once::new();
+        WARNED.call_once(|| misspellings().into_iter().for_each(log::to_stderr));
+        TcpSettings::from_env().and(Self::read())
+    }
+}
+
+impl TcpSettings {
+    pub fn from_env() -> Result<Self> {
+        Self::read()
+    }
 }
 
 pub(crate) const SMALLEST_STAGING: u32 = 256 << 10;
@@ -104,7 +142,8 @@ pub fn misspellings() -> Vec<String> {
     let ours = || DECLARATIONS.iter().map(|setting| setting.name);
     let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     // Kubernetes sets such names for a service that is called putlane.
-    let is_service = |name: &str| name.contains("_PORT") || name.ends_with("_SERVICE_HOST");
+    let is_service =
+        |name: &str| (name.contains("_PORT") && !name.contains("RANGE")) || name.ends_with("_SERVICE_HOST");
     let unknown = names.filter(|name| {
         name.to_ascii_uppercase().starts_with("PUTLANE_")
             && !is_service(name)
@@ -119,6 +158,10 @@ pub fn misspellings() -> Vec<String> {
 /// A variable's value; empty if it is unset.
 pub fn variable(name: &str) -> String {
     std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()).unwrap_or_default()
+}
+
+fn thread_count(text: &str) -> Option<Option<usize>> {
+    auto_or(text, |count| (count <= 64).then_some(count as usize))
 }
 
 fn auto_or<T>(text: &str, accept: impl FnOnce(u64) -> Option<T>) -> Option<Option<T>> {

@@ -39,11 +39,14 @@ impl Way {
         let ucx = |setup: Setup, which: Ucx| {
             Some(setup.set("PUTLANE_LANES", "ucx").library_path(which.prefix()?.join("lib")))
         };
+        let tcp = |setup: Setup| setup.set("PUTLANE_LANES", "tcp").set("PUTLANE_TCP_THREADS", "1");
         let staged = gpu.clone().set("PUTLANE_LANES", "cuda-staged,shm");
         let (setup, memory, lane) = match name {
             "shm" => (host, "shareable", "shm"),
             "shm_pulled" => (host, "malloc", "shm"),
             "shm_staged" => (host.set("PUTLANE_PULL_FROM", "off"), "malloc", "shm"),
+            "tcp" => (tcp(host), "malloc", "tcp"),
+            "gpu_over_tcp" => (tcp(gpu), "gpu", "tcp"),
             "system_ucx" => (ucx(host, Ucx::System)?, "malloc", "ucx"),
             "conda_forge_ucx" => (ucx(host, Ucx::CondaForge)?, "shareable", "ucx"),
             "cuda" => (gpu, "gpu", "cuda"),

@@ -13,6 +13,11 @@ pub struct OnLane {
     pub control: &'static str,
 }
 
+/// The `tcp` lane alone, with threads whatever the machine.
+pub fn tcp() -> Setup {
+    Setup::default().set("PUTLANE_LANES", "tcp").set("PUTLANE_TCP_THREADS", "2")
+}
+
 /// The `ucx` lane alone, on one installation. `None` if the test has to skip.
 pub fn ucx(which: Ucx) -> Option<Setup> {
     Some(Setup::default().set("PUTLANE_LANES", "ucx").library_path(which.prefix()?.join("lib")))
@@ -25,6 +30,8 @@ pub fn on(lane: &str) -> Option<OnLane> {
         "shm" => (setup.set("PUTLANE_COPY_THREADS", "1"), Memory::Host, "shm"),
         "cuda" => (gpu, Memory::Vmm, "shm"),
         "cuda_staged" => (gpu.set("PUTLANE_LANES", "cuda-staged"), Memory::Vmm, "shm"),
+        "tcp" => (tcp(), Memory::Host, "tcp"),
+        "tcp_gpu" => (tcp().fake_gpu(), Memory::Vmm, "tcp"),
         "system_ucx" => (ucx(Ucx::System)?, Memory::Host, "ucx"),
         "conda_forge_ucx" => (ucx(Ucx::CondaForge)?, Memory::Host, "ucx"),
         _ => panic!("{lane} is no lane"),
@@ -36,7 +43,7 @@ pub fn on(lane: &str) -> Option<OnLane> {
 #[macro_export]
 macro_rules! on_each_lane {
     ($test:ident) => {
-        $crate::on_each_lane!($test: shm cuda cuda_staged system_ucx conda_forge_ucx);
+        $crate::on_each_lane!($test: shm cuda cuda_staged tcp tcp_gpu system_ucx conda_forge_ucx);
     };
     ($test:ident: $($lane:ident)*) => {
         mod $test {

@@ -14,6 +14,7 @@ pub fn on_lane(lane: &str) -> Setup {
     match lane {
         "shm" => Setup::default(),
         "ucx" => Setup::default().set("PUTLANE_LANES", "ucx"),
+        "tcp" => Setup::default().set("PUTLANE_LANES", "tcp"),
         "cuda" => gpu_pointers,
         "cuda-staged" => gpu_pointers.set("PUTLANE_LANES", "cuda-staged,shm"),
         _ => panic!("{lane} is no lane"),

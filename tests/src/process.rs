@@ -96,8 +96,10 @@ impl Report {
     /// Asserts that each of these lanes carried data, and no other.
     #[track_caller]
     pub fn assert_lanes(&self, expected: &[&str]) {
-        let used: Vec<_> =
-            ["cuda", "cuda-staged", "shm", "ucx"].into_iter().filter(|lane| self.sent_on(lane) > 0).collect();
+        let used: Vec<_> = ["cuda", "cuda-staged", "shm", "ucx", "tcp"]
+            .into_iter()
+            .filter(|lane| self.sent_on(lane) > 0)
+            .collect();
         assert_eq!(used, expected, "{}", self.text);
     }
 

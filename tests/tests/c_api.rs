@@ -21,56 +21,56 @@ fn short_link_timeout(setup: Setup) -> Setup {
 
 scenarios! {
     every_put_lands_exactly(|way| way.check("puts_land", 3)):
-        shm shm_pulled shm_staged system_ucx conda_forge_ucx
-        cuda cuda_ipc cuda_staged cuda_staged_by_helper import_refused gpu_over_ucx;
+        shm shm_pulled shm_staged tcp system_ucx conda_forge_ucx
+        cuda cuda_ipc cuda_staged cuda_staged_by_helper import_refused gpu_over_tcp gpu_over_ucx;
     a_signal_follows_its_data(|way| way.check("a_signal_follows_its_data", 2)):
-        shm shm_pulled shm_staged system_ucx conda_forge_ucx cuda cuda_staged gpu_over_ucx;
+        shm shm_pulled shm_staged tcp system_ucx conda_forge_ucx cuda cuda_staged gpu_over_tcp gpu_over_ucx;
     the_target_need_not_call(|way| way.check("the_target_need_not_call", 2)):
-        shm shm_pulled shm_staged system_ucx cuda cuda_staged;
+        shm shm_pulled shm_staged tcp system_ucx cuda cuda_staged;
     maps_are_exported_and_imported(|way| way.check("maps", 3)):
-        shm shm_staged system_ucx cuda cuda_ipc cuda_staged import_refused;
+        shm shm_staged tcp system_ucx cuda cuda_ipc cuda_staged import_refused;
     one_rank_is_a_group(|way| way.check("puts_land", 1)): shm cuda;
-    threads_share_a_window(|way| way.check("threads", 3)): shm shm_staged system_ucx;
+    threads_share_a_window(|way| way.check("threads", 3)): shm shm_staged tcp system_ucx;
     streams_order_puts_and_waits(|way| way.check("streams", 3)):
-        cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_ucx;
-    puts_allocate_nothing(puts_allocate_nothing): shm shm_staged system_ucx cuda cuda_staged cuda_staged_by_helper;
+        cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_tcp gpu_over_ucx;
+    puts_allocate_nothing(puts_allocate_nothing): shm shm_staged tcp system_ucx cuda cuda_staged cuda_staged_by_helper;
     a_ticket_tells_that_its_put_has_landed(|way| way.check("tickets", 3)):
-        shm shm_pulled shm_staged system_ucx cuda cuda_staged_by_helper import_refused gpu_over_ucx;
-    a_full_queue_holds_up_no_other_put(|way| way.check("a_full_queue_holds_up_nobody", 3)): shm_staged system_ucx cuda_staged;
-    an_idle_group_sleeps_and_gives_its_pages_back(|way| way.check("idle_group", 3)): shm_staged system_ucx;
+        shm shm_pulled shm_staged tcp system_ucx cuda cuda_staged_by_helper import_refused gpu_over_tcp gpu_over_ucx;
+    a_full_queue_holds_up_no_other_put(|way| way.check("a_full_queue_holds_up_nobody", 3)): shm_staged tcp system_ucx cuda_staged;
+    an_idle_group_sleeps_and_gives_its_pages_back(|way| way.check("idle_group", 3)): shm_staged tcp system_ucx;
     windows_in_one_allocation_share_one_import(|way| way.check("windows_share_their_allocation", 3)): shm cuda cuda_ipc;
-    only_importers_hear_of_an_unmap(|way| way.with(short_link_timeout).check("only_importers_hear", 2)): system_ucx;
+    only_importers_hear_of_an_unmap(|way| way.with(short_link_timeout).check("only_importers_hear", 2)): tcp system_ucx;
 
-    bad_input_gets_a_code_and_one_line(bad_input_gets_a_code_and_one_line): shm system_ucx cuda;
-    unequal_windows_fail_on_all_ranks(|way| way.check("unequal_windows", 3)): shm system_ucx cuda;
+    bad_input_gets_a_code_and_one_line(bad_input_gets_a_code_and_one_line): shm tcp system_ucx cuda;
+    unequal_windows_fail_on_all_ranks(|way| way.check("unequal_windows", 3)): shm tcp system_ucx cuda;
     different_collective_calls_fail(|way| way.check("different_calls", 2)): shm;
     a_rank_that_cannot_start_fails_all(|way| way.check("one_rank_cannot_start", 3)): shm;
-    a_barrier_is_sent_before_it_returns(|way| way.check("exit_after_many_unmaps", 3)): shm system_ucx;
-    a_farewell_is_sent_before_the_sockets_close(|way| way.check("destroy_after_many_unmaps", 3)): shm system_ucx;
+    a_barrier_is_sent_before_it_returns(|way| way.check("exit_after_many_unmaps", 3)): shm tcp system_ucx;
+    a_farewell_is_sent_before_the_sockets_close(|way| way.check("destroy_after_many_unmaps", 3)): shm tcp system_ucx;
     a_new_group_works_after_a_wait_was_cut_short(|way| way.check("new_group_after_a_cut_wait", 2)): cuda;
     a_reset_context_is_an_error_and_the_group_can_end(|way| way.check("context_reset", 2)): cuda cuda_ipc cuda_staged;
-    a_rank_may_leave_early(|way| way.check("a_rank_leaves", 3)): shm shm_staged system_ucx cuda;
+    a_rank_may_leave_early(|way| way.check("a_rank_leaves", 3)): shm shm_staged tcp system_ucx cuda;
 
-    a_peer_dies_while_joining(|way| way.check("death_while_joining", 2)): shm system_ucx;
-    a_peer_dies_while_registering(|way| way.check("death_while_registering", 3)): shm system_ucx;
-    an_idle_peer_dies(|way| way.check("death_while_idle", 3)): shm system_ucx conda_forge_ucx cuda cuda_staged;
-    the_origin_dies_in_a_put(|way| way.check("death_of_the_origin", 2)): shm_staged system_ucx cuda_staged;
+    a_peer_dies_while_joining(|way| way.check("death_while_joining", 2)): shm tcp system_ucx;
+    a_peer_dies_while_registering(|way| way.check("death_while_registering", 3)): shm tcp system_ucx;
+    an_idle_peer_dies(|way| way.check("death_while_idle", 3)): shm tcp system_ucx conda_forge_ucx cuda cuda_staged;
+    the_origin_dies_in_a_put(|way| way.check("death_of_the_origin", 2)): shm_staged tcp system_ucx cuda_staged;
     the_target_dies_in_a_put(|way| way.check("death_of_the_target", 2)):
-        shm shm_pulled shm_staged system_ucx cuda cuda_staged;
-    a_death_releases_a_waiting_stream(|way| way.check("death_under_a_stream", 2)): cuda cuda_staged gpu_over_ucx;
-    a_cut_link_is_reported_in_the_set_time(a_cut_link_is_reported): system_ucx conda_forge_ucx;
-    a_stopped_peer_is_not_lost(|way| way.with(short_link_timeout).check("stopped_peer", 2)): shm_staged system_ucx;
+        shm shm_pulled shm_staged tcp system_ucx cuda cuda_staged;
+    a_death_releases_a_waiting_stream(|way| way.check("death_under_a_stream", 2)): cuda cuda_staged gpu_over_tcp gpu_over_ucx;
+    a_cut_link_is_reported_in_the_set_time(a_cut_link_is_reported): tcp system_ucx conda_forge_ucx;
+    a_stopped_peer_is_not_lost(|way| way.with(short_link_timeout).check("stopped_peer", 2)): shm_staged tcp system_ucx;
     nothing_lands_after_deregistration(|way| way.check("no_late_write", 2)):
-        shm shm_pulled shm_staged system_ucx conda_forge_ucx cuda_staged;
-    nothing_lands_after_unmapping(|way| way.check("no_late_write_after_unmap", 2)): shm_staged system_ucx;
+        shm shm_pulled shm_staged tcp system_ucx conda_forge_ucx cuda_staged;
+    nothing_lands_after_unmapping(|way| way.check("no_late_write_after_unmap", 2)): shm_staged tcp system_ucx;
     a_gpu_failure_ends_the_group(|way| way.check("gpu_failure", 2)): cuda cuda_staged;
-    abort_needs_no_peer(|way| way.check("abort_from_a_thread", 2)): shm shm_staged system_ucx cuda cuda_staged;
-    a_thousand_life_cycles_leak_nothing(|way| way.cycles(1000)): shm cuda cuda_staged;
+    abort_needs_no_peer(|way| way.check("abort_from_a_thread", 2)): shm shm_staged tcp system_ucx cuda cuda_staged;
+    a_thousand_life_cycles_leak_nothing(|way| way.cycles(1000)): shm cuda cuda_staged tcp;
     life_cycles_on_ucx_leak_nothing(|way| way.cycles(100)): system_ucx;
-    forking_and_exiting_with_a_live_group_are_safe(|way| way.check("fork_and_exit", 2)): shm shm_staged system_ucx;
-    closed_standard_streams_lead_into_no_window(|way| way.check("closed_streams", 2)): shm shm_staged system_ucx cuda;
-    a_limit_on_file_size_shrinks_the_rings_or_is_named(|way| way.check("small_file_limit", 2)): shm_staged system_ucx;
-    too_few_descriptors_is_an_error_that_names_the_limit(|way| way.check("few_descriptors", 2)): shm system_ucx conda_forge_ucx;
+    forking_and_exiting_with_a_live_group_are_safe(|way| way.check("fork_and_exit", 2)): shm shm_staged tcp system_ucx;
+    closed_standard_streams_lead_into_no_window(|way| way.check("closed_streams", 2)): shm shm_staged tcp system_ucx cuda;
+    a_limit_on_file_size_shrinks_the_rings_or_is_named(|way| way.check("small_file_limit", 2)): shm_staged tcp system_ucx;
+    too_few_descriptors_is_an_error_that_names_the_limit(|way| way.check("few_descriptors", 2)): shm tcp system_ucx conda_forge_ucx;
 }
 
 fn puts_allocate_nothing(way: Way) {
@@ -114,6 +114,11 @@ fn the_cpu_solver_matches(setup: &Setup, lane: &str) {
 #[test]
 fn the_cpu_solver_matches_on_shm() {
     the_cpu_solver_matches(&Setup::default(), "window-shm");
+}
+
+#[test]
+fn the_cpu_solver_matches_on_tcp() {
+    the_cpu_solver_matches(&Setup::default().set("PUTLANE_LANES", "tcp"), "window-tcp");
 }
 
 #[test]

@@ -64,7 +64,10 @@ fn a_bench_without_figures_leaves_its_files_as_they_were() {
 #[test]
 fn bench_names_what_is_wrong() {
     for (arguments, complaint) in [
-        (&["--case", "cuda"][..], r#"there is no case "cuda"; this benchmark has tcp, shm, ucx"#),
+        (
+            &["--case", "cuda"][..],
+            r#"there is no case "cuda"; this benchmark has tcp, tcp-4, shm, tcp-lane, ucx"#,
+        ),
         (&["--sizes", "3"], "a size is a multiple of 4 bytes"),
         (&["--nccl", "--nccl-library", "/nowhere/libnccl.so.2"], "opening /nowhere/libnccl.so.2"),
         (&["--nccl", "--nccl-library", "a", "b", "--svg", "c"], "--svg plots one library"),
@@ -137,6 +140,7 @@ fn doctor_finds_the_hosts_and_tries_every_lane() {
         ("GPU 0", "without MPS"),
         ("lane shm", "ok: moved"),
         ("lane ucx", "ok: moved"),
+        ("lane tcp", "ok: moved"),
         ("lane cuda", "ok: moved"),
         ("lane cuda-staged", "ok: moved"),
     ] {
@@ -191,12 +195,12 @@ fn bench_between_containers_that_share_only_a_directory() {
 }
 
 #[test]
-fn bench_between_hosts_says_why_it_took_ucx() {
-    let (Some(_), elsewhere) = (Ucx::System.prefix(), TempDir::new().unwrap()) else { return };
+fn bench_between_hosts_says_why_it_took_tcp() {
+    let elsewhere = TempDir::new().unwrap();
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let report =
         bench_between(&Setup::default().set("PUTLANE_DIR", elsewhere.path()), &Setup::default(), &address);
-    report.assert_says("through ucx: no socket of the peer in PUTLANE_DIR=");
+    report.assert_says("through tcp: no socket of the peer in PUTLANE_DIR=");
     report.assert_says("times as fast as tcp");
 }
 

@@ -34,6 +34,11 @@ fn cuda_staged() {
 }
 
 #[test]
+fn tcp() {
+    suite("tcp", &[(Vmm, Vmm), (Legacy, Legacy)], &["tcp"]);
+}
+
+#[test]
 fn ucx() {
     suite("ucx", &[(Vmm, Vmm)], &["ucx"]);
 }

@@ -14,7 +14,7 @@ scenarios! {
     every_put_lands_exactly(|way| way.check("puts_land", 2)): cuda cuda_ipc cuda_staged;
     a_signal_follows_its_data(|way| way.check("a_signal_follows_its_data", 2)): cuda cuda_staged;
     maps_are_exported_and_imported(|way| way.check("maps", 2)): cuda cuda_ipc;
-    streams_order_puts_and_waits(|way| way.check("streams", 3)): cuda cuda_ipc cuda_staged gpu_over_ucx;
+    streams_order_puts_and_waits(|way| way.check("streams", 3)): cuda cuda_ipc cuda_staged gpu_over_tcp gpu_over_ucx;
     streams_need_no_mps(|way| way.with(without_mps).check("streams", 2)): cuda cuda_staged_by_helper;
     a_death_releases_a_waiting_stream(|way| way.with(without_mps).check("death_under_a_stream", 2)): cuda;
     a_new_group_works_after_a_wait_was_cut_short(|way| way.check("new_group_after_a_cut_wait", 2)): cuda;
@@ -93,6 +93,7 @@ solves! {
     jacobi_by_window_on_four_ranks: by_window("cuda", (4, 64), "-overlap");
     jacobi_by_window_on_four_uneven_ranks: by_window("cuda", (4, 7), "");
     jacobi_by_staged_window: by_window("cuda-staged", (4, 67), "-overlap");
+    jacobi_by_window_over_tcp: by_window("tcp", (2, 65), "");
     jacobi_by_window_over_ucx: by_window("ucx", (2, 65), "");
     jacobi_by_nccl_on_two_ranks: by_nccl("shm", (2, 64), "-nccl");
     jacobi_by_nccl_on_four_uneven_ranks: by_nccl("cuda", (4, 67), "-nccl -overlap");

@@ -10,13 +10,16 @@ const MIB: usize = 1 << 20;
 
 nccl_checks! {
     two_ranks_on_shm: on_lane("shm"), "shm", 2, 256 * MIB, ["collectives"];
+    two_ranks_on_tcp: on_lane("tcp"), "tcp", 2, 256 * MIB, ["collectives"];
     two_ranks_on_ucx: on_lane("ucx"), "ucx", 2, 256 * MIB, ["collectives"];
     two_ranks_on_cuda: on_lane("cuda"), "cuda", 2, 256 * MIB, ["graph", "collectives", "registered", "deadlocks"];
     two_ranks_on_cuda_staged: on_lane("cuda-staged"), "cuda-staged", 2, 256 * MIB, ["collectives", "registered", "deadlocks"];
     four_ranks_on_shm: on_lane("shm"), "shm", 4, 256 * MIB, ["collectives"];
+    four_ranks_on_tcp: on_lane("tcp"), "tcp", 4, 256 * MIB, ["collectives"];
     four_ranks_on_ucx: on_lane("ucx"), "ucx", 4, 256 * MIB, ["collectives"];
     four_ranks_on_cuda: on_lane("cuda"), "cuda", 4, 256 * MIB, ["collectives"];
     four_ranks_on_cuda_staged: on_lane("cuda-staged"), "cuda-staged", 4, 256 * MIB, ["collectives"];
+    tcp_with_gpu_pointers: on_lane("cuda").set("PUTLANE_DIR", "/proc"), "tcp", 2, 16 * MIB, ["collectives", "deadlocks"];
     ucx_with_gpu_pointers: on_lane("ucx").set("NCCL_NET_GDR_LEVEL", "SYS").set("PUTLANE_LANES", "cuda,ucx").set("PUTLANE_DIR", "/proc"),
         "ucx", 2, 16 * MIB, ["collectives", "deadlocks"];
     cuda_with_one_hardware_queue_and_skipped_acknowledgements:
@@ -78,7 +81,7 @@ fn training_matches_socket(ranks: usize, tolerance: f64) {
     }
     std::thread::scope(|scope| {
         let on = |lane| (lane, scope.spawn(move || train(through_putlane_run(on_lane(lane), &[]), ranks)));
-        let runs = ["shm", "ucx", "cuda", "cuda-staged"].map(on);
+        let runs = ["shm", "tcp", "ucx", "cuda", "cuda-staged"].map(on);
         let (expected, _) =
             train(Setup::default().set("NCCL_NET", "Socket").set("NCCL_NET_PLUGIN", "none"), ranks);
         assert!(

@@ -83,6 +83,7 @@ macro_rules! on_gpu {
 
 on_gpu! {
     shm_is_exact_and_steered: is_exact_and_steered(launched(on_lane("shm")), "shm");
+    tcp_is_exact_and_steered: is_exact_and_steered(launched(on_lane("tcp")), "tcp");
     ucx_is_exact_and_steered: is_exact_and_steered(launched(on_lane("ucx")), "ucx");
     cuda_is_exact_and_steered: is_exact_and_steered(launched(on_lane("cuda")), "cuda");
     cuda_staged_is_exact_and_steered: is_exact_and_steered(launched(on_lane("cuda-staged")), "cuda-staged");

@@ -36,7 +36,7 @@ fn ucc_takes_every_kind_of_gpu_memory() {
 #[test]
 fn ucc_stages_gpu_buffers_where_it_must() {
     on_gpu(|job| {
-        for lane in ["cuda-staged", "ucx"] {
+        for lane in ["cuda-staged", "tcp", "ucx"] {
             Job { ranks: 2, ..job.set("PUTLANE_LANES", lane) }.run("sizes").assert_lanes(&[lane]);
         }
     });

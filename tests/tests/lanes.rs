@@ -3,7 +3,7 @@
 
 use putlane_tests::conformance::{End, every_size_arrives_and_nothing_beside_it};
 use putlane_tests::hosts::Ucx;
-use putlane_tests::lanes::ucx;
+use putlane_tests::lanes::{tcp, ucx};
 use putlane_tests::needs::has_namespaces;
 use putlane_tests::plugin::Memory::{self, Host, Legacy, Vmm};
 use putlane_tests::plugin::{Comm, conform, start};
@@ -110,6 +110,29 @@ fn cuda_staged_when_the_import_is_refused() {
 }
 
 #[test]
+fn tcp_with_threads() {
+    suite(tcp().fake_gpu(), &ALL_PAIRINGS).assert_lanes(&["tcp"]);
+}
+
+#[test]
+fn tcp_with_no_threads_eight_streams_and_the_smallest_ring() {
+    let setup =
+        tcp().set("PUTLANE_TCP_THREADS", "0").set("PUTLANE_TCP_STREAMS", "8").set("PUTLANE_STAGING", "256K");
+    suite(setup.fake_gpu(), &[(Host, Host), (Legacy, Legacy)]).assert_lanes(&["tcp"]);
+}
+
+#[test]
+fn tcp_with_no_streams() {
+    suite(tcp().set("PUTLANE_TCP_STREAMS", "0").fake_gpu(), &[(Host, Host), (Vmm, Vmm)])
+        .assert_lanes(&["tcp"]);
+}
+
+#[test]
+fn tcp_where_ll_buffers_are_long() {
+    suite(tcp().set("NCCL_LL_BUFFSIZE", "16777216"), &[(Host, Host)]).assert_lanes(&["tcp"]);
+}
+
+#[test]
 fn ucx_from_the_system() {
     ucx_suite(ucx(Ucx::System), &ALL_PAIRINGS);
 }
@@ -152,14 +175,34 @@ fn ucx_puts_where_the_site_has_turned_its_newer_protocols_off() {
     ucx_suite(ucx(Ucx::CondaForge).map(|setup| setup.set("UCX_PROTO_ENABLE", "n")), &[(Host, Host)]);
 }
 
-#[test]
-fn ucx_is_chosen_when_no_directory_is_shared() {
-    let Some(prefix) = Ucx::System.prefix() else { return };
-    let receiver = Setup::default().library_path(prefix.join("lib"));
-    let report = two_sided(&receiver.clone().set("PUTLANE_DIR", "/"), &receiver, |side| {
+/// The lanes that each side lists, and the one that they must agree on where they share no directory.
+fn agree_on(lane: &str, [sender, receiver]: [&str; 2]) {
+    let site = Setup::default().set("UCX_TLS", if lane == "tcp" { "nonesuch" } else { "" });
+    let [sender, receiver] = [sender, receiver].map(|lanes| site.clone().set("PUTLANE_LANES", lanes));
+    let report = two_sided(&sender.set("PUTLANE_DIR", "/"), &receiver, |side| {
         every_size_arrives_and_nothing_beside_it(&mut Comm::open(&start(), &side, Host), side.sends);
+        assert_eq!(std::fs::read_to_string("/proc/self/maps").unwrap().contains("libucp"), lane == "ucx");
     });
-    report.assert_lanes(&["ucx"]);
+    report.assert_lanes(&[lane]);
+}
+
+#[test]
+fn tcp_is_chosen_when_no_directory_is_shared() {
+    agree_on("tcp", ["", ""]);
+}
+
+#[test]
+fn ucx_is_chosen_when_the_sender_lacks_tcp() {
+    if Ucx::System.prefix().is_some() {
+        agree_on("ucx", ["shm,ucx", ""]);
+    }
+}
+
+#[test]
+fn ucx_is_chosen_when_the_receiver_lacks_tcp() {
+    if Ucx::System.prefix().is_some() {
+        agree_on("ucx", ["", "shm,ucx"]);
+    }
 }
 
 fn one_gibibyte(setup: Setup, memory: Memory, lane: &str) {
@@ -175,6 +218,11 @@ fn one_gibibyte(setup: Setup, memory: Memory, lane: &str) {
 #[test]
 fn one_gibibyte_on_shm() {
     one_gibibyte(Setup::default(), Host, "shm");
+}
+
+#[test]
+fn one_gibibyte_on_tcp() {
+    one_gibibyte(tcp(), Host, "tcp");
 }
 
 #[test]

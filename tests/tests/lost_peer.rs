@@ -55,7 +55,7 @@ fn an_idle_receiver_dies(lane: OnLane) {
     });
 }
 
-on_each_lane!(a_forked_child_does_not_hide_a_death: shm system_ucx);
+on_each_lane!(a_forked_child_does_not_hide_a_death: shm tcp system_ucx);
 fn a_forked_child_does_not_hide_a_death(lane: OnLane) {
     survivor_hears(&lane, |comm, side| {
         let buffer = comm.buffer(1000);
@@ -110,7 +110,7 @@ fn send_fails_soon(comm: &mut Comm, lane: &OnLane, (request, buffer): (usize, Sl
 }
 
 // A GPU-to-GPU copy is one step that needs neither side once it has begun.
-on_each_lane!(the_sender_dies_in_a_message: shm cuda_staged system_ucx conda_forge_ucx);
+on_each_lane!(the_sender_dies_in_a_message: shm cuda_staged tcp tcp_gpu system_ucx conda_forge_ucx);
 fn the_sender_dies_in_a_message(lane: OnLane) {
     survivor_hears(&lane, |comm, side| {
         let (request, _) = begin_long_message(comm, side);
@@ -118,7 +118,7 @@ fn the_sender_dies_in_a_message(lane: OnLane) {
     });
 }
 
-on_each_lane!(the_receiver_dies_in_a_message: shm cuda_staged system_ucx conda_forge_ucx);
+on_each_lane!(the_receiver_dies_in_a_message: shm cuda_staged tcp tcp_gpu system_ucx conda_forge_ucx);
 fn the_receiver_dies_in_a_message(lane: OnLane) {
     survivor_hears(&lane, |comm, side| {
         let send = begin_long_message(comm, side);
@@ -153,7 +153,7 @@ fn a_peer_that_closes_once_it_is_done_fails_no_request(lane: OnLane) {
     });
 }
 
-on_each_lane!(the_listener_dies_while_connecting: shm system_ucx);
+on_each_lane!(the_listener_dies_while_connecting: shm tcp system_ucx);
 fn the_listener_dies_while_connecting(lane: OnLane) {
     let report = with_a_death(&lane.setup, |side| {
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
@@ -171,7 +171,7 @@ fn the_listener_dies_while_connecting(lane: OnLane) {
     report.assert_says(&format!("on lane {}", lane.control));
 }
 
-on_each_lane!(the_caller_dies_while_connecting: shm system_ucx);
+on_each_lane!(the_caller_dies_while_connecting: shm tcp system_ucx);
 fn the_caller_dies_while_connecting(lane: OnLane) {
     let report = with_a_death(&lane.setup, |side| {
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
@@ -244,7 +244,7 @@ fn stop(side: &Side, is_us: bool) -> Option<u32> {
     Some(id)
 }
 
-on_each_lane!(closing_unused_connections_needs_no_peer: system_ucx conda_forge_ucx);
+on_each_lane!(closing_unused_connections_needs_no_peer: tcp system_ucx conda_forge_ucx);
 fn closing_unused_connections_needs_no_peer(lane: OnLane) {
     two_sided(&lane.setup, &lane.setup, |side| {
         let plugin = start();
@@ -260,7 +260,7 @@ fn closing_unused_connections_needs_no_peer(lane: OnLane) {
     });
 }
 
-on_each_lane!(a_stopped_peer_is_not_lost: shm cuda_staged system_ucx conda_forge_ucx);
+on_each_lane!(a_stopped_peer_is_not_lost: shm cuda_staged tcp tcp_gpu system_ucx conda_forge_ucx);
 fn a_stopped_peer_is_not_lost(lane: OnLane) {
     let setup = lane.setup.set("PUTLANE_LINK_TIMEOUT", "2s");
     two_sided(&setup, &setup, |side| {
@@ -280,7 +280,7 @@ fn a_stopped_peer_is_not_lost(lane: OnLane) {
     });
 }
 
-on_each_lane!(nothing_lands_after_deregistration: shm cuda_staged system_ucx conda_forge_ucx);
+on_each_lane!(nothing_lands_after_deregistration: shm cuda_staged tcp tcp_gpu system_ucx conda_forge_ucx);
 fn nothing_lands_after_deregistration(lane: OnLane) {
     two_sided(&lane.setup, &lane.setup, |side| {
         let plugin = start();
@@ -301,7 +301,7 @@ fn nothing_lands_after_deregistration(lane: OnLane) {
     });
 }
 
-on_each_lane!(a_cut_link_is_reported_in_the_set_time: system_ucx conda_forge_ucx);
+on_each_lane!(a_cut_link_is_reported_in_the_set_time: tcp system_ucx conda_forge_ucx);
 fn a_cut_link_is_reported_in_the_set_time(lane: OnLane) {
     if !has_firewall() {
         return;

@@ -94,6 +94,11 @@ fn members_that_drift_apart_exchange_every_block_on_shm() {
 }
 
 #[test]
+fn members_that_drift_apart_exchange_every_block_on_tcp() {
+    exchange_on("tcp");
+}
+
+#[test]
 fn members_that_drift_apart_exchange_every_block_on_ucx() {
     if putlane_tests::hosts::Ucx::System.prefix().is_some() {
         exchange_on("ucx");

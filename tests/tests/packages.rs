@@ -76,7 +76,7 @@ fn all_four_libraries_work_in_one_process() {
     let (Some(host), true) = (conda_host("ucc-1.8"), has_namespaces()) else { return };
     let (setup, scratch) =
         (Setup::default().own_network().fake_gpu().library_path(host.join("lib")), TempDir::new().unwrap());
-    for lane in ["shm", "ucx"] {
+    for lane in ["shm", "tcp", "ucx"] {
         let mut command = setup.command(&host.join("bin/mpirun"), &scratch);
         command.args(
             "--allow-run-as-root --oversubscribe --bind-to none -n 2 --mca pml ob1 --mca btl self,sm"

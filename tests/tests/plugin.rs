@@ -86,7 +86,7 @@ fn refused_at_init(name: &str, value: &str) -> Report {
 #[test]
 fn a_bad_setting_fails_init() {
     refused_at_init("PUTLANE_LANES", "shm,rdma")
-        .assert_says(r#"PUTLANE_LANES takes a list of cuda, cuda-staged, shm and ucx, not "shm,rdma""#);
+        .assert_says(r#"PUTLANE_LANES takes a list of cuda, cuda-staged, shm, ucx and tcp, not "shm,rdma""#);
 }
 
 #[test]

@@ -43,7 +43,7 @@ fn life_cycle(lane: &OnLane, aborts: bool) {
     plugin.finalize().unwrap();
 }
 
-on_each_lane!(a_thousand_life_cycles_leak_nothing: shm cuda cuda_staged system_ucx);
+on_each_lane!(a_thousand_life_cycles_leak_nothing: shm cuda cuda_staged tcp system_ucx);
 fn a_thousand_life_cycles_leak_nothing(lane: OnLane) {
     // UCX takes ten times as long to start as a whole cycle on the other lanes, so it is kept started.
     isolated(&lane.setup.clone().set("PUTLANE_STATS", "0"), || {
@@ -58,7 +58,7 @@ fn a_thousand_life_cycles_leak_nothing(lane: OnLane) {
     });
 }
 
-on_each_lane!(an_idle_connection_gives_its_pages_back: shm system_ucx conda_forge_ucx);
+on_each_lane!(an_idle_connection_gives_its_pages_back: shm tcp system_ucx conda_forge_ucx);
 fn an_idle_connection_gives_its_pages_back(lane: OnLane) {
     isolated(&lane.setup, || {
         let plugin = start();
@@ -78,7 +78,7 @@ fn an_idle_connection_gives_its_pages_back(lane: OnLane) {
     });
 }
 
-on_each_lane!(one_thread_polls_512_connects: shm system_ucx);
+on_each_lane!(one_thread_polls_512_connects: shm tcp system_ucx);
 fn one_thread_polls_512_connects(lane: OnLane) {
     isolated(&lane.setup, || {
         limit_descriptors(1 << 16);
@@ -98,7 +98,7 @@ fn one_thread_polls_512_connects(lane: OnLane) {
     });
 }
 
-on_each_lane!(too_few_descriptors_is_an_error_that_names_the_limit: shm system_ucx conda_forge_ucx);
+on_each_lane!(too_few_descriptors_is_an_error_that_names_the_limit: shm tcp system_ucx conda_forge_ucx);
 fn too_few_descriptors_is_an_error_that_names_the_limit(lane: OnLane) {
     let report = isolated(&lane.setup.clone(), || {
         let plugin = start();

@@ -36,7 +36,7 @@ fn call(invitation: &Invitation) -> Box<dyn Stream> {
     }
 }
 
-on_each_lane!(strangers_get_nothing_and_do_not_keep_the_peer_out: shm system_ucx);
+on_each_lane!(strangers_get_nothing_and_do_not_keep_the_peer_out: shm tcp system_ucx);
 fn strangers_get_nothing_and_do_not_keep_the_peer_out(lane: OnLane) {
     isolated(&lane.setup, || {
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
@@ -62,7 +62,7 @@ fn strangers_get_nothing_and_do_not_keep_the_peer_out(lane: OnLane) {
 }
 
 // A group has up to 1024 members, and any of them may be slow between its call and its knock.
-on_each_lane!(a_crowd_of_1023_real_peers_is_not_taken_for_strangers: shm conda_forge_ucx);
+on_each_lane!(a_crowd_of_1023_real_peers_is_not_taken_for_strangers: shm tcp conda_forge_ucx);
 fn a_crowd_of_1023_real_peers_is_not_taken_for_strangers(lane: OnLane) {
     const PEERS: usize = 1023;
     if !has_descriptors() {

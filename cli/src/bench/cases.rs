@@ -20,8 +20,15 @@ const NO_PLUGIN: (&str, &str) = ("NCCL_NET_PLUGIN", "none");
 const LOOPBACK: Choices =
     &[("NCCL_SOCKET_IFNAME", "lo"), ("UCX_NET_DEVICES", "lo"), ("NCCL_IB_DISABLE", "1")];
 
+/// The peers of the benchmark without NCCL: plain sockets.
+const ONE_SOCKET: &str = "tcp";
+const FOUR_SOCKETS: &str = "tcp-4";
+
 const SHM: Builtin = ("shm", Some(LaneId::Shm), &[]);
 const UCX: Builtin = ("ucx", Some(LaneId::Ucx), &[("PUTLANE_LANES", "ucx")]);
+const TCP_ALONE: (&str, &str) = ("PUTLANE_LANES", "tcp");
+/// NCCL is offered GPU pointers only with a GPU lane in the list, and no socket can be made in this directory.
+const TCP_WITH_GPU: Choices = &[GPU_POINTERS, ("PUTLANE_LANES", "cuda,tcp"), ("PUTLANE_DIR", "/proc")];
 const CUDA: Builtin = ("cuda", Some(LaneId::Cuda), &[GPU_POINTERS]);
 const STAGED: Builtin =
     ("cuda-staged", Some(LaneId::CudaStaged), &[GPU_POINTERS, ("PUTLANE_LANES", "cuda-staged,shm")]);
@@ -36,6 +43,8 @@ const NCCL_CASES: &[Builtin] = &[
     CUDA,
     ("cuda-run", Some(LaneId::Cuda), GPU_PRESET),
     STAGED,
+    ("tcp", Some(LaneId::Tcp), &[TCP_ALONE]),
+    ("tcp-gpu", Some(LaneId::Tcp), TCP_WITH_GPU),
     UCX,
 ];
 
@@ -77,7 +86,13 @@ impl Suite {
 
     fn builtins(&self) -> &'static [Builtin] {
         match self {
-            Self::HostMemory => &[("tcp", None, &[]), SHM, UCX],
+            Self::HostMemory => &[
+                (ONE_SOCKET, None, &[]),
+                (FOUR_SOCKETS, None, &[]),
+                SHM,
+                ("tcp-lane", Some(LaneId::Tcp), &[TCP_ALONE]),
+                UCX,
+            ],
             Self::GpuMemory => &[CUDA, STAGED],
             Self::Nccl(_) => NCCL_CASES,
         }
@@ -91,12 +106,18 @@ impl Suite {
         written.iter().map(|text| self.case(text)).collect()
     }
 
+    /// The first case whose data goes on this lane.
+    pub fn case_on(&self, lane: LaneId) -> Result<Case> {
+        let builtin = self.builtins().iter().find(|(_, carrier, _)| *carrier == Some(lane));
+        self.case(builtin.map_or(lane.name(), |(name, ..)| name))
+    }
+
     pub fn case(&self, text: &str) -> Result<Case> {
         let words: Vec<&str> = text.split_whitespace().collect();
         let (first, settings) = words.split_first().unwrap_or((&"", &[]));
         let known = || self.builtins().iter().map(|(name, ..)| *name).collect::<Vec<_>>().join(", ");
         let builtin = self.builtins().iter().find(|(name, ..)| name.eq_ignore_ascii_case(first));
-        let &(_, lane, choices) =
+        let &(name, lane, choices) =
             builtin.with_context(|| format!("there is no case {first:?}; this benchmark has {}", known()))?;
         let mut variables: Vec<(String, OsString)> = Vec::new();
         if lane.is_some() {
@@ -110,7 +131,8 @@ impl Suite {
         }
         let carrier = match self {
             Self::Nccl(library) => Carrier::Nccl(library.clone()),
-            _ if lane.is_none() => Carrier::Tcp,
+            _ if name == ONE_SOCKET => Carrier::Tcp,
+            _ if name == FOUR_SOCKETS => Carrier::TcpSockets(4),
             _ => Carrier::Plugin { gpu: *self == Self::GpuMemory },
         };
         Ok(Case { name: words.join(" "), carrier, is_baseline: lane.is_none(), lane, variables })
@@ -119,13 +141,13 @@ impl Suite {
     /// Between two hosts the plugin finds its own way, under each side's own settings.
     pub fn cases_between_hosts(&self, address: &Address) -> Vec<Case> {
         let case = |name: &str, carrier: Carrier| {
-            let is_baseline = carrier == Carrier::Tcp;
+            let is_baseline = !matches!(carrier, Carrier::Plugin { .. });
             Case { name: name.into(), carrier, is_baseline, lane: None, variables: Vec::new() }
         };
         let gpu = *self == Self::GpuMemory;
         let mut cases = Vec::new();
         if matches!(address, Address::Tcp(_)) && !gpu {
-            cases.push(case("tcp", Carrier::Tcp));
+            cases.extend([case(ONE_SOCKET, Carrier::Tcp), case(FOUR_SOCKETS, Carrier::TcpSockets(4))]);
         }
         cases.push(case("putlane", Carrier::Plugin { gpu }));
         cases

@@ -16,7 +16,11 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Carrier {
     Tcp,
-    Plugin { gpu: bool },
+    /// So many sockets, which take the messages in turn.
+    TcpSockets(u8),
+    Plugin {
+        gpu: bool,
+    },
     Nccl(PathBuf),
 }
 

@@ -188,7 +188,7 @@ pub fn try_lane(lane: LaneId) -> Result<f64> {
         if matches!(lane, LaneId::Cuda | LaneId::CudaStaged) { Suite::GpuMemory } else { Suite::HostMemory };
     let plan =
         Plan { operations: vec![Operation::Stream], sizes: vec![BYTES], batches: 1, ranks: 2, idle: false };
-    let outcome = measure::case(&suite.case(lane.name())?, &plan, Venue::Here(None), &ProgressBar::hidden())?;
+    let outcome = measure::case(&suite.case_on(lane)?, &plan, Venue::Here(None), &ProgressBar::hidden())?;
     Ok(BYTES as f64 / outcome.figures[0].microseconds / 1e3)
 }
 

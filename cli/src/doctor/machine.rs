@@ -87,12 +87,19 @@ fn network(devices: &[Device]) -> Finding {
             format_args!("RDMA on {names}, but only {} KiB may be locked", limit >> 10),
             "set `ulimit -l unlimited`",
         ),
-        (Some(Port::Ip), _) => Finding::bad(
-            "network",
-            Slow,
-            format_args!("no RDMA port, so other machines are reached by TCP on {names}"),
-            "nothing for one machine; else pass /dev/infiniband in, and check NCCL_IB_HCA and NCCL_IB_DISABLE",
-        ),
+        (Some(Port::Ip), _)
+            if std::path::Path::new("/sys/class/infiniband")
+                .read_dir()
+                .is_ok_and(|mut all| all.next().is_some()) =>
+        {
+            Finding::bad(
+                "network",
+                Slow,
+                format_args!("no RDMA port can be used, so other machines are reached by TCP on {names}"),
+                "nothing for one machine; else pass /dev/infiniband in, and check NCCL_IB_HCA and NCCL_IB_DISABLE",
+            )
+        }
+        (Some(Port::Ip), _) => Finding::ok("network", format_args!("TCP on {names}")),
         _ => Finding::bad(
             "network",
             Missing,
@@ -123,7 +130,7 @@ fn gpus() -> Vec<Finding> {
             &subject,
             Slow,
             format_args!("{name}, so a copy on the cuda lane can wait milliseconds for its turn"),
-            "start `nvidia-cuda-mps-control -d`, or set PUTLANE_LANES=cuda-staged,shm,ucx",
+            "start `nvidia-cuda-mps-control -d`, or set PUTLANE_LANES=cuda-staged,shm,ucx,tcp",
         ),
     };
     let driver =

@@ -37,7 +37,7 @@ fn lane(lane: LaneId, settings: &Settings) -> Finding {
         LaneId::Shm => (Ok(()), "", "point PUTLANE_DIR at a directory that this user may write"),
         LaneId::Ucx => (
             putlane_platform::ucx::installed_version().map(drop),
-            "install UCX to reach other machines",
+            "only RDMA needs it; install UCX on a machine that has an adapter",
             "check the UCX_* and NCCL_UCX_* settings, and that the loopback interface is up",
         ),
         LaneId::Cuda | LaneId::CudaStaged => (

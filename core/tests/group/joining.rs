@@ -67,8 +67,7 @@ pub fn join(rng: &mut Rng, ranks: usize, start: Instant) -> Instant {
     let mut rosters: Vec<_> =
         (0..ranks).map(|rank| Roster::new(rank, vec![Entry::default(); ranks])).collect();
     let clock = &Cell::new(start);
-    let mut lobbies: Vec<Lobby<Call, Queue<Call>>> =
-        secrets.iter().map(|&secret| Lobby::new(secret)).collect();
+    let mut lobbies: Vec<Lobby<Call, Queue<Call>>> = (0..ranks).map(|_| Lobby::default()).collect();
     for (rank, lobby) in lobbies.iter_mut().enumerate() {
         lobby.expect(ranks);
         let members = rosters[rank].others().map(|caller| (caller, Heard::Knock(secrets[rank])));
@@ -78,18 +77,22 @@ pub fn join(rng: &mut Rng, ranks: usize, start: Instant) -> Instant {
         rng.shuffle(&mut callers);
         for (rank, says) in callers {
             let speaks_at = start + Duration::from_millis(rng.u64(1..=LONGEST_SILENCE_MILLIS));
-            lobby.enter(Call { rank, says, speaks_at, clock }).unwrap();
+            lobby
+                .enter(Call { rank, says, speaks_at, clock }, &mut |_, _| panic!("none has spoken yet"))
+                .unwrap();
         }
     }
     for _ in 0..LONGEST_SILENCE_MILLIS {
         assert_eq!(rosters[0].outcome(clock.get()), Outcome::Pending);
         clock.set(clock.get() + Duration::from_millis(1));
         for (rank, lobby) in lobbies.iter_mut().enumerate() {
-            lobby.listen().unwrap();
-            while let Some(call) = lobby.next_admitted() {
-                let caller = rosters[rank].called_by(call.rank as u64).unwrap();
-                rosters[caller].reached(rank);
-            }
+            let admit = &mut |secret, call: Call| {
+                if secret == secrets[rank] {
+                    let caller = rosters[rank].called_by(call.rank as u64).unwrap();
+                    rosters[caller].reached(rank);
+                }
+            };
+            lobby.listen(admit).unwrap();
         }
     }
     assert!(rosters.iter().all(|roster| roster.outcome(clock.get()) == Outcome::Joined));

@@ -7,9 +7,11 @@ use putlane_core::control::{ControlMessage, MeshMessage};
 use putlane_core::group::{self, Settling};
 use putlane_core::lanes::LaneId;
 use putlane_core::liveness::Liveness;
+use putlane_core::time::{Duration, Instant};
 use putlane_platform::os::clock;
 use putlane_platform::os::poller::Poller;
 use putlane_platform::os::socket::{FrameSocket, MAX_FRAME};
+use putlane_platform::os::tcp::LinkWatch;
 use putlane_platform::{Error, ErrorKind, Result};
 
 /// A message that the connection only carries, for whoever uses it.
@@ -36,14 +38,17 @@ pub struct Control {
     pub liveness: Liveness<Error>,
     /// Whether a poller watches the socket. Its owner must then be the only one to read, or it would miss arrivals.
     pub is_watched: bool,
-    socket: FrameSocket,
+    pub socket: FrameSocket,
+    /// `None` on one machine, and once the silence has been reported.
+    watch: Option<LinkWatch>,
     for_user: VecDeque<UserMessage>,
     failure: Option<Error>,
 }
 
 impl Control {
-    pub fn new(socket: FrameSocket, lane: LaneId) -> Self {
+    pub fn new(socket: FrameSocket, lane: LaneId, link_timeout: Duration) -> Self {
         Self {
+            watch: (!lane.is_local()).then(|| LinkWatch::new(socket.as_fd(), clock::now(), link_timeout)),
             peer: "(not yet introduced)".into(),
             lane,
             liveness: Liveness::new(clock::now()),
@@ -56,7 +61,7 @@ impl Control {
 
     pub fn watch(&mut self, poller: &Poller, token: usize) -> Result<()> {
         self.is_watched = true;
-        poller.watch(self.socket.as_fd(), token)
+        poller.watch(self.socket.as_fd(), token, self.lane == LaneId::Tcp)
     }
 
     /// Sends a message, now or when the socket has room.
@@ -132,6 +137,31 @@ impl Control {
 
     pub fn lose(&mut self, cause: Error) {
         self.liveness.lose(clock::now(), cause);
+    }
+
+    /// Notes a lane's fault as a loss, if it has one.
+    #[inline]
+    pub fn note_fault(&mut self, fault: Option<&Error>) {
+        if let Some(fault) = fault.filter(|_| self.liveness.loss().is_none()) {
+            self.lose(fault.clone());
+        }
+    }
+
+    /// The same for the end of a socket that the lane reads.
+    pub fn note_end(&mut self) {
+        if let Some(end) = self.socket.sharing().end.as_ref().filter(|_| self.liveness.loss().is_none()) {
+            self.liveness.lose(clock::now(), end.clone());
+        }
+    }
+
+    /// Loses a peer whose machine has been silent for too long.
+    pub fn check_silence(&mut self, now: Instant) {
+        if let Some(Err(cause)) = self.watch.as_mut().map(|watch| watch.check(self.socket.as_fd(), now)) {
+            self.watch = None;
+            self.lose(cause);
+            // This wakes whoever sleeps on the socket.
+            self.socket.hang_up();
+        }
     }
 
     /// It is an error as soon as the peer is known to be lost.

@@ -11,19 +11,17 @@ use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
 use putlane_platform::host::Segment;
 use putlane_platform::memory::Hint;
+use putlane_platform::os::clock;
 use putlane_platform::os::poller::Poller;
 use putlane_platform::{Error, ErrorKind, Result, lock};
 
 use super::control::{Until, UserMessage};
-use super::link::{Link, PUMP_PERIOD};
+use super::link::Link;
+use super::path::{PUMP_PERIOD, Path};
 use crate::janitor::Tended;
-use crate::lane::Fabric;
 use crate::memory::{Exporter, Region, Role};
 use crate::runtime::Runtime;
-use crate::stats::Counters;
 
-/// Copies that one connection keeps in flight.
-pub const PIECES: usize = 32;
 pub const STALE_REGION: CoreError = CoreError::Stale("memory handle");
 
 /// A buffer to send or to receive into.
@@ -37,32 +35,13 @@ pub struct Message {
     pub tag: i32,
 }
 
-/// What the two ends of a connection do differently.
+/// The state of one end, behind its lock.
 pub trait End: Send + 'static {
-    fn link(&mut self) -> &mut Link;
-    /// Acts on the control messages that have come.
-    fn read_control(&mut self, until: Until);
-    /// Ends every copy that touches local memory, without the peer's help.
-    fn abandon_copies(&mut self);
-    /// The janitor's visit.
-    fn tend(&mut self);
-    /// The last call. Returns what was sent.
-    fn close(&mut self) -> Counters;
+    fn path(&mut self) -> &mut dyn Path;
 
     #[inline]
-    fn begin_call(&mut self) {
-        if self.link().begin_call() {
-            self.read_control(Until::Drained);
-        }
-    }
-
-    fn fail(&mut self, error: Error) -> Error {
-        self.abandon_copies();
-        self.link().fail(error)
-    }
-
-    fn fail_in_use(&mut self) -> Error {
-        self.fail(Error::new(ErrorKind::Usage, "memory was deregistered while a request was using it"))
+    fn link(&mut self) -> &mut Link {
+        self.path().link()
     }
 }
 
@@ -70,17 +49,16 @@ impl<E: End> Tended for Mutex<E> {
     fn tend(&self) -> Option<Duration> {
         // A connection that is locked is being driven, and may be left with unsent bytes at any moment.
         let Ok(mut end) = self.try_lock() else { return (!self.is_poisoned()).then_some(PUMP_PERIOD) };
-        if end.link().control.failure().is_ok() {
-            end.tend();
-        }
-        end.link().next_visit()
+        end.link().control.failure().ok()?;
+        end.link().control.check_silence(clock::now());
+        end.path().tend()
     }
 }
 
 /// One end, which any thread may call.
 pub struct Connection<E: End> {
     pub(super) end: Arc<Mutex<E>>,
-    pub fabric: Arc<dyn Fabric>,
+    pub fabric: Arc<dyn Exporter>,
     pub(super) runtime: Arc<Runtime>,
     visits: Key,
 }
@@ -102,7 +80,7 @@ impl<E: End> Connection<E> {
 
     /// The memory that both ends map, if they are on one machine.
     pub fn shared_segment(&self) -> Option<Arc<Segment>> {
-        self.lane().is_local().then(|| self.lock().link().segment.clone())
+        self.lock().path().shared_segment()
     }
 
     /// From now on only [`Self::next_message`] reads the control socket.
@@ -126,7 +104,7 @@ impl<E: End> Connection<E> {
     /// The next message from the user of the other end.
     pub fn next_message(&self) -> Option<UserMessage> {
         let mut end = self.lock();
-        end.read_control(Until::UserMessage);
+        end.path().read_control(Until::UserMessage);
         end.link().control.next_for_user()
     }
 
@@ -141,14 +119,14 @@ impl<E: End> Connection<E> {
     }
 
     pub fn abort(&self, error: &Error) {
-        self.lock().fail(error.clone());
+        self.lock().path().fail(error.clone());
     }
 
     #[inline]
     pub(super) fn lock(&self) -> MutexGuard<'_, E> {
         self.end.lock().unwrap_or_else(|poisoned| {
             let mut end = poisoned.into_inner();
-            end.fail(Error::new(
+            end.path().fail(Error::new(
                 ErrorKind::Internal,
                 "an earlier call on this connection hit an internal error",
             ));
@@ -162,7 +140,7 @@ impl<E: End> Connection<E> {
         let mut end = self.lock();
         end.link().control.failure()?;
         call(&mut end)
-            .map_err(|error| if error.kind == ErrorKind::Argument { error } else { end.fail(error) })
+            .map_err(|error| if error.kind == ErrorKind::Argument { error } else { end.path().fail(error) })
     }
 
     /// Makes a region for this connection alone.
@@ -170,7 +148,7 @@ impl<E: End> Connection<E> {
         // This may wait for the application's CUDA context, which may be waiting for this connection.
         let registry = &self.runtime.registry;
         let memory = registry.describe(span, Hint::Stated(kind))?;
-        let region = registry.register(memory, role, [&*self.fabric as &dyn Exporter])?;
+        let region = registry.register(memory, role, [&*self.fabric])?;
         registry.prepare_copies(&region)?;
         // Its queues are opened now, so that no data path has to.
         self.lock().link().copies.resolve(span, None, region.gpu_access())?;
@@ -182,8 +160,8 @@ impl<E: End> Drop for Connection<E> {
     fn drop(&mut self) {
         self.runtime.janitor.release(self.visits);
         let mut end = self.lock();
-        let counters = end.close();
-        end.abandon_copies();
+        let counters = end.path().close();
+        end.path().sever();
         lock(&self.runtime.stats).closed(&end.link().control.peer, &counters, self.runtime.settings.stats);
     }
 }

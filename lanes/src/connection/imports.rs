@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use putlane_core::Error as CoreError;
+use putlane_core::control::ControlMessage;
 use putlane_core::export::MemoryHandle;
 use putlane_core::table::Key;
 use putlane_platform::{Result, log};
 
-use crate::lane::Lane;
+use super::control::Reply;
 use crate::memory::{Import, Registry};
 
 pub struct Imported {
@@ -49,25 +50,34 @@ impl Imports {
         self.regions.get_mut(&region)
     }
 
-    pub fn add(
+    /// Takes a control message, which must be an export or a revocation. `take_key` is the lane's part in an export.
+    pub fn hear(
         &mut self,
         registry: &Registry,
-        lane: &mut dyn Lane,
-        bytes: &[u8],
+        message: ControlMessage,
         descriptor: Option<OwnedFd>,
-    ) -> Result<()> {
+        take_key: impl FnOnce(&MemoryHandle) -> Result<()>,
+    ) -> Result<Reply> {
+        let bytes = match message {
+            ControlMessage::Export(bytes) => bytes,
+            ControlMessage::Revoke(region) => {
+                self.revoke(region);
+                return Ok(None);
+            }
+            _ => return Err(CoreError::Protocol("a message that only a receiver takes").into()),
+        };
         let handle = MemoryHandle::decode(bytes)?;
         if self.regions.contains_key(&handle.region) {
             return Err(CoreError::Protocol("it exported a region twice").into());
         }
-        lane.import(&handle)?;
+        take_key(&handle)?;
         let import = Arc::new(registry.import(&handle, descriptor));
         self.regions
             .insert(handle.region, Imported { import, written: 0, is_confirmed: false, was_refused: false });
-        Ok(())
+        Ok(None)
     }
 
-    pub fn revoke(&mut self, region: Key) {
+    fn revoke(&mut self, region: Key) {
         if let Some(imported) = self.regions.get(&region)
             && !imported.import.is_revoked.swap(true, Ordering::Relaxed)
         {
@@ -76,9 +86,9 @@ impl Imports {
     }
 
     /// No send may be open.
-    pub fn forget_revoked(&mut self, lane: &mut dyn Lane) {
+    pub fn forget_revoked(&mut self, mut forget_key: impl FnMut(Key)) {
         for region in self.revoked.drain(..) {
-            lane.forget(region);
+            forget_key(region);
             self.regions.remove(&region);
         }
     }

@@ -1,18 +1,20 @@
-//! Connections: the core's put protocol over a lane, with a route chosen for each message.
+//! Connections: the core's put protocol over a lane.
 
 mod control;
 mod end;
 mod exports;
+mod handshake;
 mod imports;
 mod link;
-mod receive_lane;
+mod path;
 mod receiving;
+mod rings;
 mod rx_offload;
-mod send_lane;
 mod sending;
+mod tcp;
 
 pub(crate) use control::UserMessage;
 pub use end::Message;
-pub(crate) use link::Link;
+pub(crate) use handshake::Handshake;
 pub use receiving::ReceiveConnection;
 pub use sending::SendConnection;

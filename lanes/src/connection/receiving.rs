@@ -3,41 +3,34 @@
 use std::sync::Arc;
 
 use putlane_core::Error as CoreError;
-use putlane_core::control::{ControlMessage, MeshMessage};
-use putlane_core::put::{MAX_GROUP, Receiver, Sizes, Target};
+use putlane_core::control::MeshMessage;
+use putlane_core::put::{MAX_GROUP, Sizes, Target};
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
 use putlane_platform::storage::GrowingTable;
-use putlane_platform::{Error, Result, log};
+use putlane_platform::{Error, Result};
 
-use super::control::{Until, UserMessage};
-use super::end::{Connection, End, Message, PIECES, STALE_REGION};
-use super::exports::{Access, Exports};
+use super::control::UserMessage;
+use super::end::{Connection, End, Message, STALE_REGION};
+use super::exports::Access;
 use super::link::Link;
-use super::rx_offload::RxOffload;
+use super::path::{Described, Path, ReceivePath};
+use super::rx_offload::{ReadAhead, RxOffload};
 use crate::copies::LocalBuffer;
 use crate::memory::{Region, Role};
-use crate::stats::Counters;
 
 /// Receives from one peer, in the order of posting.
 pub struct ReceiveConnection(pub(crate) Connection<ReceivingEnd>, Arc<RxOffload<ReceivingEnd>>);
 
 pub(crate) struct ReceivingEnd {
-    receiver: Box<Receiver<Link, PIECES>>,
-    link: Link,
-    exports: Exports,
+    path: Box<dyn ReceivePath>,
     /// The regions that the connection's caller names by key.
     registered: GrowingTable<Region>,
-    /// Whether a receive was posted since the staging ring was last trimmed.
-    is_used: bool,
 }
 
 impl ReceiveConnection {
-    pub(crate) fn new(link: Link) -> Result<Self> {
-        let (receiver, exports) = (Box::new(Receiver::new(link.terms())), Exports::new(link.fabric.id()));
-        let end =
-            ReceivingEnd { receiver, link, exports, registered: GrowingTable::default(), is_used: false };
-        let connection = Connection::new(end)?;
+    pub(super) fn new(path: Box<dyn ReceivePath>) -> Result<Self> {
+        let connection = Connection::new(ReceivingEnd { path, registered: GrowingTable::default() })?;
         let offload = RxOffload::new(&connection.end);
         Ok(Self(connection, offload))
     }
@@ -64,8 +57,9 @@ impl ReceiveConnection {
 
     /// Sends a region's handle to the sender, unless it has that already.
     pub(crate) fn export(&self, region: &Region) -> Result<()> {
-        let end = &mut *self.0.lock();
-        end.exports.export(&mut end.link.control, region)
+        let mut end = self.0.lock();
+        let (link, exports) = end.path.exports();
+        exports.export(&mut link.control, region)
     }
 
     /// Ends this connection's use of a region, and says whether the sender had to be told. If a receive is open in
@@ -82,21 +76,20 @@ impl ReceiveConnection {
             return Ok(None);
         }
         self.0.drive(|end| {
-            end.begin_call();
+            end.path.begin_call();
             let mut is_silent = completion_optional && self.0.runtime.settings.ack_skip;
             let mut buffers = heapless::Vec::<_, MAX_GROUP>::new();
             for &Message { span, region: key, tag } in messages {
                 let region =
                     if span.len > 0 { Some(end.registered.get_mut(key).ok_or(STALE_REGION)?) } else { None };
-                let (buffer, access) =
-                    describe(&mut end.link, &mut end.exports, region.as_deref(), span, tag)?;
+                let (buffer, access) = describe(&mut *end.path, region.as_deref(), span, tag)?;
                 if let Some(region) = region.filter(|_| access != Access::Staged) {
                     region.close_descriptors();
                 }
                 is_silent &= access == Access::Direct;
                 buffers.push(buffer).map_err(|_| CoreError::GroupSize(messages.len()))?;
             }
-            end.post(&buffers, is_silent)
+            end.path.post(&buffers, is_silent)
         })
     }
 
@@ -114,9 +107,9 @@ impl ReceiveConnection {
             return Ok(None);
         }
         self.0.drive(|end| {
-            end.begin_call();
-            let (buffer, _) = describe(&mut end.link, &mut end.exports, region, span, tag)?;
-            end.post(&[buffer], false)
+            end.path.begin_call();
+            let (buffer, _) = describe(&mut *end.path, region, span, tag)?;
+            end.path.post(&[buffer], false)
         })
     }
 
@@ -131,8 +124,8 @@ impl ReceiveConnection {
         let Message { span, region: key, tag } = *message;
         self.0.drive(|end| {
             let region = if span.len > 0 { Some(end.registered.get(key).ok_or(STALE_REGION)?) } else { None };
-            let sink = resolve(&mut end.link, region, span)?;
-            end.receiver.take_inline(&mut end.link, &sink, sink.len, tag)
+            let sink = resolve(end.path.link(), region, span)?;
+            end.path.take_inline(&sink, tag, 1)
         })
     }
 
@@ -149,13 +142,8 @@ impl ReceiveConnection {
         looks: u32,
     ) -> Result<Option<u64>> {
         self.0.drive(|end| {
-            let sink = resolve(&mut end.link, Some(region), span)?;
-            for _ in 0..looks {
-                if let Some(len) = end.receiver.take_inline(&mut end.link, &sink, sink.len, tag)? {
-                    return Ok(Some(len));
-                }
-            }
-            Ok(None)
+            let sink = resolve(end.link(), Some(region), span)?;
+            end.path.take_inline(&sink, tag, looks)
         })
     }
 
@@ -179,22 +167,14 @@ impl ReceiveConnection {
         }
         let (pool, mut offloads) = (&self.0.runtime.resources.pool, self.1.is_wanted());
         let sizes = self.0.drive(|end| {
-            end.begin_call();
-            if !offloads {
-                // Ready records go out before anything else: the sender may be waiting for them.
-                end.link.flush()?;
-                end.link.pump(1);
+            end.path.begin_call();
+            let sizes = end.path.test(id, offloads)?;
+            if let Some(sizes) =
+                sizes.as_ref().filter(|_| pool.thread_count() > 0 && end.path.gains_from_offload())
+            {
+                self.1.note_received(sizes.iter().sum());
             }
-            let is_busy = end.receiver.progress(&mut end.link)?;
-            let sizes = end.receiver.take(id)?;
-            match &sizes {
-                Some(sizes) if pool.thread_count() > 0 && end.link.lane.gains_from_offload() => {
-                    self.1.note_received(sizes.iter().sum());
-                }
-                None if !is_busy => end.link.control.check_peer()?,
-                _ => {}
-            }
-            offloads &= !end.receiver.is_idle();
+            offloads = offloads && !end.path.is_idle();
             Ok(sizes)
         })?;
         if offloads {
@@ -221,16 +201,13 @@ fn resolve(link: &mut Link, region: Option<&Region>, span: Span) -> Result<Local
     link.copies.resolve(span, Some(region.id), region.gpu_access())
 }
 
-/// A buffer as we and the sender see it.
-type Described = (LocalBuffer, Target);
-
 fn describe(
-    link: &mut Link,
-    exports: &mut Exports,
+    path: &mut dyn ReceivePath,
     region: Option<&Region>,
     span: Span,
     tag: i32,
 ) -> Result<(Described, Access)> {
+    let (link, exports) = path.exports();
     let buffer = resolve(link, region, span)?;
     let (mut target, mut access) = (Target { tag, span, kind: buffer.kind(), region: 0 }, Access::Staged);
     if let Some(region) = region.filter(|_| span.len > 0) {
@@ -243,65 +220,24 @@ fn describe(
 }
 
 impl ReceivingEnd {
-    fn post(&mut self, buffers: &[Described], is_silent: bool) -> Result<Option<u32>> {
-        self.is_used = true;
-        let id = self.receiver.post(&mut self.link, buffers, is_silent)?;
-        if id.is_none() {
-            self.link.pump(1);
-            self.link.control.check_peer()?;
-        }
-        Ok(id)
-    }
-
     fn revoke(&mut self, region: Key) -> Result<bool> {
-        if !self.receiver.is_idle() && self.receiver.open_sinks().any(|buffer| buffer.region == Some(region))
-        {
-            return Err(self.fail_in_use());
+        if self.path.uses(region) {
+            return Err(self.path.fail_in_use());
         }
-        Ok(self.exports.revoke(&mut self.link.control, region))
+        let (link, exports) = self.path.exports();
+        Ok(exports.revoke(&mut link.control, region))
     }
 }
 
 impl End for ReceivingEnd {
     #[inline]
-    fn link(&mut self) -> &mut Link {
-        &mut self.link
+    fn path(&mut self) -> &mut dyn Path {
+        &mut *self.path
     }
+}
 
-    fn read_control(&mut self, until: Until) {
-        let (Link { control, lane, .. }, mut refusal) = (&mut self.link, None);
-        control.read(until, |message, _| {
-            match message {
-                ControlMessage::Imported(region) => self.exports.note_imported(region),
-                ControlMessage::Pulls(probe) => match lane.accept_pulls(probe) {
-                    Ok(()) => return Ok(Some(ControlMessage::Pulls(probe))),
-                    Err(error) => refusal = Some(error),
-                },
-                _ => {}
-            }
-            Ok(None)
-        });
-        if let Some(error) = refusal {
-            log::info(format_args!("{} will stage its messages: {error}", control.peer));
-        }
-    }
-
-    fn abandon_copies(&mut self) {
-        self.link.copies.drain(self.receiver.abandon());
-    }
-
-    fn tend(&mut self) {
-        self.link.pump(1);
-        if self.is_used && self.receiver.is_idle() && self.link.is_idle() {
-            self.is_used = false;
-            if !self.link.control.is_watched {
-                self.read_control(Until::Drained);
-            }
-            self.link.copies.trim();
-        }
-    }
-
-    fn close(&mut self) -> Counters {
-        Counters::default()
+impl ReadAhead for ReceivingEnd {
+    fn read_ahead(&mut self) {
+        self.path.read_ahead();
     }
 }

@@ -7,12 +7,13 @@ use std::sync::{Arc, Mutex, Weak};
 use putlane_platform::boundary;
 use putlane_platform::host::{CopyPool, Task};
 
-use super::end::End;
-
 /// A shorter message is read in less time than the handover takes.
 const WORTHWHILE: u64 = 64 << 10;
-/// One handover receives all that has come, up to this many rounds.
-const ROUNDS: usize = 4;
+
+/// An end whose socket can be read apart from the rest of its work.
+pub trait ReadAhead: Send + 'static {
+    fn read_ahead(&mut self);
+}
 
 pub struct RxOffload<E> {
     end: Weak<Mutex<E>>,
@@ -20,7 +21,7 @@ pub struct RxOffload<E> {
     is_running: AtomicBool,
 }
 
-impl<E: End> RxOffload<E> {
+impl<E: ReadAhead> RxOffload<E> {
     pub fn new(end: &Arc<Mutex<E>>) -> Arc<Self> {
         Arc::new(Self { end: Arc::downgrade(end), is_wanted: false.into(), is_running: false.into() })
     }
@@ -54,14 +55,13 @@ impl<E: End> RxOffload<E> {
     }
 }
 
-impl<E: End> Task for RxOffload<E> {
+impl<E: ReadAhead> Task for RxOffload<E> {
     fn run(&self) {
         if let Some(end) = self.end.upgrade()
             && let Ok(mut end) = end.try_lock()
         {
             let _ = boundary::guard("receiving", || {
-                end.link().lane.flush();
-                end.link().pump(ROUNDS);
+                end.read_ahead();
                 Ok(())
             });
         }

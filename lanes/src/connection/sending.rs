@@ -4,26 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use putlane_core::Error as CoreError;
-use putlane_core::control::{ControlMessage, MeshMessage};
-use putlane_core::put::Sender;
+use putlane_core::control::MeshMessage;
 use putlane_core::region::{MemoryKind, Span};
+use putlane_core::stream::Order;
 use putlane_core::table::Key;
-use putlane_platform::host::Side;
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, Result};
 
 use super::control::{Until, UserMessage};
-use super::end::{Connection, End, Message, PIECES, STALE_REGION};
-use super::link::Link;
-use super::send_lane::SendingLane;
-use crate::copies::LocalBuffer;
+use super::end::{Connection, End, Message, STALE_REGION};
+use super::path::{Path, SendPath};
 use crate::memory::{GpuAccess, Import, Region, Role};
-use crate::stats::Counters;
-
-/// Sends that may be waiting for their turn.
-const SENDS: usize = 256;
-/// In lines: far enough that the receiver's polling does not take the line back.
-const CLAIM_AHEAD: u32 = 3;
 
 /// Sends to one peer. Sends finish in order.
 pub struct SendConnection(pub(crate) Connection<SendingEnd>);
@@ -35,20 +26,13 @@ struct Registered {
 }
 
 pub(crate) struct SendingEnd {
-    sender: Box<Sender<SendingLane, SENDS, PIECES>>,
     registered: GrowingTable<Registered>,
-    lane: SendingLane,
+    path: Box<dyn SendPath>,
 }
 
 impl SendConnection {
-    pub(crate) fn new(link: Link) -> Result<Self> {
-        let sender = Box::new(Sender::new(link.terms()));
-        Connection::new(SendingEnd {
-            sender,
-            registered: GrowingTable::default(),
-            lane: SendingLane::new(link),
-        })
-        .map(Self)
+    pub(super) fn new(path: Box<dyn SendPath>) -> Result<Self> {
+        Connection::new(SendingEnd { registered: GrowingTable::default(), path }).map(Self)
     }
 
     /// Registers memory to send from.
@@ -65,26 +49,28 @@ impl SendConnection {
     pub fn deregister(&self, region: Key) -> Result<()> {
         let mut end = self.0.lock();
         let removed = end.registered.remove(region).ok_or(STALE_REGION)?;
-        if removed.last_send.is_some_and(|id| !end.sender.is_done(id)) {
-            end.fail_in_use();
+        if removed.last_send.is_some_and(|id| !end.path.is_done(id)) {
+            end.path.fail_in_use();
         }
         // Letting go of the memory may call into CUDA or UCX.
         drop(end);
         Ok(())
     }
 
-    /// Starts a send and returns its id. `None` means that its receive has not been posted yet.
+    /// Starts a send and returns its id. `None` means "not yet", as when it must wait for its receive to be posted.
     pub fn send(&self, message: &Message) -> Result<Option<u32>> {
         self.0.drive(|end| {
-            end.begin_call();
-            end.send_registered(message)
+            end.path.begin_call();
+            end.send_registered(message, Order::ByTag)
         })
     }
 
     /// As [`Self::send`], where it is an error if the next receive has another tag. Nothing is put once the peer
     /// is known to have failed, since it may have taken its posted buffer back.
     pub fn send_in_order(&self, message: &Message) -> Result<Option<u32>> {
-        self.0.drive(|end| end.in_order(message.tag, |end| end.send_registered(message)))
+        self.0.drive(
+            |end| if end.begin_in_order()? { end.send_registered(message, Order::Next) } else { Ok(None) },
+        )
     }
 
     /// As [`Self::send_in_order`], from memory that this connection has not registered.
@@ -98,8 +84,8 @@ impl SendConnection {
         tag: i32,
     ) -> Result<Option<u32>> {
         self.0.drive(|end| {
-            let source = end.lane.link.copies.resolve(span, None, gpu)?;
-            end.in_order(tag, |end| end.send(source, tag))
+            let source = end.link().copies.resolve(span, None, gpu)?;
+            if end.begin_in_order()? { end.path.send(source, tag, Order::Next) } else { Ok(None) }
         })
     }
 
@@ -107,30 +93,13 @@ impl SendConnection {
     /// this tag. False means that it has to be sent in the usual way.
     #[inline]
     pub fn send_inline(&self, message: &[u8], tag: i32) -> Result<bool> {
-        self.0.drive(|end| {
-            // On a network, a side that finished and closed before the receive was posted could lose the record.
-            let lane = end.lane.link.control.lane;
-            let is_sent = lane.is_local() && end.sender.send_inline(&mut end.lane, message, tag)?.is_some();
-            if is_sent {
-                end.lane.count(lane, message.len() as u64, None);
-                let coming = end.sender.word_ahead(&end.lane, CLAIM_AHEAD);
-                end.lane.link.segment.claim(Side::Receiver, coming);
-            }
-            Ok(is_sent)
-        })
+        self.0.drive(|end| end.path.send_inline(message, tag))
     }
 
     /// Lets a receiver on this machine copy long host messages straight out of their source, if the system
     /// permits that. Such a send is done only once the receiver has been called.
     pub fn allow_pulls(&self) -> Result<()> {
-        let lane = &mut self.0.lock().lane;
-        if self.0.runtime.settings.pull_from.is_some()
-            && let Some(probe) = lane.link.lane.grant_pulls()?
-        {
-            lane.has_granted_pulls = true;
-            lane.link.control.tell(ControlMessage::Pulls(probe), None);
-        }
-        Ok(())
+        if self.0.runtime.settings.pull_from.is_some() { self.0.lock().path.allow_pulls() } else { Ok(()) }
     }
 
     /// Sends a message for [`ReceiveConnection::next_note`](super::ReceiveConnection::next_note).
@@ -140,15 +109,16 @@ impl SendConnection {
 
     /// A region that the receiver has exported and not revoked.
     pub(crate) fn import(&self, region: Key) -> Option<Arc<Import>> {
-        let import = self.0.lock().lane.imports.get_mut(region)?.import.clone();
+        let import = self.0.lock().path.imports().get_mut(region)?.import.clone();
         (!import.is_revoked.load(Ordering::Relaxed)).then_some(import)
     }
 
     /// Reads what the peer has said. It is an error if the peer is gone.
     pub fn check_peer(&self) -> Result<()> {
         self.0.drive(|end| {
-            end.read_control(Until::Drained);
-            end.lane.link.control.check_peer()
+            end.path.read_control(Until::Drained);
+            end.link().control.failure()?;
+            end.link().control.check_peer()
         })
     }
 
@@ -160,35 +130,21 @@ impl SendConnection {
     /// Advances all sends, and says whether this one is done.
     pub fn test(&self, id: u32) -> Result<bool> {
         self.0.drive(|end| {
-            end.begin_call();
-            end.sender.progress(&mut end.lane)?;
-            let is_done = end.sender.is_done(id);
-            if !is_done {
-                end.wait_for_peer()?;
-            }
-            Ok(is_done)
+            end.path.begin_call();
+            end.path.test(id)
         })
     }
 }
 
 impl SendingEnd {
-    fn in_order(
-        &mut self,
-        tag: i32,
-        send: impl FnOnce(&mut Self) -> Result<Option<u32>>,
-    ) -> Result<Option<u32>> {
-        self.begin_call();
-        let control = &self.lane.link.control;
-        if control.liveness.loss().is_some() {
-            return control.check_peer().map(|()| None);
-        }
-        match send(self)? {
-            None if self.sender.expects_other_than(tag) => Err(CoreError::OutOfOrder.into()),
-            id => Ok(id),
-        }
+    /// Starts a call that sends in order. False if nothing may be sent, since the peer is known to be lost.
+    fn begin_in_order(&mut self) -> Result<bool> {
+        self.path.begin_call();
+        let control = &self.link().control;
+        control.check_peer().map(|()| control.liveness.loss().is_none())
     }
 
-    fn send_registered(&mut self, message: &Message) -> Result<Option<u32>> {
+    fn send_registered(&mut self, message: &Message, order: Order) -> Result<Option<u32>> {
         let Message { span, region: key, tag } = *message;
         let mut gpu = None;
         if span.len > 0 {
@@ -196,63 +152,18 @@ impl SendingEnd {
             region.span().offset_of(span)?;
             gpu = region.gpu_access();
         }
-        let source = self.lane.link.copies.resolve(span, None, gpu)?;
-        let id = self.send(source, tag)?;
+        let source = self.path.link().copies.resolve(span, None, gpu)?;
+        let id = self.path.send(source, tag, order)?;
         if let Some(registered) = self.registered.get_mut(key).filter(|_| id.is_some() && span.len > 0) {
             registered.last_send = id;
         }
         Ok(id)
     }
-
-    fn send(&mut self, source: LocalBuffer, tag: i32) -> Result<Option<u32>> {
-        let id = self.sender.send(&mut self.lane, source, source.len, tag)?;
-        if id.is_none() {
-            self.wait_for_peer()?;
-        }
-        Ok(id)
-    }
-
-    /// For a call that is about to answer "not yet".
-    fn wait_for_peer(&mut self) -> Result<()> {
-        self.lane.link.pump(1);
-        self.lane.link.control.check_peer()
-    }
-
-    fn forget_revoked(&mut self) {
-        if self.sender.is_idle() {
-            self.lane.imports.forget_revoked(&mut *self.lane.link.lane);
-        }
-    }
 }
 
 impl End for SendingEnd {
     #[inline]
-    fn link(&mut self) -> &mut Link {
-        &mut self.lane.link
-    }
-
-    fn read_control(&mut self, until: Until) {
-        self.lane.read_control(until);
-        self.forget_revoked();
-    }
-
-    fn abandon_copies(&mut self) {
-        self.lane.link.copies.drain(self.sender.abandon().filter_map(|ticket| ticket.local_copy()));
-    }
-
-    fn tend(&mut self) {
-        self.lane.link.pump(1);
-        if !self.lane.imports.is_empty() && !self.lane.link.control.is_watched && self.lane.link.is_idle() {
-            self.lane.read_control(Until::Drained);
-        }
-        self.forget_revoked();
-    }
-
-    fn close(&mut self) -> Counters {
-        // The janitor has long since pushed out whatever an idle lane held.
-        if self.sender.is_idle() && !self.lane.link.is_idle() {
-            self.lane.link.lane.linger();
-        }
-        self.lane.counters
+    fn path(&mut self) -> &mut dyn Path {
+        &mut *self.path
     }
 }

@@ -15,7 +15,7 @@ use putlane_platform::{Error, ErrorKind, Result};
 use super::member::Group;
 use super::state::State;
 use super::target::Target;
-use crate::memory::{self, Exporter, Region, Role};
+use crate::memory::{self, Region, Role};
 use crate::wait::Waiter;
 
 /// The room for an exported handle.
@@ -66,7 +66,7 @@ impl Map {
         if let Some(allocation) = &memory.gpu {
             group.start_gpu(allocation)?;
         }
-        let fabrics = group.fabrics.iter().map(|fabric| &**fabric as &dyn Exporter);
+        let fabrics = group.fabrics.iter().map(Arc::as_ref);
         let region = Arc::new(registry.register(memory, Role::Target, fabrics)?);
         group.state().links.local.regions.insert(region.id, region.clone());
         Ok(Self { region, group: group.clone() })

@@ -16,7 +16,7 @@ use super::doorbell::Doorbell;
 use super::gates::Gates;
 use super::gpu::{self, Gpu};
 use super::state::State;
-use crate::lane::Fabric;
+use crate::memory::Exporter;
 use crate::runtime::Runtime;
 use crate::wait::Waiter;
 
@@ -43,7 +43,7 @@ pub struct Group {
     pub(super) poller: Poller,
     /// Where all who may store a signal here look for sleepers.
     pub(super) doorbells: Vec<Doorbell>,
-    pub(super) fabrics: Vec<Arc<dyn Fabric>>,
+    pub(super) fabrics: Vec<Arc<dyn Exporter>>,
     pub(super) gpu: OnceLock<Gpu>,
     /// Held through each collective call. It counts the windows.
     pub(super) collective: Mutex<u64>,

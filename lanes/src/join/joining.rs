@@ -7,9 +7,9 @@ use putlane_core::join::{Entry, Outcome, Roster};
 use putlane_platform::os::clock;
 use putlane_platform::{Error, ErrorKind, Result};
 
-use super::lifeline::{DEVICE, Watch};
+use super::lifeline::Watch;
 use crate::connection::{ReceiveConnection, SendConnection};
-use crate::lane::Fabric;
+use crate::memory::Exporter;
 use crate::runtime::Runtime;
 use crate::setup::{Connector, Listener};
 
@@ -31,8 +31,8 @@ impl Pair {
     }
 
     /// The fabrics on which these members send to us, each once.
-    pub fn fabrics(pairs: &[Self]) -> Vec<Arc<dyn Fabric>> {
-        let mut fabrics: Vec<Arc<dyn Fabric>> = Vec::new();
+    pub fn fabrics(pairs: &[Self]) -> Vec<Arc<dyn Exporter>> {
+        let mut fabrics: Vec<Arc<dyn Exporter>> = Vec::new();
         for fabric in pairs.iter().map(|pair| &pair.receiving.0.fabric) {
             if fabrics.iter().all(|known| known.id() != fabric.id()) {
                 fabrics.push(fabric.clone());
@@ -71,7 +71,7 @@ pub struct Joining {
 
 impl Joining {
     pub fn new(runtime: &Arc<Runtime>, rank: usize) -> Result<Self> {
-        let listener = Listener::new(runtime, DEVICE)?;
+        let listener = Listener::on_best_device(runtime)?;
         Ok(Self {
             runtime: runtime.clone(),
             rank,
@@ -100,7 +100,7 @@ impl Joining {
         self.expect(invitations.len());
         let roster = Roster::new(self.rank, vec![Entry::default(); invitations.len()]);
         let pending = |rank| {
-            let connector = Connector::new(&self.runtime, DEVICE, invitations[rank])?;
+            let connector = Connector::new(&self.runtime, self.runtime.best_device, invitations[rank])?;
             Ok(Pending { rank, connector, sending: None, loss: None })
         };
         let others = roster.others().map(pending).collect::<Result<_>>()?;

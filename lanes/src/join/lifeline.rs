@@ -11,16 +11,13 @@ use putlane_platform::{ErrorKind, Result};
 use crate::runtime::Runtime;
 use crate::setup::{Connector, Listener};
 
-/// Members use the first network device that the settings select.
-pub const DEVICE: usize = 0;
-
 /// A listener that never accepts. It shows that this process lives, until it is dropped.
 pub struct Lifeline(Listener);
 
 impl Lifeline {
     /// Starts to listen.
     pub fn new(runtime: &Arc<Runtime>) -> Result<Self> {
-        Listener::new(runtime, DEVICE).map(Self)
+        Listener::unanswered(runtime).map(Self)
     }
 
     /// What others need to watch it.
@@ -63,7 +60,7 @@ impl Watch {
 impl Watched {
     fn check(&mut self, runtime: &Arc<Runtime>, now: Instant) -> Result<()> {
         if self.probe.needs_call(now) {
-            self.call = Some(Connector::new(runtime, DEVICE, self.lifeline)?);
+            self.call = Some(Connector::new(runtime, runtime.best_device, self.lifeline)?);
         }
         match self.call.as_mut().map(Connector::poll) {
             Some(Ok(None)) => self.probe.note_standing(now),

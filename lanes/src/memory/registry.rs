@@ -73,7 +73,7 @@ impl Registry {
         &self,
         memory: LocalMemory,
         role: Role,
-        fabrics: impl IntoIterator<Item = &'a dyn Exporter>,
+        fabrics: impl IntoIterator<Item = &'a (dyn Exporter + 'static)>,
     ) -> Result<Region> {
         let mut grants = Vec::new();
         for fabric in fabrics.into_iter().filter(|_| memory.span.len > 0) {

@@ -17,7 +17,6 @@ use putlane_platform::{Error, ErrorKind, Result};
 use super::own_block::OwnBlock;
 use super::peer::{Backlog, Peer, Prepared};
 use crate::join::{Joining, Pair};
-use crate::lane::Fabric;
 use crate::memory::{Exporter, Region, Role};
 use crate::runtime::Runtime;
 
@@ -31,7 +30,7 @@ pub struct Mesh {
     backlog: Backlog,
     /// Exchanges that follow the backlog, since they were posted before all were connected or could not be prepared.
     unprepared: VecDeque<Exchange>,
-    fabrics: Vec<Arc<dyn Fabric>>,
+    fabrics: Vec<Arc<dyn Exporter>>,
     /// One region for each mapping that has been a target, for all peers.
     regions: GrowingTable<Region>,
     /// By mapping, and by whether it was used as GPU memory.
@@ -263,8 +262,7 @@ impl Mesh {
         if let Some(&key) = self.targets.get(&name) {
             return Ok(key);
         }
-        let (registry, fabrics) =
-            (&self.runtime.registry, self.fabrics.iter().map(|fabric| &**fabric as &dyn Exporter));
+        let (registry, fabrics) = (&self.runtime.registry, self.fabrics.iter().map(Arc::as_ref));
         let region = registry.register(
             registry.describe(mapping.span, Hint::Stated(memory.kind))?,
             Role::Target,

@@ -1,29 +1,35 @@
 //! The sending side of making a connection.
 
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use putlane_core::control::{CONTROL, ControlMessage, Invitation};
-use putlane_platform::host::{Segment, Side};
-use putlane_platform::os::directory;
-use putlane_platform::os::limits::no_free_port;
+use putlane_core::lanes::{LaneId, Reach};
+use putlane_platform::os::limits::{is_shortage, no_free_port};
 use putlane_platform::os::socket::FrameSocket;
-use putlane_platform::os::stream::tcp_socket;
+use putlane_platform::os::{directory, tcp};
 use putlane_platform::settings::is_staging_size;
 use putlane_platform::{Error, ErrorKind, Result, log};
 use rustix::io::Errno;
 
-use crate::connection::{Link, SendConnection};
+use crate::connection::{Handshake, SendConnection};
 use crate::lane::LOCAL;
-use crate::memory::FabricId;
 use crate::runtime::Runtime;
+
+/// The way by which a listener is called.
+#[derive(Clone, Copy)]
+enum Way {
+    Local,
+    Remote(SocketAddr, Reach),
+}
 
 /// One attempt to reach a listener.
 pub struct Connector {
     runtime: Arc<Runtime>,
     device: usize,
     invitation: Invitation,
-    knocked: Option<(FrameSocket, FabricId)>,
+    knocked: Option<(FrameSocket, Way)>,
 }
 
 impl Connector {
@@ -38,38 +44,41 @@ impl Connector {
         if self.knocked.is_none() {
             self.knocked = self.knock()?;
         }
-        let Some((mut socket, fabric)) = self.knocked.take() else { return Ok(None) };
+        let Some((mut socket, way)) = self.knocked.take() else { return Ok(None) };
         let answer = match socket.flush() {
             Ok(()) => socket.receive(),
             Err(error) => Err(error),
         };
-        match answer.map_err(|error| error.during(self.describe(fabric)))? {
+        match answer.map_err(|error| way.unreachable(error))? {
             Some(frame) => {
                 let (answer, descriptor) = (frame.bytes.to_vec(), frame.descriptor);
-                self.finish(socket, fabric, &answer, descriptor).map(Some)
+                self.finish(socket, way, &answer, descriptor).map(Some)
             }
             None => {
-                self.knocked = Some((socket, fabric));
+                self.knocked = Some((socket, way));
                 Ok(None)
             }
         }
     }
 
-    fn knock(&self) -> Result<Option<(FrameSocket, FabricId)>> {
-        let Some((socket, fabric)) = self.dial()? else { return Ok(None) };
+    fn knock(&self) -> Result<Option<(FrameSocket, Way)>> {
+        let Some((socket, way)) = self.dial()? else { return Ok(None) };
+        let knock = match way {
+            Way::Local => ControlMessage::Knock(self.invitation.secret),
+            Way::Remote(_, reach) => ControlMessage::RemoteKnock(self.invitation.secret, reach),
+        };
         let mut socket = FrameSocket::new(socket, &CONTROL);
-        let sent = socket.send(ControlMessage::Knock(self.invitation.secret).encode(&mut [0; 64])?, None);
-        sent.map_err(|error| error.during(self.describe(fabric)))?;
-        Ok(Some((socket, fabric)))
+        socket.send(knock.encode(&mut [0; 64])?, None).map_err(|error| way.unreachable(error))?;
+        Ok(Some((socket, way)))
     }
 
-    fn dial(&self) -> Result<Option<(OwnedFd, FabricId)>> {
+    fn dial(&self) -> Result<Option<(OwnedFd, Way)>> {
         let settings = &self.runtime.settings;
         let why_not_local = match self.invitation.local {
             None => "the peer does not listen in a shared directory".into(),
             Some(_) if !settings.lanes.has_local() => "PUTLANE_LANES has no lane for one machine".into(),
             Some(id) => match directory::connect(&settings.directory, id) {
-                Ok(socket) => return Ok(Some((socket, LOCAL))),
+                Ok(socket) => return Ok(Some((socket, Way::Local))),
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
                 Err(cause @ (Errno::MFILE | Errno::NFILE)) => {
                     return Err(Error::system("making a socket", cause));
@@ -79,53 +88,79 @@ impl Connector {
                 }
             },
         };
-        let Some((address, lane)) = self.invitation.remote.zip(settings.lanes.network()) else {
+        let Some(address) = self.invitation.remote.filter(|_| settings.lanes.network().is_some()) else {
             let reason = format!(
-                "no lane reaches the peer: {why_not_local}; and no network lane is enabled on both sides"
+                "no lane reaches the peer: {why_not_local}; and no network lane is enabled on both sides, or the \
+                 peer's NCCL_SOCKET_IFNAME selects no interface"
             );
             return Err(Error::new(ErrorKind::Remote, reason));
         };
-        log::info(format_args!("reaching {address} through {}: {why_not_local}", lane.name()));
-        let fabric = (lane, self.device);
-        let socket = tcp_socket(address, settings.link_timeout)
-            .map_err(|cause| Error::system("making a socket", cause))?;
-        match rustix::net::connect(&socket, &address) {
-            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(Some((socket, fabric))),
+        let ours = self.runtime.device(self.device)?.address;
+        let address = self.runtime.tcp.doors.network.locate(address.ip(), address.port(), ours);
+        let way = Way::Remote(address, self.runtime.reach(self.device)?);
+        log::info(format_args!("reaching {address} through {}: {why_not_local}", way.lane().name()));
+        match tcp::dial(address, settings.link_timeout) {
+            Ok(socket) => Ok(Some((socket, way))),
             // With IPv6 it may also mean that we have no such address ourselves.
-            Err(Errno::ADDRNOTAVAIL) if address.is_ipv4() => Err(no_free_port(self.describe(fabric))),
-            Err(cause) => Err(Error::new(ErrorKind::Remote, cause).during(self.describe(fabric))),
+            Err(Errno::ADDRNOTAVAIL) if address.is_ipv4() => Err(no_free_port(way.describe())),
+            Err(cause) if is_shortage(&cause.into()) => Err(Error::system("making a socket", cause)),
+            Err(cause) => Err(way.unreachable(Error::new(ErrorKind::Remote, cause))),
         }
     }
 
     fn finish(
         &self,
         socket: FrameSocket,
-        fabric: FabricId,
+        way: Way,
         answer: &[u8],
         descriptor: Option<OwnedFd>,
     ) -> Result<SendConnection> {
-        let (peer, staging_bytes) = match ControlMessage::decode(answer)? {
-            ControlMessage::Welcome(peer, staging_bytes) if is_staging_size(staging_bytes) => {
-                (peer, staging_bytes)
+        let (fabric, peer, staging_bytes) = match (ControlMessage::decode(answer)?, way) {
+            (ControlMessage::Welcome(peer, bytes), Way::Local) => (LOCAL, peer, bytes),
+            (ControlMessage::Welcome(peer, bytes), Way::Remote(_, Reach { ucx: true, .. })) => {
+                ((LaneId::Ucx, self.device), peer, bytes)
             }
-            ControlMessage::Failure(reason) => {
-                return Err(Error::new(ErrorKind::Remote, reason).during(self.describe(fabric)));
+            (ControlMessage::TcpWelcome(peer, bytes), Way::Remote(_, Reach { tcp: true, .. })) => {
+                ((LaneId::Tcp, self.device), peer, bytes)
+            }
+            (ControlMessage::Welcome(..), _) => {
+                let reason =
+                    "it runs a putlane without the tcp lane; upgrade it, or list ucx in PUTLANE_LANES here";
+                return Err(Error::new(ErrorKind::Usage, reason).during(way.describe()));
+            }
+            (ControlMessage::Failure(reason), _) => {
+                return Err(Error::new(ErrorKind::Remote, reason).during(way.describe()));
             }
             _ => return Err(putlane_core::Error::Protocol("it did not answer with a welcome").into()),
         };
-        let segment = match descriptor {
-            _ if fabric != LOCAL => Segment::create(staging_bytes)?,
-            Some(file) => Segment::open(file, staging_bytes)?,
-            None => return Err(Error::system("receiving shared memory", Errno::MFILE)),
-        };
-        let mut link = Link::open(&self.runtime, socket, fabric, segment, Side::Sender)?;
-        link.say_hello(peer).map_err(|error| link.fail(error))?;
-        SendConnection::new(link)
+        if !is_staging_size(staging_bytes) {
+            return Err(putlane_core::Error::Protocol("a staging ring of an impossible size").into());
+        }
+        Handshake::say_hello(&self.runtime, socket, fabric, (peer, staging_bytes), descriptor)
+    }
+}
+
+impl Way {
+    /// The lane that a listener like us would choose.
+    fn lane(self) -> LaneId {
+        match self {
+            Self::Local => LOCAL.0,
+            Self::Remote(_, reach) => reach.lane_with(reach).unwrap_or(LaneId::Tcp),
+        }
     }
 
-    fn describe(&self, fabric: FabricId) -> String {
-        let address =
-            self.invitation.remote.filter(|_| fabric != LOCAL).map(|address| format!(" at {address}"));
-        format!("connecting to the peer{} on lane {}", address.unwrap_or_default(), fabric.0.name())
+    fn describe(self) -> String {
+        let at = if let Self::Remote(address, _) = self { format!(" at {address}") } else { String::new() };
+        format!("connecting to the peer{at} on lane {}", self.lane().name())
+    }
+
+    fn unreachable(self, error: Error) -> Error {
+        let advice = match self {
+            Self::Local => "",
+            Self::Remote(..) => {
+                "; if it lives, its NCCL_SOCKET_IFNAME chooses that address and its PUTLANE_PORT_RANGE the port"
+            }
+        };
+        Error::new(error.kind, format_args!("{}: {error}{advice}", self.describe()))
     }
 }

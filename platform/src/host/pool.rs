@@ -1,17 +1,18 @@
 //! A few threads that share the copies of large messages, and sleep when there are none.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
 
 use super::HostCopy;
-use crate::log;
+use crate::{lock, log};
 
 /// Long enough to bridge the gaps within a collective; waking a thread costs more than a piece.
 const SPIN: Duration = Duration::from_micros(150);
+static XSPIN: std::sync::LazyLock<Duration> = std::sync::LazyLock::new(|| std::env::var("X_SPIN").map_or(SPIN, |v| Duration::from_micros(v.parse().unwrap())));
 const JOBS_PER_CONNECTION: usize = 32;
 
 #[derive(Default)]
@@ -28,6 +29,11 @@ pub struct Jobs {
 /// Other short work for a thread. It must wait for nothing, since any caller of the pool may end up running it.
 pub trait Task: Send + Sync {
     fn run(&self);
+
+    /// The same for a caller of the pool, which has other things to do, and hands the task in again if it is not done.
+    fn run_briefly(&self) {
+        self.run();
+    }
 }
 
 enum Job {
@@ -62,14 +68,17 @@ pub struct CopyPool {
     shared: Arc<Workers>,
     /// Started by the first job.
     threads: OnceLock<Vec<JoinHandle<()>>>,
+    name: &'static str,
+    /// Until when a caller that has run a task counts as too busy for another.
+    busy_until: Mutex<Instant>,
 }
 
 impl CopyPool {
-    pub fn new(threads: usize) -> Self {
+    pub fn new(name: &'static str, threads: usize) -> Self {
         let asleep = (0..threads).map(|_| Flag::default()).collect();
         let (looking, stop) = (AtomicUsize::new(0), AtomicBool::new(false));
         let shared = Arc::new(Workers { queue: ArrayQueue::new(256), asleep, looking, stop });
-        Self { shared, threads: OnceLock::new() }
+        Self { shared, threads: OnceLock::new(), name, busy_until: Mutex::new(Instant::now()) }
     }
 
     pub fn thread_count(&self) -> usize {
@@ -79,8 +88,7 @@ impl CopyPool {
     fn threads(&self) -> &[JoinHandle<()>] {
         let spawn = |index| {
             let shared = self.shared.clone();
-            let spawned =
-                thread::Builder::new().name("putlane-copy".into()).spawn(move || shared.work(index));
+            let spawned = thread::Builder::new().name(self.name.into()).spawn(move || shared.work(index));
             spawned.map_err(|cause| log::warn(format_args!("copies will be slower: no thread: {cause}"))).ok()
         };
         self.threads.get_or_init(|| (0..self.shared.asleep.len()).map_while(spawn).collect())
@@ -112,6 +120,34 @@ impl CopyPool {
             return task.run();
         }
         self.wake_for_backlog();
+    }
+
+    /// Queues a task for whoever comes first. The caller must follow that with [`Self::assist`].
+    pub fn offer(&self, task: Arc<dyn Task>) {
+        if let Err(job) = self.shared.queue.push(Job::Task(task)) {
+            job.run();
+        }
+    }
+
+    /// Sees to the tasks for which no thread is looking, by running one. Threads are woken only for more than that, or if
+    /// the caller spends most of its time here, so a slow network leaves them asleep.
+    pub fn assist(&self) {
+        // Pairs with the fence in `work`, as in `wake_for_backlog`.
+        fence(Ordering::SeqCst);
+        let backlog = self.shared.queue.len().saturating_sub(self.shared.looking.load(Ordering::Relaxed));
+        if backlog == 0 {
+            return;
+        }
+        let began = Instant::now();
+        if backlog > 1 || began < *lock(&self.busy_until) {
+            self.wake_for_backlog();
+        }
+        match self.shared.queue.pop() {
+            Some(Job::Task(task)) => task.run_briefly(),
+            Some(job) => job.run(),
+            None => return,
+        }
+        *lock(&self.busy_until) = began + 2 * began.elapsed();
     }
 
     /// Whether a copy has finished. A caller that copies cannot feed the threads, so it helps only with a backlog.
@@ -171,7 +207,7 @@ impl Workers {
     fn look_for_job(&self) -> Option<Job> {
         self.looking.fetch_add(1, Ordering::Relaxed);
         let (since, mut job) = (Instant::now(), None);
-        while job.is_none() && since.elapsed() < SPIN {
+        while job.is_none() && since.elapsed() < *XSPIN {
             thread::yield_now();
             job = self.queue.pop();
         }

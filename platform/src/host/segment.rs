@@ -114,13 +114,13 @@ impl Segment {
         Self::open(sealed_file(c"putlane", STAGING_AT as u64 + u64::from(staging_bytes))?, staging_bytes)
     }
 
-    /// With a smaller staging ring, if the limit on a file's size leaves no room for the one that is wanted.
-    pub fn create_within_limit(wanted: u32) -> Result<Self> {
+    /// The size of staging ring that is wanted, or a smaller one if the limit on a file's size leaves no room for that.
+    pub fn staging_within_limit(wanted: u32) -> u32 {
         let (room, mut staging_bytes) = (longest_file().saturating_sub(STAGING_AT as u64), wanted);
         while u64::from(staging_bytes) > room && staging_bytes > SMALLEST_STAGING {
             staging_bytes /= 2;
         }
-        Self::create(staging_bytes)
+        staging_bytes
     }
 
     pub fn open(file: OwnedFd, staging_bytes: u32) -> Result<Self> {

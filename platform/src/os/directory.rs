@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -18,7 +18,7 @@ const SUFFIX: &str = ".sock";
 
 /// A listening socket, whose file goes when this is dropped.
 pub struct LocalListener {
-    pub socket: CloseOnFork,
+    socket: CloseOnFork,
     path: PathBuf,
 }
 
@@ -34,6 +34,12 @@ impl LocalListener {
         fs::rename(&listener.path, directory.join(&name))?;
         listener.path = directory.join(name);
         Ok(listener)
+    }
+}
+
+impl AsFd for LocalListener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 

@@ -10,5 +10,6 @@ mod random;
 pub mod socket;
 pub mod standard_streams;
 pub mod stream;
+pub mod tcp;
 
 pub use random::random;

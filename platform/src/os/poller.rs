@@ -29,13 +29,13 @@ impl Poller {
 
     /// Reports `token` once for each arrival on the socket, so its reader must take all that has come. Closing the
     /// socket ends that.
-    pub fn watch(&self, socket: BorrowedFd, token: usize) -> Result<()> {
-        let added = epoll::add(
-            &self.epoll,
-            socket,
-            EventData::new_u64(token as u64),
-            EventFlags::IN | EventFlags::ET,
-        );
+    ///
+    /// A socket that is [shared](super::socket::Sharing) may have been drained by then, and the kernel drops the report of
+    /// one that is no longer ready. So there being writable counts too, which it nearly always is.
+    pub fn watch(&self, socket: BorrowedFd, token: usize, is_shared: bool) -> Result<()> {
+        let mut flags = EventFlags::IN | EventFlags::ET;
+        flags.set(EventFlags::OUT, is_shared);
+        let added = epoll::add(&self.epoll, socket, EventData::new_u64(token as u64), flags);
         added.map_err(|cause| Error::system("watching a socket", cause))
     }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use putlane_core::codec::{Format, HEADER_BYTES};
@@ -15,7 +15,7 @@ use rustix::net::{
 };
 
 use crate::os::close_on_fork::CloseOnFork;
-use crate::os::standard_streams;
+use crate::os::{standard_streams, tcp};
 use crate::{Error, ErrorKind, Result};
 
 /// The longest envelope.
@@ -45,6 +45,20 @@ pub struct FrameSocket {
     /// Whether `arriving` is an envelope that has been handed out.
     has_arrived: bool,
     leaving: VecDeque<Partial>,
+    sharing: Option<Sharing>,
+}
+
+/// The state of a socket that also carries another's bytes between the envelopes. That other does all the reading.
+#[derive(Default)]
+pub struct Sharing {
+    /// The envelopes that it has found.
+    pub arrived: VecDeque<u8>,
+    /// Why nothing will come after them.
+    pub end: Option<Error>,
+    /// Whether it has written part of something, so that envelopes must wait.
+    pub is_writing: bool,
+    /// Whether this side mostly reads, so that its writes must not be taken for answers.
+    pub mostly_reads: bool,
 }
 
 impl FrameSocket {
@@ -55,7 +69,17 @@ impl FrameSocket {
             arriving: Partial { bytes: Vec::with_capacity(USUAL_FRAME), descriptor: None },
             has_arrived: false,
             leaving: VecDeque::new(),
+            sharing: None,
         }
+    }
+
+    /// The first call ends this side's own reading, and must come between two envelopes.
+    #[inline]
+    pub fn sharing(&mut self) -> &mut Sharing {
+        self.sharing.get_or_insert_with(|| Sharing {
+            arrived: VecDeque::with_capacity(USUAL_FRAME),
+            ..Sharing::default()
+        })
     }
 
     /// Queues an envelope and sends what the socket takes now.
@@ -89,27 +113,29 @@ impl FrameSocket {
     /// How many envelopes closing now could lose. A TCP socket that is closed with input unread drops the bytes that
     /// it has not sent, and those count as one.
     pub fn backlog(&self, is_tcp: bool) -> usize {
-        let mut unsent: libc::c_int = 0;
-        if is_tcp {
-            // SAFETY: this request writes one integer.
-            unsafe { libc::ioctl(self.socket.as_fd().as_raw_fd(), libc::SIOCOUTQNSD, &mut unsent) };
-        }
-        self.leaving.len() + usize::from(unsent > 0)
+        self.leaving.len() + usize::from(is_tcp && tcp::unsent(self.as_fd()) > 0)
     }
 
     fn write(&self, bytes: &[u8], descriptor: Option<&OwnedFd>) -> Result<usize> {
+        if self.sharing.as_ref().is_some_and(|sharing| sharing.is_writing) {
+            return Ok(0);
+        }
         let descriptor = descriptor.map(AsFd::as_fd);
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if descriptor.is_some() {
             control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
         }
-        match sendmsg(
+        let sent = sendmsg(
             &self.socket,
             &[IoSlice::new(bytes)],
             &mut control,
             SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-        ) {
+        );
+        if self.sharing.as_ref().is_some_and(|sharing| sharing.mostly_reads) {
+            tcp::acknowledge_at_once(self.as_fd());
+        }
+        match sent {
             Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => Ok(0),
             sent => sent.map_err(broken),
         }
@@ -134,6 +160,13 @@ impl FrameSocket {
                     descriptor: self.arriving.descriptor.take(),
                 }));
             }
+            if let Some(Sharing { arrived, end, .. }) = &mut self.sharing {
+                if arrived.is_empty() {
+                    return end.clone().map_or(Ok(None), Err);
+                }
+                self.arriving.bytes.extend(arrived.drain(..arrived.len().min(total - have)));
+                continue;
+            }
             // Reading no further than this envelope keeps each descriptor with its own.
             let mut chunk = [0; 512];
             let wanted = chunk.len().min(total - have);
@@ -141,9 +174,7 @@ impl FrameSocket {
             let mut control = RecvAncillaryBuffer::new(&mut space);
             let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
             match recvmsg(&self.socket, &mut [IoSliceMut::new(&mut chunk[..wanted])], &mut control, flags) {
-                Ok(got) if got.bytes == 0 => {
-                    return Err(Error::new(ErrorKind::Remote, "it closed the connection"));
-                }
+                Ok(got) if got.bytes == 0 => return Err(closed()),
                 Ok(got) => self.arriving.bytes.extend_from_slice(&chunk[..got.bytes]),
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
                 Err(cause) => return Err(broken(cause)),
@@ -179,6 +210,14 @@ impl Drop for FrameSocket {
     }
 }
 
-fn broken(cause: Errno) -> Error {
+/// The error for the end of a socket's input.
+#[cold]
+pub fn closed() -> Error {
+    Error::new(ErrorKind::Remote, "it closed the connection")
+}
+
+/// The error for a failed read or write.
+#[cold]
+pub fn broken(cause: Errno) -> Error {
     Error::new(ErrorKind::Remote, std::io::Error::from(cause))
 }

@@ -115,7 +115,7 @@ void cut_link(void) {
     if (rank == 0) OK(putlane_put(j.window, 1, DATA, "lost", 4));
     SOON(EXPECT(PUTLANE_ERROR_REMOTE,
                 rank ? putlane_wait_signal(j.window, 0, 1, PATIENCE_MS) : putlane_flush(j.group, PATIENCE_MS)));
-    SAYS("on lane ucx");
+    SAYS(strcmp(getenv("TEST_LANE"), "tcp") ? "on lane ucx" : "on lane tcp");
     clean_up(j);
 }
 

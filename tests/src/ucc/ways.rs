@@ -9,12 +9,13 @@ pub enum Way {
     Shareable,
     Cuda,
     CudaStaged,
+    Tcp,
     Ucx,
 }
 
 impl Way {
-    pub const ALL: [Self; 6] =
-        [Self::Pulled, Self::Staged, Self::Shareable, Self::Cuda, Self::CudaStaged, Self::Ucx];
+    pub const ALL: [Self; 7] =
+        [Self::Pulled, Self::Staged, Self::Shareable, Self::Cuda, Self::CudaStaged, Self::Tcp, Self::Ucx];
 
     /// The lane that counts its bytes.
     pub fn lane(self) -> &'static str {
@@ -22,13 +23,14 @@ impl Way {
             Self::Pulled | Self::Staged | Self::Shareable => "shm",
             Self::Cuda => "cuda",
             Self::CudaStaged => "cuda-staged",
+            Self::Tcp => "tcp",
             Self::Ucx => "ucx",
         }
     }
 
     /// The lane that carries its records, and that a lost peer is reported on.
     pub fn control(self) -> &'static str {
-        if self == Self::Ucx { "ucx" } else { "shm" }
+        if matches!(self, Self::Tcp | Self::Ucx) { self.lane() } else { "shm" }
     }
 
     /// `None` if the test has to skip.
@@ -42,7 +44,9 @@ impl Way {
             Self::Shareable => job.with(["malloc", "shareable"]),
             Self::Cuda => gpu(),
             Self::CudaStaged => gpu().set("PUTLANE_LANES", "cuda-staged"),
-            Self::Ucx => job.set("PUTLANE_LANES", "ucx").set("JOB_LONG_BLOCK", (6 << 20).to_string()),
+            Self::Tcp | Self::Ucx => {
+                job.set("PUTLANE_LANES", self.lane()).set("JOB_LONG_BLOCK", (6 << 20).to_string())
+            }
         })
     }
 }

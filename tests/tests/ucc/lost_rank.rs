@@ -4,7 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 
 use putlane_tests::needs::has_firewall;
 use putlane_tests::process::{Report, Setup, assert_success, isolated};
-use putlane_tests::ucc::Way::{self, CudaStaged, Pulled, Staged, Ucx};
+use putlane_tests::ucc::Way::{self, CudaStaged, Pulled, Staged, Tcp, Ucx};
 use putlane_tests::ucc::{Job, on_each};
 
 /// Each survivor's report, with rank 0's process id and the error that the survivor then got.
@@ -27,10 +27,10 @@ fn survivors_name_it(way: Way, job: &Job, scenario: &str) {
     });
 }
 
-/// Where no socket of the dead rank is left in the shared directory, `ucx` is the last lane that was tried.
+/// Where no socket of the dead rank is left in the shared directory, the network is the last lane that was tried.
 #[test]
 fn a_rank_dies_before_or_while_connecting() {
-    on_each(&[Pulled, Ucx], |_, job| {
+    on_each(&[Pulled, Tcp, Ucx], |_, job| {
         for scenario in ["dies_before_connecting", "dies_while_connecting"] {
             survivors(&job, scenario, |_, _, error| {
                 let about_it = error.split_once(" rank 0: ").expect(error).1;
@@ -48,7 +48,9 @@ fn an_idle_rank_dies_and_the_others_abort() {
 /// A copy into shareable or GPU memory is one step, which needs neither side once it has begun.
 #[test]
 fn a_rank_dies_in_a_long_block() {
-    on_each(&[Pulled, Staged, CudaStaged, Ucx], |way, job| survivors_name_it(way, &job, "dies_in_a_block"));
+    on_each(&[Pulled, Staged, CudaStaged, Tcp, Ucx], |way, job| {
+        survivors_name_it(way, &job, "dies_in_a_block")
+    });
 }
 
 #[test]
@@ -60,7 +62,16 @@ fn a_stopped_rank_is_not_lost_and_cannot_hold_up_an_abort_or_write_after_it() {
 
 #[test]
 fn a_cut_link_is_reported_in_the_set_time() {
-    let Some(job) = Ucx.job() else { return };
+    a_cut_link_is_reported(Tcp);
+}
+
+#[test]
+fn a_cut_link_is_reported_in_the_set_time_on_ucx() {
+    a_cut_link_is_reported(Ucx);
+}
+
+fn a_cut_link_is_reported(way: Way) {
+    let Some(job) = way.job() else { return };
     if !has_firewall() {
         return;
     }
@@ -69,6 +80,8 @@ fn a_cut_link_is_reported_in_the_set_time() {
             add chain inet cut in { type filter hook input priority 0; policy drop; }'";
         let reports = job.set("PUTLANE_LINK_TIMEOUT", "2s").set("JOB_CUT", cut).try_run("cut_link");
         assert_success(&reports);
-        reports.iter().for_each(|report| report.assert_says(" on lane ucx: Connection timed out"));
+        reports
+            .iter()
+            .for_each(|report| report.assert_says(&format!(" on lane {}: Connection timed out", way.lane())));
     });
 }

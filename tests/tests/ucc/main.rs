@@ -34,7 +34,7 @@ fn results_agree_with_stock(version: &'static str) {
         let stock = Job { ranks, load: Load::Stock, ..job.clone() }.run(RESULTS);
         assert!(!stock.text.contains("putlane:"));
         for (load, lane) in
-            [Load::Preloaded, Load::Linked].into_iter().flat_map(|load| [(load, "shm"), (load, "ucx")])
+            [Load::Preloaded, Load::Linked].into_iter().flat_map(|load| ["shm", "tcp", "ucx"].map(|lane| (load, lane)))
         {
             let job = Job { ranks, load, ..job.set("PUTLANE_LANES", lane) };
             // One rank has no peer to count bytes for.
@@ -147,7 +147,9 @@ fn gpu_buffers_take_every_lane_on_the_fake_driver() {
             job.with([memory; 2]).run("sizes persistent late_poster imports_close").assert_lanes(&["cuda"]);
         }
         job.with(["gpu"; 2]).set("FAKE_CUDA_NO_IMPORT", "1").run("sizes").assert_lanes(&["cuda-staged"]);
-        job.with(["gpu"; 2]).set("PUTLANE_LANES", "ucx").run("sizes").assert_lanes(&["ucx"]);
+        for lane in ["tcp", "ucx"] {
+            job.with(["gpu"; 2]).set("PUTLANE_LANES", lane).run("sizes").assert_lanes(&[lane]);
+        }
         // The shortest blocks of host memory travel in their records, on `shm`.
         job.with(["malloc", "gpu"]).run("sizes").assert_lanes(&["cuda", "shm"]);
         // A collective in place has the destination for its source, and so stays in host memory.
@@ -221,7 +223,7 @@ fn bad_input_gets_a_code_and_a_line() {
 #[test]
 fn trouble_on_one_rank_is_an_error_on_all() {
     on_newest(|job| {
-        for job in [job.clone(), job.with(["shareable"; 2]), job.set("PUTLANE_LANES", "ucx")] {
+        for job in [job.clone(), job.with(["shareable"; 2]), job.set("PUTLANE_LANES", "tcp"), job.set("PUTLANE_LANES", "ucx")] {
             assert_says_all(
                 &job.run(FAILURES),
                 &[
@@ -285,7 +287,7 @@ fn a_steady_stream_of_collectives_allocates_nothing() {
         let alias = scratch.path().join("ucc-putlane.so");
         std::os::unix::fs::symlink(shim(), &alias).unwrap();
         let preload = format!("{} {}", built("doubles/count_allocations.so").display(), alias.display());
-        for lane in ["shm", "ucx"] {
+        for lane in ["shm", "tcp", "ucx"] {
             let job = job.with_default_hooks().set("LD_PRELOAD", &preload).set("PUTLANE_LANES", lane);
             Job { ranks: 2, load: Load::Stock, ..job }.run("steady").assert_lanes(&[lane]);
         }

@@ -4,16 +4,16 @@ use std::process::Command;
 
 use putlane_tests::needs::has_namespaces;
 use putlane_tests::process::{Setup, assert_success, isolated};
-use putlane_tests::ucc::Way::{self, Cuda, CudaStaged, Pulled, Shareable, Ucx};
+use putlane_tests::ucc::Way::{self, Cuda, CudaStaged, Pulled, Shareable, Tcp, Ucx};
 use putlane_tests::ucc::{Job, on_each};
 
 #[test]
 fn strangers_get_nothing_and_do_not_keep_a_team_from_connecting() {
-    on_each(&[Pulled, Ucx], |way, job| {
+    on_each(&[Pulled, Tcp, Ucx], |way, job| {
         let report = job.run("strangers");
         report.assert_lanes(&[way.lane()]);
         // By default there is a socket file beside the TCP port.
-        report.assert_says(if way == Ucx {
+        report.assert_says(if way != Pulled {
             "200 strangers got nothing"
         } else {
             "400 strangers got nothing"
@@ -23,7 +23,7 @@ fn strangers_get_nothing_and_do_not_keep_a_team_from_connecting() {
 
 #[test]
 fn a_thousand_teams_that_end_or_fail_leak_nothing() {
-    on_each(&[Shareable, Cuda, CudaStaged, Ucx], |way, job| {
+    on_each(&[Shareable, Cuda, CudaStaged, Tcp, Ucx], |way, job| {
         // Starting UCX and its workers makes a cycle twenty times as long.
         let job = job.set("JOB_CYCLES", if way == Ucx { "24" } else { "1000" });
         Job { ranks: 2, ..job.counting_the_heap() }.run("team_cycles").assert_lanes(&[way.lane()]);
@@ -37,7 +37,7 @@ fn forking_and_exiting_with_live_teams_are_safe() {
 
 #[test]
 fn too_few_descriptors_is_an_error_that_names_the_limit_on_every_rank() {
-    on_each(&[Shareable, Cuda, Ucx], |way, job| {
+    on_each(&[Shareable, Cuda, Tcp, Ucx], |way, job| {
         let reports = job.set("JOB_STEP", if way == Ucx { "5" } else { "1" }).try_run("few_descriptors");
         assert_success(&reports);
         for report in &reports {
@@ -62,7 +62,7 @@ fn forbidden_ptrace_leads_to_staging() {
 }
 
 #[test]
-fn a_tiny_dev_shm_is_enough_and_a_full_one_leads_to_ucx() {
+fn a_tiny_dev_shm_is_enough_and_a_full_one_leads_to_tcp() {
     let Some(job) = Shareable.job() else { return };
     if !has_namespaces() {
         return;
@@ -70,7 +70,7 @@ fn a_tiny_dev_shm_is_enough_and_a_full_one_leads_to_ucx() {
     isolated(&Setup::default().wrapped(&["unshare", "--map-root-user", "--mount"]), || {
         // libucc's own UCX would need room there.
         let job = job.set("PUTLANE_DIR", "").set("UCX_TLS", "tcp,self");
-        for (options, lane) in [("size=4k", "shm"), ("size=4k,nr_inodes=1", "ucx")] {
+        for (options, lane) in [("size=4k", "shm"), ("size=4k,nr_inodes=1", "tcp")] {
             let mount =
                 Command::new("mount").args(["-t", "tmpfs", "-o", options, "none", "/dev/shm"]).status();
             assert!(mount.unwrap().success());

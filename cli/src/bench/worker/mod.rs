@@ -41,7 +41,8 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     );
     let introduce = &mut |contact: &[u8]| line.say(&contact).and_then(|()| line.hear());
     let mut rank: Box<dyn Rank> = match &start.carrier {
-        Carrier::Tcp => Box::new(tcp::TcpRank::join(&start, introduce)?),
+        Carrier::Tcp => Box::new(tcp::TcpRank::join(&start, 1, introduce)?),
+        Carrier::TcpSockets(count) => Box::new(tcp::TcpRank::join(&start, usize::from(*count), introduce)?),
         Carrier::Plugin { gpu } => {
             let memory = if *gpu { MemoryKind::Gpu } else { MemoryKind::Host };
             Box::new(plugin::PluginRank::join(&start, memory, introduce)?)

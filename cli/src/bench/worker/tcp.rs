@@ -1,9 +1,10 @@
-//! The peer to compare with: one TCP socket, polled as NCCL's Socket transport polls it.
+//! The peer to compare with: plain TCP sockets, polled as NCCL's Socket transport polls them.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::ops::Range;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use rustix::net::getsockname;
 
 use super::clock::timed;
@@ -14,50 +15,70 @@ use crate::bench::messages::{Batch, Operation, Start, Timing};
 
 pub struct TcpRank {
     rank: usize,
-    socket: TcpStream,
+    sockets: Vec<TcpStream>,
     data: Data,
 }
 
-/// Repeats a non-blocking read or write until it has moved `len` bytes.
-fn whole(len: usize, mut call: impl FnMut(usize) -> io::Result<usize>) -> Result<()> {
-    let mut moved = 0;
-    while moved < len {
-        match call(moved) {
-            Ok(0) => bail!("the other process has ended"),
-            Ok(more) => moved += more,
-            Err(cause) if cause.kind() == ErrorKind::WouldBlock => std::thread::yield_now(),
-            Err(cause) => return Err(cause.into()),
-        }
+/// The bytes that a non-blocking read or write has moved.
+fn moved(outcome: io::Result<usize>) -> Result<usize> {
+    match outcome {
+        Ok(0) => bail!("the other process has ended"),
+        Err(cause) if cause.kind() == ErrorKind::WouldBlock => Ok(0),
+        outcome => Ok(outcome?),
     }
-    Ok(())
 }
 
 impl TcpRank {
-    pub fn join(start: &Start, introduce: Introduce) -> Result<Self> {
-        let socket = if start.rank == 1 {
+    pub fn join(start: &Start, count: usize, introduce: Introduce) -> Result<Self> {
+        // Messages that share a place in the sink must share a socket too, or they could overtake each other.
+        ensure!(count > 0 && IN_FLIGHT.is_multiple_of(count), "{count} sockets cannot take turns");
+        let sockets: Vec<_> = if start.rank == 1 {
             // It listens where its orders arrive.
             let reached_at = getsockname(io::stdin()).ok().and_then(|name| SocketAddr::try_from(name).ok());
             let listener =
                 TcpListener::bind((reached_at.map_or(Ipv4Addr::LOCALHOST.into(), |at| at.ip()), 0))?;
             introduce(&listener.local_addr()?.port().to_le_bytes())?;
-            listener.accept()?.0
+            listener.incoming().take(count).collect::<io::Result<_>>()?
         } else {
-            TcpStream::connect((start.address, u16::from_le_bytes(introduce(&[])?[1][..].try_into()?)))?
+            let port = u16::from_le_bytes(introduce(&[])?[1][..].try_into()?);
+            (0..count).map(|_| TcpStream::connect((start.address, port))).collect::<io::Result<_>>()?
         };
-        socket.set_nodelay(true)?;
-        socket.set_nonblocking(true)?;
-        Ok(Self { rank: start.rank, socket, data: Data::new(start.rank, start.largest, IN_FLIGHT, None)? })
+        for socket in &sockets {
+            socket.set_nodelay(true)?;
+            socket.set_nonblocking(true)?;
+        }
+        Ok(Self { rank: start.rank, sockets, data: Data::new(start.rank, start.largest, IN_FLIGHT, None)? })
     }
 
-    fn transfer(&mut self, from: usize, iteration: usize, bytes: usize, slots: usize) -> Result<()> {
+    /// Moves the messages of some iterations from one rank to the other, with one open on each socket.
+    fn transfer(&mut self, from: usize, iterations: Range<usize>, bytes: usize, slots: usize) -> Result<()> {
         let (Buffer::Host(source), Buffer::Host(sink)) = (&self.data.source, &mut self.data.sink) else {
             bail!("TCP carries only host memory");
         };
-        if from == self.rank {
-            whole(bytes, |moved| self.socket.write(&source[shift(iteration)..][moved..bytes]))
-        } else {
-            whole(bytes, |moved| self.socket.read(&mut sink[iteration % slots * bytes..][moved..bytes]))
+        // For each socket, its open message and how much of that is done.
+        let mut open: [_; IN_FLIGHT] = std::array::from_fn(|index| (iterations.start + index, 0));
+        let (count, mut left) = (self.sockets.len(), iterations.len() * bytes);
+        while left > 0 {
+            let before = left;
+            for (socket, (iteration, done)) in self.sockets.iter_mut().zip(&mut open) {
+                if !iterations.contains(iteration) {
+                    continue;
+                }
+                let more = moved(if from == self.rank {
+                    socket.write(&source[shift(*iteration)..][*done..bytes])
+                } else {
+                    socket.read(&mut sink[*iteration % slots * bytes..][*done..bytes])
+                })?;
+                (left, *done) = (left - more, *done + more);
+                if *done == bytes {
+                    (*iteration, *done) = (*iteration + count, 0);
+                }
+            }
+            if left == before {
+                std::thread::yield_now();
+            }
         }
+        Ok(())
     }
 }
 
@@ -69,12 +90,15 @@ impl Rank for TcpRank {
     fn time(&mut self, batch: Batch) -> Result<Timing> {
         let (senders, slots) = if batch.operation == Operation::PingPong { (2, 1) } else { (1, IN_FLIGHT) };
         self.data.clear(batch, slots)?;
-        self.socket.write_all(&[0])?;
-        whole(1, |_| self.socket.read(&mut [0]))?;
-        let timing = timed(|| {
-            (0..batch.iterations).try_for_each(|turn| {
-                (0..senders).try_for_each(|from| self.transfer(from, turn, batch.bytes, slots))
-            })
+        self.sockets[0].write_all(&[0])?;
+        while moved(self.sockets[0].read(&mut [0]))? == 0 {
+            std::thread::yield_now();
+        }
+        let timing = timed(|| match batch.operation {
+            Operation::PingPong => (0..batch.iterations).try_for_each(|turn| {
+                (0..senders).try_for_each(|from| self.transfer(from, turn..turn + 1, batch.bytes, slots))
+            }),
+            _ => self.transfer(0, 0..batch.iterations, batch.bytes, slots),
         })?;
         if 1 - self.rank < senders {
             self.data.check(batch, slots, |index| word(1 - self.rank, index))?;

@@ -10,9 +10,10 @@ use putlane_core::sync::AtomicU64;
 use putlane_core::table::Key;
 use putlane_platform::{Error, Result, log};
 
-use super::control::Until;
-use super::imports::Imports;
-use super::link::Link;
+use super::link::RingLink;
+use crate::connection::control::Until;
+use crate::connection::imports::Imports;
+use crate::connection::link::Link;
 use crate::copies::LocalBuffer;
 use crate::lane::{Place, Resolution, Ticket};
 use crate::stats::Counters;
@@ -31,32 +32,28 @@ pub struct SendingLane {
     pub has_granted_pulls: bool,
     is_pulled: bool,
     pub counters: Counters,
-    pub link: Link,
+    pub rings: RingLink,
 }
 
 impl SendingLane {
-    pub fn new(link: Link) -> Self {
+    pub fn new(rings: RingLink) -> Self {
         Self {
             imports: Imports::default(),
             has_granted_pulls: false,
             is_pulled: false,
             counters: Counters::default(),
-            link,
+            rings,
         }
     }
 
     pub fn read_control(&mut self, until: Until) {
-        let Link { control, lane, runtime, .. } = &mut self.link;
-        control.read(until, |message, descriptor| {
-            match message {
-                ControlMessage::Export(handle) => {
-                    self.imports.add(&runtime.registry, &mut **lane, handle, descriptor)?
-                }
-                ControlMessage::Revoke(region) => self.imports.revoke(region),
-                ControlMessage::Pulls(_) if self.has_granted_pulls => self.is_pulled = true,
-                _ => return Err(CoreError::Protocol("a message that only a receiver takes").into()),
+        let RingLink { link: Link { control, runtime, .. }, lane, .. } = &mut self.rings;
+        control.read(until, |message, descriptor| match message {
+            ControlMessage::Pulls(_) if self.has_granted_pulls => {
+                self.is_pulled = true;
+                Ok(None)
             }
-            Ok(None)
+            _ => self.imports.hear(&runtime.registry, message, descriptor, |handle| lane.import(handle)),
         });
     }
 
@@ -75,17 +72,21 @@ impl SendingLane {
         // Why the peer is reached through a network was logged when the connection was made.
         let reason =
             refusal.filter(|_| lane.is_local()).map(|reason| format!(", since {reason}")).unwrap_or_default();
-        log::info(format_args!("sending to {} on lane {}{reason}", self.link.control.peer, lane.name()));
+        log::info(format_args!(
+            "sending to {} on lane {}{reason}",
+            self.rings.link.control.peer,
+            lane.name()
+        ));
     }
 
     fn conditions(&self) -> Conditions {
-        let resources = &self.link.runtime.resources;
+        let resources = &self.rings.link.runtime.resources;
         Conditions {
-            control: self.link.control.lane,
+            control: self.rings.link.control.lane,
             enabled: resources.settings.lanes,
             polled_up_to: resources.profile.polled_up_to,
             pull_from: resources.settings.pull_from.filter(|_| self.is_pulled),
-            has_gpu: self.link.copies.home_queue().is_some(),
+            has_gpu: self.rings.link.copies.home_queue().is_some(),
         }
     }
 
@@ -95,15 +96,15 @@ impl SendingLane {
             Err(refusal) => return Ok(Directness::Indirect(refusal)),
         };
         let region = Key::from_bits(target.region);
-        if self.imports.get_mut(region).is_none() && !self.link.control.is_watched {
+        if self.imports.get_mut(region).is_none() && !self.rings.link.control.is_watched {
             self.read_control(Until::Drained);
         }
         let Some(imported) = self.imports.get_mut(region) else { return Ok(Directness::Unknown) };
-        let (import, link) = (&imported.import, &mut self.link);
+        let (import, RingLink { lane: carrier, link, .. }) = (&imported.import, &mut self.rings);
         if import.kind != target.kind || !import.allocation.contains(target.span) {
             return Err(CoreError::Protocol("it posted a buffer outside its region").into());
         }
-        match link.lane.resolve(&link.copies, import, source, target.span) {
+        match carrier.resolve(&link.copies, import, source, target.span) {
             Resolution::Ready(place) => {
                 imported.written += len;
                 // Only the home queue can write it from any source, which a receiver that skips its wait relies on.
@@ -128,12 +129,12 @@ impl SendingLane {
 impl Wire for SendingLane {
     #[inline]
     fn inbox(&self) -> &[AtomicU64] {
-        self.link.inbox()
+        self.rings.inbox()
     }
 
     #[inline]
     fn write(&mut self, at: usize, record: &[u64]) -> bool {
-        self.link.write(at, record)
+        self.rings.write(at, record)
     }
 }
 
@@ -143,7 +144,7 @@ impl Transport for SendingLane {
 
     #[inline]
     fn flush(&mut self) -> Result<bool> {
-        self.link.flush()
+        self.rings.flush()
     }
 }
 
@@ -176,7 +177,7 @@ impl SendLane for SendingLane {
         len: u64,
         to: Destination<Place>,
     ) -> Result<Option<Ticket>> {
-        let Link { lane, copies, .. } = &mut self.link;
+        let RingLink { lane, link: Link { copies, .. }, .. } = &mut self.rings;
         // SAFETY: the source's owner ends these copies before it lets go of the memory. A direct put is a whole message,
         // whose destination was checked against its import, and that stays open while a send is.
         unsafe {
@@ -189,6 +190,6 @@ impl SendLane for SendingLane {
 
     fn poll(&mut self, ticket: &mut Ticket) -> Result<PutState> {
         // SAFETY: the sender polls only this lane's tickets, and each until it is done.
-        unsafe { self.link.lane.poll(&self.link.copies, ticket) }
+        unsafe { self.rings.lane.poll(&self.rings.link.copies, ticket) }
     }
 }

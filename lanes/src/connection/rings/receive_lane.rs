@@ -6,25 +6,25 @@ use putlane_platform::cuda::{Direction, GpuCopy};
 use putlane_platform::host::{HostCopy, Stores};
 use putlane_platform::{Error, ErrorKind, Result};
 
-use super::control::Until;
-use super::link::Link;
+use super::link::RingLink;
+use crate::connection::control::Until;
 use crate::copies::{LocalBuffer, LocalCopy, QueueIndex};
 use crate::resources::CopyContext;
 
 /// The most that is pulled at once. It takes about a millisecond even into fresh pages.
 const PULLED_PART: u64 = 2 << 20;
 
-impl Transport for Link {
+impl Transport for RingLink {
     type Error = Error;
     type Ticket = LocalCopy;
 
     #[inline]
     fn flush(&mut self) -> Result<bool> {
-        Link::flush(self)
+        RingLink::flush(self)
     }
 }
 
-impl ReceiveLane for Link {
+impl ReceiveLane for RingLink {
     type Sink = LocalBuffer;
 
     fn start(
@@ -35,11 +35,11 @@ impl ReceiveLane for Link {
         offset: u64,
     ) -> Result<Option<LocalCopy>> {
         // SAFETY: the receiver keeps pieces inside their buffer, and revoking its region waits for copies.
-        unsafe { self.copies.stage(Direction::In, sink, offset, staged_at, len.into()) }
+        unsafe { self.link.copies.stage(Direction::In, sink, offset, staged_at, len.into()) }
     }
 
     fn poll(&mut self, copy: &mut LocalCopy) -> Result<bool> {
-        self.copies.is_done(*copy)
+        self.link.copies.is_done(*copy)
     }
 
     fn pull_part(&mut self, sink: &LocalBuffer, address: u64, done: u64, len: u64) -> Result<u64> {
@@ -47,14 +47,14 @@ impl ReceiveLane for Link {
             return Err(CoreError::Protocol("a message to pull into GPU memory").into());
         }
         // A sender that has died may have passed its process id on.
-        self.control.require_peer()?;
+        self.link.control.require_peer()?;
         let part = (len - done).min(PULLED_PART);
         // SAFETY: the receiver has checked that the message fits, and the receive is still open.
         if let Err(cause) = unsafe { self.lane.pull(sink.address + done, address.wrapping_add(done), part) } {
-            self.control.lose(cause);
+            self.link.control.lose(cause);
             // A sender that has failed has said why.
-            self.control.read(Until::Drained, |_, _| Ok(None));
-            self.control.require_peer()?;
+            self.link.control.read(Until::Drained, |_, _| Ok(None));
+            self.link.control.require_peer()?;
         }
         Ok(part)
     }
@@ -71,9 +71,9 @@ impl ReceiveLane for Link {
     }
 }
 
-impl Link {
+impl RingLink {
     fn fill_on_gpu(&mut self, queue: QueueIndex, to: u64, message: &[u8]) -> Result<()> {
-        if self.runtime.resources.profile.context != CopyContext::Primary {
+        if self.link.runtime.resources.profile.context != CopyContext::Primary {
             return Err(CoreError::Protocol("an inline message for a GPU buffer").into());
         }
         let copy = GpuCopy {
@@ -83,10 +83,10 @@ impl Link {
             direction: Direction::In,
         };
         // SAFETY: as in `fill`. The driver has read pageable memory by the time it returns, and we wait besides.
-        let started = unsafe { self.copies.start_on_gpu(queue, copy) }?;
-        self.copies.drain(started);
+        let started = unsafe { self.link.copies.start_on_gpu(queue, copy) }?;
+        self.link.copies.drain(started);
         match started {
-            Some(copy) if self.copies.is_done(copy)? => Ok(()),
+            Some(copy) if self.link.copies.is_done(copy)? => Ok(()),
             _ => Err(Error::new(ErrorKind::Cuda, "the GPU did not take a short message")),
         }
     }

@@ -1,0 +1,143 @@
+//! One end of a connection between the knock and the hello.
+
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use putlane_core::Error as CoreError;
+use putlane_core::control::{ControlMessage, PeerInfo};
+use putlane_core::lanes::LaneId;
+use putlane_platform::host::{Segment, Side};
+use putlane_platform::os::socket::FrameSocket;
+use putlane_platform::{Error, Result};
+use rustix::io::Errno;
+
+use super::control::Control;
+use super::link::Link;
+use super::path::{ReceivePath, SendPath};
+use super::receiving::ReceiveConnection;
+use super::rings::{RingLink, RingReceiver, RingSender};
+use super::sending::SendConnection;
+use super::tcp::{TcpReceivePath, TcpSendPath};
+use crate::copies::Copies;
+use crate::lane::{Lane, TcpFabric};
+use crate::memory::{Exporter, FabricId};
+use crate::runtime::Runtime;
+
+/// If any step fails, the peer is told why.
+pub struct Handshake {
+    /// `None` on `tcp`, which has no record rings.
+    rings: Option<(Box<dyn Lane>, Arc<Segment>)>,
+    link: Link,
+    staging_bytes: u32,
+}
+
+impl Handshake {
+    /// The listener's answer to a knock.
+    pub fn welcome(runtime: &Arc<Runtime>, socket: FrameSocket, id: FabricId) -> Result<Self> {
+        let staging_bytes = Segment::staging_within_limit(runtime.settings.staging_bytes);
+        let mut us = Self::open(runtime, socket, id, Side::Receiver, staging_bytes, None)?;
+        let prepared = us.rings.as_mut().map(|(lane, segment)| -> Result<_> {
+            Ok((lane.address()?, id.0.is_local().then(|| segment.share()).transpose()?))
+        });
+        let (address, descriptor) = prepared.transpose().map_err(|error| us.fail(error))?.unwrap_or_default();
+        let welcome = if us.rings.is_some() { ControlMessage::Welcome } else { ControlMessage::TcpWelcome };
+        let info = PeerInfo { name: &runtime.name, lane_address: &address };
+        us.link.control.tell(welcome(info, staging_bytes), descriptor);
+        Ok(us)
+    }
+
+    /// The connecting side's answer to a welcome. On one machine, `descriptor` is that of the segment.
+    pub fn say_hello(
+        runtime: &Arc<Runtime>,
+        socket: FrameSocket,
+        id: FabricId,
+        (peer, staging_bytes): (PeerInfo, u32),
+        descriptor: Option<OwnedFd>,
+    ) -> Result<SendConnection> {
+        if id.0.is_local() && descriptor.is_none() {
+            return Err(Error::system("receiving shared memory", Errno::MFILE));
+        }
+        let mut us = Self::open(runtime, socket, id, Side::Sender, staging_bytes, descriptor)?;
+        us.link.control.peer = peer.name.into();
+        let connected = us.rings.as_mut().map(|(lane, _)| -> Result<_> {
+            let address = lane.address()?;
+            lane.connect(peer.lane_address).map(|()| address)
+        });
+        let address = connected.transpose().map_err(|error| us.fail(error))?.unwrap_or_default();
+        us.link
+            .control
+            .tell(ControlMessage::Hello(PeerInfo { name: &runtime.name, lane_address: &address }), None);
+        let path: Box<dyn SendPath> = match us.rings {
+            Some((lane, segment)) => {
+                Box::new(RingSender::new(RingLink::new(us.link, lane, segment, Side::Sender)))
+            }
+            None => Box::new(TcpSendPath::new(us.link, staging_bytes)),
+        };
+        SendConnection::new(path)
+    }
+
+    /// True once the hello has come.
+    pub fn await_hello(&mut self) -> Result<bool> {
+        self.read_hello().map_err(|error| self.fail(error))
+    }
+
+    /// The listener's end, after the hello. On `tcp` it offers streams at `addresses`.
+    pub fn into_receiver(self, addresses: Vec<IpAddr>) -> Result<ReceiveConnection> {
+        let path: Box<dyn ReceivePath> = match self.rings {
+            Some((lane, segment)) => {
+                Box::new(RingReceiver::new(RingLink::new(self.link, lane, segment, Side::Receiver)))
+            }
+            None => Box::new(TcpReceivePath::new(self.link, self.staging_bytes, addresses)?),
+        };
+        ReceiveConnection::new(path)
+    }
+
+    fn open(
+        runtime: &Arc<Runtime>,
+        socket: FrameSocket,
+        id: FabricId,
+        side: Side,
+        staging_bytes: u32,
+        shared: Option<OwnedFd>,
+    ) -> Result<Self> {
+        let mut control = Control::new(socket, id.0, runtime.settings.link_timeout);
+        let open_rings = || -> Result<_> {
+            let segment = shared
+                .map_or_else(|| Segment::create(staging_bytes), |file| Segment::open(file, staging_bytes));
+            let (segment, fabric) = (Arc::new(segment?), runtime.fabric(id)?);
+            Ok((Some((fabric.open(segment.clone(), side)?, segment)), fabric as Arc<dyn Exporter>))
+        };
+        let (rings, fabric) = match id.0 {
+            LaneId::Tcp => (None, Arc::new(TcpFabric(id)) as _),
+            _ => open_rings().map_err(|error| control.fail(error))?,
+        };
+        let segment = rings.as_ref().map(|(_, segment)| segment.clone());
+        let copies = Copies::new(runtime.resources.clone(), segment, staging_bytes);
+        Ok(Self { rings, link: Link { copies, control, fabric, runtime: runtime.clone() }, staging_bytes })
+    }
+
+    fn read_hello(&mut self) -> Result<bool> {
+        let (control, mut hello) = (&mut self.link.control, None);
+        let has_read = control.read_one(|message, _| {
+            if let ControlMessage::Hello(peer) = message {
+                let connected =
+                    self.rings.as_mut().map_or(Ok(()), |(lane, _)| lane.connect(peer.lane_address));
+                hello = Some((peer.name.to_owned(), connected));
+            }
+            Ok(None)
+        });
+        if let Some((name, connected)) = hello {
+            control.peer = name;
+            return connected.map(|()| true);
+        }
+        control.check_silence(putlane_platform::os::clock::now());
+        control.settle()?;
+        control.require_peer()?;
+        if has_read { Err(CoreError::Protocol("it did not answer with a hello").into()) } else { Ok(false) }
+    }
+
+    fn fail(&mut self, error: Error) -> Error {
+        self.link.control.fail(error)
+    }
+}

@@ -1,0 +1,89 @@
+//! A link with its segment and its lane.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use putlane_core::channel::Wire;
+use putlane_core::put::Terms;
+use putlane_core::sync::AtomicU64;
+use putlane_platform::Result;
+use putlane_platform::host::{Segment, Side};
+
+use crate::connection::link::{FIRST_ID, Link};
+use crate::connection::path::PUMP_PERIOD;
+use crate::lane::Lane;
+
+/// Copies that one connection keeps in flight.
+pub const PIECES: usize = 32;
+
+pub struct RingLink {
+    pub(super) lane: Box<dyn Lane>,
+    pub(super) link: Link,
+    pub(super) segment: Arc<Segment>,
+    side: Side,
+    /// Whether the janitor is pumping the lane.
+    is_pumped: bool,
+}
+
+impl RingLink {
+    pub fn new(link: Link, lane: Box<dyn Lane>, segment: Arc<Segment>, side: Side) -> Self {
+        Self { lane, link, segment, side, is_pumped: false }
+    }
+
+    pub(super) fn terms(&self) -> Terms {
+        Terms { staging_bytes: self.segment.staging_bytes(), first_id: FIRST_ID }
+    }
+
+    pub(super) fn shared_segment(&self) -> Option<Arc<Segment>> {
+        self.link.control.lane.is_local().then(|| self.segment.clone())
+    }
+
+    /// As [`Link::begin_call`].
+    #[inline]
+    pub(super) fn begin_call(&mut self) -> bool {
+        if !self.is_pumped && self.lane.holds_output() {
+            self.is_pumped = true;
+            self.link.runtime.janitor.wake();
+        }
+        self.link.begin_call()
+    }
+
+    /// Lets the lane send and receive.
+    pub(super) fn pump(&mut self, rounds: usize) {
+        self.link.control.note_fault(self.lane.pump(rounds));
+    }
+
+    /// For a call that is about to answer "not yet".
+    pub(super) fn wait_for_peer(&mut self) -> Result<()> {
+        self.pump(1);
+        self.link.control.check_peer()
+    }
+
+    /// Pushes out what was held back to go together. True once no record waits on this side.
+    #[inline]
+    pub(super) fn flush(&mut self) -> Result<bool> {
+        self.link.copies.kick()?;
+        Ok(self.lane.flush())
+    }
+
+    /// When the janitor should come again.
+    pub(super) fn next_visit(&mut self) -> Option<Duration> {
+        if self.is_pumped && self.link.is_idle() {
+            self.is_pumped = false;
+            self.lane.trim();
+        }
+        self.is_pumped.then_some(PUMP_PERIOD)
+    }
+}
+
+impl Wire for RingLink {
+    #[inline]
+    fn inbox(&self) -> &[AtomicU64] {
+        self.segment.inbox(self.side)
+    }
+
+    #[inline]
+    fn write(&mut self, at: usize, record: &[u64]) -> bool {
+        self.lane.write_record(at, record)
+    }
+}

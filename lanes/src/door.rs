@@ -1,0 +1,212 @@
+//! Listening sockets, which sort their callers by the secret that each shows.
+//!
+//! All of a runtime's listeners on one address share a socket, so a process needs one port however many peers it has.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use putlane_core::admission::{self, Heard, Lobby};
+use putlane_core::control::{CONTROL, ControlMessage, Secret};
+use putlane_core::lanes::Reach;
+use putlane_platform::devices::Network;
+use putlane_platform::os::close_on_fork::CloseOnFork;
+use putlane_platform::os::limits::no_free_port;
+use putlane_platform::os::socket::FrameSocket;
+use putlane_platform::os::stream::{BACKLOG, FLAGS};
+use putlane_platform::os::{standard_streams, tcp};
+use putlane_platform::settings::TcpSettings;
+use putlane_platform::storage::GrowingFifo;
+use putlane_platform::{Error, ErrorKind, Result, lock};
+use rustix::io::Errno;
+use rustix::net;
+
+use crate::janitor::Tended;
+
+/// Callers taken from one socket at a time. They are few, so that a flood cannot hold the program's thread, or push a
+/// peer out between its call and its knock.
+const CALLERS_AT_ONCE: usize = 8;
+
+pub struct Caller {
+    pub socket: FrameSocket,
+    /// What its knock has said.
+    pub reach: Reach,
+}
+
+impl admission::Caller for Caller {
+    fn hear(&mut self) -> Heard {
+        match self.socket.receive().map(|frame| frame.map(|frame| ControlMessage::decode(frame.bytes))) {
+            Ok(None) => Heard::Nothing,
+            Ok(Some(Ok(ControlMessage::Knock(secret)))) => Heard::Knock(secret),
+            Ok(Some(Ok(ControlMessage::RemoteKnock(secret, reach)))) => {
+                self.reach = reach;
+                Heard::Knock(secret)
+            }
+            _ => Heard::Junk,
+        }
+    }
+}
+
+/// The holders of one secret.
+#[derive(Default)]
+struct Party {
+    expected: usize,
+    /// They have shown it, and are never turned away.
+    admitted: VecDeque<Caller>,
+}
+
+/// One listening socket.
+pub struct Door {
+    socket: Box<dyn AsFd + Send + Sync>,
+    lobby: Lobby<Caller, GrowingFifo<Caller>>,
+    parties: HashMap<[u8; 16], Party>,
+    /// The peers of all parties.
+    expected: usize,
+}
+
+impl Door {
+    pub fn new(socket: impl AsFd + Send + Sync + 'static) -> Self {
+        Self { socket: Box::new(socket), lobby: Lobby::default(), parties: HashMap::new(), expected: 0 }
+    }
+
+    /// Admits the holders of a secret, and makes room for so many of them to call at the same time.
+    pub fn expect(&mut self, secret: Secret, peers: usize) {
+        let party = self.parties.entry(secret.0).or_default();
+        self.expected += peers.saturating_sub(party.expected);
+        party.expected = party.expected.max(peers);
+        self.lobby.expect(self.expected);
+        // A caller that finds the kernel's queue full only has to try again.
+        let _ = net::listen(
+            &self.socket,
+            i32::try_from(self.expected).unwrap_or(i32::MAX).saturating_add(BACKLOG),
+        );
+    }
+
+    /// The next caller that has shown this secret.
+    pub fn next(&mut self, secret: Secret) -> Result<Option<Caller>> {
+        if self.parties.get(&secret.0).is_some_and(|party| party.admitted.is_empty()) {
+            self.answer()?;
+        }
+        Ok(self.parties.get_mut(&secret.0).and_then(|party| party.admitted.pop_front()))
+    }
+
+    fn turn_away(&mut self, secret: Secret) {
+        self.expected -= self.parties.remove(&secret.0).map_or(0, |party| party.expected);
+        self.lobby.expect(self.expected);
+    }
+
+    fn answer(&mut self) -> Result<()> {
+        let admit = &mut |secret: Secret, caller| {
+            if let Some(party) = self.parties.get_mut(&secret.0) {
+                party.admitted.push_back(caller);
+            }
+        };
+        for _ in 0..CALLERS_AT_ONCE {
+            let accepted = match net::accept_with(&self.socket, FLAGS) {
+                Err(Errno::AGAIN) => break,
+                Err(Errno::INTR | Errno::CONNABORTED) => continue,
+                accepted => accepted.map_err(Into::into).and_then(standard_streams::avoid),
+            };
+            let socket = accepted.map_err(|cause| Error::system("accepting a connection", cause))?;
+            self.lobby.enter(
+                Caller { socket: FrameSocket::new(socket, &CONTROL), reach: Reach::UCX_ALONE },
+                admit,
+            )?;
+        }
+        Ok(self.lobby.listen(admit)?)
+    }
+}
+
+/// A runtime's doors to other machines. Each is open while it has a [`Booking`].
+pub struct Doors {
+    pub network: Network,
+    pub settings: TcpSettings,
+    pub link_timeout: Duration,
+    open: Mutex<HashMap<IpAddr, (Door, SocketAddr)>>,
+}
+
+impl Doors {
+    pub fn new(network: Network, settings: TcpSettings, link_timeout: Duration) -> Self {
+        Self { network, settings, link_timeout, open: Mutex::default() }
+    }
+
+    /// Admits the holders of a secret at one of our addresses.
+    pub fn book(self: &Arc<Self>, ip: IpAddr, secret: Secret) -> Result<Booking> {
+        let mut open = lock(&self.open);
+        let (door, address) = match open.entry(ip) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(self.open_alone(ip)?),
+        };
+        door.expect(secret, 1);
+        Ok(Booking { doors: self.clone(), secret, address: *address })
+    }
+
+    /// A door that nobody else has, and that the janitor does not answer.
+    pub fn open_alone(&self, ip: IpAddr) -> Result<(Door, SocketAddr)> {
+        let (action, ports) = (format!("listening on {ip}"), &self.settings.ports);
+        match (tcp::listen(self.network.locate(ip, 0, Some(ip)), ports.clone(), self.link_timeout), ports) {
+            (Ok((socket, address)), _) => Ok((Door::new(CloseOnFork::new(socket)), address)),
+            (Err(Errno::ADDRINUSE), None) => Err(no_free_port(action)),
+            (Err(Errno::ADDRINUSE), Some(ports)) => {
+                let reason = format!(
+                    "no port from {} to {} is free; widen PUTLANE_PORT_RANGE",
+                    ports.start(),
+                    ports.end()
+                );
+                Err(Error::new(ErrorKind::System, reason).during(action))
+            }
+            (Err(Errno::ACCESS), Some(_)) => {
+                Err(Error::system(action + " in PUTLANE_PORT_RANGE", Errno::ACCESS))
+            }
+            (Err(cause), _) => Err(Error::system(action + ", which NCCL_SOCKET_IFNAME chooses", cause)),
+        }
+    }
+}
+
+impl Tended for Doors {
+    /// A caller whose listener has closed must be turned away even if no other is being polled.
+    fn tend(&self) -> Option<Duration> {
+        for (door, _) in lock(&self.open).values_mut() {
+            // The next listener to be polled meets the same error, and reports it.
+            let _ = door.answer();
+        }
+        None
+    }
+}
+
+/// One secret's place at a shared door.
+pub struct Booking {
+    doors: Arc<Doors>,
+    secret: Secret,
+    pub address: SocketAddr,
+}
+
+impl Booking {
+    /// As [`Door::expect`].
+    pub fn expect(&self, peers: usize) {
+        if let Some((door, _)) = lock(&self.doors.open).get_mut(&self.address.ip()) {
+            door.expect(self.secret, peers);
+        }
+    }
+
+    /// As [`Door::next`].
+    pub fn next(&self) -> Result<Option<Caller>> {
+        lock(&self.doors.open)
+            .get_mut(&self.address.ip())
+            .map_or(Ok(None), |(door, _)| door.next(self.secret))
+    }
+}
+
+impl Drop for Booking {
+    fn drop(&mut self) {
+        if let Entry::Occupied(mut entry) = lock(&self.doors.open).entry(self.address.ip()) {
+            entry.get_mut().0.turn_away(self.secret);
+            if entry.get().0.parties.is_empty() {
+                entry.remove();
+            }
+        }
+    }
+}

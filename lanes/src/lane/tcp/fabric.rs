@@ -1,0 +1,90 @@
+//! What the connections on `tcp` share: threads, doors, and a budget of streams.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use putlane_core::region::Span;
+use putlane_core::stream::MAX_STREAMS;
+use putlane_platform::Result;
+use putlane_platform::host::CopyPool;
+use putlane_platform::os::limits::require_descriptors;
+
+use crate::door::Doors;
+use crate::memory::{Exporter, FabricId, LaneKey, LocalMemory, Role};
+
+/// Clouds cap a flow at a fraction of the link, and one flow keeps no more than one core busy at each end.
+const USUAL_STREAMS: usize = 4;
+/// A process may have this many streams, or one for every six ends if that is more. With so many connections there are
+/// flows enough without them.
+const ALWAYS_ALLOWED: usize = 128;
+const ENDS_PER_STREAM: usize = 6;
+/// Streams only add speed, so they leave these descriptors to what the program cannot do without.
+const SPARE_DESCRIPTORS: usize = 256;
+
+/// It makes no keys, since no address crosses the wire.
+pub struct TcpFabric(pub FabricId);
+
+impl Exporter for TcpFabric {
+    fn id(&self) -> FabricId {
+        self.0
+    }
+
+    fn extent(&self, _: &LocalMemory, _: Role) -> Option<Span> {
+        None
+    }
+
+    fn make_key(&self, _: &LocalMemory) -> Result<Option<LaneKey>> {
+        Ok(None)
+    }
+}
+
+pub struct TcpResources {
+    pub doors: Arc<Doors>,
+    pub(super) pool: CopyPool,
+    ends: Arc<AtomicUsize>,
+    streams: Arc<AtomicUsize>,
+}
+
+/// Counts one end or stream while it lives.
+pub(super) struct Tally(Arc<AtomicUsize>);
+
+impl Tally {
+    fn new(count: &Arc<AtomicUsize>) -> Self {
+        count.fetch_add(1, Relaxed);
+        Self(count.clone())
+    }
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+impl TcpResources {
+    pub fn new(doors: Arc<Doors>) -> Self {
+        // This count heeds the affinity mask and the CPU quota.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let pool = CopyPool::new("putlane-tcp", doors.settings.threads.unwrap_or((cores / 4).min(3)));
+        Self { doors, pool, ends: Arc::default(), streams: Arc::default() }
+    }
+
+    pub(super) fn count_end(&self) -> Tally {
+        Tally::new(&self.ends)
+    }
+
+    pub(super) fn streams_wanted(&self) -> usize {
+        self.doors.settings.streams.unwrap_or(self.doors.network.best.len().clamp(USUAL_STREAMS, MAX_STREAMS))
+    }
+
+    /// Leave for up to `wanted` more streams.
+    pub(super) fn allow_streams(&self, wanted: usize) -> Vec<Tally> {
+        let budget = ALWAYS_ALLOWED.max(self.ends.load(Relaxed) / ENDS_PER_STREAM);
+        let allowed = wanted.min(budget.saturating_sub(self.streams.load(Relaxed)));
+        if allowed == 0 || require_descriptors("opening streams", SPARE_DESCRIPTORS).is_err() {
+            return Vec::new();
+        }
+        (0..allowed).map(|_| Tally::new(&self.streams)).collect()
+    }
+}

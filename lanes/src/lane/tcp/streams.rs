@@ -1,0 +1,268 @@
+//! A connection's streams. Each has a queue of pieces, on which one thread at a time works.
+
+use std::os::fd::AsFd;
+use std::slice;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use heapless::Deque;
+use putlane_core::Error as CoreError;
+use putlane_core::stream::{Block, MAX_STREAMS, StreamSet};
+use putlane_platform::host::{Side, Task};
+use putlane_platform::os::clock;
+use putlane_platform::os::socket::{FrameSocket, broken, closed};
+use putlane_platform::os::tcp::LinkWatch;
+use putlane_platform::{Error, Result, lock};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+
+use super::fabric::{Tally, TcpResources};
+
+/// The most blocks that one end has under way. Each gives a stream one piece at most.
+pub const BLOCKS: usize = 32;
+
+pub fn knob(name: &str, default: u64) -> u64 {
+    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+}
+static LINGER: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| knob("X_LINGER", 0));
+static BRIEF: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| knob("X_BRIEF", 256) << 10);
+
+/// Memory that is still to be sent or filled.
+#[derive(Clone, Copy)]
+struct Piece {
+    address: u64,
+    len: usize,
+}
+
+struct Stream {
+    socket: FrameSocket,
+    side: Side,
+    pieces: Mutex<Deque<Piece, BLOCKS>>,
+    /// Counts the pieces that are done, and publishes their bytes.
+    finished: AtomicU32,
+    /// Set while it is in the pool's queue or being run. Only then is the memory of its pieces touched.
+    is_scheduled: AtomicBool,
+    /// Whether the socket took or gave less than was asked of it, the last time.
+    is_blocked: AtomicBool,
+    fault: OnceLock<Error>,
+}
+
+impl Stream {
+    /// Moves at most `most` bytes of the oldest piece. True if there may be more to move at once.
+    fn step(&self, most: usize) -> bool {
+        let Some(&Piece { address, len }) = lock(&self.pieces).front() else { return false };
+        let wanted = len.min(most);
+        // SAFETY: promised to `Streams::queue`.
+        let outcome = unsafe {
+            match self.side {
+                Side::Sender => send(
+                    &self.socket,
+                    slice::from_raw_parts(address as *const u8, wanted),
+                    SendFlags::NOSIGNAL,
+                ),
+                Side::Receiver => {
+                    let place = slice::from_raw_parts_mut(address as *mut u8, wanted);
+                    recv(&self.socket, place, RecvFlags::empty()).map(|(got, _)| got)
+                }
+            }
+        };
+        let moved = match outcome {
+            Ok(moved @ 1..) => moved,
+            Err(Errno::AGAIN | Errno::INTR) => 0,
+            failed => {
+                let _ = self.fault.set(failed.err().map_or_else(closed, broken));
+                return false;
+            }
+        };
+        self.is_blocked.store(moved < wanted, Relaxed);
+        let mut pieces = lock(&self.pieces);
+        if moved == len {
+            pieces.pop_front();
+            self.finished.fetch_add(1, Release);
+        } else if let Some(piece) = pieces.front_mut() {
+            *piece = Piece { address: address + moved as u64, len: len - moved };
+        }
+        moved > 0
+    }
+
+    fn readiness(&self) -> PollFd<'_> {
+        PollFd::new(&self.socket, if self.side == Side::Sender { PollFlags::OUT } else { PollFlags::IN })
+    }
+}
+
+impl Task for Stream {
+    fn run(&self) {
+        loop {
+            while self.step(usize::MAX) {}
+            if *LINGER == 0 || lock(&self.pieces).is_empty() || self.fault.get().is_some() {
+                break;
+            }
+            let since = std::time::Instant::now();
+            let mut ready = false;
+            while !ready && (since.elapsed().as_micros() as u64) < *LINGER {
+                ready = poll(&mut [self.readiness()], Some(&Timespec::default())).is_ok_and(|n| n > 0);
+            }
+            if !ready {
+                break;
+            }
+        }
+        self.is_scheduled.store(false, Release);
+    }
+
+    fn run_briefly(&self) {
+        self.step(*BRIEF as usize);
+        self.is_scheduled.store(false, Release);
+    }
+}
+
+struct Open {
+    stream: Arc<Stream>,
+    /// Counts the pieces that it has been given.
+    queued: u32,
+    watch: LinkWatch,
+    _tally: Tally,
+}
+
+impl Open {
+    fn is_pending(&self) -> bool {
+        self.stream.finished.load(Relaxed) != self.queued && self.stream.fault.get().is_none()
+    }
+}
+
+/// For each stream of a block, how many pieces it must have finished for the block to be done.
+#[derive(Clone, Copy, Default)]
+pub struct Marks {
+    streams: StreamSet,
+    counts: [u32; MAX_STREAMS],
+}
+
+pub struct Streams {
+    open: [Option<Open>; MAX_STREAMS],
+    set: StreamSet,
+    side: Side,
+    pub resources: Arc<TcpResources>,
+    _end: Tally,
+}
+
+impl Streams {
+    pub fn new(resources: Arc<TcpResources>, side: Side) -> Self {
+        Self {
+            open: Default::default(),
+            set: StreamSet::default(),
+            side,
+            _end: resources.count_end(),
+            resources,
+        }
+    }
+
+    /// Those that are open.
+    pub fn set(&self) -> StreamSet {
+        self.set
+    }
+
+    /// Takes in an admitted socket, unless that stream is open already.
+    pub fn add(&mut self, index: usize, socket: FrameSocket, tally: Tally) {
+        if self.set.has(index) {
+            return;
+        }
+        let watch = LinkWatch::new(socket.as_fd(), clock::now(), self.resources.doors.link_timeout);
+        let stream = Stream {
+            socket,
+            side: self.side,
+            pieces: Mutex::default(),
+            finished: AtomicU32::new(0),
+            is_scheduled: AtomicBool::new(false),
+            is_blocked: AtomicBool::new(false),
+            fault: OnceLock::new(),
+        };
+        self.open[index] = Some(Open { stream: Arc::new(stream), queued: 0, watch, _tally: tally });
+        self.set = self.set.with(index);
+    }
+
+    /// Hands the pieces of a block at `address` to its streams.
+    ///
+    /// # Safety
+    /// The memory must stay valid until [`Self::has_passed`] or [`Self::close`].
+    pub unsafe fn queue(&mut self, block: Block, address: u64) -> Result<Marks> {
+        let mut marks = Marks::default();
+        for (index, at, len) in block.pieces() {
+            let open = self.open[index]
+                .as_mut()
+                .ok_or(CoreError::Protocol("a block on a stream that is not open"))?;
+            let piece = Piece { address: address + u64::from(at), len: len as usize };
+            lock(&open.stream.pieces).push_back(piece).map_err(|_| CoreError::Full("queue of a stream"))?;
+            open.queued = open.queued.wrapping_add(1);
+            (marks.streams, marks.counts[index]) = (marks.streams.with(index), open.queued);
+        }
+        Ok(marks)
+    }
+
+    pub fn has_passed(&self, marks: &Marks) -> bool {
+        marks.streams.iter().all(|index| {
+            let finished = self.open[index].as_ref().map(|open| open.stream.finished.load(Acquire));
+            finished.is_some_and(|finished| finished.wrapping_sub(marks.counts[index]) as i32 >= 0)
+        })
+    }
+
+    /// Offers the streams that can move to the pool's threads. True if any stream has work.
+    pub fn schedule(&mut self) -> bool {
+        let mut has_work = false;
+        for open in self.open.iter_mut().flatten().filter(|open| open.is_pending()) {
+            has_work = true;
+            if let Err(error) = open.watch.check(open.stream.socket.as_fd(), clock::last_tick()) {
+                let _ = open.stream.fault.set(error);
+            }
+        }
+        let offer = |stream: &Arc<Stream>| {
+            stream.is_scheduled.store(true, Relaxed);
+            self.resources.pool.offer(stream.clone());
+        };
+        let mut doubtful = heapless::Vec::<_, MAX_STREAMS>::new();
+        for Open { stream, .. } in self.open.iter().flatten().filter(|open| open.is_pending()) {
+            match (stream.is_scheduled.load(Acquire), self.side) {
+                (true, _) => {}
+                (false, Side::Sender) if !stream.is_blocked.load(Relaxed) => offer(stream),
+                _ => _ = doubtful.push(stream),
+            }
+        }
+        // A read that finds nothing would take the socket's lock from the kernel's own receiving, which a poll does not.
+        let mut polled: heapless::Vec<_, MAX_STREAMS> =
+            doubtful.iter().map(|stream| stream.readiness()).collect();
+        if !polled.is_empty() && poll(&mut polled, Some(&Timespec::default())).is_ok() {
+            let ready = doubtful.iter().zip(&polled).filter(|(_, polled)| !polled.revents().is_empty());
+            ready.for_each(|(stream, _)| offer(stream));
+        }
+        has_work
+    }
+
+    /// Does a share of what has been scheduled, if the threads are not enough.
+    pub fn assist(&self) {
+        self.resources.pool.assist();
+    }
+
+    /// Why a stream has stopped, if one has.
+    pub fn fault(&self) -> Option<&Error> {
+        self.open.iter().flatten().find_map(|open| open.stream.fault.get())
+    }
+
+    /// No memory is read or written afterwards. What the kernel has taken is still sent.
+    pub fn close(&mut self) {
+        self.open.iter().flatten().for_each(|open| lock(&open.stream.pieces).clear());
+        for open in self.open.iter_mut().filter_map(Option::take) {
+            // A run waits for nothing, and has at most one system call left.
+            while open.stream.is_scheduled.load(Acquire) {
+                self.resources.pool.help();
+                std::thread::yield_now();
+            }
+        }
+        self.set = StreamSet::default();
+    }
+}
+
+impl Drop for Streams {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,73 @@
+//! The network devices: RDMA ports where there are any, else IP interfaces. Finding them needs no UCX.
+
+mod device;
+mod ip;
+mod rdma;
+mod sysfs;
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+
+pub use device::{Device, Port};
+use putlane_core::{interfaces, values};
+
+use self::ip::Interface;
+use crate::Result;
+use crate::os::tcp;
+use crate::settings::variable;
+
+/// The devices that NCCL's own settings select. There is always at least one.
+pub fn discover() -> Result<Vec<Device>> {
+    Network::discover().map(|network| network.devices)
+}
+
+/// The devices, and the interfaces on which they listen.
+#[doc(hidden)]
+pub struct Network {
+    pub devices: Vec<Device>,
+    interfaces: Vec<Interface>,
+    /// The addresses of the interfaces that are most likely to lead to other machines, and fastest among those.
+    pub best: Vec<IpAddr>,
+}
+
+impl Network {
+    pub fn discover() -> Result<Self> {
+        let interfaces = ip::discover()?;
+        let traits: Vec<_> = interfaces.iter().map(|interface| interface.traits).collect();
+        let best: Vec<_> = interfaces::best(&traits).map(|index| interfaces[index].ip).collect();
+        let mut devices = Vec::new();
+        // A container can see the host's adapters in sysfs without being allowed to open them.
+        let may_use_rdma = values::switch(&variable("NCCL_IB_DISABLE")) != Some(true)
+            && Path::new("/dev/infiniband").exists();
+        if let Some(&address) = best.first().filter(|_| may_use_rdma) {
+            devices = rdma::rdma_ports(
+                Path::new("/sys/class/infiniband"),
+                &variable("NCCL_IB_HCA"),
+                Some(address),
+            )?;
+        }
+        if devices.is_empty() {
+            devices.extend(interfaces.iter().map(|interface| Device {
+                name: interface.name.clone(),
+                port: Port::Ip,
+                speed: interface.traits.speed_among(&traits),
+                address: Some(interface.ip),
+            }));
+        }
+        if devices.is_empty() {
+            devices.push(Device { name: "local".into(), port: Port::Local, speed: None, address: None });
+        }
+        Ok(Self { devices, interfaces, best })
+    }
+
+    /// The device for a program that has no NCCL to choose one.
+    pub fn best_device(&self) -> usize {
+        self.devices.iter().position(|device| device.address.as_ref() == self.best.first()).unwrap_or(0)
+    }
+
+    /// The address of `ip` and `port`, as seen from our own address `from`.
+    pub fn locate(&self, ip: IpAddr, port: u16, from: Option<IpAddr>) -> SocketAddr {
+        let interface = self.interfaces.iter().find(|interface| Some(interface.ip) == from);
+        tcp::address(ip, port, interface.map_or(0, |interface| interface.number))
+    }
+}

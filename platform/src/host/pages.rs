@@ -1,0 +1,48 @@
+//! Private memory that is resident only where it has been used.
+
+use std::ptr;
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::{Error, Result};
+
+pub struct Pages {
+    base: *mut libc::c_void,
+    len: usize,
+}
+
+// SAFETY: a mapping belongs to no thread, and hands out only an address.
+unsafe impl Send for Pages {}
+
+impl Pages {
+    pub fn new(len: usize) -> Result<Self> {
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: the kernel chooses the address, so nothing existing is replaced.
+        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, flags) };
+        let pages = Self { base: base.map_err(|cause| Error::system("mapping memory", cause))?, len };
+        // One short message would make a whole huge page resident.
+        pages.advise(libc::MADV_NOHUGEPAGE);
+        Ok(pages)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.base as u64
+    }
+
+    /// Gives the pages back. They read as zeroes afterwards.
+    pub fn trim(&mut self) {
+        self.advise(libc::MADV_DONTNEED);
+    }
+
+    fn advise(&self, advice: libc::c_int) {
+        // SAFETY: the range is ours, and no reference into it exists.
+        unsafe { libc::madvise(self.base, self.len, advice) };
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and its users have ended.
+        unsafe { libc::munmap(self.base, self.len) };
+    }
+}
