@@ -109,7 +109,7 @@ settings! {
         streams: Option<usize> = "PUTLANE_TCP_STREAMS", "auto", "auto, or 0 to 8",
             |text| auto_or(text, |count| (count <= MAX_STREAMS as u64).then_some(count as usize));
         /// Threads that read and write those sockets beside the program's own, and sleep otherwise. `auto` takes one for
-        /// every four cores that the process may use, at most 3.
+        /// every four cores that the process may use: at most 3 for host buffers, and 4 for GPU buffers.
         threads: Option<usize> = "PUTLANE_TCP_THREADS", "auto", "auto, or 0 to 64", thread_count;
     }
 }

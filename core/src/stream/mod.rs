@@ -12,12 +12,14 @@
 //!
 //! Neither side does any input or output.
 
+mod acknowledge;
 mod block;
 mod frame;
 mod receiver;
 mod ring;
 mod sender;
 
+pub use acknowledge::Unacknowledged;
 pub use block::{Block, MAX_STREAMS, SHORT, StreamSet, Striper, longest_block};
 pub use frame::{Frame, Header, Order};
 pub use receiver::{Arrival, Landing, Origin, Receiver};

@@ -12,7 +12,6 @@ use crate::{lock, log};
 
 /// Long enough to bridge the gaps within a collective; waking a thread costs more than a piece.
 const SPIN: Duration = Duration::from_micros(150);
-static XSPIN: std::sync::LazyLock<Duration> = std::sync::LazyLock::new(|| std::env::var("X_SPIN").map_or(SPIN, |v| Duration::from_micros(v.parse().unwrap())));
 const JOBS_PER_CONNECTION: usize = 32;
 
 #[derive(Default)]
@@ -122,17 +121,17 @@ impl CopyPool {
         self.wake_for_backlog();
     }
 
-    /// Queues a task for whoever comes first. The caller must follow that with [`Self::assist`].
+    /// Queues a task for whoever comes first. The caller must follow that with [`Self::assist`] or [`Self::delegate`].
     pub fn offer(&self, task: Arc<dyn Task>) {
         if let Err(job) = self.shared.queue.push(Job::Task(task)) {
             job.run();
         }
     }
 
-    /// Sees to the tasks for which no thread is looking, by running one. Threads are woken only for more than that, or if
-    /// the caller spends most of its time here, so a slow network leaves them asleep.
-    pub fn assist(&self) {
-        // Pairs with the fence in `work`, as in `wake_for_backlog`.
+    /// Sees to the tasks for which no thread is looking, by running one. Up to `helpers` threads are woken for more than
+    /// that, or if the caller spends most of its time here, so a slow network leaves them asleep.
+    pub fn assist(&self, helpers: usize) {
+        // Pairs with the fence in `work`, as in `wake_among`.
         fence(Ordering::SeqCst);
         let backlog = self.shared.queue.len().saturating_sub(self.shared.looking.load(Ordering::Relaxed));
         if backlog == 0 {
@@ -140,7 +139,7 @@ impl CopyPool {
         }
         let began = Instant::now();
         if backlog > 1 || began < *lock(&self.busy_until) {
-            self.wake_for_backlog();
+            self.wake_among(helpers);
         }
         match self.shared.queue.pop() {
             Some(Job::Task(task)) => task.run_briefly(),
@@ -148,6 +147,11 @@ impl CopyPool {
             None => return,
         }
         *lock(&self.busy_until) = began + 2 * began.elapsed();
+    }
+
+    /// As [`Self::assist`], for a caller that must come back soon. It runs a task only if there is no thread.
+    pub fn delegate(&self) {
+        if self.threads().is_empty() { self.assist(0) } else { self.wake_for_backlog() }
     }
 
     /// Whether a copy has finished. A caller that copies cannot feed the threads, so it helps only with a backlog.
@@ -165,12 +169,17 @@ impl CopyPool {
     }
 
     fn wake_for_backlog(&self) {
+        self.wake_among(self.thread_count());
+    }
+
+    /// Wakes one of the first `count` threads, if a job waits for which none is looking.
+    fn wake_among(&self, count: usize) {
         // Pairs with the fence in `work`: either the thread sees the job, or we see that it sleeps.
         fence(Ordering::SeqCst);
         if self.shared.queue.len() <= self.shared.looking.load(Ordering::Relaxed) {
             return;
         }
-        for (asleep, thread) in self.shared.asleep.iter().zip(self.threads()) {
+        for (asleep, thread) in self.shared.asleep.iter().zip(self.threads()).take(count) {
             if asleep.0.load(Ordering::Relaxed) && asleep.0.swap(false, Ordering::Relaxed) {
                 return thread.thread().unpark();
             }
@@ -207,7 +216,7 @@ impl Workers {
     fn look_for_job(&self) -> Option<Job> {
         self.looking.fetch_add(1, Ordering::Relaxed);
         let (since, mut job) = (Instant::now(), None);
-        while job.is_none() && since.elapsed() < *XSPIN {
+        while job.is_none() && since.elapsed() < SPIN {
             thread::yield_now();
             job = self.queue.pop();
         }

@@ -57,8 +57,6 @@ pub struct Sharing {
     pub end: Option<Error>,
     /// Whether it has written part of something, so that envelopes must wait.
     pub is_writing: bool,
-    /// Whether this side mostly reads, so that its writes must not be taken for answers.
-    pub mostly_reads: bool,
 }
 
 impl FrameSocket {
@@ -132,9 +130,6 @@ impl FrameSocket {
             &mut control,
             SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
         );
-        if self.sharing.as_ref().is_some_and(|sharing| sharing.mostly_reads) {
-            tcp::acknowledge_at_once(self.as_fd());
-        }
         match sent {
             Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => Ok(0),
             sent => sent.map_err(broken),

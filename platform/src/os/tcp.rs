@@ -30,9 +30,13 @@ pub fn interface_of(socket: BorrowedFd) -> u32 {
         .map_or(0, |name| name.scope_id())
 }
 
+fn family(ip: IpAddr) -> AddressFamily {
+    if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
+}
+
 /// A socket that fails once the other machine has been silent for `limit`. Accepted ones inherit that.
 fn socket(address: SocketAddr, limit: Duration) -> Result<OwnedFd> {
-    let socket = stream_socket(if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })?;
+    let socket = stream_socket(family(address.ip()))?;
     let period = Duration::from_secs((limit.as_secs() / 16).max(1));
     sockopt::set_tcp_nodelay(&socket, true)?;
     sockopt::set_socket_keepalive(&socket, true)?;
@@ -72,16 +76,20 @@ pub fn listen(
     Err(Errno::ADDRINUSE)
 }
 
-/// Sends any acknowledgement that the kernel has put off, and has it put off no more until this side next writes.
-///
-/// After a write the kernel expects a dialogue, and waits up to 40 ms for an answer to carry the acknowledgement. A
-/// sender of short messages would fill its congestion window meanwhile, and stall.
-pub fn acknowledge_at_once(socket: BorrowedFd) {
-    let _ = sockopt::set_tcp_quickack(socket, true);
+/// Whether `wanted` sockets could be bound at once, in a range or on any port. It is false only for want of ports.
+pub fn has_free_ports(ip: IpAddr, ports: Option<RangeInclusive<u16>>, wanted: usize) -> bool {
+    let bind = |port| -> Result<OwnedFd> {
+        let socket = stream_socket(family(ip))?;
+        net::bind(&socket, &SocketAddr::new(ip, port)).map(|()| socket)
+    };
+    let candidates = ports.map_or_else(|| vec![0; wanted], Iterator::collect);
+    let free = candidates.into_iter().map(bind).filter(|bound| !matches!(bound, Err(Errno::ADDRINUSE)));
+    free.take(wanted).collect::<Vec<_>>().len() == wanted
 }
 
-pub fn acknowledge_late(socket: BorrowedFd) {
-    let _ = sockopt::set_tcp_quickack(socket, false);
+/// Sends any acknowledgement that the kernel has put off, and has it put off those that follow.
+pub fn acknowledge(socket: BorrowedFd) {
+    let _ = sockopt::set_tcp_quickack(socket, true).and_then(|()| sockopt::set_tcp_quickack(socket, false));
 }
 
 /// The bytes that have been written and have not left yet. Closing with input unread would drop them.

@@ -1,22 +1,27 @@
 //! The UCP context of one device, and memory registered with it.
 
 use std::ffi::CString;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::{ptr, slice};
 
 use putlane_core::region::Span;
+use putlane_core::values;
 use rustix::process::{Resource, getrlimit};
 use ucx_sys::*;
 
 use super::library::{check, library, version};
 use crate::devices::{Device, Port};
+use crate::os::limits::no_free_port;
+use crate::os::tcp;
 use crate::settings::{Settings, variable};
-use crate::{Error, Result, log};
+use crate::{Error, ErrorKind, Result, log};
 
 /// An active message of up to this size crosses TCP in one segment.
 pub const LONGEST_ACTIVE_MESSAGE: usize = 36 << 10;
 /// More than a worker locks on an RDMA adapter.
 const WORKER_RINGS: usize = 32 << 20;
+const SPARE_PORTS: usize = 4;
 
 /// Shared by the endpoints of one device.
 pub struct Context {
@@ -29,6 +34,8 @@ pub struct Context {
     /// Whether peers may put into our memory. UCX 1.13 aborts the process if one dies in a put over TCP, because
     /// it cannot answer the pieces that are still to be read.
     pub takes_puts: bool,
+    /// Where its workers listen, if they use TCP.
+    tcp_address: Option<IpAddr>,
 }
 
 // SAFETY: the context is made for workers in different threads.
@@ -76,7 +83,8 @@ impl Context {
         }
         let acknowledges_early = is_one_socket && !settings.ack_delay;
         let takes_puts = device.port != Port::Ip || (major, minor) >= (1, 16);
-        Ok(Arc::new(Self { ucp, raw, is_one_socket, acknowledges_early, takes_puts }))
+        let tcp_address = device.address.filter(|_| device.port == Port::Ip);
+        Ok(Arc::new(Self { ucp, raw, is_one_socket, acknowledges_early, takes_puts, tcp_address }))
     }
 
     pub fn ucp(&self) -> &'static Ucp {
@@ -99,6 +107,22 @@ impl Context {
             self.register(Span { base: trial.as_ptr() as u64, len: WORKER_RINGS as u64 })?;
         }
         Ok(())
+    }
+
+    /// UCX also retries for ever when a worker finds no free port.
+    pub fn require_ports(&self) -> Result<()> {
+        const ACTION: &str = "making a UCX worker";
+        let Some(ip) = self.tcp_address else { return Ok(()) };
+        let range = values::ports(&user_setting("TCP_PORT_RANGE"));
+        // Other processes may take some before UCX does, so a range that can afford it must have a few to spare.
+        let wanted = range.as_ref().map_or(SPARE_PORTS, |range| (range.len() / 16).clamp(1, SPARE_PORTS));
+        match range {
+            _ if tcp::has_free_ports(ip, range.clone(), wanted) => Ok(()),
+            Some(_) => {
+                Err(Error::new(ErrorKind::System, "no port is free; widen UCX_TCP_PORT_RANGE").during(ACTION))
+            }
+            None => Err(no_free_port(ACTION)),
+        }
     }
 
     /// Registers host memory.
@@ -159,6 +183,8 @@ fn defaults(device: &Device, version: (u32, u32)) -> Vec<(&'static str, String)>
             ("TCP_RX_SEG_SIZE", segment),
         ]);
         choices.push(("TCP_CONN_NB", "y".into()));
+        // UCX's keepalive would end a connection after 20 s of silence. The control socket keeps PUTLANE_LINK_TIMEOUT.
+        choices.push(("TCP_KEEPIDLE", "inf".into()));
         // These would reach the user's other transports too, and shared memory cannot start with them.
         if is_tcp_alone() {
             // Huge pages or spare segments would make every idle connection's buffers resident.

@@ -33,8 +33,9 @@ fn results_agree_with_stock(version: &'static str) {
     for ranks in 1..=4 {
         let stock = Job { ranks, load: Load::Stock, ..job.clone() }.run(RESULTS);
         assert!(!stock.text.contains("putlane:"));
-        for (load, lane) in
-            [Load::Preloaded, Load::Linked].into_iter().flat_map(|load| ["shm", "tcp", "ucx"].map(|lane| (load, lane)))
+        for (load, lane) in [Load::Preloaded, Load::Linked]
+            .into_iter()
+            .flat_map(|load| ["shm", "tcp", "ucx"].map(|lane| (load, lane)))
         {
             let job = Job { ranks, load, ..job.set("PUTLANE_LANES", lane) };
             // One rank has no peer to count bytes for.
@@ -223,7 +224,12 @@ fn bad_input_gets_a_code_and_a_line() {
 #[test]
 fn trouble_on_one_rank_is_an_error_on_all() {
     on_newest(|job| {
-        for job in [job.clone(), job.with(["shareable"; 2]), job.set("PUTLANE_LANES", "tcp"), job.set("PUTLANE_LANES", "ucx")] {
+        for job in [
+            job.clone(),
+            job.with(["shareable"; 2]),
+            job.set("PUTLANE_LANES", "tcp"),
+            job.set("PUTLANE_LANES", "ucx"),
+        ] {
             assert_says_all(
                 &job.run(FAILURES),
                 &[

@@ -42,6 +42,8 @@ impl Exporter for TcpFabric {
 pub struct TcpResources {
     pub doors: Arc<Doors>,
     pub(super) pool: CopyPool,
+    /// How many of its threads may work beside a caller that takes a stream itself.
+    pub(super) helpers: usize,
     ends: Arc<AtomicUsize>,
     streams: Arc<AtomicUsize>,
 }
@@ -66,8 +68,10 @@ impl TcpResources {
     pub fn new(doors: Arc<Doors>) -> Self {
         // This count heeds the affinity mask and the CPU quota.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let pool = CopyPool::new("putlane-tcp", doors.settings.threads.unwrap_or((cores / 4).min(3)));
-        Self { doors, pool, ends: Arc::default(), streams: Arc::default() }
+        let threads = |most| doors.settings.threads.unwrap_or((cores / 4).min(most));
+        let (pool, helpers) =
+            (CopyPool::new("putlane-tcp", threads(USUAL_STREAMS)), threads(USUAL_STREAMS - 1));
+        Self { doors, pool, helpers, ends: Arc::default(), streams: Arc::default() }
     }
 
     pub(super) fn count_end(&self) -> Tally {
@@ -76,6 +80,11 @@ impl TcpResources {
 
     pub(super) fn streams_wanted(&self) -> usize {
         self.doors.settings.streams.unwrap_or(self.doors.network.best.len().clamp(USUAL_STREAMS, MAX_STREAMS))
+    }
+
+    /// Short pieces let several threads share one block. With none, they would only cost system calls.
+    pub(super) fn shortest_piece(&self) -> u32 {
+        if self.helpers == 0 { 512 << 10 } else { 128 << 10 }
     }
 
     /// Leave for up to `wanted` more streams.

@@ -1,7 +1,6 @@
 //! Reads each block into its buffer, or into host memory from which it is then copied there.
 
 use std::net::IpAddr;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use heapless::Deque;
@@ -9,7 +8,7 @@ use putlane_core::stream::{self, Arrival, Frame, Landing, Origin, Ring, Room};
 use putlane_core::time::Instant;
 use putlane_platform::cuda::Direction;
 use putlane_platform::host::{HostCopy, Pages, Side, Stores};
-use putlane_platform::os::{clock, tcp};
+use putlane_platform::os::clock;
 use putlane_platform::os::socket::FrameSocket;
 use putlane_platform::{Error, Result};
 
@@ -79,15 +78,13 @@ impl TcpReceiver {
         addresses: Vec<IpAddr>,
         polled_up_to: u64,
     ) -> Result<Self> {
-        trunk.sharing().mostly_reads = true;
-        tcp::acknowledge_at_once(trunk.as_fd());
         let longest_bounced = polled_up_to.min(stream::longest_block(staging_bytes).into()) as u32;
         let bounce_bytes = 4 * longest_bounced.next_power_of_two().max(64);
         Ok(Self {
             protocol: stream::Receiver::new(staging_bytes, first_id),
             waiting: None,
             blocks: Deque::new(),
-            inlet: Inlet::new(trunk),
+            inlet: Inlet::new(trunk, Side::Receiver),
             streams: Streams::new(resources, Side::Receiver),
             offers: Offers::new(addresses),
             is_narrowing: false,
@@ -117,7 +114,7 @@ impl TcpReceiver {
         let has_work = self.streams.schedule();
         self.report(trunk);
         if has_work {
-            self.streams.assist();
+            self.streams.assist(copies);
         }
         self.finish_blocks(copies)?;
         self.close_drained_streams();

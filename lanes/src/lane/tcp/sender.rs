@@ -21,8 +21,6 @@ use crate::copies::{Copies, LocalBuffer, LocalCopy};
 
 /// Sends that may be waiting for their turn.
 const SENDS: usize = 256;
-static SHORTEST_PIECE: std::sync::LazyLock<u32> =
-    std::sync::LazyLock::new(|| (super::streams::knob("X_PIECE", 128) as u32) << 10);
 
 /// A message with blocks still to cut.
 struct Outgoing {
@@ -85,7 +83,7 @@ impl TcpSender {
             done: first_id,
             longest_block: stream::longest_block(staging_bytes),
             staging: Ring::new(staging_bytes),
-            inlet: Inlet::new(trunk),
+            inlet: Inlet::new(trunk, Side::Sender),
             outlet: Outlet::default(),
             streams: Streams::new(resources, Side::Sender),
             striper: Striper::default(),
@@ -138,7 +136,7 @@ impl TcpSender {
         copies.kick()?;
         self.finish_blocks(trunk);
         if self.start_blocks(trunk, copies)? {
-            self.streams.assist();
+            self.streams.assist(copies);
         }
         self.finish_blocks(trunk);
         Ok(())
@@ -256,7 +254,7 @@ impl TcpSender {
             *copy = LocalCopy::Finished;
         }
         let open = if leaving.may_use_streams { self.streams.set() } else { StreamSet::default() };
-        let block: Block = self.striper.stripe(leaving.len, open, *SHORTEST_PIECE);
+        let block: Block = self.striper.stripe(leaving.len, open, self.streams.resources.shortest_piece());
         let frame = leaving.header.map_or(Frame::More(block), |header| Frame::Message(header, block));
         let on_trunk = if block.streams.is_empty() { block.len } else { 0 };
         // SAFETY: promised to `send`, and a block keeps its room in the staging ring until both are done with it.

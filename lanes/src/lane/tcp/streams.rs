@@ -19,15 +19,12 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::fabric::{Tally, TcpResources};
+use crate::copies::Copies;
 
 /// The most blocks that one end has under way. Each gives a stream one piece at most.
 pub const BLOCKS: usize = 32;
-
-pub fn knob(name: &str, default: u64) -> u64 {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-static LINGER: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| knob("X_LINGER", 0));
-static BRIEF: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| knob("X_BRIEF", 256) << 10);
+/// The most that the program's own thread moves before it returns to its other connections.
+const BRIEF_BYTES: usize = 256 << 10;
 
 /// Memory that is still to be sent or filled.
 #[derive(Clone, Copy)]
@@ -94,25 +91,12 @@ impl Stream {
 
 impl Task for Stream {
     fn run(&self) {
-        loop {
-            while self.step(usize::MAX) {}
-            if *LINGER == 0 || lock(&self.pieces).is_empty() || self.fault.get().is_some() {
-                break;
-            }
-            let since = std::time::Instant::now();
-            let mut ready = false;
-            while !ready && (since.elapsed().as_micros() as u64) < *LINGER {
-                ready = poll(&mut [self.readiness()], Some(&Timespec::default())).is_ok_and(|n| n > 0);
-            }
-            if !ready {
-                break;
-            }
-        }
+        while self.step(usize::MAX) {}
         self.is_scheduled.store(false, Release);
     }
 
     fn run_briefly(&self) {
-        self.step(*BRIEF as usize);
+        self.step(BRIEF_BYTES);
         self.is_scheduled.store(false, Release);
     }
 }
@@ -237,9 +221,13 @@ impl Streams {
         has_work
     }
 
-    /// Does a share of what has been scheduled, if the threads are not enough.
-    pub fn assist(&self) {
-        self.resources.pool.assist();
+    /// Sees that what has been scheduled gets done. An end with GPU buffers leaves that to the threads, since its own has
+    /// the copies to start.
+    pub fn assist(&self, copies: &Copies) {
+        match copies.home_queue() {
+            Some(_) => self.resources.pool.delegate(),
+            None => self.resources.pool.assist(self.resources.helpers),
+        }
     }
 
     /// Why a stream has stopped, if one has.

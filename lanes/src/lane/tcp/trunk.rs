@@ -4,10 +4,11 @@ use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::AsFd;
 use std::slice;
 
-use putlane_core::stream::Frame;
+use putlane_core::stream::{Frame, Unacknowledged};
 use putlane_platform::Result;
+use putlane_platform::host::Side;
 use putlane_platform::os::socket::{FrameSocket, broken, closed};
-use putlane_platform::os::tcp;
+use putlane_platform::os::{clock, tcp};
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
@@ -15,7 +16,6 @@ use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 const READ_AHEAD: usize = 2048;
 const FRAME_BYTES_AT_ONCE: usize = 1024;
 
-static ACK: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| super::streams::knob("X_ACK", 0));
 /// How far to read.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reading {
@@ -39,11 +39,12 @@ pub struct Inlet {
     /// Set by [`Reading::Everything`], until that has been done.
     must_drain: bool,
     seems_drained: bool,
-    owed: u64, empties: u64,
+    /// `None` for a sender, whose messages carry its acknowledgements.
+    unacknowledged: Option<Unacknowledged>,
 }
 
 impl Inlet {
-    pub fn new(socket: &mut FrameSocket) -> Self {
+    pub fn new(socket: &mut FrameSocket, side: Side) -> Self {
         socket.sharing();
         Self {
             bytes: [0; READ_AHEAD],
@@ -53,7 +54,8 @@ impl Inlet {
             payload: (0, 0),
             payloads: 0,
             must_drain: false,
-            seems_drained: false, owed: 0, empties: 0,
+            seems_drained: false,
+            unacknowledged: (side == Side::Receiver).then(Unacknowledged::default),
         }
     }
 
@@ -74,7 +76,11 @@ impl Inlet {
             let passed = self.envelope_left.min(self.end - self.start);
             socket.sharing().arrived.extend(&self.bytes[self.start..][..passed]);
             (self.start, self.envelope_left) = (self.start + passed, self.envelope_left - passed);
-            match Frame::decode(&self.bytes[self.start..self.end])? {
+            let decoded = Frame::decode(&self.bytes[self.start..self.end])?;
+            if let (Some(_), Some(unacknowledged)) = (decoded, &mut self.unacknowledged) {
+                unacknowledged.add_frame();
+            }
+            match decoded {
                 Some((Frame::Control(len), _)) => self.envelope_left = len,
                 Some((frame, len)) => {
                     self.start += len;
@@ -131,7 +137,6 @@ impl Inlet {
         match outcome {
             Ok(0) => socket.sharing().end = Some(closed()),
             Ok(got) => {
-                self.owed += 1; self.empties = 0;
                 let landed = got.min(left);
                 (self.payload, self.end) = ((to + landed as u64, left - landed), self.end + got - landed);
                 self.seems_drained = got < wanted && !self.must_drain;
@@ -139,13 +144,14 @@ impl Inlet {
             }
             Err(Errno::INTR) => return true,
             Err(Errno::AGAIN) => {
-                (self.must_drain, self.seems_drained) = (false, true);
-                self.empties += 1;
-                if *ACK > 0 && self.owed > 0 && socket.sharing().mostly_reads && (self.empties >= *ACK || (self.owed >= 4 && self.empties >= 3)) {
-                    self.owed = 0;
-                    tcp::acknowledge_at_once(socket.as_fd());
-                    tcp::acknowledge_late(socket.as_fd());
+                if self
+                    .unacknowledged
+                    .as_mut()
+                    .is_some_and(|owed| owed.take_if_due(self.must_drain, clock::now))
+                {
+                    tcp::acknowledge(socket.as_fd());
                 }
+                (self.must_drain, self.seems_drained) = (false, true);
             }
             Err(cause) => socket.sharing().end = Some(broken(cause)),
         }

@@ -66,6 +66,7 @@ impl Endpoint {
         };
         require_descriptors()?;
         context.require_lockable_memory()?;
+        context.require_ports()?;
         let mut worker = ptr::null_mut();
         // SAFETY: the output is a live local.
         let status = unsafe { (ucp.ucp_worker_create)(context.raw(), &params, &mut worker) };
