@@ -310,7 +310,7 @@ enum putlane_status_t putlane_window_deregister(struct putlane_window_t *window,
 enum putlane_status_t putlane_window_pointer(struct putlane_window_t *window, int rank, void **pointer);
 
 /**
- * Sets `*name` to the lane of puts to `rank`, such as "cuda", "cuda-staged", "shm" or "ucx". The text lasts for ever.
+ * Sets `*name` to the lane of puts to `rank`, such as "cuda", "cuda-staged", "shm" or "tcp". The text lasts for ever.
  */
 enum putlane_status_t putlane_window_lane(struct putlane_window_t *window,
                                           int rank,

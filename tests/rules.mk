@@ -24,14 +24,14 @@ compat-check:
 	$(CARGO) check --manifest-path build/compat/Cargo.toml --target-dir $(dir $(RELEASE)) --workspace --all-targets
 
 # Checks that take too long for CI.
-.PHONY: soak fuzz asan-test rdma-test
+.PHONY: soak fuzz asan-test rdma-test bench-links
 MINUTES ?= 10
 HOST_TRIPLE = $(shell rustc -vV | sed -n 's/^host: //p')
 
 soak: tree hosts $(FAKE_CUDA)
 	$(CARGO) run --locked -p putlane-tests --bin soak -- $$(( $(MINUTES) * 60 ))
 
-FUZZ_TARGETS := handles greeting records packets settings group puts
+FUZZ_TARGETS := handles greeting records packets frames settings group puts
 FUZZ_FLAGS := -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
 
 fuzz: $(FUZZ_TARGETS:%=fuzz-%)
@@ -53,7 +53,10 @@ asan-test: tree hosts $(FAKE_CUDA)
 	$(ASAN) UCX_MEM_EVENTS=n UCX_MEM_MMAP_HOOK_MODE=none LSAN_OPTIONS="suppressions='$(CURDIR)/build/asan/suppressions'" \
 		TEST_PLUGIN="$(CURDIR)/build/asan/$(HOST_TRIPLE)/debug/libnccl_net_putlane.so" \
 		$(CARGO) test --locked --target $(HOST_TRIPLE) -p putlane-tests --no-fail-fast --test lanes --test lost_peer \
-		--test strangers --test mesh -- $(addprefix --skip ,cuda gpu helper a_failed_)
+		--test strangers --test tcp_frames --test mesh -- $(addprefix --skip ,cuda gpu helper a_failed_)
+
+bench-links: tree
+	$(CARGO) run --release --locked -p putlane-tests --bin bench-links -- --sizes 512K,4M
 
 rdma-test: tree .hosts/ucx/.complete
 	tests/rdma/run $$($(CARGO) test --locked -p putlane-tests --test rdma --no-run --message-format json | \

@@ -3,9 +3,11 @@
 
 pub mod capi;
 pub mod conformance;
+pub mod group;
 pub mod hosts;
 pub mod imports;
 pub mod lanes;
+pub mod machines;
 pub mod nccl;
 pub mod needs;
 pub mod ompi;

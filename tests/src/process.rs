@@ -50,6 +50,13 @@ impl Setup {
         self
     }
 
+    /// With the variables and the wrapper of `place` too.
+    pub fn within(mut self, place: &Self) -> Self {
+        self.variables.extend(place.variables.iter().cloned());
+        self.wrapper.splice(..0, place.wrapper.iter().cloned());
+        self
+    }
+
     /// In a network namespace that has only loopback.
     pub fn own_network(self) -> Self {
         self.wrapped(&[
@@ -164,6 +171,11 @@ impl Side {
         (&self.socket).write_all(&[0]).unwrap();
         (&self.socket).read_exact(&mut [0]).unwrap();
     }
+}
+
+/// Whether this is one of the processes in which a test runs again.
+pub fn is_rerun() -> bool {
+    std::env::var_os(ROLE).is_some()
 }
 
 /// Runs the calling test again in a new process for each setup, where this call runs `body` and exits.

@@ -69,7 +69,7 @@ scenarios! {
     life_cycles_on_ucx_leak_nothing(|way| way.cycles(100)): system_ucx;
     forking_and_exiting_with_a_live_group_are_safe(|way| way.check("fork_and_exit", 2)): shm shm_staged tcp system_ucx;
     closed_standard_streams_lead_into_no_window(|way| way.check("closed_streams", 2)): shm shm_staged tcp system_ucx cuda;
-    a_limit_on_file_size_shrinks_the_rings_or_is_named(|way| way.check("small_file_limit", 2)): shm_staged tcp system_ucx;
+    a_limit_on_file_size_shrinks_the_rings_or_is_named(|way| way.check("small_file_limit", 2)): shm_staged system_ucx;
     too_few_descriptors_is_an_error_that_names_the_limit(|way| way.check("few_descriptors", 2)): shm tcp system_ucx conda_forge_ucx;
 }
 

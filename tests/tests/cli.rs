@@ -30,7 +30,7 @@ fn bench_compares_with_tcp_and_writes_its_files() {
     let arguments = ["bench", "--sizes", "1m,8", "--batches", "1", "--json", &json, "--svg", &svg];
     succeeds(Setup::default(), &arguments).assert_says("times as fast as tcp");
     let report: serde_json::Value = serde_json::from_slice(&std::fs::read(json).unwrap()).unwrap();
-    let shm = &report["cases"][1];
+    let shm = &report["cases"][2];
     assert_eq!((shm["name"].as_str(), shm["figures"][3]["bytes"].as_u64()), (Some("shm"), Some(1 << 20)));
     assert!(shm["bytes_by_lane"]["shm"].as_u64() > Some(1 << 20), "{report}");
     assert!(std::fs::read_to_string(svg).unwrap().contains("1 MiB"));

@@ -26,6 +26,19 @@ fn fails_soon<T>(expected: Status, mut call: impl FnMut() -> Outcome<Option<T>>)
     assert!(began.elapsed() < Duration::from_secs(5));
 }
 
+/// On `tcp` a short message needs no receive, so some may leave before the loss is known.
+#[track_caller]
+fn short_sends_fail_soon(comm: &mut Comm, lane: &OnLane, buffer: Slice) {
+    let mut open = None;
+    fails_soon(REMOTE_ERROR, || {
+        open = match open {
+            None => comm.try_send(buffer)?,
+            Some(send) => comm.test(send)?.is_none().then_some(send),
+        };
+        Ok(open.filter(|_| lane.control != "tcp"))
+    });
+}
+
 fn survivor_hears(lane: &OnLane, body: impl FnOnce(&mut Comm, &Side)) {
     let report = with_a_death(&lane.setup, |side| body(&mut Comm::open(&start(), &side, lane.memory), &side));
     report.assert_says("lost peer ");
@@ -51,7 +64,7 @@ fn an_idle_receiver_dies(lane: OnLane) {
         if !side.sends {
             die();
         }
-        fails_soon(REMOTE_ERROR, || comm.try_send(buffer));
+        short_sends_fail_soon(comm, &lane, buffer);
     });
 }
 
@@ -70,7 +83,7 @@ fn a_forked_child_does_not_hide_a_death(lane: OnLane) {
         if !side.sends {
             die();
         }
-        fails_soon(REMOTE_ERROR, || comm.try_send(buffer));
+        short_sends_fail_soon(comm, &lane, buffer);
     });
 }
 
@@ -253,7 +266,7 @@ fn closing_unused_connections_needs_no_peer(lane: OnLane) {
         let began = Instant::now();
         for mut comm in comms.drain(..) {
             let buffer = comm.buffer(8);
-            assert_eq!(comm.try_send(buffer), Ok(None));
+            assert_eq!(comm.try_send(buffer).unwrap().is_some(), lane.control == "tcp");
         }
         assert!(began.elapsed() < Duration::from_secs(5));
         signal(receiver, libc::SIGCONT);
@@ -273,6 +286,27 @@ fn a_stopped_peer_is_not_lost(lane: OnLane) {
                 sleep(Duration::from_millis(10));
             }
             signal(sender, libc::SIGCONT);
+        }
+        assert_eq!(comm.wait(request), [LONG]);
+        assert!(comm.read(buffer).iter().all(|&byte| byte == 1));
+        side.meet();
+    });
+}
+
+// The kernel's own limit on silence would also end a connection whose window stays closed.
+on_each_lane!(a_stopped_receiver_with_full_sockets_is_not_lost: tcp);
+fn a_stopped_receiver_with_full_sockets_is_not_lost(lane: OnLane) {
+    let setup = lane.setup.set("PUTLANE_LINK_TIMEOUT", "2s");
+    two_sided(&setup, &setup, |side| {
+        let plugin = start();
+        let mut comm = Comm::open(&plugin, &side, lane.memory);
+        let (request, buffer) = begin_long_message(&mut comm, &side);
+        if let Some(receiver) = stop(&side, !side.sends) {
+            for _ in 0..600 {
+                assert_eq!(comm.test(request), Ok(None));
+                sleep(Duration::from_millis(10));
+            }
+            signal(receiver, libc::SIGCONT);
         }
         assert_eq!(comm.wait(request), [LONG]);
         assert!(comm.read(buffer).iter().all(|&byte| byte == 1));
@@ -306,7 +340,7 @@ fn a_cut_link_is_reported_in_the_set_time(lane: OnLane) {
     if !has_firewall() {
         return;
     }
-    let report = isolated(&lane.setup.set("PUTLANE_LINK_TIMEOUT", "2s").own_network(), || {
+    let report = isolated(&lane.setup.clone().set("PUTLANE_LINK_TIMEOUT", "2s").own_network(), || {
         let plugin = start();
         let (mut sender, mut receiver) = Comm::pair(&plugin);
         let (from, to) = (sender.buffer(1000), receiver.buffer(1000));
@@ -316,9 +350,27 @@ fn a_cut_link_is_reported_in_the_set_time(lane: OnLane) {
         assert!(Command::new("nft").arg(drop_all).status().unwrap().success());
         let request = receiver.receive(&[to]);
         fails_soon(REMOTE_ERROR, || receiver.test(request));
-        fails_soon(REMOTE_ERROR, || sender.try_send(from));
+        short_sends_fail_soon(&mut sender, &lane, from);
     });
     report.assert_says("timed out");
+}
+
+on_each_lane!(only_our_own_sockets_probe_a_silent_link: system_ucx conda_forge_ucx);
+fn only_our_own_sockets_probe_a_silent_link(lane: OnLane) {
+    if !has_firewall() {
+        return;
+    }
+    isolated(&lane.setup.own_network(), || {
+        let plugin = start();
+        let (mut sender, mut receiver) = Comm::pair(&plugin);
+        let (from, to) = (sender.buffer(1000), receiver.buffer(1000));
+        transfer(&mut sender, from, &mut receiver, to, 1);
+        // A socket shows its keepalive timer once nothing else is due on it.
+        sleep(Duration::from_millis(500));
+        let listing = Command::new("ss").args(["-tnoH", "state", "established"]).output().unwrap().stdout;
+        let listing = String::from_utf8(listing).unwrap();
+        assert!(listing.lines().count() >= 4 && listing.matches("keepalive").count() == 2, "{listing}");
+    });
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use putlane_tests::machines::Machines;
 use putlane_tests::needs::{conda_host, has_namespaces, has_tool};
 use putlane_tests::packages::{install_wheel, unpack_tarball};
 use putlane_tests::paths::{built, root};
@@ -34,14 +35,19 @@ fn files(tree: &Path) -> Vec<String> {
     files
 }
 
+/// For a mount namespace of its own.
+const HIDE_UCX_AND_CUDA: &str =
+    "for file in $(/sbin/ldconfig -p | awk '/lib(ucp|cuda)\\.so/ { print $NF }'); do
+    mount --bind /dev/null $file || exit; done";
+
 /// In a mount namespace where UCX and the CUDA driver are empty files.
 fn works_without_ucx_or_cuda(install: fn(&TempDir) -> PathBuf) {
     if !has_namespaces() {
         return;
     }
-    let script = "for file in $(/sbin/ldconfig -p | awk '/lib(ucp|cuda)\\.so/ { print $NF }'); do
-        mount --bind /dev/null $file || exit; done; exec \"$@\"";
-    let bare = Setup::default().wrapped(&["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]);
+    let script = format!("{HIDE_UCX_AND_CUDA}; exec \"$@\"");
+    let bare =
+        Setup::default().wrapped(&["unshare", "--map-root-user", "--mount", "sh", "-c", &script, "sh"]);
     let (bare, scratch) = (bare.set("LD_LIBRARY_PATH", ""), TempDir::new().unwrap());
     let program = install(&scratch);
     assert_eq!(files(&scratch.path().join("putlane")), files(&built("tree")));
@@ -69,6 +75,28 @@ fn the_wheel_works_anywhere() {
     if has_tool("python3-pip", "python3 -m pip -V") {
         works_without_ucx_or_cuda(install_wheel);
     }
+}
+
+#[test]
+fn the_wheel_runs_its_benchmark_between_two_machines_without_ucx() {
+    let (true, Some(machines)) =
+        (has_tool("python3-pip", "python3 -m pip -V"), Machines::new("direct eth0 10.1.0"))
+    else {
+        return;
+    };
+    let scratch = TempDir::new().unwrap();
+    let program = install_wheel(&scratch);
+    let side = |machine, arguments: &str| {
+        let bare = machines.after(machine, HIDE_UCX_AND_CUDA).set("LD_LIBRARY_PATH", "");
+        let mut command = bare.set("PYTHONPATH", scratch.path()).command(&program, &scratch);
+        command.args(arguments.split(' '));
+        command
+    };
+    let connect = side("b", "bench --connect 10.1.0.1:7000 --sizes 8,1M --batches 1");
+    let reports = run_together(vec![connect, side("a", "bench --listen 10.1.0.1:7000")], &scratch);
+    assert_success(&reports);
+    reports[0].assert_says("reaching 10.1.0.1:");
+    reports[0].assert_says("on lane tcp");
 }
 
 #[test]

@@ -10,6 +10,7 @@ use nccl_sys::{INTERNAL_ERROR, INVALID_USAGE, LOG_INFO, LOG_WARN, Logger};
 use putlane_tests::conformance::End;
 use putlane_tests::eventually;
 use putlane_tests::hosts::Ucx;
+use putlane_tests::lanes::tcp;
 use putlane_tests::paths::built;
 use putlane_tests::plugin::Memory::{self, Host, Vmm};
 use putlane_tests::plugin::{Comm, load, start, transfer};
@@ -227,7 +228,8 @@ fn allocates_nothing(setup: Setup, memory: Memory, lane: &str) {
             }
             allocations()
         };
-        let warm = rounds(3);
+        // Streams open within the first few ticks of the clock.
+        let warm = rounds(50);
         assert!(warm > 0, "the counter does not see the plugin");
         assert_eq!(rounds(100), warm);
     });
@@ -247,6 +249,16 @@ fn steady_state_allocates_nothing_on_cuda() {
 #[test]
 fn steady_state_allocates_nothing_on_cuda_staged() {
     allocates_nothing(Setup::default().set("PUTLANE_LANES", "cuda-staged"), Vmm, "cuda-staged");
+}
+
+#[test]
+fn steady_state_allocates_nothing_on_tcp() {
+    allocates_nothing(tcp(), Host, "tcp");
+}
+
+#[test]
+fn steady_state_allocates_nothing_on_tcp_with_gpu_buffers() {
+    allocates_nothing(tcp(), Vmm, "tcp");
 }
 
 #[test]

@@ -206,7 +206,7 @@ fn forbid_netlink() {
     }
 }
 
-on_each_lane!(too_few_ports_is_an_error_that_names_the_limit: system_ucx);
+on_each_lane!(too_few_ports_is_an_error_that_names_the_limit: tcp system_ucx);
 fn too_few_ports_is_an_error_that_names_the_limit(lane: OnLane) {
     if !has_namespaces() {
         return;
@@ -214,9 +214,11 @@ fn too_few_ports_is_an_error_that_names_the_limit(lane: OnLane) {
     let report = isolated(&lane.setup.own_network(), || {
         std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "40000 40015").unwrap();
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
-        plugin.listen(0, &mut handle).unwrap();
-        let taken: Vec<_> = std::iter::from_fn(|| TcpListener::bind("127.0.0.1:0").ok()).collect();
-        assert_eq!(plugin.listen(0, &mut [0; HANDLE_BYTES]), Err(SYSTEM_ERROR));
+        let mut taken: Vec<_> = std::iter::from_fn(|| TcpListener::bind("127.0.0.1:0").ok()).collect();
+        assert_eq!(plugin.listen(0, &mut handle), Err(SYSTEM_ERROR));
+        // All listeners share one port.
+        taken.pop();
+        (0..3).for_each(|_| _ = plugin.listen(0, &mut handle).unwrap());
         assert_eq!(plugin.connect(0, &mut handle), Err(SYSTEM_ERROR));
         drop(taken);
         let (mut sender, mut receiver) = Comm::pair(&plugin);
@@ -224,6 +226,35 @@ fn too_few_ports_is_an_error_that_names_the_limit(lane: OnLane) {
         transfer(&mut sender, from, &mut receiver, to, 1);
     });
     assert_eq!(report.text.matches("widen net.ipv4.ip_local_port_range").count(), 2, "{}", report.text);
+}
+
+/// Connects until that fails, which UCX by itself would never do.
+fn ucx_runs_out_of_ports(lane: OnLane, kernel_range: &str, ucx_range: &str, advice: &str) {
+    if !has_namespaces() {
+        return;
+    }
+    let report = isolated(&lane.setup.set("UCX_TCP_PORT_RANGE", ucx_range).own_network(), || {
+        std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", kernel_range).unwrap();
+        let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
+        let _working = Comm::pair(&plugin);
+        let listener = plugin.listen(0, &mut handle).unwrap();
+        assert_eq!(plugin.connect(0, &mut handle), Ok(None));
+        let _taken: Vec<_> = (40000..40032).flat_map(|port| TcpListener::bind(("127.0.0.1", port))).collect();
+        // SAFETY: the listener is open.
+        let mut accept = || plugin.connect(0, &mut handle).and_then(|_| unsafe { plugin.accept(listener) });
+        assert_eq!(eventually(|| accept().transpose()), Err(SYSTEM_ERROR));
+    });
+    report.assert_says(&format!("making a UCX worker: no port is free; widen {advice}"));
+}
+
+on_each_lane!(ucx_out_of_the_kernels_ports_is_an_error: system_ucx conda_forge_ucx);
+fn ucx_out_of_the_kernels_ports_is_an_error(lane: OnLane) {
+    ucx_runs_out_of_ports(lane, "40000 40031", "0", "net.ipv4.ip_local_port_range");
+}
+
+on_each_lane!(ucx_out_of_its_own_ports_is_an_error: system_ucx conda_forge_ucx);
+fn ucx_out_of_its_own_ports_is_an_error(lane: OnLane) {
+    ucx_runs_out_of_ports(lane, "50000 60000", "40000-40001", "UCX_TCP_PORT_RANGE");
 }
 
 on_each_lane!(hidden_interfaces_are_reported_and_leave_the_local_lanes: shm);

@@ -1,33 +1,16 @@
 //! The safe Rust API between two processes.
 
-use std::io::{Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
 use putlane_api::{Buffer, Error, ErrorKind, Group, Handle, Import, LaneId, Map, MemoryKind, Signal, Window};
 use putlane_platform::host::shareable;
+use putlane_tests::group::{PATIENCE, join, swap};
 use putlane_tests::hosts::Ucx;
 use putlane_tests::process::{Setup, Side, two_sided};
 use putlane_tests::{assert_same, eventually, pattern};
 
-const PATIENCE: Duration = Duration::from_secs(60);
 const DATA: usize = 64;
-
-/// Gives our bytes to the other side, and fills `theirs`.
-fn swap(side: &Side, ours: &[u8], theirs: &mut [u8]) {
-    (&side.socket).write_all(ours).unwrap();
-    (&side.socket).read_exact(theirs).unwrap();
-}
-
-fn join(side: &Side) -> Group {
-    let rank = usize::from(side.sends);
-    let joined = Group::join(rank, 2, PATIENCE, |ours, all| {
-        all[rank * ours.len()..][..ours.len()].copy_from_slice(ours);
-        swap(side, ours, &mut all[(1 - rank) * ours.len()..][..ours.len()]);
-        Ok(())
-    });
-    joined.unwrap()
-}
 
 fn import_the_other(side: &Side, map: &Map) -> Import {
     let mut handle = Handle([0; 256]);

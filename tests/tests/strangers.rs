@@ -12,6 +12,7 @@ use nccl_sys::host::Plugin;
 use nccl_sys::net::HANDLE_BYTES;
 use putlane_core::channel::{self, Channel, Wire, join, split};
 use putlane_core::control::{ControlMessage, Invitation, Secret};
+use putlane_core::lanes::Reach;
 use putlane_lanes::{Listener, Profile, Runtime};
 use putlane_platform::host::{Segment, Side};
 use putlane_tests::conformance::{End, Slice};
@@ -81,14 +82,17 @@ fn a_crowd_of_1023_real_peers_is_not_taken_for_strangers(lane: OnLane) {
         let mut callers: Vec<_> = (0..PEERS).map(silent_caller).collect();
         // Each welcome on `ucx` makes a worker, so there it is enough that the oldest callers were kept.
         callers.truncate(if lane.control == "ucx" { 10 } else { PEERS });
-        let knock = ControlMessage::Knock(invitation.secret).encode(&mut [0; 64]).unwrap().to_vec();
+        let knock =
+            ControlMessage::RemoteKnock(invitation.secret, Reach { ucx: true, rdma: false, tcp: true });
+        let knock = knock.encode(&mut [0; 64]).unwrap().to_vec();
         callers.iter_mut().for_each(|caller| caller.write_all(&knock).unwrap());
         // None of them says hello, and that holds up no other.
         assert!(listener.accept().unwrap().is_none());
         for caller in &mut callers {
             let mut answer = [0; 4096];
             let len = caller.read(&mut answer).unwrap();
-            assert!(matches!(ControlMessage::decode(&answer[..len]), Ok(ControlMessage::Welcome(..))));
+            let answer = ControlMessage::decode(&answer[..len]);
+            assert!(matches!(answer, Ok(ControlMessage::Welcome(..) | ControlMessage::TcpWelcome(..))));
         }
     });
 }

@@ -9,6 +9,7 @@ use putlane_core::channel::{Channel, Wire};
 use putlane_core::codec::Format;
 use putlane_core::control::{CONTROL, ControlMessage, Invitation, MeshMessage, PeerInfo, PullProbe, Secret};
 use putlane_core::group::{CollectiveOp, MEMBER_INFO, MESSAGE, MemberInfo, Message, Vote};
+use putlane_core::lanes::Reach;
 use putlane_core::packet::Entry;
 use putlane_core::put::{
     Destination, PutState, ReceiveLane, Receiver, Route, SendLane, Sender, Target, Terms, Transport,
@@ -17,6 +18,7 @@ use putlane_core::region::{MemoryKind, Span};
 use putlane_core::rma::{
     BATCH_BYTES, CLOSE_AFTER, PAUSE_AFTER, Payload, Put, Relay, RelayRx, RelayTx, Signal,
 };
+use putlane_core::stream::{Block, Frame, Header, Order, StreamSet};
 use putlane_core::sync::AtomicU64;
 use putlane_core::table::Key;
 use putlane_core::time::{Duration, Instant};
@@ -47,6 +49,11 @@ fn control_messages() {
     for (message, body) in [
         (ControlMessage::Knock(Secret([7; 16])), "00 07070707070707070707070707070707"),
         (ControlMessage::Welcome(peer, 2), "01 02000000 0300 613a31 0100 05"),
+        (
+            ControlMessage::RemoteKnock(Secret([7; 16]), Reach { ucx: true, rdma: false, tcp: true }),
+            "00 07070707070707070707070707070707 05",
+        ),
+        (ControlMessage::TcpWelcome(peer, 2), "0b 02000000 0300 613a31 0100 05"),
         (ControlMessage::Hello(peer), "02 0300 613a31 0100 05"),
         (ControlMessage::Failure("no"), "03 0200 6e6f"),
         (ControlMessage::Export(&[9]), "04 0100 09"),
@@ -129,6 +136,31 @@ fn the_entries_of_a_packet() {
         "030000000000000000000000",
     ];
     assert_eq!(entries.map(|entry| hex(&entry.header())), expected);
+}
+
+#[test]
+fn the_frames_of_a_trunk() {
+    let block = Block { len: 2, streams: StreamSet(3) };
+    let header = Header { tag: -1, total: 4, order: Order::Next, is_early: false, needs_ready: true };
+    let early = Header { is_early: true, ..Header::default() };
+    let offer = format!("08000200 01000000 00000000 0000000000000000 {}", hex(&INVITATION.encode()));
+    for (frame, expected) in [
+        (Frame::Message(header, block), "01050300 02000000 ffffffff 0400000000000000"),
+        (Frame::Message(early, block), "01020300 02000000 00000000 0000000000000000"),
+        (Frame::More(block), "02000300 02000000 00000000 0000000000000000"),
+        (Frame::Ask, "03000000 00000000 00000000 0000000000000000"),
+        (Frame::Ready { receive: 1, tag: 2, len: 3 }, "04000000 01000000 02000000 0300000000000000"),
+        (Frame::Credit { absorbed: 1, freed: 2 }, "05000000 01000000 02000000 0000000000000000"),
+        (Frame::Widen { round: 1, streams: 2 }, "06000200 01000000 00000000 0000000000000000"),
+        (Frame::Joined { round: 1, stream: 2 }, "07000200 01000000 00000000 0000000000000000"),
+        (Frame::Offer { round: 1, stream: 2, invitation: INVITATION }, &offer),
+        (Frame::Narrow, "09000000 00000000 00000000 0000000000000000"),
+    ] {
+        let bytes = frame.encode();
+        assert_eq!(hex(&bytes), expected.replace(' ', ""));
+        assert_eq!(Frame::decode(&bytes), Ok(Some((frame, bytes.len()))));
+        assert_eq!(Frame::decode(&bytes[..bytes.len() - 1]), Ok(None));
+    }
 }
 
 /// One end of a ring, which notes the records that it writes.

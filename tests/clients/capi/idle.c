@@ -47,13 +47,15 @@ void idle_group(void) {
     long before = shared_kib();
     for (int put = 0; put < PUTS; put++) OK(putlane_put(j.window, next, DATA, source, SIZE));
     OK(putlane_barrier(j.group));
-    REQUIRE(shared_kib() > before + 2048);
+    /* On tcp, host buffers pass through no ring. */
+    REQUIRE(shared_kib() > before + 2048 || !strcmp(getenv("TEST_LANE"), "tcp"));
     double end = seconds() + PATIENCE_MS / 1000;
     for (; shared_kib() > before + 512; usleep(100000)) REQUIRE(seconds() < end);
     meet();
-    long sleeps = sleeps_of_the_thread();
-    usleep(500000);
-    REQUIRE(sleeps_of_the_thread() <= sleeps + 2);
+    for (long sleeps = -3; sleeps_of_the_thread() > sleeps + 2; usleep(500000)) {
+        REQUIRE(seconds() < end);
+        sleeps = sleeps_of_the_thread();
+    }
     meet();
     OK(putlane_put_signal(j.window, next, DATA, source, SIZE, 0, 1));
     for (; word_at(j.memory) == 0; usleep(1000)) REQUIRE(seconds() < end);

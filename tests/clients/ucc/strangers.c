@@ -48,8 +48,8 @@ void strangers(void) {
             ucc_context_progress(context);
         }
     }
-    /* 64 may wait, and libucc may have connected meanwhile. */
-    CHECK(rank != 0 || (count > 0 && entries_in("/proc/self/fd") <= open + count + 64 + 8));
+    /* 64 may wait at each listener, and libucc may have connected meanwhile. */
+    CHECK(rank != 0 || (count > 0 && entries_in("/proc/self/fd") <= open + count + 64 * (count / CROWD) + 8));
     barrier();
     OK(finish(request ? request : post(&e)));
     verify(&e);

@@ -1,5 +1,6 @@
 //! What must hold for any input to each parser. libFuzzer and tests/tests/fuzz.rs both run these.
 
+mod frames;
 mod puts;
 mod records;
 
@@ -15,11 +16,12 @@ use putlane_core::values;
 
 pub type Target = fn(&[u8]);
 
-pub const ALL: [(&str, Target); 7] = [
+pub const ALL: [(&str, Target); 8] = [
     ("handles", handles),
     ("greeting", greeting),
     ("records", records::from_a_lying_peer),
     ("packets", packets),
+    ("frames", frames::from_a_lying_peer),
     ("settings", settings),
     ("group", group),
     ("puts", puts::from_any_origin),
@@ -85,7 +87,7 @@ fn packets(input: &[u8]) {
 fn settings(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let read = |text: &str| {
-        let numbers = (values::number(text), values::size(text), values::seconds(text));
+        let numbers = (values::number(text), values::size(text), values::seconds(text), values::ports(text));
         let ll = (protocols::ll128(text), protocols::carried(text), protocols::longest_ll_message(text));
         (values::switch(text), values::lanes(text), numbers, ll)
     };

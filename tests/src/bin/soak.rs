@@ -33,6 +33,8 @@ fn one_side(lane: &str, sends: bool, seed: u64) {
 fn round(lane: &str, seed: u64) -> Option<[u64; 2]> {
     let (mut random, scratch) = (fastrand::Rng::with_seed(seed), TempDir::new().unwrap());
     let setup = lanes::on(lane)?.setup.set("PUTLANE_COPY_THREADS", random.u8(..3).to_string());
+    let setup = setup.set("PUTLANE_TCP_THREADS", random.u8(..4).to_string());
+    let setup = setup.set("PUTLANE_TCP_STREAMS", random.u8(..=8).to_string());
     let setup = setup.set("PUTLANE_STAGING", ["256K", "4M"][random.usize(..2)]);
     let mut sends = false;
     let mut sides: [Child; 2] = <[UnixStream; 2]>::from(UnixStream::pair().unwrap()).map(|socket| {

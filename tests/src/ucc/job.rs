@@ -76,11 +76,17 @@ impl Job {
 
     /// Each rank's report, however it ended.
     pub fn try_run(&self, scenarios: &str) -> Vec<Report> {
+        self.try_run_in(&[Setup::default()], scenarios)
+    }
+
+    /// The ranks take the places in turn.
+    pub fn try_run_in(&self, places: &[Setup], scenarios: &str) -> Vec<Report> {
         let suffix = if self.load == Load::Linked { "-linked" } else { "" };
         let (program, scratch) =
             (built(&format!("ucc/{}/{}{suffix}", self.version, self.program)), TempDir::new().unwrap());
         let command = |rank: usize| {
-            let mut command = self.setup.command(&program, &scratch);
+            let mut command =
+                self.setup.clone().within(&places[rank % places.len()]).command(&program, &scratch);
             command
                 .args(self.memory)
                 .args(scenarios.split_whitespace())

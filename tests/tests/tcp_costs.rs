@@ -1,0 +1,117 @@
+//! What connections on `tcp` hold while they are busy, and give back afterwards.
+
+use std::time::Duration;
+
+use putlane_tests::conformance::{End, Slice};
+use putlane_tests::lanes::tcp;
+use putlane_tests::needs::has_descriptors;
+use putlane_tests::plugin::{Comm, start, transfer};
+use putlane_tests::process::{count_entries, isolated, limit_descriptors, status_kib};
+use putlane_tests::{eventually, pattern};
+
+const LONG: usize = 200_000;
+
+fn descriptors() -> usize {
+    count_entries("/proc/self/fd")
+}
+
+/// Both ends of a connection, each with a buffer.
+struct Pair<'a>(Comm<'a>, Slice, Comm<'a>, Slice);
+
+impl<'a> Pair<'a> {
+    fn new((mut sender, mut receiver): (Comm<'a>, Comm<'a>)) -> Self {
+        let (from, to) = (sender.buffer(LONG), receiver.buffer(LONG));
+        Self(sender, from, receiver, to)
+    }
+
+    fn transfer(&mut self, len: usize, seed: usize) {
+        transfer(&mut self.0, self.1.part(0, len), &mut self.2, self.3, seed);
+    }
+}
+
+#[test]
+fn streams_come_with_long_messages_and_go_when_those_end() {
+    isolated(&tcp(), || {
+        let plugin = start();
+        let (mut pair, mut seeds) = (Pair::new(Comm::pair(&plugin)), 0..);
+        let narrow = descriptors();
+        (0..200).for_each(|seed| pair.transfer(64 << 10, seed));
+        assert_eq!(descriptors(), narrow);
+        let mut widen = || {
+            eventually(|| {
+                pair.transfer(LONG, seeds.next().unwrap());
+                (descriptors() == narrow + 2 * 4).then_some(())
+            });
+            (0..50).for_each(|seed| pair.transfer(LONG, seed));
+        };
+        widen();
+        // The program makes no call meanwhile.
+        eventually(|| {
+            std::thread::sleep(Duration::from_millis(100));
+            (descriptors() == narrow).then_some(())
+        });
+        widen();
+    });
+}
+
+#[test]
+fn long_messages_pass_with_no_descriptor_to_spare_for_streams() {
+    isolated(&tcp(), || {
+        let plugin = start();
+        let mut pair = Pair::new(Comm::pair(&plugin));
+        let narrow = descriptors();
+        limit_descriptors(narrow as u64 + 100);
+        (0..200).for_each(|seed| pair.transfer(LONG, seed));
+        assert_eq!(descriptors(), narrow);
+    });
+}
+
+#[test]
+fn a_thousand_busy_connections_take_little_more_than_a_descriptor_an_end() {
+    const ENDS: usize = 2 * 1008;
+    if !has_descriptors() {
+        return;
+    }
+    isolated(&tcp().set("PUTLANE_STATS", "0"), || {
+        limit_descriptors(8192);
+        let (plugin, open, resident) = (start(), descriptors(), status_kib("VmRSS:"));
+        let mut pairs: Vec<_> = (0..ENDS / 2).map(|_| Pair::new(Comm::pair(&plugin))).collect();
+        (0..4).for_each(|seed| pairs.iter_mut().for_each(|pair| pair.transfer(LONG, seed)));
+        let held = descriptors() - open;
+        assert!(ENDS + 100 < held && held <= ENDS * 12 / 10, "{held}");
+        for Pair(sender, from, receiver, to) in &mut pairs {
+            sender.release(*from);
+            receiver.release(*to);
+        }
+        // SAFETY: it only gives freed pages back.
+        unsafe { libc::malloc_trim(0) };
+        eventually(|| (status_kib("VmRSS:") < resident + 64 * ENDS).then_some(()));
+    });
+}
+
+#[test]
+fn short_messages_leave_before_their_receives_and_their_room_is_given_back() {
+    const COUNT: usize = 40;
+    const LEN: usize = 60_000;
+    isolated(&tcp(), || {
+        let plugin = start();
+        let (mut sender, mut receiver) = Comm::pair(&plugin);
+        let (from, to) = (sender.buffer(COUNT * LEN), receiver.buffer(COUNT * LEN));
+        sender.write(from, &pattern(1, from.len));
+        let (slices, before) =
+            (|whole: Slice| (0..COUNT).map(move |at| whole.part(at * LEN, LEN)), status_kib("VmRSS:"));
+        let mut sends: Vec<_> = slices(from).map(|slice| sender.try_send(slice).unwrap().unwrap()).collect();
+        for slice in slices(to) {
+            // After a pause the receiver reads all that has come, and so holds what has no buffer yet.
+            std::thread::sleep(Duration::from_millis(20));
+            let request = receiver.receive(&[slice]);
+            eventually(|| {
+                sends.retain(|&send| sender.test(send).unwrap().is_none());
+                receiver.test(request).unwrap()
+            });
+        }
+        assert!(status_kib("VmRSS:") > before + COUNT * LEN / 2048);
+        eventually(|| (status_kib("VmRSS:") < before + 512).then_some(()));
+        receiver.expect_pattern(to, 1);
+    });
+}
