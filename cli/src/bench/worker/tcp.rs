@@ -13,6 +13,9 @@ use super::data::{Buffer, Data, shift, word};
 use super::rank::{Introduce, Rank};
 use crate::bench::messages::{Batch, Operation, Start, Timing};
 
+/// The shortest message has a byte for each.
+const MOST_SOCKETS: usize = 4;
+
 pub struct TcpRank {
     rank: usize,
     sockets: Vec<TcpStream>,
@@ -30,8 +33,7 @@ fn moved(outcome: io::Result<usize>) -> Result<usize> {
 
 impl TcpRank {
     pub fn join(start: &Start, count: usize, introduce: Introduce) -> Result<Self> {
-        // Messages that share a place in the sink must share a socket too, or they could overtake each other.
-        ensure!(count > 0 && IN_FLIGHT.is_multiple_of(count), "{count} sockets cannot take turns");
+        ensure!((1..=MOST_SOCKETS).contains(&count), "a message cannot be cut into {count} parts");
         let sockets: Vec<_> = if start.rank == 1 {
             // It listens where its orders arrive.
             let reached_at = getsockname(io::stdin()).ok().and_then(|name| SocketAddr::try_from(name).ok());
@@ -50,28 +52,29 @@ impl TcpRank {
         Ok(Self { rank: start.rank, sockets, data: Data::new(start.rank, start.largest, IN_FLIGHT, None)? })
     }
 
-    /// Moves the messages of some iterations from one rank to the other, with one open on each socket.
+    /// Moves the messages of some iterations from one rank to the other. Each socket carries one part of each.
     fn transfer(&mut self, from: usize, iterations: Range<usize>, bytes: usize, slots: usize) -> Result<()> {
         let (Buffer::Host(source), Buffer::Host(sink)) = (&self.data.source, &mut self.data.sink) else {
             bail!("TCP carries only host memory");
         };
-        // For each socket, its open message and how much of that is done.
-        let mut open: [_; IN_FLIGHT] = std::array::from_fn(|index| (iterations.start + index, 0));
+        // For each socket, its open message and how much of its part is done.
+        let mut open = [(iterations.start, 0); MOST_SOCKETS];
         let (count, mut left) = (self.sockets.len(), iterations.len() * bytes);
         while left > 0 {
             let before = left;
-            for (socket, (iteration, done)) in self.sockets.iter_mut().zip(&mut open) {
+            for (index, (socket, (iteration, done))) in self.sockets.iter_mut().zip(&mut open).enumerate() {
                 if !iterations.contains(iteration) {
                     continue;
                 }
+                let (at, end) = (index * bytes / count + *done, (index + 1) * bytes / count);
                 let more = moved(if from == self.rank {
-                    socket.write(&source[shift(*iteration)..][*done..bytes])
+                    socket.write(&source[shift(*iteration)..][at..end])
                 } else {
-                    socket.read(&mut sink[*iteration % slots * bytes..][*done..bytes])
+                    socket.read(&mut sink[*iteration % slots * bytes..][at..end])
                 })?;
                 (left, *done) = (left - more, *done + more);
-                if *done == bytes {
-                    (*iteration, *done) = (*iteration + count, 0);
+                if at + more == end {
+                    (*iteration, *done) = (*iteration + 1, 0);
                 }
             }
             if left == before {
