@@ -78,7 +78,7 @@ fn a_thousand_busy_connections_take_little_more_than_a_descriptor_an_end() {
         let mut pairs: Vec<_> = (0..ENDS / 2).map(|_| Pair::new(Comm::pair(&plugin))).collect();
         (0..4).for_each(|seed| pairs.iter_mut().for_each(|pair| pair.transfer(LONG, seed)));
         let held = descriptors() - open;
-        assert!(ENDS + 100 < held && held <= ENDS * 12 / 10, "{held}");
+        assert!(ENDS + 300 < held && held <= ENDS * 12 / 10, "{held}");
         for Pair(sender, from, receiver, to) in &mut pairs {
             sender.release(*from);
             receiver.release(*to);

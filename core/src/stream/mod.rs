@@ -14,6 +14,7 @@
 
 mod acknowledge;
 mod block;
+mod budget;
 mod frame;
 mod receiver;
 mod ring;
@@ -21,6 +22,7 @@ mod sender;
 
 pub use acknowledge::Unacknowledged;
 pub use block::{Block, MAX_STREAMS, SHORT, StreamSet, Striper, longest_block};
+pub use budget::streams_allowed;
 pub use frame::{Frame, Header, Order};
 pub use receiver::{Arrival, Landing, Origin, Receiver};
 pub use ring::{Ring, Room};

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use putlane_core::region::Span;
-use putlane_core::stream::MAX_STREAMS;
+use putlane_core::stream::{MAX_STREAMS, streams_allowed};
 use putlane_platform::Result;
 use putlane_platform::host::CopyPool;
 use putlane_platform::os::limits::require_descriptors;
@@ -15,10 +15,6 @@ use crate::memory::{Exporter, FabricId, LaneKey, LocalMemory, Role};
 
 /// Clouds cap a flow at a fraction of the link, and one flow keeps no more than one core busy at each end.
 const USUAL_STREAMS: usize = 4;
-/// A process may have this many streams, or one for every six ends if that is more. With so many connections there are
-/// flows enough without them.
-const ALWAYS_ALLOWED: usize = 128;
-const ENDS_PER_STREAM: usize = 6;
 /// Streams only add speed, so they leave these descriptors to what the program cannot do without.
 const SPARE_DESCRIPTORS: usize = 256;
 
@@ -89,8 +85,7 @@ impl TcpResources {
 
     /// Leave for up to `wanted` more streams.
     pub(super) fn allow_streams(&self, wanted: usize) -> Vec<Tally> {
-        let budget = ALWAYS_ALLOWED.max(self.ends.load(Relaxed) / ENDS_PER_STREAM);
-        let allowed = wanted.min(budget.saturating_sub(self.streams.load(Relaxed)));
+        let allowed = streams_allowed(wanted, self.streams.load(Relaxed), self.ends.load(Relaxed));
         if allowed == 0 || require_descriptors("opening streams", SPARE_DESCRIPTORS).is_err() {
             return Vec::new();
         }

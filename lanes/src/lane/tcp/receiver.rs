@@ -191,9 +191,9 @@ impl TcpReceiver {
             }
             _ => match self.protocol.hear(frame)? {
                 Arrival::Land(landing) => self.waiting = Some(landing),
-                // SAFETY: the room lies in the holding ring, which lives as long as the inlet.
                 Arrival::Hold { at, len } => {
-                    _ = unsafe { self.inlet.expect(self.pages.address() + u64::from(at), len) }
+                    // SAFETY: the room lies in the holding ring, which lives as long as the inlet.
+                    unsafe { self.inlet.expect(self.pages.address() + u64::from(at), len) };
                 }
                 Arrival::Nothing => {}
             },
