@@ -33,7 +33,9 @@ def main() -> None:
         began = time.perf_counter()
         optimiser.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
-            loss = torch.nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+            loss = torch.nn.functional.cross_entropy(
+                model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()
+            )
         loss.backward()
         optimiser.step()
         torch.cuda.synchronize()

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use putlane_api::{Buffer, Error, ErrorKind, Group, Handle, Import, LaneId, Map, MemoryKind, Signal, Window};
+use putlane_api::{Buffer, Error, ErrorKind, Handle, Import, LaneId, Map, MemoryKind, Signal, Window};
 use putlane_platform::host::shareable;
 use putlane_tests::group::{PATIENCE, join, swap};
 use putlane_tests::hosts::Ucx;
