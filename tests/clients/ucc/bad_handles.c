@@ -207,7 +207,13 @@ void cycles(void) {
             long long growth = mallinfo2().uordblks - heap;
             least = growth < least ? growth : least;
         }
-        CHECK(entries_in("/proc/self/fd") == files && mappings_named("memfd:") == shared);
+        /* The peer's last buffers are let go a little after it has revoked them, so either count may still include some. */
+        double end = now() + 5;
+        while (entries_in("/proc/self/fd") > files || mappings_named("memfd:") > shared) {
+            CHECK(now() < end);
+            progress_for(0.05);
+        }
+        barrier();
         printf("%d cycles grew the heap by %lld\n", times[kind], least);
     }
 }
