@@ -35,6 +35,8 @@ pub struct Runtime {
     pub(crate) tcp: Arc<TcpResources>,
     /// Machine and process, for peers' log lines.
     pub(crate) name: String,
+    /// Every listener meets the same fault in `PUTLANE_DIR`, and only the first reports it.
+    pub(crate) directory_warning: Once,
     pub(crate) janitor: Janitor,
     pub(crate) stats: Mutex<Stats>,
     pub(crate) registry: Arc<Registry>,
@@ -66,6 +68,7 @@ impl Runtime {
             tcp: Arc::new(TcpResources::new(doors)),
             copy_threads: resources.pool.thread_count(),
             name: format!("{machine}:{}", std::process::id()),
+            directory_warning: Once::new(),
             janitor,
             stats: Mutex::default(),
             registry,

@@ -79,7 +79,8 @@ impl Listener {
             if remote.is_none() {
                 return Err(error);
             }
-            log::warn(format_args!("{error}; peers on this machine will use the network"));
+            let warn = || log::warn(format_args!("{error}; peers on this machine will use the network"));
+            runtime.directory_warning.call_once(warn);
             Ok(None)
         })?;
         if local.is_none() && remote.is_none() {
