@@ -91,6 +91,18 @@ fn a_bad_setting_fails_init() {
 }
 
 #[test]
+fn an_unusable_directory_is_reported_once() {
+    let report = isolated(&Setup::default().set("PUTLANE_DIR", "/nowhere"), || {
+        let plugin = start();
+        one_message(Host);
+        one_message(Host);
+        plugin.finalize().unwrap();
+    });
+    report.assert_lanes(&["tcp"]);
+    assert_eq!(report.text.matches("listening in PUTLANE_DIR=/nowhere").count(), 1, "{}", report.text);
+}
+
+#[test]
 fn ucx_reads_its_settings_under_nccls_prefix() {
     let Some(prefix) = Ucx::CondaForge.prefix() else { return };
     let setup = Setup::default().library_path(prefix.join("lib")).set("PUTLANE_LANES", "ucx");
