@@ -59,8 +59,10 @@ pub fn is_ours(communicator: Option<u64>) -> bool {
     let serves = |context: &Context| match *context {
         // A communicator that was split off may borrow its parent's context. `NCCL_NET` binds that one too.
         _ if network.eq_ignore_ascii_case("putlane") => true,
+        // NCCL 2.28.3 opens a context even for a communicator that has named another network.
+        _ if !network.is_empty() => false,
         Context::Communicator { id, .. } => communicator == Some(id),
-        Context::Process(_) => network.is_empty(),
+        Context::Process(_) => true,
     };
     lock(&CONTEXTS).iter().any(|(_, context)| serves(context))
 }

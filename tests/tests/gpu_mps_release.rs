@@ -199,11 +199,22 @@ fn grace() {
 
 /// The program names Socket for one communicator, while others use our network. One line of LL128 is safe there.
 fn another_network() {
-    let reports = run(only_named(Setup::default()), 8, "all-reduce NCCL_PROTO=LL128 on-socket all-reduce");
-    assert_exact(&reports, "shm");
-    let (on_ours, on_socket) = reports[0].text.split_once("a new communicator").unwrap();
-    assert_chose(on_ours, steered);
-    assert_chose(on_socket, |_| "LL128");
+    let keeps_ll128 = |naming: &str| {
+        let modes = format!("all-reduce NCCL_PROTO=LL128 {naming} all-reduce");
+        let mut reports = run(only_named(Setup::default()), 8, &modes);
+        assert_exact(&reports, "shm");
+        let (on_ours, on_socket) = reports[0].text.split_once("a new communicator").unwrap();
+        assert_chose(on_ours, steered);
+        assert_chose(on_socket, |_| "LL128");
+        reports.remove(0).text
+    };
+    if keeps_ll128("NCCL_NET=Socket").contains("NCCL version 2.28.3") {
+        // This release does not show a plugin that `config.netName` has chosen another network.
+        let setup = without_mps(only_named(Setup::default()));
+        run(setup, 8, "NCCL_PROTO=LL128 on-socket refused")[0].assert_says("no protocol but LL128");
+    } else {
+        keeps_ll128("on-socket");
+    }
 }
 
 /// NCCL lets two ranks of one node share a GPU from 2.30. Before that, one rank must do.

@@ -86,6 +86,8 @@ fn the_tuner_steers_only_traffic_that_crosses_our_network() {
         assert_eq!(chosen(OURS, (16, 2), ALL, MIB), Ok((SIMPLE, 0)));
         assert_eq!(chosen(OURS, (8, 1), ALL, MIB), Ok((LL128, 0)), "one node needs no network");
         assert_eq!(chosen(OURS + 1, (2, 2), ALL, MIB), Ok((LL128, 0)), "it has chosen another network");
+        set("NCCL_NET", "Socket");
+        assert_eq!(chosen(OURS, (2, 2), ALL, MIB), Ok((LL128, 0)), "it has a context that it does not use");
         set("NCCL_NET", "putlane");
         assert_eq!(
             chosen(OURS + 1, (2, 2), ALL, MIB),
