@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 
 use putlane_tests::hosts::Ucx;
 use putlane_tests::lanes::ucx;
-use putlane_tests::needs::{conda_host, has_namespaces};
+use putlane_tests::needs::{conda_host, has_descriptors, has_namespaces};
 use putlane_tests::paths::built;
 use putlane_tests::process::{Report, Setup, assert_success, run_together};
 use tempfile::TempDir;
@@ -34,6 +34,14 @@ fn bench_compares_with_tcp_and_writes_its_files() {
     assert_eq!((shm["name"].as_str(), shm["figures"][3]["bytes"].as_u64()), (Some("shm"), Some(1 << 20)));
     assert!(shm["bytes_by_lane"]["shm"].as_u64() > Some(1 << 20), "{report}");
     assert!(std::fs::read_to_string(svg).unwrap().contains("1 MiB"));
+}
+
+#[test]
+fn bench_measures_idle_connections_on_a_lane_that_sends_early() {
+    if has_descriptors() {
+        let arguments = ["bench", "--idle", "--sizes", "8", "--batches", "1", "--case", "tcp-lane"];
+        succeeds(Setup::default(), &arguments).assert_says("KiB for each end of a connection");
+    }
 }
 
 #[test]

@@ -33,26 +33,32 @@ fn resident_bytes() -> Result<u64> {
     Ok(pages * rustix::param::page_size() as u64)
 }
 
-/// A connection of this process to itself, which has carried one message.
-fn used_connection(plugin: &Plugin, data: &mut Data) -> Result<Comms> {
-    let comms = Comms::open(plugin, data, PTR_HOST, Ok)?;
-    let (mut sends, mut receives) = (Flow::new(1), Flow::new(1));
+/// Sends one message to this process, and waits until `receives` has it.
+fn deliver(plugin: &Plugin, comms: &Comms, mut receives: Flow) -> Result<()> {
+    let mut sends = Flow::new(1);
     while sends.finished + receives.finished < 2 {
         receives.advance(plugin, 1, |_| comms.receive(plugin, 0, MESSAGE))?;
         sends.advance(plugin, 1, |_| comms.send(plugin, 0, MESSAGE))?;
     }
+    Ok(())
+}
+
+/// A connection of this process to itself, which has carried one message.
+fn used_connection(plugin: &Plugin, data: &mut Data) -> Result<Comms> {
+    let comms = Comms::open(plugin, data, PTR_HOST, Ok)?;
+    deliver(plugin, &comms, Flow::new(1))?;
     Ok(comms)
 }
 
-/// The median time of a send that finds no receive, which drives all of its connection's progress.
+/// The median time of testing a receive whose message has not been sent, which drives its connection's progress.
 fn progress_nanoseconds(plugin: &Plugin, comms: &Comms) -> Result<f64> {
     const CALLS: usize = 20_000;
-    let call = |_| -> Result<()> {
-        ensure!(comms.send(plugin, 0, 8)?.is_none(), "a send began with no receive");
-        Ok(())
-    };
-    let batch = |_| timed(|| (0..CALLS).try_for_each(call)).map(|timing| timing.seconds);
+    let mut receives = Flow::new(1);
+    let mut call = |_| receives.advance(plugin, 1, |_| comms.receive(plugin, 0, MESSAGE)).map(drop);
+    let batch = |_| timed(|| (0..CALLS).try_for_each(&mut call)).map(|timing| timing.seconds);
     let mut batches = (0..9).map(batch).collect::<Result<Vec<f64>>>()?;
+    ensure!(receives.finished == 0, "a receive ended with no send");
+    deliver(plugin, comms, receives)?;
     batches.sort_by(f64::total_cmp);
     Ok(batches[4] * 1e9 / CALLS as f64)
 }
