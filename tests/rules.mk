@@ -56,7 +56,7 @@ asan-test: tree hosts $(FAKE_CUDA)
 		--test strangers --test tcp_frames --test mesh -- $(addprefix --skip ,cuda gpu helper a_failed_)
 
 bench-links: tree
-	$(CARGO) run --release --locked -p putlane-tests --bin bench-links -- --sizes 512K,4M --batches 31
+	$(CARGO) run --release --locked -p putlane-tests --bin bench-links -- --sockets 4 --sizes 512K,4M --batches 31
 
 rdma-test: tree .hosts/ucx/.complete
 	tests/rdma/run $$($(CARGO) test --locked -p putlane-tests --test rdma --no-run --message-format json | \

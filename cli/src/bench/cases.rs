@@ -139,7 +139,7 @@ impl Suite {
     }
 
     /// Between two hosts the plugin finds its own way, under each side's own settings.
-    pub fn cases_between_hosts(&self, address: &Address) -> Vec<Case> {
+    pub fn cases_between_hosts(&self, address: &Address, sockets: Option<u8>) -> Vec<Case> {
         let case = |name: &str, carrier: Carrier| {
             let is_baseline = !matches!(carrier, Carrier::Plugin { .. });
             Case { name: name.into(), carrier, is_baseline, lane: None, variables: Vec::new() }
@@ -147,7 +147,9 @@ impl Suite {
         let gpu = *self == Self::GpuMemory;
         let mut cases = Vec::new();
         if matches!(address, Address::Tcp(_)) && !gpu {
-            cases.extend([case(ONE_SOCKET, Carrier::Tcp), case(FOUR_SOCKETS, Carrier::TcpSockets(4))]);
+            cases.push(case(ONE_SOCKET, Carrier::Tcp));
+            // These run only on request, because the first release's listener does not know them.
+            cases.extend(sockets.map(|count| case(&format!("tcp-{count}"), Carrier::TcpSockets(count))));
         }
         cases.push(case("putlane", Carrier::Plugin { gpu }));
         cases

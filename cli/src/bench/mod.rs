@@ -51,6 +51,9 @@ pub struct Options {
     /// Measures between here and the side that listens there, and says which lane it got and why
     #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["nccl", "idle", "cases"])]
     connect: Option<Address>,
+    /// Also measures this many plain sockets side by side, if the listening side's build has the tcp lane
+    #[arg(long, requires = "connect", value_name = "COUNT", value_parser = clap::value_parser!(u8).range(2..=4))]
+    sockets: Option<u8>,
     /// Message sizes, such as 8,64K,1M
     #[arg(long, value_delimiter = ',', value_parser = size)]
     sizes: Vec<u64>,
@@ -88,7 +91,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     ensure!(options.svg.is_none() || options.nccl_library.len() <= 1, "--svg plots one library at a time");
     let suites = suites(options)?;
     let cases = |suite: &Suite| match &options.connect {
-        Some(address) => Ok(suite.cases_between_hosts(address)),
+        Some(address) => Ok(suite.cases_between_hosts(address, options.sockets)),
         None => suite.cases(&options.cases),
     };
     let cases = suites.iter().map(cases).collect::<Result<Vec<_>>>()?;
