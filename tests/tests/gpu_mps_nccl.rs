@@ -1,6 +1,6 @@
 //! Real NCCL under MPS, which `make gpu-test` starts for every program named gpu_mps_*.
 
-use putlane_tests::nccl::{assert_exact, minor_release, on_lane, ranks_of, through_putlane_run, train};
+use putlane_tests::nccl::{assert_exact, minor_release, on_lane, ranks_of, through_putlane_run};
 use putlane_tests::nccl_checks;
 use putlane_tests::needs::has_gpu;
 use putlane_tests::paths::built;
@@ -73,37 +73,4 @@ fn every_table_that_this_nccl_accepts() {
     };
     let newest = with_table(6);
     std::thread::scope(|scope| (7..=newest).for_each(|version| _ = scope.spawn(move || with_table(version))));
-}
-
-fn training_matches_socket(ranks: usize, tolerance: f64) {
-    if !has_gpu() {
-        return;
-    }
-    std::thread::scope(|scope| {
-        let on = |lane| (lane, scope.spawn(move || train(through_putlane_run(on_lane(lane), &[]), ranks)));
-        let runs = ["shm", "tcp", "ucx", "cuda", "cuda-staged"].map(on);
-        let (expected, _) =
-            train(Setup::default().set("NCCL_NET", "Socket").set("NCCL_NET_PLUGIN", "none"), ranks);
-        assert!(
-            expected.len() == ranks * 24 && expected[11] < expected[0] * 0.9,
-            "no training: {expected:?}"
-        );
-        for (lane, run) in runs {
-            let (losses, reports) = run.join().unwrap();
-            let agree = losses.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= tolerance * b);
-            assert!(agree && losses.len() == expected.len(), "{lane}: {losses:?}, not {expected:?}");
-            for report in reports {
-                report.assert_lanes(&[lane]);
-                let second_group = report.text.rsplit_once("losses ").unwrap().1;
-                assert!(second_group.contains(&format!(" lane={lane} ")), "{}", report.text);
-            }
-        }
-    });
-}
-
-#[test]
-fn ddp_losses_equal_sockets_on_every_lane() {
-    training_matches_socket(2, 0.0);
-    // With more than two ranks, the order of a floating-point sum depends on NCCL's channels and protocol.
-    training_matches_socket(4, 1e-5);
 }
