@@ -67,7 +67,8 @@ def write_wheel(tree: Path, folder: Path) -> str:
     members = {
         f"putlane/{path.relative_to(tree)}": (path.read_bytes(), path.stat().st_mode) for path in files(tree)
     }
-    members["putlane/__init__.py"] = ((ROOT / "packaging/launcher.py").read_bytes(), 0o100644)
+    for source in (ROOT / "packaging/putlane").glob("*.*"):
+        members[f"putlane/{source.name}"] = (source.read_bytes(), 0o100644)
     wheel = f"Wheel-Version: 1.0\nGenerator: putlane\nRoot-Is-Purelib: false\nTag: {tag}\n".encode()
     texts = {"METADATA": METADATA, "WHEEL": wheel, **{path.name: path.read_bytes() for path in LICENCES}}
     texts["entry_points.txt"] = b"[console_scripts]\nputlane = putlane:main\n"

@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod nccl_settings;
 mod run;
 mod tree;
 

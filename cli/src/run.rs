@@ -9,22 +9,30 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
-use putlane_platform::settings::{Settings, variable};
+use putlane_core::nccl::buffers::size;
+use putlane_platform::settings::Settings;
 
+use crate::nccl_settings::NcclSettings;
 use crate::tree;
 
-/// The settings that measured best for GPU buffers. docs/performance.md says what each one buys.
+/// The settings that spend memory for speed. docs/performance.md says what they buy.
 pub const GPU_PRESET: &[(&str, &str)] = &[
-    ("NCCL_NET_GDR_LEVEL", "SYS"),
     ("NCCL_BUFFSIZE", "8388608"),
     ("NCCL_P2P_NET_CHUNKSIZE", "1048576"),
     ("NCCL_MIN_NCHANNELS", "16"),
     ("NCCL_NCHANNELS_PER_NET_PEER", "16"),
 ];
+/// NCCL lets our number of channels override these limits.
+const MOST_CHANNELS: [&str; 3] = ["NCCL_MAX_NCHANNELS", "NCCL_MAX_NRINGS", "NCCL_MAX_CTAS"];
+/// The other ways to choose the least number of channels.
+const LEAST_CHANNELS: [&str; 2] = ["NCCL_MIN_NRINGS", "NCCL_MIN_CTAS"];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Also hands GPU buffers to the plugin, with the NCCL settings that measured best
+    /// Keeps NCCL's buffers in host memory. By default they are on the GPU wherever that helps
+    #[arg(long, conflicts_with = "gpu")]
+    host: bool,
+    /// Always uses GPU buffers, and spends about 1 GiB of GPU memory a communicator on faster long messages
     #[arg(long)]
     gpu: bool,
     /// Also preloads the UCC shim
@@ -68,39 +76,56 @@ fn prepended(name: &str, paths: &[PathBuf]) -> Result<OsString> {
     Ok(env::join_paths(paths.iter().cloned().chain(others))?)
 }
 
-fn variables(options: &Options) -> Result<Variables> {
+/// `--gpu`'s settings, within the user's own limits on channels.
+fn gpu_preset(nccl: &NcclSettings) -> Variables {
+    let most = MOST_CHANNELS.iter().filter_map(|name| size(&nccl.get(name))).min();
+    let has_least = LEAST_CHANNELS.iter().any(|name| !nccl.get(name).is_empty());
+    let within_limits = |&(name, value): &(&'static str, &str)| match most {
+        _ if has_least && name == "NCCL_MIN_NCHANNELS" => None,
+        Some(most) if name.contains("NCHANNELS") && Some(most) < size(value) => {
+            Some((name, most.max(1).to_string().into()))
+        }
+        _ => Some((name, value.into())),
+    };
+    GPU_PRESET.iter().filter_map(within_limits).collect()
+}
+
+/// What NCCL and the plugin need, less what the user has set.
+fn nccl_variables(options: &Options) -> Result<Variables> {
+    let nccl = NcclSettings::read();
+    if let Some(setting) = nccl.other_network() {
+        eprintln!("putlane: NCCL runs without putlane, because {setting} is set; unset it to use the plugin");
+        return Ok(Variables::new());
+    }
     let mut variables = plugin_variables()?;
     // On Grace, NCCL takes a device with no PCI path for one that can carry LL128. Our tuner keeps that off, and this
     // does so under any other. Within a node it changes nothing.
-    if ["", "putlane"].contains(&variable("NCCL_NET").to_lowercase().as_str()) {
-        variables.push(("NCCL_LL128_C2C", "0".into()));
+    variables.push(("NCCL_LL128_C2C", "0".into()));
+    if !options.host {
+        variables.push(("NCCL_NET_GDR_LEVEL", "SYS".into()));
     }
     if options.gpu {
-        variables.extend(GPU_PRESET.iter().map(|&(name, value)| (name, value.into())));
+        variables.extend(gpu_preset(&nccl));
     }
+    variables.retain(|(name, _)| name.starts_with("LD_") || nccl.get(name).is_empty());
+    // A user who has set NCCL's level has chosen the buffers.
+    let has_chosen = !nccl.get("NCCL_NET_GDR_LEVEL").is_empty() || !nccl.get("PUTLANE_BUFFERS").is_empty();
+    let buffers = [(options.host, "host"), (options.gpu, "gpu"), (!has_chosen, "auto")];
+    variables.extend(
+        buffers.into_iter().find(|(is_it, _)| *is_it).map(|(_, value)| ("PUTLANE_BUFFERS", value.into())),
+    );
+    Ok(variables)
+}
+
+fn variables(options: &Options) -> Result<Variables> {
+    let mut variables = nccl_variables(options)?;
     let shims = [(options.ucc, "libputlane-ucc.so"), (options.ompi, "libputlane-ompi.so")];
     let shims = shims.into_iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, name)| tree::library(name));
     let shims = shims.collect::<Result<Vec<_>>>()?;
     if !shims.is_empty() {
         variables.push(("LD_PRELOAD", prepended("LD_PRELOAD", &shims)?));
     }
-    variables.retain(|(name, ours)| {
-        let theirs = variable(name);
-        if name.starts_with("LD_") || theirs.is_empty() {
-            return true;
-        }
-        if matches!(*name, "NCCL_NET" | "NCCL_NET_PLUGIN") && !theirs.to_lowercase().contains("putlane") {
-            eprintln!("putlane: {name}={theirs} is kept, but the plugin needs {name}={}", ours.display());
-        }
-        false
-    });
     Ok(variables)
-}
-
-/// An MPS daemon has a control socket in its pipe directory.
-pub fn has_mps() -> bool {
-    let pipes = Some(variable("CUDA_MPS_PIPE_DIRECTORY")).filter(|folder| !folder.is_empty());
-    PathBuf::from(pipes.as_deref().unwrap_or("/tmp/nvidia-mps")).join("control").exists()
 }
 
 fn shell_line(name: &str, value: &OsStr) -> Vec<u8> {
@@ -109,14 +134,8 @@ fn shell_line(name: &str, value: &OsStr) -> Vec<u8> {
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
-    let settings = Settings::from_env()?;
+    Settings::from_env()?;
     let variables = variables(options)?;
-    if options.gpu && settings.lanes.has(putlane_core::lanes::LaneId::Cuda) && !has_mps() {
-        eprintln!(
-            "putlane: no MPS daemon is running, so a copy on the cuda lane can wait milliseconds for its turn on \
-             the GPU. Start MPS, or set PUTLANE_LANES=cuda-staged,shm,ucx,tcp, which does not wait"
-        );
-    }
     let Some((program, arguments)) = options.command.split_first().filter(|_| !options.print) else {
         let lines: Vec<u8> = variables.iter().flat_map(|(name, value)| shell_line(name, value)).collect();
         std::io::stdout().write_all(&lines)?;

@@ -18,6 +18,7 @@
 //! - [`rma`] makes one-sided puts and signals of the put protocol's messages.
 //! - [`group`] is the protocol of the members that make such puts, and `backoff` says how they wait.
 //! - [`events`] tracks asynchronous copies on CUDA streams, and [`runs`] merges those of a strided buffer.
+//! - `copy_orders` feeds the copy kernel, `gpu_pair` says which GPU may write which, and `ring_budget` bounds pinned memory.
 //! - [`counted`], [`values`], [`nccl`], [`ucc`] and [`ompi`] are the decisions that the shims need.
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
@@ -30,6 +31,8 @@ pub mod channel;
 pub mod codec;
 mod compat;
 pub mod control;
+#[doc(hidden)]
+pub mod copy_orders;
 pub mod counted;
 mod error;
 pub mod events;
@@ -37,6 +40,8 @@ pub mod exchange;
 pub mod export;
 #[doc(hidden)]
 pub mod fifo;
+#[doc(hidden)]
+pub mod gpu_pair;
 #[doc(hidden)]
 pub mod group;
 pub mod import_cache;
@@ -53,6 +58,8 @@ pub mod ompi;
 pub mod packet;
 pub mod put;
 pub mod region;
+#[doc(hidden)]
+pub mod ring_budget;
 pub mod rma;
 #[doc(hidden)]
 pub mod route;

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::fmt::Display;
+use std::sync::Once;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicUsize};
 use std::{ptr, slice};
@@ -64,12 +65,20 @@ pub struct Comm {
     guard: Guard,
     requests: [Request; MAX_REQUESTS],
     next_request: AtomicUsize,
+    has_sent: Once,
 }
 
 impl Comm {
     pub fn hand_out(end: End, guard: Guard) -> Opaque {
         let requests = std::array::from_fn(|_| Request::default());
-        Box::into_raw(Box::new(Self { end, guard, requests, next_request: AtomicUsize::new(0) })).cast()
+        Box::into_raw(Box::new(Self {
+            end,
+            guard,
+            requests,
+            next_request: AtomicUsize::new(0),
+            has_sent: Once::new(),
+        }))
+        .cast()
     }
 
     /// # Safety
@@ -171,6 +180,8 @@ pub unsafe extern "C" fn isend<S: Size>(
         let (out, comm) = unsafe { (cleared(request, "request")?, Comm::from(comm)?) };
         let End::Send(connection) = &comm.end else { return Err(bad_argument("this comm only receives")) };
         let message = message(data, size, tag, memory)?;
+        // NCCL's tag is the sender's rank, which it tells a plugin in no other way.
+        comm.has_sent.call_once(|| connection.name_ranks(tag.unsigned_abs() as usize, None));
         *out = comm.issue(message.span.len as c_int, || connection.send(&message))?;
         Ok(())
     })

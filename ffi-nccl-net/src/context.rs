@@ -1,42 +1,76 @@
 //! The plugin's life: one runtime, and a context for each communicator that uses our network.
 
-use std::sync::{Arc, LazyLock, Mutex};
+use std::cell::RefCell;
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 use std::time::Duration;
 
 use nccl_sys::Logger;
 use putlane_core::Error as CoreError;
 use putlane_core::counted::Counted;
+use putlane_core::lanes::LaneId;
+use putlane_core::nccl::buffers::Wish;
+use putlane_core::region::MemoryKind;
 use putlane_core::table::Key;
 use putlane_lanes::{CopyContext, Profile, Reader, Runtime};
+use putlane_platform::log::{self, Topic};
 use putlane_platform::settings::variable;
 use putlane_platform::storage::GrowingTable;
-use putlane_platform::{Error, ErrorKind, Result, lock, log};
+use putlane_platform::{Error, ErrorKind, Result, lock};
 
 use crate::environment::{BUFFER_SIZES, Environment};
+use crate::gpu_buffers;
+use crate::neighbourhood::Neighbourhood;
 
 static RUNTIME: Counted<Arc<Runtime>> = Counted::new();
-static CONTEXTS: LazyLock<Mutex<GrowingTable<Context>>> = LazyLock::new(Mutex::default);
+static CONTEXTS: LazyLock<Mutex<GrowingTable<Arc<Context>>>> = LazyLock::new(Mutex::default);
 
+thread_local! {
+    /// NCCL names no context when it asks for properties, but it asks on the thread that has just opened one.
+    static BEING_MADE: RefCell<Weak<Context>> = const { RefCell::new(Weak::new()) };
+}
+
+/// Whom a context serves.
 #[derive(Clone, Copy)]
-pub enum Context {
+pub enum Owner {
     /// From version 11, each communicator has its own.
     Communicator { id: u64, environment: Option<Environment> },
     /// Before that, one serves the whole process.
     Process(Logger),
 }
 
+pub struct Context {
+    owner: Owner,
+    /// `None` if the settings leave no lane for one machine.
+    neighbourhood: Option<Neighbourhood>,
+}
+
 impl Context {
-    pub fn open(self) -> Result<Key> {
-        RUNTIME.acquire(|| std::thread::sleep(Duration::from_millis(1)), start_runtime)?;
-        let Ok(key) = lock(&CONTEXTS).insert(self) else {
+    pub fn open(owner: Owner) -> Result<Key> {
+        let runtime = RUNTIME.acquire(|| std::thread::sleep(Duration::from_millis(1)), start_runtime)?;
+        let opened = Self::new(owner, &runtime).map(Arc::new).and_then(|context| {
+            BEING_MADE.set(Arc::downgrade(&context));
+            Ok(lock(&CONTEXTS).insert(context).map_err(|_| CoreError::Full("table of contexts"))?)
+        });
+        if opened.is_err() {
             RUNTIME.release(drop)?;
-            return Err(CoreError::Full("table of contexts").into());
-        };
-        Ok(key)
+        }
+        opened
     }
 
-    pub fn get(key: Key) -> Result<Self> {
-        Ok(*lock(&CONTEXTS).get(key).ok_or(CoreError::Stale("context"))?)
+    fn new(owner: Owner, runtime: &Runtime) -> Result<Self> {
+        let (id, is_nccl) = match owner {
+            Owner::Communicator { id, environment } => (Some(id), environment.is_some()),
+            Owner::Process(logger) => (None, logger.is_some()),
+        };
+        let enter = || Neighbourhood::enter(&runtime.settings.directory, id);
+        Ok(Self {
+            owner,
+            neighbourhood: (is_nccl && runtime.settings.lanes.has_local()).then(enter).transpose()?,
+        })
+    }
+
+    pub fn get(key: Key) -> Result<Arc<Self>> {
+        Ok(lock(&CONTEXTS).get(key).ok_or(CoreError::Stale("context"))?.clone())
     }
 
     pub fn close(key: Key) -> Result<()> {
@@ -44,11 +78,32 @@ impl Context {
         Ok(RUNTIME.release(drop)?)
     }
 
+    /// The kind of buffer that a connection which is made now is likely to carry.
+    pub fn begin_connection(&self, runtime: &Runtime) -> MemoryKind {
+        self.withdraw_mark();
+        let are_on_gpu = match runtime.job.buffers {
+            Wish::Auto => self.has_neighbours(),
+            wish => wish == Wish::Gpu,
+        };
+        if are_on_gpu && gpu_buffers::are_asked_for() { MemoryKind::Gpu } else { MemoryKind::Host }
+    }
+
+    /// The context of a whole process keeps its mark for later communicators.
+    fn withdraw_mark(&self) {
+        if let (Owner::Communicator { .. }, Some(neighbourhood)) = (self.owner, &self.neighbourhood) {
+            neighbourhood.withdraw();
+        }
+    }
+
+    fn has_neighbours(&self) -> bool {
+        self.neighbourhood.as_ref().is_some_and(Neighbourhood::has_neighbours)
+    }
+
     /// The settings for a connection that is made now.
-    pub fn environment(self) -> Result<Option<Environment>> {
-        match self {
-            Self::Communicator { environment, .. } => Ok(environment),
-            Self::Process(logger) => Environment::read(logger),
+    pub fn environment(&self) -> Result<Option<Environment>> {
+        match self.owner {
+            Owner::Communicator { environment, .. } => Ok(environment),
+            Owner::Process(logger) => Environment::read(logger),
         }
     }
 }
@@ -56,15 +111,34 @@ impl Context {
 /// Whether a communicator uses our network. NCCL before 2.28 gives it no id.
 pub fn is_ours(communicator: Option<u64>) -> bool {
     let network = variable("NCCL_NET");
-    let serves = |context: &Context| match *context {
+    let serves = |context: &Context| match context.owner {
         // A communicator that was split off may borrow its parent's context. `NCCL_NET` binds that one too.
         _ if network.eq_ignore_ascii_case("putlane") => true,
         // NCCL 2.28.3 opens a context even for a communicator that has named another network.
         _ if !network.is_empty() => false,
-        Context::Communicator { id, .. } => communicator == Some(id),
-        Context::Process(_) => true,
+        Owner::Communicator { id, .. } => communicator == Some(id),
+        Owner::Process(_) => true,
     };
     lock(&CONTEXTS).iter().any(|(_, context)| serves(context))
+}
+
+/// Whether the communicator that this thread is making needs the plugin to reach a rank on this machine. One that
+/// borrows its parent's context has opened none, and gets the answer for any.
+pub fn has_neighbours() -> bool {
+    match BEING_MADE.with_borrow(Weak::upgrade) {
+        Some(context) => context.has_neighbours(),
+        None => all().iter().any(|context| context.has_neighbours()),
+    }
+}
+
+/// Notes that all ranks of a communicator have settled their buffers.
+pub fn note_settled(communicator: u64) {
+    let is_its = |context: &&Arc<Context>| matches!(context.owner, Owner::Communicator { id, .. } if id == communicator);
+    all().iter().filter(is_its).for_each(|context| context.withdraw_mark());
+}
+
+fn all() -> Vec<Arc<Context>> {
+    lock(&CONTEXTS).iter().map(|(_, context)| context.clone()).collect()
 }
 
 pub fn runtime() -> Result<Arc<Runtime>> {
@@ -76,6 +150,7 @@ fn start_runtime() -> Result<Arc<Runtime>> {
     let polled_up_to = BUFFER_SIZES.longest_ll_message();
     let profile = Profile { polled_up_to, reader: Reader::Gpu, context: CopyContext::Own };
     let runtime = Runtime::start(profile)?;
+    log::give_notices(LaneId::ALL.iter().filter(|_| runtime.job.quiet).map(|&lane| Topic::Lane(lane)));
     let names: Vec<&str> = runtime.devices.iter().map(|device| device.name.as_str()).collect();
     log::info(format_args!("version {} on {}", env!("CARGO_PKG_VERSION"), names.join(", ")));
     Ok(runtime)

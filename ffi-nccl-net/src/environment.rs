@@ -10,16 +10,22 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use libloading::os::unix::Library;
 use nccl_sys::{Logger, SUCCESS, Status};
-use putlane_core::nccl::buffers::BufferSizes;
+use putlane_core::nccl::buffers::{self, BufferSizes};
+use putlane_core::nccl::neighbours::digest;
 use putlane_core::nccl::protocols::{self, Ll128};
 use putlane_core::nccl::terms::Terms;
 use putlane_core::nccl::tuning::Steering;
 use putlane_core::values;
 use putlane_platform::Result;
+use putlane_platform::log::{self, Topic};
 use putlane_platform::settings::{Settings, variable};
 
 /// NCCL reads these once for the process, too.
 pub static BUFFER_SIZES: LazyLock<BufferSizes> = LazyLock::new(|| BufferSizes::read(variable));
+
+/// The same in all containers on one kernel, or 0 if that hides its id.
+pub static MACHINE: LazyLock<u64> =
+    LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id").map_or(0, |id| digest([id])));
 
 /// The last release that would have chosen the table in use, or 0 for the newest table.
 static RELEASE_AT_MOST: AtomicU32 = AtomicU32::new(0);
@@ -34,6 +40,21 @@ pub struct Environment {
 }
 
 impl Environment {
+    /// Tells the user what a new connection shows about the listener with these encoded terms.
+    pub fn notice_peer(&self, theirs: &[u8], missed_local_lane: bool) {
+        let Ok(theirs) = Terms::decode(theirs) else { return };
+        if missed_local_lane && theirs.machine != 0 && theirs.machine == self.terms.machine {
+            let line = "a peer on this machine is reached through the network, which is slower, because it shares no \
+                        directory with us; mount one in both, and name it in PUTLANE_DIR";
+            log::notice(Topic::Trouble("directory"), line);
+        }
+        if theirs.send_chunk != self.terms.send_chunk {
+            let line = "two ranks disagree on NCCL_P2P_NET_CHUNKSIZE, which `putlane run --gpu` also sets, so long sends \
+                        will fail or hang; it must be the same on all";
+            log::notice(Topic::Trouble("chunk"), line);
+        }
+    }
+
     /// Returns `None` without a logger. NCCL always passes one, so such a caller has no protocols and no tuner.
     pub fn read(logger: Logger) -> Result<Option<Self>> {
         if logger.is_none() {
@@ -46,6 +67,9 @@ impl Environment {
             protocols: protocols::carried(&nccl_proto),
             ll_buffer: BUFFER_SIZES.ll,
             simple_buffer: BUFFER_SIZES.simple,
+            send_chunk: buffers::size(&variable("NCCL_P2P_NET_CHUNKSIZE"))
+                .unwrap_or(buffers::DEFAULT_SEND_CHUNK),
+            machine: *MACHINE,
         };
         let lets_ll128_through =
             steering == Steering::OtherTuner && protocols::ll128(&nccl_proto) == Ll128::Forced;

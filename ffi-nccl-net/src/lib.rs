@@ -2,6 +2,7 @@
 //!
 //! `setup`, `properties` and `comm` implement the newest signatures, and `adapters` the older ones. `tuner` keeps
 //! LL128 off our lanes, and `guard` refuses it, and ranks that disagree, where the tuner cannot help.
+//! `gpu_buffers` offers NCCL those where `neighbourhood` finds that they help.
 //!
 //! # Safety of the entry points
 //! Each takes what NCCL's plugin contract says. Beyond that, NULL is refused wherever it would be followed,
@@ -11,8 +12,10 @@ mod adapters;
 mod comm;
 mod context;
 mod environment;
+mod gpu_buffers;
 mod guard;
 mod logger;
+mod neighbourhood;
 mod properties;
 mod setup;
 mod tables;
@@ -32,7 +35,7 @@ const MAX_MESSAGE: usize = 1 << 30;
 
 /// Runs an entry point: no panic leaves it, and an error is logged and becomes NCCL's code.
 fn entry(call: &str, body: impl FnOnce() -> Result<()>) -> Status {
-    match boundary::guard(call, body) {
+    match boundary::guard(call, || body().map_err(with_advice)) {
         Ok(()) => nccl_sys::SUCCESS,
         Err(ErrorKind::Argument | ErrorKind::Internal) => nccl_sys::INTERNAL_ERROR,
         Err(ErrorKind::Usage) => nccl_sys::INVALID_USAGE,
@@ -40,6 +43,18 @@ fn entry(call: &str, body: impl FnOnce() -> Result<()>) -> Status {
         Err(ErrorKind::System) => nccl_sys::SYSTEM_ERROR,
         Err(ErrorKind::Cuda) => nccl_sys::CUDA_ERROR,
     }
+}
+
+/// Adds what to do about an error that ends the job. One of usage names its own cure.
+#[cold]
+fn with_advice(error: Error) -> Error {
+    let advice = match error.kind {
+        ErrorKind::Remote => "The peer's own output may have the first error",
+        ErrorKind::Cuda => "`putlane run --host`, or PUTLANE_BUFFERS=host, runs without our GPU copies",
+        ErrorKind::System => "`putlane doctor` checks this machine and its limits",
+        ErrorKind::Usage | ErrorKind::Argument | ErrorKind::Internal => return error,
+    };
+    Error::new(error.kind, format_args!("{error}. {advice}"))
 }
 
 fn to_pointer(key: Key) -> Opaque {

@@ -1,11 +1,12 @@
-//! Sends our log lines through NCCL's logger.
+//! Sends our log lines through NCCL's logger, and warnings to standard error too if that would hide them.
 
 use std::ffi::CString;
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 
 use nccl_sys::{LOG_ALL, LOG_INFO, LOG_INIT_AND_NET, LOG_WARN, Logger};
 use putlane_platform::lock;
 use putlane_platform::log::{self, Level};
+use putlane_platform::settings::variable;
 
 static LOGGER: Mutex<Logger> = Mutex::new(None);
 
@@ -14,8 +15,20 @@ pub fn install(logger: Logger) {
     log::set_sink(forward);
 }
 
+/// Whether NCCL prints warnings where the user sees them.
+fn shows_warnings() -> bool {
+    static SHOWS: LazyLock<bool> = LazyLock::new(|| {
+        let level = variable("NCCL_DEBUG").to_uppercase();
+        ["WARN", "INFO", "ABORT", "TRACE"].contains(&level.as_str()) && variable("NCCL_DEBUG_FILE").is_empty()
+    });
+    *SHOWS
+}
+
 fn forward(level: Level, line: &str) {
     let Some(logger) = *lock(&LOGGER) else { return log::warnings_to_stderr(level, line) };
+    if !shows_warnings() {
+        log::warnings_to_stderr(level, line);
+    }
     let line = CString::new(line.replace('\0', " ")).unwrap_or_default();
     // Like NCCL's own warnings, ours must show whatever `NCCL_DEBUG_SUBSYS` selects.
     let (level, subsystems) =

@@ -12,10 +12,10 @@ use putlane_core::put::MAX_GROUP;
 use putlane_platform::boundary::{null, required};
 use putlane_platform::devices::Port;
 use putlane_platform::settings::variable;
-use putlane_platform::{Result, cuda, lock, log};
+use putlane_platform::{Result, lock};
 
-use crate::context::runtime;
-use crate::{MAX_MESSAGE, device_index, entry};
+use crate::context::{self, runtime};
+use crate::{MAX_MESSAGE, device_index, entry, gpu_buffers};
 
 /// The speed in Mb/s that is reported for a device without a speed of its own, such as loopback.
 const ASSUMED_SPEED: u32 = 400_000;
@@ -30,16 +30,12 @@ fn describe(index: c_int) -> Result<PropertiesV12> {
     // A device near the GPU makes NCCL use LL128, unless the user has ruled that out.
     let pci_path = pci_path.filter(|_| protocols::ll128(&variable("NCCL_PROTO")) == Ll128::Off);
     // It would also turn on GPU pointers unasked, which between machines are slower than host ones.
-    let asked_for_gpu = !variable("NCCL_NET_GDR_LEVEL").is_empty();
-    let offers_gpu = runtime.settings.lanes.has_gpu() && (asked_for_gpu || pci_path.is_none());
-    let mut ptr_support = PTR_HOST;
-    if offers_gpu {
-        match cuda::driver::get() {
-            Ok(_) => ptr_support |= PTR_CUDA,
-            Err(error) if asked_for_gpu => log::info(format_args!("no GPU pointers: {error}")),
-            Err(_) => {}
-        }
-    }
+    let (is_asked, has_neighbours) = (gpu_buffers::are_asked_for(), context::has_neighbours());
+    let offers_gpu = (is_asked || pci_path.is_none()) && gpu_buffers::are_offered(&runtime, has_neighbours);
+    let ptr_support = if offers_gpu { PTR_HOST | PTR_CUDA } else { PTR_HOST };
+    // A card's speed does not bound ranks on one machine. But several devices keep their own speeds, by which NCCL ranks them.
+    let is_local = offers_gpu && is_asked && has_neighbours && runtime.devices.len() == 1;
+    let speed = device.speed.filter(|_| !is_local).unwrap_or(ASSUMED_SPEED);
     Ok(PropertiesV12 {
         name: intern(&device.name),
         pci_path: pci_path.map_or(Name(ptr::null()), |path| intern(&path.to_string_lossy())),
@@ -47,7 +43,7 @@ fn describe(index: c_int) -> Result<PropertiesV12> {
         ptr_support,
         reg_is_global: 0,
         force_flush: 0,
-        speed: runtime.settings.speed.or(device.speed).unwrap_or(ASSUMED_SPEED) as c_int,
+        speed: runtime.settings.speed.unwrap_or(speed) as c_int,
         port,
         latency: 0.0,
         max_comms: 65536,

@@ -13,10 +13,10 @@ use putlane_core::table::Key;
 use putlane_lanes::{Connector, Listener};
 use putlane_platform::boundary::required;
 use putlane_platform::storage::GrowingTable;
-use putlane_platform::{Result, lock};
+use putlane_platform::{Error, ErrorKind, Result, lock};
 
 use crate::comm::{Comm, End};
-use crate::context::{Context, runtime};
+use crate::context::{Context, Owner, runtime};
 use crate::environment::Environment;
 use crate::guard::Guard;
 use crate::{cleared, device_index, entry, logger, to_key, to_pointer};
@@ -87,8 +87,8 @@ pub unsafe extern "C" fn init(
         logger::install(logger);
         // SAFETY: NCCL's contract.
         let context = unsafe { cleared(context, "ctx") }?;
-        let communicator = Context::Communicator { id, environment: Environment::read(logger)? };
-        *context = to_pointer(communicator.open()?);
+        let communicator = Owner::Communicator { id, environment: Environment::read(logger)? };
+        *context = to_pointer(Context::open(communicator)?);
         Ok(())
     })
 }
@@ -116,8 +116,10 @@ pub unsafe extern "C" fn listen(
         let (out, handle) = unsafe {
             (cleared(listener, "listenComm")?, required(handle.cast::<[u8; HANDLE_BYTES]>(), "handle")?)
         };
-        let environment = Context::get(to_key(context))?.environment()?;
-        let listener = Listener::new(&runtime()?, device_index(device)?)?;
+        let (owner, runtime) = (Context::get(to_key(context))?, runtime()?);
+        let environment = owner.environment()?;
+        let listener =
+            Listener::new(&runtime, device_index(device)?)?.for_buffers(owner.begin_connection(&runtime));
         handle.fill(0);
         handle[..Invitation::BYTES].copy_from_slice(&listener.invitation().encode());
         if let Some(environment) = environment {
@@ -139,12 +141,13 @@ pub unsafe extern "C" fn connect(
         // SAFETY: NCCL's contract.
         let (out, handle) =
             unsafe { (cleared(comm, "sendComm")?, required(handle.cast::<[u8; HANDLE_BYTES]>(), "handle")?) };
-        let (invitation, owner) = (Invitation::decode(handle)?, Context::get(to_key(context))?);
+        let (invitation, owner) = (read_invitation(handle)?, Context::get(to_key(context))?);
+        let runtime = runtime()?;
         let mut key =
             Key::from_bits(u64::from_ne_bytes(std::array::from_fn(|index| handle[ATTEMPT_AT + index])));
         if key.to_bits() == 0 {
-            key =
-                ATTEMPTS.insert(context, Connector::new(&runtime()?, device_index(device)?, invitation)?)?;
+            let connector = Connector::new(&runtime, device_index(device)?, invitation)?;
+            key = ATTEMPTS.insert(context, connector.for_buffers(owner.begin_connection(&runtime)))?;
             handle[ATTEMPT_AT..].copy_from_slice(&key.to_bits().to_ne_bytes());
         }
         let outcome = lock(&*ATTEMPTS.get(key)?).poll();
@@ -153,10 +156,25 @@ pub unsafe extern "C" fn connect(
             ATTEMPTS.remove(key)?;
         }
         if let Some(connection) = outcome? {
-            let guard = Guard::with_peer(owner.environment()?, &handle[TERMS]);
+            let environment = owner.environment()?;
+            if let Some(environment) = environment {
+                let missed_local_lane = runtime.settings.lanes.has_local() && !connection.is_local();
+                environment.notice_peer(&handle[TERMS], missed_local_lane);
+            }
+            let guard = Guard::with_peer(environment, &handle[TERMS]);
             *out = Comm::hand_out(End::Send(connection), guard);
         }
         Ok(())
+    })
+}
+
+fn read_invitation(handle: &[u8]) -> Result<Invitation> {
+    Invitation::decode(handle).map_err(|error| match error {
+        CoreError::Foreign(_) => Error::new(
+            ErrorKind::Usage,
+            format_args!("{error}: the peer runs without the plugin. Start every rank with `putlane run`"),
+        ),
+        _ => error.into(),
     })
 }
 

@@ -9,7 +9,9 @@ use putlane_core::region::{MemoryKind, Span};
 use putlane_core::route::SHARED_PIECE;
 use putlane_core::table::Key;
 use putlane_platform::Result;
-use putlane_platform::cuda::{self, Attachment, CopyQueue, Direction, GpuCopy, Shared, SharedCopier};
+use putlane_platform::cuda::{
+    self, Attachment, Context, CopyQueue, Direction, GpuCopy, Shared, SharedCopier, pair,
+};
 use putlane_platform::host::{HostCopy, Jobs, Segment, Stores};
 use putlane_platform::os::random;
 
@@ -43,6 +45,8 @@ impl LocalBuffer {
 
 struct GpuQueue {
     queue: CopyQueue,
+    /// Our context on its GPU. The queue itself may be the helper's.
+    context: Arc<Context>,
     /// The segment, pinned when the first piece is staged.
     segment: Option<Attachment>,
 }
@@ -80,9 +84,9 @@ impl Copies {
         let mut buffer = LocalBuffer { region, address: span.base, len: span.len, queue: None };
         if let Some(gpu) = gpu.filter(|_| span.len > 0) {
             // The home queue is the first, so it must be opened before any in the helper.
-            self.open_queue(&gpu.home)?;
+            self.open_queue(&gpu.home, &gpu.context)?;
             let (copier, address) = gpu.resolve(span);
-            (buffer.queue, buffer.address) = (Some(self.open_queue(copier)?), address);
+            (buffer.queue, buffer.address) = (Some(self.open_queue(copier, &gpu.context)?), address);
         }
         Ok(buffer)
     }
@@ -94,6 +98,12 @@ impl Copies {
 
     pub fn copier(&self, queue: QueueIndex) -> &SharedCopier {
         self.queues[queue].queue.copier()
+    }
+
+    /// It is an error if a queue must not write the peer's memory that its copier has mapped.
+    pub fn admit(&self, queue: QueueIndex, mapped: &Attachment) -> Result<()> {
+        let context = &self.queues[queue].context;
+        pair::admit(context, mapped, self.resources.gpu_rules(context))
     }
 
     /// Starts a copy between `len` bytes at `offset` in a buffer and `staged_at` in the staging ring.
@@ -121,7 +131,9 @@ impl Copies {
             if is_inward { (buffer.address + offset, staged) } else { (staged, buffer.address + offset) };
         if let Some(queue) = buffer.queue {
             // SAFETY: the caller's promise, and the queue keeps the segment mapped.
-            return unsafe { self.start_on_gpu(queue, GpuCopy { to, from, len, direction }) };
+            let ticket =
+                unsafe { self.queues[queue].queue.start_staged(GpuCopy { to, from, len, direction }) }?;
+            return Ok(ticket.map(|ticket| LocalCopy::Gpu(queue, ticket)));
         }
         let is_shared = len >= SHARED_PIECE.into();
         let stores = match (is_inward, is_shared) {
@@ -148,12 +160,6 @@ impl Copies {
         // SAFETY: the caller's promise.
         let ticket = unsafe { self.queues[index].queue.start(copy) }?;
         Ok(ticket.map(|ticket| LocalCopy::Gpu(index, ticket)))
-    }
-
-    /// Starts the GPU copies that were held back to go together.
-    #[inline]
-    pub fn kick(&mut self) -> Result<()> {
-        self.queues.iter_mut().try_for_each(|gpu| gpu.queue.kick())
     }
 
     pub fn is_done(&self, copy: LocalCopy) -> Result<bool> {
@@ -200,14 +206,14 @@ impl Copies {
         Ok(self.segment.as_deref().ok_or(NO_SEGMENT)?)
     }
 
-    fn open_queue(&mut self, copier: &SharedCopier) -> Result<QueueIndex> {
+    fn open_queue(&mut self, copier: &SharedCopier, context: &Arc<Context>) -> Result<QueueIndex> {
         if let Some(index) = self.queues.iter().position(|gpu| gpu.queue.copier() == copier) {
             return Ok(index);
         }
         if self.segment.is_none() {
             self.segment = Some(Arc::new(Segment::create(self.staging_bytes)?));
         }
-        self.queues.push(GpuQueue { queue: copier.open_queue()?, segment: None });
+        self.queues.push(GpuQueue { queue: copier.open_queue()?, context: context.clone(), segment: None });
         Ok(self.queues.len() - 1)
     }
 

@@ -5,9 +5,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use putlane_core::counted::Counted;
+use putlane_core::gpu_pair::{Distance, Rules};
+use putlane_core::lanes::LaneId;
 use putlane_platform::cuda::{Context, SharedCopier};
 use putlane_platform::host::{CopyPool, Stores};
-use putlane_platform::settings::Settings;
+use putlane_platform::settings::{Settings, variable};
 use putlane_platform::{Result, lock};
 
 /// Who reads host buffers after they have been received.
@@ -82,6 +84,23 @@ impl Resources {
         match self.stores_into(posted) {
             Stores::Plain if self.profile.reader == Reader::Gpu => Stores::Streaming,
             stores => stores,
+        }
+    }
+
+    /// The furthest GPU that may be written.
+    pub fn gpu_limit(&self) -> Distance {
+        // NCCL does not cross a host bridge unasked, and so neither does its plugin.
+        let default = if self.profile.reader == Reader::Gpu { Distance::Switches } else { Distance::System };
+        Distance::limit(&variable("NCCL_P2P_DISABLE"), &variable("NCCL_P2P_LEVEL")).unwrap_or(default)
+    }
+
+    /// What the copies of connections must mind in this context.
+    pub fn gpu_rules(&self, context: &Context) -> Rules {
+        let takes_turns =
+            self.profile.context == CopyContext::Own && !context.driver.runs_under_mps(context.device);
+        Rules {
+            limit: self.gpu_limit(),
+            avoids_turns: takes_turns && self.settings.lanes.has(LaneId::CudaStaged),
         }
     }
 

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use putlane_core::counted::Counted;
 use putlane_core::lanes::{LaneId, Reach};
+use putlane_core::ring_budget::RingBudget;
 use putlane_platform::cuda::Allocation;
 use putlane_platform::devices::{Device, Network, Port};
-use putlane_platform::os::directory;
-use putlane_platform::settings::{Settings, TcpSettings};
+use putlane_platform::os::{self, directory};
+use putlane_platform::settings::{JobSettings, Settings, TcpSettings};
 use putlane_platform::{Error, Result, lock, log, ucx};
 
 use crate::door::Doors;
@@ -26,6 +27,8 @@ type LazyFabric = Arc<Counted<Arc<dyn Fabric>>>;
 pub struct Runtime {
     /// The settings in force.
     pub settings: Settings,
+    #[doc(hidden)]
+    pub job: JobSettings,
     /// The network devices.
     pub devices: Vec<Device>,
     /// The threads that share long host copies.
@@ -38,7 +41,8 @@ pub struct Runtime {
     /// Every listener meets the same fault in `PUTLANE_DIR`, and only the first reports it.
     pub(crate) directory_warning: Once,
     pub(crate) janitor: Janitor,
-    pub(crate) stats: Mutex<Stats>,
+    pub(crate) stats: Arc<Stats>,
+    pub(crate) ring_budget: Mutex<RingBudget>,
     pub(crate) registry: Arc<Registry>,
     fabrics: Mutex<HashMap<FabricId, LazyFabric>>,
     pub(crate) resources: Arc<Resources>,
@@ -54,23 +58,32 @@ impl Runtime {
         } else if !settings.lanes.has(LaneId::Tcp) {
             ucx::library()?;
         }
-        let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let resources = Arc::new(Resources::new(settings.clone(), profile));
         let (registry, janitor) = (Arc::new(Registry::new(resources.clone())?), Janitor::default());
         janitor.adopt(registry.clone())?;
         let doors =
             Arc::new(Doors::new(Network::discover()?, TcpSettings::from_env()?, settings.link_timeout));
         janitor.adopt(doors.clone())?;
+        let (job, machine, process) = (JobSettings::from_env()?, os::host_name(), std::process::id());
+        let (name, file) = (
+            format!("{machine}:{process}"),
+            format!("putlane-{machine}-{process}-{:016x}.json", registry.owner),
+        );
+        let file = job.stats_directory.as_ref().map(|folder| folder.join(file));
+        let stats = Stats::new(name.clone(), settings.stats, file);
+        janitor.adopt(stats.clone())?;
         Ok(Arc::new(Self {
             settings,
+            job,
             devices: doors.network.devices.clone(),
             best_device: doors.network.best_device(),
             tcp: Arc::new(TcpResources::new(doors)),
             copy_threads: resources.pool.thread_count(),
-            name: format!("{machine}:{}", std::process::id()),
+            name,
             directory_warning: Once::new(),
             janitor,
-            stats: Mutex::default(),
+            stats,
+            ring_budget: Mutex::default(),
             registry,
             fabrics: Mutex::default(),
             resources,

@@ -5,6 +5,8 @@ use std::io::Write;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use putlane_core::lanes::LaneId;
+
 use crate::lock;
 
 /// How much a line matters.
@@ -27,6 +29,34 @@ static IS_VERBOSE: AtomicBool = AtomicBool::new(false);
 #[doc(hidden)]
 pub fn set_verbose(is_verbose: bool) {
     IS_VERBOSE.store(is_verbose, Ordering::Relaxed);
+}
+
+/// What a [`notice`] is about.
+#[doc(hidden)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Topic {
+    /// A lane's first transfer.
+    Lane(LaneId),
+    /// A fall-back that costs speed, or a difference that may end the job. The word tells one kind from another.
+    Trouble(&'static str),
+}
+
+/// The topics that are closed. `None` in a library that gives no notices.
+static NOTICED: Mutex<Option<Vec<Topic>>> = Mutex::new(None);
+
+/// Makes notices go to standard error from now on, except on these topics.
+#[doc(hidden)]
+pub fn give_notices(except: impl Iterator<Item = Topic>) {
+    lock(&NOTICED).get_or_insert_with(|| except.collect());
+}
+
+/// Tells the user something, whatever the host's log level, but only once for each topic.
+#[doc(hidden)]
+pub fn notice(topic: Topic, line: impl Display) {
+    if let Some(closed) = lock(&NOTICED).as_mut().filter(|closed| !closed.contains(&topic)) {
+        closed.push(topic);
+        to_stderr(line);
+    }
 }
 
 /// Replaces the default, which prints warnings to standard error.

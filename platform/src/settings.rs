@@ -6,6 +6,7 @@ use std::sync::Once;
 use std::time::Duration;
 
 use putlane_core::lanes::LaneSet;
+use putlane_core::nccl::buffers::Wish;
 use putlane_core::stream::MAX_STREAMS;
 use putlane_core::values;
 
@@ -53,15 +54,17 @@ settings! {
     /// The settings in force.
     struct Settings {
         /// The lanes that may be used. Without `cuda` and `cuda-staged`, NCCL is offered no GPU pointers. A pair
-        /// of buffers that no listed lane can carry is staged all the same. Where both `ucx` and `tcp` are listed, `ucx` is
+        /// of buffers that no listed lane can carry is staged all the same. Only without `cuda-staged` is `cuda`
+        /// used where it waits for a time slice. Where both `ucx` and `tcp` are listed, `ucx` is
         /// used only on RDMA.
         lanes: LaneSet = "PUTLANE_LANES", "cuda,cuda-staged,shm,ucx,tcp",
             "a list of cuda, cuda-staged, shm, ucx and tcp", values::lanes;
-        /// The directory that peers on one machine share. It holds only sockets: while peers connect, and one for
+        /// The directory that peers on one machine share. It holds only sockets: while peers meet, and one for
         /// each UCC context that has exported memory.
         directory: PathBuf = "PUTLANE_DIR", "/dev/shm", "a directory", |text| Some(text.trim().into());
         /// The staging ring of each connection, as the receiver sets it. Its pages are taken only while it is busy,
-        /// or once GPU buffers have been staged through it. It is made smaller where `ulimit -f` leaves no room for it.
+        /// or once GPU buffers have been staged through it. It is made smaller where `ulimit -f` leaves no room for it,
+        /// and beyond a process's first 24 connections for NCCL's GPU buffers.
         staging_bytes: u32 = "PUTLANE_STAGING", "4M", "a power of two from 256K to 1G",
             |text| values::size(text).and_then(|bytes| u32::try_from(bytes).ok()).filter(|&b| is_staging_size(b));
         /// Threads that share the work of large host messages, and sleep otherwise. `auto` takes one for every four
@@ -76,13 +79,14 @@ settings! {
         link_timeout: Duration = "PUTLANE_LINK_TIMEOUT", "60s", "a time from 2s to 24h",
             |text| values::seconds(text).filter(|seconds| (2..=86400).contains(seconds)).map(Duration::from_secs);
         /// The speed reported to NCCL, in Mb/s, from which it chooses its number of channels. `auto` is the speed
-        /// that Socket reports, or 400000 for a lone interface whose speed no card states.
+        /// that Socket reports, or 400000 for a lone interface whose speed no card states, or that serves GPU buffers
+        /// between ranks on this machine.
         speed: Option<u32> = "PUTLANE_SPEED", "auto", "auto, or 1 to 100000000",
             |text| auto_or(text, |speed| (1..=100_000_000).contains(&speed).then_some(speed as u32));
         /// Lets the plugin's tuner steer NCCL's protocol and channels by message size. `off` still keeps LL128
         /// off our lanes. Ranks that disagree on it get an error.
         tuner: bool = "PUTLANE_TUNER", "on", SWITCH, values::switch;
-        /// Prints the messages and bytes sent to each peer, by lane, when the last connection closes.
+        /// Prints the messages and bytes sent to each peer, by lane, when the last connection closes or the process exits.
         stats: bool = "PUTLANE_STATS", "off", SWITCH, values::switch;
         /// Prints the lane chosen for each peer, and why a better one was refused.
         verbose: bool = "PUTLANE_VERBOSE", "off", SWITCH, values::switch;
@@ -112,6 +116,20 @@ settings! {
         /// every four cores that the process may use: at most 3 for host buffers, and 4 for GPU buffers.
         threads: Option<usize> = "PUTLANE_TCP_THREADS", "auto", "auto, or 0 to 64", thread_count;
     }
+
+    /// Those for a job as a whole.
+    #[doc(hidden)]
+    #[non_exhaustive]
+    struct JobSettings {
+        /// The buffers that NCCL is offered. It takes GPU buffers only if `NCCL_NET_GDR_LEVEL` lets it. `auto`, which
+        /// `putlane run` sets, offers them only to a communicator that needs the plugin between ranks on this machine.
+        buffers: Wish = "PUTLANE_BUFFERS", "gpu", "auto, gpu or host", Wish::parse;
+        /// Silences the NCCL plugin's line that names a lane at its first transfer. Fall-backs and errors still show.
+        quiet: bool = "PUTLANE_QUIET", "off", SWITCH, values::switch;
+        /// Each process keeps its statistics there in a JSON file, which it replaces every second and when it ends.
+        stats_directory: Option<PathBuf> = "PUTLANE_STATS_DIR", "off", "a directory, or off",
+            |text| Some((values::switch(text) != Some(false)).then(|| text.trim().into()));
+    }
 }
 
 impl Settings {
@@ -119,7 +137,7 @@ impl Settings {
     pub fn from_env() -> Result<Self> {
         static WARNED: Once = Once::new();
         WARNED.call_once(|| misspellings().into_iter().for_each(log::to_stderr));
-        TcpSettings::from_env().and(Self::read())
+        TcpSettings::from_env().and(JobSettings::from_env()).and(Self::read())
     }
 }
 
@@ -129,7 +147,14 @@ impl TcpSettings {
     }
 }
 
-pub(crate) const SMALLEST_STAGING: u32 = 256 << 10;
+impl JobSettings {
+    pub fn from_env() -> Result<Self> {
+        Self::read()
+    }
+}
+
+#[doc(hidden)]
+pub const SMALLEST_STAGING: u32 = 256 << 10;
 
 /// Whether a staging ring may have this size.
 #[doc(hidden)]

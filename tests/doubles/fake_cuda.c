@@ -5,7 +5,11 @@
  * stream is waited for. Where the real driver would take the lock of another context, and could deadlock, this one
  * fails. Pool and managed memory differ only in their attributes.
  *
- *   FAKE_CUDA_MPS          reports MPS, and runs putlane's batch kernel
+ *   FAKE_CUDA_MPS          reports MPS, and runs putlane's copy kernel
+ *   FAKE_CUDA_DEVICES      the GPUs that this process sees, as the digits of their numbers on the machine; "0" if unset
+ *   FAKE_CUDA_LINK         joins them by `nvlink`, or by one that is `refused`, `lossy` (writes vanish) or `slow` (a copy
+ *                          waits for a time slice); by PCI if unset
+ *   FAKE_CUDA_GEFORCE      reports no GPUDirect RDMA
  *   FAKE_CUDA_NO_IMPORT    refuses the memory of any process but the parent
  *   FAKE_CUDA_FAULT        fails all work outside the primary context
  *   FAKE_CUDA_REFUSE       names one function that fails, of those that ask `refuses`
@@ -19,14 +23,15 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201 };
-enum { NOT_READY = 600, FAULT = 700, NOT_SUPPORTED = 801 };
+enum { NO_PEER_ACCESS = 217, NOT_READY = 600, FAULT = 700, NOT_SUPPORTED = 801 };
 enum { HOST = 1, DEVICE, UNIFIED = 4 };
 typedef uint64_t address;
 
-typedef struct { uint64_t id; } context;
+typedef struct { uint64_t id; int device; } context;
 typedef struct { int fd; } vmm_handle;
 typedef struct { int pid, fd; size_t len; char padding[48]; } ipc_handle;
 typedef struct allocation {
@@ -38,12 +43,15 @@ typedef struct allocation {
     uint64_t id;
     context *owner; /* NULL for VMM and pools */
     int is_managed, is_pinned;
+    int device;
+    unsigned readers; /* For VMM, a bit for each GPU that has been granted access. */
 } allocation;
 typedef struct copy {
     struct copy *next;
     void *to;
     const void *from;
     size_t len;
+    int is_slow;
     uint64_t value; /* A window's kernels store it, or wait until it is in `word` or `has_ended` is set. */
     _Atomic uint64_t *word, *has_ended;
 } copy;
@@ -53,16 +61,27 @@ typedef struct { stream *on; uint64_t after; int queries; } event;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static allocation *allocations;
 static _Atomic uint64_t next_id = 2;
-static context primary = {1};
+static context primaries[10] = {{1, 0}};
 static int is_initialised, is_primary_active, is_spoiled;
 static __thread context *stack[16];
 static __thread int depth;
 
 static context *current(void) { return depth ? stack[depth - 1] : NULL; }
-static int is_faulty(void) { return getenv("FAKE_CUDA_FAULT") && current() != &primary; }
+static int is_faulty(void) { return getenv("FAKE_CUDA_FAULT") && current() != &primaries[current() ? current()->device : 0]; }
 static int refuses(const char *function) {
     const char *name = getenv("FAKE_CUDA_REFUSE");
     return name && !strcmp(name, function);
+}
+
+static const char *visible(void) { return getenv("FAKE_CUDA_DEVICES") ? getenv("FAKE_CUDA_DEVICES") : "0"; }
+static int is_device(int ordinal) { return ordinal >= 0 && ordinal < (int)strlen(visible()); }
+static int link_is(const char *kind) { return getenv("FAKE_CUDA_LINK") && !strcmp(getenv("FAKE_CUDA_LINK"), kind); }
+
+/* A file's permission bits name the GPU that holds it, so that any process can tell. -1 if that is hidden here. */
+static int device_of(int fd) {
+    struct stat status;
+    const char *found = fstat(fd, &status) ? NULL : strchr(visible(), '0' + (status.st_mode & 077));
+    return found ? found - visible() : -1;
 }
 
 static allocation *find(address at) {
@@ -73,18 +92,28 @@ static allocation *find(address at) {
     return a;
 }
 
+static int is_remote(address at) {
+    allocation *a = find(at);
+    return a && !a->is_pinned && current() && a->device != current()->device;
+}
+
 static char *reach(address at, size_t len) {
     allocation *a = find(at);
     if (!a || len > a->len - (at - a->base) || (a->owner && a->owner != current())) return NULL;
+    if (!a->owner && is_remote(at) && !(a->readers >> current()->device & 1)) return NULL;
     return a->shadow + (at - a->base);
 }
 
-/* An address in a call that takes both kinds. */
-static char *reach_any(address at, size_t len) { return find(at) ? reach(at, len) : (char *)at; }
+/* An address in a call that takes both kinds. Such a call also finds its way to another GPU's context. */
+static char *reach_any(address at, size_t len) {
+    allocation *a = find(at);
+    if (a && a->owner && is_remote(at)) return a->shadow + (at - a->base);
+    return a ? reach(at, len) : (char *)at;
+}
 
-static int new_file(size_t len) {
-    int fd = memfd_create("fake-gpu", MFD_CLOEXEC);
-    return fd >= 0 && ftruncate(fd, len) == 0 ? fd : -1;
+static int new_file(size_t len, int device) {
+    int fd = is_device(device) ? memfd_create("fake-gpu", MFD_CLOEXEC) : -1;
+    return fd >= 0 && !ftruncate(fd, len) && !fchmod(fd, 0600 | (visible()[device] - '0')) ? fd : -1;
 }
 
 static int add(allocation new) {
@@ -100,7 +129,7 @@ static int add(allocation new) {
 static int map(address base, size_t len, int fd, context *owner) {
     char *shadow = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (shadow == MAP_FAILED) return OUT_OF_MEMORY;
-    return add((allocation){.base = base, .shadow = shadow, .len = len, .fd = fd, .owner = owner});
+    return add((allocation){.base = base, .shadow = shadow, .len = len, .fd = fd, .owner = owner, .device = device_of(fd)});
 }
 
 static int enqueue(stream *s, void *to, const void *from, size_t len) {
@@ -123,6 +152,7 @@ static void run(stream *s, uint64_t until) {
             if (!*c->has_ended) return;
             is_spoiled = 1;
         }
+        if (c->is_slow) usleep(2400);
         if (!c->word && (c->from != &c->value || !is_spoiled)) memcpy(c->to, c->from, c->len);
         s->first = c->next;
         free(c);
@@ -131,29 +161,40 @@ static void run(stream *s, uint64_t until) {
 
 int cuInit(unsigned flags) { return flags ? INVALID_VALUE : (is_initialised = 1, OK); }
 int cuGetErrorName(int code, const char **name) { return *name = code == FAULT ? "FAKE_FAULT" : "FAKE_ERROR", OK; }
-int cuDeviceGet(int *device, int ordinal) { return *device = 0, ordinal ? INVALID_DEVICE : OK; }
+int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, is_device(ordinal) ? OK : INVALID_DEVICE; }
 int cuDriverGetVersion(int *version) { return *version = 12000, 0; }
 int cuDeviceGetCount(int *count) {
-    return refuses(__func__) ? NO_DEVICE : is_initialised ? (*count = 1, OK) : NOT_INITIALIZED;
+    return refuses(__func__) ? NO_DEVICE : is_initialised ? (*count = strlen(visible()), OK) : NOT_INITIALIZED;
 }
 int cuDeviceGetName(char *name, int len) { return snprintf(name, len, "fake GPU"), OK; }
-int cuDeviceGetAttribute(int *value, int which) { return *value = which == 133 && getenv("FAKE_CUDA_MPS"), OK; }
+int cuDeviceGetAttribute(int *value, int which) {
+    return *value = which == 133 ? !!getenv("FAKE_CUDA_MPS") : which == 116 && !getenv("FAKE_CUDA_GEFORCE"), OK;
+}
+int cuDeviceGetP2PAttribute(int *value, int which) { return *value = which == 3 && link_is("nvlink"), OK; }
 int cuThreadExchangeStreamCaptureMode(void) { return OK; }
 
-int cuDevicePrimaryCtxRetain(context **out) { return *out = &primary, is_primary_active = 1, OK; }
+int cuDevicePrimaryCtxRetain(context **out, int device) {
+    if (!is_device(device)) return INVALID_DEVICE;
+    if (!primaries[device].id) primaries[device] = (context){next_id++, device};
+    return *out = &primaries[device], is_primary_active = 1, OK;
+}
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
     return *flags = 0, *active = is_primary_active, device ? INVALID_DEVICE : OK;
 }
 int cuCtxGetCurrent(context **out) { return *out = current(), is_initialised ? OK : NOT_INITIALIZED; }
 int cuCtxSetCurrent(context *c) { return depth += !depth, stack[depth - 1] = c, OK; }
-int cuCtxGetDevice(int *device) { return *device = 0, current() ? OK : INVALID_CONTEXT; }
+int cuCtxGetDevice(int *device) { return current() ? (*device = current()->device, OK) : INVALID_CONTEXT; }
 int cuCtxPushCurrent_v2(context *c) { return c && c->id ? (stack[depth++] = c, OK) : INVALID_CONTEXT; }
 int cuCtxPopCurrent_v2(context **out) { return depth ? (*out = stack[--depth], OK) : INVALID_CONTEXT; }
 int cuCtxDestroy_v2(context *c) { return c->id = 0, OK; }
 int cuCtxGetId(context *c, uint64_t *id) { return (*id = c->id) ? OK : INVALID_CONTEXT; }
 int cuCtxSetLimit(void) { return OK; }
-int cuCtxCreate_v2(context **out) {
-    (*out = malloc(sizeof **out))->id = next_id++;
+static _Atomic int contexts_made;
+int fake_contexts_made(void) { return contexts_made; }
+int cuCtxCreate_v2(context **out, unsigned flags, int device) {
+    if (flags || refuses(__func__)) return INVALID_DEVICE;
+    contexts_made++;
+    *(*out = malloc(sizeof **out)) = (context){next_id++, device};
     return cuCtxPushCurrent_v2(*out);
 }
 
@@ -202,7 +243,17 @@ int cuMemAddressFree(address base, size_t len) { return munmap((void *)base, len
 int cuMemMap(address base, size_t len, size_t offset, vmm_handle *h) {
     return offset ? INVALID_VALUE : map(base, len, fcntl(h->fd, F_DUPFD_CLOEXEC, 0), NULL);
 }
-int cuMemSetAccess(void) { return OK; }
+/* A location is its type and then its GPU. */
+int cuMemSetAccess(address base, size_t len, const int *location) {
+    allocation *a = find(base);
+    if (!a || len > a->len) return INVALID_VALUE;
+    if (location[1] != a->device && link_is("refused")) return NO_PEER_ACCESS;
+    return a->readers |= 1u << location[1], OK;
+}
+int cuMemGetAccess(uint64_t *flags, const int *location, address at) {
+    allocation *a = find(at);
+    return a && a->readers ? (*flags = a->readers >> location[1] & 1 ? 3 : 0, OK) : INVALID_VALUE;
+}
 int cuMemUnmap(address base) {
     pthread_mutex_lock(&mutex);
     allocation **link = &allocations;
@@ -217,7 +268,7 @@ int cuMemUnmap(address base) {
 static int new_handle(vmm_handle **out, int fd) {
     return fd < 0 ? INVALID_VALUE : (*(*out = malloc(sizeof **out)) = (vmm_handle){fd}, OK);
 }
-int cuMemCreate(vmm_handle **out, size_t len) { return new_handle(out, new_file(len)); }
+int cuMemCreate(vmm_handle **out, size_t len, const int *words) { return new_handle(out, new_file(len, words[3])); }
 int cuMemGetAllocationPropertiesFromHandle(int *words) { return memcpy(words, (int[]){1, 1, 1, 0}, 16), OK; }
 int cuMemRelease(vmm_handle *h) { return close(h->fd), free(h), OK; }
 int cuMemExportToShareableHandle(int *fd, vmm_handle *h) { return (*fd = dup(h->fd)) < 0 ? OUT_OF_MEMORY : OK; }
@@ -226,14 +277,16 @@ int cuMemRetainAllocationHandle(vmm_handle **out, address at) {
     return a && !a->owner ? new_handle(out, dup(a->fd)) : INVALID_VALUE;
 }
 int cuMemImportFromShareableHandle(vmm_handle **out, intptr_t fd) {
-    return getenv("FAKE_CUDA_NO_IMPORT") ? INVALID_DEVICE : new_handle(out, dup(fd));
+    return getenv("FAKE_CUDA_NO_IMPORT") || device_of(fd) < 0 ? INVALID_DEVICE : new_handle(out, dup(fd));
 }
 
 static int map_legacy(address *out, size_t len, int fd) {
     if (!current()) return INVALID_CONTEXT;
     return fd < 0 || cuMemAddressReserve(out, len) ? OUT_OF_MEMORY : map(*out, len, fd, current());
 }
-int cuMemAlloc_v2(address *out, size_t len) { return map_legacy(out, len, new_file(len)); }
+int cuMemAlloc_v2(address *out, size_t len) {
+    return current() ? map_legacy(out, len, new_file(len, current()->device)) : INVALID_CONTEXT;
+}
 int cuMemFree_v2(address base) {
     allocation *a = find(base);
     size_t len = a ? a->len : 0;
@@ -250,9 +303,9 @@ int cuMemAllocAsync(address *out, size_t len) {
 int cuDevicePrimaryCtxReset_v2(void) {
     for (allocation *a = allocations, *next; a; a = next) {
         next = a->next;
-        if (a->owner == &primary) a->fd < 0 ? cuMemUnmap(a->base) : cuMemFree_v2(a->base);
+        if (a->owner == primaries) a->fd < 0 ? cuMemUnmap(a->base) : cuMemFree_v2(a->base);
     }
-    return primary.id = next_id++, OK;
+    return primaries->id = next_id++, OK;
 }
 int cuIpcGetMemHandle(ipc_handle *out, address base) {
     allocation *a = find(base);
@@ -263,7 +316,9 @@ int cuIpcOpenMemHandle_v2(address *out, ipc_handle h) {
     if (getenv("FAKE_CUDA_NO_IMPORT") && h.pid != getppid()) return INVALID_DEVICE;
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", h.pid, h.fd);
-    return map_legacy(out, h.len, open(path, O_RDWR | O_CLOEXEC));
+    int fd = open(path, O_RDWR | O_CLOEXEC), device = device_of(fd);
+    if (device < 0 || (link_is("refused") && current() && device != current()->device)) return close(fd), NO_PEER_ACCESS;
+    return map_legacy(out, h.len, fd);
 }
 int cuIpcCloseMemHandle(address base) { return cuMemFree_v2(base); }
 
@@ -277,6 +332,11 @@ int cuMemHostAlloc(void **out, size_t len) {
     return *out == MAP_FAILED ? OUT_OF_MEMORY : OK;
 }
 int cuMemFreeHost(address base) { return cuMemFree_v2(base); }
+size_t fake_registered_bytes(void) {
+    size_t bytes = 0;
+    for (allocation *a = allocations; a; a = a->next) bytes += a->fd < 0 ? a->len : 0;
+    return bytes;
+}
 /* Registered memory stays the caller's, so it has no file and no second mapping. */
 int cuMemHostRegister_v2(char *base, size_t len) {
     if (!current()) return INVALID_CONTEXT;
@@ -299,7 +359,7 @@ int cuPointerGetAttributes(unsigned count, const int *which, void **values, addr
         case 2: *(unsigned *)values[i] = a->is_pinned ? HOST : DEVICE; break;
         case 7: *(uint64_t *)values[i] = a->id; break;
         case 8: *(unsigned *)values[i] = a->is_managed; break;
-        case 9: *(int *)values[i] = 0; break;
+        case 9: *(int *)values[i] = a->device; break;
         case 10: *(int *)values[i] = a->owner != NULL; break;
         case 11: *(address *)values[i] = a->base; break;
         case 12: *(size_t *)values[i] = a->len; break;
@@ -311,18 +371,24 @@ int cuPointerGetAttribute(void *value, int which, address at) {
     return find(at) ? cuPointerGetAttributes(1, &which, &value, at) : INVALID_VALUE;
 }
 
+/* A copy into GPU memory at `to`, which the CPU reaches at `shadow`. */
+static int write_gpu(stream *s, address to, void *shadow, const void *from, size_t len) {
+    int status = enqueue(s, shadow, from, is_remote(to) && link_is("lossy") ? 0 : len);
+    if (!status && s && len && is_remote(to) && link_is("slow")) s->last->is_slow = 1;
+    return status;
+}
 int cuMemcpyAsync(address to, address from, size_t len, stream *s) {
-    return enqueue(s, reach_any(to, len), reach_any(from, len), len);
+    return write_gpu(s, to, reach_any(to, len), reach_any(from, len), len);
 }
 int cuMemcpy(address to, address from, size_t len) { return cuMemcpyAsync(to, from, len, NULL); }
 int cuMemcpyHtoDAsync_v2(address to, const void *from, size_t len, stream *s) {
-    return enqueue(s, reach(to, len), from, len);
+    return write_gpu(s, to, reach(to, len), from, len);
 }
 int cuMemcpyDtoHAsync_v2(void *to, address from, size_t len, stream *s) {
     return enqueue(s, to, reach(from, len), len);
 }
 int cuMemcpyDtoDAsync_v2(address to, address from, size_t len, stream *s) {
-    return enqueue(s, reach(to, len), reach(from, len), len);
+    return write_gpu(s, to, reach(to, len), reach(from, len), len);
 }
 
 int cuMemsetD8Async(address to, unsigned char value, size_t len) {
@@ -381,22 +447,32 @@ static int window_wait(stream *s, uint64_t **a) {
     return s->last->value = *a[2], s->last->word = word, s->last->has_ended = has_ended, OK;
 }
 
-typedef struct { address to, from; uint64_t len; uint32_t blocks, number; } batch_entry;
+/* Serves the orders that are there, and leaves at once. */
+typedef struct { _Atomic uint64_t orders[256][2], served[16], ended_launch; } board;
+static int serve_copies(board *b, uint64_t launch) {
+    for (int worker = 0; worker < 16; worker++)
+        for (uint64_t number = b->served[worker] * 16 + worker;; number += 16, b->served[worker]++) {
+            uint64_t first = b->orders[number % 256][0], second = b->orders[number % 256][1], lap = (number / 256 + 1) % 16;
+            if (first >> 60 != lap || second >> 60 != lap) break;
+            size_t len = (first >> 48 & 0xfff) << 12 | (second >> 48 & 0xfff);
+            address to = first << 16 >> 17 << 1, from = second << 16 >> 16;
+            /* The fence within one GPU would not order a write that leaves it. */
+            if (first & 1 && (is_remote(to) || (find(to) && find(to)->is_pinned))) return FAULT;
+            if ((to | from) % 16 || cuMemcpyDtoDAsync_v2(to, from, len, NULL)) return FAULT;
+        }
+    b->ended_launch = launch;
+    return OK;
+}
+
 int cuLaunchKernel(void *function, unsigned columns, unsigned rows, unsigned layers, unsigned x, unsigned y,
                    unsigned z, unsigned shared, stream *s, void **arguments) {
     if (!function || !s || !columns || shared || refuses(__func__)) return INVALID_VALUE;
     if (strstr(function, "putlane_put") == function) return window_put(s, (uint64_t **)arguments);
     if (strstr(function, "putlane_wait") == function) return window_wait(s, (uint64_t **)arguments);
     if (strstr(function, "putlane_copy_runs") == function) return copy_runs(*(void **)arguments[0], columns, s);
-    if (strstr(function, "putlane_copy_batch") != function || layers * x * y * z != 512) return INVALID_VALUE;
-    const batch_entry *entries = arguments[0];
-    _Atomic uint32_t *finished = *(void **)arguments[2];
-    for (unsigned row = 0; row < rows && !is_faulty(); row++) {
-        batch_entry e = entries[row];
-        if ((e.to | e.from) % 16 || e.blocks > columns || cuMemcpyDtoDAsync_v2(e.to, e.from, e.len, NULL)) return FAULT;
-        finished[e.number % 256] = e.number;
-    }
-    return OK;
+    if (strstr(function, "putlane_serve_copies") != function || columns * rows != 16 || layers * x * y * z != 512)
+        return INVALID_VALUE;
+    return is_faulty() ? OK : serve_copies(*(board **)arguments[0], *(uint64_t *)arguments[2]);
 }
 
 /* Open MPI's components load only if these exist. */
@@ -407,7 +483,6 @@ UNSUPPORTED(cuEventSynchronize)
 UNSUPPORTED(cuIpcGetEventHandle)
 UNSUPPORTED(cuIpcOpenEventHandle)
 UNSUPPORTED(cuIpcOpenMemHandle)
-UNSUPPORTED(cuMemGetAccess)
 UNSUPPORTED(cuMemPoolGetAccess)
 UNSUPPORTED(cuPointerSetAttribute)
 UNSUPPORTED(cuStreamWaitEvent)

@@ -13,6 +13,14 @@ pub struct OnLane {
     pub control: &'static str,
 }
 
+/// The lanes with which `cuda` is used even without MPS.
+pub const ALWAYS_CUDA: &str = "cuda,shm,ucx,tcp";
+
+/// The `cuda` lane on the fake driver, by the driver's own copies.
+pub fn cuda() -> Setup {
+    Setup::default().fake_gpu().set("PUTLANE_LANES", ALWAYS_CUDA)
+}
+
 /// The `tcp` lane alone, with threads whatever the machine.
 pub fn tcp() -> Setup {
     Setup::default().set("PUTLANE_LANES", "tcp").set("PUTLANE_TCP_THREADS", "2")
@@ -28,8 +36,9 @@ pub fn on(lane: &str) -> Option<OnLane> {
     let (setup, gpu) = (Setup::default(), Setup::default().fake_gpu());
     let (setup, memory, control) = match lane {
         "shm" => (setup.set("PUTLANE_COPY_THREADS", "1"), Memory::Host, "shm"),
-        "cuda" => (gpu, Memory::Vmm, "shm"),
+        "cuda" => (cuda(), Memory::Vmm, "shm"),
         "cuda_staged" => (gpu.set("PUTLANE_LANES", "cuda-staged"), Memory::Vmm, "shm"),
+        "cuda_by_kernel" => (gpu.set("FAKE_CUDA_MPS", "1"), Memory::Vmm, "shm"),
         "tcp" => (tcp(), Memory::Host, "tcp"),
         "tcp_gpu" => (tcp().fake_gpu(), Memory::Vmm, "tcp"),
         "system_ucx" => (ucx(Ucx::System)?, Memory::Host, "ucx"),
@@ -43,7 +52,7 @@ pub fn on(lane: &str) -> Option<OnLane> {
 #[macro_export]
 macro_rules! on_each_lane {
     ($test:ident) => {
-        $crate::on_each_lane!($test: shm cuda cuda_staged tcp tcp_gpu system_ucx conda_forge_ucx);
+        $crate::on_each_lane!($test: shm cuda cuda_by_kernel cuda_staged tcp tcp_gpu system_ucx conda_forge_ucx);
     };
     ($test:ident: $($lane:ident)*) => {
         mod $test {

@@ -12,10 +12,10 @@ use crate::process::{Report, Setup, assert_success, run_together};
 pub fn on_lane(lane: &str) -> Setup {
     let gpu_pointers = Setup::default().set("NCCL_NET_GDR_LEVEL", "SYS");
     match lane {
-        "shm" => Setup::default(),
+        "shm" => Setup::default().set("PUTLANE_BUFFERS", "host"),
         "ucx" => Setup::default().set("PUTLANE_LANES", "ucx"),
         "tcp" => Setup::default().set("PUTLANE_LANES", "tcp"),
-        "cuda" => gpu_pointers,
+        "cuda" => gpu_pointers.set("PUTLANE_LANES", crate::lanes::ALWAYS_CUDA),
         "cuda-staged" => gpu_pointers.set("PUTLANE_LANES", "cuda-staged,shm"),
         _ => panic!("{lane} is no lane"),
     }

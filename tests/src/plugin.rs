@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::io::{Read, Write};
 
+use libloading::Library;
+use nccl_sys::Logger;
 use nccl_sys::host::{Outcome, Part, Plugin};
 use nccl_sys::net::{HANDLE_BYTES, Opaque, PTR_CUDA, PTR_HOST};
 use putlane_platform::cuda::{Context, GpuBuffer};
@@ -10,7 +12,7 @@ use putlane_platform::host::shareable;
 
 use crate::conformance::{CASES, End, Slice, UNTOUCHED};
 use crate::eventually;
-use crate::paths::plugin_path;
+use crate::paths::{built, plugin_path};
 use crate::process::Side;
 
 /// One table of the plugin, not yet initialised.
@@ -23,6 +25,23 @@ pub fn load(version: u32) -> Plugin {
 pub fn start() -> Plugin {
     let mut plugin = load(12);
     plugin.init(None).unwrap();
+    plugin
+}
+
+/// That of a double which stands for NCCL.
+pub fn logger() -> Logger {
+    // SAFETY: it is our own double, which stays loaded.
+    unsafe {
+        *Box::leak(Box::new(Library::new(built("doubles/nccl_identity.so")).unwrap()))
+            .get("fake_nccl_logger")
+            .unwrap()
+    }
+}
+
+/// One table, initialised as NCCL does it.
+pub fn communicator(table: u32) -> Plugin {
+    let mut plugin = load(table);
+    plugin.init(logger()).unwrap();
     plugin
 }
 

@@ -1,5 +1,6 @@
 //! The `putlane` command.
 
+use std::collections::BTreeMap;
 use std::net::TcpListener;
 use std::os::unix::process::ExitStatusExt;
 
@@ -27,12 +28,14 @@ fn succeeds(setup: Setup, arguments: &[&str]) -> Report {
 fn bench_compares_with_tcp_and_writes_its_files() {
     let scratch = TempDir::new().unwrap();
     let [json, svg] = ["a.json", "a.svg"].map(|name| scratch.path().join(name).to_str().unwrap().to_owned());
-    let arguments = ["bench", "--sizes", "1m,8", "--batches", "1", "--json", &json, "--svg", &svg];
+    let arguments =
+        ["bench", "--sizes", "1m,8", "--batches", "1", "--cold", "4k", "--json", &json, "--svg", &svg];
     succeeds(Setup::default(), &arguments).assert_says("times as fast as tcp");
     let report: serde_json::Value = serde_json::from_slice(&std::fs::read(json).unwrap()).unwrap();
     let shm = &report["cases"][2];
     assert_eq!((shm["name"].as_str(), shm["figures"][3]["bytes"].as_u64()), (Some("shm"), Some(1 << 20)));
     assert!(shm["bytes_by_lane"]["shm"].as_u64() > Some(1 << 20), "{report}");
+    assert!(shm["cold"]["after_silence"].as_f64() > Some(0.0), "{report}");
     assert!(std::fs::read_to_string(svg).unwrap().contains("1 MiB"));
 }
 
@@ -79,6 +82,7 @@ fn bench_names_what_is_wrong() {
         (&["--sizes", "3"], "a size is a multiple of 4 bytes"),
         (&["--nccl", "--nccl-library", "/nowhere/libnccl.so.2"], "opening /nowhere/libnccl.so.2"),
         (&["--nccl", "--nccl-library", "a", "b", "--svg", "c"], "--svg plots one library"),
+        (&["--steps", "--case", "shm"], "this benchmark has socket, socket-tuned, default, host, gpu"),
         (&["--json", "/nowhere/a.json"], "writing /nowhere/a.json"),
         (&["--case", "shm PUTLANE_STAGING=3"], "PUTLANE_STAGING takes a power of two"),
     ] {
@@ -100,10 +104,92 @@ fn run_keeps_what_the_user_set() {
     succeeds(setup, &["run", "sh", "-c", &printed]).assert_says(&expected);
 }
 
+/// The variables that `putlane run` sets, and what else it says.
+fn set_by_run(setup: Setup, options: &[&str]) -> (BTreeMap<String, String>, String) {
+    let text = succeeds(setup, &[&["run", "--print"], options].concat()).text;
+    let (exports, said): (Vec<_>, Vec<_>) = text.lines().partition(|line| line.starts_with("export "));
+    let pairs = exports.iter().filter_map(|line| line.strip_prefix("export ")?.split_once('='));
+    (pairs.map(|(name, value)| (name.into(), value.trim_matches('\'').into())).collect(), said.concat())
+}
+
 #[test]
-fn run_leaves_ll128_alone_on_another_network() {
-    let printed = |setup| succeeds(setup, &["run", "--print"]).text.contains("NCCL_LL128_C2C='0'");
-    assert!(printed(Setup::default()) && !printed(Setup::default().set("NCCL_NET", "IB")));
+fn run_sets_nothing_by_default_that_would_change_a_job_on_nvlink() {
+    let (variables, said) = set_by_run(Setup::default(), &[]);
+    let expected =
+        "LD_LIBRARY_PATH NCCL_LL128_C2C NCCL_NET NCCL_NET_GDR_LEVEL NCCL_NET_PLUGIN PUTLANE_BUFFERS";
+    assert_eq!(variables.keys().collect::<Vec<_>>(), expected.split(' ').collect::<Vec<_>>());
+    assert_eq!(said, "");
+}
+
+#[test]
+fn run_chooses_the_buffers_unless_the_user_has() {
+    for (name, value, options, expected) in [
+        ("", "", &[][..], Some("auto")),
+        ("NCCL_NET_GDR_LEVEL", "SYS", &[], None),
+        ("PUTLANE_BUFFERS", "host", &[], None),
+        ("NCCL_NET_GDR_LEVEL", "SYS", &["--host"], Some("host")),
+        ("PUTLANE_BUFFERS", "auto", &["--gpu"], Some("gpu")),
+    ] {
+        let setup = if name.is_empty() { Setup::default() } else { Setup::default().set(name, value) };
+        assert_eq!(
+            set_by_run(setup, options).0.get("PUTLANE_BUFFERS").map(String::as_str),
+            expected,
+            "{name}"
+        );
+    }
+}
+
+/// One setting, in the environment and in a file that Windows has saved.
+fn both_ways(name: &str, value: &str, scratch: &TempDir) -> [Setup; 2] {
+    let file = scratch.path().join("nccl.conf");
+    std::fs::write(&file, format!("#{name}=0\r\n{name}_X=0\r\n{name}={value}\r\n{name}=0\r\n")).unwrap();
+    [Setup::default().set(name, value), Setup::default().set("NCCL_CONF_FILE", file)]
+}
+
+#[test]
+fn the_gpu_preset_keeps_within_the_users_limits_on_channels() {
+    let scratch = TempDir::new().unwrap();
+    for (name, value, least, for_each_peer) in [
+        ("NCCL_MAX_NCHANNELS", "2", Some("2"), "2"),
+        ("NCCL_MAX_CTAS", "15", Some("15"), "15"),
+        ("NCCL_MAX_NRINGS", "17", Some("16"), "16"),
+        ("NCCL_MIN_NCHANNELS", "4", None, "16"),
+        ("NCCL_MIN_CTAS", "4", None, "16"),
+    ] {
+        for setup in both_ways(name, value, &scratch) {
+            let (variables, _) = set_by_run(setup, &["--gpu"]);
+            assert_eq!(variables.get("NCCL_MIN_NCHANNELS").map(String::as_str), least, "{name}");
+            assert_eq!(variables["NCCL_NCHANNELS_PER_NET_PEER"], for_each_peer, "{name}");
+        }
+    }
+}
+
+#[test]
+fn another_network_makes_run_step_aside_and_doctor_fail() {
+    let scratch = TempDir::new().unwrap();
+    for (name, value) in [("NCCL_NET", "IB"), ("NCCL_NET_PLUGIN", "ofi"), ("NCCL_NET_PLUGIN", "none")] {
+        for setup in both_ways(name, value, &scratch) {
+            let (variables, said) = set_by_run(setup.clone(), &["--gpu"]);
+            assert!(
+                variables.is_empty() && said.contains(&format!("{name}={value} is set")),
+                "{variables:?} {said}"
+            );
+            let (code, finding) = doctor(setup.set("PATH", "").set("PUTLANE_LANES", "shm"));
+            assert_eq!(
+                (code, finding("plugin")),
+                (Some(1), format!("failed: {name}={value} keeps NCCL from using the plugin"))
+            );
+        }
+    }
+}
+
+#[test]
+fn doctor_fails_when_the_named_plugin_is_not_there() {
+    for name in ["/nowhere/libnccl-net-putlane.so", "putlane2"] {
+        let (code, finding) =
+            doctor(Setup::default().set("PATH", "").set("PUTLANE_LANES", "shm").set("NCCL_NET_PLUGIN", name));
+        assert!(code == Some(1) && finding("plugin").contains(name), "{}", finding("plugin"));
+    }
 }
 
 #[test]
@@ -211,14 +297,6 @@ fn bench_between_hosts_says_why_it_took_tcp() {
     report.assert_says("through tcp: no socket of the peer in PUTLANE_DIR=");
     report.assert_says("times as fast as tcp");
     assert!(!report.text.contains("tcp-4"), "the first release's listener has no such case");
-}
-
-#[test]
-fn run_warns_of_the_wait_without_mps() {
-    let setup = || Setup::default().set("CUDA_MPS_PIPE_DIRECTORY", "/nowhere");
-    succeeds(setup(), &["run", "--gpu", "true"]).assert_says("no MPS daemon is running");
-    assert_eq!(succeeds(setup(), &["run", "true"]).text, "");
-    assert_eq!(succeeds(setup().set("PUTLANE_LANES", "cuda-staged"), &["run", "--gpu", "true"]).text, "");
 }
 
 #[test]

@@ -9,11 +9,14 @@ use putlane_tests::process::Setup;
 const MIB: usize = 1 << 20;
 
 nccl_checks! {
+    two_ranks_by_default: Setup::default(), "cuda", 2, 16 * MIB, ["graph", "deadlocks"];
     two_ranks_on_shm: on_lane("shm"), "shm", 2, 256 * MIB, ["collectives"];
     two_ranks_on_tcp: on_lane("tcp"), "tcp", 2, 256 * MIB, ["collectives"];
     two_ranks_on_ucx: on_lane("ucx"), "ucx", 2, 256 * MIB, ["collectives"];
     two_ranks_on_cuda: on_lane("cuda"), "cuda", 2, 256 * MIB, ["graph", "collectives", "registered", "deadlocks"];
     two_ranks_on_cuda_staged: on_lane("cuda-staged"), "cuda-staged", 2, 256 * MIB, ["collectives", "registered", "deadlocks"];
+    cuda_staged_with_one_hardware_queue:
+        on_lane("cuda-staged").set("CUDA_DEVICE_MAX_CONNECTIONS", "1"), "cuda-staged", 2, MIB, ["deadlocks"];
     four_ranks_on_shm: on_lane("shm"), "shm", 4, 256 * MIB, ["collectives"];
     four_ranks_on_tcp: on_lane("tcp"), "tcp", 4, 256 * MIB, ["collectives"];
     four_ranks_on_ucx: on_lane("ucx"), "ucx", 4, 256 * MIB, ["collectives"];

@@ -17,7 +17,11 @@ const MIB: u64 = 1 << 20;
 fn attempt(setups: &[Setup], largest: u64, modes: &str) -> Vec<Report> {
     let library = std::env::var("TEST_NCCL").unwrap_or_default();
     let prepare = |setup: &Setup| {
-        setup.clone().set("LD_PRELOAD", &library).set("NCCL_DEBUG", "INFO").set("NCCL_DEBUG_SUBSYS", "TUNING")
+        setup
+            .clone()
+            .set("LD_PRELOAD", &library)
+            .set("NCCL_DEBUG", "INFO")
+            .by_default("NCCL_DEBUG_SUBSYS", "TUNING")
     };
     let (setups, arguments): (Vec<_>, _) =
         (setups.iter().map(prepare).collect(), format!("{largest} {modes}"));
@@ -87,6 +91,8 @@ on_gpu! {
     ucx_is_exact_and_steered: is_exact_and_steered(launched(on_lane("ucx")), "ucx");
     cuda_is_exact_and_steered: is_exact_and_steered(launched(on_lane("cuda")), "cuda");
     cuda_staged_is_exact_and_steered: is_exact_and_steered(launched(on_lane("cuda-staged")), "cuda-staged");
+    the_default_is_exact_and_steered: is_exact_and_steered(launched(Setup::default()), "cuda");
+    the_default_without_a_shared_directory_takes_tcp: without_a_directory();
     the_gpu_preset_is_exact_and_steered: is_exact_and_steered(through_putlane_run(Setup::default(), &["--gpu"]), "cuda");
     later_communicators_may_allow_ll128: later_communicators();
     nccl_conf_may_allow_ll128: nccl_conf();
@@ -104,6 +110,17 @@ fn is_exact_and_steered(setup: Setup, lane: &str) {
     let reports = run(setup, 32 * MIB, "collectives split all-reduce");
     assert_exact(&reports, lane);
     assert_chose(&reports[0].text, steered);
+}
+
+fn without_a_directory() {
+    let setup = launched(Setup::default()).set("NCCL_DEBUG_SUBSYS", "INIT,NET,TUNING");
+    let reports = run_each(&[setup.clone().set("PUTLANE_DIR", "/proc"), setup], MIB, "all-reduce");
+    assert_exact(&reports, "tcp");
+    for report in reports {
+        report.assert_says("via NET/putlane/0");
+        assert!(!report.text.contains("GDRDMA"), "it must have host buffers:\n{}", report.text);
+        report.assert_says("shares no directory with us");
+    }
 }
 
 /// Values that let NCCL use LL128, and whether they leave it LL.

@@ -32,10 +32,10 @@ fn the_wheel_carries_two_process_groups_under_torchrun() {
     if !has_gpu() {
         return;
     }
-    // With `cudaMalloc` buffers, the wheel's helper has to be found too.
+    // With `cudaMalloc` buffers, the wheel's helper has to be found too. The default does not start it.
     let (setup, scratch) = (Setup::default().set("NCCL_CUMEM_ENABLE", "0"), TempDir::new().unwrap());
     let program = install_wheel(&scratch);
-    for (options, lane) in [(&[][..], "shm"), (&["--gpu"], "cuda")] {
+    for (options, lane) in [(&[][..], "shm"), (&["--gpu"], "cuda-staged")] {
         let mut command = setup.command(&program, &scratch);
         command.arg("run").args(options).args([
             "--",
@@ -50,5 +50,23 @@ fn the_wheel_carries_two_process_groups_under_torchrun() {
         let counts = ["the sum is right", &format!(" lane={lane} ")]
             .map(|words| reports[0].text.matches(words).count());
         assert_eq!(counts, [4, 4], "two ranks in two groups:\n{}", reports[0].text);
+    }
+}
+
+#[test]
+fn python_enables_the_default_which_waits_for_no_time_slice() {
+    if !has_gpu() {
+        return;
+    }
+    let scratch = TempDir::new().unwrap();
+    install_wheel(&scratch);
+    let (setup, script) =
+        (Setup::default().set("PYTHONPATH", scratch.path()), root().join("tests/clients/nccl/enable.py"));
+    let reports = ranks_of(&setup, 2, "python3".as_ref(), &[&script], &[]);
+    assert_exact(&reports, "cuda-staged");
+    for report in reports {
+        let counts = ["it was too late", " lane=cuda-staged ", "start MPS"]
+            .map(|words| report.text.matches(words).count());
+        assert_eq!(counts, [2, 2, 1], "{}", report.text);
     }
 }

@@ -3,7 +3,7 @@
 
 use putlane_tests::conformance::{End, every_size_arrives_and_nothing_beside_it};
 use putlane_tests::hosts::Ucx;
-use putlane_tests::lanes::{tcp, ucx};
+use putlane_tests::lanes::{self, tcp, ucx};
 use putlane_tests::needs::has_namespaces;
 use putlane_tests::plugin::Memory::{self, Host, Legacy, Vmm};
 use putlane_tests::plugin::{Comm, conform, start};
@@ -67,19 +67,18 @@ fn shm_between_namespaces_that_share_only_a_directory() {
 
 #[test]
 fn cuda() {
-    suite(Setup::default().fake_gpu(), &[(Vmm, Vmm)]).assert_lanes(&["cuda"]);
+    suite(lanes::cuda(), &[(Vmm, Vmm)]).assert_lanes(&["cuda"]);
 }
 
 #[test]
-fn cuda_with_the_batch_kernel_and_skipped_acknowledgements() {
+fn cuda_with_the_copy_kernel_and_skipped_acknowledgements() {
     let setup = Setup::default().fake_gpu().set("FAKE_CUDA_MPS", "1").set("NCCL_UCX_PUT_ACK_SKIP", "1");
     suite(setup, &[(Vmm, Vmm)]).assert_lanes(&["cuda"]);
 }
 
 #[test]
 fn cuda_with_legacy_memory() {
-    suite(Setup::default().fake_gpu(), &[(Legacy, Legacy), (Legacy, Vmm), (Vmm, Legacy)])
-        .assert_lanes(&["cuda"]);
+    suite(lanes::cuda(), &[(Legacy, Legacy), (Legacy, Vmm), (Vmm, Legacy)]).assert_lanes(&["cuda"]);
 }
 
 #[test]
@@ -90,7 +89,7 @@ fn cuda_stages_the_pairings_with_host_memory() {
 
 #[test]
 fn cuda_writes_a_host_source_directly_as_nccl_ll_needs() {
-    let setup = Setup::default().fake_gpu();
+    let setup = lanes::cuda();
     let report = two_sided(&setup, &setup, |side| {
         let plugin = start();
         let mut comm = Comm::open(&plugin, &side, Vmm);
@@ -107,6 +106,12 @@ fn cuda_writes_a_host_source_directly_as_nccl_ll_needs() {
 fn cuda_staged_when_the_import_is_refused() {
     let setup = Setup::default().fake_gpu().set("FAKE_CUDA_NO_IMPORT", "1").set("NCCL_UCX_PUT_ACK_SKIP", "1");
     suite(setup, &[(Vmm, Vmm), (Legacy, Legacy), (Host, Vmm), (Vmm, Host)]).assert_lanes(&["cuda-staged"]);
+}
+
+#[test]
+fn cuda_staged_with_the_copy_kernel() {
+    let setup = Setup::default().fake_gpu().set("FAKE_CUDA_MPS", "1").set("PUTLANE_LANES", "cuda-staged");
+    suite(setup, &ALL_PAIRINGS[1..]).assert_lanes(&["cuda-staged"]);
 }
 
 #[test]

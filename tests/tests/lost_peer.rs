@@ -375,7 +375,7 @@ fn only_our_own_sockets_probe_a_silent_link(lane: OnLane) {
 
 #[test]
 fn a_dead_helper_is_an_error() {
-    let report = isolated(&Setup::default().fake_gpu(), || {
+    let report = isolated(&putlane_tests::lanes::cuda(), || {
         let plugin = start();
         let (mut sender, mut receiver) = Comm::pair(&plugin);
         (sender.memory, receiver.memory) = (Legacy, Host);
@@ -392,7 +392,7 @@ fn a_dead_helper_is_an_error() {
 
 #[test]
 fn the_helper_does_not_outlive_a_killed_process() {
-    with_a_death(&Setup::default().fake_gpu(), |side| {
+    with_a_death(&putlane_tests::lanes::cuda(), |side| {
         let plugin = start();
         let mut comm = Comm::open(&plugin, &side, Legacy);
         if side.sends {
@@ -408,21 +408,22 @@ fn the_helper_does_not_outlive_a_killed_process() {
 }
 
 fn a_gpu_fault_fails_both_ends(setup: Setup) {
-    let report = isolated(&setup.fake_gpu(), || {
-        let plugin = start();
-        let (mut sender, mut receiver) = Comm::pair(&plugin);
-        (sender.memory, receiver.memory) = (Vmm, Vmm);
-        let (from, to) = (sender.buffer(1024), receiver.buffer(1024));
-        transfer(&mut sender, from, &mut receiver, to, 1);
-        // SAFETY: the plugin's one thread does not read the environment.
-        unsafe { std::env::set_var("FAKE_CUDA_FAULT", "1") };
-        let (request, mut send) = (receiver.receive(&[to]), None);
-        fails_soon(CUDA_ERROR, || match send {
-            None => sender.try_send(from).map(|started| send = started).map(|()| None),
-            Some(send) => sender.test(send),
+    let report =
+        isolated(&setup.fake_gpu().by_default("PUTLANE_LANES", putlane_tests::lanes::ALWAYS_CUDA), || {
+            let plugin = start();
+            let (mut sender, mut receiver) = Comm::pair(&plugin);
+            (sender.memory, receiver.memory) = (Vmm, Vmm);
+            let (from, to) = (sender.buffer(1024), receiver.buffer(1024));
+            transfer(&mut sender, from, &mut receiver, to, 1);
+            // SAFETY: the plugin's one thread does not read the environment.
+            unsafe { std::env::set_var("FAKE_CUDA_FAULT", "1") };
+            let (request, mut send) = (receiver.receive(&[to]), None);
+            fails_soon(CUDA_ERROR, || match send {
+                None => sender.try_send(from).map(|started| send = started).map(|()| None),
+                Some(send) => sender.test(send),
+            });
+            fails_soon(REMOTE_ERROR, || receiver.test(request));
         });
-        fails_soon(REMOTE_ERROR, || receiver.test(request));
-    });
     report.assert_says("it failed: ");
 }
 

@@ -78,6 +78,19 @@ fn the_wheel_works_anywhere() {
 }
 
 #[test]
+fn the_wheel_can_be_enabled_from_python() {
+    if has_tool("python3-pip", "python3 -m pip -V") {
+        let scratch = TempDir::new().unwrap();
+        install_wheel(&scratch);
+        assert!(scratch.path().join("putlane/py.typed").exists());
+        let mut command =
+            Setup::default().set("PYTHONPATH", scratch.path()).command(Path::new("python3"), &scratch);
+        command.arg(root().join("tests/clients/nccl/enable_without_gpu.py"));
+        assert_success(&run_together(vec![command], &scratch));
+    }
+}
+
+#[test]
 fn the_wheel_runs_its_benchmark_between_two_machines_without_ucx() {
     let (true, Some(machines)) =
         (has_tool("python3-pip", "python3 -m pip -V"), Machines::new("direct eth0 10.1.0"))

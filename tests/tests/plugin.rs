@@ -60,21 +60,40 @@ extern "C" fn note(
     LOGGED.lock().unwrap().push((level, format.replace("%s", line)));
 }
 
-#[test]
-fn lines_go_through_nccls_logger() {
-    let report = isolated(&Setup::default(), || {
+const FOREIGN_HANDLE: &str = "connect: the connection handle was not made by putlane: the peer runs without the plugin. \
+                              Start every rank with `putlane run`";
+
+/// `is_shown` says whether NCCL would print a warning under this setup, where the user sees it.
+fn lines_go_through_nccls_logger(setup: Setup, is_shown: bool) {
+    let report = isolated(&setup, || {
         let mut plugin = load(12);
         // SAFETY: Linux passes a variadic pointer as it passes a named one.
         plugin.init(unsafe { std::mem::transmute::<*const (), Logger>(note as *const ()) }).unwrap();
         assert_eq!(plugin.connect(0, &mut [0x55; HANDLE_BYTES]), Err(INVALID_USAGE));
         let logged = LOGGED.lock().unwrap();
         assert!(logged[0].0 == LOG_INFO && logged[0].1.starts_with("NET/putlane: version "), "{logged:?}");
-        assert_eq!(
-            logged[1..],
-            [(LOG_WARN, "NET/putlane: connect: the connection handle was not made by putlane".into())]
-        );
+        assert_eq!(logged[1..], [(LOG_WARN, format!("NET/putlane: {FOREIGN_HANDLE}"))]);
     });
-    assert!(!report.text.contains("putlane:"), "{}", report.text);
+    let printed: Vec<_> = report.text.lines().filter_map(|line| line.strip_prefix("putlane: ")).collect();
+    assert_eq!(printed, if is_shown { &[][..] } else { &[FOREIGN_HANDLE] });
+}
+
+#[test]
+fn an_error_that_nccl_shows_is_not_printed_twice() {
+    lines_go_through_nccls_logger(Setup::default().set("NCCL_DEBUG", "warn"), true);
+}
+
+#[test]
+fn an_error_is_printed_without_nccl_debug() {
+    lines_go_through_nccls_logger(Setup::default().set("NCCL_DEBUG", ""), false);
+}
+
+#[test]
+fn an_error_is_printed_when_nccl_logs_to_a_file() {
+    lines_go_through_nccls_logger(
+        Setup::default().set("NCCL_DEBUG", "INFO").set("NCCL_DEBUG_FILE", "log"),
+        false,
+    );
 }
 
 fn refused_at_init(name: &str, value: &str) -> Report {
@@ -133,7 +152,7 @@ fn gpu_pointers_need_a_gpu_lane() {
 
 #[test]
 fn each_bad_argument_gets_one_line_and_breaks_nothing() {
-    let report = isolated(&Setup::default(), || {
+    let report = isolated(&Setup::default().set("PUTLANE_QUIET", "1"), || {
         let plugin = start();
         let (mut sender, mut receiver) = Comm::pair(&plugin);
         let (from, to, gone) = (sender.buffer(1000), receiver.buffer(1000), sender.buffer(10));
@@ -188,7 +207,7 @@ fn registrations_have_no_limit() {
 
 /// Whether a receive whose completion is optional is done before anything has been sent.
 fn skips_acknowledgements(setup: Setup, memory: Memory, expected: bool) {
-    isolated(&setup.fake_gpu(), || {
+    isolated(&setup.fake_gpu().set("FAKE_CUDA_MPS", "1"), || {
         let plugin = start();
         let (mut sender, mut receiver) = Comm::pair(&plugin);
         (sender.memory, receiver.memory) = (memory, memory);
@@ -255,7 +274,12 @@ fn steady_state_allocates_nothing_on_shm() {
 
 #[test]
 fn steady_state_allocates_nothing_on_cuda() {
-    allocates_nothing(Setup::default(), Vmm, "cuda");
+    allocates_nothing(putlane_tests::lanes::cuda(), Vmm, "cuda");
+}
+
+#[test]
+fn steady_state_allocates_nothing_with_the_copy_kernel() {
+    allocates_nothing(Setup::default().set("FAKE_CUDA_MPS", "1"), Vmm, "cuda");
 }
 
 #[test]

@@ -5,15 +5,15 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use libloading::Library;
-use nccl_sys::host::{Outcome, Plugin};
+use nccl_sys::host::Outcome;
 use nccl_sys::net::{HANDLE_BYTES, Opaque, PTR_HOST};
 use nccl_sys::tuner::{TunerV4, TunerV5};
-use nccl_sys::{INVALID_USAGE, Logger, REMOTE_ERROR, SUCCESS};
+use nccl_sys::{INVALID_USAGE, REMOTE_ERROR, SUCCESS};
 use putlane_core::control::Invitation;
 use putlane_tests::conformance::End;
 use putlane_tests::eventually;
 use putlane_tests::paths::{built, plugin_path};
-use putlane_tests::plugin::{Comm, Memory, load, transfer};
+use putlane_tests::plugin::{Comm, Memory, communicator, logger, transfer};
 use putlane_tests::process::{Report, Setup, isolated, two_sided};
 
 const LL: usize = 0;
@@ -22,31 +22,16 @@ const SIMPLE: usize = 2;
 const MIB: usize = 1 << 20;
 /// NCCL's buffers for the three protocols, in the order in which it registers them.
 const BUFFERS: [usize; 3] = [512 << 10, 4_915_200, 4 * MIB];
-/// The id that [`Plugin::init`] gives its communicator.
+/// The id that every [`communicator`] has.
 const OURS: u64 = 0;
 
 fn under(release: u32) -> Setup {
-    Setup::default().set("FAKE_NCCL_VERSION", release.to_string())
+    Setup::default().set("FAKE_NCCL_VERSION", release.to_string()).set("NCCL_DEBUG", "WARN")
 }
 
 fn set(name: &str, value: &str) {
     // SAFETY: no other thread of these tests reads the environment meanwhile.
     unsafe { std::env::set_var(name, value) };
-}
-
-fn logger() -> Logger {
-    // SAFETY: it is our own double, which stays loaded.
-    unsafe {
-        *Box::leak(Box::new(Library::new(built("doubles/nccl_identity.so")).unwrap()))
-            .get("fake_nccl_logger")
-            .unwrap()
-    }
-}
-
-fn communicator(table: u32) -> Plugin {
-    let mut plugin = load(table);
-    plugin.init(logger()).unwrap();
-    plugin
 }
 
 /// The protocol that NCCL takes from 2.31, which is the cheapest of those it offered, and the channels asked for.

@@ -135,7 +135,9 @@ fn too_few_descriptors_is_an_error_that_names_the_limit(lane: OnLane) {
     let errors: Vec<_> = report
         .text
         .lines()
-        .filter(|line| line.starts_with("putlane: ") && !line.contains(" sent "))
+        .filter(|line| {
+            line.starts_with("putlane: ") && !line.contains(" sent ") && !line.contains(" sends on ")
+        })
         .collect();
     // At least three attempts have failed, and each must have said why.
     assert!(errors.len() > 2, "{}", report.text);

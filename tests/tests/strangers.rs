@@ -210,7 +210,7 @@ type Forgery = (&'static str, fn(&Victim) -> Vec<u64>);
 /// Runs `call` after each forgery on a connection of its own. It must fail for the stated reason, and write nothing.
 fn assert_refused(forgeries: &[Forgery], call: impl Fn(&mut Victim, &[u64])) {
     const MARK: &str = "forging a record";
-    let report = isolated(&Setup::default().fake_gpu(), || {
+    let report = isolated(&putlane_tests::lanes::cuda(), || {
         let plugin = start();
         for (_, body) in forgeries {
             let mut victim = Victim::new(&plugin);

@@ -10,14 +10,21 @@ use super::messages::{Carrier, Operation};
 use super::remote::Address;
 use crate::run::{GPU_PRESET, plugin_variables};
 
-type Choices = &'static [(&'static str, &'static str)];
+pub type Choices = &'static [(&'static str, &'static str)];
 /// A name, the lane that must carry its data (none for a peer to compare with), and its settings.
 type Builtin = (&'static str, Option<LaneId>, Choices);
 
 const GPU_POINTERS: (&str, &str) = ("NCCL_NET_GDR_LEVEL", "SYS");
-const SOCKET: (&str, &str) = ("NCCL_NET", "Socket");
+const AS_BY_DEFAULT: (&str, &str) = ("PUTLANE_BUFFERS", "auto");
+/// Without `cuda-staged` in the list, `cuda` is used even where it waits for a time slice.
+const ALWAYS_IMPORTS: (&str, &str) = ("PUTLANE_LANES", "cuda,shm");
+pub const NEVER_IMPORTS: (&str, &str) = ("PUTLANE_LANES", "cuda-staged,shm");
+const BY_SOCKET: (&str, &str) = ("NCCL_NET", "Socket");
 const NO_PLUGIN: (&str, &str) = ("NCCL_NET_PLUGIN", "none");
-const LOOPBACK: Choices =
+pub const SOCKET: Choices = &[BY_SOCKET, NO_PLUGIN];
+pub const SOCKET_TUNED: Choices =
+    &[BY_SOCKET, NO_PLUGIN, ("NCCL_SOCKET_NTHREADS", "2"), ("NCCL_NSOCKS_PERTHREAD", "2")];
+pub const LOOPBACK: Choices =
     &[("NCCL_SOCKET_IFNAME", "lo"), ("UCX_NET_DEVICES", "lo"), ("NCCL_IB_DISABLE", "1")];
 
 /// The peers of the benchmark without NCCL: plain sockets.
@@ -29,19 +36,29 @@ const UCX: Builtin = ("ucx", Some(LaneId::Ucx), &[("PUTLANE_LANES", "ucx")]);
 const TCP_ALONE: (&str, &str) = ("PUTLANE_LANES", "tcp");
 /// NCCL is offered GPU pointers only with a GPU lane in the list, and no socket can be made in this directory.
 const TCP_WITH_GPU: Choices = &[GPU_POINTERS, ("PUTLANE_LANES", "cuda,tcp"), ("PUTLANE_DIR", "/proc")];
-const CUDA: Builtin = ("cuda", Some(LaneId::Cuda), &[GPU_POINTERS]);
+const CUDA: Builtin = ("cuda", Some(LaneId::Cuda), &[GPU_POINTERS, AS_BY_DEFAULT, ALWAYS_IMPORTS]);
 const STAGED: Builtin =
-    ("cuda-staged", Some(LaneId::CudaStaged), &[GPU_POINTERS, ("PUTLANE_LANES", "cuda-staged,shm")]);
+    ("cuda-staged", Some(LaneId::CudaStaged), &[GPU_POINTERS, AS_BY_DEFAULT, NEVER_IMPORTS]);
+/// The case with the settings of `putlane run --gpu`.
+const CUDA_RUN: &str = "cuda-run";
+/// NCCL's own transports, by their case and by their name in its log. They need a GPU for each rank or else a recent
+/// release, and so run only on request.
+const TRANSPORTS: [(&str, &str); 2] = [("nccl-shm", "SHM"), ("nccl-p2p", "P2P")];
+const ON_ONE_MACHINE: Choices = &[
+    BY_SOCKET,
+    NO_PLUGIN,
+    ("NCCL_HOSTID", "putlane-bench"),
+    ("NCCL_MULTI_RANK_GPU_ENABLE", "1"),
+    ("NCCL_DEBUG", "INFO"),
+];
 const NCCL_CASES: &[Builtin] = &[
-    ("socket", None, &[SOCKET, NO_PLUGIN]),
-    (
-        "socket-tuned",
-        None,
-        &[SOCKET, NO_PLUGIN, ("NCCL_SOCKET_NTHREADS", "2"), ("NCCL_NSOCKS_PERTHREAD", "2")],
-    ),
+    ("socket", None, SOCKET),
+    ("socket-tuned", None, SOCKET_TUNED),
+    (TRANSPORTS[0].0, None, &[("NCCL_P2P_DISABLE", "1")]),
+    (TRANSPORTS[1].0, None, &[]),
     SHM,
     CUDA,
-    ("cuda-run", Some(LaneId::Cuda), GPU_PRESET),
+    (CUDA_RUN, Some(LaneId::Cuda), &[GPU_POINTERS, ALWAYS_IMPORTS]),
     STAGED,
     ("tcp", Some(LaneId::Tcp), &[TCP_ALONE]),
     ("tcp-gpu", Some(LaneId::Tcp), TCP_WITH_GPU),
@@ -63,6 +80,8 @@ pub struct Case {
     pub is_baseline: bool,
     /// The lane that must carry its data, if not any.
     pub lane: Option<LaneId>,
+    /// The transport of NCCL's own that must carry it.
+    pub transport: Option<&'static str>,
     /// The workers' environment. Where a name occurs twice, the later value wins.
     pub variables: Vec<(String, OsString)>,
 }
@@ -101,7 +120,8 @@ impl Suite {
     /// The cases that the user wrote, or all.
     pub fn cases(&self, written: &[String]) -> Result<Vec<Case>> {
         if written.is_empty() {
-            return self.builtins().iter().map(|(name, ..)| self.case(name)).collect();
+            let names = self.builtins().iter().map(|&(name, ..)| name);
+            return names.filter(|name| transport_of(name).is_none()).map(|name| self.case(name)).collect();
         }
         written.iter().map(|text| self.case(text)).collect()
     }
@@ -123,26 +143,41 @@ impl Suite {
         if lane.is_some() {
             variables.extend(plugin_variables()?.into_iter().map(|(name, value)| (name.into(), value)));
         }
-        variables.extend(LOOPBACK.iter().chain(choices).map(|&(name, value)| (name.into(), value.into())));
+        let (transport, mut library) = (transport_of(name), None);
+        let shared = match transport {
+            Some(_) => ON_ONE_MACHINE,
+            None if name == CUDA_RUN => GPU_PRESET,
+            None => &[],
+        };
+        let all = LOOPBACK.iter().chain(shared).chain(choices);
+        variables.extend(all.map(|&(name, value)| (name.into(), value.into())));
         for setting in settings {
-            let (name, value) =
-                setting.split_once('=').with_context(|| format!("{setting:?} is not NAME=VALUE"))?;
-            variables.push((name.into(), value.into()));
+            match setting.split_once('=').with_context(|| format!("{setting:?} is not NAME=VALUE"))? {
+                ("library", path) => library = Some(path.into()),
+                (name, value) => variables.push((name.into(), value.into())),
+            }
         }
         let carrier = match self {
-            Self::Nccl(library) => Carrier::Nccl(library.clone()),
+            Self::Nccl(usual) => Carrier::Nccl(library.unwrap_or_else(|| usual.clone())),
             _ if name == ONE_SOCKET => Carrier::Tcp,
             _ if name == FOUR_SOCKETS => Carrier::TcpSockets(4),
             _ => Carrier::Plugin { gpu: *self == Self::GpuMemory },
         };
-        Ok(Case { name: words.join(" "), carrier, is_baseline: lane.is_none(), lane, variables })
+        Ok(Case { name: words.join(" "), carrier, is_baseline: lane.is_none(), lane, transport, variables })
     }
 
     /// Between two hosts the plugin finds its own way, under each side's own settings.
     pub fn cases_between_hosts(&self, address: &Address, sockets: Option<u8>) -> Vec<Case> {
         let case = |name: &str, carrier: Carrier| {
             let is_baseline = !matches!(carrier, Carrier::Plugin { .. });
-            Case { name: name.into(), carrier, is_baseline, lane: None, variables: Vec::new() }
+            Case {
+                name: name.into(),
+                carrier,
+                is_baseline,
+                lane: None,
+                transport: None,
+                variables: Vec::new(),
+            }
         };
         let gpu = *self == Self::GpuMemory;
         let mut cases = Vec::new();
@@ -154,6 +189,10 @@ impl Suite {
         cases.push(case("putlane", Carrier::Plugin { gpu }));
         cases
     }
+}
+
+fn transport_of(case: &str) -> Option<&'static str> {
+    TRANSPORTS.into_iter().find(|&(name, _)| name == case).map(|(_, transport)| transport)
 }
 
 impl Case {

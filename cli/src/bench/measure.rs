@@ -21,6 +21,8 @@ pub struct Plan {
     pub batches: usize,
     pub ranks: usize,
     pub idle: bool,
+    /// The size at which the first operation is also timed cold.
+    pub cold: Option<u64>,
 }
 
 /// One operation at one size.
@@ -48,6 +50,15 @@ pub struct Outcome {
     pub log: Vec<String>,
     pub figures: Vec<Figure>,
     pub idle: Option<IdleCost>,
+    pub cold: Option<Cold>,
+}
+
+/// The time of 100 operations, as a multiple of their steady time.
+#[derive(Clone, Copy, Serialize)]
+pub struct Cold {
+    /// After the one that connects.
+    pub first: f64,
+    pub after_silence: f64,
 }
 
 pub fn case(case: &Case, plan: &Plan, venue: Venue, progress: &ProgressBar) -> Result<Outcome> {
@@ -55,9 +66,18 @@ pub fn case(case: &Case, plan: &Plan, venue: Venue, progress: &ProgressBar) -> R
     let outcome = all_figures(&mut team, case, plan, progress);
     let log = team.into_log()?;
     let mut outcome = outcome.map_err(|error| anyhow!("{error:#}\n{log}"))?;
-    for line in log.lines() {
+    outcome.bytes_by_lane = bytes_by_lane(&log);
+    if let Some(transport) = case.transport {
+        let mut connections = log.lines().filter_map(|line| line.split_once(" via ")).peekable();
+        let is_used = connections.peek().is_some() && connections.all(|(_, way)| way.starts_with(transport));
+        ensure!(
+            is_used,
+            "NCCL did not join the ranks by {transport} alone; docs/performance.md says what that takes"
+        );
+    }
+    for line in log.lines().filter(|line| !line.contains(" NCCL INFO ")) {
         match sent(line) {
-            Some((lane, bytes)) => *outcome.bytes_by_lane.entry(lane.into()).or_default() += bytes,
+            Some(_) => {}
             None if line.is_empty() || line.starts_with("NCCL version") => {}
             None if !line.starts_with("putlane: ") => progress.suspend(|| eprintln!("{line}")),
             None if outcome.log.iter().all(|known| known != line) => outcome.log.push(line.into()),
@@ -74,6 +94,15 @@ pub fn case(case: &Case, plan: &Plan, venue: Venue, progress: &ProgressBar) -> R
     Ok(outcome)
 }
 
+/// Sums the `PUTLANE_STATS` lines of a log.
+pub fn bytes_by_lane(log: &str) -> BTreeMap<String, u64> {
+    let mut sums = BTreeMap::new();
+    for (lane, bytes) in log.lines().filter_map(sent) {
+        *sums.entry(lane.into()).or_default() += bytes;
+    }
+    sums
+}
+
 /// The lane and bytes of a `PUTLANE_STATS` line.
 fn sent(line: &str) -> Option<(&str, u64)> {
     let fields = line.strip_prefix("putlane: sent ")?;
@@ -82,7 +111,9 @@ fn sent(line: &str) -> Option<(&str, u64)> {
 }
 
 fn all_figures(team: &mut Team, case: &Case, plan: &Plan, progress: &ProgressBar) -> Result<Outcome> {
-    let runs_on = team.connect(case, plan.sizes.last().map_or(0, |&bytes| bytes as usize))?;
+    let largest = plan.sizes.last().copied().max(plan.cold);
+    let runs_on = team.connect(case, largest.map_or(0, |bytes| bytes as usize))?;
+    let cold = plan.cold.map(|bytes| cold(team, plan.operations[0], bytes)).transpose()?;
     let mut figures = Vec::new();
     for &operation in &plan.operations {
         for &bytes in &plan.sizes {
@@ -98,7 +129,16 @@ fn all_figures(team: &mut Team, case: &Case, plan: &Plan, progress: &ProgressBar
     }
     team.finish()?;
     let (name, is_baseline) = (case.name.clone(), case.is_baseline);
-    Ok(Outcome { name, is_baseline, runs_on, bytes_by_lane: BTreeMap::new(), log: Vec::new(), figures, idle })
+    Ok(Outcome {
+        name,
+        is_baseline,
+        runs_on,
+        bytes_by_lane: BTreeMap::new(),
+        log: Vec::new(),
+        figures,
+        idle,
+        cold,
+    })
 }
 
 /// Runs one batch, and returns the time of the slowest rank and the mean CPU time of all.
@@ -107,6 +147,18 @@ fn time(team: &mut Team, batch: Batch) -> Result<Timing> {
     let seconds = timings.iter().map(|timing| timing.seconds).fold(0.0, f64::max);
     let cpu_seconds = timings.iter().map(|timing| timing.cpu_seconds).sum::<f64>() / timings.len() as f64;
     Ok(Timing { seconds, cpu_seconds })
+}
+
+fn cold(team: &mut Team, operation: Operation, bytes: u64) -> Result<Cold> {
+    let batch = Batch { operation, bytes: bytes as usize, iterations: 100, verify: false };
+    time(team, Batch { iterations: 1, ..batch })?;
+    let first = time(team, batch)?.seconds;
+    let mut later = (0..9).map(|_| Ok(time(team, batch)?.seconds)).collect::<Result<Vec<f64>>>()?;
+    later.sort_by(f64::total_cmp);
+    std::thread::sleep(Duration::from_secs(2));
+    let (after_silence, steady) = (time(team, batch)?.seconds, later[later.len() / 2]);
+    time(team, Batch { verify: true, ..batch })?;
+    Ok(Cold { first: first / steady, after_silence: after_silence / steady })
 }
 
 fn figure(team: &mut Team, operation: Operation, bytes: u64, batches: usize) -> Result<Figure> {

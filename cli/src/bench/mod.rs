@@ -8,6 +8,8 @@ mod plot;
 mod process;
 mod remote;
 mod report;
+mod steps;
+mod table;
 mod team;
 pub mod worker;
 
@@ -32,7 +34,14 @@ use self::report::Report;
 use self::team::Venue;
 
 #[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("on_nccl").args(["nccl", "steps"])))]
 pub struct Options {
+    /// Times whole PyTorch steps under each mode of `putlane run`, beside default and tuned Socket
+    #[arg(long, conflicts_with_all = ["gpu", "idle", "cold", "connect", "sizes", "svg", "ranks", "nccl_library"])]
+    steps: bool,
+    /// Where the ranks of those steps are [default: one-machine]
+    #[arg(long, requires = "steps", ignore_case = true)]
+    layout: Option<steps::Layout>,
     /// Runs real NCCL on the GPU, beside default and tuned Socket
     #[arg(long)]
     nccl: bool,
@@ -42,6 +51,9 @@ pub struct Options {
     /// Also measures what idle connections cost
     #[arg(long, conflicts_with = "gpu")]
     idle: bool,
+    /// Also times the first 100 operations of this size, and 100 after a silence
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    cold: Option<u64>,
     /// Runs this case instead of all; settings may follow its name, as in 'shm PUTLANE_COPY_THREADS=0'
     #[arg(long = "case", value_name = "CASE")]
     cases: Vec<String>,
@@ -57,7 +69,7 @@ pub struct Options {
     /// Message sizes, such as 8,64K,1M
     #[arg(long, value_delimiter = ',', value_parser = size)]
     sizes: Vec<u64>,
-    /// Timed batches for each figure
+    /// Timed batches, or steps, for each figure
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     batches: u16,
     /// NCCL's ranks, which take the visible GPUs in turn
@@ -67,7 +79,7 @@ pub struct Options {
     #[arg(long, requires = "nccl", value_name = "FILE", num_args = 1..)]
     nccl_library: Vec<PathBuf>,
     /// Starts no MPS daemon for NCCL's ranks
-    #[arg(long, requires = "nccl")]
+    #[arg(long, requires = "on_nccl")]
     no_mps: bool,
     /// Writes every figure to a JSON file; with several NCCL libraries, as a list with a report for each
     #[arg(long, value_name = "FILE")]
@@ -88,6 +100,9 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     if let Some(address) = &options.listen {
         return remote::serve(address);
     }
+    if options.steps {
+        return time_steps(options);
+    }
     ensure!(options.svg.is_none() || options.nccl_library.len() <= 1, "--svg plots one library at a time");
     let suites = suites(options)?;
     let cases = |suite: &Suite| match &options.connect {
@@ -98,10 +113,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     if suites[0] != Suite::HostMemory {
         cuda::driver::get().context("this benchmark needs a GPU")?;
     }
-    // A path that cannot be written should not cost a whole run.
-    for path in [&options.json, &options.svg].into_iter().flatten() {
-        try_writing(path).with_context(|| format!("writing {}", path.display()))?;
-    }
+    check_files(options)?;
     let reports = measure_all(options, &plan(options, &suites[0]), &cases)?;
     // A run with no figure at all must not replace those of an earlier one.
     if reports.iter().any(|report| !report.cases.is_empty()) {
@@ -109,6 +121,26 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     }
     let has_failed = reports.iter().any(|report| !report.failures.is_empty());
     Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn time_steps(options: &Options) -> Result<ExitCode> {
+    let modes = steps::modes(&options.cases)?;
+    cuda::driver::get().context("this benchmark needs a GPU")?;
+    check_files(options)?;
+    let mps = if options.no_mps { None } else { Mps::start()? };
+    let report =
+        steps::measure(&modes, options.layout.unwrap_or_default(), options.batches.into(), mps.as_ref());
+    report.print(&mut std::io::stdout())?;
+    if let Some(path) = options.json.as_ref().filter(|_| !report.cases.is_empty()) {
+        std::fs::write(path, serde_json::to_string_pretty(&report)? + "\n")?;
+    }
+    Ok(if report.failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// A path that cannot be written should not cost a whole run.
+fn check_files(options: &Options) -> Result<()> {
+    let mut paths = [&options.json, &options.svg].into_iter().flatten();
+    paths.try_for_each(|path| try_writing(path).with_context(|| format!("writing {}", path.display())))
 }
 
 /// One suite, or one for each NCCL library.
@@ -132,6 +164,7 @@ fn plan(options: &Options, suite: &Suite) -> Plan {
         batches: options.batches.into(),
         ranks: options.ranks.into(),
         idle: options.idle,
+        cold: options.cold,
     }
 }
 
@@ -189,8 +222,14 @@ pub fn try_lane(lane: LaneId) -> Result<f64> {
     const BYTES: u64 = 1 << 20;
     let suite =
         if matches!(lane, LaneId::Cuda | LaneId::CudaStaged) { Suite::GpuMemory } else { Suite::HostMemory };
-    let plan =
-        Plan { operations: vec![Operation::Stream], sizes: vec![BYTES], batches: 1, ranks: 2, idle: false };
+    let plan = Plan {
+        operations: vec![Operation::Stream],
+        sizes: vec![BYTES],
+        batches: 1,
+        ranks: 2,
+        idle: false,
+        cold: None,
+    };
     let outcome = measure::case(&suite.case_on(lane)?, &plan, Venue::Here(None), &ProgressBar::hidden())?;
     Ok(BYTES as f64 / outcome.figures[0].microseconds / 1e3)
 }

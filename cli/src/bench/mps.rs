@@ -6,6 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use putlane_platform::settings::variable;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
@@ -23,6 +24,12 @@ fn variables(folder: &Path) -> [(&'static str, &Path); 2] {
     [("CUDA_MPS_PIPE_DIRECTORY", folder), ("CUDA_MPS_LOG_DIRECTORY", folder)]
 }
 
+/// Whether the user runs a daemon, which then has a control socket in its pipe directory.
+pub fn is_running() -> bool {
+    let pipes = Some(variable("CUDA_MPS_PIPE_DIRECTORY")).filter(|folder| !folder.is_empty());
+    Path::new(pipes.as_deref().unwrap_or("/tmp/nvidia-mps")).join("control").exists()
+}
+
 fn control(folder: &Path) -> Command {
     let mut command = Command::new("nvidia-cuda-mps-control");
     command.envs(variables(folder)).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
@@ -32,7 +39,7 @@ fn control(folder: &Path) -> Command {
 impl Mps {
     /// `None` if the user runs a daemon already, or this machine has no MPS.
     pub fn start() -> Result<Option<Self>> {
-        if crate::run::has_mps() {
+        if is_running() {
             return Ok(None);
         }
         let folder = tempfile::Builder::new().prefix("putlane-mps").tempdir()?;

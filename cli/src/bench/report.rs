@@ -4,8 +4,9 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::measure::{Figure, Outcome, Plan};
+use super::measure::{Cold, Figure, Outcome, Plan};
 use super::messages::Operation;
+use super::table::{print_table, ratio_rows, rounded, row};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -25,11 +26,6 @@ pub fn size_label(bytes: u64) -> String {
     let (shift, unit) =
         units.into_iter().find(|(shift, _)| bytes.is_multiple_of(1 << shift)).unwrap_or((0, "B"));
     format!("{} {unit}", bytes >> shift)
-}
-
-/// Formats a value with about three significant digits.
-fn rounded(value: f64) -> String {
-    format!("{value:.*}", [0.1, 10.0, 100.0].into_iter().filter(|&limit| value < limit).count())
 }
 
 impl Outcome {
@@ -66,6 +62,16 @@ impl Report {
                 print_table(out, &self.rows(operation))?;
             }
         }
+        let cold = self.cases.iter().filter_map(|case| {
+            let Cold { first, after_silence } = case.cold?;
+            Some(row(&case.name, [first, after_silence].map(|ratio| rounded(ratio) + "x")))
+        });
+        let headings =
+            row("time over the steady time", ["the first 100", "100 after 2 s of silence"].map(String::from));
+        if let rows @ [_, _, ..] = &[headings].into_iter().chain(cold).collect::<Vec<_>>()[..] {
+            writeln!(out, "\n{}", self.operations[0].title())?;
+            print_table(out, rows)?;
+        }
         for (case, idle) in self.cases.iter().filter_map(|case| Some((case, case.idle?))) {
             write!(out, "\nidle {}: {:.2}% of a core", case.name, idle.cores * 100.0)?;
             if let Some(cost) = idle.connections {
@@ -85,9 +91,6 @@ impl Report {
     }
 
     fn rows(&self, operation: Operation) -> Vec<Vec<String>> {
-        fn row(label: String, cells: impl Iterator<Item = String>) -> Vec<String> {
-            [label].into_iter().chain(cells).collect()
-        }
         let is_rate = operation == Operation::Stream;
         let cell = |figure: &Figure| {
             let value =
@@ -95,31 +98,11 @@ impl Report {
             format!("{} ±{:>2.0}% {:.1}c", rounded(value), figure.spread * 50.0, figure.cores)
         };
         let heading = format!("{}, spread, cores", if is_rate { "GB/s" } else { "µs" });
-        let mut rows = vec![row(heading, self.sizes.iter().map(|&bytes| size_label(bytes)))];
-        rows.extend(
-            self.cases.iter().map(|case| row(case.name.clone(), case.figures_of(operation).map(cell))),
-        );
-        for baseline in self.cases.iter().filter(|case| case.is_baseline) {
-            rows.push(vec![format!("times as fast as {}", baseline.name)]);
-            for case in self.cases.iter().filter(|case| !case.is_baseline) {
-                let pairs = baseline.figures_of(operation).zip(case.figures_of(operation));
-                let ratios =
-                    pairs.map(|(theirs, ours)| rounded(theirs.microseconds / ours.microseconds) + "x");
-                rows.push(row(format!("  {}", case.name), ratios));
-            }
-        }
+        let mut rows = vec![row(&heading, self.sizes.iter().map(|&bytes| size_label(bytes)))];
+        rows.extend(self.cases.iter().map(|case| row(&case.name, case.figures_of(operation).map(cell))));
+        let times = |case: &Outcome| case.figures_of(operation).map(|figure| figure.microseconds).collect();
+        let cases = self.cases.iter().map(|case| (case.name.as_str(), case.is_baseline, times(case)));
+        rows.extend(ratio_rows(&cases.collect::<Vec<_>>()));
         rows
     }
-}
-
-fn print_table(out: &mut impl Write, rows: &[Vec<String>]) -> io::Result<()> {
-    let width = |column: usize| {
-        rows.iter().filter(|row| row.len() > 1).map(|row| row[column].chars().count()).max().unwrap_or(0)
-    };
-    for row in rows {
-        write!(out, "  {:<1$}", row[0], width(0))?;
-        (1..row.len()).try_for_each(|column| write!(out, "  {:>1$}", row[column], width(column)))?;
-        writeln!(out)?;
-    }
-    Ok(())
 }

@@ -4,7 +4,7 @@ use std::io::{Read, Seek};
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::Child;
+use std::process::{Child, Command};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -42,6 +42,13 @@ pub enum Venue<'a> {
     With(&'a Remote),
 }
 
+/// Makes NCCL take a rank for a machine, and so send everything through its network. The plugin reports what it sent.
+pub fn as_own_machine<'a>(command: &'a mut Command, rank: usize, mps: Option<&Mps>) -> &'a mut Command {
+    command.env("NCCL_HOSTID", format!("putlane-bench-{rank}"));
+    command.envs([("NCCL_DEBUG", "WARN"), ("PUTLANE_STATS", "1"), ("PUTLANE_QUIET", "1")]);
+    command.envs(mps.into_iter().flat_map(Mps::variables))
+}
+
 impl Team {
     pub fn spawn(case: &Case, ranks: usize, venue: Venue) -> Result<Self> {
         let mut team =
@@ -69,12 +76,7 @@ impl Team {
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = worker_command(theirs.into())?;
         command.stdout(self.log.try_clone()?).stderr(self.log.try_clone()?);
-        // NCCL takes each rank for a machine, and so sends everything through its network.
-        command.env("NCCL_HOSTID", format!("putlane-bench-{rank}"));
-        command.envs([("NCCL_DEBUG", "WARN"), ("PUTLANE_STATS", "1"), ("PUTLANE_VERBOSE", "1")]);
-        if let Some(mps) = mps {
-            command.envs(mps.variables());
-        }
+        as_own_machine(&mut command, rank, mps).env("PUTLANE_VERBOSE", "1");
         command.envs(case.variables.iter().cloned());
         Ok((ours.into(), Some(command.spawn().context("starting a worker")?)))
     }

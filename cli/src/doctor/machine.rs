@@ -1,5 +1,9 @@
 //! The installation, the settings and the hardware.
 
+use std::path::PathBuf;
+
+use anyhow::Context;
+use libloading::Library;
 use putlane_core::nccl::protocols;
 use putlane_lanes::{Profile, Runtime};
 use putlane_platform::cuda;
@@ -10,13 +14,17 @@ use rustix::process::{Resource, getrlimit};
 use super::finding::Finding;
 use super::finding::State::{Failed, Missing, Slow};
 use crate::bench::worker::describe_gpu;
+use crate::nccl_settings::NcclSettings;
+use crate::run::plugin_variables;
 use crate::tree;
 
+/// The subject of the finding without which nothing else helps.
+pub const LOADING: &str = "plugin";
 /// NCCL makes some hundreds of connections in a large job, and each holds several descriptors.
 const AMPLE_DESCRIPTORS: u64 = 4096;
 
 pub fn findings() -> Vec<Finding> {
-    let mut findings = vec![installation(), configuration(), descriptors()];
+    let mut findings = vec![installation(), configuration(), loading(), descriptors()];
     if let Ok(runtime) = Runtime::start(Profile::default()) {
         findings.extend([cores(&runtime), network(&runtime.devices)]);
     }
@@ -38,7 +46,7 @@ fn configuration() -> Finding {
     if let Err(error) = Settings::from_env() {
         faults.push(error.to_string());
     }
-    if protocols::needs_ll128(&settings::variable("NCCL_PROTO")) {
+    if protocols::needs_ll128(&NcclSettings::read().get("NCCL_PROTO")) {
         faults.push("NCCL_PROTO leaves a collective no protocol but LL128, which no lane can carry".into());
     }
     if faults.is_empty() {
@@ -50,6 +58,33 @@ fn configuration() -> Finding {
         faults.join("\n"),
         "correct or unset it; docs/settings.md lists them all",
     )
+}
+
+/// Whether NCCL would load the plugin under `putlane run`.
+fn loading() -> Finding {
+    let (nccl, failed) =
+        (NcclSettings::read(), |cause: String, fix| Finding::bad(LOADING, Failed, cause, fix));
+    if let Some(setting) = nccl.other_network() {
+        return failed(format!("{setting} keeps NCCL from using the plugin"), "unset it, in nccl.conf too");
+    }
+    if let Err(cause) = plugin_variables() {
+        return failed(format!("{cause:#}"), "install putlane whole, in a folder with a plain name");
+    }
+    // NCCL takes a name with a slash for a path. Any other it finds in our folder.
+    let named = nccl.get("NCCL_NET_PLUGIN");
+    let path = match named.split(',').find(|name| name.contains("putlane")) {
+        Some(path) if path.contains('/') => Ok(path.into()),
+        Some("putlane" | "libnccl-net-putlane.so") | None => tree::plugin(),
+        Some(name) => tree::library(&format!("putlane/libnccl-net-{name}.so")),
+    };
+    // SAFETY: it is the plugin, which does nothing when it is loaded.
+    let open = |path: PathBuf| unsafe { Library::new(&path) }.context(format!("opening {}", path.display()));
+    match path.and_then(open) {
+        Ok(_) => Finding::ok(LOADING, "loads under `putlane run`"),
+        Err(cause) => {
+            failed(format!("{cause:#}"), "unset NCCL_NET_PLUGIN, or install a build for this system")
+        }
+    }
 }
 
 fn descriptors() -> Finding {
@@ -129,8 +164,8 @@ fn gpus() -> Vec<Finding> {
         (subject, name) => Finding::bad(
             &subject,
             Slow,
-            format_args!("{name}, so a copy on the cuda lane can wait milliseconds for its turn"),
-            "start `nvidia-cuda-mps-control -d`, or set PUTLANE_LANES=cuda-staged,shm,ucx,tcp",
+            format_args!("{name}, so short copies start slowly, and those within this GPU are staged"),
+            "start `nvidia-cuda-mps-control -d`",
         ),
     };
     let driver =

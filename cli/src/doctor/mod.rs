@@ -85,6 +85,8 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         Err(_) => Vec::new(),
     };
     let some_lane_works = lanes.iter().any(|finding| finding.state == State::Ok);
+    let loads =
+        findings.iter().any(|finding| finding.subject == machine::LOADING && finding.state == State::Ok);
     findings.extend(lanes);
     if options.json {
         let is_relevant = |name: &str| {
@@ -107,5 +109,5 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     } else {
         print(&findings, &mut std::io::stdout())?;
     }
-    Ok(if some_lane_works { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if loads && some_lane_works { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -10,6 +10,27 @@ use crate::table::Key;
 /// The messages that one protocol's buffer holds.
 pub const STEPS: u64 = 8;
 
+/// `NCCL_P2P_NET_CHUNKSIZE` where it is not set.
+pub const DEFAULT_SEND_CHUNK: u64 = 128 << 10;
+
+/// Where the user wants NCCL's buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wish {
+    /// On the GPU, where that helps.
+    Auto,
+    /// On the GPU, wherever NCCL will put them there.
+    Gpu,
+    Host,
+}
+
+impl Wish {
+    /// A value of `PUTLANE_BUFFERS`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let names = [("auto", Self::Auto), ("gpu", Self::Gpu), ("host", Self::Host)];
+        names.into_iter().find(|(name, _)| text.trim().eq_ignore_ascii_case(name)).map(|(_, wish)| wish)
+    }
+}
+
 /// The bytes of each protocol's buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BufferSizes {
@@ -43,7 +64,7 @@ impl BufferSizes {
 
 /// A size as NCCL reads it, which is as C's `strtoll` does: hexadecimal after `0x`, octal after `0`, and up to the
 /// first character that is no digit.
-pub(super) fn size(text: &str) -> Option<u64> {
+pub fn size(text: &str) -> Option<u64> {
     let text = text.trim().trim_start_matches('+');
     let (text, radix) = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
         Some(digits) => (digits, 16),

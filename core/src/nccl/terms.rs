@@ -4,15 +4,12 @@
 
 use core::fmt;
 
-use super::tuning::Steering;
+use super::tuning::{MISREADS_FIRST_TUNER, Steering};
 use crate::Error;
 use crate::codec::Format;
 
 /// The envelope of [`Terms`]. Its version also covers the tuner's choices.
-pub const FORMAT: Format = Format { name: "list of NCCL settings", magic: *b"PLnt", version: 1 };
-
-/// From this release of NCCL, the tuner of a peer that states no terms forces LL.
-const MISREADS_FIRST_TUNER: u32 = 23100;
+pub const FORMAT: Format = Format { name: "list of NCCL settings", magic: *b"PLnt", version: 2 };
 
 /// One rank's settings for one communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +22,10 @@ pub struct Terms {
     pub ll_buffer: u64,
     /// `NCCL_BUFFSIZE`.
     pub simple_buffer: u64,
+    /// `NCCL_P2P_NET_CHUNKSIZE`. Sends and receives that are no longer than either side's still work.
+    pub send_chunk: u64,
+    /// Stands for its kernel, or is 0 if that is unknown. It need not be the same.
+    pub machine: u64,
 }
 
 /// Why two ranks cannot run collectives together.
@@ -41,7 +42,7 @@ pub enum Disagreement {
 
 impl Terms {
     /// The length of the encoded form.
-    pub const BYTES: usize = 35;
+    pub const BYTES: usize = 51;
 
     /// The form that travels in the handle.
     pub fn encode(&self) -> [u8; Self::BYTES] {
@@ -49,7 +50,7 @@ impl Terms {
         // Every field has a fixed size, so this cannot overflow.
         let _ = FORMAT.seal(&mut out, |body| {
             body.put(&[self.steering as u8]).put(&self.protocols.to_le_bytes());
-            body.u64(self.ll_buffer).u64(self.simple_buffer);
+            body.u64(self.ll_buffer).u64(self.simple_buffer).u64(self.send_chunk).u64(self.machine);
         });
         out
     }
@@ -64,7 +65,14 @@ impl Terms {
             3 => Steering::OtherTuner,
             _ => return Err(body.damaged()),
         };
-        Ok(Self { steering, protocols: body.u16()?, ll_buffer: body.u64()?, simple_buffer: body.u64()? })
+        Ok(Self {
+            steering,
+            protocols: body.u16()?,
+            ll_buffer: body.u64()?,
+            simple_buffer: body.u64()?,
+            send_chunk: body.u64()?,
+            machine: body.u64()?,
+        })
     }
 
     /// Compares these terms with the peer's encoded ones. `release` is our NCCL's, which NCCL makes all ranks share.
@@ -119,7 +127,14 @@ impl fmt::Display for Disagreement {
 mod tests {
     use super::*;
 
-    const OURS: Terms = Terms { steering: Steering::Full, protocols: 0x3ff, ll_buffer: 1, simple_buffer: 2 };
+    const OURS: Terms = Terms {
+        steering: Steering::Full,
+        protocols: 0x3ff,
+        ll_buffer: 1,
+        simple_buffer: 2,
+        send_chunk: 3,
+        machine: 4,
+    };
 
     #[test]
     fn a_peer_without_terms_is_refused_only_where_its_tuner_goes_wrong() {
@@ -134,8 +149,8 @@ mod tests {
     fn terms_of_another_version_are_refused_by_name() {
         let mut newer = OURS.encode();
         assert_eq!(OURS.check(&newer, None), Ok(()));
-        newer[4] = 2;
-        let version = Error::Version { of: FORMAT.name, theirs: 2, ours: 1 };
+        newer[4] = 3;
+        let version = Error::Version { of: FORMAT.name, theirs: 3, ours: 2 };
         assert_eq!(OURS.check(&newer, None), Err(Disagreement::Unreadable(version)));
     }
 }

@@ -39,6 +39,7 @@ pub struct Sender {
     spent: u32,
     freed: u32,
     staging_bytes: u32,
+    longest_block: u32,
 }
 
 impl Sender {
@@ -54,7 +55,19 @@ impl Sender {
             spent: 0,
             freed: 0,
             staging_bytes,
+            longest_block: longest_block(staging_bytes),
         }
+    }
+
+    /// For a sender whose own staging ring has this size, and may be the shorter one.
+    #[must_use]
+    pub fn with_own_ring(self, staging_bytes: u32) -> Self {
+        Self { longest_block: self.longest_block.min(longest_block(staging_bytes)), ..self }
+    }
+
+    /// The length at which messages must be cut.
+    pub fn longest_block(&self) -> u32 {
+        self.longest_block
     }
 
     /// Takes a [`Frame::Ready`] or a [`Frame::Credit`].
@@ -92,7 +105,7 @@ impl Sender {
         let is_usual = *self.pairing.get_or_insert(pairing) == pairing;
         self.is_mixed |= !is_usual;
         let is_short = len <= SHORT.into();
-        let fits_streams = has_streams && len <= longest_block(self.staging_bytes).into();
+        let fits_streams = has_streams && len <= self.longest_block.into();
         let needs_ready = self.is_mixed || !(is_short || fits_streams);
         let is_early = self.offered.is_empty();
         let may_leave = match is_early {

@@ -45,7 +45,14 @@ fn samples() -> [Vec<u8>; 4] {
     let keys = [vec![1, 2], vec![], vec![], vec![3]];
     let hello = ControlMessage::Hello(PeerInfo { name: "a:1", lane_address: &[5] });
     let exported = handle([1, 2, 3, 4, 5, 6, 7], &keys).encode(&mut [0; 256]).unwrap().to_vec();
-    let terms = Terms { steering: Steering::Off, protocols: 0x302, ll_buffer: 4, simple_buffer: 5 };
+    let terms = Terms {
+        steering: Steering::Off,
+        protocols: 0x302,
+        ll_buffer: 4,
+        simple_buffer: 5,
+        send_chunk: 6,
+        machine: 7,
+    };
     let hello = hello.encode(&mut [0; 256]).unwrap().to_vec();
     [exported, invitation().encode().to_vec(), hello, terms.encode().to_vec()]
 }
@@ -104,14 +111,17 @@ fn every_cut_and_every_flipped_bit_is_refused() {
 fn another_version_is_refused_by_name() {
     for format in FORMATS {
         let newer = sealed(&Format { version: 9, ..format }, &[0; 100]);
-        let expected = format!("the peer's {} has version 9, and this putlane speaks version 1", format.name);
+        let expected = format!(
+            "the peer's {} has version 9, and this putlane speaks version {}",
+            format.name, format.version
+        );
         assert_eq!(decode(&format, &newer).unwrap_err().to_string(), expected);
     }
 }
 
 /// Peers of different releases exchange these. A change here needs a new version number.
 #[test]
-fn version_one_has_these_bytes() {
+fn the_current_versions_have_these_bytes() {
     let hex = samples().map(|bytes| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>());
     let expected = [
         "504c6d680100520001000000000000000200000000000000010300000000000000040000000000000005000000000000\
@@ -119,7 +129,8 @@ fn version_one_has_these_bytes() {
         "504c636801003a0007070707070707070707070707070707090000000000000000000000000000000000ffff7f000001\
          0201f1332f3f1c28ca32",
         "504c677201001900020300613a31010005cd1f3136a6e1fc2a",
-        "504c6e740100230001020304000000000000000500000000000000f3bf6a8e2b127faa",
+        "504c6e74020033000102030400000000000000050000000000000006000000000000000700000000000000b07f1b8ff7\
+         2c0485",
     ];
     assert_eq!(hex, expected);
 }

@@ -13,7 +13,7 @@ use putlane_platform::host::Segment;
 use putlane_platform::memory::Hint;
 use putlane_platform::os::clock;
 use putlane_platform::os::poller::Poller;
-use putlane_platform::{Error, ErrorKind, Result, lock};
+use putlane_platform::{Error, ErrorKind, Result};
 
 use super::control::{Until, UserMessage};
 use super::link::Link;
@@ -69,7 +69,6 @@ impl<E: End> Connection<E> {
         let end = Arc::new(Mutex::new(end));
         runtime.janitor.start()?;
         let visits = runtime.janitor.adopt(end.clone())?;
-        lock(&runtime.stats).opened();
         Ok(Self { end, fabric, runtime, visits })
     }
 
@@ -160,8 +159,7 @@ impl<E: End> Drop for Connection<E> {
     fn drop(&mut self) {
         self.runtime.janitor.release(self.visits);
         let mut end = self.lock();
-        let counters = end.path().close();
+        end.path().close();
         end.path().sever();
-        lock(&self.runtime.stats).closed(&end.link().control.peer, &counters, self.runtime.settings.stats);
     }
 }

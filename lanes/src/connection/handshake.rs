@@ -7,13 +7,14 @@ use std::sync::Arc;
 use putlane_core::Error as CoreError;
 use putlane_core::control::{ControlMessage, PeerInfo};
 use putlane_core::lanes::LaneId;
+use putlane_core::region::MemoryKind;
 use putlane_platform::host::{Segment, Side};
 use putlane_platform::os::socket::FrameSocket;
 use putlane_platform::{Error, Result};
 use rustix::io::Errno;
 
 use super::control::Control;
-use super::link::Link;
+use super::link::{Link, RingLease};
 use super::path::{ReceivePath, SendPath};
 use super::receiving::ReceiveConnection;
 use super::rings::{RingLink, RingReceiver, RingSender};
@@ -23,6 +24,7 @@ use crate::copies::Copies;
 use crate::lane::{Lane, TcpFabric};
 use crate::memory::{Exporter, FabricId};
 use crate::runtime::Runtime;
+use crate::stats::Tally;
 
 /// If any step fails, the peer is told why.
 pub struct Handshake {
@@ -33,10 +35,18 @@ pub struct Handshake {
 }
 
 impl Handshake {
-    /// The listener's answer to a knock.
-    pub fn welcome(runtime: &Arc<Runtime>, socket: FrameSocket, id: FabricId) -> Result<Self> {
-        let staging_bytes = Segment::staging_within_limit(runtime.settings.staging_bytes);
+    /// The listener's answer to a knock. `expected` is the kind of buffer that the connection is likely to carry.
+    pub fn welcome(
+        runtime: &Arc<Runtime>,
+        socket: FrameSocket,
+        id: FabricId,
+        expected: MemoryKind,
+    ) -> Result<Self> {
+        let lease = (expected == MemoryKind::Gpu).then(|| RingLease::take(runtime));
+        let wanted = lease.as_ref().map_or(runtime.settings.staging_bytes, RingLease::bytes);
+        let staging_bytes = Segment::staging_within_limit(wanted);
         let mut us = Self::open(runtime, socket, id, Side::Receiver, staging_bytes, None)?;
+        us.link._lease = lease;
         let prepared = us.rings.as_mut().map(|(lane, segment)| -> Result<_> {
             Ok((lane.address()?, id.0.is_local().then(|| segment.share()).transpose()?))
         });
@@ -51,15 +61,20 @@ impl Handshake {
     pub fn say_hello(
         runtime: &Arc<Runtime>,
         socket: FrameSocket,
-        id: FabricId,
+        (id, expected): (FabricId, MemoryKind),
         (peer, staging_bytes): (PeerInfo, u32),
         descriptor: Option<OwnedFd>,
     ) -> Result<SendConnection> {
         if id.0.is_local() && descriptor.is_none() {
             return Err(Error::system("receiving shared memory", Errno::MFILE));
         }
-        let mut us = Self::open(runtime, socket, id, Side::Sender, staging_bytes, descriptor)?;
+        // Only on `tcp` does a sender have a ring of its own.
+        let lease = (expected == MemoryKind::Gpu && id.0 == LaneId::Tcp).then(|| RingLease::take(runtime));
+        let own_bytes = lease.as_ref().map_or(staging_bytes, |lease| lease.bytes().min(staging_bytes));
+        let mut us = Self::open(runtime, socket, id, Side::Sender, own_bytes, descriptor)?;
+        us.link._lease = lease;
         us.link.control.peer = peer.name.into();
+        us.link.tally.name_peer(peer.name);
         let connected = us.rings.as_mut().map(|(lane, _)| -> Result<_> {
             let address = lane.address()?;
             lane.connect(peer.lane_address).map(|()| address)
@@ -72,7 +87,7 @@ impl Handshake {
             Some((lane, segment)) => {
                 Box::new(RingSender::new(RingLink::new(us.link, lane, segment, Side::Sender)))
             }
-            None => Box::new(TcpSendPath::new(us.link, staging_bytes)),
+            None => Box::new(TcpSendPath::new(us.link, staging_bytes, own_bytes)),
         };
         SendConnection::new(path)
     }
@@ -114,7 +129,12 @@ impl Handshake {
         };
         let segment = rings.as_ref().map(|(_, segment)| segment.clone());
         let copies = Copies::new(runtime.resources.clone(), segment, staging_bytes);
-        Ok(Self { rings, link: Link { copies, control, fabric, runtime: runtime.clone() }, staging_bytes })
+        let (tally, runtime) = (Tally::new(&runtime.stats), runtime.clone());
+        Ok(Self {
+            rings,
+            link: Link { copies, control, fabric, tally, _lease: None, runtime },
+            staging_bytes,
+        })
     }
 
     fn read_hello(&mut self) -> Result<bool> {

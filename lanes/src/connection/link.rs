@@ -2,12 +2,16 @@
 
 use std::sync::Arc;
 
+use putlane_core::ring_budget::Share;
+use putlane_platform::lock;
 use putlane_platform::os::clock;
+use putlane_platform::settings::SMALLEST_STAGING;
 
 use super::control::Control;
 use crate::copies::Copies;
 use crate::memory::Exporter;
 use crate::runtime::Runtime;
+use crate::stats::Tally;
 
 /// Close to the wrap, so that every job of some length exercises it.
 pub const FIRST_ID: u32 = u32::MAX - 1023;
@@ -16,7 +20,32 @@ pub struct Link {
     pub copies: Copies,
     pub control: Control,
     pub fabric: Arc<dyn Exporter>,
+    pub tally: Tally,
+    pub _lease: Option<RingLease>,
     pub runtime: Arc<Runtime>,
+}
+
+/// A staging ring's share of the runtime's pinned memory.
+pub struct RingLease {
+    share: Share,
+    runtime: Arc<Runtime>,
+}
+
+impl RingLease {
+    pub fn take(runtime: &Arc<Runtime>) -> Self {
+        Self { share: lock(&runtime.ring_budget).take(), runtime: runtime.clone() }
+    }
+
+    /// The ring's size.
+    pub fn bytes(&self) -> u32 {
+        self.share.of(self.runtime.settings.staging_bytes).max(SMALLEST_STAGING)
+    }
+}
+
+impl Drop for RingLease {
+    fn drop(&mut self) {
+        lock(&self.runtime.ring_budget).give_back(self.share);
+    }
 }
 
 impl Link {

@@ -14,7 +14,6 @@ use super::exports::Exports;
 use super::imports::Imports;
 use super::link::Link;
 use crate::copies::LocalBuffer;
-use crate::stats::Counters;
 
 /// How often the janitor visits an end whose lane may hold output back.
 pub const PUMP_PERIOD: Duration = Duration::from_millis(5);
@@ -31,10 +30,8 @@ pub trait Path: Send {
     /// The janitor's visit. Returns when the next is wanted.
     fn tend(&mut self) -> Option<Duration>;
 
-    /// Waits briefly until the peer has had everything. Returns what was sent.
-    fn close(&mut self) -> Counters {
-        Counters::default()
-    }
+    /// Waits briefly until the peer has had everything.
+    fn close(&mut self) {}
 
     /// The memory that both ends map, if they are on one machine.
     fn shared_segment(&self) -> Option<Arc<Segment>> {

@@ -102,6 +102,18 @@ impl SendConnection {
         if self.0.runtime.settings.pull_from.is_some() { self.0.lock().path.allow_pulls() } else { Ok(()) }
     }
 
+    /// Whether it shares memory with its peer.
+    #[doc(hidden)]
+    pub fn is_local(&self) -> bool {
+        self.0.lane().is_local()
+    }
+
+    /// Tells the statistics whose connection this is.
+    #[doc(hidden)]
+    pub fn name_ranks(&self, ours: usize, theirs: Option<usize>) {
+        self.0.lock().link().tally.name_ranks(ours, theirs);
+    }
+
     /// Sends a message for [`ReceiveConnection::next_note`](super::ReceiveConnection::next_note).
     pub fn tell(&self, message: MeshMessage) {
         self.0.tell(UserMessage::Mesh(message));

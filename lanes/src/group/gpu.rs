@@ -55,6 +55,7 @@ pub struct GpuPut {
     pub to: u64,
     pub from: u64,
     pub len: u64,
+    /// Whether the source lies on the group's own GPU.
     pub is_from_gpu: bool,
     pub signal: Option<(u64, u64)>,
 }

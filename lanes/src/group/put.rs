@@ -203,7 +203,14 @@ impl Group {
             // SAFETY: the caller's promise.
             return unsafe { self.relay(target, put, (source, allocation), manner) };
         };
-        let (to, is_from_gpu) = (base + put.offset, allocation.is_some());
+        if allocation.is_some_and(|allocation| !allocation.is_readable_from(&gpu.context)) {
+            return Err(Error::argument(
+                "the source lies on another GPU, which has not granted the group's GPU access to it",
+            ));
+        }
+        // Our kernel can read only its own GPU, while the driver's copy reads any source.
+        let is_from_gpu = allocation.is_some_and(|allocation| allocation.device == gpu.context.device);
+        let to = base + put.offset;
         let signal = put.signal.map(|signal| (base + signal.offset, signal.value));
         // SAFETY: the caller's promise, and a target is dropped only once the GPU has settled.
         unsafe { gpu.put(stream, GpuPut { to, from: source.base, len: put.len, is_from_gpu, signal }) }?;

@@ -1,38 +1,28 @@
 //! A member's memory, and the best way into it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
 
+use putlane_core::gpu_pair::Rules;
 use putlane_core::lanes::LaneId;
 use putlane_core::region::MemoryKind;
 use putlane_core::rma::SIGNAL_BYTES;
 use putlane_core::route::{mapped_lane, may_map, staged_lane};
 use putlane_core::table::Key;
-use putlane_platform::cuda::Attachment;
-use putlane_platform::{Error, ErrorKind, Result, lock, log};
+use putlane_platform::cuda::{Attachment, pair};
+use putlane_platform::{Error, ErrorKind, Result, log};
 
 use super::doorbell::Doorbell;
 use super::gpu;
 use super::member::Group;
 use crate::memory::{Import, Region};
-use crate::runtime::Runtime;
-use crate::stats::Counters;
+use crate::stats::Tally;
 
 /// What keeps the memory at a target's address.
 enum Hold {
     Own { _region: Arc<Region> },
     Host { _import: Arc<Import> },
     Gpu { _attachment: Attachment },
-}
-
-/// Counts the puts that pass no connection, for `PUTLANE_STATS`.
-struct Tally {
-    messages: AtomicU64,
-    bytes: AtomicU64,
-    peer: String,
-    lane: LaneId,
-    runtime: Arc<Runtime>,
 }
 
 /// One rank's part of a window, or an imported map.
@@ -47,6 +37,7 @@ pub struct Target {
     pub(super) is_aligned: bool,
     pub(super) is_revoked: Arc<AtomicBool>,
     pub(super) doorbell: Option<Doorbell>,
+    /// Counts the puts that pass no connection.
     tally: Option<Tally>,
     _hold: Option<Hold>,
 }
@@ -80,8 +71,7 @@ impl Target {
     #[inline]
     pub(super) fn count(&self, len: u64) {
         if let Some(tally) = &self.tally {
-            tally.messages.fetch_add(1, Relaxed);
-            tally.bytes.fetch_add(len, Relaxed);
+            tally.count_put(self.lane, len);
         }
     }
 }
@@ -136,10 +126,16 @@ impl Group {
             is_aligned: (import.span.base | address.unwrap_or(0)).is_multiple_of(SIGNAL_BYTES),
             is_revoked: import.is_revoked.clone(),
             doorbell: self.ranks[rank].doorbell.clone(),
-            tally: (address.is_some() && self.runtime.settings.stats)
-                .then(|| Tally::new(&self.runtime, rank, lane)),
+            tally: (address.is_some() && self.runtime.stats.is_wanted()).then(|| self.tally_for(rank)),
             _hold: hold,
         }
+    }
+
+    fn tally_for(&self, rank: usize) -> Tally {
+        let tally = Tally::new(&self.runtime.stats);
+        tally.name_peer(&format!("rank-{rank}"));
+        tally.name_ranks(self.rank, Some(rank));
+        tally
     }
 
     /// The region's address here. An error says why puts must be relayed.
@@ -155,29 +151,9 @@ impl Group {
         let lacking = || Error::new(ErrorKind::Cuda, "this thread has no CUDA context");
         let gpu = self.gpu_in(|| gpu::current_context().ok_or_else(lacking))?;
         let mut attachment = import.attach(&gpu.imports)?;
-        Ok((attachment.wait()? + offset, Hold::Gpu { _attachment: attachment }))
-    }
-}
-
-impl Tally {
-    fn new(runtime: &Arc<Runtime>, rank: usize, lane: LaneId) -> Self {
-        lock(&runtime.stats).opened();
-        Self {
-            messages: 0.into(),
-            bytes: 0.into(),
-            peer: format!("rank-{rank}"),
-            lane,
-            runtime: runtime.clone(),
-        }
-    }
-}
-
-impl Drop for Tally {
-    fn drop(&mut self) {
-        let mut counters = Counters::default();
-        let traffic = &mut counters[self.lane as usize];
-        (traffic.messages, traffic.bytes) = (*self.messages.get_mut(), *self.bytes.get_mut());
-        traffic.shareable = traffic.bytes;
-        lock(&self.runtime.stats).closed(&self.peer, &counters, true);
+        let base = attachment.wait()?;
+        let rules = Rules { limit: self.runtime.resources.gpu_limit(), avoids_turns: false };
+        pair::admit(&gpu.context, &attachment, rules)?;
+        Ok((base + offset, Hold::Gpu { _attachment: attachment }))
     }
 }

@@ -204,6 +204,7 @@ impl Pending {
             return sending.check_peer();
         }
         if let Some(sending) = self.connector.poll()? {
+            sending.name_ranks(our_rank, Some(self.rank));
             sending.allow_pulls()?;
             sending.tell(MeshMessage::Rank(our_rank as u64));
             self.sending = Some(sending);

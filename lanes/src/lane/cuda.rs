@@ -3,7 +3,6 @@
 //! Where there is no such import, [`Copies`] stages the message in pinned memory, which is the `cuda-staged` lane.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -11,7 +10,7 @@ use putlane_core::lanes::LaneId;
 use putlane_core::region::Span;
 use putlane_core::table::Key;
 use putlane_platform::cuda::{Allocation, Attachment, Direction, Export, GpuCopy};
-use putlane_platform::{Result, log};
+use putlane_platform::{Error, Result, log};
 
 use super::interface::{Place, Resolution, Ticket};
 use crate::copies::{Copies, LocalBuffer, QueueIndex};
@@ -28,7 +27,35 @@ pub fn make_key(allocation: &Allocation) -> Option<LaneKey> {
 /// The peer's regions, as each of the connection's copiers maps them from its first put on.
 #[derive(Default)]
 pub struct CudaLane {
-    attachments: HashMap<(Key, QueueIndex), Result<Attachment>>,
+    attachments: HashMap<(Key, QueueIndex), Mapping>,
+}
+
+struct Mapping {
+    /// It stays even if it is refused, since unmapping may wait for the application's kernels.
+    attachment: Option<Attachment>,
+    /// The address to write, or why there is none. `None` while the helper has not answered.
+    outcome: Option<Result<u64>>,
+}
+
+impl Mapping {
+    fn new(attachment: Result<Attachment>) -> Self {
+        match attachment {
+            Ok(attachment) => Self { attachment: Some(attachment), outcome: None },
+            Err(error) => Self { attachment: None, outcome: Some(Err(error)) },
+        }
+    }
+
+    #[cold]
+    fn poll(&mut self, copies: &Copies, queue: QueueIndex) {
+        let Some(attachment) = &mut self.attachment else { return };
+        self.outcome = match attachment.poll() {
+            Ok(address) => address.map(|address| copies.admit(queue, attachment).map(|()| address)),
+            Err(error) => {
+                let advice = "the peer's GPU must be visible here, and allow peer access";
+                Some(Err(Error::new(error.kind, format_args!("{error}; {advice}"))))
+            }
+        };
+    }
 }
 
 impl CudaLane {
@@ -42,17 +69,18 @@ impl CudaLane {
         let Some(queue) = source.queue.or(copies.home_queue()) else {
             return Resolution::Refused(&"this side has no GPU buffers");
         };
-        let attachment = match self.attachments.entry((import.region, queue)) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(import.attach(copies.copier(queue))),
-        };
-        match attachment.as_mut().map_err(|error| &*error).and_then(Attachment::poll) {
-            Ok(Some(base)) => {
+        let attach = || Mapping::new(import.attach(copies.copier(queue)));
+        let mapping = self.attachments.entry((import.region, queue)).or_insert_with(attach);
+        if mapping.outcome.is_none() {
+            mapping.poll(copies, queue);
+        }
+        match &mapping.outcome {
+            Some(Ok(base)) => {
                 let address = base + (target.base - import.allocation.base);
                 Resolution::Ready(Place { region: import.region, address, queue: Some(queue) })
             }
-            Ok(None) => Resolution::Pending,
-            Err(error) => Resolution::Refused(error),
+            None => Resolution::Pending,
+            Some(Err(error)) => Resolution::Refused(error),
         }
     }
 

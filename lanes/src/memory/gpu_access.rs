@@ -1,7 +1,9 @@
 //! How our copiers reach one of the application's GPU allocations.
 
+use std::sync::Arc;
+
 use putlane_core::region::Span;
-use putlane_platform::cuda::{Allocation, Attachment, SharedCopier};
+use putlane_platform::cuda::{Allocation, Attachment, Context, SharedCopier};
 use putlane_platform::{Result, log};
 
 use crate::resources::{CopyContext, Process, Resources};
@@ -17,14 +19,17 @@ pub struct GpuAccess {
     pub allocation: Allocation,
     /// The copier in this process, which can also read host memory.
     pub home: SharedCopier,
+    /// That copier's.
+    pub context: Arc<Context>,
     in_helper: Option<InHelper>,
 }
 
 impl GpuAccess {
     /// It may wait for the application's context, a new one and the helper, so the caller must hold no lock.
     pub(super) fn new(resources: &Resources, owner: u64, allocation: Allocation) -> Result<Self> {
-        let mut access =
-            Self { allocation, home: resources.copier(allocation.device, Process::This)?, in_helper: None };
+        let home = resources.copier(allocation.device, Process::This)?;
+        let context = home.context().ok_or(putlane_core::Error::Stale("CUDA context"))?;
+        let mut access = Self { allocation, home, context, in_helper: None };
         if resources.profile.context == CopyContext::Primary {
             return Ok(access);
         }

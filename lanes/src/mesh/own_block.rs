@@ -143,7 +143,7 @@ impl OwnBlock {
         let (_, queue) = self.queue.insert((device, queue));
         // SAFETY: promised to `Mesh::post`; a mesh that ends waits for this copy.
         self.running = unsafe { queue.start(copy) }?.map(Running::Gpu);
-        queue.kick()
+        Ok(())
     }
 }
 

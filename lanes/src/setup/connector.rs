@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use putlane_core::control::{CONTROL, ControlMessage, Invitation};
 use putlane_core::lanes::{LaneId, Reach};
+use putlane_core::region::MemoryKind;
 use putlane_platform::os::limits::{is_shortage, no_free_port};
 use putlane_platform::os::socket::FrameSocket;
 use putlane_platform::os::{directory, tcp};
@@ -30,13 +31,21 @@ pub struct Connector {
     device: usize,
     invitation: Invitation,
     knocked: Option<(FrameSocket, Way)>,
+    expected: MemoryKind,
 }
 
 impl Connector {
     /// An attempt that has done nothing yet.
     pub fn new(runtime: &Arc<Runtime>, device: usize, invitation: Invitation) -> Result<Self> {
         runtime.device(device)?;
-        Ok(Self { runtime: runtime.clone(), device, invitation, knocked: None })
+        Ok(Self { runtime: runtime.clone(), device, invitation, knocked: None, expected: MemoryKind::Host })
+    }
+
+    /// As [`Listener::for_buffers`](super::Listener::for_buffers).
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_buffers(self, expected: MemoryKind) -> Self {
+        Self { expected, ..self }
     }
 
     /// The connection, once it is made. After that, or after an error, the attempt is over.
@@ -136,7 +145,13 @@ impl Connector {
         if !is_staging_size(staging_bytes) {
             return Err(putlane_core::Error::Protocol("a staging ring of an impossible size").into());
         }
-        Handshake::say_hello(&self.runtime, socket, fabric, (peer, staging_bytes), descriptor)
+        Handshake::say_hello(
+            &self.runtime,
+            socket,
+            (fabric, self.expected),
+            (peer, staging_bytes),
+            descriptor,
+        )
     }
 }
 

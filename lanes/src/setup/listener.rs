@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use putlane_core::control::{ControlMessage, Invitation, Secret};
-use putlane_platform::os::directory::LocalListener;
+use putlane_core::region::MemoryKind;
+use putlane_platform::os::directory::{self, LocalListener};
 use putlane_platform::os::random;
 use putlane_platform::{Error, ErrorKind, Result, log};
 
@@ -34,6 +35,7 @@ pub struct Listener {
     addresses: Vec<IpAddr>,
     /// The callers whose hello is due. A slow one holds up no other.
     welcomed: VecDeque<Handshake>,
+    expected: MemoryKind,
 }
 
 impl Listener {
@@ -69,8 +71,11 @@ impl Listener {
             (&runtime.settings, u64::from_ne_bytes(random()?) | 1, Secret(random()?));
         let ip = runtime.device(device)?.address.filter(|_| settings.lanes.network().is_some());
         let (address, remote) = ip.map(|ip| open(ip, secret)).transpose()?.unzip();
-        let local =
-            settings.lanes.has_local().then(|| LocalListener::bind(&settings.directory, id)).transpose();
+        let local = settings
+            .lanes
+            .has_local()
+            .then(|| LocalListener::bind(&settings.directory, directory::name(id)))
+            .transpose();
         let local = local.or_else(|cause| {
             let error = Error::system(
                 format_args!("listening in PUTLANE_DIR={}", settings.directory.display()),
@@ -95,7 +100,23 @@ impl Listener {
             door.expect(secret, 1);
         }
         let (runtime, addresses) = (runtime.clone(), ip.into_iter().collect());
-        Ok(Self { runtime, device, invitation, local, remote, addresses, welcomed: VecDeque::new() })
+        Ok(Self {
+            runtime,
+            device,
+            invitation,
+            local,
+            remote,
+            addresses,
+            welcomed: VecDeque::new(),
+            expected: MemoryKind::Host,
+        })
+    }
+
+    /// Says what kind of buffer its connections are likely to carry. Those for GPU buffers share a budget of pinned memory.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_buffers(self, expected: MemoryKind) -> Self {
+        Self { expected, ..self }
     }
 
     /// Makes room for so many peers to call at the same time.
@@ -119,7 +140,7 @@ impl Listener {
         while let Some(door) = &mut self.local
             && let Some(caller) = door.next(self.invitation.secret)?
         {
-            self.welcomed.push_back(Handshake::welcome(&self.runtime, caller.socket, LOCAL)?);
+            self.welcomed.push_back(Handshake::welcome(&self.runtime, caller.socket, LOCAL, self.expected)?);
         }
         while let Some(Entrance::Shared(booking)) = &self.remote
             && let Some(caller) = booking.next()?
@@ -146,6 +167,6 @@ impl Listener {
             let _ = socket.send(ControlMessage::Failure(REASON).encode(&mut [0; 256])?, None);
             return Err(Error::new(ErrorKind::Usage, REASON));
         };
-        Handshake::welcome(&self.runtime, socket, (lane, self.device))
+        Handshake::welcome(&self.runtime, socket, (lane, self.device), self.expected)
     }
 }

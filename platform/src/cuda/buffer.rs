@@ -13,6 +13,21 @@ use crate::{Result, cu};
 /// A multiple of every GPU's VMM granularity so far.
 const VMM_GRANULARITY: usize = 2 << 20;
 
+/// Allocates at least `len` bytes on a GPU, and maps them for the context's.
+pub(super) fn create_vmm(context: &Context, device: i32, len: usize) -> Result<Span> {
+    let (mut handle, len) = (0, len.max(1).next_multiple_of(VMM_GRANULARITY));
+    // SAFETY: zero is a valid value of every field, and the output is a live local.
+    let base = unsafe {
+        let mut properties: sys::CUmemAllocationProp = std::mem::zeroed();
+        properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        properties.requestedHandleTypes = DESCRIPTOR;
+        properties.location = sys::CUmemLocation { id: device, ..context.location() };
+        cu!(context.driver, cuMemCreate(&mut handle, len, &properties, 0))?;
+        map_vmm(context, handle, len)?
+    };
+    Ok(Span { base, len: len as u64 })
+}
+
 /// One allocation, freed when this is dropped.
 pub struct GpuBuffer {
     context: Arc<Context>,
@@ -23,18 +38,8 @@ pub struct GpuBuffer {
 impl GpuBuffer {
     /// VMM memory that other processes can import by descriptor, as `ncclMemAlloc` gives.
     pub fn shareable(context: &Arc<Context>, len: usize) -> Result<Self> {
-        let (driver, _entered) = (context.driver, context.enter()?);
-        let (mut handle, len) = (0, len.max(1).next_multiple_of(VMM_GRANULARITY));
-        // SAFETY: zero is a valid value of every field, and the output is a live local.
-        let base = unsafe {
-            let mut properties: sys::CUmemAllocationProp = std::mem::zeroed();
-            properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-            properties.requestedHandleTypes = DESCRIPTOR;
-            properties.location = context.location();
-            cu!(driver, cuMemCreate(&mut handle, len, &properties, 0))?;
-            map_vmm(context, handle, len)?
-        };
-        Ok(Self { context: context.clone(), span: Span { base, len: len as u64 }, legacy: false })
+        let _entered = context.enter()?;
+        Ok(Self { context: context.clone(), span: create_vmm(context, context.device, len)?, legacy: false })
     }
 
     /// Memory that belongs to the context, as `cudaMalloc` gives.

@@ -1,10 +1,15 @@
 //! What every maker of asynchronous GPU copies offers.
 
+use std::time::Duration;
+
 use putlane_core::events::Mark;
 use putlane_core::table::Key;
 
 use super::memory::Shared;
 use crate::Result;
+
+/// A GPU that has stopped is given up on after this long.
+pub(super) const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 
 /// Which way a copy goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -44,6 +44,8 @@ functions! {
     cuDeviceGetCount(*mut c_int);
     cuDeviceGetName(*mut c_char, c_int, c_int);
     cuDeviceGetAttribute(*mut c_int, c_uint, c_int);
+    cuDeviceGetP2PAttribute(*mut c_int, c_uint, c_int, c_int);
+    cuDeviceGetPCIBusId(*mut c_char, c_int, c_int);
     cuDevicePrimaryCtxRetain(*mut CUcontext, c_int);
     cuCtxCreate_v2(*mut CUcontext, c_uint, c_int);
     cuCtxDestroy_v2(CUcontext);
@@ -83,6 +85,7 @@ functions! {
     cuMemMap(CUdeviceptr, usize, usize, CUmemGenericAllocationHandle, u64);
     cuMemUnmap(CUdeviceptr, usize);
     cuMemSetAccess(CUdeviceptr, usize, *const sys::CUmemAccessDesc, usize);
+    cuMemGetAccess(*mut u64, *const sys::CUmemLocation, CUdeviceptr);
     cuIpcGetMemHandle(*mut sys::CUipcMemHandle, CUdeviceptr);
     cuIpcOpenMemHandle_v2(*mut CUdeviceptr, sys::CUipcMemHandle, c_uint);
     cuIpcCloseMemHandle(CUdeviceptr);
@@ -180,8 +183,20 @@ impl Driver {
     /// Whether this process shares the GPU through MPS. Without it, contexts take turns of some milliseconds.
     pub fn runs_under_mps(&self, device: c_int) -> bool {
         const MPS_ENABLED: c_uint = 133;
-        let mut enabled = 0;
-        // SAFETY: the output is a live integer. A driver before 12.3 refuses the attribute.
-        unsafe { (self.cuDeviceGetAttribute)(&mut enabled, MPS_ENABLED, device) == 0 && enabled != 0 }
+        // A driver before 12.3 refuses the attribute.
+        self.has_attribute(device, MPS_ENABLED)
+    }
+
+    /// Whether the GPU offers GPUDirect RDMA, which GeForce cards do not.
+    #[doc(hidden)]
+    pub fn has_gpudirect(&self, device: c_int) -> bool {
+        const GPU_DIRECT_RDMA_SUPPORTED: c_uint = 116;
+        self.has_attribute(device, GPU_DIRECT_RDMA_SUPPORTED)
+    }
+
+    fn has_attribute(&self, device: c_int, attribute: c_uint) -> bool {
+        let mut value = 0;
+        // SAFETY: the output is a live integer.
+        unsafe { (self.cuDeviceGetAttribute)(&mut value, attribute, device) == 0 && value != 0 }
     }
 }

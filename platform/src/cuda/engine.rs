@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
+use putlane_core::copy_orders::{Orders, Scope};
 use putlane_core::events::{EventQueues, Queue};
 use putlane_core::import_cache::{Import, ImportCache};
 use putlane_core::table::{Key, Slot};
@@ -13,7 +14,7 @@ use super::driver::Driver;
 use super::driver::sys::{self, CUstream};
 use super::event_driver::{EventDriver, outcome};
 use super::memory::Imported;
-use super::{Context, Copier, Direction, GpuCopy, Shared, Ticket};
+use super::{Allocation, Context, Copier, Direction, GpuCopy, Shared, Ticket};
 use crate::storage::Growing;
 use crate::{Result, log};
 
@@ -21,6 +22,9 @@ use crate::{Result, log};
 const POLL_BUDGET: usize = 4;
 /// The driver sends a host-to-device copy below this size through the compute queue.
 const INLINE_COPY_LIMIT: u64 = 32 << 10;
+
+/// The longest copy to or from the host that the kernel makes. The copy engines move longer ones faster.
+const LONGEST_STAGED_BY_KERNEL: u64 = 256 << 10;
 
 /// A [`Copier`] in the context that it is handed.
 pub struct Engine {
@@ -30,6 +34,8 @@ pub struct Engine {
     /// Only under MPS. Without it a kernel would wait for the GPU's turn, which a peer copy need not.
     kernel: Option<CopyKernel>,
     under_mps: bool,
+    /// Whether it has ever mapped memory of another GPU.
+    reaches_other_gpu: bool,
     context: Arc<Context>,
 }
 
@@ -41,7 +47,7 @@ impl Engine {
     pub fn new(context: Arc<Context>) -> Self {
         let under_mps = context.driver.runs_under_mps(context.device);
         let kernel = (under_mps && context.owned).then(|| CopyKernel::new(&context)).and_then(|kernel| {
-            kernel.map_err(|error| log::info(format_args!("GPU copies are not batched: {error}"))).ok()
+            kernel.map_err(|error| log::info(format_args!("short GPU copies will be slower: {error}"))).ok()
         });
         // SAFETY: only the queues get it, which keep its rules, and only with this context.
         let events = unsafe { EventDriver::new(context.driver) };
@@ -51,8 +57,39 @@ impl Engine {
             imports: ImportCache::default(),
             kernel,
             under_mps,
+            reaches_other_gpu: false,
             context,
         }
+    }
+
+    pub(super) fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    /// As [`Copier::start`], for a copy to or from host memory that this engine has attached.
+    ///
+    /// # Safety
+    /// As there.
+    pub(super) unsafe fn start_staged(&mut self, queue: Key, copy: GpuCopy) -> Result<Option<Ticket>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start_by(copy.len <= LONGEST_STAGED_BY_KERNEL, queue, copy) }
+    }
+
+    /// # Safety
+    /// As [`Copier::start`]. With `suits_kernel`, both ranges must be mapped for the context.
+    unsafe fn start_by(&mut self, suits_kernel: bool, queue: Key, copy: GpuCopy) -> Result<Option<Ticket>> {
+        let suits_kernel = suits_kernel && Orders::takes(copy.to, copy.from, copy.len);
+        if let Some(kernel) = self.kernel.as_mut().filter(|_| suits_kernel) {
+            let leaves_gpu = copy.direction == Direction::Out
+                || (copy.direction == Direction::Across && self.reaches_other_gpu);
+            let scope = if leaves_gpu { Scope::System } else { Scope::OwnGpu };
+            // SAFETY: the caller's promise.
+            return Ok(unsafe { kernel.start(&self.context, copy, scope) }?.map(Ticket::Numbered));
+        }
+        let (driver, under_mps, _entered) = (self.context.driver, self.under_mps, self.context.enter()?);
+        // SAFETY: the caller's promise.
+        let enqueue = |stream| unsafe { enqueue(driver, stream, copy, under_mps) };
+        Ok(self.queues.submit(&mut self.events, queue, enqueue)?.map(Ticket::Event))
     }
 }
 
@@ -67,8 +104,10 @@ impl Copier for Engine {
     }
 
     fn attach(&mut self, memory: &Shared) -> Result<(Key, u64)> {
-        // A copy that is held back must not outlive a stale mapping that this evicts.
-        self.kick()?;
+        // An order that waits must not outlive a stale mapping that this evicts.
+        if let Some(kernel) = &mut self.kernel {
+            kernel.settle(&self.context)?;
+        }
         let key = self.imports.acquire(memory.origin, || Imported::open(&self.context, memory))?;
         let imported = self.imports.get(key)?;
         // A mapping that was already open is only as long as its first user said.
@@ -76,6 +115,8 @@ impl Copier for Engine {
             self.imports.release(key);
             return Err(putlane_core::Error::Protocol("its GPU buffer is shorter than it said").into());
         }
+        let allocation = Allocation::around(imported.address());
+        self.reaches_other_gpu |= allocation.is_ok_and(|allocation| allocation.device != self.context.device);
         Ok((key, imported.address()))
     }
 
@@ -84,18 +125,13 @@ impl Copier for Engine {
     }
 
     unsafe fn start(&mut self, queue: Key, copy: GpuCopy) -> Result<Option<Ticket>> {
-        if let Some(kernel) = self.kernel.as_mut().filter(|_| CopyKernel::takes(copy)) {
-            // SAFETY: the caller's promise.
-            return Ok(unsafe { kernel.add(&self.context, copy) }?.map(Ticket::Numbered));
-        }
-        let (driver, under_mps, _entered) = (self.context.driver, self.under_mps, self.context.enter()?);
-        // SAFETY: the caller's promise.
-        let enqueue = |stream| unsafe { enqueue(driver, stream, copy, under_mps) };
-        Ok(self.queues.submit(&mut self.events, queue, enqueue)?.map(Ticket::Event))
+        // SAFETY: the caller's promise, and GPU memory that can be copied is mapped.
+        unsafe { self.start_by(copy.direction == Direction::Across, queue, copy) }
     }
 
+    /// An engine holds no copy back.
     fn kick(&mut self) -> Result<()> {
-        self.kernel.as_mut().map_or(Ok(()), |kernel| kernel.launch(&self.context))
+        Ok(())
     }
 
     fn is_done(&mut self, ticket: Ticket) -> Result<bool> {

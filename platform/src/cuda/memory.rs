@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use putlane_core::import_cache::Origin;
 use putlane_core::region::Span;
+use putlane_core::table::Key;
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::Context;
@@ -110,6 +111,21 @@ impl Allocation {
         driver::get().is_ok_and(|driver| buffer_id(driver, self.span.base) == self.buffer_id)
     }
 
+    /// Whether the driver's copies in this context can read it.
+    #[doc(hidden)]
+    pub fn is_readable_from(&self, context: &Context) -> bool {
+        // The driver finds its own way to memory that a context owns.
+        if self.device == context.device || self.context != 0 {
+            return true;
+        }
+        let mut access = 0;
+        // SAFETY: both pointers are to live locals.
+        unsafe {
+            (context.driver.cuMemGetAccess)(&mut access, &context.location(), self.span.base) == 0
+                && access != 0
+        }
+    }
+
     /// The name under which importers cache it.
     pub fn origin(&self, owner: u64) -> Origin {
         Origin { owner, base: self.span.base, buffer_id: self.buffer_id }
@@ -148,6 +164,22 @@ impl Allocation {
         };
         let _ = fcntl_setfd(&descriptor, FdFlags::CLOEXEC);
         Ok(Export { key: vec![VMM], descriptor: Some(descriptor) })
+    }
+}
+
+/// What a copier has made of [`Shared`] memory.
+#[derive(Clone, Copy)]
+pub(super) struct Mapped {
+    pub key: Key,
+    pub address: u64,
+    /// The GPU that holds it. `None` for host memory.
+    pub device: Option<i32>,
+}
+
+impl Mapped {
+    /// For what [`Copier::attach`](super::Copier::attach) has returned in this process.
+    pub fn here((key, address): (Key, u64)) -> Self {
+        Self { key, address, device: Allocation::around(address).ok().map(|allocation| allocation.device) }
     }
 }
 

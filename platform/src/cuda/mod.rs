@@ -17,6 +17,8 @@ mod event_driver;
 pub mod helper;
 mod location;
 mod memory;
+#[doc(hidden)]
+pub mod pair;
 mod shared_copier;
 mod stream;
 

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use putlane_core::table::Key;
 
+use super::copier::DRAIN_LIMIT;
 use super::helper::Helper;
+use super::memory::Mapped;
 use super::{Context, Copier, Engine, GpuCopy, Shared, Ticket};
 use crate::{Error, Result, lock, log};
 
-/// A GPU that has stopped is given up on after this long.
-const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 const ANSWER_PERIOD: Duration = Duration::from_micros(100);
 
 enum Backend {
@@ -42,12 +42,15 @@ impl SharedCopier {
     /// Starts to map memory for this copier. Users of the same allocation share one mapping.
     pub fn attach(&self, memory: &Shared) -> Attachment {
         let state = match &mut *lock(&self.0) {
-            Backend::Engine(engine) => {
-                engine.attach(memory).map(|(key, address)| State::Mapped { key, address })
-            }
+            Backend::Engine(engine) => engine.attach(memory).map(Mapped::here).map(State::Mapped),
             Backend::Helper(helper) => helper.request_attach(memory).map(State::Requested),
         };
         Attachment { copier: self.clone(), state: state.unwrap_or_else(State::Refused) }
+    }
+
+    /// Its context, unless that is the helper's.
+    pub fn context(&self) -> Option<Arc<Context>> {
+        if let Backend::Engine(engine) = &*lock(&self.0) { Some(engine.context().clone()) } else { None }
     }
 
     /// Copies on different queues may overlap.
@@ -56,13 +59,13 @@ impl SharedCopier {
             Backend::Engine(engine) => engine.open_queue()?,
             Backend::Helper(_) => Key::from_bits(0),
         };
-        Ok(CopyQueue { copier: self.clone(), key, needs_kick: false })
+        Ok(CopyQueue { copier: self.clone(), key })
     }
 }
 
 enum State {
     Requested(u64),
-    Mapped { key: Key, address: u64 },
+    Mapped(Mapped),
     Refused(Error),
 }
 
@@ -79,13 +82,18 @@ impl Attachment {
             && let Backend::Helper(helper) = &mut *lock(&self.copier.0)
             && let Some(answer) = helper.poll_attach(request)
         {
-            self.state = answer.map_or_else(State::Refused, |(key, address)| State::Mapped { key, address });
+            self.state = answer.map_or_else(State::Refused, State::Mapped);
         }
         match &self.state {
             State::Requested(_) => Ok(None),
-            State::Mapped { address, .. } => Ok(Some(*address)),
+            State::Mapped(mapped) => Ok(Some(mapped.address)),
             State::Refused(error) => Err(error),
         }
+    }
+
+    /// The GPU that holds the memory, once it is mapped.
+    pub fn device(&self) -> Option<i32> {
+        if let State::Mapped(mapped) = self.state { mapped.device } else { None }
     }
 
     /// Waits for its address. The helper has a minute to answer.
@@ -102,8 +110,8 @@ impl Attachment {
 impl Drop for Attachment {
     fn drop(&mut self) {
         match (&mut *lock(&self.copier.0), &self.state) {
-            (Backend::Engine(engine), &State::Mapped { key, .. }) => engine.detach(key),
-            (Backend::Helper(helper), &State::Mapped { key, .. }) => helper.detach(key),
+            (Backend::Engine(engine), &State::Mapped(Mapped { key, .. })) => engine.detach(key),
+            (Backend::Helper(helper), &State::Mapped(Mapped { key, .. })) => helper.detach(key),
             (Backend::Helper(helper), &State::Requested(request)) => helper.cancel_attach(request),
             _ => {}
         }
@@ -114,7 +122,6 @@ impl Drop for Attachment {
 pub struct CopyQueue {
     copier: SharedCopier,
     key: Key,
-    needs_kick: bool,
 }
 
 impl CopyQueue {
@@ -123,12 +130,11 @@ impl CopyQueue {
         &self.copier
     }
 
-    /// Starts a copy, perhaps only at the next [`Self::kick`]. `None` means "not yet".
+    /// Starts a copy. `None` means "not yet".
     ///
     /// # Safety
     /// Both ranges must stay valid until the copy is done.
     pub unsafe fn start(&mut self, copy: GpuCopy) -> Result<Option<Ticket>> {
-        self.needs_kick = true;
         // SAFETY: the caller's promise.
         unsafe {
             match &mut *lock(&self.copier.0) {
@@ -138,14 +144,18 @@ impl CopyQueue {
         }
     }
 
-    /// Starts the copies that were held back to go together.
-    pub fn kick(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.needs_kick)
-            && let Backend::Engine(engine) = &mut *lock(&self.copier.0)
-        {
-            engine.kick()?;
+    /// The same for a copy to or from host memory that the copier has attached.
+    ///
+    /// # Safety
+    /// As [`Self::start`].
+    pub unsafe fn start_staged(&mut self, copy: GpuCopy) -> Result<Option<Ticket>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &mut *lock(&self.copier.0) {
+                Backend::Engine(engine) => engine.start_staged(self.key, copy),
+                Backend::Helper(helper) => helper.start_copy(copy),
+            }
         }
-        Ok(())
     }
 
     /// Whether a copy has finished. It is an error if it never will.
@@ -158,7 +168,6 @@ impl CopyQueue {
 
     /// Waits for a copy as one of those that have been waited for since `began`. False if the GPU was given up on.
     pub fn drain(&mut self, ticket: Ticket, began: Instant) -> bool {
-        let _ = self.kick();
         while matches!(self.is_done(ticket), Ok(false)) {
             if began.elapsed() > DRAIN_LIMIT {
                 log::warn(format_args!("a GPU copy did not finish within {DRAIN_LIMIT:?}, and is abandoned"));

@@ -1,5 +1,6 @@
 //! Listeners' sockets in the directory that peers on one machine share.
 
+use std::fmt::Display;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -23,9 +24,10 @@ pub struct LocalListener {
 }
 
 impl LocalListener {
-    pub fn bind(directory: &Path, id: u64) -> io::Result<Self> {
+    /// Listens under an invitation's [`name`], or any other.
+    pub fn bind(directory: &Path, name: impl Display) -> io::Result<Self> {
         // It gets its real name only once it listens, or a sweep could take it for a dead one.
-        let (name, socket) = (file_name(id), CloseOnFork::new(stream_socket(AddressFamily::UNIX)?));
+        let (name, socket) = (file_name(name), CloseOnFork::new(stream_socket(AddressFamily::UNIX)?));
         let early_name = format!("{name}.new");
         with_address(directory, &early_name, |address| net::bind(&socket, address))?;
         let mut listener = Self { socket, path: directory.join(early_name) };
@@ -51,22 +53,33 @@ impl Drop for LocalListener {
 
 /// Connects at once or not at all. `AGAIN` means that the listener's queue is full.
 pub fn connect(directory: &Path, id: u64) -> rustix::io::Result<OwnedFd> {
-    connect_to(directory, &file_name(id))
+    connect_to(directory, &file_name(name(id)))
+}
+
+/// The name of the listener with this id.
+pub fn name(id: u64) -> String {
+    format!("{id:016x}")
+}
+
+/// The names of all listeners.
+pub fn names(directory: &Path) -> impl Iterator<Item = String> {
+    let name = |entry: fs::DirEntry| {
+        Some(entry.file_name().to_str()?.strip_prefix(PREFIX)?.strip_suffix(SUFFIX)?.into())
+    };
+    fs::read_dir(directory).into_iter().flatten().flatten().filter_map(name)
 }
 
 /// Removes the sockets that killed processes left behind.
 pub fn sweep(directory: &Path) {
-    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        let ours = name.to_str().filter(|name| name.starts_with(PREFIX) && name.ends_with(SUFFIX));
-        if ours.is_some_and(|name| connect_to(directory, name).err() == Some(Errno::CONNREFUSED)) {
-            let _ = fs::remove_file(entry.path());
+    for file in names(directory).map(file_name) {
+        if connect_to(directory, &file).err() == Some(Errno::CONNREFUSED) {
+            let _ = fs::remove_file(directory.join(file));
         }
     }
 }
 
-fn file_name(id: u64) -> String {
-    format!("{PREFIX}{id:016x}{SUFFIX}")
+fn file_name(name: impl Display) -> String {
+    format!("{PREFIX}{name}{SUFFIX}")
 }
 
 fn connect_to(directory: &Path, name: &str) -> rustix::io::Result<OwnedFd> {

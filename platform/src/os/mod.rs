@@ -13,3 +13,7 @@ pub mod stream;
 pub mod tcp;
 
 pub use random::random;
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}

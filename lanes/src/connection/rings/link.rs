@@ -61,9 +61,8 @@ impl RingLink {
 
     /// Pushes out what was held back to go together. True once no record waits on this side.
     #[inline]
-    pub(super) fn flush(&mut self) -> Result<bool> {
-        self.link.copies.kick()?;
-        Ok(self.lane.flush())
+    pub(super) fn flush(&mut self) -> bool {
+        self.lane.flush()
     }
 
     /// When the janitor should come again.

@@ -20,7 +20,7 @@ impl Transport for RingLink {
 
     #[inline]
     fn flush(&mut self) -> Result<bool> {
-        RingLink::flush(self)
+        Ok(RingLink::flush(self))
     }
 }
 

@@ -99,7 +99,7 @@ impl ReceivePath for RingReceiver {
     fn test(&mut self, id: u32, is_read_elsewhere: bool) -> Result<Option<Sizes>> {
         if !is_read_elsewhere {
             // Ready records go out before anything else: the sender may be waiting for them.
-            self.rings.flush()?;
+            self.rings.flush();
             self.rings.pump(1);
         }
         let is_busy = self.receiver.progress(&mut self.rings)?;

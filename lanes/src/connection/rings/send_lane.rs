@@ -5,10 +5,12 @@ use putlane_core::channel::Wire;
 use putlane_core::control::ControlMessage;
 use putlane_core::lanes::LaneId;
 use putlane_core::put::{Destination, PutState, Route, SendLane, Target, Transport};
+use putlane_core::region::MemoryKind;
 use putlane_core::route::{Conditions, Refusal};
 use putlane_core::sync::AtomicU64;
 use putlane_core::table::Key;
-use putlane_platform::{Error, Result, log};
+use putlane_platform::log::{self, Topic};
+use putlane_platform::{Error, Result};
 
 use super::link::RingLink;
 use crate::connection::control::Until;
@@ -16,7 +18,7 @@ use crate::connection::imports::Imports;
 use crate::connection::link::Link;
 use crate::copies::LocalBuffer;
 use crate::lane::{Place, Resolution, Ticket};
-use crate::stats::Counters;
+use crate::stats::Count;
 
 /// Whether a message goes straight into its buffer.
 enum Directness {
@@ -31,19 +33,12 @@ pub struct SendingLane {
     /// Whether we have let the receiver pull, and whether it has said that it can.
     pub has_granted_pulls: bool,
     is_pulled: bool,
-    pub counters: Counters,
     pub rings: RingLink,
 }
 
 impl SendingLane {
     pub fn new(rings: RingLink) -> Self {
-        Self {
-            imports: Imports::default(),
-            has_granted_pulls: false,
-            is_pulled: false,
-            counters: Counters::default(),
-            rings,
-        }
+        Self { imports: Imports::default(), has_granted_pulls: false, is_pulled: false, rings }
     }
 
     pub fn read_control(&mut self, until: Until) {
@@ -59,12 +54,9 @@ impl SendingLane {
 
     #[inline]
     pub fn count(&mut self, lane: LaneId, len: u64, refusal: Option<Refusal>) {
-        if self.counters[lane as usize].messages == 0 {
+        if self.rings.link.tally.count_message(lane, len) {
             self.log_choice(lane, refusal);
         }
-        let traffic = &mut self.counters[lane as usize];
-        traffic.messages += 1;
-        traffic.bytes += len;
     }
 
     #[cold]
@@ -119,6 +111,12 @@ impl SendingLane {
             Resolution::Refused(error) => {
                 if !std::mem::replace(&mut imported.was_refused, true) {
                     log::info(format_args!("cannot import from {}: {error}", link.control.peer));
+                    if import.kind == MemoryKind::Gpu {
+                        let line = format_args!(
+                            "GPU buffers are staged through host memory, which is slower: {error}"
+                        );
+                        log::notice(Topic::Trouble("import"), line);
+                    }
                 }
                 Ok(Directness::Indirect("the import was refused"))
             }
@@ -144,7 +142,7 @@ impl Transport for SendingLane {
 
     #[inline]
     fn flush(&mut self) -> Result<bool> {
-        self.rings.flush()
+        Ok(self.rings.flush())
     }
 }
 
@@ -161,10 +159,12 @@ impl SendLane for SendingLane {
             }
         };
         self.count(lane, len, refusal);
-        let traffic = &mut self.counters[lane as usize];
+        let tally = &mut self.rings.link.tally;
         match route {
-            Route::Direct(place) if lane.is_local() && place.queue.is_none() => traffic.shareable += len,
-            Route::Pulled(_) => traffic.pulled += len,
+            Route::Direct(place) if lane.is_local() && place.queue.is_none() => {
+                tally.add(lane, Count::Direct, len)
+            }
+            Route::Pulled(_) => tally.add(lane, Count::Pulled, len),
             _ => {}
         }
         Ok(Some(route))

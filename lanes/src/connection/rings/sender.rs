@@ -17,7 +17,6 @@ use crate::connection::imports::Imports;
 use crate::connection::link::Link;
 use crate::connection::path::{Path, SendPath};
 use crate::copies::LocalBuffer;
-use crate::stats::Counters;
 
 /// Sends that may be waiting for their turn.
 const SENDS: usize = 256;
@@ -76,12 +75,11 @@ impl Path for RingSender {
         self.lane.rings.next_visit()
     }
 
-    fn close(&mut self) -> Counters {
+    fn close(&mut self) {
         // The janitor has long since pushed out whatever an idle lane held.
         if self.sender.is_idle() && !self.link().is_idle() {
             self.lane.rings.lane.linger();
         }
-        self.lane.counters
     }
 
     fn shared_segment(&self) -> Option<Arc<Segment>> {

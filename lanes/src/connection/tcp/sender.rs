@@ -14,7 +14,6 @@ use crate::connection::link::{FIRST_ID, Link};
 use crate::connection::path::{Path, SendPath};
 use crate::copies::LocalBuffer;
 use crate::lane::{Reading, TcpSender};
-use crate::stats::Counters;
 use crate::wait::Waiter;
 
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
@@ -22,15 +21,15 @@ const CLOSE_LIMIT: Duration = Duration::from_secs(1);
 pub struct TcpSendPath {
     sender: TcpSender,
     imports: Imports,
-    counters: Counters,
     link: Link,
 }
 
 impl TcpSendPath {
-    pub fn new(mut link: Link, staging_bytes: u32) -> Self {
+    /// It takes the sizes of the receiver's staging ring and of its own.
+    pub fn new(mut link: Link, theirs: u32, ours: u32) -> Self {
         let sender =
-            TcpSender::new(link.runtime.tcp.clone(), &mut link.control.socket, staging_bytes, FIRST_ID);
-        Self { sender, imports: Imports::default(), counters: Counters::default(), link }
+            TcpSender::new(link.runtime.tcp.clone(), &mut link.control.socket, [theirs, ours], FIRST_ID);
+        Self { sender, imports: Imports::default(), link }
     }
 
     /// For a call that is about to answer "not yet".
@@ -76,7 +75,7 @@ impl Path for TcpSendPath {
     }
 
     /// A frame that reaches a closed socket resets it, and a segment that was lost would then never be sent again.
-    fn close(&mut self) -> Counters {
+    fn close(&mut self) {
         let mut waiter = Waiter::new(CLOSE_LIMIT);
         while self.sender.is_idle() && tcp::unconfirmed(self.link.control.socket.as_fd()) > 0 {
             self.read_control(Until::Drained);
@@ -85,13 +84,12 @@ impl Path for TcpSendPath {
                 break;
             }
         }
-        self.counters
     }
 }
 
 impl SendPath for TcpSendPath {
     fn send(&mut self, source: LocalBuffer, tag: i32, order: Order) -> Result<Option<u32>> {
-        let Link { control, copies, .. } = &mut self.link;
+        let Link { control, copies, tally, .. } = &mut self.link;
         control.failure()?;
         let id = match control.liveness.loss() {
             // An early message would be done at once, and the loss would never be reported.
@@ -102,12 +100,9 @@ impl SendPath for TcpSendPath {
         if id.is_none() {
             return self.wait_for_peer().map(|()| None);
         }
-        let traffic = &mut self.counters[LaneId::Tcp as usize];
-        if traffic.messages == 0 {
+        if tally.count_message(LaneId::Tcp, source.len) {
             log::info(format_args!("sending to {} on lane tcp", control.peer));
         }
-        traffic.messages += 1;
-        traffic.bytes += source.len;
         Ok(id)
     }
 

@@ -118,7 +118,7 @@ impl TcpReceiver {
         }
         self.finish_blocks(copies)?;
         self.close_drained_streams();
-        copies.kick()
+        Ok(())
     }
 
     /// Whether the oldest block can still arrive although the trunk has ended. A sender may close as soon as the kernel has

@@ -55,7 +55,6 @@ pub struct TcpSender {
     announced: usize,
     next_id: u32,
     done: u32,
-    longest_block: u32,
     staging: Ring,
     inlet: Inlet,
     outlet: Outlet,
@@ -68,21 +67,21 @@ pub struct TcpSender {
 }
 
 impl TcpSender {
+    /// It takes the sizes of the receiver's staging ring and of its own.
     pub fn new(
         resources: Arc<TcpResources>,
         trunk: &mut FrameSocket,
-        staging_bytes: u32,
+        [theirs, ours]: [u32; 2],
         first_id: u32,
     ) -> Self {
         Self {
-            protocol: stream::Sender::new(staging_bytes),
+            protocol: stream::Sender::new(theirs).with_own_ring(ours),
             sends: Deque::new(),
             blocks: Deque::new(),
             announced: 0,
             next_id: first_id,
             done: first_id,
-            longest_block: stream::longest_block(staging_bytes),
-            staging: Ring::new(staging_bytes),
+            staging: Ring::new(ours),
             inlet: Inlet::new(trunk, Side::Sender),
             outlet: Outlet::default(),
             streams: Streams::new(resources, Side::Sender),
@@ -133,7 +132,6 @@ impl TcpSender {
     /// Advances every open send.
     pub fn progress(&mut self, trunk: &mut FrameSocket, copies: &mut Copies) -> Result<()> {
         self.tend_dialler(trunk);
-        copies.kick()?;
         self.finish_blocks(trunk);
         if self.start_blocks(trunk, copies)? {
             self.streams.assist(copies);
@@ -214,7 +212,7 @@ impl TcpSender {
         else {
             return Ok(false);
         };
-        let len = (source.len - *cut).min(self.longest_block.into()) as u32;
+        let len = (source.len - *cut).min(self.protocol.longest_block().into()) as u32;
         let (mut address, mut staged) = (source.address + *cut, None);
         if source.queue.is_some() {
             let Some(room) = self.staging.peek(len) else { return Ok(false) };

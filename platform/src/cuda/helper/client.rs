@@ -16,6 +16,7 @@ use putlane_core::codec::Writer;
 use putlane_core::table::Key;
 
 use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Orders, START, WAKE, encode};
+use crate::cuda::memory::Mapped;
 use crate::cuda::{GpuCopy, Shared, Ticket};
 use crate::host::{Segment, Side};
 use crate::os::socket::FrameSocket;
@@ -25,8 +26,8 @@ use crate::{Error, ErrorKind, Result};
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 const LIFE_CHECK_PERIOD: Duration = Duration::from_millis(10);
 
-/// A mapping in the helper: its key and its address there.
-type Attached = Result<(Key, u64)>;
+/// A mapping in the helper.
+type Attached = Result<Mapped>;
 
 /// A child process that maps memory and copies it. No call waits for it.
 pub struct Helper {
@@ -98,13 +99,16 @@ impl Helper {
         while let Some(answer) = self.socket.receive().map_err(died)? {
             let mut body = FORMAT.open(answer.bytes)?;
             let attached = match body.u8()? {
-                ATTACHED => Ok((Key::from_bits(body.u64()?), body.u64()?)),
+                ATTACHED => {
+                    let (key, address) = (Key::from_bits(body.u64()?), body.u64()?);
+                    Ok(Mapped { key, address, device: body.u32().ok().map(|device| device as i32) })
+                }
                 _ => Err(Error::new(ErrorKind::Cuda, body.text()?)),
             };
             let request = self.unanswered.pop_front().map(|(request, _)| request);
             match (request.and_then(|request| self.answers.get_mut(&request)), attached) {
                 (Some(place), attached) => *place = Some(attached),
-                (None, Ok((mapping, _))) => self.detach(mapping),
+                (None, Ok(mapped)) => self.detach(mapped.key),
                 (None, Err(_)) => {}
             }
         }
@@ -129,7 +133,7 @@ impl Helper {
     }
 
     /// The answer to a request, once it has come. That ends the request.
-    pub fn poll_attach(&mut self, request: u64) -> Option<Attached> {
+    pub(in crate::cuda) fn poll_attach(&mut self, request: u64) -> Option<Attached> {
         let answer = match self.read_answers() {
             Ok(()) => self.answers.get_mut(&request)?.take()?,
             Err(error) => Err(error),
@@ -140,8 +144,8 @@ impl Helper {
 
     /// Ends a request whose answer is no longer wanted.
     pub fn cancel_attach(&mut self, request: u64) {
-        if let Some(Some(Ok((mapping, _)))) = self.answers.remove(&request) {
-            self.detach(mapping);
+        if let Some(Some(Ok(mapped))) = self.answers.remove(&request) {
+            self.detach(mapped.key);
         }
     }
 

@@ -11,6 +11,7 @@ use putlane_core::table::Key;
 use rustix::process::getppid;
 
 use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Orders, REFUSED, decode};
+use crate::cuda::memory::Mapped;
 use crate::cuda::{Context, Copier, Engine, GpuCopy, Shared, Ticket};
 use crate::host::{Segment, Side};
 use crate::os::socket::{Frame, FrameSocket};
@@ -107,7 +108,6 @@ impl Server {
             };
             self.in_flight.push_back(ticket);
         }
-        self.engine.kick()?;
         while let Some(&ticket) = self.in_flight.front() {
             if !self.engine.is_done(ticket)? {
                 break;
@@ -131,11 +131,14 @@ impl Server {
                 let attached =
                     self.engine.attach(&Shared { origin, len: body.u64()?, key: body.blob()?, descriptor });
                 let mut out = [0; 1024];
-                let answer = FORMAT.seal(&mut out, |body| {
-                    match attached {
-                        Ok((key, address)) => body.put(&[ATTACHED]).u64(key.to_bits()).u64(address),
-                        Err(error) => body.put(&[REFUSED]).blob(error.to_string().as_bytes()),
-                    };
+                let answer = FORMAT.seal(&mut out, |body| match attached.map(Mapped::here) {
+                    Ok(Mapped { key, address, device }) => {
+                        body.put(&[ATTACHED]).u64(key.to_bits()).u64(address);
+                        if let Some(device) = device {
+                            body.put(&device.to_le_bytes());
+                        }
+                    }
+                    Err(error) => _ = body.put(&[REFUSED]).blob(error.to_string().as_bytes()),
                 })?;
                 self.socket.send(answer, None)?;
             }

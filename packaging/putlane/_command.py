@@ -3,11 +3,14 @@
 import os
 import signal
 import sys
+from pathlib import Path
+
+TREE = Path(__file__).absolute().parent
+PROGRAM = TREE / "bin" / "putlane"
 
 
 def main() -> None:
     # Python ignores these, and the program that `putlane run` starts would inherit that.
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)
-    program = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bin", "putlane")
-    os.execv(program, [program, *sys.argv[1:]])
+    os.execv(PROGRAM, [str(PROGRAM), *sys.argv[1:]])

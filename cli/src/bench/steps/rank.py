@@ -1,0 +1,183 @@
+"""One rank of `putlane bench --steps`, which writes its figures to FOLDER/RANK.json. Usage: RANK RANKS FOLDER STEPS"""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+WORDS, WIDTH, LAYERS, HEADS = 50304, 768, 12, 12
+BATCH, TOKENS = 4, 1024
+WARM_UP = 3
+# The all-to-all routes this many tokens from each rank, in each of its layers.
+ROUTED_TOKENS, ROUTED_LAYERS = 8192, 4
+SMALL_COUNT, SMALL_BYTES = 64, 256 << 10
+MIB = 1 << 20
+
+Figure = dict[str, "float | None"]
+
+
+def require(is_right: bool, complaint: str) -> None:
+    if not is_right:
+        sys.exit(complaint)
+
+
+def time_steps(step: Callable[[], object], steps: int) -> Figure:
+    """The median step, and the cores that threads other than this one keep busy meanwhile."""
+    for _ in range(WARM_UP):
+        step()
+    torch.cuda.synchronize()
+    seconds, cpu_before = [], time.process_time() - time.thread_time()
+    for _ in range(steps):
+        began = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - began)
+    cores = (time.process_time() - time.thread_time() - cpu_before) / sum(seconds)
+    return {"milliseconds": statistics.median(seconds) * 1e3, "cores": cores, "loss": None}
+
+
+def make_model() -> torch.nn.Sequential:
+    """A transformer of GPT-2's size, the same on every rank."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        layers = [
+            torch.nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, dropout=0.0, batch_first=True)
+            for _ in range(LAYERS)
+        ]
+        embedding, head = torch.nn.Embedding(WORDS, WIDTH), torch.nn.Linear(WIDTH, WORDS, bias=False)
+    embedding.weight = head.weight
+    return torch.nn.Sequential(embedding, *layers, head)
+
+
+def train(model: torch.nn.Module, steps: int) -> Figure:
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    torch.manual_seed(1 + dist.get_rank())
+    tokens = torch.randint(WORDS, (BATCH, TOKENS + 1), device="cuda")
+    losses = []
+
+    def step() -> None:
+        optimiser.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            scores = model(tokens[:, :-1]).flatten(0, 1)
+            loss = torch.nn.functional.cross_entropy(scores, tokens[:, 1:].flatten())
+        loss.backward()
+        optimiser.step()
+        losses.append(loss.detach())
+
+    figure = time_steps(step, steps)
+    require(losses[-1] < losses[0], "the model did not learn")
+    return {**figure, "loss": losses[-1].item()}
+
+
+def ddp(steps: int) -> Figure:
+    model = torch.nn.parallel.DistributedDataParallel(make_model())
+    figure = train(model, steps)
+    # A wrong byte in any gradient would have parted the replicas.
+    total = torch.stack([weights.detach().double().sum() for weights in model.parameters()])
+    totals = [torch.empty_like(total) for _ in range(dist.get_world_size())]
+    dist.all_gather(totals, total)
+    require(all(torch.equal(other, total) for other in totals), "the replicas differ")
+    return figure
+
+
+def fsdp2(steps: int) -> Figure:
+    model, policy = make_model(), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    for module in [*list(model)[1:-1], model]:
+        fully_shard(module, mp_policy=policy)
+    return train(model, steps)
+
+
+def all_to_all(steps: int) -> Figure:
+    """Sends tokens to experts and back, as a mixture of experts does. Higher ranks are more popular."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    sent = [ROUTED_TOKENS * 2 * (expert + 1) // (ranks * (ranks + 1)) for expert in range(ranks)]
+    received = [sent[rank]] * ranks
+    torch.manual_seed(rank)
+    tokens = torch.randint(1 << 30, (sum(sent), WIDTH), dtype=torch.int32, device="cuda")
+    routed, current = tokens.new_empty(sum(received), WIDTH), tokens.clone()
+
+    def step() -> None:
+        for _ in range(ROUTED_LAYERS):
+            dist.all_to_all_single(routed, current, received, sent)
+            dist.all_to_all_single(current, routed.add_(rank + 1), sent, received)
+
+    figure = time_steps(step, steps)
+    experts = torch.arange(1, ranks + 1).repeat_interleave(torch.tensor(sent)).to(tokens)
+    expected = tokens + experts[:, None] * ROUTED_LAYERS * (WARM_UP + steps)
+    require(torch.equal(current, expected), "the all-to-all gave wrong data")
+    return figure
+
+
+def small_all_reduces(steps: int) -> Figure:
+    """Replays a graph of short all-reduces, as tensor-parallel inference does."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    numbers = torch.arange(SMALL_COUNT * SMALL_BYTES // 4, dtype=torch.int32, device="cuda")
+    sums, graph = numbers.clone(), torch.cuda.CUDAGraph()
+    dist.all_reduce(sums.chunk(SMALL_COUNT)[0])
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        torch.add(numbers.add_(1), rank, out=sums)
+        for part in sums.chunk(SMALL_COUNT):
+            dist.all_reduce(part)
+    figure = time_steps(graph.replay, steps)
+    require(torch.equal(sums, numbers * ranks + sum(range(ranks))), "the all-reduces gave wrong data")
+    # NCCL does not end a communicator while a graph holds it.
+    graph.reset()
+    return figure
+
+
+def resources() -> tuple[float, int]:
+    """The MiB of GPU memory for each rank that PyTorch's allocator does not hold, and this rank's descriptors."""
+    torch.cuda.empty_cache()
+    held = torch.ones(2, dtype=torch.int64, device="cuda")
+    everyone = held.new_empty(dist.get_world_size(), 2)
+    held[0] = torch.cuda.memory_reserved()
+    dist.all_gather_into_tensor(everyone, held)
+    sharing = everyone[torch.cuda.current_device() :: torch.cuda.device_count()]
+    reserved, sharers = sharing.cpu().sum(0).tolist()
+    free, total = torch.cuda.mem_get_info()
+    dist.barrier()
+    return (total - free - reserved) / sharers / MIB, len(os.listdir("/proc/self/fd"))
+
+
+def costs() -> dict[str, float]:
+    """What the job holds, and what one more process group adds once it has all-reduced and exchanged."""
+    memory, descriptors = resources()
+    group, data = dist.new_group(), torch.ones(dist.get_world_size() * 16 * MIB, device="cuda")
+    # NCCL connects for an algorithm at its first use, and chooses it by the size.
+    for count in (4**power for power in range(13)):
+        dist.all_reduce(data[:count], group=group)
+    dist.all_to_all_single(torch.empty_like(data), data, group=group)
+    del data
+    memory_after, descriptors_after = resources()
+    return {
+        "gpu_mib": memory,
+        "group_gpu_mib": memory_after - memory,
+        "group_descriptors": descriptors_after - descriptors,
+    }
+
+
+def main() -> None:
+    rank, ranks, folder, steps = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4])
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group("nccl", f"file://{folder}/group", rank=rank, world_size=ranks)
+    figures = [workload(steps) for workload in (ddp, fsdp2, all_to_all, small_all_reduces)]
+    nccl = ".".join(map(str, torch.cuda.nccl.version()))
+    runs_on = f"PyTorch {torch.__version__} with NCCL {nccl} on {torch.cuda.get_device_name()}"
+    (folder / f"{rank}.json").write_text(
+        json.dumps({"runs_on": runs_on, "figures": figures, "costs": costs()})
+    )
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+//! Where the ranks are, and how they are started.
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use serde::Serialize;
+
+use crate::bench::cases::{Choices, SOCKET, SOCKET_TUNED};
+
+/// How the ranks are placed. Each is a machine of its own to NCCL, as a container is.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Layout {
+    /// Two ranks that see each other's GPU
+    #[default]
+    OneMachine,
+    /// Two ranks that may not import each other's GPU memory, as with one GPU a container
+    Staged,
+    /// Two pairs of ranks that share no directory, and so meet on TCP
+    TwoNodes,
+}
+
+/// One way to start the job.
+pub struct Mode {
+    pub name: &'static str,
+    /// The options of `putlane run`, or `None` for a peer to compare with.
+    pub options: Option<&'static [&'static str]>,
+    pub settings: Choices,
+}
+
+const MODES: [Mode; 5] = [
+    Mode { name: "socket", options: None, settings: SOCKET },
+    Mode { name: "socket-tuned", options: None, settings: SOCKET_TUNED },
+    Mode { name: "default", options: Some(&[]), settings: &[] },
+    Mode { name: "host", options: Some(&["--host"]), settings: &[] },
+    Mode { name: "gpu", options: Some(&["--gpu"]), settings: &[] },
+];
+
+/// The modes that the user named, or all.
+pub fn modes(names: &[String]) -> Result<Vec<&'static Mode>> {
+    let find = |name: &String| {
+        let known = MODES.each_ref().map(|mode| mode.name).join(", ");
+        let mode = MODES.iter().find(|mode| mode.name.eq_ignore_ascii_case(name.trim()));
+        mode.with_context(|| format!("there is no case {name:?}; this benchmark has {known}"))
+    };
+    if names.is_empty() { Ok(MODES.iter().collect()) } else { names.iter().map(find).collect() }
+}

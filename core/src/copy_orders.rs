@@ -1,0 +1,188 @@
+//! Orders for a copy kernel that stays on the GPU while copies keep coming.
+//!
+//! Starting a GPU copy costs more than a short copy takes. So the kernel's workers poll a ring of orders in pinned
+//! memory, and report there too. Worker `w` serves the orders whose number is `w` modulo [`WORKERS`]. The kernel
+//! leaves once it has been idle for a moment, and says so. Whoever then waits for an order launches it again.
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::{Acquire, Release};
+
+/// The kernel's blocks. It has this number, the ring's length and the layout of [`Board`] built in.
+pub const WORKERS: u64 = 16;
+const RING: u64 = 256;
+/// The longest copy that can be ordered.
+pub const LONGEST_COPY: u64 = 4 << 20;
+/// A copy is shared among workers in multiples of this. A shorter piece would be done no sooner.
+const PIECE: u64 = 16 << 10;
+/// As many workers as this poll the ring at a time.
+const MOST_PIECES: u64 = 4;
+/// The kernel moves 16 bytes at a time.
+const ALIGNMENT: u64 = 16;
+const ADDRESS_BITS: u32 = 48;
+const LENGTH_BITS: u32 = 12;
+
+/// The memory that the CPU and the kernel share. It starts as zeroes.
+#[repr(C)]
+pub struct Board {
+    /// The destination and the source. Above its address each word has half of the length, and then the lap of the
+    /// ring, so that the kernel can tell an order that is half written. The destination's lowest bit is its [`Scope`].
+    orders: [[AtomicU64; 2]; RING as usize],
+    /// How many orders each worker has finished.
+    served: [AtomicU64; WORKERS as usize],
+    /// The latest launch that has begun to leave.
+    ended_launch: AtomicU64,
+}
+
+/// Who must see a copy's bytes once it is reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// The CPU, or another GPU.
+    System = 0,
+    /// Only the kernel's own GPU, whose fence takes a microsecond less.
+    OwnGpu = 1,
+}
+
+/// The CPU's side of a [`Board`].
+#[derive(Default)]
+pub struct Orders {
+    placed: u64,
+    /// Every order before this one is known to be finished.
+    finished: u64,
+    launches: u64,
+}
+
+impl Orders {
+    /// Whether a copy can be ordered at all.
+    pub fn takes(to: u64, from: u64, len: u64) -> bool {
+        let addresses = to | from;
+        addresses.is_multiple_of(ALIGNMENT) && addresses >> ADDRESS_BITS == 0 && len <= LONGEST_COPY
+    }
+
+    /// Orders a copy that [`Self::takes`] accepts, and returns its ticket. `None` if the ring has no room yet.
+    pub fn place(&mut self, board: &Board, to: u64, from: u64, len: u64, scope: Scope) -> Option<u32> {
+        let piece = len.div_ceil(MOST_PIECES).max(1).next_multiple_of(PIECE);
+        let end = self.placed + len.div_ceil(piece);
+        if !self.have_finished(board, end.saturating_sub(RING)) {
+            return None;
+        }
+        for offset in (0..len).step_by(piece as usize) {
+            let (part, lap) = (piece.min(len - offset), self.placed / RING + 1);
+            let word = |address: u64, bits: u64| address | (bits | lap << LENGTH_BITS) << ADDRESS_BITS;
+            let [first, second] = &board.orders[(self.placed % RING) as usize];
+            first.store(word((to + offset) | scope as u64, part >> LENGTH_BITS), Release);
+            second.store(word(from + offset, part % (1 << LENGTH_BITS)), Release);
+            self.placed += 1;
+        }
+        Some(end as u32)
+    }
+
+    /// Whether a copy has finished, and with it all that were ordered before.
+    pub fn is_done(&mut self, board: &Board, ticket: u32) -> bool {
+        let placed_since = (self.placed as u32).wrapping_sub(ticket);
+        self.have_finished(board, self.placed.saturating_sub(placed_since.into()))
+    }
+
+    /// Whether every copy has finished.
+    pub fn is_idle(&mut self, board: &Board) -> bool {
+        self.have_finished(board, self.placed)
+    }
+
+    /// The number of a launch that is due because orders wait and the kernel has left. It then counts as made.
+    pub fn next_launch(&mut self, board: &Board) -> Option<u64> {
+        if board.ended_launch.load(Acquire) != self.launches || self.is_idle(board) {
+            return None;
+        }
+        self.launches += 1;
+        Some(self.launches)
+    }
+
+    fn have_finished(&mut self, board: &Board, orders: u64) -> bool {
+        while self.finished < orders {
+            if board.served[(self.finished % WORKERS) as usize].load(Acquire) <= self.finished / WORKERS {
+                return false;
+            }
+            self.finished += 1;
+        }
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn board() -> Board {
+        let word = |_| AtomicU64::new(0);
+        Board {
+            orders: core::array::from_fn(|_| core::array::from_fn(word)),
+            served: core::array::from_fn(word),
+            ended_launch: word(0),
+        }
+    }
+
+    /// Serves a worker's next order as the kernel does, and returns its destination, source and length.
+    fn serve(board: &Board, worker: u64) -> Option<[u64; 3]> {
+        let served = &board.served[worker as usize];
+        let number = served.load(Acquire) * WORKERS + worker;
+        let words = board.orders[(number % RING) as usize].each_ref().map(|word| word.load(Acquire));
+        if words.iter().any(|word| word >> 60 != (number / RING + 1) % 16) {
+            return None;
+        }
+        served.fetch_add(1, Release);
+        let ([to, from], [high, low]) =
+            (words.map(|word| word << 16 >> 16), words.map(|word| word << 4 >> 52));
+        Some([to, from, high << 12 | low])
+    }
+
+    #[test]
+    fn the_pieces_cover_a_copy_once_for_many_laps() {
+        let (board, mut orders, to) = (board(), Orders::default(), (1 << 48) - 2 * LONGEST_COPY);
+        for len in [1, 17, PIECE, PIECE + 1, 300_000, LONGEST_COPY - 1, LONGEST_COPY].repeat(200) {
+            let ticket = orders.place(&board, to, 64, len, Scope::System).unwrap();
+            assert!(!orders.is_done(&board, ticket));
+            let mut pieces: Vec<_> = (0..WORKERS).filter_map(|worker| serve(&board, worker)).collect();
+            pieces.sort();
+            let covered = pieces.iter().fold(0, |covered, &[piece_to, from, len]| {
+                assert_eq!([piece_to, from], [to + covered, 64 + covered]);
+                covered + len
+            });
+            assert!(covered == len && orders.is_done(&board, ticket));
+        }
+    }
+
+    #[test]
+    fn a_slow_worker_keeps_its_order_from_being_overwritten() {
+        let (board, mut orders) = (board(), Orders::default());
+        let tickets: Vec<_> = std::iter::from_fn(|| orders.place(&board, 16, 32, 8, Scope::OwnGpu)).collect();
+        assert_eq!(tickets.len() as u64, RING);
+        (1..WORKERS).for_each(|worker| while serve(&board, worker).is_some() {});
+        assert!(
+            orders.place(&board, 16, 32, 8, Scope::OwnGpu).is_none() && !orders.is_done(&board, tickets[1])
+        );
+        serve(&board, 0);
+        assert!(
+            orders.place(&board, 16, 32, 8, Scope::OwnGpu).is_some() && orders.is_done(&board, tickets[1])
+        );
+    }
+
+    #[test]
+    fn the_kernel_is_launched_only_once_it_has_left_orders_behind() {
+        let (board, mut orders) = (board(), Orders::default());
+        assert_eq!(orders.next_launch(&board), None);
+        orders.place(&board, 16, 32, 8, Scope::OwnGpu);
+        assert_eq!([orders.next_launch(&board), orders.next_launch(&board)], [Some(1), None]);
+        board.ended_launch.store(1, Release);
+        assert_eq!(orders.next_launch(&board), Some(2));
+        serve(&board, 0);
+        board.ended_launch.store(2, Release);
+        assert_eq!(orders.next_launch(&board), None);
+    }
+
+    #[test]
+    fn only_what_the_kernel_can_address_is_taken() {
+        assert!(Orders::takes(16, 32, LONGEST_COPY));
+        for (to, from, len) in [(8, 32, 8), (16, 1 << 48, 8), (16, 32, LONGEST_COPY + 1)] {
+            assert!(!Orders::takes(to, from, len));
+        }
+    }
+}

@@ -1,0 +1,68 @@
+"""Makes NCCL use putlane in a process that `putlane run` cannot start, such as a notebook or a Ray actor."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import Literal
+
+from ._command import PROGRAM, TREE, main
+
+__all__ = ["TooLateError", "enable", "main"]
+
+_FLAGS = {"auto": [], "host": ["--host"], "gpu": ["--gpu"]}
+
+
+class TooLateError(RuntimeError):
+    """NCCL has already chosen its network in this process."""
+
+
+def enable(buffers: Literal["auto", "host", "gpu"] = "auto") -> bool:
+    """Does what `putlane run` does, for this process and those that it starts.
+
+    Call it on every rank, before the first process group or communicator is made. Importing PyTorch first is fine.
+    "host" and "gpu" stand for `--host` and `--gpu`. It returns False, and changes nothing, if NCCL's settings name
+    another network or plugin. It raises TooLateError if NCCL is already running without these settings, and
+    ValueError for a bad setting.
+    """
+    settings = _settings_of_run(buffers)
+    if not settings:
+        return False
+    # The loader read its path when the process started, so the path counts only for children.
+    changes = [name for name, value in settings.items() if os.environ.get(name) != value]
+    if set(changes) - {"LD_LIBRARY_PATH"} and _nccl_has_started():
+        raise TooLateError(
+            "NCCL has already chosen its network. Call putlane.enable() before init_process_group; "
+            "in a notebook, restart the kernel first"
+        )
+    # NCCL's own search by name now finds the loaded file.
+    ctypes.CDLL(str(TREE / "lib" / "libnccl-net-putlane.so"))
+    os.environ.update(settings)
+    # Some releases forget that name when they unload a plugin, and this keeps them from unloading it.
+    os.environ.setdefault("NCCL_NET_PLUGIN_REF_COUNT", "1")
+    return True
+
+
+def _settings_of_run(buffers: str) -> dict[str, str]:
+    if buffers not in _FLAGS:
+        raise ValueError(f"buffers takes 'auto', 'host' or 'gpu', not {buffers!r}")
+    run = subprocess.run([str(PROGRAM), "run", *_FLAGS[buffers], "--print"], capture_output=True, check=False)
+    if run.returncode != 0:
+        raise ValueError(os.fsdecode(run.stderr).strip())
+    print(os.fsdecode(run.stderr), end="", file=sys.stderr)
+    assignments = (word.partition("=") for word in shlex.split(os.fsdecode(run.stdout)) if word != "export")
+    return {name: value for name, _, value in assignments}
+
+
+def _nccl_has_started() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        # PyTorch may not have made its communicator yet, but other ranks may have made theirs.
+        if "nccl" in str(distributed.get_backend_config()):
+            return True
+    # Whoever makes a communicator, NCCL maps files of this name for it.
+    return b"/dev/shm/nccl-" in Path("/proc/self/maps").read_bytes()
