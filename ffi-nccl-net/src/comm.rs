@@ -41,6 +41,13 @@ impl End {
         }
     }
 
+    fn keep_warm(&self) {
+        match self {
+            Self::Send(connection) => connection.keep_warm(),
+            Self::Receive(connection) => connection.keep_warm(),
+        }
+    }
+
     /// Fails the connection, so that the peer learns the reason too.
     fn abort(&self, error: &Error) {
         match self {
@@ -148,6 +155,10 @@ pub unsafe extern "C" fn reg_mr(
                 comm.end.abort(&error);
                 comm.end.deregister(region)?;
                 return Err(error);
+            }
+            // NCCL pins more than twice a staging ring for such a connection, so keeping the ring adds little.
+            if kind == MemoryKind::Host && comm.guard.serves_collectives() {
+                comm.end.keep_warm();
             }
             *out = to_pointer(region);
         }

@@ -8,7 +8,6 @@ use nccl_sys::Logger;
 use putlane_core::Error as CoreError;
 use putlane_core::counted::Counted;
 use putlane_core::lanes::LaneId;
-use putlane_core::nccl::buffers::Wish;
 use putlane_core::region::MemoryKind;
 use putlane_core::table::Key;
 use putlane_lanes::{CopyContext, Profile, Reader, Runtime};
@@ -81,10 +80,7 @@ impl Context {
     /// The kind of buffer that a connection which is made now is likely to carry.
     pub fn begin_connection(&self, runtime: &Runtime) -> MemoryKind {
         self.withdraw_mark();
-        let are_on_gpu = match runtime.job.buffers {
-            Wish::Auto => self.has_neighbours(),
-            wish => wish == Wish::Gpu,
-        };
+        let are_on_gpu = gpu_buffers::are_wanted(runtime, self.has_neighbours());
         if are_on_gpu && gpu_buffers::are_asked_for() { MemoryKind::Gpu } else { MemoryKind::Host }
     }
 

@@ -59,6 +59,10 @@ impl Guard {
         }
     }
 
+    pub fn serves_collectives(&self) -> bool {
+        lock(&self.buffers).serves_collectives()
+    }
+
     /// No byte is sent before its receive is posted, so this is the last place where LL128 can be stopped.
     pub fn admit_receive(&self, messages: &[Message], completion_optional: bool) -> Result<()> {
         let buffers = lock(&self.buffers);

@@ -3,8 +3,11 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use putlane_core::nccl::neighbours::{LAYOUT_SETTINGS, Mark, Neighbours, digest};
+use putlane_core::nccl::neighbours::{JOB_SIZE_SETTINGS, LAYOUT_SETTINGS, Mark, Neighbours, digest};
+use putlane_core::values;
 use putlane_platform::log::{self, Topic};
 use putlane_platform::os::directory::{self, LocalListener};
 use putlane_platform::os::random;
@@ -12,6 +15,8 @@ use putlane_platform::settings::variable;
 use putlane_platform::{Result, lock};
 
 use crate::environment::{self, MACHINE};
+
+static HAS_MET_WHOLE_JOB: AtomicBool = AtomicBool::new(false);
 
 pub struct Neighbourhood {
     directory: PathBuf,
@@ -52,6 +57,9 @@ impl Neighbourhood {
         if lock(&self.file).is_some() {
             let marks = directory::names(&self.directory).filter_map(|name| Mark::parse(&name));
             let now = self.mark.survey(marks);
+            if job_size().is_some_and(|size| now.ranks >= size) {
+                HAS_MET_WHOLE_JOB.store(true, Relaxed);
+            }
             if now.need_the_network {
                 *found = now;
             }
@@ -71,6 +79,17 @@ impl Neighbourhood {
     pub fn withdraw(&self) {
         *lock(&self.file) = None;
     }
+}
+
+/// Whether the job may have ranks on other machines. Some of its ranks could be either a communicator of their own
+/// or this machine's part of a larger one, so only a communicator of all rules that out. A job whose launcher states
+/// no size is taken for a local one.
+pub fn job_may_span_machines() -> bool {
+    job_size().is_some() && !HAS_MET_WHOLE_JOB.load(Relaxed)
+}
+
+fn job_size() -> Option<u64> {
+    JOB_SIZE_SETTINGS.iter().find_map(|name| values::number(&variable(name)))
 }
 
 /// NCCL uses its own transports only between ranks that have one host id and one /dev/shm.

@@ -18,7 +18,7 @@ use putlane_platform::os::random;
 use crate::memory::GpuAccess;
 use crate::resources::Resources;
 
-/// The segment's flag once either side has pinned it. Trimming would then part the GPU's pages from the CPU's.
+/// The segment's flag once it must keep its pages. Trimming a pinned one would part the GPU's pages from the CPU's.
 const PINNED: u64 = 1;
 const NO_SEGMENT: putlane_core::Error = putlane_core::Error::Stale("staging ring");
 
@@ -184,6 +184,14 @@ impl Copies {
                     }
                 }
             }
+        }
+    }
+
+    /// Takes the staging ring's pages now and for good, so that no message waits for them.
+    pub fn keep_warm(&self) {
+        if let Some(segment) = &self.segment {
+            segment.flag().store(PINNED, Ordering::Release);
+            segment.populate();
         }
     }
 

@@ -63,7 +63,7 @@ settings! {
         /// each UCC context that has exported memory.
         directory: PathBuf = "PUTLANE_DIR", "/dev/shm", "a directory", |text| Some(text.trim().into());
         /// The staging ring of each connection, as the receiver sets it. Its pages are taken only while it is busy,
-        /// or once GPU buffers have been staged through it. It is made smaller where `ulimit -f` leaves no room for it,
+        /// once GPU buffers have been staged through it, or if it serves NCCL's collectives. It is made smaller where `ulimit -f` leaves no room for it,
         /// and beyond a process's first 24 connections for NCCL's GPU buffers.
         staging_bytes: u32 = "PUTLANE_STAGING", "4M", "a power of two from 256K to 1G",
             |text| values::size(text).and_then(|bytes| u32::try_from(bytes).ok()).filter(|&b| is_staging_size(b));
@@ -122,7 +122,7 @@ settings! {
     #[non_exhaustive]
     struct JobSettings {
         /// The buffers that NCCL is offered. It takes GPU buffers only if `NCCL_NET_GDR_LEVEL` lets it. `auto`, which
-        /// `putlane run` sets, offers them only to a communicator that needs the plugin between ranks on this machine.
+        /// `putlane run` sets, offers them only to a communicator that needs the plugin within a job on one machine.
         buffers: Wish = "PUTLANE_BUFFERS", "gpu", "auto, gpu or host", Wish::parse;
         /// Silences the NCCL plugin's line that names a lane at its first transfer. Fall-backs and errors still show.
         quiet: bool = "PUTLANE_QUIET", "off", SWITCH, values::switch;

@@ -74,6 +74,17 @@ fn ranks_that_nccl_joins_by_itself_get_no_second_context() {
 }
 
 #[test]
+fn a_job_with_ranks_elsewhere_gets_host_buffers() {
+    job(both(|rank| rank.set("WORLD_SIZE", "3").set("SLURM_STEP_NUM_TASKS", "1")), false)
+        .assert_lanes(&["shm"]);
+}
+
+#[test]
+fn a_job_whose_ranks_are_all_here_gets_gpu_buffers() {
+    job(both(|rank| rank.set("OMPI_COMM_WORLD_SIZE", "2")), true);
+}
+
+#[test]
 fn one_node_with_only_the_network_gets_gpu_buffers() {
     let rank = rank_on("a").set("NCCL_P2P_DISABLE", "1").set("NCCL_SHM_DISABLE", "1");
     job([rank.clone(), rank], true);
@@ -169,6 +180,6 @@ fn pinned_memory_is_bounded_on_one_machine() {
 #[test]
 fn pinned_memory_is_bounded_on_tcp() {
     if putlane_tests::needs::has_descriptors() {
-        sixty_four_peers_pin_at_most_512_mib(putlane_tests::lanes::tcp(), "tcp");
+        sixty_four_peers_pin_at_most_512_mib(Setup::default().set("PUTLANE_DIR", "/proc"), "tcp");
     }
 }

@@ -14,7 +14,7 @@ use putlane_tests::conformance::End;
 use putlane_tests::eventually;
 use putlane_tests::paths::{built, plugin_path};
 use putlane_tests::plugin::{Comm, Memory, communicator, logger, transfer};
-use putlane_tests::process::{Report, Setup, isolated, two_sided};
+use putlane_tests::process::{Report, Setup, isolated, status_kib, two_sided};
 
 const LL: usize = 0;
 const LL128: usize = 1;
@@ -164,6 +164,20 @@ fn prepare_collectives(comm: &Comm) -> Outcome<()> {
             comm.plugin.deregister(comm.raw, memory)
         }
     })
+}
+
+#[test]
+fn a_ring_for_collectives_has_its_pages_before_the_first_message_and_after_a_silence() {
+    isolated(&under(23207), || {
+        let (plugin, shared_mib) = (communicator(12), || status_kib("RssShmem:") >> 10);
+        let (mut sender, mut receiver) = Comm::pair(&plugin);
+        assert_eq!(shared_mib(), 0);
+        let (from, to) = (BUFFERS.map(|len| sender.buffer(len)), BUFFERS.map(|len| receiver.buffer(len)));
+        assert_eq!(shared_mib(), 8, "both ends map it");
+        transfer(&mut sender, from[LL], &mut receiver, to[LL], 1);
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        assert_eq!(shared_mib(), 8);
+    });
 }
 
 fn another_tuner() -> Setup {

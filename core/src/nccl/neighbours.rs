@@ -1,6 +1,6 @@
 //! Whether GPU buffers would help a communicator.
 //!
-//! They help only between ranks on one machine, but NCCL asks about them before it makes any connection. It does ask
+//! They help between ranks on one machine, and slow short messages to other machines. But NCCL asks about them before it makes any connection. It does ask
 //! after every rank has initialised the plugin, though. So each rank leaves a mark in the shared directory at that
 //! time, and later looks for those of its neighbours.
 
@@ -11,6 +11,10 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 /// NCCL's settings that `putlane run --gpu` sets, and that must be the same on all ranks.
 pub const LAYOUT_SETTINGS: [&str; 4] =
     ["NCCL_BUFFSIZE", "NCCL_P2P_NET_CHUNKSIZE", "NCCL_MIN_NCHANNELS", "NCCL_NCHANNELS_PER_NET_PEER"];
+
+/// Where launchers state a job's number of ranks, innermost first. NCCL does not tell a plugin in time.
+pub const JOB_SIZE_SETTINGS: [&str; 4] =
+    ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
 
 /// A number that stands for these texts, in every release.
 pub fn digest<Text: AsRef<str>>(texts: impl IntoIterator<Item = Text>) -> u64 {
@@ -34,8 +38,10 @@ pub struct Mark {
 pub struct Neighbours {
     /// Whether NCCL needs its network to reach a rank that shares our directory.
     pub need_the_network: bool,
-    /// Whether such a rank has other [`LAYOUT_SETTINGS`].
+    /// Whether any of them has other [`LAYOUT_SETTINGS`].
     pub disagree: bool,
+    /// The communicator's ranks that share our directory, this one among them.
+    pub ranks: u64,
 }
 
 impl Mark {
@@ -50,9 +56,9 @@ impl Mark {
     /// Looks for this rank's neighbours among all marks in the directory.
     pub fn survey(self, marks: impl Iterator<Item = Self>) -> Neighbours {
         let mut found = Neighbours::default();
-        for other in marks.filter(|other| other.communicator == self.communicator && other.node != self.node)
-        {
-            found.need_the_network = true;
+        for other in marks.filter(|other| other.communicator == self.communicator) {
+            found.ranks += 1;
+            found.need_the_network |= other.node != self.node;
             found.disagree |= other.layout != self.layout;
         }
         found
@@ -81,9 +87,13 @@ mod tests {
     #[test]
     fn only_another_node_of_our_communicator_is_a_neighbour() {
         let survey = |other: Mark| OURS.survey([OURS, Mark { id: 0, ..other }].into_iter());
-        assert_eq!(survey(OURS), Neighbours::default());
-        assert_eq!(survey(Mark { communicator: 9, node: 9, layout: 9, ..OURS }), Neighbours::default());
-        assert_eq!(survey(Mark { node: 9, ..OURS }), Neighbours { need_the_network: true, disagree: false });
+        let alone = Neighbours { ranks: 1, ..Neighbours::default() };
+        assert_eq!(survey(OURS), Neighbours { ranks: 2, ..alone });
+        assert_eq!(survey(Mark { communicator: 9, node: 9, layout: 9, ..OURS }), alone);
+        assert_eq!(
+            survey(Mark { node: 9, ..OURS }),
+            Neighbours { need_the_network: true, disagree: false, ranks: 2 }
+        );
         assert!(survey(Mark { node: 9, layout: 9, ..OURS }).disagree);
     }
 

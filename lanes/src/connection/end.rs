@@ -117,6 +117,13 @@ impl<E: End> Connection<E> {
         self.lock().link().control.send_queued()
     }
 
+    /// Keeps the staging ring's pages, if the ends share it.
+    pub fn keep_warm(&self) {
+        if self.lane().is_local() {
+            self.lock().link().copies.keep_warm();
+        }
+    }
+
     pub fn abort(&self, error: &Error) {
         self.lock().path().fail(error.clone());
     }

@@ -134,6 +134,12 @@ impl SendConnection {
         })
     }
 
+    /// Spends memory so that messages after a pause are as fast as any.
+    #[doc(hidden)]
+    pub fn keep_warm(&self) {
+        self.0.keep_warm();
+    }
+
     /// Fails the connection, and tells the peer why.
     pub fn abort(&self, error: &Error) {
         self.0.abort(error);

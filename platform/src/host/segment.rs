@@ -189,6 +189,12 @@ impl Segment {
         Ok(self.mapping.base().wrapping_add(self.staging_offset(offset, len)?))
     }
 
+    /// Maps all its pages now, where the kernel can do that.
+    pub fn populate(&self) {
+        // SAFETY: the range is our mapping, and its contents do not change.
+        let _ = unsafe { libc::madvise(self.mapping.base().cast(), self.size(), libc::MADV_POPULATE_WRITE) };
+    }
+
     /// Gives the staging ring's pages back, in every process that maps it.
     pub fn trim(&self) {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
