@@ -128,7 +128,7 @@ settings! {
         quiet: bool = "PUTLANE_QUIET", "off", SWITCH, values::switch;
         /// Each process keeps its statistics there in a JSON file, which it replaces every second and when it ends.
         stats_directory: Option<PathBuf> = "PUTLANE_STATS_DIR", "off", "a directory, or off",
-            |text| Some((values::switch(text) != Some(false)).then(|| text.trim().into()));
+            |text| match values::switch(text) { Some(is_on) => (!is_on).then_some(None), None => Some(Some(text.trim().into())) };
     }
 }
 

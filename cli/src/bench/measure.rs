@@ -68,14 +68,14 @@ pub fn case(case: &Case, plan: &Plan, venue: Venue, progress: &ProgressBar) -> R
     let mut outcome = outcome.map_err(|error| anyhow!("{error:#}\n{log}"))?;
     outcome.bytes_by_lane = bytes_by_lane(&log);
     if let Some(transport) = case.transport {
-        let mut connections = log.lines().filter_map(|line| line.split_once(" via ")).peekable();
-        let is_used = connections.peek().is_some() && connections.all(|(_, way)| way.starts_with(transport));
+        let used = ["SHM", "P2P", "NET"].into_iter().filter(|name| log.contains(&format!(" via {name}/")));
         ensure!(
-            is_used,
+            used.eq([transport]),
             "NCCL did not join the ranks by {transport} alone; docs/performance.md says what that takes"
         );
+        return Ok(outcome);
     }
-    for line in log.lines().filter(|line| !line.contains(" NCCL INFO ")) {
+    for line in log.lines() {
         match sent(line) {
             Some(_) => {}
             None if line.is_empty() || line.starts_with("NCCL version") => {}

@@ -40,6 +40,6 @@ pub trait Transport: Wire {
     /// Names a copy in progress.
     type Ticket;
 
-    /// Pushes out records and copies that were held back for batching. True once no record waits on this side.
+    /// Pushes out records that were held back for batching. True once no record waits on this side.
     fn flush(&mut self) -> Result<bool, Self::Error>;
 }
