@@ -187,6 +187,10 @@ void closed_streams(void) {
     require_streams_lead_nowhere();
     close_streams();
     j.group = join();
+    /* UCX's own thread accepts sockets until data has passed, and would take any number that is free meanwhile. */
+    OK(putlane_window_register(j.group, j.memory, 4096, &j.window));
+    OK(putlane_put(j.window, next, 0, "", 1));
+    OK(putlane_window_deregister(j.window, PATIENCE_MS));
     require_streams_lead_nowhere();
     close_streams();
     OK(putlane_window_register(j.group, j.memory, 4096, &j.window));
