@@ -94,14 +94,14 @@ impl Group {
         Ok(())
     }
 
-    /// Waits until every put that this rank has started has landed. A put on a stream counts as started once the
-    /// stream has passed it. With a limit of zero it only looks.
+    /// Waits until every put and get that this rank has started has landed. A put on a stream counts as started once
+    /// the stream has passed it. With a limit of zero it only looks.
     pub fn flush(&self, limit: Duration) -> Result<()> {
         in_time(self.engine()?.flush(limit))
     }
 
-    /// Waits until the put with this ticket, from [`Target::try_put_raw`](crate::Target::try_put_raw), has landed.
-    /// With a limit of zero it only looks.
+    /// Waits until the put or get with this ticket, from [`Target::try_put_raw`](crate::Target::try_put_raw) or
+    /// [`Target::try_get_raw`](crate::Target::try_get_raw), has landed. With a limit of zero it only looks.
     pub fn wait_for(&self, ticket: engine::Ticket, limit: Duration) -> Result<()> {
         in_time(self.engine()?.wait_for(ticket, limit))
     }

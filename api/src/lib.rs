@@ -1,4 +1,4 @@
-//! One-sided puts between processes, into host and GPU memory.
+//! One-sided puts and gets between processes, in host and GPU memory.
 //!
 //! The members of a [`Group`] register a [`Window`] together, each giving it a [`Buffer`] of the same size. Any member
 //! can then put bytes into any other's part without that member's help, and follow them with a [`Signal`]. A [`Map`]

@@ -1,4 +1,4 @@
-//! Puts into one rank's memory.
+//! Puts into one rank's memory, and gets from it.
 
 use std::fmt;
 use std::ops::Range;
@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use putlane_core::lanes::LaneId;
-use putlane_core::region::MemoryKind;
+use putlane_core::region::{MemoryKind, Span};
 use putlane_core::rma::{Put, Signal};
-use putlane_lanes::group::{self as engine, Stream, Ticket};
+use putlane_lanes::group::{self as engine, Effect, Stream, Ticket};
 use putlane_platform::{Error as Cause, ErrorKind};
 
 use crate::buffer::Buffer;
@@ -18,7 +18,7 @@ use crate::process::ProcessBound;
 /// One rank's part of a window, or an imported map.
 ///
 /// Puts land in any order. A signal is never visible before its data, nor before that of earlier puts to this target.
-/// It is a `u64` at a multiple of 8, outside the data.
+/// It is a `u64` at a multiple of 8, outside the data. A get sees the puts that are known to have landed.
 #[derive(Clone, Copy)]
 pub struct Target<'a> {
     pub(crate) group: &'a Arc<engine::Group>,
@@ -66,21 +66,84 @@ impl Target<'_> {
     /// That is at once for host memory that this process maps, and for up to 4096 bytes into any host memory. Any other
     /// put is waited for, and ends the group if it does not land in the group's time.
     pub fn put(&self, offset: usize, source: &[u8], signal: Option<Signal>) -> Result<()> {
+        self.put_borrowed(offset, source, signal, Effect::Store)
+    }
+
+    /// As [`Self::put`], with a signal that adds its value to the word. Any number of ranks may add to one word, and
+    /// the sum wraps. In GPU memory, nothing else may write the word while an addition is on its way.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use putlane_api::{Buffer, Group, Signal, Window};
+    /// # let group = Group::join(0, 1, Duration::from_secs(10), |ours, all| Ok(all.copy_from_slice(ours)))?;
+    /// # let window = Window::register(&group, Buffer::host(64)?)?;
+    /// let target = window.target(0)?;
+    /// target.put_add(8, b"one ", Signal { offset: 0, value: 1 })?;
+    /// target.put_add(12, b"two", Signal { offset: 0, value: 1 })?;
+    /// window.wait(Signal { offset: 0, value: 2 }, Duration::from_secs(10))?;
+    ///
+    /// let mut both = [0; 7];
+    /// target.get(8, &mut both)?;
+    /// assert_eq!(&both, b"one two");
+    /// # Ok::<(), putlane_api::Error>(())
+    /// ```
+    pub fn put_add(&self, offset: usize, source: &[u8], signal: Signal) -> Result<()> {
+        self.put_borrowed(offset, source, Some(signal), Effect::Add)
+    }
+
+    fn put_borrowed(
+        &self,
+        offset: usize,
+        source: &[u8],
+        signal: Option<Signal>,
+        effect: Effect,
+    ) -> Result<()> {
         let put = RawPut { offset, source: source.as_ptr(), len: source.len(), signal };
         // SAFETY: the source is borrowed until it has been read, or until `finish` has made sure that it will not be.
         unsafe {
             if self.target.reads_at_once(&put.describe()) {
-                return self.put_raw(put);
+                return self.start(put, effect, None);
             }
-            let ticket = self.group.put_with_ticket(
-                self.target,
-                put.describe(),
-                put.source as u64,
-                self.group.timeout(),
-            );
-            let ticket = ticket.inspect_err(|_| settle(self.group))?;
-            finish(self.group, ticket.ok_or(Error::TimedOut)?)
+            let (described, limit) = ((put.describe(), effect), self.group.timeout());
+            let ticket = self.group.put_with_ticket(self.target, described, put.source as u64, limit);
+            finish(self.group, ticket.inspect_err(|_| settle(self.group))?.ok_or(Error::TimedOut)?)
         }
+    }
+
+    /// Fills `destination` from `offset`. If the data does not come in the group's time, the group ends.
+    pub fn get(&self, offset: usize, destination: &mut [u8]) -> Result<()> {
+        // SAFETY: the destination is borrowed for the whole call.
+        unsafe { self.get_raw(offset, destination.as_mut_ptr(), destination.len()) }
+    }
+
+    /// As [`Self::get`], into host memory, or from a target in GPU memory into either kind. Whatever the result, the
+    /// destination is not written afterwards.
+    ///
+    /// # Safety
+    /// The destination must be writable, and by the CPU if the target is host memory.
+    pub unsafe fn get_raw(&self, offset: usize, destination: *mut u8, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise, and `finish` returns only once nothing more is written.
+        finish(self.group, unsafe { self.start_get(offset, destination, len, self.group.timeout()) }?)
+    }
+
+    /// As [`Self::get_raw`], without waiting for any peer. [`Error::TimedOut`] means that there is no room for the get
+    /// yet. [`Group::wait_for`](crate::Group::wait_for) takes the ticket.
+    ///
+    /// # Safety
+    /// As there, and the destination must stay so until the ticket has been waited for, a flush has ended, or the
+    /// group has been left.
+    pub unsafe fn try_get_raw(&self, offset: usize, destination: *mut u8, len: usize) -> Result<Ticket> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start_get(offset, destination, len, Duration::ZERO) }
+    }
+
+    /// # Safety
+    /// As [`Self::try_get_raw`].
+    unsafe fn start_get(&self, offset: usize, to: *mut u8, len: usize, limit: Duration) -> Result<Ticket> {
+        let destination = Span { base: to as u64, len: len as u64 };
+        // SAFETY: the caller's promise, and the target is that group's.
+        let ticket = unsafe { self.group.get(self.target, offset as u64, destination, limit) };
+        ticket.inspect_err(|_| settle(self.group))?.ok_or(Error::TimedOut)
     }
 
     /// Starts to copy a part of `source` to `offset`, without waiting for any peer. [`Error::TimedOut`] means that
@@ -123,8 +186,18 @@ impl Target<'_> {
     /// must be able to read it if the target is host memory.
     #[inline]
     pub unsafe fn put_raw(&self, put: RawPut) -> Result<()> {
-        // SAFETY: the caller's promise, and the target is that group's.
-        in_time(unsafe { self.group.put(self.target, put.describe(), put.source as u64, None) })
+        // SAFETY: the caller's promise.
+        unsafe { self.start(put, Effect::Store, None) }
+    }
+
+    /// As [`Self::put_raw`], with a signal that adds as in [`Self::put_add`].
+    ///
+    /// # Safety
+    /// As [`Self::put_raw`].
+    #[inline]
+    pub unsafe fn put_add_raw(&self, put: RawPut) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start(put, Effect::Add, None) }
     }
 
     /// As [`Self::put_raw`], without waiting for any peer. [`Group::wait_for`](crate::Group::wait_for) takes the ticket.
@@ -132,9 +205,16 @@ impl Target<'_> {
     /// # Safety
     /// As [`Self::put_raw`]. The source is also free once the ticket has been waited for.
     pub unsafe fn try_put_raw(&self, put: RawPut) -> Result<Ticket> {
-        // SAFETY: as in `put_raw`.
-        unsafe { self.group.put_with_ticket(self.target, put.describe(), put.source as u64, Duration::ZERO) }?
-            .ok_or(Error::TimedOut)
+        // SAFETY: the caller's promise, and the target is that group's.
+        unsafe {
+            self.group.put_with_ticket(
+                self.target,
+                (put.describe(), Effect::Store),
+                put.source as u64,
+                Duration::ZERO,
+            )
+        }?
+        .ok_or(Error::TimedOut)
     }
 
     /// A put from GPU memory into GPU memory, in the order of a CUDA stream. The source is read after the stream's
@@ -144,8 +224,26 @@ impl Target<'_> {
     /// The stream must be a live one of the context of the window's memory, or NULL. The source and the target must
     /// stay until it has passed the put.
     pub unsafe fn put_on_stream(&self, put: RawPut, stream: Stream) -> Result<()> {
-        // SAFETY: as in `put_raw`.
-        in_time(unsafe { self.group.put(self.target, put.describe(), put.source as u64, Some(stream)) })
+        // SAFETY: the caller's promise.
+        unsafe { self.start(put, Effect::Store, Some(stream)) }
+    }
+
+    /// As [`Self::put_on_stream`], with a signal that adds as in [`Self::put_add`]. A graph can capture it only in a
+    /// window whose parts all lie on one GPU or are joined by NVLink.
+    ///
+    /// # Safety
+    /// As [`Self::put_on_stream`].
+    pub unsafe fn put_add_on_stream(&self, put: RawPut, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start(put, Effect::Add, Some(stream)) }
+    }
+
+    /// # Safety
+    /// As [`Self::put_raw`], or with a stream as [`Self::put_on_stream`].
+    #[inline]
+    unsafe fn start(&self, put: RawPut, effect: Effect, stream: Option<Stream>) -> Result<()> {
+        // SAFETY: the caller's promise, and the target is that group's.
+        in_time(unsafe { self.group.put(self.target, (put.describe(), effect), put.source as u64, stream) })
     }
 
     /// Whether such a put is a copy by the CPU that is over in a moment.
@@ -206,11 +304,11 @@ impl fmt::Debug for PendingPut {
     }
 }
 
-/// Waits for a put. Whatever the result, its source is not read afterwards.
+/// Waits for a put or a get. Whatever the result, the caller's memory is not used afterwards.
 fn finish(group: &engine::Group, ticket: Ticket) -> Result<()> {
     let cause = match group.wait_for(ticket, group.timeout()) {
         Ok(true) => return Ok(()),
-        Ok(false) => Cause::new(ErrorKind::Remote, "a put did not land in the group's time"),
+        Ok(false) => Cause::new(ErrorKind::Remote, "a put or a get did not end in the group's time"),
         Err(cause) => cause,
     };
     let cause = group.fail(cause);
@@ -218,7 +316,7 @@ fn finish(group: &engine::Group, ticket: Ticket) -> Result<()> {
     Err(cause.into())
 }
 
-/// After a failure the GPU may still be reading a source.
+/// After a failure the GPU may still be using the caller's memory.
 fn settle(group: &engine::Group) {
     if group.status().is_err() {
         group.settle_gpu();

@@ -3,6 +3,9 @@
 //! Starting a GPU copy costs more than a short copy takes. So the kernel's workers poll a ring of orders in pinned
 //! memory, and report there too. Worker `w` serves the orders whose number is `w` modulo [`WORKERS`]. The kernel
 //! leaves once it has been idle for a moment, and says so. Whoever then waits for an order launches it again.
+//!
+//! An order may also add to a word. It carries its turn among the additions, and its worker takes it only once the
+//! addition before has been made.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Release};
@@ -20,12 +23,17 @@ const MOST_PIECES: u64 = 4;
 const ALIGNMENT: u64 = 16;
 const ADDRESS_BITS: u32 = 48;
 const LENGTH_BITS: u32 = 12;
+const LAP_SHIFT: u32 = ADDRESS_BITS + LENGTH_BITS;
+/// In the first word of an order that adds.
+const IS_ADDITION: u64 = 2;
+const TURN_SHIFT: u32 = 52;
 
 /// The memory that the CPU and the kernel share. It starts as zeroes.
 #[repr(C)]
 pub struct Board {
     /// The destination and the source. Above its address each word has half of the length, and then the lap of the
     /// ring, so that the kernel can tell an order that is half written. The destination's lowest bit is its [`Scope`].
+    /// An addition has the low 60 bits of its number in the second word, and the rest and its turn above its address.
     orders: [[AtomicU64; 2]; RING as usize],
     /// How many orders each worker has finished.
     served: [AtomicU64; WORKERS as usize],
@@ -49,6 +57,8 @@ pub struct Orders {
     /// Every order before this one is known to be finished.
     finished: u64,
     launches: u64,
+    /// The next addition's turn. It wraps, but the ring cannot hold two with the same.
+    turn: u8,
 }
 
 impl Orders {
@@ -66,14 +76,27 @@ impl Orders {
             return None;
         }
         for offset in (0..len).step_by(piece as usize) {
-            let (part, lap) = (piece.min(len - offset), self.placed / RING + 1);
-            let word = |address: u64, bits: u64| address | (bits | lap << LENGTH_BITS) << ADDRESS_BITS;
-            let [first, second] = &board.orders[(self.placed % RING) as usize];
-            first.store(word((to + offset) | scope as u64, part >> LENGTH_BITS), Release);
-            second.store(word(from + offset, part % (1 << LENGTH_BITS)), Release);
-            self.placed += 1;
+            let part = piece.min(len - offset);
+            let first = (to + offset) | scope as u64 | (part >> LENGTH_BITS) << ADDRESS_BITS;
+            self.write(board, [first, (from + offset) | (part % (1 << LENGTH_BITS)) << ADDRESS_BITS]);
         }
         Some(end as u32)
+    }
+
+    /// Whether an addition to this word can be ordered at all.
+    pub fn takes_addition(word: u64) -> bool {
+        word.is_multiple_of(8) && word >> ADDRESS_BITS == 0
+    }
+
+    /// As [`Self::place`], for an addition to a word on the kernel's own GPU. Additions are made in order.
+    pub fn place_addition(&mut self, board: &Board, word: u64, value: u64) -> Option<u32> {
+        if !self.have_finished(board, (self.placed + 1).saturating_sub(RING)) {
+            return None;
+        }
+        let above = (value >> LAP_SHIFT) << ADDRESS_BITS | u64::from(self.turn) << TURN_SHIFT;
+        self.write(board, [word | IS_ADDITION | Scope::OwnGpu as u64 | above, value % (1 << LAP_SHIFT)]);
+        self.turn = self.turn.wrapping_add(1);
+        Some(self.placed as u32)
     }
 
     /// Whether a copy has finished, and with it all that were ordered before.
@@ -94,6 +117,14 @@ impl Orders {
         }
         self.launches += 1;
         Some(self.launches)
+    }
+
+    fn write(&mut self, board: &Board, words: [u64; 2]) {
+        let lap = self.placed / RING + 1;
+        for (place, word) in board.orders[(self.placed % RING) as usize].iter().zip(words) {
+            place.store(word | lap << LAP_SHIFT, Release);
+        }
+        self.placed += 1;
     }
 
     fn have_finished(&mut self, board: &Board, orders: u64) -> bool {
@@ -176,6 +207,17 @@ mod tests {
         serve(&board, 0);
         board.ended_launch.store(2, Release);
         assert_eq!(orders.next_launch(&board), None);
+    }
+
+    #[test]
+    fn an_addition_carries_its_whole_number_and_its_turn() {
+        let (board, mut orders, word) = (board(), Orders::default(), (1 << 48) - 8);
+        for (turn, value) in [1, u64::MAX, 1 << 60].repeat(100).into_iter().enumerate() {
+            let ticket = orders.place_addition(&board, word, value).unwrap();
+            let [to, low, middle] = serve(&board, turn as u64 % WORKERS).unwrap();
+            assert_eq!([to, middle >> 16], [word | 3, turn as u64 % 256]);
+            assert!(low | (middle & 0xffff) << 48 == value && orders.is_done(&board, ticket));
+        }
     }
 
     #[test]

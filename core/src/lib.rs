@@ -15,10 +15,11 @@
 //! - [`lanes`] names the lanes, `route` chooses among them, and `interfaces` among the networks.
 //! - `join` connects every pair of a group.
 //! - [`exchange`] places the blocks of an all-to-all or an allgather, and [`schedule`] orders them.
-//! - [`rma`] makes one-sided puts and signals of the put protocol's messages.
+//! - [`rma`] makes one-sided puts, gets and signals of the put protocol's messages.
 //! - [`group`] is the protocol of the members that make such puts, and `backoff` says how they wait.
 //! - [`events`] tracks asynchronous copies on CUDA streams, and [`runs`] merges those of a strided buffer.
 //! - `copy_orders` feeds the copy kernel, `gpu_pair` says which GPU may write which, and `ring_budget` bounds pinned memory.
+//! - `sums` adds to words in GPU memory where no kernel of ours can run.
 //! - [`counted`], [`values`], [`nccl`], [`ucc`] and [`ompi`] are the decisions that the shims need.
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
@@ -69,6 +70,8 @@ pub mod schedule;
 pub mod silence;
 #[doc(hidden)]
 pub mod stream;
+#[doc(hidden)]
+pub mod sums;
 pub mod sync;
 pub mod table;
 #[doc(hidden)]

@@ -7,6 +7,12 @@ use core::ops::DerefMut;
 pub trait Storage<T>: DerefMut<Target = [T]> {
     /// Appends `item`, or hands it back when there is no room.
     fn append(&mut self, item: T) -> Result<(), T>;
+
+    /// Grows ahead of need, so that appending up to this length allocates nothing. False if it has no room for that.
+    #[doc(hidden)]
+    fn make_room(&mut self, _len: usize) -> bool {
+        true
+    }
 }
 
 impl<T, const N: usize> Storage<T> for heapless::Vec<T, N> {
@@ -71,6 +77,12 @@ impl<T, S: Storage<Slot<T>>> Table<T, S> {
         self.vacant = slot.next_vacant.take();
         slot.value = Some(value);
         Ok(Key { index, generation: slot.generation })
+    }
+
+    /// Makes room for so many entries in all.
+    #[doc(hidden)]
+    pub fn reserve(&mut self, entries: usize) -> Result<(), crate::Error> {
+        if self.slots.make_room(entries) { Ok(()) } else { Err(crate::Error::Full("memory for a table")) }
     }
 
     /// The entry, if `key` is still good.

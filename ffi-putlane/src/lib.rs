@@ -5,6 +5,7 @@
 //! caller must promise is in each call's comment.
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
+mod get;
 mod group;
 mod map;
 mod memory;
@@ -15,7 +16,7 @@ mod ticket;
 mod window;
 
 /// The version of this header's interface. It grows when calls are added; none is ever changed or removed.
-pub const PUTLANE_API_VERSION: u32 = 2;
+pub const PUTLANE_API_VERSION: u32 = 3;
 
 /// The `PUTLANE_API_VERSION` of the library that is running.
 #[unsafe(no_mangle)]

@@ -11,7 +11,7 @@ use crate::map::{find_import, putlane_map_t};
 use crate::status::{as_flag, entry, putlane_status_t};
 use crate::window::{self, putlane_window_t};
 
-/// Names one put within its group. It needs no freeing, and may be tested any number of times.
+/// Names one put or get within its group. It needs no freeing, and may be tested any number of times.
 pub type putlane_ticket_t = u64;
 
 /// # Safety
@@ -81,8 +81,8 @@ pub unsafe extern "C" fn putlane_try_map_put(
     entry("putlane_try_map_put", || unsafe { start(find_import(map)?.target()?, put, ticket) })
 }
 
-/// Sets `*is_done` to 1 if the put with this ticket has landed, so that its source is free, and else to 0. It does not
-/// wait, and puts to other ranks do not hold a relayed one up. Since version 2.
+/// Sets `*is_done` to 1 if the put or get with this ticket has landed, so that its memory is free, and else to 0. It
+/// does not wait, and puts to other ranks do not hold a relayed one up. Since version 2.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn putlane_test_put(
     group: *mut putlane_group_t,

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use putlane_api::{RawPut, Result, Signal, Window};
+use putlane_api::{RawPut, Result, Signal, Target, Window};
 use putlane_platform::boundary::required;
 
 use crate::group::{self, putlane_group_t};
@@ -35,20 +35,21 @@ enum Lookup {
     TooLong(Arc<Window>),
 }
 
-/// # Safety
-/// As `putlane_put` says.
 #[inline]
-unsafe fn start(window: *mut putlane_window_t, rank: c_int, put: RawPut) -> Result<()> {
+fn start(
+    window: *mut putlane_window_t,
+    rank: c_int,
+    put: &RawPut,
+    make: impl Fn(Target) -> Result<()>,
+) -> Result<()> {
     // A short copy is made during the look-up, which takes less time than counting a reference to the window.
     let lookup = with(window, |window| match window.target(rank as usize) {
-        // SAFETY: the caller's promise.
-        Ok(target) if target.takes_at_once(&put) => Lookup::Done(unsafe { target.put_raw(put) }),
+        Ok(target) if target.takes_at_once(put) => Lookup::Done(make(target)),
         _ => Lookup::TooLong(window.clone()),
     });
     match lookup? {
         Lookup::Done(outcome) => outcome,
-        // SAFETY: the caller's promise.
-        Lookup::TooLong(window) => unsafe { window.target(rank as usize)?.put_raw(put) },
+        Lookup::TooLong(window) => make(window.target(rank as usize)?),
     }
 }
 
@@ -143,7 +144,7 @@ pub unsafe extern "C" fn putlane_put(
 ) -> putlane_status_t {
     let put = RawPut { offset, source: source.cast(), len: size, signal: None };
     // SAFETY: the caller's promise.
-    entry("putlane_put", || unsafe { start(window, rank, put) })
+    entry("putlane_put", || start(window, rank, &put, |target| unsafe { target.put_raw(put) }))
 }
 
 /// As `putlane_put`, and then stores `value` in the `uint64_t` at `signal_offset` in the same part.
@@ -162,7 +163,26 @@ pub unsafe extern "C" fn putlane_put_signal(
 ) -> putlane_status_t {
     let put = RawPut { offset, source: source.cast(), len: size, signal: Some(signal(signal_offset, value)) };
     // SAFETY: the caller's promise.
-    entry("putlane_put_signal", || unsafe { start(window, rank, put) })
+    entry("putlane_put_signal", || start(window, rank, &put, |target| unsafe { target.put_raw(put) }))
+}
+
+/// As `putlane_put_signal`, but `value` is added to the `uint64_t`. Since version 3.
+///
+/// Any number of ranks may add to one word, and the sum wraps. In a GPU window, nothing else may write the word while an
+/// addition is on its way.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn putlane_put_add(
+    window: *mut putlane_window_t,
+    rank: c_int,
+    offset: usize,
+    source: *const c_void,
+    size: usize,
+    signal_offset: usize,
+    value: u64,
+) -> putlane_status_t {
+    let put = RawPut { offset, source: source.cast(), len: size, signal: Some(signal(signal_offset, value)) };
+    // SAFETY: the caller's promise.
+    entry("putlane_put_add", || start(window, rank, &put, |target| unsafe { target.put_add_raw(put) }))
 }
 
 /// Waits until the `uint64_t` at `signal_offset` in this rank's part is at least `value`.
@@ -220,6 +240,27 @@ pub unsafe extern "C" fn putlane_put_signal_on_stream(
     // SAFETY: the caller's promise.
     entry("putlane_put_signal_on_stream", || unsafe {
         find(window)?.target(rank as usize)?.put_on_stream(put, stream.cast())
+    })
+}
+
+/// As `putlane_put_signal_on_stream`, with a signal that adds as in `putlane_put_add`. Since version 3.
+///
+/// A graph can capture the call only if all parts of the window lie on one GPU or are joined by NVLink.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn putlane_put_add_on_stream(
+    window: *mut putlane_window_t,
+    rank: c_int,
+    offset: usize,
+    source: *const c_void,
+    size: usize,
+    signal_offset: usize,
+    value: u64,
+    stream: *mut c_void,
+) -> putlane_status_t {
+    let put = RawPut { offset, source: source.cast(), len: size, signal: Some(signal(signal_offset, value)) };
+    // SAFETY: the caller's promise.
+    entry("putlane_put_add_on_stream", || unsafe {
+        find(window)?.target(rank as usize)?.put_add_on_stream(put, stream.cast())
     })
 }
 

@@ -40,6 +40,10 @@ impl<T> Storage<T> for Growing<T> {
         self.0.push(item);
         Ok(())
     }
+
+    fn make_room(&mut self, len: usize) -> bool {
+        self.0.try_reserve(len.saturating_sub(self.0.len())).is_ok()
+    }
 }
 
 /// A queue without a fixed capacity.

@@ -32,6 +32,8 @@ pub trait Link<E, S>: RelayRx<Error = E> + RelayTx<Error = E, Source = S> {
     fn settle(&mut self) -> Result<Settling, E>;
     /// Exports one of our regions to the peer, if that region still exists.
     fn export(&mut self, region: Key) -> Result<(), E>;
+    /// Waits for the copies that queued operations have started. They depend on no peer.
+    fn drain_copies(&mut self);
 }
 
 /// The links to all other members.
@@ -62,8 +64,9 @@ pub struct Member<R> {
     pub(super) has_left: bool,
     /// They outlast their sender.
     pub(super) votes: Deque<Vote, VOTES_AHEAD>,
-    pub(super) imports_requested: u64,
-    pub(super) imports_served: u64,
+    /// Our requests for imports and for draining, and its replies.
+    pub(super) requests: u64,
+    pub(super) replies: u64,
     /// The members that need attention form a list.
     pub(super) is_listed: bool,
     pub(super) next_listed: Option<u16>,
@@ -79,8 +82,8 @@ impl<R> Member<R> {
             is_readable: false,
             has_left: false,
             votes: Deque::new(),
-            imports_requested: 0,
-            imports_served: 0,
+            requests: 0,
+            replies: 0,
             is_listed: false,
             next_listed: None,
         }

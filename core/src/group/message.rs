@@ -7,12 +7,40 @@ use crate::control::Invitation;
 use crate::region::MemoryKind;
 use crate::table::Key;
 
-/// Covers both envelopes and the commands of a batch.
-const VERSION: u16 = 2;
+/// Covers the three envelopes and the commands of a batch.
+const VERSION: u16 = 3;
 /// The envelope of a [`MemberInfo`].
 pub const MEMBER_INFO: Format = Format { name: "group member's address", magic: *b"PLgc", version: VERSION };
 /// The envelope of a [`Message`].
 pub const MESSAGE: Format = Format { name: "group message", magic: *b"PLgp", version: VERSION };
+
+/// The envelope of a [`Contact`].
+pub const CONTACT: Format = Format { name: "handle of NCCL's RMA plugin", magic: *b"PLgh", version: VERSION };
+
+/// How to reach a member that does not know its rank yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Contact {
+    /// As in [`MemberInfo`].
+    pub id: u64,
+    pub invitation: Invitation,
+}
+
+impl Contact {
+    /// The room for it, which is that of NCCL's handle.
+    pub const BYTES: usize = 128;
+
+    pub fn encode(&self) -> [u8; Self::BYTES] {
+        let mut out = [0; Self::BYTES];
+        // Every field has a fixed size, so this cannot overflow.
+        let _ = CONTACT.seal(&mut out, |body| _ = body.u64(self.id).put(&self.invitation.encode()));
+        out
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
+        let mut body = CONTACT.open(bytes)?;
+        Ok(Self { id: body.u64()?, invitation: Invitation::decode(body.take(Invitation::BYTES)?)? })
+    }
+}
 
 /// What each member gives to the caller's allgather.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,8 +104,10 @@ pub enum Message {
     Vote(Vote),
     /// The sender wants this region of the receiver's to be exported to it.
     ImportRequest(Key),
-    /// The oldest request has been served. If no export came before this, the region is gone.
-    ImportReply,
+    /// The sender has revoked a region, and wants to know when the receiver's copies no longer touch it.
+    DrainRequest,
+    /// The oldest request has been served. If it was for an import and no export came before this, the region is gone.
+    Reply,
     /// The sender has begun a burst of relayed puts.
     Wake,
     /// The sender leaves in good order, and this many of the receiver's writes have landed there.
@@ -94,9 +124,10 @@ impl Message {
             match *self {
                 Self::Vote(vote) => vote.write(body.put(&[0])),
                 Self::ImportRequest(region) => body.put(&[1]).u64(region.to_bits()),
-                Self::ImportReply => body.put(&[2]),
+                Self::Reply => body.put(&[2]),
                 Self::Wake => body.put(&[3]),
                 Self::Farewell(landed) => body.put(&[4]).u64(landed),
+                Self::DrainRequest => body.put(&[5]),
             };
         })
     }
@@ -107,9 +138,10 @@ impl Message {
         Ok(match body.u8()? {
             0 => Self::Vote(Vote::read(&mut body)?),
             1 => Self::ImportRequest(Key::from_bits(body.u64()?)),
-            2 => Self::ImportReply,
+            2 => Self::Reply,
             3 => Self::Wake,
             4 => Self::Farewell(body.u64()?),
+            5 => Self::DrainRequest,
             _ => return Err(body.damaged()),
         })
     }

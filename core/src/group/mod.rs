@@ -6,10 +6,11 @@
 
 mod member;
 mod message;
+mod relaying;
 mod state;
 mod vote;
 
 pub use member::{Link, Member, Network, Settling};
-pub use message::{MEMBER_INFO, MESSAGE, MemberInfo, Message};
+pub use message::{CONTACT, Contact, MEMBER_INFO, MESSAGE, MemberInfo, Message};
 pub use state::{Fault, Group, MAX_RANKS, Progress};
 pub use vote::{CollectiveOp, Disagreement, Vote, agree};

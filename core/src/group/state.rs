@@ -6,8 +6,7 @@ use super::member::{Link, Member, Network, Settling};
 use super::message::Message;
 use super::vote::{CollectiveOp, Vote};
 use crate::Error;
-use crate::region::MemoryKind;
-use crate::rma::{Need, Payload, Put, Relay};
+use crate::rma::{Need, Relay};
 use crate::table::Key;
 use crate::time::{Duration, Instant};
 
@@ -37,7 +36,7 @@ pub struct Progress {
 /// One member of a group. `M` holds a [`Member`] for each rank, our own included.
 pub struct Group<M> {
     rank: usize,
-    members: M,
+    pub(super) members: M,
     first_listed: Option<u16>,
     /// The members whose vote in the current step has not come.
     votes_missing: usize,
@@ -120,65 +119,20 @@ impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
         rank: usize,
         region: Key,
     ) -> Result<u64, N::Error> {
-        self.tell(network, rank, Message::ImportRequest(region))?;
-        self.members[rank].imports_requested += 1;
-        Ok(self.members[rank].imports_requested)
+        self.request(network, rank, Message::ImportRequest(region))
     }
 
     pub fn is_import_served(&self, rank: usize, number: u64) -> Result<bool, Error> {
-        self.require(rank).map(|()| self.members[rank].imports_served >= number)
+        self.require(rank).map(|()| self.members[rank].replies >= number)
     }
 
-    /// Queues a relayed put, which leaves at the next progress. False means "not yet".
-    pub fn put<N: Network>(
-        &mut self,
-        network: &mut N,
-        rank: usize,
-        region: (u64, MemoryKind),
-        put: Put,
-        payload: Payload<N::Source>,
-    ) -> Result<bool, N::Error>
-    where
-        R: AsMut<Relay<N::Source>>,
-    {
-        self.require(rank)?;
-        let mut link = network.link(rank)?;
-        Ok(self.use_relay(rank).outbox.push(&mut link, region, put, payload))
+    /// Asks a member that has been told of a revocation to end its copies. [`Self::has_all_replies`] tells when it has.
+    pub fn request_drain<N: Network>(&mut self, network: &mut N, rank: usize) -> Result<(), N::Error> {
+        self.request(network, rank, Message::DrainRequest).map(drop)
     }
 
-    /// Asks a member to confirm all that we have queued for it, and returns the mark for [`Self::has_landed`].
-    pub fn mark<S: Copy>(&mut self, rank: usize) -> u64
-    where
-        R: AsMut<Relay<S>>,
-    {
-        let member = &mut self.members[rank];
-        if !member.has_relayed {
-            return 0;
-        }
-        let outbox = &mut member.relay.as_mut().outbox;
-        let mark = outbox.mark();
-        if outbox.has_news() {
-            self.use_relay(rank);
-        }
-        mark
-    }
-
-    /// Whether every put to a member before the mark has landed, and its source is free. It is an error if no such
-    /// mark was made.
-    pub fn has_landed<S: Copy>(&mut self, rank: usize, mark: u64) -> Result<bool, Error>
-    where
-        R: AsMut<Relay<S>>,
-    {
-        if mark == 0 {
-            return Ok(true);
-        }
-        let member = self.members.get_mut(rank).ok_or(Error::Stale("ticket"))?;
-        let outbox = &member.relay.as_mut().outbox;
-        if !outbox.has_marked(mark) {
-            return Err(Error::Stale("ticket"));
-        }
-        // A member that leaves in good order has confirmed every put.
-        Ok(member.has_left || outbox.has_landed(mark))
+    pub fn has_all_replies(&self) -> bool {
+        self.members.iter().all(|member| member.has_left || member.replies == member.requests)
     }
 
     /// Tells the others that we leave in good order. The links must stay open while [`Self::is_sending`].
@@ -297,12 +251,17 @@ impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
             Message::ImportRequest(region) => {
                 let mut link = network.link(rank)?;
                 link.export(region)?;
-                link.tell(Message::ImportReply);
+                link.tell(Message::Reply);
             }
-            Message::ImportReply if member.imports_served == member.imports_requested => {
-                return Err(Error::Protocol("it answered an import that was not requested").into());
+            Message::DrainRequest => {
+                let mut link = network.link(rank)?;
+                link.drain_copies();
+                link.tell(Message::Reply);
             }
-            Message::ImportReply => member.imports_served += 1,
+            Message::Reply if member.replies == member.requests => {
+                return Err(Error::Protocol("it answered a request that was not made").into());
+            }
+            Message::Reply => member.replies += 1,
             Message::Wake => self.use_relay(rank).inbox.wake(),
             Message::Farewell(landed) => {
                 if member.has_relayed || landed > 0 {
@@ -326,6 +285,17 @@ impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
         votes.push_back(vote).map_err(|_| Error::Protocol("it ran ahead in its collective calls"))
     }
 
+    fn request<N: Network>(
+        &mut self,
+        network: &mut N,
+        rank: usize,
+        message: Message,
+    ) -> Result<u64, N::Error> {
+        self.tell(network, rank, message)?;
+        self.members[rank].requests += 1;
+        Ok(self.members[rank].requests)
+    }
+
     fn tell<N: Network>(&mut self, network: &mut N, rank: usize, message: Message) -> Result<(), N::Error> {
         self.require(rank)?;
         network.link(rank)?.tell(message);
@@ -333,7 +303,7 @@ impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
         Ok(())
     }
 
-    fn use_relay<'a, S>(&'a mut self, rank: usize) -> &'a mut Relay<S>
+    pub(super) fn use_relay<'a, S>(&'a mut self, rank: usize) -> &'a mut Relay<S>
     where
         R: AsMut<Relay<S>> + 'a,
     {

@@ -3,10 +3,13 @@
 use super::{MAX_COPIED, Signal};
 use crate::Error;
 use crate::codec::Reader;
+use crate::region::Span;
 
 pub const HEAD_BYTES: usize = 32;
-/// Where the argument lies in a command. A signal for GPU memory is sent from there.
+/// Where the argument lies in a command. A signal or a value for GPU memory is sent from there.
 pub const ARGUMENT_AT: usize = 24;
+/// The kind of a [`Command::ValueFollows`] is this plus its length.
+const VALUE_KINDS: u64 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command<'a> {
@@ -24,6 +27,14 @@ pub enum Command<'a> {
     Answer(u64),
     /// The origin's burst ends with this batch.
     Pause(Pause),
+    /// The target adds the signal's value to its word.
+    Add { region: u64, signal: Signal },
+    /// The origin wants these offsets sent back.
+    Get { region: u64, place: Span },
+    /// The data of the oldest get that has no reply yet follows as a message.
+    Reply,
+    /// The first 1 to 8 bytes of `value` follow as a message.
+    ValueFollows { region: u64, place: Span, value: u64 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +63,12 @@ impl<'a> Command<'a> {
             Self::Question => [5, 0, 0, 0],
             Self::Answer(landed) => [6, 0, 0, landed],
             Self::Pause(pause) => [7, 0, 0, pause as u64],
+            Self::Add { region, signal } => [8, region, signal.offset, signal.value],
+            Self::Get { region, place } => [9, region, place.base, place.len],
+            Self::Reply => [10, 0, 0, 0],
+            Self::ValueFollows { region, place, value } => {
+                [VALUE_KINDS + place.len, region, place.base, value]
+            }
         };
         out.chunks_exact_mut(8)
             .zip(words)
@@ -73,6 +90,13 @@ impl<'a> Command<'a> {
             5 => Self::Question,
             6 => Self::Answer(argument),
             7 => Self::Pause(if argument == 0 { Pause::Short } else { Pause::Long }),
+            8 => Self::Add { region, signal },
+            9 => Self::Get { region, place: Span { base: offset, len: argument } },
+            10 => Self::Reply,
+            17..=24 => {
+                let place = Span { base: offset, len: kind - VALUE_KINDS };
+                Self::ValueFollows { region, place, value: argument }
+            }
             _ => return Err(reader.damaged()),
         })
     }
@@ -87,7 +111,7 @@ mod tests {
     proptest! {
         #[test]
         fn whatever_parses_fits_and_survives_a_round_trip(
-            kind in 0..9u64, argument in 0..80u64, place: [u8; 16], rest: Vec<u8>,
+            kind in 0..26u64, argument in 0..80u64, place: [u8; 16], rest: Vec<u8>,
         ) {
             let bytes = [&kind.to_le_bytes()[..], &place, &argument.to_le_bytes(), &rest].concat();
             if let Ok(command) = Command::decode(&bytes) {

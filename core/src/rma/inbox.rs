@@ -1,17 +1,19 @@
-//! The target's side of relayed puts from one member.
+//! What one member receives from another: its relayed puts, its gets, and its replies to our gets.
 //!
 //! Messages of data may land side by side. Everything else waits for all that came before it, which is what keeps
-//! a signal from overtaking its data.
+//! a signal from overtaking its data. An addition does that waiting in the list of open work, so that the data behind
+//! it can already be received.
 
 use heapless::Deque;
 
 use super::command::{Command, Pause};
-use super::{Outbox, SIGNAL_BYTES, Signal};
+use super::{Outbox, Signal};
 use crate::Error;
 use crate::region::Span;
 
-/// Receives of data that may be open at once.
-const OPEN: usize = 32;
+/// Receives and additions that may be open at once.
+const OPEN: usize = 64;
+const UNSERVED: Error = Error::Protocol("an addition or a reply, which this link does not take");
 
 /// What an [`Inbox`] needs from a connection and from the regions. Each write must be checked against its region.
 pub trait RelayRx {
@@ -30,6 +32,49 @@ pub trait RelayRx {
     fn write(&self, region: u64, offset: u64, bytes: &[u8]) -> Result<(), Self::Error>;
     /// Stores a signal in a region in host memory, after all earlier writes.
     fn signal(&self, region: u64, signal: Signal) -> Result<(), Self::Error>;
+
+    /// Starts to add to a word of a region, and returns the addition's id. Additions take effect in the order of
+    /// starting. `None` means "not yet".
+    #[doc(hidden)]
+    fn add(&mut self, _region: u64, _signal: Signal) -> Result<Option<u32>, Self::Error> {
+        Err(UNSERVED.into())
+    }
+
+    /// Whether an addition has taken effect.
+    #[doc(hidden)]
+    fn is_added(&mut self, _region: u64, _id: u32) -> Result<bool, Self::Error> {
+        Err(UNSERVED.into())
+    }
+
+    /// Posts a receive into the destination of one of our gets.
+    #[doc(hidden)]
+    fn receive_reply(&mut self, _destination: u64) -> Result<Option<u32>, Self::Error> {
+        Err(UNSERVED.into())
+    }
+
+    /// Hands back a destination that has been filled.
+    #[doc(hidden)]
+    fn release_destination(&mut self, _destination: u64) {}
+}
+
+/// Work that has been taken from a batch, and has not ended.
+#[derive(Clone, Copy)]
+enum Open {
+    Put {
+        id: u32,
+        len: u64,
+    },
+    Reply {
+        id: u32,
+        len: u64,
+        destination: u64,
+    },
+    /// It has an id once it has started.
+    Addition {
+        region: u64,
+        signal: Signal,
+        id: Option<u32>,
+    },
 }
 
 /// Lands relayed puts.
@@ -40,8 +85,7 @@ pub struct Inbox {
     /// The commands of the latest batch that are still to do.
     at: usize,
     len: usize,
-    /// Receives of data, with their lengths.
-    open: Deque<(u32, u64), OPEN>,
+    open: Deque<Open, OPEN>,
     landed: u64,
     /// Wake-ups less pauses. They come by different ways, so a pause may be first.
     bursts: i64,
@@ -80,13 +124,13 @@ impl Inbox {
         link: &mut P,
         outbox: &mut Outbox<S>,
     ) -> Result<bool, P::Error> {
-        let mut has_moved = self.finish_receives(link)?;
+        let mut has_moved = self.advance_open(link, outbox)?;
         if let Some(id) = self.listening
             && let Some(len) = link.received(id)?
         {
             (self.listening, self.at, self.len) = (None, 0, len as usize);
             // Its first command may be waiting for data that came just before it.
-            self.finish_receives(link)?;
+            has_moved |= self.advance_open(link, outbox)?;
         }
         while self.at < self.len && self.take_command(link, outbox)? {
             has_moved = true;
@@ -99,18 +143,42 @@ impl Inbox {
         Ok(has_moved)
     }
 
-    fn finish_receives<P: RelayRx>(&mut self, link: &mut P) -> Result<bool, P::Error> {
-        let before = self.landed;
-        while let Some(&(id, expected)) = self.open.front()
-            && let Some(len) = link.received(id)?
-        {
-            if len != expected {
-                return Err(Error::Protocol("a put of another length than it announced").into());
+    /// Ends the oldest open work that is over. True if there was any.
+    fn advance_open<P: RelayRx, S: Copy>(
+        &mut self,
+        link: &mut P,
+        outbox: &mut Outbox<S>,
+    ) -> Result<bool, P::Error> {
+        let before = self.open.len();
+        loop {
+            self.start_additions(link)?;
+            match self.open.front().copied() {
+                Some(Open::Put { id, len }) if has_come(link, id, len)? => self.landed += 1,
+                Some(Open::Addition { region, id: Some(id), .. }) if link.is_added(region, id)? => {
+                    self.landed += 1;
+                }
+                Some(Open::Reply { id, len, destination }) if has_come(link, id, len)? => {
+                    link.release_destination(destination);
+                    outbox.note_fetched();
+                }
+                _ => return Ok(self.open.len() != before),
             }
             self.open.pop_front();
-            self.landed += 1;
         }
-        Ok(self.landed != before)
+    }
+
+    /// Starts the additions that have no data ahead of them.
+    fn start_additions<P: RelayRx>(&mut self, link: &mut P) -> Result<(), P::Error> {
+        for open in &mut self.open {
+            let Open::Addition { region, signal, id } = open else { break };
+            if id.is_none() {
+                *id = link.add(*region, *signal)?;
+            }
+            if id.is_none() {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// False means "not yet".
@@ -124,12 +192,21 @@ impl Inbox {
         let (command_len, mut follows) = (command.len(), None);
         match command {
             Command::Answer(count) => outbox.note_landed(count)?,
-            Command::Follows { .. } if self.open.is_full() => return Ok(false),
+            _ if self.open.is_full() => return Ok(false),
             Command::Follows { region, offset, len } => follows = Some((region, Span { base: offset, len })),
-            _ if !self.open.is_empty() => return Ok(false),
-            Command::SignalFollows { region, signal } => {
-                follows = Some((region, Span { base: signal.offset, len: SIGNAL_BYTES }));
+            Command::ValueFollows { region, place, .. } => follows = Some((region, place)),
+            Command::Add { region, signal } => {
+                let _ = self.open.push_back(Open::Addition { region, signal, id: None });
+                self.start_additions(link)?;
             }
+            Command::Reply => {
+                let (destination, len) = outbox.next_reply()?;
+                let Some(id) = link.receive_reply(destination)? else { return Ok(false) };
+                outbox.note_reply_begun();
+                let _ = self.open.push_back(Open::Reply { id, len, destination });
+            }
+            _ if !self.open.is_empty() => return Ok(false),
+            Command::SignalFollows { region, signal } => follows = Some((region, signal.place())),
             Command::Copied { region, offset, bytes } => {
                 link.write(region, offset, bytes)?;
                 self.landed += 1;
@@ -138,6 +215,7 @@ impl Inbox {
                 link.signal(region, signal)?;
                 self.landed += 1;
             }
+            Command::Get { region, place } => outbox.owe_reply(region, place)?,
             Command::Question => outbox.answer(self.landed),
             Command::Pause(pause) => {
                 self.bursts -= 1;
@@ -146,9 +224,19 @@ impl Inbox {
         }
         if let Some((region, place)) = follows {
             let Some(id) = link.receive(region, place)? else { return Ok(false) };
-            let _ = self.open.push_back((id, place.len));
+            let _ = self.open.push_back(Open::Put { id, len: place.len });
         }
         self.at += command_len;
         Ok(true)
+    }
+}
+
+/// Whether a receive's message has landed. It is an error if that has another length.
+fn has_come<P: RelayRx>(link: &mut P, id: u32, expected: u64) -> Result<bool, P::Error> {
+    match link.received(id)? {
+        Some(len) if len != expected => {
+            Err(Error::Protocol("data of another length than was announced").into())
+        }
+        len => Ok(len.is_some()),
     }
 }

@@ -7,6 +7,9 @@ use crate::region::Span;
 pub const BATCH_BYTES: usize = 32 << 10;
 /// A put into host memory of up to this size travels inside its batch.
 pub const MAX_COPIED: u64 = 4096;
+/// The same for a put into GPU memory.
+#[doc(hidden)]
+pub const MAX_COPIED_FOR_GPU: u64 = 8;
 /// The size and the alignment of a signal.
 pub const SIGNAL_BYTES: u64 = 8;
 
@@ -25,8 +28,24 @@ impl Signal {
         if !self.offset.is_multiple_of(SIGNAL_BYTES) {
             return Err(Error::Invalid("a signal's offset must be a multiple of 8"));
         }
-        Span { base: 0, len: size }.offset_of(Span { base: self.offset, len: SIGNAL_BYTES }).map(drop)
+        Span { base: 0, len: size }.offset_of(self.place()).map(drop)
     }
+
+    /// Its offsets in the target.
+    #[doc(hidden)]
+    #[inline]
+    pub fn place(self) -> Span {
+        Span { base: self.offset, len: SIGNAL_BYTES }
+    }
+}
+
+/// A number that the target adds to one of its words, once all that came before has landed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
+pub struct Addition {
+    /// The word's region, which need not be that of any data.
+    pub region: u64,
+    pub signal: Signal,
 }
 
 /// What one put writes in its target.
@@ -48,7 +67,7 @@ impl Put {
         Span { base: 0, len: size }.offset_of(data)?;
         let Some(signal) = self.signal else { return Ok(()) };
         signal.check(size)?;
-        if self.len > 0 && data.overlaps(Span { base: signal.offset, len: SIGNAL_BYTES }) {
+        if self.len > 0 && data.overlaps(signal.place()) {
             return Err(Error::Invalid("the signal lies inside the data"));
         }
         Ok(())

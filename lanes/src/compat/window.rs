@@ -80,7 +80,7 @@ impl Group {
     /// and by the CPU if the target is host memory.
     pub unsafe fn put(&self, target: &Target, put: Put, source: u64, stream: Option<Stream>) -> Result<bool> {
         // SAFETY: the caller's promise.
-        unsafe { self.real.put(target.owner.real()?, put, source, stream) }
+        unsafe { self.real.put(target.owner.real()?, (put, group::Effect::Store), source, stream) }
     }
 }
 

@@ -17,7 +17,7 @@ use super::link::Link;
 use super::path::{Described, Path, ReceivePath};
 use super::rx_offload::{ReadAhead, RxOffload};
 use crate::copies::LocalBuffer;
-use crate::memory::{Region, Role};
+use crate::memory::{GpuAccess, Region, Role};
 
 /// Receives from one peer, in the order of posting.
 pub struct ReceiveConnection(pub(crate) Connection<ReceivingEnd>, Arc<RxOffload<ReceivingEnd>>);
@@ -110,6 +110,21 @@ impl ReceiveConnection {
             end.path.begin_call();
             let (buffer, _) = describe(&mut *end.path, region, span, tag)?;
             end.path.post(&[buffer], false)
+        })
+    }
+
+    /// Posts a receive of one buffer that lies in no region, and that the sender therefore stages.
+    ///
+    /// # Safety
+    /// The memory, and `gpu` for GPU memory, must stay until the receive is done or the connection has failed.
+    pub(crate) unsafe fn receive_to(&self, span: Span, gpu: Option<&GpuAccess>) -> Result<Option<u32>> {
+        if self.1.is_running() {
+            return Ok(None);
+        }
+        self.0.drive(|end| {
+            end.path.begin_call();
+            let buffer = end.link().copies.resolve(span, None, gpu)?;
+            end.path.post(&[(buffer, Target { tag: 0, span, kind: buffer.kind(), region: 0 })], false)
         })
     }
 

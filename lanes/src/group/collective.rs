@@ -6,7 +6,7 @@ use putlane_core::group::{CollectiveOp, Disagreement, Vote, agree};
 use putlane_core::rma::Need;
 use putlane_platform::{Error, ErrorKind, Result};
 
-use super::member::Group;
+use super::member::{Group, Mode};
 use super::state::State;
 use crate::wait::Waiter;
 
@@ -46,6 +46,7 @@ impl Group {
         let votes = self.collect(waiter, op, detail).map_err(|error| self.fail(error))?;
         match agree(votes.iter().map(|vote| vote.op)) {
             Ok(()) => Ok(votes),
+            Err(Disagreement::Unequal { .. }) if self.mode == Mode::Queues => Ok(votes),
             Err(reason @ Disagreement::OutOfStep(_)) => Err(self.fail(Error::new(ErrorKind::Usage, reason))),
             Err(reason) => Err(Error::new(ErrorKind::Usage, reason)),
         }

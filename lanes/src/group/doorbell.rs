@@ -24,6 +24,18 @@ impl Doorbell {
     pub fn signal(&self, word: &AtomicU64, value: u64) {
         // Pairs with the waiter's acquire.
         word.store(value, Ordering::Release);
+        self.ring(word);
+    }
+
+    /// The same for a signal that adds.
+    #[inline]
+    pub fn add(&self, word: &AtomicU64, value: u64) {
+        word.fetch_add(value, Ordering::Release);
+        self.ring(word);
+    }
+
+    #[inline]
+    fn ring(&self, word: &AtomicU64) {
         if self.sleepers().load(Ordering::Relaxed) != 0 {
             futex::wake(word);
         }

@@ -23,6 +23,7 @@ use putlane_platform::host::sealed_file;
 use putlane_platform::{Error, ErrorKind, Result, cu, lock};
 
 use super::kernels::Kernels;
+use super::protocol::Effect;
 use crate::wait::Waiter;
 
 /// A `CUstream`, which is also a `cudaStream_t`.
@@ -50,14 +51,14 @@ pub struct Words {
     pub opened: [AtomicU64; GATES],
 }
 
-/// A copy into GPU memory, and the word to store after it.
+/// A copy to or from GPU memory, and the word to change after it.
 pub struct GpuPut {
     pub to: u64,
     pub from: u64,
     pub len: u64,
     /// Whether the source lies on the group's own GPU.
     pub is_from_gpu: bool,
-    pub signal: Option<(u64, u64)>,
+    pub signal: Option<(u64, u64, Effect)>,
 }
 
 pub struct PinnedWords(Imported);
@@ -149,6 +150,15 @@ impl Gpu {
         if self.words.0.is_alive() { Ok(()) } else { Err(Error::new(ErrorKind::Cuda, reason)) }
     }
 
+    /// It is an error if the context's copies cannot reach the caller's memory, which has this `name`.
+    pub fn check_reach(&self, allocation: Option<Allocation>, name: &str) -> Result<()> {
+        if allocation.is_none_or(|allocation| allocation.is_readable_from(&self.context)) {
+            return Ok(());
+        }
+        let reason = "lies on another GPU, which has not granted the group's GPU access to it";
+        Err(Error::argument(format_args!("the {name} {reason}")))
+    }
+
     fn enter(&self) -> Result<Entered> {
         self.check_context()?;
         self.context.enter()
@@ -175,7 +185,7 @@ impl Gpu {
     /// A number that [`Self::has_passed`] accepts once the puts that are on our own stream now have landed.
     pub fn give_ticket(&self) -> Result<u64> {
         let mut last = lock(&self.last_ticket);
-        let signal = Some((self.words.passed.as_ptr() as u64, *last + 1));
+        let signal = Some((self.words.passed.as_ptr() as u64, *last + 1, Effect::Store));
         // SAFETY: it copies nothing, and the word stays until the context has been drained.
         unsafe { self.put(None, GpuPut { to: 0, from: 0, len: 0, is_from_gpu: true, signal }) }?;
         *last += 1;
@@ -201,14 +211,14 @@ impl Gpu {
             unsafe { cu!(self.context.driver, cuMemcpyAsync(to, from, len as usize, stream)) }?;
             len = 0;
         }
-        let Some((address, value)) = signal else { return Ok(()) };
+        let Some((address, value, effect)) = signal else { return Ok(()) };
         // SAFETY: the caller's promise. With nothing to copy, one thread will do.
         unsafe {
             self.launch(
                 self.kernels.put(),
                 if len > 0 { THREADS } else { 1 },
                 stream,
-                [to, from, len, address, value],
+                [to, from, len, address, value, (effect == Effect::Add).into()],
             )
         }
     }
@@ -236,7 +246,9 @@ impl Gpu {
         if status == 0 {
             Ok(())
         } else {
-            Err(Error::argument("a graph can capture only puts on the cuda lane"))
+            Err(Error::argument(
+                "a graph can capture only puts on the cuda lane, and additions only where that is atomic",
+            ))
         }
     }
 

@@ -1,40 +1,83 @@
 //! Joining a group, and leaving it.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::Duration;
 
-use putlane_core::control::Invitation;
-use putlane_core::group::{MAX_RANKS, MemberInfo};
+use putlane_core::group::{Contact, MAX_RANKS, MemberInfo};
 use putlane_platform::os::poller::Poller;
 use putlane_platform::os::random;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::doorbell::Doorbell;
-use super::member::{Group, RankInfo};
+use super::member::{Group, Mode, RankInfo};
 use super::peer::Peer;
 use super::state::State;
 use crate::join::{Joining, Pair};
 use crate::lane::LOCAL;
 use crate::runtime::Runtime;
+use crate::setup::{Connector, Listener};
+use crate::stats::Tally;
 use crate::wait::Waiter;
 
 /// How long a member that leaves waits for its last puts, and then for members that do not read its farewell.
-const LEAVING_LIMIT: Duration = Duration::from_secs(1);
+pub(super) const LEAVING_LIMIT: Duration = Duration::from_secs(1);
 
-/// What a member needs before it can tell the others about itself.
-struct Started {
+/// One that is about to become a member. It can be reached, but need not know its rank yet.
+pub struct Candidate {
     id: u64,
     poller: Poller,
     joining: Joining,
     runtime: Arc<Runtime>,
 }
 
-impl Started {
-    fn new(runtime: Arc<Runtime>, rank: usize, ranks: usize) -> Result<Self> {
-        let mut joining = Joining::new(&runtime, rank)?;
+impl Candidate {
+    /// Starts to listen for the members of a group of any size.
+    pub fn new(runtime: Arc<Runtime>) -> Result<Self> {
+        Self::among(runtime, MAX_RANKS)
+    }
+
+    fn among(runtime: Arc<Runtime>, ranks: usize) -> Result<Self> {
+        let mut joining = Joining::new(&runtime, 0)?;
         joining.expect(ranks);
         Ok(Self { id: u64::from_ne_bytes(random()?), poller: Poller::new()?, joining, runtime })
+    }
+
+    /// What the others need to know of it.
+    pub fn contact(&self) -> Contact {
+        Contact { id: self.id, invitation: self.joining.invitation() }
+    }
+
+    /// Connects to all others, whose contacts are in the order of their ranks. It gives up once `is_cancelled`.
+    pub(super) fn join(
+        self,
+        (rank, contacts): (usize, &[Contact]),
+        mode: Mode,
+        timeout: Duration,
+        is_cancelled: impl Fn() -> bool,
+    ) -> Result<Arc<Group>> {
+        let Self { poller, mut joining, runtime, .. } = self;
+        joining.set_rank(rank);
+        joining.dial(&Vec::from_iter(contacts.iter().map(|contact| contact.invitation)))?;
+        let mut pairs = connect(timeout, || {
+            if is_cancelled() {
+                Err(Error::new(ErrorKind::Remote, "joining was aborted"))
+            } else {
+                joining.poll()
+            }
+        })?;
+        drop(joining);
+        if mode == Mode::Queues {
+            pairs.push(connect_to_self(&runtime, rank, timeout)?);
+        }
+        let group = Arc::new(Group::new(runtime, (rank, contacts), mode, pairs, poller, timeout)?);
+        // Without the barrier, a member that left at once would look dead to one that is still connecting.
+        if let Err(error) = group.start_thread().and_then(|()| group.barrier()) {
+            let error = group.fail(error);
+            group.stop_thread();
+            return Err(error);
+        }
+        Ok(group)
     }
 }
 
@@ -48,44 +91,31 @@ impl Group {
         timeout: Duration,
         allgather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
     ) -> Result<Arc<Self>> {
-        if rank >= ranks || ranks > MAX_RANKS {
-            return Err(Error::argument(format_args!(
-                "there is no rank {rank} of {ranks}; a group has 1 to {MAX_RANKS}"
-            )));
-        }
-        let started = runtime.and_then(|runtime| Started::new(runtime, rank, ranks));
+        check_rank(rank, ranks)?;
+        let candidate = runtime.and_then(|runtime| Candidate::among(runtime, ranks));
         let mut ours = MemberInfo { rank: rank as u64, ranks: ranks as u64, id: 0, invitation: None };
-        if let Ok(started) = &started {
-            (ours.id, ours.invitation) = (started.id, Some(started.joining.invitation()));
+        if let Ok(Contact { id, invitation }) = candidate.as_ref().map(Candidate::contact) {
+            (ours.id, ours.invitation) = (id, Some(invitation));
         }
         let mut all = vec![0; ranks * MemberInfo::BYTES];
         allgather(&ours.encode(), &mut all)?;
-        let Started { poller, joining, runtime, .. } = started?;
-        let (ids, invitations) = read_members(&all, ranks)?;
-        let pairs = connect(joining, &invitations, timeout)?;
-        let group = Arc::new(Self::new(runtime, rank, &ids, pairs, poller, timeout)?);
-        // Without the barrier, a member that left at once would look dead to one that is still connecting.
-        if let Err(error) = group.start_thread().and_then(|()| group.barrier()) {
-            let error = group.fail(error);
-            group.stop_thread();
-            return Err(error);
-        }
-        Ok(group)
+        candidate?.join((rank, &read_members(&all, ranks)?), Mode::Calls, timeout, || false)
     }
 
     fn new(
         runtime: Arc<Runtime>,
-        rank: usize,
-        ids: &[u64],
+        (rank, contacts): (usize, &[Contact]),
+        mode: Mode,
         pairs: Vec<Pair>,
         poller: Poller,
         timeout: Duration,
     ) -> Result<Self> {
         let own_doorbell = Doorbell::Own(Arc::default());
-        let mut ranks: Vec<_> =
-            ids.iter().map(|&id| RankInfo { id, control: LOCAL.0, doorbell: None }).collect();
-        ranks[rank].doorbell = Some(own_doorbell.clone());
-        let mut peers: Vec<Option<Peer>> = ids.iter().map(|_| None).collect();
+        let mut ranks: Vec<_> = contacts
+            .iter()
+            .map(|&Contact { id, .. }| RankInfo { id, control: LOCAL.0, doorbell: None })
+            .collect();
+        let mut peers: Vec<Option<Peer>> = contacts.iter().map(|_| None).collect();
         let (fabrics, mut doorbells) = (Pair::fabrics(&pairs), vec![own_doorbell.clone()]);
         for pair in pairs {
             let other = pair.rank;
@@ -94,11 +124,16 @@ impl Group {
             doorbells.extend(pair.receiving.0.shared_segment().map(Doorbell::Shared));
             peers[other] = Some(Peer::new(pair, &poller)?);
         }
+        ranks[rank].doorbell = Some(own_doorbell.clone());
+        let queued_ranks = if mode == Mode::Queues { ranks.len() } else { 0 };
+        let tallies = (0..queued_ranks).map(|other| Tally::between(&runtime.stats, rank, other)).collect();
         Ok(Self {
             rank,
             ranks,
+            mode,
             timeout,
-            state: Mutex::new(State::new(rank, peers, own_doorbell)),
+            state: Mutex::new(State::new(rank, peers, own_doorbell, tallies)),
+            contenders: AtomicUsize::new(0),
             moved: Condvar::new(),
             has_failed: AtomicBool::new(false),
             poller,
@@ -111,6 +146,20 @@ impl Group {
             stops: AtomicBool::new(false),
             runtime,
         })
+    }
+
+    /// Makes sure that we can relay to ourselves. The first call is slow.
+    pub(super) fn link_to_self(&self) -> Result<()> {
+        if self.state().links.peers[self.rank].is_some() {
+            return Ok(());
+        }
+        let pair = connect_to_self(&self.runtime, self.rank, self.timeout)?;
+        let mut state = self.state();
+        state.failure()?;
+        if state.links.peers[self.rank].is_none() {
+            state.links.peers[self.rank] = Some(Peer::new(pair, &self.poller)?);
+        }
+        Ok(())
     }
 
     /// Leaves the group without the others' help. They carry on, unless our last puts cannot land.
@@ -154,23 +203,29 @@ impl Group {
     }
 }
 
-/// Each member's id and invitation, by rank.
-fn read_members(all: &[u8], ranks: usize) -> Result<(Vec<u64>, Vec<Invitation>)> {
+pub(super) fn check_rank(rank: usize, ranks: usize) -> Result<()> {
+    if rank < ranks && ranks <= MAX_RANKS {
+        return Ok(());
+    }
+    Err(Error::argument(format_args!("there is no rank {rank} of {ranks}; a group has 1 to {MAX_RANKS}")))
+}
+
+fn read_members(all: &[u8], ranks: usize) -> Result<Vec<Contact>> {
     let read = |(rank, bytes)| {
         let unreadable = |error| Error::new(ErrorKind::Usage, format_args!("rank {rank}: {error}"));
         let info = MemberInfo::decode(bytes, rank, ranks).map_err(unreadable)?;
         let unable = || Error::new(ErrorKind::Remote, format_args!("rank {rank} could not start"));
-        Ok((info.id, info.invitation.ok_or_else(unable)?))
+        Ok(Contact { id: info.id, invitation: info.invitation.ok_or_else(unable)? })
     };
     all.chunks(MemberInfo::BYTES).enumerate().map(read).collect()
 }
 
-fn connect(mut joining: Joining, invitations: &[Invitation], timeout: Duration) -> Result<Vec<Pair>> {
+/// Polls until the connections have been made.
+fn connect<T>(timeout: Duration, mut poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let mut waiter = Waiter::new(timeout);
-    joining.dial(invitations)?;
     loop {
-        if let Some(pairs) = joining.poll()? {
-            return Ok(pairs);
+        if let Some(connections) = poll()? {
+            return Ok(connections);
         }
         if !waiter.pause() {
             return Err(Error::new(
@@ -179,4 +234,22 @@ fn connect(mut joining: Joining, invitations: &[Invitation], timeout: Duration) 
             ));
         }
     }
+}
+
+/// One connection, whose two ends serve as a pair.
+fn connect_to_self(runtime: &Arc<Runtime>, rank: usize, timeout: Duration) -> Result<Pair> {
+    let mut listener = Listener::on_best_device(runtime)?;
+    let mut connector = Connector::new(runtime, runtime.best_device, listener.invitation())?;
+    let (mut sending, mut receiving) = (None, None);
+    let (sending, receiving) = connect(timeout, || {
+        if sending.is_none() {
+            sending = connector.poll()?;
+        }
+        if receiving.is_none() {
+            receiving = listener.accept()?;
+        }
+        Ok(if sending.is_some() && receiving.is_some() { sending.take().zip(receiving.take()) } else { None })
+    })?;
+    sending.name_ranks(rank, Some(rank));
+    Ok(Pair { rank, sending, receiving })
 }

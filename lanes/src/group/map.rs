@@ -12,7 +12,9 @@ use putlane_core::table::Key;
 use putlane_platform::memory::Hint;
 use putlane_platform::{Error, ErrorKind, Result};
 
-use super::member::Group;
+use super::life::LEAVING_LIMIT;
+use super::member::{Group, Mode};
+use super::peer::Peer;
 use super::state::State;
 use super::target::Target;
 use crate::memory::{self, Region, Role};
@@ -63,11 +65,18 @@ impl Map {
         }
         let registry = &group.runtime.registry;
         let memory = registry.describe(span, Hint::HostIfWritable)?;
-        if let Some(allocation) = &memory.gpu {
+        if let Some(allocation) = memory.gpu.as_ref().filter(|_| group.mode == Mode::Calls) {
             group.start_gpu(allocation)?;
         }
         let fabrics = group.fabrics.iter().map(Arc::as_ref);
         let region = Arc::new(registry.register(memory, Role::Target, fabrics)?);
+        if group.mode == Mode::Queues {
+            registry.prepare_copies(&region)?;
+        }
+        if let Some((copier, _)) = region.gpu_access().map(|access| access.resolve(span)) {
+            copier.prepare_additions()?;
+            group.state().links.streams.prepare(copier)?;
+        }
         group.state().links.local.regions.insert(region.id, region.clone());
         Ok(Self { region, group: group.clone() })
     }
@@ -91,11 +100,17 @@ impl Map {
 
     /// Ends it now, even if a call on another thread still holds it.
     pub fn revoke(&self) {
-        let mut state = self.group.state();
         if self.region.is_revoked.swap(true, Ordering::Relaxed) {
             return;
         }
-        if let Err(error) = state.revoke(&self.region) {
+        // The member that made a get may see it end before we do.
+        let _ = self.group.wait(&mut Waiter::new(LEAVING_LIMIT), |state| {
+            let mut loans = state.links.local.loans.iter();
+            Ok((!loans.any(|(_, loan)| loan.is_reply && self.region.span().contains(loan.span)))
+                .then_some(()))
+        });
+        let mut state = self.group.state();
+        if let Err(error) = state.revoke(&self.region, self.group.mode) {
             self.group.fail_locked(&mut state, error);
         }
         self.group.rouse(&mut state);
@@ -113,21 +128,29 @@ impl Drop for Map {
 }
 
 impl State {
-    /// Tells the region's importers. It is an error if a relayed put is on its way into the memory or out of it.
-    fn revoke(&mut self, region: &Region) -> Result<()> {
+    /// Tells the region's importers. It is an error if relayed data is on its way into the memory or out of it.
+    fn revoke(&mut self, region: &Region, mode: Mode) -> Result<()> {
         let local = &mut self.links.local;
         local.regions.remove(&region.id);
         let is_mapped = |span| local.regions.values().any(|other| other.span().contains(span));
-        if local
-            .sources
-            .iter()
-            .any(|(_, source)| region.span().contains(source.span) && !is_mapped(source.span))
-        {
-            return Err(Error::new(ErrorKind::Usage, "memory was deregistered while a put was reading it"));
+        if local.loans.iter().any(|(_, loan)| region.span().contains(loan.span) && !is_mapped(loan.span)) {
+            return Err(Error::new(
+                ErrorKind::Usage,
+                "memory was deregistered while a put or a get was using it",
+            ));
         }
-        for pair in self.links.peers.iter().flatten().map(|peer| &peer.pair) {
-            if pair.receiving.revoke(region.id)? && pair.receiving.0.send_queued() > 0 {
-                self.protocol.note_sent(pair.rank);
+        self.links.peers.iter_mut().flatten().for_each(Peer::drain_additions);
+        for rank in 0..self.links.peers.len() {
+            let Some(Peer { pair, .. }) = &self.links.peers[rank] else { continue };
+            if !pair.receiving.revoke(region.id)? {
+                continue;
+            }
+            if pair.receiving.0.send_queued() > 0 {
+                self.protocol.note_sent(rank);
+                self.need = Need::Now;
+            }
+            if mode == Mode::Queues {
+                self.protocol.request_drain(&mut self.links, rank)?;
                 self.need = Need::Now;
             }
         }
@@ -148,13 +171,15 @@ impl Import {
         let rank = group.ranks.iter().position(|member| member.id == owner);
         let rank =
             rank.ok_or_else(|| Error::argument("the handle was not exported by a member of this group"))?;
-        let target = if rank == group.rank {
+        let mut target = if rank == group.rank {
             let own = group.state().links.local.regions.get(&region).cloned();
             group.own_target(&own.ok_or(CoreError::Stale("map"))?)
         } else {
             let Some(import) = group.request_import(rank, region)? else { return Ok(None) };
-            group.imported_target(rank, &import)
+            group.imported_target(rank, &import, None)
         };
+        // Nobody knows how a map's other importers reach it, so its owner makes every addition.
+        target.adds_directly &= target.kind == MemoryKind::Host;
         Ok(Some(Self { target, group: group.clone() }))
     }
 

@@ -1,7 +1,7 @@
 //! One member of a group: what it holds, its failure, and its GPU.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -20,6 +20,15 @@ use crate::memory::Exporter;
 use crate::runtime::Runtime;
 use crate::wait::Waiter;
 
+/// How a group's operations are made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Mode {
+    /// By calls that may wait, which copy in the caller's CUDA context.
+    Calls,
+    /// Through queues, which copy in our own. The parts of a window may differ in size and kind.
+    Queues,
+}
+
 /// What never changes about one rank.
 pub(super) struct RankInfo {
     /// What its exported handles call it.
@@ -34,9 +43,12 @@ pub(super) struct RankInfo {
 pub struct Group {
     pub(super) rank: usize,
     pub(super) ranks: Vec<RankInfo>,
+    pub(super) mode: Mode,
     /// The limit of the waits that take none of their own.
     pub(super) timeout: Duration,
     pub(super) state: Mutex<State>,
+    /// The threads that are waiting for that lock. One that polls without a pause would starve them.
+    pub(super) contenders: AtomicUsize,
     /// Notified when something has moved, and when the group fails.
     pub(super) moved: Condvar,
     pub(super) has_failed: AtomicBool,
@@ -87,7 +99,13 @@ impl Group {
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(|poisoned| {
+        if let Ok(state) = self.state.try_lock() {
+            return state;
+        }
+        self.contenders.fetch_add(1, Relaxed);
+        let state = self.state.lock();
+        self.contenders.fetch_sub(1, Relaxed);
+        state.unwrap_or_else(|poisoned| {
             let mut state = poisoned.into_inner();
             self.fail_locked(
                 &mut state,
@@ -109,7 +127,8 @@ impl Group {
         if let Some(gpu) = self.gpu.get() {
             gpu.release_streams();
         }
-        state.links.peers.iter_mut().filter_map(Option::take).for_each(|peer| peer.pair.abort(&error));
+        state.links.peers.iter_mut().filter_map(Option::take).for_each(|peer| peer.abort(&error));
+        state.links.streams.drain();
         self.moved.notify_all();
         self.poller.interrupt();
         error

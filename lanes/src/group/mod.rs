@@ -5,27 +5,38 @@
 //! calls is waiting and does that sooner. The first failure ends the group, for the other members too.
 //!
 //! This is the engine of `putlane-api`, which adds ownership. Calls that wait take a time limit, and answer `false` or
-//! `None` when it runs out.
+//! `None` when it runs out. A [`QueuedGroup`] is the same engine for NCCL's RMA plugin, whose operations cannot wait.
 
+mod carrier;
 mod collective;
 mod doorbell;
+mod flush;
 mod gates;
+mod get;
 mod gpu;
 mod kernels;
 mod life;
+mod local;
 mod map;
 mod member;
 mod peer;
 mod progress;
+mod protocol;
 mod put;
+mod queued;
 mod state;
+mod streams;
 mod target;
 mod ticket;
 mod window;
 
+pub use carrier::{Operation, Place, Transfer};
 pub use gpu::Stream;
+pub use life::Candidate;
 pub use map::{HANDLE_BYTES, Import, Map};
 pub use member::Group;
+pub use protocol::Effect;
+pub use queued::QueuedGroup;
 pub use target::Target;
 pub use ticket::Ticket;
 pub use window::Window;

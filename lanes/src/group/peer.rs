@@ -1,8 +1,6 @@
-//! The connections to the other members, and the memory that they reach, as the core's group uses them.
+//! The connections to the other members, as the core's group uses them.
 
-use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::{ptr, slice};
 
@@ -11,19 +9,19 @@ use putlane_core::group::{Link, Message, Network, Settling};
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::rma::{BATCH_BYTES, RelayRx, RelayTx, SIGNAL_BYTES, Signal};
 use putlane_core::table::Key;
+use putlane_platform::cuda::SharedCopier;
 use putlane_platform::os::poller::Poller;
-use putlane_platform::storage::GrowingTable;
-use putlane_platform::{Error, ErrorKind, Result};
+use putlane_platform::{Error, Result};
 
-use super::doorbell::Doorbell;
-use super::gates::Gate;
-use super::gpu::PinnedWords;
+use super::local::{Loan, Local};
+use super::streams::Streams;
 use crate::connection::UserMessage;
 use crate::join::Pair;
-use crate::memory::{GpuAccess, Region};
 
 /// Batches 0 and 1 leave, and this one arrives.
 const ARRIVING: usize = 2;
+const NO_LOAN: CoreError = CoreError::Stale("memory of a transfer");
+const UNALIGNED: CoreError = CoreError::Protocol("a signal that is not aligned");
 
 /// Three batches, known only by address because the connections read and write them on their own.
 struct Batches(u64);
@@ -53,6 +51,8 @@ pub struct Peer {
     pub pair: Pair,
     /// Whether the receiving connection's socket has something to read, which is seldom.
     has_receiver_news: bool,
+    /// The latest of its additions to our GPU memory, unless that is known to have been made.
+    last_addition: Option<(SharedCopier, u32)>,
     /// Dropped after the connections.
     batches: Batches,
 }
@@ -61,33 +61,28 @@ impl Peer {
     pub fn new(pair: Pair, poller: &Poller) -> Result<Self> {
         pair.sending.0.watch(poller, 2 * pair.rank)?;
         pair.receiving.0.watch(poller, 2 * pair.rank + 1)?;
-        Ok(Self { pair, has_receiver_news: true, batches: Batches::new() })
+        Ok(Self { pair, has_receiver_news: true, last_addition: None, batches: Batches::new() })
+    }
+
+    /// Waits for those of its additions that have been started.
+    pub fn drain_additions(&mut self) {
+        if let Some((copier, id)) = self.last_addition.take() {
+            copier.drain_addition(id);
+        }
+    }
+
+    /// Nothing is read from our memory for it afterwards, and nothing of its lands there.
+    pub fn abort(mut self, error: &Error) {
+        self.pair.abort(error);
+        self.drain_additions();
     }
 }
 
-/// Memory of the caller's that a relayed put reads.
-pub struct Source {
-    pub span: Span,
-    pub gpu: Option<Arc<GpuAccess>>,
-    /// It opens once the memory has been sent.
-    pub gate: Option<Gate>,
-}
-
-/// What all links share.
-pub struct Local {
-    /// The windows and maps of this member, by id.
-    pub regions: HashMap<Key, Arc<Region>>,
-    pub sources: GrowingTable<Source>,
-    /// A region that a relayed put is waiting for. Preparing it is slow, and so left to the thread.
-    pub unprepared: Option<Arc<Region>>,
-    pub words: Option<Arc<PinnedWords>>,
-    pub doorbell: Doorbell,
-}
-
 pub struct Links {
-    /// By rank. `None` for ourselves, for one that has left, and after a failure.
+    /// By rank. `None` for one that has left, after a failure, and for ourselves until we relay to ourselves.
     pub peers: Vec<Option<Peer>>,
     pub local: Local,
+    pub streams: Streams,
 }
 
 impl Links {
@@ -107,12 +102,16 @@ impl Network for Links {
 
     #[inline]
     fn link(&mut self, rank: usize) -> Result<PeerLink<'_>> {
-        Ok(PeerLink { peer: self.peers[rank].as_mut().ok_or(CoreError::Left(rank))?, local: &mut self.local })
+        let peer = self.peers[rank].as_mut().ok_or(CoreError::Left(rank))?;
+        Ok(PeerLink { peer, local: &mut self.local, streams: &mut self.streams })
     }
 
     fn close(&mut self, rank: usize) {
         if let Some(peer) = self.peers[rank].take() {
-            peer.pair.abort(&CoreError::Left(rank).into());
+            peer.abort(&CoreError::Left(rank).into());
+        }
+        while let Some(loan) = self.local.loans.find(|loan| loan.rank == rank) {
+            self.local.end_loan(loan);
         }
     }
 }
@@ -120,6 +119,7 @@ impl Network for Links {
 pub struct PeerLink<'a> {
     peer: &'a mut Peer,
     local: &'a mut Local,
+    streams: &'a mut Streams,
 }
 
 impl Link<Error, Key> for PeerLink<'_> {
@@ -149,6 +149,10 @@ impl Link<Error, Key> for PeerLink<'_> {
     fn export(&mut self, region: Key) -> Result<()> {
         self.local.regions.get(&region).map_or(Ok(()), |region| self.peer.pair.receiving.export(region))
     }
+
+    fn drain_copies(&mut self) {
+        self.streams.drain();
+    }
 }
 
 impl RelayTx for PeerLink<'_> {
@@ -166,8 +170,8 @@ impl RelayTx for PeerLink<'_> {
     }
 
     fn send(&mut self, source: &Key) -> Result<Option<u32>> {
-        let Source { span, gpu, .. } = self.local.sources.get(*source).ok_or(CoreError::Stale("source"))?;
-        // SAFETY: promised to the put. The source is kept until it is released, or the connections have failed.
+        let Loan { span, gpu, .. } = self.local.loans.get(*source).ok_or(NO_LOAN)?;
+        // SAFETY: promised to the put, or when the region was mapped. The loan is kept until it is released, or the connections have failed.
         unsafe { self.peer.pair.sending.send_from(*span, gpu.as_deref(), 0) }
     }
 
@@ -176,29 +180,26 @@ impl RelayTx for PeerLink<'_> {
     }
 
     fn release(&mut self, source: Key) -> Result<()> {
-        if let Some(Source { gate: Some(gate), .. }) = self.local.sources.remove(source)
-            && let Some(words) = &self.local.words
-        {
-            gate.open(words);
-        }
+        self.local.end_loan(source);
         Ok(())
+    }
+
+    fn lend(&mut self, region: u64, place: Span) -> Result<Option<Key>> {
+        let Some((region, span)) = self.local.locate_prepared(region, place)? else { return Ok(None) };
+        let loan = Loan { is_reply: true, ..Loan::new(self.peer.pair.rank, span, region.share_gpu_access()) };
+        self.local.lend(loan).map(Some)
     }
 }
 
 impl PeerLink<'_> {
-    /// A region, and the addresses of these offsets in it.
-    fn locate(&self, region: u64, offsets: Span) -> Result<(&Arc<Region>, Span)> {
-        let unmapped = || Error::new(ErrorKind::Usage, "it put into memory that has been unmapped");
-        let region = self.local.regions.get(&Key::from_bits(region)).ok_or_else(unmapped)?;
-        Span { base: 0, len: region.span().len }.offset_of(offsets)?;
-        Ok((region, Span { base: region.span().base + offsets.base, len: offsets.len }))
-    }
-
-    fn in_host(&self, region: u64, offsets: Span) -> Result<*mut u8> {
-        match self.locate(region, offsets)? {
-            (region, span) if region.kind() == MemoryKind::Host => Ok(span.base as *mut u8),
-            _ => Err(CoreError::Protocol("it took GPU memory for host memory").into()),
+    /// The signal must lie in host memory.
+    fn host_word(&self, region: u64, signal: Signal) -> Result<&AtomicU64> {
+        let word = self.local.in_host(region, signal.place())?.cast::<u64>();
+        if !word.is_aligned() {
+            return Err(UNALIGNED.into());
         }
+        // SAFETY: the word lies in a region that is registered, and stays so while we hold the group's lock.
+        Ok(unsafe { AtomicU64::from_ptr(word) })
     }
 }
 
@@ -220,11 +221,7 @@ impl RelayRx for PeerLink<'_> {
     }
 
     fn receive(&mut self, region: u64, place: Span) -> Result<Option<u32>> {
-        let (region, span) = self.locate(region, place)?;
-        if !region.is_prepared() {
-            self.local.unprepared = Some(region.clone());
-            return Ok(None);
-        }
+        let Some((region, span)) = self.local.locate_prepared(region, place)? else { return Ok(None) };
         // SAFETY: promised when it was mapped, and unmapping revokes the region.
         unsafe { self.peer.pair.receiving.receive_into(Some(region), span, 0) }
     }
@@ -234,19 +231,68 @@ impl RelayRx for PeerLink<'_> {
     }
 
     fn write(&self, region: u64, offset: u64, bytes: &[u8]) -> Result<()> {
-        let to = self.in_host(region, Span { base: offset, len: bytes.len() as u64 })?;
+        let to = self.local.in_host(region, Span { base: offset, len: bytes.len() as u64 })?;
         // SAFETY: the range lies in a region that is registered, and stays so while we hold the group's lock.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
         Ok(())
     }
 
     fn signal(&self, region: u64, signal: Signal) -> Result<()> {
-        let word = self.in_host(region, Span { base: signal.offset, len: SIGNAL_BYTES })?.cast::<u64>();
-        if !word.is_aligned() {
-            return Err(CoreError::Protocol("a signal that is not aligned").into());
-        }
-        // SAFETY: as in `write`.
-        self.local.doorbell.signal(unsafe { AtomicU64::from_ptr(word) }, signal.value);
+        self.local.doorbell.signal(self.host_word(region, signal)?, signal.value);
         Ok(())
+    }
+
+    fn add(&mut self, region: u64, signal: Signal) -> Result<Option<u32>> {
+        // A member that has ended its signals is not waiting for this one. NCCL ends them without a barrier.
+        if !self.local.regions.contains_key(&Key::from_bits(region)) {
+            return Ok(Some(0));
+        }
+        let Some((found, word)) = self.local.locate_prepared(region, signal.place())? else {
+            return Ok(None);
+        };
+        let on_gpu = found.gpu_access().map(|access| access.resolve(word));
+        // Each copier keeps only its own additions in order.
+        if let Some((earlier, id)) = &self.peer.last_addition
+            && on_gpu.is_none_or(|(copier, _)| copier != earlier)
+        {
+            if !earlier.is_added(*id)? {
+                return Ok(None);
+            }
+            self.peer.last_addition = None;
+        }
+        let Some((copier, address)) = on_gpu else {
+            self.local.doorbell.add(self.host_word(region, signal)?, signal.value);
+            return Ok(Some(0));
+        };
+        if !address.is_multiple_of(SIGNAL_BYTES) {
+            return Err(UNALIGNED.into());
+        }
+        // SAFETY: the word lies in a region, whose end waits for each peer's last addition, as the link's end does.
+        let id = unsafe { copier.add(address, signal.value) }?;
+        if let Some(id) = id {
+            self.peer.last_addition = Some((copier.clone(), id));
+        }
+        Ok(id)
+    }
+
+    fn is_added(&mut self, region: u64, id: u32) -> Result<bool> {
+        let Some(region) = self.local.regions.get(&Key::from_bits(region)) else { return Ok(true) };
+        let is_added =
+            region.gpu_access().map_or(Ok(true), |gpu| gpu.resolve(region.span()).0.is_added(id))?;
+        // Tickets wrap, so one that is done must not be kept.
+        self.peer
+            .last_addition
+            .take_if(|(_, last)| is_added && *last == id && region.kind() == MemoryKind::Gpu);
+        Ok(is_added)
+    }
+
+    fn receive_reply(&mut self, destination: u64) -> Result<Option<u32>> {
+        let Loan { span, gpu, .. } = self.local.loans.get(Key::from_bits(destination)).ok_or(NO_LOAN)?;
+        // SAFETY: promised to the get. The loan is kept until it has been filled, or the connections have failed.
+        unsafe { self.peer.pair.receiving.receive_to(*span, gpu.as_deref()) }
+    }
+
+    fn release_destination(&mut self, destination: u64) {
+        self.local.end_loan(Key::from_bits(destination));
     }
 }

@@ -1,7 +1,7 @@
 //! Who makes a group's progress: a caller while it waits and keeps its core, and otherwise the group's thread.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, MutexGuard, TryLockError};
 use std::thread;
 use std::time::Duration;
 
@@ -16,6 +16,8 @@ use crate::wait::Waiter;
 
 /// How long the thread keeps out of the way of a caller that makes progress.
 const STAND_BY: Duration = Duration::from_micros(200);
+/// The same for a caller that does nothing else, for as long as it lives.
+const STAND_BY_FOR_POLLER: Duration = Duration::from_millis(10);
 /// A caller that sleeps is woken by whoever makes progress. This covers a thread that has been stopped.
 const LONGEST_HANDOVER: Duration = Duration::from_millis(100);
 
@@ -90,6 +92,29 @@ impl Group {
         if !waiter.has_slept && waiter.has_time(now) {
             state.driven_until = now + STAND_BY;
         }
+        self.rouse(state);
+    }
+
+    /// The state for a caller that polls without a pause. `None` while another thread has it or wants it.
+    pub(super) fn state_if_free(&self) -> Option<MutexGuard<'_, State>> {
+        if self.contenders.load(Relaxed) > 0 {
+            return None;
+        }
+        match self.state.try_lock() {
+            Ok(state) => Some(state),
+            Err(TryLockError::WouldBlock) => None,
+            Err(poisoned) => {
+                drop(poisoned);
+                Some(self.state())
+            }
+        }
+    }
+
+    /// One step of progress by such a caller.
+    pub(super) fn drive_as_poller(&self, state: &mut State) {
+        let now = clock::now();
+        self.drive(state, now);
+        state.driven_until = now + STAND_BY_FOR_POLLER;
         self.rouse(state);
     }
 

@@ -1,22 +1,21 @@
-//! One put: a copy where the target is mapped, and otherwise an order to relay. And the waits for puts to land.
+//! One put: a copy where the target is mapped, and otherwise an order to relay.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use std::{ptr, slice};
 
-use putlane_core::Error as CoreError;
 use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{MAX_COPIED, Need, Put};
+use putlane_core::rma::{MAX_COPIED, Need, Put, Signal};
 use putlane_platform::cuda::Allocation;
 use putlane_platform::host::{HostCopy, Stores, copy_in_bulk};
 use putlane_platform::memory::{Hint, classify};
-use putlane_platform::{Error, Result, boundary};
+use putlane_platform::{Error, ErrorKind, Result, boundary};
 
 use super::gpu::{Gpu, GpuPut, Stream};
+use super::local::Loan;
 use super::member::Group;
-use super::peer::Source;
-use super::state::{Order, State};
+use super::protocol::{Effect, Order};
+use super::state::State;
 use super::target::Target;
 use super::ticket::Ticket;
 use crate::wait::Waiter;
@@ -53,10 +52,16 @@ impl Group {
     /// The target must be this group's, and the stream live. The source must be readable until the put has landed or
     /// the group has failed and its GPU has settled, and by the CPU if the target is host memory.
     #[inline]
-    pub unsafe fn put(&self, target: &Target, put: Put, source: u64, stream: Option<Stream>) -> Result<bool> {
+    pub unsafe fn put(
+        &self,
+        target: &Target,
+        put: (Put, Effect),
+        source: u64,
+        stream: Option<Stream>,
+    ) -> Result<bool> {
+        let manner = stream.map_or(Manner::Waiting, Manner::OnStream);
         // SAFETY: the caller's promise.
-        Ok(unsafe { self.start(target, put, source, stream.map_or(Manner::Waiting, Manner::OnStream)) }?
-            .is_some())
+        Ok(unsafe { self.start(target, put, source, manner) }?.is_some())
     }
 
     /// Starts a put that can be waited for alone. `None` if no room for it was made within `limit`, which may be zero.
@@ -67,7 +72,7 @@ impl Group {
     pub unsafe fn put_with_ticket(
         &self,
         target: &Target,
-        put: Put,
+        put: (Put, Effect),
         source: u64,
         limit: Duration,
     ) -> Result<Option<Ticket>> {
@@ -75,59 +80,20 @@ impl Group {
         unsafe { self.start(target, put, source, Manner::Ticketed(limit)) }
     }
 
-    /// Waits until one put has landed. Its source is then free.
-    pub fn wait_for(&self, ticket: Ticket, limit: Duration) -> Result<bool> {
-        self.status()?;
-        match ticket {
-            Ticket::Landed => Ok(true),
-            Ticket::OnGpu(number) if self.gpu.get().is_some_and(|gpu| gpu.has_given(number)) => {
-                self.await_gpu(&mut Waiter::new(limit), |gpu| gpu.has_passed(number))
-            }
-            Ticket::OnGpu(_) => Err(CoreError::Stale("ticket").into()),
-            Ticket::Relayed { rank, mark } => {
-                let check = |state: &mut State| Ok(state.protocol.has_landed(rank, mark)?.then_some(()));
-                Ok(self.wait(&mut Waiter::new(limit), check)?.is_some())
-            }
-        }
-    }
-
-    /// Waits until every put that was started before has landed. Puts on a stream count once it has passed them.
-    pub fn flush(&self, limit: Duration) -> Result<bool> {
-        let (mut waiter, mut state) = (Waiter::new(limit), self.state());
-        for rank in 0..self.ranks() {
-            state.protocol.mark(rank);
-        }
-        drop(state);
-        // Marking again as each member's turn comes saves a list of marks, and asks nothing new.
-        let (mut rank, mut mark) = (0, None);
-        let relayed = self.wait(&mut waiter, |state| {
-            state.failure()?;
-            while rank < self.ranks() {
-                let wanted = *mark.get_or_insert_with(|| state.protocol.mark(rank));
-                if !state.protocol.has_landed(rank, wanted)? {
-                    return Ok(None);
-                }
-                (rank, mark) = (rank + 1, None);
-            }
-            Ok(Some(()))
-        })?;
-        Ok(self.await_gpu(&mut waiter, Gpu::is_idle)? && relayed.is_some())
-    }
-
     /// The ticket means nothing unless the manner is [`Manner::Ticketed`].
     ///
     /// # Safety
     /// As [`Self::put`].
     #[inline]
-    unsafe fn start(&self, target: &Target, put: Put, source: u64, manner: Manner) -> Result<Option<Ticket>> {
+    unsafe fn start(
+        &self,
+        target: &Target,
+        (put, effect): (Put, Effect),
+        source: u64,
+        manner: Manner,
+    ) -> Result<Option<Ticket>> {
         self.status()?;
-        put.check(target.size)?;
-        if put.signal.is_some() && !target.is_aligned {
-            return Err(Error::argument("a signal needs a target whose address is a multiple of 8"));
-        }
-        if target.is_revoked.load(Relaxed) {
-            return Err(CoreError::Stale("target's memory").into());
-        }
+        target.check(&put)?;
         if source == 0 && put.len > 0 {
             return Err(boundary::null("source"));
         }
@@ -135,12 +101,12 @@ impl Group {
         unsafe {
             match (target.kind, target.address, manner) {
                 (MemoryKind::Host, Some(base), Manner::Waiting | Manner::Ticketed(_)) => {
-                    self.copy_on_host(target, base, put, source);
+                    self.copy_on_host(target, base, (put, effect), source);
                     Ok(Some(Ticket::Landed))
                 }
                 _ => {
                     let source = Span { base: source, len: put.len };
-                    self.start_indirectly(target, put, source, manner)
+                    self.start_indirectly(target, (put, effect), source, manner)
                         .map_err(|error| self.fail_on_gpu(error))
                 }
             }
@@ -150,7 +116,7 @@ impl Group {
     /// # Safety
     /// As [`Self::put`], with `put` inside the target, which is mapped at `base`.
     #[inline]
-    unsafe fn copy_on_host(&self, target: &Target, base: u64, put: Put, source: u64) {
+    unsafe fn copy_on_host(&self, target: &Target, base: u64, (put, effect): (Put, Effect), source: u64) {
         let (to, from, len) = ((base + put.offset) as *mut u8, source as *const u8, put.len as usize);
         // SAFETY: the caller's promise. Only our own memory can overlap the source.
         unsafe {
@@ -164,7 +130,11 @@ impl Group {
             }
             // A mapped target is on this machine, and so has a doorbell. `start` has checked the word's alignment.
             if let (Some(signal), Some(doorbell)) = (put.signal, &target.doorbell) {
-                doorbell.signal(AtomicU64::from_ptr((base + signal.offset) as *mut u64), signal.value);
+                let word = AtomicU64::from_ptr((base + signal.offset) as *mut u64);
+                match effect {
+                    Effect::Store => doorbell.signal(word, signal.value),
+                    Effect::Add => doorbell.add(word, signal.value),
+                }
             }
         }
         target.count(put.len);
@@ -172,7 +142,7 @@ impl Group {
 
     /// # Safety
     /// As [`HostCopy::run`].
-    unsafe fn copy_long(&self, copy: HostCopy) {
+    pub(super) unsafe fn copy_long(&self, copy: HostCopy) {
         // SAFETY: the caller's promise.
         unsafe {
             match self.jobs.try_lock() {
@@ -188,7 +158,7 @@ impl Group {
     unsafe fn start_indirectly(
         &self,
         target: &Target,
-        put: Put,
+        (mut put, effect): (Put, Effect),
         source: Span,
         manner: Manner,
     ) -> Result<Option<Ticket>> {
@@ -201,20 +171,25 @@ impl Group {
         }
         let Some((base, gpu)) = target.address.zip(gpu) else {
             // SAFETY: the caller's promise.
-            return unsafe { self.relay(target, put, (source, allocation), manner) };
+            return unsafe { self.relay(target, (put, effect), (source, allocation), manner) };
         };
-        if allocation.is_some_and(|allocation| !allocation.is_readable_from(&gpu.context)) {
-            return Err(Error::argument(
-                "the source lies on another GPU, which has not granted the group's GPU access to it",
-            ));
+        gpu.check_reach(allocation, "source")?;
+        let owners_addition = put.signal.take_if(|_| effect == Effect::Add && !target.adds_directly);
+        if let Some(stream) = stream.filter(|_| owners_addition.is_some()) {
+            // SAFETY: the caller's promise.
+            unsafe { gpu.refuse_capture(stream) }?;
         }
         // Our kernel can read only its own GPU, while the driver's copy reads any source.
         let is_from_gpu = allocation.is_some_and(|allocation| allocation.device == gpu.context.device);
         let to = base + put.offset;
-        let signal = put.signal.map(|signal| (base + signal.offset, signal.value));
+        let signal = put.signal.map(|signal| (base + signal.offset, signal.value, effect));
         // SAFETY: the caller's promise, and a target is dropped only once the GPU has settled.
         unsafe { gpu.put(stream, GpuPut { to, from: source.base, len: put.len, is_from_gpu, signal }) }?;
         target.count(put.len);
+        if let Some(signal) = owners_addition {
+            // SAFETY: the caller's promise.
+            return unsafe { self.relay_addition(target, signal, manner) }.map(Some);
+        }
         Ok(Some(if matches!(manner, Manner::Ticketed(_)) {
             Ticket::OnGpu(gpu.give_ticket()?)
         } else {
@@ -222,17 +197,42 @@ impl Group {
         }))
     }
 
+    /// Has the owner of mapped GPU memory add to it, behind the copies that we have queued. Those cannot be taken back, so
+    /// it ends the group if it fails.
+    ///
+    /// # Safety
+    /// As [`Self::put`].
+    unsafe fn relay_addition(&self, target: &Target, signal: Signal, manner: Manner) -> Result<Ticket> {
+        let relay = || {
+            // A stream's own order takes the place of this wait.
+            if !matches!(manner, Manner::OnStream(_))
+                && !self.await_gpu(&mut Waiter::new(self.timeout), Gpu::is_idle)?
+            {
+                return Ok(None);
+            }
+            let put = Put { offset: 0, len: 0, signal: Some(signal) };
+            // SAFETY: the caller's promise, and there is no source.
+            unsafe { self.relay(target, (put, Effect::Add), (Span { base: 0, len: 0 }, None), manner) }
+        };
+        let late =
+            || Error::new(ErrorKind::Remote, "an addition could not follow its data in the group's time");
+        relay().and_then(|ticket| ticket.ok_or_else(late)).map_err(|error| self.fail(error))
+    }
+
     /// # Safety
     /// As [`Self::put`], with a source that lies in this allocation, or else in host memory.
     unsafe fn relay(
         &self,
         target: &Target,
-        put: Put,
+        (put, effect): (Put, Effect),
         (span, allocation): (Span, Option<Allocation>),
         manner: Manner,
     ) -> Result<Option<Ticket>> {
         let mut order =
-            Order { rank: target.rank, region: target.region, kind: target.kind, put, source: None };
+            Order { rank: target.rank, region: target.region, kind: target.kind, put, effect, source: None };
+        if target.rank == self.rank {
+            self.link_to_self()?;
+        }
         let on_stream = match (manner, self.gpu.get()) {
             (Manner::OnStream(stream), Some(gpu)) => Some((gpu, stream)),
             _ => None,
@@ -244,8 +244,7 @@ impl Group {
         let mut copied: &[u8] = &[];
         if !target.reads_at_once(&put) {
             let gpu = allocation.map(|allocation| self.runtime.gpu_source(allocation)).transpose()?;
-            let key = self.state().links.local.sources.insert(Source { span, gpu, gate: None });
-            order.source = Some(key.map_err(|_| CoreError::Full("table of sources"))?);
+            order.source = Some(self.state().links.local.lend(Loan::new(target.rank, span, gpu))?);
         } else if put.len > 0 {
             // SAFETY: the caller's promise, and the target is host memory.
             copied = unsafe { slice::from_raw_parts(span.base as *const u8, put.len as usize) };
@@ -256,7 +255,7 @@ impl Group {
             None => self.queue(&order, copied, manner),
         };
         if let Some(key) = order.source.filter(|_| !matches!(queued, Ok(Some(_)))) {
-            self.state().links.local.sources.remove(key);
+            self.state().links.local.end_loan(key);
         }
         queued
     }
@@ -265,7 +264,7 @@ impl Group {
         let attempt = |state: &mut State| {
             let mut ticket = state.queue(order, copied)?.then_some(Ticket::Landed);
             if ticket.is_some() && matches!(manner, Manner::Ticketed(_)) {
-                ticket = Some(Ticket::Relayed { rank: order.rank, mark: state.protocol.mark(order.rank) });
+                ticket = Some(Ticket::of(order.rank, state.protocol.mark(order.rank)));
             }
             self.drive_with(state, order.rank);
             Ok(ticket)

@@ -1,41 +1,36 @@
 //! What a group's lock guards, and one step of progress over it.
 
-use std::collections::HashMap;
-
-use putlane_core::group::{self, Fault, Member};
-use putlane_core::region::MemoryKind;
-use putlane_core::rma::{Need, Payload, Put, Relay};
-use putlane_core::table::Key;
+use putlane_core::group::{Fault, Member};
+use putlane_core::rma::Need;
+use putlane_core::rma::queues::{Entry, QUEUES, Queue, Queues};
+use putlane_core::table::Slot;
 use putlane_core::time::{Duration, Instant};
 use putlane_platform::os::poller::Poller;
-use putlane_platform::storage::GrowingTable;
+use putlane_platform::storage::Growing;
 use putlane_platform::{Error, Result};
 
+use super::carrier::{Steps, Work};
 use super::doorbell::Doorbell;
 use super::gates::Gates;
-use super::peer::{Links, Local, Peer};
+use super::local::Local;
+use super::peer::{Links, Peer};
+use super::protocol::{self, Order, Protocol};
+use super::streams::{Copying, Streams};
+use crate::stats::Tally;
 
 /// How often the sockets are looked at while relays are being polled. A look is a system call.
 const LISTEN_PERIOD: Duration = Duration::from_micros(50);
 
-type Protocol = group::Group<Vec<Member<Box<Relay<Key>>>>>;
-
-/// A put to relay.
-#[derive(Clone, Copy)]
-pub struct Order {
-    pub rank: usize,
-    pub region: Key,
-    pub kind: MemoryKind,
-    pub put: Put,
-    /// Its entry among the sources. `None` if the data is copied into the batch, or there is none.
-    pub source: Option<Key>,
-}
+type WorkQueues = Queues<Work, Copying, Growing<Slot<Entry<Work, Copying>>>, Vec<Queue>>;
 
 pub struct State {
     pub protocol: Protocol,
     pub links: Links,
     /// `None` until the group uses a GPU.
     pub gates: Option<Gates<Order>>,
+    /// Only a [`QueuedGroup`](super::QueuedGroup) has any, and a tally for each rank.
+    pub queues: WorkQueues,
+    tallies: Vec<Tally>,
     pub failure: Option<Error>,
     /// When progress is next due.
     pub need: Need,
@@ -49,19 +44,14 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(rank: usize, peers: Vec<Option<Peer>>, doorbell: Doorbell) -> Self {
+    pub fn new(rank: usize, peers: Vec<Option<Peer>>, doorbell: Doorbell, tallies: Vec<Tally>) -> Self {
         let protocol = Protocol::new(rank, peers.iter().map(|_| Member::new(Box::default())).collect());
-        let local = Local {
-            regions: HashMap::new(),
-            sources: GrowingTable::default(),
-            unprepared: None,
-            words: None,
-            doorbell,
-        };
         Self {
             protocol,
-            links: Links { peers, local },
+            links: Links { peers, local: Local::new(doorbell), streams: Streams::default() },
             gates: None,
+            queues: Queues::new(vec![Queue::default(); tallies.len() * QUEUES]),
+            tallies,
             failure: None,
             need: Need::Now,
             thread_expects: None,
@@ -80,18 +70,18 @@ impl State {
     pub fn queue(&mut self, order: &Order, copied: &[u8]) -> Result<bool> {
         self.failure()?;
         self.need = Need::Now;
-        queue(&mut self.protocol, &mut self.links, order, copied)
+        protocol::put(&mut self.protocol, &mut self.links, order, copied)
     }
 
     /// Does what can be done without waiting. True if anything moved. An error must end the group.
     pub fn progress(&mut self, poller: &Poller, now: Instant) -> Result<bool> {
-        let Self { protocol, links, gates, .. } = self;
+        let Self { protocol, links, gates, queues, tallies, .. } = self;
         let mut has_moved = false;
         if let Some(gates) = gates {
             has_moved = gates.progress(|gate, order| {
-                let is_queued = queue(protocol, links, order, &[])?;
-                let Local { sources, words, .. } = &mut links.local;
-                match (order.source.and_then(|key| sources.get_mut(key)), words) {
+                let is_queued = protocol::put(protocol, links, order, &[])?;
+                let Local { loans, words, .. } = &mut links.local;
+                match (order.source.and_then(|key| loans.get_mut(key)), words) {
                     (Some(source), _) => source.gate = Some(gate),
                     (None, Some(words)) if is_queued => gate.open(words),
                     (None, _) => {}
@@ -103,8 +93,13 @@ impl State {
             self.next_listen = now + LISTEN_PERIOD;
             poller.take_arrivals(|token| protocol.note_readable(links.note_arrival(token)));
         }
-        let progress = protocol.progress(links, now).map_err(blame)?;
-        self.need = if gates.as_ref().is_some_and(Gates::is_waiting) { Need::Now } else { progress.need };
+        let mut progress = protocol.progress(links, now).map_err(blame)?;
+        // The queues come second, so that a process which was stopped hears of revocations before it starts a copy.
+        if queues.is_busy() && queues.progress(&mut Steps { protocol, links, tallies })? {
+            (has_moved, progress) = (true, protocol.progress(links, now).map_err(blame)?);
+        }
+        let is_waiting = queues.is_busy() || gates.as_ref().is_some_and(Gates::is_waiting);
+        self.need = if is_waiting { Need::Now } else { progress.need };
         Ok(has_moved || progress.has_moved)
     }
 
@@ -117,11 +112,6 @@ impl State {
     pub fn listen_next(&mut self) {
         self.next_listen = Instant::default();
     }
-}
-
-fn queue(protocol: &mut Protocol, links: &mut Links, order: &Order, copied: &[u8]) -> Result<bool> {
-    let payload = order.source.map_or(Payload::Copied(copied), Payload::Lent);
-    protocol.put(links, order.rank, (order.region.to_bits(), order.kind), order.put, payload)
 }
 
 #[cold]

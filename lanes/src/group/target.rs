@@ -2,19 +2,21 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
+use putlane_core::Error as CoreError;
 use putlane_core::gpu_pair::Rules;
 use putlane_core::lanes::LaneId;
 use putlane_core::region::MemoryKind;
-use putlane_core::rma::SIGNAL_BYTES;
+use putlane_core::rma::{Put, SIGNAL_BYTES};
 use putlane_core::route::{mapped_lane, may_map, staged_lane};
 use putlane_core::table::Key;
-use putlane_platform::cuda::{Attachment, pair};
+use putlane_platform::cuda::{Attachment, SharedCopier, pair};
 use putlane_platform::{Error, ErrorKind, Result, log};
 
 use super::doorbell::Doorbell;
 use super::gpu;
-use super::member::Group;
+use super::member::{Group, Mode};
 use crate::memory::{Import, Region};
 use crate::stats::Tally;
 
@@ -25,12 +27,24 @@ enum Hold {
     Gpu { _attachment: Attachment },
 }
 
+/// A peer's region, mapped.
+struct Mapped {
+    address: u64,
+    copier: Option<SharedCopier>,
+    has_atomics: bool,
+    hold: Hold,
+}
+
 /// One rank's part of a window, or an imported map.
 pub struct Target {
     pub(super) rank: usize,
     pub(super) size: u64,
     pub(super) lane: LaneId,
     pub(super) address: Option<u64>,
+    /// Ours that has GPU memory at that address. `None` if it is the CPU or the caller's context that does.
+    pub(super) copier: Option<SharedCopier>,
+    /// Whether our additions at that address are atomic with all others.
+    pub(super) adds_directly: bool,
     pub(super) kind: MemoryKind,
     pub(super) region: Key,
     /// Whether it starts on a multiple of 8, here and in its owner. A map need not, and then takes no signal.
@@ -68,6 +82,16 @@ impl Target {
         self.address
     }
 
+    /// Whether a put, or a get of the same offsets, can be made.
+    #[inline]
+    pub(super) fn check(&self, put: &Put) -> Result<()> {
+        put.check(self.size)?;
+        if put.signal.is_some() && !self.is_aligned {
+            return Err(Error::argument("a signal needs a target whose address is a multiple of 8"));
+        }
+        if self.is_revoked.load(Relaxed) { Err(CoreError::Stale("target's memory").into()) } else { Ok(()) }
+    }
+
     #[inline]
     pub(super) fn count(&self, len: u64) {
         if let Some(tally) = &self.tally {
@@ -79,35 +103,65 @@ impl Target {
 impl Group {
     /// The way to one of our own regions.
     pub(super) fn own_target(&self, region: &Arc<Region>) -> Target {
-        Target {
+        let (span, kind) = (region.span(), region.kind());
+        let mut target = Target {
             rank: self.rank,
-            size: region.span().len,
-            lane: mapped_lane(region.kind()),
-            address: Some(region.span().base),
-            kind: region.kind(),
+            size: span.len,
+            lane: mapped_lane(kind),
+            address: Some(span.base),
+            copier: None,
+            adds_directly: true,
+            kind,
             region: region.id,
-            is_aligned: region.span().base.is_multiple_of(SIGNAL_BYTES),
+            is_aligned: span.base.is_multiple_of(SIGNAL_BYTES),
             is_revoked: region.is_revoked.clone(),
             doorbell: self.ranks[self.rank].doorbell.clone(),
             tally: None,
             _hold: Some(Hold::Own { _region: region.clone() }),
+        };
+        if let Some(access) = region.gpu_access().filter(|_| self.mode == Mode::Queues) {
+            let (copier, address) = access.resolve(span);
+            (target.address, target.copier) = (Some(address), Some(copier.clone()));
+            if self.runtime.resources.gpu_rules(&access.context).avoids_turns {
+                (target.address, target.lane) =
+                    (None, staged_lane(self.ranks[self.rank].control, kind, kind));
+            }
         }
+        target
     }
 
-    /// The way to a member's part of a window that it has not exported, and that is like `ours` in all else.
-    pub(super) fn relayed_target(&self, rank: usize, region: Key, ours: &Arc<Region>) -> Target {
-        let (control, kind) = (self.ranks[rank].control, ours.kind());
+    /// The way to a member's part of a window that it has not exported. It ends with our own part.
+    pub(super) fn relayed_target(
+        &self,
+        rank: usize,
+        (region, size, kind): (Key, u64, MemoryKind),
+        ours: &Arc<Region>,
+    ) -> Target {
+        let control = self.ranks[rank].control;
         let refusal = may_map(control, self.runtime.settings.lanes, kind)
             .err()
             .unwrap_or("its memory is not shareable");
         let lane = staged_lane(control, kind, kind);
         log::info(format_args!("putting to rank {rank} on lane {}, relayed: {refusal}", lane.name()));
-        Target { rank, lane, address: None, region, doorbell: None, _hold: None, ..self.own_target(ours) }
+        Target {
+            rank,
+            size,
+            lane,
+            address: None,
+            copier: None,
+            adds_directly: false,
+            kind,
+            region,
+            doorbell: None,
+            _hold: None,
+            ..self.own_target(ours)
+        }
     }
 
-    /// The way to a region that a member has exported, which is mapped if that is possible.
-    pub(super) fn imported_target(&self, rank: usize, import: &Arc<Import>) -> Target {
-        let (kind, mapped) = (import.kind, self.map_import(rank, import));
+    /// The way to a region that a member has exported, which is mapped if that is possible. `ours` is our part of the
+    /// same window.
+    pub(super) fn imported_target(&self, rank: usize, import: &Arc<Import>, ours: Option<&Region>) -> Target {
+        let (kind, mapped) = (import.kind, self.map_import(rank, import, ours));
         let lane = if mapped.is_ok() {
             mapped_lane(kind)
         } else {
@@ -115,45 +169,55 @@ impl Group {
         };
         let reason = mapped.as_ref().err().map(|reason| format!(", relayed: {reason}")).unwrap_or_default();
         log::info(format_args!("putting to rank {rank} on lane {}{reason}", lane.name()));
-        let (address, hold) = mapped.ok().unzip();
+        let mut mapped = mapped.ok();
+        let address = mapped.as_ref().map(|mapped| mapped.address);
+        let counts = address.is_some() && self.mode == Mode::Calls && self.runtime.stats.is_wanted();
         Target {
             rank,
             size: import.span.len,
             lane,
             address,
+            copier: mapped.as_mut().and_then(|mapped| mapped.copier.take()),
+            adds_directly: mapped.as_ref().is_some_and(|mapped| mapped.has_atomics),
             kind,
             region: import.region,
             is_aligned: (import.span.base | address.unwrap_or(0)).is_multiple_of(SIGNAL_BYTES),
             is_revoked: import.is_revoked.clone(),
             doorbell: self.ranks[rank].doorbell.clone(),
-            tally: (address.is_some() && self.runtime.stats.is_wanted()).then(|| self.tally_for(rank)),
-            _hold: hold,
+            tally: counts.then(|| Tally::between(&self.runtime.stats, self.rank, rank)),
+            _hold: mapped.map(|mapped| mapped.hold),
         }
     }
 
-    fn tally_for(&self, rank: usize) -> Tally {
-        let tally = Tally::new(&self.runtime.stats);
-        tally.name_peer(&format!("rank-{rank}"));
-        tally.name_ranks(self.rank, Some(rank));
-        tally
-    }
-
-    /// The region's address here. An error says why puts must be relayed.
-    fn map_import(&self, rank: usize, import: &Arc<Import>) -> Result<(u64, Hold)> {
+    /// An error says why puts must be relayed.
+    fn map_import(&self, rank: usize, import: &Arc<Import>, ours: Option<&Region>) -> Result<Mapped> {
         may_map(self.ranks[rank].control, self.runtime.settings.lanes, import.kind)
             .map_err(Error::argument)?;
         let offset = import.allocation.offset_of(import.span);
         let offset = offset.map_err(|_| Error::argument("its memory lies in several allocations"))?;
         if import.kind == MemoryKind::Host {
-            let base = import.host_address().map_err(Error::clone)?;
-            return Ok((base + offset, Hold::Host { _import: import.clone() }));
+            let (base, hold) =
+                (import.host_address().map_err(Error::clone)?, Hold::Host { _import: import.clone() });
+            return Ok(Mapped { address: base + offset, copier: None, has_atomics: true, hold });
         }
-        let lacking = || Error::new(ErrorKind::Cuda, "this thread has no CUDA context");
-        let gpu = self.gpu_in(|| gpu::current_context().ok_or_else(lacking))?;
-        let mut attachment = import.attach(&gpu.imports)?;
+        let resources = &self.runtime.resources;
+        let (copier, context, rules) = if self.mode == Mode::Calls {
+            let lacking = || Error::new(ErrorKind::Cuda, "this thread has no CUDA context");
+            let gpu = self.gpu_in(|| gpu::current_context().ok_or_else(lacking))?;
+            (&gpu.imports, &gpu.context, Rules { limit: resources.gpu_limit(), avoids_turns: false })
+        } else {
+            let access = ours.and_then(|ours| ours.gpu_access().zip(Some(ours.span())));
+            let (access, span) = access.ok_or_else(|| Error::argument("our own part is host memory"))?;
+            (access.resolve(span).0, &access.context, resources.gpu_rules(&access.context))
+        };
+        let mut attachment = import.attach(copier)?;
         let base = attachment.wait()?;
-        let rules = Rules { limit: self.runtime.resources.gpu_limit(), avoids_turns: false };
-        pair::admit(&gpu.context, &attachment, rules)?;
-        Ok((base + offset, Hold::Gpu { _attachment: attachment }))
+        pair::admit(context, &attachment, rules)?;
+        Ok(Mapped {
+            address: base + offset,
+            copier: (self.mode == Mode::Queues).then(|| copier.clone()),
+            has_atomics: pair::has_atomics(context, &attachment),
+            hold: Hold::Gpu { _attachment: attachment },
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! Symmetric windows: one map of the same size on every member, each reached by all.
+//! Symmetric windows: one map on every member, each reached by all.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,17 +15,22 @@ use putlane_platform::{Error, Result};
 use super::doorbell::Sleeper;
 use super::gpu::Stream;
 use super::map::Map;
-use super::member::Group;
+use super::member::{Group, Mode};
 use super::target::Target;
 use crate::wait::Waiter;
 
 /// Looks at a signal between two looks at the clock. They take about a microsecond.
 const GLANCES: usize = 2048;
 
+/// In a vote on routes: the sender relays its puts to the receiver.
+const RELAYS: u64 = 1;
+/// There too: the sender cannot add atomically to every part.
+const LACKS_ATOMICS: u64 = 2;
+
 /// This member's view of a window.
 pub struct Window {
     /// First, so that the GPU has settled before the targets go.
-    map: Map,
+    pub(super) map: Map,
     span: Span,
     kind: MemoryKind,
     /// By rank.
@@ -37,8 +42,8 @@ pub struct Window {
 }
 
 impl Window {
-    /// Registers a window, together with all other members. If one cannot or the sizes differ, all fail, and the
-    /// group goes on.
+    /// Registers a window, together with all other members. If one cannot, or the parts differ in a group
+    /// that does not allow it, all fail, and the group goes on.
     ///
     /// # Safety
     /// The memory must stay valid until the window is dropped, or until it has been deregistered or revoked if no
@@ -71,13 +76,16 @@ impl Window {
         let Map { group, region: ours } = &self.map;
         for (rank, vote) in votes.iter().enumerate() {
             let region = Key::from_bits(vote.detail);
+            let CollectiveOp::Register(Some((size, kind))) = vote.op else {
+                return Err(CoreError::Protocol("it offered no memory").into());
+            };
             let import = group.state().import(rank, region);
             let target = match &import {
                 _ if rank == group.rank => group.own_target(ours),
-                Some(import) => group.imported_target(rank, import),
-                None => group.relayed_target(rank, region, ours),
+                Some(import) => group.imported_target(rank, import, Some(ours)),
+                None => group.relayed_target(rank, (region, size, kind), ours),
             };
-            if (target.size, target.kind) != (self.span.len, self.kind) || !target.is_aligned {
+            if (target.size, target.kind) != (size, kind) || !target.is_aligned {
                 return Err(CoreError::Protocol("it exported other memory than it offered").into());
             }
             if let Some(import) = import.filter(|_| target.address.is_some()) {
@@ -85,14 +93,19 @@ impl Window {
             }
             self.targets.push(target);
         }
-        if self.kind == MemoryKind::Host {
+        if self.kind == MemoryKind::Host || group.mode == Mode::Queues {
             return Ok(());
         }
         // Preparing GPU memory for relays may wait for the context, so it must precede any stream's wait. It costs a
         // second context, so the members first say whether they relay.
-        let votes =
-            group.vote(waiter, CollectiveOp::Routed, |rank| self.targets[rank].address.is_none().into())?;
-        self.receives_relayed = votes.iter().any(|vote| vote.detail != 0);
+        let atomics = if self.targets.iter().all(|target| target.adds_directly) { 0 } else { LACKS_ATOMICS };
+        let detail =
+            |rank: usize| if self.targets[rank].address.is_none() { atomics | RELAYS } else { atomics };
+        let said =
+            group.vote(waiter, CollectiveOp::Routed, detail)?.iter().fold(0, |all, vote| all | vote.detail);
+        self.receives_relayed = said & RELAYS != 0;
+        // An owner's additions need not be atomic, so if it must make any, it makes them all.
+        self.targets.iter_mut().for_each(|target| target.adds_directly = said & LACKS_ATOMICS == 0);
         if self.receives_relayed || self.targets.iter().any(|target| target.address.is_none()) {
             group.runtime.registry.prepare_copies(ours)?;
         }
@@ -208,7 +221,8 @@ impl Window {
 /// Exports a window's part to each member that might map it. True if that is every one.
 fn export_to_local_peers(Map { group, region }: &Map) -> Result<bool> {
     let (state, mut is_everyone) = (group.state(), true);
-    for receiving in state.links.peers.iter().flatten().map(|peer| &peer.pair.receiving) {
+    let pairs = state.links.peers.iter().flatten().map(|peer| &peer.pair);
+    for receiving in pairs.filter(|pair| pair.rank != group.rank).map(|pair| &pair.receiving) {
         if receiving.0.lane().is_local() && region.direct_extent(receiving.0.fabric.id()).is_some() {
             receiving.export(region)?;
         } else {

@@ -87,6 +87,11 @@ impl Joining {
         self.listener.expect(ranks);
     }
 
+    /// For a member that learns its rank only with the others' invitations.
+    pub fn set_rank(&mut self, rank: usize) {
+        self.rank = rank;
+    }
+
     pub fn watch(&mut self, lifelines: impl Iterator<Item = (usize, Invitation)>) {
         self.watch = Some(Watch::new(lifelines.filter(|&(rank, _)| rank != self.rank)));
     }

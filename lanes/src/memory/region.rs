@@ -94,6 +94,11 @@ impl Region {
         self.gpu_access.get().map(Arc::as_ref)
     }
 
+    /// The same, for a user that may outlive the region.
+    pub fn share_gpu_access(&self) -> Option<Arc<GpuAccess>> {
+        self.gpu_access.get().cloned()
+    }
+
     /// Whether connections can copy it.
     pub fn is_prepared(&self) -> bool {
         self.memory.gpu.is_none() || self.gpu_access.get().is_some()

@@ -32,6 +32,14 @@ impl Tally {
         Self { counters: stats.open(), stats: stats.clone() }
     }
 
+    /// One for the copies from one rank of a group to another.
+    pub fn between(stats: &Arc<Stats>, ours: usize, theirs: usize) -> Self {
+        let tally = Self::new(stats);
+        tally.name_peer(&format!("rank-{theirs}"));
+        tally.name_ranks(ours, Some(theirs));
+        tally
+    }
+
     pub fn name_peer(&self, peer: &str) {
         lock(&self.counters.parties).peer = peer.into();
     }

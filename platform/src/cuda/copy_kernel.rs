@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result, cu};
 const SOURCE: &str = concat!(include_str!("copy_kernel.ptx"), "\0");
 // The kernel has these two numbers built in.
 const THREADS: u32 = 512;
-const STATE_BYTES: usize = 24 + 8 * WORKERS as usize;
+const STATE_BYTES: usize = 32 + 8 * WORKERS as usize;
 
 /// The kernel holds a share of some SMs, so it leaves after this long without an order. That outlasts the pause
 /// between two steps of a collective.
@@ -72,6 +72,15 @@ impl CopyKernel {
     /// [`Orders::takes`] must accept the copy. Both ranges must be mapped for the context until it is done.
     pub unsafe fn start(&mut self, context: &Context, copy: GpuCopy, scope: Scope) -> Result<Option<u32>> {
         let ticket = self.orders.place(self.board, copy.to, copy.from, copy.len, scope);
+        self.keep_running(context).map(|()| ticket)
+    }
+
+    /// The same for an addition.
+    ///
+    /// # Safety
+    /// [`Orders::takes_addition`] must accept the word, which must be mapped for the context until the addition is done.
+    pub unsafe fn add(&mut self, context: &Context, word: u64, value: u64) -> Result<Option<u32>> {
+        let ticket = self.orders.place_addition(self.board, word, value);
         self.keep_running(context).map(|()| ticket)
     }
 

@@ -194,6 +194,13 @@ impl Driver {
         self.has_attribute(device, GPU_DIRECT_RDMA_SUPPORTED)
     }
 
+    /// Whether the GPU's compute mode lets a process have a second context on it.
+    #[doc(hidden)]
+    pub fn allows_second_context(&self, device: c_int) -> bool {
+        const COMPUTE_MODE: c_uint = 20;
+        !self.has_attribute(device, COMPUTE_MODE) || self.runs_under_mps(device)
+    }
+
     fn has_attribute(&self, device: c_int, attribute: c_uint) -> bool {
         let mut value = 0;
         // SAFETY: the output is a live integer.

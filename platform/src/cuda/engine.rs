@@ -9,6 +9,7 @@ use putlane_core::events::{EventQueues, Queue};
 use putlane_core::import_cache::{Import, ImportCache};
 use putlane_core::table::{Key, Slot};
 
+use super::adder::Adder;
 use super::copy_kernel::CopyKernel;
 use super::driver::Driver;
 use super::driver::sys::{self, CUstream};
@@ -33,6 +34,8 @@ pub struct Engine {
     imports: ImportCache<Imported, Growing<Slot<Import<Imported>>>>,
     /// Only under MPS. Without it a kernel would wait for the GPU's turn, which a peer copy need not.
     kernel: Option<CopyKernel>,
+    /// It makes the additions where there is no kernel, from the first on.
+    adder: Option<Adder>,
     under_mps: bool,
     /// Whether it has ever mapped memory of another GPU.
     reaches_other_gpu: bool,
@@ -56,6 +59,7 @@ impl Engine {
             queues: EventQueues::default(),
             imports: ImportCache::default(),
             kernel,
+            adder: None,
             under_mps,
             reaches_other_gpu: false,
             context,
@@ -73,6 +77,37 @@ impl Engine {
     pub(super) unsafe fn start_staged(&mut self, queue: Key, copy: GpuCopy) -> Result<Option<Ticket>> {
         // SAFETY: the caller's promise.
         unsafe { self.start_by(copy.len <= LONGEST_STAGED_BY_KERNEL, queue, copy) }
+    }
+
+    /// Makes now what the first addition would otherwise have to. The context must be our own.
+    pub(super) fn prepare_additions(&mut self) -> Result<()> {
+        if self.kernel.is_none() && self.adder.is_none() {
+            self.adder = Some(Adder::new(&self.context)?);
+        }
+        Ok(())
+    }
+
+    /// Starts to add to a word on our GPU, after all earlier additions. `None` means "not yet".
+    ///
+    /// # Safety
+    /// The word must stay valid until the addition is done.
+    pub(super) unsafe fn add(&mut self, word: u64, value: u64) -> Result<Option<u32>> {
+        self.prepare_additions()?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (&mut self.kernel, &mut self.adder) {
+                (Some(kernel), _) if Orders::takes_addition(word) => kernel.add(&self.context, word, value),
+                (_, Some(adder)) => adder.add(word, value),
+                _ => Err(putlane_core::Error::Invalid("the GPU cannot add to a word at that address").into()),
+            }
+        }
+    }
+
+    pub(super) fn is_added(&mut self, ticket: u32) -> Result<bool> {
+        match &mut self.adder {
+            Some(adder) => adder.is_done(ticket),
+            None => self.is_done(Ticket::Numbered(ticket)),
+        }
     }
 
     /// # Safety
@@ -151,7 +186,7 @@ impl Copier for Engine {
 
 /// # Safety
 /// Both ranges must stay valid until the stream has passed the copy.
-unsafe fn enqueue(
+pub(super) unsafe fn enqueue(
     driver: &Driver,
     stream: CUstream,
     copy: GpuCopy,

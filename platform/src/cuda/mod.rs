@@ -5,6 +5,7 @@
 //! context of our own, and memory that belongs to the application's context (`cudaMalloc`), which the driver
 //! locks even when another context copies it, is reached from a helper process.
 
+mod adder;
 mod attributes;
 pub mod blocking;
 mod buffer;

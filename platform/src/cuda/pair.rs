@@ -36,6 +36,13 @@ pub fn admit(context: &Arc<Context>, mapped: &Attachment, rules: Rules) -> Resul
     verdict.map_err(|objection| Error::new(ErrorKind::Cuda, objection.describe()))
 }
 
+/// Whether a kernel in this context can add atomically to the memory. PCI carries no such writes between GPUs.
+pub fn has_atomics(context: &Context, mapped: &Attachment) -> bool {
+    let is_close =
+        |other| matches!(distance(context.driver, context.device, other), Distance::Same | Distance::NvLink);
+    mapped.device().is_some_and(is_close)
+}
+
 fn distance(driver: &Driver, ours: c_int, theirs: c_int) -> Distance {
     const NATIVE_ATOMICS: c_uint = 3;
     if ours == theirs {

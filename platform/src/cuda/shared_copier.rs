@@ -53,6 +53,39 @@ impl SharedCopier {
         if let Backend::Engine(engine) = &*lock(&self.0) { Some(engine.context().clone()) } else { None }
     }
 
+    /// Makes now what the first addition would otherwise have to.
+    pub fn prepare_additions(&self) -> Result<()> {
+        if let Backend::Engine(engine) = &mut *lock(&self.0) { engine.prepare_additions() } else { Ok(()) }
+    }
+
+    /// Starts to add to a word on the copier's GPU, after all its earlier additions. `None` means "not yet". Without
+    /// MPS the addition is not atomic, so nothing else may write the word meanwhile.
+    ///
+    /// # Safety
+    /// The word must stay valid until the addition is done.
+    pub unsafe fn add(&self, word: u64, value: u64) -> Result<Option<u32>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &mut *lock(&self.0) {
+                Backend::Engine(engine) => engine.add(word, value),
+                Backend::Helper(helper) => helper.add(word, value),
+            }
+        }
+    }
+
+    /// Whether an addition has been made. It is an error if it never will be.
+    pub fn is_added(&self, ticket: u32) -> Result<bool> {
+        match &mut *lock(&self.0) {
+            Backend::Engine(engine) => engine.is_added(ticket),
+            Backend::Helper(helper) => helper.is_done(Ticket::Numbered(ticket)),
+        }
+    }
+
+    /// Waits for an addition, unless the GPU has stopped.
+    pub fn drain_addition(&self, ticket: u32) {
+        drain(|| self.is_added(ticket), Instant::now());
+    }
+
     /// Copies on different queues may overlap.
     pub fn open_queue(&self) -> Result<CopyQueue> {
         let key = match &mut *lock(&self.0) {
@@ -168,15 +201,19 @@ impl CopyQueue {
 
     /// Waits for a copy as one of those that have been waited for since `began`. False if the GPU was given up on.
     pub fn drain(&mut self, ticket: Ticket, began: Instant) -> bool {
-        while matches!(self.is_done(ticket), Ok(false)) {
-            if began.elapsed() > DRAIN_LIMIT {
-                log::warn(format_args!("a GPU copy did not finish within {DRAIN_LIMIT:?}, and is abandoned"));
-                return false;
-            }
-            std::thread::yield_now();
-        }
-        true
+        drain(|| self.is_done(ticket), began)
     }
+}
+
+fn drain(is_done: impl Fn() -> Result<bool>, began: Instant) -> bool {
+    while matches!(is_done(), Ok(false)) {
+        if began.elapsed() > DRAIN_LIMIT {
+            log::warn(format_args!("a GPU copy did not finish within {DRAIN_LIMIT:?}, and is abandoned"));
+            return false;
+        }
+        std::thread::yield_now();
+    }
+    true
 }
 
 impl Drop for CopyQueue {

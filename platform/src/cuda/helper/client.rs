@@ -15,7 +15,7 @@ use putlane_core::channel::Channel;
 use putlane_core::codec::Writer;
 use putlane_core::table::Key;
 
-use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Orders, START, WAKE, encode};
+use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Order, Orders, START, WAKE, encode};
 use crate::cuda::memory::Mapped;
 use crate::cuda::{GpuCopy, Shared, Ticket};
 use crate::host::{Segment, Side};
@@ -158,8 +158,20 @@ impl Helper {
     /// # Safety
     /// Both ranges must stay valid until the copy is done.
     pub unsafe fn start_copy(&mut self, copy: GpuCopy) -> Result<Option<Ticket>> {
+        Ok(self.place(Order::Copy(copy))?.map(Ticket::Numbered))
+    }
+
+    /// The same for an addition, whose ticket has the number that this returns.
+    ///
+    /// # Safety
+    /// The word must stay valid until the addition is done.
+    pub unsafe fn add(&mut self, word: u64, value: u64) -> Result<Option<u32>> {
+        self.place(Order::Add { word, value })
+    }
+
+    fn place(&mut self, order: Order) -> Result<Option<u32>> {
         self.read_progress()?;
-        if !self.channel.send(&mut self.orders, 0, &encode(copy)) {
+        if !self.channel.send(&mut self.orders, 0, &encode(order)) {
             return Ok(None);
         }
         self.ordered = self.ordered.wrapping_add(1);
@@ -168,7 +180,7 @@ impl Helper {
         if self.orders.segment.flag().swap(0, Ordering::Relaxed) == ASLEEP {
             self.tell(WAKE, None, |_| ())?;
         }
-        Ok(Some(Ticket::Numbered(self.ordered)))
+        Ok(Some(self.ordered))
     }
 
     pub fn is_done(&mut self, ticket: Ticket) -> Result<bool> {

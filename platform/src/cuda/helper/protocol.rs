@@ -7,7 +7,7 @@ use putlane_core::sync::AtomicU64;
 use crate::cuda::{Direction, GpuCopy};
 use crate::host::{Segment, Side};
 
-pub const FORMAT: Format = Format { name: "message of putlane-helper", magic: *b"PLhp", version: 1 };
+pub const FORMAT: Format = Format { name: "message of putlane-helper", magic: *b"PLhp", version: 2 };
 
 // The first byte of a message.
 pub const START: u8 = 0;
@@ -36,15 +36,31 @@ impl Wire for Orders {
     }
 }
 
-pub fn encode(copy: GpuCopy) -> [u64; 4] {
-    [copy.to, copy.from, copy.len, copy.direction as u64]
+/// One piece of work for the helper.
+#[derive(Clone, Copy)]
+pub enum Order {
+    Copy(GpuCopy),
+    Add { word: u64, value: u64 },
 }
 
-pub fn decode(order: &[u64]) -> Option<GpuCopy> {
+/// It stands where a copy has its direction.
+const ADD: u64 = 3;
+
+pub fn encode(order: Order) -> [u64; 4] {
+    match order {
+        Order::Copy(copy) => [copy.to, copy.from, copy.len, copy.direction as u64],
+        Order::Add { word, value } => [word, value, 0, ADD],
+    }
+}
+
+pub fn decode(order: &[u64]) -> Option<Order> {
     let &[to, from, len, direction] = order else { return None };
+    if direction == ADD {
+        return Some(Order::Add { word: to, value: from });
+    }
     let direction =
         [Direction::In, Direction::Out, Direction::Across].into_iter().find(|&d| d as u64 == direction)?;
-    Some(GpuCopy { to, from, len, direction })
+    Some(Order::Copy(GpuCopy { to, from, len, direction }))
 }
 
 #[cfg(test)]
@@ -52,9 +68,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_one_has_these_words_and_tags() {
+    fn version_two_has_these_words_and_tags() {
         let copy = GpuCopy { to: 1, from: 2, len: 3, direction: Direction::Across };
-        assert_eq!((FORMAT.version, FORMAT.magic, encode(copy)), (1, *b"PLhp", [1, 2, 3, 2]));
+        assert_eq!((FORMAT.version, FORMAT.magic, encode(Order::Copy(copy))), (2, *b"PLhp", [1, 2, 3, 2]));
+        assert_eq!(encode(Order::Add { word: 8, value: 5 }), [8, 5, 0, 3]);
         assert_eq!([START, ATTACH, DETACH, WAKE, ATTACHED, REFUSED], [0, 1, 2, 3, 4, 5]);
     }
 }

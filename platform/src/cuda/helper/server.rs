@@ -10,9 +10,9 @@ use putlane_core::import_cache::Origin;
 use putlane_core::table::Key;
 use rustix::process::getppid;
 
-use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Orders, REFUSED, decode};
+use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Order, Orders, REFUSED, decode};
 use crate::cuda::memory::Mapped;
-use crate::cuda::{Context, Copier, Engine, GpuCopy, Shared, Ticket};
+use crate::cuda::{Context, Copier, Engine, Shared, Ticket};
 use crate::host::{Segment, Side};
 use crate::os::socket::{Frame, FrameSocket};
 use crate::{Error, ErrorKind, Result};
@@ -22,6 +22,12 @@ const SOCKET_PERIOD: Duration = Duration::from_micros(200);
 const PARENT_CHECK_PERIOD: Duration = Duration::from_millis(500);
 const MAX_IN_FLIGHT: usize = 256;
 
+#[derive(Clone, Copy)]
+enum Started {
+    Copy(Ticket),
+    Addition(u32),
+}
+
 struct Server {
     engine: Engine,
     queue: Key,
@@ -29,8 +35,8 @@ struct Server {
     orders: Orders,
     channel: Channel,
     /// An order that the engine could not take yet.
-    waiting: Option<GpuCopy>,
-    in_flight: VecDeque<Ticket>,
+    waiting: Option<Order>,
+    in_flight: VecDeque<Started>,
     finished: u32,
     reported: u32,
 }
@@ -93,23 +99,33 @@ impl Server {
     /// Starts what is ordered and reports what has finished. True while anything is unfinished.
     fn copy(&mut self) -> Result<bool> {
         while self.in_flight.len() < MAX_IN_FLIGHT {
-            let copy = match self.waiting.take() {
-                Some(copy) => copy,
+            let order = match self.waiting.take() {
+                Some(order) => order,
                 None => match self.channel.receive(&self.orders)?.map(|record| decode(record.body())) {
-                    Some(Some(copy)) => copy,
+                    Some(Some(order)) => order,
                     Some(None) => continue,
                     None => break,
                 },
             };
-            // SAFETY: the parent orders copies only within mappings that it keeps attached until they are done.
-            let Some(ticket) = unsafe { self.engine.start(self.queue, copy) }? else {
-                self.waiting = Some(copy);
+            // SAFETY: the parent orders work only within mappings that it keeps attached until that is done.
+            let started = unsafe {
+                match order {
+                    Order::Copy(copy) => self.engine.start(self.queue, copy)?.map(Started::Copy),
+                    Order::Add { word, value } => self.engine.add(word, value)?.map(Started::Addition),
+                }
+            };
+            let Some(started) = started else {
+                self.waiting = Some(order);
                 break;
             };
-            self.in_flight.push_back(ticket);
+            self.in_flight.push_back(started);
         }
-        while let Some(&ticket) = self.in_flight.front() {
-            if !self.engine.is_done(ticket)? {
+        while let Some(&started) = self.in_flight.front() {
+            let is_done = match started {
+                Started::Copy(ticket) => self.engine.is_done(ticket)?,
+                Started::Addition(ticket) => self.engine.is_added(ticket)?,
+            };
+            if !is_done {
                 break;
             }
             self.in_flight.pop_front();

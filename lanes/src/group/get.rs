@@ -1,0 +1,84 @@
+//! One get: a copy where the target is mapped, and otherwise a request that its owner answers.
+
+use std::ptr;
+use std::time::Duration;
+
+use putlane_core::region::{MemoryKind, Span};
+use putlane_core::rma::{MAX_COPIED, Need, Put};
+use putlane_platform::host::{HostCopy, Stores};
+use putlane_platform::memory::{Hint, classify};
+use putlane_platform::{Result, boundary};
+
+use super::gpu::GpuPut;
+use super::local::Loan;
+use super::member::Group;
+use super::protocol;
+use super::target::Target;
+use super::ticket::Ticket;
+use crate::wait::Waiter;
+
+impl Group {
+    /// Starts to copy from `offset` in a target. `None` if no room for that was made within `limit`, which may be zero.
+    ///
+    /// # Safety
+    /// The target must be this group's. The destination must be writable until the get has ended, or the group has
+    /// failed and its GPU has settled, and by the CPU if the target is host memory.
+    pub unsafe fn get(
+        &self,
+        target: &Target,
+        offset: u64,
+        destination: Span,
+        limit: Duration,
+    ) -> Result<Option<Ticket>> {
+        self.status()?;
+        let Span { base: to, len } = destination;
+        target.check(&Put { offset, len, signal: None })?;
+        if len == 0 {
+            return Ok(Some(Ticket::Landed));
+        } else if to == 0 {
+            return Err(boundary::null("destination"));
+        }
+        let is_from_gpu = target.kind == MemoryKind::Gpu;
+        let allocation = if is_from_gpu { classify(destination, Hint::GpuIfKnown)? } else { None };
+        let ticket = match (target.address.map(|base| base + offset), self.gpu.get()) {
+            (Some(from), _) if !is_from_gpu => {
+                let (to, from) = (to as *mut u8, from as *const u8);
+                // SAFETY: the caller's promise, and the offsets have been checked. Only our own memory can overlap.
+                unsafe {
+                    if len > MAX_COPIED && target.rank != self.rank {
+                        self.copy_long(HostCopy { to, from, len: len as usize, stores: Stores::Plain });
+                    } else {
+                        ptr::copy(from, to, len as usize);
+                    }
+                }
+                Ticket::Landed
+            }
+            (Some(from), Some(gpu)) => {
+                gpu.check_reach(allocation, "destination")?;
+                // SAFETY: the caller's promise, and a target is dropped only once the GPU has settled.
+                let queued =
+                    unsafe { gpu.put(None, GpuPut { to, from, len, is_from_gpu: false, signal: None }) };
+                Ticket::OnGpu(
+                    queued.and_then(|()| gpu.give_ticket()).map_err(|error| self.fail_on_gpu(error))?,
+                )
+            }
+            _ => {
+                let gpu = allocation.map(|allocation| self.runtime.gpu_source(allocation)).transpose()?;
+                let wanted = (target.region.to_bits(), Span { base: offset, len });
+                return self.relay_get(wanted, &Loan::new(target.rank, destination, gpu), limit);
+            }
+        };
+        target.count(len);
+        Ok(Some(ticket))
+    }
+
+    fn relay_get(&self, wanted: (u64, Span), destination: &Loan, limit: Duration) -> Result<Option<Ticket>> {
+        self.wait(&mut Waiter::new(limit), |state| {
+            state.failure()?;
+            state.need = Need::Now;
+            let receipt = protocol::get(&mut state.protocol, &mut state.links, wanted, destination)?;
+            self.drive_with(state, destination.rank);
+            Ok(receipt.map(|receipt| Ticket::of(destination.rank, receipt)))
+        })
+    }
+}

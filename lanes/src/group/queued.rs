@@ -1,0 +1,166 @@
+//! A group for a caller that can neither wait nor try again, and whose kernels wait for our copies.
+//!
+//! Each operation is taken at once, and has a request to test. Our own CUDA context makes the copies, and the target
+//! makes every addition. Windows and requests are keys, so that stale ones are refused.
+
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
+
+use putlane_core::Error as CoreError;
+use putlane_core::group::Contact;
+use putlane_core::region::Span;
+use putlane_core::table::Key;
+use putlane_platform::storage::GrowingTable;
+use putlane_platform::{Error, ErrorKind, Result};
+
+use super::carrier::{self, Operation, Way, Work};
+use super::life::{Candidate, LEAVING_LIMIT, check_rank};
+use super::member::{Group, Mode};
+use super::state::State;
+use super::window::Window;
+use crate::wait::Waiter;
+
+/// How long a deregistration waits for a member that may be copying. One that takes longer has been stopped, and hears
+/// of the revocation before it starts another copy.
+const DRAIN_LIMIT: Duration = Duration::from_millis(250);
+/// Room for more requests than this is made only when they come.
+const MOST_RESERVED: usize = 1 << 16;
+const STALE_WINDOW: CoreError = CoreError::Stale("memory handle");
+
+/// One member. Any thread may call it, and it leaves when it is dropped.
+pub struct QueuedGroup {
+    group: Arc<Group>,
+    /// It is locked before the group's state.
+    windows: RwLock<GrowingTable<Window>>,
+}
+
+impl QueuedGroup {
+    /// Joins the members with these contacts, as `rank`. It gives up once `is_cancelled`.
+    pub fn join(
+        candidate: Candidate,
+        rank: usize,
+        contacts: &[Contact],
+        timeout: Duration,
+        is_cancelled: impl Fn() -> bool,
+    ) -> Result<Self> {
+        check_rank(rank, contacts.len())?;
+        if contacts[rank] != candidate.contact() {
+            return Err(Error::argument(format_args!("the handle of rank {rank} is not this listener's")));
+        }
+        let group = candidate.join((rank, contacts), Mode::Queues, timeout, is_cancelled)?;
+        Ok(Self { group, windows: RwLock::default() })
+    }
+
+    /// Makes room for so many open operations to each rank.
+    pub fn reserve(&self, operations: usize) -> Result<()> {
+        let room = operations.saturating_mul(self.group.ranks()).min(MOST_RESERVED);
+        let mut state = self.group.state();
+        Ok(state.queues.reserve(room).and_then(|()| state.links.local.loans.reserve(room))?)
+    }
+
+    /// Registers a window, together with all other members. Their parts may have any size and kind.
+    ///
+    /// # Safety
+    /// The memory must stay valid for every operation on it, until it is deregistered or this member has left.
+    pub unsafe fn register(&self, span: Span) -> Result<Key> {
+        // SAFETY: the caller's promise.
+        let window = unsafe { Window::register(&self.group, span) }?;
+        let inserted = self.windows.write().unwrap_or_else(PoisonError::into_inner).insert(window);
+        Ok(inserted.map_err(|_| CoreError::Full("table of windows"))?)
+    }
+
+    /// Ends our part of a window, without the others' help. The group fails if our operations on it do not end soon.
+    pub fn deregister(&self, key: Key) -> Result<()> {
+        let removed = self.windows.write().unwrap_or_else(PoisonError::into_inner).remove(key);
+        let window = removed.ok_or(STALE_WINDOW)?;
+        let is_unused = |State { queues, protocol, .. }: &mut State| {
+            let mut users =
+                queues.all().filter(|(work, _)| work.windows.is_some_and(|used| used.contains(&key)));
+            let is_unused = users.all(|(work, receipt)| {
+                receipt.is_some_and(|receipt| protocol.is_over(work.rank, receipt) == Ok(true))
+            });
+            Ok(is_unused.then_some(()))
+        };
+        if matches!(self.group.wait(&mut Waiter::new(LEAVING_LIMIT), is_unused), Ok(None)) {
+            self.group.fail(Error::new(
+                ErrorKind::Usage,
+                "a window was deregistered while an operation was using it",
+            ));
+        }
+        window.revoke();
+        let is_drained = |state: &mut State| Ok(state.protocol.has_all_replies().then_some(()));
+        // A failure stays with the group, and the window has ended either way.
+        let _ = self.group.wait(&mut Waiter::new(DRAIN_LIMIT), is_drained);
+        Ok(())
+    }
+
+    /// Takes an operation, and returns its request. A refused one has written nothing.
+    pub fn submit(&self, operation: &Operation) -> Result<Key> {
+        let windows = self.windows.read().unwrap_or_else(PoisonError::into_inner);
+        let (rank, find) = (operation.rank, |key| windows.get(key).ok_or(STALE_WINDOW));
+        check_rank(rank, self.group.ranks())?;
+        let mut state = self.group.state();
+        state.failure()?;
+        let mut work = Work { rank, way: Way::None, addition: None, windows: None };
+        if let Some((word, value)) = operation.addition {
+            work.addition = Some(carrier::addition_to(find(word.window)?.target(rank)?, word.offset, value)?);
+        }
+        if operation.len > 0 {
+            state.protocol.require(rank)?;
+            let [local, remote] = [operation.local.window, operation.remote.window];
+            let (ours, target) = (&find(local)?.map.region, find(remote)?.target(rank)?);
+            work.way = Way::choose(operation, ours, target, &state.links.streams)?;
+            work.windows = (!matches!(work.way, Way::Value(..))).then_some([local, remote]);
+        }
+        let request = state.queues.submit(rank, operation.queue, work)?;
+        self.group.drive_as_poller(&mut state);
+        Ok(request)
+    }
+
+    /// Makes progress, and says whether an operation is over: a put's source is free, or a get's data has come. That
+    /// ends its request.
+    pub fn test(&self, request: Key) -> Result<bool> {
+        let Some(mut state) = self.group.state_if_free() else { return Ok(false) };
+        if !state.end_request(request)? {
+            self.group.drive_as_poller(&mut state);
+            state.failure()?;
+            return state.end_request(request);
+        }
+        Ok(true)
+    }
+
+    /// Makes progress, in place of the group's thread.
+    pub fn poll(&self) -> Result<()> {
+        let Some(mut state) = self.group.state_if_free() else { return Ok(()) };
+        self.group.drive_as_poller(&mut state);
+        state.failure()
+    }
+
+    /// The error that ended the group, if one has.
+    pub fn status(&self) -> Result<()> {
+        self.group.status()
+    }
+
+    /// Leaves now. The others carry on, unless our last operations cannot end.
+    pub fn leave(&self) {
+        self.group.leave();
+    }
+}
+
+impl Drop for QueuedGroup {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+impl State {
+    /// True if the request's operation was over.
+    fn end_request(&mut self, request: Key) -> Result<bool> {
+        let (work, receipt) = self.queues.look(request)?;
+        let is_over = receipt.map_or(Ok(false), |receipt| self.protocol.is_over(work.rank, receipt))?;
+        if is_over {
+            self.queues.forget(request);
+        }
+        Ok(is_over)
+    }
+}
