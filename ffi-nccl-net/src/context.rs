@@ -141,6 +141,17 @@ pub fn runtime() -> Result<Arc<Runtime>> {
     RUNTIME.get().ok_or_else(|| Error::new(ErrorKind::Argument, "the plugin is not initialised"))
 }
 
+/// The runtime, if NCCL has chosen our network for any communicator.
+pub fn runtime_if_chosen() -> Option<Arc<Runtime>> {
+    let network = variable("NCCL_NET");
+    RUNTIME.get().filter(|_| network.is_empty() || network.eq_ignore_ascii_case("putlane"))
+}
+
+/// For a communicator that may have outlived all that use our network.
+pub fn any_runtime() -> Result<Arc<Runtime>> {
+    RUNTIME.get().map_or_else(start_runtime, Ok)
+}
+
 fn start_runtime() -> Result<Arc<Runtime>> {
     // NCCL's kernels poll LL buffers, read the others next, and spin until our copies are done.
     let polled_up_to = BUFFER_SIZES.longest_ll_message();

@@ -1,8 +1,8 @@
-//! putlane as an NCCL net plugin: `ncclNetPlugin_v6` to `v12`, and a tuner.
+//! putlane as an NCCL net plugin: `ncclNetPlugin_v6` to `v12`, a tuner, and the GIN and RMA tables.
 //!
 //! `setup`, `properties` and `comm` implement the newest signatures, and `adapters` the older ones. `tuner` keeps
 //! LL128 off our lanes, and `guard` refuses it, and ranks that disagree, where the tuner cannot help.
-//! `gpu_buffers` offers NCCL those where `neighbourhood` finds that they help.
+//! `gpu_buffers` offers NCCL those where `neighbourhood` finds that they help. `rma` serves NCCL's windows.
 //!
 //! # Safety of the entry points
 //! Each takes what NCCL's plugin contract says. Beyond that, NULL is refused wherever it would be followed,
@@ -17,6 +17,7 @@ mod guard;
 mod logger;
 mod neighbourhood;
 mod properties;
+mod rma;
 mod setup;
 mod tables;
 mod tuner;
@@ -35,13 +36,16 @@ const MAX_MESSAGE: usize = 1 << 30;
 
 /// Runs an entry point: no panic leaves it, and an error is logged and becomes NCCL's code.
 fn entry(call: &str, body: impl FnOnce() -> Result<()>) -> Status {
-    match boundary::guard(call, || body().map_err(with_advice)) {
-        Ok(()) => nccl_sys::SUCCESS,
-        Err(ErrorKind::Argument | ErrorKind::Internal) => nccl_sys::INTERNAL_ERROR,
-        Err(ErrorKind::Usage) => nccl_sys::INVALID_USAGE,
-        Err(ErrorKind::Remote) => nccl_sys::REMOTE_ERROR,
-        Err(ErrorKind::System) => nccl_sys::SYSTEM_ERROR,
-        Err(ErrorKind::Cuda) => nccl_sys::CUDA_ERROR,
+    boundary::guard(call, || body().map_err(with_advice)).map_or_else(status_of, |()| nccl_sys::SUCCESS)
+}
+
+fn status_of(kind: ErrorKind) -> Status {
+    match kind {
+        ErrorKind::Argument | ErrorKind::Internal => nccl_sys::INTERNAL_ERROR,
+        ErrorKind::Usage => nccl_sys::INVALID_USAGE,
+        ErrorKind::Remote => nccl_sys::REMOTE_ERROR,
+        ErrorKind::System => nccl_sys::SYSTEM_ERROR,
+        ErrorKind::Cuda => nccl_sys::CUDA_ERROR,
     }
 }
 

@@ -37,14 +37,26 @@ fn describe(index: c_int) -> Result<PropertiesV12> {
     let is_local = offers_gpu && is_asked && has_neighbours && runtime.devices.len() == 1;
     let speed = device.speed.filter(|_| !is_local).unwrap_or(ASSUMED_SPEED);
     Ok(PropertiesV12 {
-        name: intern(&device.name),
         pci_path: pci_path.map_or(Name(ptr::null()), |path| intern(&path.to_string_lossy())),
         guid,
         ptr_support,
-        reg_is_global: 0,
-        force_flush: 0,
         speed: runtime.settings.speed.unwrap_or(speed) as c_int,
         port,
+        ..plain_device(index, intern(&device.name))
+    })
+}
+
+/// A device that is no card, and takes host memory.
+pub fn plain_device(index: c_int, name: Name) -> PropertiesV12 {
+    PropertiesV12 {
+        name,
+        pci_path: Name(ptr::null()),
+        guid: index as u64,
+        ptr_support: PTR_HOST,
+        reg_is_global: 0,
+        force_flush: 0,
+        speed: ASSUMED_SPEED as c_int,
+        port: 0,
         latency: 0.0,
         max_comms: 65536,
         max_recvs: MAX_GROUP as c_int,
@@ -57,7 +69,7 @@ fn describe(index: c_int) -> Result<PropertiesV12> {
         max_multi_request_size: 1,
         rail_id: -1,
         plane_id: -1,
-    })
+    }
 }
 
 /// NCCL keeps these strings past `finalize`.
@@ -113,10 +125,15 @@ pub unsafe extern "C" fn devices(count: *mut c_int) -> Status {
 }
 
 pub unsafe extern "C" fn get_properties<P: Narrowed>(device: c_int, out: *mut P) -> Status {
-    entry("getProperties", || {
-        let out = ptr::NonNull::new(out).ok_or_else(|| null("props"))?;
-        // SAFETY: NCCL's contract.
-        unsafe { out.write(P::narrow(describe(device)?)) };
-        Ok(())
-    })
+    // SAFETY: NCCL's contract.
+    entry("getProperties", || unsafe { hand_out(describe(device)?, out) })
+}
+
+/// # Safety
+/// `out` must be NULL or writable.
+pub unsafe fn hand_out<P: Narrowed>(properties: PropertiesV12, out: *mut P) -> Result<()> {
+    let out = ptr::NonNull::new(out).ok_or_else(|| null("props"))?;
+    // SAFETY: the caller's promise.
+    unsafe { out.write(P::narrow(properties)) };
+    Ok(())
 }

@@ -4,6 +4,7 @@
 
 pub mod host;
 pub mod net;
+pub mod rma;
 pub mod tuner;
 
 use std::ffi::{c_char, c_int, c_ulong};

@@ -124,6 +124,10 @@ settings! {
         /// The buffers that NCCL is offered. It takes GPU buffers only if `NCCL_NET_GDR_LEVEL` lets it. `auto`, which
         /// `putlane run` sets, offers them only to a communicator that needs the plugin within a job on one machine.
         buffers: Wish = "PUTLANE_BUFFERS", "gpu", "auto, gpu or host", Wish::parse;
+        /// Whether the plugin serves NCCL's windows, `ncclPutSignal` and GIN. `auto` does, except beside an RDMA card
+        /// that NCCL can drive itself, with `PUTLANE_BUFFERS=host`, and on a GPU that allows no second context.
+        rma: Option<bool> = "PUTLANE_RMA", "auto", "auto, on or off",
+            |text| if text.trim().eq_ignore_ascii_case("auto") { Some(None) } else { values::switch(text).map(Some) };
         /// Silences the NCCL plugin's line that names a lane at its first transfer. Fall-backs and errors still show.
         quiet: bool = "PUTLANE_QUIET", "off", SWITCH, values::switch;
         /// Each process keeps its statistics there in a JSON file, which it replaces every second and when it ends.

@@ -10,6 +10,7 @@
  *   FAKE_CUDA_LINK         joins them by `nvlink`, or by one that is `refused`, `lossy` (writes vanish) or `slow` (a copy
  *                          waits for a time slice); by PCI if unset
  *   FAKE_CUDA_GEFORCE      reports no GPUDirect RDMA
+ *   FAKE_CUDA_EXCLUSIVE    reports the exclusive compute mode
  *   FAKE_CUDA_NO_IMPORT    refuses the memory of any process but the parent
  *   FAKE_CUDA_FAULT        fails all work outside the primary context
  *   FAKE_CUDA_REFUSE       names one function that fails, of those that ask `refuses`
@@ -32,7 +33,7 @@ enum { HOST = 1, DEVICE, UNIFIED = 4 };
 typedef uint64_t address;
 
 typedef struct { uint64_t id; int device; } context;
-typedef struct { int fd; } vmm_handle;
+typedef struct { int fd, is_private; } vmm_handle;
 typedef struct { int pid, fd; size_t len; char padding[48]; } ipc_handle;
 typedef struct allocation {
     struct allocation *next;
@@ -42,7 +43,7 @@ typedef struct allocation {
     int fd;
     uint64_t id;
     context *owner; /* NULL for VMM and pools */
-    int is_managed, is_pinned;
+    int is_managed, is_pinned, is_private;
     int device;
     unsigned readers; /* For VMM, a bit for each GPU that has been granted access. */
 } allocation;
@@ -51,8 +52,8 @@ typedef struct copy {
     void *to;
     const void *from;
     size_t len;
-    int is_slow;
-    uint64_t value; /* A window's kernels store it, or wait until it is in `word` or `has_ended` is set. */
+    int is_slow, adds;
+    uint64_t value; /* A window's kernels store it, add it, or wait until it is in `word` or `has_ended` is set. */
     _Atomic uint64_t *word, *has_ended;
 } copy;
 typedef struct { copy *first, *last; uint64_t queued, done; context *owner; uint64_t owner_id; } stream;
@@ -153,7 +154,8 @@ static void run(stream *s, uint64_t until) {
             is_spoiled = 1;
         }
         if (c->is_slow) usleep(2400);
-        if (!c->word && (c->from != &c->value || !is_spoiled)) memcpy(c->to, c->from, c->len);
+        if (c->adds && !is_spoiled) atomic_fetch_add((_Atomic uint64_t *)c->to, c->value);
+        else if (!c->word && (c->from != &c->value || !is_spoiled)) memcpy(c->to, c->from, c->len);
         s->first = c->next;
         free(c);
     }
@@ -168,6 +170,7 @@ int cuDeviceGetCount(int *count) {
 }
 int cuDeviceGetName(char *name, int len) { return snprintf(name, len, "fake GPU"), OK; }
 int cuDeviceGetAttribute(int *value, int which) {
+    if (which == 20) return *value = getenv("FAKE_CUDA_EXCLUSIVE") ? 3 : 0, OK;
     return *value = which == 133 ? !!getenv("FAKE_CUDA_MPS") : which == 116 && !getenv("FAKE_CUDA_GEFORCE"), OK;
 }
 int cuDeviceGetP2PAttribute(int *value, int which) { return *value = which == 3 && link_is("nvlink"), OK; }
@@ -266,15 +269,22 @@ int cuMemUnmap(address base) {
 }
 
 static int new_handle(vmm_handle **out, int fd) {
-    return fd < 0 ? INVALID_VALUE : (*(*out = malloc(sizeof **out)) = (vmm_handle){fd}, OK);
+    return fd < 0 ? INVALID_VALUE : (*(*out = malloc(sizeof **out)) = (vmm_handle){.fd = fd}, OK);
 }
 int cuMemCreate(vmm_handle **out, size_t len, const int *words) { return new_handle(out, new_file(len, words[3])); }
-int cuMemGetAllocationPropertiesFromHandle(int *words) { return memcpy(words, (int[]){1, 1, 1, 0}, 16), OK; }
+/* Makes an allocation one that was created with no handle type, as NCCL's signals are. */
+void fake_forbid_export(address at) { find(at)->is_private = 1; }
+int cuMemGetAllocationPropertiesFromHandle(int *words, vmm_handle *h) {
+    return memcpy(words, (int[]){1, !h->is_private, 1, 0}, 16), OK;
+}
 int cuMemRelease(vmm_handle *h) { return close(h->fd), free(h), OK; }
-int cuMemExportToShareableHandle(int *fd, vmm_handle *h) { return (*fd = dup(h->fd)) < 0 ? OUT_OF_MEMORY : OK; }
+int cuMemExportToShareableHandle(int *fd, vmm_handle *h) {
+    return h->is_private ? INVALID_VALUE : (*fd = dup(h->fd)) < 0 ? OUT_OF_MEMORY : OK;
+}
 int cuMemRetainAllocationHandle(vmm_handle **out, address at) {
     allocation *a = find(at);
-    return a && !a->owner ? new_handle(out, dup(a->fd)) : INVALID_VALUE;
+    int status = a && !a->owner ? new_handle(out, dup(a->fd)) : INVALID_VALUE;
+    return status ? status : ((*out)->is_private = a->is_private, OK);
 }
 int cuMemImportFromShareableHandle(vmm_handle **out, intptr_t fd) {
     return getenv("FAKE_CUDA_NO_IMPORT") || device_of(fd) < 0 ? INVALID_DEVICE : new_handle(out, dup(fd));
@@ -439,7 +449,11 @@ static int store(stream *s, address at, uint64_t value) {
 }
 static int window_put(stream *s, uint64_t **a) {
     if (*a[2] && ((*a[0] | *a[1] | *a[2]) % 16 || cuMemcpyDtoDAsync_v2(*a[0], *a[1], *a[2], s))) return FAULT;
-    return store(s, *a[3], *a[4]);
+    /* PCI carries no atomic writes between GPUs. */
+    if (*a[5] && is_remote(*a[3]) && !link_is("nvlink")) return FAULT;
+    int status = store(s, *a[3], *a[4]);
+    if (!status && *a[5]) s->last->adds = 1;
+    return status;
 }
 static int window_wait(stream *s, uint64_t **a) {
     void *word = reach(*a[1], 8), *has_ended = reach(*a[3], 8);
@@ -450,16 +464,19 @@ static int window_wait(stream *s, uint64_t **a) {
 /* Serves the orders that are there, and leaves at once. */
 typedef struct { _Atomic uint64_t orders[256][2], served[16], ended_launch; } board;
 static int serve_copies(board *b, uint64_t launch) {
-    for (int worker = 0; worker < 16; worker++)
-        for (uint64_t number = b->served[worker] * 16 + worker;; number += 16, b->served[worker]++) {
-            uint64_t first = b->orders[number % 256][0], second = b->orders[number % 256][1], lap = (number / 256 + 1) % 16;
-            if (first >> 60 != lap || second >> 60 != lap) break;
-            size_t len = (first >> 48 & 0xfff) << 12 | (second >> 48 & 0xfff);
-            address to = first << 16 >> 17 << 1, from = second << 16 >> 16;
-            /* The fence within one GPU would not order a write that leaves it. */
-            if (first & 1 && (is_remote(to) || (find(to) && find(to)->is_pinned))) return FAULT;
-            if ((to | from) % 16 || cuMemcpyDtoDAsync_v2(to, from, len, NULL)) return FAULT;
-        }
+    uint64_t number = 0;
+    for (int worker = 0; worker < 16; worker++) number += b->served[worker];
+    for (;; b->served[number++ % 16]++) {
+        uint64_t first = b->orders[number % 256][0], second = b->orders[number % 256][1], lap = (number / 256 + 1) % 16;
+        if (first >> 60 != lap || second >> 60 != lap) break;
+        size_t len = (first >> 48 & 0xfff) << 12 | (second >> 48 & 0xfff);
+        address to = first & 0xfffffffffff8, from = second << 16 >> 16;
+        /* The fence within one GPU would not order a write that leaves it. */
+        if (first & 1 && (is_remote(to) || (find(to) && find(to)->is_pinned))) return FAULT;
+        if (first & 2 && !reach(to, 8)) return FAULT;
+        if (first & 2) atomic_fetch_add((_Atomic uint64_t *)reach(to, 8), first >> 48 << 60 | second << 4 >> 4);
+        else if ((to | from) % 16 || cuMemcpyDtoDAsync_v2(to, from, len, NULL)) return FAULT;
+    }
     b->ended_launch = launch;
     return OK;
 }

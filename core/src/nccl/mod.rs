@@ -7,5 +7,7 @@ pub mod filter;
 pub mod neighbours;
 pub mod protocols;
 #[doc(hidden)]
+pub mod rma;
+#[doc(hidden)]
 pub mod terms;
 pub mod tuning;

@@ -108,6 +108,20 @@ mod tests {
 
     use super::*;
 
+    /// Peers of different releases exchange these, so a change needs a new version of the group's formats.
+    #[test]
+    fn the_words_of_additions_gets_and_values() {
+        let place = Span { base: 16, len: 5 };
+        for (command, words) in [
+            (Command::Add { region: 9, signal: Signal { offset: 8, value: 99 } }, [8u64, 9, 8, 99]),
+            (Command::Get { region: 9, place }, [9, 9, 16, 5]),
+            (Command::Reply, [10, 0, 0, 0]),
+            (Command::ValueFollows { region: 9, place, value: 77 }, [21, 9, 16, 77]),
+        ] {
+            assert_eq!(Command::decode(words.map(u64::to_le_bytes).as_flattened()), Ok(command));
+        }
+    }
+
     proptest! {
         #[test]
         fn whatever_parses_fits_and_survives_a_round_trip(

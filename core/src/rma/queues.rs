@@ -102,7 +102,7 @@ impl<W, T: Copy, S: Storage<Slot<Entry<W, T>>> + Default, Q: DerefMut<Target = [
     }
 
     /// The same for every request.
-    pub fn all<'a>(&'a self) -> impl Iterator<Item = (&'a W, Option<Receipt>)> {
+    pub fn all(&self) -> impl Iterator<Item = (&W, Option<Receipt>)> {
         self.entries.iter().map(|(_, entry)| entry.view())
     }
 

@@ -8,7 +8,7 @@ use putlane_core::Error;
 use putlane_core::channel::{Channel, Wire};
 use putlane_core::codec::Format;
 use putlane_core::control::{CONTROL, ControlMessage, Invitation, MeshMessage, PeerInfo, PullProbe, Secret};
-use putlane_core::group::{CollectiveOp, MEMBER_INFO, MESSAGE, MemberInfo, Message, Vote};
+use putlane_core::group::{CONTACT, CollectiveOp, Contact, MEMBER_INFO, MESSAGE, MemberInfo, Message, Vote};
 use putlane_core::lanes::Reach;
 use putlane_core::packet::Entry;
 use putlane_core::put::{
@@ -82,12 +82,13 @@ fn group_messages() {
         (vote(CollectiveOp::Routed), "00 04 #0 #9"),
         (vote(CollectiveOp::Deregister(7)), "00 05 #7 #9"),
         (Message::ImportRequest(Key::from_bits(3)), "01 #3"),
-        (Message::ImportReply, "02"),
+        (Message::Reply, "02"),
         (Message::Wake, "03"),
         (Message::Farewell(6), "04 #6"),
+        (Message::DrainRequest, "05"),
     ] {
         let sealed = message.encode(&mut [0; Message::BYTES]).unwrap().to_vec();
-        assert_sealed(&MESSAGE, &sealed, "PLgp\x02\0", body);
+        assert_sealed(&MESSAGE, &sealed, "PLgp\x03\0", body);
         assert_eq!(Message::decode(&sealed), Ok(message));
     }
 }
@@ -96,7 +97,9 @@ fn group_messages() {
 fn what_ranks_first_gather() {
     let invitation = hex(&INVITATION.encode());
     let member: [u8; 256] = MemberInfo { rank: 1, ranks: 2, id: 3, invitation: Some(INVITATION) }.encode();
-    assert_sealed(&MEMBER_INFO, &member, "PLgc\x02\0", &format!("#1 #2 #3 {invitation}"));
+    assert_sealed(&MEMBER_INFO, &member, "PLgc\x03\0", &format!("#1 #2 #3 {invitation}"));
+    let contact: [u8; 128] = Contact { id: 3, invitation: INVITATION }.encode();
+    assert_sealed(&CONTACT, &contact, "PLgh\x03\0", &format!("#3 {invitation}"));
     let rank: [u8; 62] = RankInfo { invitation: Some(INVITATION), spare_descriptors: 5 }.encode();
     assert_eq!(hex(&rank), invitation + "05000000");
 }
@@ -108,7 +111,7 @@ fn a_member_of_version_one_is_refused_by_name() {
         .unwrap()
         .to_vec();
     let refusal = MemberInfo::decode(&old, 0, 1).unwrap_err().to_string();
-    assert_eq!(refusal, "the peer's group member's address has version 1, and this putlane speaks version 2");
+    assert_eq!(refusal, "the peer's group member's address has version 1, and this putlane speaks version 3");
 }
 
 #[test]

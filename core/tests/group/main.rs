@@ -12,7 +12,7 @@ use putlane_core::Error;
 use putlane_core::group::{CollectiveOp, Disagreement, Group, MAX_RANKS, Member, Vote, agree};
 use putlane_core::liveness::LOSS_GRACE;
 use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{CLOSE_AFTER, MAX_COPIED, Need, PAUSE_AFTER, Payload, Put, Relay, Signal};
+use putlane_core::rma::{Addition, CLOSE_AFTER, MAX_COPIED, Need, PAUSE_AFTER, Payload, Put, Relay, Signal};
 use putlane_core::table::Key;
 use putlane_core::time::{Duration, Instant};
 
@@ -152,10 +152,8 @@ impl Job {
                 let lent = Payload::Lent(Span { base: (FAN_OUT * SLOT) as u64, len: put.len });
                 let payload = if put.len <= MAX_COPIED { Payload::Copied(&bytes[..len]) } else { lent };
                 let mark = self.call(rank, |group, view| {
-                    assert_eq!(
-                        group.put(view, target, (regions[target], MemoryKind::Host), put, payload),
-                        Ok(true)
-                    );
+                    let region = (regions[target], MemoryKind::Host);
+                    assert!(group.put(view, target, region, (put, payload), None).unwrap().is_some());
                     group.mark(target)
                 });
                 pending.push((
@@ -173,7 +171,7 @@ impl Job {
             self.tick();
             pending.retain(|(rank, target, mark, at, expected)| {
                 let window = self.world.nodes[*target].window.borrow();
-                let has_landed = self.ranks[*rank].group.has_landed(*target, *mark).unwrap();
+                let has_landed = self.ranks[*rank].group.is_over(*target, *mark).unwrap();
                 let is_signalled = window[*at..][..8] == expected[..8];
                 assert!(!(has_landed || is_signalled) || window[*at..][..expected.len()] == expected[..]);
                 !has_landed
@@ -248,6 +246,43 @@ fn puts_land_after_a_silence_of_any_length() {
 }
 
 #[test]
+fn many_ranks_add_to_one_word_behind_their_data_and_then_get_all_of_it() {
+    const SIZE: usize = 65;
+    const SOURCE: usize = FAN_OUT * SLOT;
+    for seed in 0..10 {
+        let mut job = Job::join(seed, SIZE);
+        let region = job.register()[0];
+        // Rank 0 has the sum in its first word, and then a word for each other rank. Each adds a bit of its own.
+        for rank in 1..SIZE {
+            job.world.nodes[rank].window.get_mut()[SOURCE] = rank as u8;
+            let put = Put { offset: 8 * rank as u64, len: 8, signal: None };
+            let data = (put, Payload::Lent(Span { base: SOURCE as u64, len: 8 }));
+            let addition = Some(Addition { region, signal: Signal { offset: 0, value: 1 << (rank - 1) } });
+            job.call(rank, |group, view| group.put(view, 0, (region, MemoryKind::Host), data, addition))
+                .unwrap()
+                .unwrap();
+        }
+        let end = job.world.now + CLOSE_AFTER;
+        while job.world.nodes[0].word(0) != u64::MAX {
+            assert!(job.world.now < end);
+            job.tick();
+            let owner = &job.world.nodes[0];
+            assert!(
+                (1..SIZE)
+                    .all(|rank| owner.word(0) >> (rank - 1) & 1 == 0 || owner.word(8 * rank) == rank as u64)
+            );
+        }
+        let wanted = (region, Span { base: 0, len: 8 * SIZE as u64 });
+        let get = |rank| job.call(rank, |group, view| group.get(view, 0, wanted, 0)).unwrap().unwrap();
+        let receipts: Vec<_> = (1..SIZE).map(get).collect();
+        job.run_until(|rank, state| rank == 0 || state.group.is_over(0, receipts[rank - 1]).unwrap());
+        let held = |node: &network::Node| node.window.borrow()[..8 * SIZE].to_vec();
+        assert!(job.world.nodes.iter().all(|node| held(node) == held(&job.world.nodes[0])));
+        job.assert_it_falls_asleep();
+    }
+}
+
+#[test]
 fn only_the_ranks_that_ask_become_importers() {
     let mut job = Job::join(2, 64);
     let regions = job.register();
@@ -277,9 +312,9 @@ fn a_farewell_with_a_put_still_on_its_way_is_a_failure() {
     let regions = job.register();
     let put = Put { offset: 0, len: 1, signal: None };
     let queued = job.call(0, |group, view| {
-        group.put(view, 7, (regions[7], MemoryKind::Host), put, Payload::Copied(&[1]))
+        group.put(view, 7, (regions[7], MemoryKind::Host), (put, Payload::Copied(&[1])), None)
     });
-    assert_eq!(queued, Ok(true));
+    assert!(queued.unwrap().is_some());
     job.call(7, |group, view| group.say_farewell(view)).unwrap();
     job.stop(7);
     job.run_for(PAUSE_AFTER);

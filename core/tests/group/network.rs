@@ -29,6 +29,7 @@ pub enum Arrival {
 enum Sink {
     Batch,
     Window(Span),
+    Reply(usize),
 }
 
 /// The data that goes one way between two ranks. As in the put protocol, a send needs a posted receive.
@@ -52,6 +53,12 @@ pub struct Node {
     /// By sender, newest first.
     unread: Vec<Vec<Arrival>>,
     losses: BTreeMap<usize, Liveness<Error>>,
+}
+
+impl Node {
+    pub fn word(&self, offset: usize) -> u64 {
+        u64::from_le_bytes(*self.window.borrow()[offset..].first_chunk().unwrap())
+    }
 }
 
 pub struct World {
@@ -185,6 +192,8 @@ impl Link<Error, Source> for SimulatedLink<'_> {
         }
         Ok(())
     }
+
+    fn drain_copies(&mut self) {}
 }
 
 impl RelayTx for SimulatedLink<'_> {
@@ -214,6 +223,11 @@ impl RelayTx for SimulatedLink<'_> {
     fn release(&mut self, _: Source) -> Result<(), Error> {
         Ok(())
     }
+
+    fn lend(&mut self, region: u64, place: Span) -> Result<Option<Source>, Error> {
+        assert_eq!(region, self.world.nodes[self.rank].region);
+        Ok(Some(place))
+    }
 }
 
 impl RelayRx for SimulatedLink<'_> {
@@ -240,6 +254,9 @@ impl RelayRx for SimulatedLink<'_> {
             stream.landed.push(bytes.len() as u64);
             match stream.posted.pop_front().unwrap() {
                 Sink::Batch => stream.arrived = bytes,
+                Sink::Reply(at) => {
+                    nodes[self.rank].window.borrow_mut()[at..][..bytes.len()].copy_from_slice(&bytes)
+                }
                 Sink::Window(place) => {
                     nodes[self.rank].window.borrow_mut()[range(place)].copy_from_slice(&bytes)
                 }
@@ -257,5 +274,19 @@ impl RelayRx for SimulatedLink<'_> {
 
     fn signal(&self, region: u64, signal: Signal) -> Result<(), Error> {
         self.write(region, signal.offset, &signal.value.to_le_bytes())
+    }
+
+    fn add(&mut self, region: u64, Signal { offset, value }: Signal) -> Result<Option<u32>, Error> {
+        let held = self.world.nodes[self.rank].word(offset as usize);
+        self.signal(region, Signal { offset, value: held + value }).map(|()| Some(0))
+    }
+
+    fn is_added(&mut self, _: u64, _: u32) -> Result<bool, Error> {
+        Ok(true)
+    }
+
+    /// A destination is an offset in the window.
+    fn receive_reply(&mut self, destination: u64) -> Result<Option<u32>, Error> {
+        Ok(self.post(Sink::Reply(destination as usize)))
     }
 }

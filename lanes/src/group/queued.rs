@@ -145,6 +145,11 @@ impl QueuedGroup {
     pub fn leave(&self) {
         self.group.leave();
     }
+
+    /// Leaves now, and ends the group for the others.
+    pub fn desert(&self) {
+        self.group.desert();
+    }
 }
 
 impl Drop for QueuedGroup {

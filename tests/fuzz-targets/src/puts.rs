@@ -1,12 +1,16 @@
 //! An inbox that is handed any batch, whose data lands late.
 
 use std::cell::Cell;
+use std::collections::VecDeque;
 
 use putlane_core::Error;
 use putlane_core::region::Span;
 use putlane_core::rma::{Inbox, MAX_COPIED, Outbox, RelayRx, Signal};
 
 const BATCH: u32 = 0;
+const KINDS: [u64; 12] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 17, 24];
+const ADDITION: u64 = 8;
+const FOLLOWED_BY_DATA: [u64; 4] = [2, 4, 17, 24];
 
 #[derive(Default)]
 struct SlowLink {
@@ -16,6 +20,7 @@ struct SlowLink {
     data: Vec<(u64, u32)>,
     landed: usize,
     stores: Cell<u64>,
+    data_before_additions: VecDeque<usize>,
 }
 
 impl SlowLink {
@@ -62,14 +67,31 @@ impl RelayRx for SlowLink {
     fn signal(&self, _: u64, _: Signal) -> Result<(), Error> {
         self.store()
     }
+
+    fn add(&mut self, _: u64, _: Signal) -> Result<Option<u32>, Error> {
+        // Data behind it may be on its way already, so the batch tells how much must have landed.
+        assert!(
+            self.data_before_additions.pop_front().is_none_or(|count| self.landed >= count),
+            "an addition overtook data"
+        );
+        self.stores.set(self.stores.get() + 1);
+        Ok(Some(0))
+    }
+
+    fn is_added(&mut self, _: u64, _: u32) -> Result<bool, Error> {
+        Ok(true)
+    }
 }
 
 /// The input as a batch, and as one record for each byte, which takes it past the parser.
 pub fn from_any_origin(input: &[u8]) {
-    let record = |&byte: &u8| [u64::from(byte % 7 + 1), 0, 0, u64::from(byte == 0)].map(u64::to_le_bytes);
-    for batch in [input.to_vec(), input.iter().flat_map(record).flatten().collect()] {
+    let kinds: Vec<u64> = input.iter().map(|&byte| KINDS[usize::from(byte) % KINDS.len()]).collect();
+    let records = kinds.iter().flat_map(|&kind| [kind, 0, 0, 0]).flat_map(u64::to_le_bytes).collect();
+    let data_before = |at: usize| kinds[..at].iter().filter(|kind| FOLLOWED_BY_DATA.contains(kind)).count();
+    let counts = (0..kinds.len()).filter(|&at| kinds[at] == ADDITION).map(data_before).collect();
+    for (batch, data_before_additions) in [(input.to_vec(), VecDeque::new()), (records, counts)] {
         let (mut inbox, mut outbox) = (Inbox::default(), Outbox::<()>::default());
-        let mut link = SlowLink { batch, ..Default::default() };
+        let mut link = SlowLink { batch, data_before_additions, ..Default::default() };
         // Only a long pause keeps the inbox from posting its next receive, and the records above have none.
         let has_long_pause = link.batch == input && input.contains(&7);
         if (0..3 * input.len() + 4).all(|_| inbox.progress(&mut link, &mut outbox).is_ok()) {

@@ -1,0 +1,58 @@
+//! Whether NCCL is offered our GIN and RMA device. It takes one whichever network it uses, and before its own.
+
+/// What the decision depends on.
+#[derive(Clone, Copy, Debug)]
+pub struct Situation {
+    /// `PUTLANE_RMA`, where `None` is `auto`.
+    pub setting: Option<bool>,
+    pub is_our_network: bool,
+    /// Whether NCCL would otherwise drive an RDMA card itself.
+    pub nccl_has_its_own: bool,
+    /// Whether the user has asked for no GPU copies of ours.
+    pub wants_host_buffers: bool,
+    pub allows_second_context: bool,
+}
+
+impl Situation {
+    /// Why no device is offered, if none is.
+    pub fn refusal(self) -> Option<&'static str> {
+        match self.setting {
+            Some(false) => Some("PUTLANE_RMA is off"),
+            _ if !self.is_our_network => Some("NCCL uses another network"),
+            Some(true) => None,
+            None if self.nccl_has_its_own => {
+                Some("NCCL has its own for RDMA cards; PUTLANE_RMA=on takes ours")
+            }
+            None if self.wants_host_buffers => {
+                Some("PUTLANE_BUFFERS is host; PUTLANE_RMA=on copies all the same")
+            }
+            None if !self.allows_second_context => Some("the GPU's compute mode allows no second context"),
+            None => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn on_overrules_everything_but_another_network() {
+        let plain = Situation {
+            setting: None,
+            is_our_network: true,
+            nccl_has_its_own: false,
+            wants_host_buffers: false,
+            allows_second_context: true,
+        };
+        let offers = |situation: Situation| {
+            [None, Some(true), Some(false)]
+                .map(|setting| Situation { setting, ..situation }.refusal().is_none())
+        };
+        assert_eq!(offers(plain), [true, true, false]);
+        assert_eq!(offers(Situation { is_our_network: false, ..plain }), [false; 3]);
+        assert_eq!(offers(Situation { nccl_has_its_own: true, ..plain }), [false, true, false]);
+        assert_eq!(offers(Situation { wants_host_buffers: true, ..plain }), [false, true, false]);
+        assert_eq!(offers(Situation { allows_second_context: false, ..plain }), [false, true, false]);
+    }
+}

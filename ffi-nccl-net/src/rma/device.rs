@@ -1,0 +1,77 @@
+//! The one device that NCCL may be offered. It stands for all lanes and interfaces.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use nccl_sys::Status;
+use nccl_sys::net::{Name, Opaque, PTR_CUDA, PTR_HOST, PropertiesV12};
+use nccl_sys::rma::{DEVICE_GIN_PROXY, PTR_DMABUF, RmaProperties};
+use putlane_core::nccl::buffers::Wish;
+use putlane_core::nccl::rma::Situation;
+use putlane_platform::boundary::required;
+use putlane_platform::devices::Port;
+use putlane_platform::{cuda, log};
+
+use crate::properties::{Narrowed, hand_out, plain_device};
+use crate::{context, entry};
+
+/// NCCL sizes each queue by it.
+const MAX_RECVS: usize = 4;
+/// The operations that NCCL keeps open on one queue to one peer, at most.
+pub const QUEUE_DEPTH: usize = 32 * MAX_RECVS;
+
+/// NCCL asks again when it connects, and by then it has built on the first answer.
+static WAS_OFFERED: AtomicBool = AtomicBool::new(false);
+
+fn refusal(nccl_may_use_rdma: bool) -> Option<&'static str> {
+    let runtime = context::runtime_if_chosen();
+    let has_rdma = runtime
+        .iter()
+        .flat_map(|runtime| &runtime.devices)
+        .any(|device| matches!(device.port, Port::Rdma { .. }));
+    // SAFETY: it is never entered.
+    let gpu = unsafe { cuda::Context::current() };
+    Situation {
+        setting: runtime.as_ref().and_then(|runtime| runtime.job.rma),
+        is_our_network: runtime.is_some(),
+        nccl_has_its_own: nccl_may_use_rdma && has_rdma,
+        wants_host_buffers: runtime.is_some_and(|runtime| runtime.job.buffers == Wish::Host),
+        allows_second_context: gpu.is_none_or(|gpu| gpu.driver.allows_second_context(gpu.device)),
+    }
+    .refusal()
+}
+
+/// A release that knows only version 11 takes GIN from the net plugin that it has chosen, or has none.
+pub unsafe extern "C" fn devices<const NCCL_MAY_USE_RDMA: bool>(count: *mut c_int) -> Status {
+    entry("devices", || {
+        // SAFETY: NCCL's contract.
+        let count = unsafe { required(count, "ndev") }?;
+        match refusal(NCCL_MAY_USE_RDMA) {
+            None => WAS_OFFERED.store(true, Relaxed),
+            Some(reason) => log::info(format_args!("offering no GIN or RMA device: {reason}")),
+        }
+        *count = WAS_OFFERED.load(Relaxed).into();
+        Ok(())
+    })
+}
+
+/// Any number will do, since NCCL 2.28 passes that of a net device.
+pub unsafe extern "C" fn get_properties<P: Narrowed>(_device: c_int, out: *mut P) -> Status {
+    let properties = PropertiesV12 {
+        // Only with DMA-BUF does NCCL register a window that is made of several allocations.
+        ptr_support: PTR_HOST | PTR_CUDA | PTR_DMABUF,
+        max_recvs: MAX_RECVS as c_int,
+        net_device_type: DEVICE_GIN_PROXY,
+        ..plain_device(0, Name(c"putlane-rma".as_ptr()))
+    };
+    // SAFETY: NCCL's contract.
+    entry("getProperties", || unsafe { hand_out(properties, out) })
+}
+
+pub unsafe extern "C" fn get_rma_properties(_coll: Opaque, out: *mut RmaProperties) -> Status {
+    entry("getRmaProperties", || {
+        // SAFETY: NCCL's contract.
+        unsafe { required(out, "props") }?.flushes_all_puts_on_any_signal = false;
+        Ok(())
+    })
+}

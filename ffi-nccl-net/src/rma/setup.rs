@@ -1,0 +1,155 @@
+//! From `init` to a registered window.
+//!
+//! NCCL's releases pass `listen` and `connect` the wrong context, or none, so a context of `init` stands for nothing.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use nccl_sys::net::{HANDLE_BYTES, Opaque};
+use nccl_sys::{Logger, SUCCESS, Status};
+use putlane_core::group::{Contact, MAX_RANKS};
+use putlane_core::region::Span;
+use putlane_lanes::group::{Candidate, QueuedGroup};
+use putlane_platform::boundary::{null, required};
+use putlane_platform::{Error, ErrorKind, Result};
+
+use super::device::QUEUE_DEPTH;
+use super::objects::{self, Context, entry_on};
+use crate::{cleared, context, entry, logger, to_key, to_pointer};
+
+/// How long a rank waits for the others to connect or to register a window. It is PyTorch's limit for NCCL.
+const TIMEOUT: Duration = Duration::from_secs(600);
+
+const _: () = assert!(Contact::BYTES == HANDLE_BYTES);
+
+pub unsafe extern "C" fn init(context: *mut Opaque, _id: u64, logger: Logger) -> Status {
+    entry("init", || {
+        logger::install(logger);
+        // SAFETY: NCCL's contract.
+        *unsafe { required(context, "ctx") }? = std::ptr::dangling_mut();
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn finalize(_context: Opaque) -> Status {
+    SUCCESS
+}
+
+pub unsafe extern "C" fn listen(
+    _context: Opaque,
+    _device: c_int,
+    handle: Opaque,
+    listener: *mut Opaque,
+) -> Status {
+    entry("listen", || {
+        // SAFETY: NCCL's contract.
+        let (out, handle) = unsafe { (cleared(listener, "listenComm")?, required(handle.cast(), "handle")?) };
+        let candidate = Candidate::new(context::any_runtime()?)?;
+        *handle = candidate.contact().encode();
+        *out = objects::add_listener(candidate)?;
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn close_listen(listener: Opaque) -> Status {
+    entry("closeListen", || objects::close_listener(listener))
+}
+
+/// Blocks until all ranks have come, or until NCCL sets the word at `abort`.
+///
+/// # Safety
+/// Each pointer must be NULL or valid, and so must the `ranks` handles.
+pub unsafe fn connect(
+    (handles, ranks, rank): (*mut Opaque, c_int, c_int),
+    queues: usize,
+    listener: Opaque,
+    coll: *mut Opaque,
+    abort: *mut u32,
+) -> Status {
+    entry("connect", || {
+        // SAFETY: the caller's promise.
+        let (out, contacts) = unsafe { (cleared(coll, "collComm")?, read_contacts(handles, ranks)?) };
+        // SAFETY: the caller's promise, and NCCL stores the flag atomically.
+        let is_aborted = || !abort.is_null() && unsafe { AtomicU32::from_ptr(abort) }.load(Relaxed) != 0;
+        let group = QueuedGroup::join(
+            objects::take_candidate(listener)?,
+            rank as usize,
+            &contacts,
+            TIMEOUT,
+            is_aborted,
+        )?;
+        group.reserve(queues.saturating_mul(QUEUE_DEPTH))?;
+        *out = objects::add_coll(group)?;
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `handles` must be NULL or hold `ranks` pointers, each of them NULL or a handle.
+unsafe fn read_contacts(handles: *mut Opaque, ranks: c_int) -> Result<Vec<Contact>> {
+    if !(1..=MAX_RANKS).contains(&(ranks as usize)) {
+        let reason = format_args!("windows take 1 to {MAX_RANKS} ranks, not {ranks}; set PUTLANE_RMA=off");
+        return Err(Error::new(ErrorKind::Usage, reason));
+    }
+    if handles.is_null() {
+        return Err(null("handles"));
+    }
+    let read = |rank: usize| {
+        // SAFETY: the caller's promise.
+        let handle = unsafe { required((*handles.add(rank)).cast::<[u8; HANDLE_BYTES]>(), "a handle") }?;
+        Contact::decode(handle)
+            .map_err(|error| Error::new(ErrorKind::Usage, format_args!("rank {rank}: {error}")))
+    };
+    (0..ranks as usize).map(read).collect()
+}
+
+pub unsafe extern "C" fn close_coll(coll: Opaque) -> Status {
+    entry("closeColl", || objects::close_coll(coll))
+}
+
+/// # Safety
+/// Each pointer must be NULL or valid.
+pub unsafe fn create_context<C>(
+    coll: Opaque,
+    config: *mut C,
+    count: fn(&C) -> c_int,
+    context: *mut Opaque,
+) -> Status {
+    entry_on("createContext", coll, |Context { coll, .. }| {
+        // SAFETY: the caller's promise.
+        let (out, count) = unsafe { (cleared(context, "ctx")?, count(required(config, "config")?)) };
+        let queues =
+            usize::try_from(count).map_err(|_| Error::argument(format_args!("nContexts is {count}")))?;
+        coll.group.reserve(queues.saturating_mul(QUEUE_DEPTH))?;
+        *out = objects::add_context(Context { coll: coll.clone(), queues })?;
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn destroy_context(context: Opaque) -> Status {
+    entry("destroyContext", || objects::close_context(context))
+}
+
+/// Blocks until all ranks have come. The driver tells the memory's kind, and every signal is ordered whatever the flags.
+pub unsafe extern "C" fn reg_mr_sym(
+    coll: Opaque,
+    data: Opaque,
+    size: usize,
+    _kind: c_int,
+    _flags: u64,
+    memory: *mut Opaque,
+) -> Status {
+    entry_on("regMrSym", coll, |context| {
+        // SAFETY: NCCL's contract, by which the memory stays while operations use it.
+        unsafe {
+            let out = cleared(memory, "mhandle")?;
+            *out = to_pointer(context.coll.group.register(Span { base: data as u64, len: size as u64 })?);
+        }
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn dereg_mr_sym(coll: Opaque, memory: Opaque) -> Status {
+    entry_on("deregMrSym", coll, |context| context.coll.group.deregister(to_key(memory)))
+}
