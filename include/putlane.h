@@ -21,7 +21,7 @@
 /**
  * The version of this header's interface. It grows when calls are added; none is ever changed or removed.
  */
-#define PUTLANE_API_VERSION 2
+#define PUTLANE_API_VERSION 3
 
 /**
  * What a call returns. Later versions may add errors.
@@ -77,6 +77,11 @@ typedef struct putlane_map_t putlane_map_t;
 typedef struct putlane_window_t putlane_window_t;
 
 /**
+ * Names one put or get within its group. It needs no freeing, and may be tested any number of times.
+ */
+typedef uint64_t putlane_ticket_t;
+
+/**
  * The caller's allgather. It copies the `size` bytes at `mine` on each rank r to `all + r * size` on every rank, and
  * returns 0 if it has. It must not throw or jump out.
  */
@@ -92,11 +97,6 @@ typedef struct putlane_handle_t {
   uint8_t bytes[256];
 } putlane_handle_t;
 
-/**
- * Names one put within its group. It needs no freeing, and may be tested any number of times.
- */
-typedef uint64_t putlane_ticket_t;
-
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -105,6 +105,32 @@ extern "C" {
  * The `PUTLANE_API_VERSION` of the library that is running.
  */
 uint32_t putlane_api_version(void);
+
+/**
+ * Copies `size` bytes from `offset` in `rank`'s part of the window to `destination`, and waits for them. Since version 3.
+ *
+ * For a host window the destination is any host memory. For a GPU window it is host or GPU memory, and the get is not
+ * ordered with the caller's streams. It sees the puts that are known to have landed. If the data does not come in the
+ * group's time, the group ends. Whatever the status, the destination is not written afterwards.
+ */
+enum putlane_status_t putlane_get(struct putlane_window_t *window,
+                                  int rank,
+                                  size_t offset,
+                                  void *destination,
+                                  size_t size);
+
+/**
+ * As `putlane_get`, but it never waits for a peer, and it sets `*ticket` for `putlane_test_put`. Since version 3.
+ *
+ * The destination must stay until that test or a flush has seen the get end, or the group has been destroyed. While the
+ * queue to `rank` is full it returns `PUTLANE_TIMEOUT`, and nothing was started.
+ */
+enum putlane_status_t putlane_try_get(struct putlane_window_t *window,
+                                      int rank,
+                                      size_t offset,
+                                      void *destination,
+                                      size_t size,
+                                      putlane_ticket_t *ticket);
 
 /**
  * Makes a group of 1 to 1024 `ranks`, in which this is `rank`. Collective.
@@ -146,11 +172,12 @@ enum putlane_status_t putlane_group_abort(struct putlane_group_t *group);
 enum putlane_status_t putlane_group_destroy(struct putlane_group_t *group);
 
 /**
- * Waits until every put that this rank has started in the group has landed. Their sources are then free.
+ * Waits until every put and get that this rank has started in the group has landed. Their memory is then free.
  *
  * A put on a stream counts as started once the stream has passed it.
  */
-enum putlane_status_t putlane_flush(struct putlane_group_t *group, uint32_t timeout_ms);
+enum putlane_status_t putlane_flush(struct putlane_group_t *group,
+                                    uint32_t timeout_ms);
 
 /**
  * Sets `*is_done` to 1 if `putlane_flush` would have nothing to wait for, and else to 0. It does not wait.
@@ -272,8 +299,8 @@ enum putlane_status_t putlane_try_map_put(struct putlane_map_t *map,
                                           putlane_ticket_t *ticket);
 
 /**
- * Sets `*is_done` to 1 if the put with this ticket has landed, so that its source is free, and else to 0. It does not
- * wait, and puts to other ranks do not hold a relayed one up. Since version 2.
+ * Sets `*is_done` to 1 if the put or get with this ticket has landed, so that its memory is free, and else to 0. It
+ * does not wait, and puts to other ranks do not hold a relayed one up. Since version 2.
  */
 enum putlane_status_t putlane_test_put(struct putlane_group_t *group,
                                        putlane_ticket_t ticket,
@@ -345,6 +372,20 @@ enum putlane_status_t putlane_put_signal(struct putlane_window_t *window,
                                          uint64_t value);
 
 /**
+ * As `putlane_put_signal`, but `value` is added to the `uint64_t`. Since version 3.
+ *
+ * Any number of ranks may add to one word, and the sum wraps. In a GPU window, nothing else may write the word while an
+ * addition is on its way.
+ */
+enum putlane_status_t putlane_put_add(struct putlane_window_t *window,
+                                      int rank,
+                                      size_t offset,
+                                      const void *source,
+                                      size_t size,
+                                      size_t signal_offset,
+                                      uint64_t value);
+
+/**
  * Waits until the `uint64_t` at `signal_offset` in this rank's part is at least `value`.
  *
  * A signal that has come is reported even if the group has since ended.
@@ -380,6 +421,20 @@ enum putlane_status_t putlane_put_signal_on_stream(struct putlane_window_t *wind
                                                    size_t signal_offset,
                                                    uint64_t value,
                                                    void *stream);
+
+/**
+ * As `putlane_put_signal_on_stream`, with a signal that adds as in `putlane_put_add`. Since version 3.
+ *
+ * A graph can capture the call only if all parts of the window lie on one GPU or are joined by NVLink.
+ */
+enum putlane_status_t putlane_put_add_on_stream(struct putlane_window_t *window,
+                                                int rank,
+                                                size_t offset,
+                                                const void *source,
+                                                size_t size,
+                                                size_t signal_offset,
+                                                uint64_t value,
+                                                void *stream);
 
 /**
  * Holds a stream's later work until a signal in this rank's part of a GPU window is at least `value`.

@@ -98,7 +98,7 @@ pub extern "C" fn putlane_group_destroy(group: *mut putlane_group_t) -> putlane_
     })
 }
 
-/// Waits until every put that this rank has started in the group has landed. Their sources are then free.
+/// Waits until every put and get that this rank has started in the group has landed. Their memory is then free.
 ///
 /// A put on a stream counts as started once the stream has passed it.
 #[unsafe(no_mangle)]
