@@ -2,6 +2,7 @@ PREFIX ?= /usr/local
 CARGO ?= cargo
 RUSTC ?= rustc
 NVCC ?= nvcc
+NVCCFLAGS ?= -O2 -arch=native
 CFLAGS ?= -O2 -g
 STRICT := -Wall -Wextra -Werror
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
@@ -77,7 +78,7 @@ gpu-tree: tree $(GPU_FIXTURES) $(SUMMARISE)
 		name=$${program##*/}; strip -o build/gpu-tests/$${name%-*} $$program || exit; done
 
 # PROGRAMS narrows it to some test programs, and ONLY to the tests whose names contain one of the given words.
-# NCCL_LIBRARIES lists the libnccl.so.2 files that gpu_mps_release runs on. Without it, that takes the system's.
+# NCCL_LIBRARIES lists the libnccl.so.2 files that the programs named *_release run on. Without it, they take the system's.
 PROGRAMS ?= gpu_*
 gpu-test: $(if $(shell command -v $(CARGO)),gpu-tree) $(GPU_PROGRAMS)
 	@$(SUMMARISE) $(MAKE) --no-print-directory -s gpu-test-programs

@@ -1,6 +1,6 @@
 # Builds the examples against an installed putlane, which pkg-config finds or PUTLANE=PREFIX names.
 #   make              jacobi-cpu, jacobi-cpu-static and put-latency
-#   make jacobi-gpu   needs nvcc and NCCL
+#   make jacobi-gpu   needs nvcc and NCCL; NCCL_LIBRARY=PREFIX/lib/libnccl.so.2 names another than the system's
 #   make LAUNCH=mpi CC=mpicc   takes the ranks from mpirun; for jacobi-gpu, name MPI's libraries in GPU_LIBS
 # From another folder, `make -f` builds there.
 HERE := $(dir $(lastword $(MAKEFILE_LIST)))
@@ -23,6 +23,12 @@ INCLUDES := $(shell pkg-config --cflags putlane)
 SHARED := $(shell pkg-config --libs putlane)
 STATIC := $(subst -lputlane,-l:libputlane.a,$(shell pkg-config --static --libs putlane))
 endif
+ifdef NCCL_LIBRARY
+NCCL_INCLUDES := $(addprefix -isystem ,$(filter-out /usr/include,$(abspath $(dir $(NCCL_LIBRARY))../include)))
+NCCL_LIBS := -Xlinker $(NCCL_LIBRARY),-rpath,$(dir $(NCCL_LIBRARY))
+else
+NCCL_LIBS := -lnccl
+endif
 RPATH ?= $(LIBDIR)
 COMMON := common.o launch_$(LAUNCH).o
 HEADERS := $(wildcard $(HERE)*/*.h $(HERE)*/*.cuh) $(wildcard $(LIBDIR)/../include/putlane.h)
@@ -39,11 +45,11 @@ jacobi-cpu-static: cpu.o grid.o $(COMMON) $(LIBDIR)/libputlane.a
 put-latency: latency.o $(COMMON)
 	$(CC) $(LDFLAGS) -o $@ $^ $(SHARED) -Wl,-rpath,'$(RPATH)' $(LDLIBS)
 
-jacobi-gpu: gpu.o window.o nccl.o grid.o $(COMMON)
-	$(NVCC) -o $@ $^ $(SHARED) -Xlinker -rpath,'$(RPATH)' -lnccl -ldl $(GPU_LIBS)
+jacobi-gpu: gpu.o window.o nccl.o one_sided.o grid.o $(COMMON)
+	$(NVCC) -o $@ $^ $(SHARED) -Xlinker -rpath,'$(RPATH)' $(NCCL_LIBS) -ldl $(GPU_LIBS)
 
 %.o: %.c $(HEADERS)
 	$(CC) -std=gnu11 $(CPPFLAGS) $(CFLAGS) $(STRICT) $(INCLUDES) -c -o $@ $<
 
 %.o: %.cu $(HEADERS)
-	$(NVCC) -std=c++17 $(NVCCFLAGS) $(STRICT:%=-Xcompiler %) $(INCLUDES) -c -o $@ $<
+	$(NVCC) -std=c++17 $(NVCCFLAGS) $(STRICT:%=-Xcompiler %) $(INCLUDES) $(NCCL_INCLUDES) -c -o $@ $<

@@ -101,6 +101,8 @@ fn nccl_variables(options: &Options) -> Result<Variables> {
     // On Grace, NCCL takes a device with no PCI path for one that can carry LL128. Our tuner keeps that off, and this
     // does so under any other. Within a node it changes nothing.
     variables.push(("NCCL_LL128_C2C", "0".into()));
+    // Our GIN device would otherwise take ReduceScatter on windows off the net path, and cost a spinning thread.
+    variables.push(("NCCL_SYM_GIN_KERNELS_ENABLE", "0".into()));
     if !options.host {
         variables.push(("NCCL_NET_GDR_LEVEL", "SYS".into()));
     }

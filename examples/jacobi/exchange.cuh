@@ -28,3 +28,4 @@ struct Exchange {
 
 std::unique_ptr<Exchange> through_window(const share &s, int device);
 std::unique_ptr<Exchange> through_nccl(const options &o, const share &s);
+std::unique_ptr<Exchange> into_nccl_window(const options &o, const share &s);

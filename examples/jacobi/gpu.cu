@@ -48,7 +48,8 @@ struct Solver {
 
     Solver(const options &given, int device) : o(given), s(share_of(&o)), on_host(allocate_rows(&o, s.rows + 2)) {
         int least, greatest;
-        exchange = o.nccl ? through_nccl(o, s) : through_window(s, device);
+        if (o.put_signal || o.gin) exchange = into_nccl_window(o, s);
+        else exchange = o.nccl ? through_nccl(o, s) : through_window(s, device);
         CUDA(cudaDeviceGetStreamPriorityRange(&least, &greatest));
         CUDA(cudaStreamCreateWithPriority(&edges, cudaStreamNonBlocking, greatest));
         CUDA(cudaStreamCreateWithPriority(&inside, cudaStreamNonBlocking, least));

@@ -17,11 +17,14 @@ options start(int argc, char **argv, int has_gpu) {
         else if (has_gpu && !strcmp(name, "-nccl")) o.nccl = 1;
         else if (has_gpu && !strcmp(name, "-user_buffer_reg")) o.nccl = o.user_buffer_reg = 1;
         else if (has_gpu && !strcmp(name, "-symmetric_memory_reg")) o.nccl = o.symmetric_memory_reg = 1;
+        else if (has_gpu && !strcmp(name, "-put_signal")) o.nccl = o.put_signal = 1;
+        else if (has_gpu && !strcmp(name, "-gin")) o.nccl = o.gin = 1;
         else
             fail("usage: %s [-np RANKS] [-nx COLUMNS] [-ny ROWS] [-niter STEPS] [-overlap] [-csv]%s", argv[0],
-                 has_gpu ? " [-nccl | -user_buffer_reg | -symmetric_memory_reg]" : "");
+                 has_gpu ? " [-nccl | -user_buffer_reg | -symmetric_memory_reg | -put_signal | -gin]" : "");
     }
-    if (o.user_buffer_reg && o.symmetric_memory_reg) fail("-user_buffer_reg excludes -symmetric_memory_reg");
+    if (o.user_buffer_reg + o.symmetric_memory_reg + o.put_signal + o.gin > 1)
+        fail("-user_buffer_reg, -symmetric_memory_reg, -put_signal and -gin exclude each other");
     launch(o.np);
     if (o.ny < ranks) fail("-ny must give each of the %d ranks a row", ranks);
     return o;

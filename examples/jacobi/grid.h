@@ -14,7 +14,7 @@ extern "C" {
 typedef struct {
     int np, nx, ny, niter, csv, overlap;
     /* Only on the GPU. */
-    int nccl, user_buffer_reg, symmetric_memory_reg;
+    int nccl, user_buffer_reg, symmetric_memory_reg, put_signal, gin;
 } options;
 
 /* One rank's share. Its memory holds two signals and then two grids, and has the same size on every rank. */

@@ -1,17 +1,9 @@
 // Halos by NCCL's send and receive, on plain, registered or window memory.
 #include <dlfcn.h>
-#include <nccl.h>
 
 #include <cstdio>
-#include <vector>
 
-#include "exchange.cuh"
-
-#define NCCL(call)                                                                    \
-    do {                                                                              \
-        ncclResult_t result = (call);                                                 \
-        if (result != ncclSuccess) fail("%s: %s", #call, ncclGetErrorString(result)); \
-    } while (0)
+#include "nccl.cuh"
 
 #ifndef NCCL_WIN_COLL_SYMMETRIC
 #define NCCL_WIN_COLL_SYMMETRIC 1
@@ -28,18 +20,11 @@ void warn(const char *what, const char *instead) {
     if (rank == 0) fprintf(stderr, "warning: this NCCL %s; using %s\n", what, instead);
 }
 
-struct ThroughNccl : Exchange {
-    share s;
-    ncclComm_t comm;
+struct ThroughNccl : NcclExchange {
     bool is_from_nccl = false;
     void *window = nullptr, *registration = nullptr;
 
-    ThroughNccl(const options &o, const share &ours) : s(ours) {
-        ncclUniqueId id = {};
-        std::vector<ncclUniqueId> ids(ranks);
-        if (rank == 0) NCCL(ncclGetUniqueId(&id));
-        if (allgather(&id, ids.data(), sizeof id, nullptr)) fail("the allgather failed");
-        NCCL(ncclCommInitRank(&comm, ranks, ids[0], rank));
+    ThroughNccl(const options &o, const share &ours) : NcclExchange(ours) {
         if (o.user_buffer_reg || o.symmetric_memory_reg) allocate_registered(o);
         if (!memory) CUDA(cudaMalloc(&memory, s.bytes));
         name = window ? "nccl-symmetric" : registration ? "nccl-registered" : "nccl";
@@ -71,19 +56,12 @@ struct ThroughNccl : Exchange {
     }
 
     void queue(int grid, cudaStream_t stream) override {
-        auto row = [&](int index) { return memory + row_at(&s, grid, index); };
         NCCL(ncclGroupStart());
-        NCCL(ncclSend(row(1), s.nx, ncclFloat, s.above, comm, stream));
-        NCCL(ncclRecv(row(s.rows + 1), s.nx, ncclFloat, s.below, comm, stream));
-        NCCL(ncclSend(row(s.rows), s.nx, ncclFloat, s.below, comm, stream));
-        NCCL(ncclRecv(row(0), s.nx, ncclFloat, s.above, comm, stream));
+        NCCL(ncclSend(row(grid, 1), s.nx, ncclFloat, s.above, comm, stream));
+        NCCL(ncclRecv(row(grid, s.rows + 1), s.nx, ncclFloat, s.below, comm, stream));
+        NCCL(ncclSend(row(grid, s.rows), s.nx, ncclFloat, s.below, comm, stream));
+        NCCL(ncclRecv(row(grid, 0), s.nx, ncclFloat, s.above, comm, stream));
         NCCL(ncclGroupEnd());
-    }
-
-    void check() override {
-        ncclResult_t late_error;
-        NCCL(ncclCommGetAsyncError(comm, &late_error));
-        NCCL(late_error);
     }
 };
 

@@ -9,6 +9,8 @@ use crate::process::Setup;
 pub struct OnLane {
     pub setup: Setup,
     pub memory: Memory,
+    /// The lane that carries its data.
+    pub data: &'static str,
     /// The lane that carries its records, and that a lost peer is reported on.
     pub control: &'static str,
 }
@@ -45,7 +47,12 @@ pub fn on(lane: &str) -> Option<OnLane> {
         "conda_forge_ucx" => (ucx(Ucx::CondaForge)?, Memory::Host, "ucx"),
         _ => panic!("{lane} is no lane"),
     };
-    Some(OnLane { setup, memory, control })
+    let data = match lane {
+        "cuda" | "cuda_by_kernel" => "cuda",
+        "cuda_staged" => "cuda-staged",
+        _ => control,
+    };
+    Some(OnLane { setup, memory, data, control })
 }
 
 /// Makes a function of [`OnLane`] into one test for each lane, or for those listed.

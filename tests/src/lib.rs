@@ -15,6 +15,9 @@ pub mod packages;
 pub mod paths;
 pub mod plugin;
 pub mod process;
+pub mod ranks;
+pub mod rma;
+pub mod storage;
 pub mod stream;
 pub mod ucc;
 

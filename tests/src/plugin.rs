@@ -6,14 +6,14 @@ use std::io::{Read, Write};
 use libloading::Library;
 use nccl_sys::Logger;
 use nccl_sys::host::{Outcome, Part, Plugin};
-use nccl_sys::net::{HANDLE_BYTES, Opaque, PTR_CUDA, PTR_HOST};
-use putlane_platform::cuda::{Context, GpuBuffer};
-use putlane_platform::host::shareable;
+use nccl_sys::net::{HANDLE_BYTES, Opaque};
 
-use crate::conformance::{CASES, End, Slice, UNTOUCHED};
+use crate::conformance::{CASES, End, Slice};
 use crate::eventually;
 use crate::paths::{built, plugin_path};
 use crate::process::Side;
+pub use crate::storage::Memory;
+use crate::storage::Storage;
 
 /// One table of the plugin, not yet initialised.
 pub fn load(version: u32) -> Plugin {
@@ -43,36 +43,6 @@ pub fn communicator(table: u32) -> Plugin {
     let mut plugin = load(table);
     plugin.init(logger()).unwrap();
     plugin
-}
-
-/// Where an end's buffers live.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Memory {
-    Host,
-    Shareable,
-    Vmm,
-    Legacy,
-}
-
-enum Storage {
-    Host(Box<dyn AsMut<[u8]>>, usize),
-    Gpu(GpuBuffer),
-}
-
-struct Shareable(*mut u8, usize);
-
-impl AsMut<[u8]> for Shareable {
-    fn as_mut(&mut self) -> &mut [u8] {
-        // SAFETY: the allocation has that length, and is ours.
-        unsafe { std::slice::from_raw_parts_mut(self.0, self.1) }
-    }
-}
-
-impl Drop for Shareable {
-    fn drop(&mut self) {
-        // SAFETY: it is not used again.
-        unsafe { shareable::free(self.0) }.unwrap();
-    }
 }
 
 /// One end of a connection, with its buffers. Dropping it tears down in NCCL's order.
@@ -190,37 +160,13 @@ pub fn conform(side: &Side, pairings: &[(Memory, Memory)]) {
     plugin.finalize().unwrap();
 }
 
-impl Storage {
-    fn host(mut bytes: impl AsMut<[u8]> + 'static) -> Self {
-        bytes.as_mut().fill(UNTOUCHED);
-        let address = bytes.as_mut().as_ptr() as usize;
-        Self::Host(Box::new(bytes), address)
-    }
-
-    fn address(&self) -> usize {
-        match self {
-            Self::Host(_, address) => *address,
-            Self::Gpu(buffer) => buffer.address() as usize,
-        }
-    }
-}
-
 impl End for Comm<'_> {
     fn buffer(&mut self, len: usize) -> Slice {
-        let storage = match self.memory {
-            Memory::Host => Storage::host(vec![0; len]),
-            Memory::Shareable => Storage::host(Shareable(shareable::allocate(len).unwrap(), len)),
-            memory => {
-                let allocate = if memory == Memory::Vmm { GpuBuffer::shareable } else { GpuBuffer::legacy };
-                let buffer = allocate(&Context::primary(0).unwrap(), len).unwrap();
-                buffer.write(0, &vec![UNTOUCHED; len]).unwrap();
-                Storage::Gpu(buffer)
-            }
-        };
-        let kind = if matches!(storage, Storage::Host(..)) { PTR_HOST } else { PTR_CUDA };
+        let storage = Storage::new(self.memory, len);
         // SAFETY: the storage is kept until it has been deregistered.
         let memory =
-            unsafe { self.plugin.register(self.raw, storage.address() as Opaque, len, kind) }.unwrap();
+            unsafe { self.plugin.register(self.raw, storage.address() as Opaque, len, storage.kind()) }
+                .unwrap();
         self.buffers.push(Some((storage, memory)));
         Slice { buffer: self.buffers.len() - 1, offset: 0, len, tag: 0 }
     }
@@ -231,19 +177,11 @@ impl End for Comm<'_> {
     }
 
     fn write(&mut self, slice: Slice, bytes: &[u8]) {
-        match self.storage(slice) {
-            Storage::Host(all, _) => (**all).as_mut()[slice.offset..][..slice.len].copy_from_slice(bytes),
-            Storage::Gpu(buffer) => buffer.write(slice.offset, bytes).unwrap(),
-        }
+        self.storage(slice).write(slice.offset, bytes);
     }
 
     fn read(&mut self, slice: Slice) -> Vec<u8> {
-        let mut bytes = vec![0; slice.len];
-        match self.storage(slice) {
-            Storage::Host(all, _) => bytes.copy_from_slice(&(**all).as_mut()[slice.offset..][..slice.len]),
-            Storage::Gpu(buffer) => buffer.read(slice.offset, &mut bytes).unwrap(),
-        }
-        bytes
+        self.storage(slice).read(slice.offset, slice.len)
     }
 
     fn try_send(&mut self, slice: Slice) -> Outcome<Option<usize>> {

@@ -5,9 +5,9 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
@@ -15,6 +15,8 @@ use tempfile::TempDir;
 use crate::paths::built;
 
 const ROLE: &str = "TEST_ROLE";
+/// Names the folder that the processes of a rerun share.
+pub(crate) const SCRATCH: &str = "TEST_SCRATCH";
 
 /// How to start a process.
 #[derive(Clone, Default)]
@@ -100,6 +102,13 @@ impl Report {
         lines.map(|line| line.rsplit_once("bytes=").unwrap().1.parse::<u64>().unwrap()).sum()
     }
 
+    /// The same for a group's connections and copies, which name the peer's rank.
+    pub fn put_on(&self, lane: &str) -> u64 {
+        let text =
+            self.text.lines().filter(|line| line.contains(" peer_rank=")).collect::<Vec<_>>().join("\n");
+        Self { text, status: self.status }.sent_on(lane)
+    }
+
     /// Asserts that each of these lanes carried data, and no other.
     #[track_caller]
     pub fn assert_lanes(&self, expected: &[&str]) {
@@ -180,23 +189,32 @@ pub fn is_rerun() -> bool {
 
 /// Runs the calling test again in a new process for each setup, where this call runs `body` and exits.
 fn rerun(setups: &[&Setup], body: impl FnOnce(Side)) -> Vec<Report> {
-    if let Ok(role) = std::env::var(ROLE) {
+    rerun_numbered(setups, |role| {
         let socket = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
-        body(Side { sends: role == "0", socket });
+        body(Side { sends: role == 0, socket });
+    })
+}
+
+/// The same for any number of processes. The first two have a socket to each other as their input.
+pub(crate) fn rerun_numbered(setups: &[&Setup], body: impl FnOnce(usize)) -> Vec<Report> {
+    if let Ok(role) = std::env::var(ROLE) {
+        body(role.parse().unwrap());
         println!("the body ran");
         std::process::exit(0);
     }
-    let (scratch, sockets) = (TempDir::new().unwrap(), <[UnixStream; 2]>::from(UnixStream::pair().unwrap()));
-    let command = |((setup, socket), role): ((&&Setup, UnixStream), u8)| {
+    let scratch = TempDir::new().unwrap();
+    let mut sockets = <[UnixStream; 2]>::from(UnixStream::pair().unwrap()).into_iter();
+    let command = |(role, setup): (usize, &&Setup)| {
         let mut command = setup.command(&std::env::current_exe().unwrap(), &scratch);
         command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--quiet"]);
-        command.env(ROLE, role.to_string()).stdin(OwnedFd::from(socket));
+        command.env(ROLE, role.to_string()).env(SCRATCH, scratch.path());
+        command.stdin(sockets.next().map_or_else(Stdio::null, |socket| OwnedFd::from(socket).into()));
         command
     };
-    run_together(setups.iter().zip(sockets).zip(0..).map(command).collect(), &scratch)
+    run_together(setups.iter().enumerate().map(command).collect(), &scratch)
 }
 
-fn checked(reports: Vec<Report>) -> Report {
+pub(crate) fn checked(reports: Vec<Report>) -> Report {
     assert_success(&reports);
     reports.iter().for_each(|report| report.assert_says("the body ran"));
     Report { status: reports[0].status, text: reports.iter().map(|report| report.text.as_str()).collect() }
@@ -214,11 +232,14 @@ pub fn two_sided(sender: &Setup, receiver: &Setup, body: impl FnOnce(Side)) -> R
 
 /// As [`two_sided`], where one side kills itself. Returns the survivor's report.
 pub fn with_a_death(setup: &Setup, body: impl FnOnce(Side)) -> Report {
-    use std::os::unix::process::ExitStatusExt;
-    let mut reports = rerun(&[setup, setup], body);
+    checked(survivors(rerun(&[setup, setup], body)))
+}
+
+pub(crate) fn survivors(mut reports: Vec<Report>) -> Vec<Report> {
+    let started = reports.len();
     reports.retain(|report| report.status.signal() != Some(libc::SIGKILL));
-    assert_eq!(reports.len(), 1, "exactly one side must be killed");
-    checked(reports)
+    assert_eq!(reports.len(), started - 1, "exactly one process must be killed");
+    reports
 }
 
 pub fn die() -> ! {

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use nccl_sys::host::VERSIONS;
 use nccl_sys::net::*;
+use nccl_sys::rma::*;
 use nccl_sys::tuner::*;
 use putlane_tests::conformance::End;
 use putlane_tests::hosts::Ucx;

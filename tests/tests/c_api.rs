@@ -25,6 +25,10 @@ scenarios! {
         cuda cuda_ipc cuda_staged cuda_staged_by_helper import_refused gpu_over_tcp gpu_over_ucx;
     a_signal_follows_its_data(|way| way.check("a_signal_follows_its_data", 2)):
         shm shm_pulled shm_staged tcp system_ucx conda_forge_ucx cuda cuda_staged gpu_over_tcp gpu_over_ucx;
+    every_get_lands_exactly(|way| way.check("gets_land", 3)):
+        shm shm_pulled shm_staged tcp system_ucx cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_tcp gpu_over_ucx;
+    additions_follow_their_data(|way| way.check("additions_follow_their_data", 8)):
+        shm shm_staged tcp system_ucx cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_tcp;
     the_target_need_not_call(|way| way.check("the_target_need_not_call", 2)):
         shm shm_pulled shm_staged tcp system_ucx cuda cuda_staged;
     maps_are_exported_and_imported(|way| way.check("maps", 3)):

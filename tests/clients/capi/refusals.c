@@ -36,6 +36,15 @@ void bad_input(void) {
         putlane_put_signal(j.window, next, DATA, bytes, 1, 4, 1),
         putlane_put_signal(j.window, next, 0, bytes, 16, 8, 1),
         putlane_put_on_stream(j.window, next, 0, bytes, 1, stream),
+        putlane_put_add(j.window, next, DATA, bytes, 1, SIZE, 1),
+        putlane_put_add(j.window, next, DATA, bytes, 1, 4, 1),
+        putlane_put_add_on_stream(j.window, next, DATA, bytes, 1, 0, 1, stream),
+        putlane_get(j.window, next, 1, bytes, SIZE),
+        putlane_get(j.window, next, SIZE_MAX, bytes, 2),
+        putlane_get(j.window, ranks, 0, bytes, 1),
+        putlane_get(j.window, next, 0, NULL, 1),
+        putlane_get(gone, next, 0, bytes, 1),
+        putlane_try_get(j.window, next, 0, bytes, 1, NULL),
         putlane_wait_signal(j.window, SIZE, 1, PATIENCE_MS),
         putlane_wait_signal(j.window, 1, 0, PATIENCE_MS),
         putlane_wait_signal(gone, 0, 1, PATIENCE_MS),
@@ -64,7 +73,7 @@ void bad_input(void) {
         if (statuses[index] != PUTLANE_ERROR_ARGUMENT) fail("call %zu gave %d", index, statuses[index]);
     printf("refused %zu calls\n", count);
     OK(putlane_barrier(j.group));
-    REQUIRE(holds(j.memory, 0, SIZE));
+    REQUIRE(holds(j.memory, 0, SIZE) && bytes[0] == 1);
     EXPECT(PUTLANE_TIMEOUT, putlane_wait_signal(j.window, 0, 1, 0));
     SOON(EXPECT(PUTLANE_TIMEOUT, putlane_wait_signal(j.window, 0, 1, 20)));
     meet();

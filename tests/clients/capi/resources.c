@@ -135,7 +135,9 @@ void no_allocation(void) {
         putlane_ticket_t ticket;
         OK(putlane_try_put(j.window, next, DATA, outside, sizes[round % 4], &ticket));
         pass_a_block(j, sizes[round % 4], round + 1);
+        OK(putlane_put_add(j.window, next, 0, NULL, 0, 128, 1));
         OK(putlane_flush(j.group, PATIENCE_MS));
+        OK(putlane_get(j.window, next, DATA, outside, sizes[round % 4]));
     }
     REQUIRE(allocations() == before);
     meet();

@@ -1,0 +1,116 @@
+// One rank of a benchmark of NCCL's windows. Rank 0 prints a line for each mode and size: the median time in µs.
+// Usage: windows_bench RANK RANKS FOLDER LARGEST_BYTES MODE:BYTES...
+#include "windows.cuh"
+
+#if HAS_HOST_CALLS
+constexpr int BATCHES = 5;
+
+// The median time of one of the operations that `run` queues. A batch lasts about 50 ms on rank 0.
+static double median_time(std::function<void(int)> run) {
+    auto time = [&](int count) {
+        meet();
+        auto began = std::chrono::steady_clock::now();
+        run(count);
+        CUDA(cudaStreamSynchronize(stream));
+        return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - began).count() / count;
+    };
+    static int *count;
+    if (!count) CUDA(cudaMallocHost(&count, sizeof *count));
+    time(2);
+    *count = std::clamp<int>(50000 / time(2), 1, 1000);
+    NCCL(ncclBroadcast(count, count, 1, ncclInt, 0, comm, stream));
+    NCCL(finish());
+    std::vector<double> times;
+    for (int batch = 0; batch < BATCHES; batch++) times.push_back(time(*count));
+    std::sort(times.begin(), times.end());
+    return times[BATCHES / 2];
+}
+
+// A message goes round the ring, and each rank sends its own words. The time is that of one hop.
+static double ring(size_t words, std::function<void(int)> run) {
+    prepare(words);
+    double time = median_time(run) / ranks;
+    expect(sink, words, previous(), previous());
+    verify("a ring", words);
+    return time;
+}
+
+static double ring_of_calls(size_t words, std::function<void()> send, std::function<void()> receive) {
+    return ring(words, [&](int laps) {
+        while (laps--) rank == 0 ? (send(), receive()) : (receive(), send());
+    });
+}
+
+static double by_send(size_t words) {
+    return ring_of_calls(
+        words, [=] { NCCL(ncclSend(source, words, ncclUint32, next(), comm, stream)); },
+        [=] { NCCL(ncclRecv(sink, words, ncclUint32, previous(), comm, stream)); });
+}
+
+static double by_put_signal(size_t words) {
+    return ring_of_calls(
+        words, [=] { NCCL(ncclPutSignal(source, words, ncclUint32, next(), windows.sink, 0, 0, 0, 0, comm, stream)); },
+        [] { wait_for(previous(), 1); });
+}
+
+__global__ void laps_by_gin(Windows w, size_t bytes, uint64_t done, int laps) {
+    ncclGin gin(w.comm, 0);
+    ncclTeam world = ncclTeamWorld(w.comm);
+    for (uint64_t lap = done + 1; lap <= done + laps; lap++) {
+        if (world.rank != 0) gin.waitSignal(ncclCoopThread(), 0, lap);
+        gin.put(world, (world.rank + 1) % world.nRanks, w.sink, 0, w.source, 0, bytes, ncclGin_SignalInc{0});
+        if (world.rank == 0) gin.waitSignal(ncclCoopThread(), 0, lap);
+    }
+    gin.flush(ncclCoopThread());
+}
+
+static double by_gin(size_t words) {
+    static uint64_t done;
+    NCCL(create_device_comm());
+    return ring(words, [=](int laps) {
+        laps_by_gin<<<1, 1, 0, stream>>>(windows, words * 4, done, laps);
+        done += laps;
+    });
+}
+
+static double by_reduce_scatter(size_t words) {
+    double time;
+    reduce_scatter(std::max<size_t>(words / ranks, 1), [&](auto call) {
+        time = median_time([&](int count) {
+            while (count--) call();
+        });
+    });
+    return time;
+}
+
+static void report_costs() {
+    size_t free, total;
+    int threads = 0;
+    char line[256];
+    meet();
+    CUDA(cudaMemGetInfo(&free, &total));
+    FILE *status = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, status)) sscanf(line, "Threads: %d", &threads);
+    fclose(status);
+    meet();
+    if (rank == 0) printf("result threads 0 %d\nresult gpu-MiB 0 %zu\n", threads, ((total - free) >> 20) / ranks);
+}
+
+int main(int argc, char **argv) {
+    const std::map<std::string, std::function<double(size_t)>> modes = {
+        {"send", by_send}, {"put-signal", by_put_signal}, {"gin", by_gin}, {"reduce-scatter", by_reduce_scatter}};
+    begin(argc, argv);
+    allocate_buffers();
+    register_windows();
+    report_costs();
+    for (int index = 5; index < argc; index++) {
+        std::string mode = strtok(argv[index], ":");
+        size_t bytes = atol(strtok(nullptr, ""));
+        double time = modes.at(mode)(bytes / 4);
+        if (rank == 0) printf("result %s %zu %.1f\n", mode.c_str(), bytes, time);
+    }
+    end();
+}
+#else
+int main() { REQUIRE(!"NCCL 2.30.7 or later"); }
+#endif

@@ -1,0 +1,190 @@
+//! The GIN and RMA tables with bad input, and with peers that leave, stop or die.
+
+use std::time::{Duration, Instant};
+
+use nccl_sys::rma::{SIGNAL_ADD, SIGNAL_INCREMENT};
+use nccl_sys::{INTERNAL_ERROR, INVALID_USAGE, REMOTE_ERROR};
+use putlane_tests::conformance::UNTOUCHED;
+use putlane_tests::lanes::OnLane;
+use putlane_tests::process::{Setup, die, isolated, signal};
+use putlane_tests::ranks::{Job, in_ranks, in_ranks_with_a_death};
+use putlane_tests::rma::{Coll, NOWHERE, QUEUES, Table, Transfer};
+use putlane_tests::storage::Memory;
+use putlane_tests::{assert_same, eventually, on_each_lane, patience};
+
+const LEN: usize = 1 << 20;
+
+/// Each rank signals the next, which shows that the group works.
+fn pass_a_signal(job: &Job, coll: Coll, memory: Memory) {
+    let mut word = coll.signals(memory, 1);
+    let request =
+        coll.put_signal(Transfer::nothing((job.rank + 1) % job.ranks), word.at(0), 0, SIGNAL_INCREMENT);
+    coll.wait(request.unwrap()).unwrap();
+    coll.await_word(&mut word, 0, 1);
+    coll.deregister(&word).unwrap();
+}
+
+fn bad_input_gets_a_code_and_one_line_and_writes_nothing(lane: OnLane) {
+    let report = in_ranks(&lane.setup, 2, |job| {
+        let (coll, peer) = (Table::start(14).join(&job), 1 - job.rank);
+        let (size_of, stale) = (|rank: usize| 64 + 64 * rank, coll.window(lane.memory, 64));
+        coll.deregister(&stale).unwrap();
+        let (mut data, mut signals) =
+            (coll.window(lane.memory, size_of(job.rank)), coll.signals(lane.memory, 1));
+        data.storage.write(0, &[1; 8]);
+        let good = Transfer { rank: peer, queue: 0, from: data.at(0), to: data.at(8), len: 8 };
+        let past_the_end = |rank| data.at(size_of(rank) - 7);
+        let transfers = [
+            Transfer { to: past_the_end(peer), ..good },
+            Transfer { from: past_the_end(job.rank), ..good },
+            Transfer { to: data.at(usize::MAX - 3), ..good },
+            Transfer { len: usize::MAX, ..good },
+            Transfer { to: stale.at(0), ..good },
+            Transfer { from: stale.at(0), ..good },
+            Transfer { to: NOWHERE, ..good },
+            Transfer { rank: 2, ..good },
+            Transfer { queue: QUEUES, ..good },
+            Transfer { queue: -1, ..good },
+        ];
+        let mut outcomes = Vec::new();
+        for bad in transfers {
+            outcomes.extend([coll.put(bad), coll.put_signal(bad, signals.at(0), 1, SIGNAL_ADD)]);
+            outcomes.push(coll.get(Transfer { from: bad.to, to: bad.from, ..bad }));
+        }
+        for (word, op) in [
+            (signals.at(8), SIGNAL_ADD),
+            (data.at(20), SIGNAL_ADD),
+            (stale.at(0), SIGNAL_ADD),
+            (signals.at(0), 3),
+        ] {
+            outcomes.push(coll.put_signal(good, word, 1, op));
+        }
+        assert_eq!(outcomes, [Err(INTERNAL_ERROR); 34]);
+
+        // The last bytes of each part can be reached, and the request is good for one answer.
+        let request = coll.put(Transfer { to: data.at(size_of(peer) - 8), ..good }).unwrap();
+        coll.wait(request).unwrap();
+        assert_eq!([coll.test(request).map(drop), coll.deregister(&stale)], [Err(INTERNAL_ERROR); 2]);
+        pass_a_signal(&job, coll, lane.memory);
+        let expected = [vec![1; 8], vec![UNTOUCHED; size_of(job.rank) - 16], vec![1; 8]].concat();
+        assert_eq!((data.storage.read(0, expected.len()), signals.word(0)), (expected, 0));
+        job.meet();
+        coll.close().unwrap();
+        assert_eq!([coll.progress(), coll.destroy_context(), coll.close()], [Err(INTERNAL_ERROR); 3]);
+    });
+    let lines = report.text.lines().filter(|line| line.starts_with("putlane: ") && !line.contains(" lane"));
+    assert_eq!(lines.count(), 2 * 39, "{}", report.text);
+}
+on_each_lane!(bad_input_gets_a_code_and_one_line_and_writes_nothing: shm cuda tcp_gpu system_ucx);
+
+/// Rank 1 puts until that fails, and rank 0 deregisters meanwhile.
+fn nothing_lands_after_deregistration(lane: OnLane) {
+    in_ranks(&lane.setup, 2, |job| {
+        let coll = Table::start(14).join(&job);
+        let mut data = coll.window(lane.memory, LEN);
+        if job.rank == 1 {
+            data.storage.write(0, &vec![1; LEN]);
+            let put = || coll.put(Transfer { rank: 0, queue: 0, from: data.at(0), to: data.at(0), len: LEN });
+            eventually(|| {
+                [put(), put(), put()].into_iter().try_for_each(|request| coll.wait(request?)).err()
+            });
+        } else {
+            eventually(|| (data.storage.read(LEN - 1, 1) == [1]).then_some(()));
+            coll.deregister(&data).unwrap();
+            data.storage.write(0, &vec![2; LEN]);
+        }
+        job.meet();
+        assert_same(&data.storage.read(0, LEN), &vec![2 - job.rank as u8; LEN]);
+        coll.close().unwrap();
+    });
+}
+on_each_lane!(nothing_lands_after_deregistration);
+
+fn an_abort_needs_no_peer(lane: OnLane) {
+    in_ranks(&lane.setup, 2, |job| {
+        let coll = Table::start(17).join(&job);
+        let windows = [(); 2].map(|()| coll.window(lane.memory, LEN));
+        let ids = job.allgather(&std::process::id().to_le_bytes());
+        if job.rank == 0 {
+            let (peer, began) = (u32::from_le_bytes(ids[1][..].try_into().unwrap()), Instant::now());
+            signal(peer, libc::SIGSTOP);
+            let at = windows[1].at(0);
+            coll.put(Transfer { rank: 1, queue: 0, from: at, to: at, len: LEN }).unwrap();
+            let outcomes = [coll.deregister(&windows[0]), coll.close()];
+            signal(peer, libc::SIGCONT);
+            assert!(outcomes == [Ok(()); 2] && began.elapsed() < patience(10));
+        }
+        job.meet();
+        if job.rank == 1 {
+            coll.close().unwrap();
+        }
+    });
+}
+on_each_lane!(an_abort_needs_no_peer: shm cuda cuda_staged tcp system_ucx);
+
+fn a_lost_peer_is_reported_once_and_a_new_group_works(lane: OnLane) {
+    let report = in_ranks_with_a_death(&lane.setup, 3, |mut job| {
+        let table = Table::start(14);
+        let coll = table.join(&job);
+        let data = coll.window(lane.memory, LEN);
+        job.meet();
+        if job.rank == 2 {
+            die();
+        }
+        // Rank 0 is busy with the dead one, and rank 1 only asks.
+        let transfer = Transfer { rank: 2, queue: 0, from: data.at(0), to: data.at(0), len: LEN };
+        if job.rank == 0 {
+            assert_eq!(
+                eventually(|| coll.get(transfer).and_then(|request| coll.wait(request)).err()),
+                REMOTE_ERROR
+            );
+        }
+        eventually(|| coll.has_error().then_some(()));
+        assert_eq!([coll.put(transfer).map(drop), coll.progress()], [Err(REMOTE_ERROR); 2]);
+        coll.close().unwrap();
+        job.ranks = 2;
+        let coll = table.join(&job);
+        pass_a_signal(&job, coll, lane.memory);
+        coll.close().unwrap();
+    });
+    assert_eq!(report.text.lines().filter(|line| line.contains("rank 2: ")).count(), 2, "{}", report.text);
+}
+on_each_lane!(a_lost_peer_is_reported_once_and_a_new_group_works);
+
+/// Rank 0 exits with everything open, and the others go on among themselves.
+fn a_rank_that_exits_with_success_is_not_lost(lane: OnLane) {
+    in_ranks(&lane.setup, 3, |job| {
+        let coll = Table::start(14).join(&job);
+        let mut signals = coll.signals(lane.memory, 1);
+        if job.rank == 0 {
+            return std::mem::forget(signals);
+        }
+        std::thread::sleep(Duration::from_secs(1));
+        coll.wait(coll.put_signal(Transfer::nothing(3 - job.rank), signals.at(0), 5, SIGNAL_ADD).unwrap())
+            .unwrap();
+        coll.await_word(&mut signals, 0, 5);
+        assert!(!coll.has_error());
+        coll.close().unwrap();
+    });
+}
+on_each_lane!(a_rank_that_exits_with_success_is_not_lost: shm cuda tcp system_ucx);
+
+#[test]
+fn connect_refuses_bad_handles_by_name_and_ends_at_an_abort() {
+    let report = isolated(&Setup::default(), || {
+        let table = Table::start(17);
+        let (_absent, theirs) = table.listen();
+        let attempt = |theirs, ranks: usize, abort| {
+            let (listener, ours) = table.listen();
+            table.connect(listener, &mut [vec![ours], vec![theirs; ranks - 1]].concat(), 0, abort).err()
+        };
+        let mut newer = theirs;
+        newer[4] += 1;
+        let outcomes =
+            [attempt([7; 128], 2, 0), attempt(newer, 2, 0), attempt(theirs, 1025, 0), attempt(theirs, 2, 1)];
+        assert_eq!(outcomes, [INVALID_USAGE, INVALID_USAGE, INVALID_USAGE, REMOTE_ERROR].map(Some));
+    });
+    for words in ["rank 1: ", "has version 4", "1 to 1024 ranks", "joining was aborted"] {
+        report.assert_says(words);
+    }
+}
