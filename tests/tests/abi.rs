@@ -90,6 +90,41 @@ fn layouts_are_nccls() {
     }
 }
 
+/// The same from the headers of NCCL 2.29.7 for versions 11 and 12, and of 2.30.7 for 13 and 14. Version 17's follow
+/// the order of the fields in its header, at NCCL's commit 6b031bc.
+#[test]
+fn the_layouts_of_gin_and_rma_are_nccls() {
+    layouts! {
+        GinV11 as ncclGin_v11_t, 152:
+            name=0 init=8 devices=16 get_properties=24 listen=32 connect=40 create_context=48 reg_mr_sym=56
+            reg_mr_sym_dma_buf=64 dereg_mr_sym=72 destroy_context=80 close_coll=88 close_listen=96 iput=104
+            iput_signal=112 test=120 progress=128 query_last_error=136 finalize=144;
+        GinV12 as ncclGin_v12_t, 152:
+            name=0 init=8 devices=16 get_properties=24 listen=32 connect=40 create_context=48 reg_mr_sym=56
+            reg_mr_sym_dma_buf=64 dereg_mr_sym=72 destroy_context=80 close_coll=88 close_listen=96 iput=104
+            iput_signal=112 test=120 progress=128 query_last_error=136 finalize=144;
+        ConfigV13 as ncclGinConfig_v13_t, 20:
+            signals=0 counters=4 contexts=8 queue_depth=12 traffic_class=16;
+        GinV13 as ncclGin_v13_t, 168:
+            name=0 init=8 devices=16 get_properties=24 listen=32 connect=40 create_context=48 reg_mr_sym=56
+            reg_mr_sym_dma_buf=64 dereg_mr_sym=72 destroy_context=80 close_coll=88 close_listen=96 iput=104
+            iput_signal=112 iget=120 iflush=128 test=136 progress=144 query_last_error=152 finalize=160;
+        ConfigV14 as ncclRmaConfig_v14_t, 12:
+            contexts=0 traffic_class=4 rank_stride=8;
+        RmaV14 as ncclRma_v14_t, 168:
+            name=0 init=8 devices=16 get_properties=24 listen=32 connect=40 create_context=48 reg_mr_sym=56
+            reg_mr_sym_dma_buf=64 dereg_mr_sym=72 destroy_context=80 close_coll=88 close_listen=96 iput=104
+            iput_signal=112 iget=120 iflush=128 test=136 progress=144 query_last_error=152 finalize=160;
+        ConfigV17 as ncclRmaConfig_v17_t, 24:
+            contexts=0 traffic_class=4 peers=8 peer_count=16;
+        RmaV17 as ncclRma_v17_t, 176:
+            name=0 init=8 devices=16 get_rma_properties=24 get_properties=32 listen=40 connect=48
+            create_context=56 reg_mr_sym=64 reg_mr_sym_dma_buf=72 dereg_mr_sym=80 destroy_context=88
+            close_coll=96 close_listen=104 iput=112 iput_signal=120 iget=128 iflush=136 test=144 progress=152
+            query_last_error=160 finalize=168;
+    }
+}
+
 #[test]
 fn each_table_moves_data() {
     let report = isolated(&Setup::default(), || {
