@@ -1,6 +1,7 @@
 //! The built plugin's GIN and RMA tables, driven as NCCL's threads drive them.
 //!
 //! The plugin takes every pointer of ours for a key, or checks it. So only the memory of a window needs care.
+#![allow(clippy::not_unsafe_ptr_arg_deref)]
 
 use std::ffi::{CStr, c_int};
 use std::ptr::{null, null_mut};

@@ -115,8 +115,8 @@ fn set_by_run(setup: Setup, options: &[&str]) -> (BTreeMap<String, String>, Stri
 #[test]
 fn run_sets_nothing_by_default_that_would_change_a_job_on_nvlink() {
     let (variables, said) = set_by_run(Setup::default(), &[]);
-    let expected =
-        "LD_LIBRARY_PATH NCCL_LL128_C2C NCCL_NET NCCL_NET_GDR_LEVEL NCCL_NET_PLUGIN PUTLANE_BUFFERS";
+    let expected = "LD_LIBRARY_PATH NCCL_LL128_C2C NCCL_NET NCCL_NET_GDR_LEVEL NCCL_NET_PLUGIN \
+         NCCL_SYM_GIN_KERNELS_ENABLE PUTLANE_BUFFERS";
     assert_eq!(variables.keys().collect::<Vec<_>>(), expected.split(' ').collect::<Vec<_>>());
     assert_eq!(said, "");
 }
