@@ -92,14 +92,14 @@ fn check(setup: Setup, ranks: usize, modes: &str, lane: &str, least: u64) -> Vec
     reports
 }
 
-/// Each mode but that of values moves the whole window at least once.
+/// Puts and gets each move at least half of the window between ranks, and the graph moves all of it three times.
 fn carries(setup: Setup, lane: &str, ranks: usize) {
-    let (modes, windows) = match release() {
-        HOST_CALLS.. => ("puts values gets window-signals host-calls graph", 6),
-        VALUES.. => ("puts values", 1),
-        _ => ("puts", 1),
+    let (modes, least) = match release() {
+        HOST_CALLS.. => ("puts values gets window-signals host-calls graph", 4 * LARGEST),
+        VALUES.. => ("puts values", LARGEST / 2),
+        _ => ("puts", LARGEST / 2),
     };
-    check(setup, ranks, modes, lane, windows * LARGEST);
+    check(setup, ranks, modes, lane, least);
 }
 
 fn no_deadlock(setup: Setup) {

@@ -39,6 +39,15 @@ impl Signal {
     }
 }
 
+/// What a put's signal does to its word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[doc(hidden)]
+pub enum Effect {
+    Store,
+    Add,
+}
+
 /// A number that the target adds to one of its words, once all that came before has landed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[doc(hidden)]

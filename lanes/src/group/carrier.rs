@@ -1,4 +1,4 @@
-//! One queued operation: the way that it takes, and its steps on that way.
+//! The ways that a queued operation can take, and its steps on each.
 
 use std::ptr;
 use std::sync::Arc;
@@ -8,59 +8,25 @@ use std::sync::atomic::Ordering::Relaxed;
 use putlane_core::lanes::LaneId;
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::rma::queues::{Carrier, Start};
-use putlane_core::rma::{Addition, MAX_COPIED, MAX_COPIED_FOR_GPU, Payload, Put, Receipt, Signal};
+use putlane_core::rma::{Addition, MAX_COPIED, MAX_COPIED_FOR_GPU, Payload, Put, Receipt};
 use putlane_core::table::Key;
-use putlane_platform::cuda::{Direction, GpuCopy};
+use putlane_platform::cuda::GpuCopy;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::local::Loan;
 use super::peer::Links;
 use super::protocol::{self, Protocol};
-use super::streams::{Copying, Streams};
-use super::target::Target;
-use crate::memory::Region;
+use super::streams::Copying;
 use crate::stats::{Count, Tally};
-
-/// An offset in some rank's part of a window.
-#[derive(Clone, Copy, Debug)]
-pub struct Place {
-    pub window: Key,
-    pub offset: u64,
-}
-
-/// Which way data goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Transfer {
-    Put,
-    Get,
-}
-
-/// A put or a get between two windows.
-#[derive(Clone, Copy, Debug)]
-pub struct Operation {
-    pub rank: usize,
-    /// Any number. An addition follows the earlier operations that have the same rank and queue.
-    pub queue: usize,
-    pub transfer: Transfer,
-    /// In our own part.
-    pub local: Place,
-    /// In the rank's part.
-    pub remote: Place,
-    /// With 0, neither place is looked at.
-    pub len: u64,
-    /// A word of the rank's, and what to add to it after a put.
-    pub addition: Option<(Place, u64)>,
-}
 
 /// Offsets in a target that is reached by relay.
 #[derive(Clone, Copy)]
 pub struct Remote {
-    region: u64,
-    kind: MemoryKind,
-    place: Span,
+    pub region: u64,
+    pub kind: MemoryKind,
+    pub place: Span,
     /// Whether other operations reach it by copies, which would overtake this one unless its end means "landed".
-    is_mapped: bool,
+    pub is_mapped: bool,
 }
 
 /// How an operation's data moves.
@@ -86,50 +52,6 @@ pub struct Work {
     pub addition: Option<Addition>,
     /// The windows that must stay until it is over.
     pub windows: Option<[Key; 2]>,
-}
-
-impl Way {
-    /// Checks an operation that has data against its region and its target, and chooses its way.
-    pub fn choose(operation: &Operation, ours: &Region, target: &Target, streams: &Streams) -> Result<Self> {
-        let &Operation { rank, queue, transfer, local, remote, len, .. } = operation;
-        Span { base: 0, len: ours.span().len }.offset_of(Span { base: local.offset, len })?;
-        target.check(&Put { offset: remote.offset, len, signal: None })?;
-        let span = Span { base: ours.span().base + local.offset, len };
-        let (copier, near) = ours.gpu_access().map(|access| access.resolve(span)).unzip();
-        if let Some(base) = target.address.filter(|_| copier == target.copier.as_ref()) {
-            let (near, far) = (near.unwrap_or(span.base), base + remote.offset);
-            let (to, from) = if transfer == Transfer::Put { (far, near) } else { (near, far) };
-            return Ok(Self::Copy {
-                copy: GpuCopy { to, from, len, direction: Direction::Across },
-                stream: copier.and_then(|copier| streams.choose(copier, rank + queue)),
-                lane: target.lane,
-                is_revoked: target.is_revoked.clone(),
-            });
-        }
-        let remote = Remote {
-            region: target.region.to_bits(),
-            kind: target.kind,
-            place: Span { base: remote.offset, len },
-            is_mapped: target.address.is_some(),
-        };
-        Ok(match transfer {
-            Transfer::Put if ours.kind() == MemoryKind::Host && len <= MAX_COPIED_FOR_GPU => {
-                let mut value = [0; MAX_COPIED_FOR_GPU as usize];
-                // SAFETY: the span lies in a region in host memory, and fits the value.
-                unsafe { ptr::copy_nonoverlapping(span.base as *const u8, value.as_mut_ptr(), len as usize) };
-                Self::Value(remote, value)
-            }
-            Transfer::Put => Self::Put(remote, Loan::new(rank, span, ours.share_gpu_access())),
-            Transfer::Get => Self::Get(remote, Loan::new(rank, span, ours.share_gpu_access())),
-        })
-    }
-}
-
-/// Checks an addition against its target.
-pub fn addition_to(target: &Target, offset: u64, value: u64) -> Result<Addition> {
-    let signal = Signal { offset, value };
-    signal.check(target.size)?;
-    Ok(Addition { region: target.region.to_bits(), signal })
 }
 
 /// What the steps need of a group's state.

@@ -17,13 +17,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use putlane_core::import_cache::Origin;
+use putlane_core::rma::Effect;
 use putlane_platform::cuda::driver::{self, sys};
 use putlane_platform::cuda::{Allocation, Context, Entered, Imported, OwnStream, Shared, SharedCopier};
 use putlane_platform::host::sealed_file;
 use putlane_platform::{Error, ErrorKind, Result, cu, lock};
 
 use super::kernels::Kernels;
-use super::protocol::Effect;
 use crate::wait::Waiter;
 
 /// A `CUstream`, which is also a `cudaStream_t`.

@@ -2,7 +2,7 @@
 
 use putlane_core::group::{self, Member};
 use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{Addition, Payload, Put, Receipt, Relay};
+use putlane_core::rma::{Addition, Effect, Payload, Put, Receipt, Relay};
 use putlane_core::table::Key;
 use putlane_platform::Result;
 
@@ -10,14 +10,6 @@ use super::local::Loan;
 use super::peer::Links;
 
 pub type Protocol = group::Group<Vec<Member<Box<Relay<Key>>>>>;
-
-/// What a put's signal does to its word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Effect {
-    Store,
-    Add,
-}
 
 /// A put to relay.
 #[derive(Clone, Copy)]

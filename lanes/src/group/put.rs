@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{ptr, slice};
 
 use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{MAX_COPIED, Need, Put, Signal};
+use putlane_core::rma::{Effect, MAX_COPIED, Need, Put, Signal};
 use putlane_platform::cuda::Allocation;
 use putlane_platform::host::{HostCopy, Stores, copy_in_bulk};
 use putlane_platform::memory::{Hint, classify};
@@ -14,7 +14,7 @@ use putlane_platform::{Error, ErrorKind, Result, boundary};
 use super::gpu::{Gpu, GpuPut, Stream};
 use super::local::Loan;
 use super::member::Group;
-use super::protocol::{Effect, Order};
+use super::protocol::Order;
 use super::state::State;
 use super::target::Target;
 use super::ticket::Ticket;
@@ -131,9 +131,10 @@ impl Group {
             // A mapped target is on this machine, and so has a doorbell. `start` has checked the word's alignment.
             if let (Some(signal), Some(doorbell)) = (put.signal, &target.doorbell) {
                 let word = AtomicU64::from_ptr((base + signal.offset) as *mut u64);
-                match effect {
-                    Effect::Store => doorbell.signal(word, signal.value),
-                    Effect::Add => doorbell.add(word, signal.value),
+                if effect == Effect::Add {
+                    doorbell.add(word, signal.value)
+                } else {
+                    doorbell.signal(word, signal.value)
                 }
             }
         }

@@ -13,9 +13,10 @@ use putlane_core::table::Key;
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result};
 
-use super::carrier::{self, Operation, Way, Work};
+use super::carrier::{Way, Work};
 use super::life::{Candidate, LEAVING_LIMIT, check_rank};
 use super::member::{Group, Mode};
+use super::operation::{Operation, addition_to};
 use super::state::State;
 use super::window::Window;
 use crate::wait::Waiter;
@@ -103,13 +104,13 @@ impl QueuedGroup {
         state.failure()?;
         let mut work = Work { rank, way: Way::None, addition: None, windows: None };
         if let Some((word, value)) = operation.addition {
-            work.addition = Some(carrier::addition_to(find(word.window)?.target(rank)?, word.offset, value)?);
+            work.addition = Some(addition_to(find(word.window)?.target(rank)?, word.offset, value)?);
         }
         if operation.len > 0 {
             state.protocol.require(rank)?;
             let [local, remote] = [operation.local.window, operation.remote.window];
             let (ours, target) = (&find(local)?.map.region, find(remote)?.target(rank)?);
-            work.way = Way::choose(operation, ours, target, &state.links.streams)?;
+            work.way = operation.choose_way(ours, target, &state.links.streams)?;
             work.windows = (!matches!(work.way, Way::Value(..))).then_some([local, remote]);
         }
         let request = state.queues.submit(rank, operation.queue, work)?;

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 
 use putlane_core::sums::{Scratch, Sums, WordCopier};
 
-use super::engine::enqueue;
+use super::driver_copy::enqueue;
 use super::{Context, Direction, GpuCopy, OwnStream};
 use crate::{Error, Result, cu};
 

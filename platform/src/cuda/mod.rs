@@ -13,6 +13,7 @@ mod context;
 mod copier;
 mod copy_kernel;
 pub mod driver;
+mod driver_copy;
 mod engine;
 mod event_driver;
 pub mod helper;
