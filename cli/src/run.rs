@@ -10,6 +10,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
 use putlane_core::nccl::buffers::size;
+use putlane_platform::devices;
 use putlane_platform::settings::Settings;
 
 use crate::nccl_settings::NcclSettings;
@@ -101,8 +102,11 @@ fn nccl_variables(options: &Options) -> Result<Variables> {
     // On Grace, NCCL takes a device with no PCI path for one that can carry LL128. Our tuner keeps that off, and this
     // does so under any other. Within a node it changes nothing.
     variables.push(("NCCL_LL128_C2C", "0".into()));
-    // Our GIN device would otherwise take ReduceScatter on windows off the net path, and cost a spinning thread.
-    variables.push(("NCCL_SYM_GIN_KERNELS_ENABLE", "0".into()));
+    // Our GIN device would otherwise take ReduceScatter on windows off the net path, and cost a spinning thread. Beside
+    // an RDMA card the device is NCCL's own, and its kernels run as they do without us.
+    if !devices::discover().is_ok_and(|devices| devices::has_rdma(&devices)) {
+        variables.push(("NCCL_SYM_GIN_KERNELS_ENABLE", "0".into()));
+    }
     if !options.host {
         variables.push(("NCCL_NET_GDR_LEVEL", "SYS".into()));
     }

@@ -9,7 +9,7 @@ use nccl_sys::rma::{DEVICE_GIN_PROXY, PTR_DMABUF, RmaProperties};
 use putlane_core::nccl::buffers::Wish;
 use putlane_core::nccl::rma::Situation;
 use putlane_platform::boundary::required;
-use putlane_platform::devices::Port;
+use putlane_platform::devices::has_rdma;
 use putlane_platform::{cuda, log};
 
 use crate::properties::{Narrowed, hand_out, plain_device};
@@ -25,16 +25,13 @@ static WAS_OFFERED: AtomicBool = AtomicBool::new(false);
 
 fn refusal(nccl_may_use_rdma: bool) -> Option<&'static str> {
     let runtime = context::runtime_if_chosen();
-    let has_rdma = runtime
-        .iter()
-        .flat_map(|runtime| &runtime.devices)
-        .any(|device| matches!(device.port, Port::Rdma { .. }));
     // SAFETY: it is never entered.
     let gpu = unsafe { cuda::Context::current() };
     Situation {
         setting: runtime.as_ref().and_then(|runtime| runtime.job.rma),
         is_our_network: runtime.is_some(),
-        nccl_has_its_own: nccl_may_use_rdma && has_rdma,
+        nccl_has_its_own: nccl_may_use_rdma
+            && runtime.as_ref().is_some_and(|runtime| has_rdma(&runtime.devices)),
         wants_host_buffers: runtime.is_some_and(|runtime| runtime.job.buffers == Wish::Host),
         allows_second_context: gpu.is_none_or(|gpu| gpu.driver.allows_second_context(gpu.device)),
     }

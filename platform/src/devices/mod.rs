@@ -21,6 +21,12 @@ pub fn discover() -> Result<Vec<Device>> {
     Network::discover().map(|network| network.devices)
 }
 
+/// Whether any of these is an RDMA port.
+#[doc(hidden)]
+pub fn has_rdma(devices: &[Device]) -> bool {
+    devices.iter().any(|device| matches!(device.port, Port::Rdma { .. }))
+}
+
 /// The devices, and the interfaces on which they listen.
 #[doc(hidden)]
 pub struct Network {
