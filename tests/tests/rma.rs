@@ -151,7 +151,8 @@ on_each_lane!(a_signal_follows_all_earlier_puts_of_its_queue);
 
 fn operations_allocate_nothing(lane: OnLane) {
     let counter = built("doubles/count_allocations.so");
-    in_ranks(&lane.setup.set("LD_PRELOAD", &counter), 2, |job| {
+    // A busy connection would open its streams at a moment of its own choosing.
+    in_ranks(&lane.setup.set("LD_PRELOAD", &counter).set("PUTLANE_TCP_STREAMS", "0"), 2, |job| {
         // SAFETY: it is our own double, and this is its prototype.
         let allocations = || unsafe {
             libloading::Library::new(&counter)

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use nccl_sys::rma::{SIGNAL_ADD, SIGNAL_INCREMENT};
-use nccl_sys::{INTERNAL_ERROR, INVALID_USAGE, REMOTE_ERROR};
+use nccl_sys::{CUDA_ERROR, INTERNAL_ERROR, INVALID_USAGE, REMOTE_ERROR};
 use putlane_tests::conformance::UNTOUCHED;
 use putlane_tests::lanes::OnLane;
 use putlane_tests::process::{Setup, die, isolated, signal};
@@ -168,6 +168,23 @@ fn a_rank_that_exits_with_success_is_not_lost(lane: OnLane) {
     });
 }
 on_each_lane!(a_rank_that_exits_with_success_is_not_lost: shm cuda tcp system_ucx);
+
+#[test]
+fn without_a_second_context_windows_register_and_only_operations_fail() {
+    let report = in_ranks(&Setup::default().fake_gpu().set("FAKE_CUDA_REFUSE", "cuCtxCreate_v2"), 2, |job| {
+        let coll = Table::start(14).join(&job);
+        let (data, values) = (coll.window(Memory::Vmm, 64), coll.window(Memory::Host, 8));
+        let transfer = Transfer { rank: 1 - job.rank, queue: 0, from: data.at(0), to: data.at(8), len: 8 };
+        assert_eq!((coll.put(transfer), coll.has_error()), (Err(CUDA_ERROR), false));
+        job.meet();
+        if job.rank == 0 {
+            coll.put(Transfer { rank: 0, from: values.at(0), ..transfer }).unwrap();
+        }
+        eventually(|| coll.progress().err());
+        coll.close().unwrap();
+    });
+    report.assert_says("ncclPutSignal and GIN will fail");
+}
 
 #[test]
 fn connect_refuses_bad_handles_by_name_and_ends_at_an_abort() {

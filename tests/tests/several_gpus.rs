@@ -121,3 +121,33 @@ fn a_window_is_relayed_where_writes_are_lost() {
 fn a_window_is_relayed_where_p2p_is_disabled() {
     through_a_window(&[NVLINK, ("NCCL_P2P_DISABLE", "1")], LaneId::CudaStaged);
 }
+
+/// Both sides add to one word, which the fake driver refuses to a kernel across PCI, and then get all of it.
+fn additions_and_gets(settings: &[(&str, &str)]) {
+    const ROUNDS: usize = 50;
+    let [first, second] = sides(settings);
+    two_sided(&first, &second, |side| {
+        let group = join(&side);
+        let window = Window::register(&group, Buffer::gpu(0, 8 + 2 * ROUNDS).unwrap()).unwrap();
+        let (target, expected) = (window.target(0).unwrap(), pattern(1, 2 * ROUNDS));
+        assert_eq!(target.lane(), LaneId::Cuda);
+        for at in (group.rank()..2 * ROUNDS).step_by(2) {
+            target.put_add(8 + at, &expected[at..=at], Signal { offset: 0, value: 3 << 30 }).unwrap();
+        }
+        group.barrier().unwrap();
+        let mut all = [0; 8 + 2 * ROUNDS];
+        target.get(0, &mut all).unwrap();
+        assert_same(&all, &[&(2 * ROUNDS as u64 * (3 << 30)).to_le_bytes(), &expected[..]].concat());
+        window.deregister(PATIENCE).unwrap();
+    });
+}
+
+#[test]
+fn across_pci_the_owner_makes_every_addition() {
+    additions_and_gets(&[]);
+}
+
+#[test]
+fn across_nvlink_additions_are_atomic() {
+    additions_and_gets(&[NVLINK]);
+}

@@ -5,8 +5,8 @@ use std::ptr;
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::rma::{Addition, MAX_COPIED_FOR_GPU, Put, Signal};
 use putlane_core::table::Key;
-use putlane_platform::Result;
 use putlane_platform::cuda::{Direction, GpuCopy};
+use putlane_platform::{Error, ErrorKind, Result};
 
 use super::carrier::{Remote, Way};
 use super::local::Loan;
@@ -52,6 +52,9 @@ impl Operation {
         let &Self { rank, queue, transfer, local, remote, len, .. } = self;
         Span { base: 0, len: ours.span().len }.offset_of(Span { base: local.offset, len })?;
         target.check(&Put { offset: remote.offset, len, signal: None })?;
+        if !ours.is_prepared() {
+            return Err(Error::new(ErrorKind::Cuda, "no CUDA context could be made for the window's copies"));
+        }
         let span = Span { base: ours.span().base + local.offset, len };
         let (copier, near) = ours.gpu_access().map(|access| access.resolve(span)).unzip();
         if let Some(base) = target.address.filter(|_| copier == target.copier.as_ref()) {

@@ -119,12 +119,14 @@ impl Group {
             tally: None,
             _hold: Some(Hold::Own { _region: region.clone() }),
         };
-        if let Some(access) = region.gpu_access().filter(|_| self.mode == Mode::Queues) {
-            let (copier, address) = access.resolve(span);
-            (target.address, target.copier) = (Some(address), Some(copier.clone()));
-            if self.runtime.resources.gpu_rules(&access.context).avoids_turns {
-                (target.address, target.lane) =
-                    (None, staged_lane(self.ranks[self.rank].control, kind, kind));
+        if self.mode == Mode::Queues && kind == MemoryKind::Gpu {
+            let resources = &self.runtime.resources;
+            let direct =
+                region.gpu_access().filter(|access| !resources.gpu_rules(&access.context).avoids_turns);
+            let (copier, address) = direct.map(|access| access.resolve(span)).unzip();
+            (target.address, target.copier) = (address, copier.cloned());
+            if address.is_none() {
+                target.lane = staged_lane(self.ranks[self.rank].control, kind, kind);
             }
         }
         target
@@ -207,7 +209,7 @@ impl Group {
             (&gpu.imports, &gpu.context, Rules { limit: resources.gpu_limit(), avoids_turns: false })
         } else {
             let access = ours.and_then(|ours| ours.gpu_access().zip(Some(ours.span())));
-            let (access, span) = access.ok_or_else(|| Error::argument("our own part is host memory"))?;
+            let (access, span) = access.ok_or_else(|| Error::argument("our own part has no GPU copier"))?;
             (access.resolve(span).0, &access.context, resources.gpu_rules(&access.context))
         };
         let mut attachment = import.attach(copier)?;

@@ -168,6 +168,20 @@ static void host_deadlocks() {
     call_behind([] { start_ring(largest); }, [] { expect(sink, largest, previous(), previous()); });
 }
 
+// The same as `recovery`, with a stream that waits for the dead rank's signal.
+static void host_recovery() {
+    host_calls();
+    if (rank == ranks - 1) usleep(300000), raise(SIGKILL);
+    wait_for(ranks - 1, 1);
+    usleep(2000000);
+    NCCL(ncclCommAbort(comm));
+    CUDA(cudaStreamSynchronize(stream));
+    ranks--;
+    join();
+    register_windows();
+    host_calls();
+}
+
 __global__ void add_in_window(Windows w, uint64_t *word) {
     ncclGin gin(w.comm, 0);
     ncclTeam world = ncclTeamWorld(w.comm);
@@ -201,6 +215,7 @@ int main(int argc, char **argv) {
         {"window-signals", signals_in_a_window},
         {"host-calls", host_calls},
         {"graph", host_calls_in_a_graph},
+        {"host-recovery", host_recovery},
         {"host-deadlocks", host_deadlocks},
 #endif
     };
