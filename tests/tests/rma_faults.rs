@@ -64,7 +64,7 @@ fn bad_input_gets_a_code_and_one_line_and_writes_nothing(lane: OnLane) {
         // The last bytes of each part can be reached, and the request is good for one answer.
         let request = coll.put(Transfer { to: data.at(size_of(peer) - 8), ..good }).unwrap();
         coll.wait(request).unwrap();
-        assert_eq!([coll.test(request).map(drop), coll.deregister(&stale)], [Err(INTERNAL_ERROR); 2]);
+        assert_eq!([coll.wait(request), coll.deregister(&stale)], [Err(INTERNAL_ERROR); 2]);
         pass_a_signal(&job, coll, lane.memory);
         let expected = [vec![1; 8], vec![UNTOUCHED; size_of(job.rank) - 16], vec![1; 8]].concat();
         assert_eq!((data.storage.read(0, expected.len()), signals.word(0)), (expected, 0));
