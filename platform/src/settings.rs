@@ -124,8 +124,8 @@ settings! {
         /// The buffers that NCCL is offered. It takes GPU buffers only if `NCCL_NET_GDR_LEVEL` lets it. `auto`, which
         /// `putlane run` sets, offers them only to a communicator that needs the plugin within a job on one machine.
         buffers: Wish = "PUTLANE_BUFFERS", "gpu", "auto, gpu or host", Wish::parse;
-        /// Whether the plugin serves NCCL's windows, `ncclPutSignal` and GIN. `auto` does, except beside an RDMA card
-        /// that NCCL can drive itself, with `PUTLANE_BUFFERS=host`, and on a GPU that allows no second context.
+        /// Whether the plugin serves NCCL's windows, `ncclPutSignal` and GIN. `auto` does
+        /// [where that harms no job](nccl-windows.md#when-nccl-gets-the-device), which needs a setting of `putlane run`.
         rma: Option<bool> = "PUTLANE_RMA", "auto", "auto, on or off",
             |text| if text.trim().eq_ignore_ascii_case("auto") { Some(None) } else { values::switch(text).map(Some) };
         /// Silences the NCCL plugin's line that names a lane at its first transfer. Fall-backs and errors still show.

@@ -60,7 +60,7 @@ from_release! {
         a_killed_rank_is_reported_and_a_new_communicator_works: recovery();
         a_rank_may_exit_with_everything_open: early_exit();
         the_setting_leaves_nccl_as_it_was: is_refused(through_putlane_run(Setup::default().set("PUTLANE_RMA", "off"), &[]));
-        another_network_gets_no_device: is_refused(only_named().set("NCCL_NET", "Socket"));
+        another_network_gets_no_device: is_refused(only_named().set("NCCL_NET", "Socket").set("PUTLANE_RMA", "on"));
         jacobi_by_gin: jacobi("-gin", "nccl-gin");
         the_manuals_program_runs: first_program();
     }
@@ -155,6 +155,7 @@ fn stays_on_the_net() {
     let reports = check(on_lane("cuda"), 2, "reduce-scatter", "cuda", 0);
     assert_groups_were_idle(&reports);
     reports[0].assert_lanes(&["cuda"]);
+    is_refused(only_named());
 }
 
 fn jacobi(option: &str, exchange: &str) {

@@ -10,6 +10,8 @@ use putlane_tests::ranks::{Job, in_ranks};
 use putlane_tests::rma::{Coll, QUEUES, Table, Transfer, VERSIONS};
 use putlane_tests::{assert_same, eventually, on_each_lane, pattern};
 
+const GIN_KERNELS: &str = "NCCL_SYM_GIN_KERNELS_ENABLE";
+
 /// Each rank has a slot for its own data, and then one for each rank's. Its window is longer the higher its rank.
 fn all_to_all(job: &Job, table: Table, coll: Coll, memory: Memory, sizes: &[usize]) {
     const GUARD: usize = 16;
@@ -53,7 +55,7 @@ fn all_to_all(job: &Job, table: Table, coll: Coll, memory: Memory, sizes: &[usiz
 }
 
 fn each_table_moves_data(lane: OnLane) {
-    let report = in_ranks(&lane.setup, 3, |job| {
+    let report = in_ranks(&lane.setup.set(GIN_KERNELS, "0"), 3, |job| {
         let _network = start();
         for table in VERSIONS.map(Table::start) {
             assert_eq!((table.devices(), table.properties()), (1, ("putlane-rma".into(), [7, 2, 4])));
@@ -204,7 +206,7 @@ fn life_cycles_leak_no_descriptor_and_no_thread() {
 
 /// How many devices each table reports, with a communicator on our network or without.
 fn offers(setup: Setup, has_network: bool, expected: i32) {
-    isolated(&setup.fake_gpu(), || {
+    isolated(&setup.by_default(GIN_KERNELS, "0").fake_gpu(), || {
         let context = putlane_platform::cuda::Context::primary(0).unwrap();
         let (_entered, _network) = (context.enter().unwrap(), has_network.then(start));
         assert_eq!(VERSIONS.map(|version| Table::start(version).devices()), [expected; 5]);
@@ -228,4 +230,14 @@ offers! {
     host_buffers_get_no_device: [PUTLANE_BUFFERS = "host"], true => 0;
     host_buffers_get_a_device_on_request: [PUTLANE_BUFFERS = "host", PUTLANE_RMA = "on"], true => 1;
     an_exclusive_gpu_gets_no_device: [FAKE_CUDA_EXCLUSIVE = "1"], true => 0;
+    gin_kernels_get_a_device_on_request: [NCCL_SYM_GIN_KERNELS_ENABLE = "1"], true => 1;
+}
+
+#[test]
+fn no_device_moves_reduce_scatter_unasked() {
+    let report = isolated(&Setup::default().set("PUTLANE_VERBOSE", "1"), || {
+        let _network = start();
+        assert_eq!([17, 14, 13, 12, 11].map(|version| Table::start(version).devices()), [0, 0, 0, 0, 1]);
+    });
+    report.assert_says("NCCL_SYM_GIN_KERNELS_ENABLE=0");
 }

@@ -8,6 +8,8 @@ pub struct Situation {
     pub is_our_network: bool,
     /// Whether NCCL would otherwise drive an RDMA card itself.
     pub nccl_has_its_own: bool,
+    /// Whether NCCL would move ReduceScatter on windows to GIN unasked, where it is slower than on our net path.
+    pub would_reroute: bool,
     /// Whether the user has asked for no GPU copies of ours.
     pub wants_host_buffers: bool,
     pub allows_second_context: bool,
@@ -22,6 +24,9 @@ impl Situation {
             Some(true) => None,
             None if self.nccl_has_its_own => {
                 Some("NCCL has its own for RDMA cards; PUTLANE_RMA=on takes ours")
+            }
+            None if self.would_reroute => {
+                Some("it would slow ReduceScatter; use `putlane run`, or set NCCL_SYM_GIN_KERNELS_ENABLE=0")
             }
             None if self.wants_host_buffers => {
                 Some("PUTLANE_BUFFERS is host; PUTLANE_RMA=on copies all the same")
@@ -42,6 +47,7 @@ mod tests {
             setting: None,
             is_our_network: true,
             nccl_has_its_own: false,
+            would_reroute: false,
             wants_host_buffers: false,
             allows_second_context: true,
         };
@@ -52,6 +58,7 @@ mod tests {
         assert_eq!(offers(plain), [true, true, false]);
         assert_eq!(offers(Situation { is_our_network: false, ..plain }), [false; 3]);
         assert_eq!(offers(Situation { nccl_has_its_own: true, ..plain }), [false, true, false]);
+        assert_eq!(offers(Situation { would_reroute: true, ..plain }), [false, true, false]);
         assert_eq!(offers(Situation { wants_host_buffers: true, ..plain }), [false, true, false]);
         assert_eq!(offers(Situation { allows_second_context: false, ..plain }), [false, true, false]);
     }

@@ -10,6 +10,7 @@ use putlane_core::nccl::buffers::Wish;
 use putlane_core::nccl::rma::Situation;
 use putlane_platform::boundary::required;
 use putlane_platform::devices::has_rdma;
+use putlane_platform::settings::variable;
 use putlane_platform::{cuda, log};
 
 use crate::properties::{Narrowed, hand_out, plain_device};
@@ -23,27 +24,27 @@ pub const QUEUE_DEPTH: usize = 32 * MAX_RECVS;
 /// NCCL asks again when it connects, and by then it has built on the first answer.
 static WAS_OFFERED: AtomicBool = AtomicBool::new(false);
 
-fn refusal(nccl_may_use_rdma: bool) -> Option<&'static str> {
+fn refusal(is_after_v11: bool) -> Option<&'static str> {
     let runtime = context::runtime_if_chosen();
     // SAFETY: it is never entered.
     let gpu = unsafe { cuda::Context::current() };
     Situation {
         setting: runtime.as_ref().and_then(|runtime| runtime.job.rma),
         is_our_network: runtime.is_some(),
-        nccl_has_its_own: nccl_may_use_rdma
-            && runtime.as_ref().is_some_and(|runtime| has_rdma(&runtime.devices)),
+        nccl_has_its_own: is_after_v11 && runtime.as_ref().is_some_and(|runtime| has_rdma(&runtime.devices)),
+        would_reroute: is_after_v11 && variable("NCCL_SYM_GIN_KERNELS_ENABLE").is_empty(),
         wants_host_buffers: runtime.is_some_and(|runtime| runtime.job.buffers == Wish::Host),
         allows_second_context: gpu.is_none_or(|gpu| gpu.driver.allows_second_context(gpu.device)),
     }
     .refusal()
 }
 
-/// A release that knows only version 11 takes GIN from the net plugin that it has chosen, or has none.
-pub unsafe extern "C" fn devices<const NCCL_MAY_USE_RDMA: bool>(count: *mut c_int) -> Status {
+/// A release that knows only version 11 takes GIN from its net plugin alone, and has no collective that uses it.
+pub unsafe extern "C" fn devices<const IS_AFTER_V11: bool>(count: *mut c_int) -> Status {
     entry("devices", || {
         // SAFETY: NCCL's contract.
         let count = unsafe { required(count, "ndev") }?;
-        match refusal(NCCL_MAY_USE_RDMA) {
+        match refusal(IS_AFTER_V11) {
             None => WAS_OFFERED.store(true, Relaxed),
             Some(reason) => log::info(format_args!("offering no GIN or RMA device: {reason}")),
         }

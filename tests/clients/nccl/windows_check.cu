@@ -219,6 +219,7 @@ int main(int argc, char **argv) {
         {"host-deadlocks", host_deadlocks},
 #endif
     };
+    alarm(60);
     begin(argc, argv);
     allocate_buffers();
     register_windows();
