@@ -115,7 +115,8 @@ fn recovery() {
         .set("NCCL_GIN_PLUGIN", built("tree/lib/libnccl-net-putlane.so"))
         .set("NCCL_GIN_PLUGIN_REF_COUNT", "1")
         .set("NCCL_NET_PLUGIN_REF_COUNT", "1");
-    let setup = if release() / 100 == 229 { kept } else { Setup::default() };
+    let setup =
+        if release() / 100 == 229 { kept } else { Setup::default().set("NCCL_SYM_GIN_KERNELS_ENABLE", "1") };
     let reports = attempt(&through_putlane_run(without_mps(setup), &[]), 3, "recovery");
     assert_right(&reports[..2]);
     reports[..2].iter().for_each(|report| report.assert_says("rank 2: "));

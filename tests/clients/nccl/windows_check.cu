@@ -79,10 +79,11 @@ __global__ void put_once(Windows w, int peer) {
 // The last rank dies. The others must hear of it, abort, and go on without it.
 static void recovery() {
     exchanges<PUTS>({2});
+    reduce_scatter(2, [](auto call) { call(); });
     if (rank == ranks - 1) usleep(300000), raise(SIGKILL);
 #if HAS_HOST_CALLS
-    // From this release an abort ends a kernel's wait, and NCCL asks the plugin for errors.
-    start_exchange<PUTS>(2);
+    // From this release NCCL asks the plugin for errors. An abort ends the waits of its own kernels, but not of ours.
+    NCCL(ncclReduceScatter(source, sink, 2, ncclFloat, ncclSum, comm, stream));
     REQUIRE(finish() == ncclRemoteError);
 #else
     // Before it, only a put can fail. These are too few to fill NCCL's queue.
@@ -98,9 +99,6 @@ static void recovery() {
     usleep(500000);
     NCCL(ncclCommAbort(comm));
     CUDA(cudaStreamSynchronize(stream));
-    // A kernel that was cut short has compared words that never came.
-    unsigned long long none = 0;
-    CUDA(cudaMemcpyToSymbol(wrong_words, &none, sizeof none));
     ranks--, has_device_comm = false;
     join();
     register_windows();
@@ -168,20 +166,6 @@ static void host_deadlocks() {
     call_behind([] { start_ring(largest); }, [] { expect(sink, largest, previous(), previous()); });
 }
 
-// The same as `recovery`, with a stream that waits for the dead rank's signal.
-static void host_recovery() {
-    host_calls();
-    if (rank == ranks - 1) usleep(300000), raise(SIGKILL);
-    wait_for(ranks - 1, 1);
-    usleep(2000000);
-    NCCL(ncclCommAbort(comm));
-    CUDA(cudaStreamSynchronize(stream));
-    ranks--;
-    join();
-    register_windows();
-    host_calls();
-}
-
 __global__ void add_in_window(Windows w, uint64_t *word) {
     ncclGin gin(w.comm, 0);
     ncclTeam world = ncclTeamWorld(w.comm);
@@ -215,7 +199,6 @@ int main(int argc, char **argv) {
         {"window-signals", signals_in_a_window},
         {"host-calls", host_calls},
         {"graph", host_calls_in_a_graph},
-        {"host-recovery", host_recovery},
         {"host-deadlocks", host_deadlocks},
 #endif
     };
