@@ -88,7 +88,8 @@ pub fn job_may_span_machines() -> bool {
     job_size().is_some() && !HAS_MET_WHOLE_JOB.load(Relaxed)
 }
 
-fn job_size() -> Option<u64> {
+/// The ranks of the whole job, if its launcher states them.
+pub fn job_size() -> Option<u64> {
     JOB_SIZE_SETTINGS.iter().find_map(|name| values::number(&variable(name)))
 }
 

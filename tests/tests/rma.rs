@@ -229,6 +229,7 @@ offers! {
     a_communicator_that_chose_another_network_gets_no_device: [], false => 0;
     host_buffers_get_no_device: [PUTLANE_BUFFERS = "host"], true => 0;
     host_buffers_get_a_device_on_request: [PUTLANE_BUFFERS = "host", PUTLANE_RMA = "on"], true => 1;
+    a_job_too_large_for_a_group_gets_no_device: [WORLD_SIZE = "1025"], true => 0;
     an_exclusive_gpu_gets_no_device: [FAKE_CUDA_EXCLUSIVE = "1"], true => 0;
     gin_kernels_get_a_device_on_request: [NCCL_SYM_GIN_KERNELS_ENABLE = "1"], true => 1;
 }

@@ -1,5 +1,7 @@
 //! Whether NCCL is offered our GIN and RMA device. It takes one whichever network it uses, and before its own.
 
+use crate::group::MAX_RANKS;
+
 /// What the decision depends on.
 #[derive(Clone, Copy, Debug)]
 pub struct Situation {
@@ -13,6 +15,7 @@ pub struct Situation {
     /// Whether the user has asked for no GPU copies of ours.
     pub wants_host_buffers: bool,
     pub allows_second_context: bool,
+    pub job_size: Option<u64>,
 }
 
 impl Situation {
@@ -32,6 +35,9 @@ impl Situation {
                 Some("PUTLANE_BUFFERS is host; PUTLANE_RMA=on copies all the same")
             }
             None if !self.allows_second_context => Some("the GPU's compute mode allows no second context"),
+            None if self.job_size > Some(MAX_RANKS as u64) => {
+                Some("the job has too many ranks for one group")
+            }
             None => None,
         }
     }
@@ -50,6 +56,7 @@ mod tests {
             would_reroute: false,
             wants_host_buffers: false,
             allows_second_context: true,
+            job_size: Some(1024),
         };
         let offers = |situation: Situation| {
             [None, Some(true), Some(false)]
@@ -59,6 +66,7 @@ mod tests {
         assert_eq!(offers(Situation { is_our_network: false, ..plain }), [false; 3]);
         assert_eq!(offers(Situation { nccl_has_its_own: true, ..plain }), [false, true, false]);
         assert_eq!(offers(Situation { would_reroute: true, ..plain }), [false, true, false]);
+        assert_eq!(offers(Situation { job_size: Some(1025), ..plain }), [false, true, false]);
         assert_eq!(offers(Situation { wants_host_buffers: true, ..plain }), [false, true, false]);
         assert_eq!(offers(Situation { allows_second_context: false, ..plain }), [false, true, false]);
     }

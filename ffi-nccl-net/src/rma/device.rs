@@ -14,7 +14,7 @@ use putlane_platform::settings::variable;
 use putlane_platform::{cuda, log};
 
 use crate::properties::{Narrowed, hand_out, plain_device};
-use crate::{context, entry};
+use crate::{context, entry, neighbourhood};
 
 /// NCCL sizes each queue by it.
 const MAX_RECVS: usize = 4;
@@ -35,6 +35,7 @@ fn refusal(is_after_v11: bool) -> Option<&'static str> {
         would_reroute: is_after_v11 && variable("NCCL_SYM_GIN_KERNELS_ENABLE").is_empty(),
         wants_host_buffers: runtime.is_some_and(|runtime| runtime.job.buffers == Wish::Host),
         allows_second_context: gpu.is_none_or(|gpu| gpu.driver.allows_second_context(gpu.device)),
+        job_size: neighbourhood::job_size(),
     }
     .refusal()
 }
