@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use putlane_core::table::Key;
 use putlane_platform::storage::GrowingTable;
-use putlane_platform::{Error, Result, boundary, lock};
+use putlane_platform::{Error, Result, boundary, lock, os};
 
 const LONGEST_SLEEP: Duration = Duration::from_millis(500);
 
@@ -39,7 +39,7 @@ impl Janitor {
         let mut handle = lock(&self.handle);
         if self.thread.get().is_none() {
             let rounds = self.rounds.clone();
-            let spawned = thread::Builder::new().name("putlane-janitor".into()).spawn(move || rounds.run());
+            let spawned = os::thread::start("putlane-janitor", move || rounds.run());
             let spawned = spawned.map_err(|cause| Error::system("starting a thread", cause))?;
             let _ = self.thread.set(handle.insert(spawned).thread().clone());
         }

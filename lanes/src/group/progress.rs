@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use putlane_core::rma::Need;
 use putlane_core::time::Instant;
-use putlane_platform::os::clock;
+use putlane_platform::os::{self, clock};
 use putlane_platform::{Error, ErrorKind, Result, boundary, lock};
 
 use super::member::Group;
@@ -43,7 +43,7 @@ impl Group {
                 group.fail(Error::new(ErrorKind::Internal, "the progress thread hit an internal error"));
             }
         };
-        let handle = thread::Builder::new().name("putlane-group".into()).spawn(run);
+        let handle = os::thread::start("putlane-group", run);
         *lock(&self.thread) = Some(handle.map_err(|cause| Error::system("starting a thread", cause))?);
         Ok(())
     }

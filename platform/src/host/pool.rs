@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crossbeam_queue::ArrayQueue;
 
 use super::HostCopy;
-use crate::{lock, log};
+use crate::{lock, log, os};
 
 /// Long enough to bridge the gaps within a collective; waking a thread costs more than a piece.
 const SPIN: Duration = Duration::from_micros(150);
@@ -87,7 +87,7 @@ impl CopyPool {
     fn threads(&self) -> &[JoinHandle<()>] {
         let spawn = |index| {
             let shared = self.shared.clone();
-            let spawned = thread::Builder::new().name(self.name.into()).spawn(move || shared.work(index));
+            let spawned = os::thread::start(self.name, move || shared.work(index));
             spawned.map_err(|cause| log::warn(format_args!("copies will be slower: no thread: {cause}"))).ok()
         };
         self.threads.get_or_init(|| (0..self.shared.asleep.len()).map_while(spawn).collect())

@@ -1,4 +1,4 @@
-//! The operating system's resources: descriptors, sockets and their limits.
+//! The operating system's resources: descriptors, sockets, threads and their limits.
 
 pub mod clock;
 pub mod close_on_fork;
@@ -11,6 +11,7 @@ pub mod socket;
 pub mod standard_streams;
 pub mod stream;
 pub mod tcp;
+pub mod thread;
 
 pub use random::random;
 
