@@ -95,9 +95,9 @@ $(SUMMARISE): tests/src/bin/summarise.rs
 	mkdir -p $(@D)
 	$(RUSTC) --edition 2024 -O -C strip=symbols -o $@ $<
 
-$(FAKE_CUDA): tests/doubles/fake_cuda.c
+$(FAKE_CUDA): $(wildcard tests/doubles/cuda/*)
 	mkdir -p $(@D)
-	$(CC) $(CFLAGS) $(STRICT) -shared -fPIC -pthread -Wl,-Bsymbolic -o $@ $<
+	$(CC) $(CFLAGS) $(STRICT) -shared -fPIC -pthread -Wl,-Bsymbolic -o $@ $(filter %.c,$^)
 	ln -sf libcuda.so.1 $(@D)/libcuda.so
 
 build/doubles/%.so: tests/doubles/%.c

@@ -58,6 +58,16 @@ asan-test: tree hosts $(FAKE_CUDA)
 bench-links: tree
 	$(CARGO) run --release --locked -p putlane-tests --bin bench-links -- --sockets 4 --sizes 512K,4M --batches 31
 
-rdma-test: tree .hosts/ucx/.complete
-	tests/rdma/run $$($(CARGO) test --locked -p putlane-tests --test rdma --no-run --message-format json | \
-		sed -n 's/.*"executable":"\([^"]*\/rdma-[^"]*\)".*/\1/p') $(ONLY)
+# UCX's CUDA module links the second name.
+PEER_MEMORY := build/doubles/rdma/peer_memory.so
+FIXTURES += $(if $(CONDA),$(PEER_MEMORY))
+$(PEER_MEMORY): tests/doubles/peer_memory.c .hosts/ucx/.complete
+	mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(STRICT) -isystem .hosts/ucx/include -shared -fPIC -o $@ $< -ldl
+	ln -sf $(@F) $(@D)/libnvidia-ml.so.1
+
+# The guest runs the tests of these programs whose names contain `rdma`, or else one of the words in ONLY.
+RDMA_PROGRAMS ?= rdma c_api rma rma_faults ucc
+rdma-test: tree hosts $(FIXTURES)
+	$(CARGO) test --locked -p putlane-tests $(RDMA_PROGRAMS:%=--test %) --no-run --message-format json >build/rdma-tests.json
+	ONLY='$(or $(ONLY),rdma)' tests/rdma/run $$(sed -n 's/.*"executable":"\([^"]*\/deps\/[^"]*\)".*/\1/p' build/rdma-tests.json)

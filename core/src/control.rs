@@ -139,6 +139,15 @@ pub enum ControlMessage<'a> {
     /// The welcome of a listener that has chosen `tcp`, which it does only if the knock named that lane.
     #[doc(hidden)]
     TcpWelcome(PeerInfo<'a>, u32),
+    /// The welcome of a listener that shares its RDMA workers, which it does only if the knock said that the caller can.
+    #[doc(hidden)]
+    RdmaWelcome(PeerInfo<'a>, u32),
+    /// On such a connection, the sender wants to put into the staging ring.
+    #[doc(hidden)]
+    StagingWanted,
+    /// The answer: that ring's address, and its remote keys.
+    #[doc(hidden)]
+    Staging(u64, &'a [u8]),
 }
 
 impl<'a> ControlMessage<'a> {
@@ -148,7 +157,13 @@ impl<'a> ControlMessage<'a> {
             match *self {
                 Self::Knock(secret) => body.put(&[0]).put(&secret.0),
                 Self::Welcome(_, staging_bytes) => body.put(&[1]).put(&staging_bytes.to_le_bytes()),
-                Self::RemoteKnock(secret, reach) => body.put(&[0]).put(&secret.0).put(&[reach.to_bits()]),
+                Self::RemoteKnock(secret, reach) => {
+                    reach.write(body.put(&[0]).put(&secret.0));
+                    &mut *body
+                }
+                Self::RdmaWelcome(_, staging_bytes) => body.put(&[12]).put(&staging_bytes.to_le_bytes()),
+                Self::StagingWanted => body.put(&[13]),
+                Self::Staging(address, keys) => body.put(&[14]).u64(address).blob(keys),
                 Self::TcpWelcome(_, staging_bytes) => body.put(&[11]).put(&staging_bytes.to_le_bytes()),
                 Self::Hello(_) => body.put(&[2]),
                 Self::Failure(reason) => body.put(&[3]).blob(reason.as_bytes()),
@@ -165,7 +180,11 @@ impl<'a> ControlMessage<'a> {
                     body.put(&[10]).put(&process.to_le_bytes()).u64(address).u64(value)
                 }
             };
-            if let Self::Welcome(side, _) | Self::TcpWelcome(side, _) | Self::Hello(side) = self {
+            if let Self::Welcome(side, _)
+            | Self::TcpWelcome(side, _)
+            | Self::RdmaWelcome(side, _)
+            | Self::Hello(side) = self
+            {
                 body.blob(side.name.as_bytes()).blob(side.lane_address);
             }
         })
@@ -178,9 +197,9 @@ impl<'a> ControlMessage<'a> {
             Ok(PeerInfo { name: body.text()?, lane_address: body.blob()? })
         };
         Ok(match body.u8()? {
-            0 => match (Secret(body.array()?), body.u8()) {
-                (secret, Ok(reach)) => Self::RemoteKnock(secret, Reach::from_bits(reach)),
-                (secret, Err(_)) => Self::Knock(secret),
+            0 => match Secret(body.array()?) {
+                secret if body.is_empty() => Self::Knock(secret),
+                secret => Self::RemoteKnock(secret, Reach::read(&mut body)?),
             },
             1 => {
                 let staging_bytes = body.u32()?;
@@ -199,6 +218,12 @@ impl<'a> ControlMessage<'a> {
                 let staging_bytes = body.u32()?;
                 Self::TcpWelcome(peer_info(&mut body)?, staging_bytes)
             }
+            12 => {
+                let staging_bytes = body.u32()?;
+                Self::RdmaWelcome(peer_info(&mut body)?, staging_bytes)
+            }
+            13 => Self::StagingWanted,
+            14 => Self::Staging(body.u64()?, body.blob()?),
             32 => Self::Group(body.blob()?),
             _ => return Err(body.damaged()),
         })

@@ -2,6 +2,9 @@
 
 use core::ffi::CStr;
 
+use crate::Error;
+use crate::codec::{Reader, Writer};
+
 /// A way to move bytes. The numbers are part of the exported handle's format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -86,17 +89,22 @@ impl LaneSet {
 
 /// How one side can reach other machines.
 #[doc(hidden)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reach {
     pub ucx: bool,
     /// Whether `ucx` would run on an RDMA adapter.
     pub rdma: bool,
     pub tcp: bool,
+    /// Whether connections on that adapter can share its workers.
+    pub shares_workers: bool,
+    /// The class that the caller wants for the connection, in both directions.
+    pub traffic_class: Option<u8>,
 }
 
 impl Reach {
     /// That of a putlane which does not state its own.
-    pub const UCX_ALONE: Self = Self { ucx: true, rdma: false, tcp: false };
+    pub const UCX_ALONE: Self =
+        Self { ucx: true, rdma: false, tcp: false, shares_workers: false, traffic_class: None };
 
     /// The best lane that both sides have.
     pub fn lane_with(self, other: Self) -> Option<LaneId> {
@@ -108,12 +116,17 @@ impl Reach {
     }
 
     /// A later form of the `tcp` lane's frames must take a bit of its own.
-    pub(crate) fn to_bits(self) -> u8 {
-        u8::from(self.ucx) | u8::from(self.rdma) << 1 | u8::from(self.tcp) << 2
+    pub(crate) fn write(self, out: &mut Writer) {
+        let flags = [self.ucx, self.rdma, self.tcp, self.shares_workers, self.traffic_class.is_some()];
+        out.put(&[flags.into_iter().rev().fold(0, |bits, flag| bits << 1 | u8::from(flag))]);
+        out.put(self.traffic_class.as_slice());
     }
 
-    pub(crate) fn from_bits(bits: u8) -> Self {
-        Self { ucx: bits & 1 != 0, rdma: bits & 2 != 0, tcp: bits & 4 != 0 }
+    pub(crate) fn read(reader: &mut Reader) -> Result<Self, Error> {
+        let bits = reader.u8()?;
+        let [ucx, rdma, tcp, shares_workers, has_class] = core::array::from_fn(|bit| bits >> bit & 1 != 0);
+        let traffic_class = if has_class { Some(reader.u8()?) } else { None };
+        Ok(Self { ucx, rdma, tcp, shares_workers, traffic_class })
     }
 }
 
@@ -123,7 +136,7 @@ mod tests {
 
     #[test]
     fn ucx_is_for_rdma_and_for_those_who_have_nothing_else() {
-        let plain = Reach { ucx: true, rdma: false, tcp: true };
+        let plain = Reach { ucx: true, tcp: true, ..Reach::default() };
         let (rdma, tcp_alone) = (Reach { rdma: true, ..plain }, Reach { ucx: false, ..plain });
         for (one, other, lane) in [
             (rdma, rdma, Some(LaneId::Ucx)),

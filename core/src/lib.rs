@@ -11,6 +11,7 @@
 //! - [`channel`] carries small records through memory that the peer writes.
 //! - [`put`] is the ready, put, acknowledge protocol on top of a channel.
 //! - [`packet`] packs its records and staged pieces into messages between machines.
+//! - `rdma` stripes its puts over fused adapters, and reads a site's settings for them.
 //! - `stream` is its form for TCP, where no side can write the other's memory.
 //! - [`lanes`] names the lanes, `route` chooses among them, and `interfaces` among the networks.
 //! - `join` connects every pair of a group.
@@ -58,6 +59,8 @@ pub mod nccl;
 pub mod ompi;
 pub mod packet;
 pub mod put;
+#[doc(hidden)]
+pub mod rdma;
 pub mod region;
 #[doc(hidden)]
 pub mod ring_budget;

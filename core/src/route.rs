@@ -27,6 +27,8 @@ pub struct Conditions {
     pub pull_from: Option<u64>,
     /// Whether the sender has a queue on a GPU.
     pub has_gpu: bool,
+    /// Whether the control lane can put from GPU memory and into it, and into the receiver's staging ring.
+    pub has_rails: bool,
 }
 
 impl Conditions {
@@ -36,7 +38,9 @@ impl Conditions {
         if !self.control.is_local() {
             // A network writes a put in no promised order, and answers each with a packet of its own.
             let is_worthwhile = target.span.len > self.polled_up_to && len > NETWORK_PIECE.into();
-            let is_direct = source == Host && is_exported && is_worthwhile;
+            // A put spares GPU memory a copy, however short it is. NCCL's own transport trusts one with LL data too.
+            let has_gpu_side = source == Gpu || target.kind == Gpu;
+            let is_direct = is_exported && if has_gpu_side { self.has_rails } else { is_worthwhile };
             return if is_direct { Ok(self.control) } else { Err("the peer does not share PUTLANE_DIR") };
         }
         match target.kind {
@@ -67,9 +71,16 @@ impl Conditions {
             LaneId::Shm if len <= 256 << 10 => SHARED_PIECE,
             LaneId::Shm => 2 * SHARED_PIECE,
             LaneId::CudaStaged => DMA_PIECE,
+            _ if self.stages_by_put(source, target, len) => DMA_PIECE,
             _ => NETWORK_PIECE,
         };
         (lane, Route::Staged { piece })
+    }
+
+    /// Whether a staged message is put into the receiver's ring, and not carried in packets. That locks the ring's
+    /// pages, so it is done only where a GPU needs large pieces.
+    pub fn stages_by_put(&self, source: MemoryKind, target: MemoryKind, len: u64) -> bool {
+        self.has_rails && (source == Gpu || (target == Gpu && len > NETWORK_PIECE.into()))
     }
 }
 
@@ -105,7 +116,14 @@ mod tests {
 
     fn on(control: LaneId) -> Conditions {
         let enabled = LaneId::ALL.iter().fold(LaneSet::default(), |set, &lane| set.with(lane));
-        Conditions { control, enabled, polled_up_to: 64 << 10, pull_from: None, has_gpu: true }
+        Conditions {
+            control,
+            enabled,
+            polled_up_to: 64 << 10,
+            pull_from: None,
+            has_gpu: true,
+            has_rails: false,
+        }
     }
 
     fn exported(kind: MemoryKind, len: u64) -> Target {
@@ -136,6 +154,22 @@ mod tests {
             assert!(on(Ucx).direct(source, &exported(Host, posted), len).is_err());
         }
         assert!(may_map(Ucx, on(Ucx).enabled, Host).is_err());
+    }
+
+    #[test]
+    fn on_rails_a_gpu_message_is_put_directly_or_in_large_pieces() {
+        let (rails, long) = (Conditions { has_rails: true, ..on(Ucx) }, u64::from(NETWORK_PIECE) + 1);
+        for (source, kind) in [(Gpu, Gpu), (Gpu, Host), (Host, Gpu)] {
+            assert_eq!(rails.direct(source, &exported(kind, 8), 8), Ok(Ucx));
+            assert!(rails.direct(source, &Target { region: 0, ..exported(kind, 8) }, 8).is_err());
+            assert_eq!(
+                rails.indirect::<()>(source, 0, kind, long),
+                (Ucx, Route::Staged { piece: DMA_PIECE })
+            );
+            assert!(!on(Ucx).stages_by_put(source, kind, long));
+        }
+        assert!(rails.direct(Host, &exported(Host, 8), 8).is_err());
+        assert!(!rails.stages_by_put(Host, Host, long) && !rails.stages_by_put(Host, Gpu, long - 1));
     }
 
     #[test]

@@ -35,7 +35,7 @@ impl Key {
     }
 
     /// Any word makes a key; the table decides whether it names anything.
-    pub fn from_bits(bits: u64) -> Self {
+    pub const fn from_bits(bits: u64) -> Self {
         Self { index: bits as u32, generation: (bits >> 32) as u32 }
     }
 }

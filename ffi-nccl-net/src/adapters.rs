@@ -64,12 +64,12 @@ pub unsafe extern "C" fn connect_v7(device: c_int, handle: Opaque, comm: *mut Op
 
 pub unsafe extern "C" fn connect_v10(
     device: c_int,
-    _: Opaque,
+    config: Opaque,
     handle: Opaque,
     comm: *mut Opaque,
     _: Opaque,
 ) -> Status {
-    connect_v6(device, handle, comm)
+    setup::connect_in_class(context(), device, handle, comm, setup::traffic_class(config))
 }
 
 pub unsafe extern "C" fn accept_v6(listener: Opaque, comm: *mut Opaque) -> Status {

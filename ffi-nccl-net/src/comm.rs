@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::fmt::Display;
 use std::sync::Once;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32, AtomicUsize};
 use std::{ptr, slice};
 
 use nccl_sys::Status;
@@ -57,6 +57,13 @@ impl End {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Send(c_int),
+    Receive,
+    Flush,
+}
+
 /// What a request pointer points to.
 #[derive(Default)]
 struct Request {
@@ -64,6 +71,7 @@ struct Request {
     comm: AtomicPtr<Comm>,
     id: AtomicU32,
     send_size: AtomicI32,
+    is_flush: AtomicBool,
 }
 
 /// What a comm pointer points to.
@@ -96,7 +104,7 @@ impl Comm {
     }
 
     /// Runs `start` with a request slot in hand. The result is NULL if either has to wait.
-    fn issue(&self, send_size: c_int, start: impl FnOnce() -> Result<Option<u32>>) -> Result<Opaque> {
+    fn issue(&self, purpose: Purpose, start: impl FnOnce() -> Result<Option<u32>>) -> Result<Opaque> {
         let us = ptr::from_ref(self).cast_mut();
         let mut candidates =
             (0..MAX_REQUESTS).map(|_| &self.requests[self.next_request.fetch_add(1, Relaxed) % MAX_REQUESTS]);
@@ -106,7 +114,10 @@ impl Comm {
         match start() {
             Ok(Some(id)) => {
                 request.id.store(id, Relaxed);
-                request.send_size.store(send_size, Relaxed);
+                if let Purpose::Send(size) = purpose {
+                    request.send_size.store(size, Relaxed);
+                }
+                request.is_flush.store(purpose == Purpose::Flush, Relaxed);
                 Ok(ptr::from_ref(request).cast_mut().cast())
             }
             other => {
@@ -166,6 +177,20 @@ pub unsafe extern "C" fn reg_mr(
     })
 }
 
+/// UCX takes no descriptor from its caller. It makes its own for the same addresses.
+pub unsafe extern "C" fn reg_mr_dma_buf(
+    comm: Opaque,
+    data: Opaque,
+    size: usize,
+    kind: c_int,
+    _offset: u64,
+    _descriptor: c_int,
+    memory: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's contract.
+    unsafe { reg_mr(comm, data, size, kind, memory) }
+}
+
 pub unsafe extern "C" fn dereg_mr(comm: Opaque, memory: Opaque) -> Status {
     entry("deregMr", || {
         // Teardown passes NULL after a failed connect or regMr.
@@ -193,7 +218,7 @@ pub unsafe extern "C" fn isend<S: Size>(
         let message = message(data, size, tag, memory)?;
         // NCCL's tag is the sender's rank, which it tells a plugin in no other way.
         comm.has_sent.call_once(|| connection.name_ranks(tag.unsigned_abs() as usize, None));
-        *out = comm.issue(message.span.len as c_int, || connection.send(&message))?;
+        *out = comm.issue(Purpose::Send(message.span.len as c_int), || connection.send(&message))?;
         Ok(())
     })
 }
@@ -224,7 +249,7 @@ pub unsafe extern "C" fn irecv<S: Size>(
         comm.guard
             .admit_receive(&messages, completion_optional)
             .inspect_err(|error| comm.end.abort(error))?;
-        *out = comm.issue(0, || connection.receive(&messages, completion_optional))?;
+        *out = comm.issue(Purpose::Receive, || connection.receive(&messages, completion_optional))?;
         Ok(())
     })
 }
@@ -236,17 +261,32 @@ unsafe fn array<'a, T>(first: *mut T, count: usize, name: &str) -> Result<&'a [T
     if first.is_null() { Err(null(name)) } else { Ok(unsafe { slice::from_raw_parts(first, count) }) }
 }
 
-/// A receive is done only once its copies have completed, so there is never anything to flush.
+/// A receive is done only once our own copies have completed, so only an adapter's writes need this.
 pub unsafe extern "C" fn iflush(
-    _comm: Opaque,
-    _count: c_int,
-    _data: *mut Opaque,
-    _sizes: *mut c_int,
-    _memory: *mut Opaque,
+    comm: Opaque,
+    count: c_int,
+    data: *mut Opaque,
+    sizes: *mut c_int,
+    memory: *mut Opaque,
     request: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's contract.
-    entry("iflush", || unsafe { cleared(request, "request") }.map(drop))
+    // SAFETY: NCCL's contract: the comm is ours, and each array has `count` entries.
+    entry("iflush", || unsafe {
+        let (out, comm) = (cleared(request, "request")?, Comm::from(comm)?);
+        let End::Receive(connection) = &comm.end else { return Err(bad_argument("this comm only sends")) };
+        let count = usize::try_from(count).unwrap_or(0);
+        let (data, sizes) = (array(data, count, "data")?, array(sizes, count, "sizes")?);
+        let memory = array(memory, count, "mhandles")?;
+        // One flush covers all that the adapter has written to the GPU.
+        for index in (0..count).rev().filter(|&index| sizes[index] != 0) {
+            if let Some(id) = connection.flush(&message(data[index], sizes[index], 0, memory[index])?)? {
+                *out = comm.issue(Purpose::Flush, || Ok(Some(id)))?;
+                // NCCL would take NULL for "done".
+                return if out.is_null() { Err(CoreError::Full("table of requests").into()) } else { Ok(()) };
+            }
+        }
+        Ok(())
+    })
 }
 
 pub unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *mut c_int) -> Status {
@@ -264,6 +304,11 @@ pub unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *mut c_i
         match (&comm.end, request.id.load(Relaxed)) {
             (End::Send(connection), id) if connection.test(id)? => report(0, request.send_size.load(Relaxed)),
             (End::Send(_), _) => return Ok(()),
+            (End::Receive(connection), id) if request.is_flush.load(Relaxed) => {
+                if !connection.is_flushed(id)? {
+                    return Ok(());
+                }
+            }
             (End::Receive(connection), id) => {
                 let Some(received) = connection.test(id)? else { return Ok(()) };
                 for (index, &size) in received.iter().enumerate() {

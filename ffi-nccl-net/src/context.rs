@@ -8,6 +8,7 @@ use nccl_sys::Logger;
 use putlane_core::Error as CoreError;
 use putlane_core::counted::Counted;
 use putlane_core::lanes::LaneId;
+use putlane_core::nccl::buffers::Wish;
 use putlane_core::region::MemoryKind;
 use putlane_core::table::Key;
 use putlane_lanes::{CopyContext, Profile, Reader, Runtime};
@@ -17,8 +18,8 @@ use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result, lock};
 
 use crate::environment::{BUFFER_SIZES, Environment};
-use crate::gpu_buffers;
 use crate::neighbourhood::Neighbourhood;
+use crate::{fused, gpu_buffers};
 
 static RUNTIME: Counted<Arc<Runtime>> = Counted::new();
 static CONTEXTS: LazyLock<Mutex<GrowingTable<Arc<Context>>>> = LazyLock::new(Mutex::default);
@@ -32,7 +33,7 @@ thread_local! {
 #[derive(Clone, Copy)]
 pub enum Owner {
     /// From version 11, each communicator has its own.
-    Communicator { id: u64, environment: Option<Environment> },
+    Communicator { id: u64, environment: Option<Environment>, traffic_class: Option<u8> },
     /// Before that, one serves the whole process.
     Process(Logger),
 }
@@ -45,7 +46,13 @@ pub struct Context {
 
 impl Context {
     pub fn open(owner: Owner) -> Result<Key> {
-        let runtime = RUNTIME.acquire(|| std::thread::sleep(Duration::from_millis(1)), start_runtime)?;
+        let runtime = RUNTIME.acquire(
+            || std::thread::sleep(Duration::from_millis(1)),
+            || {
+                fused::restart_count();
+                start_runtime()
+            },
+        )?;
         let opened = Self::new(owner, &runtime).map(Arc::new).and_then(|context| {
             BEING_MADE.set(Arc::downgrade(&context));
             Ok(lock(&CONTEXTS).insert(context).map_err(|_| CoreError::Full("table of contexts"))?)
@@ -58,7 +65,7 @@ impl Context {
 
     fn new(owner: Owner, runtime: &Runtime) -> Result<Self> {
         let (id, is_nccl) = match owner {
-            Owner::Communicator { id, environment } => (Some(id), environment.is_some()),
+            Owner::Communicator { id, environment, .. } => (Some(id), environment.is_some()),
             Owner::Process(logger) => (None, logger.is_some()),
         };
         let enter = || Neighbourhood::enter(&runtime.settings.directory, id);
@@ -81,7 +88,8 @@ impl Context {
     pub fn begin_connection(&self, runtime: &Runtime) -> MemoryKind {
         self.withdraw_mark();
         let are_on_gpu = gpu_buffers::are_wanted(runtime, self.has_neighbours());
-        if are_on_gpu && gpu_buffers::are_asked_for() { MemoryKind::Gpu } else { MemoryKind::Host }
+        let may_be_taken = gpu_buffers::are_asked_for() || runtime.job.buffers == Wish::Auto;
+        if are_on_gpu && may_be_taken { MemoryKind::Gpu } else { MemoryKind::Host }
     }
 
     /// The context of a whole process keeps its mark for later communicators.
@@ -93,6 +101,10 @@ impl Context {
 
     fn has_neighbours(&self) -> bool {
         self.neighbourhood.as_ref().is_some_and(Neighbourhood::has_neighbours)
+    }
+
+    pub fn traffic_class(&self) -> Option<u8> {
+        if let Owner::Communicator { traffic_class, .. } = self.owner { traffic_class } else { None }
     }
 
     /// The settings for a connection that is made now.
@@ -125,6 +137,12 @@ pub fn has_neighbours() -> bool {
         Some(context) => context.has_neighbours(),
         None => all().iter().any(|context| context.has_neighbours()),
     }
+}
+
+/// The settings of that communicator, or of any if it has opened no context.
+pub fn environment() -> Result<Option<Environment>> {
+    let context = BEING_MADE.with_borrow(Weak::upgrade).or_else(|| all().pop());
+    context.map_or(Ok(None), |context| context.environment())
 }
 
 /// Notes that all ranks of a communicator have settled their buffers.

@@ -12,6 +12,7 @@ mod adapters;
 mod comm;
 mod context;
 mod environment;
+mod fused;
 mod gpu_buffers;
 mod guard;
 mod logger;

@@ -7,43 +7,79 @@ use std::sync::Mutex;
 
 use nccl_sys::Status;
 use nccl_sys::net::*;
-use putlane_core::nccl::protocols::{self, Ll128};
+use nccl_sys::rma::PTR_DMABUF;
+use putlane_core::nccl::protocols;
 use putlane_core::put::MAX_GROUP;
 use putlane_platform::boundary::{null, required};
-use putlane_platform::devices::Port;
+use putlane_platform::devices::{Device, Port};
+use putlane_platform::log::{self, Topic};
 use putlane_platform::settings::variable;
+use putlane_platform::ucx::GpuRoute;
 use putlane_platform::{Result, lock};
 
 use crate::context::{self, runtime};
-use crate::{MAX_MESSAGE, device_index, entry, gpu_buffers};
+use crate::environment::Environment;
+use crate::{MAX_MESSAGE, entry, fused, gpu_buffers};
 
 /// The speed in Mb/s that is reported for a device without a speed of its own, such as loopback.
 const ASSUMED_SPEED: u32 = 400_000;
 
 fn describe(index: c_int) -> Result<PropertiesV12> {
     let runtime = runtime()?;
-    let device = runtime.device(device_index(index)?)?;
-    let (pci_path, guid, port) = match &device.port {
+    let rails = fused::rails(&runtime, index)?;
+    let parts = rails.devices().iter().map(|&part| runtime.device(part)).collect::<Result<Vec<_>>>()?;
+    let (pci_path, guid, port) = match &parts[0].port {
         Port::Rdma { pci_path, guid, number } => (pci_path.as_deref(), *guid, *number as c_int),
         Port::Ip | Port::Local => (None, index as u64, 0),
     };
-    // A device near the GPU makes NCCL use LL128, unless the user has ruled that out.
-    let pci_path = pci_path.filter(|_| protocols::ll128(&variable("NCCL_PROTO")) == Ll128::Off);
-    // It would also turn on GPU pointers unasked, which between machines are slower than host ones.
-    let (is_asked, has_neighbours) = (gpu_buffers::are_asked_for(), context::has_neighbours());
-    let offers_gpu = (is_asked || pci_path.is_none()) && gpu_buffers::are_offered(&runtime, has_neighbours);
-    let ptr_support = if offers_gpu { PTR_HOST | PTR_CUDA } else { PTR_HOST };
+    let pci_path = if pci_path.is_some() && may_lie_close()? { pci_path } else { None };
+    let (gpudirect, has_neighbours) = (gpu_buffers::gpudirect(&runtime, parts[0]), context::has_neighbours());
+    let offers_gpu = gpu_buffers::are_offered(&runtime, has_neighbours, pci_path.is_some(), gpudirect);
+    let ptr_support = match (offers_gpu, gpudirect) {
+        (true, Some(GpuRoute::DmaBuf)) => PTR_HOST | PTR_CUDA | PTR_DMABUF,
+        (true, _) => PTR_HOST | PTR_CUDA,
+        (false, _) => PTR_HOST,
+    };
     // A card's speed does not bound ranks on one machine. But several devices keep their own speeds, by which NCCL ranks them.
-    let is_local = offers_gpu && is_asked && has_neighbours && runtime.devices.len() == 1;
-    let speed = device.speed.filter(|_| !is_local).unwrap_or(ASSUMED_SPEED);
+    let is_local = offers_gpu && gpu_buffers::are_asked_for() && has_neighbours && runtime.devices.len() == 1;
+    let speed_of =
+        |part: &&Device| runtime.settings.speed.or(part.speed.filter(|_| !is_local)).unwrap_or(ASSUMED_SPEED);
     Ok(PropertiesV12 {
         pci_path: pci_path.map_or(Name(ptr::null()), |path| intern(&path.to_string_lossy())),
         guid,
         ptr_support,
-        speed: runtime.settings.speed.unwrap_or(speed) as c_int,
+        speed: parts.iter().map(speed_of).sum::<u32>() as c_int,
         port,
-        ..plain_device(index, intern(&device.name))
+        ndevs: parts.len() as c_int,
+        devs: std::array::from_fn(|part| rails.devices().get(part).map_or(0, |&device| device as c_int)),
+        ..plain_device(index, intern(&name(&parts)))
     })
+}
+
+fn name(parts: &[&Device]) -> String {
+    // NCCL matches that variable against whole names, and its own have no port.
+    let omits_port = !variable("NCCL_NET_FORCE_MERGE").is_empty();
+    let names = parts.iter().map(|part| match part.name.split_once(':') {
+        Some((adapter, _)) if omits_port && part.port != Port::Ip => adapter,
+        _ => &part.name,
+    });
+    names.collect::<Vec<_>>().join("+")
+}
+
+/// Whether NCCL may learn that a device lies close to a GPU, which makes it use LL128 unless something keeps that off.
+fn may_lie_close() -> Result<bool> {
+    // A caller that is not NCCL has no protocols.
+    let Some(Environment { terms, release, .. }) = context::environment()? else { return Ok(true) };
+    let is_named = variable("NCCL_NET").eq_ignore_ascii_case("putlane");
+    let Some(risk) = protocols::risk_of_ll128(&variable("NCCL_PROTO"), terms.steering, release, is_named)
+    else {
+        return Ok(true);
+    };
+    let line = format_args!(
+        "NCCL is not told where the RDMA adapters lie, and cannot pair them with GPUs, since {risk}; set NCCL_PROTO=^LL128"
+    );
+    log::notice(Topic::Trouble("topology"), line);
+    Ok(false)
 }
 
 /// A device that is no card, and takes host memory.
@@ -119,7 +155,7 @@ impl Narrowed for PropertiesV12 {
 pub unsafe extern "C" fn devices(count: *mut c_int) -> Status {
     entry("devices", || {
         // SAFETY: NCCL's contract.
-        *unsafe { required(count, "ndev") }? = runtime()?.devices.len() as c_int;
+        *unsafe { required(count, "ndev") }? = (runtime()?.devices.len() + fused::count()) as c_int;
         Ok(())
     })
 }

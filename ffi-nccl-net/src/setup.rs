@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex};
 
-use nccl_sys::net::{HANDLE_BYTES, Opaque};
+use nccl_sys::net::{CommConfig, HANDLE_BYTES, Opaque};
 use nccl_sys::{Logger, Status};
 use putlane_core::Error as CoreError;
 use putlane_core::control::Invitation;
@@ -19,7 +19,7 @@ use crate::comm::{Comm, End};
 use crate::context::{Context, Owner, runtime};
 use crate::environment::Environment;
 use crate::guard::Guard;
-use crate::{cleared, device_index, entry, logger, to_key, to_pointer};
+use crate::{cleared, entry, fused, gpu_buffers, logger, to_key, to_pointer};
 
 /// NCCL retries `connect` with the same writable handle, whose last word names the attempt.
 const ATTEMPT_AT: usize = HANDLE_BYTES - 8;
@@ -76,18 +76,27 @@ impl<T> Registry<T> {
     }
 }
 
+/// # Safety
+/// `config` must be NULL or NCCL's.
+pub unsafe fn traffic_class(config: Opaque) -> Option<u8> {
+    // SAFETY: the caller's promise.
+    let class = unsafe { config.cast::<CommConfig>().as_ref() }?.traffic_class;
+    // NCCL's own transport keeps the low byte too.
+    (class >= 0).then_some(class as u8)
+}
+
 pub unsafe extern "C" fn init(
     context: *mut Opaque,
     id: u64,
-    _config: Opaque,
+    config: Opaque,
     logger: Logger,
     _: Opaque,
 ) -> Status {
     entry("init", || {
         logger::install(logger);
         // SAFETY: NCCL's contract.
-        let context = unsafe { cleared(context, "ctx") }?;
-        let communicator = Owner::Communicator { id, environment: Environment::read(logger)? };
+        let (context, traffic_class) = unsafe { (cleared(context, "ctx")?, traffic_class(config)) };
+        let communicator = Owner::Communicator { id, environment: Environment::read(logger)?, traffic_class };
         *context = to_pointer(Context::open(communicator)?);
         Ok(())
     })
@@ -118,8 +127,9 @@ pub unsafe extern "C" fn listen(
         };
         let (owner, runtime) = (Context::get(to_key(context))?, runtime()?);
         let environment = owner.environment()?;
+        let rails = fused::rails(&runtime, device)?;
         let listener =
-            Listener::new(&runtime, device_index(device)?)?.for_buffers(owner.begin_connection(&runtime));
+            Listener::new(&runtime, rails.first())?.over(rails).for_buffers(owner.begin_connection(&runtime));
         handle.fill(0);
         handle[..Invitation::BYTES].copy_from_slice(&listener.invitation().encode());
         if let Some(environment) = environment {
@@ -137,6 +147,21 @@ pub unsafe extern "C" fn connect(
     comm: *mut Opaque,
     _: Opaque,
 ) -> Status {
+    // SAFETY: NCCL's contract.
+    unsafe { connect_in_class(context, device, handle, comm, None) }
+}
+
+/// Without a class, it takes the context's.
+///
+/// # Safety
+/// As NCCL's contract has it for `connect`.
+pub unsafe fn connect_in_class(
+    context: Opaque,
+    device: c_int,
+    handle: Opaque,
+    comm: *mut Opaque,
+    class: Option<u8>,
+) -> Status {
     entry("connect", || {
         // SAFETY: NCCL's contract.
         let (out, handle) =
@@ -146,7 +171,8 @@ pub unsafe extern "C" fn connect(
         let mut key =
             Key::from_bits(u64::from_ne_bytes(std::array::from_fn(|index| handle[ATTEMPT_AT + index])));
         if key.to_bits() == 0 {
-            let connector = Connector::new(&runtime, device_index(device)?, invitation)?;
+            let (rails, class) = (fused::rails(&runtime, device)?, class.or(owner.traffic_class()));
+            let connector = Connector::new(&runtime, rails.first(), invitation)?.over(rails).in_class(class);
             key = ATTEMPTS.insert(context, connector.for_buffers(owner.begin_connection(&runtime)))?;
             handle[ATTEMPT_AT..].copy_from_slice(&key.to_bits().to_ne_bytes());
         }
@@ -160,6 +186,9 @@ pub unsafe extern "C" fn connect(
             if let Some(environment) = environment {
                 let missed_local_lane = runtime.settings.lanes.has_local() && !connection.is_local();
                 environment.notice_peer(&handle[TERMS], missed_local_lane);
+            }
+            if !connection.is_local() {
+                gpu_buffers::notice_missing_gpudirect();
             }
             let guard = Guard::with_peer(environment, &handle[TERMS]);
             *out = Comm::hand_out(End::Send(connection), guard);

@@ -1,9 +1,11 @@
 //! The exported tables. Each lists the adapters that fit its version's signatures.
+//!
+//! Those before version 11 fuse no devices: their releases end the job at a refusal, and IP interfaces get one.
 
 use nccl_sys::net::*;
 
 use crate::properties::{devices, get_properties};
-use crate::{NAME, adapters, comm, setup};
+use crate::{NAME, adapters, comm, fused, setup};
 
 /// A table: the entries that every version has alike, and those given.
 macro_rules! table {
@@ -12,7 +14,7 @@ macro_rules! table {
             name: NAME,
             devices,
             get_properties,
-            reg_mr_dma_buf: None,
+            reg_mr_dma_buf: Some(comm::reg_mr_dma_buf),
             dereg_mr: comm::dereg_mr,
             iflush: comm::iflush,
             test: comm::test,
@@ -106,7 +108,7 @@ pub static ncclNetPlugin_v11: NetV11 = table!(NetV11 {
     irecv: comm::irecv,
     get_device_mr: None,
     irecv_consumed: None,
-    make_v_device: None,
+    make_v_device: Some(fused::make_v_device),
     finalize: setup::finalize,
     set_net_attr: None,
 });
@@ -123,7 +125,7 @@ pub static ncclNetPlugin_v12: NetV12 = table!(NetV12 {
     irecv: comm::irecv,
     get_device_mr: None,
     irecv_consumed: None,
-    make_v_device: None,
+    make_v_device: Some(fused::make_v_device),
     finalize: setup::finalize,
     set_net_attr: None,
 });

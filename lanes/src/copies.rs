@@ -15,7 +15,7 @@ use putlane_platform::cuda::{
 use putlane_platform::host::{HostCopy, Jobs, Segment, Stores};
 use putlane_platform::os::random;
 
-use crate::memory::GpuAccess;
+use crate::memory::{GpuAccess, Region};
 use crate::resources::Resources;
 
 /// The segment's flag once it must keep its pages. Trimming a pinned one would part the GPU's pages from the CPU's.
@@ -30,17 +30,16 @@ pub type QueueIndex = usize;
 pub struct LocalBuffer {
     /// The id of the region around it, if it has one.
     pub region: Option<Key>,
-    /// As its queue's copier sees it.
+    pub kind: MemoryKind,
+    /// Its first address in this process.
+    pub base: u64,
+    /// The same as its queue's copier sees it.
     pub address: u64,
     pub len: u64,
-    /// `None` for host memory.
+    /// `None` for host memory, and for GPU memory that is never copied.
     pub queue: Option<QueueIndex>,
-}
-
-impl LocalBuffer {
-    pub fn kind(&self) -> MemoryKind {
-        if self.queue.is_some() { MemoryKind::Gpu } else { MemoryKind::Host }
-    }
+    /// Whether a receive into it is done only once an adapter's writes there have been flushed.
+    pub is_flushed: bool,
 }
 
 struct GpuQueue {
@@ -81,14 +80,31 @@ impl Copies {
         region: Option<Key>,
         gpu: Option<&GpuAccess>,
     ) -> Result<LocalBuffer> {
-        let mut buffer = LocalBuffer { region, address: span.base, len: span.len, queue: None };
+        let Span { base, len } = span;
+        let mut buffer = LocalBuffer {
+            region,
+            kind: MemoryKind::Host,
+            base,
+            address: base,
+            len,
+            queue: None,
+            is_flushed: false,
+        };
         if let Some(gpu) = gpu.filter(|_| span.len > 0) {
             // The home queue is the first, so it must be opened before any in the helper.
             self.open_queue(&gpu.home, &gpu.context)?;
             let (copier, address) = gpu.resolve(span);
             (buffer.queue, buffer.address) = (Some(self.open_queue(copier, &gpu.context)?), address);
+            buffer.kind = MemoryKind::Gpu;
         }
         Ok(buffer)
+    }
+
+    /// The same for addresses that are to be checked against a prepared region.
+    #[inline]
+    pub fn resolve_in(&mut self, region: &Region, span: Span) -> Result<LocalBuffer> {
+        region.span().offset_of(span)?;
+        Ok(LocalBuffer { kind: region.kind(), ..self.resolve(span, Some(region.id), region.gpu_access())? })
     }
 
     /// The queue that can read host memory: the first, if any GPU memory was ever used.
@@ -123,6 +139,11 @@ impl Copies {
             Some(queue) => {
                 let Some(segment) = self.pinned_segment(queue)? else { return Ok(None) };
                 segment + self.segment()?.staging_offset(staged_at, len)? as u64
+            }
+            None if buffer.kind == MemoryKind::Gpu => {
+                return Err(
+                    putlane_core::Error::Protocol("it staged a message that it should have put").into()
+                );
             }
             None => self.segment()?.staging(staged_at, len)? as u64,
         };

@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use putlane_core::counted::Counted;
 use putlane_core::lanes::{LaneId, Reach};
+use putlane_core::rdma::Rails;
 use putlane_core::ring_budget::RingBudget;
 use putlane_platform::cuda::Allocation;
 use putlane_platform::devices::{Device, Network, Port};
+use putlane_platform::log::{self, Topic};
 use putlane_platform::os::{self, directory};
 use putlane_platform::settings::{JobSettings, Settings, TcpSettings};
-use putlane_platform::{Error, Result, lock, log, ucx};
+use putlane_platform::{Error, Result, lock, ucx};
 
 use crate::door::Doors;
 use crate::janitor::Janitor;
@@ -45,6 +47,8 @@ pub struct Runtime {
     pub(crate) ring_budget: Mutex<RingBudget>,
     pub(crate) registry: Arc<Registry>,
     fabrics: Mutex<HashMap<FabricId, LazyFabric>>,
+    /// What came of each attempt to start a fabric on rails, so that one which fails is not repeated.
+    reaches: Mutex<HashMap<FabricId, Reach>>,
     pub(crate) resources: Arc<Resources>,
 }
 
@@ -86,6 +90,7 @@ impl Runtime {
             ring_budget: Mutex::default(),
             registry,
             fabrics: Mutex::default(),
+            reaches: Mutex::default(),
             resources,
         }))
     }
@@ -109,27 +114,49 @@ impl Runtime {
         self.resources.copier(device, Process::This).map(drop)
     }
 
-    /// The lanes by which a device reaches other machines.
-    pub(crate) fn reach(&self, device: usize) -> Result<Reach> {
-        static WARNED: Once = Once::new();
+    /// The lanes by which these devices reach other machines. On RDMA, the first call starts UCX to find out.
+    pub(crate) fn reach(&self, rails: Rails, traffic_class: Option<u8>) -> Result<Reach> {
         let (ucx, tcp) = (self.settings.lanes.has(LaneId::Ucx), self.settings.lanes.has(LaneId::Tcp));
-        let rdma = ucx && matches!(self.device(device)?.port, Port::Rdma { .. });
-        if rdma
-            && tcp
-            && let Err(error) = ucx::library()
-        {
-            WARNED.call_once(|| {
-                log::to_stderr(format_args!("this machine's RDMA is not used, but tcp: {error}"))
-            });
-            return Ok(Reach { ucx, rdma: false, tcp });
+        let mut reach = Reach { ucx, tcp, ..Reach::default() };
+        if !ucx || !matches!(self.device(rails.first())?.port, Port::Rdma { .. }) {
+            return Ok(reach);
         }
-        Ok(Reach { ucx, rdma, tcp })
+        let id = FabricId::on_rails(rails, traffic_class);
+        if let Some(&known) = lock(&self.reaches).get(&id) {
+            return Ok(known);
+        }
+        match self.start_rdma(id) {
+            Ok(shares_workers) => reach = Reach { rdma: true, shares_workers, traffic_class, ..reach },
+            // Without `tcp`, the connection itself fails for the same cause.
+            Err(_) if !tcp => {}
+            Err(error) => {
+                static WARNED: Once = Once::new();
+                WARNED.call_once(|| {
+                    log::to_stderr(format_args!("this machine's RDMA is not used, but tcp: {error}"))
+                });
+            }
+        }
+        lock(&self.reaches).insert(id, reach);
+        Ok(reach)
+    }
+
+    /// Starts a fabric on rails, or else one with a worker for each connection. True if it is the first.
+    fn start_rdma(&self, id: FabricId) -> Result<bool> {
+        let Err(refusal) = self.fabric(id) else { return Ok(true) };
+        self.fabric(FabricId::plain(LaneId::Ucx, id.rails.first()))?.require_rdma()?;
+        let line =
+            format!("each RDMA connection has its own UCX worker, one adapter and no GPUDirect: {refusal}");
+        log::info(&line);
+        log::notice(Topic::Trouble("workers"), line);
+        Ok(false)
     }
 
     pub(crate) fn fabric(&self, id: FabricId) -> Result<Arc<dyn Fabric>> {
         let lazy = lock(&self.fabrics).entry(id).or_default().clone();
         let pause = || std::thread::sleep(Duration::from_millis(1));
-        lazy.acquire(pause, || lane::start(id, self.device(id.1)?, &self.resources))
+        let devices =
+            id.rails.devices().iter().map(|&index| self.device(index)).collect::<Result<Vec<_>>>()?;
+        lazy.acquire(pause, || lane::start(id, &devices, &self.resources))
     }
 
     /// Readies GPU memory to be sent from. The first call for an allocation is slow.

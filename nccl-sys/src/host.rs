@@ -65,6 +65,7 @@ pub struct Part {
 pub struct Plugin {
     table: Table,
     context: Opaque,
+    traffic_class: c_int,
     _library: Library,
 }
 
@@ -100,7 +101,7 @@ impl Plugin {
                 11 => Table::V11(&*symbol.cast()),
                 _ => Table::V12(&*symbol.cast()),
             };
-            Ok(Self { table, context: null_mut(), _library: library })
+            Ok(Self { table, context: null_mut(), traffic_class: -1, _library: library })
         }
     }
 
@@ -110,12 +111,20 @@ impl Plugin {
     }
 
     pub fn init(&mut self, logger: Logger) -> Outcome<()> {
+        self.init_in_class(logger, -1)
+    }
+
+    /// As for a communicator with this traffic class.
+    #[doc(hidden)]
+    pub fn init_in_class(&mut self, logger: Logger, traffic_class: c_int) -> Outcome<()> {
+        self.traffic_class = traffic_class;
+        let mut config = CommConfig { traffic_class };
         // SAFETY: the output is a live local, and the rest may be NULL.
         let context = output(null_mut(), |context| unsafe {
             by_version!(self, t,
                 V6 | V7 | V8 | V9 => (t.init)(logger),
                 V10 => (t.init)(logger, null_mut()),
-                V11 | V12 => (t.init)(context, 0, null_mut(), logger, null_mut()))
+                V11 | V12 => (t.init)(context, 0, (&raw mut config).cast(), logger, null_mut()))
         });
         context.map(|context| self.context = context)
     }
@@ -146,6 +155,24 @@ impl Plugin {
         }
     }
 
+    /// Fuses devices, and returns the number of the new one. `None` if the table has no such call.
+    #[doc(hidden)]
+    pub fn fuse(&self, parts: &[c_int]) -> Outcome<Option<c_int>> {
+        fn listed<const MOST: usize>(parts: &[c_int]) -> VDeviceProps<MOST> {
+            VDeviceProps {
+                ndevs: parts.len() as c_int,
+                devs: std::array::from_fn(|index| *parts.get(index).unwrap_or(&0)),
+            }
+        }
+        // SAFETY: both pointers are to live locals.
+        let fused = unsafe {
+            by_version!(self, _t,
+                V6 | V7 | V8 | V9 | V10 => None,
+                V11 | V12 => _t.make_v_device.map(|make| output(0, |device| make(device, &mut listed(parts)))))
+        };
+        fused.transpose()
+    }
+
     pub fn listen(&self, device: c_int, handle: &mut [u8; HANDLE_BYTES]) -> Outcome<Opaque> {
         let handle = handle.as_mut_ptr().cast();
         // SAFETY: the handle has its full size, and the output is a live local.
@@ -158,13 +185,14 @@ impl Plugin {
 
     pub fn connect(&self, device: c_int, handle: &mut [u8; HANDLE_BYTES]) -> Outcome<Option<Opaque>> {
         let (handle, mut offload): (Opaque, Opaque) = (handle.as_mut_ptr().cast(), null_mut());
-        let offload = (&raw mut offload).cast();
+        let (offload, mut config) =
+            ((&raw mut offload).cast(), CommConfig { traffic_class: self.traffic_class });
         // SAFETY: the handle has its full size, and the outputs are live locals.
         pending(|out| unsafe {
             by_version!(self, t,
                 V6 => (t.connect)(device, handle, out),
                 V7 | V8 | V9 => (t.connect)(device, handle, out, offload),
-                V10 => (t.connect)(device, null_mut(), handle, out, offload),
+                V10 => (t.connect)(device, (&raw mut config).cast(), handle, out, offload),
                 V11 | V12 => (t.connect)(self.context, device, handle, out, offload))
         })
     }
@@ -184,6 +212,25 @@ impl Plugin {
         output(null_mut(), |out| unsafe {
             by_version!(self, t, any(t.reg_mr)(comm, data, len as _, kind, out))
         })
+    }
+
+    /// As NCCL registers GPU memory where the plugin takes DMA-BUF. `None` if the table has no such call.
+    #[doc(hidden)]
+    pub unsafe fn register_dma_buf(
+        &self,
+        comm: Opaque,
+        data: Opaque,
+        len: usize,
+        descriptor: c_int,
+    ) -> Outcome<Option<Opaque>> {
+        let register = by_version!(self, t, any t.reg_mr_dma_buf);
+        // SAFETY: the caller's promise.
+        let call = |register: unsafe extern "C" fn(_, _, _, _, _, _, _) -> _| {
+            output(null_mut(), |out| unsafe {
+                register(comm, data, len, PTR_CUDA, 0, descriptor, std::ptr::from_mut(out))
+            })
+        };
+        register.map(call).transpose()
     }
 
     pub unsafe fn deregister(&self, comm: Opaque, memory: Opaque) -> Outcome<()> {

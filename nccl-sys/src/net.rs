@@ -29,6 +29,10 @@ pub type AcceptV6 = unsafe extern "C" fn(Opaque, *mut Opaque) -> Status;
 pub type AcceptV7 = unsafe extern "C" fn(Opaque, *mut Opaque, Opaque) -> Status;
 pub type RegMrV6 = unsafe extern "C" fn(Opaque, Opaque, c_int, c_int, *mut Opaque) -> Status;
 pub type RegMrV8 = unsafe extern "C" fn(Opaque, Opaque, usize, c_int, *mut Opaque) -> Status;
+pub type RegMrDmaBuf =
+    Option<unsafe extern "C" fn(Opaque, Opaque, usize, c_int, u64, c_int, *mut Opaque) -> Status>;
+pub type MakeVDeviceV11 = Option<unsafe extern "C" fn(*mut c_int, *mut VDeviceProps<4>) -> Status>;
+pub type MakeVDeviceV12 = Option<unsafe extern "C" fn(*mut c_int, *mut VDeviceProps<8>) -> Status>;
 pub type DeregMr = unsafe extern "C" fn(Opaque, Opaque) -> Status;
 pub type IsendV6 = unsafe extern "C" fn(Opaque, Opaque, c_int, c_int, Opaque, *mut Opaque) -> Status;
 pub type IsendV9 = unsafe extern "C" fn(Opaque, Opaque, usize, c_int, Opaque, *mut Opaque) -> Status;
@@ -75,6 +79,19 @@ pub struct Name(pub *const c_char);
 
 // SAFETY: the string is never written.
 unsafe impl Sync for Name {}
+
+/// The devices to fuse into one.
+#[repr(C)]
+pub struct VDeviceProps<const MOST: usize> {
+    pub ndevs: c_int,
+    pub devs: [c_int; MOST],
+}
+
+/// What a communicator asks of its network. A negative class is none.
+#[repr(C)]
+pub struct CommConfig {
+    pub traffic_class: c_int,
+}
 
 #[repr(C)]
 pub struct PropertiesV6 {
@@ -198,7 +215,7 @@ pub struct NetV6 {
     pub connect: ConnectV6,
     pub accept: AcceptV6,
     pub reg_mr: RegMrV6,
-    pub reg_mr_dma_buf: Absent,
+    pub reg_mr_dma_buf: RegMrDmaBuf,
     pub dereg_mr: DeregMr,
     pub isend: IsendV6,
     pub irecv: IrecvV6,
@@ -219,7 +236,7 @@ pub struct NetV7 {
     pub connect: ConnectV7,
     pub accept: AcceptV7,
     pub reg_mr: RegMrV6,
-    pub reg_mr_dma_buf: Absent,
+    pub reg_mr_dma_buf: RegMrDmaBuf,
     pub dereg_mr: DeregMr,
     pub isend: IsendV6,
     pub irecv: IrecvV6,
@@ -242,7 +259,7 @@ pub struct NetV8 {
     pub connect: ConnectV7,
     pub accept: AcceptV7,
     pub reg_mr: RegMrV8,
-    pub reg_mr_dma_buf: Absent,
+    pub reg_mr_dma_buf: RegMrDmaBuf,
     pub dereg_mr: DeregMr,
     pub isend: IsendV6,
     pub irecv: IrecvV6,
@@ -265,7 +282,7 @@ pub struct NetV9 {
     pub connect: ConnectV7,
     pub accept: AcceptV7,
     pub reg_mr: RegMrV8,
-    pub reg_mr_dma_buf: Absent,
+    pub reg_mr_dma_buf: RegMrDmaBuf,
     pub dereg_mr: DeregMr,
     pub isend: IsendV9,
     pub irecv: IrecvV9,
@@ -289,7 +306,7 @@ pub struct NetV10 {
     pub connect: ConnectV10,
     pub accept: AcceptV7,
     pub reg_mr: RegMrV8,
-    pub reg_mr_dma_buf: Absent,
+    pub reg_mr_dma_buf: RegMrDmaBuf,
     pub dereg_mr: DeregMr,
     pub isend: IsendV10,
     pub irecv: IrecvV10,
@@ -313,7 +330,7 @@ pub struct NetV11 {
     pub connect: ConnectV11,
     pub accept: AcceptV7,
     pub reg_mr: RegMrV8,
-    pub reg_mr_dma_buf: Absent,
+    pub reg_mr_dma_buf: RegMrDmaBuf,
     pub dereg_mr: DeregMr,
     pub isend: IsendV10,
     pub irecv: IrecvV10,
@@ -324,7 +341,7 @@ pub struct NetV11 {
     pub close_listen: Close,
     pub get_device_mr: Absent,
     pub irecv_consumed: Absent,
-    pub make_v_device: Absent,
+    pub make_v_device: MakeVDeviceV11,
     pub finalize: Close,
     pub set_net_attr: Absent,
 }
@@ -339,7 +356,7 @@ pub struct NetV12 {
     pub connect: ConnectV11,
     pub accept: AcceptV7,
     pub reg_mr: RegMrV8,
-    pub reg_mr_dma_buf: Absent,
+    pub reg_mr_dma_buf: RegMrDmaBuf,
     pub dereg_mr: DeregMr,
     pub isend: IsendV10,
     pub irecv: IrecvV10,
@@ -350,7 +367,7 @@ pub struct NetV12 {
     pub close_listen: Close,
     pub get_device_mr: Absent,
     pub irecv_consumed: Absent,
-    pub make_v_device: Absent,
+    pub make_v_device: MakeVDeviceV12,
     pub finalize: Close,
     pub set_net_attr: Absent,
 }

@@ -1,9 +1,19 @@
 //! Libraries that are opened at their first use.
 
+use std::ffi::CStr;
 use std::sync::{Mutex, OnceLock};
 
 use crate::os::limits::require_descriptors;
 use crate::{Result, lock};
+
+/// Whether this process has loaded the library with this soname.
+pub(crate) fn is_loaded(soname: &CStr) -> bool {
+    // SAFETY: the name ends in NUL, nothing is loaded, and the reference that this takes is given back.
+    unsafe {
+        let library = libc::dlopen(soname.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        !library.is_null() && libc::dlclose(library) == 0
+    }
+}
 
 /// A library's entry points, or the reason why this machine has none.
 pub struct Loaded<T> {

@@ -128,7 +128,9 @@ settings! {
         /// [where that harms no job](nccl-windows.md#when-nccl-gets-the-device), which needs a setting of `putlane run`.
         rma: Option<bool> = "PUTLANE_RMA", "auto", "auto, on or off",
             |text| if text.trim().eq_ignore_ascii_case("auto") { Some(None) } else { values::switch(text).map(Some) };
-        /// Silences the NCCL plugin's line that names a lane at its first transfer. Fall-backs and errors still show.
+        /// Lets an RDMA adapter [read and write GPU memory](rdma.md#gpudirect), where UCX can register that with it.
+        gpudirect: bool = "PUTLANE_GPUDIRECT", "on", SWITCH, values::switch;
+        /// Silences the NCCL plugin's line that names a lane at its first transfer, and that of `putlane run` about RDMA. Fall-backs and errors still show.
         quiet: bool = "PUTLANE_QUIET", "off", SWITCH, values::switch;
         /// Each process keeps its statistics there in a JSON file, which it replaces every second and when it ends.
         stats_directory: Option<PathBuf> = "PUTLANE_STATS_DIR", "off", "a directory, or off",

@@ -7,6 +7,7 @@ use tempfile::TempDir;
 use crate::hosts::Ucx;
 use crate::paths::built;
 use crate::process::{Report, Setup, assert_success, run_together};
+use crate::rdma::{GpuAccess, on_adapter, with_gpu};
 
 /// Runs a program to its end, however that is.
 pub fn run(setup: &Setup, program: &Path, arguments: &str) -> Report {
@@ -55,6 +56,9 @@ impl Way {
             "cuda_staged_by_helper" => (staged, "cudaMalloc", "cuda-staged"),
             "import_refused" => (gpu.set("FAKE_CUDA_NO_IMPORT", "1"), "gpu", "cuda-staged"),
             "gpu_over_ucx" => (ucx(gpu, Ucx::System)?, "gpu", "ucx"),
+            "rdma" => (on_adapter()?, "malloc", "ucx"),
+            "rdma_gpudirect" => (with_gpu(GpuAccess::PeerMemory)?, "gpu", "ucx"),
+            "rdma_staged" => (with_gpu(GpuAccess::None)?, "gpu", "ucx"),
             _ => panic!("{name} is no way"),
         };
         Some(Self { setup: setup.set("TEST_LANE", lane), memory })

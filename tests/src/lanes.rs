@@ -3,6 +3,7 @@
 use crate::hosts::Ucx;
 use crate::plugin::Memory;
 use crate::process::Setup;
+use crate::rdma::{GpuAccess, on_adapter, with_gpu};
 
 /// What puts a connection's data on one lane.
 #[derive(Clone)]
@@ -45,6 +46,9 @@ pub fn on(lane: &str) -> Option<OnLane> {
         "tcp_gpu" => (tcp().fake_gpu(), Memory::Vmm, "tcp"),
         "system_ucx" => (ucx(Ucx::System)?, Memory::Host, "ucx"),
         "conda_forge_ucx" => (ucx(Ucx::CondaForge)?, Memory::Host, "ucx"),
+        "rdma" => (on_adapter()?, Memory::Host, "ucx"),
+        "rdma_gpudirect" => (with_gpu(GpuAccess::PeerMemory)?, Memory::Vmm, "ucx"),
+        "rdma_staged" => (with_gpu(GpuAccess::None)?, Memory::Vmm, "ucx"),
         _ => panic!("{lane} is no lane"),
     };
     let data = match lane {
@@ -68,5 +72,14 @@ macro_rules! on_each_lane {
                 $crate::lanes::on(stringify!($lane)).into_iter().for_each(super::$test);
             })*
         }
+    };
+}
+
+/// The same, with the lanes of the Soft-RoCE guest too.
+#[macro_export]
+macro_rules! on_each_lane_and_rdma {
+    ($test:ident) => {
+        $crate::on_each_lane!($test: shm cuda cuda_by_kernel cuda_staged tcp tcp_gpu system_ucx conda_forge_ucx
+            rdma rdma_gpudirect rdma_staged);
     };
 }

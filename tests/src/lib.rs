@@ -16,6 +16,7 @@ pub mod paths;
 pub mod plugin;
 pub mod process;
 pub mod ranks;
+pub mod rdma;
 pub mod rma;
 pub mod storage;
 pub mod stream;

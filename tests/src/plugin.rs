@@ -45,6 +45,14 @@ pub fn communicator(table: u32) -> Plugin {
     plugin
 }
 
+/// Calls one of its counters.
+pub fn ask_the_fake_driver<T>(function: &str) -> T {
+    // SAFETY: it is our own double, and each caller names the right type.
+    unsafe {
+        libloading::Library::new("libcuda.so.1").unwrap().get::<extern "C" fn() -> T>(function).unwrap()()
+    }
+}
+
 /// One end of a connection, with its buffers. Dropping it tears down in NCCL's order.
 pub struct Comm<'a> {
     pub plugin: &'a Plugin,
@@ -62,14 +70,19 @@ impl<'a> Comm<'a> {
 
     /// This side's end of a new connection to the other process.
     pub fn open(plugin: &'a Plugin, side: &'a Side, memory: Memory) -> Self {
+        Self::open_on(plugin, 0, side, memory)
+    }
+
+    /// The same on any device.
+    pub fn open_on(plugin: &'a Plugin, device: c_int, side: &'a Side, memory: Memory) -> Self {
         // NCCL promises neither zeroed contents nor alignment.
         let mut storage = [0xAB; HANDLE_BYTES + 1];
         let handle: &mut [u8; HANDLE_BYTES] = (&mut storage[1..]).try_into().unwrap();
         let raw = if side.sends {
             (&side.socket).read_exact(handle).unwrap();
-            eventually(|| plugin.connect(0, handle).unwrap())
+            eventually(|| plugin.connect(device, handle).unwrap())
         } else {
-            let listener = plugin.listen(0, handle).unwrap();
+            let listener = plugin.listen(device, handle).unwrap();
             (&side.socket).write_all(handle).unwrap();
             accept_and_close(plugin, listener, || ())
         };

@@ -52,9 +52,14 @@ impl Setup {
         self
     }
 
-    /// With the variables and the wrapper of `place` too.
+    pub fn preloaded(&self) -> Option<&OsString> {
+        self.variables.iter().rfind(|(name, _)| name == "LD_PRELOAD").map(|(_, files)| files)
+    }
+
+    /// With the variables, the libraries and the wrapper of `place` too.
     pub fn within(mut self, place: &Self) -> Self {
         self.variables.extend(place.variables.iter().cloned());
+        self.libraries.extend(place.libraries.iter().cloned());
         self.wrapper.splice(..0, place.wrapper.iter().cloned());
         self
     }

@@ -3,20 +3,13 @@
 use nccl_sys::net::{PTR_CUDA, PTR_HOST};
 use putlane_platform::cuda::Context;
 use putlane_tests::conformance::End;
-use putlane_tests::plugin::{Comm, Memory, communicator, start, transfer};
+use putlane_tests::plugin::{Comm, Memory, ask_the_fake_driver, communicator, start, transfer};
 use putlane_tests::process::{Report, Setup, count_entries, isolated, two_sided};
 
 /// The settings of `putlane run`, for a rank that NCCL takes for a machine of this name.
 fn rank_on(host: &str) -> Setup {
     let setup = Setup::default().fake_gpu().set("FAKE_NCCL_VERSION", "23207").set("NCCL_HOSTID", host);
     setup.set("NCCL_NET_GDR_LEVEL", "SYS").set("PUTLANE_BUFFERS", "auto")
-}
-
-fn ask_the_fake_driver<T>(function: &str) -> T {
-    // SAFETY: it is our own double, and each caller names the right type.
-    unsafe {
-        libloading::Library::new("libcuda.so.1").unwrap().get::<extern "C" fn() -> T>(function).unwrap()()
-    }
 }
 
 /// Makes a communicator as NCCL does: all ranks initialise the plugin, ask about it, and then connect.

@@ -8,7 +8,7 @@ use putlane_tests::plugin::{Memory, start};
 use putlane_tests::process::{Setup, count_entries, isolated};
 use putlane_tests::ranks::{Job, in_ranks};
 use putlane_tests::rma::{Coll, QUEUES, Table, Transfer, VERSIONS};
-use putlane_tests::{assert_same, eventually, on_each_lane, pattern};
+use putlane_tests::{assert_same, eventually, on_each_lane, on_each_lane_and_rdma, pattern};
 
 const GIN_KERNELS: &str = "NCCL_SYM_GIN_KERNELS_ENABLE";
 
@@ -64,7 +64,7 @@ fn each_table_moves_data(lane: OnLane) {
     });
     assert!(report.sent_on(lane.data) >= 5 * 6 * 1_300_003, "{}", report.text);
 }
-on_each_lane!(each_table_moves_data);
+on_each_lane_and_rdma!(each_table_moves_data);
 
 #[test]
 fn shareable_host_memory_is_mapped_and_cuda_malloc_memory_served() {
@@ -149,12 +149,14 @@ fn a_signal_follows_all_earlier_puts_of_its_queue(lane: OnLane) {
         coll.close().unwrap();
     });
 }
-on_each_lane!(a_signal_follows_all_earlier_puts_of_its_queue);
+on_each_lane_and_rdma!(a_signal_follows_all_earlier_puts_of_its_queue);
 
 fn operations_allocate_nothing(lane: OnLane) {
     let counter = built("doubles/count_allocations.so");
     // A busy connection would open its streams at a moment of its own choosing.
-    in_ranks(&lane.setup.set("LD_PRELOAD", &counter).set("PUTLANE_TCP_STREAMS", "0"), 2, |job| {
+    let preloaded = [counter.as_os_str()].into_iter().chain(lane.setup.preloaded().map(AsRef::as_ref));
+    let preloaded = std::env::join_paths(preloaded).unwrap();
+    in_ranks(&lane.setup.set("LD_PRELOAD", preloaded).set("PUTLANE_TCP_STREAMS", "0"), 2, |job| {
         // SAFETY: it is our own double, and this is its prototype.
         let allocations = || unsafe {
             libloading::Library::new(&counter)
@@ -184,7 +186,7 @@ fn operations_allocate_nothing(lane: OnLane) {
         coll.close().unwrap();
     });
 }
-on_each_lane!(operations_allocate_nothing: shm cuda cuda_by_kernel cuda_staged tcp system_ucx);
+on_each_lane!(operations_allocate_nothing: shm cuda cuda_by_kernel cuda_staged tcp system_ucx rdma rdma_gpudirect rdma_staged);
 
 #[test]
 fn life_cycles_leak_no_descriptor_and_no_thread() {

@@ -10,7 +10,7 @@ use putlane_tests::process::{Setup, die, isolated, signal};
 use putlane_tests::ranks::{Job, in_ranks, in_ranks_with_a_death};
 use putlane_tests::rma::{Coll, NOWHERE, QUEUES, Table, Transfer};
 use putlane_tests::storage::Memory;
-use putlane_tests::{assert_same, eventually, on_each_lane, patience};
+use putlane_tests::{assert_same, eventually, on_each_lane, on_each_lane_and_rdma, patience};
 
 const LEN: usize = 1 << 20;
 
@@ -98,7 +98,7 @@ fn nothing_lands_after_deregistration(lane: OnLane) {
         coll.close().unwrap();
     });
 }
-on_each_lane!(nothing_lands_after_deregistration);
+on_each_lane_and_rdma!(nothing_lands_after_deregistration);
 
 fn an_abort_needs_no_peer(lane: OnLane) {
     in_ranks(&lane.setup, 2, |job| {
@@ -120,7 +120,7 @@ fn an_abort_needs_no_peer(lane: OnLane) {
         }
     });
 }
-on_each_lane!(an_abort_needs_no_peer: shm cuda cuda_staged tcp system_ucx);
+on_each_lane!(an_abort_needs_no_peer: shm cuda cuda_staged tcp system_ucx rdma_gpudirect);
 
 fn a_lost_peer_is_reported_once_and_a_new_group_works(lane: OnLane) {
     let report = in_ranks_with_a_death(&lane.setup, 3, |mut job| {
@@ -149,7 +149,7 @@ fn a_lost_peer_is_reported_once_and_a_new_group_works(lane: OnLane) {
     });
     assert_eq!(report.text.lines().filter(|line| line.contains("rank 2: ")).count(), 2, "{}", report.text);
 }
-on_each_lane!(a_lost_peer_is_reported_once_and_a_new_group_works);
+on_each_lane_and_rdma!(a_lost_peer_is_reported_once_and_a_new_group_works);
 
 /// Rank 0 exits with everything open, and the others go on among themselves.
 fn a_rank_that_exits_with_success_is_not_lost(lane: OnLane) {

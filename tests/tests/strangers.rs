@@ -82,8 +82,10 @@ fn a_crowd_of_1023_real_peers_is_not_taken_for_strangers(lane: OnLane) {
         let mut callers: Vec<_> = (0..PEERS).map(silent_caller).collect();
         // Each welcome on `ucx` makes a worker, so there it is enough that the oldest callers were kept.
         callers.truncate(if lane.control == "ucx" { 10 } else { PEERS });
-        let knock =
-            ControlMessage::RemoteKnock(invitation.secret, Reach { ucx: true, rdma: false, tcp: true });
+        let knock = ControlMessage::RemoteKnock(
+            invitation.secret,
+            Reach { ucx: true, tcp: true, ..Reach::default() },
+        );
         let knock = knock.encode(&mut [0; 64]).unwrap().to_vec();
         callers.iter_mut().for_each(|caller| caller.write_all(&knock).unwrap());
         // None of them says hello, and that holds up no other.

@@ -40,7 +40,7 @@ impl<'a> Victim<'a> {
         let Invitation { secret, remote, .. } = Invitation::decode(&handle).unwrap();
         let mut trunk = TcpStream::connect(remote.unwrap()).unwrap();
         trunk.set_nodelay(true).unwrap();
-        say(&trunk, ControlMessage::RemoteKnock(secret, Reach { ucx: false, rdma: false, tcp: true }));
+        say(&trunk, ControlMessage::RemoteKnock(secret, Reach { tcp: true, ..Reach::default() }));
         say(&trunk, ControlMessage::Hello(PeerInfo { name: "a test", lane_address: &[] }));
         // SAFETY: the listener is open.
         let raw = eventually(|| unsafe { plugin.accept(listener) }.unwrap());

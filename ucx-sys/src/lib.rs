@@ -35,6 +35,8 @@ macro_rules! functions {
 
 functions! {
     fn ucs_status_string(ucs_status_t) -> text;
+    fn uct_query_components(*mut *mut handle, *mut c_uint) -> ucs_status_t;
+    fn uct_release_component_list(*mut handle);
     fn ucp_get_version(*mut c_uint, *mut c_uint, *mut c_uint);
     fn ucp_config_read(text, text, *mut handle) -> ucs_status_t;
     fn ucp_config_modify(handle, text, text) -> ucs_status_t;
@@ -58,6 +60,7 @@ functions! {
     fn ucp_ep_rkey_unpack(handle, *const c_void, *mut handle) -> ucs_status_t;
     fn ucp_rkey_destroy(handle);
     fn ucp_put_nbx(handle, *const c_void, usize, u64, handle, *const ucp_request_param_t) -> ucs_status_ptr_t;
+    fn ucp_get_nbx(handle, *mut c_void, usize, u64, handle, *const ucp_request_param_t) -> ucs_status_ptr_t;
     fn ucp_am_send_nbx(handle, c_uint, *const c_void, usize, *const c_void, usize, *const ucp_request_param_t)
         -> ucs_status_ptr_t;
     fn ucp_request_check_status(handle) -> ucs_status_t;

@@ -54,6 +54,7 @@ declare! {
     const UCS_ERR_LAST: ucs_status_t = -100;
     const UCS_THREAD_MODE_SERIALIZED: c_uint = 1;
     const UCS_MEMORY_TYPE_HOST: c_uint = 0;
+    const UCS_MEMORY_TYPE_CUDA: c_uint = 1;
     const UCP_PARAM_FIELD_FEATURES: u64 = 1;
     const UCP_PARAM_FIELD_MT_WORKERS_SHARED: u64 = 1 << 5;
     const UCP_FEATURE_RMA: u64 = 1 << 1;
@@ -77,6 +78,7 @@ declare! {
     const UCP_AM_RECV_ATTR_FLAG_RNDV: u64 = 1 << 17;
     const UCP_OP_ATTR_FIELD_FLAGS: u32 = 1 << 4;
     const UCP_OP_ATTR_FIELD_MEMORY_TYPE: u32 = 1 << 6;
+    const UCP_OP_ATTR_FIELD_MEMH: u32 = 1 << 8;
     const UCP_OP_ATTR_FLAG_NO_IMM_CMPL: u32 = 1 << 16;
     ---
     struct ucp_params_t {
@@ -129,6 +131,8 @@ declare! {
         user_data: *mut c_void,
         reply_buffer: *mut c_void,
         memory_type: c_uint,
+        recv_info: *mut c_void,
+        memh: handle,
     }
 }
 

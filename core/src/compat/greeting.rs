@@ -65,7 +65,10 @@ impl<'a> Notice<'a> {
         let side = |info: PeerInfo<'a>| Introduction { name: info.name, ucx_address: info.lane_address };
         Ok(match ControlMessage::decode(bytes)? {
             ControlMessage::Knock(secret) | ControlMessage::RemoteKnock(secret, _) => Self::Knock(secret),
-            ControlMessage::TcpWelcome(..) => return Err(Error::Damaged(NOTICE.name)),
+            ControlMessage::TcpWelcome(..)
+            | ControlMessage::RdmaWelcome(..)
+            | ControlMessage::StagingWanted
+            | ControlMessage::Staging(..) => return Err(Error::Damaged(NOTICE.name)),
             ControlMessage::Welcome(info, staging_bytes) => Self::Welcome(side(info), staging_bytes),
             ControlMessage::Hello(info) => Self::Hello(side(info)),
             ControlMessage::Failure(reason) => Self::Failure(reason),

@@ -1,6 +1,7 @@
 //! NCCL's polling protocols. LL trusts 8-byte writes to be atomic, and LL128 128-byte ones, which no lane promises.
 
 use super::buffers::{self, BufferSizes};
+use super::tuning::Steering;
 
 const COLLECTIVES: [&str; 5] = ["Broadcast", "Reduce", "AllGather", "ReduceScatter", "AllReduce"];
 
@@ -58,6 +59,27 @@ pub fn needs_ll128(nccl_proto: &str) -> bool {
     pairs.any(|pair| pair == (Some(false), Some(false)))
 }
 
+/// Why LL128 might be used on a device close to the GPU, if it might. `is_named` says that `NCCL_NET` names our network.
+#[doc(hidden)]
+pub fn risk_of_ll128(
+    nccl_proto: &str,
+    steering: Steering,
+    release: Option<u32>,
+    is_named: bool,
+) -> Option<&'static str> {
+    // An old release that hides its number is taken for 2.27.99.
+    let may_lack_tuner = release.is_some_and(|release| release < 22200 || release == 22799);
+    match steering {
+        _ if ll128(nccl_proto) == Ll128::Off => None,
+        Steering::OtherTuner => Some("it has a tuner other than putlane's, which keeps LL128 off"),
+        _ if may_lack_tuner => Some("it may be too old for the tuner that keeps LL128 off"),
+        _ if !is_named => {
+            Some("without NCCL_NET=putlane the tuner cannot keep LL128 off a split communicator")
+        }
+        _ => None,
+    }
+}
+
 /// The longest message that may be LL data: one of the 8 steps of the buffer that `NCCL_LL_BUFFSIZE` sets.
 /// NCCL does not say which messages are, so all up to this size are treated as if they were.
 pub fn longest_ll_message(nccl_ll_buffsize: &str) -> u64 {
@@ -68,7 +90,24 @@ pub fn longest_ll_message(nccl_ll_buffsize: &str) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::Ll128::*;
-    use super::{carried, ll128, longest_ll_message, needs_ll128};
+    use super::{Steering, carried, ll128, longest_ll_message, needs_ll128, risk_of_ll128};
+
+    #[test]
+    fn a_close_device_is_safe_only_under_our_tuner_or_without_ll128() {
+        for (steering, release, is_named, is_safe) in [
+            (Steering::Full, Some(22200), true, true),
+            (Steering::Off, Some(23207), true, true),
+            (Steering::UnknownRelease, None, true, true),
+            (Steering::Full, Some(22105), true, false),
+            (Steering::Full, Some(22799), true, false),
+            (Steering::Full, Some(23207), false, false),
+            (Steering::OtherTuner, Some(23207), true, false),
+        ] {
+            let are_safe =
+                ["", "^LL", "^LL128"].map(|list| risk_of_ll128(list, steering, release, is_named).is_none());
+            assert_eq!(are_safe, [is_safe, is_safe, true], "{steering:?} on {release:?}");
+        }
+    }
 
     #[test]
     fn allowing_ll128_is_not_needing_it() {

@@ -32,6 +32,16 @@ pub trait ReceiveLane: Transport {
     /// Whether a copy has finished. A ticket is not polled again once it has.
     fn poll(&mut self, ticket: &mut Self::Ticket) -> Result<bool, Self::Error>;
 
+    /// Whether a message that the sender has put straight into this sink counts only after [`Self::start_flush`].
+    fn needs_flush(_sink: &Self::Sink) -> bool {
+        false
+    }
+
+    /// Starts to make such a message visible to the sink's reader. `None` means "not yet".
+    fn start_flush(&mut self, _sink: &Self::Sink) -> Result<Option<Self::Ticket>, Self::Error> {
+        Err(Error::Protocol("a message to flush on a lane that cannot").into())
+    }
+
     /// Copies a message that came inline to the start of the sink, and waits for that.
     fn fill(&mut self, _sink: &Self::Sink, _message: &[u8]) -> Result<(), Self::Error> {
         Err(Error::Protocol("an inline message on a lane that takes none").into())
@@ -71,7 +81,7 @@ struct Receive<S> {
     unfilled: usize,
 }
 
-/// A staged piece to copy out.
+/// A staged piece to copy out, or with no length a direct put to flush.
 struct Unload<S> {
     receive: u32,
     sink: S,
@@ -324,6 +334,11 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             Placement::Source(address) => {
                 self.pulling = Some(Pull { receive, sink: buffer.sink, address, done: 0, len })
             }
+            _ if total > 0 && L::needs_flush(&buffer.sink) => {
+                let (sink, frees) = (buffer.sink, self.staged.position);
+                self.waiting =
+                    Some(Unload { receive, sink, offset, staged_at: 0, len: 0, frees, ends_message: true });
+            }
             _ => self.fill_one(receive),
         }
         Ok(())
@@ -350,9 +365,11 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         let Some(unload) = self.waiting.as_ref().filter(|_| !self.copying.is_full()) else {
             return Ok(false);
         };
-        let Some(ticket) = lane.start(unload.staged_at, unload.len, &unload.sink, unload.offset)? else {
-            return Ok(false);
+        let started = match unload.len {
+            0 => lane.start_flush(&unload.sink)?,
+            len => lane.start(unload.staged_at, len, &unload.sink, unload.offset)?,
         };
+        let Some(ticket) = started else { return Ok(false) };
         if let Some(unload) = self.waiting.take() {
             let _ = self.copying.push_back((unload, ticket));
         }

@@ -14,6 +14,7 @@ use putlane_core::packet::Entry;
 use putlane_core::put::{
     Destination, PutState, ReceiveLane, Receiver, Route, SendLane, Sender, Target, Terms, Transport,
 };
+use putlane_core::rdma::address::{self, Address, RailAddress};
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::rma::{
     BATCH_BYTES, CLOSE_AFTER, PAUSE_AFTER, Payload, Put, Relay, RelayRx, RelayTx, Signal,
@@ -46,14 +47,19 @@ fn assert_sealed(format: &Format, sealed: &[u8], header: &str, body: &str) {
 #[test]
 fn control_messages() {
     let (peer, region) = (PeerInfo { name: "a:1", lane_address: &[5] }, Key::from_bits(3));
+    let on_rdma = Reach { ucx: true, rdma: true, tcp: false, shares_workers: true, traffic_class: Some(96) };
     for (message, body) in [
         (ControlMessage::Knock(Secret([7; 16])), "00 07070707070707070707070707070707"),
         (ControlMessage::Welcome(peer, 2), "01 02000000 0300 613a31 0100 05"),
         (
-            ControlMessage::RemoteKnock(Secret([7; 16]), Reach { ucx: true, rdma: false, tcp: true }),
+            ControlMessage::RemoteKnock(Secret([7; 16]), Reach { ucx: true, tcp: true, ..Reach::default() }),
             "00 07070707070707070707070707070707 05",
         ),
         (ControlMessage::TcpWelcome(peer, 2), "0b 02000000 0300 613a31 0100 05"),
+        (ControlMessage::RemoteKnock(Secret([7; 16]), on_rdma), "00 07070707070707070707070707070707 1b 60"),
+        (ControlMessage::RdmaWelcome(peer, 2), "0c 02000000 0300 613a31 0100 05"),
+        (ControlMessage::StagingWanted, "0d"),
+        (ControlMessage::Staging(4, &[9]), "0e #4 0100 09"),
         (ControlMessage::Hello(peer), "02 0300 613a31 0100 05"),
         (ControlMessage::Failure("no"), "03 0200 6e6f"),
         (ControlMessage::Export(&[9]), "04 0100 09"),
@@ -69,6 +75,17 @@ fn control_messages() {
         assert_sealed(&CONTROL, &sealed, "PLgr\x01\0", body);
         assert_eq!(ControlMessage::decode(&sealed), Ok(message));
     }
+}
+
+#[test]
+fn an_rdma_address() {
+    let rail = |worker, ordinal| RailAddress { worker, ordinal, packed: &[5] };
+    let ours = Address { mailbox: 9, rails: [rail(1, 2), rail(3, 4)].into_iter().collect() };
+    let sealed = ours.encode(&mut [0; 128]).unwrap().to_vec();
+    assert_sealed(&address::FORMAT, &sealed, "PLra\x01\0", "#9 #1 02000000 0100 05 #3 04000000 0100 05");
+    assert_eq!(Address::decode(&sealed), Ok(ours));
+    let without_rails = Address { mailbox: 9, rails: Default::default() };
+    assert!(Address::decode(without_rails.encode(&mut [0; 128]).unwrap()).is_err());
 }
 
 #[test]

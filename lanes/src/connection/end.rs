@@ -74,7 +74,7 @@ impl<E: End> Connection<E> {
 
     /// The lane that carries its records.
     pub fn lane(&self) -> LaneId {
-        self.fabric.id().0
+        self.fabric.id().lane
     }
 
     /// The memory that both ends map, if they are on one machine.
@@ -154,7 +154,9 @@ impl<E: End> Connection<E> {
         // This may wait for the application's CUDA context, which may be waiting for this connection.
         let registry = &self.runtime.registry;
         let memory = registry.describe(span, Hint::Stated(kind))?;
-        let region = registry.register(memory, role, [&*self.fabric])?;
+        let (mut region, fabric) = (registry.register(memory, role, [&*self.fabric])?, self.fabric.id());
+        // That spares the process a second CUDA context, and the helper.
+        region.is_never_copied = fabric.shares_workers && region.direct_extent(fabric).is_some();
         registry.prepare_copies(&region)?;
         // Its queues are opened now, so that no data path has to.
         self.lock().link().copies.resolve(span, None, region.gpu_access())?;

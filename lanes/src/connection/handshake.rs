@@ -48,10 +48,14 @@ impl Handshake {
         let mut us = Self::open(runtime, socket, id, Side::Receiver, staging_bytes, None)?;
         us.link._lease = lease;
         let prepared = us.rings.as_mut().map(|(lane, segment)| -> Result<_> {
-            Ok((lane.address()?, id.0.is_local().then(|| segment.share()).transpose()?))
+            Ok((lane.address()?, id.lane.is_local().then(|| segment.share()).transpose()?))
         });
         let (address, descriptor) = prepared.transpose().map_err(|error| us.fail(error))?.unwrap_or_default();
-        let welcome = if us.rings.is_some() { ControlMessage::Welcome } else { ControlMessage::TcpWelcome };
+        let welcome = match us.rings {
+            Some(_) if id.shares_workers => ControlMessage::RdmaWelcome,
+            Some(_) => ControlMessage::Welcome,
+            None => ControlMessage::TcpWelcome,
+        };
         let info = PeerInfo { name: &runtime.name, lane_address: &address };
         us.link.control.tell(welcome(info, staging_bytes), descriptor);
         Ok(us)
@@ -65,20 +69,18 @@ impl Handshake {
         (peer, staging_bytes): (PeerInfo, u32),
         descriptor: Option<OwnedFd>,
     ) -> Result<SendConnection> {
-        if id.0.is_local() && descriptor.is_none() {
+        if id.lane.is_local() && descriptor.is_none() {
             return Err(Error::system("receiving shared memory", Errno::MFILE));
         }
         // Only on `tcp` does a sender have a ring of its own.
-        let lease = (expected == MemoryKind::Gpu && id.0 == LaneId::Tcp).then(|| RingLease::take(runtime));
+        let lease = (expected == MemoryKind::Gpu && id.lane == LaneId::Tcp).then(|| RingLease::take(runtime));
         let own_bytes = lease.as_ref().map_or(staging_bytes, |lease| lease.bytes().min(staging_bytes));
         let mut us = Self::open(runtime, socket, id, Side::Sender, own_bytes, descriptor)?;
         us.link._lease = lease;
         us.link.control.peer = peer.name.into();
         us.link.tally.name_peer(peer.name);
-        let connected = us.rings.as_mut().map(|(lane, _)| -> Result<_> {
-            let address = lane.address()?;
-            lane.connect(peer.lane_address).map(|()| address)
-        });
+        let connected =
+            us.rings.as_mut().map(|(lane, _)| lane.connect(peer.lane_address).and_then(|()| lane.address()));
         let address = connected.transpose().map_err(|error| us.fail(error))?.unwrap_or_default();
         us.link
             .control
@@ -116,14 +118,14 @@ impl Handshake {
         staging_bytes: u32,
         shared: Option<OwnedFd>,
     ) -> Result<Self> {
-        let mut control = Control::new(socket, id.0, runtime.settings.link_timeout);
+        let mut control = Control::new(socket, id.lane, runtime.settings.link_timeout);
         let open_rings = || -> Result<_> {
             let segment = shared
                 .map_or_else(|| Segment::create(staging_bytes), |file| Segment::open(file, staging_bytes));
             let (segment, fabric) = (Arc::new(segment?), runtime.fabric(id)?);
             Ok((Some((fabric.open(segment.clone(), side)?, segment)), fabric as Arc<dyn Exporter>))
         };
-        let (rings, fabric) = match id.0 {
+        let (rings, fabric) = match id.lane {
             LaneId::Tcp => (None, Arc::new(TcpFabric(id)) as _),
             _ => open_rings().map_err(|error| control.fail(error))?,
         };

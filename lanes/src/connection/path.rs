@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use putlane_core::put::{Sizes, Target};
+use putlane_core::region::Span;
 use putlane_core::stream::Order;
 use putlane_core::table::Key;
 use putlane_platform::host::Segment;
@@ -85,6 +86,14 @@ pub trait ReceivePath: Path {
 
     fn take_inline(&mut self, _sink: &LocalBuffer, _tag: i32, _looks: u32) -> Result<Option<u64>> {
         Ok(None)
+    }
+
+    fn start_gpu_flush(&mut self, _buffer: Span) -> Result<Option<u32>> {
+        Ok(None)
+    }
+
+    fn is_gpu_flushed(&mut self, _flush: u32) -> Result<bool> {
+        Ok(true)
     }
 
     /// Whether [`Self::read_ahead`] is work that a copy thread can take over.

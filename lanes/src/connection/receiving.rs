@@ -108,8 +108,10 @@ impl ReceiveConnection {
         }
         self.0.drive(|end| {
             end.path.begin_call();
-            let (buffer, _) = describe(&mut *end.path, region, span, tag)?;
-            end.path.post(&[buffer], false)
+            let ((mut buffer, target), _) = describe(&mut *end.path, region, span, tag)?;
+            // Our own callers have no flush of their own, as NCCL has.
+            buffer.is_flushed = buffer.kind == MemoryKind::Gpu && end.link().fabric.id().shares_workers;
+            end.path.post(&[(buffer, target)], false)
         })
     }
 
@@ -124,7 +126,7 @@ impl ReceiveConnection {
         self.0.drive(|end| {
             end.path.begin_call();
             let buffer = end.link().copies.resolve(span, None, gpu)?;
-            end.path.post(&[(buffer, Target { tag: 0, span, kind: buffer.kind(), region: 0 })], false)
+            end.path.post(&[(buffer, Target { tag: 0, span, kind: buffer.kind, region: 0 })], false)
         })
     }
 
@@ -160,6 +162,25 @@ impl ReceiveConnection {
             let sink = resolve(end.link(), Some(region), span)?;
             end.path.take_inline(&sink, tag, looks)
         })
+    }
+
+    /// Starts to make a message that has been received visible to kernels that are running, and returns the id of that
+    /// flush. `None` means that it is visible already, as it is unless an adapter has written GPU memory.
+    #[doc(hidden)]
+    pub fn flush(&self, message: &Message) -> Result<Option<u32>> {
+        self.0.drive(|end| {
+            let region = end.registered.get(message.region).ok_or(STALE_REGION)?;
+            match resolve(end.path.link(), Some(region), message.span)?.kind {
+                MemoryKind::Gpu => end.path.start_gpu_flush(message.span),
+                MemoryKind::Host => Ok(None),
+            }
+        })
+    }
+
+    /// Whether a flush has ended.
+    #[doc(hidden)]
+    pub fn is_flushed(&self, id: u32) -> Result<bool> {
+        self.0.drive(|end| end.path.is_gpu_flushed(id))
     }
 
     /// The next message that [`SendConnection::tell`](super::SendConnection::tell) has sent.
@@ -215,11 +236,10 @@ impl Drop for ReceiveConnection {
 #[inline]
 fn resolve(link: &mut Link, region: Option<&Region>, span: Span) -> Result<LocalBuffer> {
     let Some(region) = region.filter(|_| span.len > 0) else { return link.copies.resolve(span, None, None) };
-    region.span().offset_of(span)?;
     if !region.is_prepared() {
         return Err(STALE_REGION.into());
     }
-    link.copies.resolve(span, Some(region.id), region.gpu_access())
+    link.copies.resolve_in(region, span)
 }
 
 fn describe(
@@ -230,7 +250,7 @@ fn describe(
 ) -> Result<(Described, Access)> {
     let (link, exports) = path.exports();
     let buffer = resolve(link, region, span)?;
-    let (mut target, mut access) = (Target { tag, span, kind: buffer.kind(), region: 0 }, Access::Staged);
+    let (mut target, mut access) = (Target { tag, span, kind: buffer.kind, region: 0 }, Access::Staged);
     if let Some(region) = region.filter(|_| span.len > 0) {
         access = exports.offer(&mut link.control, region, span)?;
         if access != Access::Staged {

@@ -164,13 +164,11 @@ impl SendingEnd {
 
     fn send_registered(&mut self, message: &Message, order: Order) -> Result<Option<u32>> {
         let Message { span, region: key, tag } = *message;
-        let mut gpu = None;
-        if span.len > 0 {
-            let region = &self.registered.get(key).ok_or(STALE_REGION)?.region;
-            region.span().offset_of(span)?;
-            gpu = region.gpu_access();
-        }
-        let source = self.path.link().copies.resolve(span, None, gpu)?;
+        let copies = &mut self.path.link().copies;
+        let source = match span.len {
+            0 => copies.resolve(span, None, None)?,
+            _ => copies.resolve_in(&self.registered.get(key).ok_or(STALE_REGION)?.region, span)?,
+        };
         let id = self.path.send(source, tag, order)?;
         if let Some(registered) = self.registered.get_mut(key).filter(|_| id.is_some() && span.len > 0) {
             registered.last_send = id;

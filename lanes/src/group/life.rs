@@ -113,7 +113,7 @@ impl Group {
         let own_doorbell = Doorbell::Own(Arc::default());
         let mut ranks: Vec<_> = contacts
             .iter()
-            .map(|&Contact { id, .. }| RankInfo { id, control: LOCAL.0, doorbell: None })
+            .map(|&Contact { id, .. }| RankInfo { id, control: LOCAL.lane, doorbell: None })
             .collect();
         let mut peers: Vec<Option<Peer>> = contacts.iter().map(|_| None).collect();
         let (fabrics, mut doorbells) = (Pair::fabrics(&pairs), vec![own_doorbell.clone()]);

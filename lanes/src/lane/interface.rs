@@ -7,6 +7,7 @@ use putlane_core::Error as CoreError;
 use putlane_core::control::PullProbe;
 use putlane_core::export::MemoryHandle;
 use putlane_core::put::PutState;
+use putlane_core::rdma::MAX_RAILS;
 use putlane_core::region::Span;
 use putlane_core::table::Key;
 use putlane_platform::host::{HostCopy, Segment, Side};
@@ -15,11 +16,18 @@ use putlane_platform::{Error, Result};
 use crate::copies::{Copies, LocalBuffer, LocalCopy, QueueIndex};
 use crate::memory::{Exporter, Import};
 
+const NO_RAILS: CoreError = CoreError::Protocol("a message that only RDMA has");
+
 /// What the connections of one control lane share on one device.
 pub trait Fabric: Exporter {
     /// Makes one end of a connection. On a local lane both ends map the segment. On any other each has its own, and
     /// the lane writes into it what arrives.
     fn open(&self, segment: Arc<Segment>, side: Side) -> Result<Box<dyn Lane>>;
+
+    /// It is an error unless it runs on an RDMA adapter.
+    fn require_rdma(&self) -> Result<()> {
+        Err(Error::argument("this lane has no RDMA"))
+    }
 }
 
 /// A buffer in the peer, ready for a direct put.
@@ -40,6 +48,9 @@ pub enum Resolution<'a> {
     Refused(&'a dyn Display),
 }
 
+/// For each rail, how many operations had been started on it.
+pub type Marks = [u32; MAX_RAILS];
+
 /// A piece on its way to the peer.
 pub enum Ticket {
     /// A copy that ends in the peer's memory.
@@ -50,6 +61,8 @@ pub enum Ticket {
     Bounced { copy: LocalCopy, staged_at: u32, len: u64 },
     /// The lane's own name for a put.
     Numbered(usize),
+    /// A put that is done once each rail has come this far.
+    OnRails(Marks),
 }
 
 impl Ticket {
@@ -57,7 +70,7 @@ impl Ticket {
     pub fn local_copy(self) -> Option<LocalCopy> {
         match self {
             Self::Local(copy) | Self::Bounced { copy, .. } => Some(copy),
-            Self::Stepwise(_) | Self::Numbered(_) => None,
+            Self::Stepwise(_) | Self::Numbered(_) | Self::OnRails(_) => None,
         }
     }
 }
@@ -66,7 +79,7 @@ impl Ticket {
 ///
 /// The defaults suit a lane that holds nothing back and has nothing to connect.
 pub trait Lane: Send {
-    /// What the peer needs for [`Self::connect`].
+    /// What the peer needs for [`Self::connect`]. A sender asks only after it has connected.
     fn address(&mut self) -> Result<Vec<u8>> {
         Ok(Vec::new())
     }
@@ -107,6 +120,16 @@ pub trait Lane: Send {
     /// Lets go of an imported region, which no put may still be using.
     fn forget(&mut self, region: Key);
 
+    /// Lets the sender put into the staging ring, and returns that ring's address and keys.
+    fn export_staging(&mut self, _copies: &Copies) -> Result<(u64, Vec<u8>)> {
+        Err(NO_RAILS.into())
+    }
+
+    /// Takes those in.
+    fn import_staging(&mut self, _address: u64, _keys: &[u8]) -> Result<()> {
+        Err(NO_RAILS.into())
+    }
+
     /// Finds the way from `source` to `target`, which the caller has checked against the import's allocation.
     fn resolve<'a>(
         &'a mut self,
@@ -145,7 +168,17 @@ pub trait Lane: Send {
     ///
     /// # Safety
     /// This lane must have made the ticket, which must not be done yet.
-    unsafe fn poll(&mut self, copies: &Copies, ticket: &mut Ticket) -> Result<PutState>;
+    unsafe fn poll(&mut self, copies: &mut Copies, ticket: &mut Ticket) -> Result<PutState>;
+
+    /// Starts to make what an adapter has written into a GPU buffer visible to kernels. `None` means that there is
+    /// nothing to wait for.
+    fn start_gpu_flush(&mut self, _buffer: Span) -> Result<Option<u32>> {
+        Ok(None)
+    }
+
+    fn is_gpu_flushed(&mut self, _flush: u32) -> Result<bool> {
+        Ok(true)
+    }
 
     /// Lets the receiver copy out of our memory, and returns what it needs to try that.
     fn grant_pulls(&mut self) -> Result<Option<PullProbe>> {
@@ -172,5 +205,5 @@ pub trait Lane: Send {
     fn linger(&mut self) {}
 
     /// Cuts the lane without the peer's help. It reads no source afterwards, and lands none of the peer's puts.
-    fn sever(&mut self);
+    fn sever(&mut self, copies: &mut Copies);
 }

@@ -21,13 +21,13 @@ use crate::memory::FabricId;
 use crate::resources::Resources;
 
 /// The control lane between peers that share a directory. It also carries the two GPU lanes.
-pub const LOCAL: FabricId = (LaneId::Shm, 0);
+pub const LOCAL: FabricId = FabricId::plain(LaneId::Shm, 0);
 
-/// Starts the fabric of a lane with record rings.
-pub fn start(id: FabricId, device: &Device, resources: &Arc<Resources>) -> Result<Arc<dyn Fabric>> {
-    match id.0 {
+/// Starts the fabric of a lane with record rings, on the devices of its rails.
+pub fn start(id: FabricId, devices: &[&Device], resources: &Arc<Resources>) -> Result<Arc<dyn Fabric>> {
+    match id.lane {
         LaneId::Shm => Ok(Arc::new(shm::ShmFabric::new(id, resources.clone()))),
-        LaneId::Ucx => Ok(Arc::new(ucx::UcxFabric::new(id, device, &resources.settings)?)),
+        LaneId::Ucx => Ok(Arc::new(ucx::UcxFabric::new(id, devices, &resources.settings)?)),
         other => Err(Error::new(ErrorKind::Internal, format_args!("{} carries no records", other.name()))),
     }
 }

@@ -143,7 +143,7 @@ impl Lane for ShmLane {
         Ok(unsafe { copies.stage(Direction::Out, source, offset, staged_at, len) }?.map(Ticket::Local))
     }
 
-    unsafe fn poll(&mut self, copies: &Copies, ticket: &mut Ticket) -> Result<PutState> {
+    unsafe fn poll(&mut self, copies: &mut Copies, ticket: &mut Ticket) -> Result<PutState> {
         // SAFETY: both ranges were promised to `put`, which made the ticket.
         let mut step =
             |rest: &mut HostCopy| unsafe { copy_one_step(&self.resources.pool, &mut self.jobs, rest) };
@@ -177,7 +177,7 @@ impl Lane for ShmLane {
     }
 
     /// The GPU imports stay until the end is dropped, since unmapping one may wait for the application's kernels.
-    fn sever(&mut self) {
+    fn sever(&mut self, _: &mut Copies) {
         self.grant = None;
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use putlane_core::export::MemoryHandle;
 use putlane_core::lanes::LaneId;
+use putlane_core::rdma::Rails;
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
 use putlane_platform::Result;
@@ -14,8 +15,27 @@ use putlane_platform::host::shareable;
 
 use super::gpu_access::GpuAccess;
 
-/// A control lane, and the number of the network device that it uses.
-pub type FabricId = (LaneId, usize);
+/// A control lane, and how it uses the network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FabricId {
+    pub lane: LaneId,
+    pub rails: Rails,
+    /// Only then can it have several rails or a traffic class, and reach GPU memory.
+    pub shares_workers: bool,
+    pub traffic_class: Option<u8>,
+}
+
+impl FabricId {
+    /// The lane on one device, as any peer that has it can use it.
+    pub const fn plain(lane: LaneId, device: usize) -> Self {
+        Self { lane, rails: Rails::single(device), shares_workers: false, traffic_class: None }
+    }
+
+    /// `ucx` on RDMA, with a peer that can share workers.
+    pub fn on_rails(rails: Rails, traffic_class: Option<u8>) -> Self {
+        Self { lane: LaneId::Ucx, rails, shares_workers: true, traffic_class }
+    }
+}
 
 /// What a region is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +95,8 @@ pub struct Region {
     pub memory: LocalMemory,
     /// For users in this process that hold its address.
     pub is_revoked: Arc<AtomicBool>,
+    /// Set for GPU memory that only an adapter reads and writes, and that therefore needs no copier.
+    pub is_never_copied: bool,
     pub(super) grants: Vec<Grant>,
     pub(super) gpu_access: OnceLock<Arc<GpuAccess>>,
 }
@@ -99,9 +121,9 @@ impl Region {
         self.gpu_access.get().cloned()
     }
 
-    /// Whether connections can copy it.
+    /// Whether connections can move it.
     pub fn is_prepared(&self) -> bool {
-        self.memory.gpu.is_none() || self.gpu_access.get().is_some()
+        self.memory.gpu.is_none() || self.is_never_copied || self.gpu_access.get().is_some()
     }
 
     /// The addresses that a peer on this fabric can write directly.

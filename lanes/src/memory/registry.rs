@@ -84,6 +84,7 @@ impl Registry {
             owner: self.owner,
             memory,
             is_revoked: Arc::default(),
+            is_never_copied: false,
             grants,
             gpu_access: OnceLock::new(),
         })

@@ -1,5 +1,6 @@
 //! One member of a mesh.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
@@ -35,6 +36,8 @@ pub struct Mesh {
     regions: GrowingTable<Region>,
     /// By mapping, and by whether it was used as GPU memory.
     targets: BTreeMap<(u64, bool), Key>,
+    /// The same for sources, which are registered only so that an RDMA adapter can read them.
+    sources: BTreeMap<(u64, bool), Region>,
     /// Messages from before all were connected.
     untold: Vec<MeshMessage>,
     /// The tick of the clock in which the sockets were last read.
@@ -58,6 +61,7 @@ impl Mesh {
             fabrics: Vec::new(),
             regions: GrowingTable::default(),
             targets: BTreeMap::new(),
+            sources: BTreeMap::new(),
             untold: Vec::new(),
             listened: Instant::default(),
             failure: None,
@@ -172,6 +176,7 @@ impl Mesh {
         if prepared.chain(&self.unprepared).any(|exchange| exchange.uses(mapping)) {
             self.fail(Error::new(ErrorKind::Usage, "memory was unmapped while a collective was using it"));
         }
+        self.sources.retain(|&(id, _), _| id != mapping);
         let keys = [false, true].map(|is_gpu| self.targets.remove(&(mapping, is_gpu)));
         for region in keys.into_iter().flatten().filter_map(|key| self.regions.remove(key)) {
             for peer in &self.peers {
@@ -250,9 +255,23 @@ impl Mesh {
     #[inline]
     fn queue(&mut self, exchange: &Exchange) -> Result<()> {
         let target = self.target_region(exchange.target)?;
+        self.register_source(exchange.source)?;
         let gpu = classify(exchange.layout.source, Hint::Stated(exchange.source.kind))?;
         let gpu_source = gpu.map(|allocation| self.runtime.gpu_source(allocation)).transpose()?;
         Ok(self.backlog.push(Prepared { exchange: *exchange, target, gpu_source })?)
+    }
+
+    #[inline]
+    fn register_source(&mut self, memory: Memory) -> Result<()> {
+        let on_rails = || self.fabrics.iter().map(Arc::as_ref).filter(|fabric| fabric.id().shares_workers);
+        if let Some(mapping) = memory.mapping.filter(|_| on_rails().next().is_some())
+            && let Entry::Vacant(entry) = self.sources.entry((mapping.id, memory.kind == MemoryKind::Gpu))
+        {
+            let registry = &self.runtime.registry;
+            let described = registry.describe(mapping.span, Hint::Stated(memory.kind))?;
+            entry.insert(registry.register(described, Role::Source, on_rails())?);
+        }
+        Ok(())
     }
 
     #[inline]

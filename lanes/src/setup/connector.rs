@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use putlane_core::control::{CONTROL, ControlMessage, Invitation};
 use putlane_core::lanes::{LaneId, Reach};
+use putlane_core::rdma::Rails;
 use putlane_core::region::MemoryKind;
 use putlane_platform::os::limits::{is_shortage, no_free_port};
 use putlane_platform::os::socket::FrameSocket;
@@ -16,6 +17,7 @@ use rustix::io::Errno;
 
 use crate::connection::{Handshake, SendConnection};
 use crate::lane::LOCAL;
+use crate::memory::FabricId;
 use crate::runtime::Runtime;
 
 /// The way by which a listener is called.
@@ -28,7 +30,8 @@ enum Way {
 /// One attempt to reach a listener.
 pub struct Connector {
     runtime: Arc<Runtime>,
-    device: usize,
+    rails: Rails,
+    traffic_class: Option<u8>,
     invitation: Invitation,
     knocked: Option<(FrameSocket, Way)>,
     expected: MemoryKind,
@@ -38,7 +41,14 @@ impl Connector {
     /// An attempt that has done nothing yet.
     pub fn new(runtime: &Arc<Runtime>, device: usize, invitation: Invitation) -> Result<Self> {
         runtime.device(device)?;
-        Ok(Self { runtime: runtime.clone(), device, invitation, knocked: None, expected: MemoryKind::Host })
+        Ok(Self {
+            runtime: runtime.clone(),
+            rails: Rails::single(device),
+            traffic_class: None,
+            invitation,
+            knocked: None,
+            expected: MemoryKind::Host,
+        })
     }
 
     /// As [`Listener::for_buffers`](super::Listener::for_buffers).
@@ -46,6 +56,20 @@ impl Connector {
     #[must_use]
     pub fn for_buffers(self, expected: MemoryKind) -> Self {
         Self { expected, ..self }
+    }
+
+    /// As [`Listener::over`](super::Listener::over).
+    #[doc(hidden)]
+    #[must_use]
+    pub fn over(self, rails: Rails) -> Self {
+        Self { rails, ..self }
+    }
+
+    /// Gives both directions of a connection on RDMA a traffic class, or on InfiniBand a service level.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn in_class(self, traffic_class: Option<u8>) -> Self {
+        Self { traffic_class, ..self }
     }
 
     /// The connection, once it is made. After that, or after an error, the attempt is over.
@@ -104,9 +128,9 @@ impl Connector {
             );
             return Err(Error::new(ErrorKind::Remote, reason));
         };
-        let ours = self.runtime.device(self.device)?.address;
+        let ours = self.runtime.device(self.rails.first())?.address;
         let address = self.runtime.tcp.doors.network.locate(address.ip(), address.port(), ours);
-        let way = Way::Remote(address, self.runtime.reach(self.device)?);
+        let way = Way::Remote(address, self.runtime.reach(self.rails, self.traffic_class)?);
         log::info(format_args!("reaching {address} through {}: {why_not_local}", way.lane().name()));
         match tcp::dial(address, settings.link_timeout) {
             Ok(socket) => Ok(Some((socket, way))),
@@ -127,10 +151,14 @@ impl Connector {
         let (fabric, peer, staging_bytes) = match (ControlMessage::decode(answer)?, way) {
             (ControlMessage::Welcome(peer, bytes), Way::Local) => (LOCAL, peer, bytes),
             (ControlMessage::Welcome(peer, bytes), Way::Remote(_, Reach { ucx: true, .. })) => {
-                ((LaneId::Ucx, self.device), peer, bytes)
+                (FabricId::plain(LaneId::Ucx, self.rails.first()), peer, bytes)
             }
+            (
+                ControlMessage::RdmaWelcome(peer, bytes),
+                Way::Remote(_, Reach { shares_workers: true, .. }),
+            ) => (FabricId::on_rails(self.rails, self.traffic_class), peer, bytes),
             (ControlMessage::TcpWelcome(peer, bytes), Way::Remote(_, Reach { tcp: true, .. })) => {
-                ((LaneId::Tcp, self.device), peer, bytes)
+                (FabricId::plain(LaneId::Tcp, self.rails.first()), peer, bytes)
             }
             (ControlMessage::Welcome(..), _) => {
                 let reason =
@@ -159,7 +187,7 @@ impl Way {
     /// The lane that a listener like us would choose.
     fn lane(self) -> LaneId {
         match self {
-            Self::Local => LOCAL.0,
+            Self::Local => LOCAL.lane,
             Self::Remote(_, reach) => reach.lane_with(reach).unwrap_or(LaneId::Tcp),
         }
     }

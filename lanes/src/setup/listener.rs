@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use putlane_core::control::{ControlMessage, Invitation, Secret};
+use putlane_core::rdma::Rails;
 use putlane_core::region::MemoryKind;
 use putlane_platform::os::directory::{self, LocalListener};
 use putlane_platform::os::random;
@@ -13,6 +14,7 @@ use putlane_platform::{Error, ErrorKind, Result, log};
 use crate::connection::{Handshake, ReceiveConnection};
 use crate::door::{Booking, Caller, Door};
 use crate::lane::LOCAL;
+use crate::memory::FabricId;
 use crate::runtime::Runtime;
 
 /// Where callers from other machines arrive.
@@ -27,7 +29,7 @@ enum Entrance {
 /// Waits for the holders of one invitation.
 pub struct Listener {
     runtime: Arc<Runtime>,
-    device: usize,
+    rails: Rails,
     invitation: Invitation,
     local: Option<Door>,
     remote: Option<Entrance>,
@@ -102,7 +104,7 @@ impl Listener {
         let (runtime, addresses) = (runtime.clone(), ip.into_iter().collect());
         Ok(Self {
             runtime,
-            device,
+            rails: Rails::single(device),
             invitation,
             local,
             remote,
@@ -117,6 +119,13 @@ impl Listener {
     #[must_use]
     pub fn for_buffers(self, expected: MemoryKind) -> Self {
         Self { expected, ..self }
+    }
+
+    /// Lets its connections on RDMA use all these devices, of which the first must be its own.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn over(self, rails: Rails) -> Self {
+        Self { rails, ..self }
     }
 
     /// Makes room for so many peers to call at the same time.
@@ -161,12 +170,17 @@ impl Listener {
     }
 
     fn welcome_remote(&self, Caller { mut socket, reach }: Caller) -> Result<Handshake> {
-        let Some(lane) = self.runtime.reach(self.device)?.lane_with(reach) else {
+        let ours = self.runtime.reach(self.rails, reach.traffic_class)?;
+        let Some(lane) = ours.lane_with(reach) else {
             const REASON: &str = "the two sides have no network lane in common: PUTLANE_LANES must list tcp on both, \
                                   or ucx on both if one runs a putlane without tcp";
             let _ = socket.send(ControlMessage::Failure(REASON).encode(&mut [0; 256])?, None);
             return Err(Error::new(ErrorKind::Usage, REASON));
         };
-        Handshake::welcome(&self.runtime, socket, (lane, self.device), self.expected)
+        let fabric = match ours.shares_workers && reach.shares_workers {
+            true => FabricId::on_rails(self.rails, reach.traffic_class),
+            false => FabricId::plain(lane, self.rails.first()),
+        };
+        Handshake::welcome(&self.runtime, socket, fabric, self.expected)
     }
 }

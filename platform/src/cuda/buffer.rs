@@ -22,6 +22,7 @@ pub(super) fn create_vmm(context: &Context, device: i32, len: usize) -> Result<S
         properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         properties.requestedHandleTypes = DESCRIPTOR;
         properties.location = sys::CUmemLocation { id: device, ..context.location() };
+        properties.allocFlags.gpuDirectRDMACapable = context.driver.has_gpudirect_vmm(device).into();
         cu!(context.driver, cuMemCreate(&mut handle, len, &properties, 0))?;
         map_vmm(context, handle, len)?
     };

@@ -111,6 +111,22 @@ impl Drop for Context {
     }
 }
 
+/// Runs `body` while the calling thread has no context current.
+pub fn without_context<T>(body: impl FnOnce() -> T) -> T {
+    let Some(driver) = driver::if_loaded() else { return body() };
+    let (mut stack, mut top) = (Vec::new(), ptr::null_mut());
+    // SAFETY: the output is a live local.
+    while unsafe { (driver.cuCtxPopCurrent_v2)(&mut top) } == 0 && !top.is_null() {
+        stack.push(top);
+    }
+    let result = body();
+    for context in stack.into_iter().rev() {
+        // SAFETY: it was current on this thread a moment ago.
+        unsafe { (driver.cuCtxPushCurrent_v2)(context) };
+    }
+    result
+}
+
 /// While this lives, our calls do not invalidate a graph that another thread is capturing.
 struct RelaxedCapture {
     driver: &'static Driver,

@@ -9,7 +9,7 @@ pub use cudarc::driver::sys;
 use libloading::Library;
 use sys::{CUcontext, CUdeviceptr, CUevent, CUfunction, CUmemGenericAllocationHandle, CUmodule, CUstream};
 
-use crate::loaded::Loaded;
+use crate::loaded::{Loaded, is_loaded};
 use crate::os::standard_streams;
 use crate::{Error, ErrorKind, Result};
 
@@ -117,13 +117,7 @@ static DRIVER: Loaded<Driver> = Loaded::new("the CUDA driver");
 
 /// The driver, if this process has loaded it. One that has not has no GPU memory, and must not get the driver from us.
 pub(crate) fn if_loaded() -> Option<&'static Driver> {
-    // SAFETY: the name ends in NUL, nothing is loaded, and the reference that this takes is given back.
-    let is_loaded = DRIVER.is_settled()
-        || unsafe {
-            let library = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            !library.is_null() && libc::dlclose(library) == 0
-        };
-    if is_loaded { get().ok() } else { None }
+    if DRIVER.is_settled() || is_loaded(c"libcuda.so.1") { get().ok() } else { None }
 }
 
 /// The driver, initialised, or the reason why this machine has none that works.
@@ -192,6 +186,18 @@ impl Driver {
     pub fn has_gpudirect(&self, device: c_int) -> bool {
         const GPU_DIRECT_RDMA_SUPPORTED: c_uint = 116;
         self.has_attribute(device, GPU_DIRECT_RDMA_SUPPORTED)
+    }
+
+    /// Whether the GPU's memory can be handed to an adapter as a DMA-BUF.
+    pub(crate) fn has_dma_buf(&self, device: c_int) -> bool {
+        const DMA_BUF_SUPPORTED: c_uint = 124;
+        self.has_attribute(device, DMA_BUF_SUPPORTED)
+    }
+
+    /// Whether VMM memory on the GPU can be made for an adapter to reach.
+    pub(crate) fn has_gpudirect_vmm(&self, device: c_int) -> bool {
+        const GPU_DIRECT_RDMA_WITH_VMM_SUPPORTED: c_uint = 110;
+        self.has_attribute(device, GPU_DIRECT_RDMA_WITH_VMM_SUPPORTED)
     }
 
     /// Whether the GPU's compute mode lets a process have a second context on it.

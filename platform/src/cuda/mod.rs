@@ -25,6 +25,7 @@ mod shared_copier;
 mod stream;
 
 pub use buffer::GpuBuffer;
+pub(crate) use context::without_context;
 pub use context::{Context, Entered};
 pub use copier::{Copier, Direction, GpuCopy, Ticket};
 pub use engine::Engine;

@@ -2,7 +2,8 @@
 
 mod device;
 mod ip;
-mod rdma;
+#[doc(hidden)]
+pub mod rdma;
 mod sysfs;
 
 use std::net::{IpAddr, SocketAddr};
@@ -42,15 +43,9 @@ impl Network {
         let traits: Vec<_> = interfaces.iter().map(|interface| interface.traits).collect();
         let best: Vec<_> = interfaces::best(&traits).map(|index| interfaces[index].ip).collect();
         let mut devices = Vec::new();
-        // A container can see the host's adapters in sysfs without being allowed to open them.
-        let may_use_rdma = values::switch(&variable("NCCL_IB_DISABLE")) != Some(true)
-            && Path::new("/dev/infiniband").exists();
+        let may_use_rdma = values::switch(&variable("NCCL_IB_DISABLE")) != Some(true);
         if let Some(&address) = best.first().filter(|_| may_use_rdma) {
-            devices = rdma::rdma_ports(
-                Path::new("/sys/class/infiniband"),
-                &variable("NCCL_IB_HCA"),
-                Some(address),
-            )?;
+            devices = rdma::ports(Path::new("/"), &variable("NCCL_IB_HCA"), address)?;
         }
         if devices.is_empty() {
             devices.extend(interfaces.iter().map(|interface| Device {

@@ -1,32 +1,33 @@
-//! The UCP context of one device, and memory registered with it.
+//! The UCP context of one device.
 
 use std::ffi::CString;
 use std::net::IpAddr;
+use std::ptr;
 use std::sync::Arc;
-use std::{ptr, slice};
 
-use putlane_core::region::Span;
 use putlane_core::values;
-use rustix::process::{Resource, getrlimit};
 use ucx_sys::*;
 
+use super::blame;
+use super::config::{self, Choices, is_tcp_alone, user_setting};
+use super::gpudirect::{self, GpuRoute};
 use super::library::{check, library, version};
+use super::survey::transports_of;
 use crate::devices::{Device, Port};
+use crate::log::{self, Topic};
 use crate::os::limits::no_free_port;
 use crate::os::tcp;
-use crate::settings::{Settings, variable};
-use crate::{Error, ErrorKind, Result, log};
+use crate::settings::Settings;
+use crate::{Error, ErrorKind, Result};
 
-/// An active message of up to this size crosses TCP in one segment.
-pub const LONGEST_ACTIVE_MESSAGE: usize = 36 << 10;
-/// More than a worker locks on an RDMA adapter.
-const WORKER_RINGS: usize = 32 << 20;
 const SPARE_PORTS: usize = 4;
 
-/// Shared by the endpoints of one device.
+/// Shared by the workers of one device.
 pub struct Context {
     ucp: &'static Ucp,
     raw: handle,
+    /// Whether its device is an RDMA port.
+    pub is_on_port: bool,
     /// Whether each endpoint is one TCP socket.
     pub is_one_socket: bool,
     /// Whether a record may follow a put at once, with no flush between them.
@@ -34,6 +35,8 @@ pub struct Context {
     /// Whether peers may put into our memory. UCX 1.13 aborts the process if one dies in a put over TCP, because
     /// it cannot answer the pieces that are still to be read.
     pub takes_puts: bool,
+    /// How GPU memory is registered, or why it is not.
+    pub gpu_route: Result<GpuRoute>,
     /// Where its workers listen, if they use TCP.
     tcp_address: Option<IpAddr>,
 }
@@ -44,8 +47,39 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    pub fn new(device: &Device, settings: &Settings) -> Result<Arc<Self>> {
-        let ucp = library()?;
+    /// One in which each connection has a worker of its own, and which therefore works on any transport.
+    pub fn for_private_workers(device: &Device, settings: &Settings) -> Result<Arc<Self>> {
+        let release = version(library()?);
+        let mut context = Self::start(device, config::for_private_workers(device, release)?)?;
+        if device.port == Port::Ip {
+            context.is_one_socket =
+                is_tcp_alone() && ["", &device.name].contains(&user_setting("NET_DEVICES").as_str());
+            context.acknowledges_early = context.is_one_socket && !settings.ack_delay;
+            context.takes_puts = release >= (1, 16);
+            context.tcp_address = device.address;
+        }
+        if !settings.ack_delay && !context.is_one_socket && !user_setting("PUT_ACK_DELAY").is_empty() {
+            log::info("NCCL_UCX_PUT_ACK_DELAY=0 is not honoured: only one TCP socket is known to keep order");
+        }
+        if release == (1, 20) && context.is_one_socket && device.address.is_some_and(|ip| ip.is_loopback()) {
+            log::warn("UCX 1.20 finds no route over loopback; use another interface or another release");
+        }
+        Ok(Arc::new(context))
+    }
+
+    /// One on an RDMA port, with only the transports on which connections can share a worker.
+    pub fn for_rail(device: &Device, traffic_class: Option<u8>) -> Result<Arc<Self>> {
+        let release = version(library()?);
+        let gpu_route = gpudirect::route(device);
+        let choices = config::for_rail(device, traffic_class, gpu_route.clone().ok(), release)?;
+        let mut context = Self::start(device, choices)?;
+        context.require_transport(&["rc_"])?;
+        context.gpu_route = gpu_route;
+        Ok(Arc::new(context))
+    }
+
+    fn start(device: &Device, choices: Choices) -> Result<Self> {
+        let (ucp, is_on_port) = (library()?, device.port != Port::Ip);
         let params = ucp_params_t {
             field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
             features: UCP_FEATURE_RMA | UCP_FEATURE_AM,
@@ -55,12 +89,9 @@ impl Context {
         let (mut config, mut raw) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the strings end in NUL, the outputs are live locals, and `config` is released after its last use.
         unsafe {
-            check(
-                ucp,
-                "reading UCX's settings",
-                (ucp.ucp_config_read)(c"NCCL".as_ptr(), ptr::null(), &mut config),
-            )?;
-            for (name, value) in defaults(device, version(ucp)) {
+            let status = (ucp.ucp_config_read)(c"NCCL".as_ptr(), ptr::null(), &mut config);
+            check(ucp, "reading UCX's settings", status).map_err(|error| blame::set_up(error, false))?;
+            for (name, value) in choices {
                 if let (Ok(name), Ok(value)) = (CString::new(name), CString::new(value)) {
                     (ucp.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
                 }
@@ -68,23 +99,29 @@ impl Context {
             let status = (ucp.ucp_init_version)(API_VERSION.0, API_VERSION.1, &params, config, &mut raw);
             (ucp.ucp_config_release)(config);
             check(ucp, &format!("starting UCX on {}", device.name), status)
-                .map_err(|error| blame_memlock(error, device.port != Port::Ip))?;
-        }
-        let is_one_socket = device.port == Port::Ip
-            && is_tcp_alone()
-            && ["", &device.name].contains(&user_setting("NET_DEVICES").as_str());
-        if !settings.ack_delay && !is_one_socket && !user_setting("PUT_ACK_DELAY").is_empty() {
-            log::info("NCCL_UCX_PUT_ACK_DELAY=0 is not honoured: only one TCP socket is known to keep order");
+                .map_err(|error| blame::set_up(error, is_on_port))?;
         }
         let (major, minor) = version(ucp);
         log::info(format_args!("UCX {major}.{minor} started on {}", device.name));
-        if (major, minor) == (1, 20) && is_one_socket && device.address.is_some_and(|ip| ip.is_loopback()) {
-            log::warn("UCX 1.20 finds no route over loopback; use another interface or another release");
+        if is_on_port && !config::is_allowed(device) {
+            let line = format_args!(
+                "UCX_NET_DEVICES leaves out {}, so its traffic takes another device, which is slower; set \
+                 NCCL_UCX_NET_DEVICES=all, and choose adapters with NCCL_IB_HCA",
+                device.name
+            );
+            log::notice(Topic::Trouble("adapter"), line);
         }
-        let acknowledges_early = is_one_socket && !settings.ack_delay;
-        let takes_puts = device.port != Port::Ip || (major, minor) >= (1, 16);
-        let tcp_address = device.address.filter(|_| device.port == Port::Ip);
-        Ok(Arc::new(Self { ucp, raw, is_one_socket, acknowledges_early, takes_puts, tcp_address }))
+        let reason = "one side has a putlane before shared workers, a UCX before 1.17, or no rc in UCX_TLS";
+        Ok(Self {
+            ucp,
+            raw,
+            is_on_port,
+            is_one_socket: false,
+            acknowledges_early: false,
+            takes_puts: true,
+            gpu_route: Err(Error::new(ErrorKind::System, reason)),
+            tcp_address: None,
+        })
     }
 
     pub fn ucp(&self) -> &'static Ucp {
@@ -95,21 +132,17 @@ impl Context {
         self.raw
     }
 
-    /// For a call that locks memory on an RDMA adapter.
-    pub fn check_locking(&self, action: &str, status: ucs_status_t) -> Result<()> {
-        check(self.ucp, action, status).map_err(|error| blame_memlock(error, !self.is_one_socket))
+    /// It is an error if the user's settings have left it no transport on an adapter.
+    pub fn require_rdma(&self) -> Result<()> {
+        self.require_transport(&["rc_", "dc_", "ud_", "srd"])
     }
 
-    /// UCX retries for ever when a worker's rings cannot be locked, so we find out first.
-    pub fn require_lockable_memory(self: &Arc<Self>) -> Result<()> {
-        if !self.is_one_socket && getrlimit(Resource::Memlock).current.is_some() {
-            let trial = vec![0_u8; WORKER_RINGS];
-            self.register(Span { base: trial.as_ptr() as u64, len: WORKER_RINGS as u64 })?;
-        }
-        Ok(())
+    /// For a call that makes a worker or an endpoint.
+    pub fn check_set_up(&self, action: &str, status: ucs_status_t) -> Result<()> {
+        check(self.ucp, action, status).map_err(|error| blame::set_up(error, self.is_on_port))
     }
 
-    /// UCX also retries for ever when a worker finds no free port.
+    /// UCX retries for ever when a worker finds no free port.
     pub fn require_ports(&self) -> Result<()> {
         const ACTION: &str = "making a UCX worker";
         let Some(ip) = self.tcp_address else { return Ok(()) };
@@ -125,22 +158,14 @@ impl Context {
         }
     }
 
-    /// Registers host memory.
-    pub fn register(self: &Arc<Self>, span: Span) -> Result<Memory> {
-        let params = ucp_mem_map_params_t {
-            field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS
-                | UCP_MEM_MAP_PARAM_FIELD_LENGTH
-                | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
-            address: span.base as handle,
-            length: span.len as usize,
-            memory_type: UCS_MEMORY_TYPE_HOST,
-            ..Default::default()
-        };
-        let mut raw = ptr::null_mut();
-        // SAFETY: the output is a live local; registering does not touch the bytes.
-        let status = unsafe { (self.ucp.ucp_mem_map)(self.raw, &params, &mut raw) };
-        self.check_locking("registering memory with UCX", status)?;
-        Ok(Memory { context: self.clone(), raw })
+    fn require_transport(&self, prefixes: &[&str]) -> Result<()> {
+        // SAFETY: the context lives.
+        let transports = unsafe { transports_of(self.ucp, self.raw) }?;
+        if transports.iter().any(|name| prefixes.iter().any(|prefix| name.starts_with(prefix))) {
+            return Ok(());
+        }
+        let reason = format_args!("UCX has only {}", transports.join(" "));
+        Err(blame::set_up(Error::new(ErrorKind::System, reason), true))
     }
 }
 
@@ -148,108 +173,5 @@ impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: every worker and registration holds a reference, so none is left.
         unsafe { (self.ucp.ucp_cleanup)(self.raw) };
-    }
-}
-
-/// UCX reports only an input/output error when it may lock no more.
-fn blame_memlock(error: Error, may_be_rdma: bool) -> Error {
-    match getrlimit(Resource::Memlock).current.filter(|_| may_be_rdma) {
-        Some(limit) => Error::new(error.kind, format_args!("{error}; `ulimit -l` is only {}", limit >> 10)),
-        None => error,
-    }
-}
-
-fn user_setting(name: &str) -> String {
-    Some(variable(&format!("NCCL_UCX_{name}")))
-        .filter(|value| !value.is_empty())
-        .unwrap_or_else(|| variable(&format!("UCX_{name}")))
-}
-
-/// Whether the user has left an IP interface to its one transport.
-fn is_tcp_alone() -> bool {
-    ["", "tcp"].contains(&user_setting("TLS").as_str())
-}
-
-/// Our choices, less those that the user has made and that work.
-fn defaults(device: &Device, version: (u32, u32)) -> Vec<(&'static str, String)> {
-    let mut choices = vec![("NET_DEVICES", device.name.clone())];
-    // Neither list has UCX's CUDA transports, which copy from the application's context, or its shared-memory
-    // ones, whose puts the receiver cannot revoke.
-    if device.port == Port::Ip {
-        let segment = (LONGEST_ACTIVE_MESSAGE + 256).to_string();
-        choices.extend([
-            ("TLS", "tcp".into()),
-            ("TCP_TX_SEG_SIZE", segment.clone()),
-            ("TCP_RX_SEG_SIZE", segment),
-        ]);
-        choices.push(("TCP_CONN_NB", "y".into()));
-        // UCX's keepalive would end a connection after 20 s of silence. The control socket keeps PUTLANE_LINK_TIMEOUT.
-        choices.push(("TCP_KEEPIDLE", "inf".into()));
-        // These would reach the user's other transports too, and shared memory cannot start with them.
-        if is_tcp_alone() {
-            // Huge pages or spare segments would make every idle connection's buffers resident.
-            choices.extend([("TCP_TX_BUFS_GROW", "1".into()), ("TCP_RX_BUFS_GROW", "1".into())]);
-            choices.extend([("ALLOC_PRIO", "mmap".into()), ("SEG_SIZE", "256".into())]);
-            choices.push(("TCP_ALLOC", "mmap".into()));
-            // We send nothing by rendezvous, and its tables are up to a quarter of a worker's memory.
-            choices.push(("PROTOS", "^*rndv*".into()));
-        }
-    } else {
-        choices.push(("TLS", "ib".into()));
-        // UCX sizes a worker's locked rings for many peers, and ours has one.
-        choices.extend(
-            ["IB_RX_QUEUE_LEN", "IB_RX_BUFS_GROW", "IB_TX_BUFS_GROW"].map(|name| (name, "256".into())),
-        );
-    }
-    // UCX would take our own two settings for misspellings of its own.
-    if ["PUT_ACK_DELAY", "PUT_ACK_SKIP"].iter().any(|name| !user_setting(name).is_empty()) {
-        choices.push(("WARN_UNUSED_ENV_VARS", "n".into()));
-    }
-    choices.retain(|(name, _)| user_setting(name).is_empty());
-    // A site may have turned the newer protocols off for its MPI, but from 1.22 on there are no other puts.
-    if version >= (1, 22) {
-        choices.push(("PROTO_ENABLE", "y".into()));
-    }
-    // Older releases know a transport's settings only without its prefix.
-    if version < (1, 17) {
-        choices
-            .iter_mut()
-            .for_each(|(name, _)| *name = name.trim_start_matches("TCP_").trim_start_matches("IB_"));
-    }
-    choices
-}
-
-/// Registered memory.
-pub struct Memory {
-    context: Arc<Context>,
-    raw: handle,
-}
-
-// SAFETY: a registration belongs to its context, not to a thread.
-unsafe impl Send for Memory {}
-
-impl Memory {
-    /// The key with which a peer puts into it.
-    pub fn key(&self) -> Result<Vec<u8>> {
-        let ucp = self.context.ucp;
-        let (mut packed, mut len) = (ptr::null_mut(), 0);
-        // SAFETY: on success `packed` holds `len` bytes until it is released.
-        unsafe {
-            check(
-                ucp,
-                "packing a UCX key",
-                (ucp.ucp_rkey_pack)(self.context.raw, self.raw, &mut packed, &mut len),
-            )?;
-            let key = slice::from_raw_parts(packed.cast::<u8>(), len).to_vec();
-            (ucp.ucp_rkey_buffer_release)(packed);
-            Ok(key)
-        }
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        // SAFETY: the handle is ours and is not used again.
-        unsafe { (self.context.ucp.ucp_mem_unmap)(self.context.raw, self.raw) };
     }
 }

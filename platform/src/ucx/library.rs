@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use ucx_sys::{API_VERSION, UCS_OK, Ucp, ucs_status_t};
 
-use crate::loaded::Loaded;
+use crate::loaded::{Loaded, is_loaded};
 use crate::os::limits;
 use crate::{Error, ErrorKind, Result};
 
@@ -48,6 +48,18 @@ fn load() -> std::result::Result<Ucp, String> {
         }
         _ => Ok(ucp),
     }
+}
+
+/// Whether UCX has the module in this file. It loads all that it has before it lists its components.
+pub(super) fn has_module(file: &CStr) -> bool {
+    let (Ok(ucp), mut components) = (library(), std::ptr::null_mut()) else { return false };
+    // SAFETY: the outputs are live locals, and the list is ours to release.
+    unsafe {
+        if (ucp.uct_query_components)(&mut components, &mut 0) == UCS_OK {
+            (ucp.uct_release_component_list)(components);
+        }
+    }
+    is_loaded(file)
 }
 
 /// Out of descriptors, UCX reports that the device does not exist, or in 1.13 aborts the process.

@@ -1,4 +1,4 @@
-//! What the site's UCX can use, for diagnosis.
+//! What a UCP context can use.
 
 use std::io::{Read, Seek};
 use std::os::fd::IntoRawFd;
@@ -12,26 +12,39 @@ use crate::{Error, Result};
 
 /// Each transport with its device, as in `tcp/eth0`, under the user's UCX settings.
 pub fn transports() -> Result<Vec<String>> {
-    let (ucp, failed) = (library()?, |cause| Error::system("listing UCX's transports", cause));
-    let mut file =
-        std::fs::File::from(memfd_create(c"putlane", MemfdFlags::CLOEXEC).map_err(|e| failed(e.into()))?);
     let params = ucp_params_t {
         field_mask: UCP_PARAM_FIELD_FEATURES,
         features: UCP_FEATURE_RMA,
         ..Default::default()
     };
-    let (copy, mut context) = (file.try_clone().map_err(failed)?, ptr::null_mut());
-    // SAFETY: the output is a live local, and the stream and the context are released after their last use.
+    let (ucp, mut context) = (library()?, ptr::null_mut());
+    // SAFETY: the output is a live local, and the context is released after its last use.
     unsafe {
         let status =
             (ucp.ucp_init_version)(API_VERSION.0, API_VERSION.1, &params, ptr::null_mut(), &mut context);
         check(ucp, "starting UCX", status)?;
+        let transports = transports_of(ucp, context);
+        (ucp.ucp_cleanup)(context);
+        transports
+    }
+}
+
+/// The same for one context.
+///
+/// # Safety
+/// The context must live.
+pub(super) unsafe fn transports_of(ucp: &Ucp, context: handle) -> Result<Vec<String>> {
+    let failed = |cause| Error::system("listing UCX's transports", cause);
+    let mut file =
+        std::fs::File::from(memfd_create(c"putlane", MemfdFlags::CLOEXEC).map_err(|e| failed(e.into()))?);
+    let copy = file.try_clone().map_err(failed)?;
+    // SAFETY: the caller's promise, and the stream is closed after its last use.
+    unsafe {
         let stream = libc::fdopen(copy.into_raw_fd(), c"w".as_ptr());
         if !stream.is_null() {
             (ucp.ucp_context_print_info)(context, stream.cast());
             libc::fclose(stream);
         }
-        (ucp.ucp_cleanup)(context);
     }
     let mut text = String::new();
     file.rewind().and_then(|()| file.read_to_string(&mut text)).map_err(failed)?;

@@ -11,6 +11,7 @@ use putlane_core::group::{MEMBER_INFO, MESSAGE, MemberInfo, Message};
 use putlane_core::nccl::terms::{self, Terms};
 use putlane_core::nccl::{filter, protocols};
 use putlane_core::packet::{self, Entry};
+use putlane_core::rdma::address::{self, Address};
 use putlane_core::ucc::handle::{self as ucc, Wrapped};
 use putlane_core::values;
 
@@ -54,6 +55,7 @@ fn handles(input: &[u8]) {
 
 fn greeting(input: &[u8]) {
     survives_rewriting!(ControlMessage, CONTROL, input);
+    survives_rewriting!(Address, address::FORMAT, input);
     both_ways(&INVITATION, input, |bytes, _| {
         if let Ok(parsed) = Invitation::decode(bytes) {
             assert_eq!(Invitation::decode(&parsed.encode()), Ok(parsed));

@@ -60,6 +60,11 @@ impl Job {
         Self { setup: self.setup.clone().set(name, value), ..self.clone() }
     }
 
+    /// With all of another setup too.
+    pub fn within(&self, place: &Setup) -> Self {
+        Self { setup: self.setup.clone().within(place), ..self.clone() }
+    }
+
     /// With UCX's default hooks, which leave `malloc` to glibc.
     pub fn with_default_hooks(&self) -> Self {
         self.set("UCX_MEM_MMAP_HOOK_MODE", "bistro")
@@ -94,7 +99,8 @@ impl Job {
             command.env("JOB_RANKS", self.ranks.to_string()).env("JOB_RANK", rank.to_string());
             command.envs(self.first_rank_has.filter(|_| rank == 0));
             if self.load == Load::Preloaded {
-                command.env("LD_PRELOAD", shim());
+                let others = self.setup.preloaded().into_iter().map(PathBuf::from);
+                command.env("LD_PRELOAD", std::env::join_paths([shim()].into_iter().chain(others)).unwrap());
             }
             command
         };

@@ -1,6 +1,7 @@
 //! Jobs of the fault client on each way that a block can take, as a machine without a GPU can run them.
 
 use super::job::{Job, NEWEST};
+use crate::rdma::{GpuAccess, on_adapter, with_gpu};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
@@ -11,6 +12,9 @@ pub enum Way {
     CudaStaged,
     Tcp,
     Ucx,
+    /// These two need the Soft-RoCE guest.
+    Rdma,
+    GpuDirect,
 }
 
 impl Way {
@@ -24,13 +28,13 @@ impl Way {
             Self::Cuda => "cuda",
             Self::CudaStaged => "cuda-staged",
             Self::Tcp => "tcp",
-            Self::Ucx => "ucx",
+            Self::Ucx | Self::Rdma | Self::GpuDirect => "ucx",
         }
     }
 
     /// The lane that carries its records, and that a lost peer is reported on.
     pub fn control(self) -> &'static str {
-        if matches!(self, Self::Tcp | Self::Ucx) { self.lane() } else { "shm" }
+        if matches!(self.lane(), "tcp" | "ucx") { self.lane() } else { "shm" }
     }
 
     /// `None` if the test has to skip.
@@ -47,6 +51,8 @@ impl Way {
             Self::Tcp | Self::Ucx => {
                 job.set("PUTLANE_LANES", self.lane()).set("JOB_LONG_BLOCK", (6 << 20).to_string())
             }
+            Self::Rdma => job.within(&on_adapter()?),
+            Self::GpuDirect => job.with(["gpu"; 2]).within(&with_gpu(GpuAccess::PeerMemory)?),
         })
     }
 }

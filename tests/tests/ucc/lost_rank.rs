@@ -4,7 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 
 use putlane_tests::needs::has_firewall;
 use putlane_tests::process::{Report, Setup, assert_success, isolated};
-use putlane_tests::ucc::Way::{self, CudaStaged, Pulled, Staged, Tcp, Ucx};
+use putlane_tests::ucc::Way::{self, CudaStaged, GpuDirect, Pulled, Rdma, Staged, Tcp, Ucx};
 use putlane_tests::ucc::{Job, on_each};
 
 /// Each survivor's report, with rank 0's process id and the error that the survivor then got.
@@ -58,6 +58,15 @@ fn a_stopped_rank_is_not_lost_and_cannot_hold_up_an_abort_or_write_after_it() {
     on_each(&Way::ALL, |way, job| {
         job.set("PUTLANE_LINK_TIMEOUT", "2s").run("stops abort_while_stopped").assert_lanes(&[way.lane()]);
     });
+}
+
+#[test]
+fn a_rank_dies_or_stops_on_rdma() {
+    for (way, job) in [Rdma, GpuDirect].into_iter().map_while(|way| Some((way, way.job()?))) {
+        survivors_name_it(way, &job, "dies_idle");
+        survivors_name_it(way, &job, "dies_in_a_block");
+        job.set("PUTLANE_LINK_TIMEOUT", "2s").run("stops abort_while_stopped").assert_lanes(&["ucx"]);
+    }
 }
 
 #[test]

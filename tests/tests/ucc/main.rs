@@ -10,6 +10,7 @@ use putlane_tests::needs::has_namespaces;
 use putlane_tests::packages::released_symbols;
 use putlane_tests::paths::built;
 use putlane_tests::process::{Report, Setup, assert_success, isolated, run_together};
+use putlane_tests::rdma::{GpuAccess, accounted_for, on_adapter, with_gpu};
 use putlane_tests::ucc::{Job, Load, NEWEST, digests, host, shim};
 use tempfile::TempDir;
 
@@ -157,6 +158,22 @@ fn gpu_buffers_take_every_lane_on_the_fake_driver() {
         job.with(["gpu", "shareable"]).run("sizes").assert_lanes(&["cuda-staged", "shm"]);
         job.with(["gpu"; 2]).run(FAILURES).assert_lanes(&["cuda"]);
     });
+}
+
+#[test]
+fn results_are_right_on_rdma() {
+    let places = [on_adapter(), with_gpu(GpuAccess::PeerMemory), with_gpu(GpuAccess::None)];
+    let ([Some(adapter), Some(gpudirect), Some(staged)], Some(job)) = (places, Job::on(NEWEST)) else {
+        return;
+    };
+    let on_gpu = job.with(["gpu"; 2]);
+    for (job, is_staged) in
+        [(job.within(&adapter), false), (on_gpu.within(&gpudirect), false), (on_gpu.within(&staged), true)]
+    {
+        let report = accounted_for(|| job.run("sizes persistent in_flight late_poster"));
+        report.assert_lanes(&["ucx"]);
+        assert_eq!(report.text.contains("GPU buffers are staged"), is_staged, "{}", report.text);
+    }
 }
 
 #[test]

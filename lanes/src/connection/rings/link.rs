@@ -65,6 +65,10 @@ impl RingLink {
         self.lane.flush()
     }
 
+    pub(super) fn sever(&mut self) {
+        self.lane.sever(&mut self.link.copies);
+    }
+
     /// When the janitor should come again.
     pub(super) fn next_visit(&mut self) -> Option<Duration> {
         if self.is_pumped && self.link.is_idle() {

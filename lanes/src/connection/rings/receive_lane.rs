@@ -2,21 +2,35 @@
 
 use putlane_core::Error as CoreError;
 use putlane_core::put::{ReceiveLane, Transport};
+use putlane_core::region::{MemoryKind, Span};
 use putlane_platform::cuda::{Direction, GpuCopy};
 use putlane_platform::host::{HostCopy, Stores};
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::link::RingLink;
 use crate::connection::control::Until;
-use crate::copies::{LocalBuffer, LocalCopy, QueueIndex};
+use crate::copies::{LocalBuffer, LocalCopy};
 use crate::resources::CopyContext;
 
 /// The most that is pulled at once. It takes about a millisecond even into fresh pages.
 const PULLED_PART: u64 = 2 << 20;
 
+/// The last step of a piece or a message.
+#[derive(Clone, Copy)]
+pub enum Landing {
+    Copy(LocalCopy),
+    Flush(u32),
+}
+
+impl Landing {
+    pub fn local_copy(self) -> Option<LocalCopy> {
+        if let Self::Copy(copy) = self { Some(copy) } else { None }
+    }
+}
+
 impl Transport for RingLink {
     type Error = Error;
-    type Ticket = LocalCopy;
+    type Ticket = Landing;
 
     #[inline]
     fn flush(&mut self) -> Result<bool> {
@@ -33,17 +47,31 @@ impl ReceiveLane for RingLink {
         len: u32,
         sink: &LocalBuffer,
         offset: u64,
-    ) -> Result<Option<LocalCopy>> {
+    ) -> Result<Option<Landing>> {
         // SAFETY: the receiver keeps pieces inside their buffer, and revoking its region waits for copies.
-        unsafe { self.link.copies.stage(Direction::In, sink, offset, staged_at, len.into()) }
+        Ok(unsafe { self.link.copies.stage(Direction::In, sink, offset, staged_at, len.into()) }?
+            .map(Landing::Copy))
     }
 
-    fn poll(&mut self, copy: &mut LocalCopy) -> Result<bool> {
-        self.link.copies.is_done(*copy)
+    fn poll(&mut self, landing: &mut Landing) -> Result<bool> {
+        match *landing {
+            Landing::Copy(copy) => self.link.copies.is_done(copy),
+            Landing::Flush(flush) => self.lane.is_gpu_flushed(flush),
+        }
+    }
+
+    #[inline]
+    fn needs_flush(sink: &LocalBuffer) -> bool {
+        sink.is_flushed
+    }
+
+    fn start_flush(&mut self, sink: &LocalBuffer) -> Result<Option<Landing>> {
+        let flush = self.lane.start_gpu_flush(Span { base: sink.base, len: sink.len })?;
+        Ok(Some(flush.map_or(Landing::Copy(LocalCopy::Finished), Landing::Flush)))
     }
 
     fn pull_part(&mut self, sink: &LocalBuffer, address: u64, done: u64, len: u64) -> Result<u64> {
-        if sink.queue.is_some() {
+        if sink.kind == MemoryKind::Gpu {
             return Err(CoreError::Protocol("a message to pull into GPU memory").into());
         }
         // A sender that has died may have passed its process id on.
@@ -61,8 +89,8 @@ impl ReceiveLane for RingLink {
 
     #[inline]
     fn fill(&mut self, sink: &LocalBuffer, message: &[u8]) -> Result<()> {
-        if let Some(queue) = sink.queue.filter(|_| !message.is_empty()) {
-            return self.fill_on_gpu(queue, sink.address, message);
+        if sink.kind == MemoryKind::Gpu && !message.is_empty() {
+            return self.fill_on_gpu(sink, message);
         }
         let (to, from, len) = (sink.address as *mut u8, message.as_ptr(), message.len());
         // SAFETY: the receiver has checked that the message fits, and the receive is still open.
@@ -72,12 +100,12 @@ impl ReceiveLane for RingLink {
 }
 
 impl RingLink {
-    fn fill_on_gpu(&mut self, queue: QueueIndex, to: u64, message: &[u8]) -> Result<()> {
-        if self.link.runtime.resources.profile.context != CopyContext::Primary {
-            return Err(CoreError::Protocol("an inline message for a GPU buffer").into());
-        }
+    fn fill_on_gpu(&mut self, sink: &LocalBuffer, message: &[u8]) -> Result<()> {
+        let queue =
+            sink.queue.filter(|_| self.link.runtime.resources.profile.context == CopyContext::Primary);
+        let queue = queue.ok_or(CoreError::Protocol("an inline message for a GPU buffer"))?;
         let copy = GpuCopy {
-            to,
+            to: sink.address,
             from: message.as_ptr() as u64,
             len: message.len() as u64,
             direction: Direction::In,

@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use putlane_core::control::ControlMessage;
 use putlane_core::put::{Receiver, Sizes};
+use putlane_core::region::Span;
 use putlane_core::table::Key;
 use putlane_platform::host::Segment;
 use putlane_platform::{Result, log};
 
 use super::link::{PIECES, RingLink};
+use super::receive_lane::Landing;
 use crate::connection::control::Until;
 use crate::connection::exports::Exports;
 use crate::connection::link::Link;
@@ -33,6 +35,14 @@ impl RingReceiver {
             (Box::new(Receiver::new(rings.terms())), Exports::new(rings.link.fabric.id()));
         Self { receiver, rings, exports, is_used: false }
     }
+
+    #[cold]
+    fn export_staging(&mut self) {
+        match self.rings.lane.export_staging(&self.rings.link.copies) {
+            Ok((address, keys)) => self.link().control.tell(ControlMessage::Staging(address, &keys), None),
+            Err(error) => _ = self.fail(error.during("registering the staging ring")),
+        }
+    }
 }
 
 impl Path for RingReceiver {
@@ -48,8 +58,10 @@ impl Path for RingReceiver {
 
     fn read_control(&mut self, until: Until) {
         let (control, lane, mut refusal) = (&mut self.rings.link.control, &mut self.rings.lane, None);
+        let mut is_staging_wanted = false;
         control.read(until, |message, _| {
             match message {
+                ControlMessage::StagingWanted => is_staging_wanted = true,
                 ControlMessage::Imported(region) => self.exports.note_imported(region),
                 ControlMessage::Pulls(probe) => match lane.accept_pulls(probe) {
                     Ok(()) => return Ok(Some(ControlMessage::Pulls(probe))),
@@ -62,11 +74,14 @@ impl Path for RingReceiver {
         if let Some(error) = refusal {
             log::info(format_args!("{} will stage its messages: {error}", control.peer));
         }
+        if is_staging_wanted {
+            self.export_staging();
+        }
     }
 
     fn sever(&mut self) {
-        self.rings.link.copies.drain(self.receiver.abandon());
-        self.rings.lane.sever();
+        self.rings.link.copies.drain(self.receiver.abandon().filter_map(Landing::local_copy));
+        self.rings.sever();
     }
 
     fn tend(&mut self) -> Option<Duration> {
@@ -129,6 +144,15 @@ impl ReceivePath for RingReceiver {
             }
         }
         Ok(None)
+    }
+
+    fn start_gpu_flush(&mut self, buffer: Span) -> Result<Option<u32>> {
+        self.rings.lane.start_gpu_flush(buffer)
+    }
+
+    fn is_gpu_flushed(&mut self, flush: u32) -> Result<bool> {
+        self.rings.pump(1);
+        self.rings.lane.is_gpu_flushed(flush)
     }
 
     fn gains_from_offload(&self) -> bool {

@@ -28,17 +28,32 @@ enum Directness {
     Unknown,
 }
 
+/// How far the sender is with the key to the receiver's staging ring.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum StagingKey {
+    NotNeeded,
+    Wanted,
+    Imported,
+}
+
 pub struct SendingLane {
     pub imports: Imports,
     /// Whether we have let the receiver pull, and whether it has said that it can.
     pub has_granted_pulls: bool,
     is_pulled: bool,
+    staging_key: StagingKey,
     pub rings: RingLink,
 }
 
 impl SendingLane {
     pub fn new(rings: RingLink) -> Self {
-        Self { imports: Imports::default(), has_granted_pulls: false, is_pulled: false, rings }
+        Self {
+            imports: Imports::default(),
+            has_granted_pulls: false,
+            is_pulled: false,
+            staging_key: StagingKey::NotNeeded,
+            rings,
+        }
     }
 
     pub fn read_control(&mut self, until: Until) {
@@ -46,6 +61,11 @@ impl SendingLane {
         control.read(until, |message, descriptor| match message {
             ControlMessage::Pulls(_) if self.has_granted_pulls => {
                 self.is_pulled = true;
+                Ok(None)
+            }
+            ControlMessage::Staging(address, keys) if self.staging_key == StagingKey::Wanted => {
+                lane.import_staging(address, keys)?;
+                self.staging_key = StagingKey::Imported;
                 Ok(None)
             }
             _ => self.imports.hear(&runtime.registry, message, descriptor, |handle| lane.import(handle)),
@@ -79,11 +99,21 @@ impl SendingLane {
             polled_up_to: resources.profile.polled_up_to,
             pull_from: resources.settings.pull_from.filter(|_| self.is_pulled),
             has_gpu: self.rings.link.copies.home_queue().is_some(),
+            has_rails: self.rings.link.fabric.id().shares_workers,
         }
     }
 
+    /// Whether pieces can be put into the receiver's staging ring yet.
+    fn has_staging_key(&mut self) -> bool {
+        if self.staging_key == StagingKey::NotNeeded {
+            self.staging_key = StagingKey::Wanted;
+            self.rings.link.control.tell(ControlMessage::StagingWanted, None);
+        }
+        self.staging_key == StagingKey::Imported
+    }
+
     fn directness(&mut self, source: &LocalBuffer, target: &Target, len: u64) -> Result<Directness> {
-        let lane = match self.conditions().direct(source.kind(), target, len) {
+        let lane = match self.conditions().direct(source.kind, target, len) {
             Ok(lane) => lane,
             Err(refusal) => return Ok(Directness::Indirect(refusal)),
         };
@@ -155,7 +185,11 @@ impl SendLane for SendingLane {
             Directness::Unknown => return Ok(None),
             Directness::Direct(lane, place) => ((lane, Route::Direct(place)), None),
             Directness::Indirect(refusal) => {
-                (self.conditions().indirect(source.kind(), source.address, target.kind, len), Some(refusal))
+                let conditions = self.conditions();
+                if conditions.stages_by_put(source.kind, target.kind, len) && !self.has_staging_key() {
+                    return Ok(None);
+                }
+                (conditions.indirect(source.kind, source.address, target.kind, len), Some(refusal))
             }
         };
         self.count(lane, len, refusal);
@@ -190,6 +224,6 @@ impl SendLane for SendingLane {
 
     fn poll(&mut self, ticket: &mut Ticket) -> Result<PutState> {
         // SAFETY: the sender polls only this lane's tickets, and each until it is done.
-        unsafe { self.rings.lane.poll(&self.rings.link.copies, ticket) }
+        unsafe { self.rings.lane.poll(&mut self.rings.link.copies, ticket) }
     }
 }

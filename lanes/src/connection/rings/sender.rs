@@ -62,7 +62,7 @@ impl Path for RingSender {
 
     fn sever(&mut self) {
         self.abandon_copies();
-        self.lane.rings.lane.sever();
+        self.lane.rings.sever();
     }
 
     fn tend(&mut self) -> Option<Duration> {

@@ -1,324 +1,332 @@
-//! One connection's UCP worker and endpoint.
-//!
-//! A worker is not shared. Over TCP, closing an endpoint leaves its socket receiving, so only destroying the
-//! worker stops a late put; and UCX pairs the endpoints of two workers by their order of creation, so closing
-//! one could cut another connection.
-//!
-//! On one TCP socket we do without UCX's handling of peer failure; a failed socket is reported anyway. With it, UCX
-//! cuts a put into active messages, which both sides copy, and starts its wire-up before the socket is connected.
-//! A wire-up message must never wait for the socket: if it then finds the peer gone, a UCX built with assertions,
-//! as Debian's is, aborts the process.
+//! One connection's UCP endpoint on one rail, and the operations that are open on it.
 
-use std::collections::HashMap;
-use std::ffi::c_void;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
-use std::{mem, ptr, slice};
+use std::{mem, ptr};
 
-use putlane_core::channel::MAX_RECORD_WORDS;
-use putlane_core::packet::Entry;
+use putlane_core::Error as CoreError;
 use putlane_core::put::PutState;
+use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
-use putlane_platform::host::{Segment, Side};
-use putlane_platform::ucx::{Context, check, require_descriptors};
+use putlane_platform::ucx::{Memory, check};
 use putlane_platform::{Error, Result};
 use ucx_sys::*;
 
-use super::mailbox::{Mailbox, Request, on_error, on_packet};
-use super::packet::Packet;
+use super::worker::{PACKET_ID, RawEndpoint, Worker};
 
-const PACKET_ID: u32 = 0;
-const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+/// More than a sender has puts in flight, or a receiver flushes.
+const OPERATIONS: usize = 96;
+pub const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+/// UCX ends the queue pair of a closed endpoint in steps, each of which takes a call of its progress.
+const CLOSING_STEPS: usize = 4;
 
-/// A put and the flush that follows it. It must be dropped before its endpoint.
-pub struct Put {
-    put: Request,
-    flush: Request,
+/// Where reads that only flush leave their byte. Nothing looks at it.
+static DISCARD: AtomicU64 = AtomicU64::new(0);
+
+/// One call of UCX's. A running one must be freed under the worker's lock.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Request {
+    Running(handle),
+    Succeeded,
+    Failed,
 }
 
-// SAFETY: the connection's lock serialises all use of its worker.
-unsafe impl Send for Put {}
+/// A put and the flush that follows it, or a read.
+struct Operation {
+    requests: [Request; 2],
+    /// The key that was unpacked for this operation alone, if any.
+    own_key: handle,
+    _memory: Option<Arc<Memory>>,
+}
+
+// SAFETY: its handles are used only under their worker's lock.
+unsafe impl Send for Operation {}
 
 /// Faults are not returned by each call. They are kept for [`Self::fault`], and what they hit never finishes.
 pub struct Endpoint {
-    context: Arc<Context>,
-    worker: handle,
-    raw: handle,
-    mailbox: Box<Mailbox>,
+    handle: RawEndpoint,
     keys: HashMap<Key, handle>,
-    filling: Packet,
-    /// One packet is in flight at a time, so that none can overtake another.
-    leaving: Packet,
+    /// Those that have not ended, oldest first.
+    operations: VecDeque<Operation>,
+    ended: u32,
+    /// The sending of the last packet.
     departure: Request,
-    sent: u32,
+    pub worker: Arc<Worker>,
 }
 
-// SAFETY: the worker is in serialised mode, and `&mut self` guards every call.
+// SAFETY: as for an operation.
 unsafe impl Send for Endpoint {}
 
 impl Endpoint {
-    /// A worker that writes what it receives into `side`'s part of the segment.
-    pub fn new(context: Arc<Context>, segment: Arc<Segment>, side: Side) -> Result<Self> {
-        let ucp = context.ucp();
-        let params = ucp_worker_params_t {
-            field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-            thread_mode: UCS_THREAD_MODE_SERIALIZED,
-        };
-        require_descriptors()?;
-        context.require_lockable_memory()?;
-        context.require_ports()?;
-        let mut worker = ptr::null_mut();
-        // SAFETY: the output is a live local.
-        let status = unsafe { (ucp.ucp_worker_create)(context.raw(), &params, &mut worker) };
-        context.check_locking("making a UCX worker", status)?;
-        let endpoint = Self {
-            context,
-            worker,
-            raw: ptr::null_mut(),
-            mailbox: Mailbox::new(ucp, segment, side),
+    pub fn new(worker: &Arc<Worker>, handle: RawEndpoint) -> Self {
+        let mut endpoint = Self {
+            handle,
             keys: HashMap::new(),
-            filling: Packet::new(),
-            leaving: Packet::new(),
+            operations: VecDeque::with_capacity(OPERATIONS),
+            ended: 0,
             departure: Request::Succeeded,
-            sent: 0,
+            worker: worker.clone(),
         };
-        let handler = ucp_am_handler_param_t {
-            field_mask: UCP_AM_HANDLER_PARAM_FIELD_ID
-                | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
-                | UCP_AM_HANDLER_PARAM_FIELD_CB
-                | UCP_AM_HANDLER_PARAM_FIELD_ARG,
-            id: PACKET_ID,
-            flags: UCP_AM_FLAG_WHOLE_MSG,
-            cb: Some(on_packet),
-            arg: endpoint.mailbox_pointer(),
-        };
-        // SAFETY: the mailbox outlives the worker.
-        check(ucp, "setting a UCX handler", unsafe {
-            (ucp.ucp_worker_set_am_recv_handler)(worker, &handler)
-        })?;
-        Ok(endpoint)
-    }
-
-    pub fn context(&self) -> &Arc<Context> {
-        &self.context
-    }
-
-    pub fn address(&mut self) -> Result<Vec<u8>> {
-        let (ucp, mut address, mut len) = (self.context.ucp(), ptr::null_mut(), 0);
-        // SAFETY: on success `address` holds `len` bytes until it is released.
-        unsafe {
-            check(
-                ucp,
-                "getting a UCX address",
-                (ucp.ucp_worker_get_address)(self.worker, &mut address, &mut len),
-            )?;
-            let copy = slice::from_raw_parts(address.cast::<u8>(), len).to_vec();
-            (ucp.ucp_worker_release_address)(self.worker, address);
-            Ok(copy)
+        // A flush ends once the socket is connected, and no packet leaves before it has. A wire-up message that waits
+        // for the socket and then finds the peer gone aborts a UCX that is built with assertions, as Debian's is.
+        if worker.context.is_one_socket {
+            let _state = worker.lock();
+            endpoint.departure = endpoint.start_flush();
         }
-    }
-
-    /// UCX's parser survives no bad bytes, so `address` must come from an admitted peer, under a checksum.
-    pub fn connect(&mut self, address: &[u8]) -> Result<()> {
-        if address.is_empty() {
-            return Err(putlane_core::Error::Protocol("it gave no UCX address").into());
-        }
-        require_descriptors()?;
-        let params = ucp_ep_params_t {
-            field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
-                | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
-                | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-            address: address.as_ptr().cast(),
-            err_mode: match self.context.is_one_socket {
-                true => UCP_ERR_HANDLING_MODE_NONE,
-                false => UCP_ERR_HANDLING_MODE_PEER,
-            },
-            err_handler: ucp_err_handler_t { cb: Some(on_error), arg: self.mailbox_pointer() },
-        };
-        // SAFETY: the address is one that a UCX worker made, and the mailbox outlives the endpoint.
-        let status = unsafe { (self.context.ucp().ucp_ep_create)(self.worker, &params, &mut self.raw) };
-        self.context.check_locking("connecting through UCX", status)?;
-        // A flush ends once the socket is connected, and no packet leaves before it has.
-        if self.context.is_one_socket {
-            self.departure = self.start_flush();
-        }
-        Ok(())
+        endpoint
     }
 
     /// Why the peer can no longer be reached.
     pub fn fault(&self) -> Option<&Error> {
-        self.mailbox.fault.get()
+        self.handle.fault.error.get()
     }
 
-    /// True if anything happened.
-    pub fn progress(&mut self) -> bool {
-        // SAFETY: the worker lives, and the callbacks touch only the mailbox.
-        let has_advanced = unsafe { (self.context.ucp().ucp_worker_progress)(self.worker) != 0 };
-        if self.mailbox.signal.get() == Some(Entry::Question) && self.signal(Entry::Answer) {
-            self.mailbox.signal.set(None);
+    /// Whether the last packet has left.
+    pub fn has_departed(&mut self) -> bool {
+        if matches!(self.departure, Request::Running(_)) {
+            let _state = self.worker.lock();
+            self.departure = self.look_at(self.departure);
         }
-        has_advanced
+        self.departure == Request::Succeeded
     }
 
-    pub fn add_record(&mut self, at: usize, record: &[u64]) -> bool {
-        let words: heapless::Vec<_, MAX_RECORD_WORDS> =
-            record.iter().map(|word| word.to_le_bytes()).collect();
-        self.filling.add(self.sent, Entry::Record(at as u32, words.as_flattened()))
-    }
-
-    pub fn add_payload(&mut self, offset: u32, payload: &[u8]) -> bool {
-        self.filling.add(self.sent, Entry::Payload(offset, payload))
-            || (self.flush() && self.filling.add(self.sent, Entry::Payload(offset, payload)))
-    }
-
-    /// Sends the packet being filled, once the one before has left. True when both have.
-    pub fn flush(&mut self) -> bool {
-        if !self.mailbox.has_succeeded(&mut self.departure) {
-            return false;
-        }
-        if self.filling.bytes().is_empty() {
-            return true;
-        }
-        // It may hold the record of a put that has failed.
-        if self.fault().is_some() {
-            return false;
-        }
-        mem::swap(&mut self.filling, &mut self.leaving);
-        self.filling.clear();
-        self.sent = self.sent.wrapping_add(1);
-        let (ucp, bytes, mut params) =
-            (self.context.ucp(), self.leaving.bytes(), host_operation(UCP_AM_SEND_FLAG_EAGER));
+    /// Starts to send a packet, after the one before has left.
+    ///
+    /// # Safety
+    /// The header and the bytes must stay as they are until it has left, or this endpoint and, over TCP, its worker
+    /// have been dropped.
+    pub unsafe fn send(&mut self, header: &[u8], bytes: &[u8], is_first: bool) {
+        let mut params = host_operation(UCP_AM_SEND_FLAG_EAGER);
         // The short path would put off the wire-up until the socket is full.
-        if self.sent == 1 {
+        if is_first {
             params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
         }
-        // SAFETY: `leaving` is not touched until the request has ended or the worker is destroyed.
+        let _state = self.worker.lock();
+        // SAFETY: the caller's promise.
         let started = unsafe {
-            (ucp.ucp_am_send_nbx)(
-                self.raw,
+            (self.worker.ucp().ucp_am_send_nbx)(
+                self.handle.raw,
                 PACKET_ID,
-                ptr::null(),
-                0,
+                header.as_ptr().cast(),
+                header.len(),
                 bytes.as_ptr().cast(),
                 bytes.len(),
                 &params,
             )
         };
-        self.departure = self.mailbox.request(started);
-        self.mailbox.has_succeeded(&mut self.departure)
+        self.departure = self.request(started);
     }
 
-    /// As for [`Self::connect`], the key must come from an admitted peer, under a checksum.
+    /// UCX's parser survives no bad bytes, so the key must come from an admitted peer, under a checksum.
     pub fn import(&mut self, region: Key, key: &[u8]) -> Result<()> {
-        let mut unpacked = ptr::null_mut();
-        // SAFETY: the key is one that UCX packed.
-        let status =
-            unsafe { (self.context.ucp().ucp_ep_rkey_unpack)(self.raw, key.as_ptr().cast(), &mut unpacked) };
-        check(self.context.ucp(), "unpacking a UCX key", status)?;
-        self.keys.insert(region, unpacked);
+        let _state = self.worker.lock();
+        self.keys.insert(region, self.unpack(key)?);
         Ok(())
     }
 
     /// No put may still be using the region.
     pub fn forget(&mut self, region: Key) {
         if let Some(key) = self.keys.remove(&region) {
+            let _state = self.worker.lock();
             // SAFETY: the key is ours and is not used again.
-            unsafe { (self.context.ucp().ucp_rkey_destroy)(key) };
+            unsafe { (self.worker.ucp().ucp_rkey_destroy)(key) };
         }
     }
 
+    pub fn has_room(&self) -> bool {
+        self.operations.len() < OPERATIONS
+    }
+
+    /// Stands for all operations so far.
+    pub fn mark(&self) -> u32 {
+        self.ended.wrapping_add(self.operations.len() as u32)
+    }
+
+    /// Starts a put, for which there must be room.
+    ///
     /// # Safety
-    /// The source must stay valid until the put is done or this endpoint is dropped, and the destination must
-    /// lie inside the region: over TCP the peer checks nothing.
-    pub unsafe fn put(&mut self, from: *const u8, len: usize, region: Key, to: u64) -> Result<Put> {
-        let ucp = self.context.ucp();
-        let key =
-            *self.keys.get(&region).ok_or(putlane_core::Error::Protocol("it revoked a posted buffer"))?;
-        // SAFETY: the caller's promise.
-        let put = unsafe { (ucp.ucp_put_nbx)(self.raw, from.cast(), len, to, key, &host_operation(0)) };
-        let flush = if self.context.acknowledges_early { Request::Succeeded } else { self.start_flush() };
-        Ok(Put { put: self.mailbox.request(put), flush })
-    }
-
-    fn start_flush(&mut self) -> Request {
-        // SAFETY: the endpoint lives.
-        let started = unsafe { (self.context.ucp().ucp_ep_flush_nbx)(self.raw, &Default::default()) };
-        self.mailbox.request(started)
-    }
-
-    pub fn poll(&mut self, put: &mut Put) -> PutState {
-        match (self.mailbox.has_succeeded(&mut put.flush), self.mailbox.has_succeeded(&mut put.put)) {
-            (false, _) => PutState::Pending,
-            (true, false) => PutState::Ordered,
-            (true, true) => PutState::Done,
-        }
-    }
-
-    /// Waits briefly until the peer has had everything. UCX's own flush logs an error if the peer closes first.
-    pub fn drain(&mut self) {
-        // Until a packet has come, the sender knows of no receive, so no data is on its way.
-        if !self.mailbox.has_heard.get() {
-            return;
-        }
-        let mut has_asked = false;
-        self.wait_for(|endpoint| {
-            has_asked = has_asked || endpoint.signal(Entry::Question);
-            endpoint.flush();
-            endpoint.mailbox.signal.get() == Some(Entry::Answer) || endpoint.fault().is_some()
+    /// The source must lie in `memory`, or else be host memory, and stay valid until the put is done or this endpoint
+    /// is dropped. The destination must lie inside the region: over TCP the peer checks nothing.
+    pub unsafe fn put(
+        &mut self,
+        source: Span,
+        memory: Option<&Arc<Memory>>,
+        region: Key,
+        to: u64,
+    ) -> Result<()> {
+        let key = *self.keys.get(&region).ok_or(CoreError::Protocol("it revoked a posted buffer"))?;
+        let params = memory.map_or(host_operation(0), |memory| ucp_request_param_t {
+            op_attr_mask: match memory.kind {
+                MemoryKind::Host => UCP_OP_ATTR_FIELD_MEMH,
+                // UCX's shortcut for a short put looks at no handle, and would read the GPU's address on the CPU.
+                MemoryKind::Gpu => UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
+            },
+            memh: memory.raw(),
+            ..Default::default()
         });
+        let (from, len, _state) = (source.base as *const _, source.len as usize, self.worker.lock());
+        // SAFETY: the caller's promise.
+        let put = unsafe { (self.worker.ucp().ucp_put_nbx)(self.handle.raw, from, len, to, key, &params) };
+        let put = self.request(put);
+        let flush =
+            if self.worker.context.acknowledges_early { Request::Succeeded } else { self.start_flush() };
+        let operation =
+            Operation { requests: [put, flush], own_key: ptr::null_mut(), _memory: memory.cloned() };
+        self.operations.push_back(operation);
+        Ok(())
     }
 
-    /// Gives back the pages of its packets, unless an adapter may have them registered.
-    pub fn trim(&mut self) {
-        if self.context.is_one_socket && self.flush() {
-            self.leaving.clear();
-            [&mut self.filling, &mut self.leaving].into_iter().for_each(Packet::trim);
+    /// Starts to read a byte of our own memory, on an endpoint to its own worker. There must be room.
+    pub fn read_back(&mut self, memory: &Arc<Memory>, address: u64) -> Result<()> {
+        let _state = self.worker.lock();
+        let (own_key, to) = (self.unpack(&memory.key)?, DISCARD.as_ptr().cast());
+        // SAFETY: the byte goes to a static that nothing reads, and the adapter checks the address against the key.
+        let get = unsafe {
+            (self.worker.ucp().ucp_get_nbx)(self.handle.raw, to, 1, address, own_key, &host_operation(0))
+        };
+        let requests = [self.request(get), Request::Succeeded];
+        self.operations.push_back(Operation { requests, own_key, _memory: Some(memory.clone()) });
+        Ok(())
+    }
+
+    /// How far the operations before a mark have come. A later fault does not undo their success: a peer may close as
+    /// soon as it has everything.
+    pub fn state(&mut self, mark: u32) -> PutState {
+        let is_open = |endpoint: &Self| (mark.wrapping_sub(endpoint.ended) as i32) > 0;
+        while is_open(self) && self.end_oldest() {}
+        match is_open(self) {
+            false => PutState::Done,
+            true if self.worker.context.acknowledges_early => PutState::Ordered,
+            true => PutState::Pending,
         }
     }
 
-    fn signal(&mut self, signal: Entry) -> bool {
-        let is_added = self.filling.add(self.sent, signal);
-        self.flush();
-        is_added
+    fn end_oldest(&mut self) -> bool {
+        let Some(oldest) = self.operations.front() else { return false };
+        let state = self.worker.lock();
+        let requests = oldest.requests.map(|request| self.look_at(request));
+        self.operations[0].requests = requests;
+        let ended = if requests == [Request::Succeeded; 2] { self.operations.pop_front() } else { None };
+        let Some(ended) = ended else { return false };
+        self.ended = self.ended.wrapping_add(1);
+        self.destroy(ended.own_key);
+        // The last user of a registration ends it, which should hold up no other connection.
+        drop(state);
+        true
     }
 
-    fn wait_for(&mut self, mut is_over: impl FnMut(&mut Self) -> bool) {
-        let deadline = Instant::now() + CLOSE_LIMIT;
-        while !is_over(self) && Instant::now() < deadline {
-            // SAFETY: as in `progress`, which cannot be used once the endpoint is closed.
-            if unsafe { (self.context.ucp().ucp_worker_progress)(self.worker) } == 0 {
+    /// Cuts the endpoint, and waits briefly until its adapter neither reads nor writes for it.
+    fn close(&mut self) {
+        let force = ucp_request_param_t {
+            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
+            flags: UCP_EP_CLOSE_FLAG_FORCE,
+            ..Default::default()
+        };
+        let state = self.worker.lock();
+        // SAFETY: the endpoint is not used again.
+        let mut closing =
+            self.request(unsafe { (self.worker.ucp().ucp_ep_close_nbx)(self.handle.raw, &force) });
+        drop(state);
+        let (deadline, mut operations) = (Instant::now() + CLOSE_LIMIT, mem::take(&mut self.operations));
+        for step in 1.. {
+            let has_advanced = self.worker.progress();
+            let (state, mut departure, mut is_running) = (self.worker.lock(), self.departure, false);
+            let requests = operations.iter_mut().flat_map(|operation| &mut operation.requests);
+            for request in requests.chain([&mut closing, &mut departure]) {
+                *request = self.look_at(*request);
+                is_running |= matches!(request, Request::Running(_));
+            }
+            self.departure = departure;
+            if (step >= CLOSING_STEPS && !is_running) || Instant::now() > deadline {
+                self.abandon(closing);
+                break;
+            }
+            drop(state);
+            if is_running && !has_advanced {
                 std::thread::sleep(Duration::from_micros(50));
+            }
+        }
+        self.operations = operations;
+    }
+
+    // The rest needs the worker's lock.
+
+    fn start_flush(&self) -> Request {
+        // SAFETY: the endpoint lives.
+        self.request(unsafe { (self.worker.ucp().ucp_ep_flush_nbx)(self.handle.raw, &Default::default()) })
+    }
+
+    fn unpack(&self, key: &[u8]) -> Result<handle> {
+        let (ucp, mut unpacked) = (self.worker.ucp(), ptr::null_mut());
+        // SAFETY: the key is one that UCX packed.
+        let status = unsafe { (ucp.ucp_ep_rkey_unpack)(self.handle.raw, key.as_ptr().cast(), &mut unpacked) };
+        check(ucp, "unpacking a UCX key", status).map(|()| unpacked)
+    }
+
+    fn destroy(&self, key: handle) {
+        if !key.is_null() {
+            // SAFETY: the key is ours, and no operation that can still start uses it.
+            unsafe { (self.worker.ucp().ucp_rkey_destroy)(key) };
+        }
+    }
+
+    fn request(&self, started: ucs_status_ptr_t) -> Request {
+        match started as isize {
+            status if (isize::from(UCS_ERR_LAST)..=0).contains(&status) => {
+                self.ended_with(status as ucs_status_t)
+            }
+            _ => Request::Running(started),
+        }
+    }
+
+    /// What has become of a request. One that has ended is freed, so the result must take its place.
+    fn look_at(&self, request: Request) -> Request {
+        let Request::Running(raw) = request else { return request };
+        // SAFETY: a running request is ours until it is freed.
+        match unsafe { (self.worker.ucp().ucp_request_check_status)(raw) } {
+            UCS_INPROGRESS => request,
+            status => {
+                self.abandon(request);
+                self.ended_with(status)
             }
         }
     }
 
-    fn mailbox_pointer(&self) -> *mut c_void {
-        ptr::from_ref::<Mailbox>(&self.mailbox).cast_mut().cast()
+    /// Frees a request. UCX lets one that is running go on unobserved. True if it was.
+    fn abandon(&self, request: Request) -> bool {
+        let Request::Running(raw) = request else { return false };
+        // SAFETY: the request is ours, and is not used again.
+        unsafe { (self.worker.ucp().ucp_request_free)(raw) };
+        true
+    }
+
+    fn ended_with(&self, status: ucs_status_t) -> Request {
+        self.handle.fault.note(status);
+        if status == UCS_OK { Request::Succeeded } else { Request::Failed }
     }
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        let ucp = self.context.ucp();
         // UCX forces a close only where it handles failure. Elsewhere, destroying the worker does the same.
-        if !self.raw.is_null() && !self.context.is_one_socket {
-            let force = ucp_request_param_t {
-                op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
-                flags: UCP_EP_CLOSE_FLAG_FORCE,
-                ..Default::default()
-            };
-            // SAFETY: the endpoint is not used again.
-            let closing = unsafe { (ucp.ucp_ep_close_nbx)(self.raw, &force) };
-            let mut closing = self.mailbox.request(closing);
-            self.wait_for(|endpoint| {
-                endpoint.mailbox.has_succeeded(&mut closing) || matches!(closing, Request::Failed)
-            });
+        let is_closed = !self.worker.context.is_one_socket;
+        if is_closed {
+            self.close();
         }
-        self.departure = Request::Failed;
-        // SAFETY: the endpoint is closed, so nothing uses the keys, and every request has been released.
-        unsafe {
-            self.keys.values().for_each(|&key| (ucp.ucp_rkey_destroy)(key));
-            (ucp.ucp_worker_destroy)(self.worker);
+        let operations = mem::take(&mut self.operations);
+        let mut state = self.worker.lock();
+        let mut is_running = self.abandon(self.departure);
+        for operation in &operations {
+            is_running |= operation.requests.map(|request| self.abandon(request)) != [false; 2];
+            self.destroy(operation.own_key);
+        }
+        for &key in self.keys.values() {
+            self.destroy(key);
+        }
+        if is_running || !is_closed {
+            state.kept.push(Box::new((operations, self.handle.fault.clone())));
         }
     }
 }

@@ -1,126 +1,214 @@
-//! UCX behind the traits of a lane.
+//! UCX behind the trait of a lane.
 
 use std::slice;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use putlane_core::Error as CoreError;
 use putlane_core::export::MemoryHandle;
 use putlane_core::lanes::LaneId;
+use putlane_core::packet::Entry;
 use putlane_core::put::PutState;
-use putlane_core::region::Span;
+use putlane_core::rdma::keys;
+use putlane_core::region::{MemoryKind, Span};
+use putlane_core::route::NETWORK_PIECE;
 use putlane_core::table::Key;
 use putlane_platform::cuda::Direction;
-use putlane_platform::devices::Device;
 use putlane_platform::host::{Segment, Side};
-use putlane_platform::settings::Settings;
 use putlane_platform::ucx::Context;
 use putlane_platform::{Error, Result};
 
-use super::endpoint::{Endpoint, Put};
+use super::bounce::Bouncer;
+use super::bundle::Bundle;
+use super::courier::Courier;
+use super::endpoint::{CLOSE_LIMIT, Endpoint};
+use super::mailbox::Mailbox;
+use super::registrations::{Registration, Registrations};
+use super::station::Station;
+use super::worker::Worker;
 use crate::copies::{Copies, LocalBuffer, LocalCopy};
-use crate::lane::interface::{Fabric, Lane, Place, Resolution, Ticket};
-use crate::memory::{Exporter, FabricId, Import, LaneKey, LocalMemory, Role};
+use crate::lane::interface::{Lane, Place, Resolution, Ticket};
+use crate::memory::Import;
 
-/// As many as a sender can have in flight.
-const PUTS: usize = 64;
 const SEVERED: CoreError = CoreError::Stale("UCX endpoint");
+/// Stands for the peer's staging ring among its regions, none of which has this key.
+const STAGING: Key = Key::from_bits(0);
 
-pub struct UcxFabric {
-    id: FabricId,
-    context: Arc<Context>,
+/// What a fabric lends to its lanes.
+pub struct Shared {
+    /// Whether its workers are shared, on RDMA.
+    pub has_rails: bool,
+    /// By rail.
+    pub contexts: Vec<Arc<Context>>,
+    pub speeds: Vec<u32>,
+    pub registrations: Registrations,
 }
 
-impl UcxFabric {
-    pub fn new(id: FabricId, device: &Device, settings: &Settings) -> Result<Self> {
-        Ok(Self { id, context: Context::new(device, settings)? })
-    }
-}
-
-impl Exporter for UcxFabric {
-    fn id(&self) -> FabricId {
-        self.id
-    }
-
-    /// A source is registered too, so that UCX finds it in its cache at each put.
-    fn extent(&self, memory: &LocalMemory, _: Role) -> Option<Span> {
-        memory.gpu.is_none().then_some(memory.span)
-    }
-
-    fn make_key(&self, memory: &LocalMemory) -> Result<Option<LaneKey>> {
-        let registration = self.context.register(memory.span)?;
-        let bytes = if self.context.takes_puts { registration.key()? } else { Vec::new() };
-        let _registration = Some(Box::new(Mutex::new(registration)) as Box<dyn Send + Sync>);
-        Ok(Some(LaneKey { lane: LaneId::Ucx, bytes, descriptor: None, _registration }))
-    }
-}
-
-impl Fabric for UcxFabric {
-    fn open(&self, segment: Arc<Segment>, side: Side) -> Result<Box<dyn Lane>> {
-        let endpoint = Some(Endpoint::new(self.context.clone(), segment.clone(), side)?);
-        Ok(Box::new(UcxLane { puts: [const { None }; PUTS], endpoint, segment }))
-    }
-}
-
-struct UcxLane {
-    /// They must be dropped before the endpoint.
-    puts: [Option<Put>; PUTS],
-    /// `None` once severed.
-    endpoint: Option<Endpoint>,
+/// The fields are in the order in which they must be dropped.
+pub struct UcxLane {
+    /// `None` until it is connected, and once it is severed.
+    bundle: Option<Bundle>,
+    /// A receiver's endpoints to its own workers, from its first flush on.
+    loopback: Vec<Endpoint>,
+    /// `None` once it is severed.
+    station: Option<Station>,
+    courier: Courier,
+    /// A sender's, from the first put that needs it.
+    bouncer: Option<Bouncer>,
+    /// A receiver's staging ring, once the sender wants to put there.
+    own_staging: Option<Registration>,
+    /// Where that ring lies in the peer.
+    peer_staging: Option<u64>,
     segment: Arc<Segment>,
+    shared: Arc<Shared>,
 }
 
 impl UcxLane {
-    fn endpoint(&mut self) -> Result<&mut Endpoint> {
-        Ok(self.endpoint.as_mut().ok_or(SEVERED)?)
+    pub fn new(
+        shared: Arc<Shared>,
+        workers: Vec<Arc<Worker>>,
+        segment: Arc<Segment>,
+        side: Side,
+    ) -> Result<Self> {
+        let station = Station::new(workers, shared.has_rails, Mailbox::new(segment.clone(), side), side)?;
+        Ok(Self {
+            bundle: None,
+            loopback: Vec::new(),
+            station: Some(station),
+            courier: Courier::new(),
+            bouncer: None,
+            own_staging: None,
+            peer_staging: None,
+            segment,
+            shared,
+        })
+    }
+
+    fn staging_ring(&self) -> Result<Span> {
+        let len = self.segment.staging_bytes().into();
+        Ok(Span { base: self.segment.staging(0, len)? as u64, len })
+    }
+
+    fn import_keys(&mut self, region: Key, list: &[u8]) -> Result<()> {
+        let endpoints = self.bundle.iter_mut().flat_map(|bundle| &mut bundle.endpoints);
+        for (rail, endpoint) in endpoints.enumerate() {
+            endpoint.import(region, if self.shared.has_rails { keys::of_rail(list, rail)? } else { list })?;
+        }
+        Ok(())
+    }
+
+    /// Starts to put `len` bytes from `offset` in a source of any kind.
+    ///
+    /// # Safety
+    /// As [`Lane::put`].
+    unsafe fn put_part(
+        &mut self,
+        copies: &mut Copies,
+        source: &LocalBuffer,
+        (offset, len): (u64, u64),
+        to: Place,
+    ) -> Result<Option<Ticket>> {
+        let (part, ring) = (Span { base: source.base + offset, len }, self.staging_ring()?);
+        let (Shared { has_rails, contexts, registrations, .. }, bundle) =
+            (&*self.shared, self.bundle.as_mut().ok_or(SEVERED)?);
+        // Without rails, UCX finds the registration in its own cache.
+        let registration = if *has_rails { registrations.around(part, source.kind) } else { None };
+        if registration.is_some() || source.kind == MemoryKind::Host {
+            // SAFETY: the caller's promise.
+            return Ok(unsafe { bundle.put(part, registration.as_deref(), to) }?.map(Ticket::OnRails));
+        }
+        let bouncer = match &mut self.bouncer {
+            Some(bouncer) => bouncer,
+            None => {
+                self.bouncer.insert(Bouncer::new(ring, Registration::new(contexts, ring, MemoryKind::Host)?))
+            }
+        };
+        // SAFETY: the caller's promise, and severing waits for the copies.
+        let number = unsafe { bouncer.begin(source, offset, len, to) };
+        bouncer.advance(bundle, copies)?;
+        Ok(number.map(Ticket::Numbered))
+    }
+
+    /// True if anything happened.
+    fn progress(&mut self) -> bool {
+        let Some(station) = &self.station else { return false };
+        let has_advanced = station.progress();
+        if let Some(bundle) = &mut self.bundle
+            && station.mailbox.is_asked.load(Relaxed)
+            && self.courier.signal(bundle.first(), Entry::Answer)
+        {
+            station.mailbox.is_asked.store(false, Relaxed);
+        }
+        has_advanced
+    }
+
+    fn fault(&self) -> Option<&Error> {
+        self.station.as_ref()?.mailbox.fault.get().or(self.bundle.as_ref()?.fault())
     }
 }
 
 impl Lane for UcxLane {
     fn address(&mut self) -> Result<Vec<u8>> {
-        self.endpoint()?.address()
+        self.station.as_ref().ok_or(SEVERED)?.address()
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<()> {
-        self.endpoint()?.connect(address)
+        let (endpoints, mailbox) = self.station.as_mut().ok_or(SEVERED)?.connect(address)?;
+        if let Some(mailbox) = mailbox {
+            self.courier.address_to(mailbox);
+        }
+        self.bundle = Some(Bundle::new(endpoints, &self.shared.speeds));
+        Ok(())
     }
 
     fn write_record(&mut self, at: usize, record: &[u64]) -> bool {
-        self.endpoint.as_mut().is_some_and(|endpoint| endpoint.add_record(at, record))
+        self.bundle.is_some() && self.courier.add_record(at, record)
     }
 
     fn flush(&mut self) -> bool {
-        self.endpoint.as_mut().is_none_or(Endpoint::flush)
+        self.bundle.as_mut().is_none_or(|bundle| self.courier.flush(bundle.first()))
     }
 
     fn holds_output(&self) -> bool {
-        self.endpoint.is_some()
+        self.station.is_some()
     }
 
     fn pump(&mut self, rounds: usize) -> Option<&Error> {
-        let endpoint = self.endpoint.as_mut()?;
         for _ in 0..rounds {
-            if !endpoint.progress() {
+            if !self.progress() {
                 break;
             }
         }
-        endpoint.fault()
+        self.fault()
     }
 
     fn gains_from_offload(&self) -> bool {
-        self.endpoint.as_ref().is_some_and(|endpoint| endpoint.context().is_one_socket)
+        self.station.is_some() && self.shared.contexts[0].is_one_socket
     }
 
     fn import(&mut self, handle: &MemoryHandle) -> Result<()> {
-        match (handle.key(LaneId::Ucx), &mut self.endpoint) {
-            (Some(rkey), Some(endpoint)) => endpoint.import(handle.region, rkey),
-            _ => Ok(()),
-        }
+        handle.key(LaneId::Ucx).map_or(Ok(()), |list| self.import_keys(handle.region, list))
     }
 
     fn forget(&mut self, region: Key) {
-        if let Some(endpoint) = &mut self.endpoint {
+        for endpoint in self.bundle.iter_mut().flat_map(|bundle| &mut bundle.endpoints) {
             endpoint.forget(region);
         }
+    }
+
+    fn export_staging(&mut self, copies: &Copies) -> Result<(u64, Vec<u8>)> {
+        let ring = self.staging_ring()?;
+        // The adapter would go on writing the old pages of a ring that has been trimmed.
+        copies.keep_warm();
+        let registration = Registration::new(&self.shared.contexts, ring, MemoryKind::Host)?;
+        Ok((ring.base, self.own_staging.insert(registration).keys()))
+    }
+
+    fn import_staging(&mut self, address: u64, keys: &[u8]) -> Result<()> {
+        self.import_keys(STAGING, keys)?;
+        self.peer_staging = Some(address);
+        Ok(())
     }
 
     fn resolve<'a>(
@@ -135,18 +223,13 @@ impl Lane for UcxLane {
 
     unsafe fn put(
         &mut self,
-        _: &mut Copies,
+        copies: &mut Copies,
         source: &LocalBuffer,
         len: u64,
         to: Place,
     ) -> Result<Option<Ticket>> {
-        let Some(number) = self.puts.iter().position(Option::is_none) else { return Ok(None) };
         // SAFETY: the caller's promise.
-        let put = unsafe {
-            self.endpoint()?.put(source.address as *const u8, len as usize, to.region, to.address)
-        }?;
-        self.puts[number] = Some(put);
-        Ok(Some(Ticket::Numbered(number)))
+        unsafe { self.put_part(copies, source, (0, len), to) }
     }
 
     unsafe fn stage(
@@ -157,52 +240,102 @@ impl Lane for UcxLane {
         len: u64,
         staged_at: u32,
     ) -> Result<Option<Ticket>> {
-        if source.queue.is_some() {
+        let is_on_gpu = source.kind == MemoryKind::Gpu;
+        if let Some(ring) = self.peer_staging.filter(|_| is_on_gpu || len > NETWORK_PIECE.into()) {
+            let to = Place { region: STAGING, address: ring.wrapping_add(staged_at.into()), queue: None };
+            // SAFETY: the caller's promise, and the peer's adapter checks the address against the key.
+            return unsafe { self.put_part(copies, source, (offset, len), to) };
+        }
+        if is_on_gpu {
             // SAFETY: the caller's promise.
             let copy = unsafe { copies.stage(Direction::Out, source, offset, staged_at, len) }?;
             return Ok(copy.map(|copy| Ticket::Bounced { copy, staged_at, len }));
         }
         // SAFETY: the caller's promise, and the source is host memory.
         let payload = unsafe { slice::from_raw_parts((source.address + offset) as *const u8, len as usize) };
-        Ok(self.endpoint()?.add_payload(staged_at, payload).then_some(Ticket::Local(LocalCopy::Finished)))
+        let endpoint = self.bundle.as_mut().ok_or(SEVERED)?.first();
+        Ok(self
+            .courier
+            .add_payload(endpoint, staged_at, payload)
+            .then_some(Ticket::Local(LocalCopy::Finished)))
     }
 
-    unsafe fn poll(&mut self, copies: &Copies, ticket: &mut Ticket) -> Result<PutState> {
-        let endpoint = self.endpoint.as_mut().ok_or(SEVERED)?;
-        match *ticket {
+    unsafe fn poll(&mut self, copies: &mut Copies, ticket: &mut Ticket) -> Result<PutState> {
+        let bundle = self.bundle.as_mut().ok_or(SEVERED)?;
+        let is_done = match *ticket {
+            Ticket::OnRails(marks) => return Ok(bundle.state(marks)),
             Ticket::Numbered(number) => {
-                let state = endpoint.poll(self.puts[number].as_mut().ok_or(CoreError::Stale("ticket"))?);
-                if state == PutState::Done {
-                    self.puts[number] = None;
-                }
-                Ok(state)
+                let bouncer = self.bouncer.as_mut().ok_or(CoreError::Stale("ticket"))?;
+                bouncer.advance(bundle, copies)?;
+                bouncer.is_done(number)
             }
             Ticket::Bounced { copy, staged_at, len } => {
                 let staged = self.segment.staging(staged_at, len)?;
                 // SAFETY: the range was checked, and once the copy is done nothing writes it until its credit returns.
-                let is_done = copies.is_done(copy)?
-                    && endpoint
-                        .add_payload(staged_at, unsafe { slice::from_raw_parts(staged, len as usize) });
-                Ok(if is_done { PutState::Done } else { PutState::Pending })
+                let payload = || unsafe { slice::from_raw_parts(staged, len as usize) };
+                copies.is_done(copy)? && self.courier.add_payload(bundle.first(), staged_at, payload())
             }
-            Ticket::Local(_) | Ticket::Stepwise(_) => Ok(PutState::Done),
+            Ticket::Local(_) | Ticket::Stepwise(_) => true,
+        };
+        Ok(if is_done { PutState::Done } else { PutState::Pending })
+    }
+
+    /// An adapter's read of GPU memory returns only after its earlier writes there have landed.
+    fn start_gpu_flush(&mut self, buffer: Span) -> Result<Option<u32>> {
+        let Some(registration) = self.shared.registrations.around(buffer, MemoryKind::Gpu) else {
+            return Ok(None);
+        };
+        if self.loopback.is_empty() {
+            self.loopback = self.station.as_ref().ok_or(SEVERED)?.connect_to_self()?;
         }
+        if !self.loopback.iter().all(Endpoint::has_room) {
+            return Err(CoreError::Full("queue of flushes").into());
+        }
+        for (endpoint, memory) in self.loopback.iter_mut().zip(&registration.memory) {
+            endpoint.read_back(memory, buffer.base)?;
+        }
+        // Every flush takes one operation on each rail, so their marks agree.
+        Ok(Some(self.loopback[0].mark()))
+    }
+
+    fn is_gpu_flushed(&mut self, flush: u32) -> Result<bool> {
+        self.station.as_ref().ok_or(SEVERED)?;
+        if let Some(fault) = self.loopback.iter().find_map(Endpoint::fault) {
+            return Err(fault.clone().during("flushing GPU memory"));
+        }
+        Ok(self.loopback.iter_mut().all(|endpoint| endpoint.state(flush) == PutState::Done))
     }
 
     fn trim(&mut self) {
-        if let Some(endpoint) = &mut self.endpoint {
-            endpoint.trim();
+        if let Some(bundle) = &mut self.bundle {
+            self.courier.trim(bundle.first());
         }
     }
 
+    /// UCX's own flush would log an error if the peer closed first.
     fn linger(&mut self) {
-        if let Some(endpoint) = &mut self.endpoint {
-            endpoint.drain();
+        let (deadline, mut has_asked) = (Instant::now() + CLOSE_LIMIT, false);
+        // Until a packet has come, the sender knows of no receive, so no data is on its way.
+        while self.fault().is_none()
+            && Instant::now() < deadline
+            && let (Some(Station { mailbox, .. }), Some(bundle)) = (&self.station, &mut self.bundle)
+            && mailbox.has_heard()
+            && !mailbox.is_answered.load(Relaxed)
+        {
+            has_asked = has_asked || self.courier.signal(bundle.first(), Entry::Question);
+            self.courier.flush(bundle.first());
+            if !self.progress() {
+                std::thread::sleep(Duration::from_micros(50));
+            }
         }
     }
 
-    fn sever(&mut self) {
-        self.puts.fill_with(|| None);
-        self.endpoint = None;
+    fn sever(&mut self, copies: &mut Copies) {
+        self.bundle = None;
+        self.loopback.clear();
+        self.station = None;
+        if let Some(bouncer) = self.bouncer.take() {
+            copies.drain(bouncer.open_copies());
+        }
     }
 }

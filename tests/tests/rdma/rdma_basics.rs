@@ -1,56 +1,20 @@
-//! The `ucx` lane on Soft-RoCE. `make rdma-test` runs this in a guest that has it; elsewhere it skips.
+//! Host buffers on one connection.
 
 use std::time::{Duration, Instant};
 
 use nccl_sys::net::HANDLE_BYTES;
 use nccl_sys::{REMOTE_ERROR, SYSTEM_ERROR};
 use putlane_tests::conformance::buffers_come_and_go;
-use putlane_tests::hosts::Ucx;
-use putlane_tests::needs::say_skipped;
 use putlane_tests::plugin::Memory::{Host, Shareable};
 use putlane_tests::plugin::{Comm, conform, start};
 use putlane_tests::process::{Report, Setup, Side, die, isolated, status_kib, two_sided, with_a_death};
+use putlane_tests::rdma::{accounted_for, on_adapter};
 use putlane_tests::{eventually, stream};
 
-fn packets_sent() -> Option<u64> {
-    let counter = std::fs::read_to_string("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts");
-    counter.ok()?.trim().parse().ok()
-}
-
-/// `None` if the test has to skip.
-fn on_adapter(acks: [&str; 2]) -> Option<Setup> {
-    if packets_sent().is_none() {
-        say_skipped("run `make rdma-test`, which boots a guest with Soft-RoCE");
-        return None;
-    }
-    let variables = [
-        ("PUTLANE_LANES", "ucx"),
-        ("PUTLANE_VERBOSE", "1"),
-        ("NCCL_IB_DISABLE", "0"),
-        ("NCCL_IB_HCA", "rxe0"),
-        ("NCCL_SOCKET_IFNAME", "d0"),
-        ("UCX_NET_DEVICES", "rxe0:1"),
-        ("NCCL_UCX_PUT_ACK_DELAY", acks[0]),
-        ("NCCL_UCX_PUT_ACK_SKIP", acks[1]),
-    ];
-    let setup = Setup::default().library_path(Ucx::CondaForge.prefix().unwrap().join("lib"));
-    Some(variables.into_iter().fold(setup, |setup, (name, value)| setup.set(name, value)))
-}
-
 /// Runs a test on the adapter, whose own counter must account for the bytes.
-fn on_rdma(acks: [&str; 2], test: impl FnOnce(&Setup) -> Report) {
-    let Some((setup, before)) = on_adapter(acks).zip(packets_sent()) else { return };
-    let report = test(&setup);
-    report.assert_says("started on rxe0:1");
-    let packets = packets_sent().unwrap() - before;
-    assert!(
-        packets > 0 && packets >= report.sent_on("ucx") / 4096,
-        "{packets} packets for:\n{}",
-        report.text
-    );
-    assert!(!report.text.contains("invalid configuration"), "{}", report.text);
-    report.text.lines().filter(|line| line.starts_with("figure: ")).for_each(|line| eprintln!("{line}"));
-    eprintln!("{} MiB in {packets} packets", report.sent_on("ucx") >> 20);
+fn on_rdma([delay, skip]: [&str; 2], test: impl FnOnce(&Setup) -> Report) {
+    let Some(setup) = on_adapter() else { return };
+    accounted_for(|| test(&setup.set("NCCL_UCX_PUT_ACK_DELAY", delay).set("NCCL_UCX_PUT_ACK_SKIP", skip)));
 }
 
 fn suite(setup: &Setup) -> Report {
@@ -67,6 +31,17 @@ fn conforms_with_delayed_acknowledgements() {
 #[test]
 fn conforms_when_asked_to_hurry_and_to_skip_them() {
     on_rdma(["0", "1"], suite);
+}
+
+/// Only RC endpoints can share a worker.
+#[test]
+fn conforms_with_a_peer_that_needs_a_worker_for_each_connection() {
+    on_rdma(["1", "0"], |setup| {
+        let report =
+            two_sided(setup, &setup.clone().set("UCX_TLS", "ud"), |side| conform(&side, &[(Host, Host)]));
+        report.assert_says("its own UCX worker");
+        report
+    });
 }
 
 fn burst(side: &Side, bits: u32, count: usize, passed: impl FnMut(usize)) -> Result<(), nccl_sys::Status> {
@@ -106,7 +81,7 @@ fn memory_that_was_given_back_is_registered_anew() {
 
 #[test]
 fn a_low_memlock_limit_is_named() {
-    let Some(setup) = on_adapter(["1", "0"]) else { return };
+    let Some(setup) = on_adapter() else { return };
     let limited = setup.wrapped(&["prlimit", "--memlock=65536", "setpriv", "--bounding-set=-ipc_lock"]);
     let report = isolated(&limited, || {
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
@@ -122,14 +97,14 @@ fn a_low_memlock_limit_is_named() {
 }
 
 #[test]
-fn an_end_locks_less_than_its_trial_did() {
+fn a_worker_locks_less_than_its_trial_did() {
     on_rdma(["1", "0"], |setup| {
         two_sided(setup, setup, |side| {
             let plugin = start();
             let mut comm = Comm::open(&plugin, &side, Host);
             stream::run(&mut comm, side.sends, 1, 16, 300, drop).unwrap();
             let locked = status_kib("VmPin:");
-            assert!((1..32 << 10).contains(&locked), "{locked} KiB");
+            assert!((1..48 << 10).contains(&locked), "{locked} KiB");
             eprintln!("figure: {locked} KiB locked");
         })
     });

@@ -10,54 +10,13 @@
  *   FAKE_CUDA_LINK         joins them by `nvlink`, or by one that is `refused`, `lossy` (writes vanish) or `slow` (a copy
  *                          waits for a time slice); by PCI if unset
  *   FAKE_CUDA_GEFORCE      reports no GPUDirect RDMA
+ *   FAKE_CUDA_DMA_BUF      reports DMA-BUF, for which peer_memory.c has the calls
  *   FAKE_CUDA_EXCLUSIVE    reports the exclusive compute mode
  *   FAKE_CUDA_NO_IMPORT    refuses the memory of any process but the parent
  *   FAKE_CUDA_FAULT        fails all work outside the primary context
  *   FAKE_CUDA_REFUSE       names one function that fails, of those that ask `refuses`
  */
-#define _GNU_SOURCE
-#include <fcntl.h>
-#include <pthread.h>
-#include <stdatomic.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201 };
-enum { NO_PEER_ACCESS = 217, NOT_READY = 600, FAULT = 700, NOT_SUPPORTED = 801 };
-enum { HOST = 1, DEVICE, UNIFIED = 4 };
-typedef uint64_t address;
-
-typedef struct { uint64_t id; int device; } context;
-typedef struct { int fd, is_private; } vmm_handle;
-typedef struct { int pid, fd; size_t len; char padding[48]; } ipc_handle;
-typedef struct allocation {
-    struct allocation *next;
-    address base;
-    char *shadow;
-    size_t len;
-    int fd;
-    uint64_t id;
-    context *owner; /* NULL for VMM and pools */
-    int is_managed, is_pinned, is_private;
-    int device;
-    unsigned readers; /* For VMM, a bit for each GPU that has been granted access. */
-} allocation;
-typedef struct copy {
-    struct copy *next;
-    void *to;
-    const void *from;
-    size_t len;
-    int is_slow, adds;
-    uint64_t value; /* A window's kernels store it, add it, or wait until it is in `word` or `has_ended` is set. */
-    _Atomic uint64_t *word, *has_ended;
-} copy;
-typedef struct { copy *first, *last; uint64_t queued, done; context *owner; uint64_t owner_id; } stream;
-typedef struct { stream *on; uint64_t after; int queries; } event;
+#include "driver.h"
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static allocation *allocations;
@@ -68,15 +27,15 @@ static __thread context *stack[16];
 static __thread int depth;
 
 static context *current(void) { return depth ? stack[depth - 1] : NULL; }
-static int is_faulty(void) { return getenv("FAKE_CUDA_FAULT") && current() != &primaries[current() ? current()->device : 0]; }
-static int refuses(const char *function) {
+int is_faulty(void) { return getenv("FAKE_CUDA_FAULT") && current() != &primaries[current() ? current()->device : 0]; }
+int refuses(const char *function) {
     const char *name = getenv("FAKE_CUDA_REFUSE");
     return name && !strcmp(name, function);
 }
 
 static const char *visible(void) { return getenv("FAKE_CUDA_DEVICES") ? getenv("FAKE_CUDA_DEVICES") : "0"; }
 static int is_device(int ordinal) { return ordinal >= 0 && ordinal < (int)strlen(visible()); }
-static int link_is(const char *kind) { return getenv("FAKE_CUDA_LINK") && !strcmp(getenv("FAKE_CUDA_LINK"), kind); }
+int link_is(const char *kind) { return getenv("FAKE_CUDA_LINK") && !strcmp(getenv("FAKE_CUDA_LINK"), kind); }
 
 /* A file's permission bits name the GPU that holds it, so that any process can tell. -1 if that is hidden here. */
 static int device_of(int fd) {
@@ -85,7 +44,7 @@ static int device_of(int fd) {
     return found ? found - visible() : -1;
 }
 
-static allocation *find(address at) {
+allocation *find(address at) {
     pthread_mutex_lock(&mutex);
     allocation *a = allocations;
     while (a && at - a->base >= a->len) a = a->next;
@@ -93,16 +52,22 @@ static allocation *find(address at) {
     return a;
 }
 
-static int is_remote(address at) {
+int is_remote(address at) {
     allocation *a = find(at);
     return a && !a->is_pinned && current() && a->device != current()->device;
 }
 
-static char *reach(address at, size_t len) {
+char *reach(address at, size_t len) {
     allocation *a = find(at);
     if (!a || len > a->len - (at - a->base) || (a->owner && a->owner != current())) return NULL;
     if (!a->owner && is_remote(at) && !(a->readers >> current()->device & 1)) return NULL;
     return a->shadow + (at - a->base);
+}
+
+/* Where an adapter can pin the pages of a GPU address. NULL for any other. */
+char *fake_pages_of(address at) {
+    allocation *a = find(at);
+    return a && !a->is_pinned ? a->shadow + (at - a->base) : NULL;
 }
 
 /* An address in a call that takes both kinds. Such a call also finds its way to another GPU's context. */
@@ -133,11 +98,14 @@ static int map(address base, size_t len, int fd, context *owner) {
     return add((allocation){.base = base, .shadow = shadow, .len = len, .fd = fd, .owner = owner, .device = device_of(fd)});
 }
 
-static int enqueue(stream *s, void *to, const void *from, size_t len) {
+static _Atomic size_t streamed_copies;
+size_t fake_streamed_copies(void) { return streamed_copies; }
+int enqueue(stream *s, void *to, const void *from, size_t len) {
     if (!current() || (s && s->owner && s->owner->id != s->owner_id)) return INVALID_CONTEXT;
     if (!len) return OK;
     if (!to || !from) return INVALID_VALUE;
     if (!s) return memcpy(to, from, len), OK;
+    streamed_copies++;
     copy *c = malloc(sizeof *c);
     *c = (copy){.to = to, .from = from, .len = len};
     *(s->first ? &s->last->next : &s->first) = c;
@@ -170,6 +138,7 @@ int cuDeviceGetCount(int *count) {
 }
 int cuDeviceGetName(char *name, int len) { return snprintf(name, len, "fake GPU"), OK; }
 int cuDeviceGetAttribute(int *value, int which) {
+    if (which == 124) return *value = !!getenv("FAKE_CUDA_DMA_BUF"), OK;
     if (which == 20) return *value = getenv("FAKE_CUDA_EXCLUSIVE") ? 3 : 0, OK;
     return *value = which == 133 ? !!getenv("FAKE_CUDA_MPS") : which == 116 && !getenv("FAKE_CUDA_GEFORCE"), OK;
 }
@@ -430,66 +399,6 @@ int cuModuleGetGlobal_v2(int **word) { return *word = &is_spoiled, OK; }
 /* A function is its name in the source. */
 int cuModuleGetFunction(const char **function, const char *module, const char *name) {
     return (*function = strstr(module, name)) ? OK : INVALID_VALUE;
-}
-
-/* Like the real kernel, it faults on host memory that is not pinned. */
-typedef struct { address to, from; int32_t to_stride, from_stride; uint32_t len, rows; } strided_run;
-static int copy_runs(const strided_run *runs, unsigned count, stream *s) {
-    int status = reach((address)runs, count * sizeof *runs) ? OK : FAULT;
-    for (const strided_run *r = runs; !status && r < runs + count; r++)
-        for (int64_t row = 0; !status && row < r->rows; row++)
-            status = cuMemcpyDtoDAsync_v2(r->to + row * r->to_stride, r->from + row * r->from_stride, r->len, s);
-    return status;
-}
-
-static int store(stream *s, address at, uint64_t value) {
-    int status = at ? enqueue(s, reach(at, 8), &value, 8) : OK;
-    if (at && !status) s->last->value = value, s->last->from = &s->last->value;
-    return status;
-}
-static int window_put(stream *s, uint64_t **a) {
-    if (*a[2] && ((*a[0] | *a[1] | *a[2]) % 16 || cuMemcpyDtoDAsync_v2(*a[0], *a[1], *a[2], s))) return FAULT;
-    /* PCI carries no atomic writes between GPUs. */
-    if (*a[5] && is_remote(*a[3]) && !link_is("nvlink")) return FAULT;
-    int status = store(s, *a[3], *a[4]);
-    if (!status && *a[5]) s->last->adds = 1;
-    return status;
-}
-static int window_wait(stream *s, uint64_t **a) {
-    void *word = reach(*a[1], 8), *has_ended = reach(*a[3], 8);
-    if (store(s, *a[0], *a[2]) || enqueue(s, word, has_ended, 8)) return FAULT;
-    return s->last->value = *a[2], s->last->word = word, s->last->has_ended = has_ended, OK;
-}
-
-/* Serves the orders that are there, and leaves at once. */
-typedef struct { _Atomic uint64_t orders[256][2], served[16], ended_launch; } board;
-static int serve_copies(board *b, uint64_t launch) {
-    uint64_t number = 0;
-    for (int worker = 0; worker < 16; worker++) number += b->served[worker];
-    for (;; b->served[number++ % 16]++) {
-        uint64_t first = b->orders[number % 256][0], second = b->orders[number % 256][1], lap = (number / 256 + 1) % 16;
-        if (first >> 60 != lap || second >> 60 != lap) break;
-        size_t len = (first >> 48 & 0xfff) << 12 | (second >> 48 & 0xfff);
-        address to = first & 0xfffffffffff8, from = second << 16 >> 16;
-        /* The fence within one GPU would not order a write that leaves it. */
-        if (first & 1 && (is_remote(to) || (find(to) && find(to)->is_pinned))) return FAULT;
-        if (first & 2 && !reach(to, 8)) return FAULT;
-        if (first & 2) atomic_fetch_add((_Atomic uint64_t *)reach(to, 8), first >> 48 << 60 | second << 4 >> 4);
-        else if ((to | from) % 16 || cuMemcpyDtoDAsync_v2(to, from, len, NULL)) return FAULT;
-    }
-    b->ended_launch = launch;
-    return OK;
-}
-
-int cuLaunchKernel(void *function, unsigned columns, unsigned rows, unsigned layers, unsigned x, unsigned y,
-                   unsigned z, unsigned shared, stream *s, void **arguments) {
-    if (!function || !s || !columns || shared || refuses(__func__)) return INVALID_VALUE;
-    if (strstr(function, "putlane_put") == function) return window_put(s, (uint64_t **)arguments);
-    if (strstr(function, "putlane_wait") == function) return window_wait(s, (uint64_t **)arguments);
-    if (strstr(function, "putlane_copy_runs") == function) return copy_runs(*(void **)arguments[0], columns, s);
-    if (strstr(function, "putlane_serve_copies") != function || columns * rows != 16 || layers * x * y * z != 512)
-        return INVALID_VALUE;
-    return is_faulty() ? OK : serve_copies(*(board **)arguments[0], *(uint64_t *)arguments[2]);
 }
 
 /* Open MPI's components load only if these exist. */

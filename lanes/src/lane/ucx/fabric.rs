@@ -1,0 +1,105 @@
+//! What the connections on one set of rails share: contexts, workers and registrations.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use putlane_core::lanes::LaneId;
+use putlane_core::region::{MemoryKind, Span};
+use putlane_platform::devices::Device;
+use putlane_platform::host::{Segment, Side};
+use putlane_platform::log::{self, Topic};
+use putlane_platform::settings::Settings;
+use putlane_platform::ucx::Context;
+use putlane_platform::{Result, lock};
+
+use super::lane::{Shared, UcxLane};
+use super::registrations::{Registration, Registrations};
+use super::worker::Worker;
+use crate::lane::interface::{Fabric, Lane};
+use crate::memory::{Exporter, FabricId, LaneKey, LocalMemory, Role};
+
+pub struct UcxFabric {
+    id: FabricId,
+    shared: Arc<Shared>,
+    /// By side and then by rail. Each goes with its last connection.
+    workers: [Mutex<Vec<Weak<Worker>>>; 2],
+}
+
+impl UcxFabric {
+    /// `devices` are those of the id's rails.
+    pub fn new(id: FabricId, devices: &[&Device], settings: &Settings) -> Result<Self> {
+        let contexts = match id.shares_workers {
+            true => devices
+                .iter()
+                .map(|device| Context::for_rail(device, id.traffic_class))
+                .collect::<Result<_>>()?,
+            false => vec![Context::for_private_workers(devices[0], settings)?],
+        };
+        let shared = Shared {
+            has_rails: id.shares_workers,
+            contexts,
+            speeds: devices.iter().map(|device| device.speed.unwrap_or(1)).collect(),
+            registrations: Registrations::default(),
+        };
+        let workers = [(); 2].map(|()| Mutex::new(vec![Weak::new(); devices.len()]));
+        Ok(Self { id, shared: Arc::new(shared), workers })
+    }
+
+    fn workers(&self, side: Side) -> Result<Vec<Arc<Worker>>> {
+        if !self.id.shares_workers {
+            return Ok(vec![Worker::new(&self.shared.contexts[0])?]);
+        }
+        let mut known = lock(&self.workers[side as usize]);
+        let find_or_make = |(known, context): (&mut Weak<Worker>, &Arc<Context>)| {
+            let worker = known.upgrade().map_or_else(|| Worker::new(context), Ok)?;
+            *known = Arc::downgrade(&worker);
+            Ok(worker)
+        };
+        known.iter_mut().zip(&self.shared.contexts).map(find_or_make).collect()
+    }
+}
+
+impl Exporter for UcxFabric {
+    fn id(&self) -> FabricId {
+        self.id
+    }
+
+    /// A source is registered too, so that no put has to do that.
+    fn extent(&self, memory: &LocalMemory, _: Role) -> Option<Span> {
+        Some(memory.span)
+    }
+
+    fn make_key(&self, memory: &LocalMemory) -> Result<Option<LaneKey>> {
+        let Shared { has_rails, contexts, registrations, .. } = &*self.shared;
+        let kind = if memory.gpu.is_some() { MemoryKind::Gpu } else { MemoryKind::Host };
+        let registration = match Registration::new(contexts, memory.span, kind) {
+            Err(error) if kind == MemoryKind::Gpu => {
+                if contexts[0].is_on_port {
+                    let line = format!(
+                        "GPU buffers are staged on their way to the adapter, which is slower: {error}"
+                    );
+                    log::info(&line);
+                    log::notice(Topic::Trouble("gpudirect"), line);
+                }
+                return Ok(None);
+            }
+            outcome => outcome?,
+        };
+        let bytes = match (has_rails, contexts[0].takes_puts) {
+            (true, _) => registration.keys(),
+            (false, true) => registration.memory[0].key.clone(),
+            (false, false) => Vec::new(),
+        };
+        let _registration = Some(Box::new(registrations.list(registration)) as Box<dyn Send + Sync>);
+        Ok(Some(LaneKey { lane: LaneId::Ucx, bytes, descriptor: None, _registration }))
+    }
+}
+
+impl Fabric for UcxFabric {
+    fn open(&self, segment: Arc<Segment>, side: Side) -> Result<Box<dyn Lane>> {
+        Ok(Box::new(UcxLane::new(self.shared.clone(), self.workers(side)?, segment, side)?))
+    }
+
+    fn require_rdma(&self) -> Result<()> {
+        self.shared.contexts[0].require_rdma()
+    }
+}

@@ -1,0 +1,56 @@
+/* What the parts of the fake CUDA driver share. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201 };
+enum { NO_PEER_ACCESS = 217, NOT_READY = 600, FAULT = 700, NOT_SUPPORTED = 801 };
+enum { HOST = 1, DEVICE, UNIFIED = 4 };
+typedef uint64_t address;
+
+typedef struct { uint64_t id; int device; } context;
+typedef struct { int fd, is_private; } vmm_handle;
+typedef struct { int pid, fd; size_t len; char padding[48]; } ipc_handle;
+typedef struct allocation {
+    struct allocation *next;
+    address base;
+    char *shadow;
+    size_t len;
+    int fd;
+    uint64_t id;
+    context *owner; /* NULL for VMM and pools */
+    int is_managed, is_pinned, is_private;
+    int device;
+    unsigned readers; /* For VMM, a bit for each GPU that has been granted access. */
+} allocation;
+typedef struct copy {
+    struct copy *next;
+    void *to;
+    const void *from;
+    size_t len;
+    int is_slow, adds;
+    uint64_t value; /* A window's kernels store it, add it, or wait until it is in `word` or `has_ended` is set. */
+    _Atomic uint64_t *word, *has_ended;
+} copy;
+typedef struct { copy *first, *last; uint64_t queued, done; context *owner; uint64_t owner_id; } stream;
+typedef struct { stream *on; uint64_t after; int queries; } event;
+
+#pragma GCC visibility push(hidden)
+int is_faulty(void);
+int refuses(const char *function);
+int link_is(const char *kind);
+allocation *find(address at);
+int is_remote(address at);
+char *reach(address at, size_t len);
+int enqueue(stream *s, void *to, const void *from, size_t len);
+#pragma GCC visibility pop
+
+int cuMemcpyDtoDAsync_v2(address to, address from, size_t len, stream *s);
