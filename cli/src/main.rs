@@ -2,8 +2,10 @@
 
 mod bench;
 mod doctor;
+mod launcher;
 mod nccl_settings;
 mod run;
+mod site;
 mod tree;
 
 use std::process::ExitCode;

@@ -10,10 +10,12 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
 use putlane_core::nccl::buffers::size;
-use putlane_platform::devices;
-use putlane_platform::settings::Settings;
+use putlane_platform::devices::{self, Port};
+use putlane_platform::settings::{JobSettings, Settings};
 
+use crate::launcher::Task;
 use crate::nccl_settings::NcclSettings;
+use crate::site::{COMPARE, UNMEASURED};
 use crate::tree;
 
 /// The settings that spend memory for speed. docs/performance.md says what they buy.
@@ -104,16 +106,26 @@ fn nccl_variables(options: &Options) -> Result<Variables> {
     variables.push(("NCCL_LL128_C2C", "0".into()));
     // Our GIN device would otherwise take ReduceScatter on windows off the net path, and cost a spinning thread. Beside
     // an RDMA card the device is NCCL's own, and its kernels run as they do without us.
-    if !devices::discover().is_ok_and(|devices| devices::has_rdma(&devices)) {
+    let devices = devices::discover().unwrap_or_default();
+    if devices::has_rdma(&devices) {
+        say_unmeasured()?;
+    } else {
         variables.push(("NCCL_SYM_GIN_KERNELS_ENABLE", "0".into()));
     }
-    if !options.host {
+    // NCCL's own rule keeps GPUDirect off an adapter that lies far from the GPU, where it is slow or fails.
+    let has_placed_adapter =
+        devices.iter().any(|device| matches!(device.port, Port::Rdma { pci_path: Some(_), .. }));
+    if options.gpu || !(options.host || has_placed_adapter) {
         variables.push(("NCCL_NET_GDR_LEVEL", "SYS".into()));
     }
     if options.gpu {
         variables.extend(gpu_preset(&nccl));
     }
     variables.retain(|(name, _)| name.starts_with("LD_") || nccl.get(name).is_empty());
+    // NCCL would end the job for want of the adapters that this names. Its Socket transport ignores it.
+    if !devices::has_rdma(&devices) && !nccl.get("NCCL_NET_FORCE_MERGE").is_empty() {
+        variables.push(("NCCL_NET_FORCE_MERGE", ";".into()));
+    }
     // A user who has set NCCL's level has chosen the buffers.
     let has_chosen = !nccl.get("NCCL_NET_GDR_LEVEL").is_empty() || !nccl.get("PUTLANE_BUFFERS").is_empty();
     let buffers = [(options.host, "host"), (options.gpu, "gpu"), (!has_chosen, "auto")];
@@ -121,6 +133,14 @@ fn nccl_variables(options: &Options) -> Result<Variables> {
         buffers.into_iter().find(|(is_it, _)| *is_it).map(|(_, value)| ("PUTLANE_BUFFERS", value.into())),
     );
     Ok(variables)
+}
+
+/// Of a launcher's tasks, only the first says it.
+fn say_unmeasured() -> Result<()> {
+    if !JobSettings::from_env()?.quiet && Task::find().is_none_or(|task| task.rank == 0) {
+        eprintln!("putlane: {UNMEASURED}; {COMPARE}");
+    }
+    Ok(())
 }
 
 fn variables(options: &Options) -> Result<Variables> {

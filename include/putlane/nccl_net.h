@@ -458,6 +458,14 @@ typedef putlane_Status (*putlane_AcceptV6)(putlane_Opaque, putlane_Opaque*);
 
 typedef putlane_Status (*putlane_RegMrV6)(putlane_Opaque, putlane_Opaque, int, int, putlane_Opaque*);
 
+typedef putlane_Status (*putlane_RegMrDmaBuf)(putlane_Opaque,
+                                              putlane_Opaque,
+                                              size_t,
+                                              int,
+                                              uint64_t,
+                                              int,
+                                              putlane_Opaque*);
+
 typedef putlane_Status (*putlane_IsendV6)(putlane_Opaque,
                                           putlane_Opaque,
                                           int,
@@ -491,7 +499,7 @@ typedef struct putlane_NetV6 {
   putlane_ConnectV6 connect;
   putlane_AcceptV6 accept;
   putlane_RegMrV6 reg_mr;
-  putlane_Absent reg_mr_dma_buf;
+  putlane_RegMrDmaBuf reg_mr_dma_buf;
   putlane_DeregMr dereg_mr;
   putlane_IsendV6 isend;
   putlane_IrecvV6 irecv;
@@ -529,7 +537,7 @@ typedef struct putlane_NetV7 {
   putlane_ConnectV7 connect;
   putlane_AcceptV7 accept;
   putlane_RegMrV6 reg_mr;
-  putlane_Absent reg_mr_dma_buf;
+  putlane_RegMrDmaBuf reg_mr_dma_buf;
   putlane_DeregMr dereg_mr;
   putlane_IsendV6 isend;
   putlane_IrecvV6 irecv;
@@ -568,7 +576,7 @@ typedef struct putlane_NetV8 {
   putlane_ConnectV7 connect;
   putlane_AcceptV7 accept;
   putlane_RegMrV8 reg_mr;
-  putlane_Absent reg_mr_dma_buf;
+  putlane_RegMrDmaBuf reg_mr_dma_buf;
   putlane_DeregMr dereg_mr;
   putlane_IsendV6 isend;
   putlane_IrecvV6 irecv;
@@ -628,7 +636,7 @@ typedef struct putlane_NetV9 {
   putlane_ConnectV7 connect;
   putlane_AcceptV7 accept;
   putlane_RegMrV8 reg_mr;
-  putlane_Absent reg_mr_dma_buf;
+  putlane_RegMrDmaBuf reg_mr_dma_buf;
   putlane_DeregMr dereg_mr;
   putlane_IsendV9 isend;
   putlane_IrecvV9 irecv;
@@ -676,7 +684,7 @@ typedef struct putlane_NetV10 {
   putlane_ConnectV10 connect;
   putlane_AcceptV7 accept;
   putlane_RegMrV8 reg_mr;
-  putlane_Absent reg_mr_dma_buf;
+  putlane_RegMrDmaBuf reg_mr_dma_buf;
   putlane_DeregMr dereg_mr;
   putlane_IsendV10 isend;
   putlane_IrecvV10 irecv;
@@ -702,6 +710,16 @@ typedef putlane_Status (*putlane_ConnectV11)(putlane_Opaque,
                                              putlane_Opaque*,
                                              putlane_Opaque);
 
+/**
+ * The devices to fuse into one.
+ */
+typedef struct putlane_VDeviceProps_4 {
+  int ndevs;
+  int devs[4];
+} putlane_VDeviceProps_4;
+
+typedef putlane_Status (*putlane_MakeVDeviceV11)(int*, struct putlane_VDeviceProps_4*);
+
 typedef struct putlane_NetV11 {
   putlane_Name name;
   putlane_InitV11 init;
@@ -711,7 +729,7 @@ typedef struct putlane_NetV11 {
   putlane_ConnectV11 connect;
   putlane_AcceptV7 accept;
   putlane_RegMrV8 reg_mr;
-  putlane_Absent reg_mr_dma_buf;
+  putlane_RegMrDmaBuf reg_mr_dma_buf;
   putlane_DeregMr dereg_mr;
   putlane_IsendV10 isend;
   putlane_IrecvV10 irecv;
@@ -722,10 +740,20 @@ typedef struct putlane_NetV11 {
   putlane_Close close_listen;
   putlane_Absent get_device_mr;
   putlane_Absent irecv_consumed;
-  putlane_Absent make_v_device;
+  putlane_MakeVDeviceV11 make_v_device;
   putlane_Close finalize;
   putlane_Absent set_net_attr;
 } putlane_NetV11;
+
+/**
+ * The devices to fuse into one.
+ */
+typedef struct putlane_VDeviceProps_8 {
+  int ndevs;
+  int devs[8];
+} putlane_VDeviceProps_8;
+
+typedef putlane_Status (*putlane_MakeVDeviceV12)(int*, struct putlane_VDeviceProps_8*);
 
 typedef struct putlane_NetV12 {
   putlane_Name name;
@@ -736,7 +764,7 @@ typedef struct putlane_NetV12 {
   putlane_ConnectV11 connect;
   putlane_AcceptV7 accept;
   putlane_RegMrV8 reg_mr;
-  putlane_Absent reg_mr_dma_buf;
+  putlane_RegMrDmaBuf reg_mr_dma_buf;
   putlane_DeregMr dereg_mr;
   putlane_IsendV10 isend;
   putlane_IrecvV10 irecv;
@@ -747,7 +775,7 @@ typedef struct putlane_NetV12 {
   putlane_Close close_listen;
   putlane_Absent get_device_mr;
   putlane_Absent irecv_consumed;
-  putlane_Absent make_v_device;
+  putlane_MakeVDeviceV12 make_v_device;
   putlane_Close finalize;
   putlane_Absent set_net_attr;
 } putlane_NetV12;

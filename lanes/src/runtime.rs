@@ -1,6 +1,7 @@
 //! What the connections of one library instance share.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
@@ -119,6 +120,11 @@ impl Runtime {
         let (ucx, tcp) = (self.settings.lanes.has(LaneId::Ucx), self.settings.lanes.has(LaneId::Tcp));
         let mut reach = Reach { ucx, tcp, ..Reach::default() };
         if !ucx || !matches!(self.device(rails.first())?.port, Port::Rdma { .. }) {
+            if ucx && tcp && self.tcp.doors.network.lacks_its_adapters {
+                say_rdma_is_not_used(
+                    "no adapter is active, selected by NCCL_IB_HCA, InfiniBand or RoCE, and in /dev/infiniband",
+                );
+            }
             return Ok(reach);
         }
         let id = FabricId::on_rails(rails, traffic_class);
@@ -129,12 +135,7 @@ impl Runtime {
             Ok(shares_workers) => reach = Reach { rdma: true, shares_workers, traffic_class, ..reach },
             // Without `tcp`, the connection itself fails for the same cause.
             Err(_) if !tcp => {}
-            Err(error) => {
-                static WARNED: Once = Once::new();
-                WARNED.call_once(|| {
-                    log::to_stderr(format_args!("this machine's RDMA is not used, but tcp: {error}"))
-                });
-            }
+            Err(error) => say_rdma_is_not_used(error),
         }
         lock(&self.reaches).insert(id, reach);
         Ok(reach)
@@ -163,4 +164,9 @@ impl Runtime {
     pub(crate) fn gpu_source(&self, allocation: Allocation) -> Result<Arc<GpuAccess>> {
         self.registry.gpu_source(allocation, &self.janitor)
     }
+}
+
+fn say_rdma_is_not_used(reason: impl Display) {
+    static SAID: Once = Once::new();
+    SAID.call_once(|| log::to_stderr(format_args!("this machine's RDMA is not used, but tcp: {reason}")));
 }

@@ -223,14 +223,9 @@ impl Plugin {
         len: usize,
         descriptor: c_int,
     ) -> Outcome<Option<Opaque>> {
-        let register = by_version!(self, t, any t.reg_mr_dma_buf);
+        let Some(register) = by_version!(self, t, any t.reg_mr_dma_buf) else { return Ok(None) };
         // SAFETY: the caller's promise.
-        let call = |register: unsafe extern "C" fn(_, _, _, _, _, _, _) -> _| {
-            output(null_mut(), |out| unsafe {
-                register(comm, data, len, PTR_CUDA, 0, descriptor, std::ptr::from_mut(out))
-            })
-        };
-        register.map(call).transpose()
+        output(null_mut(), |out| unsafe { register(comm, data, len, PTR_CUDA, 0, descriptor, out) }).map(Some)
     }
 
     pub unsafe fn deregister(&self, comm: Opaque, memory: Opaque) -> Outcome<()> {

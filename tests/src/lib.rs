@@ -2,6 +2,7 @@
 #![allow(missing_docs)]
 
 pub mod capi;
+pub mod command;
 pub mod conformance;
 pub mod group;
 pub mod hosts;

@@ -48,10 +48,15 @@ pub fn conda_host(name: &str) -> Option<PathBuf> {
     require(prefix.join("lib").is_dir(), advice).then_some(prefix)
 }
 
-/// For PID, network and mount namespaces, and a loopback that can be brought up in them.
-pub fn has_namespaces() -> bool {
+/// For PID, network and mount namespaces.
+pub fn may_unshare() -> bool {
     let allowed = succeeds("unshare --map-root-user --pid --net --fork --mount-proc true");
-    has_tool("iproute2", "ip -V") & require(allowed, "allow user namespaces, or run as root")
+    require(allowed, "allow user namespaces, or run as root")
+}
+
+/// For those, and a loopback that can be brought up in them.
+pub fn has_namespaces() -> bool {
+    has_tool("iproute2", "ip -V") & may_unshare()
 }
 
 /// For cutting a link in a network namespace.

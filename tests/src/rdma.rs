@@ -15,6 +15,8 @@ pub enum GpuAccess {
 
 /// The adapter's own count. `None` outside the guest.
 pub fn packets_sent(adapter: &str) -> Option<u64> {
+    // The kernel answers with a count that is up to 10 ms old.
+    std::thread::sleep(std::time::Duration::from_millis(25));
     let counter =
         std::fs::read_to_string(format!("/sys/class/infiniband/{adapter}/ports/1/hw_counters/sent_pkts"));
     counter.ok()?.trim().parse().ok()

@@ -4,25 +4,13 @@ use std::collections::BTreeMap;
 use std::net::TcpListener;
 use std::os::unix::process::ExitStatusExt;
 
+use putlane_tests::command::{bench_as_job, putlane, succeeds};
 use putlane_tests::hosts::Ucx;
 use putlane_tests::lanes::ucx;
-use putlane_tests::needs::{conda_host, has_descriptors, has_namespaces};
+use putlane_tests::needs::{conda_host, has_descriptors, has_namespaces, has_tool};
 use putlane_tests::paths::built;
 use putlane_tests::process::{Report, Setup, assert_success, run_together};
 use tempfile::TempDir;
-
-fn putlane(setup: Setup, arguments: &[&str]) -> Report {
-    let scratch = TempDir::new().unwrap();
-    let mut command = setup.command(&built("tree/bin/putlane"), &scratch);
-    command.args(arguments);
-    run_together(vec![command], &scratch).remove(0)
-}
-
-fn succeeds(setup: Setup, arguments: &[&str]) -> Report {
-    let reports = [putlane(setup, arguments)];
-    assert_success(&reports);
-    reports.into_iter().next().unwrap()
-}
 
 #[test]
 fn bench_compares_with_tcp_and_writes_its_files() {
@@ -37,6 +25,43 @@ fn bench_compares_with_tcp_and_writes_its_files() {
     assert!(shm["bytes_by_lane"]["shm"].as_u64() > Some(1 << 20), "{report}");
     assert!(shm["cold"]["after_silence"].as_f64() > Some(0.0), "{report}");
     assert!(std::fs::read_to_string(svg).unwrap().contains("1 MiB"));
+}
+
+#[test]
+fn bench_runs_as_the_tasks_of_a_job() {
+    let (report, json) =
+        bench_as_job(&[Setup::default(), Setup::default()], "--sizes 8,1m --case tcp --case tcp-lane");
+    report.assert_says("times as fast as tcp");
+    assert!(json["cases"][1]["bytes_by_lane"]["tcp"].as_u64() > Some(1 << 20), "{json}");
+    assert_eq!(json["site"]["environment"]["NCCL_SOCKET_IFNAME"], "lo");
+}
+
+#[test]
+fn bench_runs_under_mpirun_and_fails_a_case_that_found_no_rdma() {
+    if !(has_tool("libopenmpi-dev", "mpicc.openmpi --showme") & has_namespaces()) {
+        return;
+    }
+    let (directory, program) = (TempDir::new().unwrap(), built("tree/bin/putlane"));
+    let options = "--allow-run-as-root --oversubscribe -n 2";
+    let arguments = format!(
+        "{options} {} bench --sizes 8 --batches 1 --job {}",
+        program.display(),
+        directory.path().display()
+    );
+    let report = putlane_tests::capi::run(
+        &Setup::default().own_network(),
+        "/usr/bin/mpirun.openmpi".as_ref(),
+        &arguments,
+    );
+    report.assert_says("latency, one way");
+    report.assert_says("FAILED rdma: its data went on lane shm");
+    assert_eq!((report.status.code(), directory.path().read_dir().unwrap().count()), (Some(1), 0));
+}
+
+#[test]
+fn bench_says_that_a_job_needs_a_launcher() {
+    putlane(Setup::default(), &["bench", "--job"])
+        .assert_says("--job needs two tasks or more of mpirun or srun");
 }
 
 #[test]

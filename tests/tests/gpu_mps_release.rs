@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use putlane_tests::nccl::{
     assert_exact, minor_release, on_lane, ranks_with, through_putlane_run, without_mps,
 };
-use putlane_tests::needs::has_gpu;
+use putlane_tests::needs::{has_gpu, may_unshare};
 use putlane_tests::paths::built;
-use putlane_tests::process::{Report, Setup, assert_success};
+use putlane_tests::process::{Report, Setup, assert_success, isolated};
+use putlane_tests::rdma::with_made_up_adapters;
 use tempfile::TempDir;
 
 const KIB: u64 = 1 << 10;
@@ -100,6 +101,8 @@ on_gpu! {
     ll128_under_another_tuner_is_refused:
         is_refused_at_once(on_lane("cuda").set("NCCL_PROTO", "^LL").set("NCCL_TUNER_PLUGIN", "none"), "a tuner other than");
     ll128_stays_off_on_grace: grace();
+    ports_beside_the_gpu_are_fused_and_carry_no_ll128: beside_two_ports();
+    ip_interfaces_are_not_fused: with_two_interfaces();
     two_ranks_that_disagree_on_the_tuner_are_told: one_rank_has_the_tuner_off(2, 2 * MIB);
     four_ranks_that_would_choose_different_algorithms_are_told: one_rank_has_the_tuner_off(4, 400_000);
     a_communicator_on_another_network_keeps_its_ll128: another_network();
@@ -181,11 +184,81 @@ fn one_rank_has_the_tuner_off(ranks: usize, bytes: u64) {
     assert!(is_told(&reports[0]) && reports[1..].iter().any(is_told), "{}", reports[0].text);
 }
 
-/// This machine's topology, with the GPU joined to the CPU as on Grace Hopper.
-fn grace_topology(scratch: &TempDir) -> PathBuf {
+/// Has NCCL write this machine's topology, and returns the file and its text.
+fn own_topology(scratch: &TempDir) -> (PathBuf, String) {
     let file = scratch.path().join("topology.xml");
     run(launched(on_lane("shm")).set("NCCL_TOPO_DUMP_FILE", &file), 8, "all-reduce");
-    let own = std::fs::read_to_string(&file).unwrap();
+    (file.clone(), std::fs::read_to_string(&file).unwrap())
+}
+
+/// This machine's topology, with a card of two ports on the GPU's PCI switch.
+fn topology_with_a_card(scratch: &TempDir) -> PathBuf {
+    const LINK: &str = r#"vendor="0x15b3" device="0x1021" link_speed="32.0 GT/s PCIe" link_width="16""#;
+    let (file, own) = own_topology(scratch);
+    let gpu = own.find("<gpu ").expect(&own);
+    let (start, end) = (own[..gpu].rfind("<pci ").unwrap(), gpu + own[gpu..].find("</pci>").unwrap());
+    let ports = r#"<nic><net name="mlx5_0:1"/><net name="mlx5_1:1"/></nic>"#;
+    let card = format!(r#"<pci busid="00fe:01:00.0" class="0x020000" {LINK}>{ports}</pci>"#);
+    let switch =
+        format!(r#"<pci busid="00fe:00:00.0" class="0x060400" {LINK}>{card}{}</pci>"#, &own[start..end]);
+    std::fs::write(&file, [&own[..start], &switch, &own[end..]].concat()).unwrap();
+    file
+}
+
+/// The ports exist only in sysfs, so the data takes another lane.
+fn beside_two_ports() {
+    let (scratch, true) = (TempDir::new().unwrap(), may_unshare()) else { return };
+    std::fs::write(scratch.path().join("vendor"), "0x15b3").unwrap();
+    let card = scratch.path().to_str().unwrap();
+    let ports = with_made_up_adapters(&[["mlx5_0", "Ethernet", card], ["mlx5_1", "Ethernet", card]]);
+    let ports = ports
+        .set("NCCL_TOPO_FILE", topology_with_a_card(&scratch))
+        .set("NCCL_DEBUG_SUBSYS", "INIT,NET,TUNING");
+    let beside = |setup: Setup| launched(setup).within(&ports);
+    // This shows that the topology does make NCCL choose LL128.
+    refusals(
+        &vec![beside(Setup::default().set("NCCL_TUNER_PLUGIN", "none")); 2],
+        4 * MIB,
+        "NCCL chose LL128",
+    );
+    for (setup, lane) in
+        [(Setup::default(), "cuda"), (Setup::default().set("PUTLANE_LANES", "ucx,tcp"), "tcp")]
+    {
+        let reports = run(beside(setup), 4 * MIB, "all-reduce split NCCL_PROTO=^LL all-reduce");
+        assert_exact(&reports, lane);
+        reports[0].assert_says("via NET/putlane/2");
+        assert!(
+            choices(&reports[0].text).iter().all(|(_, protocol)| protocol != "LL128"),
+            "{}",
+            reports[0].text
+        );
+    }
+}
+
+/// NCCL asks to fuse them, and must go on after the refusal.
+fn with_two_interfaces() {
+    // GPU machines have Python more often than `ip`. The two requests bring an interface up, and give it an address.
+    const SCRIPT: &str = "import fcntl, os, socket, struct, sys
+with socket.socket() as any:
+    fcntl.ioctl(any, 0x8914, struct.pack('16sH22x', b'lo', 1))
+    fcntl.ioctl(any, 0x8916, struct.pack('16sH2x4B16x', b'lo:1', socket.AF_INET, 127, 0, 0, 2))
+os.execv(sys.argv[1], sys.argv[1:])";
+    if may_unshare() {
+        isolated(
+            &Setup::default().wrapped(&["unshare", "--map-root-user", "--net", "python3", "-c", SCRIPT]),
+            || {
+                let reports =
+                    run(launched(on_lane("tcp")).set("NCCL_DEBUG_SUBSYS", "INIT,NET"), MIB, "all-reduce");
+                assert_exact(&reports, "tcp");
+                reports[0].assert_says("only RDMA ports are fused");
+            },
+        );
+    }
+}
+
+/// This machine's topology, with the GPU joined to the CPU as on Grace Hopper.
+fn grace_topology(scratch: &TempDir) -> PathBuf {
+    let (file, own) = own_topology(scratch);
     let (before, rest) = own.split_once("<gpu ").expect(&own);
     let (attributes, after) = rest.split_once('>').unwrap();
     let end = if attributes.ends_with('/') { "</gpu>" } else { "" };

@@ -65,6 +65,12 @@ const NCCL_CASES: &[Builtin] = &[
     UCX,
 ];
 
+/// These need the site's adapters, and so run only between the tasks of a job. The second has the settings of `putlane run`.
+const ON_RDMA: [Builtin; 2] = [
+    ("nccl-ib", None, &[("NCCL_NET", "IB"), NO_PLUGIN]),
+    ("rdma", Some(LaneId::Ucx), &[AS_BY_DEFAULT, ("NCCL_LL128_C2C", "0")]),
+];
+
 #[derive(PartialEq)]
 pub enum Suite {
     HostMemory,
@@ -132,11 +138,26 @@ impl Suite {
         self.case(builtin.map_or(lane.name(), |(name, ..)| name))
     }
 
+    /// The cases of a job, which keep the site's own settings for its network.
+    pub fn cases_of_job(&self, written: &[String]) -> Result<Vec<Case>> {
+        let (peer, on_rdma) = match self {
+            Self::Nccl(_) => (ON_RDMA[0].0, &ON_RDMA[..]),
+            _ => (ONE_SOCKET, &ON_RDMA[1..]),
+        };
+        let (usual, builtins) = ([peer.into(), ON_RDMA[1].0.into()], [on_rdma, self.builtins()].concat());
+        let texts = if written.is_empty() { &usual } else { written };
+        texts.iter().map(|text| self.case_among(&builtins, &[], text)).collect()
+    }
+
     pub fn case(&self, text: &str) -> Result<Case> {
+        self.case_among(self.builtins(), LOOPBACK, text)
+    }
+
+    fn case_among(&self, builtins: &[Builtin], network: Choices, text: &str) -> Result<Case> {
         let words: Vec<&str> = text.split_whitespace().collect();
         let (first, settings) = words.split_first().unwrap_or((&"", &[]));
-        let known = || self.builtins().iter().map(|(name, ..)| *name).collect::<Vec<_>>().join(", ");
-        let builtin = self.builtins().iter().find(|(name, ..)| name.eq_ignore_ascii_case(first));
+        let known = || builtins.iter().map(|(name, ..)| *name).collect::<Vec<_>>().join(", ");
+        let builtin = builtins.iter().find(|(name, ..)| name.eq_ignore_ascii_case(first));
         let &(name, lane, choices) =
             builtin.with_context(|| format!("there is no case {first:?}; this benchmark has {}", known()))?;
         let mut variables: Vec<(String, OsString)> = Vec::new();
@@ -149,7 +170,7 @@ impl Suite {
             None if name == CUDA_RUN => GPU_PRESET,
             None => &[],
         };
-        let all = LOOPBACK.iter().chain(shared).chain(choices);
+        let all = network.iter().chain(shared).chain(choices);
         variables.extend(all.map(|&(name, value)| (name.into(), value.into())));
         for setting in settings {
             match setting.split_once('=').with_context(|| format!("{setting:?} is not NAME=VALUE"))? {

@@ -1,6 +1,7 @@
 //! `putlane bench`: runs each case in fresh processes, one a rank, and compares the cases of one run.
 
 mod cases;
+mod job;
 mod measure;
 mod messages;
 mod mps;
@@ -25,6 +26,7 @@ use putlane_platform::cuda;
 use putlane_platform::settings::Settings;
 
 use self::cases::{Case, Suite};
+use self::job::Leader;
 use self::measure::Plan;
 use self::messages::{Carrier, Operation};
 use self::mps::Mps;
@@ -32,6 +34,8 @@ pub use self::process::ends_within;
 use self::remote::{Address, Remote};
 use self::report::Report;
 use self::team::Venue;
+use crate::launcher::Task;
+use crate::site::Site;
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("on_nccl").args(["nccl", "steps"])))]
@@ -63,6 +67,11 @@ pub struct Options {
     /// Measures between here and the side that listens there, and says which lane it got and why
     #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["nccl", "idle", "cases"])]
     connect: Option<Address>,
+    /// Runs as the tasks of mpirun or srun, which meet in a directory that all see. With --nccl, it compares putlane with
+    /// NCCL's own IB transport
+    #[arg(long, value_name = "DIRECTORY", num_args = 0..=1, default_missing_value = ".")]
+    #[arg(conflicts_with_all = ["connect", "steps", "gpu", "idle", "ranks"])]
+    job: Option<PathBuf>,
     /// Also measures this many plain sockets side by side, if the listening side's build has the tcp lane
     #[arg(long, requires = "connect", value_name = "COUNT", value_parser = clap::value_parser!(u8).range(2..=4))]
     sockets: Option<u8>,
@@ -107,14 +116,26 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     let suites = suites(options)?;
     let cases = |suite: &Suite| match &options.connect {
         Some(address) => Ok(suite.cases_between_hosts(address, options.sockets)),
+        None if options.job.is_some() => suite.cases_of_job(&options.cases),
         None => suite.cases(&options.cases),
     };
     let cases = suites.iter().map(cases).collect::<Result<Vec<_>>>()?;
     if suites[0] != Suite::HostMemory {
         cuda::driver::get().context("this benchmark needs a GPU")?;
     }
+    let mut plan = plan(options, &suites[0]);
+    if let Some(directory) = &options.job {
+        let task = Task::find()
+            .filter(|task| task.ranks > 1)
+            .context("--job needs two tasks or more of mpirun or srun")?;
+        ensure!(options.nccl || task.ranks == 2, "without --nccl, --job takes two tasks");
+        if task.rank > 0 {
+            return job::follow(directory, task, &cases[0]);
+        }
+        plan.ranks = task.ranks;
+    }
     check_files(options)?;
-    let reports = measure_all(options, &plan(options, &suites[0]), &cases)?;
+    let reports = measure_all(options, &plan, &cases)?;
     // A run with no figure at all must not replace those of an earlier one.
     if reports.iter().any(|report| !report.cases.is_empty()) {
         write_files(options, &reports)?;
@@ -170,11 +191,13 @@ fn plan(options: &Options, suite: &Suite) -> Plan {
 
 /// Measures each list of cases, and prints its report as soon as it is known.
 fn measure_all(options: &Options, plan: &Plan, lists: &[Vec<Case>]) -> Result<Vec<Report>> {
-    let mps = if options.nccl && !options.no_mps { Mps::start()? } else { None };
+    let leader = options.job.as_deref().map(Leader::invite).transpose()?;
+    let mps = if options.nccl && !options.no_mps && leader.is_none() { Mps::start()? } else { None };
     let remote = options.connect.as_ref().map(Remote::reach).transpose()?;
-    let venue = match &remote {
-        Some(remote) => Venue::With(remote),
-        None => Venue::Here(mps.as_ref()),
+    let venue = match (&remote, &leader) {
+        (Some(remote), _) => Venue::With(remote),
+        (_, Some(leader)) => Venue::Job(leader),
+        _ => Venue::Here(mps.as_ref()),
     };
     let mut out = std::io::stdout();
     let mut reports = Vec::new();
@@ -184,9 +207,10 @@ fn measure_all(options: &Options, plan: &Plan, lists: &[Vec<Case>]) -> Result<Ve
         {
             writeln!(out, "\n== {}", library.display())?;
         }
-        let report = run(cases, plan, venue)?;
+        let mut report = run(cases, plan, venue)?;
+        report.site = leader.is_some().then(Site::describe);
         report.print(&mut out)?;
-        if remote.is_some() {
+        if remote.is_some() || leader.is_some() {
             for line in report.cases.iter().flat_map(|case| &case.log) {
                 writeln!(out, "{line}")?;
             }

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::measure::{Cold, Figure, Outcome, Plan};
 use super::messages::Operation;
 use super::table::{print_table, ratio_rows, rounded, row};
+use crate::site::Site;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -14,6 +15,9 @@ pub struct Report {
     ranks: usize,
     batches: usize,
     cores: usize,
+    /// Only in a job, whose network is the site's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub site: Option<Site>,
     pub operations: Vec<Operation>,
     pub sizes: Vec<u64>,
     pub cases: Vec<Outcome>,
@@ -41,6 +45,7 @@ impl Report {
             ranks: plan.ranks,
             batches: plan.batches,
             cores: std::thread::available_parallelism().map_or(1, usize::from),
+            site: None,
             operations: plan.operations.clone(),
             sizes: plan.sizes.clone(),
             cases: Vec::new(),

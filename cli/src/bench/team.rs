@@ -12,6 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::cases::Case;
+use super::job::Leader;
 use super::messages::{Line, Request, Start};
 use super::mps::Mps;
 use super::process::{ends_within, worker_command};
@@ -19,6 +20,8 @@ use super::remote::Remote;
 
 /// How long a worker may take over one answer.
 const PATIENCE: Duration = Duration::from_secs(60);
+
+const REPORTING: [(&str, &str); 3] = [("NCCL_DEBUG", "WARN"), ("PUTLANE_STATS", "1"), ("PUTLANE_QUIET", "1")];
 
 struct Worker {
     /// It is `None` for a worker on another host.
@@ -40,12 +43,13 @@ pub enum Venue<'a> {
     Here(Option<&'a Mps>),
     /// Rank 1 is on that host.
     With(&'a Remote),
+    /// Each rank is in the task of a launcher.
+    Job(&'a Leader),
 }
 
 /// Makes NCCL take a rank for a machine, and so send everything through its network. The plugin reports what it sent.
 pub fn as_own_machine<'a>(command: &'a mut Command, rank: usize, mps: Option<&Mps>) -> &'a mut Command {
-    command.env("NCCL_HOSTID", format!("putlane-bench-{rank}"));
-    command.envs([("NCCL_DEBUG", "WARN"), ("PUTLANE_STATS", "1"), ("PUTLANE_QUIET", "1")]);
+    command.env("NCCL_HOSTID", format!("putlane-bench-{rank}")).envs(REPORTING);
     command.envs(mps.into_iter().flat_map(Mps::variables))
 }
 
@@ -53,14 +57,20 @@ impl Team {
     pub fn spawn(case: &Case, ranks: usize, venue: Venue) -> Result<Self> {
         let mut team =
             Self { workers: Vec::new(), log: tempfile::tempfile()?, address: Ipv4Addr::LOCALHOST.into() };
+        let mut followers = Vec::new().into_iter();
+        if let Venue::Job(leader) = venue {
+            let sockets = leader.workers(case, ranks)?;
+            team.address = sockets[0].peer_addr()?.ip();
+            followers = sockets.into_iter();
+        }
         for rank in 0..ranks {
             let (socket, process) = match venue {
+                Venue::Job(_) if rank > 0 => (followers.next().context("a task is missing")?.into(), None),
                 Venue::With(remote) if rank == 1 => {
                     team.address = remote.ip().unwrap_or(team.address);
                     (remote.worker()?, None)
                 }
-                Venue::With(_) => team.start(case, rank, None)?,
-                Venue::Here(mps) => team.start(case, rank, mps)?,
+                _ => team.start(case, rank, venue)?,
             };
             team.workers.push(Worker { process, line: Line::new(socket) });
         }
@@ -72,12 +82,16 @@ impl Team {
         self.workers.iter().try_for_each(|worker| worker.line.set_patience(limit))
     }
 
-    fn start(&self, case: &Case, rank: usize, mps: Option<&Mps>) -> Result<(OwnedFd, Option<Child>)> {
+    fn start(&self, case: &Case, rank: usize, venue: Venue) -> Result<(OwnedFd, Option<Child>)> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = worker_command(theirs.into())?;
         command.stdout(self.log.try_clone()?).stderr(self.log.try_clone()?);
-        as_own_machine(&mut command, rank, mps).env("PUTLANE_VERBOSE", "1");
-        command.envs(case.variables.iter().cloned());
+        match venue {
+            Venue::Here(mps) => as_own_machine(&mut command, rank, mps),
+            Venue::With(_) => as_own_machine(&mut command, rank, None),
+            Venue::Job(_) => command.envs(REPORTING),
+        };
+        command.env("PUTLANE_VERBOSE", "1").envs(case.variables.iter().cloned());
         Ok((ours.into(), Some(command.spawn().context("starting a worker")?)))
     }
 

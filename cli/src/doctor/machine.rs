@@ -7,8 +7,9 @@ use libloading::Library;
 use putlane_core::nccl::protocols;
 use putlane_lanes::{Profile, Runtime};
 use putlane_platform::cuda;
-use putlane_platform::devices::{Device, Port};
+use putlane_platform::devices::{Device, Port, has_rdma, rdma};
 use putlane_platform::settings::{self, Settings};
+use putlane_platform::ucx::{GpuRoute, try_gpudirect};
 use rustix::process::{Resource, getrlimit};
 
 use super::finding::Finding;
@@ -16,6 +17,7 @@ use super::finding::State::{Failed, Missing, Slow};
 use crate::bench::worker::describe_gpu;
 use crate::nccl_settings::NcclSettings;
 use crate::run::plugin_variables;
+use crate::site::{COMPARE, UNMEASURED};
 use crate::tree;
 
 /// The subject of the finding without which nothing else helps.
@@ -27,6 +29,10 @@ pub fn findings() -> Vec<Finding> {
     let mut findings = vec![installation(), configuration(), loading(), descriptors()];
     if let Ok(runtime) = Runtime::start(Profile::default()) {
         findings.extend([cores(&runtime), network(&runtime.devices)]);
+        if has_rdma(&runtime.devices) {
+            findings.push(Finding::bad("RDMA", Slow, UNMEASURED, COMPARE));
+            findings.extend(gpudirect(&runtime.devices[0]));
+        }
     }
     findings.extend(gpus());
     findings
@@ -122,18 +128,12 @@ fn network(devices: &[Device]) -> Finding {
             format_args!("RDMA on {names}, but only {} KiB may be locked", limit >> 10),
             "set `ulimit -l unlimited`",
         ),
-        (Some(Port::Ip), _)
-            if std::path::Path::new("/sys/class/infiniband")
-                .read_dir()
-                .is_ok_and(|mut all| all.next().is_some()) =>
-        {
-            Finding::bad(
-                "network",
-                Slow,
-                format_args!("no RDMA port can be used, so other machines are reached by TCP on {names}"),
-                "nothing for one machine; else pass /dev/infiniband in, and check NCCL_IB_HCA and NCCL_IB_DISABLE",
-            )
-        }
+        (Some(Port::Ip), _) if rdma::has_adapters() => Finding::bad(
+            "network",
+            Slow,
+            format_args!("no RDMA port can be used, so other machines are reached by TCP on {names}"),
+            "nothing for one machine; else pass /dev/infiniband in, and check NCCL_IB_HCA and NCCL_IB_DISABLE",
+        ),
         (Some(Port::Ip), _) => Finding::ok("network", format_args!("TCP on {names}")),
         _ => Finding::bad(
             "network",
@@ -142,6 +142,25 @@ fn network(devices: &[Device]) -> Finding {
             "check NCCL_SOCKET_IFNAME",
         ),
     }
+}
+
+/// `None` without a GPU.
+fn gpudirect(port: &Device) -> Option<Finding> {
+    const SUBJECT: &str = "GPUDirect";
+    Some(match try_gpudirect(port, &cuda::Context::primary(0).ok()?) {
+        Ok(GpuRoute::PeerMemory) => {
+            Finding::ok(SUBJECT, format_args!("{} takes GPU memory by the peer-memory module", port.name))
+        }
+        Ok(GpuRoute::DmaBuf) => {
+            Finding::ok(SUBJECT, format_args!("{} takes GPU memory by DMA-BUF", port.name))
+        }
+        Err(cause) => Finding::bad(
+            SUBJECT,
+            Slow,
+            cause,
+            "use UCX 1.17 or later with verbs, and load nvidia_peermem or have UCX built with CUDA",
+        ),
+    })
 }
 
 fn gpus() -> Vec<Finding> {

@@ -4,7 +4,6 @@ mod finding;
 mod hosts;
 mod machine;
 
-use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -15,6 +14,7 @@ use putlane_platform::settings::Settings;
 use serde::Serialize;
 
 use self::finding::{Finding, State};
+use crate::site::Site;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -26,8 +26,8 @@ pub struct Options {
 #[derive(Serialize)]
 struct Report {
     version: &'static str,
-    system: String,
-    environment: BTreeMap<String, String>,
+    #[serde(flatten)]
+    site: Site,
     findings: Vec<Finding>,
 }
 
@@ -89,22 +89,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         findings.iter().any(|finding| finding.subject == machine::LOADING && finding.state == State::Ok);
     findings.extend(lanes);
     if options.json {
-        let is_relevant = |name: &str| {
-            ["PUTLANE_", "NCCL_", "UCX_", "UCC_", "OMPI_MCA_", "CUDA_", "LD_"]
-                .iter()
-                .any(|start| name.starts_with(start))
-        };
-        let variables = std::env::vars_os()
-            .map(|(name, value)| (name.display().to_string(), value.display().to_string()));
-        let system = rustix::system::uname();
-        let report = Report {
-            version: env!("CARGO_PKG_VERSION"),
-            system: [system.sysname(), system.release(), system.machine()]
-                .map(|part| part.to_string_lossy())
-                .join(" "),
-            environment: variables.filter(|(name, _)| is_relevant(name)).collect(),
-            findings,
-        };
+        let report = Report { version: env!("CARGO_PKG_VERSION"), site: Site::describe(), findings };
         writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?;
     } else {
         print(&findings, &mut std::io::stdout())?;

@@ -35,6 +35,8 @@ pub struct Network {
     interfaces: Vec<Interface>,
     /// The addresses of the interfaces that are most likely to lead to other machines, and fastest among those.
     pub best: Vec<IpAddr>,
+    /// Whether the machine shows RDMA adapters that the user has not turned off, and none can be used.
+    pub lacks_its_adapters: bool,
 }
 
 impl Network {
@@ -47,6 +49,7 @@ impl Network {
         if let Some(&address) = best.first().filter(|_| may_use_rdma) {
             devices = rdma::ports(Path::new("/"), &variable("NCCL_IB_HCA"), address)?;
         }
+        let lacks_its_adapters = may_use_rdma && devices.is_empty() && rdma::has_adapters();
         if devices.is_empty() {
             devices.extend(interfaces.iter().map(|interface| Device {
                 name: interface.name.clone(),
@@ -58,7 +61,7 @@ impl Network {
         if devices.is_empty() {
             devices.push(Device { name: "local".into(), port: Port::Local, speed: None, address: None });
         }
-        Ok(Self { devices, interfaces, best })
+        Ok(Self { devices, interfaces, best, lacks_its_adapters })
     }
 
     /// The device for a program that has no NCCL to choose one.

@@ -157,7 +157,10 @@ int cuCtxGetCurrent(context **out) { return *out = current(), is_initialised ? O
 int cuCtxSetCurrent(context *c) { return depth += !depth, stack[depth - 1] = c, OK; }
 int cuCtxGetDevice(int *device) { return current() ? (*device = current()->device, OK) : INVALID_CONTEXT; }
 int cuCtxPushCurrent_v2(context *c) { return c && c->id ? (stack[depth++] = c, OK) : INVALID_CONTEXT; }
-int cuCtxPopCurrent_v2(context **out) { return depth ? (*out = stack[--depth], OK) : INVALID_CONTEXT; }
+int cuCtxPopCurrent_v2(context **out) {
+    if (out) *out = current();
+    return depth ? (depth--, OK) : INVALID_CONTEXT;
+}
 int cuCtxDestroy_v2(context *c) { return c->id = 0, OK; }
 int cuCtxGetId(context *c, uint64_t *id) { return (*id = c->id) ? OK : INVALID_CONTEXT; }
 int cuCtxSetLimit(void) { return OK; }

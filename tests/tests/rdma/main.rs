@@ -3,6 +3,7 @@
 //! The guest takes the tests with `rdma` in their names, from other programs too.
 
 mod rdma_basics;
+mod rdma_command;
 mod rdma_gpudirect;
 mod rdma_rails;
 mod rdma_settings;

@@ -118,9 +118,9 @@ fn flushes_by_a_read(access: GpuAccess) {
                 assert_eq!(flushes.map(|flush| flush.is_some()), [memory == Vmm; 32]);
                 for flush in flushes.into_iter().flatten().rev() {
                     eventually(|| comm.test(flush as usize).unwrap());
-                    // Each read is a request and a response.
-                    assert!(packets_sent("rxe0").unwrap() >= before + 2 * 32);
                 }
+                // Each read is a request and a response.
+                assert!(memory == Host || packets_sent("rxe0").unwrap() >= before + 2 * 32);
             }
             side.meet();
         }

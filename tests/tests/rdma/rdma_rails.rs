@@ -1,6 +1,6 @@
 //! Two adapters, fused into one device.
 
-use putlane_tests::conformance::CASES;
+use putlane_tests::conformance::{CASES, End};
 use putlane_tests::plugin::Memory::{self, Host, Vmm};
 use putlane_tests::plugin::{Comm, start};
 use putlane_tests::process::{Setup, two_sided};
@@ -60,7 +60,6 @@ fn a_peer_with_one_adapter_gets_one_rail() {
 fn a_fused_device_conforms_and_flushes_every_rail() {
     let Some(setup) = with_both(with_gpu(GpuAccess::PeerMemory)) else { return };
     two_sided(&setup, &setup, |side| {
-        use putlane_tests::conformance::End;
         let plugin = start();
         let device = plugin.fuse(&[0, 1]).unwrap().unwrap();
         for (_, case) in CASES {

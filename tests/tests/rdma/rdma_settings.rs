@@ -158,8 +158,8 @@ fn fails_by_name(name: &str, value: &str) {
     let report = isolated(&limited.set(name, value), || {
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
         let listener = plugin.listen(0, &mut handle).unwrap();
-        // SAFETY: the listener is open.
         eventually(|| {
+            // SAFETY: the listener is open.
             plugin.connect(0, &mut handle).err().or_else(|| unsafe { plugin.accept(listener) }.err())
         });
     });

@@ -40,7 +40,7 @@ impl UcxFabric {
             speeds: devices.iter().map(|device| device.speed.unwrap_or(1)).collect(),
             registrations: Registrations::default(),
         };
-        let workers = [(); 2].map(|()| Mutex::new(vec![Weak::new(); devices.len()]));
+        let workers = [(); 2].map(|()| Mutex::new(devices.iter().map(|_| Weak::new()).collect()));
         Ok(Self { id, shared: Arc::new(shared), workers })
     }
 
