@@ -17,7 +17,7 @@ use clap::Parser;
 #[command(version)]
 enum Command {
     /// Times verified transfers beside loopback TCP, or real NCCL beside its Socket transport
-    Bench(bench::Options),
+    Bench(Box<bench::Options>),
     /// Finds what this machine has, tries each lane, and says how to fix what is missing or slow
     Doctor(doctor::Options),
     /// Runs a program with putlane's libraries loaded

@@ -130,7 +130,10 @@ fn messages_take_every_route() {
     for tally in [eager, lazy] {
         assert_eq!(tally.direct + tally.staged + tally.pulled + tally.inline, 1000, "{tally:?}");
     }
-    assert!(eager.direct > 0 && eager.staged > 0 && eager.pulled > 0 && eager.inline > 0, "{eager:?}");
+    assert!(
+        ![eager.direct, eager.staged, eager.pulled, eager.inline, eager.flushes].contains(&0),
+        "{eager:?}"
+    );
     assert!((1..lazy.inline).contains(&lazy.inline_before_post), "{lazy:?}");
 }
 

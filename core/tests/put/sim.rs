@@ -56,6 +56,7 @@ pub enum Completion {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
     pub direct: usize,
+    pub flushes: usize,
     pub staged: usize,
     pub pulled: usize,
     pub inline: usize,
@@ -247,6 +248,16 @@ impl ReceiveLane for Lane {
 
     fn poll(&mut self, copy: &mut Transfer) -> Result<bool, Error> {
         Ok(self.advance(copy))
+    }
+
+    /// Half of all buffers, so that flushes mix with copies and with puts that need none.
+    fn needs_flush(sink: &Slice) -> bool {
+        sink.len % 2 == 1
+    }
+
+    fn start_flush(&mut self, sink: &Slice) -> Result<Option<Transfer>, Error> {
+        self.world().tally.flushes += 1;
+        self.begin(sink.part(0, 0), sink.part(0, 0))
     }
 
     fn fill(&mut self, sink: &Slice, message: &[u8]) -> Result<(), Error> {

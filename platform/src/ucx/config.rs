@@ -73,10 +73,13 @@ pub fn for_rail(
     // Only the newer protocols put with the handle that they are given.
     choices.extend(owned(&[("TLS", transports), ("PROTO_ENABLE", "y")]));
     // These are all the protocols in which UCX itself copies a put's bytes to or from a GPU.
-    choices.push(("PROTOS", "^put/am*,get/am*,*rndv*".into()));
+    const NO_COPIES: &str = "^put/am*,get/am*,*rndv*";
+    choices.push(("PROTOS", NO_COPIES.into()));
     if gpu.is_some() {
         // UCX's cache would not learn that GPU memory has been freed, and would use its old pages again.
         choices.push(("RCACHE_ENABLE", "n".into()));
+        // Sending a packet in place would then register it each time, and through CUDA too if UCX has that module.
+        choices.push(("PROTOS", format!("{NO_COPIES},am/*zcopy*")));
     }
     if gpu == Some(GpuRoute::DmaBuf) {
         // That transport is there only to make DMA-BUF descriptors.

@@ -170,7 +170,9 @@ fn results_are_right_on_rdma() {
     for (job, is_staged) in
         [(job.within(&adapter), false), (on_gpu.within(&gpudirect), false), (on_gpu.within(&staged), true)]
     {
-        let report = accounted_for(|| job.run("sizes persistent in_flight late_poster"));
+        // Some of the collectives go to libucc, which takes no GPU memory here.
+        let scenarios = if job.memory[0] == "gpu" { "sizes persistent late_poster" } else { RESULTS };
+        let report = accounted_for(|| job.run(scenarios));
         report.assert_lanes(&["ucx"]);
         assert_eq!(report.text.contains("GPU buffers are staged"), is_staged, "{}", report.text);
     }
