@@ -18,8 +18,8 @@ use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result, lock};
 
 use crate::environment::{BUFFER_SIZES, Environment};
+use crate::gpu_buffers;
 use crate::neighbourhood::Neighbourhood;
-use crate::{fused, gpu_buffers};
 
 static RUNTIME: Counted<Arc<Runtime>> = Counted::new();
 static CONTEXTS: LazyLock<Mutex<GrowingTable<Arc<Context>>>> = LazyLock::new(Mutex::default);
@@ -46,13 +46,7 @@ pub struct Context {
 
 impl Context {
     pub fn open(owner: Owner) -> Result<Key> {
-        let runtime = RUNTIME.acquire(
-            || std::thread::sleep(Duration::from_millis(1)),
-            || {
-                fused::restart_count();
-                start_runtime()
-            },
-        )?;
+        let runtime = RUNTIME.acquire(|| std::thread::sleep(Duration::from_millis(1)), start_runtime)?;
         let opened = Self::new(owner, &runtime).map(Arc::new).and_then(|context| {
             BEING_MADE.set(Arc::downgrade(&context));
             Ok(lock(&CONTEXTS).insert(context).map_err(|_| CoreError::Full("table of contexts"))?)

@@ -1,7 +1,7 @@
 //! The devices that NCCL fuses from several RDMA ports. Their numbers follow those of the ports.
 
 use std::ffi::c_int;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, Weak};
 
 use nccl_sys::net::VDeviceProps;
 use nccl_sys::{INVALID_USAGE, SUCCESS, Status};
@@ -20,17 +20,21 @@ use crate::{device_index, entry};
 /// the runtime, and only their count starts again with it.
 struct Fused {
     devices: Vec<Rails>,
-    count: usize,
+    /// How many of them were fused under this runtime.
+    count: (Weak<Runtime>, usize),
 }
 
-static FUSED: Mutex<Fused> = Mutex::new(Fused { devices: Vec::new(), count: 0 });
-
-pub fn count() -> usize {
-    lock(&FUSED).count
+impl Fused {
+    fn count(&self, runtime: &Arc<Runtime>) -> usize {
+        if self.count.0.as_ptr() == Arc::as_ptr(runtime) { self.count.1 } else { 0 }
+    }
 }
 
-pub fn restart_count() {
-    lock(&FUSED).count = 0;
+static FUSED: Mutex<Fused> = Mutex::new(Fused { devices: Vec::new(), count: (Weak::new(), 0) });
+
+/// How many devices there are, fused or not.
+pub fn device_count(runtime: &Arc<Runtime>) -> usize {
+    runtime.devices.len() + lock(&FUSED).count(runtime)
 }
 
 /// What the device with this number of NCCL's is made of.
@@ -57,7 +61,7 @@ pub unsafe extern "C" fn make_v_device<const MOST: usize>(
         let listed = listed.iter().map(|&part| device_index(part)).collect::<Result<Vec<_>>>()?;
         let (runtime, rails) = (runtime()?, Rails::fuse(&listed)?);
         match admit(&runtime, rails) {
-            Ok(()) => *out = (runtime.devices.len() + add(rails)) as c_int,
+            Ok(()) => *out = add(&runtime, rails) as c_int,
             Err(refusal) if refusal.kind == ErrorKind::Usage => {
                 log::info(format_args!("not fusing devices {listed:?}: {refusal}"));
                 is_refused = true;
@@ -84,12 +88,12 @@ fn admit(runtime: &Runtime, rails: Rails) -> Result<()> {
     if size(&variable("NCCL_IB_MERGE_NICS")) == Some(0) { refuse("NCCL_IB_MERGE_NICS is 0") } else { Ok(()) }
 }
 
-/// Returns its place among the fused devices.
-fn add(rails: Rails) -> usize {
+/// Returns the new device's number.
+fn add(runtime: &Arc<Runtime>, rails: Rails) -> usize {
     let mut fused = lock(&FUSED);
-    let place = fused.count;
+    let place = fused.count(runtime);
     fused.devices.truncate(place);
     fused.devices.push(rails);
-    fused.count += 1;
-    place
+    fused.count = (Arc::downgrade(runtime), place + 1);
+    runtime.devices.len() + place
 }

@@ -155,7 +155,7 @@ impl Narrowed for PropertiesV12 {
 pub unsafe extern "C" fn devices(count: *mut c_int) -> Status {
     entry("devices", || {
         // SAFETY: NCCL's contract.
-        *unsafe { required(count, "ndev") }? = (runtime()?.devices.len() + fused::count()) as c_int;
+        *unsafe { required(count, "ndev") }? = fused::device_count(&runtime()?) as c_int;
         Ok(())
     })
 }

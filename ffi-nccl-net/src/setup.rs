@@ -8,6 +8,7 @@ use nccl_sys::net::{CommConfig, HANDLE_BYTES, Opaque};
 use nccl_sys::{Logger, Status};
 use putlane_core::Error as CoreError;
 use putlane_core::control::Invitation;
+use putlane_core::lanes::LaneId;
 use putlane_core::nccl::terms::Terms;
 use putlane_core::table::Key;
 use putlane_lanes::{Connector, Listener};
@@ -187,7 +188,7 @@ pub unsafe fn connect_in_class(
                 let missed_local_lane = runtime.settings.lanes.has_local() && !connection.is_local();
                 environment.notice_peer(&handle[TERMS], missed_local_lane);
             }
-            if !connection.is_local() {
+            if connection.lane() == LaneId::Ucx {
                 gpu_buffers::notice_missing_gpudirect();
             }
             let guard = Guard::with_peer(environment, &handle[TERMS]);

@@ -57,6 +57,17 @@ pub trait End {
         self.expect_pattern(slice.part(0, len), seed);
     }
 
+    /// Sends or receives one verified message in a new buffer, and returns that.
+    fn pass_message(&mut self, sends: bool, len: usize) -> Slice {
+        let buffer = self.buffer(len);
+        if sends {
+            self.send_pattern(buffer, 1)
+        } else {
+            self.receive_pattern(buffer, len, 1)
+        };
+        buffer
+    }
+
     #[track_caller]
     fn expect_pattern(&mut self, slice: Slice, seed: usize) {
         assert_same(&self.read(slice), &pattern(seed as u64, slice.len));

@@ -40,12 +40,7 @@ fn without_one_the_lane_is_tcp_and_a_line_says_so() {
         let report = two_sided(&setup, &setup, |side| {
             let plugin = start();
             let mut comm = Comm::open(&plugin, &side, Host);
-            let buffer = comm.buffer(1000);
-            if side.sends {
-                comm.send_pattern(buffer, 1)
-            } else {
-                comm.receive_pattern(buffer, 1000, 1)
-            };
+            comm.pass_message(side.sends, 1000);
         });
         report.assert_lanes(&["tcp"]);
         report.assert_says("RDMA is not used, but tcp: no adapter is");

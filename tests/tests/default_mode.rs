@@ -23,12 +23,7 @@ fn job(ranks: [Setup; 2], has_gpu_buffers: bool) -> Report {
         assert_eq!(ask_the_fake_driver::<i32>("fake_contexts_made"), i32::from(has_gpu_buffers));
         side.meet();
         let mut comm = Comm::open(&plugin, &side, if has_gpu_buffers { Memory::Vmm } else { Memory::Host });
-        let buffer = comm.buffer(100_000);
-        if side.sends {
-            comm.send_pattern(buffer, 1)
-        } else {
-            comm.receive_pattern(buffer, buffer.len, 1)
-        }
+        comm.pass_message(side.sends, 100_000);
         side.meet();
         assert_eq!(plugin.properties(0).unwrap().ptr_support, offered, "the choice outlives the marks");
         assert!(directory == "/proc" || count_entries(&directory) == 2, "only the two logs are left");

@@ -252,12 +252,12 @@ impl ReceiveLane for Lane {
 
     /// Half of all buffers, so that flushes mix with copies and with puts that need none.
     fn needs_flush(sink: &Slice) -> bool {
-        sink.len % 2 == 1
+        sink.buffer % 4 < 2
     }
 
     fn start_flush(&mut self, sink: &Slice) -> Result<Option<Transfer>, Error> {
         self.world().tally.flushes += 1;
-        self.begin(sink.part(0, 0), sink.part(0, 0))
+        self.begin(staging(0, 0), sink.part(0, 0))
     }
 
     fn fill(&mut self, sink: &Slice, message: &[u8]) -> Result<(), Error> {

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use putlane_core::Error as CoreError;
 use putlane_core::control::MeshMessage;
+use putlane_core::lanes::LaneId;
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::stream::Order;
 use putlane_core::table::Key;
@@ -100,6 +101,12 @@ impl SendConnection {
     /// permits that. Such a send is done only once the receiver has been called.
     pub fn allow_pulls(&self) -> Result<()> {
         if self.0.runtime.settings.pull_from.is_some() { self.0.lock().path.allow_pulls() } else { Ok(()) }
+    }
+
+    /// The lane that carries its records.
+    #[doc(hidden)]
+    pub fn lane(&self) -> LaneId {
+        self.0.lane()
     }
 
     /// Whether it shares memory with its peer.

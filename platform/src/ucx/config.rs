@@ -2,7 +2,6 @@
 
 use putlane_core::rdma::site::{self, DEFAULT_TIMEOUT_NANOSECONDS, Site};
 
-use super::gpudirect::GpuRoute;
 use crate::devices::{Device, Port, rdma};
 use crate::settings::variable;
 use crate::{Error, ErrorKind, Result};
@@ -13,6 +12,15 @@ pub const LONGEST_ACTIVE_MESSAGE: usize = 36 << 10;
 /// Names without `UCX_`, and their values. Of two with one name, the later counts.
 pub type Choices = Vec<(&'static str, String)>;
 pub type Version = (u32, u32);
+
+/// How GPU memory is registered with an adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GpuRoute {
+    /// The adapter takes GPU addresses as it takes others, and UCX makes no CUDA call.
+    PeerMemory,
+    /// UCX asks the CUDA driver for a descriptor. It takes none from its caller.
+    DmaBuf,
+}
 
 pub fn user_setting(name: &str) -> String {
     Some(variable(&format!("NCCL_UCX_{name}")))

@@ -9,8 +9,8 @@ use putlane_core::values;
 use ucx_sys::*;
 
 use super::blame;
-use super::config::{self, Choices, is_tcp_alone, user_setting};
-use super::gpudirect::{self, GpuRoute};
+use super::config::{self, Choices, GpuRoute, is_tcp_alone, user_setting};
+use super::gpudirect;
 use super::library::{check, library, version};
 use super::survey::transports_of;
 use crate::devices::{Device, Port};

@@ -1,18 +1,14 @@
 //! Whether, and how, UCX can register GPU memory with an adapter (GPUDirect RDMA).
 
 use std::path::Path;
-use std::sync::Arc;
 
 use putlane_core::nccl::buffers::size;
-use putlane_core::region::{MemoryKind, Span};
 
-use super::config;
-use super::context::Context;
+use super::config::{self, GpuRoute};
 use super::library::has_module;
-use crate::cuda::{self, GpuBuffer};
 use crate::devices::Device;
 use crate::settings::{JobSettings, variable};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, cuda};
 
 /// The files by which UCX knows that a kernel module lets adapters pin GPU memory.
 const PEER_MEMORY: [&str; 3] = [
@@ -20,14 +16,6 @@ const PEER_MEMORY: [&str; 3] = [
     "/sys/module/nv_peer_mem/version",
     "/sys/kernel/mm/memory_peers/nv_mem/version",
 ];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum GpuRoute {
-    /// The adapter takes GPU addresses as it takes others, and UCX makes no CUDA call.
-    PeerMemory,
-    /// UCX asks the CUDA driver for a descriptor. It takes none from its caller.
-    DmaBuf,
-}
 
 fn refusal(reason: &str) -> Error {
     Error::new(ErrorKind::System, reason)
@@ -54,13 +42,4 @@ pub(super) fn route(device: &Device) -> Result<GpuRoute> {
         return Ok(GpuRoute::DmaBuf);
     };
     Err(refusal(&format!("the kernel module nvidia_peermem is not loaded, and {obstacle}")))
-}
-
-/// Registers a little memory of this context's GPU with a port, and returns the route that this took.
-pub fn try_gpudirect(device: &Device, gpu: &Arc<cuda::Context>) -> Result<GpuRoute> {
-    let context = Context::for_rail(device, None)?;
-    let route = context.gpu_route.clone()?;
-    // Freeing any other kind of memory would wait for the application's kernels.
-    let trial = GpuBuffer::shareable(gpu, 4096)?;
-    context.register(Span { base: trial.address(), len: 4096 }, MemoryKind::Gpu).map(|_| route)
 }

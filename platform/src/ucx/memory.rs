@@ -8,10 +8,13 @@ use putlane_core::region::{MemoryKind, Span};
 use ucx_sys::*;
 
 use super::blame::{self, WORKER_RINGS};
+use super::config::GpuRoute;
 use super::context::Context;
-use super::gpudirect::GpuRoute;
-use super::library::check;
-use crate::{Error, ErrorKind, Result, cuda};
+use super::gpudirect;
+use super::library::{check, library};
+use crate::cuda::{self, GpuBuffer};
+use crate::devices::Device;
+use crate::{Error, ErrorKind, Result};
 
 pub struct Memory {
     context: Arc<Context>,
@@ -80,6 +83,15 @@ impl Context {
             Ok(memory)
         }
     }
+}
+
+/// Registers a little memory of this context's GPU with a port, and returns the route that this took.
+pub fn try_gpudirect(device: &Device, gpu: &Arc<cuda::Context>) -> Result<GpuRoute> {
+    let route = library().and_then(|_| gpudirect::route(device))?;
+    let context = Context::for_rail(device, None)?;
+    // Freeing any other kind of memory would wait for the application's kernels.
+    let trial = GpuBuffer::shareable(gpu, 4096)?;
+    context.register(Span { base: trial.address(), len: 4096 }, MemoryKind::Gpu).map(|_| route)
 }
 
 impl Memory {

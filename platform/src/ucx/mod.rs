@@ -8,9 +8,8 @@ mod library;
 mod memory;
 mod survey;
 
-pub use config::LONGEST_ACTIVE_MESSAGE;
+pub use config::{GpuRoute, LONGEST_ACTIVE_MESSAGE};
 pub use context::Context;
-pub use gpudirect::{GpuRoute, try_gpudirect};
 pub use library::{check, installed_version, library, require_descriptors};
-pub use memory::Memory;
+pub use memory::{Memory, try_gpudirect};
 pub use survey::transports;

@@ -69,12 +69,7 @@ fn one_side_stages(is_sender: bool) -> Option<Report> {
         two_sided(sender, receiver, |side| {
             let plugin = start();
             let mut comm = Comm::open(&plugin, &side, Vmm);
-            let buffer = comm.buffer(LEN);
-            if side.sends {
-                comm.send_pattern(buffer, 1)
-            } else {
-                comm.receive_pattern(buffer, LEN, 1)
-            };
+            comm.pass_message(side.sends, LEN);
             let pieces = copies();
             every_size_arrives_and_nothing_beside_it(&mut comm, side.sends);
             stream::run(&mut comm, side.sends, 1, 21, 60, drop).unwrap();
@@ -103,12 +98,7 @@ fn flushes_by_a_read(access: GpuAccess) {
         let plugin = start();
         for memory in [Host, Vmm] {
             let mut comm = Comm::open(&plugin, &side, memory);
-            let buffer = comm.buffer(100_000);
-            if side.sends {
-                comm.send_pattern(buffer, 1)
-            } else {
-                comm.receive_pattern(buffer, buffer.len, 1)
-            };
+            let buffer = comm.pass_message(side.sends, 100_000);
             side.meet();
             for _ in (0..3).filter(|_| !side.sends) {
                 let before = packets_sent("rxe0").unwrap();

@@ -14,12 +14,7 @@ use rustix::net::{AddressFamily, RecvFlags, SocketType, eth, recv, socket};
 
 fn move_a_message(plugin: &nccl_sys::host::Plugin, side: &Side) {
     let mut comm = Comm::open(plugin, side, Host);
-    let buffer = comm.buffer(40_000);
-    if side.sends {
-        comm.send_pattern(buffer, 1)
-    } else {
-        comm.receive_pattern(buffer, buffer.len, 1)
-    };
+    comm.pass_message(side.sends, 40_000);
 }
 
 /// The index of the GID that stands for an IPv4 address.
