@@ -1,5 +1,6 @@
 //! Real NCCL under MPS, which `make gpu-test` starts for every program named gpu_mps_*.
 
+use putlane_tests::command::bench_as_job;
 use putlane_tests::nccl::{assert_exact, minor_release, on_lane, ranks_of, through_putlane_run};
 use putlane_tests::nccl_checks;
 use putlane_tests::needs::has_gpu;
@@ -76,4 +77,18 @@ fn every_table_that_this_nccl_accepts() {
     };
     let newest = with_table(6);
     std::thread::scope(|scope| (7..=newest).for_each(|version| _ = scope.spawn(move || with_table(version))));
+}
+
+/// There is no adapter here, so the cases are those on TCP.
+#[test]
+fn bench_runs_nccl_as_the_tasks_of_a_job() {
+    if has_gpu() {
+        let tasks = ["a", "b", "c"].map(|machine| Setup::default().set("NCCL_HOSTID", machine));
+        let (report, json) = bench_as_job(&tasks, "--nccl --sizes 8,1m --case socket --case tcp");
+        report.assert_says("times as fast as socket");
+        assert!(
+            json["ranks"] == 3 && json["cases"][1]["bytes_by_lane"]["tcp"].as_u64() > Some(1 << 20),
+            "{json}"
+        );
+    }
 }
