@@ -24,6 +24,11 @@ pub fn packets_sent(adapter: &str) -> Option<u64> {
 
 /// The `ucx` lane alone, on `rxe0`. `None` if the test has to skip.
 pub fn on_adapter() -> Option<Setup> {
+    on_adapter_with(Ucx::CondaForge)
+}
+
+/// The same with the choice of UCX.
+pub fn on_adapter_with(ucx: Ucx) -> Option<Setup> {
     if packets_sent("rxe0").is_none() {
         say_skipped("run `make rdma-test`, which boots a guest with Soft-RoCE");
         return None;
@@ -36,7 +41,7 @@ pub fn on_adapter() -> Option<Setup> {
         ("NCCL_SOCKET_IFNAME", "d0"),
         ("UCX_NET_DEVICES", "rxe0:1,rxe1:1,rxe2:1,rxe3:1"),
     ];
-    let setup = Setup::default().library_path(Ucx::CondaForge.prefix()?.join("lib"));
+    let setup = Setup::default().library_path(ucx.prefix()?.join("lib"));
     Some(variables.into_iter().fold(setup, |setup, (name, value)| setup.set(name, value)))
 }
 

@@ -49,6 +49,14 @@ pub fn link_layer(device: &Device) -> Result<LinkLayer> {
     Ok(LinkLayer::parse(&read(&folder(device), "link_layer")?).unwrap_or(LinkLayer::InfiniBand))
 }
 
+pub(crate) fn is_mellanox(device: &Device) -> Result<bool> {
+    const VENDOR: &str = "0x15b3";
+    match &device.port {
+        Port::Rdma { pci_path: Some(path), .. } => Ok(read(path, "vendor")? == VENDOR),
+        _ => Ok(false),
+    }
+}
+
 /// The partition at this place in a port's table, without the bit for full membership.
 pub(crate) fn partition_key(device: &Device, index: u64) -> Result<u16> {
     let text = read(&folder(device), &format!("pkeys/{index}"))?;

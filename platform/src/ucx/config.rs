@@ -1,6 +1,6 @@
 //! The settings that we give to UCX.
 
-use putlane_core::rdma::site::{self, DEFAULT_TIMEOUT_NANOSECONDS, Site};
+use putlane_core::rdma::site::{self, DEFAULT_TIMEOUT_NANOSECONDS, LinkLayer, Site};
 
 use crate::devices::{Device, Port, rdma};
 use crate::settings::variable;
@@ -47,13 +47,14 @@ pub fn for_private_workers(device: &Device, version: Version) -> Result<Choices>
     } else {
         // UCX sizes a worker's locked rings for many peers, and ours has one.
         let rings = ["IB_RX_QUEUE_LEN", "IB_RX_BUFS_GROW", "IB_TX_BUFS_GROW"].map(|name| (name, "256"));
-        [unless_set(owned(&[("TLS", "ib")])), unless_set(owned(&rings)), on_port(device, None)?].concat()
+        [unless_set(owned(&[("TLS", "ib")])), unless_set(owned(&rings)), on_port(device, None, version)?]
+            .concat()
     };
     choices.extend(for_any_context(version));
-    // Older releases know a transport's settings only without its prefix.
+    // Older releases know a component's own settings only without its prefix. The other `IB_` ones are inherited.
     if version < (1, 17) {
         for (name, _) in &mut choices {
-            *name = name.trim_start_matches("TCP_").trim_start_matches("IB_");
+            *name = if *name == "IB_GID_INDEX" { "GID_INDEX" } else { name.trim_start_matches("TCP_") };
         }
     }
     Ok(choices)
@@ -77,7 +78,8 @@ pub fn for_rail(
     if user_setting("IB_RX_QUEUE_LEN").is_empty() {
         rings.extend(owned(&[("RC_RX_QUEUE_LEN", "2048"), ("UD_RX_QUEUE_LEN", "256")]));
     }
-    let mut choices = [unless_set(rings), on_port(device, class)?, for_any_context(version)].concat();
+    let mut choices =
+        [unless_set(rings), on_port(device, class, version)?, for_any_context(version)].concat();
     // Only the newer protocols put with the handle that they are given.
     choices.extend(owned(&[("TLS", transports), ("PROTO_ENABLE", "y")]));
     // These are all the protocols in which UCX itself copies a put's bytes to or from a GPU.
@@ -124,8 +126,9 @@ fn on_tcp(device: &Device) -> Choices {
 }
 
 /// NCCL's settings for an RDMA port. They override the `UCX_*` that a site has for its MPI, but not `NCCL_UCX_*`.
-fn on_port(device: &Device, class: Option<u8>) -> Result<Choices> {
-    let site = Site::read(variable, rdma::link_layer(device)?, class);
+fn on_port(device: &Device, class: Option<u8>, version: Version) -> Result<Choices> {
+    let link_layer = rdma::link_layer(device)?;
+    let site = Site::read(variable, link_layer, class);
     let partition = site.partition_index.map(|index| rdma::partition_key(device, index)).transpose()?;
     let timeout = match site.timeout_nanoseconds {
         None if user_setting("RC_TIMEOUT").is_empty() => Some(DEFAULT_TIMEOUT_NANOSECONDS),
@@ -145,6 +148,11 @@ fn on_port(device: &Device, class: Option<u8>) -> Result<Choices> {
     // From a longer list, UCX would pick an adapter that NCCL did not pair with the GPU.
     if is_allowed(device) {
         choices.push(("NET_DEVICES", device.name.clone()));
+    }
+    // These releases find a UD packet's destination by a field that only Mellanox adapters fill in. On others they
+    // drop every packet that sets a connection up, and abort after 30 s.
+    if version < (1, 19) && link_layer == LinkLayer::Ethernet && !rdma::is_mellanox(device)? {
+        choices.extend(unless_set(owned(&[("UD_ETH_DGID_CHECK", "n")])));
     }
     Ok(choices)
 }

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 use nccl_sys::net::HANDLE_BYTES;
 use nccl_sys::{REMOTE_ERROR, SYSTEM_ERROR};
 use putlane_tests::conformance::buffers_come_and_go;
+use putlane_tests::hosts::Ucx;
 use putlane_tests::plugin::Memory::{Host, Shareable};
 use putlane_tests::plugin::{Comm, conform, start};
 use putlane_tests::process::{Report, Setup, Side, die, isolated, status_kib, two_sided, with_a_death};
-use putlane_tests::rdma::{accounted_for, on_adapter};
+use putlane_tests::rdma::{accounted_for, on_adapter, on_adapter_with};
 use putlane_tests::{eventually, stream};
 
 /// Runs a test on the adapter, whose own counter must account for the bytes.
@@ -31,6 +32,13 @@ fn conforms_with_delayed_acknowledgements() {
 #[test]
 fn conforms_when_asked_to_hurry_and_to_skip_them() {
     on_rdma(["0", "1"], suite);
+}
+
+/// Debian 12 has UCX 1.13, which by itself cannot connect over another maker's adapter than Mellanox's.
+#[test]
+fn conforms_with_the_systems_ucx() {
+    let Some(setup) = on_adapter_with(Ucx::System) else { return };
+    accounted_for(|| suite(&setup));
 }
 
 /// Only RC endpoints can share a worker.

@@ -6,10 +6,11 @@ use std::net::Ipv4Addr;
 use nccl_sys::net::HANDLE_BYTES;
 use putlane_tests::conformance::End;
 use putlane_tests::eventually;
+use putlane_tests::hosts::Ucx;
 use putlane_tests::plugin::Memory::Host;
 use putlane_tests::plugin::{Comm, load, start};
 use putlane_tests::process::{Report, Setup, Side, isolated, two_sided};
-use putlane_tests::rdma::{on_adapter, packets_sent, with_verbs_double};
+use putlane_tests::rdma::{on_adapter, on_adapter_with, packets_sent, with_verbs_double};
 use rustix::net::{AddressFamily, RecvFlags, SocketType, eth, recv, socket};
 
 fn move_a_message(plugin: &nccl_sys::host::Plugin, side: &Side) {
@@ -53,9 +54,8 @@ fn addresses(last_bytes: [u8; 2]) -> [Ipv4Addr; 2] {
 }
 
 /// NCCL's settings must win over those that the site has for its MPI, and over the communicator's class.
-#[test]
-fn the_gid_index_and_the_traffic_class_show_on_the_wire() {
-    let Some(setup) = on_adapter() else { return };
+fn the_gid_index_and_the_traffic_class_show_on_the_wire(ucx: Ucx) {
+    let Some(setup) = on_adapter_with(ucx) else { return };
     let setup = setup.set("UCX_IB_GID_INDEX", "0").set("UCX_IB_TRAFFIC_CLASS", "8").set("NCCL_IB_TC", "160");
     let setup = setup
         .set("NCCL_IB_TIMEOUT", "18")
@@ -69,6 +69,16 @@ fn the_gid_index_and_the_traffic_class_show_on_the_wire() {
     assert_eq!(seen, second.map(|ip| (ip, 160)).into());
     report.assert_says(&format!("queue pair: gid={} class=160 timeout=18 retries=5", indices[0]));
     assert!(!report.text.contains("invalid configuration"), "{}", report.text);
+}
+
+#[test]
+fn settings_show_on_the_wire_with_a_new_ucx() {
+    the_gid_index_and_the_traffic_class_show_on_the_wire(Ucx::CondaForge);
+}
+
+#[test]
+fn settings_show_on_the_wire_with_the_systems_ucx() {
+    the_gid_index_and_the_traffic_class_show_on_the_wire(Ucx::System);
 }
 
 fn the_communicators_class_shows_in_both_directions(table: u32) {
@@ -129,9 +139,7 @@ fn a_partition_that_is_not_there_is_named() {
 /// UCX looks for its modules beside its own file, so a copy of the main libraries has none.
 #[test]
 fn a_ucx_without_verbs_is_named() {
-    let (Some(prefix), copy) =
-        (putlane_tests::hosts::Ucx::CondaForge.prefix(), tempfile::TempDir::new().unwrap())
-    else {
+    let (Some(prefix), copy) = (Ucx::CondaForge.prefix(), tempfile::TempDir::new().unwrap()) else {
         return;
     };
     for library in ["libucp.so.0", "libuct.so.0", "libucs.so.0", "libucm.so.0"] {
