@@ -158,7 +158,7 @@ fn gpudirect(port: &Device) -> Option<Finding> {
             SUBJECT,
             Slow,
             cause,
-            "use UCX 1.17 or later with verbs, and load nvidia_peermem or have UCX built with CUDA",
+            "use UCX 1.19 or later with verbs, and load nvidia_peermem or have UCX built with CUDA",
         ),
     })
 }

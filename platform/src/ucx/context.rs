@@ -70,7 +70,7 @@ impl Context {
     /// One on an RDMA port, with only the transports on which connections can share a worker.
     pub fn for_rail(device: &Device, traffic_class: Option<u8>) -> Result<Arc<Self>> {
         let release = version(library()?);
-        let gpu_route = gpudirect::route(device);
+        let gpu_route = gpudirect::route(device, release);
         let choices = config::for_rail(device, traffic_class, gpu_route.clone().ok(), release)?;
         let mut context = Self::start(device, choices)?;
         context.require_transport(&["rc_"])?;

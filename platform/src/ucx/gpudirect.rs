@@ -4,7 +4,7 @@ use std::path::Path;
 
 use putlane_core::nccl::buffers::size;
 
-use super::config::{self, GpuRoute};
+use super::config::{self, GpuRoute, Version};
 use super::library::has_module;
 use crate::devices::Device;
 use crate::settings::{JobSettings, variable};
@@ -22,9 +22,13 @@ fn refusal(reason: &str) -> Error {
 }
 
 /// The route that may work on a port, or why none can.
-pub(super) fn route(device: &Device) -> Result<GpuRoute> {
+pub(super) fn route(device: &Device, version: Version) -> Result<GpuRoute> {
     if !JobSettings::from_env()?.gpudirect {
         return Err(refusal("PUTLANE_GPUDIRECT is off"));
+    }
+    // A flush is a read, and older releases offload none on an endpoint that survives errors.
+    if version < (1, 19) {
+        return Err(refusal("UCX is older than 1.19"));
     }
     if !config::is_allowed(device) {
         return Err(refusal("UCX_NET_DEVICES leaves out the adapter that was chosen"));
@@ -42,4 +46,19 @@ pub(super) fn route(device: &Device) -> Result<GpuRoute> {
         return Ok(GpuRoute::DmaBuf);
     };
     Err(refusal(&format!("the kernel module nvidia_peermem is not loaded, and {obstacle}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::devices::Port;
+
+    #[test]
+    fn a_ucx_that_cannot_flush_has_no_route() {
+        let port = Port::Rdma { pci_path: None, guid: 0, number: 1 };
+        let device = Device { name: "mlx5_0:1".into(), port, speed: None, address: None };
+        let is_too_old =
+            |version| route(&device, version).is_err_and(|why| why.to_string().contains("older"));
+        assert_eq!([(1, 18), (1, 19)].map(is_too_old), [true, false]);
+    }
 }

@@ -11,7 +11,7 @@ use super::blame::{self, WORKER_RINGS};
 use super::config::GpuRoute;
 use super::context::Context;
 use super::gpudirect;
-use super::library::{check, library};
+use super::library::{check, library, version};
 use crate::cuda::{self, GpuBuffer};
 use crate::devices::Device;
 use crate::{Error, ErrorKind, Result};
@@ -87,7 +87,7 @@ impl Context {
 
 /// Registers a little memory of this context's GPU with a port, and returns the route that this took.
 pub fn try_gpudirect(device: &Device, gpu: &Arc<cuda::Context>) -> Result<GpuRoute> {
-    let route = library().and_then(|_| gpudirect::route(device))?;
+    let route = gpudirect::route(device, version(library()?))?;
     let context = Context::for_rail(device, None)?;
     // Freeing any other kind of memory would wait for the application's kernels.
     let trial = GpuBuffer::shareable(gpu, 4096)?;
