@@ -97,7 +97,8 @@ static void abort_promptly(ucc_coll_req_h request, buffer *b) {
     OK(ucc_team_destroy(team));
     if (b->local) unmap(&b->local);
     /* Where blocks go straight into their destination, rank 0 may have done all of its part. */
-    CHECK(ucc_collective_test(request) < UCC_OK || (ucc_collective_test(request) == UCC_OK && b->kind != MALLOC));
+    bool is_straight = b->kind != MALLOC || getenv("JOB_ON_ADAPTER");
+    CHECK(ucc_collective_test(request) < UCC_OK || (ucc_collective_test(request) == UCC_OK && is_straight));
     OK(ucc_collective_finalize(request));
     CHECK(now() < start + 2);
 }
@@ -140,6 +141,19 @@ void dies_in_a_block(void) {
     ucc_coll_req_h request = begin_long_block(&e);
     strike(SIGKILL);
     hear_of_it(request, 5);
+}
+
+/* An adapter takes puts until the kernel has cleared the dead rank away, so this exchange may end well. The next cannot. */
+void dies_in_a_put(void) {
+    exchange e;
+    ucc_coll_req_h request = begin_long_block(&e);
+    strike(SIGKILL);
+    double start = now();
+    printf("waiting for process %d\n", victim);
+    if (wait_for(request) != UCC_OK) hear_of_it(request, start + 5 - now());
+    verify(&e);
+    OK(finish(request));
+    hear_of_it(post(&e), 5);
 }
 
 /* For longer than a PUTLANE_LINK_TIMEOUT of 2s: in a block, before the next, and before another team connects. */

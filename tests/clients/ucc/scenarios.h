@@ -24,8 +24,8 @@ extern buffer *source, *target;
     X(unmapped_in_flight) X(imports_close) X(gpu_memory_returns) X(timeout) X(abandoned) X(cannot_connect)
 /* lost_rank.c */
 #define LOST_RANK(X) \
-    X(dies_before_connecting) X(dies_while_connecting) X(dies_idle) X(dies_in_a_block) X(stops) X(abort_while_stopped) \
-    X(cut_link)
+    X(dies_before_connecting) X(dies_while_connecting) X(dies_idle) X(dies_in_a_block) X(dies_in_a_put) \
+    X(stops) X(abort_while_stopped) X(cut_link)
 /* resources.c */
 #define RESOURCES(X) X(team_cycles) X(few_descriptors) X(long_blocks) X(no_ptrace) X(fork_and_exit)
 

@@ -51,7 +51,7 @@ impl Way {
             Self::Tcp | Self::Ucx => {
                 job.set("PUTLANE_LANES", self.lane()).set("JOB_LONG_BLOCK", (6 << 20).to_string())
             }
-            Self::Rdma => job.within(&on_adapter()?),
+            Self::Rdma => job.within(&on_adapter()?).set("JOB_ON_ADAPTER", "1"),
             Self::GpuDirect => job.with(["gpu"; 2]).within(&with_gpu(GpuAccess::PeerMemory)?),
         })
     }

@@ -64,7 +64,7 @@ fn a_stopped_rank_is_not_lost_and_cannot_hold_up_an_abort_or_write_after_it() {
 fn a_rank_dies_or_stops_on_rdma() {
     for (way, job) in [Rdma, GpuDirect].into_iter().map_while(|way| Some((way, way.job()?))) {
         survivors_name_it(way, &job, "dies_idle");
-        survivors_name_it(way, &job, "dies_in_a_block");
+        survivors_name_it(way, &job, "dies_in_a_put");
         job.set("PUTLANE_LINK_TIMEOUT", "2s").run("stops abort_while_stopped").assert_lanes(&["ucx"]);
     }
 }

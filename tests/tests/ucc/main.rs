@@ -166,6 +166,9 @@ fn results_are_right_on_rdma() {
     let ([Some(adapter), Some(gpudirect), Some(staged)], Some(job)) = (places, Job::on(NEWEST)) else {
         return;
     };
+    // libucc crashes when its own UCX has an adapter that refuses a GPU buffer, so that one stays on TCP.
+    let staged = staged.set("UCX_TLS", "tcp,self").set("UCX_NET_DEVICES", "lo");
+    let staged = staged.set("NCCL_UCX_TLS", "rc").set("NCCL_UCX_NET_DEVICES", "all");
     let on_gpu = job.with(["gpu"; 2]);
     for (job, is_staged) in
         [(job.within(&adapter), false), (on_gpu.within(&gpudirect), false), (on_gpu.within(&staged), true)]
