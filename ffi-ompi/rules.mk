@@ -5,9 +5,10 @@ PACKAGES_openmpi-4.1.1 := openmpi=4.1.1=hbfc84c5_0
 PACKAGES_openmpi-4.1.6 := openmpi=4.1.6=hc5af2df_101
 PACKAGES_openmpi-5.0 := openmpi=5.0.11=hee33aa4_0
 DEBIAN_MPICC := $(shell command -v mpicc.openmpi)
-OPENMPI_CLIENTS := $(if $(CONDA),$(foreach host,$(OPENMPI_HOSTS),$(addprefix build/ompi/$(host)/,client linked)))
+OPENMPI_CLIENTS := $(if $(CONDA),$(foreach host,$(OPENMPI_HOSTS),$(addprefix build/ompi/$(host)/,client linked calls)))
 OPENMPI_CLIENTS += $(if $(CONDA),build/ompi/openmpi-4.1.6/linked-late)
-FIXTURES += $(OPENMPI_CLIENTS) $(if $(DEBIAN_MPICC),build/ompi/debian/client) build/doubles/unknown_openmpi.so
+OPENMPI_CLIENTS += $(if $(DEBIAN_MPICC),$(addprefix build/ompi/debian/,client calls fortran))
+FIXTURES += $(OPENMPI_CLIENTS) build/doubles/unknown_openmpi.so build/doubles/mpi_profiler.so
 GPU_FIXTURES += $(OPENMPI_CLIENTS)
 
 .PHONY: install-ompi bench-ompi
@@ -19,12 +20,25 @@ bench-ompi: tree hosts $(OPENMPI_CLIENTS)
 	$(CARGO) run --locked -p putlane-tests --bin bench-ompi
 
 OPENMPI_SOURCES := $(wildcard tests/clients/ompi/*.[ch])
+OPENMPI_SHARED := $(addprefix tests/clients/ompi/,client.h memory.c random_types.c)
+OPENMPI_CALLS := $(wildcard tests/clients/ompi/calls/*.[ch]) $(OPENMPI_SHARED)
 OPENMPI_CC = mkdir -p $(@D) && $(CC) -std=gnu11 -D_GNU_SOURCE $(CFLAGS) $(STRICT) -pthread -o $@ $(filter %.c,$^) -ldl
 OPENMPI_LIBMPI = -isystem .hosts/$*/include -L.hosts/$*/lib -Wl,--allow-shlib-undefined -lmpi
+OPENMPI_DEBIAN = $$($(DEBIAN_MPICC) --showme:compile) $$($(DEBIAN_MPICC) --showme:link)
 OPENMPI_SHIM := -L$(TREE)/lib -Wl,--no-as-needed -lputlane-ompi
 
 build/ompi/debian/client: $(OPENMPI_SOURCES)
-	$(OPENMPI_CC) $$($(DEBIAN_MPICC) --showme:compile) $$($(DEBIAN_MPICC) --showme:link)
+	$(OPENMPI_CC) $(OPENMPI_DEBIAN)
+
+build/ompi/debian/calls: $(OPENMPI_CALLS)
+	$(OPENMPI_CC) $(OPENMPI_DEBIAN)
+
+build/ompi/debian/fortran: tests/clients/ompi/fortran.f90
+	mkdir -p $(@D) && mpifort.openmpi -O1 $(STRICT) -o $@ $< -L$(dir $(FAKE_CUDA)) -l:libcuda.so.1
+build/ompi/debian/fortran: | $(FAKE_CUDA)
+
+build/ompi/%/calls: $(OPENMPI_CALLS) .hosts/%/.complete
+	$(OPENMPI_CC) $(OPENMPI_LIBMPI)
 
 build/ompi/%/client: $(OPENMPI_SOURCES) .hosts/%/.complete
 	$(OPENMPI_CC) $(OPENMPI_LIBMPI)

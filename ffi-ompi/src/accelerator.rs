@@ -1,6 +1,6 @@
 //! The accelerator of 5.x: CUDA's is to be selected, and spared the host buffers that we can tell without it.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use std::{mem, ptr};
 
@@ -30,30 +30,23 @@ pub unsafe extern "C" fn opal_accelerator_base_select() -> c_int {
     // SAFETY: the call is passed on as it came. The variable is a bool, and Open MPI has no other thread that
     // reads it or the accelerator yet.
     entry("opal_accelerator_base_select", || unsafe {
-        let Some(session) = session::get().filter(|session| session.cure == Cure::Accelerator) else {
+        let Some(session) = session::get().filter(|session| session.cure == Some(Cure::Accelerator)) else {
             return Ok(SELECT.get()?());
         };
         if let Some(support) = symbols::variable::<bool>(c"opal_cuda_support") {
             support.write(true);
         }
         let code = SELECT.get()?();
-        match selected().filter(|_| code == OPAL_SUCCESS).map(CStr::to_bytes) {
-            Some(b"null") => session::say(
-                "cannot help with GPU buffers: Open MPI's cuda accelerator is excluded, missing or failed to load",
-            ),
-            Some(b"cuda") if session.knows_accelerator => answer_first(),
-            _ => {}
+        // Where the user has excluded it, or it fails to load, every GPU buffer is staged.
+        let selected = symbols::component_name(c"opal_accelerator_base_selected_component");
+        if code == OPAL_SUCCESS && selected == Some(c"cuda") {
+            session.engine_knows_gpu.store(true, Relaxed);
+            if session.knows_accelerator {
+                answer_first();
+            }
         }
         Ok(code)
     })
-}
-
-fn selected() -> Option<&'static CStr> {
-    /// Where the name is in `mca_base_component_t`: behind three versions and two other names.
-    const NAME_OFFSET: usize = 84;
-    let component = symbols::variable::<c_char>(c"opal_accelerator_base_selected_component")?;
-    // SAFETY: the component begins with that structure, whose name is an array that ends in NUL.
-    Some(unsafe { CStr::from_ptr(component.add(NAME_OFFSET).as_ptr()) })
 }
 
 /// # Safety

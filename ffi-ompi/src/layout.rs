@@ -61,7 +61,10 @@ impl Datatype {
 /// `opal_class_t`, which is the same in every build.
 #[repr(C)]
 pub(crate) struct Class {
-    lineage: [usize; 7],
+    lineage: [usize; 2],
+    pub construct: Option<unsafe extern "C" fn(object: *mut c_void)>,
+    pub destruct: Option<unsafe extern "C" fn(object: *mut c_void)>,
+    hierarchy: [usize; 3],
     pub instance_size: usize,
 }
 

@@ -1,20 +1,24 @@
-//! Makes Open MPI set up CUDA whichever BTLs are loaded, and move strided GPU data in bulk.
+//! Makes GPU buffers work in every call of Open MPI, whether or not that was built with CUDA.
 //!
-//! The library goes before libmpi, and stands in for a few of Open MPI's own functions. `startup` has those that
-//! set up and tear down, `table` and `accelerator` what 4.x and 5.x ask about GPU memory, `strided` those that
-//! pack and unpack, and `reductions` those that copy GPU buffers to the host for a reduction.
+//! The library goes before libmpi. For a build with CUDA it stands in for a few of Open MPI's own functions: `startup`
+//! has those that set up and tear down, `table` and `accelerator` what 4.x and 5.x ask about GPU memory, `strided`
+//! those that pack and unpack, and `reductions` those that copy GPU buffers to the host for a reduction. On any build,
+//! `staging` stands in for MPI's calls, and gives Open MPI host copies of the GPU buffers that it cannot handle.
 //!
 //! # Safety of the entry points
-//! Each takes what Open MPI's function of the same name takes, and is called by Open MPI alone.
+//! Each takes what Open MPI's function of the same name takes, and one that MPI does not define is called by Open MPI
+//! alone.
 
 mod accelerator;
 mod layout;
 mod reductions;
 mod session;
+mod staging;
 mod startup;
 mod strided;
 mod symbols;
 mod table;
+mod weak;
 
 use std::ffi::c_int;
 

@@ -4,13 +4,13 @@ use std::ffi::{CStr, c_char, c_int};
 use std::fmt::Display;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use putlane_core::ompi::{Build, Cure};
 use putlane_platform::cuda::blocking::BlockingCopier;
 use putlane_platform::cuda::driver;
 use putlane_platform::log::{self, Level};
-use putlane_platform::settings::{self, Settings};
+use putlane_platform::settings::{self, JobSettings, Settings};
 
 use crate::layout::{Class, Convertor, FillTable};
 use crate::symbols::{self, functions};
@@ -22,14 +22,21 @@ functions! {
 
 /// The help that this process gets.
 pub struct Session {
-    pub cure: Cure,
+    /// How Open MPI's own CUDA support is set up, if it has any.
+    pub cure: Option<Cure>,
+    /// Whether the cure has been applied. A libmpi that binds its calls to itself never runs our `mca_pml_base_select`.
+    pub engine_knows_gpu: AtomicBool,
+    /// Whether calls may be given host copies of their buffers.
+    pub stages: bool,
+    /// `PUTLANE_OMPI_GPU_WINDOWS`.
+    pub trusts_windows: bool,
     pub copier: BlockingCopier,
     /// Open MPI's pointer to its convertor for local data. It is there only if the types in `layout` are this
     /// build's: without it no convertor or datatype is touched.
     pub local_convertor: Option<&'static AtomicPtr<Convertor>>,
     /// Whether we know the accelerator's table of functions. Debug builds have the same one.
     pub knows_accelerator: bool,
-    prints_stats: bool,
+    pub prints_stats: bool,
 }
 
 /// The settings as they were at load. A bad one is reported only in a process that turns out to use MPI.
@@ -54,7 +61,7 @@ pub fn current() -> Option<&'static Session> {
     SESSION.get()?.as_ref()
 }
 
-/// The session, if this process can be helped. Open MPI must have read its parameters.
+/// The session, if this process can be helped.
 pub fn get() -> Option<&'static Session> {
     let decided = SESSION.get_or_init(|| match decide() {
         Ok(session) => Some(session),
@@ -99,16 +106,31 @@ fn decide() -> Result<Session, NoHelp> {
         NoHelp::Because(format!("cannot help {} with GPU buffers: {reason}", build.name()))
     };
     let driver = driver::load_uninitialised().map_err(|error| refuse(&error))?.ok_or(NoHelp::NothingToDo)?;
-    let cure = build.cure().map_err(|reason| refuse(&reason))?;
-    let local_convertor = symbols::variable(c"ompi_mpi_local_convertor").filter(|_| build.has_known_layout());
-    if local_convertor.is_none() {
+    let (cure, stages) = match (build.cure(), build.allows_staging()) {
+        (Err(reason), false) => {
+            return Err(refuse(&format_args!(
+                "{reason}, and only Open MPI 4 and 5 can be given host copies"
+            )));
+        }
+        (cure, stages) => (cure.ok(), stages),
+    };
+    let local_convertor =
+        symbols::variable(c"ompi_mpi_local_convertor").filter(|_| cure.is_some() && build.has_known_layout());
+    if cure.is_some() && local_convertor.is_none() {
         say(format_args!("strided GPU data is left to {}, whose internals we do not know", build.name()));
     }
     // SAFETY: the variable is a pointer, and its library stays loaded.
     let local_convertor = local_convertor.map(|variable: NonNull<_>| unsafe { variable.as_ref() });
-    let copier = BlockingCopier::new(Box::leak(Box::new(driver)));
-    let knows_accelerator = build.is_known_series();
-    Ok(Session { cure, copier, local_convertor, knows_accelerator, prints_stats: settings.stats })
+    Ok(Session {
+        cure,
+        engine_knows_gpu: AtomicBool::new(false),
+        stages,
+        trusts_windows: JobSettings::from_env().is_ok_and(|job| job.gpu_windows),
+        copier: BlockingCopier::new(Box::leak(Box::new(driver))),
+        local_convertor,
+        knows_accelerator: build.is_known_series(),
+        prints_stats: settings.stats,
+    })
 }
 
 fn banner() -> Option<String> {
@@ -131,7 +153,8 @@ impl Session {
     /// Prints what has moved, if `PUTLANE_STATS` asks for it.
     pub fn report(&self) {
         if self.prints_stats {
-            let line = format!("ompi cure={} {}", self.cure.name(), self.copier.take_counts());
+            let cure = self.cure.map_or("staging", Cure::name);
+            let line = format!("ompi cure={cure} {}", self.copier.take_counts());
             log::warnings_to_stderr(Level::Warn, &line);
         }
     }

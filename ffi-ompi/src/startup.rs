@@ -3,6 +3,8 @@
 use std::convert::Infallible;
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
+use std::sync::Once;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::yield_now;
 
 use putlane_core::counted::Counted;
@@ -10,11 +12,13 @@ use putlane_core::ompi::Cure;
 
 use crate::session::{self, Session};
 use crate::symbols::functions;
-use crate::{OPAL_SUCCESS, entry, table};
+use crate::{OPAL_SUCCESS, entry, staging, table, weak};
 
 type Cleanup = extern "C" fn();
 
 functions! {
+    INIT_UTILITIES: unsafe extern "C" fn(*mut c_int, *mut *mut *mut c_char) -> c_int = c"opal_init_util";
+    FINALIZE: unsafe extern "C" fn() -> c_int = c"opal_finalize";
     SELECT_PML: unsafe extern "C" fn(bool, bool) -> c_int = c"mca_pml_base_select";
     FINALIZE_PML: unsafe extern "C" fn() -> c_int = c"mca_pml_base_finalize";
     APPEND_CLEANUP: unsafe extern "C" fn(Cleanup, *const c_char, *mut c_void) = c"opal_finalize_append_cleanup";
@@ -34,8 +38,9 @@ static COMPONENTS: Counted<()> = Counted::new();
 /// Adds a user. The first offers Open MPI our table, where that is the cure.
 fn acquire(session: &Session) {
     let set_up = || {
-        if session.cure == Cure::Table {
+        if session.cure == Some(Cure::Table) {
             table::register();
+            session.engine_knows_gpu.store(true, Relaxed);
         }
         Ok::<_, Infallible>(())
     };
@@ -45,6 +50,38 @@ fn acquire(session: &Session) {
 /// Removes a user. The last frees what we hold on the GPUs.
 fn release(session: &Session) {
     let _ = USERS.release(|()| session.copier.release());
+}
+
+/// Starts Open MPI's lowest layer. This and the next are called from another library than their own, so they reach
+/// us even from a libmpi that binds its calls to itself, as Ubuntu links it.
+///
+/// # Safety
+/// Only Open MPI may call it, as it starts.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opal_init_util(count: *mut c_int, arguments: *mut *mut *mut c_char) -> c_int {
+    static WITHDRAWN: Once = Once::new();
+    entry("opal_init_util", || {
+        WITHDRAWN.call_once(weak::withdraw_absent_calls);
+        // SAFETY: the call is passed on as it came.
+        Ok(unsafe { INIT_UTILITIES.get()?(count, arguments) })
+    })
+}
+
+/// Prints the statistics, frees the host copies, and ends Open MPI's lowest layer.
+///
+/// # Safety
+/// Only Open MPI may call it, as it ends.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opal_finalize() -> c_int {
+    entry("opal_finalize", || {
+        if let Some(session) = session::current() {
+            session.report();
+            staging::end(session);
+            session.copier.release();
+        }
+        // SAFETY: the call is passed on as it came.
+        Ok(unsafe { FINALIZE.get()?() })
+    })
 }
 
 /// Selects the PML, and then sets up CUDA support for it.
@@ -86,7 +123,6 @@ pub unsafe extern "C" fn mca_pml_base_finalize() -> c_int {
 extern "C" fn end_with_pml() {
     entry("the PML's teardown", || {
         if let Some(session) = session::current() {
-            session.report();
             release(session);
         }
         Ok(OPAL_SUCCESS)

@@ -1,6 +1,6 @@
 //! Finds Open MPI's own functions and variables, wherever it was loaded.
 
-use std::ffi::{CStr, CString, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::marker::PhantomData;
 use std::mem::{self, MaybeUninit};
 use std::ptr::{self, NonNull};
@@ -64,6 +64,37 @@ pub fn variable<T>(name: &CStr) -> Option<NonNull<T>> {
     find(libc::RTLD_DEFAULT, name).map(NonNull::cast)
 }
 
+/// The bytes that a variable takes, by its library's table of symbols.
+pub fn size_of_variable(name: &CStr) -> Option<usize> {
+    const SYMBOL_ENTRY: c_int = 1;
+    let (mut object, mut symbol) = (MaybeUninit::uninit(), ptr::null_mut());
+    // SAFETY: the outputs are live, and the loader points the second at a symbol of a library that stays loaded.
+    unsafe {
+        libc::dladdr1(variable(name)?.as_ptr(), object.as_mut_ptr(), &mut symbol, SYMBOL_ENTRY);
+        symbol.cast::<libc::Elf64_Sym>().as_ref().map(|symbol| symbol.st_size as usize)
+    }
+}
+
+/// The name of the component that this variable holds. It is empty until one has been selected.
+pub fn component_name(variable_name: &CStr) -> Option<&'static CStr> {
+    /// Where the name is in `mca_base_component_t`: behind three versions and two other names.
+    const NAME_OFFSET: usize = 84;
+    let component = variable::<c_char>(variable_name)?;
+    // SAFETY: a component begins with that structure, whose name is an array that ends in NUL.
+    Some(unsafe { CStr::from_ptr(component.add(NAME_OFFSET).as_ptr()) })
+}
+
+/// Whether a library behind us has this function.
+pub fn has_function(name: &CStr) -> bool {
+    find(libc::RTLD_NEXT, name).is_some()
+}
+
+/// Whether an address lies in this library.
+pub fn is_ours(address: *const c_void) -> bool {
+    let start = |address| object_at(address).map(|object| object.dli_fbase);
+    start(address) == start(object_at as *const c_void)
+}
+
 /// Whether callers of this function get libmpi's, because that was loaded before us.
 pub fn is_shadowed_by_libmpi(name: &CStr) -> bool {
     let is_libmpi = |object: libc::Dl_info| {
@@ -87,7 +118,10 @@ fn find(scope: *mut c_void, name: &CStr) -> Option<NonNull<c_void>> {
             found
         }
     };
-    let found = foreign(scope, name).or_else(|| loaded_objects().iter().find_map(within));
+    // A profiling tool that stands before us passes its calls on to us, and must not get them back.
+    let is_candidate = |object: &&LoadedObject| scope != libc::RTLD_NEXT || object.is_behind_us;
+    let found = foreign(scope, name)
+        .or_else(|| loaded_objects().iter().filter(is_candidate).find_map(|object| within(&object.path)));
     // SAFETY: nothing new is loaded. Reading the error keeps our misses from the application's next `dlerror`.
     unsafe {
         if let Some((_, object)) = found {
@@ -102,8 +136,7 @@ fn find(scope: *mut c_void, name: &CStr) -> Option<NonNull<c_void>> {
 fn foreign(scope: *mut c_void, name: &CStr) -> Option<(NonNull<c_void>, libc::Dl_info)> {
     // SAFETY: the scope is a live handle or one of the loader's constants.
     let address = NonNull::new(unsafe { libc::dlsym(scope, name.as_ptr()) })?;
-    let (theirs, ours) = (object_at(address.as_ptr())?, object_at(object_at as *const c_void)?);
-    (theirs.dli_fbase != ours.dli_fbase).then_some((address, theirs))
+    (!is_ours(address.as_ptr())).then_some((address, object_at(address.as_ptr())?))
 }
 
 fn object_at(address: *const c_void) -> Option<libc::Dl_info> {
@@ -112,19 +145,34 @@ fn object_at(address: *const c_void) -> Option<libc::Dl_info> {
     unsafe { (libc::dladdr(address, object.as_mut_ptr()) != 0).then(|| object.assume_init()) }
 }
 
-fn loaded_objects() -> Vec<CString> {
-    unsafe extern "C" fn note(object: *mut libc::dl_phdr_info, _: usize, paths: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a live record, and the list below.
-        let (path, paths) =
-            unsafe { (CStr::from_ptr((*object).dlpi_name), &mut *paths.cast::<Vec<CString>>()) };
+struct LoadedObject {
+    path: CString,
+    /// Whether it was loaded after this library.
+    is_behind_us: bool,
+}
+
+fn loaded_objects() -> Vec<LoadedObject> {
+    let ours = object_at(object_at as *const c_void).map(|object| object.dli_fbase as u64);
+    let (mut objects, mut is_behind_us) = (Vec::new(), false);
+    each_object(&mut |object| {
+        // SAFETY: the loader's name of a loaded object is a C string.
+        let path = unsafe { CStr::from_ptr(object.dlpi_name) };
         // The program itself has no name, and its handle would be the global scope.
         if !path.is_empty() {
-            paths.push(path.into());
+            objects.push(LoadedObject { path: path.into(), is_behind_us });
         }
+        is_behind_us |= Some(object.dlpi_addr) == ours;
+    });
+    objects
+}
+
+/// Shows each loaded object to `visit`, which must not call the loader.
+pub fn each_object(mut visit: &mut dyn FnMut(&libc::dl_phdr_info)) {
+    unsafe extern "C" fn show(object: *mut libc::dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a live record, and the closure below.
+        unsafe { (*visit.cast::<&mut dyn FnMut(&libc::dl_phdr_info)>())(&*object) };
         0
     }
-    let mut paths = Vec::<CString>::new();
-    // SAFETY: the list outlives the walk.
-    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast()) };
-    paths
+    // SAFETY: the closure outlives the walk.
+    unsafe { libc::dl_iterate_phdr(Some(show), (&raw mut visit).cast()) };
 }

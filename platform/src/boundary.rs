@@ -9,13 +9,22 @@ compile_error!("putlane turns panics into error codes, so it must be built with 
 
 /// Runs `body`. An error or a panic becomes one log line and a kind for the shim to translate.
 pub fn guard<T>(call: &str, body: impl FnOnce() -> Result<T>) -> std::result::Result<T, ErrorKind> {
+    guard_named(|| call, body)
+}
+
+/// The same for a call whose name takes work to find.
+#[doc(hidden)]
+pub fn guard_named<'a, T>(
+    call: impl FnOnce() -> &'a str,
+    body: impl FnOnce() -> Result<T>,
+) -> std::result::Result<T, ErrorKind> {
     let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
         let text =
             panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(Error::new(ErrorKind::Internal, format_args!("internal error: {}", text.unwrap_or("a panic"))))
     });
     outcome.map_err(|error| {
-        log::warn(format_args!("{call}: {error}"));
+        log::warn(format_args!("{}: {error}", call()));
         error.kind
     })
 }

@@ -130,6 +130,9 @@ settings! {
             |text| if text.trim().eq_ignore_ascii_case("auto") { Some(None) } else { values::switch(text).map(Some) };
         /// Lets an RDMA adapter [read and write GPU memory](rdma.md#gpudirect), where UCX can register that with it.
         gpudirect: bool = "PUTLANE_GPUDIRECT", "on", SWITCH, values::switch;
+        /// Lets Open MPI have [windows in GPU memory](openmpi.md#windows), which the shim otherwise refuses. Use it where you
+        /// know that your one-sided component handles every call that the program makes on them.
+        gpu_windows: bool = "PUTLANE_OMPI_GPU_WINDOWS", "off", SWITCH, values::switch;
         /// Silences the NCCL plugin's line that names a lane at its first transfer, and that of `putlane run` about RDMA. Fall-backs and errors still show.
         quiet: bool = "PUTLANE_QUIET", "off", SWITCH, values::switch;
         /// Each process keeps its statistics there in a JSON file, which it replaces every second and when it ends.

@@ -29,6 +29,11 @@ impl Pages {
         self.base as u64
     }
 
+    /// For memory that is used whole.
+    pub(crate) fn prefer_huge(&self) {
+        self.advise(libc::MADV_HUGEPAGE);
+    }
+
     /// Gives the pages back. They read as zeroes afterwards.
     pub fn trim(&mut self) {
         self.advise(libc::MADV_DONTNEED);

@@ -4,25 +4,18 @@
  * prints "NAME passed". The CUDA context is made at its first use, or with `early` before MPI_Init. */
 #include "client.h"
 
-#define COUNT(array) (sizeof(array) / sizeof *(array))
 #define CASE(name) {#name, name}
 
-int rank, ranks;
 memory_kind memory = PLAIN;
 
 static const char *const KINDS[] = {"host", "plain", "vmm", "pool", "managed", "pinned"};
 static const struct { const char *name; void (*run)(void); } CASES[] = {
     CASE(vector), CASE(allreduce), CASE(alltoall), CASE(self_alltoall), CASE(shift), CASE(scattered), CASE(threads),
-    CASE(reset), CASE(idle), CASE(async_copy), CASE(extra_users), CASE(datatypes), CASE(few_queries), CASE(iallreduce),
-    CASE(reduce_local), CASE(bottom), CASE(subarray), CASE(indexed), CASE(structs), CASE(timing),
+    CASE(reset), CASE(idle), CASE(async_copy), CASE(extra_users), CASE(datatypes), CASE(few_queries),
+    CASE(subarray), CASE(indexed), CASE(structs), CASE(timing),
     CASE(in_place_reduce_scatter), CASE(padded_reduce_scatter), CASE(displaced_reductions), CASE(empty_windows),
     CASE(empty_messages),
 };
-
-void fail(const char *condition, const char *file, int line) {
-    fprintf(stderr, "rank %d: %s:%d: failed: %s\n", rank, file, line, condition);
-    exit(1);
-}
 
 static void obey(const char *word) {
     for (size_t kind = 0; kind < COUNT(KINDS); kind++)

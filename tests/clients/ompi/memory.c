@@ -6,6 +6,13 @@
 
 #define VMM_GRANULE ((size_t)2 << 20)
 
+int rank, ranks;
+
+void fail(const char *condition, const char *file, int line) {
+    fprintf(stderr, "rank %d: %s:%d: failed: %s\n", rank, file, line, condition);
+    exit(1);
+}
+
 unprototyped driver_function(const char *name) {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW), *function;
     CHECK(driver && (function = dlsym(driver, name)));

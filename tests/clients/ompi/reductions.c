@@ -37,8 +37,7 @@ void displaced_reductions(void) {
     MPI_Type_create_indexed_block(1, 1, (int[]){LEAD}, MPI_INT, &type);
     MPI_Type_commit(&type);
     MPI_Op_create(add_after_lead, 1, &op);
-    /* Before 5.0, Reduce_local does not take GPU buffers at all. */
-    for (int call = ALLREDUCE; call <= (OMPI_MAJOR_VERSION < 5 ? SCATTER : LOCAL); call++) {
+    for (int call = ALLREDUCE; call <= LOCAL; call++) {
         int mine[LEN], expected[LEN];
         for (int index = 0; index < LEN; index++) mine[index] = index * (rank + 2), expected[index] = -1;
         buffer from = filled(memory, mine, sizeof mine), to = filled(memory, expected, sizeof expected);

@@ -3,7 +3,7 @@
  * Device memory is a memfd mapped twice: without access at its device address, so that the CPU faults on it,
  * and writable for the copies here. Copies run late, only once their event has been queried twice or their
  * stream is waited for. Where the real driver would take the lock of another context, and could deadlock, this one
- * fails. Pool and managed memory differ only in their attributes.
+ * fails. Pool memory differs only in its attributes, and the CPU can reach managed memory.
  *
  *   FAKE_CUDA_MPS          reports MPS, and runs putlane's copy kernel
  *   FAKE_CUDA_DEVICES      the GPUs that this process sees, as the digits of their numbers on the machine; "0" if unset
@@ -100,33 +100,41 @@ static int map(address base, size_t len, int fd, context *owner) {
 
 static _Atomic size_t streamed_copies;
 size_t fake_streamed_copies(void) { return streamed_copies; }
-int enqueue(stream *s, void *to, const void *from, size_t len) {
+int enqueue(stream *s, copy work) {
     if (!current() || (s && s->owner && s->owner->id != s->owner_id)) return INVALID_CONTEXT;
-    if (!len) return OK;
-    if (!to || !from) return INVALID_VALUE;
-    if (!s) return memcpy(to, from, len), OK;
+    if (!work.len) return OK;
+    if (!work.to || (!work.from && !work.stores)) return INVALID_VALUE;
+    if (!s) return memcpy(work.to, work.from, work.len), OK;
     streamed_copies++;
     copy *c = malloc(sizeof *c);
-    *c = (copy){.to = to, .from = from, .len = len};
+    *c = work;
+    pthread_mutex_lock(&s->mutex);
     *(s->first ? &s->last->next : &s->first) = c;
     s->last = c;
     s->queued++;
+    pthread_mutex_unlock(&s->mutex);
     return OK;
 }
 
-static void run(stream *s, uint64_t until) {
+/* Does the stream's work up to this number, and returns whether it got that far. */
+static int run(stream *s, uint64_t until) {
+    pthread_mutex_lock(&s->mutex);
     for (; s->done < until; s->done++) {
         copy *c = s->first;
         if (c->word && *c->word < c->value) {
-            if (!*c->has_ended) return;
+            if (!*c->has_ended) break;
             is_spoiled = 1;
         }
         if (c->is_slow) usleep(2400);
         if (c->adds && !is_spoiled) atomic_fetch_add((_Atomic uint64_t *)c->to, c->value);
-        else if (!c->word && (c->from != &c->value || !is_spoiled)) memcpy(c->to, c->from, c->len);
+        else if (c->stores && !is_spoiled) memcpy(c->to, &c->value, c->len);
+        else if (!c->word && !c->stores) memcpy(c->to, c->from, c->len);
         s->first = c->next;
         free(c);
     }
+    int is_done = s->done >= until;
+    pthread_mutex_unlock(&s->mutex);
+    return is_done;
 }
 
 int cuInit(unsigned flags) { return flags ? INVALID_VALUE : (is_initialised = 1, OK); }
@@ -179,7 +187,7 @@ static void note_stream(stream *old, stream *new) {
         if (atomic_compare_exchange_strong(&live_streams[i], &(stream *){old}, new)) return;
 }
 int cuStreamCreate(stream **out) {
-    *(*out = malloc(sizeof **out)) = (stream){.owner = current(), .owner_id = current() ? current()->id : 0};
+    *(*out = malloc(sizeof **out)) = (stream){.owner = current(), .owner_id = current() ? current()->id : 0, .mutex = PTHREAD_MUTEX_INITIALIZER};
     return note_stream(NULL, *out), OK;
 }
 int cuStreamCreateWithPriority(stream **out) { return cuStreamCreate(out); }
@@ -187,7 +195,7 @@ static int is_stale(const stream *s) { return s->owner && s->owner->id != s->own
 /* The real driver may crash on a stream that has gone with its context. */
 static int advance(stream *s) {
     if (s && is_stale(s)) abort();
-    return s && (run(s, s->queued), s->first) ? NOT_READY : OK;
+    return s && !run(s, s->queued) ? NOT_READY : OK;
 }
 int cuStreamSynchronize(stream *s) {
     while (advance(s)) sched_yield();
@@ -274,9 +282,13 @@ int cuMemFree_v2(address base) {
     size_t len = a ? a->len : 0;
     return cuMemUnmap(base) ? INVALID_VALUE : cuMemAddressFree(base, len);
 }
+static int open_to_cpu(address base) {
+    allocation *a = find(base);
+    return mmap((void *)base, a->len, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, a->fd, 0) == MAP_FAILED ? OUT_OF_MEMORY : OK;
+}
 int cuMemAllocManaged(address *out, size_t len) {
     int status = cuMemAlloc_v2(out, len);
-    return status ? status : (find(*out)->is_managed = 1, OK);
+    return status ? status : (find(*out)->is_managed = 1, open_to_cpu(*out));
 }
 int cuMemAllocAsync(address *out, size_t len) {
     int status = cuMemAlloc_v2(out, len);
@@ -289,9 +301,14 @@ int cuDevicePrimaryCtxReset_v2(void) {
     }
     return primaries->id = next_id++, OK;
 }
+/* A process id and a descriptor are used again after a free, and mean another file in another PID namespace. */
+static uint64_t inode_of(int fd) {
+    struct stat status;
+    return fstat(fd, &status) ? 0 : status.st_ino;
+}
 int cuIpcGetMemHandle(ipc_handle *out, address base) {
     allocation *a = find(base);
-    return a && a->owner ? (*out = (ipc_handle){getpid(), a->fd, a->len, {0}}, OK) : INVALID_VALUE;
+    return a && a->owner ? (*out = (ipc_handle){getpid(), a->fd, a->len, inode_of(a->fd), {0}}, OK) : INVALID_VALUE;
 }
 int cuIpcOpenMemHandle_v2(address *out, ipc_handle h) {
     if (h.pid == getpid()) return INVALID_CONTEXT;
@@ -299,6 +316,7 @@ int cuIpcOpenMemHandle_v2(address *out, ipc_handle h) {
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", h.pid, h.fd);
     int fd = open(path, O_RDWR | O_CLOEXEC), device = device_of(fd);
+    if (fd >= 0 && inode_of(fd) != h.inode) return close(fd), INVALID_VALUE;
     if (device < 0 || (link_is("refused") && current() && device != current()->device)) return close(fd), NO_PEER_ACCESS;
     return map_legacy(out, h.len, fd);
 }
@@ -307,11 +325,7 @@ int cuIpcCloseMemHandle(address base) { return cuMemFree_v2(base); }
 int cuMemHostAlloc(void **out, size_t len) {
     address base = 0;
     int status = refuses(__func__) ? OUT_OF_MEMORY : cuMemAlloc_v2(&base, len);
-    if (status) return status;
-    allocation *a = find(base);
-    a->is_pinned = 1;
-    *out = mmap((void *)base, len, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, a->fd, 0);
-    return *out == MAP_FAILED ? OUT_OF_MEMORY : OK;
+    return status ? status : (find(base)->is_pinned = 1, *out = (void *)base, open_to_cpu(base));
 }
 int cuMemFreeHost(address base) { return cuMemFree_v2(base); }
 size_t fake_registered_bytes(void) {
@@ -322,6 +336,7 @@ size_t fake_registered_bytes(void) {
 /* Registered memory stays the caller's, so it has no file and no second mapping. */
 int cuMemHostRegister_v2(char *base, size_t len) {
     if (!current()) return INVALID_CONTEXT;
+    if (refuses(__func__)) return OUT_OF_MEMORY;
     return add((allocation){.base = (address)base, .shadow = base, .len = len, .fd = -1, .owner = current(), .is_pinned = 1});
 }
 int cuMemHostUnregister(address base) { return cuMemUnmap(base); }
@@ -355,11 +370,11 @@ int cuPointerGetAttribute(void *value, int which, address at) {
 
 /* A copy into GPU memory at `to`, which the CPU reaches at `shadow`. */
 static int write_gpu(stream *s, address to, void *shadow, const void *from, size_t len) {
-    int status = enqueue(s, shadow, from, is_remote(to) && link_is("lossy") ? 0 : len);
-    if (!status && s && len && is_remote(to) && link_is("slow")) s->last->is_slow = 1;
-    return status;
+    if (is_remote(to) && link_is("lossy")) len = 0;
+    return enqueue(s, (copy){.to = shadow, .from = from, .len = len, .is_slow = is_remote(to) && link_is("slow")});
 }
 int cuMemcpyAsync(address to, address from, size_t len, stream *s) {
+    if (s && refuses(__func__)) return FAULT;
     return write_gpu(s, to, reach_any(to, len), reach_any(from, len), len);
 }
 int cuMemcpy(address to, address from, size_t len) { return cuMemcpyAsync(to, from, len, NULL); }
@@ -367,7 +382,7 @@ int cuMemcpyHtoDAsync_v2(address to, const void *from, size_t len, stream *s) {
     return write_gpu(s, to, reach(to, len), from, len);
 }
 int cuMemcpyDtoHAsync_v2(void *to, address from, size_t len, stream *s) {
-    return enqueue(s, to, reach(from, len), len);
+    return enqueue(s, (copy){.to = to, .from = reach(from, len), .len = len});
 }
 int cuMemcpyDtoDAsync_v2(address to, address from, size_t len, stream *s) {
     return write_gpu(s, to, reach(to, len), reach(from, len), len);
@@ -389,7 +404,7 @@ int cuMemcpy2DAsync_v2(const copy_2d *c, stream *s) {
     int overlaps = c->height > 1 && (c->to.pitch < c->width || c->from.pitch < c->width);
     int status = overlaps || refuses(__func__) ? INVALID_VALUE : OK;
     for (size_t row = 0; !status && row < c->height; row++)
-        status = enqueue(s, row_of(&c->to, row, c->width), row_of(&c->from, row, c->width), c->width);
+        status = enqueue(s, (copy){.to = row_of(&c->to, row, c->width), .from = row_of(&c->from, row, c->width), .len = c->width});
     return status;
 }
 

@@ -18,7 +18,7 @@ typedef uint64_t address;
 
 typedef struct { uint64_t id; int device; } context;
 typedef struct { int fd, is_private; } vmm_handle;
-typedef struct { int pid, fd; size_t len; char padding[48]; } ipc_handle;
+typedef struct { int pid, fd; size_t len; uint64_t inode; char padding[40]; } ipc_handle;
 typedef struct allocation {
     struct allocation *next;
     address base;
@@ -36,11 +36,11 @@ typedef struct copy {
     void *to;
     const void *from;
     size_t len;
-    int is_slow, adds;
+    int is_slow, stores, adds;
     uint64_t value; /* A window's kernels store it, add it, or wait until it is in `word` or `has_ended` is set. */
     _Atomic uint64_t *word, *has_ended;
 } copy;
-typedef struct { copy *first, *last; uint64_t queued, done; context *owner; uint64_t owner_id; } stream;
+typedef struct { copy *first, *last; _Atomic uint64_t queued; uint64_t done; context *owner; uint64_t owner_id; pthread_mutex_t mutex; } stream;
 typedef struct { stream *on; uint64_t after; int queries; } event;
 
 #pragma GCC visibility push(hidden)
@@ -50,7 +50,7 @@ int link_is(const char *kind);
 allocation *find(address at);
 int is_remote(address at);
 char *reach(address at, size_t len);
-int enqueue(stream *s, void *to, const void *from, size_t len);
+int enqueue(stream *s, copy work);
 #pragma GCC visibility pop
 
 int cuMemcpyDtoDAsync_v2(address to, address from, size_t len, stream *s);

@@ -11,23 +11,19 @@ static int copy_runs(const strided_run *runs, unsigned count, stream *s) {
     return status;
 }
 
-static int store(stream *s, address at, uint64_t value) {
-    int status = at ? enqueue(s, reach(at, 8), &value, 8) : OK;
-    if (at && !status) s->last->value = value, s->last->from = &s->last->value;
-    return status;
+static int store(stream *s, address at, uint64_t value, int adds) {
+    return at ? enqueue(s, (copy){.to = reach(at, 8), .len = 8, .stores = 1, .adds = adds, .value = value}) : OK;
 }
 static int window_put(stream *s, uint64_t **a) {
     if (*a[2] && ((*a[0] | *a[1] | *a[2]) % 16 || cuMemcpyDtoDAsync_v2(*a[0], *a[1], *a[2], s))) return FAULT;
     /* PCI carries no atomic writes between GPUs. */
     if (*a[5] && is_remote(*a[3]) && !link_is("nvlink")) return FAULT;
-    int status = store(s, *a[3], *a[4]);
-    if (!status && *a[5]) s->last->adds = 1;
-    return status;
+    return store(s, *a[3], *a[4], *a[5] != 0);
 }
 static int window_wait(stream *s, uint64_t **a) {
     void *word = reach(*a[1], 8), *has_ended = reach(*a[3], 8);
-    if (store(s, *a[0], *a[2]) || enqueue(s, word, has_ended, 8)) return FAULT;
-    return s->last->value = *a[2], s->last->word = word, s->last->has_ended = has_ended, OK;
+    copy wait = {.to = word, .from = has_ended, .len = 8, .value = *a[2], .word = word, .has_ended = has_ended};
+    return store(s, *a[0], *a[2], 0) || enqueue(s, wait) ? FAULT : OK;
 }
 
 /* Serves the orders that are there, and leaves at once. */

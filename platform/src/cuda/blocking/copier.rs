@@ -15,7 +15,7 @@ use crate::{Result, cu, lock};
 
 /// Copies between any two addresses of this process.
 pub struct BlockingCopier {
-    driver: &'static Driver,
+    pub(super) driver: &'static Driver,
     host: HostMemory,
     /// A thread takes its strided copier out, so that no lock is held while it waits for the GPU.
     idle: Mutex<Vec<StridedCopier>>,
@@ -38,6 +38,13 @@ impl BlockingCopier {
     #[inline]
     pub fn is_surely_host(&self, address: u64) -> bool {
         self.host.contains(address)
+    }
+
+    /// Whether the application has initialised the driver, without which it has no GPU memory.
+    #[doc(hidden)]
+    pub fn is_driver_in_use(&self) -> bool {
+        // SAFETY: the output is a live local.
+        unsafe { (self.driver.cuCtxGetCurrent)(&mut std::ptr::null_mut()) == 0 }
     }
 
     /// Copies, and waits. The two sides may overlap.

@@ -7,8 +7,11 @@ mod copier;
 mod counts;
 mod host;
 mod kernel;
+mod pool;
 mod strided;
 mod transfer;
 
 pub use copier::BlockingCopier;
+#[doc(hidden)]
+pub use pool::{HostBlock, HostPool};
 pub use transfer::Transfer;

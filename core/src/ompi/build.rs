@@ -50,12 +50,18 @@ impl Build<'_> {
 
     /// The product and its release, such as `Open MPI v4.1.6`.
     pub fn name(&self) -> &str {
-        self.banner.split(',').next().unwrap_or_default()
+        self.banner.split([',', '\n']).next().unwrap_or_default()
     }
 
     /// Whether its convertor and datatype may be read and written. Other series differ in the same space.
     pub fn has_known_layout(&self) -> bool {
         self.convertor_fits && self.is_known_series()
+    }
+
+    /// Whether its calls have the parameters, the status and the constants that staging relies on.
+    #[doc(hidden)]
+    pub fn allows_staging(&self) -> bool {
+        ["Open MPI v4.", "Open MPI v5."].into_iter().any(|major| self.banner.starts_with(major))
     }
 
     /// Whether it is of a series whose internals we know, if only in a build without debugging.
@@ -131,6 +137,13 @@ mod tests {
         let (int, padded, displaced) = ((0, 4, 4), (0, 12, 16), (8, 4, 4));
         assert!(!is_ours(int, 1, true) && !is_ours(int, 96, false) && !is_ours(padded, 1, false));
         assert!(is_ours(int, 2, true) && is_ours(padded, 2, false) && is_ours(displaced, 1, false));
+    }
+
+    #[test]
+    fn staging_needs_a_known_major_release_and_no_cuda() {
+        let allows = |banner| Build { banner, with_cuda: false, ..FOUR }.allows_staging();
+        assert_eq!(["Open MPI v4.0.3, package", "Open MPI v5.0.7"].map(allows), [true; 2]);
+        assert_eq!(["Open MPI v3.1.6", "Open MPI v6.0.0", "MPICH Version: 4.2"].map(allows), [false; 3]);
     }
 
     #[test]

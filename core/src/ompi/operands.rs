@@ -1,0 +1,346 @@
+//! Works out which memory a call reads and writes, from its row in the table and its arguments.
+//!
+//! MPI lets a rank pass anything for an argument that is not significant there, so nothing is looked at before it is
+//! known to count. A buffer whose arguments are invalid has no pieces: Open MPI reports those before it touches data.
+
+use super::calls::{Call, Parameter, Pattern};
+use crate::region::Span;
+use crate::runs::Bounds;
+
+/// Open MPI's `MPI_IN_PLACE`.
+pub const IN_PLACE: usize = 1;
+/// Open MPI's `MPI_PROC_NULL`.
+pub const PROC_NULL: i32 = -2;
+/// Open MPI's `MPI_ROOT`.
+const ROOT: i32 = -4;
+
+/// A committed datatype.
+#[derive(Clone, Copy, Debug)]
+pub struct Datatype {
+    pub handle: usize,
+    /// The bytes of data in one item.
+    pub size: u64,
+    pub bounds: Bounds,
+    /// Whether its items start at the buffer's address, and follow each other in order with nothing between them.
+    pub is_contiguous: bool,
+    pub is_predefined: bool,
+    /// Whether it is `MPI_PACKED`.
+    pub is_packed: bool,
+}
+
+/// The calling rank's view of a communicator.
+#[derive(Clone, Copy, Debug)]
+pub struct Group {
+    pub rank: usize,
+    pub size: usize,
+    /// The size of the other group, if it is an intercommunicator.
+    pub remote_size: Option<usize>,
+}
+
+/// What Open MPI and the caller's memory are asked. `None` means that a handle or a pointer is invalid.
+pub trait Mpi {
+    fn datatype(&self, handle: usize) -> Option<Datatype>;
+    /// `MPI_BYTE`.
+    fn byte(&self) -> Option<Datatype>;
+    fn group(&self, comm: usize) -> Option<Group>;
+    /// How many neighbors this rank receives from, and how many it sends to.
+    fn neighbors(&self, comm: usize) -> Option<[usize; 2]>;
+    /// Whether this neighbor lies beyond the edge of a grid.
+    fn is_beyond_edge(&self, comm: usize, neighbor: usize) -> bool;
+    fn is_no_op(&self, op: usize) -> bool;
+    /// The bytes that items take in the representation of this name.
+    fn external_size(&self, representation: usize, count: u64, datatype: Datatype) -> Option<u64>;
+    /// An element of an array of `int`.
+    fn int(&self, array: usize, index: usize) -> Option<i32>;
+    /// An element of an array of handles or of `MPI_Aint`.
+    fn word(&self, array: usize, index: usize) -> Option<usize>;
+}
+
+/// Items of one datatype that follow each other in a buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Piece {
+    pub address: u64,
+    pub count: u64,
+    pub datatype: Datatype,
+}
+
+impl Piece {
+    pub fn span(&self) -> Span {
+        self.datatype.bounds.span(self.address, self.count as usize)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.count.saturating_mul(self.datatype.size)
+    }
+}
+
+/// What a call does to a buffer's pieces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    Reads,
+    /// It writes all of them.
+    Writes,
+    /// It reads them first, or may leave some as they are.
+    Updates,
+    /// It writes as many bytes as its status says.
+    Receives,
+    /// They are neither an input nor a result, but it may use them.
+    Scratch,
+}
+
+impl Flow {
+    pub fn is_input(self) -> bool {
+        matches!(self, Self::Reads | Self::Updates)
+    }
+
+    pub fn is_output(self) -> bool {
+        matches!(self, Self::Writes | Self::Updates | Self::Receives)
+    }
+}
+
+/// How many items a buffer has.
+#[derive(Clone, Copy)]
+enum Shape {
+    /// Its count.
+    Single,
+    /// This many, whatever its count.
+    Items(u64),
+    /// A share for each of so many ranks.
+    Ranks(usize),
+    /// A share for each of so many neighbors.
+    Neighbors(usize),
+    /// Its count for each of so many partitions.
+    Partitions(usize),
+    /// These packed bytes, counted from its address.
+    Bytes(Span),
+}
+
+/// The parameters that may describe one buffer.
+struct Side {
+    count: Parameter,
+    counts: Parameter,
+    offsets: Parameter,
+    long_offsets: Parameter,
+    datatype: Parameter,
+    datatypes: Parameter,
+}
+
+impl Side {
+    fn of(buffer: Parameter) -> Self {
+        use Parameter::*;
+        let [count, counts, offsets, long_offsets, datatype, datatypes] = match buffer {
+            Recv => [RecvCount, RecvCounts, RecvOffsets, RecvLongOffsets, RecvType, RecvTypes],
+            _ => [SendCount, SendCounts, SendOffsets, SendLongOffsets, SendType, SendTypes],
+        };
+        Self { count, counts, offsets, long_offsets, datatype, datatypes }
+    }
+}
+
+/// Where a buffer's count and its datatype stand among a call's arguments, if it has one of each.
+pub fn count_and_type(call: &Call, buffer: Parameter) -> Option<[usize; 2]> {
+    let side = Side::of(buffer);
+    let count = call.position(side.count).or(call.position(Parameter::Count))?;
+    Some([count, call.position(side.datatype).or(call.position(Parameter::Type))?])
+}
+
+/// One call as a program made it.
+pub struct Arguments<'a, M> {
+    pub call: &'a Call,
+    /// A word for each parameter. The upper half of an `int` is garbage.
+    pub words: &'a [usize],
+    pub mpi: &'a M,
+}
+
+impl<M: Mpi> Arguments<'_, M> {
+    pub fn word(&self, parameter: Parameter) -> Option<usize> {
+        self.words.get(self.call.position(parameter)?).copied()
+    }
+
+    pub fn int(&self, parameter: Parameter) -> Option<i32> {
+        self.word(parameter).map(|word| word as i32)
+    }
+
+    /// `false` if a glance at its count shows that a buffer is empty, as most that are NULL are.
+    pub fn may_have_items(&self, buffer: Parameter) -> bool {
+        self.count(&Side::of(buffer)).is_some_and(|count| count > 0)
+    }
+
+    fn is_in_place(&self) -> bool {
+        self.word(Parameter::Send) == Some(IN_PLACE)
+    }
+
+    pub fn group(&self) -> Option<Group> {
+        self.mpi.group(self.word(Parameter::Comm)?)
+    }
+
+    /// Gives each piece of a buffer that has data to `found`. `None` means that the call does not use the buffer.
+    pub fn describe(&self, buffer: Parameter, mut found: impl FnMut(Piece)) -> Option<Flow> {
+        let base = self.word(buffer).filter(|&base| base != IN_PLACE)? as u64;
+        let (flow, shape) = self.usage(buffer)?;
+        let side = Side::of(buffer);
+        let mut add = |offset: i64, count: u64, datatype: Datatype| {
+            if count > 0 && datatype.size > 0 {
+                found(Piece { address: base.wrapping_add_signed(offset), count, datatype });
+            }
+        };
+        match shape {
+            Shape::Single => add(0, self.count(&side)?, self.datatype(&side)?),
+            Shape::Items(count) => add(0, count, self.datatype(&side)?),
+            Shape::Bytes(span) => add(span.base as i64, span.len, self.mpi.byte()?),
+            Shape::Ranks(ranks) if !self.call.has(side.counts) => {
+                add(0, self.count(&side)? * ranks as u64, self.datatype(&side)?)
+            }
+            Shape::Ranks(shares) | Shape::Neighbors(shares) | Shape::Partitions(shares) => {
+                let comm = self.word(Parameter::Comm)?;
+                let is_absent =
+                    |share| matches!(shape, Shape::Neighbors(_)) && self.mpi.is_beyond_edge(comm, share);
+                let present = (0..shares).filter(|&share| !is_absent(share));
+                for (offset, count, datatype) in present.filter_map(|share| self.share(&side, share)) {
+                    add(offset, count, datatype);
+                }
+            }
+        }
+        Some(flow)
+    }
+
+    fn usage(&self, buffer: Parameter) -> Option<(Flow, Shape)> {
+        let is_result = buffer == Parameter::Recv;
+        let flow = match is_result {
+            false => Flow::Reads,
+            true if self.is_in_place() => Flow::Updates,
+            true => Flow::Writes,
+        };
+        let single = |flow| Some((flow, Shape::Single));
+        match self.call.pattern {
+            // The status of an immediate send-and-receive need not be that of its receive.
+            Pattern::Message if is_result && self.call.has(Parameter::Send) => {
+                single(if self.call.has(Parameter::Status) { Flow::Receives } else { Flow::Updates })
+            }
+            Pattern::Message if is_result => single(Flow::Receives),
+            // A read may stop at the end of the file, which the status of a collective one does not show.
+            Pattern::File | Pattern::ReduceLocal if is_result => single(Flow::Updates),
+            Pattern::Message | Pattern::Buffered | Pattern::File | Pattern::ReduceLocal => single(flow),
+            Pattern::Replace => single(Flow::Updates),
+            Pattern::Partitioned => {
+                Some((flow, Shape::Partitions(usize::try_from(self.int(Parameter::Partitions)?).ok()?)))
+            }
+            Pattern::Pack | Pattern::Unpack => self.packing_usage(buffer),
+            Pattern::OneSided | Pattern::Atomic => self.one_sided_usage(buffer),
+            _ => self.collective_usage(is_result, flow),
+        }
+    }
+
+    fn collective_usage(&self, is_result: bool, flow: Flow) -> Option<(Flow, Shape)> {
+        let group = self.group()?;
+        let each_peer = Shape::Ranks(group.remote_size.unwrap_or(group.size));
+        // On an intercommunicator the root's group passes ROOT or PROC_NULL, and only the other group has shares.
+        let root = self.int(Parameter::Root).unwrap_or_default();
+        let is_root = if group.remote_size.is_some() { root == ROOT } else { root == group.rank as i32 };
+        let has_share = root >= 0;
+        let shape = match (self.call.pattern, is_result) {
+            (Pattern::Bcast, _) if is_root => Shape::Single,
+            (Pattern::Bcast, _) => return has_share.then_some((Flow::Writes, Shape::Single)),
+            (Pattern::Gather, true) | (Pattern::Scatter, false) => is_root.then_some(each_peer)?,
+            (Pattern::Reduce, true) => is_root.then_some(Shape::Single)?,
+            (Pattern::Gather | Pattern::Scatter | Pattern::Reduce, _) => {
+                has_share.then_some(Shape::Single)?
+            }
+            (Pattern::Allgather, true) | (Pattern::Alltoall, _) => each_peer,
+            (Pattern::NeighborAllgather, true) | (Pattern::NeighborAlltoall, _) => {
+                let [sources, destinations] = self.mpi.neighbors(self.word(Parameter::Comm)?)?;
+                Shape::Neighbors(if is_result { sources } else { destinations })
+            }
+            (Pattern::Exscan, true) if group.rank == 0 && flow == Flow::Writes => {
+                return Some((Flow::Scratch, Shape::Single));
+            }
+            (Pattern::ReduceScatter, _) => {
+                let share = |rank| self.share_count(&Side::of(Parameter::Recv), rank);
+                let whole = || (0..group.size).map(share).sum::<Option<u64>>();
+                Shape::Items(if flow == Flow::Writes { share(group.rank)? } else { whole()? })
+            }
+            _ => Shape::Single,
+        };
+        Some((flow, shape))
+    }
+
+    fn packing_usage(&self, buffer: Parameter) -> Option<(Flow, Shape)> {
+        let side = Side::of(buffer);
+        let (count, datatype) = (self.count(&side)?, self.datatype(&side)?);
+        let (size, position) = (self.word(Parameter::PackedSize)?, self.word(Parameter::Position)?);
+        let representation = self.word(Parameter::Representation);
+        let (size, position, needed) = match representation {
+            Some(name) => (
+                size as i64,
+                self.mpi.word(position, 0)? as i64,
+                self.mpi.external_size(name, count, datatype)?,
+            ),
+            None => {
+                ((size as i32).into(), self.mpi.int(position, 0)?.into(), count.saturating_mul(datatype.size))
+            }
+        };
+        let room = u64::try_from(size.saturating_sub(position)).unwrap_or(0);
+        // An unpack from too few bytes may succeed and write nothing, and a conversion may skip padding.
+        let is_exact = room >= needed && representation.is_none();
+        let is_result = (buffer == Parameter::Packed) == (self.call.pattern == Pattern::Pack);
+        let flow = match is_result {
+            false => Flow::Reads,
+            true if is_exact => Flow::Writes,
+            true => Flow::Updates,
+        };
+        let bytes = Span { base: u64::try_from(position).ok()?, len: needed.min(room) };
+        Some((flow, if buffer == Parameter::Packed { Shape::Bytes(bytes) } else { Shape::Single }))
+    }
+
+    fn one_sided_usage(&self, buffer: Parameter) -> Option<(Flow, Shape)> {
+        if self.int(Parameter::Target)? == PROC_NULL {
+            return None;
+        }
+        if buffer != Parameter::Recv {
+            let is_ignored = self.word(Parameter::Op).is_some_and(|op| self.mpi.is_no_op(op))
+                && self.call.has(Parameter::Recv);
+            return (!is_ignored).then_some((Flow::Reads, Shape::Single));
+        }
+        // As in a receive, the result's buffer may be longer than the data.
+        let mut is_filled = true;
+        if let Some(target) = self.word(Parameter::TargetType) {
+            let side = Side::of(buffer);
+            let target_count = u64::try_from(self.int(Parameter::TargetCount)?).ok()?;
+            is_filled = target_count.saturating_mul(self.mpi.datatype(target)?.size)
+                == self.count(&side)?.saturating_mul(self.datatype(&side)?.size);
+        }
+        Some((if is_filled { Flow::Writes } else { Flow::Updates }, Shape::Single))
+    }
+
+    /// The calls that have no count at all take one item.
+    fn count(&self, side: &Side) -> Option<u64> {
+        let short = self.int(side.count).or(self.int(Parameter::Count)).map(i64::from);
+        let long = self.word(Parameter::LongCount).map(|word| word as i64);
+        u64::try_from(short.or(long).unwrap_or(1)).ok()
+    }
+
+    fn datatype(&self, side: &Side) -> Option<Datatype> {
+        self.mpi.datatype(self.word(side.datatype).or(self.word(Parameter::Type))?)
+    }
+
+    fn share_count(&self, side: &Side, share: usize) -> Option<u64> {
+        match self.word(side.counts) {
+            Some(counts) => u64::try_from(self.mpi.int(counts, share)?).ok(),
+            None => self.count(side),
+        }
+    }
+
+    /// The offset in bytes, the count and the datatype of one peer's share, unless it is empty.
+    fn share(&self, side: &Side, share: usize) -> Option<(i64, u64, Datatype)> {
+        let count = self.share_count(side, share).filter(|&count| count > 0)?;
+        let (datatype, unit) = match self.word(side.datatypes) {
+            Some(datatypes) => (self.mpi.datatype(self.mpi.word(datatypes, share)?)?, 1),
+            None => self.datatype(side).map(|datatype| (datatype, datatype.bounds.extent))?,
+        };
+        let units = match (self.word(side.offsets), self.word(side.long_offsets)) {
+            (Some(offsets), _) => self.mpi.int(offsets, share)?.into(),
+            (_, Some(offsets)) => self.mpi.word(offsets, share)? as i64,
+            _ => (share as i64).wrapping_mul(count as i64),
+        };
+        Some((units.wrapping_mul(unit), count, datatype))
+    }
+}

@@ -1,0 +1,139 @@
+//! Whether Open MPI handles a GPU buffer rightly by itself, in which case it is left to it.
+
+use super::calls::{Call, Mode, Parameter, Pattern};
+use super::operands::{Arguments, Mpi, Piece};
+
+/// What the parts of a running Open MPI know of GPU memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Support {
+    /// Its datatype engine copies to and from GPU memory, and its `cuda` collective component stages reductions.
+    pub engine: bool,
+    /// Its PML carries a contiguous GPU buffer.
+    pub transport: bool,
+    /// Its one-sided component is trusted with GPU memory.
+    pub windows: bool,
+}
+
+/// The point-to-point layer that Open MPI has selected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pml {
+    /// It hands contiguous buffers straight to UCX, whatever the datatype engine knows.
+    Ucx { has_cuda: bool },
+    /// It reaches buffers through the datatype engine.
+    Other,
+}
+
+/// What matters about one GPU buffer of a call.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traits {
+    pub is_strided: bool,
+    /// It is `MPI_BOTTOM`. Open MPI looks only at a buffer's own address, and takes this for host memory.
+    pub is_bottom: bool,
+    /// Its datatype is `MPI_PACKED`.
+    pub is_packed: bool,
+    /// The call is on an intercommunicator.
+    pub is_inter: bool,
+    /// Another buffer of the call is host memory.
+    pub is_beside_host: bool,
+}
+
+impl Traits {
+    /// What a buffer's own arguments and its pieces show.
+    pub fn of(arguments: &Arguments<impl Mpi>, buffer: Parameter, pieces: &[Piece]) -> Self {
+        Self {
+            is_strided: pieces.iter().any(|piece| !piece.datatype.is_contiguous),
+            is_bottom: arguments.word(buffer) == Some(0),
+            is_packed: pieces.iter().any(|piece| piece.datatype.is_packed),
+            is_inter: arguments.group().is_some_and(|group| group.remote_size.is_some()),
+            is_beside_host: false,
+        }
+    }
+}
+
+impl Support {
+    /// `osc` is the user's choice of one-sided components, and `trusts_windows` their word that these take GPU memory.
+    pub fn new(engine: bool, pml: Pml, osc: &str, trusts_windows: bool) -> Self {
+        let transport = if let Pml::Ucx { has_cuda } = pml { has_cuda } else { engine };
+        let is_osc_ucx = pml == Pml::Ucx { has_cuda: true } && osc.trim() == "ucx";
+        Self { engine, transport, windows: trusts_windows || is_osc_ucx }
+    }
+
+    /// Whether any buffer but `MPI_BOTTOM` can be left to Open MPI, so that the driver need not be asked about it.
+    pub fn serves_any(&self, call: &Call) -> bool {
+        call.pattern == Pattern::Message && self.engine && self.transport
+    }
+
+    /// Whether this GPU buffer can be left to Open MPI.
+    pub fn serves(&self, call: &Call, buffer: Parameter, traits: Traits) -> bool {
+        let is_cuda_aware = self.engine && self.transport;
+        let is_served = match call.pattern {
+            Pattern::Message | Pattern::Bcast => self.transport && (self.engine || !traits.is_strided),
+            Pattern::Buffered | Pattern::Replace | Pattern::Partitioned => is_cuda_aware,
+            // The copy of a rank's own share takes packed bytes to be host memory.
+            Pattern::Gather
+            | Pattern::Scatter
+            | Pattern::Allgather
+            | Pattern::Alltoall
+            | Pattern::NeighborAllgather
+            | Pattern::NeighborAlltoall => is_cuda_aware && !traits.is_packed,
+            // The `cuda` component has the blocking forms with one count, and sizes its copies for one group.
+            Pattern::Reduce | Pattern::Allreduce | Pattern::Exscan | Pattern::ReduceScatter => {
+                self.engine && call.mode == Mode::Blocking && call.has(Parameter::Count) && !traits.is_inter
+            }
+            // The engine copies by the driver only if the typed side is on the GPU, and converts on the CPU.
+            Pattern::Pack | Pattern::Unpack => {
+                self.engine
+                    && !call.has(Parameter::Representation)
+                    && !(buffer == Parameter::Packed && traits.is_beside_host)
+            }
+            Pattern::OneSided => self.windows && self.transport && !traits.is_strided,
+            Pattern::ReduceLocal | Pattern::File | Pattern::Atomic => false,
+        };
+        is_served && !traits.is_bottom
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ompi::calls::{CALLS, Name};
+
+    const CUDA_UCX: Pml = Pml::Ucx { has_cuda: true };
+
+    fn serves(support: Support, name: Name, traits: Traits) -> bool {
+        support.serves(name.call(), Parameter::Send, traits)
+    }
+
+    #[test]
+    fn a_build_without_cuda_is_left_nothing_but_what_its_ucx_carries() {
+        let plain = Support::new(false, Pml::Other, "", false);
+        assert!(CALLS.iter().all(|call| !plain.serves(call, Parameter::Send, Traits::default())));
+        let over_ucx = Support::new(false, CUDA_UCX, "", false);
+        assert!(serves(over_ucx, Name::MPI_Isend, Traits::default()));
+        assert!(!serves(over_ucx, Name::MPI_Isend, Traits { is_strided: true, ..Traits::default() }));
+        assert!(!serves(over_ucx, Name::MPI_Alltoall, Traits::default()));
+    }
+
+    #[test]
+    fn a_ucx_without_cuda_is_left_no_message() {
+        let support = Support::new(true, Pml::Ucx { has_cuda: false }, "ucx", false);
+        let names = [Name::MPI_Send, Name::MPI_Alltoall, Name::MPI_Allreduce, Name::MPI_Iallreduce];
+        assert_eq!(names.map(|name| serves(support, name, Traits::default())), [false, false, true, false]);
+        assert!(!support.windows);
+    }
+
+    #[test]
+    fn windows_need_the_ucx_component_or_the_users_word() {
+        let windows = |pml, osc, is_trusted| Support::new(true, pml, osc, is_trusted).windows;
+        assert!(windows(CUDA_UCX, "ucx", false) && windows(Pml::Other, "", true));
+        assert!(!windows(CUDA_UCX, "^ucx", false) && !windows(Pml::Other, "ucx", false));
+    }
+
+    #[test]
+    fn what_is_served_unseen_is_served_whatever_it_is() {
+        let support = Support::new(true, Pml::Other, "", false);
+        let odd = Traits { is_strided: true, is_packed: true, is_beside_host: true, ..Traits::default() };
+        let unseen: Vec<_> = CALLS.iter().filter(|call| support.serves_any(call)).collect();
+        assert!(!unseen.is_empty() && unseen.iter().all(|call| support.serves(call, Parameter::Recv, odd)));
+    }
+}

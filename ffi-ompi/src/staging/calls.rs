@@ -1,0 +1,223 @@
+//! The calls that take buffers. Each row of the core's table is exported, and one function serves them all.
+
+use std::ffi::c_int;
+use std::ops::ControlFlow;
+
+use putlane_core::ompi::calls::{Call, Mode, Name, Parameter};
+use putlane_core::ompi::layout::Layout;
+use putlane_core::ompi::operands::{Arguments, IN_PLACE, Piece, count_and_type};
+use putlane_core::ompi::requests::{Access, Outcome, SUCCESS, Status};
+use putlane_core::ompi::support::{Support, Traits};
+use putlane_platform::cuda::Location;
+use putlane_platform::{Result, lock};
+
+use super::interpose::{Invocation, interpose};
+use super::library::{self, Library, Owner};
+use super::operation::{Operation, Workshop};
+use super::stager::{Shared, Stager};
+use crate::session;
+
+macro_rules! export {
+    ($($name:ident: $mode:ident $pattern:ident ($($parameter:ident),*);)*) => { interpose! {$(
+        $name($($parameter),*) if ($((Parameter::$parameter.is_buffer() && may_be_on_gpu($parameter)))||*)
+            // SAFETY: a handler is given the program's arguments.
+            => |stager, invocation| unsafe { serve(stager, Name::$name, invocation) };
+    )*} };
+}
+putlane_core::ompi_calls!(export);
+
+/// Whether it takes more than a glance to know that a buffer is host memory.
+#[inline(always)]
+pub fn may_be_on_gpu(buffer: usize) -> bool {
+    buffer != IN_PLACE
+        && session::current().is_some_and(|session| !session.copier.is_surely_host(buffer as u64))
+}
+
+/// The GPU memory at an address, unless the CPU can reach it. Open MPI needs no help with managed memory.
+pub fn place_beyond_cpu(shop: &Workshop, address: u64) -> Option<Location> {
+    shop.copier.place(address).filter(|place| !place.managed)
+}
+
+/// What is known of a buffer before its datatype is looked at.
+#[derive(Clone, Copy)]
+enum Memory {
+    Host,
+    Gpu(Location),
+    /// `MPI_BOTTOM`, whose datatype holds the addresses.
+    Bottom,
+}
+
+/// # Safety
+/// The arguments must be the program's.
+unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation) -> Result<Option<c_int>> {
+    let (call, words, shop) = (name.call(), invocation.words, &stager.shop);
+    let arguments = Arguments { call, words: &words, mpi: &shop.library };
+    let Some(support) = stager.support() else { return Ok(None) };
+    let mut buffers = [None; 3];
+    for (slot, buffer) in buffers.iter_mut().zip(call.buffers()) {
+        let memory = match arguments.word(buffer).unwrap_or(IN_PLACE) {
+            0 if arguments.may_have_items(buffer) && shop.copier.is_driver_in_use() => Memory::Bottom,
+            0 | IN_PLACE => continue,
+            _ if support.serves_any(call) => continue,
+            address => place_beyond_cpu(shop, address as u64).map_or(Memory::Host, Memory::Gpu),
+        };
+        *slot = Some((buffer, memory));
+    }
+    if buffers.iter().flatten().all(|(_, memory)| matches!(memory, Memory::Host)) {
+        return Ok(None);
+    }
+    let owners = [
+        (Parameter::Comm, Owner::Comm as fn(_) -> _),
+        (Parameter::Window, Owner::Window),
+        (Parameter::File, Owner::File),
+    ];
+    let owner = owners.into_iter().find_map(|(parameter, owner)| arguments.word(parameter).map(owner));
+    invocation.owner = owner.unwrap_or(Owner::World);
+
+    let operation = stager.new_operation();
+    let staged = stage(&mut lock(&operation), shop, support, &arguments, &buffers, invocation);
+    if !matches!(staged, Ok(true)) {
+        stager.recycle(operation);
+        return staged.map(|_| None);
+    }
+    stager.count(name as usize);
+    // SAFETY: the caller's promise, and each host copy holds what its buffer did.
+    unsafe {
+        match call.mode {
+            Mode::Blocking => run_blocking(stager, call, operation, invocation).map(Some),
+            _ => run_lasting(stager, &arguments, operation, invocation).map(Some),
+        }
+    }
+}
+
+/// Gives a host copy to each buffer that needs one, and puts it in the call's arguments. Returns whether any did.
+fn stage(
+    operation: &mut Operation,
+    shop: &Workshop,
+    support: &Support,
+    arguments: &Arguments<Library>,
+    buffers: &[Option<(Parameter, Memory)>],
+    invocation: &mut Invocation,
+) -> Result<bool> {
+    let call = arguments.call;
+    let is_beside_host = buffers.iter().flatten().any(|(_, memory)| !matches!(memory, Memory::Gpu(_)));
+    for &(buffer, memory) in buffers.iter().flatten().filter(|(_, memory)| !matches!(memory, Memory::Host)) {
+        let first = operation.pieces.len();
+        let flow = arguments.describe(buffer, |piece| operation.pieces.push(piece));
+        let pieces = &operation.pieces[first..];
+        let place = match memory {
+            Memory::Gpu(place) => Some(place),
+            _ => find_gpu_block(shop, pieces)?,
+        };
+        let traits = Traits { is_beside_host, ..Traits::of(arguments, buffer, pieces) };
+        let is_ours = !pieces.is_empty() && !support.serves(call, buffer, traits);
+        let (true, Some(flow), Some(place), Some(position)) = (is_ours, flow, place, call.position(buffer))
+        else {
+            operation.pieces.truncate(first);
+            continue;
+        };
+        let (layout, host) =
+            operation.add(shop, call, (arguments.words[position] as u64, flow, &place), first)?;
+        invocation.words[position] = host as usize;
+        if let (Layout::Packed { len }, Some([count, datatype])) = (layout, count_and_type(call, buffer)) {
+            invocation.words[count] = len as usize;
+            invocation.words[datatype] = shop.library.datatypes.byte;
+        }
+    }
+    if !operation.is_empty() && call.mode != Mode::Persistent {
+        operation.start(shop)?;
+    }
+    Ok(!operation.is_empty())
+}
+
+/// The first GPU memory among the blocks of some pieces, which may lie anywhere.
+fn find_gpu_block(shop: &Workshop, pieces: &[Piece]) -> Result<Option<Location>> {
+    /// GPU memory is mapped in larger units than this, so one question serves for all the blocks in it.
+    const GRANULE: u64 = 4096;
+    let (mut found, mut asked) = (None, u64::MAX);
+    for piece in pieces {
+        // SAFETY: the datatype is that of a call which is running.
+        unsafe {
+            shop.library.datatypes.walk(piece, |block| {
+                if found.is_none()
+                    && std::mem::replace(&mut asked, block.base / GRANULE) != block.base / GRANULE
+                {
+                    found = place_beyond_cpu(shop, block.base);
+                }
+                if found.is_none() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            })
+        }?;
+    }
+    Ok(found)
+}
+
+/// # Safety
+/// The arguments must be the program's, but for the operation's host copies.
+unsafe fn run_blocking(
+    stager: &Stager,
+    call: &Call,
+    operation: Shared,
+    invocation: &mut Invocation,
+) -> Result<c_int> {
+    let mut own_status = Status::default();
+    let mut status = &raw mut own_status;
+    if let Some(position) = call.position(Parameter::Status) {
+        // We need the status of a receive even where the program ignores it.
+        match invocation.words[position] {
+            0 => invocation.words[position] = status as usize,
+            theirs => status = theirs as *mut Status,
+        }
+    }
+    // SAFETY: the caller's promise.
+    let code = unsafe { invocation.run() };
+    // SAFETY: the status is ours or the program's.
+    let outcome = Outcome::of_call(call, code, unsafe { status.read() });
+    let delivered = lock(&operation).deliver(&stager.shop, outcome);
+    stager.recycle(operation);
+    delivered.map(|()| code)
+}
+
+/// Makes a call whose operation may go on after it returns.
+///
+/// # Safety
+/// As for [`run_blocking`].
+unsafe fn run_lasting(
+    stager: &Stager,
+    arguments: &Arguments<Library>,
+    operation: Shared,
+    invocation: &Invocation,
+) -> Result<c_int> {
+    let (mode, shop) = (arguments.call.mode, &stager.shop);
+    // SAFETY: the caller's promise.
+    let code = unsafe { invocation.run() };
+    if code != SUCCESS {
+        stager.recycle(operation);
+        return Ok(code);
+    }
+    // SAFETY: a call that succeeds has stored its request.
+    let request =
+        arguments.word(Parameter::Request).map(|request| unsafe { (request as *const usize).read() });
+    // Open MPI has one handle for all requests that are complete from the start, so those cannot be tracked.
+    if let (Mode::Immediate, Some(request)) = (mode, request)
+        // SAFETY: the program has not seen the request yet.
+        && let Some(outcome) = unsafe { library::peek(request) }?
+    {
+        let delivered = lock(&operation).deliver(shop, outcome);
+        stager.recycle(operation);
+        return delivered.map(|()| code);
+    }
+    {
+        let mut operation = lock(&operation);
+        operation.hold_datatypes(shop);
+        if let (Some(window), Some(target)) =
+            (arguments.word(Parameter::Window), arguments.int(Parameter::Target))
+        {
+            operation.access = Some(Access { window, target, number: stager.accesses_issued(1) });
+        }
+    }
+    match request.or(arguments.word(Parameter::File)) {
+        Some(handle) => stager.track(handle, operation),
+        None => stager.track_access(operation),
+    }
+    Ok(code)
+}

@@ -1,0 +1,249 @@
+//! What staging asks of Open MPI about communicators, requests and its own components.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr;
+
+use putlane_core::ompi::operands::{Datatype, Group, Mpi, PROC_NULL};
+use putlane_core::ompi::requests::{Outcome, SUCCESS, Status};
+use putlane_core::ompi::support::Pml;
+use putlane_platform::{Error, ErrorKind, Result};
+
+use super::datatypes::Datatypes;
+use crate::symbols::{self, Function, functions};
+
+type Query = unsafe extern "C" fn(usize, *mut c_int) -> c_int;
+type CallHandler = unsafe extern "C-unwind" fn(usize, c_int) -> c_int;
+
+functions! {
+    COMM_RANK: Query = c"PMPI_Comm_rank";
+    COMM_SIZE: Query = c"PMPI_Comm_size";
+    COMM_REMOTE_SIZE: Query = c"PMPI_Comm_remote_size";
+    COMM_TEST_INTER: Query = c"PMPI_Comm_test_inter";
+    TOPO_TEST: Query = c"PMPI_Topo_test";
+    CARTDIM_GET: Query = c"PMPI_Cartdim_get";
+    CART_SHIFT: unsafe extern "C" fn(usize, c_int, c_int, *mut c_int, *mut c_int) -> c_int = c"PMPI_Cart_shift";
+    GRAPH_NEIGHBORS: unsafe extern "C" fn(usize, c_int, *mut c_int) -> c_int = c"PMPI_Graph_neighbors_count";
+    DIST_GRAPH_NEIGHBORS: unsafe extern "C" fn(usize, *mut c_int, *mut c_int, *mut c_int) -> c_int =
+        c"PMPI_Dist_graph_neighbors_count";
+    EXTERNAL_SIZE: unsafe extern "C" fn(usize, c_int, usize, *mut isize) -> c_int = c"PMPI_Pack_external_size";
+    GET_STATUS: unsafe extern "C" fn(usize, *mut c_int, *mut Status) -> c_int = c"PMPI_Request_get_status";
+    REQUEST_FREE: unsafe extern "C" fn(*mut usize) -> c_int = c"PMPI_Request_free";
+    FINALIZED: unsafe extern "C" fn(*mut c_int) -> c_int = c"PMPI_Finalized";
+    COMM_CALL_HANDLER: CallHandler = c"PMPI_Comm_call_errhandler";
+    WINDOW_CALL_HANDLER: CallHandler = c"PMPI_Win_call_errhandler";
+    FILE_CALL_HANDLER: CallHandler = c"PMPI_File_call_errhandler";
+    REGISTER_PROGRESS: unsafe extern "C" fn(extern "C" fn() -> c_int) -> c_int = c"opal_progress_register";
+    QUERY_UCP_CONTEXT: unsafe extern "C" fn(*mut c_void, *mut UcpAttributes) -> i8 = c"ucp_context_query";
+}
+
+/// The kinds of topology.
+const CART: c_int = 1;
+const GRAPH: c_int = 2;
+const DIST_GRAPH: c_int = 3;
+
+/// The address of one of Open MPI's predefined objects, which is its handle.
+pub fn predefined(name: &CStr) -> Result<usize> {
+    let found = symbols::variable::<c_void>(name).map(|object| object.as_ptr() as usize);
+    found.ok_or_else(|| Error::new(ErrorKind::Usage, format_args!("this Open MPI has no {name:?}")))
+}
+
+/// The running Open MPI. The handles and arrays that it is shown must be NULL or what the program passed for them.
+pub struct Library {
+    pub datatypes: Datatypes,
+    pub null_request: usize,
+    null_comm: usize,
+    no_op: usize,
+}
+
+impl Library {
+    /// Finds the predefined objects.
+    pub fn find() -> Result<Self> {
+        Ok(Self {
+            datatypes: Datatypes::find(predefined)?,
+            null_request: predefined(c"ompi_request_null")?,
+            null_comm: predefined(c"ompi_mpi_comm_null")?,
+            no_op: predefined(c"ompi_mpi_op_no_op")?,
+        })
+    }
+
+    fn ask(&self, query: &Function<Query>, comm: usize) -> Option<c_int> {
+        let mut answer = 0;
+        // SAFETY: the handle is the program's, and is not one that would raise an error in another call's name.
+        (comm != 0 && comm != self.null_comm && unsafe { query.get().ok()?(comm, &mut answer) } == SUCCESS)
+            .then_some(answer)
+    }
+}
+
+impl Mpi for Library {
+    fn datatype(&self, handle: usize) -> Option<Datatype> {
+        // SAFETY: the handle is the program's.
+        unsafe { self.datatypes.describe(handle) }
+    }
+
+    fn byte(&self) -> Option<Datatype> {
+        self.datatype(self.datatypes.byte)
+    }
+
+    fn group(&self, comm: usize) -> Option<Group> {
+        let number = |query| self.ask(query, comm).map(|answer| answer as usize);
+        let remote_size = if number(&COMM_TEST_INTER)? != 0 { number(&COMM_REMOTE_SIZE) } else { None };
+        Some(Group { rank: number(&COMM_RANK)?, size: number(&COMM_SIZE)?, remote_size })
+    }
+
+    fn neighbors(&self, comm: usize) -> Option<[usize; 2]> {
+        let (mut sources, mut destinations) = (0, 0);
+        // SAFETY: the communicator has the topology that each call needs, and the outputs are live locals.
+        unsafe {
+            match self.ask(&TOPO_TEST, comm)? {
+                CART => [sources, destinations] = [2 * self.ask(&CARTDIM_GET, comm)?; 2],
+                GRAPH => {
+                    GRAPH_NEIGHBORS.get().ok()?(comm, self.ask(&COMM_RANK, comm)?, &mut sources);
+                    destinations = sources;
+                }
+                DIST_GRAPH => {
+                    _ = DIST_GRAPH_NEIGHBORS.get().ok()?(comm, &mut sources, &mut destinations, &mut 0)
+                }
+                _ => return None,
+            }
+        }
+        Some([sources as usize, destinations as usize])
+    }
+
+    fn is_beyond_edge(&self, comm: usize, neighbor: usize) -> bool {
+        let (mut below, mut above) = (0, 0);
+        if self.ask(&TOPO_TEST, comm) == Some(CART)
+            && let Ok(shift) = CART_SHIFT.get()
+        {
+            // SAFETY: the communicator is a grid, which has two neighbors for each dimension.
+            unsafe { shift(comm, (neighbor / 2) as c_int, 1, &mut below, &mut above) };
+        }
+        [below, above][neighbor % 2] == PROC_NULL
+    }
+
+    fn is_no_op(&self, op: usize) -> bool {
+        op == self.no_op
+    }
+
+    fn external_size(&self, representation: usize, count: u64, datatype: Datatype) -> Option<u64> {
+        let mut size = 0;
+        // SAFETY: the name is the program's, the datatype is committed, and the output is a live local.
+        unsafe { EXTERNAL_SIZE.get().ok()?(representation, count as c_int, datatype.handle, &mut size) };
+        u64::try_from(size).ok()
+    }
+
+    fn int(&self, array: usize, index: usize) -> Option<i32> {
+        // SAFETY: MPI requires the program's array to be as long as the core takes it to be.
+        (array != 0).then(|| unsafe { (array as *const i32).add(index).read() })
+    }
+
+    fn word(&self, array: usize, index: usize) -> Option<usize> {
+        // SAFETY: as above.
+        (array != 0).then(|| unsafe { (array as *const usize).add(index).read() })
+    }
+}
+
+/// How a request has ended, if it has. It stays as it is.
+///
+/// # Safety
+/// The request must be live.
+pub unsafe fn peek(request: usize) -> Result<Option<Outcome>> {
+    let (mut is_complete, mut status) = (0, Status::default());
+    // SAFETY: the caller's promise, and the outputs are live locals.
+    let code = unsafe { GET_STATUS.get()?(request, &mut is_complete, &mut status) };
+    Ok((is_complete != 0).then(|| Outcome::of(code, status)))
+}
+
+/// # Safety
+/// The request must be live, and nobody else's to free.
+pub unsafe fn free_request(mut request: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { REQUEST_FREE.get()?(&mut request) };
+    Ok(())
+}
+
+/// Whether MPI has begun to refuse calls, which it does before it stops making progress.
+pub fn is_finalized() -> Result<bool> {
+    let mut answer = 0;
+    // SAFETY: MPI allows this call at any time.
+    unsafe { FINALIZED.get()?(&mut answer) };
+    Ok(answer != 0)
+}
+
+/// Has Open MPI call a function whenever it makes progress. Asking twice is the same as asking once.
+pub fn call_on_progress(function: extern "C" fn() -> c_int) -> Result<()> {
+    // SAFETY: the function lives as long as the process.
+    unsafe { REGISTER_PROGRESS.get()?(function) };
+    Ok(())
+}
+
+/// `ucp_context_attr_t`, as far as we ask for it.
+#[repr(C)]
+#[derive(Default)]
+struct UcpAttributes {
+    field_mask: u64,
+    request_size: usize,
+    thread_mode: c_int,
+    memory_types: u64,
+}
+
+/// The PML, once MPI has selected one.
+pub fn pml() -> Option<Pml> {
+    match symbols::component_name(c"mca_pml_base_selected_component").unwrap_or(c"unknown").to_bytes() {
+        b"" => None,
+        b"ucx" => Some(Pml::Ucx { has_cuda: ucx_has_cuda().unwrap_or(false) }),
+        _ => Some(Pml::Other),
+    }
+}
+
+/// Asks the PML's own context, since `UCX_TLS` and the installed modules both have a say.
+fn ucx_has_cuda() -> Option<bool> {
+    const FIELD_MEMORY_TYPES: u64 = 1 << 2;
+    const MEMORY_TYPE_CUDA: u64 = 1 << 1;
+    let module = symbols::variable::<u8>(c"ompi_pml_ucx")?;
+    let mut attributes = UcpAttributes { field_mask: FIELD_MEMORY_TYPES, ..UcpAttributes::default() };
+    // SAFETY: the module is what every PML has, as `mca_pml` is, and then the context. UCX writes only what is asked.
+    unsafe {
+        let context = ptr::NonNull::new(module.add(symbols::size_of_variable(c"mca_pml")?).cast().read())?;
+        QUERY_UCP_CONTEXT.get().ok()?(context.as_ptr(), &mut attributes);
+    }
+    Some(attributes.memory_types & MEMORY_TYPE_CUDA != 0)
+}
+
+/// An object that has an error handler.
+#[derive(Clone, Copy)]
+pub enum Owner {
+    World,
+    Comm(usize),
+    Window(usize),
+    File(usize),
+}
+
+impl Owner {
+    /// Reports a failure of ours as Open MPI would one of its own, and returns the code unless that ends the job.
+    ///
+    /// # Safety
+    /// The handle must be the program's.
+    pub unsafe fn raise(self, kind: ErrorKind) -> c_int {
+        const ERR_BUFFER: c_int = 1;
+        const ERR_OTHER: c_int = 16;
+        const ERR_INTERN: c_int = 17;
+        const ERR_NO_MEM: c_int = 39;
+        let code = match kind {
+            ErrorKind::Argument => ERR_BUFFER,
+            ErrorKind::System => ERR_NO_MEM,
+            ErrorKind::Internal => ERR_INTERN,
+            _ => ERR_OTHER,
+        };
+        let (call_handler, handle) = match self {
+            Self::World => (&COMM_CALL_HANDLER, predefined(c"ompi_mpi_comm_world").unwrap_or(0)),
+            Self::Comm(comm) => (&COMM_CALL_HANDLER, comm),
+            Self::Window(window) => (&WINDOW_CALL_HANDLER, window),
+            Self::File(file) => (&FILE_CALL_HANDLER, file),
+        };
+        if let Ok(call_handler) = call_handler.get() {
+            // SAFETY: the caller's promise.
+            unsafe { call_handler(handle, code) };
+        }
+        code
+    }
+}

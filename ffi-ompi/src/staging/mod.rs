@@ -1,0 +1,40 @@
+//! Stands in for MPI's own calls, and gives Open MPI host copies of the GPU buffers that it cannot handle.
+//!
+//! `calls` exports the core's table, and `completions`, `requests` and `windows` the calls that finish what those
+//! began. All are made by `interpose`. An `operation` is one call's host copies, and the `stager` keeps the operations
+//! that are in flight. `library` and `datatypes` are what we ask of Open MPI.
+
+mod calls;
+mod completions;
+mod datatypes;
+mod interpose;
+mod library;
+mod operation;
+mod requests;
+mod stager;
+mod windows;
+
+use std::ffi::c_int;
+
+pub use stager::end;
+
+use crate::symbols::functions;
+use crate::{entry, session};
+
+functions! {
+    QUERY: unsafe extern "C" fn() -> c_int = c"MPIX_Query_cuda_support";
+}
+
+/// Returns 1 if MPI's calls take GPU buffers. Where the shim does not serve them, the answer is Open MPI's own.
+///
+/// # Safety
+/// It may be called at any time.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MPIX_Query_cuda_support() -> c_int {
+    let answer = entry("MPIX_Query_cuda_support", || match session::get() {
+        Some(session) if session.stages => Ok(1),
+        // SAFETY: the call is passed on as it came.
+        _ => Ok(QUERY.get().map_or(0, |query| unsafe { query() })),
+    });
+    answer.max(0)
+}

@@ -1,0 +1,205 @@
+//! The host copies of one call's GPU buffers, and the copying between the two.
+
+use std::cell::Cell;
+use std::ops::{ControlFlow, Range};
+
+use putlane_core::ompi::calls::{Call, Pattern};
+use putlane_core::ompi::layout::Layout;
+use putlane_core::ompi::operands::{Flow, Piece};
+use putlane_core::ompi::requests::{Access, Outcome, State};
+use putlane_core::region::Span;
+use putlane_core::runs::Block;
+use putlane_platform::Result;
+use putlane_platform::cuda::Location;
+use putlane_platform::cuda::blocking::{BlockingCopier, HostBlock, HostPool, Transfer};
+
+use super::library::Library;
+
+/// What all operations share.
+pub struct Workshop {
+    pub copier: &'static BlockingCopier,
+    pub library: Library,
+    pub pool: HostPool,
+}
+
+/// The host copy of one buffer.
+struct HostCopy {
+    flow: Flow,
+    layout: Layout,
+    block: HostBlock,
+    /// Its part of the operation's pieces.
+    pieces: Range<usize>,
+}
+
+#[derive(Clone, Copy)]
+enum Direction {
+    ToHost,
+    ToGpu,
+}
+
+/// An operation is used again and again, so its lists stop growing. Its pieces are those of a call that the program
+/// has made, whose buffers MPI requires to stay valid until the operation ends.
+#[derive(Default)]
+pub struct Operation {
+    pub state: State,
+    /// Its place among the one-sided operations, if it is one.
+    pub access: Option<Access>,
+    /// The pieces of each host copy, and behind them those of a buffer that is being looked at.
+    pub pieces: Vec<Piece>,
+    copies: Vec<HostCopy>,
+    /// If the pieces are partitions, which of them are in the program's buffer already.
+    arrived: Vec<bool>,
+    holds_datatypes: bool,
+}
+
+impl Operation {
+    pub fn is_empty(&self) -> bool {
+        self.copies.is_empty()
+    }
+
+    /// Whether it has results that are still to be delivered.
+    pub fn awaits_results(&self) -> bool {
+        self.state.is_active() && self.copies.iter().any(|copy| copy.flow.is_output())
+    }
+
+    /// Gives a host copy to the pieces from `first` on, and returns its layout and what stands in for `base`.
+    pub fn add(
+        &mut self,
+        shop: &Workshop,
+        call: &Call,
+        (base, flow, place): (u64, Flow, &Location),
+        first: usize,
+    ) -> Result<(Layout, u64)> {
+        let pieces = first..self.pieces.len();
+        let layout = Layout::of(call, &self.pieces[first..]);
+        let block = shop.pool.take(shop.copier, place, layout.host_len(), layout.is_sparse())?;
+        let host = layout.translate(block.span.base, base, 0);
+        if call.pattern == Pattern::Partitioned {
+            self.arrived.resize(pieces.len(), false);
+        }
+        self.copies.push(HostCopy { flow, layout, block, pieces });
+        Ok((layout, host))
+    }
+
+    /// Lets it outlive its call, after which the program may free its datatypes.
+    pub fn hold_datatypes(&mut self, shop: &Workshop) {
+        // SAFETY: the call has not returned yet, so they are live.
+        self.pieces.iter().for_each(|piece| unsafe { shop.library.datatypes.retain(piece.datatype) });
+        self.holds_datatypes = true;
+    }
+
+    /// Copies the inputs to the host, unless it is active already. Partitions wait until they are marked ready.
+    pub fn start(&mut self, shop: &Workshop) -> Result<bool> {
+        if !self.state.start() {
+            return Ok(false);
+        }
+        self.arrived.fill(false);
+        let mut inputs = self.copies.iter().filter(|copy| copy.flow.is_input() && self.arrived.is_empty());
+        inputs
+            .try_for_each(|copy| self.copy(shop, copy, copy.pieces.clone(), Direction::ToHost, u64::MAX))
+            .inspect_err(|_| self.state.deactivate())?;
+        Ok(true)
+    }
+
+    /// Copies the results to the GPU, unless that has been done since its start.
+    pub fn deliver(&mut self, shop: &Workshop, outcome: Outcome) -> Result<()> {
+        let (true, Outcome::Results { received }) = (self.state.arrive(), outcome) else { return Ok(()) };
+        if !self.arrived.is_empty() {
+            return (0..self.arrived.len()).try_for_each(|partition| self.deliver_partition(shop, partition));
+        }
+        self.copies.iter().filter(|copy| copy.flow.is_output()).try_for_each(|copy| {
+            let limit = if copy.flow == Flow::Receives { received } else { u64::MAX };
+            self.copy(shop, copy, copy.pieces.clone(), Direction::ToGpu, limit)
+        })
+    }
+
+    /// Copies partitions of a send to the host. Open MPI reports those that do not exist.
+    pub fn fill_partitions(&self, shop: &Workshop, partitions: Range<usize>) -> Result<()> {
+        match self.copies.first() {
+            Some(copy)
+                if copy.flow.is_input() && partitions.end <= self.arrived.len() && !partitions.is_empty() =>
+            {
+                self.copy(shop, copy, partitions, Direction::ToHost, u64::MAX)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Copies a partition of a receive to the GPU, once for each start.
+    pub fn deliver_partition(&mut self, shop: &Workshop, partition: usize) -> Result<()> {
+        let is_due = self.arrived.get_mut(partition).is_some_and(|arrived| !std::mem::replace(arrived, true));
+        match self.copies.first() {
+            Some(copy) if is_due && copy.flow.is_output() => {
+                self.copy(shop, copy, partition..partition + 1, Direction::ToGpu, u64::MAX)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives back all that it holds. Open MPI must be done with the host copies.
+    pub fn clear(&mut self, shop: &Workshop) {
+        self.copies.drain(..).for_each(|copy| shop.pool.put_back(copy.block));
+        if std::mem::take(&mut self.holds_datatypes) {
+            // SAFETY: each was retained.
+            self.pieces.iter().for_each(|piece| unsafe { shop.library.datatypes.release(piece.datatype) });
+        }
+        self.pieces.clear();
+        self.arrived.clear();
+        (self.state, self.access) = (State::Inactive, None);
+    }
+
+    /// Copies the first `limit` bytes of some pieces. The gaps between their blocks are neither read nor written.
+    fn copy(
+        &self,
+        shop: &Workshop,
+        copy: &HostCopy,
+        pieces: Range<usize>,
+        direction: Direction,
+        limit: u64,
+    ) -> Result<()> {
+        let failure = Cell::new(None);
+        let copy_one = |block| {
+            // SAFETY: each block lies in a piece of the program's on one side, and in the host copy on the other.
+            if let Err(error) = unsafe { shop.copier.copy(block) } {
+                failure.set(Some(error));
+            }
+        };
+        let mut transfer = Transfer::new(shop.copier, copy.block.span, copy_one);
+        // The last block is held back, so that data which turns out to be all in one takes a single direct copy.
+        let (mut held, mut is_only, mut done) = (None::<Block>, true, 0);
+        let mut visit = |span: Span| {
+            let (host, len) =
+                (copy.layout.translate(copy.block.span.base, span.base, done), span.len.min(limit - done));
+            let block = match direction {
+                Direction::ToHost => Block { to: host, from: span.base, len },
+                Direction::ToGpu => Block { to: span.base, from: host, len },
+            };
+            match &mut held {
+                _ if len == 0 => {}
+                Some(last) if last.to + last.len == block.to && last.from + last.len == block.from => {
+                    last.len += len
+                }
+                Some(last) => {
+                    // SAFETY: as above, and the transfer is finished below.
+                    unsafe { transfer.add(std::mem::replace(last, block)) };
+                    is_only = false;
+                }
+                None => held = Some(block),
+            }
+            done += len;
+            if done < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        };
+        // SAFETY: the datatypes are live while their call lasts, and held after that.
+        let walked = self.pieces[pieces]
+            .iter()
+            .try_for_each(|piece| unsafe { shop.library.datatypes.walk(piece, &mut visit) });
+        match held {
+            Some(block) if is_only => copy_one(block),
+            // SAFETY: as above.
+            Some(block) => unsafe { transfer.add(block) },
+            None => {}
+        }
+        transfer.finish();
+        failure.take().map_or(walked, Err)
+    }
+}

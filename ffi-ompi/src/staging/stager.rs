@@ -1,0 +1,260 @@
+//! The operations that are in flight, and what they are found by.
+
+use std::ffi::c_int;
+use std::fmt::Write;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use putlane_core::ompi::calls::CALLS;
+use putlane_core::ompi::requests::{Outcome, Synchronisation};
+use putlane_core::ompi::support::Support;
+use putlane_platform::{Result, lock, log, settings};
+use rustc_hash::FxHashMap;
+
+use super::library::{self, Library};
+use super::operation::{Operation, Workshop};
+use crate::entry;
+use crate::session::{self, Session};
+
+/// Any thread may reach an operation: one marks partitions ready, say, while another waits for them.
+pub type Shared = Arc<Mutex<Operation>>;
+
+/// An operation that has a request, or a file with a split collective.
+struct Tracked {
+    operation: Shared,
+    /// A call that may free the request is running. From the moment it does, the handle may name another thread's
+    /// new request, which must not be taken for this one.
+    is_claimed: bool,
+}
+
+/// An active request that the program has freed. We keep it until it completes, since Open MPI uses the host copy.
+struct Orphan {
+    request: usize,
+    operation: Shared,
+}
+
+pub struct Stager {
+    pub shop: Workshop,
+    session: &'static Session,
+    support: OnceLock<Support>,
+    idle: Mutex<Vec<Shared>>,
+    tracked: Mutex<FxHashMap<usize, Tracked>>,
+    /// The one-sided operations that have no request.
+    accesses: Mutex<Vec<Shared>>,
+    accesses_issued: AtomicU64,
+    orphans: Mutex<Vec<Orphan>>,
+    orphan_count: AtomicUsize,
+    /// How often each call of the table was staged.
+    counts: [AtomicU64; CALLS.len()],
+}
+
+static STAGER: OnceLock<Option<Stager>> = OnceLock::new();
+/// The operations that have outlived their calls.
+static IN_FLIGHT: AtomicUsize = AtomicUsize::new(0);
+
+/// The stager, if this process can have one.
+pub fn get() -> Option<&'static Stager> {
+    let start = || {
+        let session = session::get().filter(|session| session.stages)?;
+        let library = Library::find()
+            .inspect_err(|error| session::say(format_args!("cannot stage GPU buffers: {error}")));
+        Some(Stager {
+            shop: Workshop { copier: &session.copier, library: library.ok()?, pool: Default::default() },
+            session,
+            support: OnceLock::new(),
+            idle: Mutex::default(),
+            tracked: Mutex::default(),
+            accesses: Mutex::default(),
+            accesses_issued: AtomicU64::new(0),
+            orphans: Mutex::default(),
+            orphan_count: AtomicUsize::new(0),
+            counts: [const { AtomicU64::new(0) }; CALLS.len()],
+        })
+    };
+    STAGER.get_or_init(start).as_ref()
+}
+
+/// Whether a wait, a start or a synchronisation may concern us. The program orders it after the call that it concerns.
+#[inline(always)]
+pub fn is_busy() -> bool {
+    IN_FLIGHT.load(Relaxed) > 0
+}
+
+/// Prints the statistics, and frees all host copies. MPI has ended, and its datatypes with it.
+pub fn end(session: &Session) {
+    let Some(Some(stager)) = STAGER.get() else { return };
+    let mut line = String::new();
+    for (call, count) in CALLS.iter().zip(&stager.counts) {
+        if let count @ 1.. = count.swap(0, Relaxed) {
+            let _ = write!(line, " {}={count}", call.name);
+        }
+    }
+    if session.prints_stats && !line.is_empty() {
+        log::to_stderr(format_args!("staged{line}"));
+    }
+    lock(&stager.tracked).clear();
+    lock(&stager.accesses).clear();
+    lock(&stager.orphans).clear();
+    stager.orphan_count.store(0, Relaxed);
+    IN_FLIGHT.store(0, Relaxed);
+    stager.shop.pool.empty();
+}
+
+impl Stager {
+    /// What Open MPI can be left, or `None` before it has started.
+    pub fn support(&self) -> Option<&Support> {
+        if self.support.get().is_none() {
+            let (engine, osc) =
+                (self.session.engine_knows_gpu.load(Relaxed), settings::variable("OMPI_MCA_osc"));
+            let _ =
+                self.support.set(Support::new(engine, library::pml()?, &osc, self.session.trusts_windows));
+        }
+        self.support.get()
+    }
+
+    pub fn count(&self, call: usize) {
+        self.counts[call].fetch_add(1, Relaxed);
+    }
+
+    pub fn new_operation(&self) -> Shared {
+        lock(&self.idle).pop().unwrap_or_default()
+    }
+
+    /// Ends an operation that has not outlived its call.
+    pub fn recycle(&self, operation: Shared) {
+        lock(&operation).clear(&self.shop);
+        // Another thread that still has it finds it empty, and must not find it in new use.
+        if Arc::strong_count(&operation) == 1 {
+            lock(&self.idle).push(operation);
+        }
+    }
+
+    /// Ends an operation that was in flight.
+    fn retire(&self, operation: Shared) {
+        IN_FLIGHT.fetch_sub(1, Relaxed);
+        self.recycle(operation);
+    }
+
+    /// Keeps an operation under the handle of its request or its file.
+    pub fn track(&self, handle: usize, operation: Shared) {
+        IN_FLIGHT.fetch_add(1, Relaxed);
+        lock(&self.tracked).insert(handle, Tracked { operation, is_claimed: false });
+    }
+
+    /// The operation of a request that the caller will not free.
+    pub fn find(&self, handle: usize) -> Option<Shared> {
+        lock(&self.tracked).get(&handle).map(|tracked| tracked.operation.clone())
+    }
+
+    /// Gives `claimed` the operations of those of `handles` that have one, with their indices. Each must then be
+    /// settled.
+    pub fn claim(&self, handles: &[usize], mut claimed: impl FnMut(usize, Shared)) {
+        let mut table = lock(&self.tracked);
+        for (index, handle) in handles.iter().enumerate() {
+            if let Some(tracked) = table.get_mut(handle).filter(|tracked| !tracked.is_claimed) {
+                tracked.is_claimed = true;
+                claimed(index, tracked.operation.clone());
+            }
+        }
+    }
+
+    pub fn claim_one(&self, handle: usize) -> Option<Shared> {
+        let mut found = None;
+        self.claim(&[handle], |_, operation| found = Some(operation));
+        found
+    }
+
+    /// Ends a claim. `now` is the operation's handle from here on, which a start may have changed. Without one it ends.
+    pub fn settle(&self, claimed: usize, operation: Shared, now: Option<usize>) {
+        self.forget(claimed, &operation, now);
+        if now.is_none() {
+            self.retire(operation);
+        }
+    }
+
+    fn forget(&self, claimed: usize, operation: &Shared, now: Option<usize>) {
+        let mut table = lock(&self.tracked);
+        if table.get(&claimed).is_some_and(|tracked| Arc::ptr_eq(&tracked.operation, operation)) {
+            table.remove(&claimed);
+        }
+        if let Some(handle) = now {
+            table.insert(handle, Tracked { operation: operation.clone(), is_claimed: false });
+        }
+    }
+
+    /// Ends the claim on an active request that the program is freeing, and takes the request over.
+    pub fn adopt(&self, request: usize, operation: Shared) -> Result<()> {
+        extern "C" fn on_progress() -> c_int {
+            if let Some(Some(stager)) = STAGER.get()
+                && stager.orphan_count.load(Relaxed) > 0
+            {
+                entry("completing a freed request", || stager.sweep_orphans().map(|()| 0));
+            }
+            0
+        }
+        self.forget(request, &operation, None);
+        lock(&self.orphans).push(Orphan { request, operation });
+        self.orphan_count.fetch_add(1, Relaxed);
+        library::call_on_progress(on_progress)
+    }
+
+    /// Ends the orphans that are complete. It runs after the transports in each round of progress, so the data of a
+    /// freed receive is there as soon as a later message can tell the program so.
+    fn sweep_orphans(&self) -> Result<()> {
+        // Looking at a request makes progress, which comes back here.
+        let Ok(mut orphans) = self.orphans.try_lock() else { return Ok(()) };
+        if orphans.is_empty() || library::is_finalized()? {
+            return Ok(());
+        }
+        // Nobody waits for a send, so a round goes only as far as the first that is incomplete.
+        let (mut tries_sends, mut index) = (true, 0);
+        orphans.rotate_left(1);
+        while let Some(Orphan { request, operation }) = orphans.get(index) {
+            let is_awaited = lock(operation).awaits_results();
+            // SAFETY: the request is ours.
+            let outcome = if is_awaited || tries_sends { unsafe { library::peek(*request) }? } else { None };
+            let Some(outcome) = outcome else {
+                tries_sends &= is_awaited;
+                index += 1;
+                continue;
+            };
+            let Orphan { request, operation } = orphans.swap_remove(index);
+            self.orphan_count.fetch_sub(1, Relaxed);
+            let delivered = lock(&operation).deliver(&self.shop, outcome);
+            self.retire(operation);
+            // SAFETY: as above.
+            unsafe { library::free_request(request) }.and(delivered)?;
+        }
+        Ok(())
+    }
+
+    /// How many one-sided operations have been issued. `more` are added after reading it.
+    pub fn accesses_issued(&self, more: u64) -> u64 {
+        self.accesses_issued.fetch_add(more, Relaxed)
+    }
+
+    /// Keeps a one-sided operation until its window is synchronised.
+    pub fn track_access(&self, operation: Shared) {
+        IN_FLIGHT.fetch_add(1, Relaxed);
+        lock(&self.accesses).push(operation);
+    }
+
+    /// Delivers the results of the one-sided operations that a call has completed, and ends those without a request.
+    pub fn synchronise(&self, synchronisation: Synchronisation) -> Result<()> {
+        let mut delivered = Ok(());
+        let mut complete = |operation: &Shared| {
+            let mut operation = lock(operation);
+            let is_complete = operation.access.is_some_and(|access| synchronisation.completes(access));
+            if is_complete && let Err(error) = operation.deliver(&self.shop, Outcome::WHOLE) {
+                delivered = Err(error);
+            }
+            is_complete
+        };
+        // The lock is held throughout, so that another thread's flush cannot return while we deliver its results.
+        for operation in lock(&self.accesses).extract_if(.., |operation| complete(operation)) {
+            self.retire(operation);
+        }
+        lock(&self.tracked).values().for_each(|tracked| _ = complete(&tracked.operation));
+        self.sweep_orphans().and(delivered)
+    }
+}

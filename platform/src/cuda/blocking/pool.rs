@@ -1,0 +1,185 @@
+//! Host memory for the copies of GPU buffers, kept between calls because pinning it costs more than filling it.
+//!
+//! The memory is ours and only registered with the driver, so it outlives a context that the application destroys,
+//! and still serves, more slowly, where the driver refuses to pin it. It is made of huge pages where the system has
+//! them, which shortens the kernel's copies between ranks.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use putlane_core::ompi::layout::{HUGE_PAGE, block_len};
+use putlane_core::region::Span;
+
+use super::BlockingCopier;
+use crate::cuda::attributes::{attributes, buffer_id};
+use crate::cuda::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_CONTEXT;
+use crate::cuda::driver::{Driver, sys};
+use crate::cuda::{Context, Location};
+use crate::host::Pages;
+use crate::{Error, ErrorKind, Result, cu, lock, log};
+
+/// The most that idle large blocks hold together. A longer block would serve only once, and is not pinned.
+const IDLE_BYTES: u64 = 1 << 30;
+
+/// Memory that is pinned as a whole.
+struct Chunk {
+    driver: &'static Driver,
+    span: Span,
+    wants_pinning: AtomicBool,
+    is_sparse: bool,
+    _pages: Pages,
+}
+
+// SAFETY: the pages are reached only through their address, and are unmapped only by the last owner.
+unsafe impl Sync for Chunk {}
+
+impl Chunk {
+    fn new(driver: &'static Driver, len: u64, is_sparse: bool) -> Result<Arc<Self>> {
+        let pages = Pages::new((len + HUGE_PAGE) as usize)?;
+        let span = Span { base: pages.address().next_multiple_of(HUGE_PAGE), len };
+        if !is_sparse {
+            pages.prefer_huge();
+        }
+        let wants_pinning = AtomicBool::new(!is_sparse && len <= IDLE_BYTES);
+        Ok(Arc::new(Self { driver, span, wants_pinning, is_sparse, _pages: pages }))
+    }
+
+    /// Pins it, unless it still is. A registration ends with the context that made it.
+    fn pin(&self, copier: &BlockingCopier, place: &Location) -> Result<()> {
+        static PINNING: Mutex<()> = Mutex::new(());
+        let is_due = || self.wants_pinning.load(Relaxed) && buffer_id(self.driver, self.span.base) == 0;
+        if !is_due() {
+            return Ok(());
+        }
+        let _alone = lock(&PINNING);
+        if !is_due() {
+            return Ok(());
+        }
+        let strided_copier = copier.take_strided(place)?;
+        let Span { base, len } = self.span;
+        // SAFETY: the range is ours, and is unregistered before it is unmapped.
+        let pinned = strided_copier.context.enter().and_then(|_entered| unsafe {
+            cu!(
+                self.driver,
+                cuMemHostRegister_v2(base as *mut c_void, len as usize, sys::CU_MEMHOSTREGISTER_PORTABLE)
+            )
+        });
+        copier.put_back(strided_copier);
+        if let Err(error) = pinned {
+            static SAID: std::sync::Once = std::sync::Once::new();
+            SAID.call_once(|| log::warn(format_args!("GPU buffers are staged in pageable memory: {error}")));
+            self.wants_pinning.store(false, Relaxed);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        let [owner] = attributes(self.driver, self.span.base, [CU_POINTER_ATTRIBUTE_CONTEXT]);
+        if owner == 0 {
+            return;
+        }
+        // SAFETY: a context that still has a registration lives, and no copy is using the range.
+        unsafe {
+            if let Ok(_entered) = Context::borrowed(self.driver, owner as sys::CUcontext, 0).enter() {
+                (self.driver.cuMemHostUnregister)(self.span.base as *mut c_void);
+            }
+        }
+    }
+}
+
+/// A block of host memory. What it holds at first is unspecified.
+pub struct HostBlock {
+    /// Its addresses.
+    pub span: Span,
+    chunk: Arc<Chunk>,
+}
+
+/// The blocks that are not in use.
+#[derive(Default)]
+pub struct HostPool {
+    /// Parts of a huge page, by their length. They are kept until the pool is emptied.
+    small: Mutex<BTreeMap<u64, Vec<HostBlock>>>,
+    /// Whole chunks, the longest unused first.
+    large: Mutex<Vec<HostBlock>>,
+}
+
+impl HostPool {
+    /// A block of at least `len` bytes for copies to and from `place`. A sparse one is resident only where it is used.
+    pub fn take(
+        &self,
+        copier: &BlockingCopier,
+        place: &Location,
+        len: u64,
+        is_sparse: bool,
+    ) -> Result<HostBlock> {
+        let len = block_len(len).filter(|&len| len <= isize::MAX as u64).ok_or_else(|| {
+            Error::new(ErrorKind::System, format_args!("no host copy can have {len} bytes"))
+        })?;
+        let block = match len < HUGE_PAGE {
+            true => self.take_small(copier.driver, len)?,
+            false => self.take_large(copier.driver, len, is_sparse)?,
+        };
+        match block.chunk.pin(copier, place) {
+            Ok(()) => Ok(block),
+            Err(error) => {
+                self.put_back(block);
+                Err(error)
+            }
+        }
+    }
+
+    /// Keeps a block for the next call.
+    pub fn put_back(&self, block: HostBlock) {
+        if block.span.len < HUGE_PAGE {
+            return lock(&self.small).entry(block.span.len).or_default().push(block);
+        }
+        if block.span.len <= IDLE_BYTES {
+            lock(&self.large).push(block);
+        }
+        // Unpinning may wait for the GPU, so the lock is not held for it.
+        while let Some(oldest) = self.take_excess() {
+            drop(oldest);
+        }
+    }
+
+    /// Frees the blocks that are not in use.
+    pub fn empty(&self) {
+        let blocks = (std::mem::take(&mut *lock(&self.small)), std::mem::take(&mut *lock(&self.large)));
+        drop(blocks);
+    }
+
+    fn take_small(&self, driver: &'static Driver, len: u64) -> Result<HostBlock> {
+        let mut small = lock(&self.small);
+        let idle = small.entry(len).or_default();
+        if let Some(block) = idle.pop() {
+            return Ok(block);
+        }
+        let chunk = Chunk::new(driver, HUGE_PAGE, false)?;
+        let part = |index| HostBlock {
+            span: Span { base: chunk.span.base + index * len, len },
+            chunk: chunk.clone(),
+        };
+        idle.extend((1..HUGE_PAGE / len).rev().map(part));
+        Ok(part(0))
+    }
+
+    fn take_large(&self, driver: &'static Driver, len: u64, is_sparse: bool) -> Result<HostBlock> {
+        let fits = |block: &HostBlock| {
+            (len..=len * 2).contains(&block.span.len) && block.chunk.is_sparse == is_sparse
+        };
+        let mut large = lock(&self.large);
+        match large.iter().rposition(fits) {
+            Some(index) => Ok(large.remove(index)),
+            None => Chunk::new(driver, len, is_sparse).map(|chunk| HostBlock { span: chunk.span, chunk }),
+        }
+    }
+
+    fn take_excess(&self) -> Option<HostBlock> {
+        let mut large = lock(&self.large);
+        (large.iter().map(|block| block.span.len).sum::<u64>() > IDLE_BYTES).then(|| large.remove(0))
+    }
+}
