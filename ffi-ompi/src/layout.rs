@@ -6,6 +6,8 @@ use putlane_core::runs::Bounds;
 
 /// In a convertor's flags, and in a datatype's: its items follow each other with nothing between them.
 pub(crate) const NO_GAPS: u32 = 0x20;
+/// In the same two: the bytes of one item have nothing between them.
+pub(crate) const CONTIGUOUS: u32 = 0x10;
 /// The peer has our representation, so bytes are copied as they are.
 pub(crate) const HOMOGENEOUS: u32 = 0x8_0000;
 /// The data is one contiguous block.

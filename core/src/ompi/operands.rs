@@ -14,6 +14,12 @@ pub const PROC_NULL: i32 = -2;
 /// Open MPI's `MPI_ROOT`.
 const ROOT: i32 = -4;
 
+/// Whether a buffer's address is `MPI_BOTTOM` or a displacement from it, so that its datatype holds the addresses.
+/// No GPU memory lies this low.
+pub fn is_near_bottom(address: usize) -> bool {
+    address != IN_PLACE && address <= u32::MAX as usize
+}
+
 /// A committed datatype.
 #[derive(Clone, Copy, Debug)]
 pub struct Datatype {

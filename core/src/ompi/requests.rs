@@ -68,17 +68,21 @@ pub enum State {
 }
 
 impl State {
-    /// Returns whether the inputs are to be copied. Starting an active request is an error that Open MPI reports.
-    pub fn start(&mut self) -> bool {
-        self.step(Self::Inactive, Self::Active)
+    /// Its inputs are in the host copy.
+    pub fn start(&mut self) {
+        *self = Self::Active;
     }
 
     /// Open MPI is done with the host copy. Returns whether the results are still to be delivered.
     pub fn arrive(&mut self) -> bool {
-        self.step(Self::Active, Self::Delivered)
+        let is_due = self.is_active();
+        if is_due {
+            *self = Self::Delivered;
+        }
+        is_due
     }
 
-    /// Its request was completed, or failed to start.
+    /// Its request was completed.
     pub fn deactivate(&mut self) {
         *self = Self::Inactive;
     }
@@ -86,14 +90,6 @@ impl State {
     /// Whether its host copy must outlive a request that the program frees now.
     pub fn is_active(self) -> bool {
         self == Self::Active
-    }
-
-    fn step(&mut self, from: Self, to: Self) -> bool {
-        let is_due = *self == from;
-        if is_due {
-            *self = to;
-        }
-        is_due
     }
 }
 
@@ -175,8 +171,8 @@ mod tests {
         let mut state = State::default();
         assert!(!state.arrive(), "a wait on an inactive request returns at once");
         for _ in 0..2 {
-            assert!(state.start() && !state.start() && state.is_active());
-            assert!(state.arrive() && !state.arrive() && !state.is_active() && !state.start());
+            state.start();
+            assert!(state.is_active() && state.arrive() && !state.arrive() && !state.is_active());
             state.deactivate();
         }
     }

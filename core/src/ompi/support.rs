@@ -1,7 +1,7 @@
 //! Whether Open MPI handles a GPU buffer rightly by itself, in which case it is left to it.
 
 use super::calls::{Call, Mode, Parameter, Pattern};
-use super::operands::{Arguments, Mpi, Piece};
+use super::operands::{Arguments, Mpi, Piece, is_near_bottom};
 
 /// What the parts of a running Open MPI know of GPU memory.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +42,7 @@ impl Traits {
     pub fn of(arguments: &Arguments<impl Mpi>, buffer: Parameter, pieces: &[Piece]) -> Self {
         Self {
             is_strided: pieces.iter().any(|piece| !piece.datatype.is_contiguous),
-            is_bottom: arguments.word(buffer) == Some(0),
+            is_bottom: arguments.word(buffer).is_some_and(is_near_bottom),
             is_packed: pieces.iter().any(|piece| piece.datatype.is_packed),
             is_inter: arguments.group().is_some_and(|group| group.remote_size.is_some()),
             is_beside_host: false,

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use putlane_core::ompi::calls::{Call, Mode, Name, Parameter};
 use putlane_core::ompi::layout::Layout;
-use putlane_core::ompi::operands::{Arguments, IN_PLACE, Piece, count_and_type};
+use putlane_core::ompi::operands::{Arguments, IN_PLACE, Piece, count_and_type, is_near_bottom};
 use putlane_core::ompi::requests::{Access, Outcome, SUCCESS, Status};
 use putlane_core::ompi::support::{Support, Traits};
 use putlane_platform::cuda::Location;
@@ -56,8 +56,12 @@ unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation
     let mut buffers = [None; 3];
     for (slot, buffer) in buffers.iter_mut().zip(call.buffers()) {
         let memory = match arguments.word(buffer).unwrap_or(IN_PLACE) {
-            0 if arguments.may_have_items(buffer) && shop.copier.is_driver_in_use() => Memory::Bottom,
-            0 | IN_PLACE => continue,
+            IN_PLACE => continue,
+            address if shop.copier.is_surely_host(address as u64) => Memory::Host,
+            address if is_near_bottom(address) => {
+                let may_be_used = arguments.may_have_items(buffer) && shop.copier.is_driver_in_use();
+                if may_be_used { Memory::Bottom } else { Memory::Host }
+            }
             _ if support.serves_any(call) => continue,
             address => place_beyond_cpu(shop, address as u64).map_or(Memory::Host, Memory::Gpu),
         };

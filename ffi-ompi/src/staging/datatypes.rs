@@ -11,7 +11,7 @@ use putlane_core::region::Span;
 use putlane_core::runs::Bounds;
 use putlane_platform::{Error, ErrorKind, Result};
 
-use crate::layout::{Class, Fragment, NO_GAPS};
+use crate::layout::{CONTIGUOUS, Class, Fragment, NO_GAPS};
 use crate::symbols::functions;
 
 type Extent = unsafe extern "C" fn(usize, *mut i64, *mut i64) -> c_int;
@@ -31,7 +31,7 @@ functions! {
 /// In a datatype's flags.
 const PREDEFINED: u16 = 0x2;
 const COMMITTED: u16 = 0x4;
-const CONTIGUOUS: u16 = 0x10 | NO_GAPS as u16;
+const IN_ONE_BLOCK: u16 = (CONTIGUOUS | NO_GAPS) as u16;
 
 /// Room for the convertor of any build.
 type ConvertorStorage = [u64; 64];
@@ -91,7 +91,7 @@ impl Datatypes {
             handle,
             size,
             bounds: Bounds { first, len: len as u64, extent },
-            is_contiguous: is_dense && flags & CONTIGUOUS == CONTIGUOUS,
+            is_contiguous: is_dense && flags & IN_ONE_BLOCK == IN_ONE_BLOCK,
             is_predefined: flags & PREDEFINED != 0,
             is_packed: handle == self.packed,
         })

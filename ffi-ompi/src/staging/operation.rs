@@ -88,17 +88,14 @@ impl Operation {
         self.holds_datatypes = true;
     }
 
-    /// Copies the inputs to the host, unless it is active already. Partitions wait until they are marked ready.
-    pub fn start(&mut self, shop: &Workshop) -> Result<bool> {
-        if !self.state.start() {
-            return Ok(false);
-        }
+    /// Copies the inputs to the host. Partitions wait until they are marked ready.
+    pub fn start(&mut self, shop: &Workshop) -> Result<()> {
         self.arrived.fill(false);
-        let mut inputs = self.copies.iter().filter(|copy| copy.flow.is_input() && self.arrived.is_empty());
-        inputs
-            .try_for_each(|copy| self.copy(shop, copy, copy.pieces.clone(), Direction::ToHost, u64::MAX))
-            .inspect_err(|_| self.state.deactivate())?;
-        Ok(true)
+        for copy in self.copies.iter().filter(|copy| copy.flow.is_input() && self.arrived.is_empty()) {
+            self.copy(shop, copy, copy.pieces.clone(), Direction::ToHost, u64::MAX)?;
+        }
+        self.state.start();
+        Ok(())
     }
 
     /// Copies the results to the GPU, unless that has been done since its start.

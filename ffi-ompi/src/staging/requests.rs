@@ -79,12 +79,13 @@ unsafe fn start(stager: &Stager, place: usize, invocation: &Invocation) -> Serve
     else {
         return Ok(None);
     };
+    let before = lock(&operation).state;
     let started = lock(&operation).start(&stager.shop);
-    let served = started.map(|was_inactive| {
+    let served = started.map(|()| {
         // SAFETY: the handlers' promise.
         let code = unsafe { invocation.run() };
-        if code != SUCCESS && was_inactive {
-            lock(&operation).state.deactivate();
+        if code != SUCCESS {
+            lock(&operation).state = before;
         }
         Some(code)
     });

@@ -44,6 +44,9 @@ pub struct Stager {
     accesses_issued: AtomicU64,
     orphans: Mutex<Vec<Orphan>>,
     orphan_count: AtomicUsize,
+    /// After an error Open MPI may free a request without completing it, and go on using its host copy. Those are not
+    /// used again.
+    stranded: Mutex<Vec<Shared>>,
     /// How often each call of the table was staged.
     counts: [AtomicU64; CALLS.len()],
 }
@@ -68,6 +71,7 @@ pub fn get() -> Option<&'static Stager> {
             accesses_issued: AtomicU64::new(0),
             orphans: Mutex::default(),
             orphan_count: AtomicUsize::new(0),
+            stranded: Mutex::default(),
             counts: [const { AtomicU64::new(0) }; CALLS.len()],
         })
     };
@@ -95,6 +99,7 @@ pub fn end(session: &Session) {
     lock(&stager.tracked).clear();
     lock(&stager.accesses).clear();
     lock(&stager.orphans).clear();
+    lock(&stager.stranded).clear();
     stager.orphan_count.store(0, Relaxed);
     IN_FLIGHT.store(0, Relaxed);
     stager.shop.pool.empty();
@@ -167,7 +172,13 @@ impl Stager {
     /// Ends a claim. `now` is the operation's handle from here on, which a start may have changed. Without one it ends.
     pub fn settle(&self, claimed: usize, operation: Shared, now: Option<usize>) {
         self.forget(claimed, &operation, now);
-        if now.is_none() {
+        if now.is_some() {
+            return;
+        }
+        if lock(&operation).state.is_active() {
+            IN_FLIGHT.fetch_sub(1, Relaxed);
+            lock(&self.stranded).push(operation);
+        } else {
             self.retire(operation);
         }
     }
@@ -185,9 +196,7 @@ impl Stager {
     /// Ends the claim on an active request that the program is freeing, and takes the request over.
     pub fn adopt(&self, request: usize, operation: Shared) -> Result<()> {
         extern "C" fn on_progress() -> c_int {
-            if let Some(Some(stager)) = STAGER.get()
-                && stager.orphan_count.load(Relaxed) > 0
-            {
+            if let Some(Some(stager)) = STAGER.get() {
                 entry("completing a freed request", || stager.sweep_orphans().map(|()| 0));
             }
             0
@@ -200,7 +209,11 @@ impl Stager {
 
     /// Ends the orphans that are complete. It runs after the transports in each round of progress, so the data of a
     /// freed receive is there as soon as a later message can tell the program so.
-    fn sweep_orphans(&self) -> Result<()> {
+    #[inline]
+    pub fn sweep_orphans(&self) -> Result<()> {
+        if self.orphan_count.load(Relaxed) == 0 {
+            return Ok(());
+        }
         // Looking at a request makes progress, which comes back here.
         let Ok(mut orphans) = self.orphans.try_lock() else { return Ok(()) };
         if orphans.is_empty() || library::is_finalized()? {

@@ -15,6 +15,7 @@ enum {
     IN_PLACE = 4,
     INTER = 8,
     PLAIN_ONLY = 16,
+    NO_LEAD = 32,   /* Its datatype must start at the buffer's address, or Open MPI overruns a buffer of its own. */
     MOVES = ANY_TYPE | BOTTOM,
 };
 

@@ -193,7 +193,7 @@ const test_case COLLECTIVES[] = {
     FORMS(Neighbor_alltoall, Ineighbor_alltoall, MOVES),
     FORMS(Neighbor_alltoallv, Ineighbor_alltoallv, MOVES),
     FORMS(Neighbor_alltoallw, Ineighbor_alltoallw, MOVES),
-    FORMS(Reduce, Ireduce, ANY_TYPE | IN_PLACE | INTER),
+    FORMS(Reduce, Ireduce, NO_LEAD | ANY_TYPE | IN_PLACE | INTER),
     FORMS(Allreduce, Iallreduce, ANY_TYPE | IN_PLACE | INTER),
     FORMS(Scan, Iscan, ANY_TYPE | IN_PLACE),
     FORMS(Exscan, Iexscan, ANY_TYPE | IN_PLACE),

@@ -1,12 +1,14 @@
-/* usage: calls plain|mixed|SPECIAL... [NAME...]
+/* usage: calls [host] plain|mixed|SPECIAL... [+PART...]
  *
  * `plain` runs each case with ints, all in GPU memory. `mixed` runs it in each way that it allows, and draws lots for
- * the memory of each buffer on each rank. Names that begin with MPI_ narrow the cases. Each prints "NAME passed". */
+ * the memory of each buffer on each rank. Parts narrow the cases to those whose names have one of them. Each case
+ * prints "NAME passed". With `host`, both runs use host memory, which shows whether a failure is Open MPI's own. */
 #include "calls.h"
 
 enum { SHORT = 3, LONG = 20000, MARGIN = 256, ROOM = 8 << 20 };
 
 scene now;
+memory_kind memory = PLAIN;
 
 /* The buffers of this run, and the bytes of each that are in use. */
 static buffer sending, receiving;
@@ -69,8 +71,9 @@ static uint64_t run_on(const test_case *test, scene plan, int is_bottom, buffer 
     now = plan, sending = send, receiving = recv, digest = 0, fills = 1000 * plan.seed;
     now.send = send.at + offset, now.recv = recv.at + offset;
     if (is_bottom) {
-        now.send_type = at_address(now.send_type, now.send), now.recv_type = at_address(now.recv_type, now.recv);
-        now.send = now.recv = MPI_BOTTOM;
+        /* Some builds take two equal addresses for MPI_IN_PLACE, so one is a little beyond MPI_BOTTOM. */
+        now.send_type = at_address(now.send_type, now.send - 64), now.recv_type = at_address(now.recv_type, now.recv);
+        now.send = (char *)64, now.recv = MPI_BOTTOM;
     }
     refill_send(), refill_recv();
     test->run();
@@ -88,7 +91,7 @@ static void compare(const test_case *test, way how, int is_mixed) {
     static MPI_Op user_op;
     static int seed;
     if (!seed++) {
-        for (int side = 0; side < 2; side++) host[side] = new_buffer(HOST, ROOM), gpu[side] = new_buffer(PLAIN, ROOM);
+        for (int side = 0; side < 2; side++) host[side] = new_buffer(HOST, ROOM), gpu[side] = new_buffer(memory, ROOM);
         MPI_Op_create(add_bytes, 1, &user_op);
         MPI_Comm_split(WORLD, rank % 2, rank, &halves);
         if (ranks > 1) MPI_Intercomm_create(halves, 0, WORLD, !(rank % 2), 0, &halves);
@@ -104,6 +107,11 @@ static void compare(const test_case *test, way how, int is_mixed) {
     if (is_seeded) {
         if (test->allows & ANY_TYPE) plan.send_type = random_type(1 + below(2)), plan.op = user_op;
         else MPI_Type_vector(2 + below(50), 1 + below(3), 4, MPI_INT, &plan.send_type);
+        if (test->allows & NO_LEAD && test->form != BLOCKING) {
+            MPI_Aint lead, extent;
+            MPI_Type_get_true_extent(plan.send_type, &lead, &extent);
+            plan.send_type = at_address(plan.send_type, (char *)-lead);
+        }
         plan.send_type = spaced(plan.send_type, 4 * below(3));
         MPI_Type_commit(&plan.send_type);
         plan.count = 2 + below(4);
@@ -122,8 +130,8 @@ static void compare(const test_case *test, way how, int is_mixed) {
 static int is_chosen(const char *names, int count, char **words) {
     int is_narrowed = 0;
     for (int index = 1; index < count; index++) {
-        if (strncmp(words[index], "MPI", 3)) continue;
-        if (strstr(names, words[index])) return 1;
+        if (words[index][0] != '+') continue;
+        if (strstr(names, words[index] + 1)) return 1;
         is_narrowed = 1;
     }
     return !is_narrowed;
@@ -148,7 +156,8 @@ int main(int count, char **words) {
     MPI_Comm_size(WORLD, &ranks);
     CHECK(given >= wanted && ranks <= MOST_RANKS);
     for (int index = 1; index < count; index++) {
-        int is_mixed = !strcmp(words[index], "mixed"), is_known = !strncmp(words[index], "MPI", 3);
+        int is_mixed = !strcmp(words[index], "mixed"), is_known = words[index][0] == '+';
+        if (!strcmp(words[index], "host")) memory = HOST, is_known = 1;
         for (size_t list = 0; list < COUNT(LISTS) && (is_mixed || !strcmp(words[index], "plain")); list++)
             for (const test_case *test = LISTS[list]; test->run; test++) {
                 if (!is_chosen(test->names, count, words) || (LISTS[list] == REQUESTS && !is_mixed)) continue;

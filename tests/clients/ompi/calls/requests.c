@@ -162,12 +162,17 @@ static void truncated(void) {
     MPI_Request requests[2];
     MPI_Status statuses[2];
     int zeroes[2] = {0};
+    /* ob1 does not report it for a rank's message to itself. */
+    if (ranks == 1) return;
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     MPI_Irecv(now.recv, 1, MPI_INT, PREVIOUS, 0, WORLD, &requests[0]);
     MPI_Irecv(now.recv + 8, now.count, MPI_INT, PREVIOUS, 1, WORLD, &requests[1]);
     MPI_Barrier(WORLD);
     MPI_Send(zeroes, 2, MPI_INT, NEXT, 0, WORLD);
     MPI_Send(SENT, NEXT, 1, WORLD);
+    /* The UCX PML may free a request that is still pending along with one that has failed, also on host memory. */
+    int is_safe = !getenv("OMPI_MCA_pml") || strcmp(getenv("OMPI_MCA_pml"), "ucx");
+    while (!is_safe) MPI_Request_get_status(requests[1], &is_safe, MPI_STATUS_IGNORE);
     CHECK(MPI_Waitall(2, requests, statuses) == MPI_ERR_IN_STATUS && statuses[0].MPI_ERROR == MPI_ERR_TRUNCATE);
     if (statuses[1].MPI_ERROR == MPI_ERR_PENDING) CHECK(MPI_Wait(&requests[1], MPI_STATUS_IGNORE) == MPI_SUCCESS);
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
