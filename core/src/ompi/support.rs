@@ -68,7 +68,9 @@ impl Support {
         let is_cuda_aware = self.engine && self.transport;
         let is_served = match call.pattern {
             Pattern::Message | Pattern::Bcast => self.transport && (self.engine || !traits.is_strided),
-            Pattern::Buffered | Pattern::Replace | Pattern::Partitioned => is_cuda_aware,
+            // Over smcuda, the second start of a persistent one sends what the first left in the attached buffer.
+            Pattern::Buffered => is_cuda_aware && call.mode != Mode::Persistent,
+            Pattern::Replace | Pattern::Partitioned => is_cuda_aware,
             // The copy of a rank's own share takes packed bytes to be host memory.
             Pattern::Gather
             | Pattern::Scatter

@@ -194,13 +194,13 @@ static void sparse(void) {
     static buffer matrix;
     MPI_Datatype column;
     MPI_Request request;
-    if (!matrix.at) matrix = new_buffer(PLAIN, ROWS * STRIDE);
+    if (!matrix.at) matrix = new_buffer(memory, ROWS * STRIDE);
     MPI_Type_vector(ROWS, 4, STRIDE, MPI_BYTE, &column), MPI_Type_commit(&column);
     char *sent = pattern(now.seed, 4 * ROWS), seen[4 * ROWS];
     if (rank == 0) MPI_Unpack(sent, sizeof seen, &(int){0}, matrix.at, 1, column, WORLD);
     MPI_Ibcast(matrix.at, 1, column, 0, WORLD, &request);
     finish(&request);
-    for (int row = 0; row < ROWS; row++) load(seen + 4 * row, (buffer){matrix.at + row * STRIDE, PLAIN}, 4);
+    for (int row = 0; row < ROWS; row++) load(seen + 4 * row, (buffer){matrix.at + row * STRIDE, memory}, 4);
     CHECK(!memcmp(seen, sent, sizeof seen));
     MPI_Type_free(&column), free(sent);
 }
