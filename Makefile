@@ -56,8 +56,8 @@ test-programs:
 	RUSTFLAGS="--cfg loom" $(CARGO) test --locked -p putlane-core --test loom --target-dir build/loom
 	NCCL_SOCKET_IFNAME=lo UCX_NET_DEVICES=lo $(CARGO) test --locked --workspace --no-fail-fast
 
-# Rewrites include/ and docs/settings.md. `make test` fails when they are stale.
-generated:
+# Rewrites include/, docs/settings.md and the table of calls in docs/openmpi.md. `make test` fails when they are stale.
+generated: tree hosts $(FAKE_CUDA) $(OPENMPI_CLIENTS)
 	TEST_REWRITES=1 $(CARGO) test --locked -p putlane-tests --test generated
 
 lint:

@@ -82,6 +82,48 @@ extern "C" {
 int opal_accelerator_base_select(void);
 
 /**
+ * Answers a sender's offer.
+ *
+ * # Safety
+ * Only Open MPI may call it.
+ */
+void mca_pml_ob1_recv_request_progress_rget(void *request, void *btl, const void *segments, size_t count);
+
+/**
+ * Returns whether a message must come in fragments.
+ *
+ * # Safety
+ * Only Open MPI may call it.
+ */
+int mca_pml_ob1_accelerator_need_buffers(void *request, void *btl);
+
+/**
+ * Returns 1 if MPI's calls take GPU buffers. Where the shim does not serve them, the answer is Open MPI's own.
+ *
+ * # Safety
+ * It may be called at any time.
+ */
+int MPIX_Query_cuda_support(void);
+
+/**
+ * Starts Open MPI's lowest layer. This and the next are called from another library than their own, so they reach
+ * us even from a libmpi that binds its calls to itself, as Ubuntu links it.
+ *
+ * # Safety
+ * Only Open MPI may call it, as it starts.
+ */
+int opal_init_util(int *count,
+                   char ***arguments);
+
+/**
+ * Prints the statistics, frees the host copies, and ends Open MPI's lowest layer.
+ *
+ * # Safety
+ * Only Open MPI may call it, as it ends.
+ */
+int opal_finalize(void);
+
+/**
  * Selects the PML, and then sets up CUDA support for it.
  *
  * # Safety

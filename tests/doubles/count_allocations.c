@@ -14,7 +14,8 @@ unsigned long putlane_allocations(void) { return count; }
 
 static void note(void *caller) {
     Dl_info info;
-    if (dladdr(caller, &info) && info.dli_fname && strstr(info.dli_fname, "putlane.so")) count++;
+    if (!dladdr(caller, &info) || !info.dli_fname) return;
+    if (strstr(info.dli_fname, "putlane.so") || strstr(info.dli_fname, "putlane-ompi.so")) count++;
 }
 
 void *malloc(size_t size) { return note(__builtin_return_address(0)), __libc_malloc(size); }

@@ -23,6 +23,8 @@ pub mod storage;
 pub mod stream;
 pub mod ucc;
 
+use std::fs;
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -59,4 +61,16 @@ pub fn assert_same(actual: &[u8], expected: &[u8]) {
         let first = actual.iter().zip(expected).position(|(a, b)| a != b);
         panic!("{} bytes differ from the {} expected, first at {first:?}", actual.len(), expected.len());
     }
+}
+
+/// Asserts that a generated file has this text. Under `make generated` it is given the text first.
+#[track_caller]
+pub fn assert_current(path: &Path, expected: &str) {
+    if std::env::var_os("TEST_REWRITES").is_some() {
+        fs::write(path, expected).unwrap();
+    }
+    assert!(
+        fs::read_to_string(path).is_ok_and(|text| text == expected),
+        "{path:?} is stale: run `make generated`"
+    );
 }

@@ -1,8 +1,11 @@
 //! The `putlane` command.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 
 use putlane_tests::command::{bench_as_job, putlane, succeeds};
 use putlane_tests::hosts::Ucx;
@@ -266,6 +269,25 @@ fn doctor_finds_the_hosts_and_tries_every_lane() {
         assert!(finding(subject).contains(words), "{subject} is {}", finding(subject));
     }
     assert_eq!(code, Some(0));
+}
+
+#[test]
+fn doctor_says_which_open_mpi_gets_its_buffers_staged() {
+    if !has_tool("libopenmpi-dev", "mpicc.openmpi --showme") {
+        return;
+    }
+    let open_mpi =
+        |path: &Path| doctor(Setup::default().set("PATH", path).set("PUTLANE_LANES", "shm")).1("Open MPI");
+    let debian = open_mpi("/usr/bin".as_ref());
+    assert!(
+        debian.starts_with("ok: ") && debian.contains("without CUDA; `putlane run --ompi` stages all"),
+        "{debian}"
+    );
+    let folder = TempDir::new().unwrap();
+    let program = folder.path().join("ompi_info");
+    fs::write(&program, "#!/bin/sh\necho ompi:version:full:3.1.6\n").unwrap();
+    fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+    assert!(open_mpi(folder.path()).starts_with("missing: 3.1.6, built without CUDA"));
 }
 
 #[test]

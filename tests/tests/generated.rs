@@ -2,22 +2,14 @@
 
 use std::fmt::Write;
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 
 use putlane_platform::settings::DECLARATIONS;
+use putlane_tests::assert_current;
 use putlane_tests::needs::has_tool;
+use putlane_tests::ompi::Job;
+use putlane_tests::ompi::table::{self, Column, SETUPS};
 use putlane_tests::paths::root;
-
-fn check(path: &Path, expected: &str) {
-    if std::env::var_os("TEST_REWRITES").is_some() {
-        fs::write(path, expected).unwrap();
-    }
-    assert!(
-        fs::read_to_string(path).is_ok_and(|text| text == expected),
-        "{path:?} is stale: run `make generated`"
-    );
-}
 
 #[test]
 fn each_shim_has_a_current_header() {
@@ -33,7 +25,7 @@ fn each_shim_has_a_current_header() {
         }
         let mut text = Vec::new();
         cbindgen::generate_with_config(root().join(&folder), config).unwrap().write(&mut text);
-        check(&header, std::str::from_utf8(&text).unwrap());
+        assert_current(&header, std::str::from_utf8(&text).unwrap());
     }
 }
 
@@ -74,5 +66,12 @@ fn the_settings_page_is_current() {
         )
         .unwrap();
     }
-    check(&root().join("docs/settings.md"), &page);
+    assert_current(&root().join("docs/settings.md"), &page);
+}
+
+#[test]
+fn the_table_of_open_mpis_calls_is_current() {
+    let run = |&(_, host, pml)| Some(Column::of(Job::stock(host)?.fake_gpu().on_shared_memory(pml)));
+    let Some(columns) = SETUPS.iter().map(run).collect::<Option<Vec<_>>>() else { return };
+    assert_current(&table::path(), &table::page_with(&columns));
 }

@@ -1,8 +1,12 @@
-//! The Open MPI shim inside real builds of Open MPI, on a real GPU and a CUDA-aware UCX.
+//! The Open MPI shim inside real builds of Open MPI, on a real GPU. conda-forge's builds have a CUDA-aware UCX.
 
 use putlane_tests::needs::has_gpu;
+use putlane_tests::ompi::calls::*;
+use putlane_tests::ompi::table::Column;
 use putlane_tests::ompi::*;
 use putlane_tests::on_hosts;
+use putlane_tests::paths::root;
+use putlane_tests::process::assert_success;
 
 fn stock(host: &'static str) -> Option<Job> {
     // UCX keeps its cache of memory types with hooks that need the CUDA runtime, which may not be installed.
@@ -21,7 +25,20 @@ on_hosts! {
     threads_need_no_context: v4_1_6 = V4_1_6, v5_0 = V5_0;
     a_reset_context_is_noticed: v4_1_6 = V4_1_6;
     host_programs_run_as_before: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    mpi4py_is_cured: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    mpi4py_is_cured: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    every_call_goes_as_the_docs_say: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    every_call_takes_mixed_memory_on_ob1: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    every_call_takes_mixed_memory_on_ucx: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    every_call_works_on_a_ucx_without_cuda: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    every_call_works_over_smcuda: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    other_kinds_of_gpu_memory: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    threads_share_requests_with_host_buffers: debian = DEBIAN, v5_0 = V5_0;
+    gpu_windows_are_refused_with_one_line: debian = DEBIAN, v5_0 = V5_0;
+    gpu_windows_work_on_osc_ucx: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    host_copies_outlive_a_context: debian = DEBIAN;
+    messages_may_pass_2_gib: debian = DEBIAN;
+    fortran_is_served: debian = DEBIAN;
+    cupy_and_pytorch_arrays_work: debian = DEBIAN;
 }
 
 fn stock_crashes_and_the_shim_cures(stock: Job) {
@@ -37,4 +54,52 @@ fn beside_smcuda_and_tcp(stock: Job) {
 fn host_programs_run_as_before(stock: Job) {
     host_programs_get_no_context(stock.clone());
     stock.preloaded().set("CUDA_VISIBLE_DEVICES", "").passes("host vector allreduce self_alltoall");
+}
+
+fn every_call_goes_as_the_docs_say(stock: Job) {
+    // Over a UCX with CUDA, the calls go as they do on ob1.
+    for pml in ["ob1", "ucx"] {
+        assert_eq!(Column::of(stock.clone().on_shared_memory(pml)), Column::documented(stock.host, "ob1"));
+    }
+}
+
+fn every_call_takes_mixed_memory_on_ob1(stock: Job) {
+    mixed_memory(&stock.on_shared_memory("ob1").ranks(3));
+}
+
+fn every_call_takes_mixed_memory_on_ucx(stock: Job) {
+    mixed_memory(&stock.on_shared_memory("ucx"));
+}
+
+fn every_call_works_on_a_ucx_without_cuda(stock: Job) {
+    let job = stock.on_shared_memory("ucx").set("UCX_TLS", "self,sm");
+    assert_eq!(Column::of(job.clone()), Column::documented(job.host, "ucx"));
+}
+
+fn every_call_works_over_smcuda(stock: Job) {
+    mixed_memory(&stock.ob1("self,smcuda").mca("opal_cuda_support", "1"));
+}
+
+fn gpu_windows_work_on_osc_ucx(stock: Job) {
+    let report = calls_client(&stock.on_shared_memory("ucx").mca("osc", "ucx")).passes("gpu_windows");
+    assert!(staged(&report).is_empty());
+}
+
+fn messages_may_pass_2_gib(stock: Job) {
+    let report = calls_client(&stock.on_shared_memory("ob1")).passes("huge");
+    assert_eq!(staged(&report), [("MPI_Recv", 2), ("MPI_Send", 2)].into());
+}
+
+fn cupy_and_pytorch_arrays_work(stock: Job) {
+    let script = root().join("tests/clients/ompi/arrays.py");
+    let job = stock.on_shared_memory("ob1").program("python3".as_ref());
+    let words = [script.to_str().unwrap()];
+    job.attempt(&words).assert_says("Segmentation fault");
+    let report = job.preloaded().attempt(&words);
+    assert_success(std::slice::from_ref(&report));
+    assert_eq!(report.text.matches("arrays passed").count(), 2);
+    assert_eq!(
+        staged(&report),
+        ["MPI_Allreduce", "MPI_Iallreduce", "MPI_Sendrecv"].map(|call| (call, 4)).into()
+    );
 }

@@ -31,7 +31,6 @@ on_hosts! {
     off_means_stock: v4_1_6 = V4_1_6, v5_0 = V5_0;
     without_a_gpu_it_does_nothing: v4_1_6 = V4_1_6, v5_0 = V5_0;
     a_refusing_driver_costs_only_time: v5_0 = V5_0;
-    the_documented_limits_hold: v4_1_6 = V4_1_6, v5_0 = V5_0;
 }
 
 /// What the shim printed.
@@ -88,18 +87,6 @@ fn a_refusing_driver_costs_only_time(stock: Job) {
     assert_eq!(report.text.matches("block by block: cuMemHostAlloc failed").count(), 2, "once a rank");
 }
 
-/// The rows of docs/openmpi.md that say "not cured". On the fake driver UCX knows no GPU memory.
-fn the_documented_limits_hold(stock: Job) {
-    let job = stock.preloaded();
-    ["iallreduce", "bottom", "alltoall"].into_iter().for_each(|case| job.crashes(case));
-    if job.host == V5_0 {
-        job.passes("reduce_local");
-    } else {
-        job.crashes("reduce_local");
-    }
-    job.ob1("self,tcp").passes("alltoall");
-}
-
 #[test]
 fn a_release_with_unknown_internals_is_cured_and_copies_block_by_block() {
     let Some(job) = stock(V4_1_6).map(|job| job.ob1("self,vader")) else { return };
@@ -108,23 +95,6 @@ fn a_release_with_unknown_internals_is_cured_and_copies_block_by_block() {
     assert_says_once(&report, "strided GPU data is left to Open MPI v4.2.0");
     assert_eq!(counted(&report, "blocks"), 0);
     assert!(counted(&report, "single_copies") > VECTOR_BLOCKS);
-}
-
-#[test]
-fn a_build_without_cuda_is_named_once_and_runs_host_programs() {
-    let Some(job) = stock(DEBIAN) else { return };
-    let job = job.preloaded();
-    job.crashes("vector");
-    let report = job.passes("host vector allreduce alltoall self_alltoall");
-    assert_says_once(&report, "with GPU buffers: it was built without CUDA support");
-    assert_eq!(said(&report).len(), 1);
-}
-
-#[test]
-fn an_excluded_accelerator_is_named_once() {
-    let Some(job) = stock(V5_0) else { return };
-    let report = job.preloaded().mca("accelerator", "^cuda").passes("host vector");
-    assert_says_once(&report, "cuda accelerator is excluded");
 }
 
 #[test]

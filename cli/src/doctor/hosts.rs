@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use libloading::Library;
+use putlane_core::ompi::release_allows_staging;
 
 use super::finding::Finding;
 use super::finding::State::{Failed, Missing};
@@ -95,9 +96,17 @@ fn open_mpi() -> Finding {
         }
     };
     let version = info.lines().find_map(|line| line.strip_prefix("ompi:version:full:")).unwrap_or("unknown");
-    if info.contains("mpi_built_with_cuda_support:value:true") {
-        return Finding::ok("Open MPI", format_args!("{version}, built with CUDA"));
+    let with_cuda = info.contains("mpi_built_with_cuda_support:value:true");
+    let built = format!("{version}, built {} CUDA", if with_cuda { "with" } else { "without" });
+    if !release_allows_staging(version) {
+        let cause = format_args!("{built}; putlane stages GPU buffers only for Open MPI 4 and 5");
+        return Finding::bad(
+            "Open MPI",
+            Missing,
+            cause,
+            "for GPU buffers in every call, install one of those",
+        );
     }
-    let fix = "for GPU buffers use a build with CUDA, such as conda-forge's";
-    Finding::bad("Open MPI", Missing, format_args!("{version} is built without CUDA"), fix)
+    let staged = if with_cuda { "those GPU buffers that it cannot handle" } else { "all its GPU buffers" };
+    Finding::ok("Open MPI", format_args!("{built}; `putlane run --ompi` stages {staged} in host memory"))
 }

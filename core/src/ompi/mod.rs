@@ -16,4 +16,4 @@ pub mod requests;
 #[doc(hidden)]
 pub mod support;
 
-pub use build::{Build, Cure, Reduction};
+pub use build::{Build, Cure, Reduction, release_allows_staging};

@@ -1,4 +1,4 @@
-/* Times ping-pongs when the benchmark says so. Between orders both ranks sleep on a socket, so that several jobs
+/* Times MPI's calls when the benchmark says so. Between orders both ranks sleep on a socket, so that several jobs
  * can take turns on the same two cores. */
 #include <sched.h>
 #include <sys/socket.h>
@@ -25,11 +25,12 @@ static void describe(message *made, memory_kind kind, int count, int is_irregula
     made->count = count, made->span = count * SLOT * 8, made->data = new_buffer(kind, made->span);
 }
 
-/* The seconds that one way takes. Each order moves new bytes, and checks them and the gaps. */
+/* Each order moves new bytes. */
+static int order;
+
+/* The seconds that one way takes. It checks the bytes and the gaps. */
 static double ping_pong(const message *sent, int trips) {
-    static int order;
     char *source = pattern(order, sent->span), *expected = pattern(order + rank, sent->span);
-    order += 2;
     store(sent->data, expected, sent->span);
     MPI_Barrier(MPI_COMM_WORLD);
     double start = MPI_Wtime();
@@ -45,6 +46,49 @@ static double ping_pong(const message *sent, int trips) {
     return seconds;
 }
 
+typedef enum { SENDRECV, WAITALL, ALLREDUCE } exchange_call;
+
+static void make_call(exchange_call call, void *send, void *recv, int count) {
+    MPI_Request requests[2];
+    if (call == ALLREDUCE) MPI_Allreduce(send, recv, count, MPI_UINT32_T, MPI_SUM, MPI_COMM_WORLD);
+    if (call == SENDRECV)
+        MPI_Sendrecv(send, count, MPI_UINT32_T, !rank, 0, recv, count, MPI_UINT32_T, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    if (call != WAITALL) return;
+    MPI_Irecv(recv, count, MPI_UINT32_T, !rank, 0, MPI_COMM_WORLD, &requests[0]);
+    MPI_Isend(send, count, MPI_UINT32_T, !rank, 0, MPI_COMM_WORLD, &requests[1]);
+    MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+}
+
+/* The seconds that one call takes, in which both ranks send and receive. By hand, the program itself copies its GPU
+ * buffers through pinned ones. */
+static double exchange(exchange_call call, memory_kind kind, int is_by_hand, size_t len, int trips) {
+    enum { MOST_ON_HEAP = 64, MOST = 64 << 20 };
+    static buffer kept[MAPPED][2];
+    CHECK(len <= (kind == HOST ? MOST_ON_HEAP : MOST));
+    buffer *own = kept[kind], *pinned = kept[PINNED];
+    for (int side = 0; side < 2; side++) {
+        if (!own[side].at) own[side] = new_buffer(kind, kind == HOST ? MOST_ON_HEAP : MOST);
+        if (is_by_hand && !pinned[side].at) pinned[side] = new_buffer(PINNED, MOST);
+    }
+    unprototyped to_host = is_by_hand ? driver_function("cuMemcpyDtoH_v2") : NULL;
+    unprototyped to_gpu = is_by_hand ? driver_function("cuMemcpyHtoD_v2") : NULL;
+    uint32_t *mine = (uint32_t *)pattern(order + rank, len), *expected = (uint32_t *)pattern(order + !rank, len);
+    buffer *given = is_by_hand ? pinned : own;
+    store(own[0], mine, len);
+    MPI_Barrier(MPI_COMM_WORLD);
+    double start = MPI_Wtime();
+    for (int trip = 0; trip < trips; trip++) {
+        if (is_by_hand) CHECK(!to_host(pinned[0].at, own[0].at, len));
+        make_call(call, given[0].at, given[1].at, len / 4);
+        if (is_by_hand) CHECK(!to_gpu(own[1].at, pinned[1].at, len));
+    }
+    double seconds = (MPI_Wtime() - start) / trips;
+    for (size_t index = 0; call == ALLREDUCE && index < len / 4; index++) expected[index] += mine[index];
+    CHECK(holds(own[1], expected, len));
+    free(mine), free(expected);
+    return seconds;
+}
+
 /* Takes one of the last two cores. */
 static void pin(void) {
     cpu_set_t allowed, mine;
@@ -56,23 +100,38 @@ static void pin(void) {
     CHECK(!sched_setaffinity(0, sizeof mine, &mine));
 }
 
-/* An order is a message's number and a count of round trips. The answer is the time. */
+static double obey(const char *place, const char *work, size_t size, int trips) {
+    static message messages[MAPPED + 1][3];
+    memory_kind kind = !strcmp(place, "heap") ? HOST : !strcmp(place, "mmap") ? MAPPED : memory;
+    static const char *const CALLS[] = {"Sendrecv", "Waitall", "Allreduce"}, *const SHAPES[] = {"double", "vector", "indexed"};
+    for (size_t call = 0; call < COUNT(CALLS); call++)
+        if (!strcmp(work, CALLS[call])) return exchange(call, kind, !strcmp(place, "by_hand"), size, trips);
+    size_t shape = 0;
+    while (strcmp(work, SHAPES[shape])) CHECK(++shape < COUNT(SHAPES));
+    message *sent = &messages[kind][shape];
+    CHECK(size <= BLOCKS);
+    if (sent->count != (int)size) describe(sent, kind, size, !strcmp(work, "indexed"));
+    return ping_pong(sent, trips);
+}
+
+/* An order is a line of four words, and the answer is the time.
+ *   heap, mmap, GPU or by_hand
+ *   a call, or the datatype of a ping-pong
+ *   the call's bytes, or the datatype's blocks
+ *   how many calls or round trips */
 void timing(void) {
-    static message messages[6];
-    describe(&messages[0], HOST, 1, 0);
-    describe(&messages[1], HOST, 64, 0);
-    describe(&messages[2], MAPPED, 1, 0);
-    describe(&messages[3], MAPPED, 64, 0);
-    describe(&messages[4], memory, BLOCKS, 0);
-    describe(&messages[5], memory, BLOCKS, 1);
+    /* Host buffers are timed in a program that also uses the GPU. */
+    start_gpu();
     pin();
     struct sockaddr_un address = {AF_UNIX, ""};
-    int line = socket(AF_UNIX, SOCK_STREAM, 0), order[2];
+    int line = socket(AF_UNIX, SOCK_STREAM, 0), trips;
     CHECK(getenv("TIMING_SOCKET"));
     strncpy(address.sun_path, getenv("TIMING_SOCKET"), sizeof address.sun_path - 1);
     CHECK(!connect(line, (void *)&address, sizeof address));
-    while (recv(line, order, sizeof order, MSG_WAITALL) == sizeof order) {
-        double seconds = ping_pong(&messages[order[0]], order[1]);
+    FILE *orders = fdopen(line, "r");
+    char place[16], work[16];
+    for (size_t size; fscanf(orders, "%15s %15s %zu %d", place, work, &size, &trips) == 4; order += 2) {
+        double seconds = obey(place, work, size, trips);
         CHECK(write(line, &seconds, sizeof seconds) == sizeof seconds);
     }
 }

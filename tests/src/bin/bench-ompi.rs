@@ -8,20 +8,20 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Child;
 
 use putlane_tests::eventually;
-use putlane_tests::ompi::{Job, V4_1_6, V5_0};
+use putlane_tests::ompi::{DEBIAN, Job, V4_1_6, V5_0};
 use tempfile::TempDir;
 
 const LAUNCHES: usize = 3;
-/// The client's messages, in its order: a name, and the rounds and the round trips a round that each job gets.
-const MESSAGES: [(&str, usize, i32); 6] = [
-    ("heap, 8 bytes", 40, 1000),
-    ("heap, vector of 64 blocks", 40, 300),
-    ("mmap, 8 bytes", 40, 1000),
-    ("mmap, vector of 64 blocks", 40, 300),
-    ("GPU, vector of 4096 blocks", 2, 1),
-    ("GPU, 4096 irregular blocks", 2, 1),
+/// Orders for the client, without their trips, that use host buffers. Each has the trips of one round.
+const ON_HOST: [(&str, i32); 6] = [
+    ("heap double 1", 1000),
+    ("heap vector 64", 300),
+    ("heap Waitall 8", 1000),
+    ("heap Allreduce 8", 1000),
+    ("mmap double 1", 1000),
+    ("mmap vector 64", 300),
 ];
-const ON_HOST: usize = 4;
+const STRIDED: [&str; 2] = ["GPU vector 4096", "GPU indexed 4096"];
 
 struct Launch {
     mpirun: Child,
@@ -45,16 +45,15 @@ impl Launch {
         Self { mpirun, listener, ranks: Vec::new(), _scratch: scratch }
     }
 
-    /// Microseconds one way.
-    fn time(&mut self, message: usize, trips: i32) -> f64 {
+    /// Microseconds for one call, or for one way of a ping-pong.
+    fn time(&mut self, order: &str, trips: i32) -> f64 {
         while self.ranks.len() < 2 {
             self.ranks.push(eventually(|| {
                 assert_eq!(self.mpirun.try_wait().unwrap(), None, "the job ended early");
                 self.listener.accept().ok().map(|(rank, _)| rank)
             }));
         }
-        let order = [message as i32, trips].map(i32::to_ne_bytes).concat();
-        self.ranks.iter_mut().for_each(|rank| rank.write_all(&order).unwrap());
+        self.ranks.iter_mut().for_each(|rank| writeln!(rank, "{order} {trips}").unwrap());
         let answer = |rank: &mut UnixStream| {
             let mut seconds = [0; 8];
             rank.read_exact(&mut seconds).expect("a rank failed");
@@ -69,44 +68,112 @@ fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
-fn compare(name: &str, stock: Job, messages: usize) {
-    // As packaged, with CUDA support on, and under the shim. The first crashes on GPU buffers.
-    let variants = [stock.clone(), stock.clone().mca("opal_cuda_support", "1"), stock.preloaded()];
-    let mut launches: Vec<_> =
-        (0..LAUNCHES * 3).map(|index| (index % 3, Launch::start(&variants[index % 3]))).collect();
-    for (message, (what, rounds, trips)) in MESSAGES.into_iter().enumerate().take(messages) {
-        let mut times: [Vec<f64>; 3] = Default::default();
-        for round in 0..=rounds {
-            fastrand::shuffle(&mut launches);
-            for (variant, launch) in
-                launches.iter_mut().filter(|(variant, _)| message < ON_HOST || *variant > 0)
-            {
-                // Round 0 warms up. The shim is quick enough on the GPU to afford more trips.
-                let time = launch.time(message, if message >= ON_HOST && *variant == 2 { 20 } else { trips });
-                times[*variant].extend((round > 0).then_some(time));
-            }
-        }
-        let [packaged, on, shim] = times.map(|times| if times.is_empty() { f64::NAN } else { median(times) });
-        let verdict = match message < ON_HOST {
-            true => {
-                let [over_on, over_packaged] = [on, packaged].map(|peer| 100.0 * (shim / peer - 1.0));
-                format!("{over_on:+.1}%; as packaged {packaged:.3} us, {over_packaged:+.1}%")
-            }
-            false => format!("{:.0}x as fast", on / shim),
-        };
-        println!("{name}, {what}: shim {shim:.3} us; CUDA support on {on:.3} us, {verdict}");
-    }
-    launches.iter_mut().for_each(|(_, launch)| launch.ranks.clear());
-    for (_, launch) in &mut launches {
-        assert!(launch.mpirun.wait().unwrap().success());
+/// The launches of one job.
+struct Variant(Vec<Launch>);
+
+impl Variant {
+    fn start(job: Job) -> Self {
+        Self((0..LAUNCHES).map(|_| Launch::start(&job)).collect())
     }
 }
 
+impl Drop for Variant {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|launch| launch.ranks.clear());
+        for launch in &mut self.0 {
+            assert!(launch.mpirun.wait().unwrap().success() || std::thread::panicking());
+        }
+    }
+}
+
+/// The median time of each variant for its order and its trips.
+fn race<const N: usize>(rounds: usize, entries: [(&mut Variant, &str, i32); N]) -> [f64; N] {
+    let mut turns = Vec::new();
+    for (place, (variant, order, trips)) in entries.into_iter().enumerate() {
+        turns.extend(variant.0.iter_mut().map(|launch| (place, launch, order, trips)));
+    }
+    let mut times = [const { Vec::new() }; N];
+    for round in 0..=rounds {
+        fastrand::shuffle(&mut turns);
+        for (place, launch, order, trips) in &mut turns {
+            // Round 0 warms up.
+            let time = launch.time(order, *trips);
+            times[*place].extend((round > 0).then_some(time));
+        }
+    }
+    times.map(median)
+}
+
+fn percent_more(time: f64, peer: f64) -> f64 {
+    100.0 * (time / peer - 1.0)
+}
+
+/// The stock host copies block by block, so it can afford one trip.
+fn compare_strided(name: &str, shim: &mut Variant, stock_with_cuda: &mut Variant) {
+    for order in STRIDED {
+        let [ours, stock] = race(2, [(shim, order, 20), (stock_with_cuda, order, 1)]);
+        println!(
+            "{name}, {order}: shim {ours:.1} us; CUDA support on {stock:.1} us, {:.0}x as fast",
+            stock / ours
+        );
+    }
+}
+
+/// The system's build, which has no CUDA, against a program that copies for itself.
+fn compare_staged(pml: &str, stock_with_cuda: &mut Variant) {
+    let stock = Job::stock(DEBIAN).expect("install libopenmpi-dev").on_shared_memory(pml);
+    let [mut packaged, mut shim] = [stock.clone(), stock.preloaded()].map(Variant::start);
+    let name = format!("system {pml}");
+    for (order, trips) in ON_HOST {
+        let [ours, stock] = race(40, [(&mut shim, order, trips), (&mut packaged, order, trips)]);
+        println!(
+            "{name}, {order}: shim {ours:.3} us; as packaged {stock:.3} us, {:+.1}%",
+            percent_more(ours, stock)
+        );
+    }
+    for (len, rounds, trips) in [(8, 10, 100), (1 << 20, 10, 20), (64 << 20, 3, 3)] {
+        for call in ["Sendrecv", "Allreduce"] {
+            let [direct, by_hand] = ["GPU", "by_hand"].map(|place| format!("{place} {call} {len}"));
+            let [ours, stock] = race(rounds, [(&mut shim, &direct, trips), (&mut packaged, &by_hand, trips)]);
+            println!(
+                "{name}, {direct}: shim {ours:.1} us; by hand {stock:.1} us, {:.2}x as fast",
+                stock / ours
+            );
+        }
+    }
+    compare_strided(&name, &mut shim, stock_with_cuda);
+}
+
+/// A build of conda-forge's: as packaged, which crashes on GPU buffers, with CUDA support on, and under the shim.
+fn compare_cured(host: &'static str, pml: &str) {
+    let stock = with_tcp(host, pml);
+    let [mut packaged, mut on, mut shim] =
+        [stock.clone(), stock.clone().mca("opal_cuda_support", "1"), stock.preloaded()].map(Variant::start);
+    let name = format!("{host} {pml}");
+    for (order, trips) in ON_HOST {
+        let [ours, on, packaged] =
+            race(40, [&mut shim, &mut on, &mut packaged].map(|variant| (variant, order, trips)));
+        let [over_on, over_packaged] = [on, packaged].map(|peer| percent_more(ours, peer));
+        println!(
+            "{name}, {order}: shim {ours:.3} us; CUDA support on {on:.3} us, {over_on:+.1}%; \
+             as packaged {packaged:.3} us, {over_packaged:+.1}%"
+        );
+    }
+    if pml == "ucx" {
+        compare_strided(&name, &mut shim, &mut on);
+    }
+}
+
+/// The tcp BTL is what makes the stock 4.x set CUDA up.
+fn with_tcp(host: &'static str, pml: &str) -> Job {
+    let btls = if host == V5_0 { "self,sm,tcp" } else { "self,vader,tcp" };
+    Job::stock(host).expect("run `make hosts`").mca("pml", pml).mca("btl", btls)
+}
+
 fn main() {
-    for (host, shared) in [(V4_1_6, "vader"), (V5_0, "sm")] {
-        // tcp is what makes the stock 4.x set CUDA up.
-        let (stock, btls) = (Job::stock(host).expect("run `make hosts`"), format!("self,{shared},tcp"));
-        compare(&format!("{host} ucx"), stock.clone().mca("btl", &btls), MESSAGES.len());
-        compare(&format!("{host} ob1"), stock.ob1(&btls), ON_HOST);
+    for pml in ["ob1", "ucx"] {
+        compare_staged(pml, &mut Variant::start(with_tcp(V4_1_6, "ucx").mca("opal_cuda_support", "1")));
+        compare_cured(V4_1_6, pml);
+        compare_cured(V5_0, pml);
     }
 }

@@ -1,5 +1,6 @@
-//! Starts the client on two ranks of a real Open MPI.
+//! Starts a client on some ranks of a real Open MPI.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -12,7 +13,7 @@ use crate::needs::{conda_host, has_tool};
 use crate::paths::{built, root};
 use crate::process::{Report, Setup, assert_success, run_together};
 
-/// Builds of Open MPI, by their folders. All but Debian's are conda-forge's.
+/// Builds of Open MPI, by their folders. All are conda-forge's but the last, which is the system's: Debian's or Ubuntu's.
 pub const V4_1_1: &str = "openmpi-4.1.1";
 pub const V4_1_6: &str = "openmpi-4.1.6";
 pub const V5_0: &str = "openmpi-5.0";
@@ -22,10 +23,11 @@ pub fn shim_path() -> PathBuf {
     built("tree/lib/libputlane-ompi.so")
 }
 
-/// How to start two ranks.
+/// How to start the ranks, of which there are two at first.
 #[derive(Clone)]
 pub struct Job {
     pub host: &'static str,
+    pub ranks: usize,
     mpirun: PathBuf,
     program: PathBuf,
     setup: Setup,
@@ -48,13 +50,15 @@ impl Job {
         if [V4_1_1, V4_1_6].contains(&host) {
             setup = setup.library_path(Ucx::CondaForge.prefix()?.join("lib"));
         }
-        let job = Self { host, mpirun, program: built(&format!("ompi/{host}/client")), setup }
+        let job = Self { host, ranks: 2, mpirun, program: built(&format!("ompi/{host}/client")), setup }
             .mca("pml", "ucx")
             .mca("btl", "^tcp,smcuda,openib")
             .mca("btl_tcp_if_include", "lo")
             .mca("opal_common_ucx_tls", "any")
             .mca("opal_common_ucx_devices", "any")
             .mca("mpi_yield_when_idle", "1");
+        // Debian's has BTLs for adapters, which would look beyond loopback.
+        let job = if host == DEBIAN { job.mca("btl", "self,vader") } else { job };
         Some(if host == V5_0 { job } else { job.mca("oob_tcp_if_include", "lo") })
     }
 
@@ -75,6 +79,16 @@ impl Job {
         self.mca("pml", "ob1").mca("btl", btls)
     }
 
+    /// A PML by its name, beside the BTLs that need only shared memory.
+    pub fn on_shared_memory(self, pml: &str) -> Self {
+        let btls = if self.host == V5_0 { "self,sm" } else { "self,vader" };
+        self.mca("pml", pml).mca("btl", btls)
+    }
+
+    pub fn ranks(self, ranks: usize) -> Self {
+        Self { ranks, ..self }
+    }
+
     /// mpirun gets the shim too, as it does from a user's shell.
     pub fn preloaded(self) -> Self {
         self.set("LD_PRELOAD", shim_path())
@@ -92,17 +106,9 @@ impl Job {
 
     pub fn command(&self, words: &[&str], scratch: &TempDir) -> Command {
         let mut command = self.setup.command(&self.mpirun, scratch);
-        command.args([
-            "--allow-run-as-root",
-            "--oversubscribe",
-            "--bind-to",
-            "none",
-            "--timeout",
-            "150",
-            "-n",
-            "2",
-        ]);
+        command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--timeout", "150"]);
         command
+            .args(["-n", &self.ranks.to_string()])
             .arg(&self.program)
             .args(words)
             .env("TMPDIR", scratch.path())
@@ -172,4 +178,15 @@ pub fn counted(report: &Report, name: &str) -> u64 {
     let values: Vec<u64> = values.map(|value| value.parse().unwrap()).collect();
     assert_eq!(values.len(), 2, "{}", report.text);
     values.iter().sum()
+}
+
+/// How often the shim staged each call that it did stage, summed over the ranks.
+pub fn staged(report: &Report) -> BTreeMap<&str, u64> {
+    let mut counts = BTreeMap::new();
+    for (_, line) in report.text.lines().filter_map(|line| line.split_once("putlane: staged ")) {
+        for (call, count) in line.split(' ').map(|word| word.split_once('=').unwrap()) {
+            *counts.entry(call).or_default() += count.parse::<u64>().unwrap();
+        }
+    }
+    counts
 }

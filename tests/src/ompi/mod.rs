@@ -1,7 +1,9 @@
-//! Runs the client in tests/clients/ompi on a real Open MPI.
+//! Runs the clients in tests/clients/ompi on a real Open MPI.
 
+pub mod calls;
 mod job;
 mod scenarios;
+pub mod table;
 
 pub use job::*;
 pub use scenarios::*;

@@ -113,8 +113,7 @@ pub fn reductions_that_open_mpi_copies_wrongly_are_right(stock: Job) {
 }
 
 pub fn host_programs_may_pass_null(stock: Job) {
-    let shared = if stock.host == V5_0 { "self,sm" } else { "self,vader" };
-    let job = stock.ob1(shared);
+    let job = stock.on_shared_memory("ob1");
     job.passes("empty_windows empty_messages");
     job.preloaded().passes("empty_windows empty_messages").assert_says("putlane: ompi cure=");
 }

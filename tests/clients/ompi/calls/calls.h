@@ -63,4 +63,5 @@ MPI_Status finish(MPI_Request *request);
 void repeat(MPI_Request *request);
 
 /* special.c. These check their own results. */
-void threads(void), refusals(void), gpu_windows(void), huge(void), reset(void), failing_copies(void), query(void);
+void threads(void), refusals(void), gpu_windows(void), huge(void), reset(void), failing_copies(void);
+void allocations(void), query(void);

@@ -1,8 +1,9 @@
-/* usage: calls [host] plain|mixed|SPECIAL... [+PART...]
+/* usage: calls [host|managed|pool] plain|mixed|SPECIAL... [+PART...]
  *
  * `plain` runs each case with ints, all in GPU memory. `mixed` runs it in each way that it allows, and draws lots for
  * the memory of each buffer on each rank. Parts narrow the cases to those whose names have one of them. Each case
- * prints "NAME passed". With `host`, both runs use host memory, which shows whether a failure is Open MPI's own. */
+ * prints "NAME passed". With `host`, both runs use host memory, which shows whether a failure is Open MPI's own.
+ * The other two words choose another kind of GPU memory. */
 #include "calls.h"
 
 enum { SHORT = 3, LONG = 20000, MARGIN = 256, ROOM = 8 << 20 };
@@ -146,7 +147,7 @@ int main(int count, char **words) {
     static const test_case *const LISTS[] = {MESSAGES, COLLECTIVES, LOCAL_CALLS, FILES, ONE_SIDED, REQUESTS};
     static const struct { const char *name; void (*run)(void); } SPECIALS[] = {
         {"threads", threads}, {"refusals", refusals}, {"gpu_windows", gpu_windows}, {"huge", huge},
-        {"reset", reset}, {"failing_copies", failing_copies}, {"query", query},
+        {"reset", reset}, {"failing_copies", failing_copies}, {"allocations", allocations}, {"query", query},
     };
     int given, wanted = count > 1 && !strcmp(words[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
     setlinebuf(stdout);
@@ -158,6 +159,8 @@ int main(int count, char **words) {
     for (int index = 1; index < count; index++) {
         int is_mixed = !strcmp(words[index], "mixed"), is_known = words[index][0] == '+';
         if (!strcmp(words[index], "host")) memory = HOST, is_known = 1;
+        if (!strcmp(words[index], "managed")) memory = MANAGED, is_known = 1;
+        if (!strcmp(words[index], "pool")) memory = POOL, is_known = 1;
         for (size_t list = 0; list < COUNT(LISTS) && (is_mixed || !strcmp(words[index], "plain")); list++)
             for (const test_case *test = LISTS[list]; test->run; test++) {
                 if (!is_chosen(test->names, count, words) || (LISTS[list] == REQUESTS && !is_mixed)) continue;

@@ -1,4 +1,5 @@
 /* Cases that have no twin on host memory, and check their own results. */
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include "calls.h"
@@ -125,6 +126,32 @@ void failing_copies(void) {
     CHECK(MPI_Wait(&request, MPI_STATUS_IGNORE) == MPI_ERR_OTHER && request == MPI_REQUEST_NULL);
 }
 
+/* Needs count_allocations.so. Once the shim has seen some traffic, more of the same takes no memory. */
+void allocations(void) {
+    unsigned long (*counted)(void) = dlsym(RTLD_DEFAULT, "putlane_allocations"), warm = 0;
+    buffer from = new_buffer(PLAIN, 1 << 22), to = new_buffer(PLAIN, 1 << 22);
+    MPI_Datatype column;
+    MPI_Request requests[3];
+    MPI_Type_vector(LEN, 1, 3, MPI_INT, &column), MPI_Type_commit(&column);
+    for (int round = 0; round < 40; round++) {
+        if (round == 20) warm = counted();
+        MPI_Irecv(to.at, 1, column, PREVIOUS, 0, WORLD, &requests[0]);
+        MPI_Iallreduce(MPI_IN_PLACE, to.at + (1 << 20), LEN, MPI_INT, MPI_BOR, WORLD, &requests[1]);
+        MPI_Issend(from.at, 1, column, NEXT, 0, WORLD, &requests[2]);
+        MPI_Waitall(3, requests, MPI_STATUSES_IGNORE);
+        MPI_Allreduce(from.at, to.at, 1 << 20, MPI_INT, MPI_BOR, WORLD);
+    }
+    CHECK(warm > 0 && counted() == warm);
+}
+
+/* Open MPI 4 lacks this call, and a program that is built for both releases learns that from a weak symbol. */
+#if OMPI_MAJOR_VERSION < 5
+int MPI_Isendrecv();
+#endif
+#pragma weak MPI_Isendrecv
+
 void query(void) {
+    int (*volatile newer_call)() = MPI_Isendrecv;
+    CHECK((newer_call != NULL) == (OMPI_MAJOR_VERSION >= 5));
     if (rank == 0) printf("CUDA support: %d\n", MPIX_Query_cuda_support());
 }

@@ -1,0 +1,114 @@
+//! GPU buffers in every call of real builds of Open MPI, on the fake driver. generated.rs makes each call once more, for
+//! the table in the docs.
+
+use putlane_tests::ompi::calls::*;
+use putlane_tests::ompi::*;
+use putlane_tests::on_hosts;
+use putlane_tests::paths::built;
+
+fn stock(host: &'static str) -> Option<Job> {
+    Job::stock(host).map(Job::fake_gpu)
+}
+
+on_hosts! {
+    one_to_four_ranks_on_ob1: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    one_to_four_ranks_on_a_ucx_without_cuda: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    seventeen_ranks: v5_0 = V5_0;
+    other_kinds_of_gpu_memory: debian = DEBIAN, v4_1_6 = V4_1_6;
+    threads_share_requests_with_host_buffers: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    gpu_windows_are_refused_with_one_line: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    host_copies_outlive_a_context: debian = DEBIAN;
+    fortran_is_served: debian = DEBIAN;
+    mpi4py_is_served: debian = DEBIAN;
+    a_profiler_sees_the_programs_own_buffers: debian = DEBIAN;
+    the_query_tells_the_truth: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    over_tcp_with_pt2pt_windows_and_romio: debian = DEBIAN;
+    over_smcuda: v4_1_6 = V4_1_6;
+    without_the_cuda_accelerator: v5_0 = V5_0;
+    a_failed_copy_is_an_mpi_error: debian = DEBIAN;
+    refused_pinning_costs_only_time: debian = DEBIAN;
+    warm_calls_allocate_nothing: debian = DEBIAN;
+    host_buffers_are_never_staged: debian = DEBIAN;
+}
+
+fn one_to_four_ranks_on_ob1(stock: Job) {
+    (1..=4).for_each(|ranks| mixed_memory(&stock.clone().on_shared_memory("ob1").ranks(ranks)));
+}
+
+fn one_to_four_ranks_on_a_ucx_without_cuda(stock: Job) {
+    (1..=4).for_each(|ranks| mixed_memory(&stock.clone().on_shared_memory("ucx").ranks(ranks)));
+}
+
+fn seventeen_ranks(stock: Job) {
+    let report =
+        calls_client(&stock.on_shared_memory("ucx")).ranks(17).passes("+MPI_Ia +MPI_Ir +MPI_Gat mixed");
+    assert!(staged(&report)["MPI_Ialltoallw"] >= 17);
+}
+
+fn mpi4py_is_served(stock: Job) {
+    mpi4py_is_cured(stock.on_shared_memory("ob1"));
+}
+
+fn a_profiler_sees_the_programs_own_buffers(stock: Job) {
+    let profiler = built("doubles/mpi_profiler.so");
+    for order in [[profiler.clone(), shim_path()], [shim_path(), profiler]] {
+        let job = stock.clone().client("calls").set("LD_PRELOAD", std::env::join_paths(order).unwrap());
+        let report = job.passes("+MPI_Allreduce plain");
+        // Each rank makes the call with two lengths, on each kind of memory.
+        let seen =
+            ["GPU", "host"].map(|kind| report.text.matches(&format!("the profiler saw {kind}")).count());
+        assert_eq!((seen, staged(&report)["MPI_Allreduce"]), ([4, 4], 4), "{}", report.text);
+    }
+}
+
+fn the_query_tells_the_truth(stock: Job) {
+    let job = calls_client(&stock);
+    job.passes("query").assert_says("CUDA support: 1");
+    if stock.host != V4_1_6 {
+        job.set("PUTLANE_OMPI", "off").passes("query").assert_says("CUDA support: 0");
+    }
+}
+
+fn over_tcp_with_pt2pt_windows_and_romio(stock: Job) {
+    let job = stock.ob1("self,tcp").mca("osc", "pt2pt");
+    mixed_memory(&job);
+    // ROMIO fails with some of the other cases on host memory too.
+    let report = calls_client(&job).mca("io", "romio321").passes("+MPI_File_write +past_the_end plain");
+    assert!(staged(&report).contains_key("MPI_File_read_at_all_begin"));
+}
+
+fn over_smcuda(stock: Job) {
+    // The fake driver has no IPC events.
+    mixed_memory(&stock.ob1("self,smcuda").mca("opal_cuda_support", "1").mca("btl_smcuda_use_cuda_ipc", "0"));
+}
+
+fn without_the_cuda_accelerator(stock: Job) {
+    let (report, calls) =
+        passes_every_call(&stock.on_shared_memory("ob1").mca("accelerator", "^cuda"), "plain");
+    assert_eq!(staged(&report).len(), calls.len());
+}
+
+fn a_failed_copy_is_an_mpi_error(stock: Job) {
+    let report =
+        calls_client(&stock).ranks(1).set("FAKE_CUDA_REFUSE", "cuMemcpyAsync").passes("failing_copies");
+    for line in ["MPI_Iallreduce: cuMemcpyAsync failed", "MPI_Wait: cuMemcpyAsync failed"] {
+        assert_eq!(report.text.matches(line).count(), 1, "{}", report.text);
+    }
+}
+
+fn refused_pinning_costs_only_time(stock: Job) {
+    let (report, _) = passes_every_call(&stock.set("FAKE_CUDA_REFUSE", "cuMemHostRegister_v2"), "plain");
+    assert_eq!(report.text.matches("GPU buffers are staged in pageable memory").count(), 2, "once a rank");
+}
+
+fn warm_calls_allocate_nothing(stock: Job) {
+    let preload = std::env::join_paths([built("doubles/count_allocations.so"), shim_path()]).unwrap();
+    let report = stock.client("calls").set("LD_PRELOAD", preload).passes("allocations");
+    assert_eq!(staged(&report)["MPI_Allreduce"], 2 * 40);
+}
+
+fn host_buffers_are_never_staged(stock: Job) {
+    let (report, _) = passes_every_call(&stock, "host mixed");
+    report.assert_says("cure=staging single_copies=0 blocks=0");
+    assert!(staged(&report).is_empty());
+}
