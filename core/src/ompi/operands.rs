@@ -350,3 +350,96 @@ impl<M: Mpi> Arguments<'_, M> {
         Some((units.wrapping_mul(unit), count, datatype))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ompi::calls::Name;
+
+    const RANKS: usize = 100_000;
+    const BASE: usize = 1 << 40;
+    /// Handles of arrays. Every other word is one that must not be followed.
+    const COUNTS: usize = 8;
+    const OFFSETS: usize = 16;
+    const GARBAGE: usize = 0xdead;
+
+    /// One rank of a large group, where each datatype is so many contiguous bytes as its handle says.
+    struct Rank(usize);
+
+    impl Mpi for Rank {
+        fn datatype(&self, handle: usize) -> Option<Datatype> {
+            assert_ne!(handle, GARBAGE);
+            let (size, bounds) =
+                (handle as u64, Bounds { first: 0, len: handle as u64, extent: handle as i64 });
+            Some(Datatype {
+                handle,
+                size,
+                bounds,
+                is_contiguous: true,
+                is_predefined: true,
+                is_packed: false,
+            })
+        }
+        fn byte(&self) -> Option<Datatype> {
+            self.datatype(1)
+        }
+        fn group(&self, _: usize) -> Option<Group> {
+            Some(Group { rank: self.0, size: RANKS, remote_size: None })
+        }
+        fn neighbors(&self, _: usize) -> Option<[usize; 2]> {
+            None
+        }
+        fn is_beyond_edge(&self, _: usize, _: usize) -> bool {
+            false
+        }
+        fn is_no_op(&self, _: usize) -> bool {
+            false
+        }
+        fn external_size(&self, _: usize, _: u64, _: Datatype) -> Option<u64> {
+            None
+        }
+        fn int(&self, array: usize, index: usize) -> Option<i32> {
+            assert!([COUNTS, OFFSETS].contains(&array) && index < RANKS);
+            Some(if array == COUNTS { i32::MAX * (index % 2) as i32 } else { -(index as i32) })
+        }
+        fn word(&self, _: usize, _: usize) -> Option<usize> {
+            None
+        }
+    }
+
+    /// What a rank's call does to its result: the flow, the bytes, and the lowest address.
+    fn result(rank: usize, name: Name, words: &[usize]) -> Option<(Flow, u64, u64)> {
+        let (mut bytes, mut lowest) = (0, u64::MAX);
+        let flow =
+            Arguments { call: name.call(), words, mpi: &Rank(rank) }.describe(Parameter::Recv, |piece| {
+                (bytes, lowest) = (bytes + piece.bytes(), lowest.min(piece.address));
+            });
+        Some((flow?, bytes, lowest))
+    }
+
+    #[test]
+    fn only_the_root_of_a_gather_has_its_result_looked_at() {
+        let words = |array: [usize; 3]| [BASE / 2, 1, 4, BASE, array[0], array[1], array[2], 7, 0];
+        assert_eq!(result(6, Name::MPI_Gatherv, &words([GARBAGE; 3])), None);
+        let (bytes, lowest) = (RANKS as u64 / 2 * i32::MAX as u64 * 4, (BASE - 4 * (RANKS - 1)) as u64);
+        assert_eq!(
+            result(7, Name::MPI_Gatherv, &words([COUNTS, OFFSETS, 4])),
+            Some((Flow::Writes, bytes, lowest))
+        );
+    }
+
+    #[test]
+    fn a_reduce_scatter_in_place_reads_every_share() {
+        let share = i32::MAX as u64 * 8;
+        let of = |send| result(1, Name::MPI_Reduce_scatter, &[send, BASE, COUNTS, 8, 0, 0]);
+        assert_eq!(of(BASE / 2), Some((Flow::Writes, share, BASE as u64)));
+        assert_eq!(of(IN_PLACE), Some((Flow::Updates, RANKS as u64 / 2 * share, BASE as u64)));
+    }
+
+    #[test]
+    fn a_count_is_an_int_and_a_negative_one_is_left_to_open_mpi() {
+        let of = |count: usize| result(0, Name::MPI_Recv, &[BASE, count, 4, 0, 0, 0, 0]);
+        assert_eq!(of(GARBAGE << 32 | 3), Some((Flow::Receives, 12, BASE as u64)));
+        assert_eq!(of(u32::MAX as usize), None);
+    }
+}

@@ -58,11 +58,32 @@ impl BlockingCopier {
             return Ok(());
         };
         self.counts.single_copies.fetch_add(1, Relaxed);
-        let strided_copier = self.take_strided(&place)?;
+        let strided_copier = match self.take_strided(&place) {
+            Ok(strided_copier) => strided_copier,
+            Err(_) if block.to.abs_diff(block.from) >= block.len => {
+                // SAFETY: the caller's promise, and the sides lie apart.
+                return unsafe { self.copy_on_default_stream(block, &place) };
+            }
+            Err(error) => return Err(error),
+        };
         // SAFETY: the caller's promise.
         let copied = unsafe { strided_copier.copy(block) };
         self.put_back(strided_copier);
         copied
+    }
+
+    /// Serves where the driver refuses us a stream or pinned memory.
+    ///
+    /// # Safety
+    /// Both ranges must be valid, and must not overlap.
+    unsafe fn copy_on_default_stream(&self, block: Block, place: &Location) -> Result<()> {
+        let context = self.context_of(place)?;
+        let (_entered, stream) = (context.enter()?, std::ptr::null_mut());
+        // SAFETY: the caller's promise, and every context has this stream.
+        unsafe {
+            cu!(self.driver, cuMemcpyAsync(block.to, block.from, block.len as usize, stream))?;
+            cu!(self.driver, cuStreamSynchronize(stream))
+        }
     }
 
     /// Starts a copy on the caller's stream.
@@ -89,14 +110,29 @@ impl BlockingCopier {
         format!("single_copies={single} blocks={blocks} bulk_copies={bulk} kernels={kernels}")
     }
 
-    /// A strided copier in the memory's own context. VMM and pool memory have none: they take the thread's, or else
-    /// one on their GPU.
-    pub(super) fn take_strided(&self, place: &Location) -> Result<StridedCopier> {
+    /// The memory's own context. VMM and pool memory have none: they take the thread's, which may be NULL too.
+    fn nearest_context(&self, place: &Location) -> Result<CUcontext> {
         let mut context = place.context as CUcontext;
         if context.is_null() {
             // SAFETY: the output is a live local.
             unsafe { cu!(self.driver, cuCtxGetCurrent(&mut context)) }?;
         }
+        Ok(context)
+    }
+
+    /// The nearest context, or else one on the memory's GPU. It is for use during the application's call.
+    pub(super) fn context_of(&self, place: &Location) -> Result<Context> {
+        let mut context = self.nearest_context(place)?;
+        if context.is_null() {
+            context = Context::primary(place.device.max(0))?.raw();
+        }
+        // SAFETY: the context owns live memory, is current, or is retained for good.
+        Ok(unsafe { Context::borrowed(self.driver, context, place.device) })
+    }
+
+    /// A strided copier in such a context.
+    pub(super) fn take_strided(&self, place: &Location) -> Result<StridedCopier> {
+        let context = self.nearest_context(place)?;
         let serves = |strided_copier: &StridedCopier| {
             let own = &strided_copier.context;
             if context.is_null() { own.device == place.device } else { own.raw() == context }
@@ -109,11 +145,8 @@ impl BlockingCopier {
             return Ok(strided_copier);
         }
         lock(&self.idle).retain(StridedCopier::is_alive);
-        if context.is_null() {
-            context = Context::primary(place.device.max(0))?.raw();
-        }
-        // SAFETY: the context owns live memory or is current, and a strided copier enters it only while it lives.
-        unsafe { StridedCopier::new(self.driver, context) }
+        // SAFETY: the context lives now, and a strided copier enters it only while it lives.
+        unsafe { StridedCopier::new(self.driver, self.context_of(place)?.raw()) }
     }
 
     pub(super) fn put_back(&self, strided_copier: StridedCopier) {

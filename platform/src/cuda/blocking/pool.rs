@@ -57,16 +57,15 @@ impl Chunk {
         if !is_due() {
             return Ok(());
         }
-        let strided_copier = copier.take_strided(place)?;
+        let context = copier.context_of(place)?;
         let Span { base, len } = self.span;
         // SAFETY: the range is ours, and is unregistered before it is unmapped.
-        let pinned = strided_copier.context.enter().and_then(|_entered| unsafe {
+        let pinned = context.enter().and_then(|_entered| unsafe {
             cu!(
                 self.driver,
                 cuMemHostRegister_v2(base as *mut c_void, len as usize, sys::CU_MEMHOSTREGISTER_PORTABLE)
             )
         });
-        copier.put_back(strided_copier);
         if let Err(error) = pinned {
             static SAID: std::sync::Once = std::sync::Once::new();
             SAID.call_once(|| log::warn(format_args!("GPU buffers are staged in pageable memory: {error}")));
