@@ -7,6 +7,7 @@
 use std::ffi::{c_int, c_void};
 
 use putlane_core::ompi::Reduction;
+use putlane_core::ompi::operands::IN_PLACE;
 use putlane_core::region::Span;
 use putlane_core::runs::{Block, Bounds};
 use putlane_platform::cuda::blocking::BlockingCopier;
@@ -34,9 +35,6 @@ functions! {
     TRUE_EXTENT: Extent = c"PMPI_Type_get_true_extent";
     COMM_SIZE: unsafe extern "C" fn(Object, *mut c_int) -> c_int = c"PMPI_Comm_size";
 }
-
-/// Open MPI's `MPI_IN_PLACE`.
-const IN_PLACE: usize = 1;
 
 /// The arguments that say which memory a reduction uses.
 struct Operands {
@@ -138,6 +136,16 @@ impl Operands {
     }
 }
 
+/// Whether a glance shows that no copy is needed. Asking about the datatype would slow a short reduction by a tenth.
+#[inline(always)]
+fn is_surely_on_host(source: *const c_void, target: *mut c_void) -> bool {
+    let is_host = |address: usize| {
+        address == IN_PLACE
+            || session::current().is_some_and(|session| session.copier.is_surely_host(address as u64))
+    };
+    is_host(source.addr()) && is_host(target.addr())
+}
+
 /// Declares one reduction. `$rest` are the arguments after the datatype, which we only pass on.
 macro_rules! reduction {
     ($name:ident, $stock:ident, ($($rest:ident: $type:ty),*), $scatters_over:expr) => {
@@ -151,6 +159,10 @@ macro_rules! reduction {
             datatype: Object,
             $($rest: $type),*
         ) -> c_int {
+            if let Some(stock) = $stock.known().filter(|_| is_surely_on_host(source, target)) {
+                // SAFETY: the call is passed on as it came.
+                return unsafe { stock(source, target, count, datatype, $($rest),*) };
+            }
             let operands = Operands { source, target, count, datatype, scatters_over: $scatters_over };
             // SAFETY: the call is passed on as it came, but for copies that hold the same items.
             entry(stringify!($name), || unsafe {

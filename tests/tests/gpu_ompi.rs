@@ -10,7 +10,10 @@ use putlane_tests::process::assert_success;
 
 fn stock(host: &'static str) -> Option<Job> {
     // UCX keeps its cache of memory types with hooks that need the CUDA runtime, which may not be installed.
-    has_gpu().then(|| Job::stock(host))?.map(|job| job.set("UCX_MEMTYPE_CACHE", "n"))
+    let job = has_gpu().then(|| Job::stock(host))??.set("UCX_MEMTYPE_CACHE", "n");
+    // Where a container turns the mechanism off, Debian's build has no windows, and the others of 4.1 hang in a long
+    // MPI_Get_accumulate over UCX, on host memory too. This one needs no permission.
+    Some(job.mca("btl_vader_single_copy_mechanism", "emulated"))
 }
 
 on_hosts! {
@@ -68,7 +71,8 @@ fn every_call_takes_mixed_memory_on_ob1(stock: Job) {
 }
 
 fn every_call_takes_mixed_memory_on_ucx(stock: Job) {
-    mixed_memory(&stock.on_shared_memory("ucx"));
+    // MPI does not say when the data of a freed receive is there, and UCX copies it to the GPU late.
+    mixed_memory_with(&stock.on_shared_memory("ucx"), "-freed_early mixed");
 }
 
 fn every_call_works_on_a_ucx_without_cuda(stock: Job) {
@@ -92,7 +96,8 @@ fn messages_may_pass_2_gib(stock: Job) {
 
 fn cupy_and_pytorch_arrays_work(stock: Job) {
     let script = root().join("tests/clients/ompi/arrays.py");
-    let job = stock.on_shared_memory("ob1").program("python3".as_ref());
+    let Some(python) = python_with("cupy, mpi4py, torch") else { return };
+    let job = stock.on_shared_memory("ob1").program(&python);
     let words = [script.to_str().unwrap()];
     job.attempt(&words).assert_says("Segmentation fault");
     let report = job.preloaded().attempt(&words);

@@ -14,6 +14,7 @@ on_hosts! {
     one_to_four_ranks_on_ob1: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
     one_to_four_ranks_on_a_ucx_without_cuda: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
     seventeen_ranks: v5_0 = V5_0;
+    every_allreduce_algorithm_takes_some_ranks_in_place: debian = DEBIAN;
     other_kinds_of_gpu_memory: debian = DEBIAN, v4_1_6 = V4_1_6;
     threads_share_requests_with_host_buffers: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
     gpu_windows_are_refused_with_one_line: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
@@ -43,6 +44,14 @@ fn seventeen_ranks(stock: Job) {
     let report =
         calls_client(&stock.on_shared_memory("ucx")).ranks(17).passes("+MPI_Ia +MPI_Ir +MPI_Gat mixed");
     assert!(staged(&report)["MPI_Ialltoallw"] >= 17);
+}
+
+fn every_allreduce_algorithm_takes_some_ranks_in_place(stock: Job) {
+    let job = calls_client(&stock.on_shared_memory("ob1")).ranks(5).mca("coll_tuned_use_dynamic_rules", "1");
+    for algorithm in 1..=6 {
+        let job = job.clone().mca("coll_tuned_allreduce_algorithm", &algorithm.to_string());
+        assert!(staged(&job.passes("+MPI_Allreduce mixed")).contains_key("MPI_Allreduce"));
+    }
 }
 
 fn mpi4py_is_served(stock: Job) {

@@ -39,6 +39,16 @@ impl Layout {
         Self::Mirror { span, is_sparse: span.len > SMALL.max(len.saturating_mul(4)) }
     }
 
+    /// The layout of the same items in a buffer that lies `distance` further on, at the same places in the copy.
+    pub fn moved(self, distance: u64) -> Self {
+        match self {
+            Self::Packed { .. } => self,
+            Self::Mirror { span, is_sparse } => {
+                Self::Mirror { span: Span { base: span.base.wrapping_add(distance), ..span }, is_sparse }
+            }
+        }
+    }
+
     /// The host memory that it takes.
     pub fn host_len(self) -> u64 {
         match self {

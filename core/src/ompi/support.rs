@@ -12,6 +12,8 @@ pub struct Support {
     pub transport: bool,
     /// Its one-sided component is trusted with GPU memory.
     pub windows: bool,
+    /// A library of others, such as UCC or HCOLL, may carry its collectives.
+    pub delegates_collectives: bool,
 }
 
 /// The point-to-point layer that Open MPI has selected.
@@ -55,7 +57,15 @@ impl Support {
     pub fn new(engine: bool, pml: Pml, osc: &str, trusts_windows: bool) -> Self {
         let transport = if let Pml::Ucx { has_cuda } = pml { has_cuda } else { engine };
         let is_osc_ucx = pml == Pml::Ucx { has_cuda: true } && osc.trim() == "ucx";
-        Self { engine, transport, windows: trusts_windows || is_osc_ucx }
+        Self { engine, transport, windows: trusts_windows || is_osc_ucx, delegates_collectives: false }
+    }
+
+    /// Whether a call's two buffers may share one host copy, which spares Open MPI a copy of its own. MPI asks all
+    /// ranks of an all-reduce to be in place or none, but in Open MPI's own algorithms that is each rank's affair.
+    pub fn reduces_in_place(&self, call: &Call, traits: Traits) -> bool {
+        call.pattern == Pattern::Allreduce
+            && call.mode == Mode::Blocking
+            && !(self.delegates_collectives || traits.is_inter || traits.is_bottom)
     }
 
     /// Whether any buffer but `MPI_BOTTOM` can be left to Open MPI, so that the driver need not be asked about it.
@@ -122,6 +132,17 @@ mod tests {
         let names = [Name::MPI_Send, Name::MPI_Alltoall, Name::MPI_Allreduce, Name::MPI_Iallreduce];
         assert_eq!(names.map(|name| serves(support, name, Traits::default())), [false, false, true, false]);
         assert!(!support.windows);
+    }
+
+    #[test]
+    fn only_open_mpis_own_collectives_may_see_one_rank_in_place() {
+        let (own, plain) = (Support::new(false, Pml::Other, "", false), Traits::default());
+        let allreduce = Name::MPI_Allreduce.call();
+        assert!(
+            own.reduces_in_place(allreduce, plain) && !own.reduces_in_place(Name::MPI_Reduce.call(), plain)
+        );
+        assert!(!own.reduces_in_place(allreduce, Traits { is_inter: true, ..plain }));
+        assert!(!Support { delegates_collectives: true, ..own }.reduces_in_place(allreduce, plain));
     }
 
     #[test]

@@ -2,8 +2,9 @@
 
 use std::ffi::c_int;
 use std::ops::ControlFlow;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use putlane_core::ompi::calls::{Call, Mode, Name, Parameter};
+use putlane_core::ompi::calls::{CALLS, Call, Mode, Name, Parameter};
 use putlane_core::ompi::layout::Layout;
 use putlane_core::ompi::operands::{Arguments, IN_PLACE, Piece, count_and_type, is_near_bottom};
 use putlane_core::ompi::requests::{Access, Outcome, SUCCESS, Status};
@@ -19,12 +20,21 @@ use crate::session;
 
 macro_rules! export {
     ($($name:ident: $mode:ident $pattern:ident ($($parameter:ident),*);)*) => { interpose! {$(
-        $name($($parameter),*) if ($((Parameter::$parameter.is_buffer() && may_be_on_gpu($parameter)))||*)
+        $name($($parameter),*) if ($((Parameter::$parameter.is_buffer() && may_be_ours(Name::$name, $parameter)))||*)
             // SAFETY: a handler is given the program's arguments.
             => |stager, invocation| unsafe { serve(stager, Name::$name, invocation) };
     )*} };
 }
 putlane_core::ompi_calls!(export);
+
+/// For each call, whether it is known that [`Support::serves_any`].
+static IS_SERVED_UNSEEN: [AtomicBool; CALLS.len()] = [const { AtomicBool::new(false) }; CALLS.len()];
+
+/// Whether a call's buffer needs a closer look.
+#[inline(always)]
+fn may_be_ours(name: Name, buffer: usize) -> bool {
+    may_be_on_gpu(buffer) && (is_near_bottom(buffer) || !IS_SERVED_UNSEEN[name as usize].load(Relaxed))
+}
 
 /// Whether it takes more than a glance to know that a buffer is host memory.
 #[inline(always)]
@@ -62,7 +72,10 @@ unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation
                 let may_be_used = arguments.may_have_items(buffer) && shop.copier.is_driver_in_use();
                 if may_be_used { Memory::Bottom } else { Memory::Host }
             }
-            _ if support.serves_any(call) => continue,
+            _ if support.serves_any(call) => {
+                IS_SERVED_UNSEEN[name as usize].store(true, Relaxed);
+                continue;
+            }
             address => place_beyond_cpu(shop, address as u64).map_or(Memory::Host, Memory::Gpu),
         };
         *slot = Some((buffer, memory));
@@ -120,8 +133,15 @@ fn stage(
             operation.pieces.truncate(first);
             continue;
         };
-        let (layout, host) =
-            operation.add(shop, call, (arguments.words[position] as u64, flow, &place), first)?;
+        let base = arguments.words[position] as u64;
+        if support.reduces_in_place(call, traits)
+            && let Some(input) = call.position(Parameter::Send)
+            && let Some(host) = operation.add_in_place(base, arguments.words[input] as u64, first)
+        {
+            (invocation.words[input], invocation.words[position]) = (IN_PLACE, host as usize);
+            continue;
+        }
+        let (layout, host) = operation.add(shop, call, (base, flow, &place), first)?;
         invocation.words[position] = host as usize;
         if let (Layout::Packed { len }, Some([count, datatype])) = (layout, count_and_type(call, buffer)) {
             invocation.words[count] = len as usize;

@@ -26,7 +26,8 @@ pub struct Workshop {
 struct HostCopy {
     flow: Flow,
     layout: Layout,
-    block: HostBlock,
+    /// The host memory, which is one of the operation's blocks.
+    host: Span,
     /// Its part of the operation's pieces.
     pieces: Range<usize>,
 }
@@ -47,6 +48,7 @@ pub struct Operation {
     /// The pieces of each host copy, and behind them those of a buffer that is being looked at.
     pub pieces: Vec<Piece>,
     copies: Vec<HostCopy>,
+    blocks: Vec<HostBlock>,
     /// If the pieces are partitions, which of them are in the program's buffer already.
     arrived: Vec<bool>,
     holds_datatypes: bool,
@@ -77,8 +79,18 @@ impl Operation {
         if call.pattern == Pattern::Partitioned {
             self.arrived.resize(pieces.len(), false);
         }
-        self.copies.push(HostCopy { flow, layout, block, pieces });
+        self.copies.push(HostCopy { flow, layout, host: block.span, pieces });
+        self.blocks.push(block);
         Ok((layout, host))
+    }
+
+    /// Lets the pieces from `first` on, a result at `base`, use the host copy of their input at `input_base`, which has
+    /// the same items. Returns what stands in for `base`, or `None` if the input has no host copy.
+    pub fn add_in_place(&mut self, base: u64, input_base: u64, first: usize) -> Option<u64> {
+        let input = self.copies.first()?;
+        let (layout, host) = (input.layout.moved(base.wrapping_sub(input_base)), input.host);
+        self.copies.push(HostCopy { flow: Flow::Writes, layout, host, pieces: first..self.pieces.len() });
+        Some(layout.translate(host.base, base, 0))
     }
 
     /// Lets it outlive its call, after which the program may free its datatypes.
@@ -135,7 +147,8 @@ impl Operation {
 
     /// Gives back all that it holds. Open MPI must be done with the host copies.
     pub fn clear(&mut self, shop: &Workshop) {
-        self.copies.drain(..).for_each(|copy| shop.pool.put_back(copy.block));
+        self.copies.clear();
+        self.blocks.drain(..).for_each(|block| shop.pool.put_back(block));
         if std::mem::take(&mut self.holds_datatypes) {
             // SAFETY: each was retained.
             self.pieces.iter().for_each(|piece| unsafe { shop.library.datatypes.release(piece.datatype) });
@@ -161,12 +174,12 @@ impl Operation {
                 failure.set(Some(error));
             }
         };
-        let mut transfer = Transfer::new(shop.copier, copy.block.span, copy_one);
+        let mut transfer = Transfer::new(shop.copier, copy.host, copy_one);
         // The last block is held back, so that data which turns out to be all in one takes a single direct copy.
         let (mut held, mut is_only, mut done) = (None::<Block>, true, 0);
         let mut visit = |span: Span| {
             let (host, len) =
-                (copy.layout.translate(copy.block.span.base, span.base, done), span.len.min(limit - done));
+                (copy.layout.translate(copy.host.base, span.base, done), span.len.min(limit - done));
             let block = match direction {
                 Direction::ToHost => Block { to: host, from: span.base, len },
                 Direction::ToGpu => Block { to: span.base, from: host, len },

@@ -13,8 +13,8 @@ use rustc_hash::FxHashMap;
 
 use super::library::{self, Library};
 use super::operation::{Operation, Workshop};
-use crate::entry;
 use crate::session::{self, Session};
+use crate::{entry, symbols};
 
 /// Any thread may reach an operation: one marks partitions ready, say, while another waits for them.
 pub type Shared = Arc<Mutex<Operation>>;
@@ -111,8 +111,10 @@ impl Stager {
         if self.support.get().is_none() {
             let (engine, osc) =
                 (self.session.engine_knows_gpu.load(Relaxed), settings::variable("OMPI_MCA_osc"));
-            let _ =
-                self.support.set(Support::new(engine, library::pml()?, &osc, self.session.trusts_windows));
+            let support = Support::new(engine, library::pml()?, &osc, self.session.trusts_windows);
+            let delegates_collectives =
+                [c"hcoll_init", c"ucc_init_version"].into_iter().any(symbols::has_function);
+            let _ = self.support.set(Support { delegates_collectives, ..support });
         }
         self.support.get()
     }

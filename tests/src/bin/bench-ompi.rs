@@ -1,6 +1,6 @@
 //! Times the Open MPI shim against the stock host. `make bench-ompi` runs it; it needs a GPU.
 //!
-//! One launch can be some percent off for its whole life, so each variant is launched several times. All the jobs
+//! One launch can be a quarter off for its whole life, so each variant is launched several times. All the jobs
 //! stay up, and take turns on the same two cores.
 
 use std::io::{Read, Write};
@@ -11,7 +11,9 @@ use putlane_tests::eventually;
 use putlane_tests::ompi::{DEBIAN, Job, V4_1_6, V5_0};
 use tempfile::TempDir;
 
-const LAUNCHES: usize = 3;
+const LAUNCHES: usize = 9;
+/// The stock host with CUDA on is so much slower that one launch will do.
+const SLOW_LAUNCHES: usize = 1;
 /// Orders for the client, without their trips, that use host buffers. Each has the trips of one round.
 const ON_HOST: [(&str, i32); 6] = [
     ("heap double 1", 1000),
@@ -27,7 +29,7 @@ struct Launch {
     mpirun: Child,
     listener: UnixListener,
     ranks: Vec<UnixStream>,
-    _scratch: TempDir,
+    scratch: TempDir,
 }
 
 impl Launch {
@@ -42,7 +44,7 @@ impl Launch {
             .set("PUTLANE_STATS", "off")
             .mca("mpi_yield_when_idle", "0");
         let mpirun = job.command(&["timing"], &scratch).stdout(std::process::Stdio::null()).spawn().unwrap();
-        Self { mpirun, listener, ranks: Vec::new(), _scratch: scratch }
+        Self { mpirun, listener, ranks: Vec::new(), scratch }
     }
 
     /// Microseconds for one call, or for one way of a ping-pong.
@@ -72,16 +74,17 @@ fn median(mut values: Vec<f64>) -> f64 {
 struct Variant(Vec<Launch>);
 
 impl Variant {
-    fn start(job: Job) -> Self {
-        Self((0..LAUNCHES).map(|_| Launch::start(&job)).collect())
+    fn start(job: Job, launches: usize) -> Self {
+        Self((0..launches).map(|_| Launch::start(&job)).collect())
     }
 }
 
 impl Drop for Variant {
     fn drop(&mut self) {
-        self.0.iter_mut().for_each(|launch| launch.ranks.clear());
-        for launch in &mut self.0 {
-            assert!(launch.mpirun.wait().unwrap().success() || std::thread::panicking());
+        // The ranks end when their sockets are closed.
+        let jobs: Vec<_> = self.0.drain(..).map(|launch| (launch.mpirun, launch.scratch)).collect();
+        for (mut mpirun, _scratch) in jobs {
+            assert!(mpirun.wait().unwrap().success() || std::thread::panicking());
         }
     }
 }
@@ -104,14 +107,10 @@ fn race<const N: usize>(rounds: usize, entries: [(&mut Variant, &str, i32); N]) 
     times.map(median)
 }
 
-fn percent_more(time: f64, peer: f64) -> f64 {
-    100.0 * (time / peer - 1.0)
-}
-
 /// The stock host copies block by block, so it can afford one trip.
 fn compare_strided(name: &str, shim: &mut Variant, stock_with_cuda: &mut Variant) {
     for order in STRIDED {
-        let [ours, stock] = race(2, [(shim, order, 20), (stock_with_cuda, order, 1)]);
+        let [ours, stock] = race(3, [(shim, order, 10), (stock_with_cuda, order, 1)]);
         println!(
             "{name}, {order}: shim {ours:.1} us; CUDA support on {stock:.1} us, {:.0}x as fast",
             stock / ours
@@ -119,61 +118,54 @@ fn compare_strided(name: &str, shim: &mut Variant, stock_with_cuda: &mut Variant
     }
 }
 
-/// The system's build, which has no CUDA, against a program that copies for itself.
-fn compare_staged(pml: &str, stock_with_cuda: &mut Variant) {
-    let stock = Job::stock(DEBIAN).expect("install libopenmpi-dev").on_shared_memory(pml);
-    let [mut packaged, mut shim] = [stock.clone(), stock.preloaded()].map(Variant::start);
-    let name = format!("system {pml}");
-    for (order, trips) in ON_HOST {
-        let [ours, stock] = race(40, [(&mut shim, order, trips), (&mut packaged, order, trips)]);
-        println!(
-            "{name}, {order}: shim {ours:.3} us; as packaged {stock:.3} us, {:+.1}%",
-            percent_more(ours, stock)
-        );
-    }
-    for (len, rounds, trips) in [(8, 10, 100), (1 << 20, 10, 20), (64 << 20, 3, 3)] {
+/// Against a program that copies for itself.
+fn compare_staged(name: &str, shim: &mut Variant, packaged: &mut Variant) {
+    for (len, rounds, trips) in [(8, 3, 50), (1 << 20, 5, 20), (64 << 20, 1, 2)] {
         for call in ["Sendrecv", "Allreduce"] {
             let [direct, by_hand] = ["GPU", "by_hand"].map(|place| format!("{place} {call} {len}"));
-            let [ours, stock] = race(rounds, [(&mut shim, &direct, trips), (&mut packaged, &by_hand, trips)]);
+            let [ours, stock] = race(rounds, [(shim, &direct, trips), (packaged, &by_hand, trips)]);
             println!(
                 "{name}, {direct}: shim {ours:.1} us; by hand {stock:.1} us, {:.2}x as fast",
                 stock / ours
             );
         }
     }
-    compare_strided(&name, &mut shim, stock_with_cuda);
 }
 
-/// A build of conda-forge's: as packaged, which crashes on GPU buffers, with CUDA support on, and under the shim.
-fn compare_cured(host: &'static str, pml: &str) {
-    let stock = with_tcp(host, pml);
-    let [mut packaged, mut on, mut shim] =
-        [stock.clone(), stock.clone().mca("opal_cuda_support", "1"), stock.preloaded()].map(Variant::start);
-    let name = format!("{host} {pml}");
+/// Against the build as it is packaged, which crashes on GPU buffers.
+fn compare_on_host(name: &str, shim: &mut Variant, packaged: &mut Variant) {
     for (order, trips) in ON_HOST {
-        let [ours, on, packaged] =
-            race(40, [&mut shim, &mut on, &mut packaged].map(|variant| (variant, order, trips)));
-        let [over_on, over_packaged] = [on, packaged].map(|peer| percent_more(ours, peer));
-        println!(
-            "{name}, {order}: shim {ours:.3} us; CUDA support on {on:.3} us, {over_on:+.1}%; \
-             as packaged {packaged:.3} us, {over_packaged:+.1}%"
-        );
-    }
-    if pml == "ucx" {
-        compare_strided(&name, &mut shim, &mut on);
+        let [ours, stock] = race(10, [(shim, order, trips), (packaged, order, trips)]);
+        let percent_more = 100.0 * (ours / stock - 1.0);
+        println!("{name}, {order}: shim {ours:.3} us; as packaged {stock:.3} us, {percent_more:+.1}%");
     }
 }
 
 /// The tcp BTL is what makes the stock 4.x set CUDA up.
-fn with_tcp(host: &'static str, pml: &str) -> Job {
+fn stock(host: &'static str, pml: &str) -> Job {
     let btls = if host == V5_0 { "self,sm,tcp" } else { "self,vader,tcp" };
-    Job::stock(host).expect("run `make hosts`").mca("pml", pml).mca("btl", btls)
+    Job::stock(host).expect("run `make hosts`, and install libopenmpi-dev").mca("pml", pml).mca("btl", btls)
 }
 
+/// The arguments, if any, name the hosts.
 fn main() {
-    for pml in ["ob1", "ucx"] {
-        compare_staged(pml, &mut Variant::start(with_tcp(V4_1_6, "ucx").mca("opal_cuda_support", "1")));
-        compare_cured(V4_1_6, pml);
-        compare_cured(V5_0, pml);
+    let named: Vec<_> = std::env::args().skip(1).collect();
+    let is_wanted = |host: &&str| named.is_empty() || named.iter().any(|name| name == host);
+    for host in [DEBIAN, V4_1_6, V5_0].into_iter().filter(is_wanted) {
+        let with_cuda =
+            stock(if host == DEBIAN { V4_1_6 } else { host }, "ucx").mca("opal_cuda_support", "1");
+        let mut with_cuda = Variant::start(with_cuda, SLOW_LAUNCHES);
+        for pml in ["ob1", "ucx"] {
+            let (name, job) = (format!("{host} {pml}"), stock(host, pml));
+            let [mut shim, mut packaged] =
+                [job.clone().preloaded(), job].map(|job| Variant::start(job, LAUNCHES));
+            compare_on_host(&name, &mut shim, &mut packaged);
+            if host == DEBIAN {
+                compare_staged(&name, &mut shim, &mut packaged);
+            }
+            if host == DEBIAN || pml == "ucx" {
+                compare_strided(&name, &mut shim, &mut with_cuda);
+            }
+        }
     }
 }

@@ -26,7 +26,8 @@ fn has_call(host: &str, call: &Call) -> bool {
 pub fn passes_every_call(stock: &Job, words: &str) -> (Report, Vec<&'static Call>) {
     let report = calls_client(stock).passes(words);
     let proved = report.text.lines().filter_map(|line| line.strip_suffix(" passed"));
-    let proved: Vec<_> = proved.flat_map(|names| names.split(' ')).collect();
+    // A warning of Open MPI's may leave a NUL before the next line.
+    let proved: Vec<_> = proved.flat_map(|names| names.split([' ', '\0'])).collect();
     let calls: Vec<_> = CALLS.iter().filter(|call| has_call(stock.host, call)).collect();
     for call in &calls {
         assert!(proved.contains(&call.name), "{} was not made:\n{}", call.name, report.text);
@@ -36,7 +37,11 @@ pub fn passes_every_call(stock: &Job, words: &str) -> (Report, Vec<&'static Call
 
 /// Each call with seeded datatypes, in place, between groups and at `MPI_BOTTOM`, while some buffers are host memory.
 pub fn mixed_memory(stock: &Job) {
-    let (report, calls) = passes_every_call(stock, "mixed");
+    mixed_memory_with(stock, "mixed");
+}
+
+pub fn mixed_memory_with(stock: &Job, words: &str) {
+    let (report, calls) = passes_every_call(stock, words);
     let staged = staged(&report);
     // A lone rank has no neighbors, and its lots may leave a call no GPU buffer that it uses.
     let is_all_staged = stock.host == DEBIAN && stock.ranks > 1;

@@ -1,10 +1,11 @@
 //! What the Open MPI shim must do on the fake driver and on a real GPU alike. Each takes the stock job.
 
-use std::path::Path;
+use std::path::PathBuf;
+use std::process::Command;
 
 use super::job::{Job, V4_1_1, V4_1_6, V5_0, counted};
-use crate::needs::{has_package, succeeds};
-use crate::paths::root;
+use crate::needs::has_package;
+use crate::paths::{root, search_path};
 use crate::process::{Report, assert_success};
 
 /// The blocks that the two sides of the `vector` case move.
@@ -134,11 +135,19 @@ pub fn host_programs_get_no_context(stock: Job) -> Report {
     report
 }
 
+/// A Python that has these modules, by its whole path, since mpirun puts its own folder first in `PATH`.
+pub fn python_with(modules: &str) -> Option<PathBuf> {
+    let script = format!("import sys, {modules}; print(sys.executable, end='')");
+    let path = ["/usr/bin/python3", "python3"].into_iter().find_map(|python| {
+        let output = Command::new(python).env("PATH", search_path()).args(["-c", &script]).output().ok()?;
+        output.status.success().then(|| String::from_utf8(output.stdout).unwrap().into())
+    });
+    has_package(&format!("python3 with {modules}"), path.is_some()).then_some(path)?
+}
+
 pub fn mpi4py_is_cured(stock: Job) {
-    let has_mpi4py = |python: &&str| succeeds(&format!("{python} -c 'import mpi4py'"));
-    let python = ["/usr/bin/python3", "python3"].into_iter().find(has_mpi4py);
-    let (true, Some(python)) = (has_package("python3-mpi4py", python.is_some()), python) else { return };
-    let (job, script) = (stock.program(Path::new(python)), root().join("tests/clients/ompi/vector.py"));
+    let Some(python) = python_with("mpi4py") else { return };
+    let (job, script) = (stock.program(&python), root().join("tests/clients/ompi/vector.py"));
     let words = [script.to_str().unwrap()];
     job.attempt(&words).assert_says("Segmentation fault");
     let report = job.preloaded().attempt(&words);

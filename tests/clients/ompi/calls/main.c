@@ -1,7 +1,7 @@
-/* usage: calls [host|managed|pool] plain|mixed|SPECIAL... [+PART...]
+/* usage: calls [host|managed|pool] plain|mixed|SPECIAL... [+PART...] [-PART...]
  *
  * `plain` runs each case with ints, all in GPU memory. `mixed` runs it in each way that it allows, and draws lots for
- * the memory of each buffer on each rank. Parts narrow the cases to those whose names have one of them. Each case
+ * the memory of each buffer on each rank. Parts keep or drop the cases whose names have one of them. Each case
  * prints "NAME passed". With `host`, both runs use host memory, which shows whether a failure is Open MPI's own.
  * The other two words choose another kind of GPU memory. */
 #include "calls.h"
@@ -129,13 +129,13 @@ static void compare(const test_case *test, way how, int is_mixed) {
 }
 
 static int is_chosen(const char *names, int count, char **words) {
-    int is_narrowed = 0;
+    int is_narrowed = 0, is_named = 0;
     for (int index = 1; index < count; index++) {
-        if (words[index][0] != '+') continue;
-        if (strstr(names, words[index] + 1)) return 1;
-        is_narrowed = 1;
+        int matches = strstr(names, words[index] + 1) != NULL;
+        if (words[index][0] == '-' && matches) return 0;
+        if (words[index][0] == '+') is_narrowed = 1, is_named |= matches;
     }
-    return !is_narrowed;
+    return is_named || !is_narrowed;
 }
 
 static void say_passed(const char *names) {
@@ -157,7 +157,7 @@ int main(int count, char **words) {
     MPI_Comm_size(WORLD, &ranks);
     CHECK(given >= wanted && ranks <= MOST_RANKS);
     for (int index = 1; index < count; index++) {
-        int is_mixed = !strcmp(words[index], "mixed"), is_known = words[index][0] == '+';
+        int is_mixed = !strcmp(words[index], "mixed"), is_known = !!strchr("+-", words[index][0]);
         if (!strcmp(words[index], "host")) memory = HOST, is_known = 1;
         if (!strcmp(words[index], "managed")) memory = MANAGED, is_known = 1;
         if (!strcmp(words[index], "pool")) memory = POOL, is_known = 1;
