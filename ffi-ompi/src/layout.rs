@@ -51,6 +51,13 @@ pub struct Datatype {
 }
 
 impl Datatype {
+    /// The size of an item, if the items fill a buffer from its address on.
+    pub(crate) fn dense_size(&self) -> Option<usize> {
+        let Bounds { first, len, extent } = self.bounds();
+        let is_dense = first == 0 && len == self.size as u64 && extent == self.size as i64;
+        (is_dense && u32::from(self.flags) & NO_GAPS != 0).then_some(self.size)
+    }
+
     pub(crate) fn bounds(&self) -> Bounds {
         Bounds {
             first: self.true_lower_bound as i64,

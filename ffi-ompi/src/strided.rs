@@ -159,6 +159,28 @@ pub unsafe extern "C" fn opal_datatype_copy_content_same_ddt(
     to: *mut c_void,
     from: *mut c_void,
 ) -> c_int {
+    let is_on_host = session::current().is_some_and(|session| {
+        session.local_convertor.is_some()
+            && [to, from].iter().all(|&base| session.copier.is_surely_host(base as u64))
+    });
+    // SAFETY: the caller's promise, and the datatype is read only if we know its layout.
+    unsafe {
+        // Each short reduction makes such copies, and with CUDA support on Open MPI asks up to four times what they are.
+        if is_on_host
+            && let Some(size) = datatype.as_ref().and_then(Datatype::dense_size)
+            && let Ok(count @ 1..) = usize::try_from(count as i32)
+        {
+            ptr::copy(from.cast::<u8>(), to.cast(), size * count);
+            return OPAL_SUCCESS;
+        }
+        copy_guarded(datatype, count, to, from)
+    }
+}
+
+/// # Safety
+/// As for [`opal_datatype_copy_content_same_ddt`].
+#[inline(never)]
+unsafe fn copy_guarded(datatype: *const Datatype, count: usize, to: *mut c_void, from: *mut c_void) -> c_int {
     // SAFETY: the caller's promise, and the datatype is read only if we know its layout. Once MPI is up, so is
     // the local convertor.
     entry("opal_datatype_copy_content_same_ddt", || unsafe {

@@ -57,7 +57,18 @@ unsafe extern "C" fn fill(table: *mut Table) -> c_int {
 }
 
 unsafe extern "C" fn is_gpu_buffer(address: *const c_void, convertor: *mut Convertor) -> c_int {
-    let Some(session) = session::current().filter(|_| !address.is_null()) else { return 0 };
+    match session::current() {
+        // SAFETY: the arguments are Open MPI's.
+        Some(session) if !address.is_null() && !session.copier.is_surely_host(address as u64) => unsafe {
+            ask_driver(session, address, convertor)
+        },
+        _ => 0,
+    }
+}
+
+/// It stands apart so that the answer for a heap buffer needs no frame.
+#[inline(never)]
+unsafe fn ask_driver(session: &Session, address: *const c_void, convertor: *mut Convertor) -> c_int {
     let Some(place) = session.copier.place(address as u64) else { return 0 };
     // SAFETY: the convertor is NULL or live, and is touched only if we know its layout.
     unsafe {
