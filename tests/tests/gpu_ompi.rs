@@ -33,6 +33,7 @@ on_hosts! {
     every_call_takes_mixed_memory_on_ob1: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
     every_call_takes_mixed_memory_on_ucx: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
     every_call_works_on_a_ucx_without_cuda: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    a_ucx_with_cuda_is_left_the_contiguous_messages: debian = DEBIAN;
     every_call_works_over_smcuda: v4_1_6 = V4_1_6, v5_0 = V5_0;
     other_kinds_of_gpu_memory: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
     threads_share_requests_with_host_buffers: debian = DEBIAN, v5_0 = V5_0;
@@ -78,6 +79,12 @@ fn every_call_takes_mixed_memory_on_ucx(stock: Job) {
 fn every_call_works_on_a_ucx_without_cuda(stock: Job) {
     let job = stock.on_shared_memory("ucx").set("UCX_TLS", "self,sm");
     assert_eq!(Column::of(job.clone()), Column::documented(job.host, "ucx"));
+}
+
+fn a_ucx_with_cuda_is_left_the_contiguous_messages(stock: Job) {
+    let Some(job) = stock.on_shared_memory("ucx").with_cuda_ucx() else { return };
+    let stages_send = |words| staged(&passes_every_call(&job, words).0).contains_key("MPI_Send");
+    assert_eq!(["plain", "-freed_early mixed"].map(stages_send), [false, true]);
 }
 
 fn every_call_works_over_smcuda(stock: Job) {

@@ -74,6 +74,11 @@ impl Job {
         Self { setup: self.setup.fake_gpu(), ..self }
     }
 
+    /// conda-forge's UCX, which has CUDA, in place of the system's.
+    pub fn with_cuda_ucx(self) -> Option<Self> {
+        Some(Self { setup: self.setup.library_path(Ucx::CondaForge.prefix()?.join("lib")), ..self })
+    }
+
     /// Open MPI's own PML over these BTLs.
     pub fn ob1(self, btls: &str) -> Self {
         self.mca("pml", "ob1").mca("btl", btls)
