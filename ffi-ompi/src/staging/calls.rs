@@ -16,18 +16,19 @@ use super::interpose::{Invocation, interpose};
 use super::library::{self, Library, Owner};
 use super::operation::{Operation, Workshop};
 use super::stager::{Shared, Stager};
-use crate::session;
+use crate::session::{self, Session};
 
 macro_rules! export {
     ($($name:ident: $mode:ident $pattern:ident ($($parameter:ident),*);)*) => { interpose! {$(
-        $name($($parameter),*) if ($((Parameter::$parameter.is_buffer() && may_be_ours(Name::$name, $parameter)))||*)
+        $name($($parameter),*) if ($((Parameter::$parameter.is_buffer() && may_be_ours(Name::$name, $parameter)))||*),
+            and ($((Parameter::$parameter.is_buffer() && may_be_beyond_cpu($parameter)))||*)
             // SAFETY: a handler is given the program's arguments.
             => |stager, invocation| unsafe { serve(stager, Name::$name, invocation) };
     )*} };
 }
 putlane_core::ompi_calls!(export);
 
-/// For each call, whether it is known that [`Support::serves_any`].
+/// For each call, whether [`Support::serves_any`]. Its first use finds that out, whatever the buffers.
 static IS_SERVED_UNSEEN: [AtomicBool; CALLS.len()] = [const { AtomicBool::new(false) }; CALLS.len()];
 
 /// Whether a call's buffer needs a closer look.
@@ -41,6 +42,12 @@ fn may_be_ours(name: Name, buffer: usize) -> bool {
 pub fn may_be_on_gpu(buffer: usize) -> bool {
     buffer != IN_PLACE
         && session::current().is_some_and(|session| !session.copier.is_surely_host(buffer as u64))
+}
+
+/// The same after asking the driver.
+fn may_be_beyond_cpu(buffer: usize) -> bool {
+    let is_gpu = |session: &Session| session.copier.place(buffer as u64).is_some_and(|place| !place.managed);
+    is_near_bottom(buffer) || buffer != IN_PLACE && session::current().is_some_and(is_gpu)
 }
 
 /// The GPU memory at an address, unless the CPU can reach it. Open MPI needs no help with managed memory.
@@ -63,6 +70,9 @@ unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation
     let (call, words, shop) = (name.call(), invocation.words, &stager.shop);
     let arguments = Arguments { call, words: &words, mpi: &shop.library };
     let Some(support) = stager.support() else { return Ok(None) };
+    if support.serves_any(call) {
+        IS_SERVED_UNSEEN[name as usize].store(true, Relaxed);
+    }
     let mut buffers = [None; 3];
     for (slot, buffer) in buffers.iter_mut().zip(call.buffers()) {
         let memory = match arguments.word(buffer).unwrap_or(IN_PLACE) {
@@ -72,10 +82,7 @@ unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation
                 let may_be_used = arguments.may_have_items(buffer) && shop.copier.is_driver_in_use();
                 if may_be_used { Memory::Bottom } else { Memory::Host }
             }
-            _ if support.serves_any(call) => {
-                IS_SERVED_UNSEEN[name as usize].store(true, Relaxed);
-                continue;
-            }
+            _ if support.serves_any(call) => continue,
             address => place_beyond_cpu(shop, address as u64).map_or(Memory::Host, Memory::Gpu),
         };
         *slot = Some((buffer, memory));

@@ -94,13 +94,14 @@ impl Route {
     }
 }
 
-/// Exports `$name` and its profiling name. Unless `$may_be_ours`, a call costs that test and a jump.
+/// Exports `$name` and its profiling name. Unless `$may_be_ours`, a call costs that test and a jump. `$is_ours` is a
+/// dearer test, which still spares a call the handler.
 macro_rules! interpose {
-    ($($name:ident($($parameter:ident),*) if $may_be_ours:expr => $handler:expr;)*) => {$(
-        interpose!(@export "", $name($($parameter),*), $may_be_ours, $handler);
-        interpose!(@export "P", $name($($parameter),*), $may_be_ours, $handler);
+    ($($name:ident($($parameter:ident),*) if $may_be_ours:expr $(, and $is_ours:expr)? => $handler:expr;)*) => {$(
+        interpose!(@export "", $name($($parameter),*), $may_be_ours, true $(&& $is_ours)?, $handler);
+        interpose!(@export "P", $name($($parameter),*), $may_be_ours, true $(&& $is_ours)?, $handler);
     )*};
-    (@export $prefix:literal, $name:ident($($parameter:ident),*), $may_be_ours:expr, $handler:expr) => {
+    (@export $prefix:literal, $name:ident($($parameter:ident),*), $may_be_ours:expr, $is_ours:expr, $handler:expr) => {
         #[allow(non_snake_case, clippy::too_many_arguments, clippy::useless_transmute)]
         const _: () = {
             use std::ffi::c_int;
@@ -128,8 +129,13 @@ macro_rules! interpose {
             // It stands apart so that the function above needs no frame.
             #[inline(never)]
             unsafe extern "C-unwind" fn look_closer($($parameter: usize),*) -> c_int {
-                // SAFETY: the arguments are the program's.
-                unsafe { ROUTE.serve(&[$($parameter),*]) }
+                // SAFETY: as above.
+                unsafe {
+                    match ROUTE.next.known() {
+                        Some(next) if !$is_ours => std::mem::transmute::<Entry, Exact>(next)($($parameter),*),
+                        _ => ROUTE.serve(&[$($parameter),*]),
+                    }
+                }
             }
         };
     };
