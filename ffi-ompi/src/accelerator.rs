@@ -64,8 +64,7 @@ unsafe extern "C" fn check_address(address: *const c_void, device: *mut c_int, f
     const NO_DEVICE: c_int = -1;
     // The accelerator's own test calls NULL an error, and callers take any answer but 0 for GPU memory. That would
     // fail an empty window in a program that has no GPU code at all.
-    let is_host = address.is_null()
-        || session::current().is_some_and(|session| session.copier.is_surely_host(address as u64));
+    let is_host = address.is_null() || session::is_surely_host(address.addr());
     // SAFETY: `answer_first` stored the stock function before it installed this one. Open MPI passes live outputs,
     // and any other call is passed on as it came.
     unsafe {

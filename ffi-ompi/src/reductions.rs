@@ -139,10 +139,7 @@ impl Operands {
 /// Whether a glance shows that no copy is needed. Asking about the datatype would slow a short reduction by a tenth.
 #[inline(always)]
 fn is_surely_on_host(source: *const c_void, target: *mut c_void) -> bool {
-    let is_host = |address: usize| {
-        address == IN_PLACE
-            || session::current().is_some_and(|session| session.copier.is_surely_host(address as u64))
-    };
+    let is_host = |address| address == IN_PLACE || session::is_surely_host(address);
     is_host(source.addr()) && is_host(target.addr())
 }
 

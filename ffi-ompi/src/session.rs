@@ -61,6 +61,12 @@ pub fn current() -> Option<&'static Session> {
     SESSION.get()?.as_ref()
 }
 
+/// Whether a glance shows that an address is host memory. Without a session nothing does.
+#[inline(always)]
+pub fn is_surely_host(address: usize) -> bool {
+    current().is_some_and(|session| session.copier.is_surely_host(address as u64))
+}
+
 /// The session, if this process can be helped.
 pub fn get() -> Option<&'static Session> {
     let decided = SESSION.get_or_init(|| match decide() {

@@ -10,6 +10,7 @@ use putlane_core::ompi::operands::{Arguments, IN_PLACE, Piece, count_and_type, i
 use putlane_core::ompi::requests::{Access, Outcome, SUCCESS, Status};
 use putlane_core::ompi::support::{Support, Traits};
 use putlane_platform::cuda::Location;
+use putlane_platform::cuda::blocking::BlockingCopier;
 use putlane_platform::{Result, lock};
 
 use super::interpose::{Invocation, interpose};
@@ -46,13 +47,13 @@ pub fn may_be_on_gpu(buffer: usize) -> bool {
 
 /// The same after asking the driver.
 fn may_be_beyond_cpu(buffer: usize) -> bool {
-    let is_gpu = |session: &Session| session.copier.place(buffer as u64).is_some_and(|place| !place.managed);
+    let is_gpu = |session: &Session| place_beyond_cpu(&session.copier, buffer as u64).is_some();
     is_near_bottom(buffer) || buffer != IN_PLACE && session::current().is_some_and(is_gpu)
 }
 
 /// The GPU memory at an address, unless the CPU can reach it. Open MPI needs no help with managed memory.
-pub fn place_beyond_cpu(shop: &Workshop, address: u64) -> Option<Location> {
-    shop.copier.place(address).filter(|place| !place.managed)
+pub fn place_beyond_cpu(copier: &BlockingCopier, address: u64) -> Option<Location> {
+    copier.place(address).filter(|place| !place.managed)
 }
 
 /// What is known of a buffer before its datatype is looked at.
@@ -83,7 +84,7 @@ unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation
                 if may_be_used { Memory::Bottom } else { Memory::Host }
             }
             _ if support.serves_any(call) => continue,
-            address => place_beyond_cpu(shop, address as u64).map_or(Memory::Host, Memory::Gpu),
+            address => place_beyond_cpu(shop.copier, address as u64).map_or(Memory::Host, Memory::Gpu),
         };
         *slot = Some((buffer, memory));
     }
@@ -173,7 +174,7 @@ fn find_gpu_block(shop: &Workshop, pieces: &[Piece]) -> Result<Option<Location>>
                 if found.is_none()
                     && std::mem::replace(&mut asked, block.base / GRANULE) != block.base / GRANULE
                 {
-                    found = place_beyond_cpu(shop, block.base);
+                    found = place_beyond_cpu(shop.copier, block.base);
                 }
                 if found.is_none() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
             })
