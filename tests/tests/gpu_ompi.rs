@@ -5,8 +5,6 @@ use putlane_tests::ompi::calls::*;
 use putlane_tests::ompi::table::Column;
 use putlane_tests::ompi::*;
 use putlane_tests::on_hosts;
-use putlane_tests::paths::root;
-use putlane_tests::process::assert_success;
 
 fn stock(host: &'static str) -> Option<Job> {
     // UCX keeps its cache of memory types with hooks that need the CUDA runtime, which may not be installed.
@@ -102,14 +100,10 @@ fn messages_may_pass_2_gib(stock: Job) {
 }
 
 fn cupy_and_pytorch_arrays_work(stock: Job) {
-    let script = root().join("tests/clients/ompi/arrays.py");
-    let Some(python) = python_with("cupy, mpi4py, torch") else { return };
-    let job = stock.on_shared_memory("ob1").program(&python);
-    let words = [script.to_str().unwrap()];
-    job.attempt(&words).assert_says("Segmentation fault");
-    let report = job.preloaded().attempt(&words);
-    assert_success(std::slice::from_ref(&report));
-    assert_eq!(report.text.matches("arrays passed").count(), 2);
+    let job = stock.on_shared_memory("ob1");
+    let Some(report) = script_is_cured(job, "arrays.py", "cupy, mpi4py, torch", "arrays passed") else {
+        return;
+    };
     assert_eq!(
         staged(&report),
         ["MPI_Allreduce", "MPI_Iallreduce", "MPI_Sendrecv"].map(|call| (call, 4)).into()

@@ -1,7 +1,7 @@
 /* What the parts of the fake CUDA driver share. */
-#define _GNU_SOURCE
 #pragma once
 
+#define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>

@@ -46,10 +46,7 @@ impl Job {
             let prefix = conda_host(host)?;
             (prefix.clone(), prefix.join("bin/mpirun"))
         };
-        let mut setup = Setup::default().library_path(built("tree/lib")).library_path(prefix.join("lib"));
-        if [V4_1_1, V4_1_6].contains(&host) {
-            setup = setup.library_path(Ucx::CondaForge.prefix()?.join("lib"));
-        }
+        let setup = Setup::default().library_path(built("tree/lib")).library_path(prefix.join("lib"));
         let job = Self { host, ranks: 2, mpirun, program: built(&format!("ompi/{host}/client")), setup }
             .mca("pml", "ucx")
             .mca("btl", "^tcp,smcuda,openib")
@@ -57,8 +54,12 @@ impl Job {
             .mca("opal_common_ucx_tls", "any")
             .mca("opal_common_ucx_devices", "any")
             .mca("mpi_yield_when_idle", "1");
-        // Debian's has BTLs for adapters, which would look beyond loopback.
-        let job = if host == DEBIAN { job.mca("btl", "self,vader") } else { job };
+        let job = match host {
+            // Debian's has BTLs for adapters, which would look beyond loopback.
+            DEBIAN => job.on_shared_memory("ucx"),
+            V4_1_1 | V4_1_6 => job.with_cuda_ucx()?,
+            _ => job,
+        };
         Some(if host == V5_0 { job } else { job.mca("oob_tcp_if_include", "lo") })
     }
 

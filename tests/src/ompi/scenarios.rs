@@ -136,7 +136,7 @@ pub fn host_programs_get_no_context(stock: Job) -> Report {
 }
 
 /// A Python that has these modules, by its whole path, since mpirun puts its own folder first in `PATH`.
-pub fn python_with(modules: &str) -> Option<PathBuf> {
+fn python_with(modules: &str) -> Option<PathBuf> {
     let script = format!("import sys, {modules}; print(sys.executable, end='')");
     let path = ["/usr/bin/python3", "python3"].into_iter().find_map(|python| {
         let output = Command::new(python).env("PATH", search_path()).args(["-c", &script]).output().ok()?;
@@ -145,13 +145,18 @@ pub fn python_with(modules: &str) -> Option<PathBuf> {
     has_package(&format!("python3 with {modules}"), path.is_some()).then_some(path)?
 }
 
-pub fn mpi4py_is_cured(stock: Job) {
-    let Some(python) = python_with("mpi4py") else { return };
-    let (job, script) = (stock.program(&python), root().join("tests/clients/ompi/vector.py"));
+/// A script must crash on the stock host, and print `line` on both ranks under the shim.
+pub fn script_is_cured(stock: Job, name: &str, modules: &str, line: &str) -> Option<Report> {
+    let (job, script) = (stock.program(&python_with(modules)?), root().join("tests/clients/ompi").join(name));
     let words = [script.to_str().unwrap()];
     job.attempt(&words).assert_says("Segmentation fault");
     let report = job.preloaded().attempt(&words);
     assert_success(std::slice::from_ref(&report));
-    assert_eq!(report.text.matches("mpi4py passed").count(), 2);
+    assert_eq!(report.text.matches(line).count(), 2);
+    Some(report)
+}
+
+pub fn mpi4py_is_cured(stock: Job) {
+    let Some(report) = script_is_cured(stock, "vector.py", "mpi4py", "mpi4py passed") else { return };
     assert_eq!(counted(&report, "blocks"), VECTOR_BLOCKS);
 }
