@@ -31,15 +31,19 @@ pub fn start(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Joi
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
+    use std::ffi::CStr;
+    use std::os::unix::thread::JoinHandleExt;
     use std::sync::mpsc;
     use std::time::Instant;
 
     use super::*;
 
-    fn is_running(name: &str) -> bool {
-        let mut threads = fs::read_dir("/proc/self/task").unwrap().flatten();
-        threads.any(|task| fs::read_to_string(task.path().join("comm")).is_ok_and(|comm| comm.trim() == name))
+    /// The thread is asked for directly, since a listing of /proc may skip one while another ends.
+    fn is_named(thread: &JoinHandle<()>, name: &str) -> bool {
+        let mut text = [0u8; 16];
+        // SAFETY: the thread has not been joined, and the buffer has that length.
+        unsafe { libc::pthread_getname_np(thread.as_pthread_t(), text.as_mut_ptr().cast(), text.len()) };
+        CStr::from_bytes_until_nul(&text).is_ok_and(|text| text.to_bytes() == name.as_bytes())
     }
 
     #[test]
@@ -51,7 +55,7 @@ mod tests {
             let began = Instant::now();
             let thread = start(&name, move || released.recv().unwrap()).unwrap();
             let gave_up = began.elapsed() >= LONGEST_START;
-            assert!(gave_up || is_running(&name), "{name}");
+            assert!(gave_up || is_named(&thread, &name), "{name}");
             release.send(()).unwrap();
             thread.join().unwrap();
         }
