@@ -121,6 +121,9 @@ settings! {
     #[doc(hidden)]
     #[non_exhaustive]
     struct JobSettings {
+        /// Turns every library of putlane off, whatever the other settings say. `putlane run` and `enable()` set nothing,
+        /// the NCCL plugin has no device, the UCC and Open MPI shims forward every call, and the C and Rust APIs make no group.
+        is_disabled: bool = "PUTLANE_DISABLE", "off", SWITCH, values::switch;
         /// The buffers that NCCL is offered. It takes GPU buffers only if `NCCL_NET_GDR_LEVEL` lets it. `auto`, which
         /// `putlane run` sets, offers them only to a communicator that needs the plugin within a job on one machine.
         buffers: Wish = "PUTLANE_BUFFERS", "gpu", "auto, gpu or host", Wish::parse;
@@ -160,6 +163,11 @@ impl JobSettings {
     pub fn from_env() -> Result<Self> {
         Self::read()
     }
+}
+
+/// Whether `PUTLANE_DISABLE` is on. It reads no other setting, so that it is also the way out of a bad one.
+pub fn is_disabled() -> bool {
+    values::switch(&variable("PUTLANE_DISABLE")) == Some(true)
 }
 
 #[doc(hidden)]
