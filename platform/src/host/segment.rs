@@ -172,6 +172,12 @@ impl Segment {
         &self.words(FLAG_AT, 2)[1]
     }
 
+    /// Not zero once the receiver has taken back the buffers that it had posted.
+    #[inline]
+    pub fn closed(&self) -> &AtomicU64 {
+        &self.words(FLAG_AT + 64, 1)[0]
+    }
+
     /// How many of the receiver's threads sleep on a signal that the sender may store. It has a cache line to itself.
     #[inline]
     pub fn sleepers(&self) -> &AtomicU64 {

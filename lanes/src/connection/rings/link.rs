@@ -1,6 +1,7 @@
 //! A link with its segment and its lane.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use putlane_core::channel::Wire;
@@ -65,7 +66,17 @@ impl RingLink {
         self.lane.flush()
     }
 
+    /// Whether the receiver may have put a buffer that it had posted to another use. On one machine the segment shows
+    /// that at once, while the socket is read only now and then.
+    #[inline]
+    pub(super) fn has_lost_receiver(&self) -> bool {
+        self.segment.closed().load(Ordering::Acquire) != 0 || self.link.control.liveness.loss().is_some()
+    }
+
     pub(super) fn sever(&mut self) {
+        if self.side == Side::Receiver {
+            self.segment.closed().store(1, Ordering::SeqCst);
+        }
         self.lane.sever(&mut self.link.copies);
     }
 

@@ -211,6 +211,10 @@ impl SendLane for SendingLane {
         len: u64,
         to: Destination<Place>,
     ) -> Result<Option<Ticket>> {
+        // The send then stays open until the loss is reported.
+        if matches!(to, Destination::Direct(_)) && self.rings.has_lost_receiver() {
+            return Ok(None);
+        }
         let RingLink { lane, link: Link { copies, .. }, .. } = &mut self.rings;
         // SAFETY: the source's owner ends these copies before it lets go of the memory. A direct put is a whole message,
         // whose destination was checked against its import, and that stays open while a send is.
