@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use putlane_core::counted::Counted;
 use putlane_core::gpu_pair::{Distance, Rules};
+use putlane_core::import_cache::Origin;
 use putlane_core::lanes::LaneId;
-use putlane_platform::cuda::{Context, SharedCopier};
-use putlane_platform::host::{CopyPool, Stores};
+use putlane_platform::cuda::{Context, Shared, SharedCopier};
+use putlane_platform::host::{CopyPool, Segment, Stores};
 use putlane_platform::settings::{Settings, variable};
 use putlane_platform::{Result, lock};
 
@@ -108,10 +109,19 @@ impl Resources {
     pub fn copier(&self, device: i32, process: Process) -> Result<SharedCopier> {
         let lazy = lock(&self.copiers).entry((device, process)).or_default().clone();
         let start = || match (process, self.profile.context) {
-            (Process::Helper, _) => SharedCopier::in_helper(device),
+            (Process::Helper, _) => start_helper(device),
             (Process::This, CopyContext::Own) => Context::create(device).map(SharedCopier::in_context),
             (Process::This, CopyContext::Primary) => Context::primary(device).map(SharedCopier::in_context),
         };
         lazy.acquire(|| std::thread::sleep(Duration::from_millis(1)), start)
     }
+}
+
+/// Has the helper map a little memory, since only an answer shows that it could make its context.
+fn start_helper(device: i32) -> Result<SharedCopier> {
+    let (helper, segment) = (SharedCopier::in_helper(device)?, Segment::create(0)?);
+    let origin = Origin { owner: 0, base: 0, buffer_id: 0 };
+    let (len, descriptor) = (segment.size() as u64, Some(segment.file()));
+    helper.attach(&Shared { origin, len, key: Shared::HOST_KEY, descriptor }).wait()?;
+    Ok(helper)
 }

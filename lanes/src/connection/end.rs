@@ -10,7 +10,7 @@ use putlane_core::lanes::LaneId;
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
 use putlane_platform::host::Segment;
-use putlane_platform::memory::Hint;
+use putlane_platform::memory::{Hint, is_managed};
 use putlane_platform::os::clock;
 use putlane_platform::os::poller::Poller;
 use putlane_platform::{Error, ErrorKind, Result};
@@ -151,6 +151,9 @@ impl<E: End> Connection<E> {
 
     /// Makes a region for this connection alone.
     pub(super) fn register(&self, span: Span, kind: MemoryKind, role: Role) -> Result<Region> {
+        // The driver copies managed memory under the lock of the application's context, which `cudaFree` holds while it
+        // waits for a kernel that waits for us. The CPU needs no lock.
+        let kind = if kind == MemoryKind::Gpu && is_managed(span) { MemoryKind::Host } else { kind };
         // This may wait for the application's CUDA context, which may be waiting for this connection.
         let registry = &self.runtime.registry;
         let memory = registry.describe(span, Hint::Stated(kind))?;

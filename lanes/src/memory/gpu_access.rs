@@ -3,16 +3,25 @@
 use std::sync::Arc;
 
 use putlane_core::region::Span;
+use putlane_platform::Result;
 use putlane_platform::cuda::{Allocation, Attachment, Context, SharedCopier};
-use putlane_platform::{Result, log};
+use putlane_platform::log::{self, Topic};
 
-use crate::resources::{CopyContext, Process, Resources};
+use crate::resources::{CopyContext, Process, Reader, Resources};
 
 /// `cudaMalloc` memory, as the helper process maps it.
 struct InHelper {
     copier: SharedCopier,
     address: u64,
     _attachment: Attachment,
+}
+
+impl InHelper {
+    fn open(resources: &Resources, owner: u64, allocation: Allocation) -> Result<Self> {
+        let (export, copier) = (allocation.export()?, resources.copier(allocation.device, Process::Helper)?);
+        let mut attachment = copier.attach(&export.shared(allocation.origin(owner), allocation.span.len));
+        Ok(Self { copier, address: attachment.wait()?, _attachment: attachment })
+    }
 }
 
 pub struct GpuAccess {
@@ -34,11 +43,17 @@ impl GpuAccess {
             return Ok(access);
         }
         if allocation.legacy {
-            let (export, copier) =
-                (allocation.export()?, resources.copier(allocation.device, Process::Helper)?);
-            let mut attachment = copier.attach(&export.shared(allocation.origin(owner), allocation.span.len));
-            access.in_helper =
-                Some(InHelper { copier, address: attachment.wait()?, _attachment: attachment });
+            match InHelper::open(resources, owner, allocation) {
+                Ok(in_helper) => access.in_helper = Some(in_helper),
+                // NCCL cannot do without the buffer. A caller of our own API can be told instead.
+                Err(error) if resources.profile.reader == Reader::Gpu => log::notice(
+                    Topic::Trouble("helper"),
+                    format_args!(
+                        "cudaMalloc memory is copied without the helper, and waits for cudaFree: {error}"
+                    ),
+                ),
+                Err(error) => return Err(error),
+            }
         } else if allocation.context != 0 {
             log::warn("copies of managed memory wait while the application is in a call such as cudaFree");
         }

@@ -38,6 +38,13 @@ pub fn classify(span: Span, hint: Hint) -> Result<Option<Allocation>> {
     }
 }
 
+/// Whether a range lies in managed memory, which the CPU can reach too.
+pub fn is_managed(span: Span) -> bool {
+    let location =
+        driver::if_loaded().and_then(|driver| Location::of(driver, span.base.saturating_add(span.len / 2)));
+    location.is_some_and(|location| location.managed)
+}
+
 /// The allocation at the start of a range of GPU memory. Only VMM memory may run on into others.
 fn allocation_of(span: Span) -> Result<Allocation> {
     let first = Allocation::around(span.base)?;

@@ -5,4 +5,4 @@ mod classify;
 
 pub use allocator::{allocate_on_gpu, free, gpu_buffer_at};
 #[doc(hidden)]
-pub use classify::{Hint, classify};
+pub use classify::{Hint, classify, is_managed};
