@@ -16,10 +16,11 @@ pub const DEFAULT_SEND_CHUNK: u64 = 128 << 10;
 /// Where the user wants NCCL's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wish {
-    /// On the GPU, where that helps.
+    /// On the host, unless an RDMA adapter reads and writes GPU memory itself.
     Auto,
     /// On the GPU, wherever NCCL will put them there.
     Gpu,
+    /// On the host, with no GPU copy of ours for any purpose.
     Host,
 }
 
@@ -75,9 +76,35 @@ pub fn size(text: &str) -> Option<u64> {
     u64::from_str_radix(digits, radix).ok()
 }
 
-/// The first two registrations on one connection.
+/// Whether NCCL takes a variable with this value for "on". It reads a number, so `true` and `yes` are off.
+pub fn is_on(text: &str) -> bool {
+    size(text.trim().trim_start_matches('-')).is_some_and(|number| number != 0)
+}
+
+/// Whose memory a registration is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    /// It is one of NCCL's own buffers, without which the connection carries nothing.
+    Nccl,
+    /// It is the program's, from `ncclCommRegister` or a graph's capture. NCCL can do without it.
+    Program,
+    /// It is the program's, or else NCCL's for a further rank that shares the connection.
+    Unknown,
+}
+
+/// What NCCL may register on a connection for sends and receives, besides one pool.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SendBuffers {
+    /// Whether an LL buffer comes first, as under `NCCL_ALLOC_P2P_NET_LL_BUFFERS`.
+    pub has_ll: bool,
+    /// Whether other ranks of the node may send through it (PXN), and bring buffers of the same sizes.
+    pub may_be_shared: bool,
+}
+
+/// The first registrations on one connection.
 pub struct ProtocolBuffers {
     sizes: BufferSizes,
+    count: usize,
     first: Option<Span>,
     second: Option<(Span, Key)>,
 }
@@ -85,15 +112,34 @@ pub struct ProtocolBuffers {
 impl ProtocolBuffers {
     /// For a connection with no registration yet.
     pub fn new(sizes: BufferSizes) -> Self {
-        Self { sizes, first: None, second: None }
+        Self { sizes, count: 0, first: None, second: None }
     }
 
     /// Takes note of a registration.
     pub fn note(&mut self, span: Span, region: Key) {
+        self.count = self.count.saturating_add(1);
         if self.first.is_none() {
             self.first = Some(span);
         } else if self.second.is_none() {
             self.second = Some((span, region));
+        }
+    }
+
+    /// Whose memory the next registration is, if it lies on a GPU. Host memory is always NCCL's.
+    pub fn owner_of(&self, span: Span, sends: SendBuffers) -> Owner {
+        let Some(first) = self.first else { return Owner::Nccl };
+        let is_next_protocol = match self.count {
+            1 => first.len == self.sizes.ll && (span.len == self.sizes.ll128 || sends.has_ll),
+            2 => self.serves_collectives(),
+            _ => false,
+        };
+        let mut own = [self.first, self.second.map(|(second, _)| second)].into_iter().flatten();
+        if is_next_protocol || own.clone().any(|own| own == span) {
+            Owner::Nccl
+        } else if sends.may_be_shared && !self.serves_collectives() && own.any(|own| own.len == span.len) {
+            Owner::Unknown
+        } else {
+            Owner::Program
         }
     }
 
@@ -149,9 +195,41 @@ mod tests {
         assert_eq!(recognised([1 << 20, 9 << 20, 8 << 20], 16, true), [false; 3]);
     }
 
+    /// Registers buffers of these lengths as the plugin does, and says whose each is taken for.
+    fn owners<const N: usize>(lengths: [u64; N], sends: SendBuffers) -> [Owner; N] {
+        let mut buffers = ProtocolBuffers::new(NCCL);
+        core::array::from_fn(|index| {
+            let span = Span { base: (index as u64 + 1) << 32, len: lengths[index] };
+            let owner = buffers.owner_of(span, sends);
+            if owner == Owner::Nccl {
+                buffers.note(span, Key::from_bits(index as u64));
+            }
+            owner
+        })
+    }
+
+    #[test]
+    fn the_programs_buffers_are_told_from_nccls_whatever_their_size() {
+        use Owner::{Nccl, Program, Unknown};
+        const POOL: u64 = 8 << 20;
+        let (plain, shared) = (SendBuffers::default(), SendBuffers { has_ll: false, may_be_shared: true });
+        for sends in [plain, shared] {
+            let for_collectives = [NCCL.ll, NCCL.ll128, NCCL.simple, NCCL.simple, NCCL.ll];
+            assert_eq!(owners(for_collectives, sends), [Nccl, Nccl, Nccl, Program, Program]);
+        }
+        assert_eq!(owners([POOL, POOL, NCCL.ll128, NCCL.ll], plain), [Nccl, Program, Program, Program]);
+        assert_eq!(owners([NCCL.ll, POOL], plain), [Nccl, Program], "a pool may have LL's size");
+        assert_eq!(
+            owners([NCCL.ll, POOL, POOL], SendBuffers { has_ll: true, ..plain }),
+            [Nccl, Nccl, Program]
+        );
+        assert_eq!(owners([POOL, POOL, 2 * POOL], shared), [Nccl, Unknown, Program]);
+    }
+
     #[test]
     fn sizes_are_read_as_nccl_reads_them() {
         assert_eq!(["4096", " 0x1000\r", "010000", "4096 # bytes", "+4096"].map(size), [Some(4096); 5]);
         assert_eq!(["", "-2", "lots"].map(size), [None; 3]);
+        assert_eq!(["1", "2", " -1", "0", "", "true"].map(is_on), [true, true, true, false, false, false]);
     }
 }

@@ -43,7 +43,11 @@ pub struct Listener {
 impl Listener {
     /// Listens in every way that the settings allow and the machine can.
     pub fn new(runtime: &Arc<Runtime>, device: usize) -> Result<Self> {
-        Self::bind(runtime, device, |ip, secret| {
+        Self::answering(runtime, device, runtime.device(device)?.address)
+    }
+
+    fn answering(runtime: &Arc<Runtime>, device: usize, ip: Option<IpAddr>) -> Result<Self> {
+        Self::bind(runtime, device, ip, |ip, secret| {
             runtime.janitor.start()?;
             let booking = runtime.tcp.doors.book(ip, secret)?;
             Ok((booking.address, Entrance::Shared(booking)))
@@ -52,13 +56,14 @@ impl Listener {
 
     /// For a program that chooses no device. Its long messages are spread over all the best interfaces.
     pub(crate) fn on_best_device(runtime: &Arc<Runtime>) -> Result<Self> {
-        let listener = Self::new(runtime, runtime.best_device)?;
-        Ok(Self { addresses: runtime.tcp.doors.network.best.clone(), ..listener })
+        let best = runtime.tcp.doors.network.best.clone();
+        let listener = Self::answering(runtime, runtime.best_device, best.first().copied())?;
+        Ok(Self { addresses: best, ..listener })
     }
 
     /// One that will never accept, and whose callers take none of our descriptors.
     pub(crate) fn unanswered(runtime: &Arc<Runtime>) -> Result<Self> {
-        Self::bind(runtime, runtime.best_device, |ip, _| {
+        Self::bind(runtime, runtime.best_device, runtime.tcp.doors.network.best.first().copied(), |ip, _| {
             let (_door, address) = runtime.tcp.doors.open_alone(ip)?;
             Ok((address, Entrance::Unanswered { _door }))
         })
@@ -67,11 +72,12 @@ impl Listener {
     fn bind(
         runtime: &Arc<Runtime>,
         device: usize,
+        ip: Option<IpAddr>,
         open: impl FnOnce(IpAddr, Secret) -> Result<(SocketAddr, Entrance)>,
     ) -> Result<Self> {
         let (settings, id, secret) =
             (&runtime.settings, u64::from_ne_bytes(random()?) | 1, Secret(random()?));
-        let ip = runtime.device(device)?.address.filter(|_| settings.lanes.network().is_some());
+        let ip = ip.filter(|_| settings.lanes.network().is_some());
         let (address, remote) = ip.map(|ip| open(ip, secret)).transpose()?.unzip();
         let local = settings
             .lanes

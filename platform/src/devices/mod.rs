@@ -10,7 +10,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 pub use device::{Device, Port};
-use putlane_core::{interfaces, values};
+use putlane_core::interfaces;
+use putlane_core::nccl::buffers::is_on;
 
 use self::ip::Interface;
 use crate::Result;
@@ -45,9 +46,11 @@ impl Network {
         let traits: Vec<_> = interfaces.iter().map(|interface| interface.traits).collect();
         let best: Vec<_> = interfaces::best(&traits).map(|index| interfaces[index].ip).collect();
         let mut devices = Vec::new();
-        let may_use_rdma = values::switch(&variable("NCCL_IB_DISABLE")) != Some(true);
-        if let Some(&address) = best.first().filter(|_| may_use_rdma) {
-            devices = rdma::ports(Path::new("/"), &variable("NCCL_IB_HCA"), address)?;
+        let may_use_rdma = !is_on(&variable("NCCL_IB_DISABLE"));
+        // NCCL's bootstrap uses the first interface, so that one is sure to reach the other ranks. The fastest may lead to
+        // a network of its own.
+        if let Some(first) = interfaces.first().filter(|_| may_use_rdma) {
+            devices = rdma::ports(Path::new("/"), &variable("NCCL_IB_HCA"), first.ip)?;
         }
         let lacks_its_adapters = may_use_rdma && devices.is_empty() && rdma::has_adapters();
         if devices.is_empty() {

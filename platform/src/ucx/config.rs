@@ -130,14 +130,14 @@ fn on_port(device: &Device, class: Option<u8>, version: Version) -> Result<Choic
     let link_layer = rdma::link_layer(device)?;
     let site = Site::read(variable, link_layer, class);
     let partition = site.partition_index.map(|index| rdma::partition_key(device, index)).transpose()?;
-    let timeout = match site.timeout_nanoseconds {
-        None if user_setting("RC_TIMEOUT").is_empty() => Some(DEFAULT_TIMEOUT_NANOSECONDS),
-        stated => stated,
-    };
+    // Where nothing is set, NCCL's defaults count. UCX's own class on RoCE is 106, which a switch may treat otherwise.
+    let by_default = |name, value: u64| user_setting(name).is_empty().then_some(value);
+    let timeout = site.timeout_nanoseconds.or(by_default("RC_TIMEOUT", DEFAULT_TIMEOUT_NANOSECONDS));
+    let traffic_class = site.traffic_class.or(by_default("IB_TRAFFIC_CLASS", 0));
     let number = |value: Option<u64>| value.map(|value| value.to_string());
     let wanted = [
         ("IB_GID_INDEX", number(site.gid_index)),
-        ("IB_TRAFFIC_CLASS", number(site.traffic_class)),
+        ("IB_TRAFFIC_CLASS", number(traffic_class)),
         ("IB_SL", number(site.service_level)),
         ("IB_PKEY", partition.map(|key| format!("{key:#x}"))),
         ("RC_TIMEOUT", timeout.map(|nanoseconds| format!("{nanoseconds}ns"))),

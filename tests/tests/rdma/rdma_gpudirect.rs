@@ -152,10 +152,10 @@ fn memory_that_comes_with_a_dma_buf_is_written() {
     });
 }
 
-/// As under `putlane run`, which offers no GPU buffers between machines unless the adapter reaches them.
+/// By default there are no GPU buffers unless the adapter reaches them.
 fn offers(access: GpuAccess, setting: (&str, &str), expected: i32) {
     let Some(setup) = with_gpu(access) else { return };
-    let setup = setup.set("PUTLANE_LANES", "cuda,ucx").set("PUTLANE_BUFFERS", "auto");
+    let setup = setup.set("PUTLANE_LANES", "cuda,ucx");
     isolated(&setup.set(setting.0, setting.1), || {
         let context = Context::primary(0).unwrap();
         let _entered = context.enter().unwrap();

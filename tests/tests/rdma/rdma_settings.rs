@@ -89,6 +89,12 @@ fn the_communicators_class_shows_in_both_directions(table: u32) {
 }
 
 #[test]
+fn the_class_is_0_by_default_as_in_nccl() {
+    let Some(setup) = on_adapter() else { return };
+    assert_eq!(on_the_cable([setup.clone(), setup], 12, -1).1, addresses([2, 3]).map(|ip| (ip, 0)).into());
+}
+
+#[test]
 fn the_communicators_class_shows_on_the_wire_from_init() {
     the_communicators_class_shows_in_both_directions(12);
 }
