@@ -1,6 +1,6 @@
 INSTALLS += install-nccl-net
 SINGLE_TABLES := $(foreach version,6 7 8 9 10 11 12,build/tables/v$(version)/libnccl-net-putlane.so)
-FIXTURES += build/doubles/nccl_identity.so
+FIXTURES += $(patsubst %,build/doubles/%.so,nccl_identity site_plugin nccl_tls nccl_tls_stripped nccl_without_tls_stripped)
 GPU_FIXTURES += $(SINGLE_TABLES)
 
 .PHONY: install-nccl-net
@@ -10,6 +10,10 @@ install-nccl-net: build
 	ln -sf ../libnccl-net-putlane.so $(DEST)/lib/putlane/libnccl-net.so
 	ln -sf ../libnccl-net-putlane.so $(DEST)/lib/putlane/libnccl-net-putlane.so
 
+build/doubles/nccl_%_stripped.so: tests/doubles/nccl_tls.c
+	mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(STRICT) $(if $(findstring without,$*),-DWITHOUT_TLS) -s -shared -fPIC -o $@ $<
+
 # NCCL takes the newest table that it knows, so each older one needs a build of its own to be run at all.
 build/tables/%/libnccl-net-putlane.so: tree
 	mkdir -p $(@D)
@@ -17,7 +21,7 @@ build/tables/%/libnccl-net-putlane.so: tree
 	$(CC) -shared -s -o $@ -Wl,--version-script=$(@D)/exports,-u,ncclNetPlugin_$*,--gc-sections,-z,nodelete \
 		$(RELEASE)/libnccl_net_putlane.a -pthread -ldl -lm
 
-GPU_PROGRAMS += build/gpu/nccl_check build/gpu/nccl_check_linked
+GPU_PROGRAMS += build/gpu/nccl_check build/gpu/nccl_check_linked build/gpu/seeded
 
 build/gpu/nccl_check.o: tests/clients/nccl/nccl_check.cu tests/clients/nccl/job.cuh
 	mkdir -p $(@D)
@@ -28,6 +32,10 @@ build/gpu/nccl_check: build/gpu/nccl_check.o
 
 build/gpu/nccl_check_linked: build/gpu/nccl_check.o
 	$(NVCC) -o $@ $< -lnccl -L$(TREE)/lib -Xlinker --no-as-needed,-rpath,'$$ORIGIN/../tree/lib' -lnccl-net-putlane
+
+build/gpu/seeded: tests/clients/nccl/seeded.cu tests/clients/nccl/job.cuh
+	mkdir -p $(@D)
+	$(NVCC) -std=c++17 $(NVCCFLAGS) $(STRICT:%=-Xcompiler %) -o $@ $< -lnccl -lcuda
 
 # Kernels that use NCCL's device API are built for each release, with the headers that lie beside its library.
 FOR_RELEASES := $(addprefix build/gpu/for,$(abspath $(NCCL_LIBRARIES)))

@@ -3,9 +3,11 @@
 mod bench;
 mod doctor;
 mod launcher;
-mod nccl_settings;
+mod nccl_conf;
+mod probe;
 mod run;
 mod site;
+mod step_aside;
 mod tree;
 
 use std::process::ExitCode;
@@ -25,13 +27,22 @@ enum Command {
     /// One process of a benchmark
     #[command(hide = true)]
     BenchWorker(bench::worker::Options),
+    /// Answers a question about another library
+    #[command(hide = true)]
+    Probe(probe::Options),
 }
 
 fn main() -> ExitCode {
+    // SAFETY: it is called first, before any thread is started.
+    let adopt_nccl_conf = || unsafe { nccl_conf::adopt() };
     let outcome = match Command::parse() {
         Command::Bench(options) => bench::main(&options),
-        Command::Doctor(options) => doctor::main(&options),
-        Command::Run(options) => run::main(&options),
+        Command::Doctor(options) => {
+            adopt_nccl_conf();
+            doctor::main(&options)
+        }
+        Command::Run(options) => run::main(&options, &adopt_nccl_conf()),
+        Command::Probe(options) => probe::main(&options),
         Command::BenchWorker(options) => bench::worker::main(&options),
     };
     outcome.unwrap_or_else(|error| {

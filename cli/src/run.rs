@@ -9,14 +9,14 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
-use putlane_core::nccl::buffers::size;
-use putlane_platform::devices::{self, Port};
-use putlane_platform::settings::{JobSettings, Settings};
+use putlane_core::nccl::buffers::{Wish, size};
+use putlane_platform::devices::{self, Device, Port};
+use putlane_platform::settings::{self, JobSettings, Settings, variable};
 
 use crate::launcher::Task;
-use crate::nccl_settings::NcclSettings;
+use crate::probe::{Question, ask};
 use crate::site::{COMPARE, UNMEASURED};
-use crate::tree;
+use crate::{step_aside, tree};
 
 /// The settings that spend memory for speed. docs/performance.md says what they buy.
 pub const GPU_PRESET: &[(&str, &str)] = &[
@@ -32,12 +32,15 @@ const LEAST_CHANNELS: [&str; 2] = ["NCCL_MIN_NRINGS", "NCCL_MIN_CTAS"];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Keeps NCCL's buffers in host memory. By default they are on the GPU wherever that helps
+    /// Keeps NCCL's buffers in host memory, as by default, and also does without GPUDirect and NCCL's windows
     #[arg(long, conflicts_with = "gpu")]
     host: bool,
-    /// Always uses GPU buffers, and spends about 1 GiB of GPU memory a communicator on faster long messages
+    /// Uses GPU buffers, and spends about 1 GiB of GPU memory a communicator on faster long messages
     #[arg(long)]
     gpu: bool,
+    /// Takes an InfiniBand or RoCE card, which is otherwise left to NCCL's own transport
+    #[arg(long)]
+    rdma: bool,
     /// Also preloads the UCC shim
     #[arg(long)]
     ucc: bool,
@@ -56,14 +59,24 @@ pub type Variables = Vec<(&'static str, OsString)>;
 
 /// What makes any release of NCCL load the plugin, and fail rather than fall back to another network.
 pub fn plugin_variables() -> Result<Variables> {
-    // This folder holds only the plugin, so no other library's lookup changes. It has the default name too,
-    // which is all that some releases look for once they have unloaded a plugin.
-    let folder = tree::library("putlane")?;
     Ok(vec![
         ("NCCL_NET", "putlane".into()),
         ("NCCL_NET_PLUGIN", "putlane".into()),
-        ("LD_LIBRARY_PATH", prepended("LD_LIBRARY_PATH", &[folder])?),
+        // NCCL 2.28.3 to 2.29.7 forget the name when they unload a plugin, and this keeps them from unloading it.
+        ("NCCL_NET_PLUGIN_REF_COUNT", "1".into()),
+        // This folder holds only the plugin, so no other library's lookup changes.
+        ("LD_LIBRARY_PATH", prepended("LD_LIBRARY_PATH", &[tree::library("putlane")?])?),
     ])
+}
+
+/// The plugin's path, if NCCL will take that for its name. Only a path reaches a job that replaces LD_LIBRARY_PATH, or
+/// whose launcher does not pass that on.
+fn plugin_path() -> Result<Option<OsString>> {
+    // NCCL takes a comma for the end of a name, and ignores a name of this length.
+    const TOO_LONG: usize = 255;
+    let path = tree::plugin()?.into_os_string();
+    let fits = path.len() < TOO_LONG && !path.as_bytes().contains(&b',');
+    Ok((fits && ask(Question::OldNccl)? != Some(true)).then_some(path))
 }
 
 fn prepended(name: &str, paths: &[PathBuf]) -> Result<OsString> {
@@ -80,9 +93,9 @@ fn prepended(name: &str, paths: &[PathBuf]) -> Result<OsString> {
 }
 
 /// `--gpu`'s settings, within the user's own limits on channels.
-fn gpu_preset(nccl: &NcclSettings) -> Variables {
-    let most = MOST_CHANNELS.iter().filter_map(|name| size(&nccl.get(name))).min();
-    let has_least = LEAST_CHANNELS.iter().any(|name| !nccl.get(name).is_empty());
+fn gpu_preset() -> Variables {
+    let most = MOST_CHANNELS.iter().filter_map(|name| size(&variable(name))).min();
+    let has_least = LEAST_CHANNELS.iter().any(|name| !variable(name).is_empty());
     let within_limits = |&(name, value): &(&'static str, &str)| match most {
         _ if has_least && name == "NCCL_MIN_NCHANNELS" => None,
         Some(most) if name.contains("NCHANNELS") && Some(most) < size(value) => {
@@ -94,20 +107,18 @@ fn gpu_preset(nccl: &NcclSettings) -> Variables {
 }
 
 /// What NCCL and the plugin need, less what the user has set.
-fn nccl_variables(options: &Options) -> Result<Variables> {
-    let nccl = NcclSettings::read();
-    if let Some(setting) = nccl.other_network() {
-        eprintln!("putlane: NCCL runs without putlane, because {setting} is set; unset it to use the plugin");
-        return Ok(Variables::new());
-    }
+fn nccl_variables(options: &Options, devices: &[Device]) -> Result<Variables> {
     let mut variables = plugin_variables()?;
+    if let Some(path) = plugin_path()? {
+        variables.retain(|&(name, _)| name != "NCCL_NET_PLUGIN");
+        variables.push(("NCCL_NET_PLUGIN", path));
+    }
     // On Grace, NCCL takes a device with no PCI path for one that can carry LL128. Our tuner keeps that off, and this
     // does so under any other. Within a node it changes nothing.
     variables.push(("NCCL_LL128_C2C", "0".into()));
     // Our GIN device would otherwise take ReduceScatter on windows off the net path, and cost a spinning thread. Beside
     // an RDMA card the device is NCCL's own, and its kernels run as they do without us.
-    let devices = devices::discover().unwrap_or_default();
-    if devices::has_rdma(&devices) {
+    if devices::has_rdma(devices) {
         say_unmeasured()?;
     } else {
         variables.push(("NCCL_SYM_GIN_KERNELS_ENABLE", "0".into()));
@@ -115,23 +126,21 @@ fn nccl_variables(options: &Options) -> Result<Variables> {
     // NCCL's own rule keeps GPUDirect off an adapter that lies far from the GPU, where it is slow or fails.
     let has_placed_adapter =
         devices.iter().any(|device| matches!(device.port, Port::Rdma { pci_path: Some(_), .. }));
-    if options.gpu || !(options.host || has_placed_adapter) {
+    let wants_gpu_buffers = !options.host && JobSettings::from_env()?.buffers == Wish::Gpu;
+    if options.gpu || (wants_gpu_buffers && !has_placed_adapter) {
         variables.push(("NCCL_NET_GDR_LEVEL", "SYS".into()));
     }
     if options.gpu {
-        variables.extend(gpu_preset(&nccl));
+        variables.extend(gpu_preset());
     }
-    variables.retain(|(name, _)| name.starts_with("LD_") || nccl.get(name).is_empty());
+    variables.retain(|(name, _)| name.starts_with("LD_") || variable(name).is_empty());
     // NCCL would end the job for want of the adapters that this names. Its Socket transport ignores it.
-    if !devices::has_rdma(&devices) && !nccl.get("NCCL_NET_FORCE_MERGE").is_empty() {
+    if !devices::has_rdma(devices) && !variable("NCCL_NET_FORCE_MERGE").is_empty() {
         variables.push(("NCCL_NET_FORCE_MERGE", ";".into()));
     }
-    // A user who has set NCCL's level has chosen the buffers.
-    let has_chosen = !nccl.get("NCCL_NET_GDR_LEVEL").is_empty() || !nccl.get("PUTLANE_BUFFERS").is_empty();
-    let buffers = [(options.host, "host"), (options.gpu, "gpu"), (!has_chosen, "auto")];
-    variables.extend(
-        buffers.into_iter().find(|(is_it, _)| *is_it).map(|(_, value)| ("PUTLANE_BUFFERS", value.into())),
-    );
+    if options.host || options.gpu {
+        variables.push(("PUTLANE_BUFFERS", if options.gpu { "gpu" } else { "host" }.into()));
+    }
     Ok(variables)
 }
 
@@ -144,11 +153,18 @@ fn say_unmeasured() -> Result<()> {
 }
 
 fn variables(options: &Options) -> Result<Variables> {
-    let mut variables = nccl_variables(options)?;
+    let devices = devices::discover().unwrap_or_default();
+    let mut variables = match step_aside::reason(&devices, options.rdma)? {
+        Some(reason) => {
+            eprintln!("putlane: {reason}");
+            Variables::new()
+        }
+        None => nccl_variables(options, &devices)?,
+    };
     let shims = [(options.ucc, "libputlane-ucc.so"), (options.ompi, "libputlane-ompi.so")];
     let shims = shims.into_iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, name)| tree::library(name));
     let shims = shims.collect::<Result<Vec<_>>>()?;
-    if !shims.is_empty() {
+    if !shims.is_empty() && !settings::is_disabled() {
         variables.push(("LD_PRELOAD", prepended("LD_PRELOAD", &shims)?));
     }
     Ok(variables)
@@ -159,15 +175,27 @@ fn shell_line(name: &str, value: &OsStr) -> Vec<u8> {
     [b"export ", name.as_bytes(), b"='", &pieces.join(&br"'\''"[..]), b"'\n"].concat()
 }
 
-pub fn main(options: &Options) -> Result<ExitCode> {
-    Settings::from_env()?;
+/// `from_files` names the variables that only nccl.conf has set. NCCL will set them again, and no other library is to
+/// see them.
+pub fn main(options: &Options, from_files: &[OsString]) -> Result<ExitCode> {
+    if !settings::is_disabled() {
+        Settings::from_env()?;
+    }
     let variables = variables(options)?;
+    // An outer `putlane run` may have named our network, and NCCL would then refuse its own.
+    let is_ours = variable("NCCL_NET").eq_ignore_ascii_case("putlane");
+    let withdrawn = (settings::is_disabled() && is_ours).then_some("NCCL_NET");
     let Some((program, arguments)) = options.command.split_first().filter(|_| !options.print) else {
-        let lines: Vec<u8> = variables.iter().flat_map(|(name, value)| shell_line(name, value)).collect();
+        let mut lines: Vec<u8> = variables.iter().flat_map(|(name, value)| shell_line(name, value)).collect();
+        lines.extend(withdrawn.map(|name| format!("unset {name}\n")).unwrap_or_default().bytes());
         std::io::stdout().write_all(&lines)?;
         return Ok(ExitCode::SUCCESS);
     };
-    let cause = Command::new(program).args(arguments).envs(variables).exec();
+    let mut command = Command::new(program);
+    for name in from_files.iter().map(OsString::as_os_str).chain(withdrawn.map(OsStr::new)) {
+        command.env_remove(name);
+    }
+    let cause = command.args(arguments).envs(variables).exec();
     eprintln!("putlane: cannot run {}: {cause}", program.display());
     // A shell's codes for the same two failures.
     Ok(if cause.kind() == ErrorKind::NotFound { 127 } else { 126 }.into())

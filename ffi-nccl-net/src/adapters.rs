@@ -10,7 +10,7 @@ use nccl_sys::{Logger, Status};
 use putlane_platform::{Error, ErrorKind};
 
 use crate::context::{Context, Owner};
-use crate::{comm, entry, environment, logger, setup, to_pointer};
+use crate::{comm, entry, environment, logger, registration, setup, to_pointer};
 
 // These are numbered as `ncclGetVersion` gives them. NCCL takes the newest table that it knows.
 const LAST_RELEASE_BEFORE_V11: u32 = 22799;
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn reg_mr_v6(
     memory: *mut Opaque,
 ) -> Status {
     match usize::try_from(size) {
-        Ok(size) => comm::reg_mr(comm, data, size, kind, memory),
+        Ok(size) => registration::reg_mr(comm, data, size, kind, memory),
         Err(_) => entry("regMr", || {
             Err(Error::new(ErrorKind::Argument, format_args!("the size {size} is negative")))
         }),

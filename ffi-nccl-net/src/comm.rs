@@ -1,24 +1,24 @@
-//! Everything on an established connection: memory, sends, receives and their requests.
+//! An established connection: its sends, receives and their requests.
 
 use std::ffi::c_int;
 use std::fmt::Display;
-use std::sync::Once;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32, AtomicUsize, fence};
+use std::sync::{Mutex, Once};
 use std::{ptr, slice};
 
 use nccl_sys::Status;
-use nccl_sys::net::{OPTIONAL_RECV_COMPLETION, Opaque, PTR_CUDA, PTR_HOST};
+use nccl_sys::net::{OPTIONAL_RECV_COMPLETION, Opaque};
 use putlane_core::Error as CoreError;
 use putlane_core::put::MAX_GROUP;
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
 use putlane_lanes::{Message, ReceiveConnection, SendConnection};
 use putlane_platform::boundary::{null, required};
-use putlane_platform::{Error, ErrorKind, Result};
+use putlane_platform::{Error, Result, lock};
 
 use crate::guard::Guard;
-use crate::{cleared, entry, to_key, to_pointer};
+use crate::{cleared, entry, to_key};
 
 /// NCCL may have 32 requests open for each buffer of a group.
 const MAX_REQUESTS: usize = 32 * MAX_GROUP;
@@ -34,14 +34,26 @@ pub enum End {
 }
 
 impl End {
-    fn deregister(&self, region: Key) -> Result<()> {
+    /// # Safety
+    /// The memory must be of this kind, and stay valid until it is deregistered or the connection is dropped.
+    pub unsafe fn register(&self, span: Span, kind: MemoryKind) -> Result<Key> {
+        // SAFETY: the caller's promise is the one that both ask for.
+        unsafe {
+            match self {
+                Self::Send(connection) => connection.register(span, kind),
+                Self::Receive(connection) => connection.register(span, kind),
+            }
+        }
+    }
+
+    pub fn deregister(&self, region: Key) -> Result<()> {
         match self {
             Self::Send(connection) => connection.deregister(region),
             Self::Receive(connection) => connection.deregister(region),
         }
     }
 
-    fn keep_warm(&self) {
+    pub fn keep_warm(&self) {
         match self {
             Self::Send(connection) => connection.keep_warm(),
             Self::Receive(connection) => connection.keep_warm(),
@@ -49,7 +61,7 @@ impl End {
     }
 
     /// Fails the connection, so that the peer learns the reason too.
-    fn abort(&self, error: &Error) {
+    pub fn abort(&self, error: &Error) {
         match self {
             Self::Send(connection) => connection.abort(error),
             Self::Receive(connection) => connection.abort(error),
@@ -76,8 +88,10 @@ struct Request {
 
 /// What a comm pointer points to.
 pub struct Comm {
-    end: End,
-    guard: Guard,
+    pub end: End,
+    pub guard: Guard,
+    /// The regions that NCCL was given no handle for, and which are found by their addresses.
+    pub unnamed: Mutex<Vec<(Span, Key)>>,
     requests: [Request; MAX_REQUESTS],
     next_request: AtomicUsize,
     has_sent: Once,
@@ -89,6 +103,7 @@ impl Comm {
         Box::into_raw(Box::new(Self {
             end,
             guard,
+            unnamed: Mutex::default(),
             requests,
             next_request: AtomicUsize::new(0),
             has_sent: Once::new(),
@@ -98,7 +113,7 @@ impl Comm {
 
     /// # Safety
     /// `pointer` must be NULL, or from `hand_out` and not yet closed.
-    unsafe fn from<'a>(pointer: Opaque) -> Result<&'a Self> {
+    pub unsafe fn from<'a>(pointer: Opaque) -> Result<&'a Self> {
         // SAFETY: the caller's promise.
         unsafe { pointer.cast::<Self>().as_ref() }.ok_or_else(|| null("comm"))
     }
@@ -126,80 +141,21 @@ impl Comm {
             }
         }
     }
-}
 
-fn bad_argument(reason: impl Display) -> Error {
-    Error::new(ErrorKind::Argument, reason)
-}
-
-/// `test` reports sizes as `int` in every version, so no message can be longer.
-fn message<S: Size>(data: Opaque, size: S, tag: c_int, memory: Opaque) -> Result<Message> {
-    let len = size.try_into().ok().and_then(|len: c_int| u64::try_from(len).ok());
-    let len = len
-        .ok_or_else(|| bad_argument(format_args!("a message holds 0 to {} bytes, not {size}", c_int::MAX)))?;
-    Ok(Message { span: Span { base: data as u64, len }, region: to_key(memory), tag })
-}
-
-pub unsafe extern "C" fn reg_mr(
-    comm: Opaque,
-    data: Opaque,
-    size: usize,
-    kind: c_int,
-    memory: *mut Opaque,
-) -> Status {
-    entry("regMr", || {
-        let span = Span { base: data as u64, len: size as u64 };
-        // SAFETY: NCCL's contract, which also keeps the memory valid until deregMr.
-        unsafe {
-            let out = cleared(memory, "mhandle")?;
-            let kind = match kind {
-                PTR_HOST => MemoryKind::Host,
-                PTR_CUDA => MemoryKind::Gpu,
-                _ => return Err(bad_argument(format_args!("{kind} is not a pointer type"))),
-            };
-            let comm = Comm::from(comm)?;
-            let region = match &comm.end {
-                End::Send(connection) => connection.register(span, kind)?,
-                End::Receive(connection) => connection.register(span, kind)?,
-            };
-            if let Err(error) = comm.guard.admit_registration(span, region) {
-                comm.end.abort(&error);
-                comm.end.deregister(region)?;
-                return Err(error);
-            }
-            // NCCL pins more than twice a staging ring for such a connection, so keeping the ring adds little.
-            if kind == MemoryKind::Host && comm.guard.serves_collectives() {
-                comm.end.keep_warm();
-            }
-            *out = to_pointer(region);
+    /// `test` reports sizes as `int` in every version, so no message can be longer.
+    fn message<S: Size>(&self, data: Opaque, size: S, tag: c_int, memory: Opaque) -> Result<Message> {
+        let len = size.try_into().ok().and_then(|len: c_int| u64::try_from(len).ok());
+        let len = len.ok_or_else(|| {
+            Error::argument(format_args!("a message holds 0 to {} bytes, not {size}", c_int::MAX))
+        })?;
+        let (span, mut region) = (Span { base: data as u64, len }, to_key(memory));
+        if memory.is_null()
+            && let Some(&(_, unnamed)) = lock(&self.unnamed).iter().find(|(around, _)| around.contains(span))
+        {
+            region = unnamed;
         }
-        Ok(())
-    })
-}
-
-/// UCX takes no descriptor from its caller. It makes its own for the same addresses.
-pub unsafe extern "C" fn reg_mr_dma_buf(
-    comm: Opaque,
-    data: Opaque,
-    size: usize,
-    kind: c_int,
-    _offset: u64,
-    _descriptor: c_int,
-    memory: *mut Opaque,
-) -> Status {
-    // SAFETY: NCCL's contract.
-    unsafe { reg_mr(comm, data, size, kind, memory) }
-}
-
-pub unsafe extern "C" fn dereg_mr(comm: Opaque, memory: Opaque) -> Status {
-    entry("deregMr", || {
-        // Teardown passes NULL after a failed connect or regMr.
-        if comm.is_null() || memory.is_null() {
-            return Ok(());
-        }
-        // SAFETY: NCCL's contract.
-        unsafe { Comm::from(comm) }?.end.deregister(to_key(memory))
-    })
+        Ok(Message { span, region, tag })
+    }
 }
 
 pub unsafe extern "C" fn isend<S: Size>(
@@ -214,8 +170,10 @@ pub unsafe extern "C" fn isend<S: Size>(
     entry("isend", || {
         // SAFETY: NCCL's contract.
         let (out, comm) = unsafe { (cleared(request, "request")?, Comm::from(comm)?) };
-        let End::Send(connection) = &comm.end else { return Err(bad_argument("this comm only receives")) };
-        let message = message(data, size, tag, memory)?;
+        let End::Send(connection) = &comm.end else { return Err(Error::argument("this comm only receives")) };
+        let message = comm.message(data, size, tag, memory)?;
+        // NCCL has read the GPU's flag with no barrier, so on aarch64 our reads of the data could come before that.
+        fence(Acquire);
         // NCCL's tag is the sender's rank, which it tells a plugin in no other way.
         comm.has_sent.call_once(|| connection.name_ranks(tag.unsigned_abs() as usize, None));
         *out = comm.issue(Purpose::Send(message.span.len as c_int), || connection.send(&message))?;
@@ -237,14 +195,15 @@ pub unsafe extern "C" fn irecv<S: Size>(
     entry("irecv", || unsafe {
         let completion_optional = *required(request, "request")? as usize == OPTIONAL_RECV_COMPLETION;
         let (out, comm) = (cleared(request, "request")?, Comm::from(comm)?);
-        let End::Receive(connection) = &comm.end else { return Err(bad_argument("this comm only sends")) };
+        let End::Receive(connection) = &comm.end else { return Err(Error::argument("this comm only sends")) };
         let count = usize::try_from(count).unwrap_or(0);
         if !(1..=MAX_GROUP).contains(&count) {
             return Err(CoreError::GroupSize(count).into());
         }
         let (data, sizes) = (array(data, count, "data")?, array(sizes, count, "sizes")?);
         let (tags, memory) = (array(tags, count, "tags")?, array(memory, count, "mhandles")?);
-        let each = (0..count).map(|index| message(data[index], sizes[index], tags[index], memory[index]));
+        let each =
+            (0..count).map(|index| comm.message(data[index], sizes[index], tags[index], memory[index]));
         let messages = each.collect::<Result<heapless::Vec<_, MAX_GROUP>>>()?;
         comm.guard
             .admit_receive(&messages, completion_optional)
@@ -273,13 +232,15 @@ pub unsafe extern "C" fn iflush(
     // SAFETY: NCCL's contract: the comm is ours, and each array has `count` entries.
     entry("iflush", || unsafe {
         let (out, comm) = (cleared(request, "request")?, Comm::from(comm)?);
-        let End::Receive(connection) = &comm.end else { return Err(bad_argument("this comm only sends")) };
+        let End::Receive(connection) = &comm.end else { return Err(Error::argument("this comm only sends")) };
         let count = usize::try_from(count).unwrap_or(0);
         let (data, sizes) = (array(data, count, "data")?, array(sizes, count, "sizes")?);
         let memory = array(memory, count, "mhandles")?;
         // One flush covers all that the adapter has written to the GPU.
         for index in (0..count).rev().filter(|&index| sizes[index] != 0) {
-            if let Some(id) = connection.flush(&message(data[index], sizes[index], 0, memory[index])?)? {
+            if let Some(id) =
+                connection.flush(&comm.message(data[index], sizes[index], 0, memory[index])?)?
+            {
                 *out = comm.issue(Purpose::Flush, || Ok(Some(id)))?;
                 // NCCL would take NULL for "done".
                 return if out.is_null() { Err(CoreError::Full("table of requests").into()) } else { Ok(()) };

@@ -8,18 +8,15 @@ use nccl_sys::Logger;
 use putlane_core::Error as CoreError;
 use putlane_core::counted::Counted;
 use putlane_core::lanes::LaneId;
-use putlane_core::nccl::buffers::Wish;
-use putlane_core::region::MemoryKind;
 use putlane_core::table::Key;
 use putlane_lanes::{CopyContext, Profile, Reader, Runtime};
 use putlane_platform::log::{self, Topic};
-use putlane_platform::settings::variable;
+use putlane_platform::settings::{self, variable};
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result, lock};
 
 use crate::environment::{BUFFER_SIZES, Environment};
-use crate::gpu_buffers;
-use crate::neighbourhood::Neighbourhood;
+use crate::{encryption, logger};
 
 static RUNTIME: Counted<Arc<Runtime>> = Counted::new();
 static CONTEXTS: LazyLock<Mutex<GrowingTable<Arc<Context>>>> = LazyLock::new(Mutex::default);
@@ -40,33 +37,19 @@ pub enum Owner {
 
 pub struct Context {
     owner: Owner,
-    /// `None` if the settings leave no lane for one machine.
-    neighbourhood: Option<Neighbourhood>,
 }
 
 impl Context {
     pub fn open(owner: Owner) -> Result<Key> {
         let runtime = RUNTIME.acquire(|| std::thread::sleep(Duration::from_millis(1)), start_runtime)?;
-        let opened = Self::new(owner, &runtime).map(Arc::new).and_then(|context| {
-            BEING_MADE.set(Arc::downgrade(&context));
-            Ok(lock(&CONTEXTS).insert(context).map_err(|_| CoreError::Full("table of contexts"))?)
-        });
+        encryption::keep_private(&runtime, logger::installed());
+        let context = Arc::new(Self { owner });
+        BEING_MADE.set(Arc::downgrade(&context));
+        let opened = lock(&CONTEXTS).insert(context).map_err(|_| CoreError::Full("table of contexts"));
         if opened.is_err() {
             RUNTIME.release(drop)?;
         }
-        opened
-    }
-
-    fn new(owner: Owner, runtime: &Runtime) -> Result<Self> {
-        let (id, is_nccl) = match owner {
-            Owner::Communicator { id, environment, .. } => (Some(id), environment.is_some()),
-            Owner::Process(logger) => (None, logger.is_some()),
-        };
-        let enter = || Neighbourhood::enter(&runtime.settings.directory, id);
-        Ok(Self {
-            owner,
-            neighbourhood: (is_nccl && runtime.settings.lanes.has_local()).then(enter).transpose()?,
-        })
+        Ok(opened?)
     }
 
     pub fn get(key: Key) -> Result<Arc<Self>> {
@@ -76,25 +59,6 @@ impl Context {
     pub fn close(key: Key) -> Result<()> {
         lock(&CONTEXTS).remove(key).ok_or(CoreError::Stale("context"))?;
         Ok(RUNTIME.release(drop)?)
-    }
-
-    /// The kind of buffer that a connection which is made now is likely to carry.
-    pub fn begin_connection(&self, runtime: &Runtime) -> MemoryKind {
-        self.withdraw_mark();
-        let are_on_gpu = gpu_buffers::are_wanted(runtime, self.has_neighbours());
-        let may_be_taken = gpu_buffers::are_asked_for() || runtime.job.buffers == Wish::Auto;
-        if are_on_gpu && may_be_taken { MemoryKind::Gpu } else { MemoryKind::Host }
-    }
-
-    /// The context of a whole process keeps its mark for later communicators.
-    fn withdraw_mark(&self) {
-        if let (Owner::Communicator { .. }, Some(neighbourhood)) = (self.owner, &self.neighbourhood) {
-            neighbourhood.withdraw();
-        }
-    }
-
-    fn has_neighbours(&self) -> bool {
-        self.neighbourhood.as_ref().is_some_and(Neighbourhood::has_neighbours)
     }
 
     pub fn traffic_class(&self) -> Option<u8> {
@@ -124,29 +88,11 @@ pub fn is_ours(communicator: Option<u64>) -> bool {
     lock(&CONTEXTS).iter().any(|(_, context)| serves(context))
 }
 
-/// Whether the communicator that this thread is making needs the plugin to reach a rank on this machine. One that
-/// borrows its parent's context has opened none, and gets the answer for any.
-pub fn has_neighbours() -> bool {
-    match BEING_MADE.with_borrow(Weak::upgrade) {
-        Some(context) => context.has_neighbours(),
-        None => all().iter().any(|context| context.has_neighbours()),
-    }
-}
-
-/// The settings of that communicator, or of any if it has opened no context.
+/// The settings of the communicator that this thread is making. One that borrows its parent's context has opened none,
+/// and gets those of any.
 pub fn environment() -> Result<Option<Environment>> {
-    let context = BEING_MADE.with_borrow(Weak::upgrade).or_else(|| all().pop());
-    context.map_or(Ok(None), |context| context.environment())
-}
-
-/// Notes that all ranks of a communicator have settled their buffers.
-pub fn note_settled(communicator: u64) {
-    let is_its = |context: &&Arc<Context>| matches!(context.owner, Owner::Communicator { id, .. } if id == communicator);
-    all().iter().filter(is_its).for_each(|context| context.withdraw_mark());
-}
-
-fn all() -> Vec<Arc<Context>> {
-    lock(&CONTEXTS).iter().map(|(_, context)| context.clone()).collect()
+    let any = || lock(&CONTEXTS).iter().map(|(_, context)| context.clone()).last();
+    BEING_MADE.with_borrow(Weak::upgrade).or_else(any).map_or(Ok(None), |context| context.environment())
 }
 
 pub fn runtime() -> Result<Arc<Runtime>> {
@@ -161,10 +107,17 @@ pub fn runtime_if_chosen() -> Option<Arc<Runtime>> {
 
 /// For a communicator that may have outlived all that use our network.
 pub fn any_runtime() -> Result<Arc<Runtime>> {
-    RUNTIME.get().map_or_else(start_runtime, Ok)
+    let runtime = RUNTIME.get().map_or_else(start_runtime, Ok)?;
+    encryption::keep_private(&runtime, logger::installed());
+    Ok(runtime)
 }
 
 fn start_runtime() -> Result<Arc<Runtime>> {
+    if settings::is_disabled() && variable("NCCL_NET").eq_ignore_ascii_case("putlane") {
+        let reason = "PUTLANE_DISABLE is on, and NCCL_NET=putlane leaves NCCL no other network; unset NCCL_NET, or \
+                      set PUTLANE_DISABLE before `putlane run`";
+        return Err(Error::new(ErrorKind::Usage, reason));
+    }
     // NCCL's kernels poll LL buffers, read the others next, and spin until our copies are done.
     let polled_up_to = BUFFER_SIZES.longest_ll_message();
     let profile = Profile { polled_up_to, reader: Reader::Gpu, context: CopyContext::Own };

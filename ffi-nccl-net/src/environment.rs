@@ -2,30 +2,28 @@
 //!
 //! NCCL copies nccl.conf into the environment before it loads a plugin, so the variables are all there is to read.
 
-use std::ffi::{CStr, OsStr, c_int};
-use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use libloading::os::unix::Library;
-use nccl_sys::{Logger, SUCCESS, Status};
+use nccl_sys::Logger;
 use putlane_core::nccl::buffers::{self, BufferSizes};
-use putlane_core::nccl::neighbours::digest;
 use putlane_core::nccl::protocols::{self, Ll128};
-use putlane_core::nccl::terms::Terms;
+use putlane_core::nccl::terms::{Terms, machine_number};
 use putlane_core::nccl::tuning::Steering;
-use putlane_core::values;
 use putlane_platform::Result;
 use putlane_platform::log::{self, Topic};
 use putlane_platform::settings::{Settings, variable};
+
+use crate::nccl_file::NcclFile;
 
 /// NCCL reads these once for the process, too.
 pub static BUFFER_SIZES: LazyLock<BufferSizes> = LazyLock::new(|| BufferSizes::read(variable));
 
 /// The same in all containers on one kernel, or 0 if that hides its id.
-pub static MACHINE: LazyLock<u64> =
-    LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id").map_or(0, |id| digest([id])));
+static MACHINE: LazyLock<u64> = LazyLock::new(|| {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").map_or(0, |id| machine_number(&id))
+});
 
 /// The last release that would have chosen the table in use, or 0 for the newest table.
 static RELEASE_AT_MOST: AtomicU32 = AtomicU32::new(0);
@@ -93,20 +91,9 @@ pub fn release(logger: Logger) -> Option<u32> {
     stated_release(logger).or((bound > 0).then_some(bound))
 }
 
-/// A process may hold several copies of NCCL, so the search starts in the file that has the logger.
-fn stated_release(logger: Logger) -> Option<u32> {
-    let (mut object, mut code) = (MaybeUninit::uninit(), 0);
-    // SAFETY: the loader fills `object` when it succeeds, with a C string for the file. That file is already
-    // loaded, and the type is the prototype in nccl.h.
-    let status = unsafe {
-        if libc::dladdr(logger? as *const _, object.as_mut_ptr()) == 0 {
-            return None;
-        }
-        let path = OsStr::from_bytes(CStr::from_ptr(object.assume_init().dli_fname).to_bytes());
-        let nccl = Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NOLOAD).ok()?;
-        nccl.get::<unsafe extern "C" fn(*mut c_int) -> Status>("ncclGetVersion").ok()?(&mut code)
-    };
-    u32::try_from(code).ok().filter(|_| status == SUCCESS)
+/// The same, only if NCCL states it.
+pub fn stated_release(logger: Logger) -> Option<u32> {
+    NcclFile::of(logger)?.release()
 }
 
 /// NCCL may connect before it loads a tuner, so we cannot wait to see whether ours is called. We try the files that
@@ -127,6 +114,6 @@ fn has_other_tuner() -> bool {
 
 /// Whether ranks on one machine have no way to each other but the network.
 pub fn has_only_the_network() -> bool {
-    let is_set = |name| values::number(&variable(name)).is_some_and(|number| number != 0);
+    let is_set = |name| buffers::is_on(&variable(name));
     is_set("NCCL_P2P_DISABLE") && is_set("NCCL_SHM_DISABLE")
 }

@@ -1,9 +1,14 @@
 //! Whether NCCL is offered GPU buffers.
+//!
+//! They cost a second CUDA context and more of NCCL's own GPU memory, so a job that fits its GPU on Socket may not fit
+//! with them. They are therefore offered only on request, or where an RDMA adapter needs no copy of them.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use putlane_core::lanes::LaneId;
 use putlane_core::nccl::buffers::{Wish, size};
+use putlane_core::region::MemoryKind;
 use putlane_lanes::Runtime;
 use putlane_platform::devices::{Device, Port};
 use putlane_platform::log::{self, Topic};
@@ -11,25 +16,21 @@ use putlane_platform::settings::variable;
 use putlane_platform::ucx::{GpuRoute, try_gpudirect};
 use putlane_platform::{Error, ErrorKind, Result, cuda};
 
-use crate::neighbourhood::job_may_span_machines;
-
 /// The outcome of one trial, which stands for all adapters and GPUs. A buffer that is refused later is staged.
 static GPUDIRECT: OnceLock<Result<GpuRoute>> = OnceLock::new();
 
-/// Whether NCCL has been told to hand them to a device that does not lie close to the GPU.
-pub fn are_asked_for() -> bool {
-    !variable("NCCL_NET_GDR_LEVEL").is_empty()
+/// Whether GPU buffers have turned out not to work. NCCL asks again from its proxy thread, while kernels may spin, and
+/// no further context should be tried then.
+static HAVE_FAILED: AtomicBool = AtomicBool::new(false);
+
+/// Whether the user wants them even where they are copied.
+fn are_wanted(runtime: &Runtime) -> bool {
+    runtime.job.buffers == Wish::Gpu && runtime.settings.lanes.has_gpu() && !HAVE_FAILED.load(Relaxed)
 }
 
-/// Whether the settings want them for a communicator, even where they are copied. `has_neighbours` says that it needs
-/// the plugin to reach a rank on this machine.
-pub fn are_wanted(runtime: &Runtime, has_neighbours: bool) -> bool {
-    let is_wished = match runtime.job.buffers {
-        Wish::Auto => has_neighbours && !job_may_span_machines(),
-        Wish::Gpu => true,
-        Wish::Host => false,
-    };
-    is_wished && runtime.settings.lanes.has_gpu()
+/// The kind of buffer that a connection which is made now is likely to stage.
+pub fn expected(runtime: &Runtime) -> MemoryKind {
+    if are_wanted(runtime) { MemoryKind::Gpu } else { MemoryKind::Host }
 }
 
 /// How a device would read and write them itself, if the settings allow that and it can.
@@ -57,31 +58,28 @@ pub fn notice_missing_gpudirect() {
     }
 }
 
-/// Whether a device is offered them. NCCL hands them over unasked if it has a PCI path close to the GPU.
-pub fn are_offered(
-    runtime: &Runtime,
-    has_neighbours: bool,
-    has_path: bool,
-    gpudirect: Option<GpuRoute>,
-) -> bool {
-    // Between machines, copied ones are slower than host buffers, so they must not come unasked.
-    let may_be_copied = are_asked_for() || !has_path || runtime.job.buffers == Wish::Auto;
-    if gpudirect.is_none() && !(may_be_copied && are_wanted(runtime, has_neighbours)) {
+/// Whether a device is offered them. A caller that is not NCCL need have no CUDA context yet, so nothing is prepared
+/// for it.
+pub fn are_offered(runtime: &Runtime, is_nccl: bool, has_path: bool, gpudirect: Option<GpuRoute>) -> bool {
+    if runtime.job.buffers != Wish::Gpu {
+        return gpudirect.is_some();
+    }
+    // NCCL takes them unasked from a device with a PCI path close to the GPU. Between machines, copied ones are slower
+    // than host buffers.
+    let would_slow_a_card = has_path && gpudirect.is_none() && variable("NCCL_NET_GDR_LEVEL").is_empty();
+    if would_slow_a_card || !are_wanted(runtime) {
         return false;
     }
-    // A job on NVLink alone never registers a buffer, and must not pay for a context.
-    let may_be_taken = are_asked_for() || has_path;
-    let outcome =
-        if has_neighbours && may_be_taken { prepare(runtime) } else { cuda::driver::get().map(drop) };
-    if let Err(error) = &outcome
-        && may_be_taken
-    {
+    let outcome = if is_nccl { prepare(runtime) } else { cuda::driver::get().map(drop) };
+    if let Err(error) = &outcome {
+        HAVE_FAILED.store(is_nccl, Relaxed);
         log::notice(Topic::Trouble("buffers"), format_args!("using host buffers, which are slower: {error}"));
     }
     outcome.is_ok()
 }
 
-/// Makes the second context now, while a failure still leaves the job its host buffers.
+/// Makes the second context now, and the helper if NCCL's buffers will need it, while a failure still leaves the job its
+/// host buffers.
 fn prepare(runtime: &Runtime) -> Result<()> {
     let refusal = |reason| Err(Error::new(ErrorKind::Cuda, reason));
     let driver = cuda::driver::get()?;
@@ -94,11 +92,8 @@ fn prepare(runtime: &Runtime) -> Result<()> {
             "NCCL hands over GPU buffers only on a GPU with GPUDirect RDMA, which this one lacks",
         );
     }
-    if runtime.job.buffers == Wish::Auto && size(&variable("NCCL_CUMEM_ENABLE")) == Some(0) {
-        return refusal(
-            "with NCCL_CUMEM_ENABLE=0, GPU buffers need a helper process and a third CUDA context; unset it, or \
-             set PUTLANE_BUFFERS=gpu",
-        );
+    if size(&variable("NCCL_CUMEM_ENABLE")) == Some(0) {
+        runtime.start_helper(device).map_err(|error| error.during("with NCCL_CUMEM_ENABLE=0"))?;
     }
     runtime.start_copier(device)
 }

@@ -6,10 +6,12 @@
 
 use std::sync::Mutex;
 
-use putlane_core::nccl::buffers::ProtocolBuffers;
-use putlane_core::region::Span;
+use putlane_core::nccl::buffers::{Owner, ProtocolBuffers, SendBuffers, is_on};
+use putlane_core::region::{MemoryKind, Span};
 use putlane_core::table::Key;
-use putlane_lanes::Message;
+use putlane_lanes::{Message, Runtime};
+use putlane_platform::devices::has_rdma;
+use putlane_platform::settings::variable;
 use putlane_platform::{Error, ErrorKind, Result, lock};
 
 use crate::environment::{BUFFER_SIZES, Environment};
@@ -23,31 +25,45 @@ pub fn refuse_ll128(reason: &str) -> Error {
 
 pub struct Guard {
     buffers: Mutex<ProtocolBuffers>,
+    /// `None` for a caller that is not NCCL, which has no buffers but its own.
+    sends: Option<SendBuffers>,
     /// Why this connection must not carry collectives.
     objection: Option<Error>,
 }
 
 impl Guard {
     /// Makes the guard of the listening side, which does not learn the peer's terms. The peer compares them.
-    pub fn new(environment: Option<Environment>) -> Self {
+    pub fn new(runtime: &Runtime, environment: Option<Environment>) -> Self {
         let lets_ll128_through = environment.is_some_and(|environment| environment.lets_ll128_through);
         let reason =
             "NCCL_PROTO allows LL128, and NCCL has a tuner other than putlane's, which would keep it off";
         Self {
             buffers: Mutex::new(ProtocolBuffers::new(*BUFFER_SIZES)),
+            sends: environment.map(|_| SendBuffers {
+                has_ll: is_on(&variable("NCCL_ALLOC_P2P_NET_LL_BUFFERS")),
+                // PXN needs a device with a place on the PCI bus.
+                may_be_shared: has_rdma(&runtime.devices),
+            }),
             objection: lets_ll128_through.then(|| refuse_ll128(reason)),
         }
     }
 
     /// Makes the guard of the connecting side, from the encoded terms of the listener.
-    pub fn with_peer(environment: Option<Environment>, theirs: &[u8]) -> Self {
-        let mut guard = Self::new(environment);
+    pub fn with_peer(runtime: &Runtime, environment: Option<Environment>, theirs: &[u8]) -> Self {
+        let mut guard = Self::new(runtime, environment);
         if let Some(ours) = environment
             && let Err(disagreement) = ours.terms.check(theirs, ours.release)
         {
             guard.objection = Some(Error::new(ErrorKind::Usage, disagreement));
         }
         guard
+    }
+
+    pub fn owner_of(&self, span: Span, kind: MemoryKind) -> Owner {
+        match self.sends {
+            Some(sends) if kind == MemoryKind::Gpu => lock(&self.buffers).owner_of(span, sends),
+            _ => Owner::Nccl,
+        }
     }
 
     pub fn admit_registration(&self, span: Span, region: Key) -> Result<()> {

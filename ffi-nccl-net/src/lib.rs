@@ -1,8 +1,9 @@
 //! putlane as an NCCL net plugin: `ncclNetPlugin_v6` to `v12`, a tuner, and the GIN and RMA tables.
 //!
-//! `setup`, `properties` and `comm` implement the newest signatures, and `adapters` the older ones. `tuner` keeps
+//! `setup`, `properties`, `registration` and `comm` implement the newest signatures, and `adapters` the older ones. `tuner` keeps
 //! LL128 off our lanes, and `guard` refuses it, and ranks that disagree, where the tuner cannot help.
-//! `gpu_buffers` offers NCCL those where `neighbourhood` finds that they help. `rma` serves NCCL's windows.
+//! `gpu_buffers` offers NCCL those on request. `encryption` keeps a job that encrypts off the network lanes.
+//! `rma` serves NCCL's windows.
 //!
 //! # Safety of the entry points
 //! Each takes what NCCL's plugin contract says. Beyond that, NULL is refused wherever it would be followed,
@@ -11,13 +12,15 @@
 mod adapters;
 mod comm;
 mod context;
+mod encryption;
 mod environment;
 mod fused;
 mod gpu_buffers;
 mod guard;
 mod logger;
-mod neighbourhood;
+mod nccl_file;
 mod properties;
+mod registration;
 mod rma;
 mod setup;
 mod tables;

@@ -15,6 +15,11 @@ pub fn install(logger: Logger) {
     log::set_sink(forward);
 }
 
+/// That of the NCCL which has initialised the plugin last. `None` if the caller is not NCCL.
+pub fn installed() -> Logger {
+    *lock(&LOGGER)
+}
+
 /// Whether NCCL prints warnings where the user sees them.
 fn shows_warnings() -> bool {
     static SHOWS: LazyLock<bool> = LazyLock::new(|| {
@@ -25,7 +30,7 @@ fn shows_warnings() -> bool {
 }
 
 fn forward(level: Level, line: &str) {
-    let Some(logger) = *lock(&LOGGER) else { return log::warnings_to_stderr(level, line) };
+    let Some(logger) = installed() else { return log::warnings_to_stderr(level, line) };
     if !shows_warnings() {
         log::warnings_to_stderr(level, line);
     }

@@ -32,16 +32,18 @@ fn describe(index: c_int) -> Result<PropertiesV12> {
         Port::Rdma { pci_path, guid, number } => (pci_path.as_deref(), *guid, *number as c_int),
         Port::Ip | Port::Local => (None, index as u64, 0),
     };
-    let pci_path = if pci_path.is_some() && may_lie_close()? { pci_path } else { None };
-    let (gpudirect, has_neighbours) = (gpu_buffers::gpudirect(&runtime, parts[0]), context::has_neighbours());
-    let offers_gpu = gpu_buffers::are_offered(&runtime, has_neighbours, pci_path.is_some(), gpudirect);
+    let environment = context::environment()?;
+    let pci_path = pci_path.filter(|_| may_lie_close(environment));
+    let gpudirect = gpu_buffers::gpudirect(&runtime, parts[0]);
+    let offers_gpu = gpu_buffers::are_offered(&runtime, environment.is_some(), pci_path.is_some(), gpudirect);
     let ptr_support = match (offers_gpu, gpudirect) {
         (true, Some(GpuRoute::DmaBuf)) => PTR_HOST | PTR_CUDA | PTR_DMABUF,
         (true, _) => PTR_HOST | PTR_CUDA,
         (false, _) => PTR_HOST,
     };
-    // A card's speed does not bound ranks on one machine. But several devices keep their own speeds, by which NCCL ranks them.
-    let is_local = offers_gpu && gpu_buffers::are_asked_for() && has_neighbours && runtime.devices.len() == 1;
+    // GPU buffers are for ranks on one machine, which an interface's speed does not bound. But several devices keep
+    // their own speeds, by which NCCL ranks them.
+    let is_local = offers_gpu && parts[0].port == Port::Ip && runtime.devices.len() == 1;
     let speed_of =
         |part: &&Device| runtime.settings.speed.or(part.speed.filter(|_| !is_local)).unwrap_or(ASSUMED_SPEED);
     Ok(PropertiesV12 {
@@ -67,19 +69,19 @@ fn name(parts: &[&Device]) -> String {
 }
 
 /// Whether NCCL may learn that a device lies close to a GPU, which makes it use LL128 unless something keeps that off.
-fn may_lie_close() -> Result<bool> {
+fn may_lie_close(environment: Option<Environment>) -> bool {
     // A caller that is not NCCL has no protocols.
-    let Some(Environment { terms, release, .. }) = context::environment()? else { return Ok(true) };
+    let Some(Environment { terms, release, .. }) = environment else { return true };
     let is_named = variable("NCCL_NET").eq_ignore_ascii_case("putlane");
     let Some(risk) = protocols::risk_of_ll128(&variable("NCCL_PROTO"), terms.steering, release, is_named)
     else {
-        return Ok(true);
+        return true;
     };
     let line = format_args!(
         "NCCL is not told where the RDMA adapters lie, and cannot pair them with GPUs, since {risk}; set NCCL_PROTO=^LL128"
     );
     log::notice(Topic::Trouble("topology"), line);
-    Ok(false)
+    false
 }
 
 /// A device that is no card, and takes host memory.

@@ -130,7 +130,7 @@ pub unsafe extern "C" fn listen(
         let environment = owner.environment()?;
         let rails = fused::rails(&runtime, device)?;
         let listener =
-            Listener::new(&runtime, rails.first())?.over(rails).for_buffers(owner.begin_connection(&runtime));
+            Listener::new(&runtime, rails.first())?.over(rails).for_buffers(gpu_buffers::expected(&runtime));
         handle.fill(0);
         handle[..Invitation::BYTES].copy_from_slice(&listener.invitation().encode());
         if let Some(environment) = environment {
@@ -174,7 +174,7 @@ pub unsafe fn connect_in_class(
         if key.to_bits() == 0 {
             let (rails, class) = (fused::rails(&runtime, device)?, class.or(owner.traffic_class()));
             let connector = Connector::new(&runtime, rails.first(), invitation)?.over(rails).in_class(class);
-            key = ATTEMPTS.insert(context, connector.for_buffers(owner.begin_connection(&runtime)))?;
+            key = ATTEMPTS.insert(context, connector.for_buffers(gpu_buffers::expected(&runtime)))?;
             handle[ATTEMPT_AT..].copy_from_slice(&key.to_bits().to_ne_bytes());
         }
         let outcome = lock(&*ATTEMPTS.get(key)?).poll();
@@ -191,7 +191,7 @@ pub unsafe fn connect_in_class(
             if connection.lane() == LaneId::Ucx {
                 gpu_buffers::notice_missing_gpudirect();
             }
-            let guard = Guard::with_peer(environment, &handle[TERMS]);
+            let guard = Guard::with_peer(&runtime, environment, &handle[TERMS]);
             *out = Comm::hand_out(End::Send(connection), guard);
         }
         Ok(())
@@ -215,7 +215,7 @@ pub unsafe extern "C" fn accept(listener: Opaque, comm: *mut Opaque, _: Opaque) 
         let listening = LISTENERS.get(to_key(listener))?;
         let Listening { listener, environment } = &mut *lock(&listening);
         if let Some(connection) = listener.accept()? {
-            *out = Comm::hand_out(End::Receive(connection), Guard::new(*environment));
+            *out = Comm::hand_out(End::Receive(connection), Guard::new(&*runtime()?, *environment));
         }
         Ok(())
     })

@@ -5,7 +5,7 @@
 use nccl_sys::net::*;
 
 use crate::properties::{devices, get_properties};
-use crate::{NAME, adapters, comm, fused, setup};
+use crate::{NAME, adapters, comm, fused, registration, setup};
 
 /// A table: the entries that every version has alike, and those given.
 macro_rules! table {
@@ -14,8 +14,8 @@ macro_rules! table {
             name: NAME,
             devices,
             get_properties,
-            reg_mr_dma_buf: Some(comm::reg_mr_dma_buf),
-            dereg_mr: comm::dereg_mr,
+            reg_mr_dma_buf: Some(registration::reg_mr_dma_buf),
+            dereg_mr: registration::dereg_mr,
             iflush: comm::iflush,
             test: comm::test,
             close_send: comm::close,
@@ -59,7 +59,7 @@ pub static ncclNetPlugin_v8: NetV8 = table!(NetV8 {
     listen: adapters::listen_v6,
     connect: adapters::connect_v7,
     accept: setup::accept,
-    reg_mr: comm::reg_mr,
+    reg_mr: registration::reg_mr,
     isend: adapters::isend_v6,
     irecv: adapters::irecv_v6,
     get_device_mr: None,
@@ -73,7 +73,7 @@ pub static ncclNetPlugin_v9: NetV9 = table!(NetV9 {
     listen: adapters::listen_v6,
     connect: adapters::connect_v7,
     accept: setup::accept,
-    reg_mr: comm::reg_mr,
+    reg_mr: registration::reg_mr,
     isend: adapters::isend_v6,
     irecv: adapters::irecv_v6,
     get_device_mr: None,
@@ -88,7 +88,7 @@ pub static ncclNetPlugin_v10: NetV10 = table!(NetV10 {
     listen: adapters::listen_v6,
     connect: adapters::connect_v10,
     accept: setup::accept,
-    reg_mr: comm::reg_mr,
+    reg_mr: registration::reg_mr,
     isend: comm::isend,
     irecv: comm::irecv,
     get_device_mr: None,
@@ -103,7 +103,7 @@ pub static ncclNetPlugin_v11: NetV11 = table!(NetV11 {
     listen: setup::listen,
     connect: setup::connect,
     accept: setup::accept,
-    reg_mr: comm::reg_mr,
+    reg_mr: registration::reg_mr,
     isend: comm::isend,
     irecv: comm::irecv,
     get_device_mr: None,
@@ -120,7 +120,7 @@ pub static ncclNetPlugin_v12: NetV12 = table!(NetV12 {
     listen: setup::listen,
     connect: setup::connect,
     accept: setup::accept,
-    reg_mr: comm::reg_mr,
+    reg_mr: registration::reg_mr,
     isend: comm::isend,
     irecv: comm::irecv,
     get_device_mr: None,

@@ -53,9 +53,6 @@ unsafe fn start(context: *mut Opaque, id: Option<u64>, ranks: usize, nodes: usiz
     entry("tuner init", || {
         // SAFETY: the caller's promise.
         let context = unsafe { cleared(context, "context") }?;
-        if let Some(id) = id {
-            context::note_settled(id);
-        }
         let uses_network = nodes > 1 || (ranks > 1 && environment::has_only_the_network());
         if uses_network && context::is_ours(id) {
             let release = environment::release(logger);

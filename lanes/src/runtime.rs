@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::time::Duration;
 
 use putlane_core::counted::Counted;
@@ -13,8 +13,8 @@ use putlane_platform::cuda::Allocation;
 use putlane_platform::devices::{Device, Network, Port};
 use putlane_platform::log::{self, Topic};
 use putlane_platform::os::{self, directory};
-use putlane_platform::settings::{JobSettings, Settings, TcpSettings};
-use putlane_platform::{Error, Result, lock, ucx};
+use putlane_platform::settings::{self, JobSettings, Settings, TcpSettings};
+use putlane_platform::{Error, ErrorKind, Result, lock, ucx};
 
 use crate::door::Doors;
 use crate::janitor::Janitor;
@@ -43,6 +43,8 @@ pub struct Runtime {
     pub(crate) name: String,
     /// Every listener meets the same fault in `PUTLANE_DIR`, and only the first reports it.
     pub(crate) directory_warning: Once,
+    /// Why nothing may cross a network in clear, if that is so.
+    needs_encryption: OnceLock<&'static str>,
     pub(crate) janitor: Janitor,
     pub(crate) stats: Arc<Stats>,
     pub(crate) ring_budget: Mutex<RingBudget>,
@@ -56,6 +58,9 @@ pub struct Runtime {
 impl Runtime {
     /// Reads the settings and finds the devices.
     pub fn start(profile: Profile) -> Result<Arc<Self>> {
+        if settings::is_disabled() {
+            return Err(Error::new(ErrorKind::Usage, "PUTLANE_DISABLE is on"));
+        }
         let settings = Settings::from_env()?;
         log::set_verbose(settings.verbose);
         if settings.lanes.has_local() {
@@ -78,6 +83,11 @@ impl Runtime {
         let stats = Stats::new(name.clone(), settings.stats, file);
         janitor.adopt(stats.clone())?;
         Ok(Arc::new(Self {
+            needs_encryption: if job.encrypt == Some(true) {
+                "PUTLANE_ENCRYPT is on".into()
+            } else {
+                OnceLock::new()
+            },
             settings,
             job,
             devices: doors.network.devices.clone(),
@@ -103,6 +113,21 @@ impl Runtime {
         self.devices.get(index).ok_or_else(missing)
     }
 
+    /// Refuses every later connection on a network lane, for this reason.
+    #[doc(hidden)]
+    pub fn forbid_plaintext(&self, reason: &'static str) {
+        let _ = self.needs_encryption.set(reason);
+    }
+
+    /// It is an error if a connection on this lane would carry in clear what has to be encrypted.
+    pub(crate) fn admit_lane(&self, lane: LaneId) -> Result<()> {
+        let Some(reason) = self.needs_encryption.get().filter(|_| !lane.is_local()) else { return Ok(()) };
+        let advice = "Run with PUTLANE_DISABLE=1 to leave NCCL its own sockets, or allow plaintext with PUTLANE_ENCRYPT=off";
+        let refusal =
+            format_args!("lane {} does not encrypt, and is refused because {reason}. {advice}", lane.name());
+        Err(Error::new(ErrorKind::Usage, refusal))
+    }
+
     /// Ends the thread that looks after idle connections, for a process that is about to exit.
     #[doc(hidden)]
     pub fn stop_janitor(&self) {
@@ -113,6 +138,12 @@ impl Runtime {
     #[doc(hidden)]
     pub fn start_copier(&self, device: i32) -> Result<()> {
         self.resources.copier(device, Process::This).map(drop)
+    }
+
+    /// The same for the helper process. It is an error unless that has made its context and answered.
+    #[doc(hidden)]
+    pub fn start_helper(&self, device: i32) -> Result<()> {
+        self.resources.copier(device, Process::Helper).map(drop)
     }
 
     /// The lanes by which these devices reach other machines. On RDMA, the first call starts UCX to find out.

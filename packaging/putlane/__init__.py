@@ -21,15 +21,15 @@ class TooLateError(RuntimeError):
     """NCCL has already chosen its network in this process."""
 
 
-def enable(buffers: Literal["auto", "host", "gpu"] = "auto") -> bool:
+def enable(buffers: Literal["auto", "host", "gpu"] = "auto", *, rdma: bool = False) -> bool:
     """Does what `putlane run` does, for this process and those that it starts.
 
     Call it on every rank, before the first process group or communicator is made. Importing PyTorch first is fine.
-    "host" and "gpu" stand for `--host` and `--gpu`. It returns False, and changes nothing, if NCCL's settings name
-    another network or plugin. It raises TooLateError if NCCL is already running without these settings, and
+    "host", "gpu" and `rdma` stand for `--host`, `--gpu` and `--rdma`. It returns False, and changes nothing, where
+    `putlane run` steps aside. It raises TooLateError if NCCL is already running without these settings, and
     ValueError for a bad setting.
     """
-    settings = _settings_of_run(buffers)
+    settings = _settings_of_run(buffers, rdma)
     if not settings:
         return False
     # The loader read its path when the process started, so the path counts only for children.
@@ -39,23 +39,22 @@ def enable(buffers: Literal["auto", "host", "gpu"] = "auto") -> bool:
             "NCCL has already chosen its network. Call putlane.enable() before init_process_group; "
             "in a notebook, restart the kernel first"
         )
-    # NCCL's own search by name now finds the loaded file.
+    # Where the settings give the plugin's name and not its path, NCCL's search now finds the loaded file.
     ctypes.CDLL(str(TREE / "lib" / "libnccl-net-putlane.so"))
     os.environ.update(settings)
-    # Some releases forget that name when they unload a plugin, and this keeps them from unloading it.
-    os.environ.setdefault("NCCL_NET_PLUGIN_REF_COUNT", "1")
     return True
 
 
-def _settings_of_run(buffers: str) -> dict[str, str]:
+def _settings_of_run(buffers: str, rdma: bool) -> dict[str, str]:
     if buffers not in _FLAGS:
         raise ValueError(f"buffers takes 'auto', 'host' or 'gpu', not {buffers!r}")
-    run = subprocess.run([str(PROGRAM), "run", *_FLAGS[buffers], "--print"], capture_output=True, check=False)
+    flags = _FLAGS[buffers] + (["--rdma"] if rdma else [])
+    run = subprocess.run([str(PROGRAM), "run", *flags, "--print"], capture_output=True, check=False)
     if run.returncode != 0:
         raise ValueError(os.fsdecode(run.stderr).strip())
     print(os.fsdecode(run.stderr), end="", file=sys.stderr)
-    assignments = (word.partition("=") for word in shlex.split(os.fsdecode(run.stdout)) if word != "export")
-    return {name: value for name, _, value in assignments}
+    assignments = (word.partition("=") for word in shlex.split(os.fsdecode(run.stdout)))
+    return {name: value for name, sign, value in assignments if sign}
 
 
 def _nccl_has_started() -> bool:

@@ -49,6 +49,7 @@ macro_rules! settings {
 }
 
 const SWITCH: &str = "on or off";
+const AUTO_OR_SWITCH: &str = "auto, on or off";
 
 settings! {
     /// The settings in force.
@@ -79,8 +80,8 @@ settings! {
         link_timeout: Duration = "PUTLANE_LINK_TIMEOUT", "60s", "a time from 2s to 24h",
             |text| values::seconds(text).filter(|seconds| (2..=86400).contains(seconds)).map(Duration::from_secs);
         /// The speed reported to NCCL, in Mb/s, from which it chooses its number of channels. `auto` is the speed
-        /// that Socket reports, or 400000 for a lone interface whose speed no card states, or that serves GPU buffers
-        /// between ranks on this machine.
+        /// that Socket reports, or 400000 for a lone interface whose speed no card states or that is to serve
+        /// GPU buffers.
         speed: Option<u32> = "PUTLANE_SPEED", "auto", "auto, or 1 to 100000000",
             |text| auto_or(text, |speed| (1..=100_000_000).contains(&speed).then_some(speed as u32));
         /// Lets the plugin's tuner steer NCCL's protocol and channels by message size. `off` still keeps LL128
@@ -124,13 +125,15 @@ settings! {
         /// Turns every library of putlane off, whatever the other settings say. `putlane run` and `enable()` set nothing,
         /// the NCCL plugin has no device, the UCC and Open MPI shims forward every call, and the C and Rust APIs make no group.
         is_disabled: bool = "PUTLANE_DISABLE", "off", SWITCH, values::switch;
-        /// The buffers that NCCL is offered. It takes GPU buffers only if `NCCL_NET_GDR_LEVEL` lets it. `auto`, which
-        /// `putlane run` sets, offers them only to a communicator that needs the plugin within a job on one machine.
-        buffers: Wish = "PUTLANE_BUFFERS", "gpu", "auto, gpu or host", Wish::parse;
+        /// The buffers that NCCL is offered. `auto` is host buffers, except for GPUDirect on an RDMA card. NCCL takes
+        /// [GPU buffers](nccl.md#gpu-buffers) only if `NCCL_NET_GDR_LEVEL` lets it, which `putlane run` sees to.
+        buffers: Wish = "PUTLANE_BUFFERS", "auto", "auto, gpu or host", Wish::parse;
         /// Whether the plugin serves NCCL's windows, `ncclPutSignal` and GIN. `auto` does
         /// [where that harms no job](nccl-windows.md#when-nccl-gets-the-device), which needs a setting of `putlane run`.
-        rma: Option<bool> = "PUTLANE_RMA", "auto", "auto, on or off",
-            |text| if text.trim().eq_ignore_ascii_case("auto") { Some(None) } else { values::switch(text).map(Some) };
+        rma: Option<bool> = "PUTLANE_RMA", "auto", AUTO_OR_SWITCH, auto_or_switch;
+        /// putlane cannot encrypt, so this says when it [refuses the lanes between machines](security.md#encryption).
+        /// `on` always does, `off` never, and `auto` where NCCL may be encrypting its own sockets.
+        encrypt: Option<bool> = "PUTLANE_ENCRYPT", "auto", AUTO_OR_SWITCH, auto_or_switch;
         /// Lets an RDMA adapter [read and write GPU memory](rdma.md#gpudirect), where UCX can register that with it.
         gpudirect: bool = "PUTLANE_GPUDIRECT", "on", SWITCH, values::switch;
         /// Lets Open MPI have [windows in GPU memory](openmpi.md#windows), which the shim otherwise refuses. Use it where you
@@ -182,19 +185,25 @@ pub fn is_staging_size(bytes: u32) -> bool {
 /// One line for each variable that looks like ours and is not.
 pub fn misspellings() -> Vec<String> {
     let ours = || DECLARATIONS.iter().map(|setting| setting.name);
-    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    // Kubernetes sets such names for a service that is called putlane.
-    let is_service =
-        |name: &str| (name.contains("_PORT") && !name.contains("RANGE")) || name.ends_with("_SERVICE_HOST");
-    let unknown = names.filter(|name| {
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.to_string_lossy().into_owned())));
+    let unknown = variables.filter(|(name, value)| {
         name.to_ascii_uppercase().starts_with("PUTLANE_")
-            && !is_service(name)
+            && !describes_a_service(name, value)
             && ours().all(|our| our != name)
     });
-    let line = |name: String| {
+    let line = |(name, _): (String, String)| {
         Some(format!("{name} is not a setting; did you mean {}?", values::nearest(&name, ours())?))
     };
     unknown.filter_map(line).collect()
+}
+
+/// Whether Kubernetes has set this variable, as it does for a service whose name starts with putlane.
+fn describes_a_service(name: &str, value: &str) -> bool {
+    let has_port_number = name
+        .split_once("_PORT_")
+        .is_some_and(|(_, rest)| rest.starts_with(|first: char| first.is_ascii_digit()));
+    has_port_number || name.contains("_SERVICE_") || (name.ends_with("_PORT") && value.contains("://"))
 }
 
 /// A variable's value; empty if it is unset.
@@ -204,6 +213,10 @@ pub fn variable(name: &str) -> String {
 
 fn thread_count(text: &str) -> Option<Option<usize>> {
     auto_or(text, |count| (count <= 64).then_some(count as usize))
+}
+
+fn auto_or_switch(text: &str) -> Option<Option<bool>> {
+    if text.trim().eq_ignore_ascii_case("auto") { Some(None) } else { values::switch(text).map(Some) }
 }
 
 fn auto_or<T>(text: &str, accept: impl FnOnce(u64) -> Option<T>) -> Option<Option<T>> {

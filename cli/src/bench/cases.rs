@@ -14,8 +14,9 @@ pub type Choices = &'static [(&'static str, &'static str)];
 /// A name, the lane that must carry its data (none for a peer to compare with), and its settings.
 type Builtin = (&'static str, Option<LaneId>, Choices);
 
+/// The plugin offers GPU buffers under the first, and NCCL takes them under the second.
+pub const GPU_BUFFERS: (&str, &str) = ("PUTLANE_BUFFERS", "gpu");
 const GPU_POINTERS: (&str, &str) = ("NCCL_NET_GDR_LEVEL", "SYS");
-const AS_BY_DEFAULT: (&str, &str) = ("PUTLANE_BUFFERS", "auto");
 /// Without `cuda-staged` in the list, `cuda` is used even where it waits for a time slice.
 const ALWAYS_IMPORTS: (&str, &str) = ("PUTLANE_LANES", "cuda,shm");
 pub const NEVER_IMPORTS: (&str, &str) = ("PUTLANE_LANES", "cuda-staged,shm");
@@ -35,10 +36,11 @@ const SHM: Builtin = ("shm", Some(LaneId::Shm), &[]);
 const UCX: Builtin = ("ucx", Some(LaneId::Ucx), &[("PUTLANE_LANES", "ucx")]);
 const TCP_ALONE: (&str, &str) = ("PUTLANE_LANES", "tcp");
 /// NCCL is offered GPU pointers only with a GPU lane in the list, and no socket can be made in this directory.
-const TCP_WITH_GPU: Choices = &[GPU_POINTERS, ("PUTLANE_LANES", "cuda,tcp"), ("PUTLANE_DIR", "/proc")];
-const CUDA: Builtin = ("cuda", Some(LaneId::Cuda), &[GPU_POINTERS, AS_BY_DEFAULT, ALWAYS_IMPORTS]);
+const TCP_WITH_GPU: Choices =
+    &[GPU_BUFFERS, GPU_POINTERS, ("PUTLANE_LANES", "cuda,tcp"), ("PUTLANE_DIR", "/proc")];
+const CUDA: Builtin = ("cuda", Some(LaneId::Cuda), &[GPU_BUFFERS, GPU_POINTERS, ALWAYS_IMPORTS]);
 const STAGED: Builtin =
-    ("cuda-staged", Some(LaneId::CudaStaged), &[GPU_POINTERS, AS_BY_DEFAULT, NEVER_IMPORTS]);
+    ("cuda-staged", Some(LaneId::CudaStaged), &[GPU_BUFFERS, GPU_POINTERS, NEVER_IMPORTS]);
 /// The case with the settings of `putlane run --gpu`.
 const CUDA_RUN: &str = "cuda-run";
 /// NCCL's own transports, by their case and by their name in its log. They need a GPU for each rank or else a recent
@@ -58,17 +60,18 @@ const NCCL_CASES: &[Builtin] = &[
     (TRANSPORTS[1].0, None, &[]),
     SHM,
     CUDA,
-    (CUDA_RUN, Some(LaneId::Cuda), &[GPU_POINTERS, ALWAYS_IMPORTS]),
+    (CUDA_RUN, Some(LaneId::Cuda), &[GPU_BUFFERS, GPU_POINTERS, ALWAYS_IMPORTS]),
     STAGED,
     ("tcp", Some(LaneId::Tcp), &[TCP_ALONE]),
     ("tcp-gpu", Some(LaneId::Tcp), TCP_WITH_GPU),
     UCX,
 ];
 
-/// These need the site's adapters, and so run only between the tasks of a job. The second has the settings of `putlane run`.
+/// These need the site's adapters, and so run only between the tasks of a job. The second has the settings of
+/// `putlane run --rdma`.
 const ON_RDMA: [Builtin; 2] = [
     ("nccl-ib", None, &[("NCCL_NET", "IB"), NO_PLUGIN]),
-    ("rdma", Some(LaneId::Ucx), &[AS_BY_DEFAULT, ("NCCL_LL128_C2C", "0")]),
+    ("rdma", Some(LaneId::Ucx), &[("NCCL_LL128_C2C", "0")]),
 ];
 
 #[derive(PartialEq)]

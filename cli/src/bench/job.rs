@@ -4,6 +4,7 @@
 //! then becomes that of a worker.
 
 use std::fs;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{Seek, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
@@ -12,7 +13,6 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use putlane_core::nccl::neighbours::digest;
 use putlane_platform::devices;
 use putlane_platform::os::random;
 use putlane_platform::settings::variable;
@@ -41,7 +41,8 @@ struct Invitation {
 }
 
 fn invitation_file(directory: &Path) -> PathBuf {
-    directory.join(format!(".putlane-bench-{:016x}", digest(JOB_NAMES.map(variable))))
+    let job = BuildHasherDefault::<DefaultHasher>::default().hash_one(JOB_NAMES.map(variable));
+    directory.join(format!(".putlane-bench-{job:016x}"))
 }
 
 /// The others end when this is dropped.

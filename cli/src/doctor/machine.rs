@@ -7,17 +7,17 @@ use libloading::Library;
 use putlane_core::nccl::protocols;
 use putlane_lanes::{Profile, Runtime};
 use putlane_platform::cuda;
-use putlane_platform::devices::{Device, Port, has_rdma, rdma};
-use putlane_platform::settings::{self, Settings};
+use putlane_platform::devices::{self, Device, Port, has_rdma, rdma};
+use putlane_platform::settings::{self, Settings, variable};
 use putlane_platform::ucx::{GpuRoute, try_gpudirect};
 use rustix::process::{Resource, getrlimit};
 
 use super::finding::Finding;
 use super::finding::State::{Failed, Missing, Slow};
 use crate::bench::worker::describe_gpu;
-use crate::nccl_settings::NcclSettings;
 use crate::run::plugin_variables;
 use crate::site::{COMPARE, UNMEASURED};
+use crate::step_aside::{self, Reason};
 use crate::tree;
 
 /// The subject of the finding without which nothing else helps.
@@ -52,7 +52,7 @@ fn configuration() -> Finding {
     if let Err(error) = Settings::from_env() {
         faults.push(error.to_string());
     }
-    if protocols::needs_ll128(&NcclSettings::read().get("NCCL_PROTO")) {
+    if protocols::needs_ll128(&variable("NCCL_PROTO")) {
         faults.push("NCCL_PROTO leaves a collective no protocol but LL128, which no lane can carry".into());
     }
     if faults.is_empty() {
@@ -68,16 +68,21 @@ fn configuration() -> Finding {
 
 /// Whether NCCL would load the plugin under `putlane run`.
 fn loading() -> Finding {
-    let (nccl, failed) =
-        (NcclSettings::read(), |cause: String, fix| Finding::bad(LOADING, Failed, cause, fix));
-    if let Some(setting) = nccl.other_network() {
-        return failed(format!("{setting} keeps NCCL from using the plugin"), "unset it, in nccl.conf too");
-    }
+    let failed = |cause: String, fix| Finding::bad(LOADING, Failed, cause, fix);
+    let kept_off =
+        |setting| failed(format!("{setting} keeps NCCL from using the plugin"), "unset it, in nccl.conf too");
+    let verdict = match step_aside::reason(&devices::discover().unwrap_or_default(), false) {
+        Ok(None) => "loads under `putlane run`".into(),
+        Ok(Some(Reason::Named(setting))) => return kept_off(setting),
+        Ok(Some(Reason::Disabled)) => return kept_off("PUTLANE_DISABLE".into()),
+        Ok(Some(reason)) => format!("loads, but under plain `putlane run` {reason}"),
+        Err(cause) => return failed(format!("{cause:#}"), "check `ulimit -u` and `ulimit -n`"),
+    };
     if let Err(cause) = plugin_variables() {
         return failed(format!("{cause:#}"), "install putlane whole, in a folder with a plain name");
     }
     // NCCL takes a name with a slash for a path. Any other it finds in our folder.
-    let named = nccl.get("NCCL_NET_PLUGIN");
+    let named = variable("NCCL_NET_PLUGIN");
     let path = match named.split(',').find(|name| name.contains("putlane")) {
         Some(path) if path.contains('/') => Ok(path.into()),
         Some("putlane" | "libnccl-net-putlane.so") | None => tree::plugin(),
@@ -86,7 +91,7 @@ fn loading() -> Finding {
     // SAFETY: it is the plugin, which does nothing when it is loaded.
     let open = |path: PathBuf| unsafe { Library::new(&path) }.context(format!("opening {}", path.display()));
     match path.and_then(open) {
-        Ok(_) => Finding::ok(LOADING, "loads under `putlane run`"),
+        Ok(_) => Finding::ok(LOADING, verdict),
         Err(cause) => {
             failed(format!("{cause:#}"), "unset NCCL_NET_PLUGIN, or install a build for this system")
         }

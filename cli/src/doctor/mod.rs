@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use putlane_core::lanes::LaneId;
 use putlane_platform::cuda;
-use putlane_platform::settings::Settings;
+use putlane_platform::settings::{self, Settings};
 use serde::Serialize;
 
 use self::finding::{Finding, State};
@@ -80,9 +80,11 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     let mut findings = machine::findings();
     findings.extend(hosts::findings());
     let lanes: Vec<_> = match Settings::from_env() {
-        Ok(settings) => LaneId::ALL.iter().map(|&each| lane(each, &settings)).collect(),
-        // The finding on the settings says what is wrong with them.
-        Err(_) => Vec::new(),
+        Ok(settings) if !settings::is_disabled() => {
+            LaneId::ALL.iter().map(|&each| lane(each, &settings)).collect()
+        }
+        // The findings on the settings and on the plugin say what is wrong.
+        _ => Vec::new(),
     };
     let some_lane_works = lanes.iter().any(|finding| finding.state == State::Ok);
     let loads =

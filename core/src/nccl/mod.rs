@@ -3,8 +3,6 @@
 #[doc(hidden)]
 pub mod buffers;
 pub mod filter;
-#[doc(hidden)]
-pub mod neighbours;
 pub mod protocols;
 #[doc(hidden)]
 pub mod rma;

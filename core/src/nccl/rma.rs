@@ -1,5 +1,6 @@
 //! Whether NCCL is offered our GIN and RMA device. It takes one whichever network it uses, and before its own.
 
+use super::tuning::NEWEST_RELEASE;
 use crate::group::MAX_RANKS;
 
 /// What the decision depends on.
@@ -8,6 +9,8 @@ pub struct Situation {
     /// `PUTLANE_RMA`, where `None` is `auto`.
     pub setting: Option<bool>,
     pub is_our_network: bool,
+    /// As `ncclGetVersion` gives it, or `None` if NCCL hides it.
+    pub release: Option<u32>,
     /// Whether NCCL would otherwise drive an RDMA card itself.
     pub nccl_has_its_own: bool,
     /// Whether NCCL would move ReduceScatter on windows to GIN unasked, where it is slower than on our net path.
@@ -25,6 +28,9 @@ impl Situation {
             Some(false) => Some("PUTLANE_RMA is off"),
             _ if !self.is_our_network => Some("NCCL uses another network"),
             Some(true) => None,
+            None if self.release.is_none_or(|release| release > NEWEST_RELEASE) => Some(
+                "this NCCL is newer than any that was run, or hides its release; PUTLANE_RMA=on tries it",
+            ),
             None if self.nccl_has_its_own => {
                 Some("NCCL has its own for RDMA cards; PUTLANE_RMA=on takes ours")
             }
@@ -52,6 +58,7 @@ mod tests {
         let plain = Situation {
             setting: None,
             is_our_network: true,
+            release: Some(NEWEST_RELEASE),
             nccl_has_its_own: false,
             would_reroute: false,
             wants_host_buffers: false,
@@ -64,6 +71,9 @@ mod tests {
         };
         assert_eq!(offers(plain), [true, true, false]);
         assert_eq!(offers(Situation { is_our_network: false, ..plain }), [false; 3]);
+        for release in [None, Some(NEWEST_RELEASE + 1)] {
+            assert_eq!(offers(Situation { release, ..plain }), [false, true, false]);
+        }
         assert_eq!(offers(Situation { nccl_has_its_own: true, ..plain }), [false, true, false]);
         assert_eq!(offers(Situation { would_reroute: true, ..plain }), [false, true, false]);
         assert_eq!(offers(Situation { job_size: Some(1025), ..plain }), [false, true, false]);

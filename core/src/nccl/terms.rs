@@ -4,12 +4,19 @@
 
 use core::fmt;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::tuning::{MISREADS_FIRST_TUNER, Steering};
 use crate::Error;
 use crate::codec::Format;
 
 /// The envelope of [`Terms`]. Its version also covers the tuner's choices.
 pub const FORMAT: Format = Format { name: "list of NCCL settings", magic: *b"PLnt", version: 2 };
+
+/// The number that stands for a kernel with this boot id in [`Terms::machine`].
+pub fn machine_number(boot_id: &str) -> u64 {
+    xxh3_64(boot_id.trim().as_bytes())
+}
 
 /// One rank's settings for one communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,34 +8,42 @@ use nccl_sys::net::{Name, Opaque, PTR_CUDA, PTR_HOST, PropertiesV12};
 use nccl_sys::rma::{DEVICE_GIN_PROXY, PTR_DMABUF, RmaProperties};
 use putlane_core::nccl::buffers::Wish;
 use putlane_core::nccl::rma::Situation;
+use putlane_core::nccl::tuning::NEWEST_RELEASE;
+use putlane_core::values;
 use putlane_platform::boundary::required;
 use putlane_platform::devices::has_rdma;
 use putlane_platform::settings::variable;
 use putlane_platform::{cuda, log};
 
 use crate::properties::{Narrowed, hand_out, plain_device};
-use crate::{context, entry, neighbourhood};
+use crate::{context, entry, environment, logger};
 
 /// NCCL sizes each queue by it.
 const MAX_RECVS: usize = 4;
 /// The operations that NCCL keeps open on one queue to one peer, at most.
 pub const QUEUE_DEPTH: usize = 32 * MAX_RECVS;
 
+/// Where launchers state a job's number of ranks, innermost first. NCCL does not tell a plugin in time.
+const JOB_SIZE_SETTINGS: [&str; 4] =
+    ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+
 /// NCCL asks again when it connects, and by then it has built on the first answer.
 static WAS_OFFERED: AtomicBool = AtomicBool::new(false);
 
 fn refusal(is_after_v11: bool) -> Option<&'static str> {
-    let runtime = context::runtime_if_chosen();
+    let (runtime, logger) = (context::runtime_if_chosen(), logger::installed());
     // SAFETY: it is never entered.
     let gpu = unsafe { cuda::Context::current() };
     Situation {
         setting: runtime.as_ref().and_then(|runtime| runtime.job.rma),
         is_our_network: runtime.is_some(),
+        // A caller without a logger is not NCCL, and follows the contract as we know it.
+        release: logger.map_or(Some(NEWEST_RELEASE), |_| environment::stated_release(logger)),
         nccl_has_its_own: is_after_v11 && runtime.as_ref().is_some_and(|runtime| has_rdma(&runtime.devices)),
         would_reroute: is_after_v11 && variable("NCCL_SYM_GIN_KERNELS_ENABLE").is_empty(),
         wants_host_buffers: runtime.is_some_and(|runtime| runtime.job.buffers == Wish::Host),
         allows_second_context: gpu.is_none_or(|gpu| gpu.driver.allows_second_context(gpu.device)),
-        job_size: neighbourhood::job_size(),
+        job_size: JOB_SIZE_SETTINGS.iter().find_map(|name| values::number(&variable(name))),
     }
     .refusal()
 }

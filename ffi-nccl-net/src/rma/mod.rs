@@ -5,6 +5,7 @@
 
 mod adapters;
 mod device;
+mod early_query;
 mod objects;
 mod operations;
 mod setup;

@@ -28,6 +28,8 @@ pub unsafe extern "C" fn init(context: *mut Opaque, _id: u64, logger: Logger) ->
         logger::install(logger);
         // SAFETY: NCCL's contract.
         *unsafe { required(context, "ctx") }? = std::ptr::dangling_mut();
+        // SAFETY: both are as NCCL has passed them.
+        unsafe { super::early_query::make_harmless(context, logger) };
         Ok(())
     })
 }

@@ -119,6 +119,7 @@ impl Handshake {
         shared: Option<OwnedFd>,
     ) -> Result<Self> {
         let mut control = Control::new(socket, id.lane, runtime.settings.link_timeout);
+        runtime.admit_lane(id.lane).map_err(|error| control.fail(error))?;
         let open_rings = || -> Result<_> {
             let segment = shared
                 .map_or_else(|| Segment::create(staging_bytes), |file| Segment::open(file, staging_bytes));

@@ -82,8 +82,6 @@ pub fn run(mode: &Mode, layout: Layout, steps: usize, mps: Option<&Mps>) -> Resu
         command.arg(folder).arg(steps.to_string());
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
         as_own_machine(&mut command, rank, mps).env("PUTLANE_DIR", node);
-        // A launcher such as torchrun sets this too.
-        command.env("WORLD_SIZE", count.to_string());
         command.envs(LOOPBACK.iter().chain(mode.settings).copied());
         command.envs((layout == Layout::Staged).then_some(NEVER_IMPORTS));
         ranks.0.push(tied_to_us(&mut command, Signal::KILL).spawn().context("starting python3")?);

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde::Serialize;
 
-use crate::bench::cases::{Choices, SOCKET, SOCKET_TUNED};
+use crate::bench::cases::{Choices, GPU_BUFFERS, SOCKET, SOCKET_TUNED};
 
 /// How the ranks are placed. Each is a machine of its own to NCCL, as a container is.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, ValueEnum)]
@@ -27,20 +27,22 @@ pub struct Mode {
     pub settings: Choices,
 }
 
-const MODES: [Mode; 5] = [
+const MODES: [Mode; 6] = [
     Mode { name: "socket", options: None, settings: SOCKET },
     Mode { name: "socket-tuned", options: None, settings: SOCKET_TUNED },
     Mode { name: "default", options: Some(&[]), settings: &[] },
     Mode { name: "host", options: Some(&["--host"]), settings: &[] },
+    Mode { name: "gpu-buffers", options: Some(&[]), settings: &[GPU_BUFFERS] },
     Mode { name: "gpu", options: Some(&["--gpu"]), settings: &[] },
 ];
 
-/// The modes that the user named, or all.
+/// The modes that the user named, or all but `host`, whose steps are those of the default.
 pub fn modes(names: &[String]) -> Result<Vec<&'static Mode>> {
     let find = |name: &String| {
         let known = MODES.each_ref().map(|mode| mode.name).join(", ");
         let mode = MODES.iter().find(|mode| mode.name.eq_ignore_ascii_case(name.trim()));
         mode.with_context(|| format!("there is no case {name:?}; this benchmark has {known}"))
     };
-    if names.is_empty() { Ok(MODES.iter().collect()) } else { names.iter().map(find).collect() }
+    let usual = MODES.iter().filter(|mode| mode.name != "host");
+    if names.is_empty() { Ok(usual.collect()) } else { names.iter().map(find).collect() }
 }

@@ -1,0 +1,77 @@
+//! When `putlane run` leaves NCCL the network that it would use anyway.
+
+use std::fmt;
+
+use anyhow::Result;
+use putlane_platform::devices::{Device, has_rdma};
+use putlane_platform::settings::{self, variable};
+
+use crate::probe::{Question, ask};
+
+/// Why NCCL is to run without the plugin.
+pub enum Reason {
+    Disabled,
+    /// A setting, as `NAME=VALUE`, names another network or net plugin.
+    Named(String),
+    /// NCCL gets its settings from a library, so that we cannot know them.
+    EnvPlugin,
+    SitePlugin,
+    /// The site's plugin crashed or hung when it was asked for its devices.
+    SilentSitePlugin,
+    /// NCCL has its own transport for this RDMA port.
+    Rdma(String),
+}
+
+/// The reason to step aside on this machine, if there is one. `takes_rdma` is `--rdma`.
+pub fn reason(devices: &[Device], takes_rdma: bool) -> Result<Option<Reason>> {
+    if settings::is_disabled() {
+        return Ok(Some(Reason::Disabled));
+    }
+    let (network, plugin) = (variable("NCCL_NET"), variable("NCCL_NET_PLUGIN"));
+    if !network.is_empty() && !network.eq_ignore_ascii_case("putlane") {
+        return Ok(Some(Reason::Named(format!("NCCL_NET={network}"))));
+    }
+    // A plugin that is linked into the program has no name of its own.
+    let is_linked = plugin.eq_ignore_ascii_case("STATIC_PLUGIN") && !network.is_empty();
+    if !plugin.is_empty() && !plugin.contains("putlane") && !is_linked {
+        return Ok(Some(Reason::Named(format!("NCCL_NET_PLUGIN={plugin}"))));
+    }
+    // Whoever has named ours has chosen already, and NCCL would use no other.
+    if !(network.is_empty() && plugin.is_empty()) {
+        return Ok(None);
+    }
+    // A library that does not answer is taken to be in use, which costs only our speed.
+    if ask(Question::EnvPlugin)? != Some(false) {
+        return Ok(Some(Reason::EnvPlugin));
+    }
+    if takes_rdma && has_rdma(devices) {
+        return Ok(None);
+    }
+    Ok(match ask(Question::SitePlugin)? {
+        Some(true) => Some(Reason::SitePlugin),
+        None => Some(Reason::SilentSitePlugin),
+        Some(false) if has_rdma(devices) && ask(Question::Verbs)? != Some(false) => {
+            Some(Reason::Rdma(devices[0].name.clone()))
+        }
+        Some(false) => None,
+    })
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const OVERRIDE: &str = "NCCL_NET=putlane takes ours all the same";
+        f.write_str("NCCL runs without putlane, because ")?;
+        match self {
+            Self::Disabled => write!(f, "PUTLANE_DISABLE is on"),
+            Self::Named(setting) => write!(f, "{setting} is set; unset it to use the plugin"),
+            Self::EnvPlugin => write!(f, "an env plugin gives it settings that we cannot see; {OVERRIDE}"),
+            Self::SitePlugin => write!(f, "the site's libnccl-net.so has devices; {OVERRIDE}"),
+            Self::SilentSitePlugin => {
+                write!(f, "the site's libnccl-net.so did not say whether it has devices; {OVERRIDE}")
+            }
+            Self::Rdma(port) => {
+                write!(f, "it has its own RDMA transport for {port}; `putlane run --rdma` takes the card")
+            }
+        }
+    }
+}
