@@ -1,5 +1,7 @@
 //! Runs the `putlane` command.
 
+use std::collections::BTreeMap;
+
 use tempfile::TempDir;
 
 use crate::paths::built;
@@ -17,6 +19,14 @@ pub fn succeeds(setup: Setup, arguments: &[&str]) -> Report {
     let reports = [putlane(setup, arguments)];
     assert_success(&reports);
     reports.into_iter().next().unwrap()
+}
+
+/// The variables that `putlane run` sets, and what else it says.
+pub fn set_by_run(setup: Setup, options: &[&str]) -> (BTreeMap<String, String>, String) {
+    let text = succeeds(setup, &[&["run", "--print"], options].concat()).text;
+    let (exports, said): (Vec<_>, Vec<_>) = text.lines().partition(|line| line.starts_with("export "));
+    let pairs = exports.iter().filter_map(|line| line.strip_prefix("export ")?.split_once('='));
+    (pairs.map(|(name, value)| (name.into(), value.trim_matches('\'').into())).collect(), said.join("\n"))
 }
 
 /// Runs `putlane bench --job` with srun's variables, in a task for each setup. Returns the first's report, and the JSON.

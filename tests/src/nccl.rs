@@ -8,11 +8,31 @@ use crate::needs::has_gpu;
 use crate::paths::{built, root};
 use crate::process::{Report, Setup, assert_success, run_together};
 
+/// Asks the plugin for GPU buffers, and has NCCL take them.
+pub fn with_gpu_buffers() -> Setup {
+    Setup::default().set("PUTLANE_BUFFERS", "gpu").set("NCCL_NET_GDR_LEVEL", "SYS")
+}
+
+/// NCCL's own Socket transport.
+pub fn on_socket() -> Setup {
+    Setup::default().set("NCCL_NET", "Socket").set("NCCL_NET_PLUGIN", "none")
+}
+
+/// With the plugin on the library path, but without the other settings of `putlane run`.
+pub fn only_named(setup: Setup) -> Setup {
+    setup.set("NCCL_NET_PLUGIN", "putlane").library_path(built("tree/lib"))
+}
+
+/// On the one of `NCCL_LIBRARIES` that a program named `*_release` is being run for.
+pub fn on_release(setup: Setup) -> Setup {
+    setup.set("LD_PRELOAD", std::env::var("TEST_NCCL").unwrap_or_default())
+}
+
 /// The settings that put NCCL's data on a lane.
 pub fn on_lane(lane: &str) -> Setup {
-    let gpu_pointers = Setup::default().set("NCCL_NET_GDR_LEVEL", "SYS");
+    let gpu_pointers = with_gpu_buffers();
     match lane {
-        "shm" => Setup::default().set("PUTLANE_BUFFERS", "host"),
+        "shm" => Setup::default(),
         "ucx" => Setup::default().set("PUTLANE_LANES", "ucx"),
         "tcp" => Setup::default().set("PUTLANE_LANES", "tcp"),
         "cuda" => gpu_pointers.set("PUTLANE_LANES", crate::lanes::ALWAYS_CUDA),

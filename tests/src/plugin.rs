@@ -30,11 +30,14 @@ pub fn start() -> Plugin {
 
 /// That of a double which stands for NCCL.
 pub fn logger() -> Logger {
-    // SAFETY: it is our own double, which stays loaded.
+    symbol_of_double("nccl_identity", "fake_nccl_logger")
+}
+
+/// A function of one of the libraries in tests/doubles.
+pub fn symbol_of_double<T: Copy>(double: &str, name: &str) -> T {
+    // SAFETY: it is our own double, which stays loaded, and each caller names the right type.
     unsafe {
-        *Box::leak(Box::new(Library::new(built("doubles/nccl_identity.so")).unwrap()))
-            .get("fake_nccl_logger")
-            .unwrap()
+        *Box::leak(Box::new(Library::new(built(&format!("doubles/{double}.so"))).unwrap())).get(name).unwrap()
     }
 }
 

@@ -123,7 +123,7 @@ fn the_pci_path_is_shown_under_any_tuner_without_ll128() {
 fn run_and_doctor_say_that_the_lane_is_unmeasured() {
     const COMMAND: &str = "putlane bench --nccl --job --json";
     beside(&TWO, |setup| {
-        let print = |setup: Setup| succeeds(setup, &["run", "--print"]).text;
+        let print = |setup: Setup| succeeds(setup, &["run", "--rdma", "--print"]).text;
         let (first, second) =
             (print(setup.clone()), print(setup.clone().set("RANK", "1").set("WORLD_SIZE", "2")));
         assert!(first.contains("never been measured") && first.contains(COMMAND), "{first}");

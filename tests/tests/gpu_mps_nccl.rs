@@ -10,7 +10,7 @@ use putlane_tests::process::Setup;
 const MIB: usize = 1 << 20;
 
 nccl_checks! {
-    two_ranks_by_default: Setup::default(), "cuda", 2, 16 * MIB, ["graph", "deadlocks"];
+    two_ranks_by_default: Setup::default(), "shm", 2, 16 * MIB, ["graph", "deadlocks"];
     two_ranks_on_shm: on_lane("shm"), "shm", 2, 256 * MIB, ["collectives"];
     two_ranks_on_tcp: on_lane("tcp"), "tcp", 2, 256 * MIB, ["collectives"];
     two_ranks_on_ucx: on_lane("ucx"), "ucx", 2, 256 * MIB, ["collectives"];
@@ -24,7 +24,7 @@ nccl_checks! {
     four_ranks_on_cuda: on_lane("cuda"), "cuda", 4, 256 * MIB, ["collectives"];
     four_ranks_on_cuda_staged: on_lane("cuda-staged"), "cuda-staged", 4, 256 * MIB, ["collectives"];
     tcp_with_gpu_pointers: on_lane("cuda").set("PUTLANE_DIR", "/proc"), "tcp", 2, 16 * MIB, ["collectives", "deadlocks"];
-    ucx_with_gpu_pointers: on_lane("ucx").set("NCCL_NET_GDR_LEVEL", "SYS").set("PUTLANE_LANES", "cuda,ucx").set("PUTLANE_DIR", "/proc"),
+    ucx_with_gpu_pointers: on_lane("cuda").set("PUTLANE_LANES", "cuda,ucx").set("PUTLANE_DIR", "/proc"),
         "ucx", 2, 16 * MIB, ["collectives", "deadlocks"];
     cuda_with_one_hardware_queue_and_skipped_acknowledgements:
         on_lane("cuda").set("CUDA_DEVICE_MAX_CONNECTIONS", "1").set("NCCL_UCX_PUT_ACK_SKIP", "1"),

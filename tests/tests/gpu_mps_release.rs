@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use putlane_tests::nccl::{
-    assert_exact, minor_release, on_lane, ranks_with, through_putlane_run, without_mps,
+    assert_exact, minor_release, on_lane, on_release, only_named, ranks_with, through_putlane_run,
+    with_gpu_buffers, without_mps,
 };
 use putlane_tests::needs::{has_gpu, may_unshare};
 use putlane_tests::paths::built;
@@ -18,11 +19,7 @@ const MIB: u64 = 1 << 20;
 fn attempt(setups: &[Setup], largest: u64, modes: &str) -> Vec<Report> {
     let library = std::env::var("TEST_NCCL").unwrap_or_default();
     let prepare = |setup: &Setup| {
-        setup
-            .clone()
-            .set("LD_PRELOAD", &library)
-            .set("NCCL_DEBUG", "INFO")
-            .by_default("NCCL_DEBUG_SUBSYS", "TUNING")
+        on_release(setup.clone()).set("NCCL_DEBUG", "INFO").by_default("NCCL_DEBUG_SUBSYS", "TUNING")
     };
     let (setups, arguments): (Vec<_>, _) =
         (setups.iter().map(prepare).collect(), format!("{largest} {modes}"));
@@ -44,11 +41,6 @@ fn run(setup: Setup, largest: u64, modes: &str) -> Vec<Report> {
 
 fn launched(setup: Setup) -> Setup {
     through_putlane_run(setup, &[])
-}
-
-/// With the plugin on the library path, but without the other settings of `putlane run`.
-fn only_named(setup: Setup) -> Setup {
-    setup.set("NCCL_NET_PLUGIN", "putlane").library_path(built("tree/lib"))
 }
 
 /// The size and the protocol of each all-reduce, as NCCL logs them on rank 0.
@@ -92,10 +84,12 @@ on_gpu! {
     ucx_is_exact_and_steered: is_exact_and_steered(launched(on_lane("ucx")), "ucx");
     cuda_is_exact_and_steered: is_exact_and_steered(launched(on_lane("cuda")), "cuda");
     cuda_staged_is_exact_and_steered: is_exact_and_steered(launched(on_lane("cuda-staged")), "cuda-staged");
-    the_default_is_exact_and_steered: is_exact_and_steered(launched(Setup::default()), "cuda");
+    the_default_is_exact_and_steered: is_exact_and_steered(launched(Setup::default()), "shm");
     the_default_without_a_shared_directory_takes_tcp: without_a_directory();
     the_gpu_preset_is_exact_and_steered: is_exact_and_steered(through_putlane_run(Setup::default(), &["--gpu"]), "cuda");
     later_communicators_may_allow_ll128: later_communicators();
+    the_plugin_is_found_again_with_nothing_but_nccls_variables: is_found();
+    disabled_it_leaves_the_job_to_socket: is_disabled();
     nccl_conf_may_allow_ll128: nccl_conf();
     ll128_alone_is_refused: is_refused_at_once(on_lane("shm").set("NCCL_PROTO", "LL128"), "no protocol but LL128");
     ll128_under_another_tuner_is_refused:
@@ -123,6 +117,29 @@ fn without_a_directory() {
         report.assert_says("via NET/putlane/0");
         assert!(!report.text.contains("GDRDMA"), "it must have host buffers:\n{}", report.text);
         report.assert_says("shares no directory with us");
+    }
+}
+
+/// As behind a launcher that passes on only `NCCL_*`, or a job's script that sets its own library path.
+fn is_found() {
+    let (program, own) = (built("tree/bin/putlane"), std::env::var("LD_LIBRARY_PATH").unwrap_or_default());
+    let setup = Setup::default().wrapped(&[
+        program.to_str().unwrap(),
+        "run",
+        "env",
+        &format!("LD_LIBRARY_PATH={own}"),
+    ]);
+    let reports = run(setup, MIB, "all-reduce afresh all-reduce");
+    assert_exact(&reports, "shm");
+    assert_eq!(reports[0].text.matches(" lane=shm ").count(), 2, "{}", reports[0].text);
+    assert_chose(&reports[0].text, steered);
+}
+
+fn is_disabled() {
+    for setup in [launched(Setup::default()), only_named(Setup::default())] {
+        let reports = run(setup.set("PUTLANE_DISABLE", "1"), MIB, "all-reduce afresh all-reduce");
+        reports[0].assert_says("PUTLANE_DISABLE is on");
+        reports[0].assert_lanes(&[]);
     }
 }
 
@@ -214,7 +231,7 @@ fn beside_two_ports() {
     let ports = ports
         .set("NCCL_TOPO_FILE", topology_with_a_card(&scratch))
         .set("NCCL_DEBUG_SUBSYS", "INIT,NET,TUNING");
-    let beside = |setup: Setup| launched(setup).within(&ports);
+    let beside = |setup: Setup| through_putlane_run(setup, &["--rdma"]).within(&ports);
     // This shows that the topology does make NCCL choose LL128.
     refusals(
         &vec![beside(Setup::default().set("NCCL_TUNER_PLUGIN", "none")); 2],
@@ -222,7 +239,7 @@ fn beside_two_ports() {
         "NCCL chose LL128",
     );
     for (setup, lane) in
-        [(Setup::default(), "cuda"), (Setup::default().set("PUTLANE_LANES", "ucx,tcp"), "tcp")]
+        [(with_gpu_buffers(), "cuda"), (Setup::default().set("PUTLANE_LANES", "ucx,tcp"), "tcp")]
     {
         let reports = run(beside(setup), 4 * MIB, "all-reduce split NCCL_PROTO=^LL all-reduce");
         assert_exact(&reports, lane);

@@ -2,9 +2,8 @@
 //!
 //! One MPS daemon serves 48 contexts. The four-rank jobs take 32 of them, so they share it with no other test.
 
-use putlane_tests::nccl::{on_lane, through_putlane_run, train};
+use putlane_tests::nccl::{on_lane, on_socket, through_putlane_run, train};
 use putlane_tests::needs::has_gpu;
-use putlane_tests::process::Setup;
 
 fn training_matches_socket(ranks: usize, tolerance: f64) {
     if !has_gpu() {
@@ -13,8 +12,7 @@ fn training_matches_socket(ranks: usize, tolerance: f64) {
     std::thread::scope(|scope| {
         let on = |lane| (lane, scope.spawn(move || train(through_putlane_run(on_lane(lane), &[]), ranks)));
         let runs = ["shm", "tcp", "ucx", "cuda", "cuda-staged"].map(on);
-        let (expected, _) =
-            train(Setup::default().set("NCCL_NET", "Socket").set("NCCL_NET_PLUGIN", "none"), ranks);
+        let (expected, _) = train(on_socket(), ranks);
         assert!(
             expected.len() == ranks * 24 && expected[11] < expected[0] * 0.9,
             "no training: {expected:?}"

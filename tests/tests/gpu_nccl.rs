@@ -27,12 +27,25 @@ fn a_killed_rank_is_reported_and_the_others_go_on() {
     }
 }
 
+/// Children of Python's multiprocessing end this way.
+#[test]
+fn a_rank_may_exit_straight_after_a_collective() {
+    for lane in ["shm", "tcp"].repeat(3).into_iter().filter(|_| has_gpu()) {
+        let setup = through_putlane_run(on_lane(lane), &[]);
+        let reports =
+            ranks_of(&setup, 2, &built("gpu/nccl_check"), &[], &["8", "all-reduce", "exit-at-once"]);
+        assert_success(&reports);
+        reports[0].assert_says("every word was right");
+        reports[0].assert_says(&format!("sends on lane {lane}"));
+    }
+}
+
 #[test]
 fn the_wheel_carries_two_process_groups_under_torchrun() {
     if !has_gpu() {
         return;
     }
-    // With `cudaMalloc` buffers, the wheel's helper has to be found too. The default does not start it.
+    // With `cudaMalloc` buffers, the wheel's helper has to be found too.
     let (setup, scratch) = (Setup::default().set("NCCL_CUMEM_ENABLE", "0"), TempDir::new().unwrap());
     let program = install_wheel(&scratch);
     for (options, lane) in [(&[][..], "shm"), (&["--gpu"], "cuda-staged")] {
@@ -54,7 +67,7 @@ fn the_wheel_carries_two_process_groups_under_torchrun() {
 }
 
 #[test]
-fn python_enables_the_default_which_waits_for_no_time_slice() {
+fn python_enables_the_default() {
     if !has_gpu() {
         return;
     }
@@ -63,10 +76,9 @@ fn python_enables_the_default_which_waits_for_no_time_slice() {
     let (setup, script) =
         (Setup::default().set("PYTHONPATH", scratch.path()), root().join("tests/clients/nccl/enable.py"));
     let reports = ranks_of(&setup, 2, "python3".as_ref(), &[&script], &[]);
-    assert_exact(&reports, "cuda-staged");
+    assert_exact(&reports, "shm");
     for report in reports {
-        let counts = ["it was too late", " lane=cuda-staged ", "start MPS"]
-            .map(|words| report.text.matches(words).count());
-        assert_eq!(counts, [2, 2, 1], "{}", report.text);
+        let counts = ["it was too late", " lane=shm "].map(|words| report.text.matches(words).count());
+        assert_eq!(counts, [2, 2], "{}", report.text);
     }
 }

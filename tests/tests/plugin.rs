@@ -137,7 +137,7 @@ fn ucx_reads_its_settings_under_nccls_prefix() {
 
 #[test]
 fn gpu_pointers_need_a_gpu_lane() {
-    isolated(&Setup::default().fake_gpu(), || {
+    isolated(&Setup::default().fake_gpu().set("PUTLANE_BUFFERS", "gpu"), || {
         for (lanes, expected) in
             [("", PTR_HOST | PTR_CUDA), ("shm", PTR_HOST), ("CUDA-Staged", PTR_HOST | PTR_CUDA)]
         {

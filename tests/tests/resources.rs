@@ -173,7 +173,7 @@ fn looking_for_spare_descriptors_takes_none_from_other_threads(lane: OnLane) {
 
 #[test]
 fn a_driver_that_could_not_be_opened_is_looked_for_again() {
-    isolated(&Setup::default().fake_gpu(), || {
+    isolated(&Setup::default().fake_gpu().set("PUTLANE_BUFFERS", "gpu"), || {
         let plugin = start();
         let takes_gpu_pointers = |limit| {
             limit_descriptors(limit);

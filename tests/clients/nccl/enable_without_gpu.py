@@ -21,6 +21,9 @@ def main() -> None:
     os.environ["NCCL_NET_PLUGIN"] = "ofi"
     assert not putlane.enable() and "NCCL_NET" not in os.environ
     del os.environ["NCCL_NET_PLUGIN"]
+    os.environ["PUTLANE_DISABLE"] = "1"
+    assert not putlane.enable() and "NCCL_NET" not in os.environ
+    del os.environ["PUTLANE_DISABLE"]
     os.environ["PUTLANE_STAGING"] = "3"
     assert raises(ValueError, "auto")
     del os.environ["PUTLANE_STAGING"]
@@ -31,9 +34,11 @@ def main() -> None:
         with mmap.mmap(file.fileno(), 1):
             assert raises(putlane.TooLateError, "auto")
     assert putlane.enable()
-    assert (os.environ["NCCL_NET"], os.environ["PUTLANE_BUFFERS"]) == ("putlane", "auto")
-    # This is how NCCL looks for the plugin.
-    assert ctypes.CDLL(f"libnccl-net-{os.environ['NCCL_NET_PLUGIN']}.so").ncclNetPlugin_v11
+    assert os.environ["NCCL_NET"] == "putlane" and "PUTLANE_BUFFERS" not in os.environ
+    # These are the two ways in which NCCL looks for the plugin.
+    for name in (os.environ["NCCL_NET_PLUGIN"], "libnccl-net-putlane.so"):
+        assert ctypes.CDLL(name).ncclNetPlugin_v11
+    assert putlane.enable(rdma=True)
     assert putlane.enable("host") and os.environ["PUTLANE_BUFFERS"] == "host"
 
 

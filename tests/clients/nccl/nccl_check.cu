@@ -132,6 +132,29 @@ static void refused() {
     exit(0);
 }
 
+// NCCL would unload the plugin with its last communicator.
+static void afresh() {
+    NCCL(ncclCommDestroy(comm));
+    join();
+}
+
+// The last rank ends as soon as its own part of a collective is done, with no teardown.
+static void exit_at_once() {
+    all_reduce(2);
+    if (rank == ranks - 1) _exit(0);
+    puts("every word was right");
+    _exit(0);
+}
+
+// Prints the memory that all ranks hold on the GPU, once this communicator has made all its connections.
+static void memory() {
+    size_t free, total;
+    collectives();
+    CUDA(cudaMemGetInfo(&free, &total));
+    printf("GPU MiB %zu\n", (total - free) >> 20);
+    all_reduce(2);
+}
+
 int main(int argc, char **argv) {
     const std::map<std::string, std::function<void()>> modes = {
         {"all-reduce", [] { all_reduce(2), all_reduce(largest); }},
@@ -142,6 +165,10 @@ int main(int argc, char **argv) {
         {"recovery", recovery},
         {"refused", refused},
         {"split", split},
+        {"afresh", afresh},
+        {"exit-at-once", exit_at_once},
+        {"memory", memory},
+        {"another", [] { keep_communicator(), join(); }},
         {"on-socket", [] { keep_communicator(), join("Socket"); }},
     };
     begin(argc, argv);

@@ -1,13 +1,15 @@
 //! The `putlane` command.
 
-use std::collections::BTreeMap;
+mod finding_the_plugin;
+mod stepping_aside;
+
 use std::fs;
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 
-use putlane_tests::command::{bench_as_job, putlane, succeeds};
+use putlane_tests::command::{bench_as_job, putlane, set_by_run, succeeds};
 use putlane_tests::hosts::Ucx;
 use putlane_tests::lanes::ucx;
 use putlane_tests::needs::{conda_host, has_descriptors, has_namespaces, has_tool};
@@ -110,7 +112,10 @@ fn bench_names_what_is_wrong() {
         (&["--sizes", "3"], "a size is a multiple of 4 bytes"),
         (&["--nccl", "--nccl-library", "/nowhere/libnccl.so.2"], "opening /nowhere/libnccl.so.2"),
         (&["--nccl", "--nccl-library", "a", "b", "--svg", "c"], "--svg plots one library"),
-        (&["--steps", "--case", "shm"], "this benchmark has socket, socket-tuned, default, host, gpu"),
+        (
+            &["--steps", "--case", "shm"],
+            "this benchmark has socket, socket-tuned, default, host, gpu-buffers, gpu",
+        ),
         (&["--json", "/nowhere/a.json"], "writing /nowhere/a.json"),
         (&["--case", "shm PUTLANE_STAGING=3"], "PUTLANE_STAGING takes a power of two"),
     ] {
@@ -132,38 +137,29 @@ fn run_keeps_what_the_user_set() {
     succeeds(setup, &["run", "sh", "-c", &printed]).assert_says(&expected);
 }
 
-/// The variables that `putlane run` sets, and what else it says.
-fn set_by_run(setup: Setup, options: &[&str]) -> (BTreeMap<String, String>, String) {
-    let text = succeeds(setup, &[&["run", "--print"], options].concat()).text;
-    let (exports, said): (Vec<_>, Vec<_>) = text.lines().partition(|line| line.starts_with("export "));
-    let pairs = exports.iter().filter_map(|line| line.strip_prefix("export ")?.split_once('='));
-    (pairs.map(|(name, value)| (name.into(), value.trim_matches('\'').into())).collect(), said.concat())
-}
-
 #[test]
 fn run_sets_nothing_by_default_that_would_change_a_job_on_nvlink() {
     let (variables, said) = set_by_run(Setup::default(), &[]);
-    let expected = "LD_LIBRARY_PATH NCCL_LL128_C2C NCCL_NET NCCL_NET_GDR_LEVEL NCCL_NET_PLUGIN \
-         NCCL_SYM_GIN_KERNELS_ENABLE PUTLANE_BUFFERS";
+    let expected = "LD_LIBRARY_PATH NCCL_LL128_C2C NCCL_NET NCCL_NET_PLUGIN NCCL_NET_PLUGIN_REF_COUNT \
+         NCCL_SYM_GIN_KERNELS_ENABLE";
     assert_eq!(variables.keys().collect::<Vec<_>>(), expected.split(' ').collect::<Vec<_>>());
     assert_eq!(said, "");
 }
 
 #[test]
-fn run_chooses_the_buffers_unless_the_user_has() {
-    for (name, value, options, expected) in [
-        ("", "", &[][..], Some("auto")),
-        ("NCCL_NET_GDR_LEVEL", "SYS", &[], None),
-        ("PUTLANE_BUFFERS", "host", &[], None),
-        ("NCCL_NET_GDR_LEVEL", "SYS", &["--host"], Some("host")),
-        ("PUTLANE_BUFFERS", "auto", &["--gpu"], Some("gpu")),
+fn run_makes_nccl_take_gpu_buffers_only_on_request() {
+    for (name, value, options, buffers, level) in [
+        ("NCCL_NET_GDR_LEVEL", "SYS", &[][..], None, None),
+        ("PUTLANE_BUFFERS", "auto", &[], None, None),
+        ("PUTLANE_BUFFERS", "host", &[], None, None),
+        ("PUTLANE_BUFFERS", " GPU", &[], None, Some("SYS")),
+        ("PUTLANE_BUFFERS", "gpu", &["--host"], Some("host"), None),
+        ("PUTLANE_BUFFERS", "auto", &["--gpu"], Some("gpu"), Some("SYS")),
     ] {
-        let setup = if name.is_empty() { Setup::default() } else { Setup::default().set(name, value) };
-        assert_eq!(
-            set_by_run(setup, options).0.get("PUTLANE_BUFFERS").map(String::as_str),
-            expected,
-            "{name}"
-        );
+        let (variables, _) = set_by_run(Setup::default().set(name, value), options);
+        let set =
+            ["PUTLANE_BUFFERS", "NCCL_NET_GDR_LEVEL"].map(|name| variables.get(name).map(String::as_str));
+        assert_eq!(set, [buffers, level], "{name}={value} {options:?}");
     }
 }
 
@@ -232,9 +228,22 @@ fn run_preloads_the_shims_before_what_is_there() {
 
 #[test]
 fn a_misspelt_setting_gets_the_nearest_name() {
-    let setup = Setup::default().set("PUTLANE_STAT", "1").set("PUTLANE_SERVICE_HOST", "a");
+    let said = |variables: &[(&str, &str)]| {
+        let setup = variables.iter().fold(Setup::default(), |setup, (name, value)| setup.set(name, value));
+        succeeds(setup, &["run", "true"]).text
+    };
     let expected = "putlane: PUTLANE_STAT is not a setting; did you mean PUTLANE_STATS?\n";
-    assert_eq!(succeeds(setup, &["run", "true"]).text, expected);
+    assert_eq!(said(&[("PUTLANE_STAT", "1")]), expected);
+    for name in ["PUTLANE_PORT", "PUTLANE_PORTS", "PUTLANE_TCP_PORTS"] {
+        assert!(said(&[(name, "50000-50099")]).contains("is not a setting"), "{name}");
+    }
+    let of_kubernetes = [
+        ("PUTLANE_SERVICE_HOST", "a"),
+        ("PUTLANE_SERVICE_PORT_HTTP", "80"),
+        ("PUTLANE_PORT", "tcp://a:80"),
+        ("PUTLANE_WORKERS_PORT_80_TCP_PORT", "80"),
+    ];
+    assert_eq!(said(&of_kubernetes), "");
 }
 
 /// The exit code, and the state and detail of each subject.
