@@ -40,13 +40,18 @@ pub struct Session {
 }
 
 /// The settings as they were at load. A bad one is reported only in a process that turns out to use MPI.
-static SETTINGS: OnceLock<putlane_platform::Result<Settings>> = OnceLock::new();
+/// Under `PUTLANE_DISABLE` there are none: the others are not even read, since that reports misspelt names.
+fn settings_at_load() -> Option<&'static putlane_platform::Result<Settings>> {
+    static SETTINGS: OnceLock<Option<putlane_platform::Result<Settings>>> = OnceLock::new();
+    SETTINGS.get_or_init(|| (!settings::is_disabled()).then(Settings::from_env)).as_ref()
+}
+
 static SESSION: OnceLock<Option<Session>> = OnceLock::new();
 
 /// Runs in every process that inherits `LD_PRELOAD`, so it touches neither CUDA nor MPI.
 #[ctor::ctor(unsafe)]
 fn arm() {
-    let is_on = SETTINGS.get_or_init(Settings::from_env).as_ref().is_ok_and(|settings| settings.ompi);
+    let is_on = matches!(settings_at_load(), Some(Ok(settings)) if settings.ompi);
     // None of our functions will be called, so this is the only chance to say it.
     if is_on && symbols::is_shadowed_by_libmpi(c"mca_pml_base_select") {
         say(
@@ -89,8 +94,9 @@ enum NoHelp {
 }
 
 fn decide() -> Result<Session, NoHelp> {
+    let settings = settings_at_load().ok_or(NoHelp::NothingToDo)?;
     let banner = banner().ok_or(NoHelp::NothingToDo)?;
-    let settings = match SETTINGS.get_or_init(Settings::from_env) {
+    let settings = match settings {
         Ok(settings) if settings.ompi => settings,
         Ok(_) => return Err(NoHelp::NothingToDo),
         Err(error) => {
