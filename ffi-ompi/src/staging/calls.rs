@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use putlane_core::ompi::calls::{CALLS, Call, Mode, Name, Parameter};
 use putlane_core::ompi::layout::Layout;
 use putlane_core::ompi::operands::{Arguments, IN_PLACE, Piece, count_and_type, is_near_bottom};
-use putlane_core::ompi::requests::{Access, Outcome, SUCCESS, Status};
+use putlane_core::ompi::requests::{Outcome, SUCCESS, Status};
 use putlane_core::ompi::support::{Support, Traits};
 use putlane_platform::cuda::Location;
 use putlane_platform::cuda::blocking::BlockingCopier;
@@ -238,18 +238,12 @@ unsafe fn run_lasting(
         stager.recycle(operation);
         return delivered.map(|()| code);
     }
-    {
-        let mut operation = lock(&operation);
-        operation.hold_datatypes(shop);
-        if let (Some(window), Some(target)) =
-            (arguments.word(Parameter::Window), arguments.int(Parameter::Target))
-        {
-            operation.access = Some(Access { window, target, number: stager.accesses_issued(1) });
-        }
-    }
-    match request.or(arguments.word(Parameter::File)) {
-        Some(handle) => stager.track(handle, operation),
-        None => stager.track_access(operation),
+    lock(&operation).hold_datatypes(shop);
+    match (arguments.word(Parameter::Window).zip(arguments.int(Parameter::Target)), request) {
+        (Some((window, target)), _) => stager.track_access(request, window, target, operation),
+        (None, Some(request)) => stager.track(request, operation),
+        // What is left is a split collective, which always has a file.
+        (None, None) => stager.track(arguments.word(Parameter::File).unwrap_or_default(), operation),
     }
     Ok(code)
 }

@@ -6,7 +6,7 @@ use std::ops::{ControlFlow, Range};
 use putlane_core::ompi::calls::{Call, Pattern};
 use putlane_core::ompi::layout::Layout;
 use putlane_core::ompi::operands::{Flow, Piece};
-use putlane_core::ompi::requests::{Access, Outcome, State};
+use putlane_core::ompi::requests::{Outcome, State};
 use putlane_core::region::Span;
 use putlane_core::runs::Block;
 use putlane_platform::Result;
@@ -43,8 +43,6 @@ enum Direction {
 #[derive(Default)]
 pub struct Operation {
     pub state: State,
-    /// Its place among the one-sided operations, if it is one.
-    pub access: Option<Access>,
     /// The pieces of each host copy, and behind them those of a buffer that is being looked at.
     pub pieces: Vec<Piece>,
     copies: Vec<HostCopy>,
@@ -155,7 +153,7 @@ impl Operation {
         }
         self.pieces.clear();
         self.arrived.clear();
-        (self.state, self.access) = (State::Inactive, None);
+        self.state.deactivate();
     }
 
     /// Copies the first `limit` bytes of some pieces. The gaps between their blocks are neither read nor written.

@@ -1,4 +1,7 @@
 //! The operations that are in flight, and what they are found by.
+//!
+//! An operation is locked for as long as its copies take, and every wait looks in these tables. So no operation is
+//! locked while a table is.
 
 use std::ffi::c_int;
 use std::fmt::Write;
@@ -6,7 +9,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use putlane_core::ompi::calls::CALLS;
-use putlane_core::ompi::requests::{Outcome, Synchronisation};
+use putlane_core::ompi::requests::{Access, Outcome, Synchronisation};
 use putlane_core::ompi::support::Support;
 use putlane_platform::{Result, lock, log, settings};
 use rustc_hash::FxHashMap;
@@ -25,6 +28,8 @@ struct Tracked {
     /// A call that may free the request is running. From the moment it does, the handle may name another thread's
     /// new request, which must not be taken for this one.
     is_claimed: bool,
+    /// Its place among the one-sided operations, if it is one.
+    access: Option<Access>,
 }
 
 /// An active request that the program has freed. We keep it until it completes, since Open MPI uses the host copy.
@@ -40,7 +45,9 @@ pub struct Stager {
     idle: Mutex<Vec<Shared>>,
     tracked: Mutex<FxHashMap<usize, Tracked>>,
     /// The one-sided operations that have no request.
-    accesses: Mutex<Vec<Shared>>,
+    accesses: Mutex<Vec<(Access, Shared)>>,
+    /// Empty lists for [`Self::synchronise`]. They are used again, so they stop growing.
+    idle_lists: Mutex<Vec<Vec<Shared>>>,
     accesses_issued: AtomicU64,
     orphans: Mutex<Vec<Orphan>>,
     orphan_count: AtomicUsize,
@@ -68,6 +75,7 @@ pub fn get() -> Option<&'static Stager> {
             idle: Mutex::default(),
             tracked: Mutex::default(),
             accesses: Mutex::default(),
+            idle_lists: Mutex::default(),
             accesses_issued: AtomicU64::new(0),
             orphans: Mutex::default(),
             orphan_count: AtomicUsize::new(0),
@@ -145,7 +153,7 @@ impl Stager {
     /// Keeps an operation under the handle of its request or its file.
     pub fn track(&self, handle: usize, operation: Shared) {
         IN_FLIGHT.fetch_add(1, Relaxed);
-        lock(&self.tracked).insert(handle, Tracked { operation, is_claimed: false });
+        lock(&self.tracked).insert(handle, Tracked { operation, is_claimed: false, access: None });
     }
 
     /// The operation of a request that the caller will not free.
@@ -187,11 +195,10 @@ impl Stager {
 
     fn forget(&self, claimed: usize, operation: &Shared, now: Option<usize>) {
         let mut table = lock(&self.tracked);
-        if table.get(&claimed).is_some_and(|tracked| Arc::ptr_eq(&tracked.operation, operation)) {
-            table.remove(&claimed);
-        }
+        let is_there = table.get(&claimed).is_some_and(|tracked| Arc::ptr_eq(&tracked.operation, operation));
+        let access = if is_there { table.remove(&claimed).and_then(|tracked| tracked.access) } else { None };
         if let Some(handle) = now {
-            table.insert(handle, Tracked { operation: operation.clone(), is_claimed: false });
+            table.insert(handle, Tracked { operation: operation.clone(), is_claimed: false, access });
         }
     }
 
@@ -243,33 +250,53 @@ impl Stager {
         Ok(())
     }
 
-    /// How many one-sided operations have been issued. `more` are added after reading it.
-    pub fn accesses_issued(&self, more: u64) -> u64 {
-        self.accesses_issued.fetch_add(more, Relaxed)
+    /// How many one-sided operations have been issued.
+    pub fn accesses_issued(&self) -> u64 {
+        self.accesses_issued.load(Relaxed)
     }
 
-    /// Keeps a one-sided operation until its window is synchronised.
-    pub fn track_access(&self, operation: Shared) {
+    /// Keeps a one-sided operation until its request ends, or without one until its window is synchronised.
+    pub fn track_access(&self, request: Option<usize>, window: usize, target: i32, operation: Shared) {
+        // It is numbered under its table's lock, so a synchronisation that counts it also finds it.
+        let access = || Access { window, target, number: self.accesses_issued.fetch_add(1, Relaxed) };
         IN_FLIGHT.fetch_add(1, Relaxed);
-        lock(&self.accesses).push(operation);
+        if let Some(handle) = request {
+            let mut table = lock(&self.tracked);
+            table.insert(handle, Tracked { operation, is_claimed: false, access: Some(access()) });
+        } else {
+            let mut table = lock(&self.accesses);
+            table.push((access(), operation));
+        }
     }
 
     /// Delivers the results of the one-sided operations that a call has completed, and ends those without a request.
     pub fn synchronise(&self, synchronisation: Synchronisation) -> Result<()> {
+        let is_complete = |access: &Access| synchronisation.completes(*access);
+        let mut list = lock(&self.idle_lists).pop().unwrap_or_default();
+        // They stay in the tables meanwhile, so that another thread's flush finds them too, and waits for our copies.
+        list.extend(
+            lock(&self.accesses)
+                .iter()
+                .filter(|(access, _)| is_complete(access))
+                .map(|(_, operation)| operation.clone()),
+        );
+        list.extend(
+            lock(&self.tracked)
+                .values()
+                .filter(|tracked| tracked.access.as_ref().is_some_and(is_complete))
+                .map(|tracked| tracked.operation.clone()),
+        );
         let mut delivered = Ok(());
-        let mut complete = |operation: &Shared| {
-            let mut operation = lock(operation);
-            let is_complete = operation.access.is_some_and(|access| synchronisation.completes(access));
-            if is_complete && let Err(error) = operation.deliver(&self.shop, Outcome::WHOLE) {
-                delivered = Err(error);
-            }
-            is_complete
-        };
-        // The lock is held throughout, so that another thread's flush cannot return while we deliver its results.
-        for operation in lock(&self.accesses).extract_if(.., |operation| complete(operation)) {
-            self.retire(operation);
+        for operation in list.drain(..) {
+            delivered = lock(&operation).deliver(&self.shop, Outcome::WHOLE).and(delivered);
         }
-        lock(&self.tracked).values().for_each(|tracked| _ = complete(&tracked.operation));
+        list.extend(
+            lock(&self.accesses)
+                .extract_if(.., |(access, _)| is_complete(access))
+                .map(|(_, operation)| operation),
+        );
+        list.drain(..).for_each(|operation| self.retire(operation));
+        lock(&self.idle_lists).push(list);
         self.sweep_orphans().and(delivered)
     }
 }

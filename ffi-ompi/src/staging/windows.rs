@@ -51,7 +51,7 @@ unsafe fn synchronise(
     target: Option<c_int>,
     invocation: &mut Invocation,
 ) -> Served {
-    let synchronisation = Synchronisation { window, target, issued: stager.accesses_issued(0) };
+    let synchronisation = Synchronisation { window, target, issued: stager.accesses_issued() };
     invocation.owner = Owner::Window(window);
     // SAFETY: the handlers' promise.
     let code = unsafe { invocation.run() };
