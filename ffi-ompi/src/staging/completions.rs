@@ -67,8 +67,6 @@ unsafe fn serve(
     parameters: &[Parameter],
     invocation: &mut Invocation,
 ) -> Result<Option<c_int>> {
-    // A rank's message to itself can complete a freed receive without any round of progress.
-    stager.sweep_orphans()?;
     let words = invocation.words;
     let word =
         |wanted| parameters.iter().position(|&parameter| parameter == wanted).map(|index| words[index]);

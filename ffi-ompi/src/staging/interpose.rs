@@ -12,6 +12,7 @@ use putlane_core::ompi::calls::MOST_PARAMETERS;
 use putlane_platform::{Result, boundary};
 
 use super::library::Owner;
+use super::orphans;
 use super::stager::{self, Stager};
 use crate::symbols::Function;
 
@@ -83,6 +84,8 @@ impl Route {
             }
             _ => Ok(None),
         });
+        // A program's calls may all end without a round of progress.
+        orphans::sweep();
         // SAFETY: the caller's promise. An error handler of the program may throw, so these run outside the guard.
         unsafe {
             match served {

@@ -9,6 +9,7 @@ use putlane_core::ompi::support::Pml;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::datatypes::Datatypes;
+use super::request_fields::RequestFields;
 use crate::symbols::{self, Function, functions};
 
 type Query = unsafe extern "C" fn(usize, *mut c_int) -> c_int;
@@ -32,6 +33,7 @@ functions! {
     COMM_CALL_HANDLER: CallHandler = c"PMPI_Comm_call_errhandler";
     WINDOW_CALL_HANDLER: CallHandler = c"PMPI_Win_call_errhandler";
     FILE_CALL_HANDLER: CallHandler = c"PMPI_File_call_errhandler";
+    PROGRESS: unsafe extern "C" fn() = c"opal_progress";
     REGISTER_PROGRESS: unsafe extern "C" fn(extern "C" fn() -> c_int) -> c_int = c"opal_progress_register";
     QUERY_UCP_CONTEXT: unsafe extern "C" fn(*mut c_void, *mut UcpAttributes) -> i8 = c"ucp_context_query";
 }
@@ -50,6 +52,7 @@ pub fn predefined(name: &CStr) -> Result<usize> {
 /// The running Open MPI. The handles and arrays that it is shown must be NULL or what the program passed for them.
 pub struct Library {
     pub datatypes: Datatypes,
+    pub requests: RequestFields,
     pub null_request: usize,
     null_comm: usize,
     no_op: usize,
@@ -60,6 +63,7 @@ impl Library {
     pub fn find() -> Result<Self> {
         Ok(Self {
             datatypes: Datatypes::find(predefined)?,
+            requests: RequestFields::find()?,
             null_request: predefined(c"ompi_request_null")?,
             null_comm: predefined(c"ompi_mpi_comm_null")?,
             no_op: predefined(c"ompi_mpi_op_no_op")?,
@@ -167,6 +171,13 @@ pub fn is_finalized() -> Result<bool> {
     // SAFETY: MPI allows this call at any time.
     unsafe { FINALIZED.get()?(&mut answer) };
     Ok(answer != 0)
+}
+
+/// Makes one round of progress.
+pub fn make_progress() -> Result<()> {
+    // SAFETY: any thread may do so during one of MPI's calls.
+    unsafe { PROGRESS.get()?() };
+    Ok(())
 }
 
 /// Has Open MPI call a function whenever it makes progress. Asking twice is the same as asking once.

@@ -2,7 +2,8 @@
 //!
 //! `calls` exports the core's table, and `completions`, `requests` and `windows` the calls that finish what those
 //! began. All are made by `interpose`. An `operation` is one call's host copies, and the `stager` keeps the operations
-//! that are in flight. `library` and `datatypes` are what we ask of Open MPI.
+//! that are in flight, with `orphans` for those whose requests were freed. `library`, `datatypes` and `request_fields`
+//! are what we ask of Open MPI.
 
 mod calls;
 mod completions;
@@ -10,6 +11,8 @@ mod datatypes;
 mod interpose;
 mod library;
 mod operation;
+mod orphans;
+mod request_fields;
 mod requests;
 mod stager;
 mod windows;

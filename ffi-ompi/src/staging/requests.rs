@@ -120,9 +120,11 @@ unsafe fn free(stager: &Stager, invocation: &mut Invocation) -> Served {
     let Some(&request) = unsafe { array::<usize>(place, 1) }.first() else { return Ok(None) };
     let Some(operation) = stager.claim_one(request) else { return Ok(None) };
     if lock(&operation).state.is_active() {
-        // SAFETY: the handlers' promise.
-        unsafe { (place as *mut usize).write(stager.shop.library.null_request) };
-        return stager.adopt(request, operation).map(|()| Some(SUCCESS));
+        // SAFETY: the place is the program's handle, which no longer names the request after this.
+        unsafe {
+            (place as *mut usize).write(stager.shop.library.null_request);
+            return stager.adopt(request, operation).map(|()| Some(SUCCESS));
+        }
     }
     // SAFETY: the handlers' promise.
     let code = unsafe { invocation.run() };

@@ -3,7 +3,6 @@
 //! An operation is locked for as long as its copies take, and every wait looks in these tables. So no operation is
 //! locked while a table is.
 
-use std::ffi::c_int;
 use std::fmt::Write;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -16,8 +15,9 @@ use rustc_hash::FxHashMap;
 
 use super::library::{self, Library};
 use super::operation::{Operation, Workshop};
+use super::orphans::Orphans;
 use crate::session::{self, Session};
-use crate::{entry, symbols};
+use crate::symbols;
 
 /// Any thread may reach an operation: one marks partitions ready, say, while another waits for them.
 pub type Shared = Arc<Mutex<Operation>>;
@@ -32,14 +32,9 @@ struct Tracked {
     access: Option<Access>,
 }
 
-/// An active request that the program has freed. We keep it until it completes, since Open MPI uses the host copy.
-struct Orphan {
-    request: usize,
-    operation: Shared,
-}
-
 pub struct Stager {
     pub shop: Workshop,
+    pub orphans: Orphans,
     session: &'static Session,
     support: OnceLock<Support>,
     idle: Mutex<Vec<Shared>>,
@@ -49,8 +44,6 @@ pub struct Stager {
     /// Empty lists for [`Self::synchronise`]. They are used again, so they stop growing.
     idle_lists: Mutex<Vec<Vec<Shared>>>,
     accesses_issued: AtomicU64,
-    orphans: Mutex<Vec<Orphan>>,
-    orphan_count: AtomicUsize,
     /// After an error Open MPI may free a request without completing it, and go on using its host copy. Those are not
     /// used again.
     stranded: Mutex<Vec<Shared>>,
@@ -70,6 +63,7 @@ pub fn get() -> Option<&'static Stager> {
             .inspect_err(|error| session::say(format_args!("cannot stage GPU buffers: {error}")));
         Some(Stager {
             shop: Workshop { copier: &session.copier, library: library.ok()?, pool: Default::default() },
+            orphans: Orphans::default(),
             session,
             support: OnceLock::new(),
             idle: Mutex::default(),
@@ -77,13 +71,16 @@ pub fn get() -> Option<&'static Stager> {
             accesses: Mutex::default(),
             idle_lists: Mutex::default(),
             accesses_issued: AtomicU64::new(0),
-            orphans: Mutex::default(),
-            orphan_count: AtomicUsize::new(0),
             stranded: Mutex::default(),
             counts: [const { AtomicU64::new(0) }; CALLS.len()],
         })
     };
     STAGER.get_or_init(start).as_ref()
+}
+
+/// The stager, if there is one already.
+pub fn current() -> Option<&'static Stager> {
+    STAGER.get()?.as_ref()
 }
 
 /// Whether a wait, a start or a synchronisation may concern us. The program orders it after the call that it concerns.
@@ -94,7 +91,7 @@ pub fn is_busy() -> bool {
 
 /// Prints the statistics, and frees all host copies. MPI has ended, and its datatypes with it.
 pub fn end(session: &Session) {
-    let Some(Some(stager)) = STAGER.get() else { return };
+    let Some(stager) = current() else { return };
     let mut line = String::new();
     for (call, count) in CALLS.iter().zip(&stager.counts) {
         if let count @ 1.. = count.swap(0, Relaxed) {
@@ -106,9 +103,8 @@ pub fn end(session: &Session) {
     }
     lock(&stager.tracked).clear();
     lock(&stager.accesses).clear();
-    lock(&stager.orphans).clear();
+    stager.orphans.clear();
     lock(&stager.stranded).clear();
-    stager.orphan_count.store(0, Relaxed);
     IN_FLIGHT.store(0, Relaxed);
     stager.shop.pool.empty();
 }
@@ -145,7 +141,7 @@ impl Stager {
     }
 
     /// Ends an operation that was in flight.
-    fn retire(&self, operation: Shared) {
+    pub fn retire(&self, operation: Shared) {
         IN_FLIGHT.fetch_sub(1, Relaxed);
         self.recycle(operation);
     }
@@ -203,51 +199,13 @@ impl Stager {
     }
 
     /// Ends the claim on an active request that the program is freeing, and takes the request over.
-    pub fn adopt(&self, request: usize, operation: Shared) -> Result<()> {
-        extern "C" fn on_progress() -> c_int {
-            if let Some(Some(stager)) = STAGER.get() {
-                entry("completing a freed request", || stager.sweep_orphans().map(|()| 0));
-            }
-            0
-        }
+    ///
+    /// # Safety
+    /// The request must be the operation's, and the program must not use it again.
+    pub unsafe fn adopt(&self, request: usize, operation: Shared) -> Result<()> {
         self.forget(request, &operation, None);
-        lock(&self.orphans).push(Orphan { request, operation });
-        self.orphan_count.fetch_add(1, Relaxed);
-        library::call_on_progress(on_progress)
-    }
-
-    /// Ends the orphans that are complete. It runs after the transports in each round of progress, so the data of a
-    /// freed receive is there as soon as a later message can tell the program so.
-    #[inline]
-    pub fn sweep_orphans(&self) -> Result<()> {
-        if self.orphan_count.load(Relaxed) == 0 {
-            return Ok(());
-        }
-        // Looking at a request makes progress, which comes back here.
-        let Ok(mut orphans) = self.orphans.try_lock() else { return Ok(()) };
-        if orphans.is_empty() || library::is_finalized()? {
-            return Ok(());
-        }
-        // Nobody waits for a send, so a round goes only as far as the first that is incomplete.
-        let (mut tries_sends, mut index) = (true, 0);
-        orphans.rotate_left(1);
-        while let Some(Orphan { request, operation }) = orphans.get(index) {
-            let is_awaited = lock(operation).awaits_results();
-            // SAFETY: the request is ours.
-            let outcome = if is_awaited || tries_sends { unsafe { library::peek(*request) }? } else { None };
-            let Some(outcome) = outcome else {
-                tries_sends &= is_awaited;
-                index += 1;
-                continue;
-            };
-            let Orphan { request, operation } = orphans.swap_remove(index);
-            self.orphan_count.fetch_sub(1, Relaxed);
-            let delivered = lock(&operation).deliver(&self.shop, outcome);
-            self.retire(operation);
-            // SAFETY: as above.
-            unsafe { library::free_request(request) }.and(delivered)?;
-        }
-        Ok(())
+        // SAFETY: the request is active, and the program has given it up.
+        unsafe { self.orphans.adopt(self, request, operation) }
     }
 
     /// How many one-sided operations have been issued.
@@ -297,6 +255,6 @@ impl Stager {
         );
         list.drain(..).for_each(|operation| self.retire(operation));
         lock(&self.idle_lists).push(list);
-        self.sweep_orphans().and(delivered)
+        delivered
     }
 }

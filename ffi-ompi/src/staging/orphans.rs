@@ -1,0 +1,134 @@
+//! The active requests that the program has freed. We keep them until they complete, since Open MPI uses their host
+//! copies.
+//!
+//! Almost any call can show the program that such a receive has arrived, and many complete it outside `opal_progress`
+//! or behind our turn in it. So its data is delivered from the request's own callback, before Open MPI goes on to the
+//! next message. A sweep then frees the request and the host copy.
+
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use putlane_platform::{Result, boundary, lock};
+
+use super::library;
+use super::stager::{self, Shared, Stager};
+
+#[derive(Clone)]
+struct Orphan {
+    request: usize,
+    operation: Shared,
+}
+
+/// A request is live for as long as it is in a list. Neither list is locked during a copy or a call of Open MPI's.
+#[derive(Default)]
+pub struct Orphans {
+    /// Those that have results.
+    receives: Mutex<Vec<Orphan>>,
+    sends: Mutex<VecDeque<Orphan>>,
+    count: AtomicUsize,
+}
+
+/// Runs a step for which no call is left to fail, so its error is only logged.
+fn unattended(step: impl FnOnce(&Stager) -> Result<()>) -> c_int {
+    if let Some(stager) = stager::current() {
+        let _ = boundary::guard("completing a freed request", || step(stager));
+    }
+    0
+}
+
+/// Ends the orphans that are complete.
+pub extern "C" fn sweep() -> c_int {
+    unattended(|stager| stager.orphans.sweep(stager))
+}
+
+/// # Safety
+/// Only Open MPI may call it, as it completes the request.
+unsafe extern "C" fn deliver(request: usize) -> c_int {
+    unattended(|stager| {
+        let found = lock(&stager.orphans.receives).iter().find(|orphan| orphan.request == request).cloned();
+        // SAFETY: this is the request's callback.
+        let outcome = unsafe { stager.shop.library.requests.outcome(request) };
+        found.map_or(Ok(()), |orphan| lock(&orphan.operation).deliver(&stager.shop, outcome))
+    })
+}
+
+impl Orphans {
+    /// Takes over a request.
+    ///
+    /// # Safety
+    /// The request must be active, and nobody else's to use from now on.
+    pub unsafe fn adopt(&self, stager: &Stager, request: usize, operation: Shared) -> Result<()> {
+        self.count.fetch_add(1, Relaxed);
+        if lock(&operation).awaits_results() {
+            let mut receives = lock(&self.receives);
+            receives.push(Orphan { request, operation });
+            // SAFETY: no sweep can free the request while we hold the list, and the one that does takes the callback back.
+            unsafe { stager.shop.library.requests.call_on_completion(request, deliver) };
+            drop(receives);
+            // Another thread may be completing it, and be past the callback. Progress waits for the transport's lock,
+            // and the sweep that follows our call then finds the request complete.
+            library::make_progress()?;
+        } else {
+            lock(&self.sends).push_back(Orphan { request, operation });
+        }
+        library::call_on_progress(sweep)
+    }
+
+    /// Forgets them all, once MPI has ended.
+    pub fn clear(&self) {
+        lock(&self.receives).clear();
+        lock(&self.sends).clear();
+        self.count.store(0, Relaxed);
+    }
+
+    fn sweep(&self, stager: &Stager) -> Result<()> {
+        if self.count.load(Relaxed) == 0 || library::is_finalized()? {
+            return Ok(());
+        }
+        while let Some(orphan) = self.take_receive(stager)?.or_else(|| self.take_send(stager)) {
+            self.count.fetch_sub(1, Relaxed);
+            stager.retire(orphan.operation);
+            // SAFETY: the request is complete, and only this thread has taken it from its list.
+            unsafe {
+                stager.shop.library.requests.forget_callback(orphan.request, deliver);
+                library::free_request(orphan.request)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes out a receive that is complete. If it missed its callback it is delivered first, while it is still in the
+    /// list, so that another thread's sweep waits for the copy too.
+    fn take_receive(&self, stager: &Stager) -> Result<Option<Orphan>> {
+        let requests = &stager.shop.library.requests;
+        loop {
+            // SAFETY: the list is locked, so its requests are live.
+            let found = lock(&self.receives).iter().find_map(|orphan| unsafe {
+                requests
+                    .is_complete(orphan.request)
+                    .then(|| (orphan.clone(), requests.outcome(orphan.request)))
+            });
+            let Some((Orphan { operation, .. }, outcome)) = found else { return Ok(None) };
+            lock(&operation).deliver(&stager.shop, outcome)?;
+            let mut receives = lock(&self.receives);
+            if let Some(index) =
+                receives.iter().position(|other| Shared::ptr_eq(&other.operation, &operation))
+            {
+                return Ok(Some(receives.swap_remove(index)));
+            }
+        }
+    }
+
+    /// Takes out the first send if it is complete, and else puts it last. Nobody waits for a send, so one look will do.
+    fn take_send(&self, stager: &Stager) -> Option<Orphan> {
+        let mut sends = lock(&self.sends);
+        // SAFETY: the list is locked, so its requests are live.
+        if unsafe { stager.shop.library.requests.is_complete(sends.front()?.request) } {
+            return sends.pop_front();
+        }
+        sends.rotate_left(1);
+        None
+    }
+}
