@@ -11,15 +11,25 @@ use putlane_core::ompi::operands::IN_PLACE;
 use putlane_core::region::Span;
 use putlane_core::runs::{Block, Bounds};
 use putlane_platform::cuda::blocking::BlockingCopier;
-use putlane_platform::{Error, ErrorKind, Result};
+use putlane_platform::{Error, ErrorKind, Result, boundary};
 
-use crate::symbols::functions;
-use crate::{OPAL_SUCCESS, entry, session};
+use crate::symbols::{Function, functions};
+use crate::{OPAL_ERROR, OPAL_SUCCESS, entry, session};
 
 /// A datatype, an operation, a communicator or the component's module.
 type Object = *mut c_void;
 type Reduce =
-    unsafe extern "C" fn(*const c_void, *mut c_void, c_int, Object, Object, Object, Object) -> c_int;
+    unsafe extern "C-unwind" fn(*const c_void, *mut c_void, c_int, Object, Object, Object, Object) -> c_int;
+type RootedReduce = unsafe extern "C-unwind" fn(
+    *const c_void,
+    *mut c_void,
+    c_int,
+    Object,
+    Object,
+    c_int,
+    Object,
+    Object,
+) -> c_int;
 type Extent = unsafe extern "C" fn(Object, *mut isize, *mut isize) -> c_int;
 
 functions! {
@@ -27,9 +37,8 @@ functions! {
     SCAN: Reduce = c"mca_coll_cuda_scan";
     EXSCAN: Reduce = c"mca_coll_cuda_exscan";
     REDUCE_SCATTER_BLOCK: Reduce = c"mca_coll_cuda_reduce_scatter_block";
-    REDUCE: unsafe extern "C" fn(*const c_void, *mut c_void, c_int, Object, Object, c_int, Object, Object) -> c_int =
-        c"mca_coll_cuda_reduce";
-    REDUCE_LOCAL: unsafe extern "C" fn(*const c_void, *mut c_void, c_int, Object, Object, Object) -> c_int =
+    REDUCE: RootedReduce = c"mca_coll_cuda_reduce";
+    REDUCE_LOCAL: unsafe extern "C-unwind" fn(*const c_void, *mut c_void, c_int, Object, Object, Object) -> c_int =
         c"mca_coll_cuda_reduce_local";
     EXTENT: Extent = c"PMPI_Type_get_extent";
     TRUE_EXTENT: Extent = c"PMPI_Type_get_true_extent";
@@ -89,13 +98,50 @@ unsafe fn bounds(datatype: Object) -> Result<Bounds> {
     Ok(Bounds { first: first as i64, len: len as u64, extent: extent as i64 })
 }
 
+/// The host copies that stand in for a reduction's buffers.
+struct Copies {
+    copier: &'static BlockingCopier,
+    input: Option<HostCopy>,
+    output: Option<HostCopy>,
+    /// The part of the target that the call writes.
+    result: Span,
+}
+
 impl Operands {
-    /// Runs `reduce` on a source and a target that the component handles rightly.
+    /// Runs `reduce` on a source and a target that the component handles rightly. The program's operator may throw a
+    /// C++ exception, which the guard would turn into an abort, so only the steps around it are guarded.
     ///
     /// # Safety
     /// The operands must be those of a call that Open MPI has checked.
-    unsafe fn run(self, reduce: impl FnOnce(*const c_void, *mut c_void) -> Result<c_int>) -> Result<c_int> {
-        let Some(session) = session::current() else { return reduce(self.source, self.target) };
+    unsafe fn run<F: Copy>(
+        self,
+        stock: &Function<F>,
+        reduce: impl FnOnce(F, *const c_void, *mut c_void) -> c_int,
+    ) -> c_int {
+        // SAFETY: Open MPI has checked the operands.
+        let prepared = boundary::guard(stock.name(), || Ok((stock.get()?, unsafe { self.copy_to_host() }?)));
+        let Ok((function, copies)) = prepared else { return OPAL_ERROR };
+        let Some(Copies { copier, mut input, mut output, result }) = copies else {
+            return reduce(function, self.source, self.target);
+        };
+        let (source, target) = (self.source as u64, self.target as u64);
+        let code = reduce(
+            function,
+            input.as_mut().map_or(source, |copy| copy.translate(source)) as *const c_void,
+            output.as_mut().map_or(target, |copy| copy.translate(target)) as *mut c_void,
+        );
+        let (OPAL_SUCCESS, Some(mut copy)) = (code, output) else { return code };
+        let block = Block { to: result.base, from: copy.translate(result.base), len: result.len };
+        // SAFETY: the result lies within what was copied.
+        entry(stock.name(), || unsafe { copier.copy(block) }.map(|()| code))
+    }
+
+    /// Copies the buffers, if the component would copy them wrongly.
+    ///
+    /// # Safety
+    /// The operands must be those of a call that Open MPI has checked.
+    unsafe fn copy_to_host(&self) -> Result<Option<Copies>> {
+        let Some(session) = session::current() else { return Ok(None) };
         let copier = &session.copier;
         let is_in_place = self.source.addr() == IN_PLACE;
         let mut shares = 1;
@@ -108,11 +154,11 @@ impl Operands {
         let reduction =
             Reduction { item, count: self.count.max(0) as usize, shares: shares as usize, is_in_place };
         if !reduction.is_copied_wrongly() {
-            return reduce(self.source, self.target);
+            return Ok(None);
         }
         let (source, target) = (self.source as u64, self.target as u64);
         // SAFETY: these are the ranges that the call reads and writes.
-        let (mut input, mut output) = unsafe {
+        let (input, output) = unsafe {
             match is_in_place {
                 true => (None, HostCopy::take(copier, reduction.input(target))?),
                 false => (
@@ -121,18 +167,7 @@ impl Operands {
                 ),
             }
         };
-        let code = reduce(
-            input.as_mut().map_or(source, |copy| copy.translate(source)) as *const c_void,
-            output.as_mut().map_or(target, |copy| copy.translate(target)) as *mut c_void,
-        )?;
-        if code == OPAL_SUCCESS
-            && let Some(mut copy) = output
-        {
-            let Span { base, len } = reduction.result(target);
-            // SAFETY: the result lies within what was copied.
-            unsafe { copier.copy(Block { to: base, from: copy.translate(base), len }) }?;
-        }
-        Ok(code)
+        Ok(Some(Copies { copier, input, output, result: reduction.result(target) }))
     }
 }
 
@@ -149,7 +184,7 @@ macro_rules! reduction {
         /// # Safety
         /// Only Open MPI may call it.
         #[unsafe(no_mangle)]
-        pub unsafe extern "C" fn $name(
+        pub unsafe extern "C-unwind" fn $name(
             source: *const c_void,
             target: *mut c_void,
             count: c_int,
@@ -162,9 +197,7 @@ macro_rules! reduction {
             }
             let operands = Operands { source, target, count, datatype, scatters_over: $scatters_over };
             // SAFETY: the call is passed on as it came, but for copies that hold the same items.
-            entry(stringify!($name), || unsafe {
-                operands.run(|source, target| Ok($stock.get()?(source, target, count, datatype, $($rest),*)))
-            })
+            unsafe { operands.run(&$stock, |stock, source, target| stock(source, target, count, datatype, $($rest),*)) }
         }
     };
 }

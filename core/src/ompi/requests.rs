@@ -6,6 +6,8 @@
 use super::calls::{Call, Pattern};
 
 pub const SUCCESS: i32 = 0;
+/// Stands for the code of a call that did not return, because the program's error handler threw an exception.
+pub const ERR_UNKNOWN: i32 = 14;
 const ERR_TRUNCATE: i32 = 15;
 const ERR_IN_STATUS: i32 = 18;
 const ERR_PENDING: i32 = 19;
@@ -106,9 +108,15 @@ pub enum Completed<'a> {
 }
 
 impl Completed<'_> {
-    /// Whether a wait or a test that returned this code has written its outputs.
-    pub fn is_reported(code: i32) -> bool {
-        [SUCCESS, ERR_TRUNCATE, ERR_IN_STATUS].contains(&code)
+    /// The code by which to read the outputs of a wait or a test that ended with `code`, or `None` if it wrote none.
+    ///
+    /// Most codes leave open whether it refused its arguments or a request failed. `has_ended_any` then says whether it
+    /// has ended a request, and `has_statuses` whether it has a status for each.
+    pub fn reported_code(code: i32, has_statuses: bool, has_ended_any: impl FnOnce() -> bool) -> Option<i32> {
+        match code {
+            SUCCESS | ERR_TRUNCATE | ERR_IN_STATUS => Some(code),
+            _ => has_ended_any().then_some(if has_statuses { ERR_IN_STATUS } else { code }),
+        }
     }
 
     /// The index and the outcome of each complete request. The call returned `code`.
@@ -183,6 +191,18 @@ mod tests {
         let all = |code| Completed::All.outcomes(code, &statuses).collect::<Vec<_>>();
         assert_eq!(all(ERR_IN_STATUS), [(1, results(2)), (2, Outcome::Nothing), (3, results(4))]);
         assert_eq!(all(SUCCESS), [0, 1, 2, 3].map(|index| (index, results(index as u64 + 1))));
+    }
+
+    #[test]
+    fn a_wait_that_throws_reports_only_what_it_has_ended() {
+        let statuses = [status(SUCCESS, 4), status(75, 3)];
+        let outcomes = |statuses: &[Status], has_ended_any| {
+            let code = Completed::reported_code(ERR_UNKNOWN, statuses.len() > 1, || has_ended_any)?;
+            Some(Completed::All.outcomes(code, statuses).collect::<Vec<_>>())
+        };
+        assert_eq!(outcomes(&statuses, true).unwrap(), [(0, results(4)), (1, Outcome::Nothing)]);
+        assert_eq!(outcomes(&statuses[..1], true).unwrap(), [(0, Outcome::Nothing)]);
+        assert_eq!(outcomes(&statuses, false), None);
     }
 
     #[test]

@@ -1,10 +1,10 @@
 //! The calls that take buffers. Each row of the core's table is exported, and one function serves them all.
 
-use std::ffi::c_int;
+use std::cell::Cell;
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use putlane_core::ompi::calls::{CALLS, Call, Mode, Name, Parameter};
+use putlane_core::ompi::calls::{CALLS, Mode, Name, Parameter};
 use putlane_core::ompi::layout::Layout;
 use putlane_core::ompi::operands::{Arguments, IN_PLACE, Piece, count_and_type, is_near_bottom};
 use putlane_core::ompi::requests::{Outcome, SUCCESS, Status};
@@ -13,7 +13,7 @@ use putlane_platform::cuda::Location;
 use putlane_platform::cuda::blocking::BlockingCopier;
 use putlane_platform::{Result, lock};
 
-use super::interpose::{Invocation, interpose};
+use super::interpose::{Invocation, Served, interpose};
 use super::library::{self, Library, Owner};
 use super::operation::{Operation, Workshop};
 use super::stager::{Shared, Stager};
@@ -67,7 +67,30 @@ enum Memory {
 
 /// # Safety
 /// The arguments must be the program's.
-unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation) -> Result<Option<c_int>> {
+unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation) -> Served {
+    let (words, own_status) = (invocation.words, Cell::new(Status::default()));
+    let Some((operation, status)) = invocation.guard(|invocation| {
+        let Some(operation) = prepare(stager, name, invocation)? else { return Ok(None) };
+        Ok(Some((operation, invocation.keep_status(name.call().position(Parameter::Status), &own_status))))
+    })?
+    else {
+        return Ok(None);
+    };
+    // SAFETY: the arguments are the program's, but for host copies that hold what its buffers did. The status is ours
+    // or the program's, and the call has ended when the step reads it.
+    unsafe {
+        invocation.run_then(|code| match name.call() {
+            call if call.mode == Mode::Blocking => {
+                finish(stager, operation, Outcome::of_call(call, code, status.read()))
+            }
+            _ if code != SUCCESS => finish(stager, operation, Outcome::Nothing),
+            call => keep(stager, &Arguments { call, words: &words, mpi: &stager.shop.library }, operation),
+        })
+    }
+}
+
+/// The operation that holds the call's host copies, if it needs any. They are then in its arguments.
+fn prepare(stager: &Stager, name: Name, invocation: &mut Invocation) -> Result<Option<Shared>> {
     let (call, words, shop) = (name.call(), invocation.words, &stager.shop);
     let arguments = Arguments { call, words: &words, mpi: &shop.library };
     let Some(support) = stager.support() else { return Ok(None) };
@@ -106,13 +129,7 @@ unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation
         return staged.map(|_| None);
     }
     stager.count(name as usize);
-    // SAFETY: the caller's promise, and each host copy holds what its buffer did.
-    unsafe {
-        match call.mode {
-            Mode::Blocking => run_blocking(stager, call, operation, invocation).map(Some),
-            _ => run_lasting(stager, &arguments, operation, invocation).map(Some),
-        }
-    }
+    Ok(Some(operation))
 }
 
 /// Gives a host copy to each buffer that needs one, and puts it in the call's arguments. Returns whether any did.
@@ -183,49 +200,19 @@ fn find_gpu_block(shop: &Workshop, pieces: &[Piece]) -> Result<Option<Location>>
     Ok(found)
 }
 
-/// # Safety
-/// The arguments must be the program's, but for the operation's host copies.
-unsafe fn run_blocking(
-    stager: &Stager,
-    call: &Call,
-    operation: Shared,
-    invocation: &mut Invocation,
-) -> Result<c_int> {
-    let mut own_status = Status::default();
-    let mut status = &raw mut own_status;
-    if let Some(position) = call.position(Parameter::Status) {
-        // We need the status of a receive even where the program ignores it.
-        match invocation.words[position] {
-            0 => invocation.words[position] = status as usize,
-            theirs => status = theirs as *mut Status,
-        }
-    }
-    // SAFETY: the caller's promise.
-    let code = unsafe { invocation.run() };
-    // SAFETY: the status is ours or the program's.
-    let outcome = Outcome::of_call(call, code, unsafe { status.read() });
+/// Ends an operation that does not outlive its call.
+fn finish(stager: &Stager, operation: Shared, outcome: Outcome) -> Result<()> {
     let delivered = lock(&operation).deliver(&stager.shop, outcome);
     stager.recycle(operation);
-    delivered.map(|()| code)
+    delivered
 }
 
-/// Makes a call whose operation may go on after it returns.
+/// Keeps an operation that may go on after its call.
 ///
 /// # Safety
-/// As for [`run_blocking`].
-unsafe fn run_lasting(
-    stager: &Stager,
-    arguments: &Arguments<Library>,
-    operation: Shared,
-    invocation: &Invocation,
-) -> Result<c_int> {
+/// The call must have succeeded with these arguments, and not yet have returned to the program.
+unsafe fn keep(stager: &Stager, arguments: &Arguments<Library>, operation: Shared) -> Result<()> {
     let (mode, shop) = (arguments.call.mode, &stager.shop);
-    // SAFETY: the caller's promise.
-    let code = unsafe { invocation.run() };
-    if code != SUCCESS {
-        stager.recycle(operation);
-        return Ok(code);
-    }
     // SAFETY: a call that succeeds has stored its request.
     let request =
         arguments.word(Parameter::Request).map(|request| unsafe { (request as *const usize).read() });
@@ -234,9 +221,7 @@ unsafe fn run_lasting(
         // SAFETY: the program has not seen the request yet.
         && let Some(outcome) = unsafe { library::peek(request) }?
     {
-        let delivered = lock(&operation).deliver(shop, outcome);
-        stager.recycle(operation);
-        return delivered.map(|()| code);
+        return finish(stager, operation, outcome);
     }
     lock(&operation).hold_datatypes(shop);
     match (arguments.word(Parameter::Window).zip(arguments.int(Parameter::Target)), request) {
@@ -245,5 +230,5 @@ unsafe fn run_lasting(
         // What is left is a split collective, which always has a file.
         (None, None) => stager.track(arguments.word(Parameter::File).unwrap_or_default(), operation),
     }
-    Ok(code)
+    Ok(())
 }

@@ -1,14 +1,15 @@
 //! The waits and the tests. Open MPI completes the requests, and we deliver their results before the program learns it.
 
 use std::ffi::c_int;
+use std::slice;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
-use std::{ptr, slice};
 
+use putlane_core::ompi::calls::MOST_PARAMETERS;
 use putlane_core::ompi::requests::{Completed, Status};
 use putlane_platform::{Result, lock};
 
-use super::interpose::{Invocation, interpose};
+use super::interpose::{Invocation, Served, interpose};
 use super::library;
 use super::stager::{Shared, Stager, is_busy};
 
@@ -60,17 +61,78 @@ struct Lists {
 
 static IDLE_LISTS: Mutex<Vec<Lists>> = Mutex::new(Vec::new());
 
+/// The arguments of one wait or test.
+struct Arguments<'a> {
+    parameters: &'a [Parameter],
+    words: [usize; MOST_PARAMETERS],
+}
+
+impl Arguments<'_> {
+    fn word(&self, wanted: Parameter) -> Option<usize> {
+        self.parameters
+            .iter()
+            .zip(self.words)
+            .find(|(parameter, _)| **parameter == wanted)
+            .map(|(_, word)| word)
+    }
+
+    fn count(&self) -> usize {
+        self.word(Parameter::Count).map_or(1, |count| (count as c_int).max(0) as usize)
+    }
+
+    fn has_statuses(&self) -> bool {
+        self.parameters.contains(&Parameter::Statuses)
+    }
+
+    fn status_count(&self) -> usize {
+        if self.has_statuses() { self.count() } else { 1 }
+    }
+
+    /// The handles as they are now.
+    ///
+    /// # Safety
+    /// The arguments must be the program's, with an array that is not NULL, and the call must not be running.
+    unsafe fn requests(&self) -> &[usize] {
+        // SAFETY: the program passed that many, and only the call writes them.
+        self.word(Parameter::Requests)
+            .map_or(&[], |array| unsafe { slice::from_raw_parts(array as _, self.count()) })
+    }
+}
+
 /// # Safety
 /// The arguments must be the program's.
-unsafe fn serve(
-    stager: &Stager,
-    parameters: &[Parameter],
-    invocation: &mut Invocation,
-) -> Result<Option<c_int>> {
-    let words = invocation.words;
-    let word =
-        |wanted| parameters.iter().position(|&parameter| parameter == wanted).map(|index| words[index]);
-    let count = word(Parameter::Count).map_or(1, |count| (count as c_int).max(0) as usize);
+unsafe fn serve(stager: &Stager, parameters: &[Parameter], invocation: &mut Invocation) -> Served {
+    // SAFETY: the arguments are the program's, and the claimed requests are among them.
+    let prepared = invocation.guard(|invocation| unsafe {
+        let Some(lists) = claim(stager, parameters, invocation) else { return Ok(None) };
+        let is_wait_for_all = parameters == [Parameter::Count, Parameter::Requests, Parameter::Statuses];
+        let early = if is_wait_for_all { deliver_as_they_arrive(stager, &lists.claims) } else { Ok(()) };
+        Ok(Some((lists, early)))
+    })?;
+    let Some((mut lists, early)) = prepared else { return Ok(None) };
+    let arguments = Arguments { parameters, words: invocation.words };
+    // SAFETY: the arguments are the program's but for the statuses, which `lists` keeps, and `claim` found no NULL
+    // among the outputs. The call has ended when the step reads them.
+    unsafe {
+        invocation.run_then(|code| {
+            let delivered = deliver(stager, &arguments, &lists.claims, code);
+            for Claim { index, request, operation } in lists.claims.drain(..) {
+                // A request that Open MPI has freed, in success or failure, is null now.
+                let now = Some(arguments.requests()[index]);
+                stager.settle(request, operation, now.filter(|&now| now != stager.shop.library.null_request));
+            }
+            lock(&IDLE_LISTS).push(lists);
+            delivered.and(early)
+        })
+    }
+}
+
+/// Claims our requests among the call's, if there are any, and gives it statuses where the program ignores them.
+///
+/// # Safety
+/// The arguments must be the program's.
+unsafe fn claim(stager: &Stager, parameters: &[Parameter], invocation: &mut Invocation) -> Option<Lists> {
+    let arguments = Arguments { parameters, words: invocation.words };
     // Open MPI reports a missing output, and completes nothing.
     let outputs = [
         Parameter::Requests,
@@ -79,62 +141,46 @@ unsafe fn serve(
         Parameter::CompletedCount,
         Parameter::Indices,
     ];
-    let (Some(requests), false) = (word(Parameter::Requests), outputs.map(word).contains(&Some(0))) else {
-        return Ok(None);
-    };
-    let requests = requests as *const usize;
+    if outputs.into_iter().any(|output| arguments.word(output) == Some(0)) {
+        return None;
+    }
     let mut lists = lock(&IDLE_LISTS).pop().unwrap_or_default();
-    // SAFETY: the caller's promise.
-    let handles = unsafe { slice::from_raw_parts(requests, count) };
+    // SAFETY: the array is the program's and not NULL, and the call has not begun.
+    let handles = unsafe { arguments.requests() };
     stager.claim(handles, |index, operation| {
         lists.claims.push(Claim { index, request: handles[index], operation })
     });
-    let served = match lists.claims.is_empty() {
-        true => Ok(None),
-        // SAFETY: the caller's promise.
-        false => unsafe { complete(stager, parameters, count, &mut lists, invocation) }.map(Some),
-    };
-    for Claim { index, request, operation } in lists.claims.drain(..) {
-        // SAFETY: the caller's promise. A request that Open MPI has freed, in success or failure, is null now.
-        let now = unsafe { requests.add(index).read() };
-        stager.settle(request, operation, Some(now).filter(|&now| now != stager.shop.library.null_request));
+    if lists.claims.is_empty() {
+        lock(&IDLE_LISTS).push(lists);
+        return None;
     }
-    lock(&IDLE_LISTS).push(lists);
-    served
+    let statuses = &mut invocation.words[parameters.len() - 1];
+    if *statuses == 0 {
+        lists.statuses.resize(arguments.status_count(), Status::default());
+        *statuses = lists.statuses.as_mut_ptr() as usize;
+    }
+    Some(lists)
 }
 
-/// Makes the call, and delivers the results of the claimed requests that it completes.
+/// Delivers the results of the claimed requests that the call has completed.
 ///
 /// # Safety
-/// As for [`serve`], and no output but the statuses may be NULL.
-unsafe fn complete(
-    stager: &Stager,
-    parameters: &[Parameter],
-    count: usize,
-    lists: &mut Lists,
-    invocation: &mut Invocation,
-) -> Result<c_int> {
-    let last = parameters.len() - 1;
-    let status_count = if parameters[last] == Parameter::Statuses { count } else { 1 };
-    if invocation.words[last] == 0 {
-        lists.statuses.resize(status_count, Status::default());
-        invocation.words[last] = lists.statuses.as_mut_ptr() as usize;
-    }
-    let mut delivered = Ok(());
-    if parameters == [Parameter::Count, Parameter::Requests, Parameter::Statuses] {
-        // SAFETY: the requests are the program's.
-        delivered = unsafe { deliver_as_they_arrive(stager, &lists.claims) };
-    }
-    // SAFETY: the caller's promise. The outputs are read only where the call has written them.
-    unsafe {
-        let code = invocation.run();
-        if !Completed::is_reported(code) {
-            return Ok(code);
-        }
-        let output = |wanted| {
-            let position = parameters.iter().position(|&parameter| parameter == wanted);
-            position.map_or(ptr::null(), |index| invocation.words[index] as *const c_int)
-        };
+/// The call must have ended with this code and these arguments, of which no output is NULL.
+unsafe fn deliver(stager: &Stager, arguments: &Arguments, claims: &[Claim], code: c_int) -> Result<()> {
+    let library = &stager.shop.library;
+    // SAFETY: the call has ended, and a request that it has not set to null is live.
+    let has_ended = |claim: &Claim| unsafe {
+        let now = arguments.requests()[claim.index];
+        lock(&claim.operation).state.is_active()
+            && (now == library.null_request || library.requests.is_inactive(now))
+    };
+    let has_ended_any = || claims.iter().any(has_ended);
+    let Some(code) = Completed::reported_code(code, arguments.has_statuses(), has_ended_any) else {
+        return Ok(());
+    };
+    let output = |wanted| arguments.word(wanted).unwrap_or(0) as *const c_int;
+    // SAFETY: a call that reports has written its outputs, and its last parameter is the statuses.
+    let (completed, statuses) = unsafe {
         let value = |wanted| output(wanted).as_ref().copied();
         let completed = match (value(Parameter::Flag), value(Parameter::CompletedCount)) {
             (Some(0), _) => Completed::None,
@@ -143,16 +189,18 @@ unsafe fn complete(
             }
             _ => value(Parameter::Index).map_or(Completed::All, Completed::One),
         };
-        let statuses = slice::from_raw_parts(invocation.words[last] as *const Status, status_count);
-        for (index, outcome) in completed.outcomes(code, statuses) {
-            if let Ok(found) = lists.claims.binary_search_by_key(&index, |claim| claim.index) {
-                let mut operation = lock(&lists.claims[found].operation);
-                delivered = operation.deliver(&stager.shop, outcome).and(delivered);
-                operation.state.deactivate();
-            }
+        let statuses = arguments.words[arguments.parameters.len() - 1] as *const Status;
+        (completed, slice::from_raw_parts(statuses, arguments.status_count()))
+    };
+    let mut delivered = Ok(());
+    for (index, outcome) in completed.outcomes(code, statuses) {
+        if let Ok(found) = claims.binary_search_by_key(&index, |claim| claim.index) {
+            let mut operation = lock(&claims[found].operation);
+            delivered = operation.deliver(&stager.shop, outcome).and(delivered);
+            operation.state.deactivate();
         }
-        delivered.map(|()| code)
     }
+    delivered
 }
 
 /// In a wait for all, copies each result to the GPU while the later ones are still on their way.

@@ -28,8 +28,8 @@ functions! {
         c"opal_convertor_raw";
 }
 
-/// In a datatype's flags: MPI refuses to free it. OPAL's flag of this name, 0x2, is set only on the elementary types, and
-/// not on the pairs of `MPI_MAXLOC` or on Fortran's kinds.
+/// In a datatype's flags: MPI refuses to free it. OPAL's flag of this name, 0x2, is set only on the elementary types,
+/// and not on the pairs of `MPI_MAXLOC` or on Fortran's kinds.
 const PREDEFINED: u16 = 0x200;
 /// In a datatype's flags: it may be used in a call.
 const COMMITTED: u16 = 0x4;

@@ -5,11 +5,16 @@
 //!
 //! Every parameter of these calls is an integer or a pointer, and Linux's 64-bit calling conventions pass each as one
 //! word, so one signature of words serves for all. It also lets the calls of any other MPI through unchanged.
+//!
+//! The program's error handler may throw a C++ exception from within Open MPI's call, and one that meets the panic
+//! guard aborts the process. So a handler guards its steps before and after that call, and makes the call between them.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_int};
 
 use putlane_core::ompi::calls::MOST_PARAMETERS;
-use putlane_platform::{Result, boundary};
+use putlane_core::ompi::requests::{ERR_UNKNOWN, Status};
+use putlane_platform::{ErrorKind, Result, boundary};
 
 use super::library::Owner;
 use super::orphans;
@@ -27,10 +32,51 @@ pub struct Invocation {
     pub words: [usize; MOST_PARAMETERS],
     /// Whose error handler learns of a failure of ours.
     pub owner: Owner,
+    route: &'static Route,
     stock: Entry,
 }
 
 impl Invocation {
+    /// Where the status at this position will be. Where the program ignores it, `own` stands in.
+    pub fn keep_status(&mut self, position: Option<usize>, own: &Cell<Status>) -> *const Status {
+        let Some(word) = position.and_then(|position| self.words.get_mut(position)) else {
+            return own.as_ptr();
+        };
+        if *word == 0 {
+            *word = own.as_ptr() as usize;
+        }
+        *word as *const Status
+    }
+
+    /// Runs a step of ours, which must not make the call. An error or a panic is logged under the call's name.
+    pub fn guard<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Guarded<T> {
+        let route = self.route;
+        boundary::guard_named(|| route.next.name(), || step(self))
+    }
+
+    /// Makes the call, and then gives its code to a guarded step. If the call throws, the step gets [`ERR_UNKNOWN`] as
+    /// the exception passes.
+    ///
+    /// # Safety
+    /// The arguments must be as valid as the program's were.
+    pub unsafe fn run_then(&self, step: impl FnOnce(c_int) -> Result<()>) -> Served {
+        struct Sequel<F: FnOnce(c_int) -> Guarded<()>>(Option<F>);
+        impl<F: FnOnce(c_int) -> Guarded<()>> Sequel<F> {
+            fn run(&mut self, code: c_int) -> Guarded<()> {
+                self.0.take().map_or(Ok(()), |step| step(code))
+            }
+        }
+        impl<F: FnOnce(c_int) -> Guarded<()>> Drop for Sequel<F> {
+            fn drop(&mut self) {
+                let _ = self.run(ERR_UNKNOWN);
+            }
+        }
+        let mut sequel = Sequel(Some(|code| boundary::guard_named(|| self.route.next.name(), || step(code))));
+        // SAFETY: the arguments are valid, as the caller has promised.
+        let code = unsafe { self.run() };
+        sequel.run(code).map(|()| Some(code))
+    }
+
     /// Makes the call with the arguments as they are now.
     ///
     /// # Safety
@@ -42,8 +88,14 @@ impl Invocation {
     }
 }
 
-/// Serves a call and returns its code, or returns `None` to leave it to Open MPI as it came.
-pub type Handler = unsafe fn(&'static Stager, &mut Invocation) -> Result<Option<c_int>>;
+/// What comes of a guarded step. Its error has been logged, and is still to be raised.
+pub type Guarded<T> = std::result::Result<T, ErrorKind>;
+
+/// A call's code, or `None` to leave the call to Open MPI as it came.
+pub type Served = Guarded<Option<c_int>>;
+
+/// Serves a call. It runs outside the guard, so it must do nothing that could panic but in its guarded steps.
+pub type Handler = unsafe fn(&'static Stager, &mut Invocation) -> Served;
 
 /// One exported name.
 pub struct Route {
@@ -68,32 +120,34 @@ impl Route {
     /// # Safety
     /// The arguments must be the program's.
     #[inline(never)]
-    pub unsafe fn serve(&self, arguments: &[usize]) -> c_int {
+    pub unsafe fn serve(&'static self, arguments: &[usize]) -> c_int {
         const ERR_UNSUPPORTED_OPERATION: c_int = 52;
-        let name = || self.next.name();
-        // The stager comes first, because a thread that finds the next function known takes its absence as final.
-        let found = boundary::guard_named(name, || Ok((stager::get(), self.next.get()?)));
-        let Ok((stager, next)) = found else { return ERR_UNSUPPORTED_OPERATION };
-        let mut call = Invocation { words: [0; MOST_PARAMETERS], owner: Owner::World, stock: next };
-        call.words[..arguments.len()].copy_from_slice(arguments);
-        let served = boundary::guard_named(name, || match stager {
+        let find = || {
+            // The stager comes first, because a thread that finds the next function known takes its absence as final.
+            let (stager, next) = (stager::get(), self.next.get()?);
             // A tool behind us gets the call first, and brings it back under the other name.
-            Some(stager) if self.stock.get().is_ok_and(|stock| stock as usize == next as usize) => {
-                // SAFETY: the caller's promise.
-                unsafe { (self.handler)(stager, &mut call) }
-            }
-            _ => Ok(None),
-        });
-        // A program's calls may all end without a round of progress.
-        orphans::sweep();
-        // SAFETY: the caller's promise. An error handler of the program may throw, so these run outside the guard.
-        unsafe {
-            match served {
+            let is_last = || self.stock.get().is_ok_and(|stock| stock as usize == next as usize);
+            let mut words = [0; MOST_PARAMETERS];
+            words[..arguments.len()].copy_from_slice(arguments);
+            Ok((
+                stager.filter(|_| is_last()),
+                Invocation { words, owner: Owner::World, route: self, stock: next },
+            ))
+        };
+        let Ok((stager, mut call)) = boundary::guard_named(|| self.next.name(), find) else {
+            return ERR_UNSUPPORTED_OPERATION;
+        };
+        // SAFETY: the arguments are the program's, and a handler that declines leaves them valid.
+        let code = unsafe {
+            match stager.map_or(Ok(None), |stager| (self.handler)(stager, &mut call)) {
                 Ok(Some(code)) => code,
                 Ok(None) => call.run(),
                 Err(kind) => call.owner.raise(kind),
             }
-        }
+        };
+        // A program's calls may all end without a round of progress.
+        orphans::sweep();
+        code
     }
 }
 

@@ -64,7 +64,8 @@ impl Orphans {
         if lock(&operation).awaits_results() {
             let mut receives = lock(&self.receives);
             receives.push(Orphan { request, operation });
-            // SAFETY: no sweep can free the request while we hold the list, and the one that does takes the callback back.
+            // SAFETY: no sweep can free the request while we hold the list, and the one that does takes the
+            // callback back.
             unsafe { stager.shop.library.requests.call_on_completion(request, deliver) };
             drop(receives);
             // Another thread may be completing it, and be past the callback. Progress waits for the transport's lock,

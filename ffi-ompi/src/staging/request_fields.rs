@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicUsize};
 
 use putlane_core::ompi::requests::{Outcome, Status};
 use putlane_platform::{Error, ErrorKind, Result};
@@ -20,7 +20,7 @@ struct Fields {
     kind: [c_int; 2],
     status: Status,
     completion: AtomicUsize,
-    state: c_int,
+    state: AtomicI32,
     is_persistent: bool,
     fortran_handle: c_int,
     start_free_cancel: [usize; 3],
@@ -58,6 +58,16 @@ impl RequestFields {
         const COMPLETED: usize = 1;
         // SAFETY: the request is live, and Open MPI stores this word whole, after the status and the data.
         unsafe { (*self.of(request)).completion.load(Acquire) == COMPLETED }
+    }
+
+    /// Whether a persistent request is between two starts.
+    ///
+    /// # Safety
+    /// The request must be live.
+    pub unsafe fn is_inactive(&self, request: usize) -> bool {
+        const INACTIVE: c_int = 1;
+        // SAFETY: the request is live, and Open MPI stores this word whole.
+        unsafe { (*self.of(request)).state.load(Relaxed) == INACTIVE }
     }
 
     /// How a request has ended.

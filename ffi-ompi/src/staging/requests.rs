@@ -5,14 +5,15 @@
 //! # Safety of the handlers
 //! Each must be given the program's arguments to the call that it serves.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::ops::Range;
 use std::slice;
 
 use putlane_core::ompi::requests::{Outcome, SUCCESS, Status};
-use putlane_platform::{Result, lock};
+use putlane_platform::lock;
 
-use super::interpose::{Invocation, interpose};
+use super::interpose::{Invocation, Served, interpose};
 use super::library::Owner;
 use super::stager::{Stager, is_busy};
 
@@ -32,8 +33,6 @@ interpose! {
     MPI_File_write_at_all_end(file, buffer, status) if is_busy() => end_split;
     MPI_File_write_ordered_end(file, buffer, status) if is_busy() => end_split;
 }
-
-type Served = Result<Option<c_int>>;
 
 /// An array of the program's. It is empty where Open MPI would refuse it.
 unsafe fn array<'a, T>(address: usize, count: usize) -> &'a [T] {
@@ -56,7 +55,8 @@ unsafe fn start_all(stager: &Stager, invocation: &mut Invocation) -> Served {
         while done < count {
             let next = requests + done * size_of::<usize>();
             let rest = array::<usize>(next, count - done);
-            let others = rest.iter().take_while(|&&request| stager.find(request).is_none()).count();
+            let is_other = |request: &&usize| stager.find(**request).is_none();
+            let others = invocation.guard(|_| Ok(rest.iter().take_while(is_other).count()))?;
             if others == count {
                 return Ok(None);
             }
@@ -72,81 +72,86 @@ unsafe fn start_all(stager: &Stager, invocation: &mut Invocation) -> Served {
 }
 
 /// Makes a call that starts the one request at `place`.
-unsafe fn start(stager: &Stager, place: usize, invocation: &Invocation) -> Served {
-    // SAFETY: the handlers' promise.
+unsafe fn start(stager: &Stager, place: usize, invocation: &mut Invocation) -> Served {
+    // SAFETY: the place is NULL or the program's handle.
     let handle = || unsafe { array::<usize>(place, 1) }.first().copied();
-    let Some((request, operation)) = handle().and_then(|request| Some((request, stager.claim_one(request)?)))
-    else {
-        return Ok(None);
-    };
-    let before = lock(&operation).state;
-    let started = lock(&operation).start(&stager.shop);
-    let served = started.map(|()| {
-        // SAFETY: the handlers' promise.
-        let code = unsafe { invocation.run() };
+    let Some(request) = handle() else { return Ok(None) };
+    let started = invocation.guard(|_| {
+        let Some(operation) = stager.claim_one(request) else { return Ok(None) };
+        let before = lock(&operation).state;
+        let started = lock(&operation).start(&stager.shop);
+        if let Err(error) = started {
+            stager.settle(request, operation, Some(request));
+            return Err(error);
+        }
+        Ok(Some((operation, before)))
+    })?;
+    let Some((operation, before)) = started else { return Ok(None) };
+    let settle = |code| {
         if code != SUCCESS {
             lock(&operation).state = before;
         }
-        Some(code)
-    });
-    // Open MPI replaces the request of a buffered send whose last message is still on its way.
-    stager.settle(request, operation, handle());
-    served
+        // Open MPI replaces the request of a buffered send whose last message is still on its way.
+        stager.settle(request, operation, handle());
+        Ok(())
+    };
+    // SAFETY: the arguments are the program's, or a part of its array.
+    unsafe { invocation.run_then(settle) }
 }
 
 unsafe fn get_status(stager: &Stager, invocation: &mut Invocation) -> Served {
-    let [request, flag, status, ..] = invocation.words;
-    let Some(operation) = stager.claim_one(request) else { return Ok(None) };
-    let mut own_status = Status::default();
-    let status = if status == 0 { &raw mut own_status } else { status as *mut Status };
-    invocation.words[2] = status as usize;
-    // SAFETY: the handlers' promise. The outputs are read only where the call has written them.
-    let served = unsafe {
-        let code = invocation.run();
-        match code == SUCCESS && (flag as *const c_int).read() != 0 {
-            true => {
-                lock(&operation).deliver(&stager.shop, Outcome::of(code, status.read())).map(|()| Some(code))
+    let [request, flag, ..] = invocation.words;
+    let Some(operation) = invocation.guard(|_| Ok(stager.claim_one(request)))? else { return Ok(None) };
+    let own_status = Cell::new(Status::default());
+    let status = invocation.keep_status(Some(2), &own_status);
+    // SAFETY: the arguments are the program's but for the status. The outputs are read only after a success.
+    unsafe {
+        invocation.run_then(|code| {
+            let mut delivered = Ok(());
+            if code == SUCCESS && (flag as *const c_int).read() != 0 {
+                delivered = lock(&operation).deliver(&stager.shop, Outcome::of(code, status.read()));
             }
-            false => Ok(Some(code)),
-        }
-    };
-    stager.settle(request, operation, Some(request));
-    served
+            stager.settle(request, operation, Some(request));
+            delivered
+        })
+    }
 }
 
 unsafe fn free(stager: &Stager, invocation: &mut Invocation) -> Served {
     let place = invocation.words[0];
-    // SAFETY: the handlers' promise.
+    // SAFETY: the place is NULL or the program's handle.
     let Some(&request) = unsafe { array::<usize>(place, 1) }.first() else { return Ok(None) };
-    let Some(operation) = stager.claim_one(request) else { return Ok(None) };
+    let Some(operation) = invocation.guard(|_| Ok(stager.claim_one(request)))? else { return Ok(None) };
     if lock(&operation).state.is_active() {
         // SAFETY: the place is the program's handle, which no longer names the request after this.
-        unsafe {
+        return invocation.guard(|_| unsafe {
             (place as *mut usize).write(stager.shop.library.null_request);
-            return stager.adopt(request, operation).map(|()| Some(SUCCESS));
-        }
+            stager.adopt(request, operation).map(|()| Some(SUCCESS))
+        });
     }
-    // SAFETY: the handlers' promise.
-    let code = unsafe { invocation.run() };
-    stager.settle(request, operation, (code != SUCCESS).then_some(request));
-    Ok(Some(code))
+    let settle = |code| {
+        stager.settle(request, operation, (code != SUCCESS).then_some(request));
+        Ok(())
+    };
+    // SAFETY: the arguments are the program's.
+    unsafe { invocation.run_then(settle) }
 }
 
 unsafe fn ready_one(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [partition, request, ..] = invocation.words;
-    ready(stager, request, [partitions(partition as c_int, partition as c_int)])
+    ready(stager, invocation, request, [partitions(partition as c_int, partition as c_int)])
 }
 
 unsafe fn ready_range(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [first, last, request, ..] = invocation.words;
-    ready(stager, request, [partitions(first as c_int, last as c_int)])
+    ready(stager, invocation, request, [partitions(first as c_int, last as c_int)])
 }
 
 unsafe fn ready_list(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [count, list, request, ..] = invocation.words;
     // SAFETY: the handlers' promise.
     let list = unsafe { array::<c_int>(list, count) };
-    ready(stager, request, list.iter().map(|&partition| partitions(partition, partition)))
+    ready(stager, invocation, request, list.iter().map(|&partition| partitions(partition, partition)))
 }
 
 /// A negative number comes out beyond every partition.
@@ -155,35 +160,46 @@ fn partitions(first: c_int, last: c_int) -> Range<usize> {
 }
 
 /// Copies partitions to the host, and then leaves the call to Open MPI.
-fn ready(stager: &Stager, request: usize, ranges: impl IntoIterator<Item = Range<usize>>) -> Served {
-    if let Some(operation) = stager.find(request) {
-        ranges.into_iter().try_for_each(|range| lock(&operation).fill_partitions(&stager.shop, range))?;
-    }
-    Ok(None)
+fn ready(
+    stager: &Stager,
+    invocation: &mut Invocation,
+    request: usize,
+    ranges: impl IntoIterator<Item = Range<usize>>,
+) -> Served {
+    invocation.guard(|_| {
+        if let Some(operation) = stager.find(request) {
+            ranges.into_iter().try_for_each(|range| lock(&operation).fill_partitions(&stager.shop, range))?;
+        }
+        Ok(None)
+    })
 }
 
 unsafe fn arrived(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [request, partition, flag, ..] = invocation.words;
-    let Some(operation) = stager.find(request) else { return Ok(None) };
-    // SAFETY: the handlers' promise.
-    let code = unsafe { invocation.run() };
-    let mut operation = lock(&operation);
-    // SAFETY: a call that succeeds has written the flag.
-    if code == SUCCESS && unsafe { (flag as *const c_int).read() } != 0 && operation.state.is_active() {
-        operation.deliver_partition(&stager.shop, partition as u32 as usize)?;
+    let Some(operation) = invocation.guard(|_| Ok(stager.find(request)))? else { return Ok(None) };
+    // SAFETY: the arguments are the program's, and a call that succeeds has written the flag.
+    unsafe {
+        invocation.run_then(|code| {
+            let mut operation = lock(&operation);
+            if code == SUCCESS && (flag as *const c_int).read() != 0 && operation.state.is_active() {
+                operation.deliver_partition(&stager.shop, partition as u32 as usize)?;
+            }
+            Ok(())
+        })
     }
-    Ok(Some(code))
 }
 
 /// The buffer that this call names again is passed on as it is, since Open MPI's file components ignore it.
 unsafe fn end_split(stager: &Stager, invocation: &mut Invocation) -> Served {
     let file = invocation.words[0];
-    let Some(operation) = stager.claim_one(file) else { return Ok(None) };
+    let Some(operation) = invocation.guard(|_| Ok(stager.claim_one(file)))? else { return Ok(None) };
     invocation.owner = Owner::File(file);
-    // SAFETY: the handlers' promise.
-    let code = unsafe { invocation.run() };
-    let outcome = if code == SUCCESS { Outcome::WHOLE } else { Outcome::Nothing };
-    let delivered = lock(&operation).deliver(&stager.shop, outcome);
-    stager.settle(file, operation, None);
-    delivered.map(|()| Some(code))
+    let settle = |code| {
+        let outcome = if code == SUCCESS { Outcome::WHOLE } else { Outcome::Nothing };
+        let delivered = lock(&operation).deliver(&stager.shop, outcome);
+        stager.settle(file, operation, None);
+        delivered
+    };
+    // SAFETY: the arguments are the program's.
+    unsafe { invocation.run_then(settle) }
 }

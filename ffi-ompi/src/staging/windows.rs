@@ -6,10 +6,10 @@
 use std::ffi::c_int;
 
 use putlane_core::ompi::requests::{SUCCESS, Synchronisation};
-use putlane_platform::{Error, Result};
+use putlane_platform::Error;
 
 use super::calls::{may_be_on_gpu, place_beyond_cpu};
-use super::interpose::{Invocation, interpose};
+use super::interpose::{Invocation, Served, interpose};
 use super::library::Owner;
 use super::stager::{Stager, is_busy};
 
@@ -26,8 +26,6 @@ interpose! {
     MPI_Win_attach(window, base, size) if may_be_on_gpu(base) => attach;
     MPI_Buffer_attach(base, size) if may_be_on_gpu(base) => attach_buffer;
 }
-
-type Served = Result<Option<c_int>>;
 
 unsafe fn fence(stager: &Stager, invocation: &mut Invocation) -> Served {
     // SAFETY: the handlers' promise.
@@ -53,12 +51,10 @@ unsafe fn synchronise(
 ) -> Served {
     let synchronisation = Synchronisation { window, target, issued: stager.accesses_issued() };
     invocation.owner = Owner::Window(window);
-    // SAFETY: the handlers' promise.
-    let code = unsafe { invocation.run() };
-    if code == SUCCESS {
-        stager.synchronise(synchronisation)?;
+    // SAFETY: the arguments are the program's.
+    unsafe {
+        invocation.run_then(|code| if code == SUCCESS { stager.synchronise(synchronisation) } else { Ok(()) })
     }
-    Ok(Some(code))
 }
 
 /// Whether Open MPI must not have this memory as a window.
@@ -78,29 +74,26 @@ fn refusal() -> Error {
 /// rank takes part with an empty window before it fails.
 unsafe fn create(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [base, size, _, _, comm, ..] = invocation.words;
-    if (size as isize) < 0 || !is_refused(stager, base) {
+    if (size as isize) < 0 || !invocation.guard(|_| Ok(is_refused(stager, base)))? {
         return Ok(None);
     }
     invocation.words[..2].fill(0);
     invocation.owner = Owner::Comm(comm);
     // SAFETY: the handlers' promise, and any rank may have an empty window.
-    match unsafe { invocation.run() } {
-        SUCCESS if size > 0 => Err(refusal()),
-        code => Ok(Some(code)),
-    }
+    unsafe { invocation.run_then(|code| if code == SUCCESS && size > 0 { Err(refusal()) } else { Ok(()) }) }
 }
 
 unsafe fn attach(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [window, base, size, ..] = invocation.words;
     invocation.owner = Owner::Window(window);
-    if size > 0 && is_refused(stager, base) { Err(refusal()) } else { Ok(None) }
+    invocation.guard(|_| if size > 0 && is_refused(stager, base) { Err(refusal()) } else { Ok(None) })
 }
 
 unsafe fn attach_buffer(stager: &Stager, invocation: &mut Invocation) -> Served {
-    match place_beyond_cpu(stager.shop.copier, invocation.words[0] as u64) {
+    invocation.guard(|invocation| match place_beyond_cpu(stager.shop.copier, invocation.words[0] as u64) {
         Some(_) => Err(Error::argument(
             "the buffer for buffered sends must be host memory, since the CPU manages it",
         )),
         None => Ok(None),
-    }
+    })
 }
