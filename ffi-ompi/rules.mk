@@ -9,7 +9,7 @@ OPENMPI_CLIENTS := $(if $(CONDA),$(foreach host,$(OPENMPI_HOSTS),$(addprefix bui
 OPENMPI_CLIENTS += $(if $(CONDA),build/ompi/openmpi-4.1.6/linked-late)
 OPENMPI_CLIENTS += $(if $(DEBIAN_MPICC),$(addprefix build/ompi/debian/,client calls fortran))
 FIXTURES += $(OPENMPI_CLIENTS) build/doubles/unknown_openmpi.so build/doubles/mpi_profiler.so
-GPU_FIXTURES += $(OPENMPI_CLIENTS)
+GPU_FIXTURES += $(OPENMPI_CLIENTS) build/doubles/count_allocations.so
 
 .PHONY: install-ompi bench-ompi
 install-ompi: build
@@ -21,24 +21,28 @@ bench-ompi: tree hosts $(OPENMPI_CLIENTS)
 
 OPENMPI_SOURCES := $(wildcard tests/clients/ompi/*.[ch])
 OPENMPI_SHARED := $(addprefix tests/clients/ompi/,client.h memory.c random_types.c)
-OPENMPI_CALLS := $(wildcard tests/clients/ompi/calls/*.[ch]) $(OPENMPI_SHARED)
+OPENMPI_CALLS := $(wildcard tests/clients/ompi/calls/*.[ch]) $(OPENMPI_SHARED) build/ompi/exceptions.o
 OPENMPI_CC = mkdir -p $(@D) && $(CC) -std=gnu11 -D_GNU_SOURCE $(CFLAGS) $(STRICT) -pthread -o $@ $(filter %.c,$^) -ldl
 OPENMPI_LIBMPI = -isystem .hosts/$*/include -L.hosts/$*/lib -Wl,--allow-shlib-undefined -lmpi
 OPENMPI_DEBIAN = $$($(DEBIAN_MPICC) --showme:compile) $$($(DEBIAN_MPICC) --showme:link)
+OPENMPI_EXCEPTIONS := -fexceptions build/ompi/exceptions.o -lstdc++
 OPENMPI_SHIM := -L$(TREE)/lib -Wl,--no-as-needed -lputlane-ompi
 
 build/ompi/debian/client: $(OPENMPI_SOURCES)
 	$(OPENMPI_CC) $(OPENMPI_DEBIAN)
 
+build/ompi/exceptions.o: tests/clients/ompi/calls/exceptions.cc
+	mkdir -p $(@D) && $(CXX) $(CFLAGS) $(STRICT) -fPIC -c -o $@ $<
+
 build/ompi/debian/calls: $(OPENMPI_CALLS)
-	$(OPENMPI_CC) $(OPENMPI_DEBIAN)
+	$(OPENMPI_CC) $(OPENMPI_EXCEPTIONS) $(OPENMPI_DEBIAN)
 
 build/ompi/debian/fortran: tests/clients/ompi/fortran.f90
 	mkdir -p $(@D) && mpifort.openmpi -O1 $(STRICT) -o $@ $< -L$(dir $(FAKE_CUDA)) -l:libcuda.so.1
 build/ompi/debian/fortran: | $(FAKE_CUDA)
 
 build/ompi/%/calls: $(OPENMPI_CALLS) .hosts/%/.complete
-	$(OPENMPI_CC) $(OPENMPI_LIBMPI)
+	$(OPENMPI_CC) $(OPENMPI_EXCEPTIONS) $(OPENMPI_LIBMPI)
 
 build/ompi/%/client: $(OPENMPI_SOURCES) .hosts/%/.complete
 	$(OPENMPI_CC) $(OPENMPI_LIBMPI)

@@ -35,6 +35,8 @@ on_hosts! {
     every_call_works_over_smcuda: v4_1_6 = V4_1_6, v5_0 = V5_0;
     other_kinds_of_gpu_memory: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
     threads_share_requests_with_host_buffers: debian = DEBIAN, v5_0 = V5_0;
+    composed_predefined_types_work: debian = DEBIAN, v5_0 = V5_0;
+    freed_receives_and_exceptions_on_a_ucx_without_cuda: debian = DEBIAN, v5_0 = V5_0;
     gpu_windows_are_refused_with_one_line: debian = DEBIAN, v5_0 = V5_0;
     gpu_windows_work_on_osc_ucx: v4_1_6 = V4_1_6, v5_0 = V5_0;
     host_copies_outlive_a_context: debian = DEBIAN;
@@ -77,6 +79,12 @@ fn every_call_takes_mixed_memory_on_ucx(stock: Job) {
 fn every_call_works_on_a_ucx_without_cuda(stock: Job) {
     let job = stock.on_shared_memory("ucx").set("UCX_TLS", "self,sm");
     assert_eq!(Column::of(job.clone()), Column::documented(job.host, "ucx"));
+}
+
+fn freed_receives_and_exceptions_on_a_ucx_without_cuda(stock: Job) {
+    let job = stock.on_shared_memory("ucx").set("UCX_TLS", "self,sm");
+    freed_receives_are_there_in_time(job.clone());
+    handlers_may_throw(job);
 }
 
 fn a_ucx_with_cuda_is_left_the_contiguous_messages(stock: Job) {

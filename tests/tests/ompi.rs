@@ -29,6 +29,7 @@ on_hosts! {
     most_host_buffers_cost_no_driver_call: v4_1_6 = V4_1_6, v5_0 = V5_0;
     mpi4py_is_cured: v4_1_6 = V4_1_6, v5_0 = V5_0;
     off_means_stock: v4_1_6 = V4_1_6, v5_0 = V5_0;
+    disabled_means_stock: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
     without_a_gpu_it_does_nothing: v4_1_6 = V4_1_6, v5_0 = V5_0;
     a_refusing_driver_costs_only_time: v5_0 = V5_0;
 }
@@ -65,6 +66,17 @@ fn off_means_stock(stock: Job) {
     off.crashes("vector");
     let report = off.mca("opal_cuda_support", "1").mca("btl", "self,tcp").passes("vector allreduce");
     assert_eq!(said(&report), [""; 0]);
+}
+
+fn disabled_means_stock(stock: Job) {
+    let disabled = stock.set("PUTLANE_DISABLE", "1");
+    disabled.clone().preloaded().crashes("vector");
+    // A bad value and a misspelt name would each be reported, and so would a wrong link order.
+    let misset = disabled.clone().set("PUTLANE_STAGING", "lots").set("PUTLANE_STAGNIG", "4M").preloaded();
+    let late = (misset.host == V4_1_6).then(|| disabled.client("linked-late"));
+    for job in late.into_iter().chain([misset]) {
+        assert_eq!(said(&job.passes("host vector allreduce")), [""; 0]);
+    }
 }
 
 fn without_a_gpu_it_does_nothing(stock: Job) {

@@ -17,6 +17,14 @@ on_hosts! {
     every_allreduce_algorithm_takes_some_ranks_in_place: debian = DEBIAN;
     other_kinds_of_gpu_memory: debian = DEBIAN, v4_1_6 = V4_1_6;
     threads_share_requests_with_host_buffers: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    composed_predefined_types_work: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    freed_receives_on_a_ucx_without_cuda: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    freed_receives_on_ob1: debian = DEBIAN;
+    no_thread_overtakes_a_freed_receive: debian = DEBIAN, v5_0 = V5_0;
+    a_slow_copy_holds_up_no_other_call: debian = DEBIAN;
+    handlers_may_throw_on_ob1: debian = DEBIAN;
+    handlers_may_throw_on_a_ucx_without_cuda: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
+    operators_may_throw: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
     gpu_windows_are_refused_with_one_line: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
     host_copies_outlive_a_context: debian = DEBIAN;
     fortran_is_served: debian = DEBIAN;
@@ -52,6 +60,39 @@ fn every_allreduce_algorithm_takes_some_ranks_in_place(stock: Job) {
         let job = job.clone().mca("coll_tuned_allreduce_algorithm", &algorithm.to_string());
         assert!(staged(&job.passes("+MPI_Allreduce mixed")).contains_key("MPI_Allreduce"));
     }
+}
+
+fn freed_receives_on_a_ucx_without_cuda(stock: Job) {
+    freed_receives_are_there_in_time(stock.on_shared_memory("ucx"));
+}
+
+fn freed_receives_on_ob1(stock: Job) {
+    freed_receives_are_there_in_time(stock.clone().on_shared_memory("ob1"));
+    freed_receives_are_there_in_time(stock.ob1("self,tcp"));
+}
+
+fn no_thread_overtakes_a_freed_receive(stock: Job) {
+    let pml = if stock.host == DEBIAN { "ob1" } else { "ucx" };
+    let report = calls_client(&stock.on_shared_memory(pml)).passes("threads_slow_freed_receive");
+    assert_eq!(staged(&report)["MPI_Irecv"], 1);
+}
+
+fn a_slow_copy_holds_up_no_other_call(stock: Job) {
+    // With this mechanism a get needs the target's answer, so its request outlives its call.
+    let job = stock.on_shared_memory("ob1").mca("btl_vader_single_copy_mechanism", "emulated");
+    assert_eq!(staged(&calls_client(&job).passes("threads_slow_results"))["MPI_Rget"], 1);
+}
+
+fn handlers_may_throw_on_ob1(stock: Job) {
+    handlers_may_throw(stock.on_shared_memory("ob1"));
+}
+
+fn handlers_may_throw_on_a_ucx_without_cuda(stock: Job) {
+    handlers_may_throw(stock.on_shared_memory("ucx"));
+}
+
+fn operators_may_throw(stock: Job) {
+    calls_client(&stock.on_shared_memory("ob1")).passes("throwing_operator");
 }
 
 fn mpi4py_is_served(stock: Job) {

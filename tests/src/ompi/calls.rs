@@ -2,7 +2,8 @@
 
 use putlane_core::ompi::calls::{CALLS, Call, Mode, Parameter, Pattern};
 
-use super::job::{DEBIAN, Job, V5_0, staged};
+use super::job::{DEBIAN, Job, V5_0, shim_path, staged};
+use crate::paths::built;
 use crate::process::Report;
 
 /// The `calls` client under the shim.
@@ -63,6 +64,25 @@ pub fn other_kinds_of_gpu_memory(stock: Job) {
 pub fn threads_share_requests_with_host_buffers(stock: Job) {
     let report = calls_client(&stock.on_shared_memory("ob1")).ranks(3).passes("threads");
     assert_eq!(staged(&report)["MPI_Iallreduce"], 3 * 2 * 15);
+}
+
+pub fn composed_predefined_types_work(stock: Job) {
+    let report = calls_client(&stock.on_shared_memory("ob1")).passes("predefined_types");
+    // Each rank reduces nine pair types with two operators.
+    assert_eq!(staged(&report)["MPI_Iallreduce"], 2 * 9 * 2);
+}
+
+/// The job's transport must be one that is not left GPU buffers.
+pub fn freed_receives_are_there_in_time(stock: Job) {
+    let report = calls_client(&stock).passes("freed_receives");
+    assert!(staged(&report).contains_key("MPI_Irecv") && staged(&report).contains_key("MPI_Recv_init"));
+}
+
+/// The job's transport must be one that is not left GPU buffers.
+pub fn handlers_may_throw(stock: Job) {
+    let preload = std::env::join_paths([built("doubles/count_allocations.so"), shim_path()]).unwrap();
+    let report = stock.client("calls").set("LD_PRELOAD", preload).passes("throwing_handlers");
+    assert!(staged(&report).contains_key("MPI_Send") && staged(&report).contains_key("MPI_Get"));
 }
 
 pub fn gpu_windows_are_refused_with_one_line(stock: Job) {

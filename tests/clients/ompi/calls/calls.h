@@ -62,6 +62,20 @@ MPI_Status finish(MPI_Request *request);
 /* Starts a persistent request twice, with new data each time, and frees it. */
 void repeat(MPI_Request *request);
 
-/* special.c. These check their own results. */
+/* The cases below check their own results. */
+/* special.c */
 void threads(void), refusals(void), gpu_windows(void), huge(void), reset(void), failing_copies(void);
 void allocations(void), query(void);
+/* predefined.c */
+void predefined_types(void);
+/* freed.c */
+void freed_receives(void);
+/* stalls.c */
+void slow_freed_receive(void), slow_results(void);
+/* throwing.c */
+void throwing_handlers(void), throwing_operator(void);
+
+/* exceptions.cc */
+void throw_code(int code);
+/* The code that a function throws, or 0. */
+int thrown_by(void (*body)(void));

@@ -148,8 +148,12 @@ int main(int count, char **words) {
     static const struct { const char *name; void (*run)(void); } SPECIALS[] = {
         {"threads", threads}, {"refusals", refusals}, {"gpu_windows", gpu_windows}, {"huge", huge},
         {"reset", reset}, {"failing_copies", failing_copies}, {"allocations", allocations}, {"query", query},
+        {"predefined_types", predefined_types},
+        {"freed_receives", freed_receives},
+        {"threads_slow_freed_receive", slow_freed_receive}, {"threads_slow_results", slow_results},
+        {"throwing_handlers", throwing_handlers}, {"throwing_operator", throwing_operator},
     };
-    int given, wanted = count > 1 && !strcmp(words[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
+    int given, wanted = count > 1 && strstr(words[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
     setlinebuf(stdout);
     start_gpu();
     MPI_Init_thread(NULL, NULL, wanted, &given);
