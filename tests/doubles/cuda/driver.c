@@ -14,6 +14,9 @@
  *   FAKE_CUDA_EXCLUSIVE    reports the exclusive compute mode
  *   FAKE_CUDA_NO_IMPORT    refuses the memory of any process but the parent
  *   FAKE_CUDA_FAULT        fails all work outside the primary context
+ *   FAKE_CUDA_HOST_ALIAS   gives registered host memory another address on the GPU, and kernels fault on the CPU's
+ *   FAKE_CUDA_WATCH        prints each value that the word at this offset of any GPU allocation takes. A copy lands four
+ *                          bytes at a time, and only a store or an addition lands whole.
  *   FAKE_CUDA_REFUSE       names one function that fails, of those that ask `refuses`
  */
 #include "driver.h"
@@ -59,7 +62,7 @@ int is_remote(address at) {
 
 char *reach(address at, size_t len) {
     allocation *a = find(at);
-    if (!a || len > a->len - (at - a->base) || (a->owner && a->owner != current())) return NULL;
+    if (!a || a->alias || len > a->len - (at - a->base) || (a->owner && a->owner != current())) return NULL;
     if (!a->owner && is_remote(at) && !(a->readers >> current()->device & 1)) return NULL;
     return a->shadow + (at - a->base);
 }
@@ -74,7 +77,7 @@ char *fake_pages_of(address at) {
 static char *reach_any(address at, size_t len) {
     allocation *a = find(at);
     if (a && a->owner && is_remote(at)) return a->shadow + (at - a->base);
-    return a ? reach(at, len) : (char *)at;
+    return a && !a->alias ? reach(at, len) : (char *)at;
 }
 
 static int new_file(size_t len, int device) {
@@ -98,13 +101,42 @@ static int map(address base, size_t len, int fd, context *owner) {
     return add((allocation){.base = base, .shadow = shadow, .len = len, .fd = fd, .owner = owner, .device = device_of(fd)});
 }
 
+/* The watched word, if a write to these bytes of a shadow touches it. */
+static uint64_t *watched_in(const char *to, size_t len) {
+    const char *offset = getenv("FAKE_CUDA_WATCH");
+    if (!offset) return NULL;
+    char *found = NULL;
+    pthread_mutex_lock(&mutex);
+    for (allocation *a = allocations; a && !found; a = a->next) {
+        char *word = a->shadow + atol(offset);
+        if (!a->is_pinned && word + 8 <= a->shadow + a->len && word < to + len && to < word + 8) found = word;
+    }
+    pthread_mutex_unlock(&mutex);
+    return (uint64_t *)found;
+}
+
+void land(char *to, const char *from, size_t len, size_t unit) {
+    uint64_t *word = watched_in(to, len);
+    if (!word) unit = len;
+    for (size_t at = 0; at < len; at += unit) {
+        uint64_t before = word ? *word : 0;
+        memcpy(to + at, from + at, unit < len - at ? unit : len - at);
+        if (word && *word != before) fprintf(stderr, "the watched word holds %llu\n", (unsigned long long)*word);
+    }
+}
+
+void add_to(char *word, uint64_t value) {
+    if (watched_in(word, 8)) land(word, (char *)&(uint64_t){*(uint64_t *)word + value}, 8, 8);
+    else atomic_fetch_add((_Atomic uint64_t *)word, value);
+}
+
 static _Atomic size_t streamed_copies;
 size_t fake_streamed_copies(void) { return streamed_copies; }
 int enqueue(stream *s, copy work) {
     if (!current() || (s && s->owner && s->owner->id != s->owner_id)) return INVALID_CONTEXT;
     if (!work.len) return OK;
     if (!work.to || (!work.from && !work.stores)) return INVALID_VALUE;
-    if (!s) return memcpy(work.to, work.from, work.len), OK;
+    if (!s) return land(work.to, work.from, work.len, 4), OK;
     streamed_copies++;
     copy *c = malloc(sizeof *c);
     *c = work;
@@ -126,9 +158,9 @@ static int run(stream *s, uint64_t until) {
             is_spoiled = 1;
         }
         if (c->is_slow) usleep(2400);
-        if (c->adds && !is_spoiled) atomic_fetch_add((_Atomic uint64_t *)c->to, c->value);
-        else if (c->stores && !is_spoiled) memcpy(c->to, &c->value, c->len);
-        else if (!c->word && !c->stores) memcpy(c->to, c->from, c->len);
+        if (c->adds && !is_spoiled) add_to(c->to, c->value);
+        else if (c->stores && (c->is_by_driver || !is_spoiled)) land(c->to, (char *)&c->value, 8, 8);
+        else if (!c->word && !c->stores) land(c->to, c->from, c->len, 4);
         s->first = c->next;
         free(c);
     }
@@ -169,7 +201,8 @@ int cuCtxPopCurrent_v2(context **out) {
     if (out) *out = current();
     return depth ? (depth--, OK) : INVALID_CONTEXT;
 }
-int cuCtxDestroy_v2(context *c) { return c->id = 0, OK; }
+static void free_all_of(const context *c);
+int cuCtxDestroy_v2(context *c) { return free_all_of(c), c->id = 0, OK; }
 int cuCtxGetId(context *c, uint64_t *id) { return (*id = c->id) ? OK : INVALID_CONTEXT; }
 int cuCtxSetLimit(void) { return OK; }
 static _Atomic int contexts_made;
@@ -237,7 +270,17 @@ int cuMemGetAccess(uint64_t *flags, const int *location, address at) {
     allocation *a = find(at);
     return a && a->readers ? (*flags = a->readers >> location[1] & 1 ? 3 : 0, OK) : INVALID_VALUE;
 }
+
+/* While unmaps are held, they behave as if they waited for a kernel of the application's. */
+static _Atomic int are_unmaps_held, held_unmaps;
+void fake_hold_unmaps(void) { are_unmaps_held = 1; }
+void fake_release_unmaps(void) { are_unmaps_held = 0; }
+int fake_held_unmaps(void) { return held_unmaps; }
 int cuMemUnmap(address base) {
+    if (are_unmaps_held) {
+        for (held_unmaps++; are_unmaps_held;) usleep(1000);
+        held_unmaps--;
+    }
     pthread_mutex_lock(&mutex);
     allocation **link = &allocations;
     while (*link && (*link)->base != base) link = &(*link)->next;
@@ -294,13 +337,17 @@ int cuMemAllocAsync(address *out, size_t len) {
     int status = cuMemAlloc_v2(out, len);
     return status ? status : (find(*out)->owner = NULL, OK);
 }
-int cuDevicePrimaryCtxReset_v2(void) {
-    for (allocation *a = allocations, *next; a; a = next) {
-        next = a->next;
-        if (a->owner == primaries) a->fd < 0 ? cuMemUnmap(a->base) : cuMemFree_v2(a->base);
+static void free_all_of(const context *c) {
+    for (;;) {
+        pthread_mutex_lock(&mutex);
+        allocation *a = allocations;
+        while (a && a->owner != c) a = a->next;
+        pthread_mutex_unlock(&mutex);
+        if (!a) return;
+        a->fd < 0 ? cuMemUnmap(a->base) : cuMemFree_v2(a->base);
     }
-    return primaries->id = next_id++, OK;
 }
+int cuDevicePrimaryCtxReset_v2(void) { return free_all_of(primaries), primaries->id = next_id++, OK; }
 /* A process id and a descriptor are used again after a free, and mean another file in another PID namespace. */
 static uint64_t inode_of(int fd) {
     struct stat status;
@@ -337,9 +384,24 @@ size_t fake_registered_bytes(void) {
 int cuMemHostRegister_v2(char *base, size_t len) {
     if (!current()) return INVALID_CONTEXT;
     if (refuses(__func__)) return OUT_OF_MEMORY;
-    return add((allocation){.base = (address)base, .shadow = base, .len = len, .fd = -1, .owner = current(), .is_pinned = 1});
+    allocation new = {.base = (address)base, .shadow = base, .len = len, .fd = -1, .owner = current(), .is_pinned = 1};
+    if (getenv("FAKE_CUDA_HOST_ALIAS")) {
+        allocation on_gpu = new;
+        if (cuMemAddressReserve(&on_gpu.base, len) || add(on_gpu)) return OUT_OF_MEMORY;
+        new.alias = on_gpu.base;
+    }
+    return add(new);
 }
-int cuMemHostUnregister(address base) { return cuMemUnmap(base); }
+int cuMemHostUnregister(address base) {
+    allocation *a = find(base);
+    if (a && a->alias) cuMemFree_v2(a->alias);
+    return cuMemUnmap(base);
+}
+int cuMemHostGetDevicePointer_v2(address *out, address at, unsigned flags) {
+    allocation *a = find(at);
+    if (!current()) return INVALID_CONTEXT;
+    return a && a->is_pinned && !flags ? (*out = a->alias ? a->alias + (at - a->base) : at, OK) : INVALID_VALUE;
+}
 
 int cuMemGetAddressRange_v2(address *base, size_t *len, address at) {
     allocation *a = find(at);
@@ -386,6 +448,11 @@ int cuMemcpyDtoHAsync_v2(void *to, address from, size_t len, stream *s) {
 }
 int cuMemcpyDtoDAsync_v2(address to, address from, size_t len, stream *s) {
     return write_gpu(s, to, reach(to, len), reach(from, len), len);
+}
+
+int cuStreamWriteValue64_v2(stream *s, address to, uint64_t value, unsigned flags) {
+    if (!s || flags || to % 8 || refuses(__func__)) return NOT_SUPPORTED;
+    return enqueue(s, (copy){.to = reach(to, 8), .len = 8, .stores = 1, .is_by_driver = 1, .value = value});
 }
 
 int cuMemsetD8Async(address to, unsigned char value, size_t len) {

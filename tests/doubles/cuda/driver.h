@@ -24,6 +24,7 @@ typedef struct { int pid, fd; size_t len; uint64_t inode; char padding[40]; } ip
 typedef struct allocation {
     struct allocation *next;
     address base;
+    address alias; /* For registered memory that the GPU knows by another address. */
     char *shadow;
     size_t len;
     int fd;
@@ -38,7 +39,7 @@ typedef struct copy {
     void *to;
     const void *from;
     size_t len;
-    int is_slow, stores, adds;
+    int is_slow, stores, adds, is_by_driver;
     uint64_t value; /* A window's kernels store it, add it, or wait until it is in `word` or `has_ended` is set. */
     _Atomic uint64_t *word, *has_ended;
 } copy;
@@ -53,6 +54,9 @@ allocation *find(address at);
 int is_remote(address at);
 char *reach(address at, size_t len);
 int enqueue(stream *s, copy work);
+/* These write GPU memory at once, through its shadow. A copy lands `unit` bytes at a time. */
+void land(char *to, const char *from, size_t len, size_t unit);
+void add_to(char *word, uint64_t value);
 #pragma GCC visibility pop
 
 int cuMemcpyDtoDAsync_v2(address to, address from, size_t len, stream *s);

@@ -39,7 +39,9 @@ static int serve_copies(board *b, uint64_t launch) {
         /* The fence within one GPU would not order a write that leaves it. */
         if (first & 1 && (is_remote(to) || (find(to) && find(to)->is_pinned))) return FAULT;
         if (first & 2 && !reach(to, 8)) return FAULT;
-        if (first & 2) atomic_fetch_add((_Atomic uint64_t *)reach(to, 8), first >> 48 << 60 | second << 4 >> 4);
+        uint64_t value = first >> 48 << 60 | second << 4 >> 4;
+        if ((first & 6) == 6) land(reach(to, 8), (char *)&value, 8, 8);
+        else if (first & 2) add_to(reach(to, 8), value);
         else if ((to | from) % 16 || cuMemcpyDtoDAsync_v2(to, from, len, NULL)) return FAULT;
     }
     b->ended_launch = launch;
