@@ -4,11 +4,13 @@
 //! memory, and report there too. Worker `w` serves the orders whose number is `w` modulo [`WORKERS`]. The kernel
 //! leaves once it has been idle for a moment, and says so. Whoever then waits for an order launches it again.
 //!
-//! An order may also add to a word. It carries its turn among the additions, and its worker takes it only once the
-//! addition before has been made.
+//! An order may also update a word, by an addition or a store. It carries its turn among the updates, and its worker
+//! takes it only once the update before has been made.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Release};
+
+use crate::rma::{Effect, Update};
 
 /// The kernel's blocks. It has this number, the ring's length and the layout of [`Board`] built in.
 pub const WORKERS: u64 = 16;
@@ -24,8 +26,10 @@ const ALIGNMENT: u64 = 16;
 const ADDRESS_BITS: u32 = 48;
 const LENGTH_BITS: u32 = 12;
 const LAP_SHIFT: u32 = ADDRESS_BITS + LENGTH_BITS;
-/// In the first word of an order that adds.
-const IS_ADDITION: u64 = 2;
+/// In the first word of an order that updates a word.
+const IS_UPDATE: u64 = 2;
+/// Beside that bit, if the update is a store.
+const IS_STORE: u64 = 4;
 const TURN_SHIFT: u32 = 52;
 
 /// The memory that the CPU and the kernel share. It starts as zeroes.
@@ -33,7 +37,7 @@ const TURN_SHIFT: u32 = 52;
 pub struct Board {
     /// The destination and the source. Above its address each word has half of the length, and then the lap of the
     /// ring, so that the kernel can tell an order that is half written. The destination's lowest bit is its [`Scope`].
-    /// An addition has the low 60 bits of its number in the second word, and the rest and its turn above its address.
+    /// An update has the low 60 bits of its number in the second word, and the rest and its turn above its address.
     orders: [[AtomicU64; 2]; RING as usize],
     /// How many orders each worker has finished.
     served: [AtomicU64; WORKERS as usize],
@@ -57,7 +61,7 @@ pub struct Orders {
     /// Every order before this one is known to be finished.
     finished: u64,
     launches: u64,
-    /// The next addition's turn. It wraps, but the ring cannot hold two with the same.
+    /// The next update's turn. It wraps, but the ring cannot hold two with the same.
     turn: u8,
 }
 
@@ -83,18 +87,20 @@ impl Orders {
         Some(end as u32)
     }
 
-    /// Whether an addition to this word can be ordered at all.
-    pub fn takes_addition(word: u64) -> bool {
+    /// Whether an update of this word can be ordered at all.
+    pub fn takes_update(word: u64) -> bool {
         word.is_multiple_of(8) && word >> ADDRESS_BITS == 0
     }
 
-    /// As [`Self::place`], for an addition to a word on the kernel's own GPU. Additions are made in order.
-    pub fn place_addition(&mut self, board: &Board, word: u64, value: u64) -> Option<u32> {
+    /// As [`Self::place`], for an update of a word on the kernel's own GPU. Updates are made in order.
+    pub fn place_update(&mut self, board: &Board, update: Update) -> Option<u32> {
         if !self.have_finished(board, (self.placed + 1).saturating_sub(RING)) {
             return None;
         }
+        let Update { word, value, effect } = update;
+        let kind = if effect == Effect::Store { IS_UPDATE | IS_STORE } else { IS_UPDATE };
         let above = (value >> LAP_SHIFT) << ADDRESS_BITS | u64::from(self.turn) << TURN_SHIFT;
-        self.write(board, [word | IS_ADDITION | Scope::OwnGpu as u64 | above, value % (1 << LAP_SHIFT)]);
+        self.write(board, [word | kind | Scope::OwnGpu as u64 | above, value % (1 << LAP_SHIFT)]);
         self.turn = self.turn.wrapping_add(1);
         Some(self.placed as u32)
     }
@@ -210,12 +216,13 @@ mod tests {
     }
 
     #[test]
-    fn an_addition_carries_its_whole_number_and_its_turn() {
+    fn an_update_carries_its_whole_number_its_effect_and_its_turn() {
         let (board, mut orders, word) = (board(), Orders::default(), (1 << 48) - 8);
         for (turn, value) in [1, u64::MAX, 1 << 60].repeat(100).into_iter().enumerate() {
-            let ticket = orders.place_addition(&board, word, value).unwrap();
+            let (effect, bits) = [(Effect::Add, 3), (Effect::Store, 7)][turn % 2];
+            let ticket = orders.place_update(&board, Update { word, value, effect }).unwrap();
             let [to, low, middle] = serve(&board, turn as u64 % WORKERS).unwrap();
-            assert_eq!([to, middle >> 16], [word | 3, turn as u64 % 256]);
+            assert_eq!([to, middle >> 16], [word | bits, turn as u64 % 256]);
             assert!(low | (middle & 0xffff) << 48 == value && orders.is_done(&board, ticket));
         }
     }

@@ -8,7 +8,7 @@ use crate::region::MemoryKind;
 use crate::table::Key;
 
 /// Covers the three envelopes and the commands of a batch.
-const VERSION: u16 = 3;
+const VERSION: u16 = 4;
 /// The envelope of a [`MemberInfo`].
 pub const MEMBER_INFO: Format = Format { name: "group member's address", magic: *b"PLgc", version: VERSION };
 /// The envelope of a [`Message`].

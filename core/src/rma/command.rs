@@ -6,7 +6,7 @@ use crate::codec::Reader;
 use crate::region::Span;
 
 pub const HEAD_BYTES: usize = 32;
-/// Where the argument lies in a command. A signal or a value for GPU memory is sent from there.
+/// Where the argument lies in a command. A value for GPU memory is sent from there.
 pub const ARGUMENT_AT: usize = 24;
 /// The kind of a [`Command::ValueFollows`] is this plus its length.
 const VALUE_KINDS: u64 = 16;
@@ -19,8 +19,8 @@ pub enum Command<'a> {
     Follows { region: u64, offset: u64, len: u64 },
     /// A signal that the target's CPU stores.
     Signal { region: u64, signal: Signal },
-    /// A signal whose value follows as a message.
-    SignalFollows { region: u64, signal: Signal },
+    /// A signal that the target stores in GPU memory.
+    GpuSignal { region: u64, signal: Signal },
     /// The origin waits to hear how many of its writes have landed.
     Question,
     /// That many have.
@@ -59,7 +59,7 @@ impl<'a> Command<'a> {
             }
             Self::Follows { region, offset, len } => [2, region, offset, len],
             Self::Signal { region, signal } => [3, region, signal.offset, signal.value],
-            Self::SignalFollows { region, signal } => [4, region, signal.offset, signal.value],
+            Self::GpuSignal { region, signal } => [4, region, signal.offset, signal.value],
             Self::Question => [5, 0, 0, 0],
             Self::Answer(landed) => [6, 0, 0, landed],
             Self::Pause(pause) => [7, 0, 0, pause as u64],
@@ -86,7 +86,7 @@ impl<'a> Command<'a> {
             }
             2 => Self::Follows { region, offset, len: argument },
             3 => Self::Signal { region, signal },
-            4 => Self::SignalFollows { region, signal },
+            4 => Self::GpuSignal { region, signal },
             5 => Self::Question,
             6 => Self::Answer(argument),
             7 => Self::Pause(if argument == 0 { Pause::Short } else { Pause::Long }),

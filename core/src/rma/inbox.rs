@@ -1,19 +1,20 @@
 //! What one member receives from another: its relayed puts, its gets, and its replies to our gets.
 //!
 //! Messages of data may land side by side. Everything else waits for all that came before it, which is what keeps
-//! a signal from overtaking its data. An addition does that waiting in the list of open work, so that the data behind
-//! it can already be received.
+//! a signal from overtaking its data. An addition, or a store in GPU memory, does that waiting in the list of open
+//! work, so that the data behind it can already be received.
 
 use heapless::Deque;
 
 use super::command::{Command, Pause};
-use super::{Outbox, Signal};
+use super::{Effect, Outbox, Signal};
 use crate::Error;
 use crate::region::Span;
 
-/// Receives and additions that may be open at once.
+/// Receives and signals that may be open at once.
 const OPEN: usize = 64;
-const UNSERVED: Error = Error::Protocol("an addition or a reply, which this link does not take");
+const UNSERVED: Error =
+    Error::Protocol("an addition, a GPU's signal or a reply, which this link does not take");
 
 /// What an [`Inbox`] needs from a connection and from the regions. Each write must be checked against its region.
 pub trait RelayRx {
@@ -40,7 +41,13 @@ pub trait RelayRx {
         Err(UNSERVED.into())
     }
 
-    /// Whether an addition has taken effect.
+    /// Starts to store a signal in GPU memory, as one word. Its id and its order are as those of an addition.
+    #[doc(hidden)]
+    fn store_on_gpu(&mut self, _region: u64, _signal: Signal) -> Result<Option<u32>, Self::Error> {
+        Err(UNSERVED.into())
+    }
+
+    /// Whether an addition, or a store in GPU memory, has taken effect.
     #[doc(hidden)]
     fn is_added(&mut self, _region: u64, _id: u32) -> Result<bool, Self::Error> {
         Err(UNSERVED.into())
@@ -70,9 +77,10 @@ enum Open {
         destination: u64,
     },
     /// It has an id once it has started.
-    Addition {
+    Signal {
         region: u64,
         signal: Signal,
+        effect: Effect,
         id: Option<u32>,
     },
 }
@@ -151,10 +159,10 @@ impl Inbox {
     ) -> Result<bool, P::Error> {
         let before = self.open.len();
         loop {
-            self.start_additions(link)?;
+            self.start_signals(link)?;
             match self.open.front().copied() {
                 Some(Open::Put { id, len }) if has_come(link, id, len)? => self.landed += 1,
-                Some(Open::Addition { region, id: Some(id), .. }) if link.is_added(region, id)? => {
+                Some(Open::Signal { region, id: Some(id), .. }) if link.is_added(region, id)? => {
                     self.landed += 1;
                 }
                 Some(Open::Reply { id, len, destination }) if has_come(link, id, len)? => {
@@ -167,12 +175,15 @@ impl Inbox {
         }
     }
 
-    /// Starts the additions that have no data ahead of them.
-    fn start_additions<P: RelayRx>(&mut self, link: &mut P) -> Result<(), P::Error> {
+    /// Starts the signals that have no data ahead of them.
+    fn start_signals<P: RelayRx>(&mut self, link: &mut P) -> Result<(), P::Error> {
         for open in &mut self.open {
-            let Open::Addition { region, signal, id } = open else { break };
+            let Open::Signal { region, signal, effect, id } = open else { break };
             if id.is_none() {
-                *id = link.add(*region, *signal)?;
+                *id = match effect {
+                    Effect::Add => link.add(*region, *signal)?,
+                    Effect::Store => link.store_on_gpu(*region, *signal)?,
+                };
             }
             if id.is_none() {
                 break;
@@ -195,9 +206,10 @@ impl Inbox {
             _ if self.open.is_full() => return Ok(false),
             Command::Follows { region, offset, len } => follows = Some((region, Span { base: offset, len })),
             Command::ValueFollows { region, place, .. } => follows = Some((region, place)),
-            Command::Add { region, signal } => {
-                let _ = self.open.push_back(Open::Addition { region, signal, id: None });
-                self.start_additions(link)?;
+            Command::Add { region, signal } | Command::GpuSignal { region, signal } => {
+                let effect = if matches!(command, Command::Add { .. }) { Effect::Add } else { Effect::Store };
+                let _ = self.open.push_back(Open::Signal { region, signal, effect, id: None });
+                self.start_signals(link)?;
             }
             Command::Reply => {
                 let (destination, len) = outbox.next_reply()?;
@@ -206,7 +218,6 @@ impl Inbox {
                 let _ = self.open.push_back(Open::Reply { id, len, destination });
             }
             _ if !self.open.is_empty() => return Ok(false),
-            Command::SignalFollows { region, signal } => follows = Some((region, signal.place())),
             Command::Copied { region, offset, bytes } => {
                 link.write(region, offset, bytes)?;
                 self.landed += 1;

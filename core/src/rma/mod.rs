@@ -17,7 +17,7 @@ pub use inbox::{Inbox, RelayRx};
 pub use outbox::Receipt;
 pub use outbox::{Outbox, Payload, RelayTx};
 #[doc(hidden)]
-pub use put::{Addition, Effect, MAX_COPIED_FOR_GPU};
+pub use put::{Addition, Effect, MAX_COPIED_FOR_GPU, Update};
 pub use put::{BATCH_BYTES, MAX_COPIED, Put, SIGNAL_BYTES, Signal};
 #[doc(hidden)]
 pub use relay::{CLOSE_AFTER, Need, PAUSE_AFTER, Relay};

@@ -7,7 +7,7 @@ use core::ops::Range;
 use heapless::{Deque, Vec};
 
 use super::command::{ARGUMENT_AT, Command, HEAD_BYTES, Pause};
-use super::{Addition, BATCH_BYTES, Put, SIGNAL_BYTES};
+use super::{Addition, BATCH_BYTES, Put};
 use crate::Error;
 use crate::region::{MemoryKind, Span};
 
@@ -176,9 +176,7 @@ impl<S: Copy> Outbox<S> {
         match (put.signal, kind) {
             (None, _) => {}
             (Some(signal), MemoryKind::Host) => self.append(link, Command::Signal { region, signal }),
-            (Some(signal), MemoryKind::Gpu) => {
-                self.append_with_argument(link, Command::SignalFollows { region, signal }, SIGNAL_BYTES);
-            }
+            (Some(signal), MemoryKind::Gpu) => self.append(link, Command::GpuSignal { region, signal }),
         }
         if data.is_some() || put.signal.is_some() {
             self.queued += u64::from(data.is_some()) + u64::from(put.signal.is_some());

@@ -48,6 +48,26 @@ pub enum Effect {
     Add,
 }
 
+/// An addition or a store to a word in GPU memory. It lands whole, and after all earlier ones of its copier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
+pub struct Update {
+    /// The word's address.
+    pub word: u64,
+    pub value: u64,
+    pub effect: Effect,
+}
+
+impl Update {
+    /// What a word that holds `old` becomes.
+    pub fn applied_to(self, old: u64) -> u64 {
+        match self.effect {
+            Effect::Store => self.value,
+            Effect::Add => old.wrapping_add(self.value),
+        }
+    }
+}
+
 /// A number that the target adds to one of its words, once all that came before has landed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[doc(hidden)]

@@ -49,7 +49,7 @@ impl Map {
             may_map(group.ranks[rank].control, group.runtime.settings.lanes, map.region.kind()).is_err()
         };
         if (0..group.ranks()).any(|rank| rank != group.rank && relays(rank)) {
-            group.runtime.registry.prepare_copies(&map.region)?;
+            group.prepare(&map.region)?;
         }
         Ok(map)
     }
@@ -78,7 +78,7 @@ impl Map {
             log::notice(Topic::Trouble("windows"), format_args!("ncclPutSignal and GIN will fail: {error}"));
         }
         if let Some((copier, _)) = region.gpu_access().map(|access| access.resolve(span)) {
-            copier.prepare_additions()?;
+            copier.prepare_updates()?;
             group.state().links.streams.prepare(copier)?;
         }
         group.state().links.local.regions.insert(region.id, region.clone());
@@ -143,7 +143,7 @@ impl State {
                 "memory was deregistered while a put or a get was using it",
             ));
         }
-        self.links.peers.iter_mut().flatten().for_each(Peer::drain_additions);
+        self.links.peers.iter_mut().flatten().for_each(Peer::drain_updates);
         for rank in 0..self.links.peers.len() {
             let Some(Peer { pair, .. }) = &self.links.peers[rank] else { continue };
             if !pair.receiving.revoke(region.id)? {
@@ -209,6 +209,12 @@ impl Drop for Import {
 }
 
 impl Group {
+    /// Readies a region for relayed data and signals. It may make a context, so the caller must hold no lock.
+    pub(super) fn prepare(&self, region: &Region) -> Result<()> {
+        self.runtime.registry.prepare_copies(region)?;
+        region.gpu_access().map_or(Ok(()), |access| access.resolve(region.span()).0.prepare_updates())
+    }
+
     fn request_import(&self, rank: usize, region: Key) -> Result<Option<Arc<memory::Import>>> {
         let mut state = self.state();
         state.failure()?;

@@ -7,7 +7,7 @@ use std::{ptr, slice};
 use putlane_core::Error as CoreError;
 use putlane_core::group::{Link, Message, Network, Settling};
 use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{BATCH_BYTES, RelayRx, RelayTx, SIGNAL_BYTES, Signal};
+use putlane_core::rma::{BATCH_BYTES, Effect, RelayRx, RelayTx, SIGNAL_BYTES, Signal, Update};
 use putlane_core::table::Key;
 use putlane_platform::cuda::SharedCopier;
 use putlane_platform::os::poller::Poller;
@@ -51,8 +51,8 @@ pub struct Peer {
     pub pair: Pair,
     /// Whether the receiving connection's socket has something to read, which is seldom.
     has_receiver_news: bool,
-    /// The latest of its additions to our GPU memory, unless that is known to have been made.
-    last_addition: Option<(SharedCopier, u32)>,
+    /// The latest of its updates of our GPU memory, unless that is known to have been made.
+    last_update: Option<(SharedCopier, u32)>,
     /// Dropped after the connections.
     batches: Batches,
 }
@@ -61,20 +61,20 @@ impl Peer {
     pub fn new(pair: Pair, poller: &Poller) -> Result<Self> {
         pair.sending.0.watch(poller, 2 * pair.rank)?;
         pair.receiving.0.watch(poller, 2 * pair.rank + 1)?;
-        Ok(Self { pair, has_receiver_news: true, last_addition: None, batches: Batches::new() })
+        Ok(Self { pair, has_receiver_news: true, last_update: None, batches: Batches::new() })
     }
 
-    /// Waits for those of its additions that have been started.
-    pub fn drain_additions(&mut self) {
-        if let Some((copier, id)) = self.last_addition.take() {
-            copier.drain_addition(id);
+    /// Waits for those of its updates that have been started.
+    pub fn drain_updates(&mut self) {
+        if let Some((copier, id)) = self.last_update.take() {
+            copier.drain_update(id);
         }
     }
 
     /// Nothing is read from our memory for it afterwards, and nothing of its lands there.
     pub fn abort(mut self, error: &Error) {
         self.pair.abort(error);
-        self.drain_additions();
+        self.drain_updates();
     }
 }
 
@@ -192,6 +192,39 @@ impl RelayTx for PeerLink<'_> {
 }
 
 impl PeerLink<'_> {
+    /// Starts to change a signal's word, behind the peer's earlier updates. `None` means "not yet".
+    fn update(&mut self, region: u64, signal: Signal, effect: Effect) -> Result<Option<u32>> {
+        let Some((found, word)) = self.local.locate_prepared(region, signal.place())? else {
+            return Ok(None);
+        };
+        let on_gpu = found.gpu_access().map(|access| access.resolve(word));
+        // Each copier keeps only its own updates in order.
+        if let Some((earlier, id)) = &self.peer.last_update
+            && on_gpu.is_none_or(|(copier, _)| copier != earlier)
+        {
+            if !earlier.is_updated(*id)? {
+                return Ok(None);
+            }
+            self.peer.last_update = None;
+        }
+        let Some((copier, address)) = on_gpu else {
+            if effect == Effect::Store {
+                return Err(CoreError::Protocol("it took host memory for GPU memory").into());
+            }
+            self.local.doorbell.add(self.host_word(region, signal)?, signal.value);
+            return Ok(Some(0));
+        };
+        if !address.is_multiple_of(SIGNAL_BYTES) {
+            return Err(UNALIGNED.into());
+        }
+        // SAFETY: the word lies in a region, whose end waits for each peer's last update, as the link's end does.
+        let id = unsafe { copier.update(Update { word: address, value: signal.value, effect }) }?;
+        if let Some(id) = id {
+            self.peer.last_update = Some((copier.clone(), id));
+        }
+        Ok(id)
+    }
+
     /// The signal must lie in host memory.
     fn host_word(&self, region: u64, signal: Signal) -> Result<&AtomicU64> {
         let word = self.local.in_host(region, signal.place())?.cast::<u64>();
@@ -247,41 +280,20 @@ impl RelayRx for PeerLink<'_> {
         if !self.local.regions.contains_key(&Key::from_bits(region)) {
             return Ok(Some(0));
         }
-        let Some((found, word)) = self.local.locate_prepared(region, signal.place())? else {
-            return Ok(None);
-        };
-        let on_gpu = found.gpu_access().map(|access| access.resolve(word));
-        // Each copier keeps only its own additions in order.
-        if let Some((earlier, id)) = &self.peer.last_addition
-            && on_gpu.is_none_or(|(copier, _)| copier != earlier)
-        {
-            if !earlier.is_added(*id)? {
-                return Ok(None);
-            }
-            self.peer.last_addition = None;
-        }
-        let Some((copier, address)) = on_gpu else {
-            self.local.doorbell.add(self.host_word(region, signal)?, signal.value);
-            return Ok(Some(0));
-        };
-        if !address.is_multiple_of(SIGNAL_BYTES) {
-            return Err(UNALIGNED.into());
-        }
-        // SAFETY: the word lies in a region, whose end waits for each peer's last addition, as the link's end does.
-        let id = unsafe { copier.add(address, signal.value) }?;
-        if let Some(id) = id {
-            self.peer.last_addition = Some((copier.clone(), id));
-        }
-        Ok(id)
+        self.update(region, signal, Effect::Add)
+    }
+
+    fn store_on_gpu(&mut self, region: u64, signal: Signal) -> Result<Option<u32>> {
+        self.update(region, signal, Effect::Store)
     }
 
     fn is_added(&mut self, region: u64, id: u32) -> Result<bool> {
         let Some(region) = self.local.regions.get(&Key::from_bits(region)) else { return Ok(true) };
         let is_added =
-            region.gpu_access().map_or(Ok(true), |gpu| gpu.resolve(region.span()).0.is_added(id))?;
+            region.gpu_access().map_or(Ok(true), |gpu| gpu.resolve(region.span()).0.is_updated(id))?;
         // Tickets wrap, so one that is done must not be kept.
         self.peer
-            .last_addition
+            .last_update
             .take_if(|(_, last)| is_added && *last == id && region.kind() == MemoryKind::Gpu);
         Ok(is_added)
     }

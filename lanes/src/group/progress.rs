@@ -170,7 +170,7 @@ impl Group {
             let was_asleep = state.thread_expects.take().is_some();
             if let Some(region) = state.links.local.unprepared.take() {
                 drop(state);
-                if let Err(error) = self.runtime.registry.prepare_copies(&region) {
+                if let Err(error) = self.prepare(&region) {
                     self.fail(error);
                 }
                 continue;

@@ -107,7 +107,7 @@ impl Window {
         // An owner's additions need not be atomic, so if it must make any, it makes them all.
         self.targets.iter_mut().for_each(|target| target.adds_directly = said & LACKS_ATOMICS == 0);
         if self.receives_relayed || self.targets.iter().any(|target| target.address.is_none()) {
-            group.runtime.registry.prepare_copies(ours)?;
+            group.prepare(ours)?;
         }
         Ok(())
     }

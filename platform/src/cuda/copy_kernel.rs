@@ -7,6 +7,7 @@ use std::ptr;
 use std::time::{Duration, Instant};
 
 use putlane_core::copy_orders::{Board, Orders, Scope, WORKERS};
+use putlane_core::rma::Update;
 
 use super::copier::DRAIN_LIMIT;
 use super::driver::{NOT_READY, sys};
@@ -75,12 +76,12 @@ impl CopyKernel {
         self.keep_running(context).map(|()| ticket)
     }
 
-    /// The same for an addition.
+    /// The same for an update.
     ///
     /// # Safety
-    /// [`Orders::takes_addition`] must accept the word, which must be mapped for the context until the addition is done.
-    pub unsafe fn add(&mut self, context: &Context, word: u64, value: u64) -> Result<Option<u32>> {
-        let ticket = self.orders.place_addition(self.board, word, value);
+    /// [`Orders::takes_update`] must accept the word, which must be mapped for the context until the update is done.
+    pub unsafe fn update(&mut self, context: &Context, update: Update) -> Result<Option<u32>> {
+        let ticket = self.orders.place_update(self.board, update);
         self.keep_running(context).map(|()| ticket)
     }
 

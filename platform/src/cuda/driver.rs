@@ -63,6 +63,7 @@ functions! {
     cuStreamIsCapturing(CUstream, *mut c_uint);
     cuStreamQuery(CUstream);
     cuStreamSynchronize(CUstream);
+    cuStreamWriteValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
     cuEventCreate(*mut CUevent, c_uint);
     cuEventDestroy_v2(CUevent);
     cuEventRecord(CUevent, CUstream);

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use putlane_core::copy_orders::{Orders, Scope};
 use putlane_core::events::{EventQueues, Queue};
 use putlane_core::import_cache::{Import, ImportCache};
+use putlane_core::rma::Update;
 use putlane_core::table::{Key, Slot};
 
-use super::adder::Adder;
 use super::copy_kernel::CopyKernel;
 use super::driver_copy::enqueue;
 use super::event_driver::EventDriver;
 use super::memory::Imported;
+use super::updater::Updater;
 use super::{Allocation, Context, Copier, Direction, GpuCopy, Shared, Ticket};
 use crate::storage::Growing;
 use crate::{Result, log};
@@ -29,8 +30,8 @@ pub struct Engine {
     imports: ImportCache<Imported, Growing<Slot<Import<Imported>>>>,
     /// Only under MPS. Without it a kernel would wait for the GPU's turn, which a peer copy need not.
     kernel: Option<CopyKernel>,
-    /// It makes the additions where there is no kernel, from the first on.
-    adder: Option<Adder>,
+    /// It makes the updates where there is no kernel, from the first on.
+    updater: Option<Updater>,
     under_mps: bool,
     /// Whether it has ever mapped memory of another GPU.
     reaches_other_gpu: bool,
@@ -54,7 +55,7 @@ impl Engine {
             queues: EventQueues::default(),
             imports: ImportCache::default(),
             kernel,
-            adder: None,
+            updater: None,
             under_mps,
             reaches_other_gpu: false,
             context,
@@ -74,33 +75,35 @@ impl Engine {
         unsafe { self.start_by(copy.len <= LONGEST_STAGED_BY_KERNEL, queue, copy) }
     }
 
-    /// Makes now what the first addition would otherwise have to. The context must be our own.
-    pub(super) fn prepare_additions(&mut self) -> Result<()> {
-        if self.kernel.is_none() && self.adder.is_none() {
-            self.adder = Some(Adder::new(&self.context)?);
+    /// Makes now what the first update would otherwise have to. The context must be our own.
+    pub(super) fn prepare_updates(&mut self) -> Result<()> {
+        if self.kernel.is_none() && self.updater.is_none() {
+            self.updater = Some(Updater::new(&self.context)?);
         }
         Ok(())
     }
 
-    /// Starts to add to a word on our GPU, after all earlier additions. `None` means "not yet".
+    /// Starts to update a word on our GPU, after all earlier updates. `None` means "not yet".
     ///
     /// # Safety
-    /// The word must stay valid until the addition is done.
-    pub(super) unsafe fn add(&mut self, word: u64, value: u64) -> Result<Option<u32>> {
-        self.prepare_additions()?;
+    /// The word must stay valid until the update is done.
+    pub(super) unsafe fn update(&mut self, update: Update) -> Result<Option<u32>> {
+        self.prepare_updates()?;
         // SAFETY: the caller's promise.
         unsafe {
-            match (&mut self.kernel, &mut self.adder) {
-                (Some(kernel), _) if Orders::takes_addition(word) => kernel.add(&self.context, word, value),
-                (_, Some(adder)) => adder.add(word, value),
-                _ => Err(putlane_core::Error::Invalid("the GPU cannot add to a word at that address").into()),
+            match (&mut self.kernel, &mut self.updater) {
+                (Some(kernel), _) if Orders::takes_update(update.word) => {
+                    kernel.update(&self.context, update)
+                }
+                (_, Some(updater)) => updater.update(update),
+                _ => Err(putlane_core::Error::Invalid("the GPU cannot update a word at that address").into()),
             }
         }
     }
 
-    pub(super) fn is_added(&mut self, ticket: u32) -> Result<bool> {
-        match &mut self.adder {
-            Some(adder) => adder.is_done(ticket),
+    pub(super) fn is_updated(&mut self, ticket: u32) -> Result<bool> {
+        match &mut self.updater {
+            Some(updater) => updater.is_done(ticket),
             None => self.is_done(Ticket::Numbered(ticket)),
         }
     }

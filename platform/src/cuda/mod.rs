@@ -5,7 +5,6 @@
 //! context of our own, and memory that belongs to the application's context (`cudaMalloc`), which the driver
 //! locks even when another context copies it, is reached from a helper process.
 
-mod adder;
 mod attributes;
 pub mod blocking;
 mod buffer;
@@ -23,6 +22,7 @@ mod memory;
 pub mod pair;
 mod shared_copier;
 mod stream;
+mod updater;
 
 pub use buffer::GpuBuffer;
 pub(crate) use context::without_context;

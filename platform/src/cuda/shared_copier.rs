@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use putlane_core::rma::Update;
 use putlane_core::table::Key;
 
 use super::copier::DRAIN_LIMIT;
@@ -53,37 +54,37 @@ impl SharedCopier {
         if let Backend::Engine(engine) = &*lock(&self.0) { Some(engine.context().clone()) } else { None }
     }
 
-    /// Makes now what the first addition would otherwise have to.
-    pub fn prepare_additions(&self) -> Result<()> {
-        if let Backend::Engine(engine) = &mut *lock(&self.0) { engine.prepare_additions() } else { Ok(()) }
+    /// Makes now what the first update would otherwise have to.
+    pub fn prepare_updates(&self) -> Result<()> {
+        if let Backend::Engine(engine) = &mut *lock(&self.0) { engine.prepare_updates() } else { Ok(()) }
     }
 
-    /// Starts to add to a word on the copier's GPU, after all its earlier additions. `None` means "not yet". Without
-    /// MPS the addition is not atomic, so nothing else may write the word meanwhile.
+    /// Starts to update a word on the copier's GPU, after all its earlier updates. `None` means "not yet". Without
+    /// MPS the word is read before it is written, so nothing else may write the word meanwhile.
     ///
     /// # Safety
-    /// The word must stay valid until the addition is done.
-    pub unsafe fn add(&self, word: u64, value: u64) -> Result<Option<u32>> {
+    /// The word must stay valid until the update is done.
+    pub unsafe fn update(&self, update: Update) -> Result<Option<u32>> {
         // SAFETY: the caller's promise.
         unsafe {
             match &mut *lock(&self.0) {
-                Backend::Engine(engine) => engine.add(word, value),
-                Backend::Helper(helper) => helper.add(word, value),
+                Backend::Engine(engine) => engine.update(update),
+                Backend::Helper(helper) => helper.update(update),
             }
         }
     }
 
-    /// Whether an addition has been made. It is an error if it never will be.
-    pub fn is_added(&self, ticket: u32) -> Result<bool> {
+    /// Whether an update has been made. It is an error if it never will be.
+    pub fn is_updated(&self, ticket: u32) -> Result<bool> {
         match &mut *lock(&self.0) {
-            Backend::Engine(engine) => engine.is_added(ticket),
+            Backend::Engine(engine) => engine.is_updated(ticket),
             Backend::Helper(helper) => helper.is_done(Ticket::Numbered(ticket)),
         }
     }
 
-    /// Waits for an addition, unless the GPU has stopped.
-    pub fn drain_addition(&self, ticket: u32) {
-        drain(|| self.is_added(ticket), Instant::now());
+    /// Waits for an update, unless the GPU has stopped.
+    pub fn drain_update(&self, ticket: u32) {
+        drain(|| self.is_updated(ticket), Instant::now());
     }
 
     /// Copies on different queues may overlap.

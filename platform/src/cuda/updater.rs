@@ -3,19 +3,21 @@
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
+use putlane_core::rma::Update;
 use putlane_core::sums::{Scratch, Sums, WordCopier};
 
 use super::driver_copy::enqueue;
 use super::{Context, Direction, GpuCopy, OwnStream};
 use crate::{Error, Result, cu};
 
-/// Adds to words in GPU memory without a kernel. Its pinned memory ends with its context, which must be our own.
-pub struct Adder {
+/// Updates words in GPU memory without a kernel. Its pinned memory ends with its context, which must be our own.
+pub struct Updater {
     sums: Sums,
     scratch: &'static Scratch,
     copies: WordCopies,
-    /// A failure loses the additions of every group, so each must hear of it.
+    /// A failure loses the updates of every group, so each must hear of it.
     failure: Option<Error>,
 }
 
@@ -24,7 +26,7 @@ struct WordCopies {
     context: Arc<Context>,
 }
 
-impl Adder {
+impl Updater {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         let (stream, mut pinned, _entered) = (OwnStream::new(context)?, ptr::null_mut(), context.enter()?);
         // SAFETY: the output is a live local. Zeroes are valid words, and we hold the context that frees them.
@@ -37,12 +39,12 @@ impl Adder {
         Ok(Self { sums: Sums::default(), scratch, copies, failure: None })
     }
 
-    /// Returns the addition's ticket. `None` means "not yet".
+    /// Returns the update's ticket. `None` means "not yet".
     ///
     /// # Safety
-    /// The word must stay valid until the addition is done.
-    pub unsafe fn add(&mut self, word: u64, value: u64) -> Result<Option<u32>> {
-        let ticket = self.sums.push(word, value);
+    /// The word must stay valid until the update is done.
+    pub unsafe fn update(&mut self, update: Update) -> Result<Option<u32>> {
+        let ticket = self.sums.push(update);
         self.progress().map(|()| ticket)
     }
 
@@ -62,11 +64,12 @@ impl Adder {
 }
 
 impl WordCopies {
-    fn copy(&self, to: u64, from: u64, direction: Direction) -> Result<()> {
+    fn copy(&self, to: u64, from: u64, direction: Direction, waits_its_turn: bool) -> Result<()> {
         let (driver, _entered) = (self.context.driver, self.context.enter()?);
-        // SAFETY: one end is the adder's pinned memory, and the other was promised to `Adder::add`.
-        let queued =
-            unsafe { enqueue(driver, self.stream.raw(), GpuCopy { to, from, len: 8, direction }, false) };
+        // SAFETY: one end is the updater's pinned memory, and the other was promised to `Updater::update`.
+        let queued = unsafe {
+            enqueue(driver, self.stream.raw(), GpuCopy { to, from, len: 8, direction }, waits_its_turn)
+        };
         queued.or_else(|code| driver.check("the copy of a signal", code))
     }
 }
@@ -75,11 +78,21 @@ impl WordCopier for WordCopies {
     type Error = Error;
 
     fn read(&mut self, word: u64, into: &AtomicU64) -> Result<()> {
-        self.copy(into.as_ptr() as u64, word, Direction::Out)
+        self.copy(into.as_ptr() as u64, word, Direction::Out, false)
     }
 
     fn write(&mut self, word: u64, from: &AtomicU64) -> Result<()> {
-        self.copy(word, from.as_ptr() as u64, Direction::In)
+        self.copy(word, from.as_ptr() as u64, Direction::In, false)
+    }
+
+    fn write_whole(&mut self, word: u64, from: &AtomicU64) -> Result<()> {
+        let (driver, _entered) = (self.context.driver, self.context.enter()?);
+        // SAFETY: the stream is ours, and the word was promised to `Updater::update`.
+        if unsafe { (driver.cuStreamWriteValue64_v2)(self.stream.raw(), word, from.load(Relaxed), 0) } == 0 {
+            return Ok(());
+        }
+        // A GPU without 64-bit stream writes gets the word as a copy of one row.
+        self.copy(word, from.as_ptr() as u64, Direction::In, true)
     }
 
     fn is_idle(&mut self) -> Result<bool> {
