@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use putlane_core::channel::Channel;
 use putlane_core::codec::Writer;
+use putlane_core::rma::Update;
 use putlane_core::table::Key;
 
 use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Order, Orders, START, WAKE, encode};
@@ -161,12 +162,12 @@ impl Helper {
         Ok(self.place(Order::Copy(copy))?.map(Ticket::Numbered))
     }
 
-    /// The same for an addition, whose ticket has the number that this returns.
+    /// The same for an update, whose ticket has the number that this returns.
     ///
     /// # Safety
-    /// The word must stay valid until the addition is done.
-    pub unsafe fn add(&mut self, word: u64, value: u64) -> Result<Option<u32>> {
-        self.place(Order::Add { word, value })
+    /// The word must stay valid until the update is done.
+    pub unsafe fn update(&mut self, update: Update) -> Result<Option<u32>> {
+        self.place(Order::Update(update))
     }
 
     fn place(&mut self, order: Order) -> Result<Option<u32>> {

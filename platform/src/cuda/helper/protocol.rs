@@ -2,12 +2,13 @@
 
 use putlane_core::channel::{self, Wire};
 use putlane_core::codec::Format;
+use putlane_core::rma::{Effect, Update};
 use putlane_core::sync::AtomicU64;
 
 use crate::cuda::{Direction, GpuCopy};
 use crate::host::{Segment, Side};
 
-pub const FORMAT: Format = Format { name: "message of putlane-helper", magic: *b"PLhp", version: 2 };
+pub const FORMAT: Format = Format { name: "message of putlane-helper", magic: *b"PLhp", version: 3 };
 
 // The first byte of a message.
 pub const START: u8 = 0;
@@ -40,23 +41,26 @@ impl Wire for Orders {
 #[derive(Clone, Copy)]
 pub enum Order {
     Copy(GpuCopy),
-    Add { word: u64, value: u64 },
+    Update(Update),
 }
 
 /// It stands where a copy has its direction.
-const ADD: u64 = 3;
+const UPDATE: u64 = 3;
 
 pub fn encode(order: Order) -> [u64; 4] {
     match order {
         Order::Copy(copy) => [copy.to, copy.from, copy.len, copy.direction as u64],
-        Order::Add { word, value } => [word, value, 0, ADD],
+        Order::Update(Update { word, value, effect }) => {
+            [word, value, (effect == Effect::Store).into(), UPDATE]
+        }
     }
 }
 
 pub fn decode(order: &[u64]) -> Option<Order> {
     let &[to, from, len, direction] = order else { return None };
-    if direction == ADD {
-        return Some(Order::Add { word: to, value: from });
+    if direction == UPDATE {
+        let effect = if len == 0 { Effect::Add } else { Effect::Store };
+        return Some(Order::Update(Update { word: to, value: from, effect }));
     }
     let direction =
         [Direction::In, Direction::Out, Direction::Across].into_iter().find(|&d| d as u64 == direction)?;
@@ -68,10 +72,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_two_has_these_words_and_tags() {
+    fn version_three_has_these_words_and_tags() {
         let copy = GpuCopy { to: 1, from: 2, len: 3, direction: Direction::Across };
-        assert_eq!((FORMAT.version, FORMAT.magic, encode(Order::Copy(copy))), (2, *b"PLhp", [1, 2, 3, 2]));
-        assert_eq!(encode(Order::Add { word: 8, value: 5 }), [8, 5, 0, 3]);
+        assert_eq!((FORMAT.version, FORMAT.magic, encode(Order::Copy(copy))), (3, *b"PLhp", [1, 2, 3, 2]));
+        assert_eq!(encode(Order::Update(Update { word: 8, value: 5, effect: Effect::Store })), [8, 5, 1, 3]);
         assert_eq!([START, ATTACH, DETACH, WAKE, ATTACHED, REFUSED], [0, 1, 2, 3, 4, 5]);
     }
 }

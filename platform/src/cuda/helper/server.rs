@@ -25,7 +25,7 @@ const MAX_IN_FLIGHT: usize = 256;
 #[derive(Clone, Copy)]
 enum Started {
     Copy(Ticket),
-    Addition(u32),
+    Update(u32),
 }
 
 struct Server {
@@ -111,7 +111,7 @@ impl Server {
             let started = unsafe {
                 match order {
                     Order::Copy(copy) => self.engine.start(self.queue, copy)?.map(Started::Copy),
-                    Order::Add { word, value } => self.engine.add(word, value)?.map(Started::Addition),
+                    Order::Update(update) => self.engine.update(update)?.map(Started::Update),
                 }
             };
             let Some(started) = started else {
@@ -123,7 +123,7 @@ impl Server {
         while let Some(&started) = self.in_flight.front() {
             let is_done = match started {
                 Started::Copy(ticket) => self.engine.is_done(ticket)?,
-                Started::Addition(ticket) => self.engine.is_added(ticket)?,
+                Started::Update(ticket) => self.engine.is_updated(ticket)?,
             };
             if !is_done {
                 break;
