@@ -105,7 +105,7 @@ fn group_messages() {
         (Message::DrainRequest, "05"),
     ] {
         let sealed = message.encode(&mut [0; Message::BYTES]).unwrap().to_vec();
-        assert_sealed(&MESSAGE, &sealed, "PLgp\x03\0", body);
+        assert_sealed(&MESSAGE, &sealed, "PLgp\x04\0", body);
         assert_eq!(Message::decode(&sealed), Ok(message));
     }
 }
@@ -114,9 +114,9 @@ fn group_messages() {
 fn what_ranks_first_gather() {
     let invitation = hex(&INVITATION.encode());
     let member: [u8; 256] = MemberInfo { rank: 1, ranks: 2, id: 3, invitation: Some(INVITATION) }.encode();
-    assert_sealed(&MEMBER_INFO, &member, "PLgc\x03\0", &format!("#1 #2 #3 {invitation}"));
+    assert_sealed(&MEMBER_INFO, &member, "PLgc\x04\0", &format!("#1 #2 #3 {invitation}"));
     let contact: [u8; 128] = Contact { id: 3, invitation: INVITATION }.encode();
-    assert_sealed(&CONTACT, &contact, "PLgh\x03\0", &format!("#3 {invitation}"));
+    assert_sealed(&CONTACT, &contact, "PLgh\x04\0", &format!("#3 {invitation}"));
     let rank: [u8; 62] = RankInfo { invitation: Some(INVITATION), spare_descriptors: 5 }.encode();
     assert_eq!(hex(&rank), invitation + "05000000");
 }
@@ -128,7 +128,7 @@ fn a_member_of_version_one_is_refused_by_name() {
         .unwrap()
         .to_vec();
     let refusal = MemberInfo::decode(&old, 0, 1).unwrap_err().to_string();
-    assert_eq!(refusal, "the peer's group member's address has version 1, and this putlane speaks version 3");
+    assert_eq!(refusal, "the peer's group member's address has version 1, and this putlane speaks version 4");
 }
 
 #[test]
@@ -359,5 +359,5 @@ fn the_commands_of_a_batch() {
         &[5, 0, 0, 0],
         &[6, 0, 0, 33],
     ];
-    assert_eq!(sent, [batch.concat(), vec![99], vec![7, 0, 0, 0], vec![7, 0, 0, 1]]);
+    assert_eq!(sent, [batch.concat(), vec![7, 0, 0, 0], vec![7, 0, 0, 1]]);
 }

@@ -9,8 +9,9 @@ use putlane_core::rma::{Inbox, MAX_COPIED, Outbox, RelayRx, Signal};
 
 const BATCH: u32 = 0;
 const KINDS: [u64; 12] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 17, 24];
-const ADDITION: u64 = 8;
-const FOLLOWED_BY_DATA: [u64; 4] = [2, 4, 17, 24];
+/// A store in GPU memory is ordered as an addition is.
+const ADDITIONS: [u64; 2] = [4, 8];
+const FOLLOWED_BY_DATA: [u64; 3] = [2, 17, 24];
 
 #[derive(Default)]
 struct SlowLink {
@@ -78,6 +79,10 @@ impl RelayRx for SlowLink {
         Ok(Some(0))
     }
 
+    fn store_on_gpu(&mut self, region: u64, signal: Signal) -> Result<Option<u32>, Error> {
+        self.add(region, signal)
+    }
+
     fn is_added(&mut self, _: u64, _: u32) -> Result<bool, Error> {
         Ok(true)
     }
@@ -88,7 +93,7 @@ pub fn from_any_origin(input: &[u8]) {
     let kinds: Vec<u64> = input.iter().map(|&byte| KINDS[usize::from(byte) % KINDS.len()]).collect();
     let records = kinds.iter().flat_map(|&kind| [kind, 0, 0, 0]).flat_map(u64::to_le_bytes).collect();
     let data_before = |at: usize| kinds[..at].iter().filter(|kind| FOLLOWED_BY_DATA.contains(kind)).count();
-    let counts = (0..kinds.len()).filter(|&at| kinds[at] == ADDITION).map(data_before).collect();
+    let counts = (0..kinds.len()).filter(|&at| ADDITIONS.contains(&kinds[at])).map(data_before).collect();
     for (batch, data_before_additions) in [(input.to_vec(), VecDeque::new()), (records, counts)] {
         let (mut inbox, mut outbox) = (Inbox::default(), Outbox::<()>::default());
         let mut link = SlowLink { batch, data_before_additions, ..Default::default() };
