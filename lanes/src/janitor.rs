@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use putlane_core::table::Key;
 use putlane_platform::storage::GrowingTable;
-use putlane_platform::{Error, Result, boundary, lock, os};
+use putlane_platform::{Error, Result, boundary, cuda, lock, os};
 
 const LONGEST_SLEEP: Duration = Duration::from_millis(500);
 
@@ -67,7 +67,7 @@ impl Janitor {
         }
     }
 
-    /// Ends the thread for good.
+    /// Ends the thread for good, and waits briefly for the unmaps that the connections have left behind.
     pub fn stop(&self) {
         self.rounds.stop.store(true, Ordering::Relaxed);
         self.wake();
@@ -75,6 +75,7 @@ impl Janitor {
         if let Some(handle) = handle {
             let _ = handle.join();
         }
+        cuda::finish_unmaps();
     }
 }
 

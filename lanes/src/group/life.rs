@@ -7,7 +7,7 @@ use std::time::Duration;
 use putlane_core::group::{Contact, MAX_RANKS, MemberInfo};
 use putlane_platform::os::poller::Poller;
 use putlane_platform::os::random;
-use putlane_platform::{Error, ErrorKind, Result};
+use putlane_platform::{Error, ErrorKind, Result, cuda};
 
 use super::doorbell::Doorbell;
 use super::member::{Group, Mode, RankInfo};
@@ -179,6 +179,7 @@ impl Group {
         ));
         self.stop_thread();
         self.settle_gpu();
+        cuda::finish_unmaps();
     }
 
     /// Waits until each farewell has left, along with all that is queued before it. Closing would drop them, and the

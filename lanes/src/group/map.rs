@@ -17,7 +17,7 @@ use super::life::LEAVING_LIMIT;
 use super::member::{Group, Mode};
 use super::peer::Peer;
 use super::state::State;
-use super::target::Target;
+use super::target::{Target, Unmapped};
 use crate::memory::{self, Region, Role};
 use crate::wait::Waiter;
 
@@ -33,6 +33,7 @@ pub struct Map {
 /// Another member's map.
 pub struct Import {
     target: Target,
+    _unmapped: Unmapped,
     group: Arc<Group>,
 }
 
@@ -136,6 +137,8 @@ impl State {
     fn revoke(&mut self, region: &Region, mode: Mode) -> Result<()> {
         let local = &mut self.links.local;
         local.regions.remove(&region.id);
+        // As the last reference, it would free the memory under this lock.
+        local.unprepared.take_if(|waiting| waiting.id == region.id);
         let is_mapped = |span| local.regions.values().any(|other| other.span().contains(span));
         if local.loans.iter().any(|(_, loan)| region.span().contains(loan.span) && !is_mapped(loan.span)) {
             return Err(Error::new(
@@ -184,7 +187,7 @@ impl Import {
         };
         // Nobody knows how a map's other importers reach it, so its owner makes every addition.
         target.adds_directly &= target.kind == MemoryKind::Host;
-        Ok(Some(Self { target, group: group.clone() }))
+        Ok(Some(Self { _unmapped: Unmapped(target.kind), target, group: group.clone() }))
     }
 
     /// The way to it.

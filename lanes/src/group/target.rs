@@ -11,7 +11,7 @@ use putlane_core::region::MemoryKind;
 use putlane_core::rma::{Put, SIGNAL_BYTES};
 use putlane_core::route::{mapped_lane, may_map, staged_lane};
 use putlane_core::table::Key;
-use putlane_platform::cuda::{Attachment, SharedCopier, pair};
+use putlane_platform::cuda::{Attachment, SharedCopier, finish_unmaps, pair};
 use putlane_platform::{Error, ErrorKind, Result, log};
 
 use super::doorbell::Doorbell;
@@ -25,6 +25,18 @@ enum Hold {
     Own { _region: Arc<Region> },
     Host { _import: Arc<Import> },
     Gpu { _attachment: Attachment },
+}
+
+/// Dropped after targets of this kind, it waits for their unmaps. Those are made in the caller's context, which the
+/// caller may end next.
+pub(super) struct Unmapped(pub MemoryKind);
+
+impl Drop for Unmapped {
+    fn drop(&mut self) {
+        if self.0 == MemoryKind::Gpu {
+            finish_unmaps();
+        }
+    }
 }
 
 /// A peer's region, mapped.

@@ -16,7 +16,7 @@ use super::doorbell::Sleeper;
 use super::gpu::Stream;
 use super::map::Map;
 use super::member::{Group, Mode};
-use super::target::Target;
+use super::target::{Target, Unmapped};
 use crate::wait::Waiter;
 
 /// Looks at a signal between two looks at the clock. They take about a microsecond.
@@ -35,6 +35,7 @@ pub struct Window {
     kind: MemoryKind,
     /// By rank.
     targets: Vec<Target>,
+    _unmapped: Unmapped,
     /// The same on every member.
     number: u64,
     /// Whether any member is known to relay its puts to us, so that a wait should make progress.
@@ -65,8 +66,15 @@ impl Window {
         let (map, votes) = (map?, votes?);
         *windows += 1;
         let (kind, number) = (map.region.kind(), *windows);
-        let mut window =
-            Self { map, span, kind, targets: Vec::new(), number, receives_relayed: !is_exported_to_all };
+        let mut window = Self {
+            map,
+            span,
+            kind,
+            targets: Vec::new(),
+            _unmapped: Unmapped(kind),
+            number,
+            receives_relayed: !is_exported_to_all,
+        };
         window.route(&votes, &mut waiter).map_err(|error| group.fail(error))?;
         Ok(window)
     }

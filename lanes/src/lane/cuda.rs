@@ -31,7 +31,7 @@ pub struct CudaLane {
 }
 
 struct Mapping {
-    /// It stays even if it is refused, since unmapping may wait for the application's kernels.
+    /// It stays until its region is forgotten, even if it is refused.
     attachment: Option<Attachment>,
     /// The address to write, or why there is none. `None` while the helper has not answered.
     outcome: Option<Result<u64>>,

@@ -1,6 +1,7 @@
 //! The copy engine: asynchronous copies in one context, tracked by the core's event queues.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use putlane_core::copy_orders::{Orders, Scope};
 use putlane_core::events::{EventQueues, Queue};
@@ -12,6 +13,7 @@ use super::copy_kernel::CopyKernel;
 use super::driver_copy::enqueue;
 use super::event_driver::EventDriver;
 use super::memory::Imported;
+use super::unmapping::{UnmappedLater, finish_unmaps_within, has_unfinished_unmaps};
 use super::updater::Updater;
 use super::{Allocation, Context, Copier, Direction, GpuCopy, Shared, Ticket};
 use crate::storage::Growing;
@@ -23,11 +25,14 @@ const POLL_BUDGET: usize = 4;
 /// The longest copy to or from the host that the kernel makes. The copy engines move longer ones faster.
 const LONGEST_STAGED_BY_KERNEL: u64 = 256 << 10;
 
+/// How long a mapping that is refused waits for unmaps. Those may be waiting for us, and a refusal costs only speed.
+const COLLISION_LIMIT: Duration = Duration::from_millis(100);
+
 /// A [`Copier`] in the context that it is handed.
 pub struct Engine {
     events: EventDriver,
     queues: EventQueues<EventDriver, Growing<Slot<Queue<EventDriver>>>>,
-    imports: ImportCache<Imported, Growing<Slot<Import<Imported>>>>,
+    imports: ImportCache<UnmappedLater, Growing<Slot<Import<UnmappedLater>>>>,
     /// Only under MPS. Without it a kernel would wait for the GPU's turn, which a peer copy need not.
     kernel: Option<CopyKernel>,
     /// It makes the updates where there is no kernel, from the first on.
@@ -126,6 +131,17 @@ impl Engine {
     }
 }
 
+/// The driver may refuse to map an allocation beside an earlier one that had its address, whose unmap is then under way.
+fn open(context: &Arc<Context>, memory: &Shared) -> Result<UnmappedLater> {
+    let may_collide = has_unfinished_unmaps();
+    let mut opened = Imported::open(context, memory);
+    if opened.is_err() && may_collide {
+        finish_unmaps_within(COLLISION_LIMIT);
+        opened = Imported::open(context, memory);
+    }
+    opened.map(UnmappedLater::new)
+}
+
 impl Copier for Engine {
     fn open_queue(&mut self) -> Result<Key> {
         Ok(self.queues.open(&mut self.events, self.context.raw())?)
@@ -141,7 +157,7 @@ impl Copier for Engine {
         if let Some(kernel) = &mut self.kernel {
             kernel.settle(&self.context)?;
         }
-        let key = self.imports.acquire(memory.origin, || Imported::open(&self.context, memory))?;
+        let key = self.imports.acquire(memory.origin, || open(&self.context, memory))?;
         let imported = self.imports.get(key)?;
         // A mapping that was already open is only as long as its first user said.
         if memory.len > imported.len() {

@@ -14,6 +14,7 @@ use super::Context;
 use super::attributes::buffer_id;
 use super::driver::sys::CUpointer_attribute::*;
 use super::driver::{self, Driver, sys};
+use super::unmapping::unmap_later;
 use crate::host::Mapping;
 use crate::os::standard_streams;
 use crate::{Error, ErrorKind, Result, cu};
@@ -229,6 +230,7 @@ impl Imported {
                 let imported = imported(address, Mechanism::LegacyIpc);
                 // The handle does not take a length, and every later access is checked against the peer's word alone.
                 if !Allocation::around(address)?.span.contains(Span { base: address, len: memory.len }) {
+                    unmap_later(imported);
                     return Err(
                         putlane_core::Error::Protocol("its GPU buffer is shorter than it said").into()
                     );

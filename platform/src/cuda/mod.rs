@@ -22,6 +22,7 @@ mod memory;
 pub mod pair;
 mod shared_copier;
 mod stream;
+mod unmapping;
 mod updater;
 
 pub use buffer::GpuBuffer;
@@ -38,3 +39,5 @@ pub use memory::{Allocation, Export, Shared};
 pub use shared_copier::{Attachment, CopyQueue, SharedCopier};
 #[doc(hidden)]
 pub use stream::OwnStream;
+#[doc(hidden)]
+pub use unmapping::finish_unmaps;

@@ -103,7 +103,7 @@ enum State {
     Refused(Error),
 }
 
-/// Memory that a copier maps, until this is dropped.
+/// Memory that a copier maps. Dropping this does not wait for the unmap, so any lock but the copier's may be held.
 pub struct Attachment {
     copier: SharedCopier,
     state: State,

@@ -1,0 +1,107 @@
+//! Unmaps what the copiers no longer need, on a thread that does nothing else.
+//!
+//! The driver may make an unmap wait for the application's kernels, and those may be waiting for our progress. A
+//! mapping's last user can be anywhere: inside a send, under a group's lock or on the janitor. So none of them unmaps.
+
+use std::collections::VecDeque;
+use std::ops::Deref;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::{Mutex, Once};
+use std::time::{Duration, Instant};
+
+use super::memory::Imported;
+use crate::{boundary, lock, log, os};
+
+/// Unmaps that take longer are waiting for kernels, and end in their own time.
+const FINISHING_LIMIT: Duration = Duration::from_secs(1);
+const FINISHING_PERIOD: Duration = Duration::from_micros(50);
+
+static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog { mappings: VecDeque::new(), has_thread: false });
+/// The mappings in the backlog, and the one that the thread has taken.
+static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
+/// The process that has the thread. A forked child inherits the count without it.
+static PROCESS: AtomicU32 = AtomicU32::new(0);
+
+struct Backlog {
+    mappings: VecDeque<Imported>,
+    /// The thread ends whenever none is left.
+    has_thread: bool,
+}
+
+/// A mapping that may be dropped under any lock.
+pub(super) struct UnmappedLater(Option<Imported>);
+
+impl UnmappedLater {
+    pub fn new(mapping: Imported) -> Self {
+        Self(Some(mapping))
+    }
+}
+
+impl Deref for UnmappedLater {
+    type Target = Imported;
+
+    fn deref(&self) -> &Imported {
+        self.0.as_ref().expect("only the drop takes it")
+    }
+}
+
+impl Drop for UnmappedLater {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(unmap_later);
+    }
+}
+
+pub(super) fn unmap_later(mapping: Imported) {
+    static HOOKED: Once = Once::new();
+    // SAFETY: the handler takes nothing. It is registered after the driver's own, and so runs before them.
+    HOOKED.call_once(|| _ = unsafe { libc::atexit(finish_at_exit) });
+    PROCESS.store(std::process::id(), Relaxed);
+    UNFINISHED.fetch_add(1, Relaxed);
+    let mut backlog = lock(&BACKLOG);
+    backlog.mappings.push_back(mapping);
+    if !backlog.has_thread {
+        // After a failure, the next unmap tries again.
+        let started = os::thread::start("putlane-unmap", unmap_all);
+        let report = |cause| log::warn(format_args!("GPU memory stays mapped: starting a thread: {cause}"));
+        backlog.has_thread = started.map_err(report).is_ok();
+    }
+}
+
+fn unmap_all() {
+    let next = || {
+        let mut backlog = lock(&BACKLOG);
+        backlog.has_thread = !backlog.mappings.is_empty();
+        backlog.mappings.pop_front()
+    };
+    while let Some(mapping) = next() {
+        let _ = boundary::guard("unmapping", || {
+            drop(mapping);
+            Ok(())
+        });
+        UNFINISHED.fetch_sub(1, Release);
+    }
+}
+
+/// Whether some memory that was let go of is still mapped.
+pub(super) fn has_unfinished_unmaps() -> bool {
+    UNFINISHED.load(Acquire) > 0 && PROCESS.load(Relaxed) == std::process::id()
+}
+
+pub(super) fn finish_unmaps_within(limit: Duration) {
+    let began = Instant::now();
+    while has_unfinished_unmaps() && began.elapsed() < limit {
+        std::thread::sleep(FINISHING_PERIOD);
+    }
+}
+
+/// Waits up to a second until the memory that copiers have let go of is unmapped, for a caller whose program may go on
+/// to end its context. The caller must hold no lock.
+pub fn finish_unmaps() {
+    finish_unmaps_within(FINISHING_LIMIT);
+}
+
+/// Our thread must not be inside the driver while that shuts down.
+extern "C" fn finish_at_exit() {
+    finish_unmaps();
+}
