@@ -39,7 +39,7 @@ pub const GATES: usize = 256;
 /// A look at a signal gets this long even from a caller that has no time left. It usually takes microseconds.
 const SHORTEST_PEEK_LIMIT: Duration = Duration::from_millis(50);
 
-/// Pinned host memory, which the kernels reach at the same addresses.
+/// Pinned host memory, which the kernels reach too.
 #[repr(C)]
 pub struct Words {
     has_ended: AtomicU64,
@@ -73,6 +73,11 @@ impl PinnedWords {
             &Shared { origin, len, key: Shared::HOST_KEY, descriptor: Some(file.as_fd()) },
         )
         .map(Self)
+    }
+
+    /// Where kernels find one of these words.
+    pub fn for_kernels(&self, word: &AtomicU64) -> u64 {
+        self.0.kernel_address() + (word.as_ptr() as u64 - self.0.address())
     }
 }
 
@@ -185,7 +190,7 @@ impl Gpu {
     /// A number that [`Self::has_passed`] accepts once the puts that are on our own stream now have landed.
     pub fn give_ticket(&self) -> Result<u64> {
         let mut last = lock(&self.last_ticket);
-        let signal = Some((self.words.passed.as_ptr() as u64, *last + 1, Effect::Store));
+        let signal = Some((self.words.for_kernels(&self.words.passed), *last + 1, Effect::Store));
         // SAFETY: it copies nothing, and the word stays until the context has been drained.
         unsafe { self.put(None, GpuPut { to: 0, from: 0, len: 0, is_from_gpu: true, signal }) }?;
         *last += 1;
@@ -228,7 +233,7 @@ impl Gpu {
     /// # Safety
     /// As [`Self::put`].
     pub unsafe fn wait(&self, stream: Stream, announce: Option<u64>, word: u64, value: u64) -> Result<()> {
-        let (has_ended, _entered) = (self.words.has_ended.as_ptr() as u64, self.enter()?);
+        let (has_ended, _entered) = (self.words.for_kernels(&self.words.has_ended), self.enter()?);
         // SAFETY: the caller's promise.
         unsafe {
             self.launch(self.kernels.wait(), 1, stream, [announce.unwrap_or(0), word, value, has_ended])

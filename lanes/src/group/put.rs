@@ -290,7 +290,7 @@ impl Group {
         })?;
         let Some(gate) = gate else { return Ok(None) };
         let [reached, opened] =
-            [&gpu.words.reached, &gpu.words.opened].map(|words| words[gate.index].as_ptr() as u64);
+            [&gpu.words.reached, &gpu.words.opened].map(|words| gpu.words.for_kernels(&words[gate.index]));
         // SAFETY: the caller's promise, and the words stay until the context has been drained.
         let launched = unsafe { gpu.wait(stream, Some(reached), opened, gate.turn) };
         if launched.is_err()

@@ -33,6 +33,8 @@ pub struct Engine {
     events: EventDriver,
     queues: EventQueues<EventDriver, Growing<Slot<Queue<EventDriver>>>>,
     imports: ImportCache<UnmappedLater, Growing<Slot<Import<UnmappedLater>>>>,
+    /// The imports of host memory that kernels find at another address than the CPU does. Most systems have none.
+    aliased: Vec<Key>,
     /// Only under MPS. Without it a kernel would wait for the GPU's turn, which a peer copy need not.
     kernel: Option<CopyKernel>,
     /// It makes the updates where there is no kernel, from the first on.
@@ -59,6 +61,7 @@ impl Engine {
             events,
             queues: EventQueues::default(),
             imports: ImportCache::default(),
+            aliased: Vec::new(),
             kernel,
             updater: None,
             under_mps,
@@ -76,8 +79,19 @@ impl Engine {
     /// # Safety
     /// As there.
     pub(super) unsafe fn start_staged(&mut self, queue: Key, copy: GpuCopy) -> Result<Option<Ticket>> {
+        let for_kernel = (copy.len <= LONGEST_STAGED_BY_KERNEL).then(|| GpuCopy {
+            to: self.kernel_address(copy.to),
+            from: self.kernel_address(copy.from),
+            ..copy
+        });
         // SAFETY: the caller's promise.
-        unsafe { self.start_by(copy.len <= LONGEST_STAGED_BY_KERNEL, queue, copy) }
+        unsafe { self.start_by(for_kernel, queue, copy) }
+    }
+
+    fn kernel_address(&self, address: u64) -> u64 {
+        let mut aliased = self.aliased.iter().filter_map(|&key| self.imports.get(key).ok());
+        let around = aliased.find(|imported| address.wrapping_sub(imported.address()) < imported.len());
+        around.map_or(address, |imported| imported.kernel_address() + (address - imported.address()))
     }
 
     /// Makes now what the first update would otherwise have to. The context must be our own.
@@ -113,11 +127,18 @@ impl Engine {
         }
     }
 
+    /// `for_kernel` is the same copy in a kernel's addresses, if it suits one.
+    ///
     /// # Safety
-    /// As [`Copier::start`]. With `suits_kernel`, both ranges must be mapped for the context.
-    unsafe fn start_by(&mut self, suits_kernel: bool, queue: Key, copy: GpuCopy) -> Result<Option<Ticket>> {
-        let suits_kernel = suits_kernel && Orders::takes(copy.to, copy.from, copy.len);
-        if let Some(kernel) = self.kernel.as_mut().filter(|_| suits_kernel) {
+    /// As [`Copier::start`]. Both ranges of `for_kernel` must be mapped for the context.
+    unsafe fn start_by(
+        &mut self,
+        for_kernel: Option<GpuCopy>,
+        queue: Key,
+        copy: GpuCopy,
+    ) -> Result<Option<Ticket>> {
+        let for_kernel = for_kernel.filter(|copy| Orders::takes(copy.to, copy.from, copy.len));
+        if let Some((kernel, copy)) = self.kernel.as_mut().zip(for_kernel) {
             let leaves_gpu = copy.direction == Direction::Out
                 || (copy.direction == Direction::Across && self.reaches_other_gpu);
             let scope = if leaves_gpu { Scope::System } else { Scope::OwnGpu };
@@ -164,6 +185,9 @@ impl Copier for Engine {
             self.imports.release(key);
             return Err(putlane_core::Error::Protocol("its GPU buffer is shorter than it said").into());
         }
+        if imported.kernel_address() != imported.address() && !self.aliased.contains(&key) {
+            self.aliased.push(key);
+        }
         let allocation = Allocation::around(imported.address());
         self.reaches_other_gpu |= allocation.is_ok_and(|allocation| allocation.device != self.context.device);
         Ok((key, imported.address()))
@@ -171,11 +195,12 @@ impl Copier for Engine {
 
     fn detach(&mut self, mapping: Key) {
         self.imports.release(mapping);
+        self.aliased.retain(|&key| self.imports.get(key).is_ok());
     }
 
     unsafe fn start(&mut self, queue: Key, copy: GpuCopy) -> Result<Option<Ticket>> {
         // SAFETY: the caller's promise, and GPU memory that can be copied is mapped.
-        unsafe { self.start_by(copy.direction == Direction::Across, queue, copy) }
+        unsafe { self.start_by((copy.direction == Direction::Across).then_some(copy), queue, copy) }
     }
 
     /// An engine holds no copy back.

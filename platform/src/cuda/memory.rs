@@ -194,6 +194,7 @@ enum Mechanism {
 #[doc(hidden)]
 pub struct Imported {
     address: u64,
+    kernel_address: u64,
     len: u64,
     mechanism: Mechanism,
     buffer_id: u64,
@@ -206,6 +207,7 @@ impl Imported {
         let lost = || Error::new(ErrorKind::System, "its descriptor did not arrive; raise `ulimit -n`");
         let imported = |address, mechanism| Self {
             address,
+            kernel_address: address,
             len: memory.len,
             mechanism,
             buffer_id: buffer_id(driver, address),
@@ -239,16 +241,33 @@ impl Imported {
             }
             [HOST_FILE] => {
                 let mapping = Mapping::new(memory.descriptor.ok_or_else(lost)?, len)?;
+                let base = mapping.base().cast();
                 // SAFETY: the range stays mapped until it has been unregistered.
-                unsafe { cu!(driver, cuMemHostRegister_v2(mapping.base().cast(), len, 0)) }?;
-                Ok(imported(mapping.base() as u64, Mechanism::Pinned(mapping)))
+                unsafe { cu!(driver, cuMemHostRegister_v2(base, len, sys::CU_MEMHOSTREGISTER_DEVICEMAP)) }?;
+                let mut imported = imported(base as u64, Mechanism::Pinned(mapping));
+                // SAFETY: the range is registered, and the output is a live field.
+                match unsafe {
+                    cu!(driver, cuMemHostGetDevicePointer_v2(&mut imported.kernel_address, base, 0))
+                } {
+                    Ok(()) => Ok(imported),
+                    Err(error) => {
+                        unmap_later(imported);
+                        Err(error)
+                    }
+                }
             }
             _ => Err(putlane_core::Error::Damaged("key of a GPU buffer").into()),
         }
     }
 
+    /// Where the driver's copies find it. For host memory, the CPU does too.
     pub fn address(&self) -> u64 {
         self.address
+    }
+
+    /// Where kernels find it. On some systems, registered host memory has an address of its own on the GPU.
+    pub fn kernel_address(&self) -> u64 {
+        self.kernel_address
     }
 
     pub(super) fn len(&self) -> u64 {
