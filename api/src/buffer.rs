@@ -2,13 +2,11 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, slice};
 
 use putlane_core::region::{MemoryKind, Span};
 use putlane_platform::cuda::GpuBuffer;
-use putlane_platform::host::shareable;
+use putlane_platform::host::{End, HostCopy, Stores, shareable};
 use putlane_platform::memory;
 
 use crate::error::Result;
@@ -85,7 +83,9 @@ impl Buffer {
         if let Some(on_gpu) = &self.allocation.get("buffer")?.on_gpu {
             return Ok(on_gpu.read(offset, bytes)?);
         }
-        bytes.iter_mut().zip(self.cells(span)).for_each(|(byte, cell)| *byte = cell.load(Relaxed));
+        let (to, from) = (bytes.as_mut_ptr(), span.base as *const u8);
+        // SAFETY: the span is ours while `self` lives and as long as `bytes`, and this copy lets others write it meanwhile.
+        unsafe { HostCopy { to, from, len: bytes.len(), stores: Stores::Racing(End::Source) }.run() };
         Ok(())
     }
 
@@ -100,7 +100,9 @@ impl Buffer {
         if let Some(on_gpu) = &self.allocation.get("buffer")?.on_gpu {
             return Ok(on_gpu.write(offset, bytes)?);
         }
-        bytes.iter().zip(self.cells(span)).for_each(|(&byte, cell)| cell.store(byte, Relaxed));
+        let (to, from) = (span.base as *mut u8, bytes.as_ptr());
+        // SAFETY: as in `read`. No slice of the span is lent, so `bytes` lies elsewhere.
+        unsafe { HostCopy { to, from, len: bytes.len(), stores: Stores::Racing(End::Destination) }.run() };
         Ok(())
     }
 
@@ -121,12 +123,6 @@ impl Buffer {
 
     fn is_in_host(&self) -> bool {
         self.kind == MemoryKind::Host && self.allocation.get("buffer").is_ok()
-    }
-
-    /// `span` must be a part of this buffer, in host memory.
-    fn cells(&self, span: Span) -> &[AtomicU8] {
-        // SAFETY: the range is ours while `self` lives, and atomics may be written by others meanwhile.
-        unsafe { slice::from_raw_parts(span.base as *const AtomicU8, span.len as usize) }
     }
 }
 

@@ -12,11 +12,11 @@ use putlane_platform::Result;
 use putlane_platform::cuda::{
     self, Attachment, Context, CopyQueue, Direction, GpuCopy, Shared, SharedCopier, pair,
 };
-use putlane_platform::host::{HostCopy, Jobs, Segment, Stores};
+use putlane_platform::host::{End, HostCopy, Jobs, Segment, Stores};
 use putlane_platform::os::random;
 
 use crate::memory::{GpuAccess, Region};
-use crate::resources::Resources;
+use crate::resources::{Reader, Resources};
 
 /// The segment's flag once it must keep its pages. Trimming a pinned one would part the GPU's pages from the CPU's.
 const PINNED: u64 = 1;
@@ -161,6 +161,13 @@ impl Copies {
             (false, _) => Stores::Plain,
             (true, false) => self.resources.stores_into(buffer.len),
             (true, true) => self.resources.bulk_stores_into(buffer.len),
+        };
+        // A buffer that the CPU reads may be a window, which safe Rust reads and writes at any time.
+        let stores = match (stores, self.resources.profile.reader) {
+            (Stores::Plain, Reader::Cpu) => {
+                Stores::Racing(if is_inward { End::Destination } else { End::Source })
+            }
+            _ => stores,
         };
         let copy = HostCopy { to: to as *mut u8, from: from as *const u8, len: len as usize, stores };
         // SAFETY: the caller's promise, and the connection waits for its copies before it unmaps the segment.

@@ -1,11 +1,10 @@
 //! One get: a copy where the target is mapped, and otherwise a request that its owner answers.
 
-use std::ptr;
 use std::time::Duration;
 
 use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{MAX_COPIED, Need, Put};
-use putlane_platform::host::{HostCopy, Stores};
+use putlane_core::rma::{Need, Put};
+use putlane_platform::host::{End, HostCopy, Stores};
 use putlane_platform::memory::{Hint, classify};
 use putlane_platform::{Result, boundary};
 
@@ -43,14 +42,9 @@ impl Group {
         let ticket = match (target.address.map(|base| base + offset), self.gpu.get()) {
             (Some(from), _) if !is_from_gpu => {
                 let (to, from) = (to as *mut u8, from as *const u8);
-                // SAFETY: the caller's promise, and the offsets have been checked. Only our own memory can overlap.
-                unsafe {
-                    if len > MAX_COPIED && target.rank != self.rank {
-                        self.copy_long(HostCopy { to, from, len: len as usize, stores: Stores::Plain });
-                    } else {
-                        ptr::copy(from, to, len as usize);
-                    }
-                }
+                let copy = HostCopy { to, from, len: len as usize, stores: Stores::Racing(End::Source) };
+                // SAFETY: the caller's promise, and the offsets have been checked.
+                unsafe { self.copy_mapped(copy) };
                 Ticket::Landed
             }
             (Some(from), Some(gpu)) => {

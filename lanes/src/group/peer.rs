@@ -10,6 +10,7 @@ use putlane_core::region::{MemoryKind, Span};
 use putlane_core::rma::{BATCH_BYTES, Effect, RelayRx, RelayTx, SIGNAL_BYTES, Signal, Update};
 use putlane_core::table::Key;
 use putlane_platform::cuda::SharedCopier;
+use putlane_platform::host::{End, HostCopy, Stores};
 use putlane_platform::os::poller::Poller;
 use putlane_platform::{Error, Result};
 
@@ -265,8 +266,9 @@ impl RelayRx for PeerLink<'_> {
 
     fn write(&self, region: u64, offset: u64, bytes: &[u8]) -> Result<()> {
         let to = self.local.in_host(region, Span { base: offset, len: bytes.len() as u64 })?;
+        let stores = Stores::Racing(End::Destination);
         // SAFETY: the range lies in a region that is registered, and stays so while we hold the group's lock.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
+        unsafe { HostCopy { to, from: bytes.as_ptr(), len: bytes.len(), stores }.run() };
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use std::{ptr, slice};
 use putlane_core::region::{MemoryKind, Span};
 use putlane_core::rma::{Effect, MAX_COPIED, Need, Put, Signal};
 use putlane_platform::cuda::Allocation;
-use putlane_platform::host::{HostCopy, Stores, copy_in_bulk};
+use putlane_platform::host::{End, HostCopy, Stores, copy_in_bulk};
 use putlane_platform::memory::{Hint, classify};
 use putlane_platform::{Error, ErrorKind, Result, boundary};
 
@@ -118,16 +118,9 @@ impl Group {
     #[inline]
     unsafe fn copy_on_host(&self, target: &Target, base: u64, (put, effect): (Put, Effect), source: u64) {
         let (to, from, len) = ((base + put.offset) as *mut u8, source as *const u8, put.len as usize);
-        // SAFETY: the caller's promise. Only our own memory can overlap the source.
+        // SAFETY: the caller's promise.
         unsafe {
-            match len {
-                0 => {}
-                8 => to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned()),
-                _ if put.len > MAX_COPIED && target.rank != self.rank => {
-                    self.copy_long(HostCopy { to, from, len, stores: Stores::Plain });
-                }
-                _ => ptr::copy(from, to, len),
-            }
+            self.copy_mapped(HostCopy { to, from, len, stores: Stores::Racing(End::Destination) });
             // A mapped target is on this machine, and so has a doorbell. `start` has checked the word's alignment.
             if let (Some(signal), Some(doorbell)) = (put.signal, &target.doorbell) {
                 let word = AtomicU64::from_ptr((base + signal.offset) as *mut u64);
@@ -141,9 +134,27 @@ impl Group {
         target.count(put.len);
     }
 
+    /// Copies to or from a target in host memory.
+    ///
+    /// # Safety
+    /// As [`HostCopy::run`]. The ranges may overlap if nothing else touches them meanwhile.
+    #[inline]
+    pub(super) unsafe fn copy_mapped(&self, copy: HostCopy) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if copy.to.addr().abs_diff(copy.from.addr()) < copy.len {
+                ptr::copy(copy.from, copy.to, copy.len);
+            } else if copy.len as u64 > MAX_COPIED {
+                self.copy_long(copy);
+            } else {
+                copy.run();
+            }
+        }
+    }
+
     /// # Safety
     /// As [`HostCopy::run`].
-    pub(super) unsafe fn copy_long(&self, copy: HostCopy) {
+    unsafe fn copy_long(&self, copy: HostCopy) {
         // SAFETY: the caller's promise.
         unsafe {
             match self.jobs.try_lock() {

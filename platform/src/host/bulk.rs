@@ -26,7 +26,7 @@ pub unsafe fn copy_one_step(pool: &CopyPool, jobs: &mut Jobs, copy: &mut HostCop
 }
 
 fn stores_for(copy: &HostCopy) -> Stores {
-    if copy.len >= STREAMED_FROM && copy.stores == Stores::Plain { Stores::Streaming } else { copy.stores }
+    if copy.len >= STREAMED_FROM && copy.may_stream() { Stores::Streaming } else { copy.stores }
 }
 
 /// Makes the whole copy.

@@ -1,6 +1,14 @@
 //! Copies between host buffers.
+//!
+//! Memory that another thread may touch meanwhile is moved by inline assembly, which the compiler must take for relaxed
+//! atomic accesses. Rust's own atomics would not do: they have no vectors, and two sizes of them must not race either.
 
+use std::arch::asm;
 use std::ptr;
+
+const WORD: usize = 8;
+/// What one step of a long copy moves.
+const LINE: usize = 64;
 
 /// One copy.
 #[derive(Clone, Copy)]
@@ -21,98 +29,166 @@ pub enum Stores {
     /// It may be polled meanwhile, as NCCL's LL kernels do. They trust each aligned 8 bytes to appear at once,
     /// which `memcpy` does not promise.
     WholeWords,
-    /// Past the cache, for memory that a GPU reads next or that would not fit.
+    /// Past the cache, for memory that a GPU reads next or that would not fit. Its aligned words are whole too.
     Streaming,
+    /// Other threads may read or write this end meanwhile, and each of its aligned words moves at once. Unlike
+    /// [`Self::WholeWords`], a long copy is shared among threads, in pieces that are multiples of a word.
+    Racing(End),
+}
+
+/// One of a copy's two ranges.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Source,
+    Destination,
 }
 
 impl HostCopy {
     /// # Safety
     /// Both ranges must be valid for `len` bytes and must not overlap.
+    #[inline]
     pub unsafe fn run(self) {
         // SAFETY: the caller's promise.
         unsafe {
             match self.stores {
-                Stores::WholeWords => whole_words(self),
-                #[cfg(target_arch = "x86_64")]
-                Stores::Streaming if is_x86_feature_detected!("avx2") => stream(self),
-                _ => ptr::copy_nonoverlapping(self.from, self.to, self.len),
+                Stores::Plain => ptr::copy_nonoverlapping(self.from, self.to, self.len),
+                Stores::Racing(end) => self.by_words(end),
+                Stores::WholeWords | Stores::Streaming => self.by_words(End::Destination),
             }
         }
     }
 
-    /// Copies units of `T` with one aligned store each, until `to` is aligned to `until` or too little is left.
+    /// Whether [`Stores::Streaming`] would keep this copy's promises.
+    pub(super) fn may_stream(&self) -> bool {
+        match self.stores {
+            Stores::WholeWords => false,
+            Stores::Racing(End::Source) => self.to.addr() % WORD == self.from.addr() % WORD,
+            _ => true,
+        }
+    }
+
+    /// # Safety
+    /// As [`Self::run`].
+    #[inline]
+    unsafe fn by_words(mut self, whole: End) {
+        // SAFETY: the caller's promise, and no step is given more than is left.
+        unsafe {
+            self.advance::<1>(self.before_multiple_of(WORD, whole), move_byte);
+            if self.len >= 2 * LINE {
+                self.advance::<WORD>(self.before_multiple_of(LINE, whole), move_word);
+                self = self.by_lines();
+            }
+            self.advance::<WORD>(self.len, move_word);
+            self.advance::<1>(self.len, move_byte);
+        }
+    }
+
+    /// How many of the bytes that are left lie before the end's next such boundary.
+    #[inline]
+    fn before_multiple_of(&self, alignment: usize, end: End) -> usize {
+        let address = if end == End::Source { self.from.addr() } else { self.to.addr() };
+        (address.wrapping_neg() % alignment).min(self.len)
+    }
+
+    /// Makes as many steps of `UNIT` bytes as fit in `len`, and leaves the rest of the copy.
     ///
     /// # Safety
-    /// As [`Self::run`]; `to` must be aligned for `T` unless too little is left.
+    /// As [`Self::run`]. `len` may be at most what is left, and `step` must move `UNIT` bytes.
     #[inline(always)]
-    unsafe fn store<T>(&mut self, until: Option<usize>) {
-        let wanted = until.map_or(self.len, |align| (self.to.addr().wrapping_neg() % align).min(self.len));
-        let count = wanted / size_of::<T>();
-        let (to, from) = (self.to.cast::<T>(), self.from.cast::<T>());
-        for index in 0..count {
-            // SAFETY: within both ranges, and aligned by the caller's promise. Volatile keeps the store whole.
-            unsafe { to.add(index).write_volatile(from.add(index).read_unaligned()) };
-        }
-        self.to = to.wrapping_add(count).cast();
-        self.from = from.wrapping_add(count).cast();
-        self.len -= count * size_of::<T>();
-    }
-
-    /// # Safety
-    /// As [`Self::run`]. `Wide` is a multiple of 8 bytes that the CPU stores with one instruction.
-    #[inline(always)]
-    unsafe fn store_all<Wide>(mut self) {
-        // SAFETY: each step aligns `to` for the next, or leaves too little for it.
-        unsafe {
-            self.store::<u8>(Some(8));
-            self.store::<u64>(Some(size_of::<Wide>()));
-            self.store::<Wide>(None);
-            self.store::<u64>(None);
-            self.store::<u8>(None);
-        }
-    }
-}
-
-/// # Safety
-/// As [`HostCopy::run`].
-unsafe fn whole_words(copy: HostCopy) {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        #[target_feature(enable = "avx2")]
-        unsafe fn wide(copy: HostCopy) {
+    unsafe fn advance<const UNIT: usize>(&mut self, len: usize, step: unsafe fn(*mut u8, *const u8)) {
+        for _ in 0..len / UNIT {
             // SAFETY: the caller's promise.
-            unsafe { copy.store_all::<std::arch::x86_64::__m256i>() }
+            unsafe { step(self.to, self.from) };
+            (self.to, self.from) = (self.to.wrapping_add(UNIT), self.from.wrapping_add(UNIT));
         }
-        // SAFETY: the caller's promise, and the CPU has AVX2.
-        return unsafe { wide(copy) };
+        self.len -= len / UNIT * UNIT;
     }
-    // SAFETY: the caller's promise.
-    unsafe { copy.store_all::<u64>() }
 }
 
-/// # Safety
-/// As [`HostCopy::run`], and the CPU must have AVX2.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-unsafe fn stream(HostCopy { to, from, len, .. }: HostCopy) {
-    use std::arch::x86_64::*;
-    const LINE: usize = 64;
-    const PREFETCH_AHEAD: usize = 512;
-    let head = to.align_offset(LINE).min(len);
-    let tail = len - (len - head) % LINE;
-    // SAFETY: every access lies within the caller's ranges, and the streamed ones start on a line of `to`.
-    unsafe {
-        // The lines must go in address order. AMD's CPUs stream at an eighth of the speed if several pages take turns.
-        for line in (head..tail).step_by(LINE) {
-            _mm_prefetch(from.wrapping_add(line + PREFETCH_AHEAD).cast(), _MM_HINT_T0);
-            for at in [line, line + LINE / 2] {
-                _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()));
+/// Defines a step that is these instructions on each kind of CPU, which have a scratch register `held`.
+macro_rules! step {
+    ($name:ident, x86_64: $x86_64:literal, aarch64: $aarch64:literal) => {
+        /// # Safety
+        /// Both addresses must be valid for the bytes that it moves.
+        #[inline(always)]
+        unsafe fn $name(to: *mut u8, from: *const u8) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                #[cfg(target_arch = "x86_64")]
+                asm!($x86_64, to = in(reg) to, from = in(reg) from, held = out(reg) _, options(nostack, preserves_flags));
+                #[cfg(target_arch = "aarch64")]
+                asm!($aarch64, to = in(reg) to, from = in(reg) from, held = out(reg) _, options(nostack, preserves_flags));
             }
         }
-        ptr::copy_nonoverlapping(from, to, head);
-        ptr::copy_nonoverlapping(from.add(tail), to.add(tail), len - tail);
-        // Streamed stores are not otherwise ordered before the flag that announces them.
-        _mm_sfence();
+    };
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+compile_error!("copies of shared memory are written for x86-64 and aarch64");
+
+step!(move_byte,
+    x86_64: "movzx {held:e}, byte ptr [{from}]; mov [{to}], {held:l}",
+    aarch64: "ldrb {held:w}, [{from}]\nstrb {held:w}, [{to}]");
+step!(move_word, x86_64: "mov {held}, [{from}]; mov [{to}], {held}", aarch64: "ldr {held}, [{from}]\nstr {held}, [{to}]");
+
+#[cfg(target_arch = "aarch64")]
+impl HostCopy {
+    /// Moves all whole lines, and returns the rest. The CPU moves each aligned word of a vector at once.
+    ///
+    /// # Safety
+    /// As [`Self::run`].
+    unsafe fn by_lines(mut self) -> Self {
+        // SAFETY: `advance` passes addresses that have a line left.
+        let move_line = |to: *mut u8, from: *const u8| unsafe {
+            asm!(
+                "ldp {a:q}, {b:q}, [{from}]", "ldp {c:q}, {d:q}, [{from}, #32]",
+                "stp {a:q}, {b:q}, [{to}]", "stp {c:q}, {d:q}, [{to}, #32]",
+                to = in(reg) to, from = in(reg) from, a = out(vreg) _, b = out(vreg) _, c = out(vreg) _, d = out(vreg) _,
+                options(nostack, preserves_flags),
+            );
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.advance::<LINE>(self.len, move_line) };
+        self
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl HostCopy {
+    /// Moves all whole lines if the CPU has AVX, and returns the rest. Each aligned word of a vector moves at once.
+    ///
+    /// # Safety
+    /// As [`Self::run`], with a line or more left. A streamed destination must start on a line.
+    unsafe fn by_lines(self) -> Self {
+        if !is_x86_feature_detected!("avx") {
+            return self;
+        }
+        let len = self.len / LINE * LINE;
+        // The lines must go in address order. AMD's CPUs stream at an eighth of the speed if several pages take turns.
+        macro_rules! lines {
+            ($before_each:literal, $store:literal, $after_all:literal) => {
+                asm!(
+                    "2:",
+                    $before_each,
+                    "vmovdqu ymm0, [rsi + rcx]; vmovdqu ymm1, [rsi + rcx + 32]",
+                    concat!($store, " [rdi + rcx], ymm0; ", $store, " [rdi + rcx + 32], ymm1"),
+                    "add rcx, 64; jnz 2b; vzeroupper",
+                    $after_all,
+                    in("rdi") self.to.add(len), in("rsi") self.from.add(len), inout("rcx") len.wrapping_neg() => _,
+                    clobber_abi("C"), options(nostack),
+                )
+            };
+        }
+        // SAFETY: the caller's promise, and the CPU has AVX. The index counts up to 0 from the end of the lines.
+        unsafe {
+            if self.stores == Stores::Streaming {
+                // Streamed stores are not otherwise ordered before the flag that announces them.
+                lines!("prefetcht0 [rsi + rcx + 512]", "vmovntdq", "sfence");
+            } else {
+                lines!("", "vmovdqu", "");
+            }
+        }
+        Self { to: self.to.wrapping_add(len), from: self.from.wrapping_add(len), len: self.len - len, ..self }
     }
 }
 
@@ -122,13 +198,17 @@ mod tests {
 
     #[test]
     fn every_alignment_and_length_copies_exactly() {
-        [Stores::Plain, Stores::WholeWords, Stores::Streaming].into_iter().for_each(copies_exactly);
+        let racing = [End::Source, End::Destination].map(Stores::Racing);
+        [Stores::Plain, Stores::WholeWords, Stores::Streaming]
+            .into_iter()
+            .chain(racing)
+            .for_each(copies_exactly);
     }
 
     fn copies_exactly(stores: Stores) {
         let source: Vec<u8> = (1..=255).cycle().take(70_000).collect();
         for (start, len) in
-            (0..64).flat_map(|start| (0..140).chain([65_536, 69_001]).map(move |len| (start, len)))
+            (0..64).flat_map(|start| (0..270).chain([65_536, 69_001]).map(move |len| (start, len)))
         {
             let mut target = vec![0; len + 128];
             let copy = HostCopy { to: target[start..].as_mut_ptr(), from: source[3..].as_ptr(), len, stores };
