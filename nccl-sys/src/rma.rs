@@ -12,6 +12,8 @@ use crate::{Logger, Status};
 pub const PTR_DMABUF: c_int = 4;
 /// The kind of device whose kernels leave their operations to a thread of NCCL's.
 pub const DEVICE_GIN_PROXY: c_int = 2;
+/// A flag of `regMrSym`: writes to the memory must land in order.
+pub const MR_STRICT_ORDER: u64 = 1;
 pub const SIGNAL_INCREMENT: u32 = 1;
 pub const SIGNAL_ADD: u32 = 2;
 
