@@ -1,12 +1,17 @@
 //! From `init` to a registered window.
 //!
 //! NCCL's releases pass `listen` and `connect` the wrong context, or none, so a context of `init` stands for nothing.
+//!
+//! Only operations need our CUDA context. GIN announces them by a registration, in the application's own call of
+//! `ncclDevCommCreate`. The host calls are set up at the first window whether or not they are ever made, and no call
+//! reaches us between that and their first operation. So they start there, unless `PUTLANE_RMA=on` has announced them.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use nccl_sys::net::{HANDLE_BYTES, Opaque};
+use nccl_sys::net::{HANDLE_BYTES, Opaque, PTR_HOST};
+use nccl_sys::rma::MR_STRICT_ORDER;
 use nccl_sys::{Logger, SUCCESS, Status};
 use putlane_core::group::{Contact, MAX_RANKS};
 use putlane_core::region::Span;
@@ -82,6 +87,9 @@ pub unsafe fn connect(
             is_aborted,
         )?;
         group.reserve(queues.saturating_mul(QUEUE_DEPTH))?;
+        if context::any_runtime()?.job.rma == Some(true) {
+            group.expect_operations();
+        }
         *out = objects::add_coll(group)?;
         Ok(())
     })
@@ -138,8 +146,8 @@ pub unsafe extern "C" fn reg_mr_sym(
     coll: Opaque,
     data: Opaque,
     size: usize,
-    _kind: c_int,
-    _flags: u64,
+    kind: c_int,
+    flags: u64,
     memory: *mut Opaque,
 ) -> Status {
     entry_on("regMrSym", coll, |context| {
@@ -147,6 +155,11 @@ pub unsafe extern "C" fn reg_mr_sym(
         unsafe {
             let out = cleared(memory, "mhandle")?;
             *out = to_pointer(context.coll.group.register(Span { base: data as u64, len: size as u64 })?);
+        }
+        // Each GIN context registers the sources of its `putValue` so, even one that has no signals. Windows come as GPU
+        // memory, and the host calls ask for strict order on all that they register for themselves.
+        if kind == PTR_HOST && flags & MR_STRICT_ORDER == 0 {
+            context.coll.group.expect_operations();
         }
         Ok(())
     })

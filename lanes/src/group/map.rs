@@ -9,7 +9,6 @@ use putlane_core::region::{MemoryKind, Span};
 use putlane_core::rma::Need;
 use putlane_core::route::may_map;
 use putlane_core::table::Key;
-use putlane_platform::log::{self, Topic};
 use putlane_platform::memory::Hint;
 use putlane_platform::{Error, ErrorKind, Result};
 
@@ -72,16 +71,6 @@ impl Map {
         }
         let fabrics = group.fabrics.iter().map(Arc::as_ref);
         let region = Arc::new(registry.register(memory, Role::Target, fabrics)?);
-        // NCCL registers every window with us, and a job that uses it only for collectives must go on.
-        if group.mode == Mode::Queues
-            && let Err(error) = registry.prepare_copies(&region)
-        {
-            log::notice(Topic::Trouble("windows"), format_args!("ncclPutSignal and GIN will fail: {error}"));
-        }
-        if let Some((copier, _)) = region.gpu_access().map(|access| access.resolve(span)) {
-            copier.prepare_updates()?;
-            group.state().links.streams.prepare(copier)?;
-        }
         group.state().links.local.regions.insert(region.id, region.clone());
         Ok(Self { region, group: group.clone() })
     }

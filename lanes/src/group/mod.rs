@@ -25,6 +25,7 @@ mod progress;
 mod protocol;
 mod put;
 mod queued;
+mod queued_window;
 mod state;
 mod streams;
 mod target;

@@ -2,8 +2,12 @@
 //!
 //! Each operation is taken at once, and has a request to test. Our own CUDA context makes the copies, and the target
 //! makes every addition. Windows and requests are keys, so that stale ones are refused.
+//!
+//! That context is made when the caller announces operations, or else at the first one that this member makes or lands.
 
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
 use putlane_core::Error as CoreError;
@@ -17,8 +21,8 @@ use super::carrier::{Way, Work};
 use super::life::{Candidate, LEAVING_LIMIT, check_rank};
 use super::member::{Group, Mode};
 use super::operation::{Operation, addition_to};
+use super::queued_window::QueuedWindow;
 use super::state::State;
-use super::window::Window;
 use crate::wait::Waiter;
 
 /// How long a deregistration waits for a member that may be copying. One that takes longer has been stopped, and hears
@@ -32,7 +36,11 @@ const STALE_WINDOW: CoreError = CoreError::Stale("memory handle");
 pub struct QueuedGroup {
     group: Arc<Group>,
     /// It is locked before the group's state.
-    windows: RwLock<GrowingTable<Window>>,
+    windows: RwLock<GrowingTable<Arc<QueuedWindow>>>,
+    /// From then on, a window is made ready as it is registered.
+    expects_operations: AtomicBool,
+    /// Set once the windows from before then are ready too.
+    has_caught_up: OnceLock<()>,
 }
 
 impl QueuedGroup {
@@ -49,7 +57,12 @@ impl QueuedGroup {
             return Err(Error::argument(format_args!("the handle of rank {rank} is not this listener's")));
         }
         let group = candidate.join((rank, contacts), Mode::Queues, timeout, is_cancelled)?;
-        Ok(Self { group, windows: RwLock::default() })
+        Ok(Self {
+            group,
+            windows: RwLock::default(),
+            expects_operations: AtomicBool::new(false),
+            has_caught_up: OnceLock::new(),
+        })
     }
 
     /// Makes room for so many open operations to each rank.
@@ -65,9 +78,28 @@ impl QueuedGroup {
     /// The memory must stay valid for every operation on it, until it is deregistered or this member has left.
     pub unsafe fn register(&self, span: Span) -> Result<Key> {
         // SAFETY: the caller's promise.
-        let window = unsafe { Window::register(&self.group, span) }?;
-        let inserted = self.windows.write().unwrap_or_else(PoisonError::into_inner).insert(window);
-        Ok(inserted.map_err(|_| CoreError::Full("table of windows"))?)
+        let window = Arc::new(unsafe { QueuedWindow::register(&self.group, span) }?);
+        let inserted = self.windows.write().unwrap_or_else(PoisonError::into_inner).insert(window.clone());
+        let key = inserted.map_err(|_| CoreError::Full("table of windows"))?;
+        // Either we see the flag, or the thread that sets it sees the window.
+        if self.expects_operations.load(SeqCst) {
+            window.targets()?;
+        }
+        Ok(key)
+    }
+
+    /// Makes what operations need, for all windows now and to come. That may be a CUDA context, which may in turn wait
+    /// for a program that is in a call such as `cudaFree`. So call this before anything can wait for an operation.
+    #[inline]
+    pub fn expect_operations(&self) {
+        self.has_caught_up.get_or_init(|| {
+            self.expects_operations.store(true, SeqCst);
+            let table = self.windows.read().unwrap_or_else(PoisonError::into_inner);
+            let windows = Vec::from_iter(table.iter().map(|(_, window)| window.clone()));
+            drop(table);
+            // A failure stays with the group.
+            windows.iter().for_each(|window| _ = window.targets());
+        });
     }
 
     /// Ends our part of a window, without the others' help. The group fails if our operations on it do not end soon.
@@ -88,28 +120,32 @@ impl QueuedGroup {
                 "a window was deregistered while an operation was using it",
             ));
         }
-        window.revoke();
+        window.map.revoke();
         let is_drained = |state: &mut State| Ok(state.protocol.has_all_replies().then_some(()));
         // A failure stays with the group, and the window has ended either way.
         let _ = self.group.wait(&mut Waiter::new(DRAIN_LIMIT), is_drained);
         Ok(())
     }
 
-    /// Takes an operation, and returns its request. A refused one has written nothing.
+    /// Takes an operation, and returns its request. A refused one has written nothing. Unless operations have been
+    /// [expected](Self::expect_operations), the first one is slow.
     pub fn submit(&self, operation: &Operation) -> Result<Key> {
+        self.expect_operations();
         let windows = self.windows.read().unwrap_or_else(PoisonError::into_inner);
         let (rank, find) = (operation.rank, |key| windows.get(key).ok_or(STALE_WINDOW));
         check_rank(rank, self.group.ranks())?;
-        let mut state = self.group.state();
-        state.failure()?;
+        let target_in = |key| -> Result<_> { Ok(&find(key)?.targets()?[rank]) };
         let mut work = Work { rank, way: Way::None, addition: None, windows: None };
         if let Some((word, value)) = operation.addition {
-            work.addition = Some(addition_to(find(word.window)?.target(rank)?, word.offset, value)?);
+            work.addition = Some(addition_to(target_in(word.window)?, word.offset, value)?);
         }
-        if operation.len > 0 {
+        let [local, remote] = [operation.local.window, operation.remote.window];
+        let ends =
+            if operation.len > 0 { Some((&find(local)?.map.region, target_in(remote)?)) } else { None };
+        let mut state = self.group.state();
+        state.failure()?;
+        if let Some((ours, target)) = ends {
             state.protocol.require(rank)?;
-            let [local, remote] = [operation.local.window, operation.remote.window];
-            let (ours, target) = (&find(local)?.map.region, find(remote)?.target(rank)?);
             work.way = operation.choose_way(ours, target, &state.links.streams)?;
             work.windows = (!matches!(work.way, Way::Value(..))).then_some([local, remote]);
         }

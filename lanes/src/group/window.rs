@@ -15,7 +15,7 @@ use putlane_platform::{Error, Result};
 use super::doorbell::Sleeper;
 use super::gpu::Stream;
 use super::map::Map;
-use super::member::{Group, Mode};
+use super::member::Group;
 use super::target::{Target, Unmapped};
 use crate::wait::Waiter;
 
@@ -30,7 +30,7 @@ const LACKS_ATOMICS: u64 = 2;
 /// This member's view of a window.
 pub struct Window {
     /// First, so that the GPU has settled before the targets go.
-    pub(super) map: Map,
+    map: Map,
     span: Span,
     kind: MemoryKind,
     /// By rank.
@@ -43,27 +43,16 @@ pub struct Window {
 }
 
 impl Window {
-    /// Registers a window, together with all other members. If one cannot, or the parts differ in a group
-    /// that does not allow it, all fail, and the group goes on.
+    /// Registers a window, together with all other members. If one cannot, or the parts differ, all fail, and the
+    /// group goes on.
     ///
     /// # Safety
     /// The memory must stay valid until the window is dropped, or until it has been deregistered or revoked if no
     /// call on it is under way then or made afterwards.
     pub unsafe fn register(group: &Arc<Group>, span: Span) -> Result<Self> {
         let (mut windows, mut waiter) = (group.begin_collective()?, Waiter::new(group.timeout));
-        let map = if span.base.is_multiple_of(SIGNAL_BYTES) {
-            // SAFETY: the caller's promise.
-            unsafe { Map::register(group, span) }
-        } else {
-            Err(Error::argument("a window's address must be a multiple of 8"))
-        };
-        let (mut offer, mut region, mut is_exported_to_all) = (None, 0, false);
-        if let Ok(map) = &map {
-            (offer, region) = (Some((span.len, map.region.kind())), map.region.id.to_bits());
-            is_exported_to_all = export_to_local_peers(map).map_err(|error| group.fail(error))?;
-        }
-        let votes = group.vote(&mut waiter, CollectiveOp::Register(offer), |_| region);
-        let (map, votes) = (map?, votes?);
+        // SAFETY: the caller's promise.
+        let Offered { map, votes, is_exported_to_all } = unsafe { offer(group, span, &mut waiter) }?;
         *windows += 1;
         let (kind, number) = (map.region.kind(), *windows);
         let mut window = Self {
@@ -79,29 +68,10 @@ impl Window {
         Ok(window)
     }
 
-    /// Each member's export has come before its vote.
     fn route(&mut self, votes: &[Vote], waiter: &mut Waiter) -> Result<()> {
         let Map { group, region: ours } = &self.map;
-        for (rank, vote) in votes.iter().enumerate() {
-            let region = Key::from_bits(vote.detail);
-            let CollectiveOp::Register(Some((size, kind))) = vote.op else {
-                return Err(CoreError::Protocol("it offered no memory").into());
-            };
-            let import = group.state().import(rank, region);
-            let target = match &import {
-                _ if rank == group.rank => group.own_target(ours),
-                Some(import) => group.imported_target(rank, import, Some(ours)),
-                None => group.relayed_target(rank, (region, size, kind), ours),
-            };
-            if (target.size, target.kind) != (size, kind) || !target.is_aligned {
-                return Err(CoreError::Protocol("it exported other memory than it offered").into());
-            }
-            if let Some(import) = import.filter(|_| target.address.is_some()) {
-                import.close_descriptor();
-            }
-            self.targets.push(target);
-        }
-        if self.kind == MemoryKind::Host || group.mode == Mode::Queues {
+        self.targets = find_targets(&self.map, votes)?;
+        if self.kind == MemoryKind::Host {
             return Ok(());
         }
         // Preparing GPU memory for relays may wait for the context, so it must precede any stream's wait. It costs a
@@ -224,6 +194,59 @@ impl Window {
         // SAFETY: the word is aligned and inside the window, whose memory was promised for the length of any call.
         is_in_host.then(|| unsafe { AtomicU64::from_ptr((self.span.base + signal.offset) as *mut u64) })
     }
+}
+
+/// Our part of a window that all members have agreed on.
+pub(super) struct Offered {
+    pub map: Map,
+    /// By rank. Each describes that member's part.
+    pub votes: Vec<Vote>,
+    pub is_exported_to_all: bool,
+}
+
+/// The first step of a registration, within a collective call.
+///
+/// # Safety
+/// As [`Map::new`].
+pub(super) unsafe fn offer(group: &Arc<Group>, span: Span, waiter: &mut Waiter) -> Result<Offered> {
+    let map = if span.base.is_multiple_of(SIGNAL_BYTES) {
+        // SAFETY: the caller's promise.
+        unsafe { Map::register(group, span) }
+    } else {
+        Err(Error::argument("a window's address must be a multiple of 8"))
+    };
+    let (mut offer, mut region, mut is_exported_to_all) = (None, 0, false);
+    if let Ok(map) = &map {
+        (offer, region) = (Some((span.len, map.region.kind())), map.region.id.to_bits());
+        is_exported_to_all = export_to_local_peers(map).map_err(|error| group.fail(error))?;
+    }
+    let votes = group.vote(waiter, CollectiveOp::Register(offer), |_| region);
+    Ok(Offered { map: map?, votes: votes?, is_exported_to_all })
+}
+
+/// The way to each member's part. Its export has come before its vote. An error must end the group.
+pub(super) fn find_targets(Map { group, region: ours }: &Map, votes: &[Vote]) -> Result<Vec<Target>> {
+    let mut targets = Vec::with_capacity(votes.len());
+    for (rank, vote) in votes.iter().enumerate() {
+        let region = Key::from_bits(vote.detail);
+        let CollectiveOp::Register(Some((size, kind))) = vote.op else {
+            return Err(CoreError::Protocol("it offered no memory").into());
+        };
+        let import = group.state().import(rank, region);
+        let target = match &import {
+            _ if rank == group.rank => group.own_target(ours),
+            Some(import) => group.imported_target(rank, import, Some(ours)),
+            None => group.relayed_target(rank, (region, size, kind), ours),
+        };
+        if (target.size, target.kind) != (size, kind) || !target.is_aligned {
+            return Err(CoreError::Protocol("it exported other memory than it offered").into());
+        }
+        if let Some(import) = import.filter(|_| target.address.is_some()) {
+            import.close_descriptor();
+        }
+        targets.push(target);
+    }
+    Ok(targets)
 }
 
 /// Exports a window's part to each member that might map it. True if that is every one.
