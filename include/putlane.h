@@ -362,6 +362,7 @@ enum putlane_status_t putlane_put(struct putlane_window_t *window,
  *
  * The signal is never visible before this data, nor before that of earlier `putlane_put` and `putlane_put_signal`
  * calls to the same rank and window. `signal_offset` is a multiple of 8, outside the data. `size` may be 0.
+ * The word changes whole. In a GPU window, nothing else may write it while a relayed signal is on its way.
  */
 enum putlane_status_t putlane_put_signal(struct putlane_window_t *window,
                                          int rank,

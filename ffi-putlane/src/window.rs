@@ -151,6 +151,7 @@ pub unsafe extern "C" fn putlane_put(
 ///
 /// The signal is never visible before this data, nor before that of earlier `putlane_put` and `putlane_put_signal`
 /// calls to the same rank and window. `signal_offset` is a multiple of 8, outside the data. `size` may be 0.
+/// The word changes whole. In a GPU window, nothing else may write it while a relayed signal is on its way.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn putlane_put_signal(
     window: *mut putlane_window_t,
