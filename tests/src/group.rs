@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use putlane_api::Group;
 
-use crate::process::Side;
+use crate::process::{Report, Side};
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -23,4 +23,15 @@ pub fn join(side: &Side) -> Group {
         Ok(())
     });
     joined.unwrap()
+}
+
+/// Values of a signal, in which the low half, the high half and both change.
+pub const WIDE_SIGNALS: [u64; 6] =
+    [0xffff_fff0, 0x1_0000_0005, 0x3_0000_0005, 0x3_ffff_ffff, 0x4_0000_0000, 0xf123_4567_89ab_cdef];
+
+/// The word that `FAKE_CUDA_WATCH` names must have taken those values and no other.
+#[track_caller]
+pub fn assert_signals_were_whole(report: &Report) {
+    let values = report.text.lines().filter_map(|line| line.strip_prefix("the watched word holds "));
+    assert_eq!(Vec::from_iter(values.map(|value| value.parse::<u64>().unwrap())), WIDE_SIGNALS);
 }

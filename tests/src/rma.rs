@@ -175,16 +175,16 @@ pub struct Coll {
 
 impl Coll {
     /// GPU memory comes with a DMA-BUF.
-    pub fn register(self, storage: Storage, len: usize) -> Window {
+    fn register(self, storage: Storage, len: usize, flags: u64) -> Window {
         let (raw, data, kind, mut for_kernels) =
             (self.raw, storage.address() as Opaque, storage.kind(), null_mut());
         let handle = output(null_mut(), |out| match storage {
             Storage::Host(..) => call!(self.table, t,
-                V11 | V12 | V13 => (t.reg_mr_sym)(raw, data, len, kind, 0, out, &mut for_kernels),
-                V14 | V17 => (t.reg_mr_sym)(raw, data, len, kind, 0, out)),
+                V11 | V12 | V13 => (t.reg_mr_sym)(raw, data, len, kind, flags, out, &mut for_kernels),
+                V14 | V17 => (t.reg_mr_sym)(raw, data, len, kind, flags, out)),
             Storage::Gpu(_) => call!(self.table, t,
-                V11 | V12 | V13 => (t.reg_mr_sym_dma_buf)(raw, data, len, kind, 0, -1, 0, out, &mut for_kernels),
-                V14 | V17 => (t.reg_mr_sym_dma_buf)(raw, data, len, kind, 0, -1, 0, out)),
+                V11 | V12 | V13 => (t.reg_mr_sym_dma_buf)(raw, data, len, kind, 0, -1, flags, out, &mut for_kernels),
+                V14 | V17 => (t.reg_mr_sym_dma_buf)(raw, data, len, kind, 0, -1, flags, out)),
         })
         .unwrap();
         assert!((1..1 << 63).contains(&(handle as u64)));
@@ -193,7 +193,7 @@ impl Coll {
     }
 
     pub fn window(self, memory: Memory, len: usize) -> Window {
-        self.register(Storage::new(memory, len), len)
+        self.register(Storage::new(memory, len), len, 0)
     }
 
     /// Zeroed words, which on the fake GPU no other process can map, as with NCCL's.
@@ -207,7 +207,7 @@ impl Coll {
                 driver.get::<unsafe extern "C" fn(usize)>("fake_forbid_export").unwrap()(storage.address());
             }
         }
-        self.register(storage, 8 * count)
+        self.register(storage, 8 * count, MR_STRICT_ORDER)
     }
 
     pub fn deregister(self, window: &Window) -> Outcome<()> {

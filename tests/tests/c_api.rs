@@ -25,8 +25,8 @@ scenarios! {
         cuda cuda_ipc cuda_staged cuda_staged_by_helper import_refused gpu_over_tcp gpu_over_ucx
         rdma rdma_gpudirect rdma_staged;
     a_signal_follows_its_data(|way| way.check("a_signal_follows_its_data", 2)):
-        shm shm_pulled shm_staged tcp system_ucx conda_forge_ucx cuda cuda_staged gpu_over_tcp gpu_over_ucx
-        rdma rdma_gpudirect rdma_staged;
+        shm shm_pulled shm_staged tcp system_ucx conda_forge_ucx cuda cuda_staged cuda_staged_by_helper gpu_over_tcp
+        gpu_over_ucx rdma rdma_gpudirect rdma_staged;
     every_get_lands_exactly(|way| way.check("gets_land", 3)):
         shm shm_pulled shm_staged tcp system_ucx cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_tcp gpu_over_ucx
         rdma rdma_gpudirect rdma_staged;
@@ -40,6 +40,7 @@ scenarios! {
     threads_share_a_window(|way| way.check("threads", 3)): shm shm_staged tcp system_ucx rdma;
     streams_order_puts_and_waits(|way| way.check("streams", 3)):
         cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_tcp gpu_over_ucx rdma_gpudirect;
+    kernels_use_the_gpus_own_address_of_host_words(with_another_address_for_host_memory): cuda cuda_staged;
     puts_allocate_nothing(puts_allocate_nothing): shm shm_staged tcp system_ucx cuda cuda_staged cuda_staged_by_helper;
     a_ticket_tells_that_its_put_has_landed(|way| way.check("tickets", 3)):
         shm shm_pulled shm_staged tcp system_ucx cuda cuda_staged_by_helper import_refused gpu_over_tcp gpu_over_ucx
@@ -82,6 +83,12 @@ scenarios! {
     closed_standard_streams_lead_into_no_window(|way| way.check("closed_streams", 2)): shm shm_staged tcp system_ucx cuda;
     a_limit_on_file_size_shrinks_the_rings_or_is_named(|way| way.check("small_file_limit", 2)): shm_staged system_ucx;
     too_few_descriptors_is_an_error_that_names_the_limit(|way| way.check("few_descriptors", 2)): shm tcp system_ucx conda_forge_ucx;
+}
+
+fn with_another_address_for_host_memory(way: Way) {
+    let way = way.with(|setup| setup.set("FAKE_CUDA_HOST_ALIAS", "1"));
+    way.check("streams", 2);
+    way.check("tickets", 2);
 }
 
 fn puts_allocate_nothing(way: Way) {

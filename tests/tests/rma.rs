@@ -2,10 +2,11 @@
 
 use nccl_sys::rma::{SIGNAL_ADD, SIGNAL_INCREMENT};
 use putlane_tests::conformance::UNTOUCHED;
+use putlane_tests::group::{WIDE_SIGNALS, assert_signals_were_whole};
 use putlane_tests::lanes::{OnLane, on};
 use putlane_tests::paths::built;
-use putlane_tests::plugin::{Memory, start};
-use putlane_tests::process::{Setup, count_entries, isolated};
+use putlane_tests::plugin::{Memory, ask_the_fake_driver, start};
+use putlane_tests::process::{Report, Setup, children, count_entries, isolated};
 use putlane_tests::ranks::{Job, in_ranks};
 use putlane_tests::rma::{Coll, QUEUES, Table, Transfer, VERSIONS};
 use putlane_tests::{assert_same, eventually, on_each_lane, on_each_lane_and_rdma, pattern};
@@ -150,6 +151,91 @@ fn a_signal_follows_all_earlier_puts_of_its_queue(lane: OnLane) {
     });
 }
 on_each_lane_and_rdma!(a_signal_follows_all_earlier_puts_of_its_queue);
+
+fn a_sum_lands_whole(lane: OnLane) {
+    const WATCHED: usize = 8;
+    const SET_UP: &str = "the signals are zero";
+    let report = in_ranks(&lane.setup.set("FAKE_CUDA_WATCH", WATCHED.to_string()), 2, |job| {
+        let coll = Table::start(14).join(&job);
+        let mut signals = coll.signals(lane.memory, 2);
+        eprintln!("{SET_UP}");
+        for (before, sum) in [0].into_iter().chain(WIDE_SIGNALS).zip(WIDE_SIGNALS) {
+            if job.rank == 0 {
+                let request =
+                    coll.put_signal(Transfer::nothing(1), signals.at(WATCHED), sum - before, SIGNAL_ADD);
+                coll.wait(request.unwrap()).unwrap();
+            } else {
+                coll.await_word(&mut signals, WATCHED, sum);
+            }
+            job.meet();
+        }
+        coll.close().unwrap();
+    });
+    assert_signals_were_whole(&Report { text: report.text.rsplit(SET_UP).next().unwrap().into(), ..report });
+}
+on_each_lane!(a_sum_lands_whole: cuda cuda_by_kernel tcp_gpu);
+
+#[test]
+fn the_copy_kernel_stages_through_the_gpus_own_address_of_the_ring() {
+    let setup = on("cuda_staged").unwrap().setup.set("FAKE_CUDA_MPS", "1").set("FAKE_CUDA_HOST_ALIAS", "1");
+    in_ranks(&setup, 2, |job| {
+        for memory in [Memory::Vmm, Memory::Legacy] {
+            let table = Table::start(14);
+            all_to_all(&job, table, table.join(&job), memory, &[64, 1_300_003]);
+        }
+    });
+}
+
+fn contexts_made() -> i32 {
+    ask_the_fake_driver("fake_contexts_made")
+}
+
+/// The registrations are those that NCCL makes for its host calls at the first window. Rank 2 takes no part in the put.
+fn only_the_ends_of_an_operation_make_a_context(lane: OnLane) {
+    let report = in_ranks(&lane.setup, 3, |job| {
+        let coll = Table::start(14).join(&job);
+        let (mut signals, _for_graphs) = (coll.signals(Memory::Vmm, 1), coll.signals(Memory::Host, 1));
+        let (mut data, _by_helper) = (coll.window(Memory::Vmm, 64), coll.window(Memory::Legacy, 64));
+        assert_eq!((contexts_made(), children()), (0, vec![]));
+        data.storage.write(0, &[job.rank as u8; 8]);
+        job.meet();
+        if job.rank == 0 {
+            let transfer = Transfer { rank: 1, queue: 0, from: data.at(0), to: data.at(16), len: 8 };
+            coll.wait(coll.put_signal(transfer, signals.at(0), 0, SIGNAL_INCREMENT).unwrap()).unwrap();
+        } else if job.rank == 1 {
+            coll.await_word(&mut signals, 0, 1);
+            assert_eq!(data.word(16), 0);
+        }
+        job.meet();
+        assert_eq!(contexts_made(), i32::from(job.rank < 2));
+        coll.close().unwrap();
+    });
+    assert!(report.put_on(lane.data) >= 8, "{}", report.text);
+}
+on_each_lane!(only_the_ends_of_an_operation_make_a_context: cuda_by_kernel tcp_gpu);
+
+/// A kernel may spin from the moment that `ncclDevCommCreate` returns, so the context must be there by then.
+#[test]
+fn the_set_up_of_gin_makes_the_context() {
+    in_ranks(&Setup::default().fake_gpu(), 2, |job| {
+        let coll = Table::start(11).join(&job);
+        let _signals = coll.signals(Memory::Vmm, 1);
+        assert_eq!(contexts_made(), 0);
+        let _sources_of_values = coll.window(Memory::Host, 8);
+        assert_eq!(contexts_made(), 1);
+        coll.close().unwrap();
+    });
+}
+
+#[test]
+fn the_setting_makes_the_context_at_the_first_window() {
+    in_ranks(&Setup::default().fake_gpu().set("PUTLANE_RMA", "on"), 2, |job| {
+        let coll = Table::start(14).join(&job);
+        let _window = coll.window(Memory::Vmm, 64);
+        assert_eq!(contexts_made(), 1);
+        coll.close().unwrap();
+    });
+}
 
 fn operations_allocate_nothing(lane: OnLane) {
     let counter = built("doubles/count_allocations.so");

@@ -1,12 +1,14 @@
-//! The GIN and RMA tables with bad input, and with peers that leave, stop or die.
+//! The GIN and RMA tables with bad input, with peers that leave, stop or die, and with a driver that is slow to unmap.
 
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use nccl_sys::rma::{SIGNAL_ADD, SIGNAL_INCREMENT};
 use nccl_sys::{CUDA_ERROR, INTERNAL_ERROR, INVALID_USAGE, REMOTE_ERROR};
-use putlane_tests::conformance::UNTOUCHED;
-use putlane_tests::lanes::OnLane;
-use putlane_tests::process::{Setup, die, isolated, signal};
+use putlane_tests::conformance::{End, UNTOUCHED};
+use putlane_tests::lanes::{OnLane, cuda};
+use putlane_tests::plugin::{Comm, ask_the_fake_driver, start};
+use putlane_tests::process::{Setup, die, isolated, signal, two_sided};
 use putlane_tests::ranks::{Job, in_ranks, in_ranks_with_a_death};
 use putlane_tests::rma::{Coll, NOWHERE, QUEUES, Table, Transfer};
 use putlane_tests::storage::Memory;
@@ -169,6 +171,65 @@ fn a_rank_that_exits_with_success_is_not_lost(lane: OnLane) {
 }
 on_each_lane!(a_rank_that_exits_with_success_is_not_lost: shm cuda tcp system_ucx);
 
+/// Repeats `step` until `cause` has led to an unmap, and once more. Unmaps wait meanwhile, as they may for a kernel
+/// that waits for us.
+fn goes_on_beside_an_unmap(cause: impl FnOnce(), mut step: impl FnMut()) {
+    ask_the_fake_driver::<()>("fake_hold_unmaps");
+    let (finish, finished) = mpsc::channel();
+    let watchdog = std::thread::spawn(move || {
+        let outcome = finished.recv_timeout(patience(5));
+        ask_the_fake_driver::<()>("fake_release_unmaps");
+        outcome
+    });
+    cause();
+    while ask_the_fake_driver::<i32>("fake_held_unmaps") == 0 && !watchdog.is_finished() {
+        step();
+    }
+    step();
+    let _ = finish.send(());
+    assert!(watchdog.join().unwrap().is_ok(), "progress waited for an unmap, or none began");
+}
+
+#[test]
+fn a_send_does_not_wait_for_the_unmap_of_a_revoked_buffer() {
+    two_sided(&cuda(), &cuda(), |side| {
+        let plugin = start();
+        let mut comm = Comm::open(&plugin, &side, Memory::Vmm);
+        let (revoked, kept) = (comm.pass_message(side.sends, 64), comm.buffer(64));
+        if side.sends {
+            goes_on_beside_an_unmap(|| side.meet(), || comm.send_pattern(kept, 2));
+            comm.send_pattern(kept.part(0, 1), 2);
+        } else {
+            side.meet();
+            comm.deregister(revoked);
+            eventually(|| {
+                let request = comm.receive(&[kept]);
+                (comm.wait(request) == [1]).then_some(())
+            });
+        }
+        side.meet();
+    })
+    .assert_lanes(&["cuda"]);
+}
+
+/// The link to rank 1 has pinned its staging ring, which is unpinned when that rank leaves.
+fn a_group_does_not_wait_for_the_unmaps_of_a_closed_link(lane: OnLane) {
+    in_ranks(&lane.setup, 2, |job| {
+        let coll = Table::start(14).join(&job);
+        let data = coll.window(lane.memory, LEN);
+        let to = |rank| Transfer { rank, queue: 0, from: data.at(0), to: data.at(64), len: 64 };
+        coll.wait(coll.get(to(1 - job.rank)).unwrap()).unwrap();
+        job.meet();
+        if job.rank == 0 {
+            goes_on_beside_an_unmap(|| job.meet(), || coll.wait(coll.get(to(0)).unwrap()).unwrap());
+        } else {
+            job.meet();
+        }
+        coll.close().unwrap();
+    });
+}
+on_each_lane!(a_group_does_not_wait_for_the_unmaps_of_a_closed_link: cuda_staged tcp_gpu);
+
 #[test]
 fn without_a_second_context_windows_register_and_only_operations_fail() {
     let report = in_ranks(&Setup::default().fake_gpu().set("FAKE_CUDA_REFUSE", "cuCtxCreate_v2"), 2, |job| {
@@ -201,7 +262,7 @@ fn connect_refuses_bad_handles_by_name_and_ends_at_an_abort() {
             [attempt([7; 128], 2, 0), attempt(newer, 2, 0), attempt(theirs, 1025, 0), attempt(theirs, 2, 1)];
         assert_eq!(outcomes, [INVALID_USAGE, INVALID_USAGE, INVALID_USAGE, REMOTE_ERROR].map(Some));
     });
-    for words in ["rank 1: ", "has version 4", "1 to 1024 ranks", "joining was aborted"] {
+    for words in ["rank 1: ", "has version 5", "1 to 1024 ranks", "joining was aborted"] {
         report.assert_says(words);
     }
 }

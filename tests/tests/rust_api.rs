@@ -1,11 +1,11 @@
 //! The safe Rust API between two processes.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use putlane_api::{Buffer, Error, ErrorKind, Handle, Import, LaneId, Map, MemoryKind, Signal, Window};
+use putlane_api::{Buffer, Error, ErrorKind, Group, Handle, Import, LaneId, Map, MemoryKind, Signal, Window};
 use putlane_platform::host::shareable;
-use putlane_tests::group::{PATIENCE, join, swap};
+use putlane_tests::group::{PATIENCE, WIDE_SIGNALS, assert_signals_were_whole, join, swap};
 use putlane_tests::hosts::Ucx;
 use putlane_tests::process::{Setup, Side, two_sided};
 use putlane_tests::{assert_same, eventually, pattern};
@@ -80,6 +80,55 @@ fn puts_land_on_cuda() {
 fn puts_land_on_cuda_staged() {
     let setup = Setup::default().fake_gpu().set("PUTLANE_LANES", "cuda-staged,shm");
     borrowed_and_shared_sources_land(&setup, MemoryKind::Gpu, LaneId::CudaStaged);
+}
+
+fn a_relayed_signal_lands_whole(setup: Setup) {
+    let setup = setup.fake_gpu().set("FAKE_CUDA_WATCH", "8");
+    assert_signals_were_whole(&two_sided(&setup, &setup, |side| {
+        let window = Window::register(&join(&side), allocate(MemoryKind::Gpu, 16)).unwrap();
+        for signal in WIDE_SIGNALS.map(|value| Signal { offset: 8, value }) {
+            if side.sends {
+                window.target(0).unwrap().put(0, &[], Some(signal)).unwrap();
+            } else {
+                window.wait(signal, PATIENCE).unwrap();
+            }
+            side.meet();
+        }
+        window.deregister(PATIENCE).unwrap();
+    }));
+}
+
+#[test]
+fn a_staged_signal_lands_whole() {
+    a_relayed_signal_lands_whole(Setup::default().set("PUTLANE_LANES", "cuda-staged,shm"));
+}
+
+#[test]
+fn a_signal_from_the_network_lands_whole_under_mps() {
+    a_relayed_signal_lands_whole(Setup::default().set("PUTLANE_LANES", "tcp").set("FAKE_CUDA_MPS", "1"));
+}
+
+/// The reads and the gets go to odd addresses, and the puts and the writes come from such.
+#[test]
+fn racing_threads_see_whole_words() {
+    const LEN: usize = 8 * 1021;
+    let group = Group::join(0, 1, PATIENCE, |ours, all| Ok(all.copy_from_slice(ours))).unwrap();
+    let window = Window::register(&group, Buffer::host(LEN).unwrap()).unwrap();
+    let (target, began) = (window.target(0).unwrap(), Instant::now());
+    let rounds = || (0usize..).take_while(|_| began.elapsed() < Duration::from_secs(1));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for round in rounds() {
+                let bytes = &[round as u8; LEN + 3][3..];
+                if round % 2 == 0 { target.put(0, bytes, None) } else { window.write(0, bytes) }.unwrap();
+            }
+        });
+        for round in rounds() {
+            let bytes = &mut [0; LEN + 5][5..];
+            if round % 2 == 0 { window.read(0, bytes) } else { target.get(0, bytes) }.unwrap();
+            assert_eq!(bytes.chunks(8).find(|word| **word != [word[0]; 8]), None);
+        }
+    });
 }
 
 #[test]
