@@ -12,7 +12,8 @@ fn way(name: &str) -> Option<Way> {
 
 scenarios! {
     every_put_lands_exactly(|way| way.check("puts_land", 2)): cuda cuda_ipc cuda_staged;
-    a_signal_follows_its_data(|way| way.check("a_signal_follows_its_data", 2)): cuda cuda_staged;
+    a_signal_follows_its_data(|way| way.check("a_signal_follows_its_data", 2)): cuda cuda_staged cuda_staged_by_helper;
+    signals_need_no_mps(|way| way.with(without_mps).check("a_signal_follows_its_data", 2)): cuda_staged cuda_staged_by_helper;
     every_get_lands_exactly(|way| way.check("gets_land", 2)): cuda cuda_ipc cuda_staged gpu_over_tcp;
     additions_follow_their_data(|way| way.check("additions_follow_their_data", 4)): cuda cuda_staged cuda_staged_by_helper;
     additions_need_no_mps(|way| way.with(without_mps).check("additions_follow_their_data", 2)): cuda_staged;

@@ -1,6 +1,7 @@
 //! NCCL's windows, host calls and device API. `make gpu-test` runs this once for each of `NCCL_LIBRARIES`.
 
 use std::path::PathBuf;
+use std::sync::RwLock;
 
 use putlane_tests::capi;
 use putlane_tests::nccl::{on_lane, ranks_of, through_putlane_run, without_mps};
@@ -12,6 +13,9 @@ const LARGEST: u64 = 8 << 20;
 const GIN: i32 = 22809;
 const VALUES: i32 = 22907;
 const HOST_CALLS: i32 = 23007;
+
+/// A test that measures the GPU's memory has it to itself.
+static GPU: RwLock<()> = RwLock::new(());
 
 /// The code of the release under test. It is 0 for the system's, for which nothing is built.
 fn release() -> i32 {
@@ -35,11 +39,14 @@ fn program(name: &str) -> PathBuf {
 }
 
 macro_rules! from_release {
-    ($($least:ident { $($name:ident: $body:expr;)* })*) => {
+    ($($least:ident, $access:ident { $($name:ident: $body:expr;)* })*) => {
         $($(#[test]
         fn $name() {
             match has_gpu().then(release) {
-                Some($least..) => _ = $body,
+                Some($least..) => {
+                    let _turn = GPU.$access();
+                    $body;
+                }
                 Some(_) => say_skipped(&format!("name NCCL {} or later in NCCL_LIBRARIES", $least)),
                 None => {}
             }
@@ -48,7 +55,7 @@ macro_rules! from_release {
 }
 
 from_release! {
-    GIN {
+    GIN, read {
         two_ranks_by_default: carries(Setup::default(), "cuda", 2);
         four_ranks_on_cuda: carries(on_lane("cuda"), "cuda", 4);
         four_ranks_on_cuda_staged: carries(on_lane("cuda-staged"), "cuda-staged", 4);
@@ -64,11 +71,17 @@ from_release! {
         jacobi_by_gin: jacobi("-gin", "nccl-gin");
         the_manuals_program_runs: first_program();
     }
-    HOST_CALLS {
+    HOST_CALLS, read {
         collectives_on_two_ranks: collectives(2);
         collectives_on_four_ranks: collectives(4);
         reduce_scatter_stays_on_the_net_path: stays_on_the_net();
         jacobi_by_put_signal: jacobi("-put_signal", "nccl-put-signal");
+        the_first_put_finishes_behind_a_call: no_deadlock_at_the_start(Setup::default());
+        the_first_put_finishes_behind_a_call_on_tcp: no_deadlock_at_the_start(on_lane("tcp"));
+        the_first_put_finishes_behind_a_call_without_mps: no_deadlock_at_the_start(without_mps(Setup::default()));
+    }
+    HOST_CALLS, write {
+        windows_alone_cost_no_second_context: costs_no_context();
     }
 }
 
@@ -107,6 +120,28 @@ fn no_deadlock(setup: Setup) {
     for setup in [setup.clone(), setup.set("CUDA_DEVICE_MAX_CONNECTIONS", "1")] {
         assert_right(&attempt(&through_putlane_run(setup, &[]), 2, modes));
     }
+}
+
+fn no_deadlock_at_the_start(setup: Setup) {
+    for mode in ["first-put-behind-a-free", "first-put-behind-a-launch"] {
+        assert_right(&attempt(&through_putlane_run(setup.clone(), &[]), 2, mode));
+    }
+}
+
+/// NCCL itself takes 46 MiB for a device, and a context is about 270.
+fn costs_no_context() {
+    const BETWEEN: u64 = 128;
+    let mib = |setting, windows| {
+        let setup = through_putlane_run(Setup::default().set("PUTLANE_RMA", setting), &[]);
+        let reports = attempt(&setup, 2, "reduce-scatter memory");
+        assert_right(&reports);
+        let start = format!("{windows} windows, MiB: ");
+        let line = reports[0].text.lines().find_map(|line| line.strip_prefix(&start));
+        line.expect(&reports[0].text).parse::<u64>().unwrap()
+    };
+    let (off, auto, on) = (mib("off", "without"), mib("auto", "with"), mib("on", "with"));
+    println!("MiB of a rank: {off} without the device, {auto} with windows alone, {on} with the context");
+    assert!(auto < off + BETWEEN && on > auto + BETWEEN);
 }
 
 fn recovery() {

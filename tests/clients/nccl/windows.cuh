@@ -59,6 +59,15 @@ inline void meet() {
     NCCL(finish());
 }
 
+// Each rank's share of the memory in use on the GPU, which they have to themselves.
+inline size_t gpu_mib() {
+    size_t free, total;
+    meet();
+    CUDA(cudaMemGetInfo(&free, &total));
+    meet();
+    return ((total - free) >> 20) / ranks;
+}
+
 inline void end() {
     if (has_device_comm) NCCL(ncclDevCommDestroy(comm, &windows.comm));
     for (ncclWindow_t window : {windows.source, windows.sink}) {

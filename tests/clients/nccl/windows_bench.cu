@@ -84,16 +84,13 @@ static double by_reduce_scatter(size_t words) {
 }
 
 static void report_costs() {
-    size_t free, total;
     int threads = 0;
     char line[256];
-    meet();
-    CUDA(cudaMemGetInfo(&free, &total));
+    size_t mib = gpu_mib();
     FILE *status = fopen("/proc/self/status", "r");
     while (fgets(line, sizeof line, status)) sscanf(line, "Threads: %d", &threads);
     fclose(status);
-    meet();
-    if (rank == 0) printf("result threads 0 %d\nresult gpu-MiB 0 %zu\n", threads, ((total - free) >> 20) / ranks);
+    if (rank == 0) printf("result threads 0 %d\nresult gpu-MiB 0 %zu\n", threads, mib);
 }
 
 int main(int argc, char **argv) {

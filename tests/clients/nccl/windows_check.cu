@@ -23,6 +23,8 @@ __device__ void check_parts(const unsigned *sink, size_t count, unsigned seed, i
 }
 
 enum Way { PUTS, VALUES, GETS };
+// It changes both halves of a signal.
+constexpr uint64_t WIDE_STEP = (1ull << 33) + 1;
 
 // An all-to-all, to ourselves too. A part goes in two puts, and only the second has a signal.
 template <Way way> __global__ void exchange(Windows w, const unsigned *sink, size_t count, unsigned seed) {
@@ -40,14 +42,14 @@ template <Way way> __global__ void exchange(Windows w, const unsigned *sink, siz
         }
         if constexpr (way == VALUES) {
             for (size_t i = 0; i < count; i++) gin.putValue(world, peer, w.sink, ours + i * 4, word(seed, world.rank, theirs / 4 + i));
-            gin.signal(world, peer, ncclGin_SignalAdd{id, 1ull << 33});
+            gin.signal(world, peer, ncclGin_SignalAdd{id, WIDE_STEP});
         }
 #if HAS_HOST_CALLS
         if constexpr (way == GETS) gin.get(world, peer, w.source, ours, w.sink, theirs, count * 4);
 #endif
     }
     if constexpr (way == GETS) gin.flush(block);
-    else gin.waitSignal(block, id, signalled + world.nRanks * (way == PUTS ? 1 : 1ull << 33));
+    else gin.waitSignal(block, id, signalled + world.nRanks * (way == PUTS ? 1 : WIDE_STEP));
     check_parts(sink, count, seed, world.rank, world.nRanks);
     if constexpr (way == PUTS) gin.waitCounter(block, id, counted + world.nRanks);
     gin.flush(block);
@@ -166,6 +168,35 @@ static void host_deadlocks() {
     call_behind([] { start_ring(largest); }, [] { expect(sink, largest, previous(), previous()); });
 }
 
+// The communicator's first operation reaches the plugin while its origin and its target are both inside `call`. The
+// plugin makes its context only then.
+static void first_put_behind(std::function<void()> call) {
+    prepare(largest);
+    meet();
+    if (rank == 0) {
+        CUDA(cudaLaunchHostFunc(stream, [](void *) { usleep(500000); }, nullptr));
+        NCCL(ncclPutSignal(source, largest, ncclUint32, 1, windows.sink, 0, 0, 0, 0, comm, stream));
+    } else {
+        wait_for(0, 1);
+    }
+    REQUIRE(cudaStreamQuery(stream) == cudaErrorNotReady);
+    call();
+    if (rank == 1) expect(sink, largest, 0, 0);
+    verify("the first put", largest);
+}
+
+static void first_put_behind_a_free() {
+    void *device;
+    CUDA(cudaMalloc(&device, 1 << 20));
+    first_put_behind([=] { CUDA(cudaFree(device)); });
+}
+
+static void first_put_behind_a_launch() {
+    first_put_behind([] { idle<5><<<1, 1, 0, stream>>>(); });
+}
+
+static void report_memory() { printf("%s windows, MiB: %zu\n", windows.sink ? "with" : "without", gpu_mib()); }
+
 __global__ void add_in_window(Windows w, uint64_t *word) {
     ncclGin gin(w.comm, 0);
     ncclTeam world = ncclTeamWorld(w.comm);
@@ -200,6 +231,9 @@ int main(int argc, char **argv) {
         {"host-calls", host_calls},
         {"graph", host_calls_in_a_graph},
         {"host-deadlocks", host_deadlocks},
+        {"first-put-behind-a-free", first_put_behind_a_free},
+        {"first-put-behind-a-launch", first_put_behind_a_launch},
+        {"memory", report_memory},
 #endif
     };
     alarm(60);
