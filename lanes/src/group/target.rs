@@ -27,7 +27,7 @@ enum Hold {
     Gpu { _attachment: Attachment },
 }
 
-/// Dropped after targets of this kind, it waits for their unmaps. Those are made in the caller's context, which the
+/// Dropped after targets of this kind, it waits for their unmaps. Those may be made in the caller's context, which the
 /// caller may end next.
 pub(super) struct Unmapped(pub MemoryKind);
 

@@ -28,11 +28,13 @@ const LONGEST_STAGED_BY_KERNEL: u64 = 256 << 10;
 /// How long a mapping that is refused waits for unmaps. Those may be waiting for us, and a refusal costs only speed.
 const COLLISION_LIMIT: Duration = Duration::from_millis(100);
 
+type Mapping = UnmappedLater<Imported>;
+
 /// A [`Copier`] in the context that it is handed.
 pub struct Engine {
     events: EventDriver,
     queues: EventQueues<EventDriver, Growing<Slot<Queue<EventDriver>>>>,
-    imports: ImportCache<UnmappedLater, Growing<Slot<Import<UnmappedLater>>>>,
+    imports: ImportCache<Mapping, Growing<Slot<Import<Mapping>>>>,
     /// The imports of host memory that kernels find at another address than the CPU does. Most systems have none.
     aliased: Vec<Key>,
     /// Only under MPS. Without it a kernel would wait for the GPU's turn, which a peer copy need not.
@@ -153,7 +155,7 @@ impl Engine {
 }
 
 /// The driver may refuse to map an allocation beside an earlier one that had its address, whose unmap is then under way.
-fn open(context: &Arc<Context>, memory: &Shared) -> Result<UnmappedLater> {
+fn open(context: &Arc<Context>, memory: &Shared) -> Result<Mapping> {
     let may_collide = has_unfinished_unmaps();
     let mut opened = Imported::open(context, memory);
     if opened.is_err() && may_collide {

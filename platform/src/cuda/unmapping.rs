@@ -10,7 +10,6 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant};
 
-use super::memory::Imported;
 use crate::{boundary, lock, log, os};
 
 /// Unmaps that take longer are waiting for kernels, and end in their own time.
@@ -24,42 +23,43 @@ static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 
 struct Backlog {
-    mappings: VecDeque<Imported>,
+    mappings: VecDeque<Box<dyn Send>>,
     /// The thread ends whenever none is left.
     has_thread: bool,
 }
 
 /// A mapping that may be dropped under any lock.
-pub(super) struct UnmappedLater(Option<Imported>);
+pub(super) struct UnmappedLater<M: Send + 'static>(Option<M>);
 
-impl UnmappedLater {
-    pub fn new(mapping: Imported) -> Self {
+impl<M: Send> UnmappedLater<M> {
+    pub fn new(mapping: M) -> Self {
         Self(Some(mapping))
     }
 }
 
-impl Deref for UnmappedLater {
-    type Target = Imported;
+impl<M: Send> Deref for UnmappedLater<M> {
+    type Target = M;
 
-    fn deref(&self) -> &Imported {
+    fn deref(&self) -> &M {
         self.0.as_ref().expect("only the drop takes it")
     }
 }
 
-impl Drop for UnmappedLater {
+impl<M: Send> Drop for UnmappedLater<M> {
     fn drop(&mut self) {
         self.0.take().into_iter().for_each(unmap_later);
     }
 }
 
-pub(super) fn unmap_later(mapping: Imported) {
+/// Hands over a mapping whose drop unmaps it.
+pub(super) fn unmap_later(mapping: impl Send + 'static) {
     static HOOKED: Once = Once::new();
     // SAFETY: the handler takes nothing. It is registered after the driver's own, and so runs before them.
     HOOKED.call_once(|| _ = unsafe { libc::atexit(finish_at_exit) });
     PROCESS.store(std::process::id(), Relaxed);
     UNFINISHED.fetch_add(1, Relaxed);
     let mut backlog = lock(&BACKLOG);
-    backlog.mappings.push_back(mapping);
+    backlog.mappings.push_back(Box::new(mapping));
     if !backlog.has_thread {
         // After a failure, the next unmap tries again.
         let started = os::thread::start("putlane-unmap", unmap_all);
