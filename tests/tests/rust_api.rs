@@ -112,7 +112,11 @@ fn a_signal_from_the_network_lands_whole_under_mps() {
 #[test]
 fn racing_threads_see_whole_words() {
     const LEN: usize = 8 * 1021;
-    let group = Group::join(0, 1, PATIENCE, |ours, all| Ok(all.copy_from_slice(ours))).unwrap();
+    let group = Group::join(0, 1, PATIENCE, |ours, all| {
+        all.copy_from_slice(ours);
+        Ok(())
+    })
+    .unwrap();
     let window = Window::register(&group, Buffer::host(LEN).unwrap()).unwrap();
     let (target, began) = (window.target(0).unwrap(), Instant::now());
     let rounds = || (0usize..).take_while(|_| began.elapsed() < Duration::from_secs(1));
