@@ -159,6 +159,7 @@ fn a_sum_lands_whole(lane: OnLane) {
         let coll = Table::start(14).join(&job);
         let mut signals = coll.signals(lane.memory, 2);
         eprintln!("{SET_UP}");
+        job.meet();
         for (before, sum) in [0].into_iter().chain(WIDE_SIGNALS).zip(WIDE_SIGNALS) {
             if job.rank == 0 {
                 let request =
