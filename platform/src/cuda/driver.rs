@@ -43,6 +43,8 @@ functions! {
     cuDeviceGet(*mut c_int, c_int);
     cuDeviceGetCount(*mut c_int);
     cuDeviceGetName(*mut c_char, c_int, c_int);
+    cuDeviceGetUuid(*mut [u8; 16], c_int);
+    cuDeviceGetUuid_v2(*mut [u8; 16], c_int);
     cuDeviceGetAttribute(*mut c_int, c_uint, c_int);
     cuDeviceGetP2PAttribute(*mut c_int, c_uint, c_int, c_int);
     cuDeviceGetPCIBusId(*mut c_char, c_int, c_int);

@@ -177,6 +177,8 @@ int cuDeviceGetCount(int *count) {
     return refuses(__func__) ? NO_DEVICE : is_initialised ? (*count = strlen(visible()), OK) : NOT_INITIALIZED;
 }
 int cuDeviceGetName(char *name, int len) { return snprintf(name, len, "fake GPU"), OK; }
+int cuDeviceGetUuid(char *uuid, int device) { return memset(uuid, visible()[device], 16), OK; }
+int cuDeviceGetUuid_v2(char *uuid, int device) { return cuDeviceGetUuid(uuid, device); }
 int cuDeviceGetAttribute(int *value, int which) {
     if (which == 124) return *value = !!getenv("FAKE_CUDA_DMA_BUF"), OK;
     if (which == 20) return *value = getenv("FAKE_CUDA_EXCLUSIVE") ? 3 : 0, OK;

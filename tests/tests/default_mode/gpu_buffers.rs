@@ -79,6 +79,22 @@ fn a_helper_that_cannot_start_leaves_the_copies_to_the_second_context() {
     report.assert_says("cudaMalloc memory is copied without the helper");
 }
 
+#[test]
+fn the_helper_sees_our_gpus_whatever_the_program_has_set_since() {
+    isolated(
+        &Setup::default().fake_gpu().set("FAKE_CUDA_DEVICES", "21").set("CUDA_VISIBLE_DEVICES", "7"),
+        || {
+            let plugin = start();
+            let (mut sender, _receiver) = Comm::pair(&plugin);
+            sender.memory = Memory::Legacy;
+            sender.buffer(1000);
+            let environment = std::fs::read_to_string(format!("/proc/{}/environ", children()[0])).unwrap();
+            let expected = "CUDA_VISIBLE_DEVICES=GPU-32323232-3232-3232-3232-323232323232,GPU-31313131-3131-3131-3131-313131313131";
+            assert!(environment.split('\0').any(|variable| variable == expected), "{environment}");
+        },
+    );
+}
+
 /// The driver copies managed memory under the lock of the application's context.
 #[test]
 fn managed_memory_is_copied_by_the_cpu() {

@@ -18,10 +18,10 @@ use putlane_core::table::Key;
 
 use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Order, Orders, START, WAKE, encode};
 use crate::cuda::memory::Mapped;
-use crate::cuda::{GpuCopy, Shared, Ticket};
+use crate::cuda::{GpuCopy, Shared, Ticket, driver};
 use crate::host::{Segment, Side};
 use crate::os::socket::FrameSocket;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, cu};
 
 /// Covers starting the CUDA driver on a machine with many GPUs.
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
@@ -53,6 +53,7 @@ impl Helper {
         let process = Command::new(&path)
             .arg(device.to_string())
             .env_remove("LD_PRELOAD")
+            .env("CUDA_VISIBLE_DEVICES", visible_devices()?)
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             // Ctrl-C must not take it from an application that handles the signal.
@@ -212,6 +213,26 @@ impl Drop for Helper {
 
 fn died(cause: Error) -> Error {
     Error::new(ErrorKind::System, format_args!("lost putlane-helper: {cause}"))
+}
+
+/// Our GPUs by their UUIDs, in our order. The program may have changed the variable since the driver read it, and the
+/// helper's ordinals must be ours.
+fn visible_devices() -> Result<String> {
+    let (driver, mut count) = (driver::get()?, 0);
+    // SAFETY: the output is a live local.
+    unsafe { cu!(driver, cuDeviceGetCount(&mut count)) }?;
+    let name = |device| {
+        let (mut card, mut instance) = ([0; 16], [0; 16]);
+        // SAFETY: the outputs are live locals of a UUID's size.
+        unsafe {
+            cu!(driver, cuDeviceGetUuid(&mut card, device))?;
+            cu!(driver, cuDeviceGetUuid_v2(&mut instance, device))?;
+        }
+        let (kind, hex) =
+            (if card == instance { "GPU" } else { "MIG" }, format!("{:032x}", u128::from_be_bytes(instance)));
+        Ok([kind, &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"))
+    };
+    Ok((0..count).map(name).collect::<Result<Vec<_>>>()?.join(","))
 }
 
 /// The helper of the tree that this code was loaded from.
