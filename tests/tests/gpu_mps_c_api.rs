@@ -55,7 +55,8 @@ fn by_nccl(lane: &str, shape: (u64, u64), options: &str) {
     check(through_putlane_run(on_lane(lane), &[]), lane, shape, options, "nccl");
 }
 
-/// The plugin logs what it has put straight into each of a peer's buffers, and each rank where its grids are.
+/// No peer may write the program's own memory. The plugin logs what it has put straight into each of a peer's buffers, and
+/// each rank where its grids are.
 fn by_user_buffers(shape: (u64, u64), overlap: &str) {
     let setup =
         through_putlane_run(on_lane("cuda"), &[]).set("NCCL_DEBUG", "INFO").set("NCCL_DEBUG_SUBSYS", "NET");
@@ -66,11 +67,11 @@ fn by_user_buffers(shape: (u64, u64), overlap: &str) {
     let written = report.text.lines().filter_map(|line| {
         let (bytes, address) =
             line.split_once("wrote ")?.1.split_once(" bytes straight into the peer's buffer at ")?;
-        grids.contains(&address).then(|| bytes.parse::<u64>().unwrap())
+        Some((grids.contains(&address), bytes.parse::<u64>().unwrap()))
     });
-    let written: u64 = written.sum();
-    println!("{written} of {} halo bytes went straight into the user's grids", halo_bytes(shape.0));
-    assert_eq!(written, halo_bytes(shape.0), "{}", report.text);
+    let into =
+        |is_grid| written.clone().filter(|&(it_is, _)| it_is == is_grid).map(|(_, bytes)| bytes).sum::<u64>();
+    assert!(!grids.is_empty() && into(true) == 0 && into(false) >= halo_bytes(shape.0), "{}", report.text);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::RwLock;
 
 use putlane_tests::capi;
-use putlane_tests::nccl::{on_lane, ranks_of, through_putlane_run, without_mps};
+use putlane_tests::nccl::{on_lane, only_named, ranks_of, through_putlane_run, without_mps};
 use putlane_tests::needs::{has_gpu, say_skipped};
 use putlane_tests::paths::built;
 use putlane_tests::process::{Report, Setup, assert_success};
@@ -67,7 +67,8 @@ from_release! {
         a_killed_rank_is_reported_and_a_new_communicator_works: recovery();
         a_rank_may_exit_with_everything_open: early_exit();
         the_setting_leaves_nccl_as_it_was: is_refused(through_putlane_run(Setup::default().set("PUTLANE_RMA", "off"), &[]));
-        another_network_gets_no_device: is_refused(only_named().set("NCCL_NET", "Socket").set("PUTLANE_RMA", "on"));
+        another_network_gets_no_device: is_refused(only_named(Setup::default()).set("NCCL_NET", "Socket").set("PUTLANE_RMA", "on"));
+        errors_may_be_asked_for_while_gin_connects: check(Setup::default(), 2, "watched puts", "cuda", 1);
         jacobi_by_gin: jacobi("-gin", "nccl-gin");
         the_manuals_program_runs: first_program();
     }
@@ -148,8 +149,7 @@ fn recovery() {
     // NCCL 2.29.7 would otherwise lose GIN with its last communicator.
     let kept = Setup::default()
         .set("NCCL_GIN_PLUGIN", built("tree/lib/libnccl-net-putlane.so"))
-        .set("NCCL_GIN_PLUGIN_REF_COUNT", "1")
-        .set("NCCL_NET_PLUGIN_REF_COUNT", "1");
+        .set("NCCL_GIN_PLUGIN_REF_COUNT", "1");
     let setup =
         if release() / 100 == 229 { kept } else { Setup::default().set("NCCL_SYM_GIN_KERNELS_ENABLE", "1") };
     let reports = attempt(&through_putlane_run(without_mps(setup), &[]), 3, "recovery");
@@ -160,10 +160,6 @@ fn recovery() {
 fn early_exit() {
     let reports = check(without_mps(Setup::default()), 2, "early-exit", "cuda-staged", 1);
     assert!(!reports[1].text.contains("rank 0: "), "{}", reports[1].text);
-}
-
-fn only_named() -> Setup {
-    Setup::default().set("NCCL_NET_PLUGIN", "putlane").library_path(built("tree/lib"))
 }
 
 #[track_caller]
@@ -191,7 +187,7 @@ fn stays_on_the_net() {
     let reports = check(on_lane("cuda"), 2, "reduce-scatter", "cuda", 0);
     assert_groups_were_idle(&reports);
     reports[0].assert_lanes(&["cuda"]);
-    is_refused(only_named());
+    is_refused(only_named(Setup::default()));
 }
 
 fn jacobi(option: &str, exchange: &str) {

@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use nccl_sys::net::HANDLE_BYTES;
 use nccl_sys::{INVALID_USAGE, REMOTE_ERROR};
 use putlane_api::{Buffer, Signal, Window};
+use putlane_core::control::Invitation;
 use putlane_tests::conformance::End;
 use putlane_tests::group::{PATIENCE, join};
 use putlane_tests::hosts::Ucx;
@@ -12,6 +13,7 @@ use putlane_tests::machines::{Machines, received_on};
 use putlane_tests::plugin::Memory::Host;
 use putlane_tests::plugin::{Comm, start};
 use putlane_tests::process::{Setup, Side, assert_success, count_entries, isolated, two_sided};
+use putlane_tests::rdma::with_made_up_adapters;
 use putlane_tests::ucc::{Job, NEWEST};
 use putlane_tests::{assert_same, eventually, pattern};
 
@@ -203,6 +205,22 @@ fn devices_keep_the_kernels_order_and_none_is_faster_than_the_card() {
         };
         let devices: Vec<_> = (0..plugin.devices().unwrap()).map(describe).collect();
         assert_eq!(devices, ["br-0a1b 2500", "eth0 2500", "a-tunnel 2500"]);
+    });
+}
+
+/// NCCL's bootstrap has shown that the first leads to the other ranks. A faster one may be a network of its own.
+#[test]
+fn beside_an_rdma_card_the_plugin_listens_on_the_first_interface() {
+    let Some(machines) = Machines::new("direct eth0 10.1.0; direct eth1 10.2.0") else { return };
+    let sysfs =
+        "mount -t tmpfs none /sys/class/net && cd /sys/class/net && mkdir -p eth0/device eth1/device &&
+        echo 1000 >eth0/speed && echo 100000 >eth1/speed";
+    let card = with_made_up_adapters(&[["mlx5_0", "InfiniBand", "/nowhere"]]);
+    isolated(&card.within(&machines.after("a", sysfs)), || {
+        let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
+        assert_eq!(plugin.properties(0).unwrap().name, "mlx5_0:1");
+        plugin.listen(0, &mut handle).unwrap();
+        assert_eq!(Invitation::decode(&handle).unwrap().remote.unwrap().ip().to_string(), "10.1.0.1");
     });
 }
 

@@ -1,5 +1,8 @@
 // One rank of a real NCCL job on windows, which checks every word that it receives.
 // Usage: windows_check RANK RANKS FOLDER LARGEST_BYTES MODE...
+#include <atomic>
+#include <thread>
+
 #include "windows.cuh"
 
 #if HAS_GIN
@@ -215,6 +218,17 @@ static void signals_in_a_window() {
 }
 #endif
 
+// Another thread asks for errors while GIN connects, as PyTorch's watchdog does.
+static void watched() {
+    std::atomic<bool> is_made = false;
+    std::thread watchdog([&] {
+        for (ncclResult_t error; !is_made; usleep(100)) NCCL(ncclCommGetAsyncError(comm, &error));
+    });
+    NCCL(create_device_comm());
+    is_made = true;
+    watchdog.join();
+}
+
 int main(int argc, char **argv) {
     const std::map<std::string, std::function<void()>> modes = {
         {"puts", [] { exchanges<PUTS>(shares()); }},
@@ -224,6 +238,7 @@ int main(int argc, char **argv) {
         {"reduce-scatter", reduce_scatters},
         {"all-to-all", all_to_alls},
         {"refused", refused},
+        {"watched", watched},
         {"early-exit", early_exit},
 #if HAS_HOST_CALLS
         {"gets", [] { exchanges<GETS>(shares()); }},

@@ -2,6 +2,7 @@
 
 mod encryption;
 mod gpu_buffers;
+mod windows;
 
 use nccl_sys::INVALID_USAGE;
 use nccl_sys::net::{PTR_CUDA, PTR_HOST};
