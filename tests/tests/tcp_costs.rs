@@ -54,6 +54,44 @@ fn streams_come_with_long_messages_and_go_when_those_end() {
     });
 }
 
+/// The kernel would drop what a closed socket holds, though only after minutes.
+#[test]
+fn idle_streams_stay_open_until_a_late_receiver_has_read_them() {
+    const PAST_IDLE_LIMIT: Duration = Duration::from_millis(11_500);
+    isolated(&tcp(), || {
+        let plugin = start();
+        // One message fits the receiver's sockets, so that its kernel confirms every byte. Eight need not.
+        let mut pairs = [1, 8].map(|count| (Pair::new(Comm::pair(&plugin)), count));
+        let (narrow, mut seeds) = (descriptors(), 0..);
+        eventually(|| {
+            pairs.iter_mut().for_each(|(pair, _)| pair.transfer(LONG, seeds.next().unwrap()));
+            (descriptors() == narrow + 2 * 2 * 4).then_some(())
+        });
+        for (pair, count) in &mut pairs {
+            (0..10).for_each(|seed| pair.transfer(LONG, seed));
+            let Pair(sender, from, ..) = pair;
+            for seed in 0..*count {
+                sender.write(*from, &pattern(seed as u64, LONG));
+                let send = eventually(|| sender.try_send(*from).unwrap());
+                eventually(|| sender.test(send).unwrap());
+            }
+        }
+        std::thread::sleep(PAST_IDLE_LIMIT);
+        assert_eq!(descriptors(), narrow + 2 * 2 * 4);
+        for (Pair(.., receiver, to), count) in &mut pairs {
+            for seed in 0..*count {
+                let request = receiver.receive(&[*to]);
+                eventually(|| receiver.test(request).unwrap());
+                receiver.expect_pattern(*to, seed);
+            }
+        }
+        eventually(|| {
+            std::thread::sleep(Duration::from_millis(20));
+            (descriptors() == narrow).then_some(())
+        });
+    });
+}
+
 #[test]
 fn long_messages_pass_with_no_descriptor_to_spare_for_streams() {
     isolated(&tcp(), || {

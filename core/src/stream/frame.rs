@@ -58,7 +58,7 @@ pub enum Frame {
     Offer { round: u32, stream: u8, invitation: Invitation },
     /// The receiver has admitted that stream.
     Joined { round: u32, stream: u8 },
-    /// The sender has closed its streams.
+    /// The sender gives its streams nothing more. The receiver closes them once it has read what they hold.
     Narrow,
 }
 

@@ -1,4 +1,7 @@
 //! The sender's part in opening and closing streams. A stream that cannot be had is done without.
+//!
+//! A send is done once the kernel has its bytes, and the kernel drops what a closed socket holds after some minutes.
+//! Only the receiver knows when it has read everything, so it closes an idle stream first, and the sender follows.
 
 use std::os::fd::AsFd;
 
@@ -12,8 +15,8 @@ use putlane_platform::{Error, Result, log};
 use super::fabric::Tally;
 use super::streams::Streams;
 
-/// Streams that have carried nothing for this long are closed, and a connection that got none may then ask again. It is
-/// longer than the pauses of a training step, since each stream that is closed keeps its port for a minute.
+/// Streams that have been given nothing for this long are retired, and a connection that got none may then ask again. It
+/// is longer than the pauses of a training step, since the kernel remembers each closed stream for a minute.
 pub const ROUND_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -35,6 +38,9 @@ impl Dialler {
     pub fn want(&mut self, streams: &Streams, now: Instant) -> Option<Frame> {
         if self.is_in_round() {
             self.used_at = self.used_at.max(Some(now).filter(|_| !streams.set().is_empty()));
+            return None;
+        }
+        if streams.has_retired() {
             return None;
         }
         (self.round, self.used_at) = (self.round.wrapping_add(1), Some(now));
@@ -66,13 +72,14 @@ impl Dialler {
 
     /// Knocks on the calls that have gone through. Returns the frame that ends the round, if it has.
     pub fn tend(&mut self, streams: &mut Streams, is_idle: bool, now: Instant) -> Option<Frame> {
+        streams.close_abandoned();
         for call in &mut self.calls {
             call.take_if(|(socket, _)| socket.flush().inspect_err(do_without).is_err());
         }
         let may_end = is_idle || streams.set().is_empty();
         self.used_at.take_if(|used_at| may_end && now - *used_at > ROUND_LIMIT)?;
         *self = Self { round: self.round, ..Self::default() };
-        streams.close();
+        streams.retire();
         Some(Frame::Narrow)
     }
 }

@@ -56,7 +56,7 @@ pub struct TcpReceiver {
     inlet: Inlet,
     streams: Streams,
     offers: Offers,
-    /// Whether the sender has closed streams on which something may be left to read.
+    /// Whether the sender has retired streams on which something may be left to read.
     is_narrowing: bool,
     /// The tick of the clock in which the offers were last tended.
     tended: Instant,

@@ -168,7 +168,7 @@ impl TcpSender {
 
     /// Whether it has streams, or has asked for them.
     pub fn is_wide(&self) -> bool {
-        self.dialler.is_in_round()
+        self.dialler.is_in_round() || self.streams.has_retired()
     }
 
     /// Why nothing more can be written, if that is so.
@@ -279,7 +279,7 @@ impl TcpSender {
     }
 
     fn tend_dialler(&mut self, trunk: &mut FrameSocket) {
-        if !self.dialler.is_in_round() {
+        if !self.is_wide() {
             return;
         }
         let (now, is_idle) = (clock::last_tick(), self.is_idle());

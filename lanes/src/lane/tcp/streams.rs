@@ -84,6 +84,11 @@ impl Stream {
         moved > 0
     }
 
+    /// For a sender, to which nothing comes on a stream but its end.
+    fn has_ended(&self) -> bool {
+        !matches!(recv(&self.socket, &mut [0; 1], RecvFlags::empty()), Err(Errno::AGAIN | Errno::INTR))
+    }
+
     fn readiness(&self) -> PollFd<'_> {
         PollFd::new(&self.socket, if self.side == Side::Sender { PollFlags::OUT } else { PollFlags::IN })
     }
@@ -141,7 +146,7 @@ impl Streams {
         }
     }
 
-    /// Those that are open.
+    /// Those that are open, and have not been retired.
     pub fn set(&self) -> StreamSet {
         self.set
     }
@@ -235,7 +240,24 @@ impl Streams {
         self.open.iter().flatten().find_map(|open| open.stream.fault.get())
     }
 
-    /// No memory is read or written afterwards. What the kernel has taken is still sent.
+    /// For a sender with no piece left: gives its streams no more, but keeps their sockets for what they still hold.
+    pub fn retire(&mut self) {
+        self.set = StreamSet::default();
+    }
+
+    /// Whether a retired stream is still open.
+    pub fn has_retired(&self) -> bool {
+        self.set.is_empty() && self.open.iter().any(Option::is_some)
+    }
+
+    /// Closes the retired streams once the receiver has closed them all.
+    pub fn close_abandoned(&mut self) {
+        if self.has_retired() && self.open.iter().flatten().all(|open| open.stream.has_ended()) {
+            self.close();
+        }
+    }
+
+    /// No memory is read or written afterwards. The kernel tries for some minutes to send what it has taken.
     pub fn close(&mut self) {
         self.open.iter().flatten().for_each(|open| lock(&open.stream.pieces).clear());
         for open in self.open.iter_mut().filter_map(Option::take) {
