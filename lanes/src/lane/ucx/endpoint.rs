@@ -224,7 +224,11 @@ impl Endpoint {
             flags: UCP_EP_CLOSE_FLAG_FORCE,
             ..Default::default()
         };
-        let state = self.worker.lock();
+        let worker = self.worker.clone();
+        let state = worker.lock();
+        // UCX wants the keys destroyed before their endpoint. An operation reads its key only during progress, which the
+        // lock keeps out until the close has cancelled it.
+        self.destroy_keys();
         // SAFETY: the endpoint is not used again.
         let mut closing =
             self.request(unsafe { (self.worker.ucp().ucp_ep_close_nbx)(self.handle.raw, &force) });
@@ -272,6 +276,14 @@ impl Endpoint {
         }
     }
 
+    /// The worker must make no progress between this and the end of the endpoint.
+    fn destroy_keys(&mut self) {
+        let own_keys = self.operations.iter().map(|operation| operation.own_key);
+        own_keys.chain(self.keys.values().copied()).for_each(|key| self.destroy(key));
+        self.keys.clear();
+        self.operations.iter_mut().for_each(|operation| operation.own_key = ptr::null_mut());
+    }
+
     fn request(&self, started: ucs_status_ptr_t) -> Request {
         match started as isize {
             status if (isize::from(UCS_ERR_LAST)..=0).contains(&status) => {
@@ -314,16 +326,16 @@ impl Drop for Endpoint {
         let is_closed = !self.worker.context.is_one_socket;
         if is_closed {
             self.close();
+        } else {
+            let worker = self.worker.clone();
+            let _state = worker.lock();
+            self.destroy_keys();
         }
         let operations = mem::take(&mut self.operations);
         let mut state = self.worker.lock();
         let mut is_running = self.abandon(self.departure);
         for operation in &operations {
             is_running |= operation.requests.map(|request| self.abandon(request)) != [false; 2];
-            self.destroy(operation.own_key);
-        }
-        for &key in self.keys.values() {
-            self.destroy(key);
         }
         if is_running || !is_closed {
             state.kept.push(Box::new((operations, self.handle.fault.clone())));
