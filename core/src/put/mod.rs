@@ -10,7 +10,9 @@
 //! that record until it has a buffer, for which it then need not send a ready record.
 //!
 //! A lane may instead leave step 3 to the receiver, which *pulls* the message out of the sender's buffer. That
-//! takes the least room in the staging ring, whose credit tells the sender that its buffer is free.
+//! takes the least room in the staging ring, whose credit tells the sender that its buffer is free. The system may
+//! refuse a pull at any time. The receiver then marks its credit, and the sender stages every message to pull that this
+//! credit does not cover. Later messages may land before those.
 //!
 //! Neither side has a thread or a clock: they move only inside their methods.
 

@@ -3,7 +3,7 @@
 use heapless::{Deque, Vec};
 
 use super::record::{Delivery, Inline, Placement, Ready};
-use super::staging::Cursor;
+use super::staging::{Cursor, PULLS_REFUSED};
 use super::{MAX_GROUP, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
 use crate::Error;
 use crate::channel::{Channel, MAX_BODY_WORDS, Record, advance};
@@ -54,6 +54,8 @@ pub trait ReceiveLane: Transport {
 
     /// Copies the next part of such a message, of which `done` bytes have been copied, and returns the part's length.
     /// A lane that keeps its parts short keeps every call of the receiver short.
+    ///
+    /// Zero means that the system has refused. The sender then stages this message, and nothing is pulled again.
     fn pull_part(
         &mut self,
         sink: &Self::Sink,
@@ -96,10 +98,22 @@ struct Unload<S> {
 /// A message to copy out of the sender.
 struct Pull<S> {
     receive: u32,
+    index: usize,
     sink: S,
     address: u64,
     done: u64,
     len: u64,
+}
+
+/// Whether messages are still pulled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pulls {
+    Allowed,
+    /// One has been refused. The credit that says so must cover all that came before it, so it waits for their copies.
+    Draining,
+    /// The next record must give this credit, with the mark.
+    RefusedAt(u32),
+    Refused,
 }
 
 /// Holds up to [`WINDOW`] receives and keeps up to `PIECES` copies in flight.
@@ -127,6 +141,7 @@ pub struct Receiver<L: ReceiveLane, const PIECES: usize> {
     freed_reported: u32,
     /// The staging position after the latest pull, until the sender has been told of it.
     pulled: Option<u32>,
+    pulls: Pulls,
 }
 
 impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
@@ -149,6 +164,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             freed: staged.position,
             freed_reported: staged.position,
             pulled: None,
+            pulls: Pulls::Allowed,
         }
     }
 
@@ -218,6 +234,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             if self.freed.wrapping_sub(self.freed_reported) >= self.staged.quarter()
                 || self.channel.owes_credit(lane)
                 || self.pulled.is_some_and(|at| self.staged.has_passed(self.freed, at))
+                || matches!(self.pulls, Pulls::RefusedAt(_))
             {
                 self.write(lane, &[]);
             }
@@ -332,7 +349,8 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         }
         match placement {
             Placement::Source(address) => {
-                self.pulling = Some(Pull { receive, sink: buffer.sink, address, done: 0, len })
+                let (index, sink) = (index as usize, buffer.sink);
+                self.pulling = Some(Pull { receive, index, sink, address, done: 0, len })
             }
             _ if total > 0 && L::needs_flush(&buffer.sink) => {
                 let (sink, frees) = (buffer.sink, self.staged.position);
@@ -347,18 +365,47 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
     /// Pulls the next part of a message, if the budget allows. True if it has.
     fn pull(&mut self, lane: &mut L, budget: &mut u64) -> Result<bool, L::Error> {
         let Some(pull) = self.pulling.as_mut().filter(|_| *budget > 0) else { return Ok(false) };
-        let part = lane.pull_part(&pull.sink, pull.address, pull.done, pull.len)?;
+        let part = match self.pulls {
+            Pulls::Allowed => lane.pull_part(&pull.sink, pull.address, pull.done, pull.len)?,
+            _ => 0,
+        };
+        if part == 0 {
+            return Ok(self.refuse_pull());
+        }
         pull.done += part;
         *budget = budget.saturating_sub(part);
         if let Some(pull) = self.pulling.take_if(|pull| pull.done >= pull.len) {
-            self.staged = self.staged.place(PIECE_ALIGN).1;
+            self.free_room_of_pull();
             self.pulled = Some(self.staged.position);
-            // Room is freed in order, so only after any piece that is still being copied.
-            let frees = self.copying.back_mut().map_or(&mut self.freed, |(unload, _)| &mut unload.frees);
-            *frees = self.staged.position;
             self.fill_one(pull.receive);
         }
         Ok(true)
+    }
+
+    /// Leaves the message that is being pulled for the sender to stage. False means "not yet".
+    #[cold]
+    fn refuse_pull(&mut self) -> bool {
+        if matches!(self.pulls, Pulls::Allowed | Pulls::Draining) {
+            if !self.copying.is_empty() {
+                self.pulls = Pulls::Draining;
+                return false;
+            }
+            self.pulls = Pulls::RefusedAt(self.freed);
+        }
+        if let Some(pull) = self.pulling.take()
+            && let Some(buffer) = self.receive(pull.receive).and_then(|open| open.buffers.get_mut(pull.index))
+        {
+            buffer.delivered = None;
+        }
+        self.free_room_of_pull();
+        true
+    }
+
+    fn free_room_of_pull(&mut self) {
+        self.staged = self.staged.place(PIECE_ALIGN).1;
+        // Room is freed in order, so only after any piece that is still being copied.
+        let frees = self.copying.back_mut().map_or(&mut self.freed, |(unload, _)| &mut unload.frees);
+        *frees = self.staged.position;
     }
 
     fn start_unload(&mut self, lane: &mut L) -> Result<bool, L::Error> {
@@ -399,10 +446,14 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
     }
 
     fn write(&mut self, lane: &mut L, body: &[u64]) -> bool {
-        let written = self.channel.send(lane, self.freed, body);
+        let (freed, mark, pulls) = match self.pulls {
+            Pulls::RefusedAt(at) => (at, PULLS_REFUSED, Pulls::Refused),
+            pulls => (self.freed, 0, pulls),
+        };
+        let written = self.channel.send(lane, freed | mark, body);
         if written {
-            self.freed_reported = self.freed;
-            self.unflushed |= self.pulled.take_if(|&mut at| self.staged.has_passed(self.freed, at)).is_some();
+            (self.freed_reported, self.pulls) = (freed, pulls);
+            self.unflushed |= self.pulled.take_if(|&mut at| self.staged.has_passed(freed, at)).is_some();
         }
         written
     }

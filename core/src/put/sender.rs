@@ -3,10 +3,13 @@
 use heapless::Deque;
 
 use super::record::{Delivery, Inline, Placement, Ready};
-use super::staging::Cursor;
+use super::staging::{Cursor, PULLS_REFUSED};
 use super::{MAX_INLINE, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
 use crate::Error;
 use crate::channel::{Channel, Record, advance};
+
+/// The piece size of a message that is staged because pulls have been refused.
+const FALLBACK_PIECE: u32 = 128 << 10;
 
 /// How one message travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +71,9 @@ pub trait SendLane: Transport {
 
     /// Checks on a copy. A ticket is not polled again once it is done.
     fn poll(&mut self, ticket: &mut Self::Ticket) -> Result<PutState, Self::Error>;
+
+    /// Hears that the receiver pulls nothing more. A message that is routed so all the same is staged.
+    fn end_pulls(&mut self) {}
 }
 
 struct Send<L: SendLane> {
@@ -79,11 +85,27 @@ struct Send<L: SendLane> {
     silent: bool,
 }
 
-struct Piece<T> {
+impl<L: SendLane> Send<L> {
+    /// A message that was to be pulled.
+    fn staged_instead(source: L::Source, whole: Delivery) -> Self {
+        let rest = Delivery { placement: Placement::Staged, ..whole };
+        Self { source, route: Some(Route::Staged { piece: FALLBACK_PIECE }), rest, silent: false }
+    }
+}
+
+/// A message that is left for the receiver to pull.
+#[derive(Clone, Copy)]
+struct Pull<S> {
+    source: S,
+    /// The staging position whose credit frees the source.
+    freed_at: u32,
+    is_refused: bool,
+}
+
+struct Piece<L: SendLane> {
     /// `None` once the source is free.
-    ticket: Option<T>,
-    /// For a pull, the staging position whose credit frees the source.
-    pulled_at: Option<u32>,
+    ticket: Option<L::Ticket>,
+    pull: Option<Pull<L::Source>>,
     /// `None` if the receiver wants none.
     delivery: Option<Delivery>,
     ends_send: bool,
@@ -102,12 +124,17 @@ pub struct Sender<L: SendLane, const SENDS: usize, const PIECES: usize> {
     retired_reported: u32,
     sends: Deque<Send<L>, SENDS>,
     /// The oldest pieces that have not yet been acknowledged.
-    unacknowledged: Deque<Piece<L::Ticket>, PIECES>,
+    unacknowledged: Deque<Piece<L>, PIECES>,
     /// Acknowledged pieces whose source is still in use.
-    lingering: Deque<Piece<L::Ticket>, PIECES>,
+    lingering: Deque<Piece<L>, PIECES>,
     staged: Cursor,
     freed: u32,
+    are_pulls_refused: bool,
     next_id: u32,
+    /// Counts, from the first id on, the sends whose last piece has ended.
+    ended: u32,
+    /// A refused pull is queued again behind later sends. They are back in order once `ended` has reached this.
+    in_order_at: Option<u32>,
     /// Sends before this id lack only their records' departure.
     acknowledged: u32,
     done: u32,
@@ -129,7 +156,10 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
             lingering: Deque::new(),
             staged,
             freed: staged.position,
+            are_pulls_refused: false,
             next_id: id,
+            ended: id,
+            in_order_at: None,
             acknowledged: id,
             done: id,
         }
@@ -170,7 +200,7 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
         self.retired = self.retired.wrapping_add(1);
         let id = self.next_id;
         self.next_id = id.wrapping_add(1);
-        self.acknowledged = self.next_id;
+        (self.ended, self.acknowledged) = (self.next_id, self.next_id);
         if lane.flush()? {
             self.done = self.acknowledged;
         }
@@ -217,10 +247,18 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
             .filter_map(|piece| piece.ticket)
     }
 
-    fn read_records(&mut self, lane: &L) -> Result<(), Error> {
+    fn read_records(&mut self, lane: &mut L) -> Result<(), Error> {
         let record = &mut self.record;
         while self.channel.receive_into(lane, record)? {
-            advance(&mut self.freed, record.progress(), self.staged.position)?;
+            advance(&mut self.freed, record.progress() & !PULLS_REFUSED, self.staged.position)?;
+            if record.progress() & PULLS_REFUSED != 0 {
+                self.are_pulls_refused = true;
+                lane.end_pulls();
+                let pieces = self.lingering.iter_mut().chain(&mut self.unacknowledged);
+                for pull in pieces.filter_map(|piece| piece.pull.as_mut()) {
+                    pull.is_refused |= !self.staged.has_passed(self.freed, pull.freed_at);
+                }
+            }
             if !record.body().is_empty() {
                 let ready = Ready::decode(record.body())?;
                 // Its message has already left inline.
@@ -243,7 +281,9 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
         len: u64,
         tag: i32,
     ) -> Result<Option<u32>, L::Error> {
-        let Some(ready) = self.ready.front().filter(|_| !self.sends.is_full()) else { return Ok(None) };
+        // A send keeps its right to a place in the queue until it has ended, since its pull may be refused.
+        let has_room = (self.next_id.wrapping_sub(self.ended) as usize) < SENDS;
+        let Some(ready) = self.ready.front().filter(|_| has_room) else { return Ok(None) };
         let mut buffers = ready.targets.iter().zip(0u32..);
         let Some((target, index)) = buffers.find(|(t, index)| t.tag == tag && self.matched >> index & 1 == 0)
         else {
@@ -290,7 +330,10 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
         let Some(send) = self.sends.front_mut().filter(|_| !self.unacknowledged.is_full()) else {
             return Ok(false);
         };
-        let (mut len, mut staged, mut pulled_at) = (send.rest.len, self.staged, None);
+        if self.are_pulls_refused && matches!(send.route, Some(Route::Pulled(_))) {
+            *send = Send::staged_instead(send.source, send.rest);
+        }
+        let (mut len, mut staged, mut pull) = (send.rest.len, self.staged, None);
         let destination = match send.route {
             None => None,
             Some(Route::Direct(place)) => Some(Destination::Direct(place)),
@@ -302,7 +345,7 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
             }
             Some(Route::Pulled(_)) => {
                 staged = staged.place(PIECE_ALIGN).1;
-                pulled_at = Some(staged.position);
+                pull = Some(Pull { source: send.source, freed_at: staged.position, is_refused: false });
                 None
             }
         };
@@ -320,7 +363,7 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
         send.rest.len -= len;
         let delivery = (!send.silent).then_some(Delivery { len, ..send.rest });
         let ends_send = send.rest.len == 0;
-        let _ = self.unacknowledged.push_back(Piece { ticket, pulled_at, delivery, ends_send });
+        let _ = self.unacknowledged.push_back(Piece { ticket, pull, delivery, ends_send });
         if ends_send {
             self.sends.pop_front();
         }
@@ -340,11 +383,21 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
             }
         }
         while let Some(piece) = self.lingering.front_mut() {
-            let awaits_pull = piece.pulled_at.is_some_and(|at| !self.staged.has_passed(self.freed, at));
+            if let (Some(Pull { source, is_refused: true, .. }), Some(whole)) = (piece.pull, piece.delivery) {
+                let _ = self.sends.push_back(Send::staged_instead(source, whole));
+                self.in_order_at = Some(self.next_id);
+                self.lingering.pop_front();
+                continue;
+            }
+            let awaits_pull =
+                piece.pull.is_some_and(|pull| !self.staged.has_passed(self.freed, pull.freed_at));
             if awaits_pull || piece.poll(lane)? != PutState::Done {
                 break;
             }
-            self.acknowledged = self.acknowledged.wrapping_add(piece.ends_send.into());
+            self.ended = self.ended.wrapping_add(piece.ends_send.into());
+            if self.in_order_at.is_none_or(|at| at == self.ended) {
+                (self.acknowledged, self.in_order_at) = (self.ended, None);
+            }
             self.lingering.pop_front();
         }
         Ok(())
@@ -359,8 +412,8 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
     }
 }
 
-impl<T> Piece<T> {
-    fn poll<L: SendLane<Ticket = T>>(&mut self, lane: &mut L) -> Result<PutState, L::Error> {
+impl<L: SendLane> Piece<L> {
+    fn poll(&mut self, lane: &mut L) -> Result<PutState, L::Error> {
         let Some(ticket) = &mut self.ticket else { return Ok(PutState::Done) };
         let state = lane.poll(ticket)?;
         if state == PutState::Done {

@@ -2,6 +2,10 @@
 
 use super::{PIECE_ALIGN, Terms};
 
+/// Positions are multiples of [`PIECE_ALIGN`], which leaves this bit of the receiver's credit free. It says that nothing
+/// beyond that position is pulled.
+pub const PULLS_REFUSED: u32 = 1;
+
 /// A cursor in the staging ring, as a wrapping count of bytes.
 #[derive(Clone, Copy)]
 pub struct Cursor {

@@ -12,7 +12,8 @@ use traffic::{Group, Message};
 
 /// Rings of a realistic size, whose counters wrap soon after the start.
 fn roomy(seed: u64) -> Shape {
-    Shape { seed, terms: Terms { staging_bytes: 256 << 10, first_id: u32::MAX - 100 }, ring_lines: 256 }
+    let terms = Terms { staging_bytes: 256 << 10, first_id: u32::MAX - 100 };
+    Shape { seed, terms, ring_lines: 256, pulls_allowed: usize::MAX }
 }
 
 /// Receives of one message each.
@@ -138,6 +139,16 @@ fn messages_take_every_route() {
 }
 
 #[test]
+fn messages_are_staged_from_the_first_refused_pull_on() {
+    let message = Message { len: 3000, offset: 1, spare: 2 };
+    let groups = vec![Group { messages: vec![message; 8], completion: Completion::Required }; 50];
+    for seed in 0..24 {
+        let tally = traffic::run(Shape { pulls_allowed: 3 * seed as usize, ..roomy(seed) }, &groups);
+        assert_eq!(tally.refusals, 1, "{tally:?}");
+    }
+}
+
+#[test]
 fn an_oversized_send_fails_and_writes_nothing() {
     let mut pair = Pair::new(roomy(7));
     let (from, to) = (pair.buffer(100_001), pair.buffer(200_000));
@@ -184,10 +195,14 @@ fn groups() -> impl Strategy<Value = Vec<Group>> {
 
 fn shapes() -> impl Strategy<Value = Shape> {
     let first_id = prop_oneof![any::<u32>(), u32::MAX - 70..=u32::MAX, Just(0)];
-    (any::<u64>(), 8..14u32, first_id, 4..9u32).prop_map(|(seed, staging, first_id, lines)| Shape {
-        seed,
-        terms: Terms { staging_bytes: 1 << staging, first_id },
-        ring_lines: 1 << lines,
+    let pulls = prop_oneof![Just(usize::MAX), 0..40usize];
+    (any::<u64>(), 8..14u32, first_id, 4..9u32, pulls).prop_map(|(seed, staging, first_id, lines, pulls)| {
+        Shape {
+            seed,
+            terms: Terms { staging_bytes: 1 << staging, first_id },
+            ring_lines: 1 << lines,
+            pulls_allowed: pulls,
+        }
     })
 }
 

@@ -24,6 +24,8 @@ pub struct Shape {
     pub seed: u64,
     pub terms: Terms,
     pub ring_lines: usize,
+    /// After so many parts of messages, the system refuses the next pull.
+    pub pulls_allowed: usize,
 }
 
 /// Part of a buffer, with its tag.
@@ -59,6 +61,7 @@ pub struct Tally {
     pub flushes: usize,
     pub staged: usize,
     pub pulled: usize,
+    pub refusals: usize,
     pub inline: usize,
     /// Those of the inline ones that needed no ready record.
     pub inline_before_post: usize,
@@ -78,6 +81,7 @@ struct World {
     fragments: Vec<Fragment>,
     /// The staging ring, then the buffers of both ends.
     memory: Vec<Vec<u8>>,
+    pulls_allowed: usize,
     tally: Tally,
 }
 
@@ -268,6 +272,11 @@ impl ReceiveLane for Lane {
     }
 
     fn pull_part(&mut self, sink: &Slice, address: u64, done: u64, len: u64) -> Result<u64, Error> {
+        if self.world().pulls_allowed == 0 {
+            self.world().tally.refusals += 1;
+            return Ok(0);
+        }
+        self.world().pulls_allowed -= 1;
         let ((offset, buffer), done, left) = (split(address), done as usize, (len - done) as usize);
         let part = if self.chance(2) { left } else { self.world().rng.usize(1..=left) };
         let from = Slice { buffer: buffer as usize, offset: offset as usize + done, len: part, tag: 0 };
@@ -296,6 +305,7 @@ impl Pair {
             rings: rings.clone(),
             fragments: Vec::new(),
             memory: vec![vec![0; shape.terms.staging_bytes as usize]],
+            pulls_allowed: shape.pulls_allowed,
             tally: Tally::default(),
         }));
         let lane = |ring: usize| Lane {

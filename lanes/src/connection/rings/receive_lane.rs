@@ -5,10 +5,9 @@ use putlane_core::put::{ReceiveLane, Transport};
 use putlane_core::region::{MemoryKind, Span};
 use putlane_platform::cuda::{Direction, GpuCopy};
 use putlane_platform::host::{HostCopy, Stores};
-use putlane_platform::{Error, ErrorKind, Result};
+use putlane_platform::{Error, ErrorKind, Result, log};
 
 use super::link::RingLink;
-use crate::connection::control::Until;
 use crate::copies::{LocalBuffer, LocalCopy};
 use crate::resources::CopyContext;
 
@@ -79,10 +78,9 @@ impl ReceiveLane for RingLink {
         let part = (len - done).min(PULLED_PART);
         // SAFETY: the receiver has checked that the message fits, and the receive is still open.
         if let Err(cause) = unsafe { self.lane.pull(sink.address + done, address.wrapping_add(done), part) } {
-            self.link.control.lose(cause);
-            // A sender that has failed has said why.
-            self.link.control.read(Until::Drained, |_, _| Ok(None));
-            self.link.control.require_peer()?;
+            // If the sender has died or failed instead, its socket says so while we wait for the staged pieces.
+            log::info(format_args!("{} will stage its messages: {cause}", self.link.control.peer));
+            return Ok(0);
         }
         Ok(part)
     }
