@@ -230,4 +230,8 @@ impl SendLane for SendingLane {
         // SAFETY: the sender polls only this lane's tickets, and each until it is done.
         unsafe { self.rings.lane.poll(&mut self.rings.link.copies, ticket) }
     }
+
+    fn end_pulls(&mut self) {
+        self.is_pulled = false;
+    }
 }
