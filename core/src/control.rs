@@ -8,7 +8,7 @@ use crate::lanes::Reach;
 use crate::table::Key;
 
 /// Covers the control messages, the layout of the shared segment and the put protocol's records.
-const VERSION: u16 = 1;
+const VERSION: u16 = 2;
 /// The envelope of an [`Invitation`].
 pub const INVITATION: Format = Format { name: "connection handle", magic: *b"PLch", version: VERSION };
 /// The envelope of a [`ControlMessage`].

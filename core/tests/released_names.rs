@@ -13,7 +13,7 @@ fn hex(bytes: &[u8]) -> String {
 }
 
 #[test]
-fn handles_and_greetings_keep_their_bytes() {
+fn handles_and_greetings_keep_their_bodies() {
     let (span, allocation) = (Span { base: 3, len: 4 }, Span { base: 5, len: 6 });
     let keys: [&[u8]; Lane::COUNT] = [&[1, 2], &[], &[], &[3]];
     let handle = Exported {
@@ -32,7 +32,7 @@ fn handles_and_greetings_keep_their_bytes() {
     let bytes = hello.encode(&mut [0; 256]).unwrap().to_vec();
     assert_eq!(
         (hex(&bytes).as_str(), Notice::decode(&bytes)),
-        ("504c677201001900020300613a31010005cd1f3136a6e1fc2a", Ok(hello))
+        ("504c677202001900020300613a31010005b604fdaafac620ea", Ok(hello))
     );
 }
 

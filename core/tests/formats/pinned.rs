@@ -72,7 +72,7 @@ fn control_messages() {
         (ControlMessage::Group(&[9]), "20 0100 09"),
     ] {
         let sealed = message.encode(&mut [0; 128]).unwrap().to_vec();
-        assert_sealed(&CONTROL, &sealed, "PLgr\x01\0", body);
+        assert_sealed(&CONTROL, &sealed, "PLgr\x02\0", body);
         assert_eq!(ControlMessage::decode(&sealed), Ok(message));
     }
 }
