@@ -29,8 +29,11 @@ pub struct Mesh {
     peers: Vec<Peer>,
     own_block: OwnBlock,
     backlog: Backlog,
-    /// Exchanges that follow the backlog, since they were posted before all were connected or could not be prepared.
+    /// Exchanges that follow the backlog, since they were posted before all were connected, could not be prepared, or
+    /// are held or behind one that is.
     unprepared: VecDeque<Exchange>,
+    /// The numbers of those that are held.
+    held: Vec<u64>,
     fabrics: Vec<Arc<dyn Exporter>>,
     /// One region for each mapping that has been a target, for all peers.
     regions: GrowingTable<Region>,
@@ -58,6 +61,7 @@ impl Mesh {
             own_block: OwnBlock::new(runtime.resources.clone()),
             backlog: Backlog::default(),
             unprepared: VecDeque::new(),
+            held: Vec::new(),
             fabrics: Vec::new(),
             regions: GrowingTable::default(),
             targets: BTreeMap::new(),
@@ -117,6 +121,28 @@ impl Mesh {
             self.unprepared.push_back(exchange);
         }
         number
+    }
+
+    /// Gives an exchange its place in the order, and returns its number. Until [`Self::release`] its memory is neither
+    /// read nor written, and later exchanges wait behind it.
+    ///
+    /// # Safety
+    /// As [`Self::post`].
+    pub(crate) unsafe fn hold(&mut self, exchange: Exchange) -> u64 {
+        let number = self.posted();
+        self.unprepared.push_back(exchange);
+        self.held.push(number);
+        number
+    }
+
+    /// Lets the held exchanges go whose numbers `is_due` picks.
+    pub(crate) fn release(&mut self, is_due: impl Fn(u64) -> bool) {
+        self.held.retain(|&number| !is_due(number));
+    }
+
+    #[inline]
+    pub(crate) fn is_held(&self, number: u64) -> bool {
+        self.held.contains(&number)
     }
 
     /// Posts an exchange and makes progress, which is all that a short one usually needs. An error is kept for
@@ -302,7 +328,7 @@ impl Mesh {
             (self.peers, self.joining) = (pairs.into_iter().map(Peer::new).collect(), None);
             std::mem::take(&mut self.untold).into_iter().for_each(|message| self.tell(message));
         }
-        while let Some(&exchange) = self.unprepared.front() {
+        while let Some(&exchange) = self.unprepared.front().filter(|_| !self.is_held(self.backlog.posted())) {
             self.queue(&exchange)?;
             self.unprepared.pop_front();
         }

@@ -8,13 +8,20 @@ use putlane_core::ucc::status::Status;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::handles::{Address, Handle, Handles};
-use super::requests::{Callback, Plan, Requests};
+use super::requests::{Callback, Plan, Request, Requests};
 use super::team::{Allgather, Membership, Puts, Team};
 use crate::resources::{CopyContext, Profile, Reader};
 use crate::runtime::Runtime;
 
-/// No kernel waits for a UCC collective, and nothing reads its buffers before it has ended.
+/// Nothing reads a UCC collective's buffers before it has ended, and its copies come from the context that libucc's do.
 pub const PROFILE: Profile = Profile { polled_up_to: 0, reader: Reader::Cpu, context: CopyContext::Primary };
+
+/// Names a post that [`Engine::post_held`] has made, for as long as its team lives.
+#[derive(Clone, Copy)]
+pub struct HeldPost {
+    pub team: Address,
+    number: u64,
+}
 
 pub struct Engine<A> {
     pub handles: Handles,
@@ -72,6 +79,41 @@ impl<A: Allgather> Engine<A> {
 
     pub fn is_ours(&self, request: Address) -> bool {
         self.requests.get(request).is_some()
+    }
+
+    /// The team and the context of a request that can be posted now, or `None` if it is libucc's.
+    pub fn check_post(&self, request: Address) -> Result<Option<(Address, Address)>> {
+        let Some(slot) = self.requests.get(request) else { return Ok(None) };
+        let team = slot.postable()?.team;
+        let Some(Team { context, puts: Some(puts), .. }) = self.teams.get(&team) else {
+            return Err(no_team());
+        };
+        puts.failure().map(|()| Some((team, *context)))
+    }
+
+    /// Posts a request of ours, which neither starts nor ends before [`Self::release`] or the end of its team.
+    ///
+    /// # Safety
+    /// As [`Self::post`].
+    pub unsafe fn post_held(&mut self, request: Address) -> Result<HeldPost> {
+        let slot = self.requests.get(request).ok_or(putlane_core::Error::Stale("request"))?;
+        let request @ &Request { team, .. } = slot.postable()?;
+        let puts = self.teams.get_mut(&team).and_then(|team| team.puts.as_mut()).ok_or_else(no_team)?;
+        // SAFETY: the caller has promised the buffers.
+        unsafe { puts.post_held(request, slot.status) }.map(|number| HeldPost { team, number })
+    }
+
+    /// Lets a held post start, once those before it on its team have.
+    pub fn release(&mut self, post: HeldPost) {
+        if let Some(puts) = self.teams.get_mut(&post.team).and_then(|team| team.puts.as_mut()) {
+            puts.release(post.number);
+        }
+    }
+
+    /// Whether a held post's status shows its end.
+    pub fn has_ended(&self, post: HeldPost) -> bool {
+        let puts = self.teams.get(&post.team).and_then(|team| team.puts.as_ref());
+        puts.is_none_or(|puts| puts.has_ended(post.number))
     }
 
     /// Posts a request. False if it is libucc's.

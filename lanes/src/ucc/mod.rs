@@ -7,7 +7,7 @@ mod handles;
 mod requests;
 mod team;
 
-pub use engine::{Engine, PROFILE, no_team};
+pub use engine::{Engine, HeldPost, PROFILE, no_team};
 pub use handles::{Address, Handle, Handles, unknown_handle};
 pub use requests::{Callback, Plan};
 pub use team::{Allgather, Membership, Puts, Team, status_of};

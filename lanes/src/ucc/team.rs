@@ -110,10 +110,11 @@ impl<A: Allgather> Puts<A> {
         oldest < mesh.finished()
     }
 
-    /// Fails the requests in flight, if there are any, and with them the mesh.
+    /// Fails the requests in flight, held or not, if there are any, and with them the mesh.
     pub fn fail(&mut self, error: Error) {
         if let (Ok(mesh), Some(_)) = (&mut self.mesh, self.ledger.oldest()) {
             mesh.fail(error);
+            mesh.release(|_| true);
         }
     }
 
@@ -139,6 +140,36 @@ impl<A: Allgather> Puts<A> {
             word.set(status::OK);
             return Ok(());
         }
+        self.follow(number, request, word)
+    }
+
+    /// Posts a request that starts only at [`Self::release`], and returns its exchange's number.
+    ///
+    /// # Safety
+    /// As [`Self::post`].
+    pub(super) unsafe fn post_held(&mut self, request: &Request, word: StatusWord) -> Result<u64> {
+        self.failure()?;
+        let mesh = self.mesh.as_mut().map_err(|error| error.clone())?;
+        // SAFETY: the caller has promised the buffers, and the plan has checked what can be.
+        let number = unsafe { mesh.hold(request.plan.exchange) };
+        self.follow(number, request, word).map(|()| number)
+    }
+
+    pub(super) fn release(&mut self, number: u64) {
+        if let Ok(mesh) = &mut self.mesh {
+            mesh.release(|held| held == number);
+        }
+    }
+
+    /// Whether the post with this exchange has been reported by [`Self::next_ended`].
+    pub(super) fn has_ended(&self, number: u64) -> bool {
+        self.ledger.oldest().is_none_or(|oldest| oldest > number)
+    }
+
+    /// Enters a post in the ledger, and shows it as in progress.
+    #[inline]
+    fn follow(&mut self, number: u64, request: &Request, word: StatusWord) -> Result<()> {
+        let (plan, mesh) = (&request.plan, self.mesh.as_mut().map_err(|error| error.clone())?);
         let deadline = plan.timeout.map(|timeout| clock::now() + timeout);
         let posted = self.ledger.post(Flight {
             number,
@@ -155,6 +186,10 @@ impl<A: Allgather> Puts<A> {
     #[inline]
     pub(super) fn next_ended(&mut self) -> Option<(Status, Callback)> {
         let mesh = self.mesh.as_ref().ok()?;
+        // A program that has seen the end makes no more progress, so its stream would stop at the request for good.
+        if mesh.is_held(self.ledger.oldest()?) {
+            return None;
+        }
         let failure = mesh.failure().err();
         let ((word, callback), ending) = self.ledger.take_ended(mesh.finished(), failure.is_some())?;
         let status = match failure.filter(|_| ending != Ending::Done).map(|error| self.explain(error)) {
@@ -219,7 +254,7 @@ impl<A: Allgather> Puts<A> {
     }
 
     #[inline]
-    fn failure(&self) -> Result<()> {
+    pub(super) fn failure(&self) -> Result<()> {
         let mesh = self.mesh.as_ref().map_err(Error::clone)?;
         mesh.failure().map_err(|error| self.explain(error).during("the team's puts have ended"))
     }
