@@ -16,6 +16,13 @@ pub const CUDA: c_uint = 1;
 pub const CUDA_MANAGED: c_uint = 2;
 pub const UNKNOWN_MEMORY: c_uint = 5;
 
+pub const CUDA_STREAM: c_uint = 0;
+pub const CPU_THREAD: c_uint = 1;
+pub const ROCM_STREAM: c_uint = 2;
+
+const COLLECTIVE_POST: c_uint = 1 << 0;
+pub const COMPUTE_COMPLETE: c_uint = 1 << 2;
+
 pub const UINT8: u64 = 5 << 3;
 
 /// `ucc_mem_map_t`.
@@ -118,8 +125,39 @@ impl TeamAttributes {
 /// `ucc_ev_t`.
 #[repr(C)]
 pub struct Event {
-    kind: c_uint,
+    pub kind: c_uint,
     context: *mut c_void,
     context_size: usize,
     pub request: Address,
+}
+
+impl Event {
+    /// What an execution engine tells the application once it has taken a request.
+    pub fn posted(request: Address) -> Self {
+        Self { kind: COLLECTIVE_POST, context: std::ptr::null_mut(), context_size: 0, request }
+    }
+}
+
+/// `ucc_ee_params_t`.
+#[repr(C)]
+pub struct EngineParams {
+    pub kind: c_uint,
+    pub context: Address,
+    pub context_size: usize,
+}
+
+/// `ucc_ee_executor_params_t`.
+#[repr(C)]
+pub struct ExecutorParams {
+    mask: u64,
+    kind: c_uint,
+    task_types: u64,
+}
+
+impl ExecutorParams {
+    pub fn without_tasks(kind: c_uint) -> Self {
+        const FIELD_TYPE: u64 = 1 << 0;
+        const FIELD_TASK_TYPES: u64 = 1 << 1;
+        Self { mask: FIELD_TYPE | FIELD_TASK_TYPES, kind, task_types: 0 }
+    }
 }

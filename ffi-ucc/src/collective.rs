@@ -8,12 +8,12 @@ use putlane_lanes::ucc::{Membership, Puts, Team, no_team};
 use putlane_platform::boundary::null;
 use putlane_platform::{Result, log};
 
-use crate::abi::{self, Address, CollectiveArgs, Event, Status};
+use crate::abi::{self, Address, CollectiveArgs, Status};
 use crate::allgather::NativeAllgather;
 use crate::arguments::Arguments;
-use crate::entry::{entry, refuse};
+use crate::entry::{refuse, stand_in};
 use crate::forward::Forwarded;
-use crate::native::{Ucc, ucc};
+use crate::native::Ucc;
 use crate::state::{self, State, if_used, state};
 
 /// How long a call waits for the other ranks to connect, where they could not hear from us otherwise.
@@ -29,8 +29,9 @@ pub unsafe extern "C" fn ucc_collective_init(
     request: *mut Address,
     team: Address,
 ) -> Status {
-    entry("ucc_collective_init", || {
-        let ucc = ucc()?;
+    // SAFETY: the arguments are as UCC takes them.
+    let forward = |ucc: &Ucc| unsafe { (ucc.calls.ucc_collective_init)(args, request, team) };
+    stand_in("ucc_collective_init", forward, |ucc| {
         for (address, name) in
             [(args as Address, "coll_args"), (request as Address, "request"), (team, "team")]
         {
@@ -43,7 +44,7 @@ pub unsafe extern "C" fn ucc_collective_init(
         unsafe {
             let call = Call::new((*args).mask, (*args).kind, || (*args).flags);
             if ucc.maps.is_none() || !call.has_handles() {
-                return Ok((ucc.calls.ucc_collective_init)(args, request, team));
+                return Ok(forward(ucc));
             }
             init_with_handles(ucc, &Arguments::new(call, &*args), &mut *request, team)
         }
@@ -181,46 +182,20 @@ pub unsafe fn wait_for_start(
 /// As for UCC's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_collective_post(request: Address) -> Status {
-    entry("ucc_collective_post", || {
+    // SAFETY: the arguments are as UCC takes them.
+    let forward = |ucc: &Ucc| unsafe { (ucc.calls.ucc_collective_post)(request) };
+    stand_in("ucc_collective_post", forward, |ucc| {
         if request == 0 {
             return Err(null("request"));
         }
-        // SAFETY: the caller's promise.
-        unsafe {
-            if let Some(mut state) = if_used() {
-                if state.engine.post(request)? {
-                    return Ok(abi::OK);
-                }
-                state.check_forwarded(request)?;
-            }
-            Ok((ucc()?.calls.ucc_collective_post)(request))
-        }
-    })
-}
-
-/// Starts a request of libucc's when an event comes. libucc would take one of ours for a task of its own.
-///
-/// # Safety
-/// As for UCC's.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucc_collective_triggered_post(engine: Address, event: *mut Event) -> Status {
-    const CALL: &str = "ucc_collective_triggered_post";
-    entry(CALL, || {
-        // SAFETY: the caller's promise.
-        let request = unsafe { event.as_ref() }.map(|event| event.request).filter(|&request| request != 0);
-        let request = request.ok_or_else(|| null("the event, or its request,"))?;
-        if let Some(state) = if_used() {
-            if state.engine.is_ours(request) {
-                return refuse(
-                    CALL,
-                    "a collective with global handles needs ucc_collective_post",
-                    abi::NOT_SUPPORTED,
-                );
+        if let Some(mut state) = if_used() {
+            // SAFETY: UCC has the caller keep a request's buffers valid until it has ended.
+            if unsafe { state.engine.post(request) }? {
+                return Ok(abi::OK);
             }
             state.check_forwarded(request)?;
         }
-        // SAFETY: the caller's promise.
-        Ok(unsafe { (ucc()?.calls.ucc_collective_triggered_post)(engine, event) })
+        Ok(forward(ucc))
     })
 }
 
@@ -230,13 +205,14 @@ pub unsafe extern "C" fn ucc_collective_triggered_post(engine: Address, event: *
 /// As for UCC's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_context_progress(context: Address) -> Status {
-    entry("ucc_context_progress", || {
+    // SAFETY: the arguments are as UCC takes them.
+    let forward = |ucc: &Ucc| unsafe { (ucc.calls.ucc_context_progress)(context) };
+    stand_in("ucc_context_progress", forward, |ucc| {
         if context == 0 {
             return Err(null("context"));
         }
         let ours = state::progress(context);
-        // SAFETY: the caller's promise.
-        let theirs = unsafe { (ucc()?.calls.ucc_context_progress)(context) };
+        let theirs = forward(ucc);
         Ok(ours.filter(|&ours| ours != abi::OK).unwrap_or(theirs))
     })
 }
@@ -247,7 +223,9 @@ pub unsafe extern "C" fn ucc_context_progress(context: Address) -> Status {
 /// As for UCC's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_collective_finalize(request: Address) -> Status {
-    entry("ucc_collective_finalize", || {
+    // SAFETY: the arguments are as UCC takes them.
+    let forward = |ucc: &Ucc| unsafe { (ucc.calls.ucc_collective_finalize)(request) };
+    stand_in("ucc_collective_finalize", forward, |ucc| {
         if request == 0 {
             return Err(null("request"));
         }
@@ -259,8 +237,7 @@ pub unsafe extern "C" fn ucc_collective_finalize(request: Address) -> Status {
             // Taken out first: once libucc is done, another thread may get a request at the same address.
             forwarded = state.forwarded.remove(&request);
         }
-        // SAFETY: the caller's promise.
-        let status = unsafe { (ucc()?.calls.ucc_collective_finalize)(request) };
+        let status = forward(ucc);
         if let Some(forwarded) = forwarded.filter(|_| status == abi::INVALID_PARAM) {
             // It is still in flight.
             state().forwarded.insert(request, forwarded);

@@ -1,7 +1,7 @@
 //! putlane behind UCC's memory map API: `ucc_mem_map`, `ucc_mem_unmap`, and the collectives that use them.
 //!
-//! Our handle wraps libucc's. `mapping`, `collective` and `lifetimes` hold the calls that we stand in for; each
-//! either works on the engine in `state` or goes on to libucc, through `native`.
+//! Our handle wraps libucc's. `mapping`, `collective`, `trigger` and `lifetimes` hold the calls that we stand in for;
+//! each either works on the engine in `state` or goes on to libucc, through `native`.
 //!
 //! # Safety of the entry points
 //! Each takes what UCC's header says. Beyond that, NULL is refused wherever it would be followed, and handles
@@ -16,7 +16,9 @@ mod arguments;
 /// cbindgen:ignore
 mod collective;
 mod entry;
+mod execution;
 mod forward;
+mod gates;
 /// cbindgen:ignore
 mod lifetimes;
 /// cbindgen:ignore
@@ -25,6 +27,8 @@ mod native;
 mod plan;
 mod probe;
 mod state;
+/// cbindgen:ignore
+mod trigger;
 
 use putlane_platform::log::{self, Level};
 use putlane_platform::settings;

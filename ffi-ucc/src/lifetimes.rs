@@ -1,18 +1,20 @@
 //! Follows the lives of teams and contexts, which UCC has no getters for.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use putlane_lanes::ucc::{Allgather, Membership, Puts, Team};
-use putlane_platform::{Error, ErrorKind};
+use putlane_platform::{Error, ErrorKind, log};
 
 use crate::abi::{self, Address, Status, TeamAttributes, TeamParams};
 use crate::collective::wait_for_start;
-use crate::entry::entry;
-use crate::native::{Ucc, ucc};
+use crate::entry::stand_in;
+use crate::native::Ucc;
 use crate::state::{self, Abandoned, state};
 
 /// How long the end of a team waits for ranks that have not come to its first collective.
 const GATHERING_LIMIT: Duration = Duration::from_secs(1);
+/// How long the end of a context waits for streams that have not come to requests of its teams.
+const STREAM_LIMIT: Duration = Duration::from_secs(5);
 
 /// Starts to make a team, and notes its context and our rank.
 ///
@@ -25,11 +27,13 @@ pub unsafe extern "C" fn ucc_team_create_post(
     params: *const TeamParams,
     team: *mut Address,
 ) -> Status {
-    entry("ucc_team_create_post", || {
-        let (ucc, mut attributes) = (ucc()?, TeamAttributes::rank_and_size());
+    // SAFETY: the arguments are as UCC takes them.
+    let forward = |ucc: &Ucc| unsafe { (ucc.calls.ucc_team_create_post)(contexts, count, params, team) };
+    stand_in("ucc_team_create_post", forward, |ucc| {
+        let mut attributes = TeamAttributes::rank_and_size();
         // SAFETY: the caller's promise; a success means that libucc has used all three pointers.
         unsafe {
-            let status = (ucc.calls.ucc_team_create_post)(contexts, count, params, team);
+            let status = forward(ucc);
             if status >= abi::OK
                 && ucc.maps.is_some()
                 && (ucc.calls.ucc_team_get_attr)(*team, &mut attributes) == abi::OK
@@ -53,12 +57,13 @@ pub unsafe extern "C" fn ucc_team_create_post(
 /// As for UCC's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_team_destroy(team: Address) -> Status {
-    entry("ucc_team_destroy", || {
-        let ucc = ucc()?;
+    // SAFETY: the arguments are as UCC takes them.
+    let forward = |ucc: &Ucc| unsafe { (ucc.calls.ucc_team_destroy)(team) };
+    stand_in("ucc_team_destroy", forward, |ucc| {
         // SAFETY: the caller's promise.
         unsafe {
             wait_for_start(ucc, team, Puts::is_gathering, GATHERING_LIMIT);
-            Ok(if end_team(ucc, team) { (ucc.calls.ucc_team_destroy)(team) } else { abi::OK })
+            Ok(if end_team(ucc, team) { forward(ucc) } else { abi::OK })
         }
     })
 }
@@ -69,8 +74,9 @@ pub unsafe extern "C" fn ucc_team_destroy(team: Address) -> Status {
 /// As for UCC's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_context_destroy(context: Address) -> Status {
-    entry("ucc_context_destroy", || {
-        let ucc = ucc()?;
+    // SAFETY: the arguments are as UCC takes them.
+    let forward = |ucc: &Ucc| unsafe { (ucc.calls.ucc_context_destroy)(context) };
+    stand_in("ucc_context_destroy", forward, |ucc| {
         if context == 0 {
             return Err(putlane_platform::boundary::null("context"));
         }
@@ -86,6 +92,7 @@ pub unsafe extern "C" fn ucc_context_destroy(context: Address) -> Status {
             for team in teams {
                 end_team(ucc, team);
             }
+            open_last_gates(context);
             destroy_abandoned(ucc, context);
             // libucc may write their buffers to the last.
             state().abandoned.extract_if(.., |team| team.context == context).for_each(std::mem::forget);
@@ -95,9 +102,24 @@ pub unsafe extern "C" fn ucc_context_destroy(context: Address) -> Status {
                 state().retire(&handle);
                 ucc.release(handle.native);
             }
-            Ok((ucc.calls.ucc_context_destroy)(context))
+            Ok(forward(ucc))
         }
     })
+}
+
+/// A gate can be opened only once its stream has reached it, and nothing would do so after the context's end.
+fn open_last_gates(context: Address) {
+    let deadline = Instant::now() + STREAM_LIMIT;
+    while state().gates.has_any(context) {
+        if Instant::now() > deadline {
+            log::warn(
+                "ucc_context_destroy: a stream has not come to a triggered collective, and will stop there",
+            );
+            return state().gates.abandon(context);
+        }
+        state::progress(context);
+        std::thread::sleep(Duration::from_micros(100));
+    }
 }
 
 /// False if libucc's team must stay for now.
@@ -114,6 +136,7 @@ unsafe fn end_team(ucc: &Ucc, team: Address) -> bool {
     if let Some(context) = context {
         state::progress(context);
     }
+    state().gates.forget_team(team);
     let Some(Team { context, puts, .. }) = state().engine.remove_team(team) else { return true };
     // SAFETY: a team's context lives.
     unsafe { destroy_abandoned(ucc, context) };

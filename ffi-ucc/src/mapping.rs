@@ -15,8 +15,8 @@ use putlane_platform::boundary::{null, required};
 use putlane_platform::{Error, ErrorKind, Result};
 
 use crate::abi::{self, Address, MapParams, Segment, Status};
-use crate::entry::{entry, refuse};
-use crate::native::{MapCalls, Ucc, ucc};
+use crate::entry::{refuse, stand_in};
+use crate::native::{MapCalls, Ucc};
 use crate::probe::Probe;
 use crate::state::state;
 
@@ -38,8 +38,12 @@ pub unsafe extern "C" fn ucc_mem_map(
     size: *mut usize,
     block: *mut Address,
 ) -> Status {
-    entry("ucc_mem_map", || {
-        let ucc = ucc()?;
+    let forward = |ucc: &Ucc| match &ucc.maps {
+        // SAFETY: the arguments are as UCC takes them.
+        Some(maps) => unsafe { (maps.ucc_mem_map)(context, mode, params, size, block) },
+        None => abi::NOT_IMPLEMENTED,
+    };
+    stand_in("ucc_mem_map", forward, |ucc| {
         let Some(maps) = &ucc.maps else { return refuse("ucc_mem_map", TOO_OLD, abi::NOT_IMPLEMENTED) };
         if context == 0 {
             return Err(null("context"));
@@ -67,8 +71,12 @@ pub unsafe extern "C" fn ucc_mem_map(
 /// As for UCC's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_mem_unmap(block: *mut Address) -> Status {
-    entry("ucc_mem_unmap", || {
-        let ucc = ucc()?;
+    let forward = |ucc: &Ucc| match &ucc.maps {
+        // SAFETY: the argument is as UCC takes it.
+        Some(maps) => unsafe { (maps.ucc_mem_unmap)(block) },
+        None => abi::NOT_IMPLEMENTED,
+    };
+    stand_in("ucc_mem_unmap", forward, |ucc| {
         if ucc.maps.is_none() {
             return refuse("ucc_mem_unmap", TOO_OLD, abi::NOT_IMPLEMENTED);
         }

@@ -1,11 +1,14 @@
-//! libucc's own entry points. They call back into ours, so no lock may be held across one.
+//! libucc's own entry points. Many call back into ours, so no lock may be held across one unless it is known not to.
 
 use std::ffi::{CStr, c_uint, c_void};
 
 use putlane_platform::loaded::Loaded;
-use putlane_platform::{Error, ErrorKind, Result, log};
+use putlane_platform::{Error, ErrorKind, Result, log, settings};
 
-use crate::abi::{Address, CollectiveArgs, Event, MapParams, Status, TeamAttributes, TeamParams};
+use crate::abi::{
+    Address, CollectiveArgs, EngineParams, Event, ExecutorParams, MapParams, Status, TeamAttributes,
+    TeamParams,
+};
 
 macro_rules! functions {
     ($(#[$doc:meta] $table:ident { $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* })*) => {$(
@@ -46,6 +49,19 @@ functions! {
         ucc_mem_map(Address, c_uint, *const MapParams, *mut usize, *mut Address) -> Status;
         ucc_mem_unmap(*mut Address) -> Status;
     }
+    /// What a triggered post needs. Only the first three are in UCC's header.
+    EngineCalls {
+        ucc_ee_create(Address, *const EngineParams, *mut Address) -> Status;
+        ucc_ee_destroy(Address) -> Status;
+        ucc_ee_ack_event(Address, Address) -> Status;
+        ucc_ee_get_event_internal(Address, *mut Address, Address) -> Status;
+        ucc_ee_set_event_internal(Address, *mut Event, Address) -> Status;
+        ucc_ee_executor_init(*const ExecutorParams, *mut Address) -> Status;
+        ucc_ee_executor_start(Address, Address) -> Status;
+        ucc_ee_executor_status(Address) -> Status;
+        ucc_ee_executor_stop(Address) -> Status;
+        ucc_ee_executor_finalize(Address) -> Status;
+    }
 }
 
 /// The libucc of this process.
@@ -53,6 +69,9 @@ pub struct Ucc {
     pub calls: Calls,
     /// `None` before UCC 1.5, where we only forward.
     pub maps: Option<MapCalls>,
+    pub engines: Option<EngineCalls>,
+    /// Whether `PUTLANE_DISABLE` leaves every call to libucc.
+    pub takes_all: bool,
     /// Whether unmap frees a handle's block and writes NULL, as it does from UCC 1.6 on.
     pub unmap_frees: bool,
 }
@@ -76,12 +95,14 @@ fn find() -> Option<Ucc> {
     // SAFETY: the outputs are live locals.
     unsafe { (calls.ucc_get_version)(&mut major, &mut minor, &mut 0) };
     let maps = MapCalls::resolve(library).filter(|_| (major, minor) >= (1, 5));
-    if maps.is_none() {
+    let takes_all = settings::is_disabled();
+    if maps.is_none() && !takes_all {
         log::warn(format_args!(
             "this is UCC {major}.{minor}, and putlane needs 1.5 or later: all goes to libucc"
         ));
     }
-    Some(Ucc { calls, maps, unmap_frees: (major, minor) >= (1, 6) })
+    let engines = EngineCalls::resolve(library);
+    Some(Ucc { calls, maps, engines, takes_all, unmap_frees: (major, minor) >= (1, 6) })
 }
 
 impl Ucc {

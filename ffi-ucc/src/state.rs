@@ -1,4 +1,4 @@
-//! All that the shim knows, under one lock. libucc and callbacks re-enter us, so neither is called under it.
+//! All that the shim knows, under one lock. libucc and callbacks re-enter us, so no call that might is made under it.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,6 +13,7 @@ use putlane_platform::{Error, Result, lock};
 use crate::abi::{self, Address, Status};
 use crate::allgather::NativeAllgather;
 use crate::forward::Forwarded;
+use crate::gates::Gates;
 
 static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
 
@@ -27,6 +28,7 @@ pub struct State {
     /// By context, from its first export on, with the form that handles carry.
     pub lifelines: BTreeMap<Address, (Option<Lifeline>, [u8; Invitation::BYTES])>,
     pub abandoned: Vec<Abandoned>,
+    pub gates: Gates,
 }
 
 /// A team that the application has destroyed, and that libucc keeps until its allgather has ended.
@@ -55,9 +57,15 @@ pub fn if_used() -> Option<MutexGuard<'static, State>> {
 /// `None` if none has ended.
 pub fn progress(context: Address) -> Option<Status> {
     let (mut guard, mut outcome) = (if_used()?, None);
-    guard.engine.progress(context);
+    let State { engine, gates, .. } = &mut *guard;
+    gates.start_reached(context, engine);
+    engine.progress(context);
     // One at a time, since a callback may do anything to any request or team.
-    while let Some((status, callback)) = guard.engine.next_ended(context) {
+    loop {
+        let ended = guard.engine.next_ended(context);
+        // A callback may wait for its request's stream.
+        guard = open_due_gates(guard, context);
+        let Some((status, callback)) = ended else { return outcome };
         outcome = outcome.filter(|&first| first != abi::OK).or(Some(status));
         if let Some(function) = callback.function {
             drop(guard);
@@ -66,7 +74,18 @@ pub fn progress(context: Address) -> Option<Status> {
             guard = state();
         }
     }
-    outcome
+}
+
+#[inline]
+fn open_due_gates(mut guard: MutexGuard<'static, State>, context: Address) -> MutexGuard<'static, State> {
+    loop {
+        let State { engine, gates, .. } = &mut *guard;
+        let Some(gate) = gates.take_due(context, engine) else { return guard };
+        drop(guard);
+        // SAFETY: a gate is due only once it has been reached, and libucc outlives the context.
+        unsafe { gate.open() };
+        guard = state();
+    }
 }
 
 impl State {
