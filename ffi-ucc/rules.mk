@@ -10,7 +10,8 @@ PACKAGES_ucc-1.8 += openmpi cuda-cudart
 
 UCC_GPU_PROGRAMS := $(addprefix build/ucc/1.8/,client client-linked bench)
 UCC_PROGRAMS := $(UCC_MAPPING:%=build/ucc/%/client) $(UCC_MAPPING:%=build/ucc/%/client-linked) \
-	$(UCC_TOO_OLD:%=build/ucc/%/old-client) build/ucc/1.8/client-mpi build/ucc/1.8/fault-client $(UCC_GPU_PROGRAMS)
+	$(UCC_TOO_OLD:%=build/ucc/%/old-client) build/ucc/1.8/client-mpi build/ucc/1.8/fault-client $(UCC_GPU_PROGRAMS) \
+	build/ucc/fake_stream.so build/ucc/key_audit.so
 FIXTURES += $(if $(CONDA),$(UCC_PROGRAMS))
 GPU_FIXTURES += $(if $(CONDA),$(UCC_GPU_PROGRAMS))
 
@@ -25,11 +26,15 @@ ucc-bench: tree build/ucc/1.8/bench
 UCC_JOB := $(addprefix tests/clients/ucc/,job.c job.h)
 UCC_BUFFERS := $(addprefix tests/clients/ucc/,buffers.c buffers.h memory.c)
 UCC_SCENARIOS := $(UCC_JOB) $(UCC_BUFFERS) $(addprefix tests/clients/ucc/,client.c scenarios.h)
-UCC_CLIENT := $(UCC_SCENARIOS) $(addprefix tests/clients/ucc/,results.c bad_handles.c failures.c)
+UCC_CLIENT := $(UCC_SCENARIOS) $(addprefix tests/clients/ucc/,results.c bad_handles.c failures.c triggered.c fake_stream.h)
 UCC_FAULTS := $(UCC_SCENARIOS) $(addprefix tests/clients/ucc/,lost_rank.c resources.c strangers.c)
 # Each program finds its host relative to itself, so that the checkout may move.
 UCC_LINK = mkdir -p $(@D) && $(CC) $(CFLAGS) $(STRICT) -pthread -isystem .hosts/ucc-$*/include -Iinclude -o $@ \
 	$(filter %.c,$^) -L.hosts/ucc-$*/lib -Wl,--allow-shlib-undefined,-rpath,'$$ORIGIN/../../../.hosts/ucc-$*/lib'
+
+build/ucc/fake_stream.so: tests/clients/ucc/fake_stream.h
+build/ucc/%.so: tests/clients/ucc/%.c
+	mkdir -p $(@D) && $(CC) $(CFLAGS) $(STRICT) -shared -fPIC -o $@ $< -ldl
 
 build/ucc/%/client: $(UCC_CLIENT) tests/clients/ucc/meet_in_file.c .hosts/ucc-%/.complete
 	$(UCC_LINK) -lucc -ldl

@@ -141,11 +141,15 @@ void bad_collectives(void) {
 void misused_requests(void) {
     exchange e = plan(ALLTOALL, source, target, 8);
     ucc_coll_req_h request = init(&e);
-    EXPECT(UCC_ERR_NOT_SUPPORTED, ucc_collective_triggered_post(NULL, &(ucc_ev_t){.req = request}));
+    ucc_ev_t event = {.ev_type = UCC_EVENT_COMPUTE_COMPLETE, .req = request};
+    ucc_ee_h engine;
+    OK(ucc_ee_create(team, &(ucc_ee_params_t){.ee_type = UCC_EE_CPU_THREAD}, &engine));
+    REFUSED(ucc_collective_triggered_post(NULL, &event));
     if (rank == 0) {
         OK(ucc_collective_post(request));
         EXPECT(UCC_INPROGRESS, ucc_collective_test(request));
         REFUSED(ucc_collective_post(request));
+        REFUSED(ucc_collective_triggered_post(engine, &event));
         REFUSED(ucc_collective_finalize(request));
     }
     barrier();
@@ -156,6 +160,8 @@ void misused_requests(void) {
     OK(ucc_collective_finalize(request));
     REFUSED(ucc_collective_finalize(request));
     REFUSED(ucc_collective_post(request));
+    REFUSED(ucc_collective_triggered_post(engine, &event));
+    OK(ucc_ee_destroy(engine));
 
     /* A request of libucc's outlives its handle. */
     e = plan(ALLGATHER, NULL, target, 8);

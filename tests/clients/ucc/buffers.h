@@ -5,13 +5,18 @@
 typedef enum { MALLOC, SHAREABLE, GPU, GPU_VMM, GPU_MANAGED } memory_kind;
 
 memory_kind kind_named(const char *name);
-/* Whether putlane is loaded. */
+/* Whether putlane is loaded, and not disabled. */
 bool is_shimmed(void);
 char *allocate(memory_kind kind, size_t len);
 void release(memory_kind kind, char *memory, size_t len);
 void store(memory_kind kind, char *to, const void *from, size_t len);
 void load(memory_kind kind, void *to, const char *from, size_t len);
 size_t free_gpu_bytes(void);
+void *new_stream(void);
+/* Queues a pause of 20 ms. */
+void pause_stream(void *stream);
+void copy_on(void *stream, char *to, const char *from, size_t len);
+void wait_for_stream(void *stream);
 
 typedef struct {
     memory_kind kind;

@@ -126,7 +126,8 @@ void progress_for(double seconds) {
 
 ucc_status_t wait_for(ucc_coll_req_h request) {
     double start = now();
-    while (ucc_collective_test(request) == UCC_INPROGRESS) {
+    /* One of libucc's that waits for its stream still counts as initialized. */
+    while (ucc_collective_test(request) > UCC_OK) {
         progress_for(0);
         rest_if_long(start);
         CHECK(now() < start + 60);

@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <putlane/ucc.h>
+#include <unistd.h>
 
 #define SHIM(name) ((__typeof__(name) *)dlsym(RTLD_DEFAULT, #name))
 /* Every argument that we pass is an integer or a pointer. */
@@ -32,7 +33,7 @@ memory_kind kind_named(const char *name) {
     return kind;
 }
 
-bool is_shimmed(void) { return SHIM(putlane_ucc_alloc); }
+bool is_shimmed(void) { return SHIM(putlane_ucc_alloc) && !getenv("PUTLANE_DISABLE"); }
 
 static size_t granules(size_t len) { return (len + VMM_GRANULE - 1) / VMM_GRANULE * VMM_GRANULE; }
 
@@ -91,3 +92,18 @@ size_t free_gpu_bytes(void) {
     CU(cuMemGetInfo_v2, &free_bytes, &total);
     return free_bytes;
 }
+
+void *new_stream(void) {
+    const unsigned non_blocking = 1;
+    void *stream;
+    CU(cuStreamCreate, &stream, non_blocking);
+    return stream;
+}
+
+static void doze(void *unused) { (void)unused, usleep(20000); }
+
+void pause_stream(void *stream) { CU(cuLaunchHostFunc, stream, doze, NULL); }
+
+void copy_on(void *stream, char *to, const char *from, size_t len) { CU(cuMemcpyDtoDAsync_v2, to, from, len, stream); }
+
+void wait_for_stream(void *stream) { CU(cuStreamSynchronize, stream); }

@@ -88,6 +88,23 @@ void long_blocks(void) {
     for (int round = 0; round < 3; round++) warmed_up(target, LARGEST), progress_for(0.002);
 }
 
+/* Blocks that are long enough to be pulled, with staged and inline ones between them. */
+void blocks_in_flight(void) {
+    size_t blocks[] = {200000, 3000, 200000, 8, 200000, 200000, 3000}, used = 0;
+    exchange all[COUNT(blocks)];
+    ucc_coll_req_h requests[COUNT(blocks)];
+    for (size_t index = 0; index < COUNT(blocks); index++) {
+        all[index] = plan(ALLTOALL, source, target, blocks[index]);
+        move_by(&all[index], used);
+        used += ROOM(blocks[index]);
+        requests[index] = post(&all[index]);
+    }
+    for (size_t index = 0; index < COUNT(blocks); index++) {
+        OK(finish(requests[index]));
+        verify(&all[index]);
+    }
+}
+
 /* From here on the system refuses cross-memory attach, as a container's seccomp profile may. */
 void no_ptrace(void) {
     struct sock_filter steps[] = {

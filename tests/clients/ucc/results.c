@@ -5,6 +5,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <time.h>
+#include <unistd.h>
 
 void sizes(void) {
     size_t blocks[] = {1, 8, 256, 257, 4096, 65537, LARGEST};
@@ -34,6 +35,15 @@ void large_team(void) {
     if (rank == 0) nanosleep(&(struct timespec){.tv_sec = 1}, NULL);
     OK(finish(request));
     verify(&e);
+}
+
+/* What would show that putlane is at work: a longer handle, its threads, its sockets and its segments. */
+void footprint(void) {
+    warmed_up(target, 70000);
+    int files = access(getenv("PUTLANE_DIR"), F_OK) ? 0 : entries_in(getenv("PUTLANE_DIR"));
+    printf("rank %d has a footprint of %zu bytes a handle, %d threads, %d files in PUTLANE_DIR and %d segments\n", rank,
+           target->handle_len, entries_in("/proc/self/task"), files, mappings_named("memfd:putlane"));
+    barrier();
 }
 
 void datatypes(void) {

@@ -13,7 +13,7 @@ extern buffer *source, *target;
 /* results.c: these hold on stock UCC too. */
 #define RESULTS(X) \
     X(sizes) X(datatypes) X(persistent) X(callbacks) X(in_flight) X(late_poster) X(forwarded) X(onesided_alltoallv) \
-    X(offload) X(threads) X(large_team)
+    X(offload) X(threads) X(large_team) X(footprint)
 /* bad_handles.c */
 #define BAD_HANDLES(X) \
     X(damaged_handles) X(null_arguments) X(second_unmap) X(destroyed_context) X(bad_collectives) X(misused_requests) \
@@ -22,18 +22,22 @@ extern buffer *source, *target;
 #define FAILURES(X) \
     X(one_rank_refuses) X(unequal_sizes) X(different_orders) X(stale_import) X(unmapped_by_owner) \
     X(unmapped_in_flight) X(imports_close) X(gpu_memory_returns) X(timeout) X(abandoned) X(cannot_connect)
+/* triggered.c: all but the failures hold on stock UCC too. */
+#define TRIGGERED(X) \
+    X(triggered_on_a_thread) X(triggered_on_a_stream) X(triggered_on_two_streams) X(triggered_and_failed) \
+    X(triggered_on_a_gpu)
 /* lost_rank.c */
 #define LOST_RANK(X) \
     X(dies_before_connecting) X(dies_while_connecting) X(dies_idle) X(dies_in_a_block) X(dies_in_a_put) \
     X(stops) X(abort_while_stopped) X(cut_link)
 /* resources.c */
-#define RESOURCES(X) X(team_cycles) X(few_descriptors) X(long_blocks) X(no_ptrace) X(fork_and_exit)
+#define RESOURCES(X) X(team_cycles) X(few_descriptors) X(long_blocks) X(blocks_in_flight) X(no_ptrace) X(fork_and_exit)
 
 /* The fault client is built for one release of UCC only. */
 #ifdef FAULT_CLIENT
 #define SCENARIOS(X) LOST_RANK(X) RESOURCES(X) X(strangers)
 #else
-#define SCENARIOS(X) RESULTS(X) BAD_HANDLES(X) FAILURES(X)
+#define SCENARIOS(X) RESULTS(X) BAD_HANDLES(X) FAILURES(X) TRIGGERED(X)
 #endif
 #define DECLARE(name) void name(void);
 SCENARIOS(DECLARE)

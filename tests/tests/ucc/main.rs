@@ -2,6 +2,7 @@
 
 mod lost_rank;
 mod resources;
+mod triggered;
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -14,7 +15,8 @@ use putlane_tests::rdma::{GpuAccess, accounted_for, on_adapter, with_gpu};
 use putlane_tests::ucc::{Job, Load, NEWEST, digests, host, shim};
 use tempfile::TempDir;
 
-const RESULTS: &str = "sizes datatypes persistent callbacks in_flight late_poster forwarded";
+const RESULTS: &str =
+    "sizes datatypes persistent callbacks in_flight late_poster forwarded triggered_on_a_thread";
 const FAILURES: &str = "one_rank_refuses unequal_sizes different_orders stale_import unmapped_by_owner \
     unmapped_in_flight timeout abandoned";
 const ONE_SIDED: &str = "alltoall:0-inf:@onesided";
@@ -108,6 +110,35 @@ fn older_releases_get_everything_and_are_told_once() {
         let report = Job { program: "old-client", ..job }.run("");
         assert_eq!(report.text.matches("putlane:").count(), 3, "{}", report.text);
         assert_eq!(report.text.matches("putlane needs 1.5 or later").count(), 3);
+    }
+}
+
+#[test]
+fn disabled_it_leaves_every_call_to_libucc_whatever_else_is_set() {
+    let disabled =
+        |job: &Job| job.set("PUTLANE_DISABLE", "1").set("PUTLANE_LANES", "shn").set("PUTLANE_VERBOSE", "1");
+    let results = |job: Job| {
+        let report = job.run(&format!("{RESULTS} footprint"));
+        assert!(!report.text.contains("putlane:"), "{}", report.text);
+        let mut lines: Vec<_> =
+            report.text.lines().filter(|line| line.starts_with("rank ")).map(String::from).collect();
+        lines.sort_unstable();
+        lines
+    };
+    on_newest(|job| {
+        let stock = results(Job { load: Load::Stock, ..job.clone() });
+        assert_eq!(stock.len(), 2 * job.ranks, "{stock:?}");
+        for load in [Load::Preloaded, Load::Linked] {
+            assert_eq!(results(Job { load, ..disabled(&job) }), stock);
+        }
+        // A program that calls our allocator has no other to turn to.
+        disabled(&job).with(["shareable"; 2]).run("sizes").assert_lanes(&[]);
+    });
+    if let Some(job) = Job::on("1.4") {
+        assert_eq!(
+            Job { program: "old-client", ..disabled(&job) }.run("").text.matches("putlane:").count(),
+            0
+        );
     }
 }
 
@@ -235,7 +266,7 @@ fn bad_input_gets_a_code_and_a_line() {
                 "lie outside the region of 4096 bytes",
                 "is not an array of handles",
                 "the source and the destination overlap",
-                "needs ucc_collective_post",
+                "ucc_collective_triggered_post: ee is NULL",
                 "the request has already been finalized",
                 "one of the request's handles has been unmapped",
             ],

@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use putlane_tests::needs::has_namespaces;
+use putlane_tests::paths::built;
 use putlane_tests::process::{Setup, assert_success, isolated};
 use putlane_tests::ucc::Way::{self, Cuda, CudaStaged, Pulled, Shareable, Tcp, Ucx};
 use putlane_tests::ucc::{Job, on_each};
@@ -50,6 +51,17 @@ fn too_few_descriptors_is_an_error_that_names_the_limit_on_every_rank() {
 }
 
 #[test]
+fn ucx_keys_are_destroyed_before_their_endpoint_is_closed() {
+    on_each(&[Ucx], |_, job| {
+        // With a choice of transports an endpoint is closed, as on RDMA, and does not just end with its worker.
+        let job = job.set("NCCL_UCX_TLS", "tcp,self").set("LD_AUDIT", built("ucc/key_audit.so"));
+        let report = Job { ranks: 2, ..job }.run("long_blocks fork_and_exit");
+        let left = report.text.lines().filter_map(|line| line.split_once("is closed with "));
+        assert_eq!(left.map(|(_, left)| left).collect::<Vec<_>>(), ["0 left"; 2], "{}", report.text);
+    });
+}
+
+#[test]
 fn forbidden_ptrace_leads_to_staging() {
     on_each(&[Pulled], |_, job| {
         // libucc's own UCX would attach too.
@@ -58,6 +70,18 @@ fn forbidden_ptrace_leads_to_staging() {
         report.assert_lanes(&["shm"]);
         report.assert_says("will stage its messages: reading the peer's memory: Operation not permitted");
         assert!(!report.text.contains(" pulled="));
+    });
+}
+
+#[test]
+fn ptrace_that_is_forbidden_after_the_first_pulls_leads_to_staging() {
+    on_each(&[Pulled], |_, job| {
+        let job = job.set("UCX_TLS", "^cma").set("PUTLANE_VERBOSE", "1");
+        let report = job.run("long_blocks no_ptrace blocks_in_flight long_blocks");
+        report.assert_lanes(&["shm"]);
+        report.assert_says(" pulled=");
+        let refusal = "will stage its messages: reading the peer's memory: Operation not permitted";
+        assert_eq!(report.text.matches(refusal).count(), 3 * 2, "once for each connection: {}", report.text);
     });
 }
 
