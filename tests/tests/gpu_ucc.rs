@@ -24,6 +24,16 @@ fn ucc_results_are_exact_and_agree_with_stock() {
 }
 
 #[test]
+fn ucc_triggered_collectives_keep_their_place_in_a_stream() {
+    on_gpu(|job| {
+        job.run("triggered_on_a_gpu").assert_lanes(&["cuda"]);
+        for lane in ["cuda-staged", "tcp"] {
+            job.set("PUTLANE_LANES", lane).run("triggered_on_a_gpu").assert_lanes(&[lane]);
+        }
+    });
+}
+
+#[test]
 fn ucc_takes_every_kind_of_gpu_memory() {
     on_gpu(|job| {
         let job = Job { ranks: 2, ..job };
