@@ -6,6 +6,8 @@
 use std::ffi::c_uint;
 use std::sync::OnceLock;
 
+use putlane_platform::cuda::UnmapPause;
+
 use crate::abi::{self, Address, EngineParams, Event, ExecutorParams, Status};
 use crate::native::{EngineCalls, Ucc};
 use crate::probe::Probe;
@@ -100,13 +102,14 @@ unsafe fn has_known_layout(calls: &EngineCalls, team: Address) -> bool {
 pub struct Gate {
     calls: &'static EngineCalls,
     executor: Address,
+    _pause: UnmapPause,
 }
 
 impl Gate {
     /// # Safety
     /// The stream must be a live one of this kind.
     unsafe fn new(calls: &'static EngineCalls, kind: c_uint, stream: Address) -> Result<Self, Status> {
-        let mut executor = 0;
+        let (mut executor, _pause) = (0, UnmapPause::begin());
         // SAFETY: the caller has promised the stream, and the executor is not used after it is finalized.
         unsafe {
             match (calls.ucc_ee_executor_init)(&ExecutorParams::without_tasks(kind), &mut executor) {
@@ -114,7 +117,7 @@ impl Gate {
                 failure => return Err(failure),
             }
             match (calls.ucc_ee_executor_start)(executor, stream) {
-                abi::OK => Ok(Self { calls, executor }),
+                abi::OK => Ok(Self { calls, executor, _pause }),
                 failure => {
                     (calls.ucc_ee_executor_finalize)(executor);
                     Err(failure)

@@ -40,4 +40,4 @@ pub use shared_copier::{Attachment, CopyQueue, SharedCopier};
 #[doc(hidden)]
 pub use stream::OwnStream;
 #[doc(hidden)]
-pub use unmapping::finish_unmaps;
+pub use unmapping::{UnmapPause, finish_unmaps};

@@ -16,7 +16,8 @@ use crate::{boundary, lock, log, os};
 const FINISHING_LIMIT: Duration = Duration::from_secs(1);
 const FINISHING_PERIOD: Duration = Duration::from_micros(50);
 
-static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog { mappings: VecDeque::new(), has_thread: false });
+static BACKLOG: Mutex<Backlog> =
+    Mutex::new(Backlog { mappings: VecDeque::new(), has_thread: false, pauses: 0 });
 /// The mappings in the backlog, and the one that the thread has taken.
 static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
 /// The process that has the thread. A forked child inherits the count without it.
@@ -26,6 +27,44 @@ struct Backlog {
     mappings: VecDeque<Box<dyn Send>>,
     /// The thread ends whenever none is left.
     has_thread: bool,
+    pauses: usize,
+}
+
+impl Backlog {
+    fn is_due(&self) -> bool {
+        self.pauses == 0 && !self.mappings.is_empty()
+    }
+
+    fn start_thread(&mut self) {
+        if self.is_due() && !self.has_thread {
+            // After a failure, the next unmap tries again.
+            let started = os::thread::start("putlane-unmap", unmap_all);
+            let report =
+                |cause| log::warn(format_args!("GPU memory stays mapped: starting a thread: {cause}"));
+            self.has_thread = started.map_err(report).is_ok();
+        }
+    }
+}
+
+/// No unmap begins while one of these lives. It is for a stream that waits for copies from its own context: an unmap would
+/// wait for the stream, and keep those copies out meanwhile.
+pub struct UnmapPause(());
+
+impl UnmapPause {
+    /// Waits up to a second for an unmap that has begun.
+    pub fn begin() -> Self {
+        lock(&BACKLOG).pauses += 1;
+        wait_while(|| lock(&BACKLOG).has_thread, FINISHING_LIMIT);
+        Self(())
+    }
+}
+
+impl Drop for UnmapPause {
+    fn drop(&mut self) {
+        let mut backlog = lock(&BACKLOG);
+        backlog.pauses -= 1;
+        backlog.start_thread();
+    }
 }
 
 /// A mapping that may be dropped under any lock.
@@ -60,19 +99,14 @@ pub(super) fn unmap_later(mapping: impl Send + 'static) {
     UNFINISHED.fetch_add(1, Relaxed);
     let mut backlog = lock(&BACKLOG);
     backlog.mappings.push_back(Box::new(mapping));
-    if !backlog.has_thread {
-        // After a failure, the next unmap tries again.
-        let started = os::thread::start("putlane-unmap", unmap_all);
-        let report = |cause| log::warn(format_args!("GPU memory stays mapped: starting a thread: {cause}"));
-        backlog.has_thread = started.map_err(report).is_ok();
-    }
+    backlog.start_thread();
 }
 
 fn unmap_all() {
     let next = || {
         let mut backlog = lock(&BACKLOG);
-        backlog.has_thread = !backlog.mappings.is_empty();
-        backlog.mappings.pop_front()
+        backlog.has_thread = backlog.is_due();
+        if backlog.has_thread { backlog.mappings.pop_front() } else { None }
     };
     while let Some(mapping) = next() {
         let _ = boundary::guard("unmapping", || {
@@ -89,8 +123,12 @@ pub(super) fn has_unfinished_unmaps() -> bool {
 }
 
 pub(super) fn finish_unmaps_within(limit: Duration) {
+    wait_while(|| has_unfinished_unmaps() && lock(&BACKLOG).has_thread, limit);
+}
+
+fn wait_while(is_busy: impl Fn() -> bool, limit: Duration) {
     let began = Instant::now();
-    while has_unfinished_unmaps() && began.elapsed() < limit {
+    while is_busy() && began.elapsed() < limit {
         std::thread::sleep(FINISHING_PERIOD);
     }
 }

@@ -22,10 +22,10 @@ extern buffer *source, *target;
 #define FAILURES(X) \
     X(one_rank_refuses) X(unequal_sizes) X(different_orders) X(stale_import) X(unmapped_by_owner) \
     X(unmapped_in_flight) X(imports_close) X(gpu_memory_returns) X(timeout) X(abandoned) X(cannot_connect)
-/* triggered.c: all but the failures hold on stock UCC too. */
+/* triggered.c: all but the failures and the unmap hold on stock UCC too. */
 #define TRIGGERED(X) \
     X(triggered_on_a_thread) X(triggered_on_a_stream) X(triggered_on_two_streams) X(triggered_and_failed) \
-    X(triggered_on_a_gpu)
+    X(unmapped_behind_a_stream) X(triggered_on_a_gpu)
 /* lost_rank.c */
 #define LOST_RANK(X) \
     X(dies_before_connecting) X(dies_while_connecting) X(dies_idle) X(dies_in_a_block) X(dies_in_a_put) \

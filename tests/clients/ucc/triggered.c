@@ -148,6 +148,30 @@ void triggered_and_failed(void) {
     context = first_context, team = first_team;
 }
 
+/* On the fake driver. The real one may make an unmap wait for the stream, and keep out the copies that it waits for. */
+void unmapped_behind_a_stream(void) {
+    fake_stream stream = {0};
+    exchange e = warmed_up(target, 5000);
+    buffer *b = new_buffer(target->kind, ROOM(5000));
+    int before = mappings_named("fake-gpu");
+    warmed_up(b, 5000);
+    ucc_ee_h engine = new_engine(UCC_EE_CUDA_STREAM, &stream);
+    ucc_coll_req_h request = trigger_on_stream(engine, &e);
+    barrier();
+    unmap(&b->local);
+    barrier();
+    progress_for(0.1);
+    if (engine) CHECK(mappings_named("fake-gpu") == before + ranks - 1);
+    stream.reachable = 1;
+    OK(finish(request));
+    verify(&e);
+    for (double start = now(); mappings_named("fake-gpu") != before; progress_for(0.001)) CHECK(now() < start + 10);
+    destroy_engine(engine);
+    /* A rank that went on to unmap `target` would lower the count. */
+    barrier();
+    drop_buffer(b);
+}
+
 /* The stream fills the source before the collective, and saves the target after it. Each target is unmapped just before
  * the next collective, so its imports end while a stream waits. */
 void triggered_on_a_gpu(void) {

@@ -27,3 +27,10 @@ fn a_stream_goes_on_after_its_triggered_collective_has_failed() {
     let Some(job) = with_fake_streams(NEWEST) else { return };
     job.run("triggered_and_failed").assert_says("rank 1 has refused this collective");
 }
+
+#[test]
+fn no_gpu_memory_is_unmapped_while_a_stream_waits_for_a_collective() {
+    let Some(job) = with_fake_streams(NEWEST) else { return };
+    let job = Job { setup: job.setup.clone().fake_gpu(), ..job.with(["gpu"; 2]) };
+    job.run("unmapped_behind_a_stream").assert_lanes(&["cuda"]);
+}
