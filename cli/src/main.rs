@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod launcher;
 mod nccl_conf;
+mod nccl_library;
 mod probe;
 mod run;
 mod site;

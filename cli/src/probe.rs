@@ -16,7 +16,7 @@ use nccl_sys::Status;
 use nccl_sys::host::{Plugin, VERSIONS};
 use putlane_platform::settings::variable;
 
-use crate::bench::worker::nccl_of_pytorch;
+use crate::nccl_library;
 
 /// A plugin for a real fabric takes seconds to open its adapters.
 const TIME_LIMIT: Duration = Duration::from_secs(20);
@@ -117,5 +117,5 @@ fn has_old_nccl() -> bool {
         };
         release < FIRST_TO_TAKE_A_PATH
     };
-    open("libnccl.so.2").is_some_and(is_old) || nccl_of_pytorch().and_then(open).is_some_and(is_old)
+    open("libnccl.so.2").is_some_and(is_old) || nccl_library::of_pytorch().and_then(open).is_some_and(is_old)
 }

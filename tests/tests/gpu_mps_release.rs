@@ -234,7 +234,7 @@ fn beside_two_ports() {
     let beside = |setup: Setup| through_putlane_run(setup, &["--rdma"]).within(&ports);
     // This shows that the topology does make NCCL choose LL128.
     refusals(
-        &vec![beside(Setup::default().set("NCCL_TUNER_PLUGIN", "none")); 2],
+        &vec![beside(with_gpu_buffers().set("NCCL_TUNER_PLUGIN", "none")); 2],
         4 * MIB,
         "NCCL chose LL128",
     );

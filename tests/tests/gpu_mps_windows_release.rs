@@ -71,17 +71,17 @@ from_release! {
         errors_may_be_asked_for_while_gin_connects: check(Setup::default(), 2, "watched puts", "cuda", 1);
         jacobi_by_gin: jacobi("-gin", "nccl-gin");
         the_manuals_program_runs: first_program();
+        the_first_put_finishes_behind_a_call: no_deadlock_at_the_start(Setup::default());
+        the_first_put_finishes_behind_a_call_on_tcp: no_deadlock_at_the_start(on_lane("tcp"));
+        the_first_put_finishes_behind_a_call_without_mps: no_deadlock_at_the_start(without_mps(Setup::default()));
     }
     HOST_CALLS, read {
         collectives_on_two_ranks: collectives(2);
         collectives_on_four_ranks: collectives(4);
         reduce_scatter_stays_on_the_net_path: stays_on_the_net();
         jacobi_by_put_signal: jacobi("-put_signal", "nccl-put-signal");
-        the_first_put_finishes_behind_a_call: no_deadlock_at_the_start(Setup::default());
-        the_first_put_finishes_behind_a_call_on_tcp: no_deadlock_at_the_start(on_lane("tcp"));
-        the_first_put_finishes_behind_a_call_without_mps: no_deadlock_at_the_start(without_mps(Setup::default()));
     }
-    HOST_CALLS, write {
+    GIN, write {
         windows_alone_cost_no_second_context: costs_no_context();
     }
 }
@@ -136,13 +136,13 @@ fn costs_no_context() {
         let setup = through_putlane_run(Setup::default().set("PUTLANE_RMA", setting), &[]);
         let reports = attempt(&setup, 2, "reduce-scatter memory");
         assert_right(&reports);
-        let start = format!("{windows} windows, MiB: ");
+        let start = format!("MiB {windows}");
         let line = reports[0].text.lines().find_map(|line| line.strip_prefix(&start));
-        line.expect(&reports[0].text).parse::<u64>().unwrap()
+        line.expect(&reports[0].text).rsplit(' ').next().unwrap().parse::<u64>().unwrap()
     };
-    let (off, auto, on) = (mib("off", "without"), mib("auto", "with"), mib("on", "with"));
+    let (off, auto, on) = (mib("off", ""), mib("auto", "with "), mib("on", "with "));
     println!("MiB of a rank: {off} without the device, {auto} with windows alone, {on} with the context");
-    assert!(auto < off + BETWEEN && on > auto + BETWEEN);
+    assert!(auto < off + BETWEEN && on > auto + BETWEEN, "{off}, {auto} and {on} MiB");
 }
 
 fn recovery() {

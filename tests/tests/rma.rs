@@ -5,7 +5,7 @@ use putlane_tests::conformance::UNTOUCHED;
 use putlane_tests::group::{WIDE_SIGNALS, assert_signals_were_whole};
 use putlane_tests::lanes::{OnLane, on};
 use putlane_tests::paths::built;
-use putlane_tests::plugin::{Memory, ask_the_fake_driver, start};
+use putlane_tests::plugin::{Memory, ask_the_fake_driver, communicator, start};
 use putlane_tests::process::{Report, Setup, children, count_entries, isolated};
 use putlane_tests::ranks::{Job, in_ranks};
 use putlane_tests::rma::{Coll, QUEUES, Table, Transfer, VERSIONS};
@@ -215,15 +215,25 @@ fn only_the_ends_of_an_operation_make_a_context(lane: OnLane) {
 }
 on_each_lane!(only_the_ends_of_an_operation_make_a_context: cuda_by_kernel tcp_gpu);
 
-/// A kernel may spin from the moment that `ncclDevCommCreate` returns, so the context must be there by then.
+/// It spares a kernel's first operation the wait.
 #[test]
 fn the_set_up_of_gin_makes_the_context() {
-    in_ranks(&Setup::default().fake_gpu(), 2, |job| {
-        let coll = Table::start(11).join(&job);
+    contexts_after_the_set_up_of_gin(12, "22907", 1);
+}
+
+#[test]
+fn a_release_that_sets_gin_up_for_every_window_gets_no_context() {
+    contexts_after_the_set_up_of_gin(11, "22809", 0);
+}
+
+fn contexts_after_the_set_up_of_gin(version: u32, release: &str, expected: i32) {
+    in_ranks(&Setup::default().fake_gpu().set("FAKE_NCCL_VERSION", release), 2, |job| {
+        let (table, _network) = (Table::start(version), communicator(11));
+        let coll = table.join(&job);
         let _signals = coll.signals(Memory::Vmm, 1);
         assert_eq!(contexts_made(), 0);
         let _sources_of_values = coll.window(Memory::Host, 8);
-        assert_eq!(contexts_made(), 1);
+        assert_eq!(contexts_made(), expected);
         coll.close().unwrap();
     });
 }

@@ -166,7 +166,7 @@ fn check_files(options: &Options) -> Result<()> {
 
 /// One suite, or one for each NCCL library.
 fn suites(options: &Options) -> Result<Vec<Suite>> {
-    let nccl = |named: Option<&Path>| worker::find_nccl(named).map(Suite::Nccl);
+    let nccl = |named: Option<&Path>| crate::nccl_library::find(named).map(Suite::Nccl);
     match (options.nccl, options.gpu) {
         (true, _) if options.nccl_library.is_empty() => Ok(vec![nccl(None)?]),
         (true, _) => options.nccl_library.iter().map(|path| nccl(Some(path))).collect(),

@@ -14,7 +14,7 @@ use putlane_core::ompi::release_allows_staging;
 use super::finding::Finding;
 use super::finding::State::{Failed, Missing};
 use crate::bench::ends_within;
-use crate::bench::worker::{Nccl, nccl_of_pytorch};
+use crate::nccl_library::{self, Nccl};
 
 pub fn findings() -> [Finding; 4] {
     [nccl(), ucx(), ucc(), open_mpi()]
@@ -22,7 +22,8 @@ pub fn findings() -> [Finding; 4] {
 
 fn nccl() -> Finding {
     let describe = |path: &Path| Some(format!("{} ({})", Nccl::open(path).ok()?.version(), path.display()));
-    let found = [describe(Path::new("libnccl.so.2")), nccl_of_pytorch().as_deref().and_then(describe)];
+    let found =
+        [describe(Path::new("libnccl.so.2")), nccl_library::of_pytorch().as_deref().and_then(describe)];
     let found: Vec<_> = found.into_iter().flatten().collect();
     if found.is_empty() {
         let cause = "no libnccl.so.2 on the library path or in python3's packages";

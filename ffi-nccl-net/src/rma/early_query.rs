@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 
 use nccl_sys::Logger;
 use nccl_sys::net::Opaque;
+use nccl_sys::rma::GinV11;
 
-use super::tables::ncclGinPlugin_v11;
 use crate::environment;
 
 /// The releases that have the race. All have the layout of [`GinState`].
@@ -22,7 +22,7 @@ const RELEASES: RangeInclusive<u32> = 22807..=22903;
 /// The start of NCCL's `struct ncclGinState`.
 #[repr(C)]
 struct GinState {
-    table: *const (),
+    table: *const GinV11,
     instance: Opaque,
     _is_connected: bool,
     _kind: i32,
@@ -34,11 +34,11 @@ struct GinState {
 /// Stands for a `struct ginProxyCtx`, which is shorter. NCCL reads nothing of it but the flag, and never frees it.
 static NO_ERROR: [u64; 128] = [0; 128];
 
-/// For the output of a call of `init`.
+/// For the output of a call of our `table`'s `init`.
 ///
 /// # Safety
 /// `instance` must be what the NCCL with this logger has passed.
-pub unsafe fn make_harmless(instance: *mut Opaque, logger: Logger) {
+pub unsafe fn make_harmless(table: &GinV11, instance: *mut Opaque, logger: Logger) {
     if !environment::stated_release(logger).is_some_and(|release| RELEASES.contains(&release)) {
         return;
     }
@@ -46,7 +46,7 @@ pub unsafe fn make_harmless(instance: *mut Opaque, logger: Logger) {
     // SAFETY: these releases pass a field of either their communicator or their GIN state, and in neither the first. Only
     // the state has our table in the word before, and then all of `GinState` is there.
     unsafe {
-        if (*state).table == (&raw const ncclGinPlugin_v11).cast() {
+        if std::ptr::eq((*state).table, table) {
             for context in &(*state).contexts {
                 let _ = context.compare_exchange(null_mut(), NO_ERROR.as_ptr().cast_mut(), SeqCst, SeqCst);
             }

@@ -5,6 +5,7 @@
 //! Only operations need our CUDA context. GIN announces them by a registration, in the application's own call of
 //! `ncclDevCommCreate`. The host calls are set up at the first window whether or not they are ever made, and no call
 //! reaches us between that and their first operation. So they start there, unless `PUTLANE_RMA=on` has announced them.
+//! The same goes for GIN in the releases that set it up for every symmetric window.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -21,10 +22,13 @@ use putlane_platform::{Error, ErrorKind, Result};
 
 use super::device::QUEUE_DEPTH;
 use super::objects::{self, Context, entry_on};
-use crate::{cleared, context, entry, logger, to_key, to_pointer};
+use crate::{cleared, context, entry, environment, logger, to_key, to_pointer};
 
 /// How long a rank waits for the others to connect or to register a window. It is PyTorch's limit for NCCL.
 const TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Up to this release, NCCL sets GIN up at the first symmetric window, for kernels of its own that never use it.
+const LAST_TO_SET_UP_GIN_UNASKED: u32 = 22903;
 
 const _: () = assert!(Contact::BYTES == HANDLE_BYTES);
 
@@ -33,8 +37,6 @@ pub unsafe extern "C" fn init(context: *mut Opaque, _id: u64, logger: Logger) ->
         logger::install(logger);
         // SAFETY: NCCL's contract.
         *unsafe { required(context, "ctx") }? = std::ptr::dangling_mut();
-        // SAFETY: both are as NCCL has passed them.
-        unsafe { super::early_query::make_harmless(context, logger) };
         Ok(())
     })
 }
@@ -158,7 +160,11 @@ pub unsafe extern "C" fn reg_mr_sym(
         }
         // Each GIN context registers the sources of its `putValue` so, even one that has no signals. Windows come as GPU
         // memory, and the host calls ask for strict order on all that they register for themselves.
-        if kind == PTR_HOST && flags & MR_STRICT_ORDER == 0 {
+        let is_unasked = |release| release <= LAST_TO_SET_UP_GIN_UNASKED;
+        if kind == PTR_HOST
+            && flags & MR_STRICT_ORDER == 0
+            && !environment::stated_release(logger::installed()).is_some_and(is_unasked)
+        {
             context.coll.group.expect_operations();
         }
         Ok(())

@@ -1,8 +1,10 @@
 //! The exported tables. Each lists the adapters that fit its version's signatures.
 
+use nccl_sys::net::Opaque;
 use nccl_sys::rma::{GinV11, GinV12, GinV13, RmaV14, RmaV17};
+use nccl_sys::{Logger, SUCCESS, Status};
 
-use super::{adapters, device, operations, setup};
+use super::{adapters, device, early_query, operations, setup};
 use crate::NAME;
 
 /// A table: the entries that every version has alike, and those given.
@@ -10,7 +12,6 @@ macro_rules! table {
     ($table:ident { $($field:ident: $value:expr),* $(,)? }) => {
         $table {
             name: NAME,
-            init: setup::init,
             get_properties: device::get_properties,
             listen: setup::listen,
             dereg_mr_sym: setup::dereg_mr_sym,
@@ -28,6 +29,7 @@ macro_rules! table {
 /// GIN, as NCCL 2.28.9 to 2.29.3 know it.
 #[unsafe(no_mangle)]
 pub static ncclGinPlugin_v11: GinV11 = table!(GinV11 {
+    init: init_v11,
     devices: device::devices::<false>,
     connect: adapters::connect_v11,
     create_context: None,
@@ -38,9 +40,21 @@ pub static ncclGinPlugin_v11: GinV11 = table!(GinV11 {
     iput_signal: adapters::iput_signal_v11,
 });
 
+unsafe extern "C" fn init_v11(context: *mut Opaque, id: u64, logger: Logger) -> Status {
+    // SAFETY: all arguments are as NCCL has passed them, and a call that succeeds has had an output.
+    unsafe {
+        let status = setup::init(context, id, logger);
+        if status == SUCCESS {
+            early_query::make_harmless(&ncclGinPlugin_v11, context, logger);
+        }
+        status
+    }
+}
+
 /// GIN, as NCCL 2.29.7 knows it.
 #[unsafe(no_mangle)]
 pub static ncclGinPlugin_v12: GinV12 = table!(GinV12 {
+    init: setup::init,
     devices: device::devices::<true>,
     connect: adapters::connect_v12,
     create_context: None,
@@ -54,6 +68,7 @@ pub static ncclGinPlugin_v12: GinV12 = table!(GinV12 {
 /// GIN, as NCCL 2.30.3 and 2.30.4 know it.
 #[unsafe(no_mangle)]
 pub static ncclGinPlugin_v13: GinV13 = table!(GinV13 {
+    init: setup::init,
     devices: device::devices::<true>,
     connect: adapters::connect_v11,
     create_context: adapters::create_context_v13,
@@ -69,6 +84,7 @@ pub static ncclGinPlugin_v13: GinV13 = table!(GinV13 {
 /// RMA, as NCCL 2.30.7 and 2.31 know it.
 #[unsafe(no_mangle)]
 pub static ncclRmaPlugin_v14: RmaV14 = table!(RmaV14 {
+    init: setup::init,
     devices: device::devices::<true>,
     connect: adapters::connect_v11,
     create_context: adapters::create_context_v14,
@@ -84,6 +100,7 @@ pub static ncclRmaPlugin_v14: RmaV14 = table!(RmaV14 {
 /// RMA, as NCCL 2.32 knows it.
 #[unsafe(no_mangle)]
 pub static ncclRmaPlugin_v17: RmaV17 = table!(RmaV17 {
+    init: setup::init,
     devices: device::devices::<true>,
     get_rma_properties: device::get_rma_properties,
     connect: adapters::connect_v17,

@@ -15,8 +15,9 @@ use putlane_platform::{Result, lock};
 
 use super::interpose::{Invocation, Served, interpose};
 use super::library::{self, Library, Owner};
+use super::operation::Shared;
 use super::operation::{Operation, Workshop};
-use super::stager::{Shared, Stager};
+use super::stager::Stager;
 use crate::session::{self, Session};
 
 macro_rules! export {

@@ -11,7 +11,8 @@ use putlane_platform::{Result, lock};
 
 use super::interpose::{Invocation, Served, interpose};
 use super::library;
-use super::stager::{Shared, Stager, is_busy};
+use super::operation::Shared;
+use super::stager::{Stager, is_busy};
 
 /// What a parameter of a wait or a test is. One that has no `Count` takes a single request.
 #[derive(Clone, Copy, PartialEq)]

@@ -17,7 +17,6 @@ use putlane_core::ompi::requests::{ERR_UNKNOWN, Status};
 use putlane_platform::{ErrorKind, Result, boundary};
 
 use super::library::Owner;
-use super::orphans;
 use super::stager::{self, Stager};
 use crate::symbols::Function;
 
@@ -146,7 +145,7 @@ impl Route {
             }
         };
         // A program's calls may all end without a round of progress.
-        orphans::sweep();
+        stager::sweep_orphans();
         code
     }
 }

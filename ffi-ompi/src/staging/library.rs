@@ -63,7 +63,7 @@ impl Library {
     pub fn find() -> Result<Self> {
         Ok(Self {
             datatypes: Datatypes::find(predefined)?,
-            requests: RequestFields::find()?,
+            requests: RequestFields::find(predefined)?,
             null_request: predefined(c"ompi_request_null")?,
             null_comm: predefined(c"ompi_mpi_comm_null")?,
             no_op: predefined(c"ompi_mpi_op_no_op")?,

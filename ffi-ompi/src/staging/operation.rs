@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ops::{ControlFlow, Range};
+use std::sync::{Arc, Mutex};
 
 use putlane_core::ompi::calls::{Call, Pattern};
 use putlane_core::ompi::layout::Layout;
@@ -14,6 +15,9 @@ use putlane_platform::cuda::Location;
 use putlane_platform::cuda::blocking::{BlockingCopier, HostBlock, HostPool, Transfer};
 
 use super::library::Library;
+
+/// Any thread may reach an operation: one marks partitions ready, say, while another waits for them.
+pub type Shared = Arc<Mutex<Operation>>;
 
 /// What all operations share.
 pub struct Workshop {

@@ -6,14 +6,14 @@
 //! next message. A sweep then frees the request and the host copy.
 
 use std::collections::VecDeque;
-use std::ffi::c_int;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use putlane_platform::{Result, boundary, lock};
+use putlane_platform::{Result, lock};
 
 use super::library;
-use super::stager::{self, Shared, Stager};
+use super::operation::{Shared, Workshop};
+use super::request_fields::OnCompletion;
 
 #[derive(Clone)]
 struct Orphan {
@@ -22,51 +22,48 @@ struct Orphan {
 }
 
 /// A request is live for as long as it is in a list. Neither list is locked during a copy or a call of Open MPI's.
-#[derive(Default)]
 pub struct Orphans {
     /// Those that have results.
     receives: Mutex<Vec<Orphan>>,
     sends: Mutex<VecDeque<Orphan>>,
     count: AtomicUsize,
-}
-
-/// Runs a step for which no call is left to fail, so its error is only logged.
-fn unattended(step: impl FnOnce(&Stager) -> Result<()>) -> c_int {
-    if let Some(stager) = stager::current() {
-        let _ = boundary::guard("completing a freed request", || step(stager));
-    }
-    0
-}
-
-/// Ends the orphans that are complete.
-pub extern "C" fn sweep() -> c_int {
-    unattended(|stager| stager.orphans.sweep(stager))
-}
-
-/// # Safety
-/// Only Open MPI may call it, as it completes the request.
-unsafe extern "C" fn deliver(request: usize) -> c_int {
-    unattended(|stager| {
-        let found = lock(&stager.orphans.receives).iter().find(|orphan| orphan.request == request).cloned();
-        // SAFETY: this is the request's callback.
-        let outcome = unsafe { stager.shop.library.requests.outcome(request) };
-        found.map_or(Ok(()), |orphan| lock(&orphan.operation).deliver(&stager.shop, outcome))
-    })
+    on_completion: OnCompletion,
 }
 
 impl Orphans {
+    /// `on_completion` must pass its request on to [`Self::deliver`].
+    pub fn new(on_completion: OnCompletion) -> Self {
+        Self {
+            receives: Mutex::default(),
+            sends: Mutex::default(),
+            count: AtomicUsize::new(0),
+            on_completion,
+        }
+    }
+
+    /// Copies a receive's data to the GPU.
+    ///
+    /// # Safety
+    /// Open MPI must be running this request's callback.
+    pub unsafe fn deliver(&self, shop: &Workshop, request: usize) -> Result<()> {
+        let found = lock(&self.receives).iter().find(|orphan| orphan.request == request).cloned();
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { shop.library.requests.outcome(request) };
+        found.map_or(Ok(()), |orphan| lock(&orphan.operation).deliver(shop, outcome))
+    }
+
     /// Takes over a request.
     ///
     /// # Safety
     /// The request must be active, and nobody else's to use from now on.
-    pub unsafe fn adopt(&self, stager: &Stager, request: usize, operation: Shared) -> Result<()> {
+    pub unsafe fn adopt(&self, shop: &Workshop, request: usize, operation: Shared) -> Result<()> {
         self.count.fetch_add(1, Relaxed);
         if lock(&operation).awaits_results() {
             let mut receives = lock(&self.receives);
             receives.push(Orphan { request, operation });
             // SAFETY: no sweep can free the request while we hold the list, and the one that does takes the
             // callback back.
-            unsafe { stager.shop.library.requests.call_on_completion(request, deliver) };
+            unsafe { shop.library.requests.call_on_completion(request, self.on_completion) };
             drop(receives);
             // Another thread may be completing it, and be past the callback. Progress waits for the transport's lock,
             // and the sweep that follows our call then finds the request complete.
@@ -74,7 +71,7 @@ impl Orphans {
         } else {
             lock(&self.sends).push_back(Orphan { request, operation });
         }
-        library::call_on_progress(sweep)
+        Ok(())
     }
 
     /// Forgets them all, once MPI has ended.
@@ -84,16 +81,17 @@ impl Orphans {
         self.count.store(0, Relaxed);
     }
 
-    fn sweep(&self, stager: &Stager) -> Result<()> {
+    /// Frees the requests that are complete, and hands their operations to `retire`.
+    pub fn sweep(&self, shop: &Workshop, retire: impl Fn(Shared)) -> Result<()> {
         if self.count.load(Relaxed) == 0 || library::is_finalized()? {
             return Ok(());
         }
-        while let Some(orphan) = self.take_receive(stager)?.or_else(|| self.take_send(stager)) {
+        while let Some(orphan) = self.take_receive(shop)?.or_else(|| self.take_send(shop)) {
             self.count.fetch_sub(1, Relaxed);
-            stager.retire(orphan.operation);
+            retire(orphan.operation);
             // SAFETY: the request is complete, and only this thread has taken it from its list.
             unsafe {
-                stager.shop.library.requests.forget_callback(orphan.request, deliver);
+                shop.library.requests.forget_callback(orphan.request, self.on_completion);
                 library::free_request(orphan.request)?;
             }
         }
@@ -102,8 +100,8 @@ impl Orphans {
 
     /// Takes out a receive that is complete. If it missed its callback it is delivered first, while it is still in the
     /// list, so that another thread's sweep waits for the copy too.
-    fn take_receive(&self, stager: &Stager) -> Result<Option<Orphan>> {
-        let requests = &stager.shop.library.requests;
+    fn take_receive(&self, shop: &Workshop) -> Result<Option<Orphan>> {
+        let requests = &shop.library.requests;
         loop {
             // SAFETY: the list is locked, so its requests are live.
             let found = lock(&self.receives).iter().find_map(|orphan| unsafe {
@@ -112,7 +110,7 @@ impl Orphans {
                     .then(|| (orphan.clone(), requests.outcome(orphan.request)))
             });
             let Some((Orphan { operation, .. }, outcome)) = found else { return Ok(None) };
-            lock(&operation).deliver(&stager.shop, outcome)?;
+            lock(&operation).deliver(shop, outcome)?;
             let mut receives = lock(&self.receives);
             if let Some(index) =
                 receives.iter().position(|other| Shared::ptr_eq(&other.operation, &operation))
@@ -123,10 +121,10 @@ impl Orphans {
     }
 
     /// Takes out the first send if it is complete, and else puts it last. Nobody waits for a send, so one look will do.
-    fn take_send(&self, stager: &Stager) -> Option<Orphan> {
+    fn take_send(&self, shop: &Workshop) -> Option<Orphan> {
         let mut sends = lock(&self.sends);
         // SAFETY: the list is locked, so its requests are live.
-        if unsafe { stager.shop.library.requests.is_complete(sends.front()?.request) } {
+        if unsafe { shop.library.requests.is_complete(sends.front()?.request) } {
             return sends.pop_front();
         }
         sends.rotate_left(1);

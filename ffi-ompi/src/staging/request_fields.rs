@@ -1,6 +1,6 @@
 //! The fields that all of Open MPI's requests have, which tell what MPI's own calls do not.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicUsize};
@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicUsize};
 use putlane_core::ompi::requests::{Outcome, Status};
 use putlane_platform::{Error, ErrorKind, Result};
 
-use super::library::predefined;
 use crate::layout::Class;
 
 /// Open MPI calls it with a request that has its status and is about to be marked complete. It must return 0.
@@ -36,9 +35,9 @@ pub struct RequestFields {
 
 impl RequestFields {
     /// Fails if this build's requests have other fields.
-    pub fn find() -> Result<Self> {
+    pub fn find(variable: fn(&CStr) -> Result<usize>) -> Result<Self> {
         // SAFETY: the variables are classes in every build, and their libraries stay loaded.
-        let size = |class| predefined(class).map(|class| unsafe { (*(class as *const Class)).instance_size });
+        let size = |class| variable(class).map(|class| unsafe { (*(class as *const Class)).instance_size });
         let offset = size(c"opal_free_list_item_t_class")?;
         if size(c"ompi_request_t_class")? != offset + size_of::<Fields>() {
             return Err(Error::new(ErrorKind::Usage, "its requests are unlike any that we know"));

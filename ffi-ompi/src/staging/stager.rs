@@ -3,6 +3,7 @@
 //! An operation is locked for as long as its copies take, and every wait looks in these tables. So no operation is
 //! locked while a table is.
 
+use std::ffi::c_int;
 use std::fmt::Write;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -10,17 +11,14 @@ use std::sync::{Arc, Mutex, OnceLock};
 use putlane_core::ompi::calls::CALLS;
 use putlane_core::ompi::requests::{Access, Outcome, Synchronisation};
 use putlane_core::ompi::support::Support;
-use putlane_platform::{Result, lock, log, settings};
+use putlane_platform::{Result, boundary, lock, log, settings};
 use rustc_hash::FxHashMap;
 
 use super::library::{self, Library};
-use super::operation::{Operation, Workshop};
+use super::operation::{Shared, Workshop};
 use super::orphans::Orphans;
 use crate::session::{self, Session};
 use crate::symbols;
-
-/// Any thread may reach an operation: one marks partitions ready, say, while another waits for them.
-pub type Shared = Arc<Mutex<Operation>>;
 
 /// An operation that has a request, or a file with a split collective.
 struct Tracked {
@@ -34,7 +32,7 @@ struct Tracked {
 
 pub struct Stager {
     pub shop: Workshop,
-    pub orphans: Orphans,
+    orphans: Orphans,
     session: &'static Session,
     support: OnceLock<Support>,
     idle: Mutex<Vec<Shared>>,
@@ -63,7 +61,7 @@ pub fn get() -> Option<&'static Stager> {
             .inspect_err(|error| session::say(format_args!("cannot stage GPU buffers: {error}")));
         Some(Stager {
             shop: Workshop { copier: &session.copier, library: library.ok()?, pool: Default::default() },
-            orphans: Orphans::default(),
+            orphans: Orphans::new(deliver_orphan),
             session,
             support: OnceLock::new(),
             idle: Mutex::default(),
@@ -87,6 +85,26 @@ pub fn current() -> Option<&'static Stager> {
 #[inline(always)]
 pub fn is_busy() -> bool {
     IN_FLIGHT.load(Relaxed) > 0
+}
+
+/// Runs a step for which no call is left to fail, so its error is only logged.
+fn unattended(step: impl FnOnce(&Stager) -> Result<()>) -> c_int {
+    if let Some(stager) = current() {
+        let _ = boundary::guard("completing a freed request", || step(stager));
+    }
+    0
+}
+
+/// Ends the freed requests that are complete.
+pub extern "C" fn sweep_orphans() -> c_int {
+    unattended(|stager| stager.orphans.sweep(&stager.shop, |operation| stager.retire(operation)))
+}
+
+/// # Safety
+/// Only Open MPI may call it, as it completes the request.
+unsafe extern "C" fn deliver_orphan(request: usize) -> c_int {
+    // SAFETY: the caller's promise.
+    unattended(|stager| unsafe { stager.orphans.deliver(&stager.shop, request) })
 }
 
 /// Prints the statistics, and frees all host copies. MPI has ended, and its datatypes with it.
@@ -205,7 +223,8 @@ impl Stager {
     pub unsafe fn adopt(&self, request: usize, operation: Shared) -> Result<()> {
         self.forget(request, &operation, None);
         // SAFETY: the request is active, and the program has given it up.
-        unsafe { self.orphans.adopt(self, request, operation) }
+        unsafe { self.orphans.adopt(&self.shop, request, operation) }?;
+        library::call_on_progress(sweep_orphans)
     }
 
     /// How many one-sided operations have been issued.

@@ -171,35 +171,6 @@ static void host_deadlocks() {
     call_behind([] { start_ring(largest); }, [] { expect(sink, largest, previous(), previous()); });
 }
 
-// The communicator's first operation reaches the plugin while its origin and its target are both inside `call`. The
-// plugin makes its context only then.
-static void first_put_behind(std::function<void()> call) {
-    prepare(largest);
-    meet();
-    if (rank == 0) {
-        CUDA(cudaLaunchHostFunc(stream, [](void *) { usleep(500000); }, nullptr));
-        NCCL(ncclPutSignal(source, largest, ncclUint32, 1, windows.sink, 0, 0, 0, 0, comm, stream));
-    } else {
-        wait_for(0, 1);
-    }
-    REQUIRE(cudaStreamQuery(stream) == cudaErrorNotReady);
-    call();
-    if (rank == 1) expect(sink, largest, 0, 0);
-    verify("the first put", largest);
-}
-
-static void first_put_behind_a_free() {
-    void *device;
-    CUDA(cudaMalloc(&device, 1 << 20));
-    first_put_behind([=] { CUDA(cudaFree(device)); });
-}
-
-static void first_put_behind_a_launch() {
-    first_put_behind([] { idle<5><<<1, 1, 0, stream>>>(); });
-}
-
-static void report_memory() { printf("%s windows, MiB: %zu\n", windows.sink ? "with" : "without", gpu_mib()); }
-
 __global__ void add_in_window(Windows w, uint64_t *word) {
     ncclGin gin(w.comm, 0);
     ncclTeam world = ncclTeamWorld(w.comm);
@@ -218,13 +189,63 @@ static void signals_in_a_window() {
 }
 #endif
 
-// Another thread asks for errors while GIN connects, as PyTorch's watchdog does.
-static void watched() {
+#if HAS_HOST_CALLS
+static void prepare_one_put() {}
+
+static void start_one_put() {
+    if (rank == 1) return wait_for(0, 1);
+    NCCL(ncclPutSignal(source, largest, ncclUint32, 1, windows.sink, 0, 0, 0, 0, comm, stream));
+}
+#else
+__global__ void put_or_wait(Windows w, size_t bytes) {
+    ncclGin gin(w.comm, 0);
+    if (bytes && w.comm.rank == 0) gin.put(ncclTeamWorld(w.comm), 1, w.sink, 0, w.source, 0, bytes, ncclGin_SignalInc{0});
+    if (bytes && w.comm.rank == 1) gin.waitSignal(ncclCoopThread(), 0, 1);
+    if (bytes) gin.flush(ncclCoopThread());
+}
+
+// A kernel's first launch would wait for the stream.
+static void prepare_one_put() {
+    NCCL(create_device_comm());
+    put_or_wait<<<1, 1, 0, stream>>>(windows, 0);
+}
+
+static void start_one_put() { put_or_wait<<<1, 1, 0, stream>>>(windows, largest * 4); }
+#endif
+
+// The communicator's first operation reaches the plugin while its origin and its target are both inside `call`. The
+// plugin may make its context only then.
+static void first_put_behind(std::function<void()> call) {
+    prepare_one_put();
+    prepare(largest);
+    meet();
+    if (rank == 0) CUDA(cudaLaunchHostFunc(stream, [](void *) { usleep(500000); }, nullptr));
+    start_one_put();
+    REQUIRE(cudaStreamQuery(stream) == cudaErrorNotReady);
+    call();
+    if (rank == 1) expect(sink, largest, 0, 0);
+    verify("the first put", largest);
+}
+
+static void first_put_behind_a_free() {
+    void *device;
+    CUDA(cudaMalloc(&device, 1 << 20));
+    first_put_behind([=] { CUDA(cudaFree(device)); });
+}
+
+static void first_put_behind_a_launch() {
+    first_put_behind([] { idle<5><<<1, 1, 0, stream>>>(); });
+}
+
+static void report_memory() { printf("MiB %s windows: %zu\n", windows.sink ? "with" : "without", gpu_mib()); }
+
+// Another thread asks for errors during `call`, as PyTorch's watchdog does.
+static void watched(std::function<void()> call) {
     std::atomic<bool> is_made = false;
     std::thread watchdog([&] {
         for (ncclResult_t error; !is_made; usleep(100)) NCCL(ncclCommGetAsyncError(comm, &error));
     });
-    NCCL(create_device_comm());
+    call();
     is_made = true;
     watchdog.join();
 }
@@ -238,7 +259,10 @@ int main(int argc, char **argv) {
         {"reduce-scatter", reduce_scatters},
         {"all-to-all", all_to_alls},
         {"refused", refused},
-        {"watched", watched},
+        {"watched", [] { watched([] { NCCL(create_device_comm()); }); }},
+        {"first-put-behind-a-free", first_put_behind_a_free},
+        {"first-put-behind-a-launch", first_put_behind_a_launch},
+        {"memory", report_memory},
         {"early-exit", early_exit},
 #if HAS_HOST_CALLS
         {"gets", [] { exchanges<GETS>(shares()); }},
@@ -246,15 +270,14 @@ int main(int argc, char **argv) {
         {"host-calls", host_calls},
         {"graph", host_calls_in_a_graph},
         {"host-deadlocks", host_deadlocks},
-        {"first-put-behind-a-free", first_put_behind_a_free},
-        {"first-put-behind-a-launch", first_put_behind_a_launch},
-        {"memory", report_memory},
 #endif
     };
     alarm(60);
     begin(argc, argv);
     allocate_buffers();
-    register_windows();
+    // Up to NCCL 2.29.3, GIN already connects here.
+    if (argv[5] == std::string("watched")) watched(register_windows);
+    else register_windows();
     for (int index = 5; index < argc; index++) modes.at(argv[index])();
     end();
 }

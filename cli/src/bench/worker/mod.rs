@@ -6,7 +6,6 @@ mod data;
 mod gpu;
 mod idle;
 mod nccl;
-mod nccl_library;
 mod plugin;
 mod rank;
 mod spinner;
@@ -17,7 +16,6 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 pub use gpu::describe_gpu;
-pub use nccl_library::{Nccl, find as find_nccl, of_pytorch as nccl_of_pytorch};
 use putlane_core::region::MemoryKind;
 
 use self::rank::Rank;

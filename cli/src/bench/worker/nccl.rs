@@ -14,9 +14,9 @@ use rustix::time::ClockId;
 use super::clock::{cpu_seconds, timed};
 use super::data::{Data, shift, word};
 use super::gpu::{describe_gpu, gpu_of};
-use super::nccl_library::{Comm, Nccl, SUM, UINT32, UniqueId};
 use super::rank::{Introduce, Rank};
 use crate::bench::messages::{Batch, Operation, Start, Timing};
+use crate::nccl_library::{Comm, Nccl, SUM, UINT32, UniqueId};
 
 pub struct NcclRank {
     rank: usize,
