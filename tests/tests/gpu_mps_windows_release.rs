@@ -134,7 +134,13 @@ fn costs_no_context() {
     const BETWEEN: u64 = 128;
     let mib = |setting, windows| {
         let setup = through_putlane_run(Setup::default().set("PUTLANE_RMA", setting), &[]);
-        let reports = attempt(&setup, 2, "reduce-scatter memory");
+        // The first releases connect only for a device communicator, which PyTorch makes with its first window.
+        let has_device_comm = release() < VALUES && setting != "off";
+        let reports = attempt(
+            &setup,
+            2,
+            if has_device_comm { "watched reduce-scatter memory" } else { "reduce-scatter memory" },
+        );
         assert_right(&reports);
         let start = format!("MiB {windows}");
         let line = reports[0].text.lines().find_map(|line| line.strip_prefix(&start));

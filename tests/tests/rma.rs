@@ -222,7 +222,7 @@ fn the_set_up_of_gin_makes_the_context() {
 }
 
 #[test]
-fn a_release_that_sets_gin_up_for_every_window_gets_no_context() {
+fn a_release_that_sets_gin_up_unasked_gets_no_context() {
     contexts_after_the_set_up_of_gin(11, "22809", 0);
 }
 

@@ -5,7 +5,7 @@
 //! Only operations need our CUDA context. GIN announces them by a registration, in the application's own call of
 //! `ncclDevCommCreate`. The host calls are set up at the first window whether or not they are ever made, and no call
 //! reaches us between that and their first operation. So they start there, unless `PUTLANE_RMA=on` has announced them.
-//! The same goes for GIN in the releases that set it up for every symmetric window.
+//! The same goes for GIN in the releases that set it up unasked.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -27,7 +27,8 @@ use crate::{cleared, context, entry, environment, logger, to_key, to_pointer};
 /// How long a rank waits for the others to connect or to register a window. It is PyTorch's limit for NCCL.
 const TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Up to this release, NCCL sets GIN up at the first symmetric window, for kernels of its own that never use it.
+/// Up to this release, NCCL sets GIN up for every device communicator that spans nodes. PyTorch makes one with each
+/// group's first window, and so does NCCL 2.29.
 const LAST_TO_SET_UP_GIN_UNASKED: u32 = 22903;
 
 const _: () = assert!(Contact::BYTES == HANDLE_BYTES);
