@@ -1,6 +1,6 @@
 INSTALLS += install-nccl-net
 SINGLE_TABLES := $(foreach version,6 7 8 9 10 11 12,build/tables/v$(version)/libnccl-net-putlane.so)
-FIXTURES += $(patsubst %,build/doubles/%.so,nccl_identity site_plugin nccl_tls nccl_tls_stripped nccl_without_tls_stripped)
+FIXTURES += $(patsubst %,build/doubles/%.so,nccl_identity pytorch site_plugin nccl_tls nccl_tls_stripped nccl_without_tls_stripped)
 GPU_FIXTURES += $(SINGLE_TABLES)
 
 .PHONY: install-nccl-net
@@ -9,6 +9,11 @@ install-nccl-net: build
 	install -d $(DEST)/lib/putlane
 	ln -sf ../libnccl-net-putlane.so $(DEST)/lib/putlane/libnccl-net.so
 	ln -sf ../libnccl-net-putlane.so $(DEST)/lib/putlane/libnccl-net-putlane.so
+
+# The plugin knows PyTorch by this name alone.
+build/doubles/pytorch.so:
+	mkdir -p $(@D)
+	$(CC) -shared -Wl,-soname,libtorch_cuda.so -o $@ -x c /dev/null
 
 build/doubles/nccl_%_stripped.so: tests/doubles/nccl_tls.c
 	mkdir -p $(@D)

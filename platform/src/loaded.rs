@@ -7,7 +7,8 @@ use crate::os::limits::require_descriptors;
 use crate::{Result, lock};
 
 /// Whether this process has loaded the library with this soname.
-pub(crate) fn is_loaded(soname: &CStr) -> bool {
+#[doc(hidden)]
+pub fn is_loaded(soname: &CStr) -> bool {
     // SAFETY: the name ends in NUL, nothing is loaded, and the reference that this takes is given back.
     unsafe {
         let library = libc::dlopen(soname.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);

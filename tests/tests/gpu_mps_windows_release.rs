@@ -134,8 +134,8 @@ fn costs_no_context() {
     const BETWEEN: u64 = 128;
     let mib = |setting, windows| {
         let setup = through_putlane_run(Setup::default().set("PUTLANE_RMA", setting), &[]);
-        // The first releases connect only for a device communicator, which PyTorch makes with its first window.
-        let has_device_comm = release() < VALUES && setting != "off";
+        // Without the host calls, NCCL connects only for a device communicator. The first releases do so unasked.
+        let has_device_comm = matches!((setting, release()), ("on", ..HOST_CALLS) | ("auto", ..VALUES));
         let reports = attempt(
             &setup,
             2,

@@ -3,6 +3,9 @@
 use super::tuning::NEWEST_RELEASE;
 use crate::group::MAX_RANKS;
 
+/// Up to this release, NCCL sets GIN up for every device communicator that spans nodes, whether or not that asks for it.
+pub const LAST_TO_SET_UP_GIN_UNASKED: u32 = 22903;
+
 /// What the decision depends on.
 #[derive(Clone, Copy, Debug)]
 pub struct Situation {
@@ -11,6 +14,9 @@ pub struct Situation {
     pub is_our_network: bool,
     /// As `ncclGetVersion` gives it, or `None` if NCCL hides it.
     pub release: Option<u32>,
+    /// PyTorch 2.11 makes a device communicator for its symmetric memory, and destroys that at exit, after the
+    /// communicator that it belongs to. With GIN set up, NCCL then follows a freed pointer.
+    pub is_in_pytorch: bool,
     /// Whether NCCL would otherwise drive an RDMA card itself.
     pub nccl_has_its_own: bool,
     /// Whether NCCL would move ReduceScatter on windows to GIN unasked, where it is slower than on our net path.
@@ -31,6 +37,9 @@ impl Situation {
             None if self.release.is_none_or(|release| release > NEWEST_RELEASE) => Some(
                 "this NCCL is newer than any that was run, or hides its release; PUTLANE_RMA=on tries it",
             ),
+            None if self.is_in_pytorch && self.release <= Some(LAST_TO_SET_UP_GIN_UNASKED) => {
+                Some("PyTorch may crash at exit with this NCCL's GIN; PUTLANE_RMA=on risks that")
+            }
             None if self.nccl_has_its_own => {
                 Some("NCCL has its own for RDMA cards; PUTLANE_RMA=on takes ours")
             }
@@ -59,6 +68,7 @@ mod tests {
             setting: None,
             is_our_network: true,
             release: Some(NEWEST_RELEASE),
+            is_in_pytorch: true,
             nccl_has_its_own: false,
             would_reroute: false,
             wants_host_buffers: false,
@@ -71,9 +81,13 @@ mod tests {
         };
         assert_eq!(offers(plain), [true, true, false]);
         assert_eq!(offers(Situation { is_our_network: false, ..plain }), [false; 3]);
-        for release in [None, Some(NEWEST_RELEASE + 1)] {
+        for release in [None, Some(22809), Some(NEWEST_RELEASE + 1)] {
             assert_eq!(offers(Situation { release, ..plain }), [false, true, false]);
         }
+        assert_eq!(
+            offers(Situation { release: Some(22809), is_in_pytorch: false, ..plain }),
+            [true, true, false]
+        );
         assert_eq!(offers(Situation { nccl_has_its_own: true, ..plain }), [false, true, false]);
         assert_eq!(offers(Situation { would_reroute: true, ..plain }), [false, true, false]);
         assert_eq!(offers(Situation { job_size: Some(1025), ..plain }), [false, true, false]);

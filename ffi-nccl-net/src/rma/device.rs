@@ -12,6 +12,7 @@ use putlane_core::nccl::tuning::NEWEST_RELEASE;
 use putlane_core::values;
 use putlane_platform::boundary::required;
 use putlane_platform::devices::has_rdma;
+use putlane_platform::loaded::is_loaded;
 use putlane_platform::settings::variable;
 use putlane_platform::{cuda, log};
 
@@ -39,6 +40,7 @@ fn refusal(is_after_v11: bool) -> Option<&'static str> {
         is_our_network: runtime.is_some(),
         // A caller without a logger is not NCCL, and follows the contract as we know it.
         release: logger.map_or(Some(NEWEST_RELEASE), |_| environment::stated_release(logger)),
+        is_in_pytorch: is_loaded(c"libtorch_cuda.so"),
         nccl_has_its_own: is_after_v11 && runtime.as_ref().is_some_and(|runtime| has_rdma(&runtime.devices)),
         would_reroute: is_after_v11 && variable("NCCL_SYM_GIN_KERNELS_ENABLE").is_empty(),
         wants_host_buffers: runtime.is_some_and(|runtime| runtime.job.buffers == Wish::Host),

@@ -15,6 +15,7 @@ use nccl_sys::net::{HANDLE_BYTES, Opaque, PTR_HOST};
 use nccl_sys::rma::MR_STRICT_ORDER;
 use nccl_sys::{Logger, SUCCESS, Status};
 use putlane_core::group::{Contact, MAX_RANKS};
+use putlane_core::nccl::rma::LAST_TO_SET_UP_GIN_UNASKED;
 use putlane_core::region::Span;
 use putlane_lanes::group::{Candidate, QueuedGroup};
 use putlane_platform::boundary::{null, required};
@@ -26,10 +27,6 @@ use crate::{cleared, context, entry, environment, logger, to_key, to_pointer};
 
 /// How long a rank waits for the others to connect or to register a window. It is PyTorch's limit for NCCL.
 const TIMEOUT: Duration = Duration::from_secs(600);
-
-/// Up to this release, NCCL sets GIN up for every device communicator that spans nodes. PyTorch makes one with each
-/// group's first window, and so does NCCL 2.29.
-const LAST_TO_SET_UP_GIN_UNASKED: u32 = 22903;
 
 const _: () = assert!(Contact::BYTES == HANDLE_BYTES);
 

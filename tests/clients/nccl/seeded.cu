@@ -76,8 +76,12 @@ static void step(const std::string &kind, const std::string &name, bool in_graph
     // Either one rank registers its buffers, or all do, or none.
     void *handles[2] = {};
     if (registrar == rank || registrar == ranks) {
-        NCCL(ncclCommRegister(comm, source + offset, count * 4, &handles[0]));
-        NCCL(ncclCommRegister(comm, sink + offset, count * 4, &handles[1]));
+        for (int index : {0, 1}) {
+            ncclResult_t result = ncclCommRegister(comm, (index ? sink : source) + offset, count * 4, &handles[index]);
+            // NCCL 2.32 refuses managed memory itself.
+            REQUIRE(result == ncclSuccess || kind == "managed");
+            if (result != ncclSuccess) handles[index] = nullptr;
+        }
     }
     auto operate = [&] { start(name, source + offset, sink + offset, count, root); };
     cudaGraphExec_t runnable = in_graph ? capture(operate) : nullptr;

@@ -6,7 +6,7 @@ use libloading::Library;
 use nccl_sys::SUCCESS;
 use nccl_sys::net::Opaque;
 use nccl_sys::rma::{GinV11, RmaV14};
-use putlane_tests::paths::plugin_path;
+use putlane_tests::paths::{built, plugin_path};
 use putlane_tests::plugin::{communicator, logger};
 use putlane_tests::process::{Setup, isolated};
 
@@ -20,23 +20,28 @@ fn pose_as(release: &str) {
     unsafe { std::env::set_var("FAKE_NCCL_VERSION", release) };
 }
 
+fn devices_in(release: &str) -> i32 {
+    pose_as(release);
+    let (_network, rma, mut count) = (communicator(12), table::<RmaV14>("ncclRmaPlugin_v14"), -1);
+    // SAFETY: the outputs are live locals.
+    let statuses = unsafe { [(rma.init)(&mut null_mut(), 0, logger()), (rma.devices)(&mut count)] };
+    assert_eq!(statuses, [SUCCESS; 2]);
+    count
+}
+
+fn without_gin_kernels() -> Setup {
+    Setup::default().set("NCCL_SYM_GIN_KERNELS_ENABLE", "0")
+}
+
 #[test]
 fn an_unknown_release_gets_no_device() {
-    isolated(&Setup::default().set("NCCL_SYM_GIN_KERNELS_ENABLE", "0"), || {
-        let devices = |release| {
-            pose_as(release);
-            let (_network, rma, mut count) = (communicator(12), table::<RmaV14>("ncclRmaPlugin_v14"), -1);
-            // SAFETY: the outputs are live locals.
-            unsafe {
-                assert_eq!(
-                    [(rma.init)(&mut null_mut(), 0, logger()), (rma.devices)(&mut count)],
-                    [SUCCESS; 2]
-                )
-            };
-            count
-        };
-        assert_eq!(["24000", "-1", "23207"].map(devices), [0, 0, 1]);
-    });
+    isolated(&without_gin_kernels(), || assert_eq!(["24000", "-1", "22809"].map(devices_in), [0, 0, 1]));
+}
+
+#[test]
+fn pytorch_gets_no_device_in_a_release_in_which_it_would_crash() {
+    let setup = without_gin_kernels().set("LD_PRELOAD", built("doubles/pytorch.so"));
+    isolated(&setup, || assert_eq!(["22809", "22903", "22907"].map(devices_in), [0, 0, 1]));
 }
 
 /// NCCL's `struct ncclGinState` starts with the table and the instance. Its four contexts are words 8 to 11.
