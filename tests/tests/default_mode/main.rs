@@ -170,6 +170,8 @@ fn sixty_four_peers_pin_at_most_512_mib(setup: Setup, lane: &str) {
         let connections: Vec<_> = (0..(64 + 4) * 4).rev().map(connect).collect();
         assert!((128 << 20..=512 << 20).contains(&pinned()), "{} MiB", pinned() >> 20);
         drop(connections);
+        // A thread of ours unpins the rings.
+        putlane_tests::eventually(|| (pinned() == 0).then_some(()));
         let _alone = connect(1);
         assert_eq!(pinned() >> 20, 8, "a later connection has a whole ring again");
     });
