@@ -47,12 +47,19 @@ typedef struct { copy *first, *last; _Atomic uint64_t queued; uint64_t done; con
 typedef struct { stream *on; uint64_t after; int queries; } event;
 
 #pragma GCC visibility push(hidden)
+extern _Atomic uint64_t next_id;
+extern int is_initialised, is_spoiled;
+context *current(void);
+const char *visible(void);
+int is_device(int ordinal);
 int is_faulty(void);
 int refuses(const char *function);
 int link_is(const char *kind);
 allocation *find(address at);
 int is_remote(address at);
 char *reach(address at, size_t len);
+char *reach_any(address at, size_t len);
+void free_all_of(const context *c);
 int enqueue(stream *s, copy work);
 /* These write GPU memory at once, through its shadow. A copy lands `unit` bytes at a time. */
 void land(char *to, const char *from, size_t len, size_t unit);

@@ -58,3 +58,14 @@ int cuLaunchKernel(void *function, unsigned columns, unsigned rows, unsigned lay
         return INVALID_VALUE;
     return is_faulty() ? OK : serve_copies(*(board **)arguments[0], *(uint64_t *)arguments[2]);
 }
+
+int cuModuleLoadData(const void **module, const char *source) {
+    if (strstr(source, "is_spoiled")) is_spoiled = 0;
+    return *module = source, refuses(__func__) ? NOT_SUPPORTED : OK;
+}
+int cuModuleUnload(void) { return OK; }
+int cuModuleGetGlobal_v2(int **word) { return *word = &is_spoiled, OK; }
+/* A function is its name in the source. */
+int cuModuleGetFunction(const char **function, const char *module, const char *name) {
+    return (*function = strstr(module, name)) ? OK : INVALID_VALUE;
+}
