@@ -183,7 +183,7 @@ pub fn main(options: &Options, from_files: &[OsString]) -> Result<ExitCode> {
     }
     let variables = variables(options)?;
     // An outer `putlane run` may have named our network, and NCCL would then refuse its own.
-    let is_ours = variable("NCCL_NET").eq_ignore_ascii_case("putlane");
+    let is_ours = settings::names_our_network() == Some(true);
     let withdrawn = (settings::is_disabled() && is_ours).then_some("NCCL_NET");
     let Some((program, arguments)) = options.command.split_first().filter(|_| !options.print) else {
         let mut lines: Vec<u8> = variables.iter().flat_map(|(name, value)| shell_line(name, value)).collect();

@@ -28,7 +28,7 @@ pub fn reason(devices: &[Device], takes_rdma: bool) -> Result<Option<Reason>> {
         return Ok(Some(Reason::Disabled));
     }
     let (network, plugin) = (variable("NCCL_NET"), variable("NCCL_NET_PLUGIN"));
-    if !network.is_empty() && !network.eq_ignore_ascii_case("putlane") {
+    if settings::names_our_network() == Some(false) {
         return Ok(Some(Reason::Named(format!("NCCL_NET={network}"))));
     }
     // A plugin that is linked into the program has no name of its own.

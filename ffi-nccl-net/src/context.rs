@@ -11,7 +11,7 @@ use putlane_core::lanes::LaneId;
 use putlane_core::table::Key;
 use putlane_lanes::{CopyContext, Profile, Reader, Runtime};
 use putlane_platform::log::{self, Topic};
-use putlane_platform::settings::{self, variable};
+use putlane_platform::settings::{self, names_our_network};
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result, lock};
 
@@ -76,12 +76,12 @@ impl Context {
 
 /// Whether a communicator uses our network. NCCL before 2.28 gives it no id.
 pub fn is_ours(communicator: Option<u64>) -> bool {
-    let network = variable("NCCL_NET");
+    let is_named = names_our_network();
     let serves = |context: &Context| match context.owner {
         // A communicator that was split off may borrow its parent's context. `NCCL_NET` binds that one too.
-        _ if network.eq_ignore_ascii_case("putlane") => true,
+        _ if is_named == Some(true) => true,
         // NCCL 2.28.3 opens a context even for a communicator that has named another network.
-        _ if !network.is_empty() => false,
+        _ if is_named == Some(false) => false,
         Owner::Communicator { id, .. } => communicator == Some(id),
         Owner::Process(_) => true,
     };
@@ -101,8 +101,7 @@ pub fn runtime() -> Result<Arc<Runtime>> {
 
 /// The runtime, if NCCL has chosen our network for any communicator.
 pub fn runtime_if_chosen() -> Option<Arc<Runtime>> {
-    let network = variable("NCCL_NET");
-    RUNTIME.get().filter(|_| network.is_empty() || network.eq_ignore_ascii_case("putlane"))
+    RUNTIME.get().filter(|_| names_our_network() != Some(false))
 }
 
 /// For a communicator that may have outlived all that use our network.
@@ -113,7 +112,7 @@ pub fn any_runtime() -> Result<Arc<Runtime>> {
 }
 
 fn start_runtime() -> Result<Arc<Runtime>> {
-    if settings::is_disabled() && variable("NCCL_NET").eq_ignore_ascii_case("putlane") {
+    if settings::is_disabled() && names_our_network() == Some(true) {
         let reason = "PUTLANE_DISABLE is on, and NCCL_NET=putlane leaves NCCL no other network; unset NCCL_NET, or \
                       set PUTLANE_DISABLE before `putlane run`";
         return Err(Error::new(ErrorKind::Usage, reason));

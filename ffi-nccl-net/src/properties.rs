@@ -13,7 +13,7 @@ use putlane_core::put::MAX_GROUP;
 use putlane_platform::boundary::{null, required};
 use putlane_platform::devices::{Device, Port};
 use putlane_platform::log::{self, Topic};
-use putlane_platform::settings::variable;
+use putlane_platform::settings::{names_our_network, variable};
 use putlane_platform::ucx::GpuRoute;
 use putlane_platform::{Result, lock};
 
@@ -72,7 +72,7 @@ fn name(parts: &[&Device]) -> String {
 fn may_lie_close(environment: Option<Environment>) -> bool {
     // A caller that is not NCCL has no protocols.
     let Some(Environment { terms, release, .. }) = environment else { return true };
-    let is_named = variable("NCCL_NET").eq_ignore_ascii_case("putlane");
+    let is_named = names_our_network() == Some(true);
     let Some(risk) = protocols::risk_of_ll128(&variable("NCCL_PROTO"), terms.steering, release, is_named)
     else {
         return true;

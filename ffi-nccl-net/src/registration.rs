@@ -60,8 +60,7 @@ fn admit(comm: &Comm, span: Span, kind: MemoryKind, region: Key) -> Result<Key> 
 
 /// NCCL offers the program's buffer again at each use, so a region replaces those that it overlaps.
 fn keep_unnamed(comm: &Comm, span: Span, region: Key) -> Result<()> {
-    let overlaps = |old: Span| old.base < span.base + span.len && span.base < old.base + old.len;
-    release_unnamed(comm, overlaps)?;
+    release_unnamed(comm, |old| old.overlaps(span))?;
     lock(&comm.unnamed).push((span, region));
     Ok(())
 }

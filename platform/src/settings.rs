@@ -206,6 +206,13 @@ fn describes_a_service(name: &str, value: &str) -> bool {
     has_port_number || name.contains("_SERVICE_") || (name.ends_with("_PORT") && value.contains("://"))
 }
 
+/// Whether the network that `NCCL_NET` names is ours. `None` if it leaves the choice to NCCL.
+#[doc(hidden)]
+pub fn names_our_network() -> Option<bool> {
+    let network = variable("NCCL_NET");
+    (!network.is_empty()).then(|| network.eq_ignore_ascii_case("putlane"))
+}
+
 /// A variable's value; empty if it is unset.
 pub fn variable(name: &str) -> String {
     std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()).unwrap_or_default()

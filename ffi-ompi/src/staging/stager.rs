@@ -77,7 +77,7 @@ pub fn get() -> Option<&'static Stager> {
 }
 
 /// The stager, if there is one already.
-pub fn current() -> Option<&'static Stager> {
+fn current() -> Option<&'static Stager> {
     STAGER.get()?.as_ref()
 }
 
@@ -159,7 +159,7 @@ impl Stager {
     }
 
     /// Ends an operation that was in flight.
-    pub fn retire(&self, operation: Shared) {
+    fn retire(&self, operation: Shared) {
         IN_FLIGHT.fetch_sub(1, Relaxed);
         self.recycle(operation);
     }
