@@ -4,25 +4,6 @@ build/ucc/%/together: tests/clients/together.c $(UCC_JOB) $(UCC_BUFFERS) tests/c
 	$(UCC_LINK) -L$(TREE)/lib -Wl,--no-as-needed,-rpath,'$$ORIGIN/../../tree/lib' \
 		-lputlane-ompi -lputlane-ucc -lputlane -lnccl-net-putlane -lmpi -lucc -ldl
 
-# Code that was written for this release must still compile. Its shims, command and tests are such code.
-COMPAT_RELEASE := 4172b17
-COMPAT_CRATES := ffi-nccl-net ffi-ucc ffi-ompi ffi-putlane cli tests
-
-# They get a workspace of their own, whose libraries are today's. It shares the lock file and the target directory,
-# so little is compiled twice. The folder named after the release keeps cargo from taking them for today's crates.
-.PHONY: compat-check
-compat-check:
-	@git cat-file -e '$(COMPAT_RELEASE)^{commit}' 2>/dev/null || \
-		{ echo 'compat-check needs commit $(COMPAT_RELEASE): in a shallow clone, run `git fetch --unshallow`' >&2; exit 1; }
-	rm -rf build/compat && mkdir -p build/compat
-	git archive --prefix=$(COMPAT_RELEASE)/ -o build/compat/release.tar $(COMPAT_RELEASE) $(COMPAT_CRATES)
-	tar -xf build/compat/release.tar -C build/compat
-	git show $(COMPAT_RELEASE):Cargo.toml | sed -e '/^exclude = /d' -e 's|path = "|&../../|' \
-		-e 's|^members = .*|members = ["$(COMPAT_RELEASE)/*"]|' \
-		-e '/^\[workspace.lints.rust\]/a deprecated = "allow"' >build/compat/Cargo.toml
-	cp Cargo.lock build/compat
-	$(CARGO) check --manifest-path build/compat/Cargo.toml --target-dir $(dir $(RELEASE)) --workspace --all-targets
-
 # Checks that take too long for CI.
 .PHONY: soak fuzz asan-test rdma-test bench-links
 MINUTES ?= 10

@@ -11,7 +11,6 @@ const MAX_STRANGERS: usize = 63;
 
 /// What a caller has sent so far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Heard {
     /// Less than a whole message.
     Nothing,

@@ -16,7 +16,6 @@ const LONGEST_CROWDING: Duration = Duration::from_secs(1);
 
 /// What to do before the next look.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Pause {
     Spin,
     Yield,

@@ -111,7 +111,6 @@ pub enum MeshMessage {
 
 /// One message on a connection's socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum ControlMessage<'a> {
     /// The connecting side's first words. It waits to be admitted before it spends anything.
     Knock(Secret),
@@ -134,19 +133,14 @@ pub enum ControlMessage<'a> {
     /// An encoded [group message](crate::group::Message), for the user of the other end.
     Group(&'a [u8]),
     /// A knock from another machine, which says what lanes the caller has. The first release reads it as a plain one.
-    #[doc(hidden)]
     RemoteKnock(Secret, Reach),
     /// The welcome of a listener that has chosen `tcp`, which it does only if the knock named that lane.
-    #[doc(hidden)]
     TcpWelcome(PeerInfo<'a>, u32),
     /// The welcome of a listener that shares its RDMA workers, which it does only if the knock said that the caller can.
-    #[doc(hidden)]
     RdmaWelcome(PeerInfo<'a>, u32),
     /// On such a connection, the sender wants to put into the staging ring.
-    #[doc(hidden)]
     StagingWanted,
     /// The answer: that ring's address, and its remote keys.
-    #[doc(hidden)]
     Staging(u64, &'a [u8]),
 }
 

@@ -6,7 +6,6 @@ use crate::limits::MAX_GROUP;
 
 /// What the core refuses, and why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Error {
     /// The named store has no room left.
     Full(&'static str),

@@ -23,7 +23,6 @@ pub struct Entry {
 
 /// How far joining has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Outcome {
     Pending,
     Joined,

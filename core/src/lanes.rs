@@ -88,7 +88,6 @@ impl LaneSet {
 }
 
 /// How one side can reach other machines.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reach {
     pub ucx: bool,

@@ -25,63 +25,44 @@
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 
-#[doc(hidden)]
 pub mod admission;
-#[doc(hidden)]
 pub mod backoff;
 pub mod channel;
 pub mod codec;
-mod compat;
 pub mod control;
-#[doc(hidden)]
 pub mod copy_orders;
 pub mod counted;
 mod error;
 pub mod events;
 pub mod exchange;
 pub mod export;
-#[doc(hidden)]
 pub mod fifo;
-#[doc(hidden)]
 pub mod gpu_pair;
-#[doc(hidden)]
 pub mod group;
 pub mod import_cache;
-#[doc(hidden)]
 pub mod interfaces;
-#[doc(hidden)]
 pub mod join;
 pub mod lanes;
 mod limits;
-#[doc(hidden)]
 pub mod liveness;
 pub mod nccl;
 pub mod ompi;
 pub mod packet;
 pub mod put;
-#[doc(hidden)]
 pub mod rdma;
 pub mod region;
-#[doc(hidden)]
 pub mod ring_budget;
 pub mod rma;
-#[doc(hidden)]
 pub mod route;
 pub mod runs;
 pub mod schedule;
-#[doc(hidden)]
 pub mod silence;
-#[doc(hidden)]
 pub mod stream;
-#[doc(hidden)]
 pub mod sums;
 pub mod sync;
 pub mod table;
-#[doc(hidden)]
 pub mod time;
 pub mod ucc;
 pub mod values;
 
-#[allow(deprecated)]
-pub use compat::{batch, greeting, handle, lane, strided, window};
 pub use error::Error;

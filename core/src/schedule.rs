@@ -60,7 +60,6 @@ impl Exchange {
     }
 
     /// Whether its blocks are in host memory, and short enough to travel inline.
-    #[doc(hidden)]
     #[inline]
     pub fn is_short_on_host(&self) -> bool {
         self.layout.block <= MAX_INLINE as u64
@@ -69,7 +68,6 @@ impl Exchange {
 }
 
 /// The exchanges that have not finished, numbered from the first that was ever posted.
-#[doc(hidden)]
 pub struct Backlog<T, Q> {
     finished: u64,
     open: Q,
@@ -119,7 +117,6 @@ impl<T, Q: Fifo<T>> Backlog<T, Q> {
 }
 
 /// What a [`PeerSchedule`] needs from the connections to its peer. `None` and false mean "not yet".
-#[doc(hidden)]
 pub trait BlockLink<T> {
     type Error: From<Error>;
 
@@ -137,7 +134,6 @@ pub trait BlockLink<T> {
 }
 
 /// How far the exchanges have come with one peer.
-#[doc(hidden)]
 pub struct PeerSchedule {
     /// Exchanges whose send is done. The open sends follow them.
     sent: u64,

@@ -9,7 +9,6 @@ pub trait Storage<T>: DerefMut<Target = [T]> {
     fn append(&mut self, item: T) -> Result<(), T>;
 
     /// Grows ahead of need, so that appending up to this length allocates nothing. False if it has no room for that.
-    #[doc(hidden)]
     fn make_room(&mut self, _len: usize) -> bool {
         true
     }
@@ -80,7 +79,6 @@ impl<T, S: Storage<Slot<T>>> Table<T, S> {
     }
 
     /// Makes room for so many entries in all.
-    #[doc(hidden)]
     pub fn reserve(&mut self, entries: usize) -> Result<(), crate::Error> {
         if self.slots.make_room(entries) { Ok(()) } else { Err(crate::Error::Full("memory for a table")) }
     }
@@ -114,7 +112,6 @@ impl<T, S: Storage<Slot<T>>> Table<T, S> {
     }
 
     /// The first entry at or after a position, which then moves past it. This walks a table that may change meanwhile.
-    #[doc(hidden)]
     pub fn next_from(&self, position: &mut usize) -> Option<&T> {
         self.slots.get(*position..)?.iter().find_map(|slot| {
             *position += 1;

@@ -57,7 +57,6 @@ pub fn lanes(text: &str) -> Option<LaneSet> {
 }
 
 /// One TCP port, or the first and the last of a range: `50000-50099`. A colon or a space may stand for the dash.
-#[doc(hidden)]
 pub fn ports(text: &str) -> Option<RangeInclusive<u16>> {
     let text = text.trim();
     let (first, last) = text.split_once(['-', ':']).or(text.split_once([' ', '\t'])).unwrap_or((text, text));

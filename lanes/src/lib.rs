@@ -6,11 +6,9 @@
 //!
 //! Windows and maps are offered by `putlane-api`, whose engine is here too.
 
-mod compat;
 mod connection;
 mod copies;
 mod door;
-#[doc(hidden)]
 pub mod group;
 mod janitor;
 mod join;
@@ -21,15 +19,9 @@ mod resources;
 mod runtime;
 mod setup;
 mod stats;
-#[doc(hidden)]
 pub mod ucc;
 mod wait;
 
-#[allow(deprecated)]
-pub use compat::{
-    boundary, cu, cuda, devices, loaded, lock, log, settings, shareable, storage, ucx_transports,
-    ucx_version, window,
-};
 pub use connection::{Message, ReceiveConnection, SendConnection};
 pub use putlane_platform::{Error, ErrorKind, Result};
 pub use resources::{CopyContext, Profile, Reader};

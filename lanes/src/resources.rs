@@ -15,7 +15,6 @@ use putlane_platform::{Result, lock};
 
 /// Who reads host buffers after they have been received.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Reader {
     /// The CPU does, so they should stay in its cache.
     Cpu,
@@ -25,7 +24,6 @@ pub enum Reader {
 
 /// The CUDA context from which GPU copies are made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum CopyContext {
     /// One of ours, and the helper process. This is needed wherever a kernel may wait for a copy.
     Own,

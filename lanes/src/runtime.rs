@@ -30,7 +30,6 @@ type LazyFabric = Arc<Counted<Arc<dyn Fabric>>>;
 pub struct Runtime {
     /// The settings in force.
     pub settings: Settings,
-    #[doc(hidden)]
     pub job: JobSettings,
     /// The network devices.
     pub devices: Vec<Device>,
@@ -114,7 +113,6 @@ impl Runtime {
     }
 
     /// Refuses every later connection on a network lane, for this reason.
-    #[doc(hidden)]
     pub fn forbid_plaintext(&self, reason: &'static str) {
         let _ = self.needs_encryption.set(reason);
     }
@@ -129,19 +127,16 @@ impl Runtime {
     }
 
     /// Ends the thread that looks after idle connections, for a process that is about to exit.
-    #[doc(hidden)]
     pub fn stop_janitor(&self) {
         self.janitor.stop();
     }
 
     /// Starts the copier for a GPU ahead of its first use. That may make a context, so the caller must hold no lock.
-    #[doc(hidden)]
     pub fn start_copier(&self, device: i32) -> Result<()> {
         self.resources.copier(device, Process::This).map(drop)
     }
 
     /// The same for the helper process. It is an error unless that has made its context and answered.
-    #[doc(hidden)]
     pub fn start_helper(&self, device: i32) -> Result<()> {
         self.resources.copier(device, Process::Helper).map(drop)
     }

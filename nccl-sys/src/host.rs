@@ -115,7 +115,6 @@ impl Plugin {
     }
 
     /// As for a communicator with this traffic class.
-    #[doc(hidden)]
     pub fn init_in_class(&mut self, logger: Logger, traffic_class: c_int) -> Outcome<()> {
         self.traffic_class = traffic_class;
         let mut config = CommConfig { traffic_class };
@@ -156,7 +155,6 @@ impl Plugin {
     }
 
     /// Fuses devices, and returns the number of the new one. `None` if the table has no such call.
-    #[doc(hidden)]
     pub fn fuse(&self, parts: &[c_int]) -> Outcome<Option<c_int>> {
         fn listed<const MOST: usize>(parts: &[c_int]) -> VDeviceProps<MOST> {
             VDeviceProps {
@@ -215,7 +213,6 @@ impl Plugin {
     }
 
     /// As NCCL registers GPU memory where the plugin takes DMA-BUF. `None` if the table has no such call.
-    #[doc(hidden)]
     pub unsafe fn register_dma_buf(
         &self,
         comm: Opaque,

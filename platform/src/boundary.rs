@@ -13,7 +13,6 @@ pub fn guard<T>(call: &str, body: impl FnOnce() -> Result<T>) -> std::result::Re
 }
 
 /// The same for a call whose name takes work to find.
-#[doc(hidden)]
 pub fn guard_named<'a, T>(
     call: impl FnOnce() -> &'a str,
     body: impl FnOnce() -> Result<T>,

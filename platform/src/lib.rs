@@ -6,17 +6,14 @@ pub mod boundary;
 pub mod cuda;
 pub mod devices;
 mod error;
-#[doc(hidden)]
 pub mod host;
 pub mod loaded;
 pub mod log;
 pub mod memory;
-#[doc(hidden)]
 pub mod os;
 pub mod settings;
 pub mod storage;
 mod sync;
-#[doc(hidden)]
 pub mod ucx;
 
 pub use error::{Error, ErrorKind, Result};

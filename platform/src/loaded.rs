@@ -7,7 +7,6 @@ use crate::os::limits::require_descriptors;
 use crate::{Result, lock};
 
 /// Whether this process has loaded the library with this soname.
-#[doc(hidden)]
 pub fn is_loaded(soname: &CStr) -> bool {
     // SAFETY: the name ends in NUL, nothing is loaded, and the reference that this takes is given back.
     unsafe {

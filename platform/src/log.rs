@@ -26,13 +26,11 @@ static SINK: Mutex<Sink> = Mutex::new(warnings_to_stderr);
 /// Whether choices go to standard error, whatever the host's log level.
 static IS_VERBOSE: AtomicBool = AtomicBool::new(false);
 
-#[doc(hidden)]
 pub fn set_verbose(is_verbose: bool) {
     IS_VERBOSE.store(is_verbose, Ordering::Relaxed);
 }
 
 /// What a [`notice`] is about.
-#[doc(hidden)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Topic {
     /// A lane's first transfer.
@@ -45,13 +43,11 @@ pub enum Topic {
 static NOTICED: Mutex<Option<Vec<Topic>>> = Mutex::new(None);
 
 /// Makes notices go to standard error from now on, except on these topics.
-#[doc(hidden)]
 pub fn give_notices(except: impl Iterator<Item = Topic>) {
     lock(&NOTICED).get_or_insert_with(|| except.collect());
 }
 
 /// Tells the user something, whatever the host's log level, but only once for each topic.
-#[doc(hidden)]
 pub fn notice(topic: Topic, line: impl Display) {
     if let Some(closed) = lock(&NOTICED).as_mut().filter(|closed| !closed.contains(&topic)) {
         closed.push(topic);
@@ -82,7 +78,6 @@ pub fn warnings_to_stderr(level: Level, line: &str) {
 }
 
 /// One write a line, so that ranks which share a terminal do not interleave. Unlike `eprintln!`, it cannot panic.
-#[doc(hidden)]
 pub fn to_stderr(line: impl Display) {
     let _ = std::io::stderr().write_all(format!("putlane: {line}\n").as_bytes());
 }

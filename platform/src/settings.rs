@@ -102,8 +102,6 @@ settings! {
     }
 
     /// Those for sockets between machines.
-    #[doc(hidden)]
-    #[non_exhaustive]
     struct TcpSettings {
         /// The ports on which we listen for other machines, for a firewall to open. A process takes one for each
         /// library and interface that it uses, and one more for each UCC context that has exported memory.
@@ -119,8 +117,6 @@ settings! {
     }
 
     /// Those for a job as a whole.
-    #[doc(hidden)]
-    #[non_exhaustive]
     struct JobSettings {
         /// Turns every library of putlane off, whatever the other settings say. `putlane run` and `enable()` set nothing,
         /// the NCCL plugin has no device, the UCC and Open MPI shims forward every call, and the C and Rust APIs make no group.
@@ -173,11 +169,9 @@ pub fn is_disabled() -> bool {
     values::switch(&variable("PUTLANE_DISABLE")) == Some(true)
 }
 
-#[doc(hidden)]
 pub const SMALLEST_STAGING: u32 = 256 << 10;
 
 /// Whether a staging ring may have this size.
-#[doc(hidden)]
 pub fn is_staging_size(bytes: u32) -> bool {
     bytes.is_power_of_two() && (SMALLEST_STAGING..=1 << 30).contains(&bytes)
 }
@@ -207,7 +201,6 @@ fn describes_a_service(name: &str, value: &str) -> bool {
 }
 
 /// Whether the network that `NCCL_NET` names is ours. `None` if it leaves the choice to NCCL.
-#[doc(hidden)]
 pub fn names_our_network() -> Option<bool> {
     let network = variable("NCCL_NET");
     (!network.is_empty()).then(|| network.eq_ignore_ascii_case("putlane"))

@@ -47,7 +47,6 @@ impl<T> Storage<T> for Growing<T> {
 }
 
 /// A queue without a fixed capacity.
-#[doc(hidden)]
 pub struct GrowingFifo<T>(VecDeque<T>);
 
 impl<T> Default for GrowingFifo<T> {

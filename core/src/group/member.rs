@@ -13,7 +13,6 @@ const VOTES_AHEAD: usize = 2;
 
 /// Whether a link needs attention although nothing new will be announced on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Settling {
     Settled,
     /// Messages wait for room in the socket.

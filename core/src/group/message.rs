@@ -98,7 +98,6 @@ impl MemberInfo {
 
 /// One message between two members. They arrive in order with the sender's exports and revocations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Message {
     /// The sender's word in the next step of a collective call.
     Vote(Vote),

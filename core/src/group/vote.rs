@@ -6,7 +6,6 @@ use crate::region::MemoryKind;
 
 /// The step of a collective call that a member has come to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum CollectiveOp {
     /// It waits for the others.
     Barrier,

@@ -46,21 +46,18 @@ pub fn ll128(nccl_proto: &str) -> Ll128 {
 
 /// One bit for each collective that may use LL, and one for each that may use Simple. Two values of `NCCL_PROTO`
 /// with the same bits mean the same on our lanes, however they are spelt.
-#[doc(hidden)]
 pub fn carried(nccl_proto: &str) -> u16 {
     let all = ["LL", "Simple"].into_iter().flat_map(|protocol| choices(nccl_proto, protocol));
     all.fold(0, |bits, choice| bits << 1 | u16::from(choice.unwrap_or(true)))
 }
 
 /// Whether `NCCL_PROTO` takes both LL and Simple from some collective.
-#[doc(hidden)]
 pub fn needs_ll128(nccl_proto: &str) -> bool {
     let mut pairs = choices(nccl_proto, "LL").into_iter().zip(choices(nccl_proto, "Simple"));
     pairs.any(|pair| pair == (Some(false), Some(false)))
 }
 
 /// Why LL128 might be used on a device close to the GPU, if it might. `is_named` says that `NCCL_NET` names our network.
-#[doc(hidden)]
 pub fn risk_of_ll128(
     nccl_proto: &str,
     steering: Steering,

@@ -37,7 +37,6 @@ pub struct Terms {
 
 /// Why two ranks cannot run collectives together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Disagreement {
     /// They differ in the setting that this names.
     Setting(&'static str),

@@ -12,7 +12,6 @@ const LL128: usize = 1;
 const RULED_OUT: f32 = 1e30;
 
 /// The newest release that has been run, as `ncclGetVersion` gives it. docs/compatibility.md lists them.
-#[doc(hidden)]
 pub const NEWEST_RELEASE: u32 = 23207;
 
 /// From this release of NCCL, the tuner of putlane's first release forces LL, and so such a peer is refused.
@@ -28,9 +27,7 @@ const CHANNEL_COST: u64 = 256 << 10;
 type Costs = [[f32; PROTOCOLS]];
 
 /// How far a communicator on our network is steered. The numbers are part of the terms' format.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Steering {
     /// LL128 is kept off, and protocol and channels follow the size.
     Full = 0,
@@ -54,12 +51,10 @@ impl Steering {
 }
 
 /// NCCL offers nothing but LL128 for a collective.
-#[doc(hidden)]
 #[derive(Debug, PartialEq, Eq)]
 pub struct OnlyLl128;
 
 /// The tuner of one communicator whose traffic crosses our lanes.
-#[doc(hidden)]
 pub struct Tuner {
     steering: Steering,
     ranks: u64,

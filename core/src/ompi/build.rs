@@ -59,26 +59,22 @@ impl Build<'_> {
     }
 
     /// Whether its calls have the parameters, the status and the constants that staging relies on.
-    #[doc(hidden)]
     pub fn allows_staging(&self) -> bool {
         self.banner.strip_prefix("Open MPI v").is_some_and(release_allows_staging)
     }
 
     /// Whether it is of a series whose internals we know, if only in a build without debugging.
-    #[doc(hidden)]
     pub fn is_known_series(&self) -> bool {
         ["Open MPI v4.1.", "Open MPI v5.0."].into_iter().any(|series| self.banner.starts_with(series))
     }
 }
 
 /// The same as [`Build::allows_staging`] for a release of Open MPI, such as `4.1.6`.
-#[doc(hidden)]
 pub fn release_allows_staging(release: &str) -> bool {
     release.starts_with("4.") || release.starts_with("5.")
 }
 
 /// The memory that one rank gives to a blocking reduction.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct Reduction {
     /// One item of its datatype.

@@ -142,7 +142,6 @@ impl Call {
 ///
 /// A collective is written once, under the names of its blocking form, its immediate form, and its persistent form in
 /// Open MPI 5 and 4.
-#[doc(hidden)]
 #[macro_export]
 macro_rules! ompi_calls {
     ($then:ident) => { $crate::ompi_calls! { @expand $then;

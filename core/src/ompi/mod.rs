@@ -5,15 +5,10 @@
 //! `requests` says when it is copied back.
 
 mod build;
-#[doc(hidden)]
 pub mod calls;
-#[doc(hidden)]
 pub mod layout;
-#[doc(hidden)]
 pub mod operands;
-#[doc(hidden)]
 pub mod requests;
-#[doc(hidden)]
 pub mod support;
 
 pub use build::{Build, Cure, Reduction, release_allows_staging};

@@ -36,31 +36,26 @@ pub trait RelayRx {
 
     /// Starts to add to a word of a region, and returns the addition's id. Additions take effect in the order of
     /// starting. `None` means "not yet".
-    #[doc(hidden)]
     fn add(&mut self, _region: u64, _signal: Signal) -> Result<Option<u32>, Self::Error> {
         Err(UNSERVED.into())
     }
 
     /// Starts to store a signal in GPU memory, as one word. Its id and its order are as those of an addition.
-    #[doc(hidden)]
     fn store_on_gpu(&mut self, _region: u64, _signal: Signal) -> Result<Option<u32>, Self::Error> {
         Err(UNSERVED.into())
     }
 
     /// Whether an addition, or a store in GPU memory, has taken effect.
-    #[doc(hidden)]
     fn is_added(&mut self, _region: u64, _id: u32) -> Result<bool, Self::Error> {
         Err(UNSERVED.into())
     }
 
     /// Posts a receive into the destination of one of our gets.
-    #[doc(hidden)]
     fn receive_reply(&mut self, _destination: u64) -> Result<Option<u32>, Self::Error> {
         Err(UNSERVED.into())
     }
 
     /// Hands back a destination that has been filled.
-    #[doc(hidden)]
     fn release_destination(&mut self, _destination: u64) {}
 }
 

@@ -8,16 +8,12 @@ mod command;
 mod inbox;
 mod outbox;
 mod put;
-#[doc(hidden)]
 pub mod queues;
 mod relay;
 
 pub use inbox::{Inbox, RelayRx};
-#[doc(hidden)]
 pub use outbox::Receipt;
 pub use outbox::{Outbox, Payload, RelayTx};
-#[doc(hidden)]
 pub use put::{Addition, Effect, MAX_COPIED_FOR_GPU, Update};
 pub use put::{BATCH_BYTES, MAX_COPIED, Put, SIGNAL_BYTES, Signal};
-#[doc(hidden)]
 pub use relay::{CLOSE_AFTER, Need, PAUSE_AFTER, Relay};

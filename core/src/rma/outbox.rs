@@ -37,7 +37,6 @@ pub trait RelayTx {
     fn release(&mut self, source: Self::Source) -> Result<(), Self::Error>;
 
     /// Makes these offsets of one of our regions a source, after a check. `None` means "not yet".
-    #[doc(hidden)]
     fn lend(&mut self, _region: u64, _place: Span) -> Result<Option<Self::Source>, Self::Error> {
         Err(Error::Protocol("a get, which this link does not serve").into())
     }
@@ -45,8 +44,6 @@ pub trait RelayTx {
 
 /// Tells when an operation that an [`Outbox`] has taken is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[doc(hidden)]
 pub enum Receipt {
     /// It needed nothing of the outbox.
     Done,

@@ -8,7 +8,6 @@ pub const BATCH_BYTES: usize = 32 << 10;
 /// A put into host memory of up to this size travels inside its batch.
 pub const MAX_COPIED: u64 = 4096;
 /// The same for a put into GPU memory.
-#[doc(hidden)]
 pub const MAX_COPIED_FOR_GPU: u64 = 8;
 /// The size and the alignment of a signal.
 pub const SIGNAL_BYTES: u64 = 8;
@@ -32,7 +31,6 @@ impl Signal {
     }
 
     /// Its offsets in the target.
-    #[doc(hidden)]
     #[inline]
     pub fn place(self) -> Span {
         Span { base: self.offset, len: SIGNAL_BYTES }
@@ -41,8 +39,6 @@ impl Signal {
 
 /// What a put's signal does to its word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[doc(hidden)]
 pub enum Effect {
     Store,
     Add,
@@ -50,7 +46,6 @@ pub enum Effect {
 
 /// An addition or a store to a word in GPU memory. It lands whole, and after all earlier ones of its copier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[doc(hidden)]
 pub struct Update {
     /// The word's address.
     pub word: u64,
@@ -70,7 +65,6 @@ impl Update {
 
 /// A number that the target adds to one of its words, once all that came before has landed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[doc(hidden)]
 pub struct Addition {
     /// The word's region, which need not be that of any data.
     pub region: u64,

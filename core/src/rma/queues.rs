@@ -15,7 +15,6 @@ use crate::table::{Key, Slot, Storage, Table};
 pub const QUEUES: usize = 16;
 
 /// What became of an operation's copy.
-#[non_exhaustive]
 pub enum Start<T> {
     /// It needs none, or it is done already.
     Copied,

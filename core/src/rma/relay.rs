@@ -25,8 +25,6 @@ enum Stream {
 
 /// When a relay next needs progress, unless a put or a wake-up comes first. The most urgent is the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-#[doc(hidden)]
 pub enum Need {
     /// Something is under way.
     Now,
@@ -37,7 +35,6 @@ pub enum Need {
 }
 
 /// One member's side.
-#[doc(hidden)]
 pub struct Relay<S> {
     pub inbox: Inbox,
     pub outbox: Outbox<S>,
@@ -52,7 +49,6 @@ impl<S: Copy> Default for Relay<S> {
     }
 }
 
-#[doc(hidden)]
 impl<S: Copy> Relay<S> {
     /// Lands what has come and sends what can be sent. `wake` must send a wake-up. True if anything moved.
     pub fn progress<L, E>(&mut self, link: &mut L, now: Instant, wake: impl FnOnce(&mut L)) -> Result<bool, E>

@@ -37,7 +37,6 @@ pub struct Header {
 
 /// One frame. A *round* counts the times that a connection has asked for streams, and tells stale answers from new.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Frame {
     /// A control message of this length starts here. It is its own frame.
     Control(usize),

@@ -4,7 +4,6 @@ use crate::Error;
 
 /// Where a request stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum RequestState {
     Initialized,
     InFlight,

@@ -20,7 +20,6 @@ pub struct Flight<T> {
 
 /// How a post has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Ending {
     Done,
     /// Its own deadline ended the team's exchanges.

@@ -166,7 +166,6 @@ impl ReceiveConnection {
 
     /// Starts to make a message that has been received visible to kernels that are running, and returns the id of that
     /// flush. `None` means that it is visible already, as it is unless an adapter has written GPU memory.
-    #[doc(hidden)]
     pub fn flush(&self, message: &Message) -> Result<Option<u32>> {
         self.0.drive(|end| {
             let region = end.registered.get(message.region).ok_or(STALE_REGION)?;
@@ -178,7 +177,6 @@ impl ReceiveConnection {
     }
 
     /// Whether a flush has ended.
-    #[doc(hidden)]
     pub fn is_flushed(&self, id: u32) -> Result<bool> {
         self.0.drive(|end| end.path.is_gpu_flushed(id))
     }
@@ -192,7 +190,6 @@ impl ReceiveConnection {
     }
 
     /// Spends memory so that messages after a pause are as fast as any.
-    #[doc(hidden)]
     pub fn keep_warm(&self) {
         self.0.keep_warm();
     }

@@ -104,19 +104,16 @@ impl SendConnection {
     }
 
     /// The lane that carries its records.
-    #[doc(hidden)]
     pub fn lane(&self) -> LaneId {
         self.0.lane()
     }
 
     /// Whether it shares memory with its peer.
-    #[doc(hidden)]
     pub fn is_local(&self) -> bool {
         self.0.lane().is_local()
     }
 
     /// Tells the statistics whose connection this is.
-    #[doc(hidden)]
     pub fn name_ranks(&self, ours: usize, theirs: Option<usize>) {
         self.0.lock().link().tally.name_ranks(ours, theirs);
     }
@@ -142,7 +139,6 @@ impl SendConnection {
     }
 
     /// Spends memory so that messages after a pause are as fast as any.
-    #[doc(hidden)]
     pub fn keep_warm(&self) {
         self.0.keep_warm();
     }

@@ -23,7 +23,6 @@ pub struct Place {
 
 /// Which way data goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Transfer {
     Put,
     Get,

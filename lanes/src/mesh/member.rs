@@ -75,7 +75,6 @@ impl Mesh {
     }
 
     /// Gives the group's size before [`Self::join`] does, since the others may call sooner.
-    #[doc(hidden)]
     pub fn expect(&mut self, ranks: usize) {
         if let Some(joining) = &mut self.joining {
             joining.expect(ranks);
@@ -150,7 +149,6 @@ impl Mesh {
     ///
     /// # Safety
     /// As [`Self::post`].
-    #[doc(hidden)]
     #[inline]
     pub unsafe fn start(&mut self, exchange: &Exchange) -> u64 {
         if exchange.is_short_on_host() && self.backlog.is_empty() && self.is_caught_up() {

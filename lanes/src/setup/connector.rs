@@ -52,21 +52,18 @@ impl Connector {
     }
 
     /// As [`Listener::for_buffers`](super::Listener::for_buffers).
-    #[doc(hidden)]
     #[must_use]
     pub fn for_buffers(self, expected: MemoryKind) -> Self {
         Self { expected, ..self }
     }
 
     /// As [`Listener::over`](super::Listener::over).
-    #[doc(hidden)]
     #[must_use]
     pub fn over(self, rails: Rails) -> Self {
         Self { rails, ..self }
     }
 
     /// Gives both directions of a connection on RDMA a traffic class, or on InfiniBand a service level.
-    #[doc(hidden)]
     #[must_use]
     pub fn in_class(self, traffic_class: Option<u8>) -> Self {
         Self { traffic_class, ..self }

@@ -121,21 +121,18 @@ impl Listener {
     }
 
     /// Says what kind of buffer its connections are likely to carry. Those for GPU buffers share a budget of pinned memory.
-    #[doc(hidden)]
     #[must_use]
     pub fn for_buffers(self, expected: MemoryKind) -> Self {
         Self { expected, ..self }
     }
 
     /// Lets its connections on RDMA use all these devices, of which the first must be its own.
-    #[doc(hidden)]
     #[must_use]
     pub fn over(self, rails: Rails) -> Self {
         Self { rails, ..self }
     }
 
     /// Makes room for so many peers to call at the same time.
-    #[doc(hidden)]
     pub fn expect(&mut self, peers: usize) {
         if let Some(door) = &mut self.local {
             door.expect(self.invitation.secret, peers);

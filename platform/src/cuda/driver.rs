@@ -186,7 +186,6 @@ impl Driver {
     }
 
     /// Whether the GPU offers GPUDirect RDMA, which GeForce cards do not.
-    #[doc(hidden)]
     pub fn has_gpudirect(&self, device: c_int) -> bool {
         const GPU_DIRECT_RDMA_SUPPORTED: c_uint = 116;
         self.has_attribute(device, GPU_DIRECT_RDMA_SUPPORTED)
@@ -205,7 +204,6 @@ impl Driver {
     }
 
     /// Whether the GPU's compute mode lets a process have a second context on it.
-    #[doc(hidden)]
     pub fn allows_second_context(&self, device: c_int) -> bool {
         const COMPUTE_MODE: c_uint = 20;
         !self.has_attribute(device, COMPUTE_MODE) || self.runs_under_mps(device)

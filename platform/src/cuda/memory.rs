@@ -113,7 +113,6 @@ impl Allocation {
     }
 
     /// Whether the driver's copies in this context can read it.
-    #[doc(hidden)]
     pub fn is_readable_from(&self, context: &Context) -> bool {
         // The driver finds its own way to memory that a context owns.
         if self.device == context.device || self.context != 0 {
@@ -191,7 +190,6 @@ enum Mechanism {
 }
 
 /// Shared memory, mapped in one context until this is dropped.
-#[doc(hidden)]
 pub struct Imported {
     address: u64,
     kernel_address: u64,

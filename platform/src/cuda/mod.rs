@@ -18,7 +18,6 @@ mod event_driver;
 pub mod helper;
 mod location;
 mod memory;
-#[doc(hidden)]
 pub mod pair;
 mod shared_copier;
 mod stream;
@@ -32,12 +31,8 @@ pub use copier::{Copier, Direction, GpuCopy, Ticket};
 pub use engine::Engine;
 pub use event_driver::EventDriver;
 pub use location::Location;
-#[doc(hidden)]
 pub use memory::Imported;
 pub use memory::{Allocation, Export, Shared};
-#[doc(hidden)]
 pub use shared_copier::{Attachment, CopyQueue, SharedCopier};
-#[doc(hidden)]
 pub use stream::OwnStream;
-#[doc(hidden)]
 pub use unmapping::{UnmapPause, finish_unmaps};

@@ -2,7 +2,6 @@
 
 mod device;
 mod ip;
-#[doc(hidden)]
 pub mod rdma;
 mod sysfs;
 
@@ -24,13 +23,11 @@ pub fn discover() -> Result<Vec<Device>> {
 }
 
 /// Whether any of these is an RDMA port.
-#[doc(hidden)]
 pub fn has_rdma(devices: &[Device]) -> bool {
     devices.iter().any(|device| matches!(device.port, Port::Rdma { .. }))
 }
 
 /// The devices, and the interfaces on which they listen.
-#[doc(hidden)]
 pub struct Network {
     pub devices: Vec<Device>,
     interfaces: Vec<Interface>,

@@ -13,7 +13,6 @@ use crate::{Error, ErrorKind, Result, lock};
 static ALLOCATIONS: Mutex<BTreeMap<u64, Arc<Allocation>>> = Mutex::new(BTreeMap::new());
 
 /// One memfd, mapped until it has been freed and no registration is left in it.
-#[doc(hidden)]
 pub struct Allocation {
     file: OwnedFd,
     mapping: Mapping,
@@ -55,7 +54,6 @@ pub unsafe fn free(base: *mut u8) -> Result<()> {
 }
 
 /// The allocation that holds all of `span`.
-#[doc(hidden)]
 pub fn around(span: Span) -> Option<Arc<Allocation>> {
     let allocations = lock(&ALLOCATIONS);
     let (_, allocation) = allocations.range(..=span.base).next_back()?;

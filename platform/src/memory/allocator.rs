@@ -38,7 +38,6 @@ pub unsafe fn free(address: u64) -> Result<()> {
 }
 
 /// Our own GPU allocation that starts here.
-#[doc(hidden)]
 pub fn gpu_buffer_at(address: u64) -> Option<Arc<GpuBuffer>> {
     lock(&ON_GPU).get(&address).cloned()
 }

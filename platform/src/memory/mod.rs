@@ -4,5 +4,4 @@ mod allocator;
 mod classify;
 
 pub use allocator::{allocate_on_gpu, free, gpu_buffer_at};
-#[doc(hidden)]
 pub use classify::{Hint, classify, is_managed};

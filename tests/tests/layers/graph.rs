@@ -104,29 +104,3 @@ pub fn cycles(modules: &Modules) -> Vec<String> {
     }
     found.into_values().collect()
 }
-
-/// Each path that leads into or through a crate's `compat` module, unless a `compat` module or that crate's root has it.
-pub fn uses_of_compat(modules: &Modules) -> Vec<String> {
-    let mut faults = Vec::new();
-    for (within, module) in modules {
-        let mut found = BTreeSet::new();
-        let is_in_compat = |path: &Segments| path.get(1).is_some_and(|name| name == "compat");
-        let is_own_root = |path: &Segments| module.file.len() == 1 && path[0] == within[0];
-        let is_forbidden =
-            |path: &Segments| is_in_compat(path) && !is_in_compat(within) && !is_own_root(path);
-        let imports = module.imports.iter().map(|import| &import.path);
-        // A single word was imported, and is reported there.
-        for path in imports.chain(mentions(module).filter(|path| path.len() > 1)) {
-            for meaning in meanings(modules, within, path) {
-                let names_it = matches!(&meaning.target, Target::Module(target) if is_forbidden(target));
-                if names_it || meaning.through.iter().any(is_forbidden) {
-                    found.insert(path.join("::"));
-                }
-            }
-        }
-        if !found.is_empty() {
-            faults.push(format!("{} uses {}", within.join("::"), Vec::from_iter(found).join(", ")));
-        }
-    }
-    faults
-}

@@ -54,11 +54,6 @@ fn no_modules_import_each_other() {
     assert_none(&graph::cycles(&workspace()), "these modules import each other");
 }
 
-#[test]
-fn nothing_uses_a_compat_module() {
-    assert_none(&graph::uses_of_compat(&workspace()), "these names are kept only for other people's code");
-}
-
 /// A crate may depend only on those of a lower layer. Crates are named by their folders.
 fn layer(folder: &str) -> u8 {
     match folder {
@@ -192,17 +187,6 @@ mod fixtures {
         ]);
         let expected = ["x::a -> x::a::high (High) -> x::a (Top)", "x::a -> x::b (B) -> x::a (Low)"];
         assert_eq!(graph::cycles(&modules), expected);
-    }
-
-    #[test]
-    fn a_use_of_compat_is_found_even_through_the_root() {
-        let modules = crate_of(&[
-            ("lib.rs", "mod a; mod b; mod compat; pub use compat::*; pub use b::New;"),
-            ("a.rs", "use crate::{New, Old, compat::Moved};"),
-            ("b.rs", "pub struct New;"),
-            ("compat.rs", "pub use crate::b::New as Old; pub use elsewhere::Moved;"),
-        ]);
-        assert_eq!(graph::uses_of_compat(&modules), ["x::a uses crate::Old, crate::compat::Moved"]);
     }
 
     #[test]

@@ -41,7 +41,6 @@ impl BlockingCopier {
     }
 
     /// Whether the application has initialised the driver, without which it has no GPU memory.
-    #[doc(hidden)]
     pub fn is_driver_in_use(&self) -> bool {
         // SAFETY: the output is a live local.
         unsafe { (self.driver.cuCtxGetCurrent)(&mut std::ptr::null_mut()) == 0 }

@@ -12,6 +12,5 @@ mod strided;
 mod transfer;
 
 pub use copier::BlockingCopier;
-#[doc(hidden)]
 pub use pool::{HostBlock, HostPool};
 pub use transfer::Transfer;
