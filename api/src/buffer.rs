@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use putlane_core::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::cuda::GpuBuffer;
 use putlane_platform::host::{End, HostCopy, Stores, shareable};
 use putlane_platform::memory;

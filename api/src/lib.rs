@@ -35,6 +35,7 @@
 //! # Failures
 //! The first failure ends the group on every member, and every later call returns it. [`Error::TimedOut`] and a bad
 //! argument are not failures. A forked child can use nothing that its parent made.
+#![warn(missing_docs)]
 
 mod buffer;
 mod error;
@@ -48,9 +49,9 @@ pub use buffer::Buffer;
 pub use error::{Error, Result};
 pub use group::Group;
 pub use map::{Handle, Import, Map};
-pub use putlane_core::lanes::LaneId;
-pub use putlane_core::region::MemoryKind;
-pub use putlane_core::rma::Signal;
+pub use putlane_core::base::lanes::LaneId;
+pub use putlane_core::group::rma::Signal;
+pub use putlane_core::memory::region::MemoryKind;
 pub use putlane_lanes::group::{Stream, Ticket};
 pub use putlane_platform::ErrorKind;
 pub use target::{PendingPut, RawPut, Target};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use putlane_core::region::Span;
+use putlane_core::memory::region::Span;
 use putlane_lanes::group::{self as engine, HANDLE_BYTES};
 
 use crate::buffer::{Buffer, owned};

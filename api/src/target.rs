@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use putlane_core::lanes::LaneId;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{Put, Signal};
+use putlane_core::base::lanes::LaneId;
+use putlane_core::group::rma::{Put, Signal};
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_lanes::group::{self as engine, Effect, Stream, Ticket};
 use putlane_platform::{Error as Cause, ErrorKind};
 

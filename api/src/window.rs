@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use putlane_core::region::Span;
-use putlane_core::rma::Signal;
+use putlane_core::group::rma::Signal;
+use putlane_core::memory::region::Span;
 use putlane_lanes::group::{self as engine, Stream};
 
 use crate::buffer::{Buffer, owned};

@@ -1,6 +1,6 @@
 //! This process's place in the job that a launcher has started.
 
-use putlane_core::values;
+use putlane_core::base::values;
 use putlane_platform::settings::variable;
 
 /// Where launchers state a task's rank and the job's size, innermost first.

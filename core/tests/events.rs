@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 
 use putlane_core::Error;
-use putlane_core::events::{Driver, EventQueues, Mark, QUEUE_DEPTH, Queue};
-use putlane_core::table::{Key, Slot, Storage};
+use putlane_core::base::table::{Key, Slot, Storage};
+use putlane_core::gpu::events::{Driver, EventQueues, Mark, QUEUE_DEPTH, Queue};
 
 /// Storage on the heap, without a fixed capacity.
 struct Growing<T>(Vec<T>);

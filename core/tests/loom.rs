@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use loom::thread;
-use putlane_core::channel::{self, Channel, LINE_WORDS, Wire};
-use putlane_core::sync::{AtomicU64, Ordering::Relaxed};
+use putlane_core::base::sync::{AtomicU64, Ordering::Relaxed};
+use putlane_core::put::ring::channel::{self, Channel, LINE_WORDS, Wire};
 
 /// Two rings of two lines, the smallest that carry anything, and one word that stands for the staging ring.
 struct Memory {

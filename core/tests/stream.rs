@@ -4,8 +4,8 @@
 use std::collections::VecDeque;
 
 use fastrand::Rng;
-use putlane_core::put::MAX_GROUP;
-use putlane_core::stream::{
+use putlane_core::put::ring::MAX_GROUP;
+use putlane_core::put::stream::{
     Arrival, Block, Frame, Landing, MAX_STREAMS, Order, Origin, Receiver, SHORT, Sender, StreamSet, Striper,
     longest_block,
 };

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use nccl_sys::Logger;
 use putlane_core::Error as CoreError;
-use putlane_core::counted::Counted;
-use putlane_core::lanes::LaneId;
-use putlane_core::table::Key;
+use putlane_core::base::counted::Counted;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::base::table::Key;
 use putlane_lanes::{CopyContext, Profile, Reader, Runtime};
 use putlane_platform::log::{self, Topic};
 use putlane_platform::settings::{self, names_our_network};

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use nccl_sys::net::VDeviceProps;
 use nccl_sys::{INVALID_USAGE, SUCCESS, Status};
 use putlane_core::nccl::buffers::size;
-use putlane_core::rdma::Rails;
+use putlane_core::put::ring::rdma::Rails;
 use putlane_lanes::Runtime;
 use putlane_platform::boundary::required;
 use putlane_platform::devices::{Port, rdma};

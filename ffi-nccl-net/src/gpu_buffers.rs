@@ -6,9 +6,9 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use putlane_core::lanes::LaneId;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::memory::region::MemoryKind;
 use putlane_core::nccl::buffers::{Wish, size};
-use putlane_core::region::MemoryKind;
 use putlane_lanes::Runtime;
 use putlane_platform::devices::{Device, Port};
 use putlane_platform::log::{self, Topic};

@@ -6,9 +6,9 @@
 
 use std::sync::Mutex;
 
+use putlane_core::base::table::Key;
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::nccl::buffers::{Owner, ProtocolBuffers, SendBuffers, is_on};
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::table::Key;
 use putlane_lanes::{Message, Runtime};
 use putlane_platform::devices::has_rdma;
 use putlane_platform::settings::variable;

@@ -30,7 +30,7 @@ use std::ffi::c_int;
 
 use nccl_sys::Status;
 use nccl_sys::net::{Name, Opaque};
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
 use putlane_platform::{Error, ErrorKind, Result, boundary};
 
 /// What `NCCL_NET` is matched against.

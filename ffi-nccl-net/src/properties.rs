@@ -9,7 +9,7 @@ use nccl_sys::Status;
 use nccl_sys::net::*;
 use nccl_sys::rma::PTR_DMABUF;
 use putlane_core::nccl::protocols;
-use putlane_core::put::MAX_GROUP;
+use putlane_core::put::ring::MAX_GROUP;
 use putlane_platform::boundary::{null, required};
 use putlane_platform::devices::{Device, Port};
 use putlane_platform::log::{self, Topic};

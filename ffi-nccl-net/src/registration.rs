@@ -8,9 +8,9 @@ use std::ffi::c_int;
 
 use nccl_sys::Status;
 use nccl_sys::net::{Opaque, PTR_CUDA, PTR_HOST};
+use putlane_core::base::table::Key;
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::nccl::buffers::Owner;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::table::Key;
 use putlane_platform::{Error, Result, lock};
 
 use crate::comm::Comm;

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use putlane_core::runs::Bounds;
+use putlane_core::gpu::runs::Bounds;
 
 /// In a convertor's flags, and in a datatype's: its items follow each other with nothing between them.
 pub(crate) const NO_GAPS: u32 = 0x20;

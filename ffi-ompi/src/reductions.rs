@@ -6,10 +6,10 @@
 
 use std::ffi::{c_int, c_void};
 
+use putlane_core::gpu::runs::{Block, Bounds};
+use putlane_core::memory::region::Span;
 use putlane_core::ompi::Reduction;
 use putlane_core::ompi::operands::IN_PLACE;
-use putlane_core::region::Span;
-use putlane_core::runs::{Block, Bounds};
 use putlane_platform::cuda::blocking::BlockingCopier;
 use putlane_platform::{Error, ErrorKind, Result, boundary};
 

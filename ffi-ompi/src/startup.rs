@@ -7,7 +7,7 @@ use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::yield_now;
 
-use putlane_core::counted::Counted;
+use putlane_core::base::counted::Counted;
 use putlane_core::ompi::Cure;
 
 use crate::session::{self, Session};

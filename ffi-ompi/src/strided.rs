@@ -8,8 +8,8 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use putlane_core::region::Span;
-use putlane_core::runs::Block;
+use putlane_core::gpu::runs::Block;
+use putlane_core::memory::region::Span;
 use putlane_platform::cuda::blocking::{BlockingCopier, Transfer};
 use putlane_platform::{Result, boundary};
 

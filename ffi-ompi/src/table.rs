@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 
-use putlane_core::runs::Block;
+use putlane_core::gpu::runs::Block;
 use putlane_platform::{Result, boundary};
 
 use crate::layout::{Convertor, FillTable, MANAGED, Table};

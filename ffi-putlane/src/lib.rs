@@ -3,6 +3,7 @@
 //! # Safety of the entry points
 //! NULL is refused wherever it would be followed, and handles are looked up before they are used. What else a
 //! caller must promise is in each call's comment.
+#![warn(missing_docs)]
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
 mod get;

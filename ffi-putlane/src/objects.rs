@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock, PoisonError, RwLock};
 
 use putlane_api::{Group, Import, Map, Result, Window};
 use putlane_core::Error::{Full, Stale};
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
 use putlane_platform::storage::GrowingTable;
 
 pub enum Object {

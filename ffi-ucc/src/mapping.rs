@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use putlane_core::Error as CoreError;
-use putlane_core::codec::HEADER_BYTES;
-use putlane_core::region::Span;
+use putlane_core::base::codec::HEADER_BYTES;
+use putlane_core::memory::region::Span;
 use putlane_core::ucc::handle::{FORMAT, Mapping, Wrapped};
 use putlane_lanes::ucc::{Handle, unknown_handle};
 use putlane_platform::boundary::{null, required};

@@ -4,10 +4,10 @@
 
 use std::time::Duration;
 
-use putlane_core::exchange::{Layout, Operand, Pattern};
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::schedule::{Exchange, Mapped, Memory};
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::ucc::call::{self, Buffer, Shape};
+use putlane_core::ucc::exchange::{Layout, Operand, Pattern};
+use putlane_core::ucc::schedule::{Exchange, Mapped, Memory};
 use putlane_lanes::ucc::{Handles, Membership, Plan};
 use putlane_platform::Result;
 use putlane_platform::memory::{Hint, classify};

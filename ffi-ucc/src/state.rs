@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
-use putlane_core::control::Invitation;
+use putlane_core::link::control::Invitation;
 use putlane_lanes::Runtime;
-use putlane_lanes::mesh::Lifeline;
+use putlane_lanes::ucc::mesh::Lifeline;
 use putlane_lanes::ucc::{Engine, Handle, PROFILE};
 use putlane_platform::{Error, Result, lock};
 

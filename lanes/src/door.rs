@@ -9,9 +9,9 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use putlane_core::admission::{self, Heard, Lobby};
-use putlane_core::control::{CONTROL, ControlMessage, Secret};
-use putlane_core::lanes::Reach;
+use putlane_core::base::lanes::Reach;
+use putlane_core::link::admission::{self, Heard, Lobby};
+use putlane_core::link::control::{CONTROL, ControlMessage, Secret};
 use putlane_platform::devices::Network;
 use putlane_platform::os::close_on_fork::CloseOnFork;
 use putlane_platform::os::limits::no_free_port;
@@ -24,7 +24,7 @@ use putlane_platform::{Error, ErrorKind, Result, lock};
 use rustix::io::Errno;
 use rustix::net;
 
-use crate::janitor::Tended;
+use crate::runtime::janitor::Tended;
 
 /// Callers taken from one socket at a time. They are few, so that a flood cannot hold the program's thread, or push a
 /// peer out between its call and its knock.

@@ -39,7 +39,6 @@ macro_rules! by_version {
 
 /// The properties that every version has.
 #[derive(Clone, Debug, PartialEq)]
-#[allow(missing_docs)]
 pub struct Properties {
     pub name: String,
     pub has_pci_path: bool,
@@ -50,7 +49,6 @@ pub struct Properties {
 
 /// One buffer of a send or receive.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct Part {
     pub data: Opaque,
     pub len: usize,
@@ -84,7 +82,7 @@ fn pending(call: impl FnOnce(&mut Opaque) -> Status) -> Outcome<Option<Opaque>> 
     output(null_mut(), call).map(|pointer| Some(pointer).filter(|pointer| !pointer.is_null()))
 }
 
-#[allow(clippy::missing_safety_doc, missing_docs)]
+#[allow(clippy::missing_safety_doc)]
 impl Plugin {
     /// Loads a plugin, without initialising it.
     pub unsafe fn load(path: &Path, version: u32) -> Result<Self, libloading::Error> {

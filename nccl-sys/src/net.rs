@@ -1,5 +1,4 @@
 //! The net plugin's tables, versions 6 to 12. Fields keep NCCL's order, under Rust's spelling.
-#![allow(missing_docs)]
 
 use std::ffi::{c_char, c_int, c_void};
 

@@ -2,7 +2,6 @@
 //!
 //! A transfer's arguments are the source's offset and handle, the size, the destination's offset and handle, and the
 //! rank. A signal's are its offset and handle, a value, and an operation.
-#![allow(missing_docs)]
 
 use std::ffi::c_int;
 

@@ -1,5 +1,4 @@
 //! The tuner plugin's tables, versions 3 to 5. NCCL 2.32 still takes version 5.
-#![allow(missing_docs)]
 
 use std::ffi::c_int;
 

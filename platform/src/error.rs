@@ -81,8 +81,6 @@ impl From<CoreError> for Error {
             | CoreError::OutOfRange { .. }
             | CoreError::Invalid(_)
             | CoreError::GroupSize(_) => ErrorKind::Argument,
-            // Callers take a bad argument to have changed nothing, which an unknown error cannot promise.
-            _ => ErrorKind::Internal,
         };
         Self::new(kind, error)
     }

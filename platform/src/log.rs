@@ -5,7 +5,7 @@ use std::io::Write;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use putlane_core::lanes::LaneId;
+use putlane_core::base::lanes::LaneId;
 
 use crate::lock;
 

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::sync::Once;
 use std::time::Duration;
 
-use putlane_core::lanes::LaneSet;
+use putlane_core::base::lanes::LaneSet;
+use putlane_core::base::values;
 use putlane_core::nccl::buffers::Wish;
-use putlane_core::stream::MAX_STREAMS;
-use putlane_core::values;
+use putlane_core::put::stream::MAX_STREAMS;
 
 use crate::{Error, ErrorKind, Result, log};
 

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 
-use putlane_core::fifo::Fifo;
-use putlane_core::table::{Slot, Storage, Table};
+use putlane_core::base::fifo::Fifo;
+use putlane_core::base::table::{Slot, Storage, Table};
 
 /// Storage without a fixed capacity.
 pub struct Growing<T>(Vec<T>);

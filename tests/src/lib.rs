@@ -1,5 +1,4 @@
 //! What the integration tests share. They run against the tree that `make test` installs in `build/`.
-#![allow(missing_docs)]
 
 pub mod capi;
 pub mod command;

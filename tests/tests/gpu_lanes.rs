@@ -1,8 +1,8 @@
 //! The conformance suite and the event queues on a real GPU.
 
 use putlane_core::Error;
-use putlane_core::events::{EventQueues, Queue};
-use putlane_core::table::Slot;
+use putlane_core::base::table::Slot;
+use putlane_core::gpu::events::{EventQueues, Queue};
 use putlane_platform::cuda::{Context, EventDriver, GpuBuffer};
 use putlane_platform::storage::Growing;
 use putlane_tests::needs::has_gpu;

@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, Barrier};
 
-use putlane_core::exchange::{Layout, Operand, Pattern};
-use putlane_core::put::MAX_INLINE;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_lanes::mesh::{Exchange, Mapped, Memory, Mesh};
+use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::put::ring::MAX_INLINE;
+use putlane_core::ucc::exchange::{Layout, Operand, Pattern};
+use putlane_lanes::ucc::mesh::{Exchange, Mapped, Memory, Mesh};
 use putlane_lanes::{Profile, Runtime};
 use putlane_platform::host::shareable;
 use putlane_tests::process::{Setup, isolated};

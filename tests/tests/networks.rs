@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use nccl_sys::net::HANDLE_BYTES;
 use nccl_sys::{INVALID_USAGE, REMOTE_ERROR};
 use putlane_api::{Buffer, Signal, Window};
-use putlane_core::control::Invitation;
+use putlane_core::link::control::Invitation;
 use putlane_tests::conformance::End;
 use putlane_tests::group::{PATIENCE, join};
 use putlane_tests::hosts::Ucx;

@@ -9,7 +9,7 @@ use nccl_sys::host::Outcome;
 use nccl_sys::net::{HANDLE_BYTES, Opaque, PTR_HOST};
 use nccl_sys::tuner::{TunerV4, TunerV5};
 use nccl_sys::{INVALID_USAGE, REMOTE_ERROR, SUCCESS};
-use putlane_core::control::Invitation;
+use putlane_core::link::control::Invitation;
 use putlane_tests::conformance::End;
 use putlane_tests::eventually;
 use putlane_tests::paths::{built, plugin_path};

@@ -13,7 +13,6 @@ pub const API_VERSION: (c_uint, c_uint) = (1, 13);
 macro_rules! functions {
     ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         /// UCP's entry points.
-        #[allow(missing_docs)]
         pub struct Ucp {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }

@@ -1,7 +1,7 @@
 //! UCP's structures and constants, under their C names.
 //!
 //! A structure ends at the last field that we use: UCP reads only the fields named in its mask.
-#![allow(non_camel_case_types, missing_docs)]
+#![allow(non_camel_case_types)]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use putlane_core::lanes::LaneId;
+use putlane_core::base::lanes::LaneId;
 
 use super::messages::{Carrier, Operation};
 use super::remote::Address;

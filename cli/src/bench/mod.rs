@@ -20,8 +20,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use putlane_core::lanes::LaneId;
-use putlane_core::values;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::base::values;
 use putlane_platform::cuda;
 use putlane_platform::settings::Settings;
 

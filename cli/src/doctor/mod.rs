@@ -8,7 +8,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use putlane_core::lanes::LaneId;
+use putlane_core::base::lanes::LaneId;
 use putlane_platform::cuda;
 use putlane_platform::settings::{self, Settings};
 use serde::Serialize;

@@ -5,8 +5,8 @@ use heapless::Deque;
 use super::message::Message;
 use super::vote::Vote;
 use crate::Error;
-use crate::rma::{Need, RelayRx, RelayTx};
-use crate::table::Key;
+use crate::base::table::Key;
+use crate::group::rma::{Need, RelayRx, RelayTx};
 
 /// No member can be more than one step of a collective call ahead of another.
 const VOTES_AHEAD: usize = 2;
@@ -52,7 +52,7 @@ pub trait Network {
     fn close(&mut self, rank: usize);
 }
 
-/// The state for one rank. `R` owns its [`Relay`](crate::rma::Relay), which is touched only once puts are relayed.
+/// The state for one rank. `R` owns its [`Relay`](crate::group::rma::Relay), which is touched only once puts are relayed.
 pub struct Member<R> {
     pub(super) relay: R,
     pub(super) has_relayed: bool,

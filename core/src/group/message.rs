@@ -2,10 +2,10 @@
 
 use super::vote::{CollectiveOp, Vote};
 use crate::Error;
-use crate::codec::{Format, Reader, Writer};
-use crate::control::Invitation;
-use crate::region::MemoryKind;
-use crate::table::Key;
+use crate::base::codec::{Format, Reader, Writer};
+use crate::base::table::Key;
+use crate::link::control::Invitation;
+use crate::memory::region::MemoryKind;
 
 /// Covers the three envelopes and the commands of a batch.
 const VERSION: u16 = 4;

@@ -4,9 +4,11 @@
 //! [`Message`]s with the others: it votes on collective calls, answers imports, drives the relays that are in use,
 //! and says farewell. Its work grows with the members that have something to say, not with the size of the group.
 
+pub mod join;
 mod member;
 mod message;
 mod relaying;
+pub mod rma;
 mod state;
 mod vote;
 

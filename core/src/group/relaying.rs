@@ -5,8 +5,8 @@ use core::ops::DerefMut;
 use super::member::{Member, Network};
 use super::state::Group;
 use crate::Error;
-use crate::region::{MemoryKind, Span};
-use crate::rma::{Addition, Payload, Put, Receipt, Relay};
+use crate::group::rma::{Addition, Payload, Put, Receipt, Relay};
+use crate::memory::region::{MemoryKind, Span};
 
 impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
     /// Queues a put, which may have a signal or be followed by an addition. `None` means "not yet".

@@ -6,9 +6,9 @@ use super::member::{Link, Member, Network, Settling};
 use super::message::Message;
 use super::vote::{CollectiveOp, Vote};
 use crate::Error;
-use crate::rma::{Need, Relay};
-use crate::table::Key;
-use crate::time::{Duration, Instant};
+use crate::base::table::Key;
+use crate::base::time::{Duration, Instant};
+use crate::group::rma::{Need, Relay};
 
 /// Each member holds two connections to every other.
 pub const MAX_RANKS: usize = 1024;

@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use crate::region::MemoryKind;
+use crate::memory::region::MemoryKind;
 
 /// The step of a collective call that a member has come to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,7 +86,7 @@ impl fmt::Display for Disagreement {
 mod tests {
     use super::CollectiveOp::*;
     use super::*;
-    use crate::region::MemoryKind::{Gpu, Host};
+    use crate::memory::region::MemoryKind::{Gpu, Host};
 
     fn verdict<const N: usize>(ops: [CollectiveOp; N]) -> Result<(), Disagreement> {
         agree(ops.into_iter())

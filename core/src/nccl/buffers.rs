@@ -4,8 +4,8 @@
 //! one buffer for each protocol, in the order LL, LL128, Simple. A connection for sends and receives has no LL128
 //! buffer.
 
-use crate::region::Span;
-use crate::table::Key;
+use crate::base::table::Key;
+use crate::memory::region::Span;
 
 /// The messages that one protocol's buffer holds.
 pub const STEPS: u64 = 8;

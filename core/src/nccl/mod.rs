@@ -1,7 +1,6 @@
 //! Decisions that depend on how NCCL reads its own settings, and on what it does with them.
 
 pub mod buffers;
-pub mod filter;
 pub mod protocols;
 pub mod rma;
 pub mod terms;

@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::tuning::{MISREADS_FIRST_TUNER, Steering};
 use crate::Error;
-use crate::codec::Format;
+use crate::base::codec::Format;
 
 /// The envelope of [`Terms`]. Its version also covers the tuner's choices.
 pub const FORMAT: Format = Format { name: "list of NCCL settings", magic: *b"PLnt", version: 2 };

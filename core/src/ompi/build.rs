@@ -1,7 +1,7 @@
 //! What can be done for a build of Open MPI.
 
-use crate::region::Span;
-use crate::runs::Bounds;
+use crate::gpu::runs::Bounds;
+use crate::memory::region::Span;
 
 /// What a loaded Open MPI shows of itself.
 #[derive(Clone, Copy, Debug)]

@@ -2,7 +2,7 @@
 
 use super::calls::{Call, Parameter, Pattern};
 use super::operands::Piece;
-use crate::region::Span;
+use crate::memory::region::Span;
 
 /// A mirror keeps its original's alignment up to this, for the reductions that compute on it.
 const ALIGNMENT: u64 = 64;
@@ -86,9 +86,9 @@ pub const HUGE_PAGE: u64 = 2 << 20;
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::gpu::runs::Bounds;
     use crate::ompi::calls::Name;
     use crate::ompi::operands::Datatype;
-    use crate::runs::Bounds;
 
     /// Rows of 8 bytes.
     fn column(address: u64, count: u64, stride: i64) -> Piece {

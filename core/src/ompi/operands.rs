@@ -4,8 +4,8 @@
 //! known to count. A buffer whose arguments are invalid has no pieces: Open MPI reports those before it touches data.
 
 use super::calls::{Call, Parameter, Pattern};
-use crate::region::Span;
-use crate::runs::Bounds;
+use crate::gpu::runs::Bounds;
+use crate::memory::region::Span;
 
 /// Open MPI's `MPI_IN_PLACE`.
 pub const IN_PLACE: usize = 1;

@@ -1,6 +1,6 @@
 //! What each rank of a team gives to the allgather in which the ranks first meet.
 
-use crate::control::Invitation;
+use crate::link::control::Invitation;
 
 /// The most descriptors that a mesh takes, which it does between machines: for itself, and for each peer.
 const OWN_DESCRIPTORS: usize = 32;

@@ -1,6 +1,6 @@
 //! Who runs a collective, and which of its handles libucc gets to see.
 
-use crate::exchange::Pattern;
+use crate::ucc::exchange::Pattern;
 
 const ALLGATHER: u32 = 1 << 0;
 const ALLTOALL: u32 = 1 << 3;

@@ -1,9 +1,9 @@
 //! The block that `ucc_mem_map` hands out and callers ship as it is: our envelope around UCC's own handle.
 
 use crate::Error;
-use crate::codec::Format;
-use crate::control::Invitation;
-use crate::region::Span;
+use crate::base::codec::Format;
+use crate::link::control::Invitation;
+use crate::memory::region::Span;
 
 /// The envelope of a [`Wrapped`] handle.
 pub const FORMAT: Format = Format { name: "UCC memory handle", magic: *b"PLuh", version: 1 };

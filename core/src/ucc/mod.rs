@@ -2,7 +2,9 @@
 
 pub mod bootstrap;
 pub mod call;
+pub mod exchange;
 pub mod handle;
 pub mod request;
+pub mod schedule;
 pub mod status;
 pub mod team;

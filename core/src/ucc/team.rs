@@ -6,8 +6,8 @@
 use core::marker::PhantomData;
 
 use crate::Error;
-use crate::fifo::Fifo;
-use crate::time::Instant;
+use crate::base::fifo::Fifo;
+use crate::base::time::Instant;
 
 /// One post. `T` is the caller's way of reporting its end.
 pub struct Flight<T> {

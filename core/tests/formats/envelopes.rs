@@ -4,14 +4,14 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use putlane_core::Error;
-use putlane_core::codec::Format;
-use putlane_core::control::{CONTROL, ControlMessage, INVITATION, Invitation, PeerInfo, Secret};
-use putlane_core::export::{self, MemoryHandle};
-use putlane_core::lanes::LaneId;
+use putlane_core::base::codec::Format;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::base::table::Key;
+use putlane_core::link::control::{CONTROL, ControlMessage, INVITATION, Invitation, PeerInfo, Secret};
+use putlane_core::memory::export::{self, MemoryHandle};
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::nccl::terms::{self, Terms};
 use putlane_core::nccl::tuning::Steering;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::table::Key;
 
 const FORMATS: [Format; 4] = [export::FORMAT, INVITATION, CONTROL, terms::FORMAT];
 

@@ -5,24 +5,26 @@
 use std::ops::Range;
 
 use putlane_core::Error;
-use putlane_core::channel::{Channel, Wire};
-use putlane_core::codec::Format;
-use putlane_core::control::{CONTROL, ControlMessage, Invitation, MeshMessage, PeerInfo, PullProbe, Secret};
-use putlane_core::group::{CONTACT, CollectiveOp, Contact, MEMBER_INFO, MESSAGE, MemberInfo, Message, Vote};
-use putlane_core::lanes::Reach;
-use putlane_core::packet::Entry;
-use putlane_core::put::{
-    Destination, PutState, ReceiveLane, Receiver, Route, SendLane, Sender, Target, Terms, Transport,
-};
-use putlane_core::rdma::address::{self, Address, RailAddress};
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{
+use putlane_core::base::codec::Format;
+use putlane_core::base::lanes::Reach;
+use putlane_core::base::sync::AtomicU64;
+use putlane_core::base::table::Key;
+use putlane_core::base::time::{Duration, Instant};
+use putlane_core::group::rma::{
     BATCH_BYTES, CLOSE_AFTER, PAUSE_AFTER, Payload, Put, Relay, RelayRx, RelayTx, Signal,
 };
-use putlane_core::stream::{Block, Frame, Header, Order, StreamSet};
-use putlane_core::sync::AtomicU64;
-use putlane_core::table::Key;
-use putlane_core::time::{Duration, Instant};
+use putlane_core::group::{CONTACT, CollectiveOp, Contact, MEMBER_INFO, MESSAGE, MemberInfo, Message, Vote};
+use putlane_core::link::control::{
+    CONTROL, ControlMessage, Invitation, MeshMessage, PeerInfo, PullProbe, Secret,
+};
+use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::put::ring::channel::{Channel, Wire};
+use putlane_core::put::ring::packet::Entry;
+use putlane_core::put::ring::rdma::address::{self, Address, RailAddress};
+use putlane_core::put::ring::{
+    Destination, PutState, ReceiveLane, Receiver, Route, SendLane, Sender, Target, Terms, Transport,
+};
+use putlane_core::put::stream::{Block, Frame, Header, Order, StreamSet};
 use putlane_core::ucc::bootstrap::RankInfo;
 use putlane_core::ucc::handle::{self, Mapping, Wrapped};
 
@@ -197,7 +199,7 @@ impl Wire for Tap<'_> {
     }
 
     fn write(&mut self, at: usize, record: &[u64]) -> bool {
-        putlane_core::channel::store(self.outbox, at, record);
+        putlane_core::put::ring::channel::store(self.outbox, at, record);
         self.records.push(record.to_vec());
         true
     }

@@ -4,12 +4,12 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 
 use fastrand::Rng;
-use putlane_core::admission::{Caller, Heard, Lobby};
-use putlane_core::control::{Invitation, Secret};
-use putlane_core::fifo::Fifo;
+use putlane_core::base::fifo::Fifo;
+use putlane_core::base::time::{Duration, Instant};
 use putlane_core::group::MemberInfo;
-use putlane_core::join::{Entry, Outcome, Roster};
-use putlane_core::time::{Duration, Instant};
+use putlane_core::group::join::{Entry, Outcome, Roster};
+use putlane_core::link::admission::{Caller, Heard, Lobby};
+use putlane_core::link::control::{Invitation, Secret};
 
 /// With as many ranks as a group can have, this is as many silent strangers as a lobby takes.
 const STRANGERS: usize = 63;

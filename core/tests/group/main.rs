@@ -9,12 +9,14 @@ mod network;
 use fastrand::Rng;
 use network::{LOST, Source, View, World};
 use putlane_core::Error;
+use putlane_core::base::table::Key;
+use putlane_core::base::time::{Duration, Instant};
+use putlane_core::group::rma::{
+    Addition, CLOSE_AFTER, MAX_COPIED, Need, PAUSE_AFTER, Payload, Put, Relay, Signal,
+};
 use putlane_core::group::{CollectiveOp, Disagreement, Group, MAX_RANKS, Member, Vote, agree};
-use putlane_core::liveness::LOSS_GRACE;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{Addition, CLOSE_AFTER, MAX_COPIED, Need, PAUSE_AFTER, Payload, Put, Relay, Signal};
-use putlane_core::table::Key;
-use putlane_core::time::{Duration, Instant};
+use putlane_core::link::liveness::LOSS_GRACE;
+use putlane_core::memory::region::{MemoryKind, Span};
 
 const TICK: Duration = Duration::from_micros(100);
 /// Each rank puts to so many others. A window has a slot for each, and then its owner's source.

@@ -6,12 +6,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use putlane_core::Error;
+use putlane_core::base::table::Key;
+use putlane_core::base::time::{Duration, Instant};
+use putlane_core::group::rma::{BATCH_BYTES, RelayRx, RelayTx, Signal};
 use putlane_core::group::{Link, Message, Network, Settling};
-use putlane_core::liveness::Liveness;
-use putlane_core::region::Span;
-use putlane_core::rma::{BATCH_BYTES, RelayRx, RelayTx, Signal};
-use putlane_core::table::Key;
-use putlane_core::time::{Duration, Instant};
+use putlane_core::link::liveness::Liveness;
+use putlane_core::memory::region::Span;
 
 pub const LOST: Error = Error::Protocol("its socket has closed");
 const LONGEST_DELAY_MICROS: u64 = 300;

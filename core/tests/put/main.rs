@@ -6,7 +6,7 @@ mod traffic;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use putlane_core::Error;
-use putlane_core::put::{MAX_INLINE, Terms};
+use putlane_core::put::ring::{MAX_INLINE, Terms};
 use sim::{Completion, Pair, Shape, Slice, UNTOUCHED};
 use traffic::{Group, Message};
 

@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use fastrand::Rng;
 use putlane_core::Error;
-use putlane_core::channel::{LINE_WORDS, Wire, join, split};
-use putlane_core::put::{
+use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::put::ring::channel::{LINE_WORDS, Wire, join, split};
+use putlane_core::put::ring::{
     Destination, PutState, ReceiveLane, Receiver, Route, SendLane, Sender, Target, Terms, Transport,
 };
-use putlane_core::region::{MemoryKind, Span};
 
 /// What fresh buffers hold.
 pub const UNTOUCHED: u8 = 0xEE;

@@ -6,9 +6,9 @@ use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering::Relaxed};
 use std::{ptr, slice};
 
+use putlane_core::gpu::runs::Bounds;
+use putlane_core::memory::region::Span;
 use putlane_core::ompi::operands::{Datatype, Piece};
-use putlane_core::region::Span;
-use putlane_core::runs::Bounds;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use crate::layout::{CONTIGUOUS, Class, Fragment, NO_GAPS};

@@ -4,12 +4,12 @@ use std::cell::Cell;
 use std::ops::{ControlFlow, Range};
 use std::sync::{Arc, Mutex};
 
+use putlane_core::gpu::runs::Block;
+use putlane_core::memory::region::Span;
 use putlane_core::ompi::calls::{Call, Pattern};
 use putlane_core::ompi::layout::Layout;
 use putlane_core::ompi::operands::{Flow, Piece};
 use putlane_core::ompi::requests::{Outcome, State};
-use putlane_core::region::Span;
-use putlane_core::runs::Block;
 use putlane_platform::Result;
 use putlane_platform::cuda::Location;
 use putlane_platform::cuda::blocking::{BlockingCopier, HostBlock, HostPool, Transfer};

@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 
-use putlane_core::control::{ControlMessage, MeshMessage};
+use putlane_core::base::lanes::LaneId;
+use putlane_core::base::time::{Duration, Instant};
 use putlane_core::group::{self, Settling};
-use putlane_core::lanes::LaneId;
-use putlane_core::liveness::Liveness;
-use putlane_core::time::{Duration, Instant};
+use putlane_core::link::control::{ControlMessage, MeshMessage};
+use putlane_core::link::liveness::Liveness;
 use putlane_platform::os::clock;
 use putlane_platform::os::poller::Poller;
 use putlane_platform::os::socket::{FrameSocket, MAX_FRAME};

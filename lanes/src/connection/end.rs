@@ -4,11 +4,11 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use putlane_core::Error as CoreError;
-use putlane_core::control::ControlMessage;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::base::table::Key;
 use putlane_core::group::{self, Settling};
-use putlane_core::lanes::LaneId;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::table::Key;
+use putlane_core::link::control::ControlMessage;
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::host::Segment;
 use putlane_platform::memory::{Hint, is_managed};
 use putlane_platform::os::clock;
@@ -18,9 +18,9 @@ use putlane_platform::{Error, ErrorKind, Result};
 use super::control::{Until, UserMessage};
 use super::link::Link;
 use super::path::{PUMP_PERIOD, Path};
-use crate::janitor::Tended;
+use crate::connection::runtime::Runtime;
 use crate::memory::{Exporter, Region, Role};
-use crate::runtime::Runtime;
+use crate::runtime::janitor::Tended;
 
 pub const STALE_REGION: CoreError = CoreError::Stale("memory handle");
 

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use putlane_core::control::ControlMessage;
-use putlane_core::region::Span;
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::link::control::ControlMessage;
+use putlane_core::memory::region::Span;
 use putlane_platform::Result;
 
 use super::control::Control;

@@ -5,9 +5,9 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use putlane_core::Error as CoreError;
-use putlane_core::control::{ControlMessage, PeerInfo};
-use putlane_core::lanes::LaneId;
-use putlane_core::region::MemoryKind;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::link::control::{ControlMessage, PeerInfo};
+use putlane_core::memory::region::MemoryKind;
 use putlane_platform::host::{Segment, Side};
 use putlane_platform::os::socket::FrameSocket;
 use putlane_platform::{Error, Result};
@@ -20,11 +20,11 @@ use super::receiving::ReceiveConnection;
 use super::rings::{RingLink, RingReceiver, RingSender};
 use super::sending::SendConnection;
 use super::tcp::{TcpReceivePath, TcpSendPath};
-use crate::copies::Copies;
+use crate::connection::runtime::Runtime;
 use crate::lane::{Lane, TcpFabric};
+use crate::memory::copies::Copies;
 use crate::memory::{Exporter, FabricId};
-use crate::runtime::Runtime;
-use crate::stats::Tally;
+use crate::runtime::stats::Tally;
 
 /// If any step fails, the peer is told why.
 pub struct Handshake {

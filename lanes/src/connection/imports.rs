@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use putlane_core::Error as CoreError;
-use putlane_core::control::ControlMessage;
-use putlane_core::export::MemoryHandle;
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::link::control::ControlMessage;
+use putlane_core::memory::export::MemoryHandle;
 use putlane_platform::{Result, log};
 
 use super::control::Reply;

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use putlane_core::ring_budget::Share;
+use putlane_core::link::ring_budget::Share;
 use putlane_platform::lock;
 use putlane_platform::os::clock;
 use putlane_platform::settings::SMALLEST_STAGING;
 
 use super::control::Control;
-use crate::copies::Copies;
+use crate::connection::runtime::Runtime;
 use crate::memory::Exporter;
-use crate::runtime::Runtime;
-use crate::stats::Tally;
+use crate::memory::copies::Copies;
+use crate::runtime::stats::Tally;
 
 /// Close to the wrap, so that every job of some length exercises it.
 pub const FIRST_ID: u32 = u32::MAX - 1023;

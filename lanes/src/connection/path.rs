@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use putlane_core::put::{Sizes, Target};
-use putlane_core::region::Span;
-use putlane_core::stream::Order;
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::memory::region::Span;
+use putlane_core::put::ring::{Sizes, Target};
+use putlane_core::put::stream::Order;
 use putlane_platform::host::Segment;
 use putlane_platform::{Error, ErrorKind, Result};
 
@@ -14,7 +14,7 @@ use super::control::Until;
 use super::exports::Exports;
 use super::imports::Imports;
 use super::link::Link;
-use crate::copies::LocalBuffer;
+use crate::memory::copies::LocalBuffer;
 
 /// How often the janitor visits an end whose lane may hold output back.
 pub const PUMP_PERIOD: Duration = Duration::from_millis(5);

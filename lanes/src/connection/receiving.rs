@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use putlane_core::Error as CoreError;
-use putlane_core::control::MeshMessage;
-use putlane_core::put::{MAX_GROUP, Sizes, Target};
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::link::control::MeshMessage;
+use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::put::ring::{MAX_GROUP, Sizes, Target};
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, Result};
 
@@ -16,7 +16,7 @@ use super::exports::Access;
 use super::link::Link;
 use super::path::{Described, Path, ReceivePath};
 use super::rx_offload::{ReadAhead, RxOffload};
-use crate::copies::LocalBuffer;
+use crate::memory::copies::LocalBuffer;
 use crate::memory::{GpuAccess, Region, Role};
 
 /// Receives from one peer, in the order of posting.

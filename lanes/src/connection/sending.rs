@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use putlane_core::Error as CoreError;
-use putlane_core::control::MeshMessage;
-use putlane_core::lanes::LaneId;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::stream::Order;
-use putlane_core::table::Key;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::base::table::Key;
+use putlane_core::link::control::MeshMessage;
+use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::put::stream::Order;
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, Result};
 

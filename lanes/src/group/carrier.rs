@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use putlane_core::lanes::LaneId;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::queues::{Carrier, Start};
-use putlane_core::rma::{Addition, MAX_COPIED, MAX_COPIED_FOR_GPU, Payload, Put, Receipt};
-use putlane_core::table::Key;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::base::table::Key;
+use putlane_core::group::rma::queues::{Carrier, Start};
+use putlane_core::group::rma::{Addition, MAX_COPIED, MAX_COPIED_FOR_GPU, Payload, Put, Receipt};
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::cuda::GpuCopy;
 use putlane_platform::{Error, ErrorKind, Result};
 
@@ -17,7 +17,7 @@ use super::local::Loan;
 use super::peer::Links;
 use super::protocol::{self, Protocol};
 use super::streams::Copying;
-use crate::stats::{Count, Tally};
+use crate::runtime::stats::{Count, Tally};
 
 /// Offsets in a target that is reached by relay.
 #[derive(Clone, Copy)]

@@ -2,13 +2,13 @@
 
 use std::sync::{MutexGuard, TryLockError};
 
+use putlane_core::group::rma::Need;
 use putlane_core::group::{CollectiveOp, Disagreement, Vote, agree};
-use putlane_core::rma::Need;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::member::{Group, Mode};
 use super::state::State;
-use crate::wait::Waiter;
+use putlane_platform::os::wait::Waiter;
 
 impl Group {
     /// Returns once all members have called it, and every put that they had started has landed.

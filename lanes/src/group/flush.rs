@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use putlane_core::Error as CoreError;
-use putlane_core::rma::Receipt;
+use putlane_core::group::rma::Receipt;
 use putlane_platform::Result;
 
-use super::gpu::Gpu;
 use super::member::Group;
 use super::state::State;
 use super::ticket::Ticket;
-use crate::wait::Waiter;
+use putlane_platform::cuda::ordered::Gpu;
+use putlane_platform::os::wait::Waiter;
 
 impl Group {
     /// Waits until one put has landed, so that its source is free, or until the data of one get has come.

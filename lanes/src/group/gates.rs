@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use putlane_platform::Result;
 
-use super::gpu::{GATES, PinnedWords};
+use putlane_platform::cuda::ordered::{GATES, PinnedWords};
 
 /// One use of a gate.
 #[derive(Clone, Copy)]

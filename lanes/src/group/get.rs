@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{Need, Put};
+use putlane_core::group::rma::{Need, Put};
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::host::{End, HostCopy, Stores};
 use putlane_platform::memory::{Hint, classify};
 use putlane_platform::{Result, boundary};
 
-use super::gpu::GpuPut;
 use super::local::Loan;
 use super::member::Group;
 use super::protocol;
 use super::target::Target;
 use super::ticket::Ticket;
-use crate::wait::Waiter;
+use putlane_platform::cuda::ordered::GpuPut;
+use putlane_platform::os::wait::Waiter;
 
 impl Group {
     /// Starts to copy from `offset` in a target. `None` if no room for that was made within `limit`, which may be zero.

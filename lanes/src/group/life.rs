@@ -13,12 +13,12 @@ use super::doorbell::Doorbell;
 use super::member::{Group, Mode, RankInfo};
 use super::peer::Peer;
 use super::state::State;
+use crate::connection::Runtime;
+use crate::connection::{Connector, Listener};
 use crate::join::{Joining, Pair};
 use crate::lane::LOCAL;
-use crate::runtime::Runtime;
-use crate::setup::{Connector, Listener};
-use crate::stats::Tally;
-use crate::wait::Waiter;
+use crate::runtime::stats::Tally;
+use putlane_platform::os::wait::Waiter;
 
 /// How long a member that leaves waits for its last puts, and then for members that do not read its farewell.
 pub(super) const LEAVING_LIMIT: Duration = Duration::from_secs(1);

@@ -4,15 +4,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use putlane_core::Error as CoreError;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::doorbell::Doorbell;
 use super::gates::Gate;
-use super::gpu::PinnedWords;
 use crate::memory::{GpuAccess, Region};
+use putlane_platform::cuda::ordered::PinnedWords;
 
 /// Memory that a link may use for one message: a put's source, a get's destination, or the data of a reply.
 #[derive(Clone)]

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use putlane_core::Error as CoreError;
-use putlane_core::export::MemoryHandle;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::Need;
-use putlane_core::route::may_map;
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::group::rma::Need;
+use putlane_core::memory::export::MemoryHandle;
+use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::put::ring::route::may_map;
 use putlane_platform::memory::Hint;
 use putlane_platform::{Error, ErrorKind, Result};
 
@@ -18,7 +18,7 @@ use super::peer::Peer;
 use super::state::State;
 use super::target::{Target, Unmapped};
 use crate::memory::{self, Region, Role};
-use crate::wait::Waiter;
+use putlane_platform::os::wait::Waiter;
 
 /// The room for an exported handle.
 pub const HANDLE_BYTES: usize = 256;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use putlane_core::lanes::LaneId;
+use putlane_core::base::lanes::LaneId;
 use putlane_platform::cuda::{Allocation, Context};
 use putlane_platform::host::Jobs;
 use putlane_platform::os::poller::Poller;
@@ -14,11 +14,11 @@ use putlane_platform::{Error, ErrorKind, Result};
 
 use super::doorbell::Doorbell;
 use super::gates::Gates;
-use super::gpu::{self, Gpu};
 use super::state::State;
+use crate::connection::Runtime;
 use crate::memory::Exporter;
-use crate::runtime::Runtime;
-use crate::wait::Waiter;
+use putlane_platform::cuda::ordered::{self, Gpu};
+use putlane_platform::os::wait::Waiter;
 
 /// How a group's operations are made.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -136,7 +136,7 @@ impl Group {
 
     /// Prepares the group for GPU memory like this.
     pub(super) fn start_gpu(&self, allocation: &Allocation) -> Result<()> {
-        let context = &self.gpu_in(|| gpu::context_of(allocation))?.context;
+        let context = &self.gpu_in(|| ordered::context_of(allocation))?.context;
         if context.device != allocation.device || ![0, context.raw() as usize].contains(&allocation.context) {
             return Err(Error::argument(
                 "a rank's GPU memory in one group must belong to one GPU and one context",

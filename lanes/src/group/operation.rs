@@ -2,9 +2,9 @@
 
 use std::ptr;
 
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{Addition, MAX_COPIED_FOR_GPU, Put, Signal};
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::group::rma::{Addition, MAX_COPIED_FOR_GPU, Put, Signal};
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::cuda::{Direction, GpuCopy};
 use putlane_platform::{Error, ErrorKind, Result};
 

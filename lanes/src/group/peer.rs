@@ -5,10 +5,10 @@ use std::sync::atomic::AtomicU64;
 use std::{ptr, slice};
 
 use putlane_core::Error as CoreError;
+use putlane_core::base::table::Key;
+use putlane_core::group::rma::{BATCH_BYTES, Effect, RelayRx, RelayTx, SIGNAL_BYTES, Signal, Update};
 use putlane_core::group::{Link, Message, Network, Settling};
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{BATCH_BYTES, Effect, RelayRx, RelayTx, SIGNAL_BYTES, Signal, Update};
-use putlane_core::table::Key;
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::cuda::SharedCopier;
 use putlane_platform::host::{End, HostCopy, Stores};
 use putlane_platform::os::poller::Poller;

@@ -5,14 +5,14 @@ use std::sync::{Arc, MutexGuard, TryLockError};
 use std::thread;
 use std::time::Duration;
 
-use putlane_core::rma::Need;
-use putlane_core::time::Instant;
+use putlane_core::base::time::Instant;
+use putlane_core::group::rma::Need;
 use putlane_platform::os::{self, clock};
 use putlane_platform::{Error, ErrorKind, Result, boundary, lock};
 
 use super::member::Group;
 use super::state::State;
-use crate::wait::Waiter;
+use putlane_platform::os::wait::Waiter;
 
 /// How long the thread keeps out of the way of a caller that makes progress.
 const STAND_BY: Duration = Duration::from_micros(200);

@@ -1,9 +1,9 @@
 //! The core's group on our links, and the relayed operations that it is handed.
 
+use putlane_core::base::table::Key;
+use putlane_core::group::rma::{Addition, Effect, Payload, Put, Receipt, Relay};
 use putlane_core::group::{self, Member};
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{Addition, Effect, Payload, Put, Receipt, Relay};
-use putlane_core::table::Key;
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::Result;
 
 use super::local::Loan;

@@ -4,21 +4,21 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 use std::{ptr, slice};
 
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{Effect, MAX_COPIED, Need, Put, Signal};
+use putlane_core::group::rma::{Effect, MAX_COPIED, Need, Put, Signal};
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::cuda::Allocation;
 use putlane_platform::host::{End, HostCopy, Stores, copy_in_bulk};
 use putlane_platform::memory::{Hint, classify};
 use putlane_platform::{Error, ErrorKind, Result, boundary};
 
-use super::gpu::{Gpu, GpuPut, Stream};
 use super::local::Loan;
 use super::member::Group;
 use super::protocol::Order;
 use super::state::State;
 use super::target::Target;
 use super::ticket::Ticket;
-use crate::wait::Waiter;
+use putlane_platform::cuda::ordered::{Gpu, GpuPut, Stream};
+use putlane_platform::os::wait::Waiter;
 
 /// When a put starts, and how its end is learnt.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -11,9 +11,9 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
 use putlane_core::Error as CoreError;
+use putlane_core::base::table::Key;
 use putlane_core::group::Contact;
-use putlane_core::region::Span;
-use putlane_core::table::Key;
+use putlane_core::memory::region::Span;
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result};
 
@@ -23,7 +23,7 @@ use super::member::{Group, Mode};
 use super::operation::{Operation, addition_to};
 use super::queued_window::QueuedWindow;
 use super::state::State;
-use crate::wait::Waiter;
+use putlane_platform::os::wait::Waiter;
 
 /// How long a deregistration waits for a member that may be copying. One that takes longer has been stopped, and hears
 /// of the revocation before it starts another copy.

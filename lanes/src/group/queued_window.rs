@@ -5,7 +5,7 @@
 use std::sync::{Arc, OnceLock};
 
 use putlane_core::group::Vote;
-use putlane_core::region::Span;
+use putlane_core::memory::region::Span;
 use putlane_platform::Result;
 use putlane_platform::log::{self, Topic};
 
@@ -13,7 +13,7 @@ use super::map::Map;
 use super::member::Group;
 use super::target::{Target, Unmapped};
 use super::window::{self, Offered};
-use crate::wait::Waiter;
+use putlane_platform::os::wait::Waiter;
 
 pub struct QueuedWindow {
     pub map: Map,

@@ -1,10 +1,10 @@
 //! What a group's lock guards, and one step of progress over it.
 
+use putlane_core::base::table::Slot;
+use putlane_core::base::time::{Duration, Instant};
+use putlane_core::group::rma::Need;
+use putlane_core::group::rma::queues::{Entry, QUEUES, Queue, Queues};
 use putlane_core::group::{Fault, Member};
-use putlane_core::rma::Need;
-use putlane_core::rma::queues::{Entry, QUEUES, Queue, Queues};
-use putlane_core::table::Slot;
-use putlane_core::time::{Duration, Instant};
 use putlane_platform::os::poller::Poller;
 use putlane_platform::storage::Growing;
 use putlane_platform::{Error, Result};
@@ -16,7 +16,7 @@ use super::local::Local;
 use super::peer::{Links, Peer};
 use super::protocol::{self, Order, Protocol};
 use super::streams::{Copying, Streams};
-use crate::stats::Tally;
+use crate::runtime::stats::Tally;
 
 /// How often the sockets are looked at while relays are being polled. A look is a system call.
 const LISTEN_PERIOD: Duration = Duration::from_micros(50);

@@ -5,20 +5,20 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use putlane_core::Error as CoreError;
-use putlane_core::gpu_pair::Rules;
-use putlane_core::lanes::LaneId;
-use putlane_core::region::MemoryKind;
-use putlane_core::rma::{Put, SIGNAL_BYTES};
-use putlane_core::route::{mapped_lane, may_map, staged_lane};
-use putlane_core::table::Key;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::base::table::Key;
+use putlane_core::gpu::gpu_pair::Rules;
+use putlane_core::group::rma::{Put, SIGNAL_BYTES};
+use putlane_core::memory::region::MemoryKind;
+use putlane_core::put::ring::route::{mapped_lane, may_map, staged_lane};
 use putlane_platform::cuda::{Attachment, SharedCopier, finish_unmaps, pair};
 use putlane_platform::{Error, ErrorKind, Result, log};
 
 use super::doorbell::Doorbell;
-use super::gpu;
 use super::member::{Group, Mode};
 use crate::memory::{Import, Region};
-use crate::stats::Tally;
+use crate::runtime::stats::Tally;
+use putlane_platform::cuda::ordered;
 
 /// What keeps the memory at a target's address.
 enum Hold {
@@ -217,7 +217,7 @@ impl Group {
         let resources = &self.runtime.resources;
         let (copier, context, rules) = if self.mode == Mode::Calls {
             let lacking = || Error::new(ErrorKind::Cuda, "this thread has no CUDA context");
-            let gpu = self.gpu_in(|| gpu::current_context().ok_or_else(lacking))?;
+            let gpu = self.gpu_in(|| ordered::current_context().ok_or_else(lacking))?;
             (&gpu.imports, &gpu.context, Rules { limit: resources.gpu_limit(), avoids_turns: false })
         } else {
             let access = ours.and_then(|ours| ours.gpu_access().zip(Some(ours.span())));

@@ -1,7 +1,7 @@
 //! Names one put or get, so that it can be tested alone.
 
 use putlane_core::Error;
-use putlane_core::rma::Receipt;
+use putlane_core::group::rma::Receipt;
 
 const KIND_SHIFT: u32 = 62;
 const RANK_SHIFT: u32 = 52;

@@ -5,19 +5,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use putlane_core::Error as CoreError;
+use putlane_core::base::table::Key;
+use putlane_core::group::rma::{SIGNAL_BYTES, Signal};
 use putlane_core::group::{CollectiveOp, Vote};
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::rma::{SIGNAL_BYTES, Signal};
-use putlane_core::table::Key;
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::os::futex;
 use putlane_platform::{Error, Result};
 
 use super::doorbell::Sleeper;
-use super::gpu::Stream;
 use super::map::Map;
 use super::member::Group;
 use super::target::{Target, Unmapped};
-use crate::wait::Waiter;
+use putlane_platform::cuda::ordered::Stream;
+use putlane_platform::os::wait::Waiter;
 
 /// Looks at a signal between two looks at the clock. They take about a microsecond.
 const GLANCES: usize = 2048;

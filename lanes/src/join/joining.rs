@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use putlane_core::control::{Invitation, MeshMessage};
-use putlane_core::join::{Entry, Outcome, Roster};
+use putlane_core::group::join::{Entry, Outcome, Roster};
+use putlane_core::link::control::{Invitation, MeshMessage};
 use putlane_platform::os::clock;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::lifeline::Watch;
+use crate::connection::Runtime;
+use crate::connection::{Connector, Listener};
 use crate::connection::{ReceiveConnection, SendConnection};
 use crate::memory::Exporter;
-use crate::runtime::Runtime;
-use crate::setup::{Connector, Listener};
 
 /// The lost members that one error names.
 const MOST_NAMED: usize = 8;

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use putlane_core::control::Invitation;
-use putlane_core::join::{LifelineProbe, PROBE_PERIOD};
-use putlane_core::time::Instant;
+use putlane_core::base::time::Instant;
+use putlane_core::group::join::{LifelineProbe, PROBE_PERIOD};
+use putlane_core::link::control::Invitation;
 use putlane_platform::os::clock;
 use putlane_platform::{ErrorKind, Result};
 
-use crate::runtime::Runtime;
-use crate::setup::{Connector, Listener};
+use crate::connection::Runtime;
+use crate::connection::{Connector, Listener};
 
 /// A listener that never accepts. It shows that this process lives, until it is dropped.
 pub struct Lifeline(Listener);

@@ -6,14 +6,14 @@ use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use putlane_core::lanes::LaneId;
-use putlane_core::region::Span;
-use putlane_core::table::Key;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::base::table::Key;
+use putlane_core::memory::region::Span;
 use putlane_platform::cuda::{Allocation, Attachment, Direction, Export, GpuCopy};
 use putlane_platform::{Error, Result, log};
 
 use super::interface::{Place, Resolution, Ticket};
-use crate::copies::{Copies, LocalBuffer, QueueIndex};
+use crate::memory::copies::{Copies, LocalBuffer, QueueIndex};
 use crate::memory::{Import, LaneKey};
 
 /// `None` for memory that cannot be exported, such as managed memory.

@@ -4,16 +4,16 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use putlane_core::Error as CoreError;
-use putlane_core::control::PullProbe;
-use putlane_core::export::MemoryHandle;
-use putlane_core::put::PutState;
-use putlane_core::rdma::MAX_RAILS;
-use putlane_core::region::Span;
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::link::control::PullProbe;
+use putlane_core::memory::export::MemoryHandle;
+use putlane_core::memory::region::Span;
+use putlane_core::put::ring::PutState;
+use putlane_core::put::ring::rdma::MAX_RAILS;
 use putlane_platform::host::{HostCopy, Segment, Side};
 use putlane_platform::{Error, Result};
 
-use crate::copies::{Copies, LocalBuffer, LocalCopy, QueueIndex};
+use crate::memory::copies::{Copies, LocalBuffer, LocalCopy, QueueIndex};
 use crate::memory::{Exporter, Import};
 
 const NO_RAILS: CoreError = CoreError::Protocol("a message that only RDMA has");

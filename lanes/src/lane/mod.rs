@@ -12,13 +12,13 @@ mod ucx;
 use std::sync::Arc;
 
 pub use interface::{Fabric, Lane, Place, Resolution, Ticket};
-use putlane_core::lanes::LaneId;
+use putlane_core::base::lanes::LaneId;
 use putlane_platform::devices::Device;
 use putlane_platform::{Error, ErrorKind, Result};
 
 pub use self::tcp::{Reading, TcpFabric, TcpReceiver, TcpResources, TcpSender};
 use crate::memory::FabricId;
-use crate::resources::Resources;
+use crate::runtime::resources::Resources;
 
 /// The control lane between peers that share a directory. It also carries the two GPU lanes.
 pub const LOCAL: FabricId = FabricId::plain(LaneId::Shm, 0);

@@ -5,21 +5,21 @@
 use std::sync::Arc;
 
 use putlane_core::Error as CoreError;
-use putlane_core::channel;
-use putlane_core::control::PullProbe;
-use putlane_core::lanes::LaneId;
-use putlane_core::put::PutState;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::table::Key;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::base::table::Key;
+use putlane_core::link::control::PullProbe;
+use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::put::ring::PutState;
+use putlane_core::put::ring::channel;
 use putlane_platform::Result;
 use putlane_platform::cuda::{Direction, Shared};
 use putlane_platform::host::{HostCopy, Jobs, PullGrant, Puller, Segment, Side, copy_one_step};
 
 use super::cuda::{self, CudaLane};
 use super::interface::{Fabric, Lane, Place, Resolution, Ticket};
-use crate::copies::{Copies, LocalBuffer, LocalCopy};
+use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
 use crate::memory::{Exporter, FabricId, Import, LaneKey, LocalMemory, Role};
-use crate::resources::Resources;
+use crate::runtime::resources::Resources;
 
 pub struct ShmFabric {
     id: FabricId,

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use putlane_core::region::Span;
+use putlane_core::memory::region::Span;
 use putlane_platform::Result;
 use putlane_platform::cuda::{Allocation, Attachment, Context, SharedCopier};
 use putlane_platform::log::{self, Topic};
 
-use crate::resources::{CopyContext, Process, Reader, Resources};
+use crate::runtime::resources::{CopyContext, Process, Reader, Resources};
 
 /// `cudaMalloc` memory, as the helper process maps it.
 struct InHelper {

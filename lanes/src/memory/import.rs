@@ -4,11 +4,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-use putlane_core::export::MemoryHandle;
-use putlane_core::import_cache::{self, ImportCache, Origin};
-use putlane_core::lanes::LaneId;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::table::{Key, Slot};
+use putlane_core::base::lanes::LaneId;
+use putlane_core::base::table::{Key, Slot};
+use putlane_core::memory::export::MemoryHandle;
+use putlane_core::memory::import_cache::{self, ImportCache, Origin};
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::cuda::{Attachment, Export, SharedCopier};
 use putlane_platform::host::Mapping;
 use putlane_platform::storage::Growing;

@@ -4,6 +4,7 @@
 //! slow or scarce about that, a lane's key or a mapping in the helper process, is made once for each buffer and shared
 //! by its regions. A peer learns of a region from an exported handle, of which the registry there makes an [`Import`].
 
+pub mod copies;
 mod gpu_access;
 mod import;
 mod region;

@@ -4,11 +4,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
-use putlane_core::export::MemoryHandle;
-use putlane_core::lanes::LaneId;
-use putlane_core::rdma::Rails;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::table::Key;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::base::table::Key;
+use putlane_core::memory::export::MemoryHandle;
+use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::put::ring::rdma::Rails;
 use putlane_platform::Result;
 use putlane_platform::cuda::{Allocation, GpuBuffer};
 use putlane_platform::host::shareable;

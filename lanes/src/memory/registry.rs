@@ -4,10 +4,10 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use putlane_core::export::MemoryHandle;
-use putlane_core::region::Span;
-use putlane_core::table::Key;
-use putlane_core::time::{Duration, Instant};
+use putlane_core::base::table::Key;
+use putlane_core::base::time::{Duration, Instant};
+use putlane_core::memory::export::MemoryHandle;
+use putlane_core::memory::region::Span;
 use putlane_platform::cuda::Allocation;
 use putlane_platform::host::shareable;
 use putlane_platform::memory::{Hint, classify, gpu_buffer_at};
@@ -18,8 +18,8 @@ use super::gpu_access::GpuAccess;
 use super::import::{HostImports, Import};
 use super::region::{Exporter, FabricId, Grant, LaneKey, LocalMemory, Region, Role};
 use super::weak_cache::WeakCache;
-use crate::janitor::{Janitor, Tended};
-use crate::resources::Resources;
+use crate::runtime::janitor::{Janitor, Tended};
+use crate::runtime::resources::Resources;
 
 /// GPU sources that lie in no region, and stay prepared for their next send.
 const RECENT_SOURCES: usize = 16;

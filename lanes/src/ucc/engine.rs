@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use putlane_core::control::MeshMessage;
+use putlane_core::link::control::MeshMessage;
 use putlane_core::ucc::status::Status;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::handles::{Address, Handle, Handles};
 use super::requests::{Callback, Plan, Request, Requests};
 use super::team::{Allgather, Membership, Puts, Team};
-use crate::resources::{CopyContext, Profile, Reader};
-use crate::runtime::Runtime;
+use crate::connection::Runtime;
+use crate::runtime::resources::{CopyContext, Profile, Reader};
 
 /// Nothing reads a UCC collective's buffers before it has ended, and its copies come from the context that libucc's do.
 pub const PROFILE: Profile = Profile { polled_up_to: 0, reader: Reader::Cpu, context: CopyContext::Primary };

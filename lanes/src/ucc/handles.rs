@@ -2,7 +2,7 @@
 
 use std::collections::hash_map::Entry;
 
-use putlane_core::control::Invitation;
+use putlane_core::link::control::Invitation;
 use putlane_core::ucc::handle::Mapping;
 use putlane_platform::{Error, Result};
 use rustc_hash::FxHashMap;

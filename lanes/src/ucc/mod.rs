@@ -4,6 +4,7 @@
 
 mod engine;
 mod handles;
+pub mod mesh;
 mod requests;
 mod team;
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
-use putlane_core::schedule::Exchange;
+use putlane_core::ucc::schedule::Exchange;
 use putlane_core::ucc::status::{self, Status};
 use putlane_platform::{Error, Result};
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use putlane_core::control::{Invitation, MeshMessage};
+use putlane_core::link::control::{Invitation, MeshMessage};
 use putlane_core::ucc::bootstrap::{RankInfo, short_of_descriptors};
 use putlane_core::ucc::status::{self, Status};
 use putlane_core::ucc::team::{Ending, Flight, Ledger};
@@ -12,8 +12,8 @@ use putlane_platform::{Error, ErrorKind, Result, log};
 
 use super::handles::Address;
 use super::requests::{Callback, Request, StatusWord};
-use crate::mesh::Mesh;
-use crate::runtime::Runtime;
+use crate::connection::Runtime;
+use crate::ucc::mesh::Mesh;
 
 /// How the end of a post reaches the application.
 type Report = (StatusWord, Callback);

@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use putlane_core::region::Span;
+use putlane_core::memory::region::Span;
 
 use super::Context;
 use super::driver::sys;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use putlane_core::events::Mark;
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::gpu::events::Mark;
 
 use super::memory::Shared;
 use crate::Result;

@@ -1,4 +1,4 @@
-//! The kernel that serves [`putlane_core::copy_orders`].
+//! The kernel that serves [`putlane_core::gpu::copy_orders`].
 //!
 //! A driver copy and its event cost the progress thread about 6 µs, and end some 12 µs after they were asked for.
 //! An order to a kernel that is already running is two stores, and ends in 5 µs.
@@ -6,8 +6,8 @@
 use std::ptr;
 use std::time::{Duration, Instant};
 
-use putlane_core::copy_orders::{Board, Orders, Scope, WORKERS};
-use putlane_core::rma::Update;
+use putlane_core::gpu::copy_orders::{Board, Orders, Scope, WORKERS};
+use putlane_core::group::rma::Update;
 
 use super::copier::DRAIN_LIMIT;
 use super::driver::{NOT_READY, sys};

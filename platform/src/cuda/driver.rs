@@ -19,7 +19,7 @@ pub const NOT_READY: u32 = sys::CUresult::CUDA_ERROR_NOT_READY as u32;
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)*) => {
         /// The driver's entry points. Each returns a `CUresult`.
-        #[allow(missing_docs, non_snake_case)]
+        #[allow(non_snake_case)]
         pub struct Driver {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> u32,)*
         }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use putlane_core::copy_orders::{Orders, Scope};
-use putlane_core::events::{EventQueues, Queue};
-use putlane_core::import_cache::{Import, ImportCache};
-use putlane_core::rma::Update;
-use putlane_core::table::{Key, Slot};
+use putlane_core::base::table::{Key, Slot};
+use putlane_core::gpu::copy_orders::{Orders, Scope};
+use putlane_core::gpu::events::{EventQueues, Queue};
+use putlane_core::group::rma::Update;
+use putlane_core::memory::import_cache::{Import, ImportCache};
 
 use super::copy_kernel::CopyKernel;
 use super::driver_copy::enqueue;

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use putlane_core::events;
+use putlane_core::gpu::events;
 
 use super::driver::sys::{self, CUcontext, CUevent, CUstream};
 use super::driver::{Driver, NOT_READY};

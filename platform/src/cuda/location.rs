@@ -1,6 +1,6 @@
 //! What kind of memory an address is.
 
-use putlane_core::region::Span;
+use putlane_core::memory::region::Span;
 
 use crate::cuda::attributes::attributes;
 use crate::cuda::driver::Driver;

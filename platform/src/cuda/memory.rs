@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
 
-use putlane_core::import_cache::Origin;
-use putlane_core::region::Span;
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::memory::import_cache::Origin;
+use putlane_core::memory::region::Span;
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::Context;

@@ -18,6 +18,7 @@ mod event_driver;
 pub mod helper;
 mod location;
 mod memory;
+pub mod ordered;
 pub mod pair;
 mod shared_copier;
 mod stream;

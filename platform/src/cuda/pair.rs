@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use putlane_core::gpu_pair::{Distance, Rules, Seat};
+use putlane_core::gpu::gpu_pair::{Distance, Rules, Seat};
 
 use super::buffer::create_vmm;
 use super::driver::Driver;

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use putlane_core::rma::Update;
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::group::rma::Update;
 
 use super::copier::DRAIN_LIMIT;
 use super::helper::Helper;

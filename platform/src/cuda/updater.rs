@@ -1,12 +1,12 @@
-//! The copies behind [`putlane_core::sums`].
+//! The copies behind [`putlane_core::gpu::sums`].
 
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use putlane_core::rma::Update;
-use putlane_core::sums::{Scratch, Sums, WordCopier};
+use putlane_core::gpu::sums::{Scratch, Sums, WordCopier};
+use putlane_core::group::rma::Update;
 
 use super::driver_copy::enqueue;
 use super::{Context, Direction, GpuCopy, OwnStream};

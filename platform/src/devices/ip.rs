@@ -4,7 +4,7 @@ use std::net::{IpAddr, ToSocketAddrs};
 use std::path::Path;
 
 use if_addrs::IfAddr;
-use putlane_core::interfaces::{self, Address, Medium, Traits, Wishes};
+use putlane_core::link::interfaces::{self, Address, Medium, Traits, Wishes};
 
 use super::sysfs::{children, read};
 use crate::os::limits::is_shortage;

@@ -9,7 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 pub use device::{Device, Port};
-use putlane_core::interfaces;
+use putlane_core::link::interfaces;
 use putlane_core::nccl::buffers::is_on;
 
 use self::ip::Interface;

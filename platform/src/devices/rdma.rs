@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use putlane_core::nccl::filter::selects;
-use putlane_core::rdma::site::LinkLayer;
+use putlane_core::base::filter::selects;
+use putlane_core::put::ring::rdma::site::LinkLayer;
 use rustix::fs::{Access, access};
 
 use super::device::{Device, Port};

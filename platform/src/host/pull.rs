@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use putlane_core::control::PullProbe;
+use putlane_core::link::control::PullProbe;
 
 use super::Segment;
 use crate::os::random;

@@ -186,8 +186,9 @@ impl Segment {
 
     /// Where `len` bytes at `offset` in the staging ring lie in the file, if they fit.
     pub fn staging_offset(&self, offset: u32, len: u64) -> Result<usize> {
-        let ring = putlane_core::region::Span { base: 0, len: self.staging_bytes().into() };
-        Ok(STAGING_AT + ring.offset_of(putlane_core::region::Span { base: offset.into(), len })? as usize)
+        let ring = putlane_core::memory::region::Span { base: 0, len: self.staging_bytes().into() };
+        Ok(STAGING_AT
+            + ring.offset_of(putlane_core::memory::region::Span { base: offset.into(), len })? as usize)
     }
 
     /// The address of `len` bytes at `offset` in the staging ring, if they fit.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
-use putlane_core::region::Span;
+use putlane_core::memory::region::Span;
 
 use super::segment::{Mapping, sealed_file};
 use crate::{Error, ErrorKind, Result, lock};

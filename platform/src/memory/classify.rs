@@ -1,6 +1,6 @@
 //! Tells host memory from GPU memory.
 
-use putlane_core::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, Span};
 
 use crate::cuda::{Allocation, Location, driver};
 use crate::{Error, Result};

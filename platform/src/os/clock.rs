@@ -1,6 +1,6 @@
 //! The time that the core is handed.
 
-use putlane_core::time::Instant;
+use putlane_core::base::time::Instant;
 use rustix::time::{ClockId, clock_gettime};
 
 #[inline]

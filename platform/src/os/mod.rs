@@ -12,6 +12,7 @@ pub mod standard_streams;
 pub mod stream;
 pub mod tcp;
 pub mod thread;
+pub mod wait;
 
 pub use random::random;
 

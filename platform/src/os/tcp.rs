@@ -6,8 +6,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use linux_raw_sys::net::tcp_info;
-use putlane_core::silence::{Signs, Silence};
-use putlane_core::time::Instant;
+use putlane_core::base::time::Instant;
+use putlane_core::link::silence::{Signs, Silence};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, sockopt};
 

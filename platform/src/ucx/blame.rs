@@ -1,6 +1,6 @@
 //! Names what may have made UCX fail. Its own status says little more than "input/output error".
 
-use putlane_core::rdma::site;
+use putlane_core::put::ring::rdma::site;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 

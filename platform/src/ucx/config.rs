@@ -1,6 +1,6 @@
 //! The settings that we give to UCX.
 
-use putlane_core::rdma::site::{self, DEFAULT_TIMEOUT_NANOSECONDS, LinkLayer, Site};
+use putlane_core::put::ring::rdma::site::{self, DEFAULT_TIMEOUT_NANOSECONDS, LinkLayer, Site};
 
 use crate::devices::{Device, Port, rdma};
 use crate::settings::variable;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::ptr;
 use std::sync::Arc;
 
-use putlane_core::values;
+use putlane_core::base::values;
 use ucx_sys::*;
 
 use super::blame;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use putlane_core::rdma::keys;
-use putlane_core::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::put::ring::rdma::keys;
 use ucx_sys::*;
 
 use super::blame::{self, WORKER_RINGS};

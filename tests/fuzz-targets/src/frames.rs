@@ -1,6 +1,6 @@
 //! Both ends of a trunk, which are handed any frames.
 
-use putlane_core::stream::{
+use putlane_core::put::stream::{
     Arrival, Block, Frame, Header, Landing, Order, Origin, Receiver, SHORT, Sender, StreamSet,
 };
 

@@ -4,16 +4,17 @@ mod frames;
 mod puts;
 mod records;
 
-use putlane_core::codec::Format;
-use putlane_core::control::{CONTROL, ControlMessage, INVITATION, Invitation};
-use putlane_core::export::{self, MemoryHandle};
+use putlane_core::base::codec::Format;
+use putlane_core::base::filter;
+use putlane_core::base::values;
 use putlane_core::group::{MEMBER_INFO, MESSAGE, MemberInfo, Message};
+use putlane_core::link::control::{CONTROL, ControlMessage, INVITATION, Invitation};
+use putlane_core::memory::export::{self, MemoryHandle};
+use putlane_core::nccl::protocols;
 use putlane_core::nccl::terms::{self, Terms};
-use putlane_core::nccl::{filter, protocols};
-use putlane_core::packet::{self, Entry};
-use putlane_core::rdma::address::{self, Address};
+use putlane_core::put::ring::packet::{self, Entry};
+use putlane_core::put::ring::rdma::address::{self, Address};
 use putlane_core::ucc::handle::{self as ucc, Wrapped};
-use putlane_core::values;
 
 pub type Target = fn(&[u8]);
 

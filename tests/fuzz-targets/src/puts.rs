@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 
 use putlane_core::Error;
-use putlane_core::region::Span;
-use putlane_core::rma::{Inbox, MAX_COPIED, Outbox, RelayRx, Signal};
+use putlane_core::group::rma::{Inbox, MAX_COPIED, Outbox, RelayRx, Signal};
+use putlane_core::memory::region::Span;
 
 const BATCH: u32 = 0;
 const KINDS: [u64; 12] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 17, 24];

@@ -3,12 +3,12 @@
 use std::rc::Rc;
 
 use putlane_core::Error;
-use putlane_core::channel::{self, Channel, MAX_BODY_WORDS, Wire, join};
-use putlane_core::put::{
+use putlane_core::base::sync::AtomicU64;
+use putlane_core::memory::region::Span;
+use putlane_core::put::ring::channel::{self, Channel, MAX_BODY_WORDS, Wire, join};
+use putlane_core::put::ring::{
     Destination, PutState, ReceiveLane, Receiver, Route, SendLane, Sender, Target, Terms, Transport,
 };
-use putlane_core::region::Span;
-use putlane_core::sync::AtomicU64;
 
 const TERMS: Terms = Terms { staging_bytes: 256, first_id: u32::MAX - 1 };
 

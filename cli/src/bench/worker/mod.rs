@@ -16,7 +16,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 pub use gpu::describe_gpu;
-use putlane_core::region::MemoryKind;
+use putlane_core::memory::region::MemoryKind;
 
 use self::rank::Rank;
 use super::messages::{Carrier, Line, Request, Start};

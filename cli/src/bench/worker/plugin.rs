@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use nccl_sys::host::Plugin;
 use nccl_sys::net::{HANDLE_BYTES, PTR_CUDA, PTR_HOST};
-use putlane_core::region::MemoryKind;
+use putlane_core::memory::region::MemoryKind;
 use putlane_platform::cuda::Context;
 
 use super::clock::timed;

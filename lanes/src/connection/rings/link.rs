@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use putlane_core::channel::Wire;
-use putlane_core::put::Terms;
-use putlane_core::sync::AtomicU64;
+use putlane_core::base::sync::AtomicU64;
+use putlane_core::put::ring::Terms;
+use putlane_core::put::ring::channel::Wire;
 use putlane_platform::Result;
 use putlane_platform::host::{Segment, Side};
 

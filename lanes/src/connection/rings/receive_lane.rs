@@ -1,15 +1,15 @@
 //! The core's receiver over a link.
 
 use putlane_core::Error as CoreError;
-use putlane_core::put::{ReceiveLane, Transport};
-use putlane_core::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::put::ring::{ReceiveLane, Transport};
 use putlane_platform::cuda::{Direction, GpuCopy};
 use putlane_platform::host::{HostCopy, Stores};
 use putlane_platform::{Error, ErrorKind, Result, log};
 
 use super::link::RingLink;
-use crate::copies::{LocalBuffer, LocalCopy};
-use crate::resources::CopyContext;
+use crate::memory::copies::{LocalBuffer, LocalCopy};
+use crate::runtime::resources::CopyContext;
 
 /// The most that is pulled at once. It takes about a millisecond even into fresh pages.
 const PULLED_PART: u64 = 2 << 20;

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use putlane_core::control::ControlMessage;
-use putlane_core::put::{Receiver, Sizes};
-use putlane_core::region::Span;
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::link::control::ControlMessage;
+use putlane_core::memory::region::Span;
+use putlane_core::put::ring::{Receiver, Sizes};
 use putlane_platform::host::Segment;
 use putlane_platform::{Result, log};
 
@@ -16,7 +16,7 @@ use crate::connection::control::Until;
 use crate::connection::exports::Exports;
 use crate::connection::link::Link;
 use crate::connection::path::{Described, Path, ReceivePath};
-use crate::copies::LocalBuffer;
+use crate::memory::copies::LocalBuffer;
 
 /// One handover to a copy thread receives all that has come, up to this many rounds.
 const ROUNDS_AHEAD: usize = 4;

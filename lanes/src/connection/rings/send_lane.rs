@@ -1,14 +1,14 @@
 //! The core's sender over a link: routes each message as the core chooses, and counts it.
 
 use putlane_core::Error as CoreError;
-use putlane_core::channel::Wire;
-use putlane_core::control::ControlMessage;
-use putlane_core::lanes::LaneId;
-use putlane_core::put::{Destination, PutState, Route, SendLane, Target, Transport};
-use putlane_core::region::MemoryKind;
-use putlane_core::route::{Conditions, Refusal};
-use putlane_core::sync::AtomicU64;
-use putlane_core::table::Key;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::base::sync::AtomicU64;
+use putlane_core::base::table::Key;
+use putlane_core::link::control::ControlMessage;
+use putlane_core::memory::region::MemoryKind;
+use putlane_core::put::ring::channel::Wire;
+use putlane_core::put::ring::route::{Conditions, Refusal};
+use putlane_core::put::ring::{Destination, PutState, Route, SendLane, Target, Transport};
 use putlane_platform::log::{self, Topic};
 use putlane_platform::{Error, Result};
 
@@ -16,9 +16,9 @@ use super::link::RingLink;
 use crate::connection::control::Until;
 use crate::connection::imports::Imports;
 use crate::connection::link::Link;
-use crate::copies::LocalBuffer;
 use crate::lane::{Place, Resolution, Ticket};
-use crate::stats::Count;
+use crate::memory::copies::LocalBuffer;
+use crate::runtime::stats::Count;
 
 /// Whether a message goes straight into its buffer.
 enum Directness {

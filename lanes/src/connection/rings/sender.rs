@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use putlane_core::Error as CoreError;
-use putlane_core::control::ControlMessage;
-use putlane_core::put::Sender;
-use putlane_core::stream::Order;
+use putlane_core::link::control::ControlMessage;
+use putlane_core::put::ring::Sender;
+use putlane_core::put::stream::Order;
 use putlane_platform::host::{Segment, Side};
 use putlane_platform::{Error, Result};
 
@@ -16,7 +16,7 @@ use crate::connection::control::Until;
 use crate::connection::imports::Imports;
 use crate::connection::link::Link;
 use crate::connection::path::{Path, SendPath};
-use crate::copies::LocalBuffer;
+use crate::memory::copies::LocalBuffer;
 
 /// Sends that may be waiting for their turn.
 const SENDS: usize = 256;

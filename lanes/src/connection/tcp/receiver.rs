@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use putlane_core::put::Sizes;
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::put::ring::Sizes;
 use putlane_platform::Result;
 
 use crate::connection::control::Until;

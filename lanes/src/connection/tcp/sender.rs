@@ -3,8 +3,8 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use putlane_core::lanes::LaneId;
-use putlane_core::stream::Order;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::put::stream::Order;
 use putlane_platform::os::tcp;
 use putlane_platform::{Result, log};
 
@@ -12,9 +12,9 @@ use crate::connection::control::Until;
 use crate::connection::imports::Imports;
 use crate::connection::link::{FIRST_ID, Link};
 use crate::connection::path::{Path, SendPath};
-use crate::copies::LocalBuffer;
 use crate::lane::{Reading, TcpSender};
-use crate::wait::Waiter;
+use crate::memory::copies::LocalBuffer;
+use putlane_platform::os::wait::Waiter;
 
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
 

@@ -5,9 +5,9 @@
 
 use std::os::fd::AsFd;
 
-use putlane_core::control::{CONTROL, ControlMessage, Invitation};
-use putlane_core::stream::{Frame, MAX_STREAMS};
-use putlane_core::time::{Duration, Instant};
+use putlane_core::base::time::{Duration, Instant};
+use putlane_core::link::control::{CONTROL, ControlMessage, Invitation};
+use putlane_core::put::stream::{Frame, MAX_STREAMS};
 use putlane_platform::os::socket::FrameSocket;
 use putlane_platform::os::tcp;
 use putlane_platform::{Error, Result, log};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use putlane_core::region::Span;
-use putlane_core::stream::{MAX_STREAMS, streams_allowed};
+use putlane_core::memory::region::Span;
+use putlane_core::put::stream::{MAX_STREAMS, streams_allowed};
 use putlane_platform::Result;
 use putlane_platform::host::CopyPool;
 use putlane_platform::os::limits::require_descriptors;

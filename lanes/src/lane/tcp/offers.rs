@@ -2,9 +2,9 @@
 
 use std::net::IpAddr;
 
-use putlane_core::control::{Invitation, Secret};
-use putlane_core::stream::{Frame, MAX_STREAMS};
-use putlane_core::time::Instant;
+use putlane_core::base::time::Instant;
+use putlane_core::link::control::{Invitation, Secret};
+use putlane_core::put::stream::{Frame, MAX_STREAMS};
 use putlane_platform::Result;
 use putlane_platform::os::random;
 

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use heapless::Deque;
-use putlane_core::stream::{self, Arrival, Frame, Landing, Origin, Ring, Room};
-use putlane_core::time::Instant;
+use putlane_core::base::time::Instant;
+use putlane_core::put::stream::{self, Arrival, Frame, Landing, Origin, Ring, Room};
 use putlane_platform::cuda::Direction;
 use putlane_platform::host::{HostCopy, Pages, Side, Stores};
 use putlane_platform::os::clock;
@@ -16,7 +16,7 @@ use super::fabric::TcpResources;
 use super::offers::Offers;
 use super::streams::{BLOCKS, Marks, Streams};
 use super::trunk::{Inlet, Reading};
-use crate::copies::{Copies, LocalBuffer, LocalCopy};
+use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
 
 /// Where the sockets put a block.
 #[derive(Clone, Copy)]

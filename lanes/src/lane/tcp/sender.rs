@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use heapless::Deque;
-use putlane_core::stream::{
+use putlane_core::base::time::Instant;
+use putlane_core::put::stream::{
     self, Admission, Block, Frame, Header, Order, Ring, Room, SHORT, StreamSet, Striper,
 };
-use putlane_core::time::Instant;
 use putlane_platform::cuda::Direction;
 use putlane_platform::host::Side;
 use putlane_platform::os::clock;
@@ -17,7 +17,7 @@ use super::dialler::Dialler;
 use super::fabric::TcpResources;
 use super::streams::{BLOCKS, Marks, Streams};
 use super::trunk::{Inlet, Outlet, Reading};
-use crate::copies::{Copies, LocalBuffer, LocalCopy};
+use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
 
 /// Sends that may be waiting for their turn.
 const SENDS: usize = 256;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use heapless::Deque;
 use putlane_core::Error as CoreError;
-use putlane_core::stream::{Block, MAX_STREAMS, StreamSet};
+use putlane_core::put::stream::{Block, MAX_STREAMS, StreamSet};
 use putlane_platform::host::{Side, Task};
 use putlane_platform::os::clock;
 use putlane_platform::os::socket::{FrameSocket, broken, closed};
@@ -19,7 +19,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::fabric::{Tally, TcpResources};
-use crate::copies::Copies;
+use crate::memory::copies::Copies;
 
 /// The most blocks that one end has under way. Each gives a stream one piece at most.
 pub const BLOCKS: usize = 32;

@@ -4,7 +4,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::AsFd;
 use std::slice;
 
-use putlane_core::stream::{Frame, Unacknowledged};
+use putlane_core::put::stream::{Frame, Unacknowledged};
 use putlane_platform::Result;
 use putlane_platform::host::Side;
 use putlane_platform::os::socket::{FrameSocket, broken, closed};

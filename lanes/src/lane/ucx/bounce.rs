@@ -5,15 +5,15 @@
 
 use std::collections::VecDeque;
 
-use putlane_core::put::PutState;
-use putlane_core::region::Span;
+use putlane_core::memory::region::Span;
+use putlane_core::put::ring::PutState;
 use putlane_platform::Result;
 use putlane_platform::cuda::Direction;
 
 use super::bundle::Bundle;
 use super::registrations::Registration;
-use crate::copies::{Copies, LocalBuffer, LocalCopy};
 use crate::lane::interface::{Marks, Place};
+use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
 
 const SLOTS: u32 = 8;
 /// As many as a sender can have in flight.

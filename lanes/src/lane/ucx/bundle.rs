@@ -1,9 +1,9 @@
 //! The endpoints of one connection, one on each rail, as a single way to put.
 
-use putlane_core::put::PutState;
-use putlane_core::rdma::MAX_RAILS;
-use putlane_core::rdma::stripes::Striper;
-use putlane_core::region::Span;
+use putlane_core::memory::region::Span;
+use putlane_core::put::ring::PutState;
+use putlane_core::put::ring::rdma::MAX_RAILS;
+use putlane_core::put::ring::rdma::stripes::Striper;
 use putlane_platform::{Error, Result};
 
 use super::endpoint::Endpoint;

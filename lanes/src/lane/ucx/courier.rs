@@ -2,8 +2,8 @@
 
 use std::mem;
 
-use putlane_core::channel::MAX_RECORD_WORDS;
-use putlane_core::packet::Entry;
+use putlane_core::put::ring::channel::MAX_RECORD_WORDS;
+use putlane_core::put::ring::packet::Entry;
 
 use super::endpoint::Endpoint;
 use super::packet::Packet;

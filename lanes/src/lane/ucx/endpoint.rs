@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
 use putlane_core::Error as CoreError;
-use putlane_core::put::PutState;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::put::ring::PutState;
 use putlane_platform::ucx::{Memory, check};
 use putlane_platform::{Error, Result};
 use ucx_sys::*;

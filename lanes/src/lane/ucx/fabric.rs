@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use putlane_core::lanes::LaneId;
-use putlane_core::region::{MemoryKind, Span};
+use putlane_core::base::lanes::LaneId;
+use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::devices::Device;
 use putlane_platform::host::{Segment, Side};
 use putlane_platform::log::{self, Topic};

@@ -6,14 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use putlane_core::Error as CoreError;
-use putlane_core::export::MemoryHandle;
-use putlane_core::lanes::LaneId;
-use putlane_core::packet::Entry;
-use putlane_core::put::PutState;
-use putlane_core::rdma::keys;
-use putlane_core::region::{MemoryKind, Span};
-use putlane_core::route::NETWORK_PIECE;
-use putlane_core::table::Key;
+use putlane_core::base::lanes::LaneId;
+use putlane_core::base::table::Key;
+use putlane_core::memory::export::MemoryHandle;
+use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::put::ring::PutState;
+use putlane_core::put::ring::packet::Entry;
+use putlane_core::put::ring::rdma::keys;
+use putlane_core::put::ring::route::NETWORK_PIECE;
 use putlane_platform::cuda::Direction;
 use putlane_platform::host::{Segment, Side};
 use putlane_platform::ucx::Context;
@@ -27,9 +27,9 @@ use super::mailbox::Mailbox;
 use super::registrations::{Registration, Registrations};
 use super::station::Station;
 use super::worker::Worker;
-use crate::copies::{Copies, LocalBuffer, LocalCopy};
 use crate::lane::interface::{Lane, Place, Resolution, Ticket};
 use crate::memory::Import;
+use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
 
 const SEVERED: CoreError = CoreError::Stale("UCX endpoint");
 /// Stands for the peer's staging ring among its regions, none of which has this key.

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use putlane_core::Error as CoreError;
-use putlane_core::packet::Entry;
+use putlane_core::put::ring::packet::Entry;
 use putlane_platform::host::{Segment, Side};
 use putlane_platform::{Error, ErrorKind, Result, boundary, lock};
 use ucx_sys::*;

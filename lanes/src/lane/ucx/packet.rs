@@ -1,7 +1,7 @@
 //! The memory of a packet of writes, and carrying one out in the segment.
 
-use putlane_core::channel::{self, MAX_RECORD_WORDS};
-use putlane_core::packet::{self, Entry, HEADER_BYTES};
+use putlane_core::put::ring::channel::{self, MAX_RECORD_WORDS};
+use putlane_core::put::ring::packet::{self, Entry, HEADER_BYTES};
 
 use putlane_platform::Result;
 use putlane_platform::host::{Segment, Side};
@@ -9,8 +9,9 @@ use putlane_platform::host::{Segment, Side};
 /// The longest packet. Payloads leave the last part free, so that their records can go with them.
 pub const CAPACITY: usize = putlane_platform::ucx::LONGEST_ACTIVE_MESSAGE;
 const RECORD_RESERVE: usize = 2048;
-const _: () =
-    assert!(4 + HEADER_BYTES + putlane_core::route::NETWORK_PIECE as usize + RECORD_RESERVE <= CAPACITY);
+const _: () = assert!(
+    4 + HEADER_BYTES + putlane_core::put::ring::route::NETWORK_PIECE as usize + RECORD_RESERVE <= CAPACITY
+);
 
 /// A packet being filled or sent. It never grows past the room that it starts with.
 pub struct Packet(Vec<u8>);

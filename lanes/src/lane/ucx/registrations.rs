@@ -5,8 +5,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use putlane_core::rdma::keys;
-use putlane_core::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::put::ring::rdma::keys;
 use putlane_platform::ucx::{Context, Memory};
 use putlane_platform::{Result, lock};
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use putlane_core::rdma::MAX_RAILS;
-use putlane_core::rdma::address::{Address, RailAddress};
+use putlane_core::put::ring::rdma::MAX_RAILS;
+use putlane_core::put::ring::rdma::address::{Address, RailAddress};
 use putlane_platform::host::Side;
 use putlane_platform::os::random;
 use putlane_platform::os::socket::MAX_FRAME;

@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::{ptr, slice};
 
 use putlane_core::Error as CoreError;
-use putlane_core::rdma::address::RailAddress;
+use putlane_core::put::ring::rdma::address::RailAddress;
 use putlane_platform::os::random;
 use putlane_platform::ucx::{Context, check, require_descriptors};
 use putlane_platform::{Error, Result, lock};

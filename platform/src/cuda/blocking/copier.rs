@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
-use putlane_core::runs::Block;
+use putlane_core::gpu::runs::Block;
 
 use super::counts::Counts;
 use super::host::HostMemory;

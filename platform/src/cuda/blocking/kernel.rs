@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use putlane_core::runs::Run;
+use putlane_core::gpu::runs::Run;
 
 use crate::cuda::driver::{Driver, sys};
 use crate::{Result, cu};

@@ -9,8 +9,8 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use putlane_core::memory::region::Span;
 use putlane_core::ompi::layout::{HUGE_PAGE, block_len};
-use putlane_core::region::Span;
 
 use super::BlockingCopier;
 use crate::cuda::attributes::{attributes, buffer_id};

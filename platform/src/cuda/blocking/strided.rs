@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use putlane_core::region::Span;
-use putlane_core::runs::{self, Block, Run, RunList};
+use putlane_core::gpu::runs::{self, Block, Run, RunList};
+use putlane_core::memory::region::Span;
 
 use super::counts::Counts;
 use super::kernel::{self, Kernel};

@@ -3,8 +3,8 @@
 use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
 
-use putlane_core::region::Span;
-use putlane_core::runs::Block;
+use putlane_core::gpu::runs::Block;
+use putlane_core::memory::region::Span;
 
 use super::BlockingCopier;
 use super::strided::{STAGING_BYTES, Sides, StridedCopier};

@@ -11,10 +11,10 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
-use putlane_core::channel::Channel;
-use putlane_core::codec::Writer;
-use putlane_core::rma::Update;
-use putlane_core::table::Key;
+use putlane_core::base::codec::Writer;
+use putlane_core::base::table::Key;
+use putlane_core::group::rma::Update;
+use putlane_core::put::ring::channel::Channel;
 
 use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Order, Orders, START, WAKE, encode};
 use crate::cuda::memory::Mapped;

@@ -1,9 +1,9 @@
 //! What the library and its helper say to each other. Both come from one installation.
 
-use putlane_core::channel::{self, Wire};
-use putlane_core::codec::Format;
-use putlane_core::rma::{Effect, Update};
-use putlane_core::sync::AtomicU64;
+use putlane_core::base::codec::Format;
+use putlane_core::base::sync::AtomicU64;
+use putlane_core::group::rma::{Effect, Update};
+use putlane_core::put::ring::channel::{self, Wire};
 
 use crate::cuda::{Direction, GpuCopy};
 use crate::host::{Segment, Side};

@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
-use putlane_core::channel::Channel;
-use putlane_core::import_cache::Origin;
-use putlane_core::table::Key;
+use putlane_core::base::table::Key;
+use putlane_core::memory::import_cache::Origin;
+use putlane_core::put::ring::channel::Channel;
 use rustix::process::getppid;
 
 use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Order, Orders, REFUSED, decode};

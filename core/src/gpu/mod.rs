@@ -1,0 +1,7 @@
+//! Orders and tracks the work of a GPU.
+
+pub mod copy_orders;
+pub mod events;
+pub mod gpu_pair;
+pub mod runs;
+pub mod sums;

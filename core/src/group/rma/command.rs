@@ -1,0 +1,140 @@
+//! The commands of a batch: four words each (kind, region, offset, argument), then any copied bytes.
+
+use super::{MAX_COPIED, Signal};
+use crate::Error;
+use crate::base::codec::Reader;
+use crate::memory::region::Span;
+
+pub const HEAD_BYTES: usize = 32;
+/// Where the argument lies in a command. A value for GPU memory is sent from there.
+pub const ARGUMENT_AT: usize = 24;
+/// The kind of a [`Command::ValueFollows`] is this plus its length.
+const VALUE_KINDS: u64 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command<'a> {
+    /// Data that came along.
+    Copied { region: u64, offset: u64, bytes: &'a [u8] },
+    /// Data that follows the batch as a message of its own.
+    Follows { region: u64, offset: u64, len: u64 },
+    /// A signal that the target's CPU stores.
+    Signal { region: u64, signal: Signal },
+    /// A signal that the target stores in GPU memory.
+    GpuSignal { region: u64, signal: Signal },
+    /// The origin waits to hear how many of its writes have landed.
+    Question,
+    /// That many have.
+    Answer(u64),
+    /// The origin's burst ends with this batch.
+    Pause(Pause),
+    /// The target adds the signal's value to its word.
+    Add { region: u64, signal: Signal },
+    /// The origin wants these offsets sent back.
+    Get { region: u64, place: Span },
+    /// The data of the oldest get that has no reply yet follows as a message.
+    Reply,
+    /// The first 1 to 8 bytes of `value` follow as a message.
+    ValueFollows { region: u64, place: Span, value: u64 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pause {
+    /// The target keeps a receive open for the next batch.
+    Short = 0,
+    /// It posts none before the next wake-up.
+    Long = 1,
+}
+
+impl<'a> Command<'a> {
+    pub fn len(&self) -> usize {
+        HEAD_BYTES + if let Self::Copied { bytes, .. } = self { bytes.len() } else { 0 }
+    }
+
+    /// `out` must have room for [`Self::len`] bytes.
+    pub fn encode(&self, out: &mut [u8]) {
+        let words = match *self {
+            Self::Copied { region, offset, bytes } => {
+                out[HEAD_BYTES..self.len()].copy_from_slice(bytes);
+                [1, region, offset, bytes.len() as u64]
+            }
+            Self::Follows { region, offset, len } => [2, region, offset, len],
+            Self::Signal { region, signal } => [3, region, signal.offset, signal.value],
+            Self::GpuSignal { region, signal } => [4, region, signal.offset, signal.value],
+            Self::Question => [5, 0, 0, 0],
+            Self::Answer(landed) => [6, 0, 0, landed],
+            Self::Pause(pause) => [7, 0, 0, pause as u64],
+            Self::Add { region, signal } => [8, region, signal.offset, signal.value],
+            Self::Get { region, place } => [9, region, place.base, place.len],
+            Self::Reply => [10, 0, 0, 0],
+            Self::ValueFollows { region, place, value } => {
+                [VALUE_KINDS + place.len, region, place.base, value]
+            }
+        };
+        out.chunks_exact_mut(8)
+            .zip(words)
+            .for_each(|(place, word)| place.copy_from_slice(&word.to_le_bytes()));
+    }
+
+    /// Parses the command at the start of `bytes`.
+    pub fn decode(bytes: &'a [u8]) -> Result<Self, Error> {
+        let mut reader = Reader::new(bytes, "batch of puts");
+        let (kind, region, offset, argument) = (reader.u64()?, reader.u64()?, reader.u64()?, reader.u64()?);
+        let signal = Signal { offset, value: argument };
+        Ok(match kind {
+            1 if argument <= MAX_COPIED => {
+                Self::Copied { region, offset, bytes: reader.take(argument as usize)? }
+            }
+            2 => Self::Follows { region, offset, len: argument },
+            3 => Self::Signal { region, signal },
+            4 => Self::GpuSignal { region, signal },
+            5 => Self::Question,
+            6 => Self::Answer(argument),
+            7 => Self::Pause(if argument == 0 { Pause::Short } else { Pause::Long }),
+            8 => Self::Add { region, signal },
+            9 => Self::Get { region, place: Span { base: offset, len: argument } },
+            10 => Self::Reply,
+            17..=24 => {
+                let place = Span { base: offset, len: kind - VALUE_KINDS };
+                Self::ValueFollows { region, place, value: argument }
+            }
+            _ => return Err(reader.damaged()),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Peers of different releases exchange these, so a change needs a new version of the group's formats.
+    #[test]
+    fn the_words_of_additions_gets_and_values() {
+        let place = Span { base: 16, len: 5 };
+        for (command, words) in [
+            (Command::Add { region: 9, signal: Signal { offset: 8, value: 99 } }, [8u64, 9, 8, 99]),
+            (Command::Get { region: 9, place }, [9, 9, 16, 5]),
+            (Command::Reply, [10, 0, 0, 0]),
+            (Command::ValueFollows { region: 9, place, value: 77 }, [21, 9, 16, 77]),
+        ] {
+            assert_eq!(Command::decode(words.map(u64::to_le_bytes).as_flattened()), Ok(command));
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn whatever_parses_fits_and_survives_a_round_trip(
+            kind in 0..26u64, argument in 0..80u64, place: [u8; 16], rest: Vec<u8>,
+        ) {
+            let bytes = [&kind.to_le_bytes()[..], &place, &argument.to_le_bytes(), &rest].concat();
+            if let Ok(command) = Command::decode(&bytes) {
+                prop_assert!(command.len() <= bytes.len());
+                let mut again = vec![0; command.len()];
+                command.encode(&mut again);
+                prop_assert_eq!(Command::decode(&again), Ok(command));
+                prop_assert!(Command::decode(&again[..again.len() - 1]).is_err());
+            }
+        }
+    }
+}

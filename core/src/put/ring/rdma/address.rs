@@ -1,0 +1,53 @@
+//! How one end of a connection on shared workers is reached.
+
+use heapless::Vec;
+
+use super::MAX_RAILS;
+use crate::Error;
+use crate::base::codec::Format;
+
+/// The envelope of an [`Address`]. Its version also covers the list of [keys](super::keys), and the header of a packet.
+pub const FORMAT: Format = Format { name: "RDMA address", magic: *b"PLra", version: 1 };
+
+/// One end's worker on one rail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RailAddress<'a> {
+    /// The worker's random id.
+    pub worker: u64,
+    /// From a sender, how many endpoints its worker had made to the receiver's before this one. UCX pairs the
+    /// endpoints of two workers in that order.
+    pub ordinal: u32,
+    /// The worker's address, as UCX packs it.
+    pub packed: &'a [u8],
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address<'a> {
+    /// The header of each packet for this end.
+    pub mailbox: u64,
+    /// There is at least one.
+    pub rails: Vec<RailAddress<'a>, MAX_RAILS>,
+}
+
+impl<'a> Address<'a> {
+    /// Writes the address at the start of `out` and returns it.
+    pub fn encode<'o>(&self, out: &'o mut [u8]) -> Result<&'o [u8], Error> {
+        FORMAT.seal(out, |body| {
+            body.u64(self.mailbox);
+            for rail in &self.rails {
+                body.u64(rail.worker).put(&rail.ordinal.to_le_bytes()).blob(rail.packed);
+            }
+        })
+    }
+
+    /// Parses the address at the start of `bytes`.
+    pub fn decode(bytes: &'a [u8]) -> Result<Self, Error> {
+        let mut body = FORMAT.open(bytes)?;
+        let mut address = Self { mailbox: body.u64()?, rails: Vec::new() };
+        while address.rails.is_empty() || !body.is_empty() {
+            let rail = RailAddress { worker: body.u64()?, ordinal: body.u32()?, packed: body.blob()? };
+            address.rails.push(rail).map_err(|_| body.damaged())?;
+        }
+        Ok(address)
+    }
+}

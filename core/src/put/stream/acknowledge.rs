@@ -1,0 +1,59 @@
+//! Decides when the receiver has its kernel acknowledge what the trunk has brought.
+//!
+//! An acknowledgement for each short message adds a third to its latency. But a kernel that puts them off waits up to
+//! 40 ms, and a sender stalls once ten segments are unacknowledged. So they are put off, and the receiver sends one when
+//! it has nothing else to do.
+
+use crate::base::time::{Duration, Instant};
+
+/// Fewer than a sender's first congestion window holds.
+const MOST_FRAMES: u32 = 8;
+/// For a sender whose window has shrunk below that.
+const LONGEST_WAIT: Duration = Duration::from_micros(200);
+
+/// The frames that have been read since the last acknowledgement.
+#[derive(Default)]
+pub struct Unacknowledged {
+    frames: u32,
+    /// When the trunk was first found empty after them.
+    since: Option<Instant>,
+}
+
+impl Unacknowledged {
+    pub fn add_frame(&mut self) {
+        self.frames = self.frames.saturating_add(1);
+    }
+
+    /// For a reader that has found the trunk empty. True if it must acknowledge now, as one that `may_sleep` always must.
+    pub fn take_if_due(&mut self, may_sleep: bool, now: impl FnOnce() -> Instant) -> bool {
+        let has_waited = || {
+            let now = now();
+            now - *self.since.get_or_insert(now) >= LONGEST_WAIT
+        };
+        let is_due = self.frames > 0 && (may_sleep || self.frames >= MOST_FRAMES || has_waited());
+        if is_due {
+            *self = Self::default();
+        }
+        is_due
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The answers to a reader that finds the trunk empty at these microseconds.
+    fn due<const N: usize>(frames: u32, may_sleep: bool, times: [u64; N]) -> [bool; N] {
+        let mut owed = Unacknowledged::default();
+        (0..frames).for_each(|_| owed.add_frame());
+        times.map(|time| owed.take_if_due(may_sleep, || Instant::default() + Duration::from_micros(time)))
+    }
+
+    #[test]
+    fn frames_are_acknowledged_once_when_they_are_many_or_old_or_the_reader_may_sleep() {
+        assert_eq!(due(0, true, [0, 900]), [false, false]);
+        assert_eq!(due(7, false, [10, 209, 210, 900]), [false, false, true, false]);
+        assert_eq!(due(8, false, [0, 900]), [true, false]);
+        assert_eq!(due(1, true, [0, 900]), [true, false]);
+    }
+}

@@ -1,0 +1,206 @@
+//! The sending side of making a connection.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use putlane_core::base::lanes::{LaneId, Reach};
+use putlane_core::link::control::{CONTROL, ControlMessage, Invitation};
+use putlane_core::memory::region::MemoryKind;
+use putlane_core::put::ring::rdma::Rails;
+use putlane_platform::os::limits::{is_shortage, no_free_port};
+use putlane_platform::os::socket::FrameSocket;
+use putlane_platform::os::{directory, tcp};
+use putlane_platform::settings::is_staging_size;
+use putlane_platform::{Error, ErrorKind, Result, log};
+use rustix::io::Errno;
+
+use super::{SendConnection, handshake::Handshake};
+use crate::connection::runtime::Runtime;
+use crate::lane::LOCAL;
+use crate::memory::FabricId;
+
+/// The way by which a listener is called.
+#[derive(Clone, Copy)]
+enum Way {
+    Local,
+    Remote(SocketAddr, Reach),
+}
+
+/// One attempt to reach a listener.
+pub struct Connector {
+    runtime: Arc<Runtime>,
+    rails: Rails,
+    traffic_class: Option<u8>,
+    invitation: Invitation,
+    knocked: Option<(FrameSocket, Way)>,
+    expected: MemoryKind,
+}
+
+impl Connector {
+    /// An attempt that has done nothing yet.
+    pub fn new(runtime: &Arc<Runtime>, device: usize, invitation: Invitation) -> Result<Self> {
+        runtime.device(device)?;
+        Ok(Self {
+            runtime: runtime.clone(),
+            rails: Rails::single(device),
+            traffic_class: None,
+            invitation,
+            knocked: None,
+            expected: MemoryKind::Host,
+        })
+    }
+
+    /// As [`Listener::for_buffers`](super::Listener::for_buffers).
+    #[must_use]
+    pub fn for_buffers(self, expected: MemoryKind) -> Self {
+        Self { expected, ..self }
+    }
+
+    /// As [`Listener::over`](super::Listener::over).
+    #[must_use]
+    pub fn over(self, rails: Rails) -> Self {
+        Self { rails, ..self }
+    }
+
+    /// Gives both directions of a connection on RDMA a traffic class, or on InfiniBand a service level.
+    #[must_use]
+    pub fn in_class(self, traffic_class: Option<u8>) -> Self {
+        Self { traffic_class, ..self }
+    }
+
+    /// The connection, once it is made. After that, or after an error, the attempt is over.
+    pub fn poll(&mut self) -> Result<Option<SendConnection>> {
+        if self.knocked.is_none() {
+            self.knocked = self.knock()?;
+        }
+        let Some((mut socket, way)) = self.knocked.take() else { return Ok(None) };
+        let answer = match socket.flush() {
+            Ok(()) => socket.receive(),
+            Err(error) => Err(error),
+        };
+        match answer.map_err(|error| way.unreachable(error))? {
+            Some(frame) => {
+                let (answer, descriptor) = (frame.bytes.to_vec(), frame.descriptor);
+                self.finish(socket, way, &answer, descriptor).map(Some)
+            }
+            None => {
+                self.knocked = Some((socket, way));
+                Ok(None)
+            }
+        }
+    }
+
+    fn knock(&self) -> Result<Option<(FrameSocket, Way)>> {
+        let Some((socket, way)) = self.dial()? else { return Ok(None) };
+        let knock = match way {
+            Way::Local => ControlMessage::Knock(self.invitation.secret),
+            Way::Remote(_, reach) => ControlMessage::RemoteKnock(self.invitation.secret, reach),
+        };
+        let mut socket = FrameSocket::new(socket, &CONTROL);
+        socket.send(knock.encode(&mut [0; 64])?, None).map_err(|error| way.unreachable(error))?;
+        Ok(Some((socket, way)))
+    }
+
+    fn dial(&self) -> Result<Option<(OwnedFd, Way)>> {
+        let settings = &self.runtime.settings;
+        let why_not_local = match self.invitation.local {
+            None => "the peer does not listen in a shared directory".into(),
+            Some(_) if !settings.lanes.has_local() => "PUTLANE_LANES has no lane for one machine".into(),
+            Some(id) => match directory::connect(&settings.directory, id) {
+                Ok(socket) => return Ok(Some((socket, Way::Local))),
+                Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
+                Err(cause @ (Errno::MFILE | Errno::NFILE)) => {
+                    return Err(Error::system("making a socket", cause));
+                }
+                Err(cause) => {
+                    format!("no socket of the peer in PUTLANE_DIR={}: {cause}", settings.directory.display())
+                }
+            },
+        };
+        let Some(address) = self.invitation.remote.filter(|_| settings.lanes.network().is_some()) else {
+            let reason = format!(
+                "no lane reaches the peer: {why_not_local}; and no network lane is enabled on both sides, or the \
+                 peer's NCCL_SOCKET_IFNAME selects no interface"
+            );
+            return Err(Error::new(ErrorKind::Remote, reason));
+        };
+        let ours = self.runtime.device(self.rails.first())?.address;
+        let address = self.runtime.tcp.doors.network.locate(address.ip(), address.port(), ours);
+        let way = Way::Remote(address, self.runtime.reach(self.rails, self.traffic_class)?);
+        log::info(format_args!("reaching {address} through {}: {why_not_local}", way.lane().name()));
+        match tcp::dial(address, settings.link_timeout) {
+            Ok(socket) => Ok(Some((socket, way))),
+            // With IPv6 it may also mean that we have no such address ourselves.
+            Err(Errno::ADDRNOTAVAIL) if address.is_ipv4() => Err(no_free_port(way.describe())),
+            Err(cause) if is_shortage(&cause.into()) => Err(Error::system("making a socket", cause)),
+            Err(cause) => Err(way.unreachable(Error::new(ErrorKind::Remote, cause))),
+        }
+    }
+
+    fn finish(
+        &self,
+        socket: FrameSocket,
+        way: Way,
+        answer: &[u8],
+        descriptor: Option<OwnedFd>,
+    ) -> Result<SendConnection> {
+        let (fabric, peer, staging_bytes) = match (ControlMessage::decode(answer)?, way) {
+            (ControlMessage::Welcome(peer, bytes), Way::Local) => (LOCAL, peer, bytes),
+            (ControlMessage::Welcome(peer, bytes), Way::Remote(_, Reach { ucx: true, .. })) => {
+                (FabricId::plain(LaneId::Ucx, self.rails.first()), peer, bytes)
+            }
+            (
+                ControlMessage::RdmaWelcome(peer, bytes),
+                Way::Remote(_, Reach { shares_workers: true, .. }),
+            ) => (FabricId::on_rails(self.rails, self.traffic_class), peer, bytes),
+            (ControlMessage::TcpWelcome(peer, bytes), Way::Remote(_, Reach { tcp: true, .. })) => {
+                (FabricId::plain(LaneId::Tcp, self.rails.first()), peer, bytes)
+            }
+            (ControlMessage::Welcome(..), _) => {
+                let reason =
+                    "it runs a putlane without the tcp lane; upgrade it, or list ucx in PUTLANE_LANES here";
+                return Err(Error::new(ErrorKind::Usage, reason).during(way.describe()));
+            }
+            (ControlMessage::Failure(reason), _) => {
+                return Err(Error::new(ErrorKind::Remote, reason).during(way.describe()));
+            }
+            _ => return Err(putlane_core::Error::Protocol("it did not answer with a welcome").into()),
+        };
+        if !is_staging_size(staging_bytes) {
+            return Err(putlane_core::Error::Protocol("a staging ring of an impossible size").into());
+        }
+        Handshake::say_hello(
+            &self.runtime,
+            socket,
+            (fabric, self.expected),
+            (peer, staging_bytes),
+            descriptor,
+        )
+    }
+}
+
+impl Way {
+    /// The lane that a listener like us would choose.
+    fn lane(self) -> LaneId {
+        match self {
+            Self::Local => LOCAL.lane,
+            Self::Remote(_, reach) => reach.lane_with(reach).unwrap_or(LaneId::Tcp),
+        }
+    }
+
+    fn describe(self) -> String {
+        let at = if let Self::Remote(address, _) = self { format!(" at {address}") } else { String::new() };
+        format!("connecting to the peer{at} on lane {}", self.lane().name())
+    }
+
+    fn unreachable(self, error: Error) -> Error {
+        let advice = match self {
+            Self::Local => "",
+            Self::Remote(..) => {
+                "; if it lives, its NCCL_SOCKET_IFNAME chooses that address and its PUTLANE_PORT_RANGE the port"
+            }
+        };
+        Error::new(error.kind, format_args!("{}: {error}{advice}", self.describe()))
+    }
+}

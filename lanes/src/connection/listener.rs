@@ -1,0 +1,189 @@
+//! The receiving side of making a connection.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use putlane_core::link::control::{ControlMessage, Invitation, Secret};
+use putlane_core::memory::region::MemoryKind;
+use putlane_core::put::ring::rdma::Rails;
+use putlane_platform::os::directory::{self, LocalListener};
+use putlane_platform::os::random;
+use putlane_platform::{Error, ErrorKind, Result, log};
+
+use super::{ReceiveConnection, handshake::Handshake};
+use crate::connection::runtime::Runtime;
+use crate::door::{Booking, Caller, Door};
+use crate::lane::LOCAL;
+use crate::memory::FabricId;
+
+/// Where callers from other machines arrive.
+enum Entrance {
+    Shared(Booking),
+    /// The kernel takes the calls, and nothing answers them.
+    Unanswered {
+        _door: Door,
+    },
+}
+
+/// Waits for the holders of one invitation.
+pub struct Listener {
+    runtime: Arc<Runtime>,
+    rails: Rails,
+    invitation: Invitation,
+    local: Option<Door>,
+    remote: Option<Entrance>,
+    /// Where its connections on `tcp` offer their streams.
+    addresses: Vec<IpAddr>,
+    /// The callers whose hello is due. A slow one holds up no other.
+    welcomed: VecDeque<Handshake>,
+    expected: MemoryKind,
+}
+
+impl Listener {
+    /// Listens in every way that the settings allow and the machine can.
+    pub fn new(runtime: &Arc<Runtime>, device: usize) -> Result<Self> {
+        Self::answering(runtime, device, runtime.device(device)?.address)
+    }
+
+    fn answering(runtime: &Arc<Runtime>, device: usize, ip: Option<IpAddr>) -> Result<Self> {
+        Self::bind(runtime, device, ip, |ip, secret| {
+            runtime.janitor.start()?;
+            let booking = runtime.tcp.doors.book(ip, secret)?;
+            Ok((booking.address, Entrance::Shared(booking)))
+        })
+    }
+
+    /// For a program that chooses no device. Its long messages are spread over all the best interfaces.
+    pub(crate) fn on_best_device(runtime: &Arc<Runtime>) -> Result<Self> {
+        let best = runtime.tcp.doors.network.best.clone();
+        let listener = Self::answering(runtime, runtime.best_device, best.first().copied())?;
+        Ok(Self { addresses: best, ..listener })
+    }
+
+    /// One that will never accept, and whose callers take none of our descriptors.
+    pub(crate) fn unanswered(runtime: &Arc<Runtime>) -> Result<Self> {
+        Self::bind(runtime, runtime.best_device, runtime.tcp.doors.network.best.first().copied(), |ip, _| {
+            let (_door, address) = runtime.tcp.doors.open_alone(ip)?;
+            Ok((address, Entrance::Unanswered { _door }))
+        })
+    }
+
+    fn bind(
+        runtime: &Arc<Runtime>,
+        device: usize,
+        ip: Option<IpAddr>,
+        open: impl FnOnce(IpAddr, Secret) -> Result<(SocketAddr, Entrance)>,
+    ) -> Result<Self> {
+        let (settings, id, secret) =
+            (&runtime.settings, u64::from_ne_bytes(random()?) | 1, Secret(random()?));
+        let ip = ip.filter(|_| settings.lanes.network().is_some());
+        let (address, remote) = ip.map(|ip| open(ip, secret)).transpose()?.unzip();
+        let local = settings
+            .lanes
+            .has_local()
+            .then(|| LocalListener::bind(&settings.directory, directory::name(id)))
+            .transpose();
+        let local = local.or_else(|cause| {
+            let error = Error::system(
+                format_args!("listening in PUTLANE_DIR={}", settings.directory.display()),
+                cause,
+            );
+            if remote.is_none() {
+                return Err(error);
+            }
+            let warn = || log::warn(format_args!("{error}; peers on this machine will use the network"));
+            runtime.directory_warning.call_once(warn);
+            Ok(None)
+        })?;
+        if local.is_none() && remote.is_none() {
+            return Err(Error::new(
+                ErrorKind::Usage,
+                "a network lane needs an interface; check NCCL_SOCKET_IFNAME",
+            ));
+        }
+        let invitation = Invitation { secret, local: local.as_ref().map(|_| id), remote: address };
+        let mut local = local.map(Door::new);
+        if let Some(door) = &mut local {
+            door.expect(secret, 1);
+        }
+        let (runtime, addresses) = (runtime.clone(), ip.into_iter().collect());
+        Ok(Self {
+            runtime,
+            rails: Rails::single(device),
+            invitation,
+            local,
+            remote,
+            addresses,
+            welcomed: VecDeque::new(),
+            expected: MemoryKind::Host,
+        })
+    }
+
+    /// Says what kind of buffer its connections are likely to carry. Those for GPU buffers share a budget of pinned memory.
+    #[must_use]
+    pub fn for_buffers(self, expected: MemoryKind) -> Self {
+        Self { expected, ..self }
+    }
+
+    /// Lets its connections on RDMA use all these devices, of which the first must be its own.
+    #[must_use]
+    pub fn over(self, rails: Rails) -> Self {
+        Self { rails, ..self }
+    }
+
+    /// Makes room for so many peers to call at the same time.
+    pub fn expect(&mut self, peers: usize) {
+        if let Some(door) = &mut self.local {
+            door.expect(self.invitation.secret, peers);
+        }
+        if let Some(Entrance::Shared(booking)) = &self.remote {
+            booking.expect(peers);
+        }
+    }
+
+    /// What the other side needs to connect.
+    pub fn invitation(&self) -> Invitation {
+        self.invitation
+    }
+
+    /// The next connection, once it is made. It does not depend on this listener.
+    pub fn accept(&mut self) -> Result<Option<ReceiveConnection>> {
+        while let Some(door) = &mut self.local
+            && let Some(caller) = door.next(self.invitation.secret)?
+        {
+            self.welcomed.push_back(Handshake::welcome(&self.runtime, caller.socket, LOCAL, self.expected)?);
+        }
+        while let Some(Entrance::Shared(booking)) = &self.remote
+            && let Some(caller) = booking.next()?
+        {
+            self.welcomed.push_back(self.welcome_remote(caller)?);
+        }
+        for _ in 0..self.welcomed.len() {
+            let Some(mut handshake) = self.welcomed.pop_front() else { break };
+            if handshake.await_hello()? {
+                // Each connection starts on another interface, in case it gets few streams.
+                let turn = self.addresses.len().min(1);
+                self.addresses.rotate_left(turn);
+                return handshake.into_receiver(self.addresses.clone()).map(Some);
+            }
+            self.welcomed.push_back(handshake);
+        }
+        Ok(None)
+    }
+
+    fn welcome_remote(&self, Caller { mut socket, reach }: Caller) -> Result<Handshake> {
+        let ours = self.runtime.reach(self.rails, reach.traffic_class)?;
+        let Some(lane) = ours.lane_with(reach) else {
+            const REASON: &str = "the two sides have no network lane in common: PUTLANE_LANES must list tcp on both, \
+                                  or ucx on both if one runs a putlane without tcp";
+            let _ = socket.send(ControlMessage::Failure(REASON).encode(&mut [0; 256])?, None);
+            return Err(Error::new(ErrorKind::Usage, REASON));
+        };
+        let fabric = match ours.shares_workers && reach.shares_workers {
+            true => FabricId::on_rails(self.rails, reach.traffic_class),
+            false => FabricId::plain(lane, self.rails.first()),
+        };
+        Handshake::welcome(&self.runtime, socket, fabric, self.expected)
+    }
+}

@@ -1,0 +1,198 @@
+//! What the connections of one library instance share.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::sync::{Arc, Mutex, Once, OnceLock};
+use std::time::Duration;
+
+use putlane_core::base::counted::Counted;
+use putlane_core::base::lanes::{LaneId, Reach};
+use putlane_core::link::ring_budget::RingBudget;
+use putlane_core::put::ring::rdma::Rails;
+use putlane_platform::cuda::Allocation;
+use putlane_platform::devices::{Device, Network, Port};
+use putlane_platform::log::{self, Topic};
+use putlane_platform::os::{self, directory};
+use putlane_platform::settings::{self, JobSettings, Settings, TcpSettings};
+use putlane_platform::{Error, ErrorKind, Result, lock, ucx};
+
+use crate::door::Doors;
+use crate::lane::{self, Fabric, TcpResources};
+use crate::memory::{FabricId, GpuAccess, Registry};
+use crate::runtime::janitor::Janitor;
+use crate::runtime::resources::{Process, Profile, Resources};
+use crate::runtime::stats::Stats;
+
+/// A fabric that is started by its first user, with no lock held.
+type LazyFabric = Arc<Counted<Arc<dyn Fabric>>>;
+
+/// Settings, devices, threads and contexts. Threads, CUDA and UCX start only when a connection needs them.
+pub struct Runtime {
+    /// The settings in force.
+    pub settings: Settings,
+    pub job: JobSettings,
+    /// The network devices.
+    pub devices: Vec<Device>,
+    /// The threads that share long host copies.
+    pub copy_threads: usize,
+    /// The one for a program that does not choose.
+    pub(crate) best_device: usize,
+    pub(crate) tcp: Arc<TcpResources>,
+    /// Machine and process, for peers' log lines.
+    pub(crate) name: String,
+    /// Every listener meets the same fault in `PUTLANE_DIR`, and only the first reports it.
+    pub(crate) directory_warning: Once,
+    /// Why nothing may cross a network in clear, if that is so.
+    needs_encryption: OnceLock<&'static str>,
+    pub(crate) janitor: Janitor,
+    pub(crate) stats: Arc<Stats>,
+    pub(crate) ring_budget: Mutex<RingBudget>,
+    pub(crate) registry: Arc<Registry>,
+    fabrics: Mutex<HashMap<FabricId, LazyFabric>>,
+    /// What came of each attempt to start a fabric on rails, so that one which fails is not repeated.
+    reaches: Mutex<HashMap<FabricId, Reach>>,
+    pub(crate) resources: Arc<Resources>,
+}
+
+impl Runtime {
+    /// Reads the settings and finds the devices.
+    pub fn start(profile: Profile) -> Result<Arc<Self>> {
+        if settings::is_disabled() {
+            return Err(Error::new(ErrorKind::Usage, "PUTLANE_DISABLE is on"));
+        }
+        let settings = Settings::from_env()?;
+        log::set_verbose(settings.verbose);
+        if settings.lanes.has_local() {
+            directory::sweep(&settings.directory);
+        } else if !settings.lanes.has(LaneId::Tcp) {
+            ucx::library()?;
+        }
+        let resources = Arc::new(Resources::new(settings.clone(), profile));
+        let (registry, janitor) = (Arc::new(Registry::new(resources.clone())?), Janitor::default());
+        janitor.adopt(registry.clone())?;
+        let doors =
+            Arc::new(Doors::new(Network::discover()?, TcpSettings::from_env()?, settings.link_timeout));
+        janitor.adopt(doors.clone())?;
+        let (job, machine, process) = (JobSettings::from_env()?, os::host_name(), std::process::id());
+        let (name, file) = (
+            format!("{machine}:{process}"),
+            format!("putlane-{machine}-{process}-{:016x}.json", registry.owner),
+        );
+        let file = job.stats_directory.as_ref().map(|folder| folder.join(file));
+        let stats = Stats::new(name.clone(), settings.stats, file);
+        janitor.adopt(stats.clone())?;
+        Ok(Arc::new(Self {
+            needs_encryption: if job.encrypt == Some(true) {
+                "PUTLANE_ENCRYPT is on".into()
+            } else {
+                OnceLock::new()
+            },
+            settings,
+            job,
+            devices: doors.network.devices.clone(),
+            best_device: doors.network.best_device(),
+            tcp: Arc::new(TcpResources::new(doors)),
+            copy_threads: resources.pool.thread_count(),
+            name,
+            directory_warning: Once::new(),
+            janitor,
+            stats,
+            ring_budget: Mutex::default(),
+            registry,
+            fabrics: Mutex::default(),
+            reaches: Mutex::default(),
+            resources,
+        }))
+    }
+
+    /// The device with this number.
+    pub fn device(&self, index: usize) -> Result<&Device> {
+        let count = self.devices.len();
+        let missing = || Error::argument(format_args!("there is no device {index}, only {count}"));
+        self.devices.get(index).ok_or_else(missing)
+    }
+
+    /// Refuses every later connection on a network lane, for this reason.
+    pub fn forbid_plaintext(&self, reason: &'static str) {
+        let _ = self.needs_encryption.set(reason);
+    }
+
+    /// It is an error if a connection on this lane would carry in clear what has to be encrypted.
+    pub(crate) fn admit_lane(&self, lane: LaneId) -> Result<()> {
+        let Some(reason) = self.needs_encryption.get().filter(|_| !lane.is_local()) else { return Ok(()) };
+        let advice = "Run with PUTLANE_DISABLE=1 to leave NCCL its own sockets, or allow plaintext with PUTLANE_ENCRYPT=off";
+        let refusal =
+            format_args!("lane {} does not encrypt, and is refused because {reason}. {advice}", lane.name());
+        Err(Error::new(ErrorKind::Usage, refusal))
+    }
+
+    /// Ends the thread that looks after idle connections, for a process that is about to exit.
+    pub fn stop_janitor(&self) {
+        self.janitor.stop();
+    }
+
+    /// Starts the copier for a GPU ahead of its first use. That may make a context, so the caller must hold no lock.
+    pub fn start_copier(&self, device: i32) -> Result<()> {
+        self.resources.copier(device, Process::This).map(drop)
+    }
+
+    /// The same for the helper process. It is an error unless that has made its context and answered.
+    pub fn start_helper(&self, device: i32) -> Result<()> {
+        self.resources.copier(device, Process::Helper).map(drop)
+    }
+
+    /// The lanes by which these devices reach other machines. On RDMA, the first call starts UCX to find out.
+    pub(crate) fn reach(&self, rails: Rails, traffic_class: Option<u8>) -> Result<Reach> {
+        let (ucx, tcp) = (self.settings.lanes.has(LaneId::Ucx), self.settings.lanes.has(LaneId::Tcp));
+        let mut reach = Reach { ucx, tcp, ..Reach::default() };
+        if !ucx || !matches!(self.device(rails.first())?.port, Port::Rdma { .. }) {
+            if ucx && tcp && self.tcp.doors.network.lacks_its_adapters {
+                say_rdma_is_not_used(
+                    "no adapter is active, selected by NCCL_IB_HCA, InfiniBand or RoCE, and in /dev/infiniband",
+                );
+            }
+            return Ok(reach);
+        }
+        let id = FabricId::on_rails(rails, traffic_class);
+        if let Some(&known) = lock(&self.reaches).get(&id) {
+            return Ok(known);
+        }
+        match self.start_rdma(id) {
+            Ok(shares_workers) => reach = Reach { rdma: true, shares_workers, traffic_class, ..reach },
+            // Without `tcp`, the connection itself fails for the same cause.
+            Err(_) if !tcp => {}
+            Err(error) => say_rdma_is_not_used(error),
+        }
+        lock(&self.reaches).insert(id, reach);
+        Ok(reach)
+    }
+
+    /// Starts a fabric on rails, or else one with a worker for each connection. True if it is the first.
+    fn start_rdma(&self, id: FabricId) -> Result<bool> {
+        let Err(refusal) = self.fabric(id) else { return Ok(true) };
+        self.fabric(FabricId::plain(LaneId::Ucx, id.rails.first()))?.require_rdma()?;
+        let line =
+            format!("each RDMA connection has its own UCX worker, one adapter and no GPUDirect: {refusal}");
+        log::info(&line);
+        log::notice(Topic::Trouble("workers"), line);
+        Ok(false)
+    }
+
+    pub(crate) fn fabric(&self, id: FabricId) -> Result<Arc<dyn Fabric>> {
+        let lazy = lock(&self.fabrics).entry(id).or_default().clone();
+        let pause = || std::thread::sleep(Duration::from_millis(1));
+        let devices =
+            id.rails.devices().iter().map(|&index| self.device(index)).collect::<Result<Vec<_>>>()?;
+        lazy.acquire(pause, || lane::start(id, &devices, &self.resources))
+    }
+
+    /// Readies GPU memory to be sent from. The first call for an allocation is slow.
+    pub(crate) fn gpu_source(&self, allocation: Allocation) -> Result<Arc<GpuAccess>> {
+        self.registry.gpu_source(allocation, &self.janitor)
+    }
+}
+
+fn say_rdma_is_not_used(reason: impl Display) {
+    static SAID: Once = Once::new();
+    SAID.call_once(|| log::to_stderr(format_args!("this machine's RDMA is not used, but tcp: {reason}")));
+}

@@ -1,0 +1,96 @@
+//! Counts what one connection or mapping sends.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use putlane_core::base::lanes::LaneId;
+use putlane_platform::lock;
+use putlane_platform::log::{self, Topic};
+
+use super::book::{Counters, Stats};
+
+/// What is counted for each lane.
+#[derive(Clone, Copy)]
+pub enum Count {
+    Messages,
+    Bytes,
+    /// Those of the bytes that went straight into shareable memory.
+    Direct,
+    /// Those that the receiver copied straight out of their source.
+    Pulled,
+}
+
+/// Its traffic is part of the runtime's statistics while it lives, and afterwards.
+pub struct Tally {
+    counters: Arc<Counters>,
+    stats: Arc<Stats>,
+}
+
+impl Tally {
+    pub fn new(stats: &Arc<Stats>) -> Self {
+        Self { counters: stats.open(), stats: stats.clone() }
+    }
+
+    /// One for the copies from one rank of a group to another.
+    pub fn between(stats: &Arc<Stats>, ours: usize, theirs: usize) -> Self {
+        let tally = Self::new(stats);
+        tally.name_peer(&format!("rank-{theirs}"));
+        tally.name_ranks(ours, Some(theirs));
+        tally
+    }
+
+    pub fn name_peer(&self, peer: &str) {
+        lock(&self.counters.parties).peer = peer.into();
+    }
+
+    pub fn name_ranks(&self, ours: usize, theirs: Option<usize>) {
+        let mut parties = lock(&self.counters.parties);
+        (parties.rank, parties.peer_rank) = (Some(ours), theirs);
+    }
+
+    /// Counts a message. True if it is the first on its lane.
+    #[inline]
+    pub fn count_message(&mut self, lane: LaneId, len: u64) -> bool {
+        let is_first = self.counter(lane, Count::Messages).load(Relaxed) == 0;
+        if is_first {
+            self.announce(lane);
+        }
+        self.add(lane, Count::Messages, 1);
+        self.add(lane, Count::Bytes, len);
+        is_first
+    }
+
+    /// Its owner is the only writer, and so needs no locked instruction.
+    #[inline]
+    pub fn add(&mut self, lane: LaneId, count: Count, more: u64) {
+        let counter = self.counter(lane, count);
+        counter.store(counter.load(Relaxed) + more, Relaxed);
+    }
+
+    /// Counts a put into mapped memory, which any thread may make.
+    #[inline]
+    pub fn count_put(&self, lane: LaneId, len: u64) {
+        for (count, more) in [(Count::Messages, 1), (Count::Bytes, len), (Count::Direct, len)] {
+            self.counter(lane, count).fetch_add(more, Relaxed);
+        }
+    }
+
+    #[inline]
+    fn counter(&self, lane: LaneId, count: Count) -> &AtomicU64 {
+        &self.counters.by_lane[lane as usize][count as usize]
+    }
+
+    #[cold]
+    fn announce(&self, lane: LaneId) {
+        let (process, rank) = (&self.stats.process, lock(&self.counters.parties).rank);
+        let rank = rank.map(|rank| format!(" (rank {rank})")).unwrap_or_default();
+        log::notice(Topic::Lane(lane), format_args!("{process}{rank} sends on lane {}", lane.name()));
+    }
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        self.stats.close(&self.counters);
+    }
+}
