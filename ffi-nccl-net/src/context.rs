@@ -19,7 +19,7 @@ use crate::environment::{BUFFER_SIZES, Environment};
 use crate::{encryption, logger};
 
 static RUNTIME: Counted<Arc<Runtime>> = Counted::new();
-static CONTEXTS: LazyLock<Mutex<GrowingTable<Arc<Context>>>> = LazyLock::new(Mutex::default);
+static CONTEXTS: LazyLock<Mutex<GrowingTable<Key, Arc<Context>>>> = LazyLock::new(Mutex::default);
 
 thread_local! {
     /// NCCL names no context when it asks for properties, but it asks on the thread that has just opened one.

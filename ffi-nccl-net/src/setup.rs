@@ -46,7 +46,7 @@ struct Owned<T> {
 /// Objects by key, each with its context. An abort leaves them open, so `finalize` sweeps them.
 struct Registry<T> {
     name: &'static str,
-    entries: Mutex<GrowingTable<Owned<T>>>,
+    entries: Mutex<GrowingTable<Key, Owned<T>>>,
 }
 
 impl<T> Registry<T> {

@@ -25,7 +25,7 @@ impl Object {
     }
 }
 
-static OBJECTS: LazyLock<RwLock<GrowingTable<Object>>> = LazyLock::new(RwLock::default);
+static OBJECTS: LazyLock<RwLock<GrowingTable<Key, Object>>> = LazyLock::new(RwLock::default);
 
 fn key<T>(handle: *mut T) -> Key {
     Key::from_bits(handle.addr() as u64)

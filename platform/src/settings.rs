@@ -187,9 +187,15 @@ pub fn misspellings() -> Vec<String> {
             && ours().all(|our| our != name)
     });
     let line = |(name, _): (String, String)| {
-        Some(format!("{name} is not a setting; did you mean {}?", values::nearest(&name, ours())?))
+        Some(format!("{name} is not a setting; did you mean {}?", nearest(&name, ours())?))
     };
     unknown.filter_map(line).collect()
+}
+
+/// The name that the fewest changed letters turn `text` into, whatever its case.
+fn nearest<'a>(text: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let text = text.to_ascii_uppercase();
+    names.min_by_key(|name| strsim::levenshtein(&text, name))
 }
 
 /// Whether Kubernetes has set this variable, as it does for a service whose name starts with putlane.
@@ -231,4 +237,18 @@ fn read<T>(name: &str, default: &str, takes: &str, parse: impl FnOnce(&str) -> O
     let value = variable(name);
     parse(if value.trim().is_empty() { default } else { &value })
         .ok_or_else(|| Error::new(ErrorKind::Usage, format_args!("{name} takes {takes}, not {value:?}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_nearest_name_is_found() {
+        let nearest = |text| nearest(text, ["LANES", "STATS", "STAGING"].into_iter()).unwrap();
+        assert_eq!(
+            ["lane", "STAT", "STAGIGN", "XSTATS"].map(nearest),
+            ["LANES", "STATS", "STAGING", "STATS"]
+        );
+    }
 }

@@ -10,7 +10,7 @@ use putlane_core::base::table::{Slot, Storage, Table};
 pub struct Growing<T>(Vec<T>);
 
 /// A generation-checked table without a fixed capacity.
-pub type GrowingTable<T> = Table<T, Growing<Slot<T>>>;
+pub type GrowingTable<K, T> = Table<K, T, Growing<Slot<T>>>;
 
 impl<T> Default for Growing<T> {
     fn default() -> Self {

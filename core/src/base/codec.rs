@@ -3,6 +3,7 @@
 //! An envelope is: 4 bytes of magic, a 16-bit version, the 16-bit total length, the body, a 64-bit checksum.
 //! The first 6 bytes never change, so that any release can refuse any other by name.
 
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Error;
@@ -125,6 +126,20 @@ impl Format {
         let checksum = xxh3_64(&sealed[..len]);
         sealed[len..].copy_from_slice(&checksum.to_le_bytes());
         Ok(sealed)
+    }
+
+    /// Writes an envelope whose body is `value` in postcard's encoding at the start of `out`, and returns it.
+    pub fn encode<'a>(&self, value: &impl Serialize, out: &'a mut [u8]) -> Result<&'a [u8], Error> {
+        self.seal(out, |writer| {
+            let room = writer.out.get_mut(writer.len..).unwrap_or_default();
+            // A value that does not fit counts as more than any envelope holds.
+            writer.len += postcard::to_slice(value, room).map_or(u16::MAX.into(), |body| body.len());
+        })
+    }
+
+    /// Parses what [`Self::encode`] wrote at the start of `bytes`. The value may borrow from them.
+    pub fn decode<'a, T: Deserialize<'a>>(&self, bytes: &'a [u8]) -> Result<T, Error> {
+        postcard::from_bytes(self.open(bytes)?.rest).map_err(|_| Error::Damaged(self.name))
     }
 
     /// The total length that the envelope starting with `header` states.

@@ -20,22 +20,60 @@ impl<T, const N: usize> Storage<T> for heapless::Vec<T, N> {
     }
 }
 
-/// Names one entry. Its bits are never zero, so it can stand in for a C pointer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Key {
-    index: u32,
-    generation: u32,
+/// Declares the key type of one kind of table, so that no other table's key can be passed for it.
+///
+/// A table never gives out a key whose bits are zero, so a key can stand in for a C pointer.
+#[macro_export]
+macro_rules! key {
+    ($(#[$attribute:meta])* $visibility:vis struct $name:ident;) => {
+        $(#[$attribute])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        $visibility struct $name(u64);
+
+        impl $crate::base::table::TableKey for $name {
+            fn to_bits(self) -> u64 {
+                self.0
+            }
+
+            fn from_bits(bits: u64) -> Self {
+                Self(bits)
+            }
+        }
+    };
+}
+
+/// Names one entry of a [`Table`]. Declare a type for it with [`key!`](crate::key).
+pub trait TableKey: Copy {
+    /// The key as one word: the slot's generation, then its index.
+    fn to_bits(self) -> u64;
+
+    /// Any word makes a key; the table decides whether it names anything.
+    fn from_bits(bits: u64) -> Self;
+}
+
+fn key_of<K: TableKey>(index: u32, generation: u32) -> K {
+    K::from_bits(u64::from(generation) << 32 | u64::from(index))
+}
+
+fn index_and_generation(key: impl TableKey) -> (u32, u32) {
+    (key.to_bits() as u32, (key.to_bits() >> 32) as u32)
+}
+
+key! {
+    /// The key of a table that has no type of its own for that.
+    #[derive(serde::Serialize, serde::Deserialize)]
+    pub struct Key;
 }
 
 impl Key {
     /// The key as one word.
     pub fn to_bits(self) -> u64 {
-        u64::from(self.generation) << 32 | u64::from(self.index)
+        self.0
     }
 
-    /// Any word makes a key; the table decides whether it names anything.
+    /// The key with these bits.
     pub const fn from_bits(bits: u64) -> Self {
-        Self { index: bits as u32, generation: (bits >> 32) as u32 }
+        Self(bits)
     }
 }
 
@@ -46,22 +84,22 @@ pub struct Slot<T> {
     value: Option<T>,
 }
 
-/// Values addressed by [`Key`], with constant-time insertion, lookup and removal.
-pub struct Table<T, S> {
+/// Values addressed by keys of type `K`, with constant-time insertion, lookup and removal.
+pub struct Table<K, T, S> {
     slots: S,
     vacant: Option<u32>,
-    values: PhantomData<T>,
+    values: PhantomData<(K, T)>,
 }
 
-impl<T, S: Default> Default for Table<T, S> {
+impl<K, T, S: Default> Default for Table<K, T, S> {
     fn default() -> Self {
         Self { slots: S::default(), vacant: None, values: PhantomData }
     }
 }
 
-impl<T, S: Storage<Slot<T>>> Table<T, S> {
+impl<K: TableKey, T, S: Storage<Slot<T>>> Table<K, T, S> {
     /// Stores `value`, or hands it back when the storage is full.
-    pub fn insert(&mut self, value: T) -> Result<Key, T> {
+    pub fn insert(&mut self, value: T) -> Result<K, T> {
         let index = match self.vacant {
             Some(index) => index,
             None => {
@@ -75,7 +113,7 @@ impl<T, S: Storage<Slot<T>>> Table<T, S> {
         let slot = &mut self.slots[index as usize];
         self.vacant = slot.next_vacant.take();
         slot.value = Some(value);
-        Ok(Key { index, generation: slot.generation })
+        Ok(key_of(index, slot.generation))
     }
 
     /// Makes room for so many entries in all.
@@ -84,31 +122,33 @@ impl<T, S: Storage<Slot<T>>> Table<T, S> {
     }
 
     /// The entry, if `key` is still good.
-    pub fn get(&self, key: Key) -> Option<&T> {
-        self.slots.get(key.index as usize).filter(|slot| slot.generation == key.generation)?.value.as_ref()
+    pub fn get(&self, key: K) -> Option<&T> {
+        let (index, generation) = index_and_generation(key);
+        self.slots.get(index as usize).filter(|slot| slot.generation == generation)?.value.as_ref()
     }
 
     /// The entry, if `key` is still good.
-    pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
+    pub fn get_mut(&mut self, key: K) -> Option<&mut T> {
         self.slot_mut(key)?.value.as_mut()
     }
 
     /// Takes the entry out. Every copy of `key` is stale from then on.
-    pub fn remove(&mut self, key: Key) -> Option<T> {
+    pub fn remove(&mut self, key: K) -> Option<T> {
         let vacant = self.vacant;
         let slot = self.slot_mut(key)?;
         let value = slot.value.take()?;
         slot.generation = slot.generation.checked_add(1).unwrap_or(1);
         slot.next_vacant = vacant;
-        self.vacant = Some(key.index);
+        self.vacant = Some(index_and_generation(key).0);
         Some(value)
     }
 
     /// Every entry with its key.
-    pub fn iter(&self) -> impl Iterator<Item = (Key, &T)> {
-        self.slots.iter().zip(0..).filter_map(|(slot, index)| {
-            Some((Key { index, generation: slot.generation }, slot.value.as_ref()?))
-        })
+    pub fn iter(&self) -> impl Iterator<Item = (K, &T)> {
+        self.slots
+            .iter()
+            .zip(0..)
+            .filter_map(|(slot, index)| Some((key_of(index, slot.generation), slot.value.as_ref()?)))
     }
 
     /// The first entry at or after a position, which then moves past it. This walks a table that may change meanwhile.
@@ -120,12 +160,13 @@ impl<T, S: Storage<Slot<T>>> Table<T, S> {
     }
 
     /// The key of the first entry that `wanted` accepts.
-    pub fn find(&self, mut wanted: impl FnMut(&T) -> bool) -> Option<Key> {
+    pub fn find(&self, mut wanted: impl FnMut(&T) -> bool) -> Option<K> {
         self.iter().find(|(_, value)| wanted(value)).map(|(key, _)| key)
     }
 
-    fn slot_mut(&mut self, key: Key) -> Option<&mut Slot<T>> {
-        self.slots.get_mut(key.index as usize).filter(|slot| slot.generation == key.generation)
+    fn slot_mut(&mut self, key: K) -> Option<&mut Slot<T>> {
+        let (index, generation) = index_and_generation(key);
+        self.slots.get_mut(index as usize).filter(|slot| slot.generation == generation)
     }
 }
 
@@ -133,7 +174,7 @@ impl<T, S: Storage<Slot<T>>> Table<T, S> {
 mod tests {
     use super::*;
 
-    type Two = Table<char, heapless::Vec<Slot<char>, 2>>;
+    type Two = Table<Key, char, heapless::Vec<Slot<char>, 2>>;
 
     #[test]
     fn a_reused_slot_does_not_answer_to_the_old_key() {
@@ -141,7 +182,7 @@ mod tests {
         let old = table.insert('a').unwrap();
         assert_eq!(table.remove(old), Some('a'));
         let new = table.insert('b').unwrap();
-        assert_eq!(new.index, old.index);
+        assert_eq!(index_and_generation(new).0, index_and_generation(old).0);
         assert_eq!((table.get(old), table.get(new)), (None, Some(&'b')));
         assert_eq!(table.remove(old), None);
     }

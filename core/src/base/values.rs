@@ -64,23 +64,6 @@ pub fn ports(text: &str) -> Option<RangeInclusive<u16>> {
     (*range.start() > 0 && !range.is_empty()).then_some(range)
 }
 
-/// The name that the fewest changed letters turn `text` into. Only the first 63 of a name count.
-pub fn nearest<'a>(text: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    names.min_by_key(|name| {
-        let name = &name.as_bytes()[..name.len().min(63)];
-        let mut edits: [usize; 64] = core::array::from_fn(|index| index);
-        for letter in text.bytes() {
-            let before = edits;
-            edits[0] += 1;
-            for (index, other) in name.iter().enumerate() {
-                let replaced = before[index] + usize::from(!letter.eq_ignore_ascii_case(other));
-                edits[index + 1] = replaced.min(before[index + 1] + 1).min(edits[index] + 1);
-            }
-        }
-        edits[name.len()]
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -99,15 +82,6 @@ mod tests {
         );
         let expected = LaneSet::default().with(LaneId::CudaStaged).with(LaneId::Ucx);
         assert_eq!(lanes(" UCX , cuda-Staged,"), Some(expected));
-    }
-
-    #[test]
-    fn the_nearest_name_is_found() {
-        let nearest = |text| nearest(text, ["LANES", "STATS", "STAGING"].into_iter()).unwrap();
-        assert_eq!(
-            ["lane", "STAT", "STAGIGN", "XSTATS"].map(nearest),
-            ["LANES", "STATS", "STAGING", "STATS"]
-        );
     }
 
     #[test]

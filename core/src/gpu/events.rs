@@ -77,12 +77,12 @@ pub struct Queue<D: Driver> {
     next_active: Option<Key>,
 }
 
-type Contexts<D> = Table<ContextResources<D>, Vec<Slot<ContextResources<D>>, MAX_CONTEXTS>>;
+type Contexts<D> = Table<Key, ContextResources<D>, Vec<Slot<ContextResources<D>>, MAX_CONTEXTS>>;
 
 /// All queues, and the resources of their contexts.
 pub struct EventQueues<D: Driver, S> {
     contexts: Contexts<D>,
-    queues: Table<Queue<D>, S>,
+    queues: Table<Key, Queue<D>, S>,
     /// The active queue that had its turn last. Its successor is next.
     last_polled: Option<Key>,
     active: usize,

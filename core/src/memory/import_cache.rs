@@ -22,7 +22,7 @@ pub struct Import<M> {
 }
 
 /// Mappings by origin, counted by user.
-pub struct ImportCache<M, S>(Table<Import<M>, S>);
+pub struct ImportCache<M, S>(Table<Key, Import<M>, S>);
 
 impl<M, S: Default> Default for ImportCache<M, S> {
     fn default() -> Self {

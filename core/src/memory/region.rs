@@ -3,6 +3,11 @@
 use crate::Error;
 use crate::base::table::{Key, Slot, Storage, Table};
 
+/// Names a region, in its own process and in the handles that peers get.
+pub type RegionKey = Key;
+/// Names a region that was registered with one end of a connection.
+pub type RegistrationKey = Key;
+
 /// Where memory lives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MemoryKind {
@@ -56,7 +61,7 @@ pub struct Region<T> {
 }
 
 /// The registrations of one owner. Ranges may overlap; each has its own key.
-pub struct RegionTable<T, S>(Table<Region<T>, S>);
+pub struct RegionTable<T, S>(Table<Key, Region<T>, S>);
 
 impl<T, S: Default> Default for RegionTable<T, S> {
     fn default() -> Self {

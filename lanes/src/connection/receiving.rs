@@ -25,7 +25,7 @@ pub struct ReceiveConnection(pub(crate) Connection<ReceivingEnd>, Arc<RxOffload<
 pub(crate) struct ReceivingEnd {
     path: Box<dyn ReceivePath>,
     /// The regions that the connection's caller names by key.
-    registered: GrowingTable<Region>,
+    registered: GrowingTable<Key, Region>,
 }
 
 impl ReceiveConnection {

@@ -27,7 +27,7 @@ struct Registered {
 }
 
 pub(crate) struct SendingEnd {
-    registered: GrowingTable<Registered>,
+    registered: GrowingTable<Key, Registered>,
     path: Box<dyn SendPath>,
 }
 

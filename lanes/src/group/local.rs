@@ -37,7 +37,7 @@ impl Loan {
 pub struct Local {
     /// The windows and maps of this member, by id.
     pub regions: HashMap<Key, Arc<Region>>,
-    pub loans: GrowingTable<Loan>,
+    pub loans: GrowingTable<Key, Loan>,
     /// A region that a relayed operation is waiting for. Preparing it is slow, and so left to the thread.
     pub unprepared: Option<Arc<Region>>,
     pub words: Option<Arc<PinnedWords>>,

@@ -36,7 +36,7 @@ const STALE_WINDOW: CoreError = CoreError::Stale("memory handle");
 pub struct QueuedGroup {
     group: Arc<Group>,
     /// It is locked before the group's state.
-    windows: RwLock<GrowingTable<Arc<QueuedWindow>>>,
+    windows: RwLock<GrowingTable<Key, Arc<QueuedWindow>>>,
     /// From then on, a window is made ready as it is registered.
     expects_operations: AtomicBool,
     /// Set once the windows from before then are ready too.

@@ -22,7 +22,7 @@ pub trait Tended: Send + Sync {
 
 #[derive(Default)]
 struct Rounds {
-    items: Mutex<GrowingTable<Arc<dyn Tended>>>,
+    items: Mutex<GrowingTable<Key, Arc<dyn Tended>>>,
     stop: AtomicBool,
 }
 

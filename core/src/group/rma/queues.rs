@@ -60,7 +60,7 @@ pub struct Queue {
 
 /// `S` stores the entries, and `Q` holds [`QUEUES`] queues for each rank.
 pub struct Queues<W, T, S, Q> {
-    entries: Table<Entry<W, T>, S>,
+    entries: Table<Key, Entry<W, T>, S>,
     queues: Q,
     first_busy: Option<usize>,
 }

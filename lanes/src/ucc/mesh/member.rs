@@ -36,7 +36,7 @@ pub struct Mesh {
     held: Vec<u64>,
     fabrics: Vec<Arc<dyn Exporter>>,
     /// One region for each mapping that has been a target, for all peers.
-    regions: GrowingTable<Region>,
+    regions: GrowingTable<Key, Region>,
     /// By mapping, and by whether it was used as GPU memory.
     targets: BTreeMap<(u64, bool), Key>,
     /// The same for sources, which are registered only so that an RDMA adapter can read them.

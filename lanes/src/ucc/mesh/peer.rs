@@ -43,7 +43,7 @@ impl Peer {
     #[inline]
     pub fn step<T>(
         &mut self,
-        regions: &GrowingTable<Region>,
+        regions: &GrowingTable<Key, Region>,
         step: impl FnOnce(&mut PeerSchedule, &mut PeerLink) -> Result<T>,
     ) -> Result<T> {
         let outcome = step(&mut self.schedule, &mut PeerLink { pair: &self.pair, regions });
@@ -53,7 +53,7 @@ impl Peer {
 
 pub struct PeerLink<'a> {
     pair: &'a Pair,
-    regions: &'a GrowingTable<Region>,
+    regions: &'a GrowingTable<Key, Region>,
 }
 
 impl PeerLink<'_> {
