@@ -1,4 +1,5 @@
 //! Every format that leaves a process.
 
 mod envelopes;
+mod group;
 mod pinned;

@@ -2,18 +2,11 @@
 //!
 //! The envelope around a body is pinned in `envelopes`.
 
-use std::ops::Range;
-
 use putlane_core::Error;
 use putlane_core::base::codec::Format;
 use putlane_core::base::lanes::Reach;
 use putlane_core::base::sync::AtomicU64;
 use putlane_core::base::table::Key;
-use putlane_core::base::time::{Duration, Instant};
-use putlane_core::group::rma::{
-    BATCH_BYTES, CLOSE_AFTER, PAUSE_AFTER, Payload, Put, Relay, RelayRx, RelayTx, Signal,
-};
-use putlane_core::group::{CONTACT, CollectiveOp, Contact, MEMBER_INFO, MESSAGE, MemberInfo, Message, Vote};
 use putlane_core::link::control::{
     CONTROL, ControlMessage, Invitation, MeshMessage, PeerInfo, PullProbe, Secret,
 };
@@ -25,18 +18,17 @@ use putlane_core::put::ring::{
     Destination, PutState, ReceiveLane, Receiver, Route, SendLane, Sender, Target, Terms, Transport,
 };
 use putlane_core::put::stream::{Block, Frame, Header, Order, StreamSet};
-use putlane_core::ucc::bootstrap::RankInfo;
 use putlane_core::ucc::handle::{self, Mapping, Wrapped};
 
-const INVITATION: Invitation = Invitation { secret: Secret([7; 16]), local: Some(9), remote: None };
+pub const INVITATION: Invitation = Invitation { secret: Secret([7; 16]), local: Some(9), remote: None };
 
-fn hex(bytes: &[u8]) -> String {
+pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// `header` is the magic and the version. In `body`, spaces mean nothing and `#n` is the 64-bit number n.
 #[track_caller]
-fn assert_sealed(format: &Format, sealed: &[u8], header: &str, body: &str) {
+pub fn assert_sealed(format: &Format, sealed: &[u8], header: &str, body: &str) {
     let field = |word: &str| {
         word.strip_prefix('#')
             .map_or(word.into(), |number| hex(&number.parse::<u64>().unwrap().to_le_bytes()))
@@ -88,49 +80,6 @@ fn an_rdma_address() {
     assert_eq!(Address::decode(&sealed), Ok(ours));
     let without_rails = Address { mailbox: 9, rails: Default::default() };
     assert!(Address::decode(without_rails.encode(&mut [0; 128]).unwrap()).is_err());
-}
-
-#[test]
-fn group_messages() {
-    let vote = |op| Message::Vote(Vote { op, detail: 9 });
-    for (message, body) in [
-        (vote(CollectiveOp::Barrier), "00 00 #0 #9"),
-        (vote(CollectiveOp::Register(None)), "00 01 #0 #9"),
-        (vote(CollectiveOp::Register(Some((8, MemoryKind::Host)))), "00 02 #8 #9"),
-        (vote(CollectiveOp::Register(Some((8, MemoryKind::Gpu)))), "00 03 #8 #9"),
-        (vote(CollectiveOp::Routed), "00 04 #0 #9"),
-        (vote(CollectiveOp::Deregister(7)), "00 05 #7 #9"),
-        (Message::ImportRequest(Key::from_bits(3)), "01 #3"),
-        (Message::Reply, "02"),
-        (Message::Wake, "03"),
-        (Message::Farewell(6), "04 #6"),
-        (Message::DrainRequest, "05"),
-    ] {
-        let sealed = message.encode(&mut [0; Message::BYTES]).unwrap().to_vec();
-        assert_sealed(&MESSAGE, &sealed, "PLgp\x04\0", body);
-        assert_eq!(Message::decode(&sealed), Ok(message));
-    }
-}
-
-#[test]
-fn what_ranks_first_gather() {
-    let invitation = hex(&INVITATION.encode());
-    let member: [u8; 256] = MemberInfo { rank: 1, ranks: 2, id: 3, invitation: Some(INVITATION) }.encode();
-    assert_sealed(&MEMBER_INFO, &member, "PLgc\x04\0", &format!("#1 #2 #3 {invitation}"));
-    let contact: [u8; 128] = Contact { id: 3, invitation: INVITATION }.encode();
-    assert_sealed(&CONTACT, &contact, "PLgh\x04\0", &format!("#3 {invitation}"));
-    let rank: [u8; 62] = RankInfo { invitation: Some(INVITATION), spare_descriptors: 5 }.encode();
-    assert_eq!(hex(&rank), invitation + "05000000");
-}
-
-#[test]
-fn a_member_of_version_one_is_refused_by_name() {
-    let old = Format { version: 1, ..MEMBER_INFO }
-        .seal(&mut [0; 256], |body| _ = body.u64(0).u64(1).u64(3))
-        .unwrap()
-        .to_vec();
-    let refusal = MemberInfo::decode(&old, 0, 1).unwrap_err().to_string();
-    assert_eq!(refusal, "the peer's group member's address has version 1, and this putlane speaks version 4");
 }
 
 #[test]
@@ -276,90 +225,4 @@ fn the_records_of_the_put_protocol() {
     );
     let inline = [0xffff_ffff_0000_0040, 0x3_0000_0002, 0x6261];
     assert_eq!(bodies(&ours), [&inline[..], &[65, 9, 9, 0], &[66, 9, 9, 1], &[67, 9, 9, 77]]);
-}
-
-/// A link that notes the batches that it sends, and on which nothing arrives.
-struct BatchTap {
-    batches: [Vec<u8>; 2],
-    sent: Vec<Vec<u8>>,
-}
-
-impl RelayTx for BatchTap {
-    type Error = Error;
-    type Source = ();
-
-    fn batch(&mut self, index: usize) -> &mut [u8] {
-        &mut self.batches[index]
-    }
-
-    fn send_part(&mut self, index: usize, part: Range<usize>) -> Result<Option<u32>, Error> {
-        self.sent.push(self.batches[index][part].to_vec());
-        Ok(Some(0))
-    }
-
-    fn send(&mut self, _: &()) -> Result<Option<u32>, Error> {
-        Ok(Some(0))
-    }
-
-    fn is_sent(&mut self, _: u32) -> Result<bool, Error> {
-        Ok(true)
-    }
-
-    fn release(&mut self, _: ()) -> Result<(), Error> {
-        Ok(())
-    }
-}
-
-impl RelayRx for BatchTap {
-    type Error = Error;
-
-    fn receive_batch(&mut self) -> Result<Option<u32>, Error> {
-        Ok(None)
-    }
-
-    fn batch(&self) -> &[u8] {
-        &[]
-    }
-
-    fn receive(&mut self, _: u64, _: Span) -> Result<Option<u32>, Error> {
-        Ok(None)
-    }
-
-    fn received(&mut self, _: u32) -> Result<Option<u64>, Error> {
-        Ok(None)
-    }
-
-    fn write(&self, _: u64, _: u64, _: &[u8]) -> Result<(), Error> {
-        unreachable!("nothing arrives")
-    }
-
-    fn signal(&self, _: u64, _: Signal) -> Result<(), Error> {
-        unreachable!("nothing arrives")
-    }
-}
-
-#[test]
-fn the_commands_of_a_batch() {
-    let mut link = BatchTap { batches: [(); 2].map(|()| vec![0; BATCH_BYTES]), sent: Vec::new() };
-    let (mut relay, put) =
-        (Relay::<()>::default(), Put { offset: 16, len: 8, signal: Some(Signal { offset: 8, value: 99 }) });
-    assert!(relay.outbox.push(&mut link, (9, MemoryKind::Host), put, Payload::Copied(&77u64.to_le_bytes())));
-    assert!(relay.outbox.push(&mut link, (9, MemoryKind::Gpu), put, Payload::Lent(())));
-    let mark = relay.outbox.mark();
-    relay.outbox.answer(33);
-    relay.outbox.note_landed(mark).unwrap();
-    for silence in [Duration::ZERO, PAUSE_AFTER, CLOSE_AFTER] {
-        relay.progress(&mut link, Instant::default() + silence, |_| ()).unwrap();
-    }
-    let words = |bytes: &Vec<u8>| bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect();
-    let sent: Vec<Vec<u64>> = link.sent.iter().map(words).collect();
-    let batch = [
-        &[1, 9, 16, 8, 77][..],
-        &[3, 9, 8, 99],
-        &[2, 9, 16, 8],
-        &[4, 9, 8, 99],
-        &[5, 0, 0, 0],
-        &[6, 0, 0, 33],
-    ];
-    assert_eq!(sent, [batch.concat(), vec![7, 0, 0, 0], vec![7, 0, 0, 1]]);
 }
