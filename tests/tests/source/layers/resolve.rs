@@ -1,6 +1,6 @@
 //! Follows each path through re-exports and globs to the module that defines its item.
 
-use crate::source::{Modules, Segments};
+use super::source::{Modules, Segments};
 
 pub enum Target {
     Module(Segments),

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use crate::resolve::{Target, meanings};
-use crate::source::{Module, Modules, Segments};
+use super::resolve::{Target, meanings};
+use super::source::{Module, Modules, Segments};
 
 /// For each module, those that it imports from, with the paths that do so.
 type Graph = BTreeMap<Segments, BTreeMap<Segments, BTreeSet<String>>>;

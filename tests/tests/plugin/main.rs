@@ -1,0 +1,16 @@
+//! The NCCL net plugin and the lanes under it, driven as NCCL drives them. GPU buffers are the fake driver's.
+
+mod abi;
+mod adapters;
+mod contract;
+mod default_mode;
+mod lanes;
+mod lost_peer;
+mod networks;
+mod protocols;
+mod resources;
+mod several_gpus;
+mod statistics;
+mod strangers;
+mod tcp_costs;
+mod tcp_frames;
