@@ -11,10 +11,13 @@ DEST = "$(DESTDIR)$(PREFIX)"
 TREE := build/tree
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
-# Each shim's rules.mk adds to these.
+# Each folder's rules.mk adds to these.
 #   INSTALLS      targets that install its files under $(DEST)
 #   HOSTS         real hosts: .hosts/NAME gets the conda-forge packages in PACKAGES_NAME
 #   FIXTURES      what `make test` builds besides the tree
+#   CHECKS        targets that `make test` runs too
+#   LINTS         targets that `make lint` runs too
+#   GENERATED     targets that rewrite generated files
 #   GPU_FIXTURES  what `make gpu-tree` builds, where there is cargo
 #   GPU_PROGRAMS  what `make gpu-test` builds, where there is nvcc
 HOSTS := ucx
@@ -23,12 +26,12 @@ SUMMARISE := build/summarise
 FAKE_CUDA := build/doubles/cuda/libcuda.so.1
 FIXTURES := $(FAKE_CUDA) build/doubles/count_allocations.so
 
-.PHONY: build install tree demo hosts test test-programs generated lint gpu-tree gpu-test gpu-test-programs clean
+.PHONY: build install tree demo hosts test test-all test-programs large-groups generated lint gpu-tree gpu-test clean
 
 build:
 	$(CARGO) build --release --locked --workspace --exclude putlane-tests
 
-include $(wildcard ffi-*/rules.mk) packaging/rules.mk tests/rules.mk
+include $(wildcard kernels/rules.mk ffi-*/rules.mk) packaging/rules.mk tests/rules.mk
 
 install: build $(INSTALLS)
 	install -D -t $(DEST)/bin $(RELEASE)/putlane
@@ -48,19 +51,26 @@ hosts: $(if $(CONDA),$(HOSTS:%=.hosts/%/.complete))
 	$(CONDA) create -y -q -p "$(CURDIR)/$(@D)" --override-channels -c conda-forge $(PACKAGES_$*) >/dev/null
 	touch $@
 
-test: tree hosts $(FIXTURES) $(SUMMARISE)
+test: tree hosts $(FIXTURES) $(CHECKS) $(SUMMARISE)
 	$(CARGO) build --locked --manifest-path tests/bare-metal/Cargo.toml --target-dir build/bare-metal
 	@$(SUMMARISE) $(MAKE) --no-print-directory -s test-programs
 
+# The large groups would starve any test beside them.
+test-all: tree hosts $(FIXTURES) $(CHECKS) $(SUMMARISE)
+	@$(SUMMARISE) $(MAKE) --no-print-directory -s test-programs large-groups TEST_FLAGS="--include-ignored --skip large_groups::"
+
+large-groups:
+	$(CARGO) test --locked --workspace --test groups -- --ignored large_groups::
+
 test-programs:
 	RUSTFLAGS="--cfg loom" $(CARGO) test --locked -p putlane-core --test loom --target-dir build/loom
-	NCCL_SOCKET_IFNAME=lo UCX_NET_DEVICES=lo $(CARGO) test --locked --workspace --no-fail-fast
+	NCCL_SOCKET_IFNAME=lo UCX_NET_DEVICES=lo $(CARGO) test --locked --workspace --no-fail-fast -- $(TEST_FLAGS)
 
 # Rewrites include/, docs/settings.md and the table of calls in docs/openmpi.md. `make test` fails when they are stale.
-generated: tree hosts $(FAKE_CUDA) $(OPENMPI_CLIENTS)
-	TEST_REWRITES=1 $(CARGO) test --locked -p putlane-tests --test generated
+generated: $(GENERATED) tree hosts $(FAKE_CUDA) $(OPENMPI_CLIENTS)
+	TEST_REWRITES=1 $(CARGO) test --locked --workspace --test source generated::
 
-lint:
+lint: $(LINTS)
 	$(CARGO) fmt --all --check
 	$(CARGO) fmt --check --manifest-path tests/bare-metal/Cargo.toml
 	$(CARGO) fmt --check --manifest-path tests/fuzz/Cargo.toml
@@ -70,26 +80,21 @@ lint:
 	$(CARGO) deny --locked check licenses
 	ruff check . && ruff format --check . && mypy --strict --ignore-missing-imports $$(git ls-files '*.py')
 
-# Everything that `make gpu-test` needs from cargo. The test programs are those named tests/tests/gpu_*.rs.
+# Builds one test program. `--workspace` gives the crates the features that they have in `make test`, so none is built again.
+BUILD_PROGRAM = $(CARGO) test --locked --workspace --test $(1) --no-run --message-format json-render-diagnostics >build/$(1).json
+BUILT_PROGRAM = "$$(sed -n 's/.*"executable":"\([^"]*\/deps\/$(1)-[^"]*\)".*/\1/p' build/$(1).json)"
+
+# Everything that `make gpu-test` needs from cargo.
+GPU_TESTS := build/gpu-tests/gpu
 gpu-tree: tree $(GPU_FIXTURES) $(SUMMARISE)
-	rm -rf build/gpu-tests && mkdir -p build/gpu-tests
-	$(CARGO) test --locked -p putlane-tests --test 'gpu_*' --no-run --message-format json >build/gpu-tests.json
-	for program in $$(sed -n 's/.*"executable":"\([^"]*\/gpu_[^"]*\)".*/\1/p' build/gpu-tests.json); do \
-		name=$${program##*/}; strip -o build/gpu-tests/$${name%-*} $$program || exit; done
+	$(call BUILD_PROGRAM,gpu)
+	rm -rf $(dir $(GPU_TESTS)) && mkdir $(dir $(GPU_TESTS))
+	strip -o $(GPU_TESTS) $(call BUILT_PROGRAM,gpu)
 
-# PROGRAMS narrows it to some test programs, and ONLY to the tests whose names contain one of the given words.
-# NCCL_LIBRARIES lists the libnccl.so.2 files that the programs named *_release run on. Without it, they take the system's.
-PROGRAMS ?= gpu_*
+# MODULES narrows it to some modules of tests/tests/gpu, and ONLY to the tests whose names contain one of the given words.
+# NCCL_LIBRARIES lists the libnccl.so.2 files that the modules named *_release run on. Without it, they take the system's.
 gpu-test: $(if $(shell command -v $(CARGO)),gpu-tree) $(GPU_PROGRAMS)
-	@$(SUMMARISE) $(MAKE) --no-print-directory -s gpu-test-programs
-
-gpu-test-programs:
-	failed=0; for program in $(PROGRAMS:%=build/gpu-tests/%); do \
-		case $$program in */gpu_mps_*) under=tests/scripts/with_mps.sh;; *) under=;; esac; \
-		case $$program in *_release) set -- $(or $(abspath $(NCCL_LIBRARIES)),"");; *) set -- "";; esac; \
-		for library; do echo "Running $$program $$library"; \
-			TEST_NEEDS_GPU=1 TEST_NCCL=$$library $$under $$program --test-threads 4 $(ONLY) || failed=1; done; \
-	done; exit $$failed
+	@MODULES='$(MODULES)' ONLY='$(ONLY)' $(SUMMARISE) tests/scripts/gpu-test $(GPU_TESTS) $(abspath $(NCCL_LIBRARIES))
 
 $(SUMMARISE): tests/src/bin/summarise.rs
 	mkdir -p $(@D)

@@ -33,8 +33,8 @@ asan-test: tree hosts $(FAKE_CUDA)
 	echo leak:libucs.so >build/asan/suppressions
 	$(ASAN) UCX_MEM_EVENTS=n UCX_MEM_MMAP_HOOK_MODE=none LSAN_OPTIONS="suppressions='$(CURDIR)/build/asan/suppressions'" \
 		TEST_PLUGIN="$(CURDIR)/build/asan/$(HOST_TRIPLE)/debug/libnccl_net_putlane.so" \
-		$(CARGO) test --locked --target $(HOST_TRIPLE) -p putlane-tests --no-fail-fast --test lanes --test lost_peer \
-		--test strangers --test tcp_frames --test mesh -- $(addprefix --skip ,cuda gpu helper a_failed_)
+		$(CARGO) test --locked --target $(HOST_TRIPLE) -p putlane-tests --no-fail-fast --test plugin --test groups -- \
+		lanes:: lost_peer:: strangers:: tcp_frames:: mesh:: $(addprefix --skip ,resources:: cuda gpu helper a_failed_)
 
 bench-links: tree
 	$(CARGO) run --release --locked -p putlane-tests --bin bench-links -- --sockets 4 --sizes 512K,4M --batches 31
@@ -47,8 +47,7 @@ $(PEER_MEMORY): tests/doubles/peer_memory.c .hosts/ucx/.complete
 	$(CC) $(CFLAGS) $(STRICT) -isystem .hosts/ucx/include -shared -fPIC -o $@ $< -ldl
 	ln -sf $(@F) $(@D)/libnvidia-ml.so.1
 
-# The guest runs the tests of these programs whose names contain `rdma`, or else one of the words in ONLY.
-RDMA_PROGRAMS ?= rdma c_api rma rma_faults ucc
+# ONLY narrows it to the tests whose names contain one of the given words.
 rdma-test: tree hosts $(FIXTURES)
-	$(CARGO) test --locked -p putlane-tests $(RDMA_PROGRAMS:%=--test %) --no-run --message-format json >build/rdma-tests.json
-	ONLY='$(or $(ONLY),rdma)' tests/rdma/run $$(sed -n 's/.*"executable":"\([^"]*\/deps\/[^"]*\)".*/\1/p' build/rdma-tests.json)
+	$(call BUILD_PROGRAM,rdma)
+	ONLY='$(ONLY)' tests/rdma/run $(call BUILT_PROGRAM,rdma)

@@ -212,6 +212,7 @@ pub(crate) fn rerun_numbered(setups: &[&Setup], body: impl FnOnce(usize)) -> Vec
     let command = |(role, setup): (usize, &&Setup)| {
         let mut command = setup.command(&std::env::current_exe().unwrap(), &scratch);
         command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--quiet"]);
+        command.arg("--include-ignored");
         command.env(ROLE, role.to_string()).env(SCRATCH, scratch.path());
         command.stdin(sockets.next().map_or_else(Stdio::null, |socket| OwnedFd::from(socket).into()));
         command

@@ -8,7 +8,7 @@ use putlane_tests::hosts::Ucx;
 use putlane_tests::needs::{has_firewall, has_namespaces, has_tool};
 use putlane_tests::packages::released_symbols;
 use putlane_tests::paths::{built, root};
-use putlane_tests::process::{Setup, assert_success};
+use putlane_tests::process::{Setup, assert_success, isolated};
 use putlane_tests::scenarios;
 
 fn way(name: &str) -> Option<Way> {
@@ -203,17 +203,20 @@ fn a_program_can_link_either_library() {
 #[test]
 fn it_can_be_loaded_at_run_time_again_and_again() {
     use std::ffi::{CStr, c_char, c_void};
-    for _ in 0..3 {
-        // SAFETY: the types are those of putlane.h, and the arguments are ones that it refuses.
-        unsafe {
-            let library = libloading::Library::new(built("tree/lib/libputlane.so")).unwrap();
-            let barrier = library.get::<extern "C" fn(*mut c_void) -> i32>("putlane_barrier").unwrap();
-            let last_error = library.get::<extern "C" fn() -> *const c_char>("putlane_last_error").unwrap();
-            assert_eq!(barrier(std::ptr::null_mut()), 2);
-            assert_eq!(
-                CStr::from_ptr(last_error()),
-                c"putlane_barrier: the group is unknown or was already released"
-            );
+    isolated(&Setup::default(), || {
+        for _ in 0..3 {
+            // SAFETY: the types are those of putlane.h, and the arguments are ones that it refuses.
+            unsafe {
+                let library = libloading::Library::new(built("tree/lib/libputlane.so")).unwrap();
+                let barrier = library.get::<extern "C" fn(*mut c_void) -> i32>("putlane_barrier").unwrap();
+                let last_error =
+                    library.get::<extern "C" fn() -> *const c_char>("putlane_last_error").unwrap();
+                assert_eq!(barrier(std::ptr::null_mut()), 2);
+                assert_eq!(
+                    CStr::from_ptr(last_error()),
+                    c"putlane_barrier: the group is unknown or was already released"
+                );
+            }
         }
-    }
+    });
 }

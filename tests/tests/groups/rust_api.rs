@@ -7,7 +7,7 @@ use putlane_api::{Buffer, Error, ErrorKind, Group, Handle, Import, LaneId, Map, 
 use putlane_platform::host::shareable;
 use putlane_tests::group::{PATIENCE, WIDE_SIGNALS, assert_signals_were_whole, join, swap};
 use putlane_tests::hosts::Ucx;
-use putlane_tests::process::{Setup, Side, two_sided};
+use putlane_tests::process::{Setup, Side, isolated, two_sided};
 use putlane_tests::{assert_same, eventually, pattern};
 
 const DATA: usize = 64;
@@ -112,26 +112,28 @@ fn a_signal_from_the_network_lands_whole_under_mps() {
 #[test]
 fn racing_threads_see_whole_words() {
     const LEN: usize = 8 * 1021;
-    let group = Group::join(0, 1, PATIENCE, |ours, all| {
-        all.copy_from_slice(ours);
-        Ok(())
-    })
-    .unwrap();
-    let window = Window::register(&group, Buffer::host(LEN).unwrap()).unwrap();
-    let (target, began) = (window.target(0).unwrap(), Instant::now());
-    let rounds = || (0usize..).take_while(|_| began.elapsed() < Duration::from_secs(1));
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
+    isolated(&Setup::default(), || {
+        let group = Group::join(0, 1, PATIENCE, |ours, all| {
+            all.copy_from_slice(ours);
+            Ok(())
+        })
+        .unwrap();
+        let window = Window::register(&group, Buffer::host(LEN).unwrap()).unwrap();
+        let (target, began) = (window.target(0).unwrap(), Instant::now());
+        let rounds = || (0usize..).take_while(|_| began.elapsed() < Duration::from_secs(1));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                for round in rounds() {
+                    let bytes = &[round as u8; LEN + 3][3..];
+                    if round % 2 == 0 { target.put(0, bytes, None) } else { window.write(0, bytes) }.unwrap();
+                }
+            });
             for round in rounds() {
-                let bytes = &[round as u8; LEN + 3][3..];
-                if round % 2 == 0 { target.put(0, bytes, None) } else { window.write(0, bytes) }.unwrap();
+                let bytes = &mut [0; LEN + 5][5..];
+                if round % 2 == 0 { window.read(0, bytes) } else { target.get(0, bytes) }.unwrap();
+                assert_eq!(bytes.chunks(8).find(|word| **word != [word[0]; 8]), None);
             }
         });
-        for round in rounds() {
-            let bytes = &mut [0; LEN + 5][5..];
-            if round % 2 == 0 { window.read(0, bytes) } else { target.get(0, bytes) }.unwrap();
-            assert_eq!(bytes.chunks(8).find(|word| **word != [word[0]; 8]), None);
-        }
     });
 }
 

@@ -57,14 +57,15 @@ fn no_modules_import_each_other() {
 /// A crate may depend only on those of a lower layer. Crates are named by their folders.
 fn layer(folder: &str) -> u8 {
     match folder {
-        "core" | "nccl-sys" | "ucx-sys" => 0,
-        "platform" => 1,
-        "lanes" => 2,
-        "api" => 3,
-        "cli" => 4,
-        _ if folder.starts_with("ffi-") => 4,
-        _ if folder.starts_with("tests/") => 5,
-        "tests" => 6,
+        "kernels" | "nccl-sys" | "ucx-sys" => 0,
+        "core" => 1,
+        "platform" => 2,
+        "lanes" => 3,
+        "api" => 4,
+        "cli" => 5,
+        _ if folder.starts_with("ffi-") => 5,
+        _ if folder.starts_with("tests/") => 6,
+        "tests" => 7,
         _ => panic!("give the crate in {folder}/ a layer"),
     }
 }
@@ -87,7 +88,7 @@ fn crates_depend_only_on_lower_layers() {
     assert!(dependencies.contains(&("platform".into(), "core".into())), "{dependencies:?}");
     let upward = dependencies.iter().filter(|(folder, on)| !may_depend(folder, on));
     let faults: Vec<_> = upward.map(|(folder, on)| format!("{folder} depends on {on}")).collect();
-    assert_none(&faults, "the order is shims and cli, api, lanes, platform, core");
+    assert_none(&faults, "the order is shims and cli, api, lanes, platform, core, kernels");
 }
 
 /// It is put together so that this file does not contain it.
