@@ -27,6 +27,11 @@ pub fn solve(setup: &Setup, program: &str, arguments: &str, exchange: &str) -> R
     report
 }
 
+/// Has a silent link reported after two seconds.
+pub fn short_link_timeout(setup: Setup) -> Setup {
+    setup.set("PUTLANE_LINK_TIMEOUT", "2s")
+}
+
 /// A kind of memory, and the settings that put it on a lane.
 pub struct Way {
     pub setup: Setup,

@@ -74,12 +74,3 @@ macro_rules! on_each_lane {
         }
     };
 }
-
-/// The same, with the lanes of the Soft-RoCE guest too.
-#[macro_export]
-macro_rules! on_each_lane_and_rdma {
-    ($test:ident) => {
-        $crate::on_each_lane!($test: shm cuda cuda_by_kernel cuda_staged tcp tcp_gpu system_ucx conda_forge_ucx
-            rdma rdma_gpudirect rdma_staged);
-    };
-}

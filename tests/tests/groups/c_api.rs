@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use putlane_tests::capi::{Way, run, solve};
+use putlane_tests::capi::{Way, run, short_link_timeout, solve};
 use putlane_tests::hosts::Ucx;
 use putlane_tests::needs::{has_firewall, has_namespaces, has_tool};
 use putlane_tests::packages::released_symbols;
@@ -15,36 +15,29 @@ fn way(name: &str) -> Option<Way> {
     Way::named(name, Setup::default().fake_gpu())
 }
 
-fn short_link_timeout(setup: Setup) -> Setup {
-    setup.set("PUTLANE_LINK_TIMEOUT", "2s")
-}
-
 scenarios! {
     every_put_lands_exactly(|way| way.check("puts_land", 3)):
         shm shm_pulled shm_staged tcp system_ucx conda_forge_ucx
-        cuda cuda_ipc cuda_staged cuda_staged_by_helper import_refused gpu_over_tcp gpu_over_ucx
-        rdma rdma_gpudirect rdma_staged;
+        cuda cuda_ipc cuda_staged cuda_staged_by_helper import_refused gpu_over_tcp gpu_over_ucx;
     a_signal_follows_its_data(|way| way.check("a_signal_follows_its_data", 2)):
         shm shm_pulled shm_staged tcp system_ucx conda_forge_ucx cuda cuda_staged cuda_staged_by_helper gpu_over_tcp
-        gpu_over_ucx rdma rdma_gpudirect rdma_staged;
+        gpu_over_ucx;
     every_get_lands_exactly(|way| way.check("gets_land", 3)):
-        shm shm_pulled shm_staged tcp system_ucx cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_tcp gpu_over_ucx
-        rdma rdma_gpudirect rdma_staged;
+        shm shm_pulled shm_staged tcp system_ucx cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_tcp gpu_over_ucx;
     additions_follow_their_data(|way| way.check("additions_follow_their_data", 8)):
-        shm shm_staged tcp system_ucx cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_tcp rdma_gpudirect;
+        shm shm_staged tcp system_ucx cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_tcp;
     the_target_need_not_call(|way| way.check("the_target_need_not_call", 2)):
-        shm shm_pulled shm_staged tcp system_ucx cuda cuda_staged rdma rdma_gpudirect rdma_staged;
+        shm shm_pulled shm_staged tcp system_ucx cuda cuda_staged;
     maps_are_exported_and_imported(|way| way.check("maps", 3)):
-        shm shm_staged tcp system_ucx cuda cuda_ipc cuda_staged import_refused rdma rdma_gpudirect;
+        shm shm_staged tcp system_ucx cuda cuda_ipc cuda_staged import_refused;
     one_rank_is_a_group(|way| way.check("puts_land", 1)): shm cuda;
-    threads_share_a_window(|way| way.check("threads", 3)): shm shm_staged tcp system_ucx rdma;
+    threads_share_a_window(|way| way.check("threads", 3)): shm shm_staged tcp system_ucx;
     streams_order_puts_and_waits(|way| way.check("streams", 3)):
-        cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_tcp gpu_over_ucx rdma_gpudirect;
+        cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_tcp gpu_over_ucx;
     kernels_use_the_gpus_own_address_of_host_words(with_another_address_for_host_memory): cuda cuda_staged;
     puts_allocate_nothing(puts_allocate_nothing): shm shm_staged tcp system_ucx cuda cuda_staged cuda_staged_by_helper;
     a_ticket_tells_that_its_put_has_landed(|way| way.check("tickets", 3)):
-        shm shm_pulled shm_staged tcp system_ucx cuda cuda_staged_by_helper import_refused gpu_over_tcp gpu_over_ucx
-        rdma_gpudirect;
+        shm shm_pulled shm_staged tcp system_ucx cuda cuda_staged_by_helper import_refused gpu_over_tcp gpu_over_ucx;
     a_full_queue_holds_up_no_other_put(|way| way.check("a_full_queue_holds_up_nobody", 3)): shm_staged tcp system_ucx cuda_staged;
     an_idle_group_sleeps_and_gives_its_pages_back(|way| way.check("idle_group", 3)): shm_staged tcp system_ucx;
     windows_in_one_allocation_share_one_import(|way| way.check("windows_share_their_allocation", 3)): shm cuda cuda_ipc;
@@ -58,25 +51,22 @@ scenarios! {
     a_farewell_is_sent_before_the_sockets_close(|way| way.check("destroy_after_many_unmaps", 3)): shm tcp system_ucx;
     a_new_group_works_after_a_wait_was_cut_short(|way| way.check("new_group_after_a_cut_wait", 2)): cuda;
     a_reset_context_is_an_error_and_the_group_can_end(|way| way.check("context_reset", 2)): cuda cuda_ipc cuda_staged;
-    a_rank_may_leave_early(|way| way.check("a_rank_leaves", 3)): shm shm_staged tcp system_ucx cuda rdma;
+    a_rank_may_leave_early(|way| way.check("a_rank_leaves", 3)): shm shm_staged tcp system_ucx cuda;
 
-    a_peer_dies_while_joining(|way| way.check("death_while_joining", 2)): shm tcp system_ucx rdma;
-    a_peer_dies_while_registering(|way| way.check("death_while_registering", 3)): shm tcp system_ucx rdma;
-    an_idle_peer_dies(|way| way.check("death_while_idle", 3)): shm tcp system_ucx conda_forge_ucx cuda cuda_staged rdma;
-    the_origin_dies_in_a_put(|way| way.check("death_of_the_origin", 2)): shm_staged tcp system_ucx cuda_staged
-        rdma rdma_gpudirect;
+    a_peer_dies_while_joining(|way| way.check("death_while_joining", 2)): shm tcp system_ucx;
+    a_peer_dies_while_registering(|way| way.check("death_while_registering", 3)): shm tcp system_ucx;
+    an_idle_peer_dies(|way| way.check("death_while_idle", 3)): shm tcp system_ucx conda_forge_ucx cuda cuda_staged;
+    the_origin_dies_in_a_put(|way| way.check("death_of_the_origin", 2)): shm_staged tcp system_ucx cuda_staged;
     the_target_dies_in_a_put(|way| way.check("death_of_the_target", 2)):
-        shm shm_pulled shm_staged tcp system_ucx cuda cuda_staged rdma rdma_gpudirect rdma_staged;
-    a_death_releases_a_waiting_stream(|way| way.check("death_under_a_stream", 2)): cuda cuda_staged gpu_over_tcp gpu_over_ucx
-        rdma_gpudirect;
+        shm shm_pulled shm_staged tcp system_ucx cuda cuda_staged;
+    a_death_releases_a_waiting_stream(|way| way.check("death_under_a_stream", 2)): cuda cuda_staged gpu_over_tcp gpu_over_ucx;
     a_cut_link_is_reported_in_the_set_time(a_cut_link_is_reported): tcp system_ucx conda_forge_ucx;
-    a_stopped_peer_is_not_lost(|way| way.with(short_link_timeout).check("stopped_peer", 2)): shm_staged tcp system_ucx
-        rdma;
+    a_stopped_peer_is_not_lost(|way| way.with(short_link_timeout).check("stopped_peer", 2)): shm_staged tcp system_ucx;
     nothing_lands_after_deregistration(|way| way.check("no_late_write", 2)):
-        shm shm_pulled shm_staged tcp system_ucx conda_forge_ucx cuda_staged rdma rdma_gpudirect;
-    nothing_lands_after_unmapping(|way| way.check("no_late_write_after_unmap", 2)): shm_staged tcp system_ucx rdma;
+        shm shm_pulled shm_staged tcp system_ucx conda_forge_ucx cuda_staged;
+    nothing_lands_after_unmapping(|way| way.check("no_late_write_after_unmap", 2)): shm_staged tcp system_ucx;
     a_gpu_failure_ends_the_group(|way| way.check("gpu_failure", 2)): cuda cuda_staged;
-    abort_needs_no_peer(|way| way.check("abort_from_a_thread", 2)): shm shm_staged tcp system_ucx cuda cuda_staged rdma;
+    abort_needs_no_peer(|way| way.check("abort_from_a_thread", 2)): shm shm_staged tcp system_ucx cuda cuda_staged;
     a_thousand_life_cycles_leak_nothing(|way| way.cycles(1000)): shm cuda cuda_staged tcp;
     life_cycles_on_ucx_leak_nothing(|way| way.cycles(100)): system_ucx;
     forking_and_exiting_with_a_live_group_are_safe(|way| way.check("fork_and_exit", 2)): shm shm_staged tcp system_ucx;

@@ -1,30 +1,23 @@
 //! The GIN and RMA tables with bad input, with peers that leave, stop or die, and with a driver that is slow to unmap.
 
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use nccl_sys::rma::{SIGNAL_ADD, SIGNAL_INCREMENT};
+use nccl_sys::rma::SIGNAL_ADD;
 use nccl_sys::{CUDA_ERROR, INTERNAL_ERROR, INVALID_USAGE, REMOTE_ERROR};
 use putlane_tests::conformance::{End, UNTOUCHED};
 use putlane_tests::lanes::{OnLane, cuda};
 use putlane_tests::plugin::{Comm, ask_the_fake_driver, start};
-use putlane_tests::process::{Setup, die, isolated, signal, two_sided};
-use putlane_tests::ranks::{Job, in_ranks, in_ranks_with_a_death};
-use putlane_tests::rma::{Coll, NOWHERE, QUEUES, Table, Transfer};
+use putlane_tests::process::{Setup, isolated, two_sided};
+use putlane_tests::ranks::in_ranks;
+use putlane_tests::rma::scenarios::*;
+use putlane_tests::rma::{NOWHERE, QUEUES, Table, Transfer};
 use putlane_tests::storage::Memory;
-use putlane_tests::{assert_same, eventually, on_each_lane, on_each_lane_and_rdma, patience};
+use putlane_tests::{eventually, on_each_lane, patience};
 
-const LEN: usize = 1 << 20;
-
-/// Each rank signals the next, which shows that the group works.
-fn pass_a_signal(job: &Job, coll: Coll, memory: Memory) {
-    let mut word = coll.signals(memory, 1);
-    let request =
-        coll.put_signal(Transfer::nothing((job.rank + 1) % job.ranks), word.at(0), 0, SIGNAL_INCREMENT);
-    coll.wait(request.unwrap()).unwrap();
-    coll.await_word(&mut word, 0, 1);
-    coll.deregister(&word).unwrap();
-}
+on_each_lane!(nothing_lands_after_deregistration);
+on_each_lane!(an_abort_needs_no_peer: shm cuda cuda_staged tcp system_ucx);
+on_each_lane!(a_lost_peer_is_reported_once_and_a_new_group_works);
 
 fn bad_input_gets_a_code_and_one_line_and_writes_nothing(lane: OnLane) {
     let report = in_ranks(&lane.setup, 2, |job| {
@@ -78,80 +71,6 @@ fn bad_input_gets_a_code_and_one_line_and_writes_nothing(lane: OnLane) {
     assert_eq!(lines.count(), 2 * 39, "{}", report.text);
 }
 on_each_lane!(bad_input_gets_a_code_and_one_line_and_writes_nothing: shm cuda tcp_gpu system_ucx);
-
-/// Rank 1 puts until that fails, and rank 0 deregisters meanwhile.
-fn nothing_lands_after_deregistration(lane: OnLane) {
-    in_ranks(&lane.setup, 2, |job| {
-        let coll = Table::start(14).join(&job);
-        let mut data = coll.window(lane.memory, LEN);
-        if job.rank == 1 {
-            data.storage.write(0, &vec![1; LEN]);
-            let put = || coll.put(Transfer { rank: 0, queue: 0, from: data.at(0), to: data.at(0), len: LEN });
-            eventually(|| {
-                [put(), put(), put()].into_iter().try_for_each(|request| coll.wait(request?)).err()
-            });
-        } else {
-            eventually(|| (data.storage.read(LEN - 1, 1) == [1]).then_some(()));
-            coll.deregister(&data).unwrap();
-            data.storage.write(0, &vec![2; LEN]);
-        }
-        job.meet();
-        assert_same(&data.storage.read(0, LEN), &vec![2 - job.rank as u8; LEN]);
-        coll.close().unwrap();
-    });
-}
-on_each_lane_and_rdma!(nothing_lands_after_deregistration);
-
-fn an_abort_needs_no_peer(lane: OnLane) {
-    in_ranks(&lane.setup, 2, |job| {
-        let coll = Table::start(17).join(&job);
-        let windows = [(); 2].map(|()| coll.window(lane.memory, LEN));
-        let ids = job.allgather(&std::process::id().to_le_bytes());
-        if job.rank == 0 {
-            let (peer, began) = (u32::from_le_bytes(ids[1][..].try_into().unwrap()), Instant::now());
-            signal(peer, libc::SIGSTOP);
-            let at = windows[1].at(0);
-            coll.put(Transfer { rank: 1, queue: 0, from: at, to: at, len: LEN }).unwrap();
-            let outcomes = [coll.deregister(&windows[0]), coll.close()];
-            signal(peer, libc::SIGCONT);
-            assert!(outcomes == [Ok(()); 2] && began.elapsed() < patience(10));
-        }
-        job.meet();
-        if job.rank == 1 {
-            coll.close().unwrap();
-        }
-    });
-}
-on_each_lane!(an_abort_needs_no_peer: shm cuda cuda_staged tcp system_ucx rdma_gpudirect);
-
-fn a_lost_peer_is_reported_once_and_a_new_group_works(lane: OnLane) {
-    let report = in_ranks_with_a_death(&lane.setup, 3, |mut job| {
-        let table = Table::start(14);
-        let coll = table.join(&job);
-        let data = coll.window(lane.memory, LEN);
-        job.meet();
-        if job.rank == 2 {
-            die();
-        }
-        // Rank 0 is busy with the dead one, and rank 1 only asks.
-        let transfer = Transfer { rank: 2, queue: 0, from: data.at(0), to: data.at(0), len: LEN };
-        if job.rank == 0 {
-            assert_eq!(
-                eventually(|| coll.get(transfer).and_then(|request| coll.wait(request)).err()),
-                REMOTE_ERROR
-            );
-        }
-        eventually(|| coll.has_error().then_some(()));
-        assert_eq!([coll.put(transfer).map(drop), coll.progress()], [Err(REMOTE_ERROR); 2]);
-        coll.close().unwrap();
-        job.ranks = 2;
-        let coll = table.join(&job);
-        pass_a_signal(&job, coll, lane.memory);
-        coll.close().unwrap();
-    });
-    assert_eq!(report.text.lines().filter(|line| line.contains("rank 2: ")).count(), 2, "{}", report.text);
-}
-on_each_lane_and_rdma!(a_lost_peer_is_reported_once_and_a_new_group_works);
 
 /// Rank 0 exits with everything open, and the others go on among themselves.
 fn a_rank_that_exits_with_success_is_not_lost(lane: OnLane) {

@@ -1,31 +1,9 @@
 //! A rank that dies is an error within seconds; one that is only stopped is not, and cannot hold up an abort.
 
-use std::os::unix::process::ExitStatusExt;
-
 use putlane_tests::needs::has_firewall;
-use putlane_tests::process::{Report, Setup, assert_success, isolated};
-use putlane_tests::ucc::Way::{self, CudaStaged, GpuDirect, Pulled, Rdma, Staged, Tcp, Ucx};
-use putlane_tests::ucc::{Job, on_each};
-
-/// Each survivor's report, with rank 0's process id and the error that the survivor then got.
-fn survivors(job: &Job, scenario: &str, check: impl Fn(&Report, &str, &str)) {
-    let reports = job.try_run(scenario);
-    assert_eq!(reports[0].status.signal(), Some(libc::SIGKILL), "{}", reports[0].text);
-    assert_success(&reports[1..]);
-    for report in &reports[1..] {
-        let mut lines = report.text.split_once("waiting for process ").unwrap().1.lines();
-        let process = lines.next().unwrap();
-        check(report, process, lines.find(|line| line.contains("ucc_context_progress: ")).unwrap());
-    }
-}
-
-fn survivors_name_it(way: Way, job: &Job, scenario: &str) {
-    survivors(job, scenario, |report, process, error| {
-        assert!(error.contains("exchanging with rank 0: lost peer "), "{error}");
-        assert!(error.contains(&format!(":{process} on lane {}: ", way.control())), "{error}");
-        report.assert_lanes(&[way.lane()]);
-    });
-}
+use putlane_tests::process::{Setup, assert_success, isolated};
+use putlane_tests::ucc::Way::{self, CudaStaged, Pulled, Staged, Tcp, Ucx};
+use putlane_tests::ucc::{on_each, survivors, survivors_name_it};
 
 /// Where no socket of the dead rank is left in the shared directory, the network is the last lane that was tried.
 #[test]
@@ -58,15 +36,6 @@ fn a_stopped_rank_is_not_lost_and_cannot_hold_up_an_abort_or_write_after_it() {
     on_each(&Way::ALL, |way, job| {
         job.set("PUTLANE_LINK_TIMEOUT", "2s").run("stops abort_while_stopped").assert_lanes(&[way.lane()]);
     });
-}
-
-#[test]
-fn a_rank_dies_or_stops_on_rdma() {
-    for (way, job) in [Rdma, GpuDirect].into_iter().map_while(|way| Some((way, way.job()?))) {
-        survivors_name_it(way, &job, "dies_idle");
-        survivors_name_it(way, &job, "dies_in_a_put");
-        job.set("PUTLANE_LINK_TIMEOUT", "2s").run("stops abort_while_stopped").assert_lanes(&["ucx"]);
-    }
 }
 
 #[test]

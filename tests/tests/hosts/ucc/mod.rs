@@ -11,12 +11,9 @@ use putlane_tests::needs::has_namespaces;
 use putlane_tests::packages::released_symbols;
 use putlane_tests::paths::built;
 use putlane_tests::process::{Report, Setup, assert_success, isolated, run_together};
-use putlane_tests::rdma::{GpuAccess, accounted_for, on_adapter, with_gpu};
-use putlane_tests::ucc::{Job, Load, NEWEST, digests, host, shim};
+use putlane_tests::ucc::{Job, Load, NEWEST, RESULTS, digests, host, shim};
 use tempfile::TempDir;
 
-const RESULTS: &str =
-    "sizes datatypes persistent callbacks in_flight late_poster forwarded triggered_on_a_thread";
 const FAILURES: &str = "one_rank_refuses unequal_sizes different_orders stale_import unmapped_by_owner \
     unmapped_in_flight timeout abandoned";
 const ONE_SIDED: &str = "alltoall:0-inf:@onesided";
@@ -189,27 +186,6 @@ fn gpu_buffers_take_every_lane_on_the_fake_driver() {
         job.with(["gpu", "shareable"]).run("sizes").assert_lanes(&["cuda-staged", "shm"]);
         job.with(["gpu"; 2]).run(FAILURES).assert_lanes(&["cuda"]);
     });
-}
-
-#[test]
-fn results_are_right_on_rdma() {
-    let places = [on_adapter(), with_gpu(GpuAccess::PeerMemory), with_gpu(GpuAccess::None)];
-    let ([Some(adapter), Some(gpudirect), Some(staged)], Some(job)) = (places, Job::on(NEWEST)) else {
-        return;
-    };
-    // libucc crashes when its own UCX has an adapter that refuses a GPU buffer, so that one stays on TCP.
-    let staged = staged.set("UCX_TLS", "tcp,self").set("UCX_NET_DEVICES", "lo");
-    let staged = staged.set("NCCL_UCX_TLS", "rc").set("NCCL_UCX_NET_DEVICES", "all");
-    let on_gpu = job.with(["gpu"; 2]);
-    for (job, is_staged) in
-        [(job.within(&adapter), false), (on_gpu.within(&gpudirect), false), (on_gpu.within(&staged), true)]
-    {
-        // Some of the collectives go to libucc, which takes no GPU memory here.
-        let scenarios = if job.memory[0] == "gpu" { "sizes persistent late_poster" } else { RESULTS };
-        let report = accounted_for(|| job.run(scenarios));
-        report.assert_lanes(&["ucx"]);
-        assert_eq!(report.text.contains("GPU buffers are staged"), is_staged, "{}", report.text);
-    }
 }
 
 #[test]
