@@ -1,6 +1,7 @@
 //! Runs the C API's client, tests/clients/capi, and the examples. Each forks its own ranks.
 
 use std::path::Path;
+use std::process::Command;
 
 use tempfile::TempDir;
 
@@ -15,6 +16,19 @@ pub fn run(setup: &Setup, program: &Path, arguments: &str) -> Report {
     let mut command = setup.command(program, &scratch);
     command.args(arguments.split_whitespace()).env("TMPDIR", scratch.path());
     run_together(vec![command], &scratch).remove(0)
+}
+
+/// Compiles and runs a C program, and returns what it printed.
+pub fn run_c(source: &str, flags: &[&str]) -> String {
+    let scratch = TempDir::new().unwrap();
+    let (file, program) = (scratch.path().join("main.c"), scratch.path().join("main"));
+    std::fs::write(&file, source).unwrap();
+    let mut compile = Command::new("cc");
+    compile.args(["-Wall", "-Wextra", "-Werror", "-o"]).args([&program, &file]).args(flags);
+    assert_success(&run_together(vec![compile], &scratch));
+    let mut reports = run_together(vec![Setup::default().command(&program, &scratch)], &scratch);
+    assert_success(&reports);
+    reports.remove(0).text
 }
 
 /// Runs a Jacobi solver, which must name this exchange and match its single-rank run.

@@ -4,5 +4,6 @@ mod c_api;
 mod large_groups;
 mod mesh;
 mod rma;
+mod rma_devices;
 mod rma_faults;
 mod rust_api;

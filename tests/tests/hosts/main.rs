@@ -5,3 +5,4 @@ mod ompi;
 mod ompi_calls;
 mod packages;
 mod ucc;
+mod ucx;

@@ -1,20 +1,14 @@
-//! Our declarations of NCCL's and UCX's interfaces, and each table of the built plugin.
-
-use std::fmt::Write;
-use std::path::Path;
-use std::process::Command;
+//! Our declarations of NCCL's interfaces, and each table of the built plugin.
 
 use nccl_sys::host::VERSIONS;
 use nccl_sys::net::*;
 use nccl_sys::rma::*;
 use nccl_sys::tuner::*;
+use putlane_tests::capi::run_c;
 use putlane_tests::conformance::End;
-use putlane_tests::hosts::Ucx;
-use putlane_tests::needs::has_package;
 use putlane_tests::paths::{plugin_path, root};
 use putlane_tests::plugin::{Comm, load, transfer};
-use putlane_tests::process::{Setup, assert_success, isolated, run_together};
-use tempfile::TempDir;
+use putlane_tests::process::{Setup, isolated};
 
 macro_rules! layouts {
     ($($ours:ident as $theirs:ident, $size:literal: $($field:ident = $offset:literal)*;)*) => {$(
@@ -147,19 +141,6 @@ fn each_table_moves_data() {
     assert_eq!(report.sent_on("shm"), 7 * 300_000);
 }
 
-/// Compiles and runs a C program.
-fn run_c(source: &str, flags: &[&str]) -> String {
-    let scratch = TempDir::new().unwrap();
-    let (file, program) = (scratch.path().join("main.c"), scratch.path().join("main"));
-    std::fs::write(&file, source).unwrap();
-    let mut compile = Command::new("cc");
-    compile.args(["-Wall", "-Wextra", "-Werror", "-o"]).args([&program, &file]).args(flags);
-    assert_success(&run_together(vec![compile], &scratch));
-    let mut reports = run_together(vec![Setup::default().command(&program, &scratch)], &scratch);
-    assert_success(&reports);
-    reports.remove(0).text
-}
-
 #[test]
 fn a_c_program_links_the_plugin_through_its_header() {
     let source = r#"
@@ -179,36 +160,4 @@ fn a_c_program_links_the_plugin_through_its_header() {
         run_c(source, &[&flags[..], &[library.parent().unwrap().to_str().unwrap()]].concat()),
         "putlane has 1"
     );
-}
-
-fn ucx_declarations_match(which: Ucx) {
-    let prefix = match which {
-        Ucx::System => {
-            has_package("libucx-dev", Path::new("/usr/include/ucp").exists()).then(|| "/usr".into())
-        }
-        Ucx::CondaForge => which.prefix(),
-    };
-    let Some(include) = prefix.map(|prefix| prefix.join("include")) else { return };
-    let mut source =
-        String::from("#include <stddef.h>\n#include <ucp/api/ucp.h>\nint main(void) { return 0; }\n");
-    let mut require =
-        |condition: String| writeln!(source, "_Static_assert({condition}, \"{condition}\");").unwrap();
-    for (name, value) in ucx_sys::CONSTANTS {
-        require(format!("{name} == {value}"));
-    }
-    for (structure, field, offset, size) in ucx_sys::FIELDS {
-        require(format!("offsetof({structure}, {field}) == {offset}"));
-        require(format!("sizeof((({structure} *)0)->{field}) == {size}"));
-    }
-    run_c(&source, &["-isystem", include.to_str().unwrap()]);
-}
-
-#[test]
-fn ucx_declarations_match_the_systems_headers() {
-    ucx_declarations_match(Ucx::System);
-}
-
-#[test]
-fn ucx_declarations_match_conda_forges_headers() {
-    ucx_declarations_match(Ucx::CondaForge);
 }

@@ -2,6 +2,7 @@
 
 mod abi;
 mod adapters;
+mod allocations;
 mod contract;
 mod default_mode;
 mod lanes;
@@ -9,6 +10,7 @@ mod lost_peer;
 mod networks;
 mod protocols;
 mod resources;
+mod ring_records;
 mod several_gpus;
 mod statistics;
 mod strangers;

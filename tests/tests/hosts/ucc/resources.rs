@@ -4,9 +4,12 @@ use std::process::Command;
 
 use putlane_tests::needs::has_namespaces;
 use putlane_tests::paths::built;
-use putlane_tests::process::{Setup, assert_success, isolated};
+use putlane_tests::process::{Report, Setup, assert_success, isolated};
 use putlane_tests::ucc::Way::{self, Cuda, CudaStaged, Pulled, Shareable, Tcp, Ucx};
-use putlane_tests::ucc::{Job, on_each};
+use putlane_tests::ucc::{Job, Load, on_each, shim};
+use tempfile::TempDir;
+
+use super::on_newest;
 
 #[test]
 fn strangers_get_nothing_and_do_not_keep_a_team_from_connecting() {
@@ -99,6 +102,49 @@ fn a_tiny_dev_shm_is_enough_and_a_full_one_leads_to_tcp() {
                 Command::new("mount").args(["-t", "tmpfs", "-o", options, "none", "/dev/shm"]).status();
             assert!(mount.unwrap().success());
             job.run("long_blocks").assert_lanes(&[lane]);
+        }
+    });
+}
+
+/// By how much the heap grew on the rank where it grew most.
+fn growth(report: &Report, cycles: u32) -> i64 {
+    let prefix = format!("{cycles} cycles grew the heap by ");
+    report.text.lines().filter_map(|line| line.strip_prefix(&prefix)?.parse().ok()).max().unwrap()
+}
+
+#[test]
+fn map_and_unmap_cycles_leak_nothing() {
+    // Far less than the smallest block, 32 bytes, for each cycle.
+    const SLACK: i64 = 1 << 10;
+    for job in ["1.6", "1.8"].into_iter().filter_map(Job::on) {
+        let job = job.counting_the_heap();
+        let report = Job { ranks: 2, ..job.with(["shareable"; 2]) }.run("cycles");
+        assert!(growth(&report, 100_000) < SLACK && growth(&report, 300) < SLACK, "{}", report.text);
+    }
+    // UCC 1.5 never frees the tables behind its own handles, and blocks grow when they fill the gaps.
+    if let Some(job) = Job::on("1.5").map(|job| job.with_default_hooks()) {
+        let [stock, ours] =
+            [Load::Stock, Load::Preloaded].map(|load| Job { ranks: 1, load, ..job.clone() }.run("cycles"));
+        assert!(
+            growth(&ours, 100_000) < growth(&stock, 100_000) + 16 * 100_000,
+            "{}{}",
+            stock.text,
+            ours.text
+        );
+    }
+}
+
+#[test]
+fn a_steady_stream_of_collectives_allocates_nothing() {
+    on_newest(|job| {
+        // The counter knows our libraries by the end of their name.
+        let scratch = TempDir::new().unwrap();
+        let alias = scratch.path().join("ucc-putlane.so");
+        std::os::unix::fs::symlink(shim(), &alias).unwrap();
+        let preload = format!("{} {}", built("doubles/count_allocations.so").display(), alias.display());
+        for lane in ["shm", "tcp", "ucx"] {
+            let job = job.with_default_hooks().set("LD_PRELOAD", &preload).set("PUTLANE_LANES", lane);
+            Job { ranks: 2, load: Load::Stock, ..job }.run("steady").assert_lanes(&[lane]);
         }
     });
 }

@@ -1,14 +1,9 @@
-//! The C API and its examples, on every lane that a machine without a GPU can run.
+//! The scenarios of tests/clients/capi, on every lane that a machine without a GPU can run.
 
-use std::path::Path;
-use std::process::Command;
-
-use putlane_tests::capi::{Way, run, short_link_timeout, solve};
-use putlane_tests::hosts::Ucx;
-use putlane_tests::needs::{has_firewall, has_namespaces, has_tool};
-use putlane_tests::packages::released_symbols;
-use putlane_tests::paths::{built, root};
-use putlane_tests::process::{Setup, assert_success, isolated};
+use putlane_tests::capi::{Way, short_link_timeout};
+use putlane_tests::needs::has_firewall;
+use putlane_tests::paths::built;
+use putlane_tests::process::Setup;
 use putlane_tests::scenarios;
 
 fn way(name: &str) -> Option<Way> {
@@ -98,115 +93,4 @@ fn a_cut_link_is_reported(way: Way) {
         return;
     }
     way.with(|setup| short_link_timeout(setup).own_network()).check("cut_link", 2).assert_says("timed out");
-}
-
-/// They are built as a user builds them.
-fn has_examples() -> bool {
-    has_tool("pkg-config", "pkg-config --version")
-}
-
-/// Rows that divide evenly and rows that do not, down to one a rank.
-fn the_cpu_solver_matches(setup: &Setup, lane: &str) {
-    if !has_examples() {
-        return;
-    }
-    for (program, overlap) in [("examples/jacobi-cpu", ""), ("examples/jacobi-cpu-static", "-overlap")] {
-        for (ranks, nx, ny) in [(1, 64, 9), (2, 40_000, 8), (3, 1001, 47), (4, 257, 6)] {
-            let arguments = format!("-np {ranks} -nx {nx} -ny {ny} -niter 25 {overlap}");
-            let report = solve(setup, program, &arguments, if ranks > 1 { lane } else { "window-shm" });
-            report.assert_lanes(&[&lane["window-".len()..]][..usize::from(ranks > 1)]);
-        }
-    }
-}
-
-#[test]
-fn the_cpu_solver_matches_on_shm() {
-    the_cpu_solver_matches(&Setup::default(), "window-shm");
-}
-
-#[test]
-fn the_cpu_solver_matches_on_tcp() {
-    the_cpu_solver_matches(&Setup::default().set("PUTLANE_LANES", "tcp"), "window-tcp");
-}
-
-#[test]
-fn the_cpu_solver_matches_on_ucx() {
-    if Ucx::System.prefix().is_some() {
-        the_cpu_solver_matches(&Setup::default().set("PUTLANE_LANES", "ucx"), "window-ucx");
-    }
-}
-
-#[test]
-fn mpi_can_bootstrap_a_group() {
-    let mpirun = Path::new("/usr/bin/mpirun.openmpi");
-    if !(has_tool("libopenmpi-dev", "mpicc.openmpi --showme") & has_namespaces() & has_examples()) {
-        return;
-    }
-    let solver = built("examples-mpi/jacobi-cpu");
-    let options = "--allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader -n 3";
-    let arguments = format!("{options} {} -nx 100 -ny 50 -niter 9 -csv", solver.display());
-    let report = run(&Setup::default().own_network(), mpirun, &arguments);
-    let row = report.text.lines().find(|line| line.starts_with("window-shm,3,100,50,9,0,"));
-    assert!(report.status.success() && row.is_some_and(|row| row.ends_with(",1")), "{}", report.text);
-}
-
-#[test]
-fn the_manuals_first_program_runs() {
-    if !has_examples() {
-        return;
-    }
-    let report = run(&Setup::default(), &built("capi/first"), "");
-    report.assert_says("rank 0 got \"hello from 1\"");
-    report.assert_says("rank 1 got \"hello from 0\"");
-    assert_success(&[report]);
-}
-
-fn output_of(program: &str, options: &[&str], file: &str) -> String {
-    String::from_utf8(Command::new(program).args(options).arg(built(file)).output().unwrap().stdout).unwrap()
-}
-
-/// The list only ever grows.
-#[test]
-fn both_libraries_show_the_released_calls_and_nothing_else() {
-    let released = released_symbols("libputlane.so");
-    for (table, library) in
-        [("--dynamic", "tree/lib/libputlane.so"), ("--extern-only", "tree/lib/libputlane.a")]
-    {
-        let symbols = output_of("nm", &[table, "--defined-only", "--no-sort", "--portability"], library);
-        let mut names: Vec<_> = symbols.lines().filter_map(|line| Some(line.split_once(' ')?.0)).collect();
-        names.sort_unstable();
-        assert_eq!(names, released, "{library}");
-    }
-    let header = std::fs::read_to_string(root().join("include/putlane.h")).unwrap();
-    released.iter().for_each(|name| assert!(header.contains(&format!("{name}(")), "{name}"));
-}
-
-#[test]
-fn a_program_can_link_either_library() {
-    if !has_examples() {
-        return;
-    }
-    let needs = |program| output_of("readelf", &["--dynamic"], program).contains("[libputlane.so.1]");
-    assert!(needs("examples/jacobi-cpu") && !needs("examples/jacobi-cpu-static"));
-}
-
-#[test]
-fn it_can_be_loaded_at_run_time_again_and_again() {
-    use std::ffi::{CStr, c_char, c_void};
-    isolated(&Setup::default(), || {
-        for _ in 0..3 {
-            // SAFETY: the types are those of putlane.h, and the arguments are ones that it refuses.
-            unsafe {
-                let library = libloading::Library::new(built("tree/lib/libputlane.so")).unwrap();
-                let barrier = library.get::<extern "C" fn(*mut c_void) -> i32>("putlane_barrier").unwrap();
-                let last_error =
-                    library.get::<extern "C" fn() -> *const c_char>("putlane_last_error").unwrap();
-                assert_eq!(barrier(std::ptr::null_mut()), 2);
-                assert_eq!(
-                    CStr::from_ptr(last_error()),
-                    c"putlane_barrier: the group is unknown or was already released"
-                );
-            }
-        }
-    });
 }

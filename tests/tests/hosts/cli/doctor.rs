@@ -1,0 +1,81 @@
+//! `putlane doctor`: what it finds, and when it fails.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use putlane_tests::needs::{conda_host, has_tool};
+use putlane_tests::process::Setup;
+use tempfile::TempDir;
+
+use super::doctor;
+
+#[test]
+fn doctor_finds_the_hosts_and_tries_every_lane() {
+    let [Some(ucc), Some(mpi)] = ["ucc-1.8", "openmpi-4.1.6"].map(conda_host) else { return };
+    let (code, finding) =
+        doctor(Setup::default().fake_gpu().library_path(ucc.join("lib")).set("PATH", mpi.join("bin")));
+    for (subject, words) in [
+        ("UCX", "tcp/lo"),
+        ("UCC", "ok: 1.8"),
+        ("Open MPI", "ok: 4.1.6, built with CUDA"),
+        ("GPU 0", "without MPS"),
+        ("lane shm", "ok: moved"),
+        ("lane ucx", "ok: moved"),
+        ("lane tcp", "ok: moved"),
+        ("lane cuda", "ok: moved"),
+        ("lane cuda-staged", "ok: moved"),
+    ] {
+        assert!(finding(subject).contains(words), "{subject} is {}", finding(subject));
+    }
+    assert_eq!(code, Some(0));
+}
+
+#[test]
+fn doctor_says_which_open_mpi_gets_its_buffers_staged() {
+    if !has_tool("libopenmpi-dev", "mpicc.openmpi --showme") {
+        return;
+    }
+    let open_mpi =
+        |path: &Path| doctor(Setup::default().set("PATH", path).set("PUTLANE_LANES", "shm")).1("Open MPI");
+    let debian = open_mpi("/usr/bin".as_ref());
+    assert!(
+        debian.starts_with("ok: ") && debian.contains("without CUDA; `putlane run --ompi` stages all"),
+        "{debian}"
+    );
+    let folder = TempDir::new().unwrap();
+    let program = folder.path().join("ompi_info");
+    fs::write(&program, "#!/bin/sh\necho ompi:version:full:3.1.6\n").unwrap();
+    fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+    assert!(open_mpi(folder.path()).starts_with("missing: 3.1.6, built without CUDA"));
+}
+
+#[test]
+fn doctor_fails_when_no_lane_works_and_says_why() {
+    let setup = Setup::default().set("PATH", "");
+    let (code, finding) = doctor(setup.clone().set("PUTLANE_LANES", "shm").set("PUTLANE_DIR", "/nowhere"));
+    assert!(
+        finding("lane shm").starts_with("failed: ") && finding("lane shm").contains("PUTLANE_DIR=/nowhere")
+    );
+    assert_eq!((code, &finding("lane ucx")[..]), (Some(1), "missing: PUTLANE_LANES leaves it out"));
+    let (code, finding) = doctor(setup.set("PUTLANE_STAGING", "3"));
+    assert!(code == Some(1) && finding("settings").starts_with("failed: PUTLANE_STAGING takes"));
+}
+
+#[test]
+fn doctor_objects_only_to_an_nccl_proto_that_leaves_nothing_but_ll128() {
+    for (value, expected) in [("^LL", "ok: "), ("LL128", "failed: NCCL_PROTO")] {
+        let (_, finding) =
+            doctor(Setup::default().set("PATH", "").set("PUTLANE_LANES", "shm").set("NCCL_PROTO", value));
+        assert!(finding("settings").starts_with(expected), "{}", finding("settings"));
+    }
+}
+
+#[test]
+fn doctor_fails_when_the_named_plugin_is_not_there() {
+    for name in ["/nowhere/libnccl-net-putlane.so", "putlane2"] {
+        let (code, finding) =
+            doctor(Setup::default().set("PATH", "").set("PUTLANE_LANES", "shm").set("NCCL_NET_PLUGIN", name));
+        assert!(code == Some(1) && finding("plugin").contains(name), "{}", finding("plugin"));
+    }
+}
