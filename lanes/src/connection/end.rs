@@ -64,8 +64,8 @@ pub struct Connection<E: End> {
 }
 
 impl<E: End> Connection<E> {
-    pub(super) fn new(mut end: E) -> Result<Self> {
-        let (runtime, fabric) = (end.link().runtime.clone(), end.link().fabric.clone());
+    pub(super) fn new(runtime: &Arc<Runtime>, mut end: E) -> Result<Self> {
+        let (runtime, fabric) = (runtime.clone(), end.link().fabric.clone());
         let end = Arc::new(Mutex::new(end));
         runtime.janitor.start()?;
         let visits = runtime.janitor.adopt(end.clone())?;

@@ -42,7 +42,7 @@ impl Handshake {
         id: FabricId,
         expected: MemoryKind,
     ) -> Result<Self> {
-        let lease = (expected == MemoryKind::Gpu).then(|| RingLease::take(runtime));
+        let lease = (expected == MemoryKind::Gpu).then(|| RingLease::take(&runtime.resources));
         let wanted = lease.as_ref().map_or(runtime.settings.staging_bytes, RingLease::bytes);
         let staging_bytes = Segment::staging_within_limit(wanted);
         let mut us = Self::open(runtime, socket, id, Side::Receiver, staging_bytes, None)?;
@@ -73,7 +73,8 @@ impl Handshake {
             return Err(Error::system("receiving shared memory", Errno::MFILE));
         }
         // Only on `tcp` does a sender have a ring of its own.
-        let lease = (expected == MemoryKind::Gpu && id.lane == LaneId::Tcp).then(|| RingLease::take(runtime));
+        let lease = (expected == MemoryKind::Gpu && id.lane == LaneId::Tcp)
+            .then(|| RingLease::take(&runtime.resources));
         let own_bytes = lease.as_ref().map_or(staging_bytes, |lease| lease.bytes().min(staging_bytes));
         let mut us = Self::open(runtime, socket, id, Side::Sender, own_bytes, descriptor)?;
         us.link._lease = lease;
@@ -89,9 +90,9 @@ impl Handshake {
             Some((lane, segment)) => {
                 Box::new(RingSender::new(RingLink::new(us.link, lane, segment, Side::Sender)))
             }
-            None => Box::new(TcpSendPath::new(us.link, staging_bytes, own_bytes)),
+            None => Box::new(TcpSendPath::new(us.link, runtime.tcp.clone(), staging_bytes, own_bytes)),
         };
-        SendConnection::new(path)
+        SendConnection::new(runtime, path)
     }
 
     /// True once the hello has come.
@@ -100,14 +101,16 @@ impl Handshake {
     }
 
     /// The listener's end, after the hello. On `tcp` it offers streams at `addresses`.
-    pub fn into_receiver(self, addresses: Vec<IpAddr>) -> Result<ReceiveConnection> {
+    pub fn into_receiver(self, runtime: &Arc<Runtime>, addresses: Vec<IpAddr>) -> Result<ReceiveConnection> {
         let path: Box<dyn ReceivePath> = match self.rings {
             Some((lane, segment)) => {
                 Box::new(RingReceiver::new(RingLink::new(self.link, lane, segment, Side::Receiver)))
             }
-            None => Box::new(TcpReceivePath::new(self.link, self.staging_bytes, addresses)?),
+            None => {
+                Box::new(TcpReceivePath::new(self.link, runtime.tcp.clone(), self.staging_bytes, addresses)?)
+            }
         };
-        ReceiveConnection::new(path)
+        ReceiveConnection::new(runtime, path)
     }
 
     fn open(
@@ -132,10 +135,11 @@ impl Handshake {
         };
         let segment = rings.as_ref().map(|(_, segment)| segment.clone());
         let copies = Copies::new(runtime.resources.clone(), segment, staging_bytes);
-        let (tally, runtime) = (Tally::new(&runtime.stats), runtime.clone());
+        let (tally, janitor) = (Tally::new(&runtime.stats), runtime.janitor.clone());
+        let (registry, resources) = (runtime.registry.clone(), runtime.resources.clone());
         Ok(Self {
             rings,
-            link: Link { copies, control, fabric, tally, _lease: None, runtime },
+            link: Link { copies, control, fabric, tally, _lease: None, registry, resources, janitor },
             staging_bytes,
         })
     }

@@ -8,9 +8,10 @@ use putlane_platform::os::clock;
 use putlane_platform::settings::SMALLEST_STAGING;
 
 use super::control::Control;
-use crate::connection::runtime::Runtime;
-use crate::memory::Exporter;
 use crate::memory::copies::Copies;
+use crate::memory::{Exporter, Registry};
+use crate::runtime::janitor::Janitor;
+use crate::runtime::resources::Resources;
 use crate::runtime::stats::Tally;
 
 /// Close to the wrap, so that every job of some length exercises it.
@@ -22,29 +23,31 @@ pub struct Link {
     pub fabric: Arc<dyn Exporter>,
     pub tally: Tally,
     pub _lease: Option<RingLease>,
-    pub runtime: Arc<Runtime>,
+    pub registry: Arc<Registry>,
+    pub resources: Arc<Resources>,
+    pub janitor: Arc<Janitor>,
 }
 
 /// A staging ring's share of the runtime's pinned memory.
 pub struct RingLease {
     share: Share,
-    runtime: Arc<Runtime>,
+    resources: Arc<Resources>,
 }
 
 impl RingLease {
-    pub fn take(runtime: &Arc<Runtime>) -> Self {
-        Self { share: lock(&runtime.ring_budget).take(), runtime: runtime.clone() }
+    pub fn take(resources: &Arc<Resources>) -> Self {
+        Self { share: lock(&resources.ring_budget).take(), resources: resources.clone() }
     }
 
     /// The ring's size.
     pub fn bytes(&self) -> u32 {
-        self.share.of(self.runtime.settings.staging_bytes).max(SMALLEST_STAGING)
+        self.share.of(self.resources.settings.staging_bytes).max(SMALLEST_STAGING)
     }
 }
 
 impl Drop for RingLease {
     fn drop(&mut self) {
-        lock(&self.runtime.ring_budget).give_back(self.share);
+        lock(&self.resources.ring_budget).give_back(self.share);
     }
 }
 

@@ -165,7 +165,7 @@ impl Listener {
                 // Each connection starts on another interface, in case it gets few streams.
                 let turn = self.addresses.len().min(1);
                 self.addresses.rotate_left(turn);
-                return handshake.into_receiver(self.addresses.clone()).map(Some);
+                return handshake.into_receiver(&self.runtime, self.addresses.clone()).map(Some);
             }
             self.welcomed.push_back(handshake);
         }

@@ -15,6 +15,7 @@ use super::end::{Connection, End, Message, STALE_REGION};
 use super::exports::Access;
 use super::link::Link;
 use super::path::{Described, Path, ReceivePath};
+use super::runtime::Runtime;
 use super::rx_offload::{ReadAhead, RxOffload};
 use crate::memory::copies::LocalBuffer;
 use crate::memory::{GpuAccess, Region, Role};
@@ -29,8 +30,9 @@ pub(crate) struct ReceivingEnd {
 }
 
 impl ReceiveConnection {
-    pub(super) fn new(path: Box<dyn ReceivePath>) -> Result<Self> {
-        let connection = Connection::new(ReceivingEnd { path, registered: GrowingTable::default() })?;
+    pub(super) fn new(runtime: &Arc<Runtime>, path: Box<dyn ReceivePath>) -> Result<Self> {
+        let connection =
+            Connection::new(runtime, ReceivingEnd { path, registered: GrowingTable::default() })?;
         let offload = RxOffload::new(&connection.end);
         Ok(Self(connection, offload))
     }

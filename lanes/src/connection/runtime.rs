@@ -3,11 +3,9 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::{Arc, Mutex, Once, OnceLock};
-use std::time::Duration;
 
-use putlane_core::base::counted::Counted;
+use once_cell::sync::OnceCell;
 use putlane_core::base::lanes::{LaneId, Reach};
-use putlane_core::link::ring_budget::RingBudget;
 use putlane_core::put::ring::rdma::Rails;
 use putlane_platform::cuda::Allocation;
 use putlane_platform::devices::{Device, Network, Port};
@@ -24,7 +22,7 @@ use crate::runtime::resources::{Process, Profile, Resources};
 use crate::runtime::stats::Stats;
 
 /// A fabric that is started by its first user, with no lock held.
-type LazyFabric = Arc<Counted<Arc<dyn Fabric>>>;
+type LazyFabric = Arc<OnceCell<Arc<dyn Fabric>>>;
 
 /// Settings, devices, threads and contexts. Threads, CUDA and UCX start only when a connection needs them.
 pub struct Runtime {
@@ -44,9 +42,8 @@ pub struct Runtime {
     pub(crate) directory_warning: Once,
     /// Why nothing may cross a network in clear, if that is so.
     needs_encryption: OnceLock<&'static str>,
-    pub(crate) janitor: Janitor,
+    pub(crate) janitor: Arc<Janitor>,
     pub(crate) stats: Arc<Stats>,
-    pub(crate) ring_budget: Mutex<RingBudget>,
     pub(crate) registry: Arc<Registry>,
     fabrics: Mutex<HashMap<FabricId, LazyFabric>>,
     /// What came of each attempt to start a fabric on rails, so that one which fails is not repeated.
@@ -68,7 +65,7 @@ impl Runtime {
             ucx::library()?;
         }
         let resources = Arc::new(Resources::new(settings.clone(), profile));
-        let (registry, janitor) = (Arc::new(Registry::new(resources.clone())?), Janitor::default());
+        let (registry, janitor) = (Arc::new(Registry::new(resources.clone())?), Arc::new(Janitor::default()));
         janitor.adopt(registry.clone())?;
         let doors =
             Arc::new(Doors::new(Network::discover()?, TcpSettings::from_env()?, settings.link_timeout));
@@ -97,7 +94,6 @@ impl Runtime {
             directory_warning: Once::new(),
             janitor,
             stats,
-            ring_budget: Mutex::default(),
             registry,
             fabrics: Mutex::default(),
             reaches: Mutex::default(),
@@ -180,10 +176,9 @@ impl Runtime {
 
     pub(crate) fn fabric(&self, id: FabricId) -> Result<Arc<dyn Fabric>> {
         let lazy = lock(&self.fabrics).entry(id).or_default().clone();
-        let pause = || std::thread::sleep(Duration::from_millis(1));
         let devices =
             id.rails.devices().iter().map(|&index| self.device(index)).collect::<Result<Vec<_>>>()?;
-        lazy.acquire(pause, || lane::start(id, &devices, &self.resources))
+        lazy.get_or_try_init(|| lane::start(id, &devices, &self.resources)).cloned()
     }
 
     /// Readies GPU memory to be sent from. The first call for an allocation is slow.

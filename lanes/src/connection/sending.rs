@@ -15,6 +15,7 @@ use putlane_platform::{Error, Result};
 use super::control::{Until, UserMessage};
 use super::end::{Connection, End, Message, STALE_REGION};
 use super::path::{Path, SendPath};
+use super::runtime::Runtime;
 use crate::memory::{GpuAccess, Import, Region, Role};
 
 /// Sends to one peer. Sends finish in order.
@@ -32,8 +33,8 @@ pub(crate) struct SendingEnd {
 }
 
 impl SendConnection {
-    pub(super) fn new(path: Box<dyn SendPath>) -> Result<Self> {
-        Connection::new(SendingEnd { registered: GrowingTable::default(), path }).map(Self)
+    pub(super) fn new(runtime: &Arc<Runtime>, path: Box<dyn SendPath>) -> Result<Self> {
+        Connection::new(runtime, SendingEnd { registered: GrowingTable::default(), path }).map(Self)
     }
 
     /// Registers memory to send from.

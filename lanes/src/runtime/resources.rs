@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use putlane_core::base::counted::Counted;
+use once_cell::sync::OnceCell;
 use putlane_core::base::lanes::LaneId;
 use putlane_core::gpu::gpu_pair::{Distance, Rules};
+use putlane_core::link::ring_budget::RingBudget;
 use putlane_core::memory::import_cache::Origin;
 use putlane_platform::cuda::{Context, Shared, SharedCopier};
 use putlane_platform::host::{CopyPool, Segment, Stores};
@@ -57,12 +57,13 @@ pub enum Process {
 }
 
 /// A copier that is started by its first user. No lock is held meanwhile, so other GPUs are not held up.
-type LazyCopier = Arc<Counted<SharedCopier>>;
+type LazyCopier = Arc<OnceCell<SharedCopier>>;
 
 pub struct Resources {
     pub settings: Settings,
     pub profile: Profile,
     pub pool: CopyPool,
+    pub ring_budget: Mutex<RingBudget>,
     copiers: Mutex<HashMap<(i32, Process), LazyCopier>>,
 }
 
@@ -70,7 +71,7 @@ impl Resources {
     pub fn new(settings: Settings, profile: Profile) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let pool = CopyPool::new("putlane-copy", settings.copy_threads.unwrap_or((cores / 4).min(2)));
-        Self { settings, profile, pool, copiers: Mutex::default() }
+        Self { settings, profile, pool, ring_budget: Mutex::default(), copiers: Mutex::default() }
     }
 
     /// How to write a host buffer that was posted with this length, if it does not matter where its bytes are cached.
@@ -111,7 +112,7 @@ impl Resources {
             (Process::This, CopyContext::Own) => Context::create(device).map(SharedCopier::in_context),
             (Process::This, CopyContext::Primary) => Context::primary(device).map(SharedCopier::in_context),
         };
-        lazy.acquire(|| std::thread::sleep(Duration::from_millis(1)), start)
+        lazy.get_or_try_init(start).cloned()
     }
 }
 

@@ -44,7 +44,7 @@ impl RingLink {
     pub(super) fn begin_call(&mut self) -> bool {
         if !self.is_pumped && self.lane.holds_output() {
             self.is_pumped = true;
-            self.link.runtime.janitor.wake();
+            self.link.janitor.wake();
         }
         self.link.begin_call()
     }

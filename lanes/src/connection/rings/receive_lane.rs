@@ -99,8 +99,7 @@ impl ReceiveLane for RingLink {
 
 impl RingLink {
     fn fill_on_gpu(&mut self, sink: &LocalBuffer, message: &[u8]) -> Result<()> {
-        let queue =
-            sink.queue.filter(|_| self.link.runtime.resources.profile.context == CopyContext::Primary);
+        let queue = sink.queue.filter(|_| self.link.resources.profile.context == CopyContext::Primary);
         let queue = queue.ok_or(CoreError::Protocol("an inline message for a GPU buffer"))?;
         let copy = GpuCopy {
             to: sink.address,

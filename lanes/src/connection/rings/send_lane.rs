@@ -57,7 +57,7 @@ impl SendingLane {
     }
 
     pub fn read_control(&mut self, until: Until) {
-        let RingLink { link: Link { control, runtime, .. }, lane, .. } = &mut self.rings;
+        let RingLink { link: Link { control, registry, .. }, lane, .. } = &mut self.rings;
         control.read(until, |message, descriptor| match message {
             ControlMessage::Pulls(_) if self.has_granted_pulls => {
                 self.is_pulled = true;
@@ -68,7 +68,7 @@ impl SendingLane {
                 self.staging_key = StagingKey::Imported;
                 Ok(None)
             }
-            _ => self.imports.hear(&runtime.registry, message, descriptor, |handle| lane.import(handle)),
+            _ => self.imports.hear(registry, message, descriptor, |handle| lane.import(handle)),
         });
     }
 
@@ -92,7 +92,7 @@ impl SendingLane {
     }
 
     fn conditions(&self) -> Conditions {
-        let resources = &self.rings.link.runtime.resources;
+        let resources = &self.rings.link.resources;
         Conditions {
             control: self.rings.link.control.lane,
             enabled: resources.settings.lanes,

@@ -22,9 +22,13 @@ pub struct TcpReceivePath {
 }
 
 impl TcpReceivePath {
-    pub fn new(mut link: Link, staging_bytes: u32, addresses: Vec<IpAddr>) -> Result<Self> {
-        let (resources, polled_up_to) =
-            (link.runtime.tcp.clone(), link.runtime.resources.profile.polled_up_to);
+    pub fn new(
+        mut link: Link,
+        tcp: std::sync::Arc<crate::lane::TcpResources>,
+        staging_bytes: u32,
+        addresses: Vec<IpAddr>,
+    ) -> Result<Self> {
+        let (resources, polled_up_to) = (tcp, link.resources.profile.polled_up_to);
         let receiver = TcpReceiver::new(
             resources,
             &mut link.control.socket,

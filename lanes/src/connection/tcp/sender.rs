@@ -26,9 +26,13 @@ pub struct TcpSendPath {
 
 impl TcpSendPath {
     /// It takes the sizes of the receiver's staging ring and of its own.
-    pub fn new(mut link: Link, theirs: u32, ours: u32) -> Self {
-        let sender =
-            TcpSender::new(link.runtime.tcp.clone(), &mut link.control.socket, [theirs, ours], FIRST_ID);
+    pub fn new(
+        mut link: Link,
+        tcp: std::sync::Arc<crate::lane::TcpResources>,
+        theirs: u32,
+        ours: u32,
+    ) -> Self {
+        let sender = TcpSender::new(tcp, &mut link.control.socket, [theirs, ours], FIRST_ID);
         Self { sender, imports: Imports::default(), link }
     }
 
@@ -57,8 +61,8 @@ impl Path for TcpSendPath {
         {
             self.fail(error);
         }
-        let Link { control, runtime, .. } = &mut self.link;
-        control.read(until, |message, _| self.imports.hear(&runtime.registry, message, None, |_| Ok(())));
+        let Link { control, registry, .. } = &mut self.link;
+        control.read(until, |message, _| self.imports.hear(registry, message, None, |_| Ok(())));
         self.imports.forget_revoked(drop);
     }
 
