@@ -7,12 +7,13 @@
 //! Windows and maps are offered by `putlane-api`, whose engine is here too.
 
 mod connection;
-mod door;
 pub mod group;
 mod join;
-mod lane;
+mod link;
 mod memory;
+mod ring;
 mod runtime;
+mod tcp;
 pub mod ucc;
 
 pub use connection::{Connector, Listener, Message, ReceiveConnection, Runtime, SendConnection};

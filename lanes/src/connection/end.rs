@@ -15,10 +15,10 @@ use putlane_platform::os::clock;
 use putlane_platform::os::poller::Poller;
 use putlane_platform::{Error, ErrorKind, Result};
 
-use super::control::{Until, UserMessage};
-use super::link::Link;
-use super::path::{PUMP_PERIOD, Path};
 use crate::connection::runtime::Runtime;
+use crate::link::Link;
+use crate::link::control::{Until, UserMessage};
+use crate::link::path::{PUMP_PERIOD, Path};
 use crate::memory::{Exporter, Region, Role};
 use crate::runtime::janitor::Tended;
 

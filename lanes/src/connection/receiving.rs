@@ -10,13 +10,13 @@ use putlane_core::put::ring::{MAX_GROUP, Sizes, Target};
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, Result};
 
-use super::control::UserMessage;
 use super::end::{Connection, End, Message, STALE_REGION};
-use super::exports::Access;
-use super::link::Link;
-use super::path::{Described, Path, ReceivePath};
 use super::runtime::Runtime;
 use super::rx_offload::{ReadAhead, RxOffload};
+use crate::link::Link;
+use crate::link::control::UserMessage;
+use crate::link::exports::Access;
+use crate::link::path::{Described, Path, ReceivePath};
 use crate::memory::copies::LocalBuffer;
 use crate::memory::{GpuAccess, Region, Role};
 

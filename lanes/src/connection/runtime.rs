@@ -14,12 +14,13 @@ use putlane_platform::os::{self, directory};
 use putlane_platform::settings::{self, JobSettings, Settings, TcpSettings};
 use putlane_platform::{Error, ErrorKind, Result, lock, ucx};
 
-use crate::door::Doors;
-use crate::lane::{self, Fabric, TcpResources};
+use crate::link::acceptor::Doors;
 use crate::memory::{FabricId, GpuAccess, Registry};
+use crate::ring::{self, Fabric};
 use crate::runtime::janitor::Janitor;
 use crate::runtime::resources::{Process, Profile, Resources};
 use crate::runtime::stats::Stats;
+use crate::tcp::TcpResources;
 
 /// A fabric that is started by its first user, with no lock held.
 type LazyFabric = Arc<OnceCell<Arc<dyn Fabric>>>;
@@ -178,7 +179,7 @@ impl Runtime {
         let lazy = lock(&self.fabrics).entry(id).or_default().clone();
         let devices =
             id.rails.devices().iter().map(|&index| self.device(index)).collect::<Result<Vec<_>>>()?;
-        lazy.get_or_try_init(|| lane::start(id, &devices, &self.resources)).cloned()
+        lazy.get_or_try_init(|| ring::start(id, &devices, &self.resources)).cloned()
     }
 
     /// Readies GPU memory to be sent from. The first call for an allocation is slow.

@@ -12,10 +12,10 @@ use putlane_core::put::stream::Order;
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, Result};
 
-use super::control::{Until, UserMessage};
 use super::end::{Connection, End, Message, STALE_REGION};
-use super::path::{Path, SendPath};
 use super::runtime::Runtime;
+use crate::link::control::{Until, UserMessage};
+use crate::link::path::{Path, SendPath};
 use crate::memory::{GpuAccess, Import, Region, Role};
 
 /// Sends to one peer. Sends finish in order.

@@ -16,7 +16,7 @@ use super::state::State;
 use crate::connection::Runtime;
 use crate::connection::{Connector, Listener};
 use crate::join::{Joining, Pair};
-use crate::lane::LOCAL;
+use crate::ring::LOCAL;
 use crate::runtime::stats::Tally;
 use putlane_platform::os::wait::Waiter;
 

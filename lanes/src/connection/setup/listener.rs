@@ -11,11 +11,12 @@ use putlane_platform::os::directory::{self, LocalListener};
 use putlane_platform::os::random;
 use putlane_platform::{Error, ErrorKind, Result, log};
 
-use super::{ReceiveConnection, handshake::Handshake};
+use super::handshake::Handshake;
+use crate::connection::ReceiveConnection;
 use crate::connection::runtime::Runtime;
-use crate::door::{Booking, Caller, Door};
-use crate::lane::LOCAL;
+use crate::link::acceptor::{Booking, Caller, Door};
 use crate::memory::FabricId;
+use crate::ring::LOCAL;
 
 /// Where callers from other machines arrive.
 enum Entrance {

@@ -13,7 +13,7 @@ use putlane_platform::{Error, ErrorKind, Result};
 use super::control::Until;
 use super::exports::Exports;
 use super::imports::Imports;
-use super::link::Link;
+use super::state::Link;
 use crate::memory::copies::LocalBuffer;
 
 /// How often the janitor visits an end whose lane may hold output back.

@@ -8,7 +8,7 @@ use putlane_platform::{Error, Result};
 
 use super::endpoint::Endpoint;
 use super::registrations::Registration;
-use crate::lane::interface::{Marks, Place};
+use crate::ring::interface::{Marks, Place};
 
 pub struct Bundle {
     /// There is at least one.

@@ -10,9 +10,9 @@ use putlane_core::put::ring::channel::Wire;
 use putlane_platform::Result;
 use putlane_platform::host::{Segment, Side};
 
-use crate::connection::link::{FIRST_ID, Link};
-use crate::connection::path::PUMP_PERIOD;
-use crate::lane::Lane;
+use crate::link::path::PUMP_PERIOD;
+use crate::link::{FIRST_ID, Link};
+use crate::ring::Lane;
 
 /// Copies that one connection keeps in flight.
 pub const PIECES: usize = 32;

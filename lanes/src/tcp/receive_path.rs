@@ -7,11 +7,11 @@ use putlane_core::base::table::Key;
 use putlane_core::put::ring::Sizes;
 use putlane_platform::Result;
 
-use crate::connection::control::Until;
-use crate::connection::exports::Exports;
-use crate::connection::link::{FIRST_ID, Link};
-use crate::connection::path::{Described, Path, ReceivePath};
-use crate::lane::{Reading, TcpReceiver};
+use crate::link::control::Until;
+use crate::link::exports::Exports;
+use crate::link::path::{Described, Path, ReceivePath};
+use crate::link::{FIRST_ID, Link};
+use crate::tcp::{Reading, TcpReceiver};
 
 pub struct TcpReceivePath {
     receiver: TcpReceiver,
@@ -24,7 +24,7 @@ pub struct TcpReceivePath {
 impl TcpReceivePath {
     pub fn new(
         mut link: Link,
-        tcp: std::sync::Arc<crate::lane::TcpResources>,
+        tcp: std::sync::Arc<crate::tcp::TcpResources>,
         staging_bytes: u32,
         addresses: Vec<IpAddr>,
     ) -> Result<Self> {

@@ -13,18 +13,19 @@ use putlane_platform::os::socket::FrameSocket;
 use putlane_platform::{Error, Result};
 use rustix::io::Errno;
 
-use super::control::Control;
-use super::link::{Link, RingLease};
-use super::path::{ReceivePath, SendPath};
-use super::receiving::ReceiveConnection;
-use super::rings::{RingLink, RingReceiver, RingSender};
-use super::sending::SendConnection;
-use super::tcp::{TcpReceivePath, TcpSendPath};
+use crate::connection::receiving::ReceiveConnection;
 use crate::connection::runtime::Runtime;
-use crate::lane::{Lane, TcpFabric};
+use crate::connection::sending::SendConnection;
+use crate::link::control::Control;
+use crate::link::path::{ReceivePath, SendPath};
+use crate::link::{Link, RingLease};
 use crate::memory::copies::Copies;
 use crate::memory::{Exporter, FabricId};
+use crate::ring::Lane;
+use crate::ring::{RingLink, RingReceiver, RingSender};
 use crate::runtime::stats::Tally;
+use crate::tcp::TcpFabric;
+use crate::tcp::{TcpReceivePath, TcpSendPath};
 
 /// If any step fails, the peer is told why.
 pub struct Handshake {

@@ -12,8 +12,8 @@ use putlane_platform::cuda::Direction;
 
 use super::bundle::Bundle;
 use super::registrations::Registration;
-use crate::lane::interface::{Marks, Place};
 use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
+use crate::ring::interface::{Marks, Place};
 
 const SLOTS: u32 = 8;
 /// As many as a sender can have in flight.
@@ -69,7 +69,7 @@ impl Bouncer {
     /// Takes a put of `len` bytes from `offset` in the source, and returns its number. `None` means "not yet".
     ///
     /// # Safety
-    /// As [`Lane::put`](crate::lane::Lane::put), where abandoning it includes waiting for [`Self::open_copies`].
+    /// As [`Lane::put`](crate::ring::Lane::put), where abandoning it includes waiting for [`Self::open_copies`].
     pub unsafe fn begin(&mut self, source: &LocalBuffer, offset: u64, len: u64, to: Place) -> Option<usize> {
         (self.waiting.len() < PUTS).then(|| {
             self.waiting.push_back(Waiting { source: *source, offset, len, to });

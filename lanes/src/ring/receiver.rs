@@ -12,10 +12,10 @@ use putlane_platform::{Result, log};
 
 use super::link::{PIECES, RingLink};
 use super::receive_lane::Landing;
-use crate::connection::control::Until;
-use crate::connection::exports::Exports;
-use crate::connection::link::Link;
-use crate::connection::path::{Described, Path, ReceivePath};
+use crate::link::Link;
+use crate::link::control::Until;
+use crate::link::exports::Exports;
+use crate::link::path::{Described, Path, ReceivePath};
 use crate::memory::copies::LocalBuffer;
 
 /// One handover to a copy thread receives all that has come, up to this many rounds.

@@ -14,8 +14,8 @@ use putlane_platform::{Result, lock};
 use super::lane::{Shared, UcxLane};
 use super::registrations::{Registration, Registrations};
 use super::worker::Worker;
-use crate::lane::interface::{Fabric, Lane};
 use crate::memory::{Exporter, FabricId, LaneKey, LocalMemory, Role};
+use crate::ring::interface::{Fabric, Lane};
 
 pub struct UcxFabric {
     id: FabricId,

@@ -10,7 +10,7 @@ use putlane_platform::Result;
 use putlane_platform::host::CopyPool;
 use putlane_platform::os::limits::require_descriptors;
 
-use crate::door::Doors;
+use crate::link::acceptor::Doors;
 use crate::memory::{Exporter, FabricId, LaneKey, LocalMemory, Role};
 
 /// Clouds cap a flow at a fraction of the link, and one flow keeps no more than one core busy at each end.

@@ -1,22 +1,13 @@
-//! The lanes. One that can write the peer's memory is a module with a [`Fabric`], which a runtime starts once, and a
-//! [`Lane`], which each end of a connection has. The rest of the crate knows it only by those two traits.
-//!
-//! `tcp` cannot, and has a sender and a receiver of its own.
-
-mod cuda;
-mod interface;
-mod shm;
-mod tcp;
-mod ucx;
+//! Starts fabrics.
 
 use std::sync::Arc;
 
-pub use interface::{Fabric, Lane, Place, Resolution, Ticket};
+use super::interface::Fabric;
+use super::{shm, ucx};
 use putlane_core::base::lanes::LaneId;
 use putlane_platform::devices::Device;
 use putlane_platform::{Error, ErrorKind, Result};
 
-pub use self::tcp::{Reading, TcpFabric, TcpReceiver, TcpResources, TcpSender};
 use crate::memory::FabricId;
 use crate::runtime::resources::Resources;
 

@@ -27,9 +27,9 @@ use super::mailbox::Mailbox;
 use super::registrations::{Registration, Registrations};
 use super::station::Station;
 use super::worker::Worker;
-use crate::lane::interface::{Lane, Place, Resolution, Ticket};
 use crate::memory::Import;
 use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
+use crate::ring::interface::{Lane, Place, Resolution, Ticket};
 
 const SEVERED: CoreError = CoreError::Stale("UCX endpoint");
 /// Stands for the peer's staging ring among its regions, none of which has this key.

@@ -11,7 +11,7 @@ use putlane_platform::os::random;
 use super::dialler::{ROUND_LIMIT, do_without};
 use super::fabric::Tally;
 use super::streams::Streams;
-use crate::door::Booking;
+use crate::link::acceptor::Booking;
 
 pub struct Offers {
     /// Our addresses, which the streams take in turn.

@@ -8,12 +8,12 @@ use putlane_core::put::stream::Order;
 use putlane_platform::os::tcp;
 use putlane_platform::{Result, log};
 
-use crate::connection::control::Until;
-use crate::connection::imports::Imports;
-use crate::connection::link::{FIRST_ID, Link};
-use crate::connection::path::{Path, SendPath};
-use crate::lane::{Reading, TcpSender};
+use crate::link::control::Until;
+use crate::link::imports::Imports;
+use crate::link::path::{Path, SendPath};
+use crate::link::{FIRST_ID, Link};
 use crate::memory::copies::LocalBuffer;
+use crate::tcp::{Reading, TcpSender};
 use putlane_platform::os::wait::Waiter;
 
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
@@ -28,7 +28,7 @@ impl TcpSendPath {
     /// It takes the sizes of the receiver's staging ring and of its own.
     pub fn new(
         mut link: Link,
-        tcp: std::sync::Arc<crate::lane::TcpResources>,
+        tcp: std::sync::Arc<crate::tcp::TcpResources>,
         theirs: u32,
         ours: u32,
     ) -> Self {

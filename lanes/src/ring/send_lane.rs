@@ -13,11 +13,11 @@ use putlane_platform::log::{self, Topic};
 use putlane_platform::{Error, Result};
 
 use super::link::RingLink;
-use crate::connection::control::Until;
-use crate::connection::imports::Imports;
-use crate::connection::link::Link;
-use crate::lane::{Place, Resolution, Ticket};
+use crate::link::Link;
+use crate::link::control::Until;
+use crate::link::imports::Imports;
 use crate::memory::copies::LocalBuffer;
+use crate::ring::{Place, Resolution, Ticket};
 use crate::runtime::stats::Count;
 
 /// Whether a message goes straight into its buffer.

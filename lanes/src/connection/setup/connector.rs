@@ -15,10 +15,11 @@ use putlane_platform::settings::is_staging_size;
 use putlane_platform::{Error, ErrorKind, Result, log};
 use rustix::io::Errno;
 
-use super::{SendConnection, handshake::Handshake};
+use super::handshake::Handshake;
+use crate::connection::SendConnection;
 use crate::connection::runtime::Runtime;
-use crate::lane::LOCAL;
 use crate::memory::FabricId;
+use crate::ring::LOCAL;
 
 /// The way by which a listener is called.
 #[derive(Clone, Copy)]

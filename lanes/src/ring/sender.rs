@@ -12,10 +12,10 @@ use putlane_platform::{Error, Result};
 
 use super::link::{PIECES, RingLink};
 use super::send_lane::SendingLane;
-use crate::connection::control::Until;
-use crate::connection::imports::Imports;
-use crate::connection::link::Link;
-use crate::connection::path::{Path, SendPath};
+use crate::link::Link;
+use crate::link::control::Until;
+use crate::link::imports::Imports;
+use crate::link::path::{Path, SendPath};
 use crate::memory::copies::LocalBuffer;
 
 /// Sends that may be waiting for their turn.
