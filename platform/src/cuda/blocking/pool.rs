@@ -13,9 +13,9 @@ use putlane_core::memory::region::Span;
 use putlane_core::ompi::layout::{HUGE_PAGE, block_len};
 
 use super::BlockingCopier;
-use crate::cuda::attributes::{attributes, buffer_id};
 use crate::cuda::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_CONTEXT;
 use crate::cuda::driver::{Driver, sys};
+use crate::cuda::memory::attributes::{attributes, buffer_id};
 use crate::cuda::{Context, Location};
 use crate::host::Pages;
 use crate::{Error, ErrorKind, Result, cu, lock, log};

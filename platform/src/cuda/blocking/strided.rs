@@ -9,8 +9,8 @@ use putlane_core::memory::region::Span;
 
 use super::counts::Counts;
 use super::kernel::{self, Kernel};
-use crate::cuda::attributes::buffer_id;
 use crate::cuda::driver::{Driver, sys};
+use crate::cuda::memory::attributes::buffer_id;
 use crate::cuda::{Context, Location};
 use crate::{Result, cu, log};
 

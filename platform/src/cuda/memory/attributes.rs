@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use super::driver::Driver;
-use super::driver::sys::CUpointer_attribute;
+use crate::cuda::driver::Driver;
+use crate::cuda::driver::sys::CUpointer_attribute;
 
 /// Tells an allocation from any other that has had its address; 0 if there is none.
 pub fn buffer_id(driver: &Driver, address: u64) -> u64 {

@@ -10,16 +10,16 @@ use putlane_core::memory::import_cache::Origin;
 use putlane_core::memory::region::Span;
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::Context;
 use super::attributes::buffer_id;
-use super::driver::sys::CUpointer_attribute::*;
-use super::driver::{self, Driver, sys};
 use super::unmapping::unmap_later;
+use crate::cuda::Context;
+use crate::cuda::driver::sys::CUpointer_attribute::*;
+use crate::cuda::driver::{self, Driver, sys};
 use crate::host::Mapping;
 use crate::os::standard_streams;
 use crate::{Error, ErrorKind, Result, cu};
 
-pub(super) const DESCRIPTOR: sys::CUmemAllocationHandleType =
+pub(in crate::cuda) const DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 // The first byte of a key. They are part of the exported handle's format.
@@ -50,7 +50,7 @@ pub struct Export {
     pub descriptor: Option<OwnedFd>,
 }
 
-/// Memory that a [`Copier`](super::Copier) can map.
+/// Memory that a [`Copier`](crate::cuda::Copier) can map.
 #[derive(Clone, Copy)]
 pub struct Shared<'a> {
     /// Whose it is.
@@ -169,7 +169,7 @@ impl Allocation {
 
 /// What a copier has made of [`Shared`] memory.
 #[derive(Clone, Copy)]
-pub(super) struct Mapped {
+pub(in crate::cuda) struct Mapped {
     pub key: Key,
     pub address: u64,
     /// The GPU that holds it. `None` for host memory.
@@ -177,7 +177,7 @@ pub(super) struct Mapped {
 }
 
 impl Mapped {
-    /// For what [`Copier::attach`](super::Copier::attach) has returned in this process.
+    /// For what [`Copier::attach`](crate::cuda::Copier::attach) has returned in this process.
     pub fn here((key, address): (Key, u64)) -> Self {
         Self { key, address, device: Allocation::around(address).ok().map(|allocation| allocation.device) }
     }
@@ -268,7 +268,7 @@ impl Imported {
         self.kernel_address
     }
 
-    pub(super) fn len(&self) -> u64 {
+    pub(in crate::cuda) fn len(&self) -> u64 {
         self.len
     }
 
@@ -301,7 +301,7 @@ impl Drop for Imported {
 ///
 /// # Safety
 /// The caller must own a reference to `handle`, and not use it again.
-pub(super) unsafe fn map_vmm(
+pub(in crate::cuda) unsafe fn map_vmm(
     context: &Context,
     handle: sys::CUmemGenericAllocationHandle,
     len: usize,
@@ -323,7 +323,7 @@ pub(super) unsafe fn map_vmm(
 
 /// # Safety
 /// The range must be one that `map_vmm` reserved, and must not be used again.
-pub(super) unsafe fn unmap_vmm(driver: &Driver, address: u64, len: usize) {
+pub(in crate::cuda) unsafe fn unmap_vmm(driver: &Driver, address: u64, len: usize) {
     // SAFETY: the caller's promise. Unmapping a range that was only reserved fails harmlessly.
     unsafe {
         (driver.cuMemUnmap)(address, len);

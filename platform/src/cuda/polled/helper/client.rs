@@ -17,7 +17,7 @@ use putlane_core::group::rma::Update;
 use putlane_core::put::ring::channel::Channel;
 
 use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Order, Orders, START, WAKE, encode};
-use crate::cuda::memory::Mapped;
+use crate::cuda::memory::allocation::Mapped;
 use crate::cuda::{GpuCopy, Shared, Ticket, driver};
 use crate::host::{Segment, Side};
 use crate::os::socket::FrameSocket;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use putlane_core::base::table::Key;
 use putlane_core::gpu::events::Mark;
 
-use super::memory::Shared;
 use crate::Result;
+use crate::cuda::memory::allocation::Shared;
 
 /// A GPU that has stopped is given up on after this long.
 pub(super) const DRAIN_LIMIT: Duration = Duration::from_secs(5);

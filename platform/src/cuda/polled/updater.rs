@@ -9,7 +9,7 @@ use putlane_core::gpu::sums::{Scratch, Sums, WordCopier};
 use putlane_core::group::rma::Update;
 
 use super::driver_copy::enqueue;
-use super::{Context, Direction, GpuCopy, OwnStream};
+use crate::cuda::{Context, Direction, GpuCopy, OwnStream};
 use crate::{Error, Result, cu};
 
 /// Updates words in GPU memory without a kernel. Its pinned memory ends with its context, which must be our own.

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use putlane_core::gpu::gpu_pair::{Distance, Rules, Seat};
 
-use super::buffer::create_vmm;
-use super::driver::Driver;
-use super::{Attachment, Context, OwnStream};
+use crate::cuda::driver::Driver;
+use crate::cuda::memory::buffer::create_vmm;
+use crate::cuda::{Attachment, Context, OwnStream};
 use crate::os::random;
 use crate::{Error, ErrorKind, Result, cu, lock, log};
 

@@ -3,10 +3,10 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use super::driver::Driver;
-use super::driver::sys::{self, CUstream};
 use super::event_driver::outcome;
-use super::{Direction, GpuCopy};
+use crate::cuda::driver::Driver;
+use crate::cuda::driver::sys::{self, CUstream};
+use crate::cuda::{Direction, GpuCopy};
 
 /// The driver sends a host-to-device copy below this size through the compute queue.
 const INLINE_COPY_LIMIT: u64 = 32 << 10;

@@ -11,7 +11,7 @@ use putlane_core::put::ring::channel::Channel;
 use rustix::process::getppid;
 
 use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Order, Orders, REFUSED, decode};
-use crate::cuda::memory::Mapped;
+use crate::cuda::memory::allocation::Mapped;
 use crate::cuda::{Context, Copier, Engine, Shared, Ticket};
 use crate::host::{Segment, Side};
 use crate::os::socket::{Frame, FrameSocket};

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use putlane_core::gpu::copy_orders::{Board, Orders, Scope, WORKERS};
 use putlane_core::group::rma::Update;
 
-use super::copier::DRAIN_LIMIT;
-use super::driver::{NOT_READY, sys};
-use super::{Context, GpuCopy};
+use super::copy::DRAIN_LIMIT;
+use crate::cuda::driver::{NOT_READY, sys};
+use crate::cuda::{Context, GpuCopy};
 use crate::{Error, ErrorKind, Result, cu};
 
 const SOURCE: &str = concat!(include_str!("copy_kernel.ptx"), "\0");

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use putlane_core::base::table::Key;
 use putlane_core::group::rma::Update;
 
-use super::copier::DRAIN_LIMIT;
+use super::copy::DRAIN_LIMIT;
 use super::helper::Helper;
-use super::memory::Mapped;
-use super::{Context, Copier, Engine, GpuCopy, Shared, Ticket};
+use crate::cuda::memory::allocation::Mapped;
+use crate::cuda::{Context, Copier, Engine, GpuCopy, Shared, Ticket};
 use crate::{Error, Result, lock, log};
 
 const ANSWER_PERIOD: Duration = Duration::from_micros(100);

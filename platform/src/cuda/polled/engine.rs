@@ -9,13 +9,13 @@ use putlane_core::gpu::events::{EventQueues, Queue};
 use putlane_core::group::rma::Update;
 use putlane_core::memory::import_cache::{Import, ImportCache};
 
-use super::copy_kernel::CopyKernel;
 use super::driver_copy::enqueue;
 use super::event_driver::EventDriver;
-use super::memory::Imported;
-use super::unmapping::{UnmappedLater, finish_unmaps_within, has_unfinished_unmaps};
+use super::kernel::CopyKernel;
 use super::updater::Updater;
-use super::{Allocation, Context, Copier, Direction, GpuCopy, Shared, Ticket};
+use crate::cuda::memory::allocation::Imported;
+use crate::cuda::memory::unmapping::{UnmappedLater, finish_unmaps_within, has_unfinished_unmaps};
+use crate::cuda::{Allocation, Context, Copier, Direction, GpuCopy, Shared, Ticket};
 use crate::storage::Growing;
 use crate::{Result, log};
 

@@ -2,10 +2,10 @@
 
 use putlane_core::memory::region::Span;
 
-use crate::cuda::attributes::attributes;
 use crate::cuda::driver::Driver;
 use crate::cuda::driver::sys::CUmemorytype;
 use crate::cuda::driver::sys::CUpointer_attribute::*;
+use crate::cuda::memory::attributes::attributes;
 
 /// Memory that is reached through the driver: plain, VMM, pool or managed.
 #[derive(Clone, Copy, Debug)]
@@ -13,11 +13,11 @@ pub struct Location {
     /// Whether it is managed memory.
     pub managed: bool,
     /// The ordinal of its GPU, or -1 for VMM and pool memory that lies in the host.
-    pub(super) device: i32,
+    pub(in crate::cuda) device: i32,
     /// The context that owns it; 0 for VMM and pool memory.
-    pub(super) context: usize,
+    pub(in crate::cuda) context: usize,
     /// The allocation, or for VMM the reservation.
-    pub(super) span: Span,
+    pub(in crate::cuda) span: Span,
 }
 
 impl Location {

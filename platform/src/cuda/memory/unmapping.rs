@@ -68,7 +68,7 @@ impl Drop for UnmapPause {
 }
 
 /// A mapping that may be dropped under any lock.
-pub(super) struct UnmappedLater<M: Send + 'static>(Option<M>);
+pub(in crate::cuda) struct UnmappedLater<M: Send + 'static>(Option<M>);
 
 impl<M: Send> UnmappedLater<M> {
     pub fn new(mapping: M) -> Self {
@@ -91,7 +91,7 @@ impl<M: Send> Drop for UnmappedLater<M> {
 }
 
 /// Hands over a mapping whose drop unmaps it.
-pub(super) fn unmap_later(mapping: impl Send + 'static) {
+pub(in crate::cuda) fn unmap_later(mapping: impl Send + 'static) {
     static HOOKED: Once = Once::new();
     // SAFETY: the handler takes nothing. It is registered after the driver's own, and so runs before them.
     HOOKED.call_once(|| _ = unsafe { libc::atexit(finish_at_exit) });
@@ -118,11 +118,11 @@ fn unmap_all() {
 }
 
 /// Whether some memory that was let go of is still mapped.
-pub(super) fn has_unfinished_unmaps() -> bool {
+pub(in crate::cuda) fn has_unfinished_unmaps() -> bool {
     UNFINISHED.load(Acquire) > 0 && PROCESS.load(Relaxed) == std::process::id()
 }
 
-pub(super) fn finish_unmaps_within(limit: Duration) {
+pub(in crate::cuda) fn finish_unmaps_within(limit: Duration) {
     wait_while(|| has_unfinished_unmaps() && lock(&BACKLOG).has_thread, limit);
 }
 

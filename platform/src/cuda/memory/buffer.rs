@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use putlane_core::memory::region::Span;
 
-use super::Context;
-use super::driver::sys;
-use super::memory::{DESCRIPTOR, map_vmm, unmap_vmm};
+use super::allocation::{DESCRIPTOR, map_vmm, unmap_vmm};
+use crate::cuda::Context;
+use crate::cuda::driver::sys;
 use crate::{Result, cu};
 
 /// A multiple of every GPU's VMM granularity so far.
 const VMM_GRANULARITY: usize = 2 << 20;
 
 /// Allocates at least `len` bytes on a GPU, and maps them for the context's.
-pub(super) fn create_vmm(context: &Context, device: i32, len: usize) -> Result<Span> {
+pub(in crate::cuda) fn create_vmm(context: &Context, device: i32, len: usize) -> Result<Span> {
     let (mut handle, len) = (0, len.max(1).next_multiple_of(VMM_GRANULARITY));
     // SAFETY: zero is a valid value of every field, and the output is a live local.
     let base = unsafe {

@@ -4,8 +4,8 @@ use std::ptr;
 
 use putlane_core::gpu::events;
 
-use super::driver::sys::{self, CUcontext, CUevent, CUstream};
-use super::driver::{Driver, NOT_READY};
+use crate::cuda::driver::sys::{self, CUcontext, CUevent, CUstream};
+use crate::cuda::driver::{Driver, NOT_READY};
 
 /// The core's view of the real driver. The caller keeps the right context current.
 pub struct EventDriver(&'static Driver);
