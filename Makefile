@@ -15,6 +15,8 @@ CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 #   INSTALLS      targets that install its files under $(DEST)
 #   HOSTS         real hosts: .hosts/NAME gets the conda-forge packages in PACKAGES_NAME
 #   FIXTURES      what `make test` builds besides the tree
+#   OLD_HOSTS     hosts that only `make test-all` fetches
+#   OLD_FIXTURES  what it builds for them
 #   CHECKS        targets that `make test` runs too
 #   LINTS         targets that `make lint` runs too
 #   GENERATED     targets that rewrite generated files
@@ -26,7 +28,7 @@ SUMMARISE := build/summarise
 FAKE_CUDA := build/doubles/cuda/libcuda.so.1
 FIXTURES := $(FAKE_CUDA) build/doubles/count_allocations.so
 
-.PHONY: build install tree demo hosts test test-all test-programs large-groups generated lint gpu-tree gpu-test clean
+.PHONY: build install tree demo hosts old-hosts test test-all test-programs large-groups generated lint gpu-tree gpu-test clean
 
 build:
 	$(CARGO) build --release --locked --workspace --exclude putlane-tests
@@ -45,6 +47,7 @@ demo: tree
 	$(TREE)/bin/putlane bench
 
 hosts: $(if $(CONDA),$(HOSTS:%=.hosts/%/.complete))
+old-hosts: $(if $(CONDA),$(OLD_HOSTS:%=.hosts/%/.complete))
 
 .hosts/%/.complete:
 	rm -rf $(@D)
@@ -56,7 +59,7 @@ test: tree hosts $(FIXTURES) $(CHECKS) $(SUMMARISE)
 	@$(SUMMARISE) $(MAKE) --no-print-directory -s test-programs
 
 # The large groups would starve any test beside them.
-test-all: tree hosts $(FIXTURES) $(CHECKS) $(SUMMARISE)
+test-all: tree hosts old-hosts $(FIXTURES) $(OLD_FIXTURES) $(CHECKS) $(SUMMARISE)
 	@$(SUMMARISE) $(MAKE) --no-print-directory -s test-programs large-groups TEST_FLAGS="--include-ignored --skip large_groups::"
 
 large-groups:
@@ -66,9 +69,9 @@ test-programs:
 	RUSTFLAGS="--cfg loom" $(CARGO) test --locked -p putlane-core --test loom --target-dir build/loom
 	NCCL_SOCKET_IFNAME=lo UCX_NET_DEVICES=lo $(CARGO) test --locked --workspace --no-fail-fast -- $(TEST_FLAGS)
 
-# Rewrites include/, docs/settings.md and the table of calls in docs/openmpi.md. `make test` fails when they are stale.
-generated: $(GENERATED) tree hosts $(FAKE_CUDA) $(OPENMPI_CLIENTS)
-	TEST_REWRITES=1 $(CARGO) test --locked --workspace --test source generated::
+# Rewrites include/, docs/settings.md and the table of calls in docs/openmpi.md. `make test-all` fails when they are stale.
+generated: $(GENERATED) tree hosts old-hosts $(FAKE_CUDA) $(OPENMPI_CLIENTS) $(OLD_OPENMPI_CLIENTS)
+	TEST_REWRITES=1 $(CARGO) test --locked --workspace --test source -- --include-ignored generated::
 
 lint: $(LINTS)
 	$(CARGO) fmt --all --check
@@ -86,7 +89,7 @@ BUILT_PROGRAM = "$$(sed -n 's/.*"executable":"\([^"]*\/deps\/$(1)-[^"]*\)".*/\1/
 
 # Everything that `make gpu-test` needs from cargo.
 GPU_TESTS := build/gpu-tests/gpu
-gpu-tree: tree $(GPU_FIXTURES) $(SUMMARISE)
+gpu-tree: tree hosts $(GPU_FIXTURES) $(SUMMARISE)
 	$(call BUILD_PROGRAM,gpu)
 	rm -rf $(dir $(GPU_TESTS)) && mkdir $(dir $(GPU_TESTS))
 	strip -o $(GPU_TESTS) $(call BUILT_PROGRAM,gpu)

@@ -1,15 +1,20 @@
 INSTALLS += install-ompi
-OPENMPI_HOSTS := openmpi-4.1.1 openmpi-4.1.6 openmpi-5.0
+# One for each way in which the shim reaches CUDA. Debian's build is the third.
+OPENMPI_HOSTS := openmpi-4.1.6 openmpi-5.0
 HOSTS += $(OPENMPI_HOSTS)
+OLD_HOSTS += openmpi-4.1.1
 PACKAGES_openmpi-4.1.1 := openmpi=4.1.1=hbfc84c5_0
 PACKAGES_openmpi-4.1.6 := openmpi=4.1.6=hc5af2df_101
 PACKAGES_openmpi-5.0 := openmpi=5.0.11=hee33aa4_0
 DEBIAN_MPICC := $(shell command -v mpicc.openmpi)
-OPENMPI_CLIENTS := $(if $(CONDA),$(foreach host,$(OPENMPI_HOSTS),$(addprefix build/ompi/$(host)/,client linked calls)))
+OPENMPI_CLIENTS_OF = $(if $(CONDA),$(foreach host,$(1),$(addprefix build/ompi/$(host)/,client linked calls)))
+OLD_OPENMPI_CLIENTS := $(call OPENMPI_CLIENTS_OF,openmpi-4.1.1)
+OPENMPI_CLIENTS := $(call OPENMPI_CLIENTS_OF,$(OPENMPI_HOSTS))
 OPENMPI_CLIENTS += $(if $(CONDA),build/ompi/openmpi-4.1.6/linked-late)
 OPENMPI_CLIENTS += $(if $(DEBIAN_MPICC),$(addprefix build/ompi/debian/,client calls fortran))
 FIXTURES += $(OPENMPI_CLIENTS) build/doubles/unknown_openmpi.so build/doubles/mpi_profiler.so
-GPU_FIXTURES += $(OPENMPI_CLIENTS) build/doubles/count_allocations.so
+OLD_FIXTURES += $(OLD_OPENMPI_CLIENTS)
+GPU_FIXTURES += $(OPENMPI_CLIENTS) $(OLD_OPENMPI_CLIENTS) build/doubles/count_allocations.so
 
 .PHONY: install-ompi bench-ompi
 install-ompi: build

@@ -1,18 +1,18 @@
 INSTALLS += install-ucc
-UCC_MAPPING := 1.5 1.6 1.8
-UCC_TOO_OLD := 1.3 1.4
-HOSTS += $(addprefix ucc-,$(UCC_MAPPING) $(UCC_TOO_OLD))
-$(foreach version,$(UCC_MAPPING) $(UCC_TOO_OLD),$(eval PACKAGES_ucc-$(version) := ucc=$(version)))
+HOSTS += ucc-1.8
+OLD_HOSTS += ucc-1.3 ucc-1.4 ucc-1.5 ucc-1.6
+$(foreach version,1.3 1.4 1.5 1.6 1.8,$(eval PACKAGES_ucc-$(version) := ucc=$(version)))
 # UCX 1.20.0 finds no route over TCP on loopback.
 PACKAGES_ucc-1.6 += ucx=1.19
 # Stock UCC needs the CUDA runtime to take GPU buffers.
 PACKAGES_ucc-1.8 += openmpi cuda-cudart
 
 UCC_GPU_PROGRAMS := $(addprefix build/ucc/1.8/,client client-linked bench)
-UCC_PROGRAMS := $(UCC_MAPPING:%=build/ucc/%/client) $(UCC_MAPPING:%=build/ucc/%/client-linked) \
-	$(UCC_TOO_OLD:%=build/ucc/%/old-client) build/ucc/1.8/client-mpi build/ucc/1.8/fault-client $(UCC_GPU_PROGRAMS) \
-	build/ucc/fake_stream.so build/ucc/key_audit.so
+UCC_PROGRAMS := $(UCC_GPU_PROGRAMS) $(addprefix build/ucc/,1.8/client-mpi 1.8/fault-client fake_stream.so key_audit.so)
+# UCC maps memory from 1.5.
+OLD_UCC_PROGRAMS := $(addprefix build/ucc/,1.3/old-client 1.4/old-client 1.5/client 1.5/client-linked 1.6/client 1.6/client-linked)
 FIXTURES += $(if $(CONDA),$(UCC_PROGRAMS))
+OLD_FIXTURES += $(if $(CONDA),$(OLD_UCC_PROGRAMS))
 GPU_FIXTURES += $(if $(CONDA),$(UCC_GPU_PROGRAMS))
 
 .PHONY: install-ucc ucc-bench

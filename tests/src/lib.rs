@@ -8,6 +8,7 @@ pub mod hosts;
 pub mod imports;
 pub mod lanes;
 pub mod machines;
+pub mod matrix;
 pub mod nccl;
 pub mod needs;
 pub mod ompi;

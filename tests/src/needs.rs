@@ -44,7 +44,7 @@ pub fn has_tool(package: &str, command: &str) -> bool {
 /// The prefix of one of the hosts that `make hosts` fetches from conda-forge.
 pub fn conda_host(name: &str) -> Option<PathBuf> {
     let prefix = root().join(".hosts").join(name);
-    let advice = "install micromamba, mamba or conda, with which `make test` fetches UCX, UCC and Open MPI";
+    let advice = "install micromamba, mamba or conda, with which make fetches UCX, UCC and Open MPI";
     require(prefix.join("lib").is_dir(), advice).then_some(prefix)
 }
 

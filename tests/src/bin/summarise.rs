@@ -42,7 +42,13 @@ impl Summary {
                 self.skipping.remove(name);
                 Some(line)
             }
-            _ => Some(line),
+            Some((_, outcome)) => {
+                if let Some(advice) = outcome.strip_prefix("ignored, ") {
+                    *self.advice.entry(advice.into()).or_default() += 1;
+                }
+                Some(line)
+            }
+            None => Some(line),
         }
     }
 
@@ -97,12 +103,13 @@ fn a_skip_is_never_counted_as_a_pass() {
     let output = "SKIPPED a: install x\nSKIPPED a: install y\ntest a ... ok\ntest b ... SKIPPED b: install x\nok\n\
                   SKIPPED c: install z\ntest c ... FAILED\ntest d ... ok\n\
                   test result: FAILED. 3 passed; 1 failed; 0 ignored; finished in 1s\n\
-                  test a ... ok\ntest result: ok. 1 passed; 0 failed; 0 ignored; finished in 2s";
+                  test a ... ok\ntest e ... ignored, install y\n\
+                  test result: ok. 1 passed; 0 failed; 1 ignored; finished in 2s";
     let mut summary = Summary::default();
     let shown: Vec<String> = output.lines().filter_map(|line| summary.take(line)).collect();
     assert_eq!(shown[..2], ["test a ... skipped", "test b ... skipped"]);
     assert_eq!(shown[4..6], ["this program: 1 passed; 1 failed; 2 skipped; finished in 1s", "test a ... ok"]);
     let expected =
-        "To run the skipped tests:\n    2  install x\n    1  install y\n2 passed, 1 failed, 2 skipped";
+        "To run the skipped tests:\n    2  install x\n    2  install y\n2 passed, 1 failed, 3 skipped";
     assert_eq!(summary.closing_lines(), expected);
 }

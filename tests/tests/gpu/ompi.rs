@@ -4,7 +4,7 @@ use putlane_tests::needs::has_gpu;
 use putlane_tests::ompi::calls::*;
 use putlane_tests::ompi::table::Column;
 use putlane_tests::ompi::*;
-use putlane_tests::on_hosts;
+use putlane_tests::on_each_host;
 
 fn stock(host: &'static str) -> Option<Job> {
     // UCX keeps its cache of memory types with hooks that need the CUDA runtime, which may not be installed.
@@ -14,35 +14,35 @@ fn stock(host: &'static str) -> Option<Job> {
     Some(job.mca("btl_vader_single_copy_mechanism", "emulated"))
 }
 
-on_hosts! {
-    stock_crashes_and_the_shim_cures: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    beside_smcuda_and_tcp: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    every_kind_of_memory_works: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    each_kind_of_datatype_moves_in_bulk: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    random_datatypes_over_ucx: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    random_datatypes_over_ob1: v4_1_6 = V4_1_6;
-    reductions_that_open_mpi_copies_wrongly_are_right: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    host_programs_may_pass_null: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    threads_need_no_context: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    a_reset_context_is_noticed: v4_1_6 = V4_1_6;
-    host_programs_run_as_before: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    mpi4py_is_cured: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    every_call_goes_as_the_docs_say: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    every_call_takes_mixed_memory_on_ob1: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    every_call_takes_mixed_memory_on_ucx: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    every_call_works_on_a_ucx_without_cuda: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    a_ucx_with_cuda_is_left_the_contiguous_messages: debian = DEBIAN;
-    every_call_works_over_smcuda: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    other_kinds_of_gpu_memory: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    threads_share_requests_with_host_buffers: debian = DEBIAN, v5_0 = V5_0;
-    composed_predefined_types_work: debian = DEBIAN, v5_0 = V5_0;
-    freed_receives_and_exceptions_on_a_ucx_without_cuda: debian = DEBIAN, v5_0 = V5_0;
-    gpu_windows_are_refused_with_one_line: debian = DEBIAN, v5_0 = V5_0;
-    gpu_windows_work_on_osc_ucx: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    host_copies_outlive_a_context: debian = DEBIAN;
-    messages_may_pass_2_gib: debian = DEBIAN;
-    fortran_is_served: debian = DEBIAN;
-    cupy_and_pytorch_arrays_work: debian = DEBIAN;
+on_each_host! {
+    stock_crashes_and_the_shim_cures: v4_1_1 v4_1_6 v5_0;
+    beside_smcuda_and_tcp: v4_1_1 v4_1_6 v5_0;
+    every_kind_of_memory_works: v4_1_6 v5_0;
+    each_kind_of_datatype_moves_in_bulk: v4_1_6 v5_0;
+    random_datatypes_over_ucx: v4_1_1 v4_1_6 v5_0;
+    random_datatypes_over_ob1: v4_1_6;
+    reductions_that_open_mpi_copies_wrongly_are_right: v4_1_1 v4_1_6 v5_0;
+    host_programs_may_pass_null: v4_1_6 v5_0;
+    threads_need_no_context: v4_1_6 v5_0;
+    a_reset_context_is_noticed: v4_1_6;
+    host_programs_run_as_before: v4_1_6 v5_0;
+    mpi4py_is_cured: debian v4_1_6 v5_0;
+    every_call_goes_as_the_docs_say: debian v4_1_1 v4_1_6 v5_0;
+    every_call_takes_mixed_memory_on_ob1: debian v4_1_1 v4_1_6 v5_0;
+    every_call_takes_mixed_memory_on_ucx: debian v4_1_1 v4_1_6 v5_0;
+    every_call_works_on_a_ucx_without_cuda: v4_1_6 v5_0;
+    a_ucx_with_cuda_is_left_the_contiguous_messages: debian;
+    every_call_works_over_smcuda: v4_1_6 v5_0;
+    other_kinds_of_gpu_memory: debian v4_1_6 v5_0;
+    threads_share_requests_with_host_buffers: debian v5_0;
+    composed_predefined_types_work: debian v5_0;
+    freed_receives_and_exceptions_on_a_ucx_without_cuda: debian v5_0;
+    gpu_windows_are_refused_with_one_line: debian v5_0;
+    gpu_windows_work_on_osc_ucx: v4_1_6 v5_0;
+    host_copies_outlive_a_context: debian;
+    messages_may_pass_2_gib: debian;
+    fortran_is_served: debian;
+    cupy_and_pytorch_arrays_work: debian;
 }
 
 fn stock_crashes_and_the_shim_cures(stock: Job) {

@@ -11,7 +11,7 @@ use putlane_tests::ucc::{Job, NEWEST};
 static MACHINE: Mutex<()> = Mutex::new(());
 
 #[test]
-#[ignore = "make test-all runs it"]
+#[ignore = "run `make test-all`"]
 fn a_c_api_group_of_256_processes_forms_and_puts() {
     let _alone = lock(&MACHINE);
     if has_descriptors() & has_memory(12) {
@@ -21,7 +21,7 @@ fn a_c_api_group_of_256_processes_forms_and_puts() {
 }
 
 #[test]
-#[ignore = "make test-all runs it"]
+#[ignore = "run `make test-all`"]
 fn a_ucc_team_of_96_forms_and_exchanges() {
     let _alone = lock(&MACHINE);
     if let (Some(job), true) = (Job::on(NEWEST), has_memory(12)) {

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use libloading::Library;
 use putlane_platform::cuda::driver;
 use putlane_tests::ompi::*;
-use putlane_tests::on_hosts;
+use putlane_tests::on_each_host;
 use putlane_tests::paths::built;
 use putlane_tests::process::{Report, Setup, isolated};
 
@@ -14,24 +14,24 @@ fn stock(host: &'static str) -> Option<Job> {
     Job::stock(host).map(Job::fake_gpu)
 }
 
-on_hosts! {
-    stock_crashes_and_the_shim_cures: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    beside_smcuda_and_tcp: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    every_kind_of_memory_works: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    each_kind_of_datatype_moves_in_bulk: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    random_datatypes_over_ucx: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    random_datatypes_over_ob1: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    reductions_that_open_mpi_copies_wrongly_are_right: v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    host_programs_may_pass_null: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    threads_need_no_context: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    a_reset_context_is_noticed: v4_1_6 = V4_1_6;
-    host_programs_leave_cuda_untouched: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    most_host_buffers_cost_no_driver_call: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    mpi4py_is_cured: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    off_means_stock: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    disabled_means_stock: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    without_a_gpu_it_does_nothing: v4_1_6 = V4_1_6, v5_0 = V5_0;
-    a_refusing_driver_costs_only_time: v5_0 = V5_0;
+on_each_host! {
+    stock_crashes_and_the_shim_cures: v4_1_6 v5_0 + v4_1_1;
+    beside_smcuda_and_tcp: v4_1_6 v5_0 + v4_1_1;
+    every_kind_of_memory_works: v4_1_6 v5_0;
+    each_kind_of_datatype_moves_in_bulk: v4_1_6 v5_0;
+    random_datatypes_over_ucx: v4_1_6 v5_0 + v4_1_1;
+    random_datatypes_over_ob1: v4_1_6 v5_0;
+    reductions_that_open_mpi_copies_wrongly_are_right: v4_1_6 v5_0 + v4_1_1;
+    host_programs_may_pass_null: v4_1_6 v5_0;
+    threads_need_no_context: v4_1_6 v5_0;
+    a_reset_context_is_noticed: v4_1_6;
+    host_programs_leave_cuda_untouched: v4_1_6 v5_0;
+    most_host_buffers_cost_no_driver_call: v4_1_6 v5_0;
+    mpi4py_is_cured: v4_1_6 v5_0;
+    off_means_stock: v4_1_6 v5_0;
+    disabled_means_stock: debian v4_1_6 v5_0;
+    without_a_gpu_it_does_nothing: v4_1_6 v5_0;
+    a_refusing_driver_costs_only_time: v5_0;
 }
 
 /// What the shim printed.
@@ -118,6 +118,7 @@ fn a_bad_setting_and_a_wrong_link_order_are_named_once() {
 }
 
 #[test]
+#[ignore = "run `make test-all`"]
 fn users_are_counted_and_the_pml_outlives_them() {
     let Some(job) = stock(V4_1_1) else { return };
     let job = job.preloaded().mca("opal_cuda_support", "1").mca("mpi_common_cuda_verbose", "20");

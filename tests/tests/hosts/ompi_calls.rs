@@ -1,43 +1,51 @@
-//! GPU buffers in every call of real builds of Open MPI, on the fake driver. generated.rs makes each call once more, for
-//! the table in the docs.
+//! GPU buffers in every call of real builds of Open MPI, on the fake driver.
 
 use putlane_tests::ompi::calls::*;
+use putlane_tests::ompi::table::Column;
 use putlane_tests::ompi::*;
-use putlane_tests::on_hosts;
+use putlane_tests::on_each_host;
 use putlane_tests::paths::built;
 
 fn stock(host: &'static str) -> Option<Job> {
     Job::stock(host).map(Job::fake_gpu)
 }
 
-on_hosts! {
-    one_to_four_ranks_on_ob1: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    one_to_four_ranks_on_a_ucx_without_cuda: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    seventeen_ranks: v5_0 = V5_0;
-    every_allreduce_algorithm_takes_some_ranks_in_place: debian = DEBIAN;
-    other_kinds_of_gpu_memory: debian = DEBIAN, v4_1_6 = V4_1_6;
-    threads_share_requests_with_host_buffers: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    composed_predefined_types_work: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    freed_receives_on_a_ucx_without_cuda: debian = DEBIAN, v4_1_1 = V4_1_1, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    freed_receives_on_ob1: debian = DEBIAN;
-    no_thread_overtakes_a_freed_receive: debian = DEBIAN, v5_0 = V5_0;
-    a_slow_copy_holds_up_no_other_call: debian = DEBIAN;
-    handlers_may_throw_on_ob1: debian = DEBIAN;
-    handlers_may_throw_on_a_ucx_without_cuda: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    operators_may_throw: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    gpu_windows_are_refused_with_one_line: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    host_copies_outlive_a_context: debian = DEBIAN;
-    fortran_is_served: debian = DEBIAN;
-    mpi4py_is_served: debian = DEBIAN;
-    a_profiler_sees_the_programs_own_buffers: debian = DEBIAN;
-    the_query_tells_the_truth: debian = DEBIAN, v4_1_6 = V4_1_6, v5_0 = V5_0;
-    over_tcp_with_pt2pt_windows_and_romio: debian = DEBIAN;
-    over_smcuda: v4_1_6 = V4_1_6;
-    without_the_cuda_accelerator: v5_0 = V5_0;
-    a_failed_copy_is_an_mpi_error: debian = DEBIAN;
-    refused_pinning_costs_only_time: debian = DEBIAN;
-    warm_calls_allocate_nothing: debian = DEBIAN;
-    host_buffers_are_never_staged: debian = DEBIAN;
+on_each_host! {
+    every_call_goes_as_the_docs_say: debian v5_0;
+    one_to_four_ranks_on_ob1: debian v5_0 + v4_1_1 v4_1_6;
+    one_to_four_ranks_on_a_ucx_without_cuda: debian v5_0 + v4_1_1 v4_1_6;
+    seventeen_ranks: v5_0;
+    every_allreduce_algorithm_takes_some_ranks_in_place: debian;
+    other_kinds_of_gpu_memory: debian + v4_1_6;
+    threads_share_requests_with_host_buffers: debian v5_0 + v4_1_6;
+    composed_predefined_types_work: debian v5_0 + v4_1_1 v4_1_6;
+    freed_receives_on_a_ucx_without_cuda: debian v5_0 + v4_1_1 v4_1_6;
+    freed_receives_on_ob1: debian;
+    no_thread_overtakes_a_freed_receive: debian v5_0;
+    a_slow_copy_holds_up_no_other_call: debian;
+    handlers_may_throw_on_ob1: debian;
+    handlers_may_throw_on_a_ucx_without_cuda: debian v5_0 + v4_1_6;
+    operators_may_throw: debian v5_0 + v4_1_6;
+    gpu_windows_are_refused_with_one_line: debian v5_0 + v4_1_6;
+    host_copies_outlive_a_context: debian;
+    fortran_is_served: debian;
+    mpi4py_is_served: debian;
+    a_profiler_sees_the_programs_own_buffers: debian;
+    the_query_tells_the_truth: debian v5_0 + v4_1_6;
+    over_tcp_with_pt2pt_windows_and_romio: debian;
+    over_smcuda: v4_1_6;
+    without_the_cuda_accelerator: v5_0;
+    a_failed_copy_is_an_mpi_error: debian;
+    refused_pinning_costs_only_time: debian;
+    warm_calls_allocate_nothing: debian;
+    host_buffers_are_never_staged: debian;
+}
+
+/// `make test-all` checks the whole table, which needs every host.
+fn every_call_goes_as_the_docs_say(stock: Job) {
+    for pml in ["ob1", "ucx"] {
+        assert_eq!(Column::of(stock.clone().on_shared_memory(pml)), Column::documented(stock.host, pml));
+    }
 }
 
 fn one_to_four_ranks_on_ob1(stock: Job) {

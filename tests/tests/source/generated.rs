@@ -70,6 +70,7 @@ fn the_settings_page_is_current() {
 }
 
 #[test]
+#[ignore = "run `make test-all`"]
 fn the_table_of_open_mpis_calls_is_current() {
     let run = |&(_, host, pml)| Some(Column::of(Job::stock(host)?.fake_gpu().on_shared_memory(pml)));
     let Some(columns) = SETUPS.iter().map(run).collect::<Option<Vec<_>>>() else { return };

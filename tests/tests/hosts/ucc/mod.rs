@@ -12,6 +12,10 @@ use putlane_tests::ucc::{Job, NEWEST};
 const FAILURES: &str = "one_rank_refuses unequal_sizes different_orders stale_import unmapped_by_owner \
     unmapped_in_flight timeout abandoned";
 
+fn stock(version: &'static str) -> Option<Job> {
+    Job::on(version)
+}
+
 fn on_newest(test: impl FnOnce(Job)) {
     if let Some(job) = Job::on(NEWEST) {
         test(job);

@@ -3,41 +3,40 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
+use putlane_tests::on_each_host;
 use putlane_tests::packages::released_symbols;
 use putlane_tests::process::{Report, Setup, isolated};
 use putlane_tests::ucc::{Job, shim};
 
-use super::{FAILURES, on_newest};
+use super::{FAILURES, on_newest, stock};
 
 fn assert_says_all(report: &Report, causes: &[&str]) {
     causes.iter().for_each(|cause| report.assert_says(cause));
 }
 
-#[test]
-fn bad_input_gets_a_code_and_a_line() {
-    for job in ["1.5", "1.6", "1.8"].into_iter().filter_map(Job::on) {
-        let scenarios =
-            "damaged_handles null_arguments second_unmap destroyed_context bad_collectives misused_requests";
-        let report = Job { ranks: 2, ..job }.run(scenarios);
-        assert_says_all(
-            &report,
-            &[
-                "ucc_mem_map: the UCC memory handle is cut short or altered",
-                "ucc_mem_map: the UCC memory handle was not made by putlane",
-                "ucc_mem_map: memh_size is NULL",
-                "ucc_mem_map: there are no 4096 bytes at 0x0",
-                "ucc_mem_map: one call maps one segment",
-                "is not a mapped handle",
-                "ucc_mem_unmap: the handle's context has been destroyed",
-                "lie outside the region of 4096 bytes",
-                "is not an array of handles",
-                "the source and the destination overlap",
-                "ucc_collective_triggered_post: ee is NULL",
-                "the request has already been finalized",
-                "one of the request's handles has been unmapped",
-            ],
-        );
-    }
+on_each_host!(bad_input_gets_a_code_and_a_line: v1_8 + v1_5 v1_6);
+fn bad_input_gets_a_code_and_a_line(job: Job) {
+    let scenarios =
+        "damaged_handles null_arguments second_unmap destroyed_context bad_collectives misused_requests";
+    let report = Job { ranks: 2, ..job }.run(scenarios);
+    assert_says_all(
+        &report,
+        &[
+            "ucc_mem_map: the UCC memory handle is cut short or altered",
+            "ucc_mem_map: the UCC memory handle was not made by putlane",
+            "ucc_mem_map: memh_size is NULL",
+            "ucc_mem_map: there are no 4096 bytes at 0x0",
+            "ucc_mem_map: one call maps one segment",
+            "is not a mapped handle",
+            "ucc_mem_unmap: the handle's context has been destroyed",
+            "lie outside the region of 4096 bytes",
+            "is not an array of handles",
+            "the source and the destination overlap",
+            "ucc_collective_triggered_post: ee is NULL",
+            "the request has already been finalized",
+            "one of the request's handles has been unmapped",
+        ],
+    );
 }
 
 #[test]

@@ -3,13 +3,14 @@
 use std::process::Command;
 
 use putlane_tests::needs::has_namespaces;
+use putlane_tests::on_each_host;
 use putlane_tests::paths::built;
 use putlane_tests::process::{Report, Setup, assert_success, isolated};
 use putlane_tests::ucc::Way::{self, Cuda, CudaStaged, Pulled, Shareable, Tcp, Ucx};
 use putlane_tests::ucc::{Job, Load, on_each, shim};
 use tempfile::TempDir;
 
-use super::on_newest;
+use super::{on_newest, stock};
 
 #[test]
 fn strangers_get_nothing_and_do_not_keep_a_team_from_connecting() {
@@ -112,16 +113,19 @@ fn growth(report: &Report, cycles: u32) -> i64 {
     report.text.lines().filter_map(|line| line.strip_prefix(&prefix)?.parse().ok()).max().unwrap()
 }
 
-#[test]
-fn map_and_unmap_cycles_leak_nothing() {
+on_each_host!(map_and_unmap_cycles_leak_nothing: v1_8 + v1_6);
+fn map_and_unmap_cycles_leak_nothing(job: Job) {
     // Far less than the smallest block, 32 bytes, for each cycle.
     const SLACK: i64 = 1 << 10;
-    for job in ["1.6", "1.8"].into_iter().filter_map(Job::on) {
-        let job = job.counting_the_heap();
-        let report = Job { ranks: 2, ..job.with(["shareable"; 2]) }.run("cycles");
-        assert!(growth(&report, 100_000) < SLACK && growth(&report, 300) < SLACK, "{}", report.text);
-    }
-    // UCC 1.5 never frees the tables behind its own handles, and blocks grow when they fill the gaps.
+    let job = job.counting_the_heap();
+    let report = Job { ranks: 2, ..job.with(["shareable"; 2]) }.run("cycles");
+    assert!(growth(&report, 100_000) < SLACK && growth(&report, 300) < SLACK, "{}", report.text);
+}
+
+/// UCC 1.5 never frees the tables behind its own handles, and blocks grow when they fill the gaps.
+#[test]
+#[ignore = "run `make test-all`"]
+fn map_and_unmap_cycles_leak_no_more_than_stock_1_5() {
     if let Some(job) = Job::on("1.5").map(|job| job.with_default_hooks()) {
         let [stock, ours] =
             [Load::Stock, Load::Preloaded].map(|load| Job { ranks: 1, load, ..job.clone() }.run("cycles"));

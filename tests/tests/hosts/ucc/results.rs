@@ -1,17 +1,18 @@
 //! Collectives give what stock UCC gives, and libucc gets whatever we do not take.
 
 use putlane_tests::needs::has_namespaces;
+use putlane_tests::on_each_host;
 use putlane_tests::paths::built;
 use putlane_tests::process::{Setup, assert_success, run_together};
 use putlane_tests::ucc::{Job, Load, NEWEST, RESULTS, digests, host, shim};
 use tempfile::TempDir;
 
-use super::on_newest;
+use super::{on_newest, stock};
 
 const ONE_SIDED: &str = "alltoall:0-inf:@onesided";
 
-fn results_agree_with_stock(version: &'static str) {
-    let Some(job) = Job::on(version) else { return };
+on_each_host!(results_agree_with_stock: v1_8 + v1_5 v1_6);
+fn results_agree_with_stock(job: Job) {
     for ranks in 1..=4 {
         let stock = Job { ranks, load: Load::Stock, ..job.clone() }.run(RESULTS);
         assert!(!stock.text.contains("putlane:"));
@@ -29,21 +30,6 @@ fn results_agree_with_stock(version: &'static str) {
             }
         }
     }
-}
-
-#[test]
-fn results_agree_with_stock_1_5() {
-    results_agree_with_stock("1.5");
-}
-
-#[test]
-fn results_agree_with_stock_1_6() {
-    results_agree_with_stock("1.6");
-}
-
-#[test]
-fn results_agree_with_stock_1_8() {
-    results_agree_with_stock("1.8");
 }
 
 #[test]
@@ -84,6 +70,7 @@ fn it_runs_under_mpirun_beside_open_mpis_own_use_of_ucc() {
 }
 
 #[test]
+#[ignore = "run `make test-all`"]
 fn older_releases_get_everything_and_are_told_once() {
     for job in ["1.3", "1.4"].into_iter().filter_map(Job::on) {
         let report = Job { program: "old-client", ..job }.run("");
@@ -92,10 +79,12 @@ fn older_releases_get_everything_and_are_told_once() {
     }
 }
 
+fn disabled(job: &Job) -> Job {
+    job.set("PUTLANE_DISABLE", "1").set("PUTLANE_LANES", "shn").set("PUTLANE_VERBOSE", "1")
+}
+
 #[test]
 fn disabled_it_leaves_every_call_to_libucc_whatever_else_is_set() {
-    let disabled =
-        |job: &Job| job.set("PUTLANE_DISABLE", "1").set("PUTLANE_LANES", "shn").set("PUTLANE_VERBOSE", "1");
     let results = |job: Job| {
         let report = job.run(&format!("{RESULTS} footprint"));
         assert!(!report.text.contains("putlane:"), "{}", report.text);
@@ -113,6 +102,11 @@ fn disabled_it_leaves_every_call_to_libucc_whatever_else_is_set() {
         // A program that calls our allocator has no other to turn to.
         disabled(&job).with(["shareable"; 2]).run("sizes").assert_lanes(&[]);
     });
+}
+
+#[test]
+#[ignore = "run `make test-all`"]
+fn disabled_it_tells_an_older_release_nothing() {
     if let Some(job) = Job::on("1.4") {
         assert_eq!(
             Job { program: "old-client", ..disabled(&job) }.run("").text.matches("putlane:").count(),
@@ -121,14 +115,14 @@ fn disabled_it_leaves_every_call_to_libucc_whatever_else_is_set() {
     }
 }
 
-#[test]
-fn libucc_gets_handles_that_it_can_use() {
-    for job in ["1.5", "1.6", "1.8"].into_iter().filter_map(Job::on) {
-        job.run("forwarded").assert_lanes(&[]);
-        let one_sided = job.set("UCC_TL_UCP_TUNE", "alltoallv:0-inf:@onesided");
-        one_sided.run("onesided_alltoallv").assert_lanes(&[]);
+on_each_host!(libucc_gets_handles_that_it_can_use: v1_8 + v1_5 v1_6);
+fn libucc_gets_handles_that_it_can_use(job: Job) {
+    job.run("forwarded").assert_lanes(&[]);
+    let one_sided = job.set("UCC_TL_UCP_TUNE", "alltoallv:0-inf:@onesided");
+    one_sided.run("onesided_alltoallv").assert_lanes(&[]);
+    if job.version == NEWEST {
+        job.run("offload").assert_lanes(&[]);
     }
-    on_newest(|job| job.run("offload").assert_lanes(&[]));
 }
 
 /// Stock then returns OK from an export, and no handle.
