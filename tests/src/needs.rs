@@ -9,8 +9,9 @@ use putlane_platform::cuda;
 use crate::paths::{root, search_path};
 
 /// Marks the calling test as skipped, with what would let it run. `summarise` reads the line, which is written
-/// past the test runner's capture.
+/// past the test runner's capture. Under plain `cargo test` a skip would read as "ok", so there the test fails.
 pub fn say_skipped(advice: &str) {
+    assert!(std::env::var_os("TEST_COUNTS_SKIPS").is_some(), "this test cannot run here: {advice}");
     let line = format!("SKIPPED {}: {advice}\n", std::thread::current().name().unwrap());
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }

@@ -1,7 +1,8 @@
 //! Runs a command that runs tests, and reports each test that skipped as skipped.
 //!
 //! Rust's test runner knows no skips, and counts such a test as passed. Ours print a line first, as
-//! `putlane_tests::needs` writes it. This uses nothing but `std`, so that make can build it alone.
+//! `putlane_tests::needs` writes it, and fail where this program is not there to read it.
+//! This uses nothing but `std`, so that make can build it alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufRead, BufReader};
@@ -82,7 +83,12 @@ fn main() -> io::Result<ExitCode> {
     let mut words = std::env::args_os().skip(1);
     let program = words.next().ok_or_else(|| io::Error::other("usage: summarise COMMAND..."))?;
     let (output, input) = io::pipe()?;
-    let mut child = Command::new(program).args(words).stdout(input.try_clone()?).stderr(input).spawn()?;
+    let mut child = Command::new(program)
+        .args(words)
+        .env("TEST_COUNTS_SKIPS", "1")
+        .stdout(input.try_clone()?)
+        .stderr(input)
+        .spawn()?;
     let mut summary = Summary::default();
     for line in BufReader::new(output).split(b'\n') {
         if let Some(line) = summary.take(&String::from_utf8_lossy(&line?)) {
