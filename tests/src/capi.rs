@@ -10,7 +10,7 @@ use crate::paths::built;
 use crate::process::{Report, Setup, assert_success, run_together};
 use crate::rdma::{GpuAccess, on_adapter, with_gpu};
 
-/// Runs a program to its end, however that is.
+/// Runs a program to its end, whether or not it succeeds.
 pub fn run(setup: &Setup, program: &Path, arguments: &str) -> Report {
     let scratch = TempDir::new().unwrap();
     let mut command = setup.command(program, &scratch);
@@ -53,7 +53,7 @@ pub struct Way {
 }
 
 impl Way {
-    /// `gpu` chooses the driver. `None` if the test has to skip.
+    /// The way of this name, with the CUDA driver that `gpu` chooses. `None` if the test has to skip.
     pub fn named(name: &str, gpu: Setup) -> Option<Self> {
         let host = Setup::default().set("PUTLANE_COPY_THREADS", "1");
         let ucx = |setup: Setup, which: Ucx| {
@@ -87,7 +87,7 @@ impl Way {
         Self { setup: change(self.setup), ..self }
     }
 
-    /// Each count is of one orderly life and one that is aborted.
+    /// Checks that nothing leaks over `count` groups that end in order and as many that are aborted.
     pub fn cycles(self, count: usize) {
         // Freed blocks in malloc's per-thread caches would count as in use.
         let way = self.with(|setup| setup.set("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"));
@@ -95,7 +95,7 @@ impl Way {
             .check("cycles", 2);
     }
 
-    /// Every rank must pass, but for the last one of a scenario about a death.
+    /// Runs one scenario of the client. Every rank must pass, but for the last one of a scenario about a death.
     #[track_caller]
     pub fn check(&self, scenario: &str, ranks: usize) -> Report {
         let report = run(&self.setup, &built("capi/client"), &format!("{scenario} {} {ranks}", self.memory));

@@ -21,7 +21,7 @@ pub struct Slice {
 pub trait End {
     /// A new registered buffer, full of [`UNTOUCHED`].
     fn buffer(&mut self, len: usize) -> Slice;
-    /// Deregisters and frees it.
+    /// Deregisters and frees a buffer.
     fn release(&mut self, buffer: Slice);
     fn write(&mut self, slice: Slice, bytes: &[u8]);
     fn read(&mut self, slice: Slice) -> Vec<u8>;

@@ -29,7 +29,7 @@ pub fn join(side: &Side) -> Group {
 pub const WIDE_SIGNALS: [u64; 6] =
     [0xffff_fff0, 0x1_0000_0005, 0x3_0000_0005, 0x3_ffff_ffff, 0x4_0000_0000, 0xf123_4567_89ab_cdef];
 
-/// The word that `FAKE_CUDA_WATCH` names must have taken those values and no other.
+/// The word that `FAKE_CUDA_WATCH` names must have taken the [`WIDE_SIGNALS`] and no other value.
 #[track_caller]
 pub fn assert_signals_were_whole(report: &Report) {
     let values = report.text.lines().filter_map(|line| line.strip_prefix("the watched word holds "));

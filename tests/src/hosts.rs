@@ -12,7 +12,7 @@ pub enum Ucx {
 }
 
 impl Ucx {
-    /// Its prefix. Without one the test skips.
+    /// The folder in which it is installed. `None` if the test has to skip.
     pub fn prefix(self) -> Option<PathBuf> {
         let is_on_system = || {
             let cache = std::process::Command::new("/sbin/ldconfig").arg("-p").output();

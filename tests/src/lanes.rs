@@ -10,9 +10,9 @@ use crate::rdma::{GpuAccess, on_adapter, with_gpu};
 pub struct OnLane {
     pub setup: Setup,
     pub memory: Memory,
-    /// The lane that carries its data.
+    /// The lane that carries the connection's data.
     pub data: &'static str,
-    /// The lane that carries its records, and that a lost peer is reported on.
+    /// The lane that carries the connection's records, and that a lost peer is reported on.
     pub control: &'static str,
 }
 
@@ -34,7 +34,7 @@ pub fn ucx(which: Ucx) -> Option<Setup> {
     Some(Setup::default().set("PUTLANE_LANES", "ucx").library_path(which.prefix()?.join("lib")))
 }
 
-/// `None` if the test has to skip.
+/// The lane that a test of this name runs on. `None` if the test has to skip.
 pub fn on(lane: &str) -> Option<OnLane> {
     let (setup, gpu) = (Setup::default(), Setup::default().fake_gpu());
     let (setup, memory, control) = match lane {

@@ -24,14 +24,14 @@ direct() { cable a $1 b $1; subnet $1 $2; }
 /// The kernel takes up to a second to report a link's new state.
 const SETTLE: &str = "sleep 1.2; echo ready; read end";
 
-/// They last until this is dropped.
+/// The three machines, which last until this is dropped.
 pub struct Machines {
-    /// `None` in a process that runs on one of them.
+    /// The process that holds the namespaces. `None` in a process that runs on one of the machines.
     holder: Option<Child>,
 }
 
 impl Machines {
-    /// `None` if the test has to skip.
+    /// Makes the machines, and cables them by a shell script. `None` if the test has to skip.
     pub fn new(layout: &str) -> Option<Self> {
         if is_rerun() {
             return Some(Self { holder: None });

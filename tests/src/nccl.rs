@@ -18,12 +18,12 @@ pub fn on_socket() -> Setup {
     Setup::default().set("NCCL_NET", "Socket").set("NCCL_NET_PLUGIN", "none")
 }
 
-/// With the plugin on the library path, but without the other settings of `putlane run`.
+/// Names the plugin and puts it on the library path, without the other settings of `putlane run`.
 pub fn only_named(setup: Setup) -> Setup {
     setup.set("NCCL_NET_PLUGIN", "putlane").library_path(built("tree/lib"))
 }
 
-/// On the one of `NCCL_LIBRARIES` that a program named `*_release` is being run for.
+/// Preloads the one of `NCCL_LIBRARIES` that a module named `*_release` is being run for.
 pub fn on_release(setup: Setup) -> Setup {
     setup.set("LD_PRELOAD", std::env::var("TEST_NCCL").unwrap_or_default())
 }
@@ -41,13 +41,13 @@ pub fn on_lane(lane: &str) -> Setup {
     }
 }
 
-/// The same, started by `putlane run` with these options.
+/// Has `putlane run` start the program, with these options.
 pub fn through_putlane_run(setup: Setup, options: &[&str]) -> Setup {
     let program = built("tree/bin/putlane");
     setup.wrapped(&[&[program.to_str().unwrap(), "run"], options, &["--"]].concat())
 }
 
-/// A process that is killed under MPS can take the daemon's other clients with it.
+/// Keeps a process away from MPS. One that is killed under MPS can take the daemon's other clients with it.
 pub fn without_mps(setup: Setup) -> Setup {
     setup.set("CUDA_MPS_PIPE_DIRECTORY", "/nonexistent")
 }
@@ -68,7 +68,7 @@ pub fn ranks_of(
     ranks_with(&vec![setup.clone(); ranks], program, before, after)
 }
 
-/// The same, with a setup for each rank.
+/// Runs a program as [`ranks_of`] does, with a setup for each rank.
 pub fn ranks_with(setups: &[Setup], program: &Path, before: &[&Path], after: &[&str]) -> Vec<Report> {
     let scratch = TempDir::new().unwrap();
     let command = |(rank, setup): (usize, &Setup)| {

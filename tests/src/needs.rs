@@ -25,7 +25,7 @@ fn require(is_there: bool, advice: &str) -> bool {
     is_there
 }
 
-/// For something that comes from a package of the system.
+/// Answers `is_there`, and names the system's package that would make it true.
 pub fn has_package(package: &str, is_there: bool) -> bool {
     require(is_there, &format!("install {package} (as Debian and Ubuntu name it)"))
 }
@@ -37,7 +37,7 @@ pub fn succeeds(command: &str) -> bool {
     shell.status().is_ok_and(|status| status.success())
 }
 
-/// For a package that makes this command succeed.
+/// Whether the package is installed, as the success of this command shows.
 pub fn has_tool(package: &str, command: &str) -> bool {
     has_package(package, succeeds(command))
 }
@@ -49,23 +49,23 @@ pub fn conda_host(name: &str) -> Option<PathBuf> {
     require(prefix.join("lib").is_dir(), advice).then_some(prefix)
 }
 
-/// For PID, network and mount namespaces.
+/// Whether this user may make PID, network and mount namespaces.
 pub fn may_unshare() -> bool {
     let allowed = succeeds("unshare --map-root-user --pid --net --fork --mount-proc true");
     require(allowed, "allow user namespaces, or run as root")
 }
 
-/// For those, and a loopback that can be brought up in them.
+/// Whether this user may make namespaces, and has `ip` to bring up a loopback in them.
 pub fn has_namespaces() -> bool {
     has_tool("iproute2", "ip -V") & may_unshare()
 }
 
-/// For cutting a link in a network namespace.
+/// Whether a link can be cut in a network namespace.
 pub fn has_firewall() -> bool {
     has_namespaces() & has_tool("nftables", "nft --version")
 }
 
-/// Only `make gpu-test` builds what the GPU tests run, and there a missing GPU is a failure.
+/// Whether this runs under `make gpu-test`. Only that builds what the GPU tests run, and there a missing GPU is a failure.
 pub fn has_gpu() -> bool {
     if std::env::var_os("TEST_NEEDS_GPU").is_none() {
         say_skipped("run `make gpu-test` on a machine with a GPU");
@@ -75,12 +75,12 @@ pub fn has_gpu() -> bool {
     true
 }
 
-/// For a process that raises its own limit to 8192 descriptors.
+/// Whether a process may raise its own limit to 8192 descriptors.
 pub fn has_descriptors() -> bool {
     require(succeeds("ulimit -S -n 8192"), "raise the hard limit of `ulimit -n` to 8192")
 }
 
-/// For a test that takes this much memory.
+/// Whether this much memory is free.
 pub fn has_memory(gib: u64) -> bool {
     let available_kib = crate::process::kib_in("/proc/meminfo", "MemAvailable:") as u64;
     require(available_kib >= gib << 20, &format!("run on a machine with {gib} GiB of memory to spare"))

@@ -28,7 +28,7 @@ fn install(command: Command, scratch: &TempDir, program: &str) -> PathBuf {
     scratch.path().join(program)
 }
 
-/// Returns the `putlane` command.
+/// Unpacks the tarball into the scratch folder, and returns its `putlane` command.
 pub fn unpack_tarball(scratch: &TempDir) -> PathBuf {
     let mut tar = Command::new("tar");
     tar.arg("-xf")
@@ -38,7 +38,7 @@ pub fn unpack_tarball(scratch: &TempDir) -> PathBuf {
     install(tar, scratch, "putlane/bin/putlane")
 }
 
-/// Returns the `putlane` command, which needs the scratch folder on PYTHONPATH.
+/// Installs the wheel into the scratch folder, and returns its `putlane` command, which needs that folder on PYTHONPATH.
 pub fn install_wheel(scratch: &TempDir) -> PathBuf {
     let mut pip = Command::new("python3");
     pip.args(["-m", "pip", "install", "--no-index", "--target"]).arg(scratch.path()).arg(package(".whl"));

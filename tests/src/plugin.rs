@@ -17,7 +17,7 @@ use crate::storage::Storage;
 
 /// One table of the plugin, not yet initialised.
 pub fn load(version: u32) -> Plugin {
-    // SAFETY: it is our own library.
+    // SAFETY: the library is our own plugin, whose tables have NCCL's layouts.
     unsafe { Plugin::load(&plugin_path(), version) }.unwrap()
 }
 
@@ -28,7 +28,7 @@ pub fn start() -> Plugin {
     plugin
 }
 
-/// That of a double which stands for NCCL.
+/// The logger of a double that stands for NCCL. The plugin finds NCCL's release through it.
 pub fn logger() -> Logger {
     symbol_of_double("nccl_identity", "fake_nccl_logger")
 }
@@ -48,7 +48,7 @@ pub fn communicator(table: u32) -> Plugin {
     plugin
 }
 
-/// Calls one of its counters.
+/// Calls a function of the fake CUDA driver that takes no argument, such as one of its counters.
 pub fn ask_the_fake_driver<T>(function: &str) -> T {
     // SAFETY: it is our own double, and each caller names the right type.
     unsafe {
@@ -76,7 +76,7 @@ impl<'a> Comm<'a> {
         Self::open_on(plugin, 0, side, memory)
     }
 
-    /// The same on any device.
+    /// This side's end of a new connection to the other process, on any of the plugin's devices.
     pub fn open_on(plugin: &'a Plugin, device: c_int, side: &'a Side, memory: Memory) -> Self {
         // NCCL promises neither zeroed contents nor alignment.
         let mut storage = [0xAB; HANDLE_BYTES + 1];

@@ -56,7 +56,7 @@ impl Setup {
         self.variables.iter().rfind(|(name, _)| name == "LD_PRELOAD").map(|(_, files)| files)
     }
 
-    /// With the variables, the libraries and the wrapper of `place` too.
+    /// Adds the variables, the libraries and the wrapper of `place`.
     pub fn within(mut self, place: &Self) -> Self {
         self.variables.extend(place.variables.iter().cloned());
         self.libraries.extend(place.libraries.iter().cloned());
@@ -64,7 +64,7 @@ impl Setup {
         self
     }
 
-    /// In a network namespace that has only loopback.
+    /// Starts the process in a network namespace that has only loopback.
     pub fn own_network(self) -> Self {
         self.wrapped(&[
             "unshare",
@@ -107,7 +107,7 @@ impl Report {
         lines.map(|line| line.rsplit_once("bytes=").unwrap().1.parse::<u64>().unwrap()).sum()
     }
 
-    /// The same for a group's connections and copies, which name the peer's rank.
+    /// The bytes that this process's groups sent on a lane. Their counters name the peer's rank.
     pub fn put_on(&self, lane: &str) -> u64 {
         let text =
             self.text.lines().filter(|line| line.contains(" peer_rank=")).collect::<Vec<_>>().join("\n");
@@ -135,7 +135,7 @@ pub fn run_together(commands: Vec<Command>, scratch: &TempDir) -> Vec<Report> {
     let log = |index: usize| scratch.path().join(format!("log-{index}"));
     let start = |(index, mut command): (usize, Command)| {
         let file = File::create(log(index)).unwrap();
-        // SAFETY: it makes one system call.
+        // SAFETY: between fork and exec the function makes one system call, and neither allocates nor locks.
         unsafe { command.pre_exec(inherit_only_standard_streams) };
         command.stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap()
     };
@@ -161,7 +161,7 @@ pub fn run_together(commands: Vec<Command>, scratch: &TempDir) -> Vec<Report> {
 
 /// A descriptor from the caller's shell would change what a low `ulimit -n` leaves to spare.
 fn inherit_only_standard_streams() -> std::io::Result<()> {
-    // SAFETY: it touches no memory. A kernel before 5.11 refuses it, and the descriptors then stay.
+    // SAFETY: the call takes no pointer and closes nothing before exec. A kernel before 5.11 refuses it, and the descriptors then stay.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
     Ok(())
 }
@@ -192,7 +192,7 @@ pub fn is_rerun() -> bool {
     std::env::var_os(ROLE).is_some()
 }
 
-/// Runs the calling test again in a new process for each setup, where this call runs `body` and exits.
+/// Reruns the calling test in one or two processes, of which the first sends.
 fn rerun(setups: &[&Setup], body: impl FnOnce(Side)) -> Vec<Report> {
     rerun_numbered(setups, |role| {
         let socket = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
@@ -200,7 +200,8 @@ fn rerun(setups: &[&Setup], body: impl FnOnce(Side)) -> Vec<Report> {
     })
 }
 
-/// The same for any number of processes. The first two have a socket to each other as their input.
+/// Runs the calling test again in a new process for each setup, where this call runs `body` with the setup's index
+/// and exits. The first two processes have a socket to each other as their input.
 pub(crate) fn rerun_numbered(setups: &[&Setup], body: impl FnOnce(usize)) -> Vec<Report> {
     if let Ok(role) = std::env::var(ROLE) {
         body(role.parse().unwrap());
@@ -226,7 +227,7 @@ pub(crate) fn checked(reports: Vec<Report>) -> Report {
     Report { status: reports[0].status, text: reports.iter().map(|report| report.text.as_str()).collect() }
 }
 
-/// Runs `body` in one new process. A test may use this, or one of the two below, only once.
+/// Runs `body` in one new process. The process runs the whole test again, so a test may start only one such rerun.
 pub fn isolated(setup: &Setup, body: impl FnOnce()) -> Report {
     checked(rerun(&[setup], |_| body()))
 }
@@ -236,7 +237,7 @@ pub fn two_sided(sender: &Setup, receiver: &Setup, body: impl FnOnce(Side)) -> R
     checked(rerun(&[sender, receiver], body))
 }
 
-/// As [`two_sided`], where one side kills itself. Returns the survivor's report.
+/// Runs `body` in a sending and a receiving process, of which one kills itself. Returns the survivor's report.
 pub fn with_a_death(setup: &Setup, body: impl FnOnce(Side)) -> Report {
     checked(survivors(rerun(&[setup, setup], body)))
 }
@@ -249,7 +250,7 @@ pub(crate) fn survivors(mut reports: Vec<Report>) -> Vec<Report> {
 }
 
 pub fn die() -> ! {
-    // SAFETY: it only ends this process.
+    // SAFETY: `raise` takes no pointer, and no handler runs for this signal.
     unsafe { libc::raise(libc::SIGKILL) };
     unreachable!()
 }
@@ -280,7 +281,7 @@ pub fn kib_in(file: &str, field: &str) -> usize {
 
 /// Signals a process that this test started.
 pub fn signal(process: u32, signal: i32) {
-    // SAFETY: it touches no memory.
+    // SAFETY: `kill` takes no pointer.
     assert_eq!(unsafe { libc::kill(process as i32, signal) }, 0);
 }
 

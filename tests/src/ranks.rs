@@ -41,7 +41,7 @@ pub fn in_ranks(setup: &Setup, ranks: usize, body: impl FnOnce(Job)) -> Report {
     checked(run(setup, ranks, body))
 }
 
-/// The same, where one rank kills itself.
+/// Runs `body` in a process for each rank, of which one kills itself. Returns what the survivors printed.
 pub fn in_ranks_with_a_death(setup: &Setup, ranks: usize, body: impl FnOnce(Job)) -> Report {
     checked(survivors(run(setup, ranks, body)))
 }

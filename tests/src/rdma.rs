@@ -13,7 +13,7 @@ pub enum GpuAccess {
     DmaBuf,
 }
 
-/// The adapter's own count. `None` outside the guest.
+/// How many packets an adapter has sent, by its own count. `None` outside the guest.
 pub fn packets_sent(adapter: &str) -> Option<u64> {
     // The kernel answers with a count that is up to 10 ms old.
     std::thread::sleep(std::time::Duration::from_millis(25));
@@ -27,7 +27,7 @@ pub fn on_adapter() -> Option<Setup> {
     on_adapter_with(Ucx::CondaForge)
 }
 
-/// The same with the choice of UCX.
+/// The `ucx` lane alone, on `rxe0`, with this installation of UCX. `None` if the test has to skip.
 pub fn on_adapter_with(ucx: Ucx) -> Option<Setup> {
     if packets_sent("rxe0").is_none() {
         say_skipped("run `make rdma-test`, which boots a guest with Soft-RoCE");
@@ -45,12 +45,12 @@ pub fn on_adapter_with(ucx: Ucx) -> Option<Setup> {
     Some(variables.into_iter().fold(setup, |setup, (name, value)| setup.set(name, value)))
 }
 
-/// With tests/doubles/peer_memory.c.
+/// Preloads tests/doubles/peer_memory.c, which lets an adapter take the fake driver's memory.
 pub fn with_verbs_double(setup: Setup) -> Setup {
     setup.set("LD_PRELOAD", built("doubles/rdma/peer_memory.so"))
 }
 
-/// The same as [`on_adapter`], with the fake driver.
+/// The `ucx` lane alone, on `rxe0`, with the fake CUDA driver. `None` if the test has to skip.
 pub fn with_gpu(access: GpuAccess) -> Option<Setup> {
     const MODULE: &str = "mount -t tmpfs none /sys/module && mkdir /sys/module/nvidia_peermem && \
                           : >/sys/module/nvidia_peermem/version && exec \"$@\"";

@@ -33,13 +33,13 @@ impl AsMut<[u8]> for Shareable {
 
 impl Drop for Shareable {
     fn drop(&mut self) {
-        // SAFETY: it is not used again.
+        // SAFETY: the pointer came from `shareable::allocate`, and goes with this value.
         unsafe { shareable::free(self.0) }.unwrap();
     }
 }
 
 impl Storage {
-    /// It is filled with [`UNTOUCHED`].
+    /// New memory, filled with [`UNTOUCHED`].
     pub fn new(memory: Memory, len: usize) -> Self {
         let mut storage = match memory {
             Memory::Host => Self::host(vec![0; len]),
@@ -63,7 +63,7 @@ impl Storage {
         }
     }
 
-    /// As NCCL names it.
+    /// The kind of this memory, as NCCL names it.
     pub fn kind(&self) -> c_int {
         if matches!(self, Self::Host(..)) { PTR_HOST } else { PTR_CUDA }
     }

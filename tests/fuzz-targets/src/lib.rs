@@ -1,4 +1,4 @@
-//! What must hold for any input to each parser. libFuzzer and tests/tests/fuzz.rs both run these.
+//! What must hold for any input to each parser. libFuzzer and tests/tests/source/fuzz.rs both run these.
 
 mod frames;
 mod puts;

@@ -14,10 +14,13 @@ use crate::process::{die, signal};
 use crate::ranks::{Job, in_ranks, in_ranks_with_a_death};
 use crate::{assert_same, eventually, patience, pattern};
 
+/// NCCL's setting without which the newer tables offer no device.
 pub const GIN_KERNELS: &str = "NCCL_SYM_GIN_KERNELS_ENABLE";
 
+/// The length of a window in the scenarios with a fault.
 pub const LEN: usize = 1 << 20;
 
+/// Puts and gets each size between all ranks, and closes the group.
 /// Each rank has a slot for its own data, and then one for each rank's. Its window is longer the higher its rank.
 pub fn all_to_all(job: &Job, table: Table, coll: Coll, memory: Memory, sizes: &[usize]) {
     const GUARD: usize = 16;

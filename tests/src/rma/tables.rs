@@ -34,7 +34,8 @@ pub enum Table {
 /// Makes the call that is listed for the table's version.
 macro_rules! call {
     ($table:expr, $t:ident, $($($version:ident)|+ => $call:expr),+ $(,)?) => {
-        // SAFETY: see the top of this file. Each output is a live local.
+        // SAFETY: the plugin checks each handle, a `Window` keeps its memory while it is registered, and each output
+        // is a live local.
         unsafe { match $table { $($(Table::$version($t) => $call,)+)+ } }
     };
     ($table:expr, $t:ident, any $call:expr) => { call!($table, $t, V11 | V12 | V13 | V14 | V17 => $call) };
@@ -82,7 +83,7 @@ impl Table {
         })
     }
 
-    /// NCCL 2.29.7 gives no context here.
+    /// A new listener and its handle. It passes no context, as NCCL 2.29.7 does.
     pub fn listen(self) -> (Opaque, Handle) {
         let mut handle = [0xAB; HANDLE_BYTES];
         let listener = output(null_mut(), |out| {
@@ -91,7 +92,7 @@ impl Table {
         (listener.unwrap(), handle)
     }
 
-    /// It closes the listener either way.
+    /// Joins the ranks that have these handles. It closes the listener whether or not that succeeds.
     pub fn connect(
         self,
         listener: Opaque,
@@ -160,7 +161,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// For a signal alone.
+    /// A transfer of no data, for a signal alone.
     pub fn nothing(rank: usize) -> Self {
         Self { rank, queue: 0, from: NOWHERE, to: NOWHERE, len: 0 }
     }
@@ -174,7 +175,7 @@ pub struct Coll {
 }
 
 impl Coll {
-    /// GPU memory comes with a DMA-BUF.
+    /// Registers memory as NCCL does, in which GPU memory comes with a DMA-BUF.
     fn register(self, storage: Storage, len: usize, flags: u64) -> Window {
         let (raw, data, kind, mut for_kernels) =
             (self.raw, storage.address() as Opaque, storage.kind(), null_mut());
@@ -241,7 +242,7 @@ impl Coll {
         })
     }
 
-    /// A flush follows it, which must need no request.
+    /// Starts a get and then a flush, which must need no request.
     pub fn get(
         self,
         Transfer { rank, queue, from: (from, x), to: (to, y), len }: Transfer,
@@ -266,7 +267,7 @@ impl Coll {
         output(-1, |done| call!(self.table, t, any(t.test)(self.raw, request, done))).map(|done| done != 0)
     }
 
-    /// Only `test` makes progress meanwhile.
+    /// Waits for a request. Only `test` makes progress meanwhile.
     pub fn wait(self, request: Opaque) -> Outcome<()> {
         eventually(|| self.test(request).map(|is_done| is_done.then_some(())).transpose())
     }
@@ -290,7 +291,7 @@ impl Coll {
         )
     }
 
-    /// As after an abort, whatever is still open.
+    /// Closes the group with whatever is still open, as NCCL does after an abort.
     pub fn close(self) -> Outcome<()> {
         output((), |()| call!(self.table, t, any(t.close_coll)(self.raw)))
     }

@@ -60,17 +60,17 @@ impl Job {
         Self { setup: self.setup.clone().set(name, value), ..self.clone() }
     }
 
-    /// With all of another setup too.
+    /// Adds all of another setup.
     pub fn within(&self, place: &Setup) -> Self {
         Self { setup: self.setup.clone().within(place), ..self.clone() }
     }
 
-    /// With UCX's default hooks, which leave `malloc` to glibc.
+    /// Restores UCX's default hooks, which leave `malloc` to glibc.
     pub fn with_default_hooks(&self) -> Self {
         self.set("UCX_MEM_MMAP_HOOK_MODE", "bistro")
     }
 
-    /// So that `mallinfo2` counts every block that is in use, and no freed one in malloc's thread cache.
+    /// Has `mallinfo2` count every block that is in use, and no freed one in malloc's thread cache.
     pub fn counting_the_heap(&self) -> Self {
         self.with_default_hooks().set("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
     }
@@ -84,7 +84,7 @@ impl Job {
         self.try_run_in(&[Setup::default()], scenarios)
     }
 
-    /// The ranks take the places in turn.
+    /// Each rank's report, however it ended. The ranks take the setups of `places` in turn.
     pub fn try_run_in(&self, places: &[Setup], scenarios: &str) -> Vec<Report> {
         let suffix = if self.load == Load::Linked { "-linked" } else { "" };
         let (program, scratch) =
@@ -107,7 +107,7 @@ impl Job {
         run_together((0..self.ranks).map(command).collect(), &scratch)
     }
 
-    /// What all ranks printed. They must succeed.
+    /// Runs the scenarios, and returns what all ranks printed. Each rank must succeed.
     #[track_caller]
     pub fn run(&self, scenarios: &str) -> Report {
         eprintln!(

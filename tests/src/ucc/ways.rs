@@ -12,8 +12,9 @@ pub enum Way {
     CudaStaged,
     Tcp,
     Ucx,
-    /// These two need the Soft-RoCE guest.
+    /// Host memory on an adapter of the Soft-RoCE guest.
     Rdma,
+    /// GPU memory on an adapter of the Soft-RoCE guest.
     GpuDirect,
 }
 
@@ -21,7 +22,7 @@ impl Way {
     pub const ALL: [Self; 7] =
         [Self::Pulled, Self::Staged, Self::Shareable, Self::Cuda, Self::CudaStaged, Self::Tcp, Self::Ucx];
 
-    /// The lane that counts its bytes.
+    /// The lane that counts this way's bytes.
     pub fn lane(self) -> &'static str {
         match self {
             Self::Pulled | Self::Staged | Self::Shareable => "shm",
@@ -32,12 +33,12 @@ impl Way {
         }
     }
 
-    /// The lane that carries its records, and that a lost peer is reported on.
+    /// The lane that carries this way's records, and that a lost peer is reported on.
     pub fn control(self) -> &'static str {
         if matches!(self.lane(), "tcp" | "ucx") { self.lane() } else { "shm" }
     }
 
-    /// `None` if the test has to skip.
+    /// A job whose blocks take this way. `None` if the test has to skip.
     pub fn job(self) -> Option<Job> {
         let job = Job { program: "fault-client", ..Job::on(NEWEST)? };
         let job = job.set("PUTLANE_STAGING", "256K").set("JOB_LONG_BLOCK", (1 << 20).to_string());

@@ -1,4 +1,4 @@
-//! Real NCCL under MPS, which `make gpu-test` starts for every program named gpu_mps_*.
+//! Real NCCL under MPS, which `make gpu-test` starts for every module named `mps_*`.
 
 use putlane_tests::command::bench_as_job;
 use putlane_tests::nccl::{assert_exact, minor_release, on_lane, ranks_of, through_putlane_run};

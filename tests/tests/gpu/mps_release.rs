@@ -62,7 +62,7 @@ fn assert_chose(log: &str, expected: impl Fn(u64) -> &'static str) {
     }
 }
 
-/// For two ranks.
+/// The protocol that our tuner chooses for two ranks.
 fn steered(bytes: u64) -> &'static str {
     if bytes <= 32 * KIB { "LL" } else { "SIMPLE" }
 }

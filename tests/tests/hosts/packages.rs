@@ -35,7 +35,7 @@ fn files(tree: &Path) -> Vec<String> {
     files
 }
 
-/// For a mount namespace of its own.
+/// A script for a mount namespace of its own, which makes UCX and the CUDA driver empty files.
 const HIDE_UCX_AND_CUDA: &str =
     "for file in $(/sbin/ldconfig -p | awk '/lib(ucp|cuda)\\.so/ { print $NF }'); do
     mount --bind /dev/null $file || exit; done";

@@ -177,9 +177,9 @@ fn each_bad_argument_gets_one_line_and_breaks_nothing() {
             ]
         };
         assert_eq!(outcomes, [Some(INTERNAL_ERROR); 15]);
-        // SAFETY: NCCL's teardown passes these after a failed connect.
+        // NCCL's teardown passes these after a failed connect.
         assert_eq!(
-            // SAFETY: teardown may pass NULL.
+            // SAFETY: both calls promise to take NULL for nothing.
             unsafe { plugin.deregister(null_mut(), null_mut()).and(plugin.close_send(null_mut())) },
             Ok(())
         );

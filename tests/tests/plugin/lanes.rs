@@ -1,5 +1,5 @@
 //! The conformance suite on each real lane, through the built plugin and between two processes.
-//! GPU buffers here are the fake driver's; gpu_lanes.rs runs the same on a real one.
+//! GPU buffers here are the fake driver's; the `gpu` program runs the same on a real one.
 
 use putlane_tests::conformance::{End, every_size_arrives_and_nothing_beside_it};
 use putlane_tests::hosts::Ucx;

@@ -1,5 +1,5 @@
 //! The tuner, the refusal of LL128, and ranks that disagree, with the plugin called as NCCL calls it.
-//! `gpu_mps_release` shows the same inside each real NCCL.
+//! `mps_release` in the `gpu` program shows the same inside each real NCCL.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;

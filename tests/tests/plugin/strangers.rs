@@ -97,7 +97,7 @@ fn a_crowd_of_1023_real_peers_is_not_taken_for_strangers(lane: OnLane) {
 #[test]
 fn the_only_file_is_a_socket_for_its_owner() {
     isolated(&Setup::default(), || {
-        // SAFETY: it touches no memory.
+        // SAFETY: `umask` takes no pointer.
         unsafe { libc::umask(0) };
         let files = || count_entries(&std::env::var("PUTLANE_DIR").unwrap());
         let (plugin, mut handle, before) = (start(), [0; HANDLE_BYTES], files());

@@ -67,7 +67,7 @@ fn connect<'a>(
         }
         senders.iter().chain(&receivers).all(Option::is_some).then_some(())
     });
-    // SAFETY: they are not used again.
+    // SAFETY: each listener is open, and is not used again.
     listeners.into_iter().for_each(|listener| unsafe { plugin.close_listen(listener) }.unwrap());
     let comms = |ends: Vec<Option<_>>, sends| {
         ends.into_iter().map(|raw| Comm::new(plugin, raw.unwrap(), sends, None)).collect()
@@ -234,7 +234,7 @@ fn a_deregistration_stops_its_puts_and_no_others(setup: Option<Setup>, memory: M
             doomed.write(buffer, &vec![UNTOUCHED; LEN]);
             side.meet();
             assert_same(&doomed.read(buffer), &vec![UNTOUCHED; LEN]);
-            // SAFETY: as above.
+            // SAFETY: the comm is open, and `kept` is its own registration.
             unsafe { plugin.deregister(other.raw, kept) }.unwrap();
         }
         stream::run(&mut other, side.sends, 1, 20, 100, drop).unwrap();

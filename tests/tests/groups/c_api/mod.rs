@@ -6,7 +6,7 @@ mod scenarios;
 
 use putlane_tests::needs::has_tool;
 
-/// They are built as a user builds them.
+/// Whether make has built the examples, which it does through pkg-config as a user would.
 fn has_examples() -> bool {
     has_tool("pkg-config", "pkg-config --version")
 }
