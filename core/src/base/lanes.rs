@@ -2,8 +2,7 @@
 
 use core::ffi::CStr;
 
-use crate::Error;
-use crate::base::codec::{Reader, Writer};
+use serde::{Deserialize, Serialize};
 
 /// A way to move bytes. The numbers are part of the exported handle's format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,7 +32,7 @@ impl LaneId {
         self.c_name().to_str().unwrap_or_default()
     }
 
-    /// The same, for C.
+    /// The name that settings and logs use, as a C string.
     pub fn c_name(self) -> &'static CStr {
         match self {
             Self::Cuda => c"cuda",
@@ -58,12 +57,12 @@ pub struct LaneSet(u8);
 impl LaneSet {
     /// This set and `lane`.
     #[must_use]
-    pub fn with(self, lane: impl Into<LaneId>) -> Self {
-        Self(self.0 | 1 << lane.into() as u8)
+    pub fn with(self, lane: LaneId) -> Self {
+        Self(self.0 | 1 << lane as u8)
     }
 
     /// Whether `lane` is in the set.
-    pub fn has(self, lane: impl Into<LaneId>) -> bool {
+    pub fn has(self, lane: LaneId) -> bool {
         self.with(lane) == self
     }
 
@@ -88,7 +87,7 @@ impl LaneSet {
 }
 
 /// How one side can reach other machines.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reach {
     pub ucx: bool,
     /// Whether `ucx` would run on an RDMA adapter.
@@ -101,10 +100,6 @@ pub struct Reach {
 }
 
 impl Reach {
-    /// That of a putlane which does not state its own.
-    pub const UCX_ALONE: Self =
-        Self { ucx: true, rdma: false, tcp: false, shares_workers: false, traffic_class: None };
-
     /// The best lane that both sides have.
     pub fn lane_with(self, other: Self) -> Option<LaneId> {
         match (self.ucx && other.ucx, self.rdma && other.rdma, self.tcp && other.tcp) {
@@ -112,20 +107,6 @@ impl Reach {
             (_, _, true) => Some(LaneId::Tcp),
             (false, _, false) => None,
         }
-    }
-
-    /// A later form of the `tcp` lane's frames must take a bit of its own.
-    pub(crate) fn write(self, out: &mut Writer) {
-        let flags = [self.ucx, self.rdma, self.tcp, self.shares_workers, self.traffic_class.is_some()];
-        out.put(&[flags.into_iter().rev().fold(0, |bits, flag| bits << 1 | u8::from(flag))]);
-        out.put(self.traffic_class.as_slice());
-    }
-
-    pub(crate) fn read(reader: &mut Reader) -> Result<Self, Error> {
-        let bits = reader.u8()?;
-        let [ucx, rdma, tcp, shares_workers, has_class] = core::array::from_fn(|bit| bits >> bit & 1 != 0);
-        let traffic_class = if has_class { Some(reader.u8()?) } else { None };
-        Ok(Self { ucx, rdma, tcp, shares_workers, traffic_class })
     }
 }
 
@@ -137,13 +118,14 @@ mod tests {
     fn ucx_is_for_rdma_and_for_those_who_have_nothing_else() {
         let plain = Reach { ucx: true, tcp: true, ..Reach::default() };
         let (rdma, tcp_alone) = (Reach { rdma: true, ..plain }, Reach { ucx: false, ..plain });
+        let ucx_alone = Reach { tcp: false, ..plain };
         for (one, other, lane) in [
             (rdma, rdma, Some(LaneId::Ucx)),
             (rdma, plain, Some(LaneId::Tcp)),
             (plain, plain, Some(LaneId::Tcp)),
             (rdma, tcp_alone, Some(LaneId::Tcp)),
-            (plain, Reach::UCX_ALONE, Some(LaneId::Ucx)),
-            (tcp_alone, Reach::UCX_ALONE, None),
+            (plain, ucx_alone, Some(LaneId::Ucx)),
+            (tcp_alone, ucx_alone, None),
         ] {
             assert_eq!([one.lane_with(other), other.lane_with(one)], [lane; 2]);
         }

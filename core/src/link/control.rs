@@ -2,20 +2,22 @@
 
 use core::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 
+use serde::{Deserialize, Serialize};
+
 use crate::Error;
 use crate::base::codec::Format;
 use crate::base::lanes::Reach;
-use crate::base::table::Key;
+use crate::memory::region::RegionKey;
 
-/// Covers the control messages, the layout of the shared segment and the put protocol's records.
-const VERSION: u16 = 2;
+/// Covers the control messages, the layout of the shared segment, and the records and frames of both put protocols.
+const VERSION: u16 = 3;
 /// The envelope of an [`Invitation`].
 pub const INVITATION: Format = Format { name: "connection handle", magic: *b"PLch", version: VERSION };
 /// The envelope of a [`ControlMessage`].
-pub const CONTROL: Format = Format { name: "connection greeting", magic: *b"PLgr", version: VERSION };
+pub const CONTROL: Format = Format { name: "control message", magic: *b"PLgr", version: VERSION };
 
 /// Admits its holder to one listener.
-#[derive(Clone, Copy, Debug, Eq)]
+#[derive(Clone, Copy, Debug, Eq, Serialize, Deserialize)]
 pub struct Secret(pub [u8; 16]);
 
 impl PartialEq for Secret {
@@ -69,7 +71,7 @@ impl Invitation {
 }
 
 /// What each side says about itself when a connection is made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PeerInfo<'a> {
     /// Host and process, for log lines.
     pub name: &'a str,
@@ -78,7 +80,7 @@ pub struct PeerInfo<'a> {
 }
 
 /// A random word in the sender's private memory, by which the receiver tries whether it can read there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PullProbe {
     /// The sender's process id, as it sees it.
     pub process: u32,
@@ -89,7 +91,7 @@ pub struct PullProbe {
 }
 
 /// What one member of a mesh tells another, outside the data path.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MeshMessage {
     /// Its rank. This comes first.
     Rank(u64),
@@ -110,116 +112,50 @@ pub enum MeshMessage {
 }
 
 /// One message on a connection's socket.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ControlMessage<'a> {
-    /// The connecting side's first words. It waits to be admitted before it spends anything.
-    Knock(Secret),
-    /// The listener's answer, with the size of its staging ring. On one machine the segment comes with it.
-    Welcome(PeerInfo<'a>, u32),
-    /// The connecting side's reply.
+    /// The connecting side's first message, with its lanes to other machines if it calls from one. It waits to be admitted
+    /// before it spends anything.
+    ConnectRequest(Secret, Reach),
+    /// The listener's answer. On one machine the segment's descriptor comes with it.
+    ConnectReply {
+        #[serde(borrow)]
+        peer: PeerInfo<'a>,
+        /// The listener's lanes to other machines. From these and the caller's, both sides choose the same.
+        reach: Reach,
+        staging_bytes: u32,
+    },
+    /// The connecting side's last message of the set-up.
     Hello(PeerInfo<'a>),
     /// The connection has failed on the other side, for this reason.
     Failure(&'a str),
-    /// An encoded [`MemoryHandle`](crate::memory::export::MemoryHandle). Shareable host memory and VMM memory bring a descriptor.
+    /// An encoded [`MemoryHandle`](crate::memory::export::MemoryHandle). Shareable host memory and VMM memory bring a
+    /// descriptor.
     Export(&'a [u8]),
     /// The sender has mapped this region and will write it directly.
-    Imported(Key),
+    Imported(RegionKey),
     /// This region is gone.
-    Revoke(Key),
-    /// For the user of the other end.
+    Revoke(RegionKey),
+    /// A message for the mesh that uses the other end.
     Mesh(MeshMessage),
-    /// The sender lets the receiver pull. The receiver repeats this if it can.
-    Pulls(PullProbe),
-    /// An encoded [group message](crate::group::Message), for the user of the other end.
+    /// An encoded [`Message`](crate::group::Message) for the group that uses the other end.
     Group(&'a [u8]),
-    /// A knock from another machine, which says what lanes the caller has. The first release reads it as a plain one.
-    RemoteKnock(Secret, Reach),
-    /// The welcome of a listener that has chosen `tcp`, which it does only if the knock named that lane.
-    TcpWelcome(PeerInfo<'a>, u32),
-    /// The welcome of a listener that shares its RDMA workers, which it does only if the knock said that the caller can.
-    RdmaWelcome(PeerInfo<'a>, u32),
-    /// On such a connection, the sender wants to put into the staging ring.
+    /// On `shm`, the sender lets the receiver pull. The receiver repeats this if it can.
+    Pulls(PullProbe),
+    /// On shared RDMA workers, the sender wants to put into the staging ring.
     StagingWanted,
-    /// The answer: that ring's address, and its remote keys.
+    /// The address of the receiver's staging ring, and its remote keys.
     Staging(u64, &'a [u8]),
 }
 
 impl<'a> ControlMessage<'a> {
     /// Writes the message at the start of `out` and returns it.
     pub fn encode<'o>(&self, out: &'o mut [u8]) -> Result<&'o [u8], Error> {
-        CONTROL.seal(out, |body| {
-            match *self {
-                Self::Knock(secret) => body.put(&[0]).put(&secret.0),
-                Self::Welcome(_, staging_bytes) => body.put(&[1]).put(&staging_bytes.to_le_bytes()),
-                Self::RemoteKnock(secret, reach) => {
-                    reach.write(body.put(&[0]).put(&secret.0));
-                    &mut *body
-                }
-                Self::RdmaWelcome(_, staging_bytes) => body.put(&[12]).put(&staging_bytes.to_le_bytes()),
-                Self::StagingWanted => body.put(&[13]),
-                Self::Staging(address, keys) => body.put(&[14]).u64(address).blob(keys),
-                Self::TcpWelcome(_, staging_bytes) => body.put(&[11]).put(&staging_bytes.to_le_bytes()),
-                Self::Hello(_) => body.put(&[2]),
-                Self::Failure(reason) => body.put(&[3]).blob(reason.as_bytes()),
-                Self::Export(handle) => body.put(&[4]).blob(handle),
-                Self::Group(message) => body.put(&[32]).blob(message),
-                Self::Imported(region) => body.put(&[5]).u64(region.to_bits()),
-                Self::Revoke(region) => body.put(&[6]).u64(region.to_bits()),
-                Self::Mesh(MeshMessage::Rank(rank)) => body.put(&[7]).u64(rank),
-                Self::Mesh(MeshMessage::Declined { label, posted }) => body.put(&[8]).u64(label).u64(posted),
-                Self::Mesh(MeshMessage::Unmapped { mapping, posted }) => {
-                    body.put(&[9]).u64(mapping).u64(posted)
-                }
-                Self::Pulls(PullProbe { process, address, value }) => {
-                    body.put(&[10]).put(&process.to_le_bytes()).u64(address).u64(value)
-                }
-            };
-            if let Self::Welcome(side, _)
-            | Self::TcpWelcome(side, _)
-            | Self::RdmaWelcome(side, _)
-            | Self::Hello(side) = self
-            {
-                body.blob(side.name.as_bytes()).blob(side.lane_address);
-            }
-        })
+        CONTROL.encode(self, out)
     }
 
     /// Parses the message at the start of `bytes`.
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Error> {
-        let mut body = CONTROL.open(bytes)?;
-        let peer_info = |body: &mut crate::base::codec::Reader<'a>| {
-            Ok(PeerInfo { name: body.text()?, lane_address: body.blob()? })
-        };
-        Ok(match body.u8()? {
-            0 => match Secret(body.array()?) {
-                secret if body.is_empty() => Self::Knock(secret),
-                secret => Self::RemoteKnock(secret, Reach::read(&mut body)?),
-            },
-            1 => {
-                let staging_bytes = body.u32()?;
-                Self::Welcome(peer_info(&mut body)?, staging_bytes)
-            }
-            2 => Self::Hello(peer_info(&mut body)?),
-            3 => Self::Failure(body.text()?),
-            4 => Self::Export(body.blob()?),
-            5 => Self::Imported(Key::from_bits(body.u64()?)),
-            6 => Self::Revoke(Key::from_bits(body.u64()?)),
-            7 => Self::Mesh(MeshMessage::Rank(body.u64()?)),
-            8 => Self::Mesh(MeshMessage::Declined { label: body.u64()?, posted: body.u64()? }),
-            9 => Self::Mesh(MeshMessage::Unmapped { mapping: body.u64()?, posted: body.u64()? }),
-            10 => Self::Pulls(PullProbe { process: body.u32()?, address: body.u64()?, value: body.u64()? }),
-            11 => {
-                let staging_bytes = body.u32()?;
-                Self::TcpWelcome(peer_info(&mut body)?, staging_bytes)
-            }
-            12 => {
-                let staging_bytes = body.u32()?;
-                Self::RdmaWelcome(peer_info(&mut body)?, staging_bytes)
-            }
-            13 => Self::StagingWanted,
-            14 => Self::Staging(body.u64()?, body.blob()?),
-            32 => Self::Group(body.blob()?),
-            _ => return Err(body.damaged()),
-        })
+        CONTROL.decode(bytes)
     }
 }

@@ -3,8 +3,7 @@
 use crate::Error;
 use crate::base::codec::Format;
 use crate::base::lanes::LaneId;
-use crate::base::table::Key;
-use crate::memory::region::{MemoryKind, Span};
+use crate::memory::region::{MemoryKind, RegionKey, Span};
 
 /// The envelope of an exported handle.
 pub const FORMAT: Format = Format { name: "exported memory handle", magic: *b"PLmh", version: 1 };
@@ -15,7 +14,7 @@ pub struct MemoryHandle<'a> {
     /// The random id of the library instance that owns the memory.
     pub owner: u64,
     /// The owner's name for the region.
-    pub region: Key,
+    pub region: RegionKey,
     /// Where the memory lives.
     pub kind: MemoryKind,
     /// The registered addresses, in the owner's address space.
@@ -30,7 +29,7 @@ pub struct MemoryHandle<'a> {
 
 impl<'a> MemoryHandle<'a> {
     /// A handle without keys, of a region that is its own allocation.
-    pub fn new(owner: u64, region: Key, kind: MemoryKind, span: Span) -> Self {
+    pub fn new(owner: u64, region: RegionKey, kind: MemoryKind, span: Span) -> Self {
         Self { owner, region, kind, span, allocation: span, buffer_id: 0, keys: Default::default() }
     }
 
@@ -60,12 +59,12 @@ impl<'a> MemoryHandle<'a> {
         })
     }
 
-    /// Parses the handle at the start of `bytes`. Keys of lanes that this build lacks are passed over.
+    /// Parses the handle at the start of `bytes`.
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Error> {
         let mut body = FORMAT.open(bytes)?;
         let mut handle = Self {
             owner: body.u64()?,
-            region: Key::from_bits(body.u64()?),
+            region: RegionKey::from_bits(body.u64()?),
             kind: match body.u8()? {
                 0 => MemoryKind::Host,
                 1 => MemoryKind::Gpu,
@@ -78,9 +77,7 @@ impl<'a> MemoryHandle<'a> {
         };
         while !body.is_empty() {
             let (lane, key) = (body.u8()?, body.blob()?);
-            if let Some(place) = handle.keys.get_mut(usize::from(lane)) {
-                *place = key;
-            }
+            *handle.keys.get_mut(usize::from(lane)).ok_or(body.damaged())? = key;
         }
         Ok(handle)
     }

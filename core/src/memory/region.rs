@@ -1,7 +1,7 @@
-//! Registered memory, and the bounds check that every access goes through.
+//! The names of registered memory, and the bounds check that every access goes through.
 
 use crate::Error;
-use crate::base::table::{Key, Slot, Storage, Table};
+use crate::base::table::Key;
 
 /// Names a region, in its own process and in the handles that peers get.
 pub type RegionKey = Key;
@@ -50,52 +50,6 @@ impl Span {
     }
 }
 
-/// One registration, with whatever the lanes keep for it.
-pub struct Region<T> {
-    /// The registered addresses.
-    pub span: Span,
-    /// Where they live.
-    pub kind: MemoryKind,
-    /// The lanes' own state.
-    pub state: T,
-}
-
-/// The registrations of one owner. Ranges may overlap; each has its own key.
-pub struct RegionTable<T, S>(Table<Key, Region<T>, S>);
-
-impl<T, S: Default> Default for RegionTable<T, S> {
-    fn default() -> Self {
-        Self(Table::default())
-    }
-}
-
-impl<T, S: Storage<Slot<Region<T>>>> RegionTable<T, S> {
-    const STALE: Error = Error::Stale("memory handle");
-
-    /// Adds a region.
-    pub fn register(&mut self, region: Region<T>) -> Result<Key, Error> {
-        Span { base: 0, len: u64::MAX }.offset_of(region.span)?;
-        self.0.insert(region).map_err(|_| Error::Full("region table"))
-    }
-
-    /// Removes a region.
-    pub fn deregister(&mut self, key: Key) -> Result<Region<T>, Error> {
-        self.0.remove(key).ok_or(Self::STALE)
-    }
-
-    /// The region, whatever part of it is meant.
-    pub fn get_mut(&mut self, key: Key) -> Result<&mut Region<T>, Error> {
-        self.0.get_mut(key).ok_or(Self::STALE)
-    }
-
-    /// The region, provided that `access` lies inside it.
-    pub fn access(&mut self, key: Key, access: Span) -> Result<&mut Region<T>, Error> {
-        let region = self.get_mut(key)?;
-        region.span.offset_of(access)?;
-        Ok(region)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -112,18 +66,5 @@ mod tests {
         for outside in [span(99, 1), span(100, 51), span(151, 0), span(120, u64::MAX), span(u64::MAX, 2)] {
             assert!(!region.contains(outside), "{outside:?}");
         }
-    }
-
-    #[test]
-    fn access_needs_a_live_key_and_a_range_inside() {
-        let mut table = RegionTable::<(), heapless::Vec<_, 1>>::default();
-        let region = |span| Region { span, kind: MemoryKind::Host, state: () };
-        assert!(table.register(region(span(u64::MAX, 2))).is_err());
-        let key = table.register(region(span(100, 50))).unwrap();
-        assert_eq!(table.register(region(span(0, 1))), Err(Error::Full("region table")));
-        assert!(table.access(key, span(110, 40)).is_ok());
-        assert!(matches!(table.access(key, span(110, 41)), Err(Error::OutOfRange { .. })));
-        table.deregister(key).unwrap();
-        assert!(matches!(table.access(key, span(110, 1)), Err(Error::Stale(_))));
     }
 }

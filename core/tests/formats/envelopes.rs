@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use putlane_core::Error;
 use putlane_core::base::codec::Format;
-use putlane_core::base::lanes::LaneId;
+use putlane_core::base::lanes::{LaneId, Reach};
 use putlane_core::base::table::Key;
 use putlane_core::link::control::{CONTROL, ControlMessage, INVITATION, Invitation, PeerInfo, Secret};
 use putlane_core::memory::export::{self, MemoryHandle};
@@ -70,7 +70,8 @@ proptest! {
     fn control_messages_come_back_whole(secret: [u8; 16], name in ".{0,30}", bytes in vec(any::<u8>(), 0..300), number: u64) {
         let (side, key) = (PeerInfo { name: &name, lane_address: &bytes }, Key::from_bits(number));
         let messages = [
-            ControlMessage::Knock(Secret(secret)), ControlMessage::Welcome(side, number as u32), ControlMessage::Hello(side),
+            ControlMessage::ConnectRequest(Secret(secret), Reach::default()), ControlMessage::Hello(side),
+            ControlMessage::ConnectReply { peer: side, reach: Reach::default(), staging_bytes: number as u32 },
             ControlMessage::Failure(&name), ControlMessage::Export(&bytes), ControlMessage::Imported(key), ControlMessage::Revoke(key),
         ];
         for message in messages {
@@ -119,16 +120,16 @@ fn another_version_is_refused_by_name() {
     }
 }
 
-/// Peers of different releases exchange these. A change here needs a new version number.
+/// Peers exchange these. A change here needs a new version number.
 #[test]
 fn the_current_versions_have_these_bytes() {
     let hex = samples().map(|bytes| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>());
     let expected = [
         "504c6d680100520001000000000000000200000000000000010300000000000000040000000000000005000000000000\
          0006000000000000000700000000000000000200010203010003f56d82d2d8e6cd94",
-        "504c636802003a0007070707070707070707070707070707090000000000000000000000000000000000ffff7f000001\
-         0201b40b437b860b95bd",
-        "504c677202001900020300613a31010005b604fdaafac620ea",
+        "504c636803003a0007070707070707070707070707070707090000000000000000000000000000000000ffff7f000001\
+         0201e71adbda0963e10a",
+        "504c6772030017000203613a31010509ee83b0c79e85f8",
         "504c6e74020033000102030400000000000000050000000000000006000000000000000700000000000000b07f1b8ff7\
          2c0485",
     ];

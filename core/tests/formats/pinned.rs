@@ -1,4 +1,4 @@
-//! The bytes of each format's body. Peers of different releases exchange these, so a change needs a new version.
+//! The bytes of each format's body. Peers exchange these, so a change needs a new version.
 //!
 //! The envelope around a body is pinned in `envelopes`.
 
@@ -41,32 +41,32 @@ pub fn assert_sealed(format: &Format, sealed: &[u8], header: &str, body: &str) {
 #[test]
 fn control_messages() {
     let (peer, region) = (PeerInfo { name: "a:1", lane_address: &[5] }, Key::from_bits(3));
+    let on_tcp = Reach { tcp: true, ..Reach::default() };
     let on_rdma = Reach { ucx: true, rdma: true, tcp: false, shares_workers: true, traffic_class: Some(96) };
     for (message, body) in [
-        (ControlMessage::Knock(Secret([7; 16])), "00 07070707070707070707070707070707"),
-        (ControlMessage::Welcome(peer, 2), "01 02000000 0300 613a31 0100 05"),
         (
-            ControlMessage::RemoteKnock(Secret([7; 16]), Reach { ucx: true, tcp: true, ..Reach::default() }),
-            "00 07070707070707070707070707070707 05",
+            ControlMessage::ConnectRequest(Secret([7; 16]), on_rdma),
+            "00 07070707070707070707070707070707 01 01 00 01 0160",
         ),
-        (ControlMessage::TcpWelcome(peer, 2), "0b 02000000 0300 613a31 0100 05"),
-        (ControlMessage::RemoteKnock(Secret([7; 16]), on_rdma), "00 07070707070707070707070707070707 1b 60"),
-        (ControlMessage::RdmaWelcome(peer, 2), "0c 02000000 0300 613a31 0100 05"),
-        (ControlMessage::StagingWanted, "0d"),
-        (ControlMessage::Staging(4, &[9]), "0e #4 0100 09"),
-        (ControlMessage::Hello(peer), "02 0300 613a31 0100 05"),
-        (ControlMessage::Failure("no"), "03 0200 6e6f"),
-        (ControlMessage::Export(&[9]), "04 0100 09"),
-        (ControlMessage::Imported(region), "05 #3"),
-        (ControlMessage::Revoke(region), "06 #3"),
-        (ControlMessage::Mesh(MeshMessage::Rank(1)), "07 #1"),
-        (ControlMessage::Mesh(MeshMessage::Declined { label: 1, posted: 2 }), "08 #1 #2"),
-        (ControlMessage::Mesh(MeshMessage::Unmapped { mapping: 1, posted: 2 }), "09 #1 #2"),
-        (ControlMessage::Pulls(PullProbe { process: 1, address: 2, value: 3 }), "0a 01000000 #2 #3"),
-        (ControlMessage::Group(&[9]), "20 0100 09"),
+        (
+            ControlMessage::ConnectReply { peer, reach: on_tcp, staging_bytes: 258 },
+            "01 03613a31 0105 00 00 01 00 00 8202",
+        ),
+        (ControlMessage::Hello(peer), "02 03613a31 0105"),
+        (ControlMessage::Failure("no"), "03 026e6f"),
+        (ControlMessage::Export(&[9]), "04 0109"),
+        (ControlMessage::Imported(region), "05 03"),
+        (ControlMessage::Revoke(region), "06 03"),
+        (ControlMessage::Mesh(MeshMessage::Rank(1)), "07 00 01"),
+        (ControlMessage::Mesh(MeshMessage::Declined { label: 1, posted: 2 }), "07 01 01 02"),
+        (ControlMessage::Mesh(MeshMessage::Unmapped { mapping: 1, posted: 2 }), "07 02 01 02"),
+        (ControlMessage::Group(&[9]), "08 0109"),
+        (ControlMessage::Pulls(PullProbe { process: 1, address: 2, value: 3 }), "09 01 02 03"),
+        (ControlMessage::StagingWanted, "0a"),
+        (ControlMessage::Staging(4, &[9]), "0b 04 0109"),
     ] {
         let sealed = message.encode(&mut [0; 128]).unwrap().to_vec();
-        assert_sealed(&CONTROL, &sealed, "PLgr\x02\0", body);
+        assert_sealed(&CONTROL, &sealed, "PLgr\x03\0", body);
         assert_eq!(ControlMessage::decode(&sealed), Ok(message));
     }
 }
@@ -189,6 +189,14 @@ impl ReceiveLane for Tap<'_> {
 
     fn poll(&mut self, _: &mut ()) -> Result<bool, Error> {
         Ok(true)
+    }
+
+    fn fill(&mut self, _: &(), _: &[u8]) -> Result<(), Error> {
+        unreachable!("no record is read")
+    }
+
+    fn pull(&mut self, _: &(), _: u64, _: u64, _: u64) -> Result<u64, Error> {
+        unreachable!("no record is read")
     }
 }
 

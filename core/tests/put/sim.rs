@@ -271,7 +271,7 @@ impl ReceiveLane for Lane {
         Ok(())
     }
 
-    fn pull_part(&mut self, sink: &Slice, address: u64, done: u64, len: u64) -> Result<u64, Error> {
+    fn pull(&mut self, sink: &Slice, address: u64, done: u64, len: u64) -> Result<u64, Error> {
         if self.world().pulls_allowed == 0 {
             self.world().tally.refusals += 1;
             return Ok(0);

@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use putlane_core::Error as CoreError;
 use putlane_core::base::lanes::LaneId;
-use putlane_core::base::table::Key;
 use putlane_core::group::{self, Settling};
 use putlane_core::link::control::ControlMessage;
-use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, RegistrationKey, Span};
 use putlane_platform::host::Segment;
 use putlane_platform::memory::{Hint, is_managed};
 use putlane_platform::os::clock;
@@ -19,8 +18,8 @@ use crate::connection::runtime::Runtime;
 use crate::link::Link;
 use crate::link::control::{Until, UserMessage};
 use crate::link::path::{PUMP_PERIOD, Path};
-use crate::memory::{Exporter, Region, Role};
-use crate::runtime::janitor::Tended;
+use crate::memory::{Exporter, FabricId, Region, Role};
+use crate::runtime::janitor::{JanitorKey, Tended};
 
 pub const STALE_REGION: CoreError = CoreError::Stale("memory handle");
 
@@ -30,14 +29,24 @@ pub struct Message {
     /// Its addresses.
     pub span: Span,
     /// The registration around it, on the same connection. An empty buffer needs none.
-    pub region: Key,
+    pub region: RegistrationKey,
     /// Pairs a send with one buffer of a grouped receive.
     pub tag: i32,
+}
+
+/// One of the two paths. All lanes are driven through the traits of the paths, and what only rings can do is asked of
+/// the variant.
+pub enum AnyPath<R, T> {
+    Ring(Box<R>),
+    Tcp(Box<T>),
 }
 
 /// The state of one end, behind its lock.
 pub trait End: Send + 'static {
     fn path(&mut self) -> &mut dyn Path;
+
+    /// Readies the end to be severed for good.
+    fn close(&mut self) {}
 
     #[inline]
     fn link(&mut self) -> &mut Link {
@@ -58,28 +67,31 @@ impl<E: End> Tended for Mutex<E> {
 /// One end, which any thread may call.
 pub struct Connection<E: End> {
     pub(super) end: Arc<Mutex<E>>,
-    pub fabric: Arc<dyn Exporter>,
+    /// Makes the keys of regions for this connection's peer. `None` on `tcp`.
+    pub(crate) exporter: Option<Arc<dyn Exporter>>,
+    pub(crate) fabric: FabricId,
     pub(super) runtime: Arc<Runtime>,
-    visits: Key,
+    visits: JanitorKey,
 }
 
 impl<E: End> Connection<E> {
     pub(super) fn new(runtime: &Arc<Runtime>, mut end: E) -> Result<Self> {
-        let (runtime, fabric) = (runtime.clone(), end.link().fabric.clone());
+        let fabric = end.link().fabric;
+        let exporter = runtime.exporter(fabric)?;
         let end = Arc::new(Mutex::new(end));
         runtime.janitor.start()?;
         let visits = runtime.janitor.adopt(end.clone())?;
-        Ok(Self { end, fabric, runtime, visits })
+        Ok(Self { end, exporter, fabric, runtime: runtime.clone(), visits })
     }
 
     /// The lane that carries its records.
     pub fn lane(&self) -> LaneId {
-        self.fabric.id().lane
+        self.fabric.lane
     }
 
     /// The memory that both ends map, if they are on one machine.
     pub fn shared_segment(&self) -> Option<Arc<Segment>> {
-        self.lock().path().shared_segment()
+        self.lock().link().copies.segment().ok().filter(|_| self.lane().is_local()).cloned()
     }
 
     /// From now on only [`Self::next_message`] reads the control socket.
@@ -117,13 +129,14 @@ impl<E: End> Connection<E> {
         self.lock().link().control.send_queued()
     }
 
-    /// Keeps the staging ring's pages, if the ends share it.
+    /// Keeps the pages of a staging ring that the ends share, so that messages after a pause are as fast as any.
     pub fn keep_warm(&self) {
         if self.lane().is_local() {
             self.lock().link().copies.keep_warm();
         }
     }
 
+    /// Fails the connection, and tells the peer why.
     pub fn abort(&self, error: &Error) {
         self.lock().path().fail(error.clone());
     }
@@ -157,7 +170,7 @@ impl<E: End> Connection<E> {
         // This may wait for the application's CUDA context, which may be waiting for this connection.
         let registry = &self.runtime.registry;
         let memory = registry.describe(span, Hint::Stated(kind))?;
-        let (mut region, fabric) = (registry.register(memory, role, [&*self.fabric])?, self.fabric.id());
+        let (mut region, fabric) = (registry.register(memory, role, self.exporter.as_deref())?, self.fabric);
         // That spares the process a second CUDA context, and the helper.
         region.is_never_copied = fabric.shares_workers && region.direct_extent(fabric).is_some();
         registry.prepare_copies(&region)?;
@@ -171,7 +184,7 @@ impl<E: End> Drop for Connection<E> {
     fn drop(&mut self) {
         self.runtime.janitor.release(self.visits);
         let mut end = self.lock();
-        end.path().close();
+        end.close();
         end.path().sever();
     }
 }

@@ -1,39 +1,45 @@
 //! The receiving end of a connection.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use putlane_core::Error as CoreError;
-use putlane_core::base::table::Key;
 use putlane_core::link::control::MeshMessage;
-use putlane_core::memory::region::{MemoryKind, Span};
-use putlane_core::put::ring::{MAX_GROUP, Sizes, Target};
+use putlane_core::memory::region::{MemoryKind, RegionKey, RegistrationKey, Span};
+use putlane_core::put::ring::Target;
+use putlane_core::put::{MAX_GROUP, Sizes};
+use putlane_platform::Result;
 use putlane_platform::storage::GrowingTable;
-use putlane_platform::{Error, Result};
 
-use super::end::{Connection, End, Message, STALE_REGION};
+use super::end::{AnyPath, Connection, End, Message, STALE_REGION};
 use super::runtime::Runtime;
-use super::rx_offload::{ReadAhead, RxOffload};
+use super::rx_offload::RxOffload;
 use crate::link::Link;
 use crate::link::control::UserMessage;
 use crate::link::exports::Access;
 use crate::link::path::{Described, Path, ReceivePath};
 use crate::memory::copies::LocalBuffer;
 use crate::memory::{GpuAccess, Region, Role};
+use crate::ring::RingReceiver;
+use crate::tcp::TcpReceiver;
+
+type Receiver = AnyPath<RingReceiver, TcpReceiver>;
 
 /// Receives from one peer, in the order of posting.
 pub struct ReceiveConnection(pub(crate) Connection<ReceivingEnd>, Arc<RxOffload<ReceivingEnd>>);
 
-pub(crate) struct ReceivingEnd {
-    path: Box<dyn ReceivePath>,
+pub struct ReceivingEnd {
+    path: Receiver,
     /// The regions that the connection's caller names by key.
-    registered: GrowingTable<Key, Region>,
+    registered: GrowingTable<RegistrationKey, Region>,
 }
 
 impl ReceiveConnection {
-    pub(super) fn new(runtime: &Arc<Runtime>, path: Box<dyn ReceivePath>) -> Result<Self> {
+    pub(super) fn new(runtime: &Arc<Runtime>, path: Receiver) -> Result<Self> {
         let connection =
             Connection::new(runtime, ReceivingEnd { path, registered: GrowingTable::default() })?;
-        let offload = RxOffload::new(&connection.end);
+        let offload =
+            RxOffload::new(&connection.end, |end| end.ring().map_or(Ok(()), RingReceiver::read_ahead));
         Ok(Self(connection, offload))
     }
 
@@ -41,14 +47,14 @@ impl ReceiveConnection {
     ///
     /// # Safety
     /// The memory must be of this kind, and writable until it is deregistered or the connection is dropped.
-    pub unsafe fn register(&self, span: Span, kind: MemoryKind) -> Result<Key> {
+    pub unsafe fn register(&self, span: Span, kind: MemoryKind) -> Result<RegistrationKey> {
         let region = self.0.register(span, kind, Role::Target)?;
         let key = self.0.lock().registered.insert(region);
         Ok(key.map_err(|_| CoreError::Full("region table"))?)
     }
 
     /// Ends a registration. If a receive is open in it, the connection fails, so that no more is written.
-    pub fn deregister(&self, region: Key) -> Result<()> {
+    pub fn deregister(&self, region: RegistrationKey) -> Result<()> {
         let mut end = self.0.lock();
         let removed = end.registered.remove(region).ok_or(STALE_REGION)?;
         let _ = end.revoke(removed.id);
@@ -60,13 +66,13 @@ impl ReceiveConnection {
     /// Sends a region's handle to the sender, unless it has that already.
     pub(crate) fn export(&self, region: &Region) -> Result<()> {
         let mut end = self.0.lock();
-        let (link, exports) = end.path.exports();
-        exports.export(&mut link.control, region)
+        let Link { exports, control, .. } = end.link();
+        exports.export(control, region)
     }
 
     /// Ends this connection's use of a region, and says whether the sender had to be told. If a receive is open in
     /// it, the connection fails.
-    pub(crate) fn revoke(&self, region: Key) -> Result<bool> {
+    pub(crate) fn revoke(&self, region: RegionKey) -> Result<bool> {
         self.0.lock().revoke(region)
     }
 
@@ -74,24 +80,21 @@ impl ReceiveConnection {
     ///
     /// With `completion_optional`, the caller finds out by itself when the data has come.
     pub fn receive(&self, messages: &[Message], completion_optional: bool) -> Result<Option<u32>> {
-        if self.1.is_running() {
-            return Ok(None);
-        }
-        self.0.drive(|end| {
-            end.path.begin_call();
+        self.call(|end| {
             let mut is_silent = completion_optional && self.0.runtime.settings.ack_skip;
             let mut buffers = heapless::Vec::<_, MAX_GROUP>::new();
             for &Message { span, region: key, tag } in messages {
                 let region =
                     if span.len > 0 { Some(end.registered.get_mut(key).ok_or(STALE_REGION)?) } else { None };
-                let (buffer, access) = describe(&mut *end.path, region.as_deref(), span, tag)?;
+                let (buffer, access) =
+                    describe(receive_path(&mut end.path).link(), region.as_deref(), span, tag)?;
                 if let Some(region) = region.filter(|_| access != Access::Staged) {
                     region.close_descriptors();
                 }
                 is_silent &= access == Access::Direct;
                 buffers.push(buffer).map_err(|_| CoreError::GroupSize(messages.len()))?;
             }
-            end.path.post(&buffers, is_silent)
+            receive_path(&mut end.path).post(&buffers, is_silent)
         })
     }
 
@@ -105,15 +108,11 @@ impl ReceiveConnection {
         span: Span,
         tag: i32,
     ) -> Result<Option<u32>> {
-        if self.1.is_running() {
-            return Ok(None);
-        }
-        self.0.drive(|end| {
-            end.path.begin_call();
-            let ((mut buffer, target), _) = describe(&mut *end.path, region, span, tag)?;
+        self.call(|end| {
+            let ((mut buffer, target), _) = describe(end.link(), region, span, tag)?;
             // Our own callers have no flush of their own, as NCCL has.
-            buffer.is_flushed = buffer.kind == MemoryKind::Gpu && end.link().fabric.id().shares_workers;
-            end.path.post(&[(buffer, target)], false)
+            buffer.is_flushed = buffer.kind == MemoryKind::Gpu && self.0.fabric.shares_workers;
+            receive_path(&mut end.path).post(&[(buffer, target)], false)
         })
     }
 
@@ -122,13 +121,10 @@ impl ReceiveConnection {
     /// # Safety
     /// The memory, and `gpu` for GPU memory, must stay until the receive is done or the connection has failed.
     pub(crate) unsafe fn receive_to(&self, span: Span, gpu: Option<&GpuAccess>) -> Result<Option<u32>> {
-        if self.1.is_running() {
-            return Ok(None);
-        }
-        self.0.drive(|end| {
-            end.path.begin_call();
+        self.call(|end| {
             let buffer = end.link().copies.resolve(span, None, gpu)?;
-            end.path.post(&[(buffer, Target { tag: 0, span, kind: buffer.kind, region: 0 })], false)
+            receive_path(&mut end.path)
+                .post(&[(buffer, Target { tag: 0, span, kind: buffer.kind, region: 0 })], false)
         })
     }
 
@@ -137,18 +133,8 @@ impl ReceiveConnection {
         self.0.lane().is_local()
     }
 
-    /// Stands in for the next receive if its message has come inline, and returns that message's length. A lost
-    /// peer goes unnoticed, so a caller that has waited for a while must post the receive.
-    pub fn receive_inline(&self, message: &Message) -> Result<Option<u64>> {
-        let Message { span, region: key, tag } = *message;
-        self.0.drive(|end| {
-            let region = if span.len > 0 { Some(end.registered.get(key).ok_or(STALE_REGION)?) } else { None };
-            let sink = resolve(end.path.link(), region, span)?;
-            end.path.take_inline(&sink, tag, 1)
-        })
-    }
-
-    /// As [`Self::receive_inline`], into a prepared region, and with so many looks.
+    /// Stands in for the next receive if its message comes inline within so many looks, and returns that message's
+    /// length. A lost peer goes unnoticed, so a caller that has waited for a while must post the receive.
     ///
     /// # Safety
     /// The memory must be writable.
@@ -162,7 +148,7 @@ impl ReceiveConnection {
     ) -> Result<Option<u64>> {
         self.0.drive(|end| {
             let sink = resolve(end.link(), Some(region), span)?;
-            end.path.take_inline(&sink, tag, looks)
+            end.ring().map_or(Ok(None), |ring| ring.take_inline(&sink, tag, looks))
         })
     }
 
@@ -171,16 +157,17 @@ impl ReceiveConnection {
     pub fn flush(&self, message: &Message) -> Result<Option<u32>> {
         self.0.drive(|end| {
             let region = end.registered.get(message.region).ok_or(STALE_REGION)?;
-            match resolve(end.path.link(), Some(region), message.span)?.kind {
-                MemoryKind::Gpu => end.path.start_gpu_flush(message.span),
-                MemoryKind::Host => Ok(None),
+            let buffer = resolve(receive_path(&mut end.path).link(), Some(region), message.span)?;
+            match end.ring() {
+                Some(ring) if buffer.kind == MemoryKind::Gpu => ring.end.start_gpu_flush(message.span),
+                _ => Ok(None),
             }
         })
     }
 
     /// Whether a flush has ended.
     pub fn is_flushed(&self, id: u32) -> Result<bool> {
-        self.0.drive(|end| end.path.is_gpu_flushed(id))
+        self.0.drive(|end| end.ring().map_or(Ok(true), |ring| ring.is_gpu_flushed(id)))
     }
 
     /// The next message that [`SendConnection::tell`](super::SendConnection::tell) has sent.
@@ -191,37 +178,45 @@ impl ReceiveConnection {
         })
     }
 
-    /// Spends memory so that messages after a pause are as fast as any.
-    pub fn keep_warm(&self) {
-        self.0.keep_warm();
-    }
-
-    /// Fails the connection, and tells the peer why.
-    pub fn abort(&self, error: &Error) {
-        self.0.abort(error);
-    }
-
     /// Advances all receives, and returns the sizes of this one if it is done. That ends it.
     pub fn test(&self, id: u32) -> Result<Option<Sizes>> {
+        let (pool, offload, mut offloads) = (&self.0.runtime.resources.pool, &self.1, false);
+        let sizes = self.call(|end| match &mut end.path {
+            AnyPath::Ring(ring) if pool.thread_count() > 0 && ring.gains_from_offload() => {
+                let is_wanted = offload.is_wanted();
+                let sizes = if is_wanted { ring.collect(id) } else { ring.test(id) }?;
+                if let Some(sizes) = &sizes {
+                    offload.note_received(sizes.iter().sum());
+                }
+                offloads = is_wanted && !ring.is_idle();
+                Ok(sizes)
+            }
+            path => receive_path(path).test(id),
+        })?;
+        if offloads {
+            offload.start(pool);
+        }
+        Ok(sizes)
+    }
+
+    /// Runs a data-path call, or answers "not yet" while a copy thread holds the connection.
+    #[inline]
+    fn call<T>(&self, call: impl FnOnce(&mut ReceivingEnd) -> Result<Option<T>>) -> Result<Option<T>> {
         if self.1.is_running() {
             return Ok(None);
         }
-        let (pool, mut offloads) = (&self.0.runtime.resources.pool, self.1.is_wanted());
-        let sizes = self.0.drive(|end| {
-            end.path.begin_call();
-            let sizes = end.path.test(id, offloads)?;
-            if let Some(sizes) =
-                sizes.as_ref().filter(|_| pool.thread_count() > 0 && end.path.gains_from_offload())
-            {
-                self.1.note_received(sizes.iter().sum());
-            }
-            offloads = offloads && !end.path.is_idle();
-            Ok(sizes)
-        })?;
-        if offloads {
-            self.1.start(pool);
-        }
-        Ok(sizes)
+        self.0.drive(|end| {
+            end.path().begin_call();
+            call(end)
+        })
+    }
+}
+
+impl Deref for ReceiveConnection {
+    type Target = Connection<ReceivingEnd>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
     }
 }
 
@@ -241,17 +236,11 @@ fn resolve(link: &mut Link, region: Option<&Region>, span: Span) -> Result<Local
     link.copies.resolve_in(region, span)
 }
 
-fn describe(
-    path: &mut dyn ReceivePath,
-    region: Option<&Region>,
-    span: Span,
-    tag: i32,
-) -> Result<(Described, Access)> {
-    let (link, exports) = path.exports();
+fn describe(link: &mut Link, region: Option<&Region>, span: Span, tag: i32) -> Result<(Described, Access)> {
     let buffer = resolve(link, region, span)?;
     let (mut target, mut access) = (Target { tag, span, kind: buffer.kind, region: 0 }, Access::Staged);
     if let Some(region) = region.filter(|_| span.len > 0) {
-        access = exports.offer(&mut link.control, region, span)?;
+        access = link.exports.offer(&mut link.control, region, span)?;
         if access != Access::Staged {
             target.region = region.id.to_bits();
         }
@@ -259,25 +248,34 @@ fn describe(
     Ok(((buffer, target), access))
 }
 
+#[inline]
+fn receive_path(path: &mut Receiver) -> &mut dyn ReceivePath {
+    match path {
+        AnyPath::Ring(ring) => &mut **ring,
+        AnyPath::Tcp(tcp) => &mut **tcp,
+    }
+}
+
 impl ReceivingEnd {
-    fn revoke(&mut self, region: Key) -> Result<bool> {
-        if self.path.uses(region) {
-            return Err(self.path.fail_in_use());
+    fn revoke(&mut self, region: RegionKey) -> Result<bool> {
+        let path = receive_path(&mut self.path);
+        if path.uses(region) {
+            return Err(path.fail_in_use());
         }
-        let (link, exports) = self.path.exports();
-        Ok(exports.revoke(&mut link.control, region))
+        let Link { exports, control, .. } = path.link();
+        Ok(exports.revoke(control, region))
+    }
+
+    /// The path, if it is on rings.
+    #[inline]
+    fn ring(&mut self) -> Option<&mut RingReceiver> {
+        if let AnyPath::Ring(ring) = &mut self.path { Some(ring) } else { None }
     }
 }
 
 impl End for ReceivingEnd {
     #[inline]
     fn path(&mut self) -> &mut dyn Path {
-        &mut *self.path
-    }
-}
-
-impl ReadAhead for ReceivingEnd {
-    fn read_ahead(&mut self) {
-        self.path.read_ahead();
+        receive_path(&mut self.path)
     }
 }

@@ -15,15 +15,15 @@ use putlane_platform::settings::{self, JobSettings, Settings, TcpSettings};
 use putlane_platform::{Error, ErrorKind, Result, lock, ucx};
 
 use crate::link::acceptor::Doors;
-use crate::memory::{FabricId, GpuAccess, Registry};
-use crate::ring::{self, Fabric};
+use crate::memory::{Exporter, FabricId, GpuAccess, Registry};
+use crate::ring::{ShmFabric, UcxFabric};
 use crate::runtime::janitor::Janitor;
 use crate::runtime::resources::{Process, Profile, Resources};
 use crate::runtime::stats::Stats;
 use crate::tcp::TcpResources;
 
 /// A fabric that is started by its first user, with no lock held.
-type LazyFabric = Arc<OnceCell<Arc<dyn Fabric>>>;
+type LazyFabric = Arc<OnceCell<Arc<UcxFabric>>>;
 
 /// Settings, devices, threads and contexts. Threads, CUDA and UCX start only when a connection needs them.
 pub struct Runtime {
@@ -34,7 +34,7 @@ pub struct Runtime {
     pub devices: Vec<Device>,
     /// The threads that share long host copies.
     pub copy_threads: usize,
-    /// The one for a program that does not choose.
+    /// The device for a program that does not choose.
     pub(crate) best_device: usize,
     pub(crate) tcp: Arc<TcpResources>,
     /// Machine and process, for peers' log lines.
@@ -133,7 +133,7 @@ impl Runtime {
         self.resources.copier(device, Process::This).map(drop)
     }
 
-    /// The same for the helper process. It is an error unless that has made its context and answered.
+    /// Starts the helper process for a GPU ahead of its first use. It is an error unless that has made its context and answered.
     pub fn start_helper(&self, device: i32) -> Result<()> {
         self.resources.copier(device, Process::Helper).map(drop)
     }
@@ -166,8 +166,8 @@ impl Runtime {
 
     /// Starts a fabric on rails, or else one with a worker for each connection. True if it is the first.
     fn start_rdma(&self, id: FabricId) -> Result<bool> {
-        let Err(refusal) = self.fabric(id) else { return Ok(true) };
-        self.fabric(FabricId::plain(LaneId::Ucx, id.rails.first()))?.require_rdma()?;
+        let Err(refusal) = self.ucx(id) else { return Ok(true) };
+        self.ucx(FabricId::plain(LaneId::Ucx, id.rails.first()))?.require_rdma()?;
         let line =
             format!("each RDMA connection has its own UCX worker, one adapter and no GPUDirect: {refusal}");
         log::info(&line);
@@ -175,11 +175,20 @@ impl Runtime {
         Ok(false)
     }
 
-    pub(crate) fn fabric(&self, id: FabricId) -> Result<Arc<dyn Fabric>> {
+    /// What makes the keys of regions for peers on a fabric. On `tcp` there are none, since no address crosses the wire.
+    pub(crate) fn exporter(&self, id: FabricId) -> Result<Option<Arc<dyn Exporter>>> {
+        Ok(match id.lane {
+            LaneId::Tcp => None,
+            LaneId::Ucx => Some(self.ucx(id)?),
+            _ => Some(Arc::new(ShmFabric(self.resources.clone()))),
+        })
+    }
+
+    pub(crate) fn ucx(&self, id: FabricId) -> Result<Arc<UcxFabric>> {
         let lazy = lock(&self.fabrics).entry(id).or_default().clone();
         let devices =
             id.rails.devices().iter().map(|&index| self.device(index)).collect::<Result<Vec<_>>>()?;
-        lazy.get_or_try_init(|| ring::start(id, &devices, &self.resources)).cloned()
+        lazy.get_or_try_init(|| UcxFabric::new(id, &devices, &self.settings).map(Arc::new)).cloned()
     }
 
     /// Readies GPU memory to be sent from. The first call for an allocation is slow.

@@ -4,29 +4,31 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, Weak};
 
-use putlane_platform::boundary;
 use putlane_platform::host::{CopyPool, Task};
+use putlane_platform::{Result, boundary};
 
 /// A shorter message is read in less time than the handover takes.
 const WORTHWHILE: u64 = 64 << 10;
 
-/// An end whose socket can be read apart from the rest of its work.
-pub trait ReadAhead: Send + 'static {
-    fn read_ahead(&mut self);
-}
-
 pub struct RxOffload<E> {
     end: Weak<Mutex<E>>,
+    /// Reads the socket, apart from the rest of the end's work.
+    read_ahead: fn(&mut E) -> Result<()>,
     is_wanted: AtomicBool,
     is_running: AtomicBool,
 }
 
-impl<E: ReadAhead> RxOffload<E> {
-    pub fn new(end: &Arc<Mutex<E>>) -> Arc<Self> {
-        Arc::new(Self { end: Arc::downgrade(end), is_wanted: false.into(), is_running: false.into() })
+impl<E: Send + 'static> RxOffload<E> {
+    pub fn new(end: &Arc<Mutex<E>>, read_ahead: fn(&mut E) -> Result<()>) -> Arc<Self> {
+        Arc::new(Self {
+            end: Arc::downgrade(end),
+            read_ahead,
+            is_wanted: false.into(),
+            is_running: false.into(),
+        })
     }
 
-    /// While it is, the program's calls answer "not yet" rather than wait for the connection's lock.
+    /// Whether a thread is reading. Meanwhile the program's calls answer "not yet" rather than wait for the connection's lock.
     pub fn is_running(&self) -> bool {
         self.is_running.load(Acquire)
     }
@@ -35,7 +37,7 @@ impl<E: ReadAhead> RxOffload<E> {
         self.is_wanted.load(Relaxed)
     }
 
-    /// Messages tend to be as long as the one before.
+    /// Decides from a received message whether the next is offloaded, since messages tend to be as long as the one before.
     pub fn note_received(&self, bytes: u64) {
         self.is_wanted.store(bytes >= WORTHWHILE, Relaxed);
     }
@@ -55,15 +57,12 @@ impl<E: ReadAhead> RxOffload<E> {
     }
 }
 
-impl<E: ReadAhead> Task for RxOffload<E> {
+impl<E: Send + 'static> Task for RxOffload<E> {
     fn run(&self) {
         if let Some(end) = self.end.upgrade()
             && let Ok(mut end) = end.try_lock()
         {
-            let _ = boundary::guard("receiving", || {
-                end.read_ahead();
-                Ok(())
-            });
+            let _ = boundary::guard("receiving", || (self.read_ahead)(&mut end));
         }
         self.is_running.store(false, Release);
     }

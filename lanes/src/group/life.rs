@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::Duration;
 
+use putlane_core::base::lanes::LaneId;
 use putlane_core::group::{Contact, MAX_RANKS, MemberInfo};
 use putlane_platform::os::poller::Poller;
 use putlane_platform::os::random;
@@ -16,7 +17,6 @@ use super::state::State;
 use crate::connection::Runtime;
 use crate::connection::{Connector, Listener};
 use crate::join::{Joining, Pair};
-use crate::ring::LOCAL;
 use crate::runtime::stats::Tally;
 use putlane_platform::os::wait::Waiter;
 
@@ -113,7 +113,7 @@ impl Group {
         let own_doorbell = Doorbell::Own(Arc::default());
         let mut ranks: Vec<_> = contacts
             .iter()
-            .map(|&Contact { id, .. }| RankInfo { id, control: LOCAL.lane, doorbell: None })
+            .map(|&Contact { id, .. }| RankInfo { id, control: LaneId::Shm, doorbell: None })
             .collect();
         let mut peers: Vec<Option<Peer>> = contacts.iter().map(|_| None).collect();
         let (fabrics, mut doorbells) = (Pair::fabrics(&pairs), vec![own_doorbell.clone()]);

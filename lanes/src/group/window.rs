@@ -254,7 +254,7 @@ fn export_to_local_peers(Map { group, region }: &Map) -> Result<bool> {
     let (state, mut is_everyone) = (group.state(), true);
     let pairs = state.links.peers.iter().flatten().map(|peer| &peer.pair);
     for receiving in pairs.filter(|pair| pair.rank != group.rank).map(|pair| &pair.receiving) {
-        if receiving.0.lane().is_local() && region.direct_extent(receiving.0.fabric.id()).is_some() {
+        if receiving.0.lane().is_local() && region.direct_extent(receiving.0.fabric).is_some() {
             receiving.export(region)?;
         } else {
             is_everyone = false;

@@ -33,7 +33,7 @@ impl Pair {
     /// The fabrics on which these members send to us, each once.
     pub fn fabrics(pairs: &[Self]) -> Vec<Arc<dyn Exporter>> {
         let mut fabrics: Vec<Arc<dyn Exporter>> = Vec::new();
-        for fabric in pairs.iter().map(|pair| &pair.receiving.0.fabric) {
+        for fabric in pairs.iter().flat_map(|pair| &pair.receiving.exporter) {
             if fabrics.iter().all(|known| known.id() != fabric.id()) {
                 fabrics.push(fabric.clone());
             }

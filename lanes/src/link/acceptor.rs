@@ -40,8 +40,7 @@ impl admission::Caller for Caller {
     fn hear(&mut self) -> Heard {
         match self.socket.receive().map(|frame| frame.map(|frame| ControlMessage::decode(frame.bytes))) {
             Ok(None) => Heard::Nothing,
-            Ok(Some(Ok(ControlMessage::Knock(secret)))) => Heard::Knock(secret),
-            Ok(Some(Ok(ControlMessage::RemoteKnock(secret, reach)))) => {
+            Ok(Some(Ok(ControlMessage::ConnectRequest(secret, reach)))) => {
                 self.reach = reach;
                 Heard::Knock(secret)
             }
@@ -112,7 +111,7 @@ impl Door {
             };
             let socket = accepted.map_err(|cause| Error::system("accepting a connection", cause))?;
             self.lobby.enter(
-                Caller { socket: FrameSocket::new(socket, &CONTROL), reach: Reach::UCX_ALONE },
+                Caller { socket: FrameSocket::new(socket, &CONTROL), reach: Reach::default() },
                 admit,
             )?;
         }
@@ -185,14 +184,14 @@ pub struct Booking {
 }
 
 impl Booking {
-    /// As [`Door::expect`].
+    /// Makes room for so many holders of the secret to call at the same time.
     pub fn expect(&self, peers: usize) {
         if let Some((door, _)) = lock(&self.doors.open).get_mut(&self.address.ip()) {
             door.expect(self.secret, peers);
         }
     }
 
-    /// As [`Door::next`].
+    /// The next caller that has shown the secret.
     pub fn next(&self) -> Result<Option<Caller>> {
         lock(&self.doors.open)
             .get_mut(&self.address.ip())

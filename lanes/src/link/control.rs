@@ -108,7 +108,7 @@ impl Control {
         true
     }
 
-    /// As [`Self::read_one`], for the messages that have come.
+    /// Hands the messages that have come to [`Self::read_one`], and sends those that wait.
     pub fn read(
         &mut self,
         until: Until,
@@ -147,8 +147,9 @@ impl Control {
         }
     }
 
-    /// The same for the end of a socket that the lane reads.
-    pub fn note_end(&mut self) {
+    /// On `tcp`, where the lane reads the socket: notes its fault as a loss, or else the socket's end.
+    pub fn check_shared_socket(&mut self, fault: Option<&Error>) {
+        self.note_fault(fault);
         if let Some(end) = self.socket.sharing().end.as_ref().filter(|_| self.liveness.loss().is_none()) {
             self.liveness.lose(clock::now(), end.clone());
         }

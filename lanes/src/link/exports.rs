@@ -2,9 +2,8 @@
 
 use std::collections::HashMap;
 
-use putlane_core::base::table::Key;
 use putlane_core::link::control::ControlMessage;
-use putlane_core::memory::region::Span;
+use putlane_core::memory::region::{RegionKey, Span};
 use putlane_platform::Result;
 
 use super::control::Control;
@@ -34,7 +33,7 @@ pub enum Access {
 
 pub struct Exports {
     fabric: FabricId,
-    regions: HashMap<Key, Exported>,
+    regions: HashMap<RegionKey, Exported>,
 }
 
 impl Exports {
@@ -42,7 +41,7 @@ impl Exports {
         Self { fabric, regions: HashMap::new() }
     }
 
-    pub fn has(&self, region: Key) -> bool {
+    pub fn has(&self, region: RegionKey) -> bool {
         self.regions.contains_key(&region)
     }
 
@@ -77,14 +76,14 @@ impl Exports {
         }
     }
 
-    pub fn note_imported(&mut self, region: Key) {
+    pub fn note_imported(&mut self, region: RegionKey) {
         if let Some(exported) = self.regions.get_mut(&region) {
             exported.is_imported = true;
         }
     }
 
     /// True if the sender had to be told.
-    pub fn revoke(&mut self, control: &mut Control, region: Key) -> bool {
+    pub fn revoke(&mut self, control: &mut Control, region: RegionKey) -> bool {
         let must_tell = self.regions.remove(&region).is_some() && control.failure().is_ok();
         if must_tell {
             control.tell(ControlMessage::Revoke(region), None);

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use putlane_core::Error as CoreError;
-use putlane_core::base::table::Key;
 use putlane_core::link::control::ControlMessage;
 use putlane_core::memory::export::MemoryHandle;
+use putlane_core::memory::region::RegionKey;
 use putlane_platform::{Result, log};
 
 use super::control::Reply;
@@ -34,26 +34,29 @@ impl Drop for Imported {
     }
 }
 
-#[derive(Default)]
 pub struct Imports {
-    regions: HashMap<Key, Imported>,
+    registry: Arc<Registry>,
+    regions: HashMap<RegionKey, Imported>,
     /// Regions that are gone, but that a copy may still be writing.
-    revoked: Vec<Key>,
+    revoked: Vec<RegionKey>,
 }
 
 impl Imports {
+    pub fn new(registry: Arc<Registry>) -> Self {
+        Self { registry, regions: HashMap::new(), revoked: Vec::new() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.regions.is_empty()
     }
 
-    pub fn get_mut(&mut self, region: Key) -> Option<&mut Imported> {
+    pub fn get_mut(&mut self, region: RegionKey) -> Option<&mut Imported> {
         self.regions.get_mut(&region)
     }
 
     /// Takes a control message, which must be an export or a revocation. `take_key` is the lane's part in an export.
     pub fn hear(
         &mut self,
-        registry: &Registry,
         message: ControlMessage,
         descriptor: Option<OwnedFd>,
         take_key: impl FnOnce(&MemoryHandle) -> Result<()>,
@@ -71,13 +74,13 @@ impl Imports {
             return Err(CoreError::Protocol("it exported a region twice").into());
         }
         take_key(&handle)?;
-        let import = Arc::new(registry.import(&handle, descriptor));
+        let import = Arc::new(self.registry.import(&handle, descriptor));
         self.regions
             .insert(handle.region, Imported { import, written: 0, is_confirmed: false, was_refused: false });
         Ok(None)
     }
 
-    fn revoke(&mut self, region: Key) {
+    fn revoke(&mut self, region: RegionKey) {
         if let Some(imported) = self.regions.get(&region)
             && !imported.import.is_revoked.swap(true, Ordering::Relaxed)
         {
@@ -85,8 +88,8 @@ impl Imports {
         }
     }
 
-    /// No send may be open.
-    pub fn forget_revoked(&mut self, mut forget_key: impl FnMut(Key)) {
+    /// Lets go of the regions that have been revoked. No send may be open.
+    pub fn forget_revoked(&mut self, mut forget_key: impl FnMut(RegionKey)) {
         for region in self.revoked.drain(..) {
             forget_key(region);
             self.regions.remove(&region);

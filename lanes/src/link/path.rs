@@ -1,18 +1,14 @@
-//! How an end moves its messages: through record rings, or on TCP's byte streams.
+//! The seam between an end of a connection and its lane: record rings, or TCP's byte streams.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use putlane_core::base::table::Key;
-use putlane_core::memory::region::Span;
-use putlane_core::put::ring::{Sizes, Target};
+use putlane_core::memory::region::RegionKey;
+use putlane_core::put::Sizes;
+use putlane_core::put::ring::Target;
 use putlane_core::put::stream::Order;
-use putlane_platform::host::Segment;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::control::Until;
-use super::exports::Exports;
-use super::imports::Imports;
 use super::state::Link;
 use crate::memory::copies::LocalBuffer;
 
@@ -22,8 +18,6 @@ pub const PUMP_PERIOD: Duration = Duration::from_millis(5);
 /// What the paths of both ends do.
 pub trait Path: Send {
     fn link(&mut self) -> &mut Link;
-    /// Starts a data-path call.
-    fn begin_call(&mut self);
     /// Acts on the control messages that have come.
     fn read_control(&mut self, until: Until);
     /// Ends every copy that touches local memory, without the peer's help. Nothing of the peer's lands afterwards.
@@ -31,12 +25,11 @@ pub trait Path: Send {
     /// The janitor's visit. Returns when the next is wanted.
     fn tend(&mut self) -> Option<Duration>;
 
-    /// Waits briefly until the peer has had everything.
-    fn close(&mut self) {}
-
-    /// The memory that both ends map, if they are on one machine.
-    fn shared_segment(&self) -> Option<Arc<Segment>> {
-        None
+    /// Starts a data-path call, which now and then reads the control socket.
+    fn begin_call(&mut self) {
+        if self.link().begin_call() {
+            self.read_control(Until::Drained);
+        }
     }
 
     /// Ends the connection and tells the peer why.
@@ -46,60 +39,35 @@ pub trait Path: Send {
         error
     }
 
+    /// Ends the connection because a request has lost its memory.
     fn fail_in_use(&mut self) -> Error {
         self.fail(Error::new(ErrorKind::Usage, "memory was deregistered while a request was using it"))
     }
 }
 
-/// The calls of [`SendConnection`](super::SendConnection), once their memory has been checked. The source of a send must
-/// stay valid until that is done or the path is severed.
+/// Moves the messages of a sending end. Sends finish in order.
 pub trait SendPath: Path {
+    /// Starts a send and returns its id. `None` means "not yet". The end has checked the source, and keeps it valid until
+    /// the send is done or the path is severed.
     fn send(&mut self, source: LocalBuffer, tag: i32, order: Order) -> Result<Option<u32>>;
     /// Advances all sends, and says whether this one is done.
     fn test(&mut self, id: u32) -> Result<bool>;
+    /// Whether a send's source is free, and the receiver needs nothing more from this process for it.
     fn is_done(&self, id: u32) -> bool;
-    fn imports(&mut self) -> &mut Imports;
-
-    fn send_inline(&mut self, _message: &[u8], _tag: i32) -> Result<bool> {
-        Ok(false)
-    }
-
-    fn allow_pulls(&mut self) -> Result<()> {
-        Ok(())
-    }
+    /// Waits briefly until the peer has had everything, before the end closes.
+    fn linger(&mut self);
 }
 
 /// A buffer as we and the sender see it.
 pub type Described = (LocalBuffer, Target);
 
-/// The same for [`ReceiveConnection`](super::ReceiveConnection), and for the buffers of its receives.
+/// Moves the messages of a receiving end.
 pub trait ReceivePath: Path {
-    /// A receive that `is_silent` is done as soon as it has been posted.
+    /// Posts a receive and returns its id. `None` means "not yet". The end has checked the buffers, and keeps them
+    /// writable until the receive is done or the path is severed. One that `is_silent` is done once it has been posted.
     fn post(&mut self, buffers: &[Described], is_silent: bool) -> Result<Option<u32>>;
-    /// Advances all receives, and ends this one if it is done. With `is_read_elsewhere`, the socket is left to
-    /// [`Self::read_ahead`].
-    fn test(&mut self, id: u32, is_read_elsewhere: bool) -> Result<Option<Sizes>>;
-    fn is_idle(&self) -> bool;
+    /// Advances all receives, and ends this one if it is done.
+    fn test(&mut self, id: u32) -> Result<Option<Sizes>>;
     /// Whether a receive is open in this region.
-    fn uses(&self, region: Key) -> bool;
-    fn exports(&mut self) -> (&mut Link, &mut Exports);
-
-    fn take_inline(&mut self, _sink: &LocalBuffer, _tag: i32, _looks: u32) -> Result<Option<u64>> {
-        Ok(None)
-    }
-
-    fn start_gpu_flush(&mut self, _buffer: Span) -> Result<Option<u32>> {
-        Ok(None)
-    }
-
-    fn is_gpu_flushed(&mut self, _flush: u32) -> Result<bool> {
-        Ok(true)
-    }
-
-    /// Whether [`Self::read_ahead`] is work that a copy thread can take over.
-    fn gains_from_offload(&self) -> bool {
-        false
-    }
-
-    fn read_ahead(&mut self) {}
+    fn uses(&self, region: RegionKey) -> bool;
 }

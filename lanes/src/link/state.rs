@@ -1,16 +1,19 @@
-//! What every end of a connection has, whatever its lane: the control socket and its local copies.
+//! What every end of a connection has, whatever its lane: the control socket, the regions shared over it, and local copies.
 
 use std::sync::Arc;
 
+use putlane_core::base::lanes::LaneId;
 use putlane_core::link::ring_budget::Share;
-use putlane_platform::lock;
+use putlane_core::put::ring::route::Refusal;
 use putlane_platform::os::clock;
 use putlane_platform::settings::SMALLEST_STAGING;
+use putlane_platform::{lock, log};
 
 use super::control::Control;
+use super::exports::Exports;
+use super::imports::Imports;
+use crate::memory::FabricId;
 use crate::memory::copies::Copies;
-use crate::memory::{Exporter, Registry};
-use crate::runtime::janitor::Janitor;
 use crate::runtime::resources::Resources;
 use crate::runtime::stats::Tally;
 
@@ -18,14 +21,16 @@ use crate::runtime::stats::Tally;
 pub const FIRST_ID: u32 = u32::MAX - 1023;
 
 pub struct Link {
+    /// A receiver has none.
+    pub imports: Imports,
+    /// A sender has none.
+    pub exports: Exports,
     pub copies: Copies,
     pub control: Control,
-    pub fabric: Arc<dyn Exporter>,
+    pub fabric: FabricId,
     pub tally: Tally,
     pub _lease: Option<RingLease>,
-    pub registry: Arc<Registry>,
     pub resources: Arc<Resources>,
-    pub janitor: Arc<Janitor>,
 }
 
 /// A staging ring's share of the runtime's pinned memory.
@@ -63,6 +68,23 @@ impl Link {
         is_due && !self.control.is_watched
     }
 
+    /// Counts a message that is sent, and logs the first on each lane, with the reason if a better one was refused.
+    #[inline]
+    pub fn count_message(&mut self, lane: LaneId, len: u64, refusal: Option<Refusal>) {
+        if self.tally.count_message(lane, len) {
+            self.log_choice(lane, refusal);
+        }
+    }
+
+    #[cold]
+    fn log_choice(&self, lane: LaneId, refusal: Option<Refusal>) {
+        // Why the peer is reached through a network was logged when the connection was made.
+        let reason =
+            refusal.filter(|_| lane.is_local()).map(|reason| format!(", since {reason}")).unwrap_or_default();
+        log::info(format_args!("sending to {} on lane {}{reason}", self.control.peer, lane.name()));
+    }
+
+    /// Whether the program has made no call on this end for a while.
     pub fn is_idle(&self) -> bool {
         self.control.liveness.is_idle(clock::now())
     }

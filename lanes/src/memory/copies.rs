@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use putlane_core::base::table::Key;
 use putlane_core::memory::import_cache::Origin;
-use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 use putlane_core::put::ring::route::SHARED_PIECE;
 use putlane_platform::Result;
 use putlane_platform::cuda::{
@@ -29,11 +28,11 @@ pub type QueueIndex = usize;
 #[derive(Clone, Copy, Debug)]
 pub struct LocalBuffer {
     /// The id of the region around it, if it has one.
-    pub region: Option<Key>,
+    pub region: Option<RegionKey>,
     pub kind: MemoryKind,
     /// Its first address in this process.
     pub base: u64,
-    /// The same as its queue's copier sees it.
+    /// Its first address as its queue's copier sees it.
     pub address: u64,
     pub len: u64,
     /// `None` for host memory, and for GPU memory that is never copied.
@@ -77,7 +76,7 @@ impl Copies {
     pub fn resolve(
         &mut self,
         span: Span,
-        region: Option<Key>,
+        region: Option<RegionKey>,
         gpu: Option<&GpuAccess>,
     ) -> Result<LocalBuffer> {
         let Span { base, len } = span;
@@ -100,7 +99,7 @@ impl Copies {
         Ok(buffer)
     }
 
-    /// The same for addresses that are to be checked against a prepared region.
+    /// Checks addresses against a prepared region, and readies them.
     #[inline]
     pub fn resolve_in(&mut self, region: &Region, span: Span) -> Result<LocalBuffer> {
         region.span().offset_of(span)?;
@@ -151,7 +150,7 @@ impl Copies {
         let (to, from) =
             if is_inward { (buffer.address + offset, staged) } else { (staged, buffer.address + offset) };
         if let Some(queue) = buffer.queue {
-            // SAFETY: the caller's promise, and the queue keeps the segment mapped.
+            // SAFETY: the caller keeps the buffer valid until the copy is done, and the queue keeps the segment mapped.
             let ticket =
                 unsafe { self.queues[queue].queue.start_staged(GpuCopy { to, from, len, direction }) }?;
             return Ok(ticket.map(|ticket| LocalCopy::Gpu(queue, ticket)));
@@ -170,7 +169,8 @@ impl Copies {
             _ => stores,
         };
         let copy = HostCopy { to: to as *mut u8, from: from as *const u8, len: len as usize, stores };
-        // SAFETY: the caller's promise, and the connection waits for its copies before it unmaps the segment.
+        // SAFETY: the caller keeps the buffer valid until the copy is done, and the connection waits for its copies
+        // before it unmaps the segment.
         let slot = unsafe {
             if is_shared {
                 self.resources.pool.start(&mut self.jobs, copy)
@@ -182,10 +182,12 @@ impl Copies {
         Ok(Some(slot.map_or(LocalCopy::Finished, LocalCopy::Host)))
     }
 
+    /// Starts a copy on one of the connection's GPU queues. `None` means "not yet".
+    ///
     /// # Safety
     /// Both ranges must stay valid until the copy is done.
     pub unsafe fn start_on_gpu(&mut self, index: QueueIndex, copy: GpuCopy) -> Result<Option<LocalCopy>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps both ranges valid until the copy is done.
         let ticket = unsafe { self.queues[index].queue.start(copy) }?;
         Ok(ticket.map(|ticket| LocalCopy::Gpu(index, ticket)))
     }
@@ -238,8 +240,8 @@ impl Copies {
     }
 
     #[inline]
-    fn segment(&self) -> Result<&Segment> {
-        Ok(self.segment.as_deref().ok_or(NO_SEGMENT)?)
+    pub fn segment(&self) -> Result<&Arc<Segment>> {
+        Ok(self.segment.as_ref().ok_or(NO_SEGMENT)?)
     }
 
     fn open_queue(&mut self, copier: &SharedCopier, context: &Arc<Context>) -> Result<QueueIndex> {

@@ -4,10 +4,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
-use putlane_core::base::lanes::LaneId;
-use putlane_core::base::table::Key;
+use putlane_core::base::lanes::{LaneId, Reach};
 use putlane_core::memory::export::MemoryHandle;
-use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 use putlane_core::put::ring::rdma::Rails;
 use putlane_platform::Result;
 use putlane_platform::cuda::{Allocation, GpuBuffer};
@@ -26,6 +25,9 @@ pub struct FabricId {
 }
 
 impl FabricId {
+    /// The fabric between peers that share a directory.
+    pub const LOCAL: Self = Self::plain(LaneId::Shm, 0);
+
     /// The lane on one device, as any peer that has it can use it.
     pub const fn plain(lane: LaneId, device: usize) -> Self {
         Self { lane, rails: Rails::single(device), shares_workers: false, traffic_class: None }
@@ -34,6 +36,17 @@ impl FabricId {
     /// `ucx` on RDMA, with a peer that can share workers.
     pub fn on_rails(rails: Rails, traffic_class: Option<u8>) -> Self {
         Self { lane: LaneId::Ucx, rails, shares_workers: true, traffic_class }
+    }
+
+    /// The fabric of a connection between machines, on this side's rails. `None` if the two have no lane in common.
+    pub fn between(rails: Rails, caller: Reach, listener: Reach) -> Option<Self> {
+        let (lane, shares_workers) =
+            (caller.lane_with(listener)?, caller.shares_workers && listener.shares_workers);
+        Some(if shares_workers {
+            Self::on_rails(rails, caller.traffic_class)
+        } else {
+            Self::plain(lane, rails.first())
+        })
     }
 }
 
@@ -89,7 +102,7 @@ pub struct Export<'a> {
 
 pub struct Region {
     /// No other region of the runtime ever has it.
-    pub id: Key,
+    pub id: RegionKey,
     /// What exported handles call this region's process.
     pub owner: u64,
     pub memory: LocalMemory,
@@ -116,7 +129,7 @@ impl Region {
         self.gpu_access.get().map(Arc::as_ref)
     }
 
-    /// The same, for a user that may outlive the region.
+    /// How copiers reach it, for a user that may outlive the region.
     pub fn share_gpu_access(&self) -> Option<Arc<GpuAccess>> {
         self.gpu_access.get().cloned()
     }

@@ -4,10 +4,9 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use putlane_core::base::table::Key;
 use putlane_core::base::time::{Duration, Instant};
 use putlane_core::memory::export::MemoryHandle;
-use putlane_core::memory::region::Span;
+use putlane_core::memory::region::{RegionKey, Span};
 use putlane_platform::cuda::Allocation;
 use putlane_platform::host::shareable;
 use putlane_platform::memory::{Hint, classify, gpu_buffer_at};
@@ -80,7 +79,7 @@ impl Registry {
             grants.extend(self.grant(&memory, role, fabric)?);
         }
         Ok(Region {
-            id: Key::from_bits(self.last_region.fetch_add(1, Ordering::Relaxed) + 1),
+            id: RegionKey::from_bits(self.last_region.fetch_add(1, Ordering::Relaxed) + 1),
             owner: self.owner,
             memory,
             is_revoked: Arc::default(),

@@ -7,12 +7,11 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use putlane_core::base::lanes::LaneId;
-use putlane_core::base::table::Key;
-use putlane_core::memory::region::Span;
-use putlane_platform::cuda::{Allocation, Attachment, Direction, Export, GpuCopy};
+use putlane_core::memory::region::{RegionKey, Span};
+use putlane_platform::cuda::{Allocation, Attachment, Export};
 use putlane_platform::{Error, Result, log};
 
-use super::interface::{Place, Resolution, Ticket};
+use super::ticket::{Place, Resolution};
 use crate::memory::copies::{Copies, LocalBuffer, QueueIndex};
 use crate::memory::{Import, LaneKey};
 
@@ -27,7 +26,7 @@ pub fn make_key(allocation: &Allocation) -> Option<LaneKey> {
 /// The peer's regions, as each of the connection's copiers maps them from its first put on.
 #[derive(Default)]
 pub struct CudaLane {
-    attachments: HashMap<(Key, QueueIndex), Mapping>,
+    attachments: HashMap<(RegionKey, QueueIndex), Mapping>,
 }
 
 struct Mapping {
@@ -84,22 +83,7 @@ impl CudaLane {
         }
     }
 
-    pub fn forget(&mut self, region: Key) {
+    pub fn forget(&mut self, region: RegionKey) {
         self.attachments.retain(|&(attached, _), _| attached != region);
     }
-}
-
-/// # Safety
-/// As [`Lane::put`](super::Lane::put), to an address that [`CudaLane::resolve`] gave with this queue.
-pub unsafe fn put(
-    copies: &mut Copies,
-    queue: QueueIndex,
-    source: &LocalBuffer,
-    len: u64,
-    to: u64,
-) -> Result<Option<Ticket>> {
-    let direction = if source.queue.is_some() { Direction::Across } else { Direction::In };
-    // SAFETY: the caller's promise.
-    let copy = unsafe { copies.start_on_gpu(queue, GpuCopy { to, from: source.address, len, direction }) }?;
-    Ok(copy.map(Ticket::Local))
 }

@@ -1,18 +1,17 @@
-//! The paths of the lanes that can write the peer's memory. Records go through rings, and each message has a route.
+//! The lanes that can write the peer's memory, under the core's [ring protocol](putlane_core::put::ring).
+//!
+//! Records travel on `shm` or on `ucx`. The GPU lanes have none of their own, and go beside `shm`.
 
 mod cuda;
-mod interface;
-mod link;
-mod receive_lane;
+mod end;
 mod receiver;
-mod send_lane;
 mod sender;
 mod shm;
-mod start;
+mod ticket;
 mod ucx;
 
-pub use interface::{Fabric, Lane, Place, Resolution, Ticket};
-pub use link::RingLink;
+pub use end::{Lane, RingEnd};
 pub use receiver::RingReceiver;
 pub use sender::RingSender;
-pub use start::{LOCAL, start};
+pub use shm::{ShmFabric, ShmLane};
+pub use ucx::{UcxFabric, UcxLane};

@@ -1,70 +1,109 @@
-//! The receiving path through rings.
+//! The receiving path on rings: posts buffers, and copies into them what the sender has not written itself.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use putlane_core::base::table::Key;
+use putlane_core::Error as CoreError;
 use putlane_core::link::control::ControlMessage;
-use putlane_core::memory::region::Span;
-use putlane_core::put::ring::{Receiver, Sizes};
-use putlane_platform::host::Segment;
-use putlane_platform::{Result, log};
+use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
+use putlane_core::put::Sizes;
+use putlane_core::put::ring::{ReceiveLane, Receiver, Transport};
+use putlane_platform::cuda::{Direction, GpuCopy};
+use putlane_platform::host::{HostCopy, Puller, Stores};
+use putlane_platform::{Error, ErrorKind, Result, log};
 
-use super::link::{PIECES, RingLink};
-use super::receive_lane::Landing;
+use super::end::{Lane, PIECES, RingEnd};
+use super::shm::ShmLane;
+use super::ticket::Ticket;
 use crate::link::Link;
 use crate::link::control::Until;
-use crate::link::exports::Exports;
 use crate::link::path::{Described, Path, ReceivePath};
-use crate::memory::copies::LocalBuffer;
+use crate::memory::copies::{LocalBuffer, LocalCopy};
+use crate::runtime::resources::CopyContext;
 
 /// One handover to a copy thread receives all that has come, up to this many rounds.
 const ROUNDS_AHEAD: usize = 4;
+/// The most that is pulled at once. It takes about a millisecond even into fresh pages.
+const PULLED_PART: u64 = 2 << 20;
 
 pub struct RingReceiver {
-    receiver: Box<Receiver<RingLink, PIECES>>,
-    rings: RingLink,
-    exports: Exports,
+    protocol: Receiver<RingEnd, PIECES>,
+    pub end: RingEnd,
     /// Whether a receive was posted since the staging ring was last trimmed.
     is_used: bool,
 }
 
 impl RingReceiver {
-    pub fn new(rings: RingLink) -> Self {
-        let (receiver, exports) =
-            (Box::new(Receiver::new(rings.terms())), Exports::new(rings.link.fabric.id()));
-        Self { receiver, rings, exports, is_used: false }
+    pub fn new(end: RingEnd) -> Self {
+        Self { protocol: Receiver::new(end.terms()), end, is_used: false }
     }
 
-    #[cold]
-    fn export_staging(&mut self) {
-        match self.rings.lane.export_staging(&self.rings.link.copies) {
-            Ok((address, keys)) => self.link().control.tell(ControlMessage::Staging(address, &keys), None),
-            Err(error) => _ = self.fail(error.during("registering the staging ring")),
+    /// Stands in for the next receive if its message comes inline within so many looks, and returns its length.
+    pub fn take_inline(&mut self, sink: &LocalBuffer, tag: i32, looks: u32) -> Result<Option<u64>> {
+        for _ in 0..looks {
+            if let Some(len) = self.protocol.take_inline(&mut self.end, sink, sink.len, tag)? {
+                return Ok(Some(len));
+            }
         }
+        Ok(None)
+    }
+
+    /// Whether a flush of GPU memory that [`RingEnd::start_gpu_flush`] has begun is over.
+    pub fn is_gpu_flushed(&mut self, flush: u32) -> Result<bool> {
+        self.end.pump(1);
+        self.end.poll(&mut Ticket::Flush(flush))
+    }
+
+    /// Whether [`Self::read_ahead`] is work that a copy thread can take over.
+    pub fn gains_from_offload(&self) -> bool {
+        matches!(&self.end.lane, Lane::Ucx(ucx) if ucx.is_one_socket())
+    }
+
+    /// Has the lane receive what has come so far.
+    pub fn read_ahead(&mut self) -> Result<()> {
+        self.end.flush().map(|_| self.end.pump(ROUNDS_AHEAD))
+    }
+
+    /// Advances all receives by what the lane has already received, and ends this one if it is done.
+    pub fn collect(&mut self, id: u32) -> Result<Option<Sizes>> {
+        let is_busy = self.protocol.progress(&mut self.end)?;
+        let sizes = self.protocol.take(id)?;
+        if sizes.is_none() && !is_busy {
+            self.end.link.control.check_peer()?;
+        }
+        Ok(sizes)
+    }
+
+    /// Whether no receive is open.
+    pub fn is_idle(&self) -> bool {
+        self.protocol.is_idle()
     }
 }
 
 impl Path for RingReceiver {
     fn link(&mut self) -> &mut Link {
-        &mut self.rings.link
+        &mut self.end.link
     }
 
     fn begin_call(&mut self) {
-        if self.rings.begin_call() {
+        if self.end.begin_call() {
             self.read_control(Until::Drained);
         }
     }
 
     fn read_control(&mut self, until: Until) {
-        let (control, lane, mut refusal) = (&mut self.rings.link.control, &mut self.rings.lane, None);
-        let mut is_staging_wanted = false;
+        let RingEnd { link: Link { control, exports, copies, .. }, lane, .. } = &mut self.end;
+        let (mut refusal, mut staging) = (None, None);
         control.read(until, |message, _| {
-            match message {
-                ControlMessage::StagingWanted => is_staging_wanted = true,
-                ControlMessage::Imported(region) => self.exports.note_imported(region),
-                ControlMessage::Pulls(probe) => match lane.accept_pulls(probe) {
-                    Ok(()) => return Ok(Some(ControlMessage::Pulls(probe))),
+            match (message, &mut *lane) {
+                (ControlMessage::Imported(region), _) => exports.note_imported(region),
+                (ControlMessage::StagingWanted, Lane::Ucx(ucx)) if staging.is_none() => {
+                    staging = Some(ucx.export_staging(copies))
+                }
+                (ControlMessage::Pulls(probe), Lane::Shm(shm)) => match Puller::new(probe) {
+                    Ok(puller) => {
+                        shm.puller = Some(puller);
+                        return Ok(Some(ControlMessage::Pulls(probe)));
+                    }
                     Err(error) => refusal = Some(error),
                 },
                 _ => {}
@@ -74,93 +113,132 @@ impl Path for RingReceiver {
         if let Some(error) = refusal {
             log::info(format_args!("{} will stage its messages: {error}", control.peer));
         }
-        if is_staging_wanted {
-            self.export_staging();
+        match staging {
+            Some(Ok((address, keys))) => control.tell(ControlMessage::Staging(address, &keys), None),
+            Some(Err(error)) => _ = self.fail(error.during("registering the staging ring")),
+            None => {}
         }
     }
 
     fn sever(&mut self) {
-        self.rings.link.copies.drain(self.receiver.abandon().filter_map(Landing::local_copy));
-        self.rings.sever();
+        self.end.link.copies.drain(self.protocol.abandon().filter_map(Ticket::local_copy));
+        self.end.sever();
     }
 
     fn tend(&mut self) -> Option<Duration> {
-        self.rings.pump(1);
-        if self.is_used && self.receiver.is_idle() && self.link().is_idle() {
+        self.end.pump(1);
+        if self.is_used && self.is_idle() && self.end.link.is_idle() {
             self.is_used = false;
-            if !self.link().control.is_watched {
+            if !self.end.link.control.is_watched {
                 self.read_control(Until::Drained);
             }
-            self.link().copies.trim();
+            self.end.link.copies.trim();
         }
-        self.rings.next_visit()
-    }
-
-    fn shared_segment(&self) -> Option<Arc<Segment>> {
-        self.rings.shared_segment()
+        self.end.next_visit()
     }
 }
 
 impl ReceivePath for RingReceiver {
     fn post(&mut self, buffers: &[Described], is_silent: bool) -> Result<Option<u32>> {
         self.is_used = true;
-        let id = self.receiver.post(&mut self.rings, buffers, is_silent)?;
+        let id = self.protocol.post(&mut self.end, buffers, is_silent)?;
         if id.is_none() {
-            self.rings.wait_for_peer()?;
+            self.end.wait_for_peer()?;
         }
         Ok(id)
     }
 
-    fn test(&mut self, id: u32, is_read_elsewhere: bool) -> Result<Option<Sizes>> {
-        if !is_read_elsewhere {
-            // Ready records go out before anything else: the sender may be waiting for them.
-            self.rings.flush();
-            self.rings.pump(1);
+    fn test(&mut self, id: u32) -> Result<Option<Sizes>> {
+        // Ready records go out before anything else: the sender may be waiting for them.
+        self.end.flush()?;
+        self.end.pump(1);
+        self.collect(id)
+    }
+
+    fn uses(&self, region: RegionKey) -> bool {
+        self.protocol.open_sinks().any(|buffer| buffer.region == Some(region))
+    }
+}
+
+impl ReceiveLane for RingEnd {
+    type Sink = LocalBuffer;
+
+    fn start(&mut self, staged_at: u32, len: u32, sink: &LocalBuffer, offset: u64) -> Result<Option<Ticket>> {
+        // SAFETY: the core's receiver keeps pieces inside their buffer, and revoking its region waits for copies.
+        let copy = unsafe { self.link.copies.stage(Direction::In, sink, offset, staged_at, len.into()) }?;
+        Ok(copy.map(Ticket::Local))
+    }
+
+    fn poll(&mut self, ticket: &mut Ticket) -> Result<bool> {
+        match (ticket, &mut self.lane) {
+            (Ticket::Local(copy), _) => self.link.copies.is_done(*copy),
+            (Ticket::Flush(flush), Lane::Ucx(ucx)) => ucx.is_gpu_flushed(*flush),
+            _ => Err(CoreError::Stale("ticket").into()),
         }
-        let is_busy = self.receiver.progress(&mut self.rings)?;
-        let sizes = self.receiver.take(id)?;
-        if sizes.is_none() && !is_busy {
-            self.link().control.check_peer()?;
+    }
+
+    #[inline]
+    fn needs_flush(sink: &LocalBuffer) -> bool {
+        sink.is_flushed
+    }
+
+    fn start_flush(&mut self, sink: &LocalBuffer) -> Result<Option<Ticket>> {
+        let flush = self.start_gpu_flush(Span { base: sink.base, len: sink.len })?;
+        Ok(Some(flush.map_or(Ticket::Local(LocalCopy::Finished), Ticket::Flush)))
+    }
+
+    fn pull(&mut self, sink: &LocalBuffer, address: u64, done: u64, len: u64) -> Result<u64> {
+        if sink.kind == MemoryKind::Gpu {
+            return Err(CoreError::Protocol("a message to pull into GPU memory").into());
         }
-        Ok(sizes)
-    }
-
-    fn is_idle(&self) -> bool {
-        self.receiver.is_idle()
-    }
-
-    fn uses(&self, region: Key) -> bool {
-        !self.is_idle() && self.receiver.open_sinks().any(|buffer| buffer.region == Some(region))
-    }
-
-    fn exports(&mut self) -> (&mut Link, &mut Exports) {
-        (&mut self.rings.link, &mut self.exports)
-    }
-
-    fn take_inline(&mut self, sink: &LocalBuffer, tag: i32, looks: u32) -> Result<Option<u64>> {
-        for _ in 0..looks {
-            if let Some(len) = self.receiver.take_inline(&mut self.rings, sink, sink.len, tag)? {
-                return Ok(Some(len));
-            }
+        // A sender that has died may have passed its process id on.
+        self.link.control.require_peer()?;
+        let Lane::Shm(ShmLane { puller: Some(puller), .. }) = &self.lane else { return Ok(0) };
+        let (to, from, part) =
+            (sink.address + done, address.wrapping_add(done), (len - done).min(PULLED_PART));
+        // SAFETY: the core's receiver has checked that the message fits the sink, and the receive is still open.
+        if let Err(cause) = unsafe { puller.pull(&self.segment, to, from, part) } {
+            // If the sender has died or failed instead, its socket says so while we wait for the staged pieces.
+            log::info(format_args!("{} will stage its messages: {cause}", self.link.control.peer));
+            return Ok(0);
         }
-        Ok(None)
+        Ok(part)
     }
 
-    fn start_gpu_flush(&mut self, buffer: Span) -> Result<Option<u32>> {
-        self.rings.lane.start_gpu_flush(buffer)
+    #[inline]
+    fn fill(&mut self, sink: &LocalBuffer, message: &[u8]) -> Result<()> {
+        if sink.kind == MemoryKind::Gpu && !message.is_empty() {
+            return self.fill_on_gpu(sink, message);
+        }
+        let (to, from, len) = (sink.address as *mut u8, message.as_ptr(), message.len());
+        // SAFETY: the core's receiver has checked that the message fits, and the receive is still open.
+        unsafe { HostCopy { to, from, len, stores: Stores::WholeWords }.run() };
+        Ok(())
+    }
+}
+
+impl RingEnd {
+    /// Starts to make what an adapter has written into a GPU buffer visible to kernels. `None` means that there is
+    /// nothing to wait for.
+    pub fn start_gpu_flush(&mut self, buffer: Span) -> Result<Option<u32>> {
+        if let Lane::Ucx(ucx) = &mut self.lane { ucx.start_gpu_flush(buffer) } else { Ok(None) }
     }
 
-    fn is_gpu_flushed(&mut self, flush: u32) -> Result<bool> {
-        self.rings.pump(1);
-        self.rings.lane.is_gpu_flushed(flush)
-    }
-
-    fn gains_from_offload(&self) -> bool {
-        self.rings.lane.gains_from_offload()
-    }
-
-    fn read_ahead(&mut self) {
-        self.rings.lane.flush();
-        self.rings.pump(ROUNDS_AHEAD);
+    fn fill_on_gpu(&mut self, sink: &LocalBuffer, message: &[u8]) -> Result<()> {
+        let queue = sink.queue.filter(|_| self.link.resources.profile.context == CopyContext::Primary);
+        let queue = queue.ok_or(CoreError::Protocol("an inline message for a GPU buffer"))?;
+        let copy = GpuCopy {
+            to: sink.address,
+            from: message.as_ptr() as u64,
+            len: message.len() as u64,
+            direction: Direction::In,
+        };
+        // SAFETY: the core's receiver has checked that the message fits. The driver has read pageable memory by the time it returns, and we wait besides.
+        let started = unsafe { self.link.copies.start_on_gpu(queue, copy) }?;
+        self.link.copies.drain(started);
+        match started {
+            Some(copy) if self.link.copies.is_done(copy)? => Ok(()),
+            _ => Err(Error::new(ErrorKind::Cuda, "the GPU did not take a short message")),
+        }
     }
 }

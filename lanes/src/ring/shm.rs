@@ -6,35 +6,24 @@ use std::sync::Arc;
 
 use putlane_core::Error as CoreError;
 use putlane_core::base::lanes::LaneId;
-use putlane_core::base::table::Key;
-use putlane_core::link::control::PullProbe;
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::put::ring::PutState;
-use putlane_core::put::ring::channel;
 use putlane_platform::Result;
-use putlane_platform::cuda::{Direction, Shared};
-use putlane_platform::host::{HostCopy, Jobs, PullGrant, Puller, Segment, Side, copy_one_step};
+use putlane_platform::cuda::{Direction, GpuCopy, Shared};
+use putlane_platform::host::{HostCopy, Jobs, PullGrant, Puller, copy_one_step};
 
 use super::cuda::{self, CudaLane};
-use super::interface::{Fabric, Lane, Place, Resolution, Ticket};
+use super::ticket::{Place, Resolution, Ticket};
 use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
 use crate::memory::{Exporter, FabricId, Import, LaneKey, LocalMemory, Role};
 use crate::runtime::resources::Resources;
 
-pub struct ShmFabric {
-    id: FabricId,
-    resources: Arc<Resources>,
-}
-
-impl ShmFabric {
-    pub fn new(id: FabricId, resources: Arc<Resources>) -> Self {
-        Self { id, resources }
-    }
-}
+/// Makes the keys with which peers on this machine map our memory.
+pub struct ShmFabric(pub Arc<Resources>);
 
 impl Exporter for ShmFabric {
     fn id(&self) -> FabricId {
-        self.id
+        FabricId::LOCAL
     }
 
     fn extent(&self, memory: &LocalMemory, role: Role) -> Option<Span> {
@@ -43,7 +32,7 @@ impl Exporter for ShmFabric {
             (None, Some(allocation)) => (LaneId::Shm, allocation.span()),
             (None, None) => return None,
         };
-        (role == Role::Target && self.resources.settings.lanes.has(lane)).then_some(extent)
+        (role == Role::Target && self.0.settings.lanes.has(lane)).then_some(extent)
     }
 
     fn make_key(&self, memory: &LocalMemory) -> Result<Option<LaneKey>> {
@@ -59,44 +48,27 @@ impl Exporter for ShmFabric {
     }
 }
 
-impl Fabric for ShmFabric {
-    fn open(&self, segment: Arc<Segment>, side: Side) -> Result<Box<dyn Lane>> {
-        Ok(Box::new(ShmLane {
-            segment,
-            peer: side.other(),
-            cuda: CudaLane::default(),
-            jobs: Jobs::default(),
-            grant: None,
-            puller: None,
-            resources: self.resources.clone(),
-        }))
-    }
-}
-
-struct ShmLane {
-    segment: Arc<Segment>,
-    peer: Side,
-    cuda: CudaLane,
+pub struct ShmLane {
+    pub(super) cuda: CudaLane,
     /// For puts into shareable memory.
     jobs: Jobs,
     /// On a sender, while the receiver is allowed to pull.
-    grant: Option<PullGrant>,
+    pub(super) grant: Option<PullGrant>,
+    /// On a sender, whether the receiver has said that it can pull.
+    pub(super) is_pulled: bool,
     /// On a receiver that can pull.
-    puller: Option<Puller>,
+    pub(super) puller: Option<Puller>,
     resources: Arc<Resources>,
 }
 
-impl Lane for ShmLane {
-    fn write_record(&mut self, at: usize, record: &[u64]) -> bool {
-        channel::store(self.segment.inbox(self.peer), at, record);
-        true
+impl ShmLane {
+    pub fn new(resources: Arc<Resources>) -> Self {
+        let (cuda, jobs) = Default::default();
+        Self { cuda, jobs, grant: None, is_pulled: false, puller: None, resources }
     }
 
-    fn forget(&mut self, region: Key) {
-        self.cuda.forget(region);
-    }
-
-    fn resolve<'a>(
+    /// Finds the way from `source` to `target`, which the caller has checked against the import's allocation.
+    pub(super) fn resolve<'a>(
         &'a mut self,
         copies: &Copies,
         import: &'a Import,
@@ -115,7 +87,11 @@ impl Lane for ShmLane {
         }
     }
 
-    unsafe fn put(
+    /// Starts to put `len` bytes from the start of the source.
+    ///
+    /// # Safety
+    /// The source must stay valid, and the place's import open, until the ticket is done or abandoned.
+    pub(super) unsafe fn put(
         &mut self,
         copies: &mut Copies,
         source: &LocalBuffer,
@@ -123,28 +99,22 @@ impl Lane for ShmLane {
         to: Place,
     ) -> Result<Option<Ticket>> {
         if let Some(queue) = to.queue {
-            // SAFETY: the caller's promise.
-            return unsafe { cuda::put(copies, queue, source, len, to.address) };
+            let direction = if source.queue.is_some() { Direction::Across } else { Direction::In };
+            let copy = GpuCopy { to: to.address, from: source.address, len, direction };
+            // SAFETY: the caller keeps the source valid and the import open until the copy has ended.
+            return Ok(unsafe { copies.start_on_gpu(queue, copy) }?.map(Ticket::Local));
         }
         let (to, from) = (to.address as *mut u8, source.address as *const u8);
         let copy = HostCopy { to, from, len: len as usize, stores: self.resources.stores_into(len) };
         Ok(Some(Ticket::Stepwise(copy)))
     }
 
-    unsafe fn stage(
-        &mut self,
-        copies: &mut Copies,
-        source: &LocalBuffer,
-        offset: u64,
-        len: u64,
-        staged_at: u32,
-    ) -> Result<Option<Ticket>> {
-        // SAFETY: the caller's promise.
-        Ok(unsafe { copies.stage(Direction::Out, source, offset, staged_at, len) }?.map(Ticket::Local))
-    }
-
-    unsafe fn poll(&mut self, copies: &mut Copies, ticket: &mut Ticket) -> Result<PutState> {
-        // SAFETY: both ranges were promised to `put`, which made the ticket.
+    /// Advances a put or a staged piece.
+    ///
+    /// # Safety
+    /// The ticket must not be done yet, so that the promise made to [`Self::put`] still holds.
+    pub(super) unsafe fn poll(&mut self, copies: &Copies, ticket: &mut Ticket) -> Result<PutState> {
+        // SAFETY: the caller of `put`, which made the ticket, keeps both ranges valid until it is done.
         let mut step =
             |rest: &mut HostCopy| unsafe { copy_one_step(&self.resources.pool, &mut self.jobs, rest) };
         let is_done = match ticket {
@@ -154,30 +124,5 @@ impl Lane for ShmLane {
             _ => return Err(CoreError::Stale("ticket").into()),
         };
         Ok(if is_done { PutState::Done } else { PutState::Pending })
-    }
-
-    fn grant_pulls(&mut self) -> Result<Option<PullProbe>> {
-        if self.grant.is_some() {
-            return Ok(None);
-        }
-        let (grant, probe) = PullGrant::new(self.segment.clone())?;
-        self.grant = Some(grant);
-        Ok(Some(probe))
-    }
-
-    fn accept_pulls(&mut self, probe: PullProbe) -> Result<()> {
-        self.puller = Some(Puller::new(probe)?);
-        Ok(())
-    }
-
-    unsafe fn pull(&mut self, to: u64, from: u64, len: u64) -> Result<()> {
-        let puller = self.puller.ok_or(CoreError::Protocol("a message to pull that we cannot"))?;
-        // SAFETY: the caller's promise.
-        unsafe { puller.pull(&self.segment, to, from, len) }
-    }
-
-    /// The GPU imports stay until the end is dropped, since unmapping one may wait for the application's kernels.
-    fn sever(&mut self, _: &mut Copies) {
-        self.grant = None;
     }
 }

@@ -8,11 +8,15 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
-use putlane_core::base::table::Key;
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, Result, boundary, cuda, lock, os};
 
 const LONGEST_SLEEP: Duration = Duration::from_millis(500);
+
+putlane_core::key! {
+    /// Names something that the janitor visits.
+    pub struct JanitorKey;
+}
 
 /// Something to visit.
 pub trait Tended: Send + Sync {
@@ -22,7 +26,7 @@ pub trait Tended: Send + Sync {
 
 #[derive(Default)]
 struct Rounds {
-    items: Mutex<GrowingTable<Key, Arc<dyn Tended>>>,
+    items: Mutex<GrowingTable<JanitorKey, Arc<dyn Tended>>>,
     stop: AtomicBool,
 }
 
@@ -46,13 +50,14 @@ impl Janitor {
         Ok(())
     }
 
-    pub fn adopt(&self, item: Arc<dyn Tended>) -> Result<Key> {
+    /// Visits an item from now on.
+    pub fn adopt(&self, item: Arc<dyn Tended>) -> Result<JanitorKey> {
         let key = lock(&self.rounds.items).insert(item);
         Ok(key.map_err(|_| putlane_core::Error::Full("table of connections"))?)
     }
 
-    /// The caller must hold the only other reference to the item, and is its sole owner when this returns.
-    pub fn release(&self, key: Key) {
+    /// Ends the visits to an item. The caller must hold the only other reference to the item, and is its sole owner when this returns.
+    pub fn release(&self, key: JanitorKey) {
         let removed = lock(&self.rounds.items).remove(key);
         // A visit that is under way waits for nothing.
         while removed.as_ref().is_some_and(|item| Arc::strong_count(item) > 2) {

@@ -5,6 +5,7 @@
 
 use std::os::fd::AsFd;
 
+use putlane_core::base::lanes::Reach;
 use putlane_core::base::time::{Duration, Instant};
 use putlane_core::link::control::{CONTROL, ControlMessage, Invitation};
 use putlane_core::put::stream::{Frame, MAX_STREAMS};
@@ -90,7 +91,10 @@ fn call(invitation: Invitation, trunk: &FrameSocket, limit: Duration) -> Result<
     let socket =
         tcp::dial(address, limit).map_err(|cause| Error::system(format_args!("calling {address}"), cause))?;
     let mut socket = FrameSocket::new(socket, &CONTROL);
-    socket.send(ControlMessage::Knock(invitation.secret).encode(&mut [0; 64])?, None)?;
+    socket.send(
+        ControlMessage::ConnectRequest(invitation.secret, Reach::default()).encode(&mut [0; 64])?,
+        None,
+    )?;
     Ok(socket)
 }
 

@@ -4,36 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use putlane_core::memory::region::Span;
 use putlane_core::put::stream::{MAX_STREAMS, streams_allowed};
-use putlane_platform::Result;
 use putlane_platform::host::CopyPool;
 use putlane_platform::os::limits::require_descriptors;
 
 use crate::link::acceptor::Doors;
-use crate::memory::{Exporter, FabricId, LaneKey, LocalMemory, Role};
 
 /// Clouds cap a flow at a fraction of the link, and one flow keeps no more than one core busy at each end.
 const USUAL_STREAMS: usize = 4;
 /// Streams only add speed, so they leave these descriptors to what the program cannot do without.
 const SPARE_DESCRIPTORS: usize = 256;
-
-/// It makes no keys, since no address crosses the wire.
-pub struct TcpFabric(pub FabricId);
-
-impl Exporter for TcpFabric {
-    fn id(&self) -> FabricId {
-        self.0
-    }
-
-    fn extent(&self, _: &LocalMemory, _: Role) -> Option<Span> {
-        None
-    }
-
-    fn make_key(&self, _: &LocalMemory) -> Result<Option<LaneKey>> {
-        Ok(None)
-    }
-}
 
 pub struct TcpResources {
     pub doors: Arc<Doors>,

@@ -6,16 +6,11 @@
 mod dialler;
 mod fabric;
 mod offers;
-mod receive_path;
 mod receiver;
-mod send_path;
 mod sender;
 mod streams;
 mod trunk;
 
-pub use fabric::{TcpFabric, TcpResources};
-pub use receive_path::TcpReceivePath;
+pub use fabric::TcpResources;
 pub use receiver::TcpReceiver;
-pub use send_path::TcpSendPath;
 pub use sender::TcpSender;
-pub use trunk::Reading;

@@ -2,9 +2,12 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use heapless::Deque;
 use putlane_core::base::time::Instant;
+use putlane_core::memory::region::RegionKey;
+use putlane_core::put::Sizes;
 use putlane_core::put::stream::{self, Arrival, Frame, Landing, Origin, Ring, Room};
 use putlane_platform::cuda::Direction;
 use putlane_platform::host::{HostCopy, Pages, Side, Stores};
@@ -16,7 +19,10 @@ use super::fabric::TcpResources;
 use super::offers::Offers;
 use super::streams::{BLOCKS, Marks, Streams};
 use super::trunk::{Inlet, Reading};
-use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
+use crate::link::control::Until;
+use crate::link::path::{Described, Path, ReceivePath};
+use crate::link::{FIRST_ID, Link};
+use crate::memory::copies::{LocalBuffer, LocalCopy};
 
 /// Where the sockets put a block.
 #[derive(Clone, Copy)]
@@ -47,9 +53,9 @@ struct Arriving {
     stage: Stage,
 }
 
-/// A broken socket is no error of a call, and shows in [`Self::fault`].
+/// The receiving path on `tcp`. A broken socket is no error of the call that meets it, but the loss of the peer.
 pub struct TcpReceiver {
-    pub protocol: stream::Receiver<LocalBuffer>,
+    protocol: stream::Receiver<LocalBuffer>,
     /// A block for which there is no room yet. No frame is read past it.
     waiting: Option<Landing<LocalBuffer>>,
     blocks: Deque<Arriving, BLOCKS>,
@@ -65,65 +71,64 @@ pub struct TcpReceiver {
     bounce_at: u64,
     bounce: Ring,
     staging: Ring,
-    polled_up_to: u64,
+    /// Why nothing more can be written on the trunk.
     fault: Option<Error>,
+    /// Whether a receive was posted since the rings were last trimmed.
+    is_used: bool,
+    link: Link,
 }
 
 impl TcpReceiver {
-    /// Streams are offered at `addresses`. Host buffers of up to `polled_up_to` bytes are written in whole words.
+    /// Streams are offered at `addresses`.
     pub fn new(
+        mut link: Link,
         resources: Arc<TcpResources>,
-        trunk: &mut FrameSocket,
-        (staging_bytes, first_id): (u32, u32),
+        staging_bytes: u32,
         addresses: Vec<IpAddr>,
-        polled_up_to: u64,
     ) -> Result<Self> {
+        let polled_up_to = link.resources.profile.polled_up_to;
         let longest_bounced = polled_up_to.min(stream::longest_block(staging_bytes).into()) as u32;
         let bounce_bytes = 4 * longest_bounced.next_power_of_two().max(64);
         Ok(Self {
-            protocol: stream::Receiver::new(staging_bytes, first_id),
+            protocol: stream::Receiver::new(staging_bytes, FIRST_ID),
             waiting: None,
             blocks: Deque::new(),
-            inlet: Inlet::new(trunk, Side::Receiver),
+            inlet: Inlet::new(&mut link.control.socket, Side::Receiver),
             streams: Streams::new(resources, Side::Receiver),
             offers: Offers::new(addresses),
             is_narrowing: false,
             tended: Instant::default(),
-            pages: Pages::new((staging_bytes + bounce_bytes) as usize)?,
+            pages: Pages::new((staging_bytes + bounce_bytes) as usize)
+                .map_err(|error| link.control.fail(error))?,
             bounce_at: staging_bytes.into(),
             bounce: Ring::new(bounce_bytes),
             staging: Ring::new(staging_bytes),
-            polled_up_to,
             fault: None,
+            is_used: false,
+            link,
         })
     }
 
     /// Advances every open receive.
-    ///
-    /// # Safety
-    /// The buffer of every receive in [`Self::protocol`] must stay writable until it is done, or until [`Self::sever`].
-    pub unsafe fn progress(
-        &mut self,
-        trunk: &mut FrameSocket,
-        copies: &mut Copies,
-        reading: Reading,
-    ) -> Result<()> {
-        self.finish_blocks(copies)?;
+    fn progress(&mut self, reading: Reading) -> Result<()> {
+        // A path that has been severed has failed or is being dropped, and must write no buffer.
+        self.link.control.failure()?;
+        self.finish_blocks()?;
         self.inlet.begin(reading);
-        while self.read_on(trunk, copies)? {}
+        while self.read_on()? {}
         let has_work = self.streams.schedule();
-        self.report(trunk);
+        self.report();
         if has_work {
-            self.streams.assist(copies);
+            self.streams.assist(&self.link.copies);
         }
-        self.finish_blocks(copies)?;
+        self.finish_blocks()?;
         self.close_drained_streams();
         Ok(())
     }
 
     /// Whether the oldest block can still arrive although the trunk has ended. A sender may close as soon as the kernel has
     /// its bytes, and those on the streams may then take long.
-    pub fn is_busy(&self) -> bool {
+    fn is_busy(&self) -> bool {
         match self.blocks.front().map(|block| block.stage) {
             None | Some(Stage::Trunk { .. }) => false,
             Some(Stage::Streams(_)) => self.streams.fault().is_none(),
@@ -131,37 +136,27 @@ impl TcpReceiver {
         }
     }
 
-    /// Whether it has streams, or has offered them.
-    pub fn is_wide(&self) -> bool {
-        !self.streams.set().is_empty() || !self.offers.is_empty()
+    /// For a call that is about to answer "not yet": it is an error if the peer will never help.
+    fn wait_for_peer(&mut self) -> Result<()> {
+        self.link.control.check_shared_socket(self.fault.as_ref().or_else(|| self.streams.fault()));
+        if self.is_busy() { Ok(()) } else { self.link.control.check_peer() }
     }
 
-    /// Why the sender can no longer be reached, if that is so.
-    pub fn fault(&self) -> Option<&Error> {
-        self.fault.as_ref().or_else(|| self.streams.fault())
-    }
-
-    /// Gives back the pages of the rings, unless they hold something. True if it has.
-    pub fn trim(&mut self) -> bool {
-        let is_empty = self.blocks.is_empty() && self.waiting.is_none() && !self.protocol.holds_messages();
-        if is_empty {
-            self.pages.trim();
+    /// Reads all that has come, for a caller that has nobody to return an error to.
+    fn read_everything(&mut self) {
+        if let Err(error) = self.progress(Reading::Everything) {
+            self.fail(error);
         }
-        is_empty
     }
 
-    /// No buffer is written afterwards, provided that [`Self::progress`] is not called again.
-    pub fn sever(&mut self, copies: &mut Copies) {
-        self.streams.close();
-        self.offers.withdraw();
-        let stages = std::iter::from_fn(|| self.blocks.pop_front()).map(|block| block.stage);
-        copies
-            .drain(stages.filter_map(|stage| if let Stage::Copy(copy) = stage { Some(copy) } else { None }));
+    /// Whether no block is on its way into a buffer, or held for one.
+    fn is_drained(&self) -> bool {
+        self.blocks.is_empty() && self.waiting.is_none() && !self.protocol.holds_messages()
     }
 
     /// Takes one step towards the next block. False if there is none to take now.
-    fn read_on(&mut self, trunk: &mut FrameSocket, copies: &mut Copies) -> Result<bool> {
-        let is_between_frames = self.inlet.finish_payload(trunk);
+    fn read_on(&mut self) -> Result<bool> {
+        let is_between_frames = self.inlet.finish_payload(&mut self.link.control.socket);
         if is_between_frames {
             self.protocol.filled_ring();
         }
@@ -169,19 +164,21 @@ impl TcpReceiver {
             self.waiting = self.protocol.next_held()?;
         }
         if let Some(landing) = self.waiting {
-            let has_started = self.start_block(landing, copies)?;
+            let has_started = self.start_block(landing)?;
             self.waiting.take_if(|_| has_started);
             return Ok(has_started);
         }
         if !is_between_frames || !(self.protocol.awaits_frames() || self.inlet.has_more()) {
             return Ok(false);
         }
-        let Some(frame) = self.inlet.next_frame(trunk)? else { return Ok(false) };
+        let Some(frame) = self.inlet.next_frame(&mut self.link.control.socket)? else { return Ok(false) };
         match frame {
             Frame::Widen { round, streams } => {
                 self.close_drained_streams();
                 if self.streams.set().is_empty() {
-                    let say = &mut |frame: Frame| say(trunk, &mut self.fault, &frame.encode());
+                    let say = &mut |frame: Frame| {
+                        say(&mut self.link.control.socket, &mut self.fault, &frame.encode())
+                    };
                     self.offers.make(round, streams, &self.streams, clock::last_tick(), say);
                 }
             }
@@ -202,15 +199,17 @@ impl TcpReceiver {
     }
 
     /// False if there is no room for it yet.
-    fn start_block(&mut self, landing: Landing<LocalBuffer>, copies: &mut Copies) -> Result<bool> {
+    fn start_block(&mut self, landing: Landing<LocalBuffer>) -> Result<bool> {
         let Some(place) = self.find_place(&landing) else { return Ok(false) };
         let (to, len) = match place {
             Place::Direct => (landing.sink.address + landing.offset, landing.block.len),
             Place::Bounced(room) => (self.bounced(room), landing.block.len),
-            Place::Staged(room) => (copies.staged_address(room.at, landing.block.len)?, landing.block.len),
+            Place::Staged(room) => {
+                (self.link.copies.staged_address(room.at, landing.block.len)?, landing.block.len)
+            }
         };
-        // SAFETY: promised to `progress`. The protocol has checked that the block fits its buffer, and it keeps its room
-        // in a ring until it has landed.
+        // SAFETY: `ReceivePath::post` is promised that the buffer stays writable until the receive is done or severed. The
+        // protocol has checked that the block fits it, and the block keeps its room in a ring until it has landed.
         let stage = unsafe {
             match landing.origin {
                 Origin::Trunk => Stage::Trunk { payload: self.inlet.expect(to, len) },
@@ -227,7 +226,8 @@ impl TcpReceiver {
     }
 
     fn find_place(&mut self, Landing { sink, block, origin, .. }: &Landing<LocalBuffer>) -> Option<Place> {
-        let is_polled = sink.len <= self.polled_up_to && !matches!(origin, Origin::Held(_));
+        let is_polled =
+            sink.len <= self.link.resources.profile.polled_up_to && !matches!(origin, Origin::Held(_));
         match sink.queue {
             _ if self.blocks.is_full() => None,
             _ if block.len == 0 => Some(Place::Direct),
@@ -237,7 +237,7 @@ impl TcpReceiver {
         }
     }
 
-    fn finish_blocks(&mut self, copies: &mut Copies) -> Result<()> {
+    fn finish_blocks(&mut self) -> Result<()> {
         let bounce_ring = self.pages.address() + self.bounce_at;
         for Arriving { landing: Landing { sink, offset, block, .. }, place, stage } in &mut self.blocks {
             match stage {
@@ -246,7 +246,7 @@ impl TcpReceiver {
                 Stage::Streams(marks) if !self.streams.has_passed(marks) => break,
                 _ => *stage = Stage::Read,
             }
-            // SAFETY: as in `start_block`.
+            // SAFETY: the receive is still open, the block fits its buffer, and it has its room in the ring until it has landed.
             let copy = unsafe {
                 match *place {
                     Place::Direct => Some(LocalCopy::Finished),
@@ -255,7 +255,7 @@ impl TcpReceiver {
                         Some(LocalCopy::Finished)
                     }
                     Place::Staged(room) => {
-                        copies.stage(Direction::In, sink, *offset, room.at, block.len.into())?
+                        self.link.copies.stage(Direction::In, sink, *offset, room.at, block.len.into())?
                     }
                 }
             };
@@ -263,7 +263,7 @@ impl TcpReceiver {
             *stage = Stage::Copy(copy);
         }
         while let Some(&Arriving { ref landing, place, stage: Stage::Copy(copy) }) = self.blocks.front()
-            && copies.is_done(copy)?
+            && self.link.copies.is_done(copy)?
         {
             self.protocol.landed(landing);
             match place {
@@ -277,11 +277,11 @@ impl TcpReceiver {
     }
 
     /// Sends the sender all that it is owed, in as few writes as will do.
-    fn report(&mut self, trunk: &mut FrameSocket) {
+    fn report(&mut self) {
         let mut bytes = heapless::Vec::<u8, 1024>::new();
         let mut add = |frame: Frame| {
             if bytes.len() + Frame::MAX_BYTES > bytes.capacity() {
-                say(trunk, &mut self.fault, &bytes);
+                say(&mut self.link.control.socket, &mut self.fault, &bytes);
                 bytes.clear();
             }
             let _ = bytes.extend_from_slice(&frame.encode());
@@ -293,15 +293,11 @@ impl TcpReceiver {
                 self.offers.tend(&mut self.streams, now, &mut add);
             }
         }
-        say(trunk, &mut self.fault, &bytes);
+        say(&mut self.link.control.socket, &mut self.fault, &bytes);
     }
 
     fn close_drained_streams(&mut self) {
-        if self.is_narrowing
-            && self.blocks.is_empty()
-            && self.waiting.is_none()
-            && !self.protocol.holds_messages()
-        {
+        if self.is_narrowing && self.is_drained() {
             self.is_narrowing = false;
             self.streams.close();
         }
@@ -309,6 +305,66 @@ impl TcpReceiver {
 
     fn bounced(&self, room: Room) -> u64 {
         self.pages.address() + self.bounce_at + u64::from(room.at)
+    }
+}
+
+impl Path for TcpReceiver {
+    fn link(&mut self) -> &mut Link {
+        &mut self.link
+    }
+
+    fn read_control(&mut self, until: Until) {
+        self.read_everything();
+        self.link.control.read(until, |_, _| Ok(None));
+    }
+
+    fn sever(&mut self) {
+        self.streams.close();
+        self.offers.withdraw();
+        let stages = std::iter::from_fn(|| self.blocks.pop_front()).map(|block| block.stage);
+        self.link
+            .copies
+            .drain(stages.filter_map(|stage| if let Stage::Copy(copy) = stage { Some(copy) } else { None }));
+    }
+
+    fn tend(&mut self) -> Option<Duration> {
+        if self.link.is_idle() {
+            // With a receive open, reading would write the program's memory while it makes no call.
+            if self.protocol.is_idle() && !(self.streams.set().is_empty() && self.offers.is_empty()) {
+                self.read_everything();
+            }
+            if self.is_used && self.is_drained() {
+                self.is_used = false;
+                self.pages.trim();
+            }
+        }
+        None
+    }
+}
+
+impl ReceivePath for TcpReceiver {
+    fn post(&mut self, buffers: &[Described], _: bool) -> Result<Option<u32>> {
+        self.link.control.failure()?;
+        self.is_used = true;
+        let id = self.protocol.post(buffers.iter().map(|&(sink, target)| (sink, target.tag, sink.len)))?;
+        if id.is_none() {
+            self.progress(Reading::Needed)?;
+            self.wait_for_peer()?;
+        }
+        Ok(id)
+    }
+
+    fn test(&mut self, id: u32) -> Result<Option<Sizes>> {
+        self.progress(Reading::Needed)?;
+        let sizes = self.protocol.take(id)?;
+        if sizes.is_none() {
+            self.wait_for_peer()?;
+        }
+        Ok(sizes)
+    }
+
+    fn uses(&self, region: RegionKey) -> bool {
+        self.protocol.open_sinks().any(|buffer| buffer.region == Some(region))
     }
 }
 
@@ -320,7 +376,7 @@ fn say(trunk: &mut FrameSocket, fault: &mut Option<Error>, frames: &[u8]) {
 }
 
 /// # Safety
-/// As [`HostCopy::run`].
+/// `from` must be readable and `to` writable for `len` bytes, and the two must not overlap.
 unsafe fn copy_words(to: u64, from: u64, len: u32) {
     let copy = HostCopy {
         to: to as *mut u8,
@@ -328,6 +384,6 @@ unsafe fn copy_words(to: u64, from: u64, len: u32) {
         len: len as usize,
         stores: Stores::WholeWords,
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller vouches for both ranges.
     unsafe { copy.run() }
 }

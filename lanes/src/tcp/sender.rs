@@ -1,26 +1,33 @@
 //! Cuts messages into blocks, stages those in GPU memory, and hands each to the trunk or the streams.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use heapless::Deque;
+use putlane_core::base::lanes::LaneId;
 use putlane_core::base::time::Instant;
 use putlane_core::put::stream::{
     self, Admission, Block, Frame, Header, Order, Ring, Room, SHORT, StreamSet, Striper,
 };
 use putlane_platform::cuda::Direction;
 use putlane_platform::host::Side;
-use putlane_platform::os::clock;
-use putlane_platform::os::socket::FrameSocket;
+use putlane_platform::os::wait::Waiter;
+use putlane_platform::os::{clock, tcp};
 use putlane_platform::{Error, Result};
 
 use super::dialler::Dialler;
 use super::fabric::TcpResources;
 use super::streams::{BLOCKS, Marks, Streams};
 use super::trunk::{Inlet, Outlet, Reading};
-use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
+use crate::link::control::Until;
+use crate::link::path::{Path, SendPath};
+use crate::link::{FIRST_ID, Link};
+use crate::memory::copies::{LocalBuffer, LocalCopy};
 
 /// Sends that may be waiting for their turn.
 const SENDS: usize = 256;
+const CLOSE_LIMIT: Duration = Duration::from_secs(1);
 
 /// A message with blocks still to cut.
 struct Outgoing {
@@ -46,7 +53,7 @@ struct Leaving {
     marks: Marks,
 }
 
-/// Sends finish in order. A broken socket is no error of a call, and shows in [`Self::fault`].
+/// The sending path on `tcp`. A broken socket is no error of the call that meets it, but the loss of the peer.
 pub struct TcpSender {
     protocol: stream::Sender,
     sends: Deque<Outgoing, SENDS>,
@@ -63,126 +70,102 @@ pub struct TcpSender {
     dialler: Dialler,
     /// The tick of the clock in which the dialler was last tended.
     tended: Instant,
+    /// Why nothing more can be written on the trunk.
     fault: Option<Error>,
+    link: Link,
 }
 
 impl TcpSender {
     /// It takes the sizes of the receiver's staging ring and of its own.
-    pub fn new(
-        resources: Arc<TcpResources>,
-        trunk: &mut FrameSocket,
-        [theirs, ours]: [u32; 2],
-        first_id: u32,
-    ) -> Self {
+    pub fn new(mut link: Link, resources: Arc<TcpResources>, [theirs, ours]: [u32; 2]) -> Self {
         Self {
             protocol: stream::Sender::new(theirs).with_own_ring(ours),
             sends: Deque::new(),
             blocks: Deque::new(),
             announced: 0,
-            next_id: first_id,
-            done: first_id,
+            next_id: FIRST_ID,
+            done: FIRST_ID,
             staging: Ring::new(ours),
-            inlet: Inlet::new(trunk, Side::Sender),
+            inlet: Inlet::new(&mut link.control.socket, Side::Sender),
             outlet: Outlet::default(),
             streams: Streams::new(resources, Side::Sender),
             striper: Striper::default(),
             dialler: Dialler::default(),
             tended: Instant::default(),
             fault: None,
+            link,
         }
     }
 
     /// Starts a send and returns its id, or makes progress and returns `None` if it has to wait.
-    ///
-    /// # Safety
-    /// The source must stay valid until the send is done, or until [`Self::sever`].
-    pub unsafe fn send(
-        &mut self,
-        trunk: &mut FrameSocket,
-        copies: &mut Copies,
-        source: LocalBuffer,
-        (tag, order): (i32, Order),
-    ) -> Result<Option<u32>> {
+    fn try_send(&mut self, source: LocalBuffer, tag: i32, order: Order) -> Result<Option<u32>> {
         if source.len > SHORT.into()
             && let Some(frame) = self.dialler.want(&self.streams, clock::last_tick())
         {
-            self.say(trunk, frame);
+            self.say(frame);
         }
         let mut admission = self.admit(source.len, tag, order)?;
         if admission.is_none() {
-            self.listen(trunk, Reading::Needed)?;
+            self.listen(Reading::Needed)?;
             admission = self.admit(source.len, tag, order)?;
         }
         let Some(admission) = admission else {
-            self.progress(trunk, copies)?;
+            self.progress()?;
             let is_all_written =
                 self.sends.is_empty() && self.announced == self.blocks.len() && self.outlet.is_empty();
             if is_all_written && self.protocol.ask() {
-                self.say(trunk, Frame::Ask);
+                self.say(Frame::Ask);
             }
             return Ok(None);
         };
         let _ = self.sends.push_back(Outgoing { source, admission, cut: 0 });
         let id = self.next_id;
         self.next_id = id.wrapping_add(1);
-        self.start_blocks(trunk, copies)?;
+        self.start_blocks()?;
         Ok(Some(id))
     }
 
     /// Advances every open send.
-    pub fn progress(&mut self, trunk: &mut FrameSocket, copies: &mut Copies) -> Result<()> {
-        self.tend_dialler(trunk);
-        self.finish_blocks(trunk);
-        if self.start_blocks(trunk, copies)? {
-            self.streams.assist(copies);
+    fn progress(&mut self) -> Result<()> {
+        self.tend_dialler();
+        self.finish_blocks();
+        if self.start_blocks()? {
+            self.streams.assist(&self.link.copies);
         }
-        self.finish_blocks(trunk);
+        self.finish_blocks();
         Ok(())
     }
 
     /// Reads what the receiver has said.
-    pub fn listen(&mut self, trunk: &mut FrameSocket, reading: Reading) -> Result<()> {
+    fn listen(&mut self, reading: Reading) -> Result<()> {
         self.inlet.begin(reading);
-        while let Some(frame) = self.inlet.next_frame(trunk)? {
+        while let Some(frame) = self.inlet.next_frame(&mut self.link.control.socket)? {
             match frame {
                 Frame::Offer { .. } | Frame::Joined { .. } => {
-                    self.dialler.hear(frame, trunk, &mut self.streams)
+                    self.dialler.hear(frame, &self.link.control.socket, &mut self.streams)
                 }
                 _ => self.protocol.hear(frame)?,
             }
         }
         // A payload that is half written keeps control messages waiting.
-        self.flush(trunk);
-        self.tend_dialler(trunk);
+        self.flush();
+        self.tend_dialler();
         Ok(())
     }
 
-    /// Whether the send's source is free, and the receiver needs nothing more from this process for it.
-    pub fn is_done(&self, id: u32) -> bool {
-        id.wrapping_sub(self.done) >= self.next_id.wrapping_sub(self.done)
-    }
-
-    pub fn is_idle(&self) -> bool {
+    fn is_idle(&self) -> bool {
         self.done == self.next_id
     }
 
     /// Whether it has streams, or has asked for them.
-    pub fn is_wide(&self) -> bool {
+    fn is_wide(&self) -> bool {
         self.dialler.is_in_round() || self.streams.has_retired()
     }
 
-    /// Why nothing more can be written, if that is so.
-    pub fn fault(&self) -> Option<&Error> {
-        self.fault.as_ref().or_else(|| self.streams.fault())
-    }
-
-    /// No source is read afterwards, and the sender is unusable.
-    pub fn sever(&mut self, copies: &mut Copies) {
-        self.streams.close();
-        (self.dialler, self.outlet, self.announced) = (Dialler::default(), Outlet::default(), 0);
-        self.sends.clear();
-        copies
-            .drain(std::iter::from_fn(|| self.blocks.pop_front()).filter_map(|block| Some(block.staged?.1)));
+    /// For a call that is about to answer "not yet": it is an error if the peer will never help.
+    fn wait_for_peer(&mut self) -> Result<()> {
+        self.link.control.check_shared_socket(self.fault.as_ref().or_else(|| self.streams.fault()));
+        self.link.control.check_peer()
     }
 
     fn admit(&mut self, len: u64, tag: i32, order: Order) -> Result<Option<Admission>> {
@@ -193,20 +176,20 @@ impl TcpSender {
     }
 
     /// True if the streams have work.
-    fn start_blocks(&mut self, trunk: &mut FrameSocket, copies: &mut Copies) -> Result<bool> {
-        while self.cut_block(copies)? {}
+    fn start_blocks(&mut self) -> Result<bool> {
+        while self.cut_block()? {}
         loop {
-            while self.outlet.has_room() && self.announce_block(copies)? {}
+            while self.outlet.has_room() && self.announce_block()? {}
             // The threads start on the streams while this one writes the frames.
             let (has_work, was_full) = (self.streams.schedule(), !self.outlet.has_room());
-            self.flush(trunk);
+            self.flush();
             if !was_full || !self.outlet.is_empty() || self.announced == self.blocks.len() {
                 return Ok(has_work);
             }
         }
     }
 
-    fn cut_block(&mut self, copies: &mut Copies) -> Result<bool> {
+    fn cut_block(&mut self) -> Result<bool> {
         let Some(Outgoing { source, admission, cut }) =
             self.sends.front_mut().filter(|_| !self.blocks.is_full())
         else {
@@ -216,9 +199,10 @@ impl TcpSender {
         let (mut address, mut staged) = (source.address + *cut, None);
         if source.queue.is_some() {
             let Some(room) = self.staging.peek(len) else { return Ok(false) };
-            address = copies.staged_address(room.at, len)?;
-            // SAFETY: promised to `send`.
-            let Some(copy) = (unsafe { copies.stage(Direction::Out, source, *cut, room.at, len.into()) })?
+            address = self.link.copies.staged_address(room.at, len)?;
+            // SAFETY: `SendPath::send` is promised that the source stays valid until the send is done or severed.
+            let Some(copy) =
+                (unsafe { self.link.copies.stage(Direction::Out, source, *cut, room.at, len.into()) })?
             else {
                 return Ok(false);
             };
@@ -243,10 +227,10 @@ impl TcpSender {
         Ok(true)
     }
 
-    fn announce_block(&mut self, copies: &Copies) -> Result<bool> {
+    fn announce_block(&mut self) -> Result<bool> {
         let Some(leaving) = self.blocks.get_mut(self.announced) else { return Ok(false) };
         if let Some((_, copy)) = &mut leaving.staged {
-            if !copies.is_done(*copy)? {
+            if !self.link.copies.is_done(*copy)? {
                 return Ok(false);
             }
             *copy = LocalCopy::Finished;
@@ -255,7 +239,8 @@ impl TcpSender {
         let block: Block = self.striper.stripe(leaving.len, open, self.streams.resources.shortest_piece());
         let frame = leaving.header.map_or(Frame::More(block), |header| Frame::Message(header, block));
         let on_trunk = if block.streams.is_empty() { block.len } else { 0 };
-        // SAFETY: promised to `send`, and a block keeps its room in the staging ring until both are done with it.
+        // SAFETY: `SendPath::send` is promised that the source stays valid until the send is done or severed. A block
+        // keeps its room in the staging ring until both are done with it.
         unsafe {
             leaving.marks = self.streams.queue(block, leaving.address)?;
             leaving.trunk_end = self.outlet.push(frame, leaving.address, on_trunk);
@@ -264,10 +249,10 @@ impl TcpSender {
         Ok(true)
     }
 
-    fn finish_blocks(&mut self, trunk: &FrameSocket) {
+    fn finish_blocks(&mut self) {
         while let Some(block) = self.blocks.front().filter(|_| self.announced > 0)
             && self.streams.has_passed(&block.marks)
-            && self.outlet.has_sent(trunk, block.trunk_end)
+            && self.outlet.has_sent(&self.link.control.socket, block.trunk_end)
         {
             if let Some((room, _)) = block.staged {
                 self.staging.give_back(room);
@@ -278,7 +263,7 @@ impl TcpSender {
         }
     }
 
-    fn tend_dialler(&mut self, trunk: &mut FrameSocket) {
+    fn tend_dialler(&mut self) {
         if !self.is_wide() {
             return;
         }
@@ -286,20 +271,98 @@ impl TcpSender {
         if std::mem::replace(&mut self.tended, now) != now
             && let Some(frame) = self.dialler.tend(&mut self.streams, is_idle, now)
         {
-            self.say(trunk, frame);
+            self.say(frame);
         }
     }
 
-    fn flush(&mut self, trunk: &mut FrameSocket) {
+    fn flush(&mut self) {
         if self.fault.is_none() {
-            self.fault = self.outlet.flush(trunk).err();
+            self.fault = self.outlet.flush(&mut self.link.control.socket).err();
         }
     }
 
     /// Sends a frame that has no payload, as a control message is sent.
-    fn say(&mut self, trunk: &mut FrameSocket, frame: Frame) {
+    fn say(&mut self, frame: Frame) {
         if self.fault.is_none() {
-            self.fault = trunk.send(&frame.encode(), None).err();
+            self.fault = self.link.control.socket.send(&frame.encode(), None).err();
+        }
+    }
+}
+
+impl Path for TcpSender {
+    fn link(&mut self) -> &mut Link {
+        &mut self.link
+    }
+
+    fn read_control(&mut self, until: Until) {
+        if self.link.control.failure().is_ok()
+            && let Err(error) = self.listen(Reading::Everything)
+        {
+            self.fail(error);
+        }
+        let Link { control, imports, .. } = &mut self.link;
+        control.read(until, |message, _| imports.hear(message, None, |_| Ok(())));
+        imports.forget_revoked(drop);
+    }
+
+    fn sever(&mut self) {
+        self.streams.close();
+        (self.dialler, self.outlet, self.announced) = (Dialler::default(), Outlet::default(), 0);
+        self.sends.clear();
+        self.link
+            .copies
+            .drain(std::iter::from_fn(|| self.blocks.pop_front()).filter_map(|block| Some(block.staged?.1)));
+    }
+
+    fn tend(&mut self) -> Option<Duration> {
+        if self.is_wide()
+            && self.link.is_idle()
+            && let Err(error) = self.listen(Reading::Needed)
+        {
+            self.fail(error);
+        }
+        None
+    }
+}
+
+impl SendPath for TcpSender {
+    fn send(&mut self, source: LocalBuffer, tag: i32, order: Order) -> Result<Option<u32>> {
+        self.link.control.failure()?;
+        let id = match self.link.control.liveness.loss() {
+            // An early message would be done at once, and the loss would never be reported.
+            Some(_) => None,
+            None => self.try_send(source, tag, order)?,
+        };
+        match id {
+            Some(_) => self.link.count_message(LaneId::Tcp, source.len, None),
+            None => self.wait_for_peer()?,
+        }
+        Ok(id)
+    }
+
+    fn test(&mut self, id: u32) -> Result<bool> {
+        self.link.control.failure()?;
+        self.progress()?;
+        let is_done = self.is_done(id);
+        if !is_done {
+            self.wait_for_peer()?;
+        }
+        Ok(is_done)
+    }
+
+    fn is_done(&self, id: u32) -> bool {
+        id.wrapping_sub(self.done) >= self.next_id.wrapping_sub(self.done)
+    }
+
+    /// A frame that reaches a closed socket resets it, and a segment that was lost would then never be sent again.
+    fn linger(&mut self) {
+        let mut waiter = Waiter::new(CLOSE_LIMIT);
+        while self.is_idle() && tcp::unconfirmed(self.link.control.socket.as_fd()) > 0 {
+            self.read_control(Until::Drained);
+            let control = &self.link.control;
+            if control.failure().and_then(|()| control.require_peer()).is_err() || !waiter.pause() {
+                break;
+            }
         }
     }
 }

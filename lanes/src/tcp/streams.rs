@@ -51,7 +51,7 @@ impl Stream {
     fn step(&self, most: usize) -> bool {
         let Some(&Piece { address, len }) = lock(&self.pieces).front() else { return false };
         let wanted = len.min(most);
-        // SAFETY: promised to `Streams::queue`.
+        // SAFETY: the caller of `Streams::queue` keeps a piece valid until it is done or closed.
         let outcome = unsafe {
             match self.side {
                 Side::Sender => send(

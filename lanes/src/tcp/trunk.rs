@@ -99,7 +99,7 @@ impl Inlet {
     pub unsafe fn expect(&mut self, to: u64, len: u32) -> u32 {
         let ahead = (len as usize).min(self.end - self.start);
         if ahead > 0 {
-            // SAFETY: the caller's promise, and our own buffer has that many bytes.
+            // SAFETY: the caller vouches for `len` bytes at `to`, and our own buffer holds `ahead` of them.
             unsafe { (to as *mut u8).copy_from_nonoverlapping(self.bytes[self.start..].as_ptr(), ahead) };
         }
         self.start += ahead;
@@ -130,7 +130,7 @@ impl Inlet {
         let outcome = if left == 0 {
             rustix::net::recv(&*socket, ahead, rustix::net::RecvFlags::empty()).map(|(got, _)| got)
         } else {
-            // SAFETY: promised to `expect`.
+            // SAFETY: the caller of `expect` keeps the payload's place writable until it has been read.
             let payload = unsafe { slice::from_raw_parts_mut(to as *mut u8, left) };
             rustix::io::readv(&*socket, &mut [IoSliceMut::new(payload), IoSliceMut::new(ahead)])
         };
@@ -202,7 +202,7 @@ impl Outlet {
             }
         }
         let (from, len) = self.payload;
-        // SAFETY: promised to `push`.
+        // SAFETY: the caller of `push` keeps the payload readable until it has been sent.
         let payload = if len == 0 { &[] } else { unsafe { slice::from_raw_parts(from as *const u8, len) } };
         let parts = [IoSlice::new(&self.frames), IoSlice::new(payload)];
         let written =

@@ -60,9 +60,9 @@ impl ReceiveLane for Checker {
         Ok(())
     }
 
-    fn pull(&mut self, sink: &u64, _: u64, len: u64) -> Result<(), Error> {
+    fn pull(&mut self, sink: &u64, _: u64, done: u64, len: u64) -> Result<u64, Error> {
         assert_within(0, len, *sink);
-        Ok(())
+        Ok(len - done)
     }
 }
 

@@ -38,7 +38,9 @@ fn strangers_get_nothing_and_do_not_keep_the_peer_out(lane: OnLane) {
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
         let listener = plugin.listen(0, &mut handle).unwrap();
         let (invitation, open) = (Invitation::decode(&handle).unwrap(), count_entries("/proc/self/fd"));
-        let knock = |secret| ControlMessage::Knock(secret).encode(&mut [0; 64]).unwrap().to_vec();
+        let knock = |secret| {
+            ControlMessage::ConnectRequest(secret, Reach::default()).encode(&mut [0; 64]).unwrap().to_vec()
+        };
         let openings =
             [vec![], pattern(1, 100), knock(invitation.secret)[..20].to_vec(), knock(Secret([0; 16]))];
         let stranger = |index: usize| {
@@ -77,7 +79,7 @@ fn a_crowd_of_1023_real_peers_is_not_taken_for_strangers(lane: OnLane) {
         let mut callers: Vec<_> = (0..PEERS).map(silent_caller).collect();
         // Each welcome on `ucx` makes a worker, so there it is enough that the oldest callers were kept.
         callers.truncate(if lane.control == "ucx" { 10 } else { PEERS });
-        let knock = ControlMessage::RemoteKnock(
+        let knock = ControlMessage::ConnectRequest(
             invitation.secret,
             Reach { ucx: true, tcp: true, ..Reach::default() },
         );
@@ -89,7 +91,7 @@ fn a_crowd_of_1023_real_peers_is_not_taken_for_strangers(lane: OnLane) {
             let mut answer = [0; 4096];
             let len = caller.read(&mut answer).unwrap();
             let answer = ControlMessage::decode(&answer[..len]);
-            assert!(matches!(answer, Ok(ControlMessage::Welcome(..) | ControlMessage::TcpWelcome(..))));
+            assert!(matches!(answer, Ok(ControlMessage::ConnectReply { .. })));
         }
     });
 }

@@ -40,7 +40,7 @@ impl<'a> Victim<'a> {
         let Invitation { secret, remote, .. } = Invitation::decode(&handle).unwrap();
         let mut trunk = TcpStream::connect(remote.unwrap()).unwrap();
         trunk.set_nodelay(true).unwrap();
-        say(&trunk, ControlMessage::RemoteKnock(secret, Reach { tcp: true, ..Reach::default() }));
+        say(&trunk, ControlMessage::ConnectRequest(secret, Reach { tcp: true, ..Reach::default() }));
         say(&trunk, ControlMessage::Hello(PeerInfo { name: "a test", lane_address: &[] }));
         // SAFETY: the listener is open.
         let raw = eventually(|| unsafe { plugin.accept(listener) }.unwrap());
@@ -48,7 +48,7 @@ impl<'a> Victim<'a> {
         let welcome_len = trunk.read(&mut welcome).unwrap();
         assert!(matches!(
             ControlMessage::decode(&welcome[..welcome_len]),
-            Ok(ControlMessage::TcpWelcome(..))
+            Ok(ControlMessage::ConnectReply { reach: Reach { tcp: true, .. }, .. })
         ));
         let mut receiver = Comm::new(plugin, raw, false, None);
         let memory = receiver.buffer(2 * LEN as usize);
@@ -162,7 +162,7 @@ fn a_stream_is_admitted_only_by_the_secret_that_came_on_the_trunk() {
         assert_ne!(invitation.secret, victim.secret);
         let call = |secret| {
             let socket = TcpStream::connect(invitation.remote.unwrap()).unwrap();
-            say(&socket, ControlMessage::Knock(secret));
+            say(&socket, ControlMessage::ConnectRequest(secret, Reach::default()));
             socket
         };
         let mut stranger = call(Secret([0; 16]));

@@ -26,8 +26,9 @@ mod sender;
 mod staging;
 mod terms;
 
-pub use receiver::{ReceiveLane, Receiver, Sizes};
+pub use receiver::{ReceiveLane, Receiver};
 pub use sender::{Destination, PutState, Route, SendLane, Sender};
-pub use terms::{MAX_INLINE, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
+pub use terms::{MAX_INLINE, PIECE_ALIGN, Target, Terms, Transport};
 
+pub use super::posted::{Sizes, WINDOW};
 pub use crate::base::limits::MAX_GROUP;

@@ -1,15 +1,13 @@
 //! The receiving end: posts ready records, and copies staged pieces out.
 
-use heapless::{Deque, Vec};
+use heapless::Deque;
 
 use super::record::{Delivery, Inline, Placement, Ready};
 use super::staging::{Cursor, PULLS_REFUSED};
-use super::{MAX_GROUP, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
+use super::{PIECE_ALIGN, Target, Terms, Transport};
 use crate::Error;
+use crate::put::posted::{Posted, Receives, Sizes, WINDOW};
 use crate::put::ring::channel::{Channel, MAX_BODY_WORDS, Record, advance};
-
-/// The real size of each message of a receive.
-pub type Sizes = Vec<u64, MAX_GROUP>;
 
 /// Once one call has pulled this many bytes, it leaves the rest to the next.
 const PULLED_AT_ONCE: u64 = 2 << 20;
@@ -37,51 +35,23 @@ pub trait ReceiveLane: Transport {
         false
     }
 
-    /// Starts to make such a message visible to the sink's reader. `None` means "not yet".
+    /// Starts to make a message that was put straight into the sink visible to its reader. `None` means "not yet".
     fn start_flush(&mut self, _sink: &Self::Sink) -> Result<Option<Self::Ticket>, Self::Error> {
         Err(Error::Protocol("a message to flush on a lane that cannot").into())
     }
 
     /// Copies a message that came inline to the start of the sink, and waits for that.
-    fn fill(&mut self, _sink: &Self::Sink, _message: &[u8]) -> Result<(), Self::Error> {
-        Err(Error::Protocol("an inline message on a lane that takes none").into())
-    }
+    fn fill(&mut self, sink: &Self::Sink, message: &[u8]) -> Result<(), Self::Error>;
 
-    /// Copies `len` bytes from `address` in the sender to the start of the sink, and waits for that.
-    fn pull(&mut self, _sink: &Self::Sink, _address: u64, _len: u64) -> Result<(), Self::Error> {
-        Err(Error::Protocol("a message to pull on a lane that cannot").into())
-    }
-
-    /// Copies the next part of such a message, of which `done` bytes have been copied, and returns the part's length.
-    /// A lane that keeps its parts short keeps every call of the receiver short.
+    /// Copies the next part of the `len` bytes at `address` in the sender, of which `done` are in the sink, and returns
+    /// the part's length. A lane that keeps its parts short keeps every call of the receiver short.
     ///
     /// Zero means that the system has refused. The sender then stages this message, and nothing is pulled again.
-    fn pull_part(
-        &mut self,
-        sink: &Self::Sink,
-        address: u64,
-        done: u64,
-        len: u64,
-    ) -> Result<u64, Self::Error> {
-        self.pull(sink, address, len).map(|()| len - done)
-    }
+    fn pull(&mut self, sink: &Self::Sink, address: u64, done: u64, len: u64) -> Result<u64, Self::Error>;
 }
 
-struct Posted<S> {
-    sink: S,
-    tag: i32,
-    /// The posted size until a delivery states the real one.
-    size: u64,
-    /// Bytes that delivery records have covered, once there has been one.
-    delivered: Option<u64>,
-}
-
-struct Receive<S> {
-    id: u32,
-    buffers: Vec<Posted<S>, MAX_GROUP>,
-    /// Buffers whose last byte has not landed.
-    unfilled: usize,
-}
+/// The bytes of a buffer that delivery records have covered, once there has been one.
+type Delivered = Option<u64>;
 
 /// A staged piece to copy out, or with no length a direct put to flush.
 struct Unload<S> {
@@ -121,11 +91,7 @@ pub struct Receiver<L: ReceiveLane, const PIECES: usize> {
     channel: Channel,
     /// The one read last.
     record: Record,
-    /// Indexed by id modulo the window, until the result is taken.
-    receives: [Option<Receive<L::Sink>>; WINDOW],
-    /// Receives with a buffer unfilled.
-    open: usize,
-    next_id: u32,
+    receives: Receives<L::Sink, Delivered>,
     retired_by_sender: u32,
     /// Set while a record that the sender needs may still be waiting on this side.
     unflushed: bool,
@@ -151,9 +117,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         Self {
             channel: Channel::new(terms.first_id),
             record: Record::EMPTY,
-            receives: [const { None }; WINDOW],
-            open: 0,
-            next_id: terms.first_id,
+            receives: Receives::new(terms.first_id),
             retired_by_sender: terms.first_id,
             unflushed: false,
             waiting: None,
@@ -178,28 +142,15 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         buffers: &[(L::Sink, Target)],
         silent: bool,
     ) -> Result<Option<u32>, L::Error> {
-        if !(1..=MAX_GROUP).contains(&buffers.len()) {
-            return Err(Error::GroupSize(buffers.len()).into());
-        }
-        let id = self.next_id;
+        let id = self.receives.next_id;
+        let has_room = self.receives.has_room(buffers.len())?
+            && (id.wrapping_sub(self.retired_by_sender) as usize) < WINDOW;
         let ready = Ready { id, silent, targets: buffers.iter().map(|&(_, target)| target).collect() };
-        let has_room =
-            self.receives[slot(id)].is_none() && (id.wrapping_sub(self.retired_by_sender) as usize) < WINDOW;
         if !has_room || !self.write(lane, ready.encode(&mut [0; MAX_BODY_WORDS])) {
             self.progress(lane)?;
             return Ok(None);
         }
-        let buffer = |&(sink, target): &(L::Sink, Target)| Posted {
-            sink,
-            tag: target.tag,
-            size: target.span.len,
-            delivered: None,
-        };
-        let unfilled = if silent { 0 } else { buffers.len() };
-        self.receives[slot(id)] =
-            Some(Receive { id, buffers: buffers.iter().map(buffer).collect(), unfilled });
-        self.open += usize::from(!silent);
-        self.next_id = id.wrapping_add(1);
+        self.receives.post(buffers.iter().map(|&(sink, target)| (sink, target.tag, target.span.len)), silent);
         self.unflushed |= silent;
         Ok(Some(id))
     }
@@ -216,7 +167,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         while self.read_record(lane)? && self.early.is_none() {}
         let Some(inline) = self.early else { return Ok(None) };
         let len = land(lane, inline, &self.record, sink, size, tag)?;
-        (self.early, self.next_id) = (None, self.next_id.wrapping_add(1));
+        (self.early, self.receives.next_id) = (None, self.receives.next_id.wrapping_add(1));
         if self.channel.owes_credit(lane) {
             self.write(lane, &[]);
         }
@@ -248,25 +199,17 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
 
     /// The sizes of a receive once it is done. That ends it: its id is stale afterwards.
     pub fn take(&mut self, id: u32) -> Result<Option<Sizes>, Error> {
-        let unflushed = self.unflushed || self.pulled.is_some();
-        let receive = self.receive(id).ok_or(Error::Stale("receive request"))?;
-        if receive.unfilled > 0 || unflushed {
-            return Ok(None);
-        }
-        let sizes = receive.buffers.iter().map(|buffer| buffer.size).collect();
-        self.receives[slot(id)] = None;
-        Ok(Some(sizes))
+        self.receives.take(id, !self.unflushed && self.pulled.is_none())
     }
 
     /// Whether no receive is open, so that the sender has no right to the staging ring.
     pub fn is_idle(&self) -> bool {
-        self.open == 0
+        self.receives.is_idle()
     }
 
     /// The sinks of all open receives.
     pub fn open_sinks(&self) -> impl Iterator<Item = &L::Sink> {
-        let open = self.receives.iter().flatten().filter(|receive| receive.unfilled > 0);
-        open.flat_map(|receive| receive.buffers.iter().map(|buffer| &buffer.sink))
+        self.receives.open_sinks()
     }
 
     /// Gives up every copy in flight, for the lane to wait for. The receiver is unusable afterwards.
@@ -274,16 +217,12 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         core::iter::from_fn(|| self.copying.pop_front()).map(|(_, ticket)| ticket)
     }
 
-    fn receive(&mut self, id: u32) -> Option<&mut Receive<L::Sink>> {
-        self.receives[slot(id)].as_mut().filter(|receive| receive.id == id)
-    }
-
     #[inline]
     fn read_record(&mut self, lane: &mut L) -> Result<bool, L::Error> {
         if self.waiting.is_some() || self.pulling.is_some() {
             return Ok(false);
         }
-        if let Some(inline) = self.early.take_if(|inline| inline.receive != self.next_id) {
+        if let Some(inline) = self.early.take_if(|inline| inline.receive != self.receives.next_id) {
             return self.accept_inline(lane, inline).map(|()| true);
         }
         if self.early.is_some() {
@@ -293,9 +232,9 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         if !self.channel.receive_into(lane, record)? {
             return Ok(false);
         }
-        advance(&mut self.retired_by_sender, record.progress(), self.next_id)?;
+        advance(&mut self.retired_by_sender, record.progress(), self.receives.next_id)?;
         match Inline::decode(record.body())? {
-            Some(inline) if inline.receive == self.next_id => self.early = Some(inline),
+            Some(inline) if inline.receive == self.receives.next_id => self.early = Some(inline),
             Some(inline) => self.accept_inline(lane, inline)?,
             None if record.body().is_empty() => {}
             None => self.accept(Delivery::decode(self.record.body())?)?,
@@ -304,14 +243,12 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
     }
 
     fn accept_inline(&mut self, lane: &mut L, inline: Inline) -> Result<(), L::Error> {
-        let open = self.receives[slot(inline.receive)].as_mut();
-        let open = open.filter(|receive| receive.id == inline.receive && receive.unfilled > 0);
-        let Some([buffer @ Posted { delivered: None, .. }]) = open.map(|open| &mut open.buffers[..]) else {
+        let [buffer @ Posted { progress: None, .. }] = self.receives.buffers_mut(inline.receive) else {
             return Err(Error::Protocol("an inline message for a buffer that is not posted").into());
         };
         let len = land(lane, inline, &self.record, &buffer.sink, buffer.size, buffer.tag)?;
-        (buffer.size, buffer.delivered) = (len, Some(len));
-        self.fill_one(inline.receive);
+        (buffer.size, buffer.progress) = (len, Some(len));
+        self.receives.fill_one(inline.receive);
         Ok(())
     }
 
@@ -320,11 +257,11 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         let staged = placement == Placement::Staged;
         let longest_piece = u64::from(self.staged.quarter());
         let buffer = self
-            .receive(receive)
-            .filter(|receive| receive.unfilled > 0)
-            .and_then(|receive| receive.buffers.get_mut(index as usize))
+            .receives
+            .buffers_mut(receive)
+            .get_mut(index as usize)
             .ok_or(Error::Protocol("a delivery for a buffer that is not posted"))?;
-        let (size_agrees, offset) = match buffer.delivered {
+        let (size_agrees, offset) = match buffer.progress {
             None => (total <= buffer.size, 0),
             Some(offset) => (total == buffer.size && offset < total, offset),
         };
@@ -338,7 +275,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             return Err(Error::Protocol("a delivery that does not fit its buffer"));
         }
         buffer.size = total;
-        buffer.delivered = Some(offset + len);
+        buffer.progress = Some(offset + len);
         if staged {
             let (sink, len, ends_message) = (buffer.sink, len as u32, offset + len == total);
             let staged_at;
@@ -357,7 +294,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
                 self.waiting =
                     Some(Unload { receive, sink, offset, staged_at: 0, len: 0, frees, ends_message: true });
             }
-            _ => self.fill_one(receive),
+            _ => self.receives.fill_one(receive),
         }
         Ok(())
     }
@@ -366,7 +303,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
     fn pull(&mut self, lane: &mut L, budget: &mut u64) -> Result<bool, L::Error> {
         let Some(pull) = self.pulling.as_mut().filter(|_| *budget > 0) else { return Ok(false) };
         let part = match self.pulls {
-            Pulls::Allowed => lane.pull_part(&pull.sink, pull.address, pull.done, pull.len)?,
+            Pulls::Allowed => lane.pull(&pull.sink, pull.address, pull.done, pull.len)?,
             _ => 0,
         };
         if part == 0 {
@@ -377,7 +314,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         if let Some(pull) = self.pulling.take_if(|pull| pull.done >= pull.len) {
             self.free_room_of_pull();
             self.pulled = Some(self.staged.position);
-            self.fill_one(pull.receive);
+            self.receives.fill_one(pull.receive);
         }
         Ok(true)
     }
@@ -393,9 +330,9 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             self.pulls = Pulls::RefusedAt(self.freed);
         }
         if let Some(pull) = self.pulling.take()
-            && let Some(buffer) = self.receive(pull.receive).and_then(|open| open.buffers.get_mut(pull.index))
+            && let Some(buffer) = self.receives.buffers_mut(pull.receive).get_mut(pull.index)
         {
-            buffer.delivered = None;
+            buffer.progress = None;
         }
         self.free_room_of_pull();
         true
@@ -432,17 +369,10 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
             let filled = unload.ends_message.then_some(unload.receive);
             self.copying.pop_front();
             if let Some(id) = filled {
-                self.fill_one(id);
+                self.receives.fill_one(id);
             }
         }
         Ok(())
-    }
-
-    fn fill_one(&mut self, id: u32) {
-        if let Some(receive) = self.receive(id) {
-            receive.unfilled -= 1;
-            self.open -= usize::from(receive.unfilled == 0);
-        }
     }
 
     fn write(&mut self, lane: &mut L, body: &[u64]) -> bool {
@@ -474,8 +404,4 @@ fn land<L: ReceiveLane>(
         len if len > size => Err(Error::SendTooLarge { send: len, receive: size }.into()),
         len => lane.fill(sink, inline.message(record.body())).map(|()| len),
     }
-}
-
-fn slot(id: u32) -> usize {
-    id as usize % WINDOW
 }

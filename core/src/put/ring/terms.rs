@@ -4,8 +4,6 @@ use crate::Error;
 use crate::memory::region::{MemoryKind, Span};
 use crate::put::ring::channel::Wire;
 
-/// The most receives that may be open, or posted and not yet matched.
-pub const WINDOW: usize = 64;
 /// The longest message that can travel inline.
 pub const MAX_INLINE: usize = 256;
 /// Staged pieces start on multiples of this, in the ring and in their message.

@@ -1,12 +1,12 @@
 //! Pairs messages with posted buffers, and says where each block's bytes go.
 
-use heapless::{Deque, Vec};
+use heapless::Deque;
 
 use super::block::{Block, MAX_EARLY, SHORT, credit, longest_block};
 use super::frame::{Frame, Header, Order};
 use super::ring::{Ring, Room};
 use crate::Error;
-use crate::put::ring::{MAX_GROUP, Sizes, WINDOW};
+use crate::put::posted::{Posted, Receives, Sizes};
 
 /// Where a block's bytes are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,20 +43,11 @@ pub enum Arrival<S> {
     Nothing,
 }
 
-struct Posted<S> {
-    sink: S,
-    tag: i32,
-    /// The posted size until a message states the real one.
-    size: u64,
+/// Whether a posted buffer has been given a message, and whether the sender has been told of it.
+#[derive(Default)]
+struct Pairing {
     is_paired: bool,
     is_reported: bool,
-}
-
-struct Receive<S> {
-    id: u32,
-    buffers: Vec<Posted<S>, MAX_GROUP>,
-    /// Buffers whose last byte has not landed.
-    unfilled: usize,
 }
 
 /// An early message that has no buffer yet. It is one block.
@@ -74,14 +65,10 @@ struct Credit {
     freed: u32,
 }
 
-/// Holds up to [`WINDOW`] receives. Before it reads a frame, its caller must have started every landing so far, and have
+/// Holds up to [`WINDOW`](crate::put::WINDOW) receives. Before it reads a frame, its caller must have started every landing so far, and have
 /// found [`Self::next_held`] empty. The streams' bytes are then taken in the order in which they were sent.
 pub struct Receiver<S> {
-    /// Indexed by id modulo the window, until the result is taken.
-    receives: [Option<Receive<S>>; WINDOW],
-    next_id: u32,
-    /// Receives with a buffer unfilled.
-    open: usize,
+    receives: Receives<S, Pairing>,
     /// Every buffer of the receives before this one has been paired.
     oldest_unpaired: u32,
     /// Whether the sender is to hear of the buffers posted so far, and of each new one.
@@ -102,9 +89,7 @@ impl<S: Copy> Receiver<S> {
     /// The holding ring has `staging_bytes`.
     pub fn new(staging_bytes: u32, first_id: u32) -> Self {
         Self {
-            receives: [const { None }; WINDOW],
-            next_id: first_id,
-            open: 0,
+            receives: Receives::new(first_id),
             oldest_unpaired: first_id,
             owes_reports: false,
             reports_all: true,
@@ -123,21 +108,14 @@ impl<S: Copy> Receiver<S> {
         &mut self,
         buffers: impl ExactSizeIterator<Item = (S, i32, u64)>,
     ) -> Result<Option<u32>, Error> {
-        let (id, unfilled) = (self.next_id, buffers.len());
-        if !(1..=MAX_GROUP).contains(&unfilled) {
-            return Err(Error::GroupSize(unfilled));
-        }
-        if self.receives[slot(id)].is_some() {
+        if !self.receives.has_room(buffers.len())? {
             return Ok(None);
         }
-        let posted = |(sink, tag, size)| Posted { sink, tag, size, is_paired: false, is_reported: false };
-        let receive =
-            self.receives[slot(id)].insert(Receive { id, buffers: buffers.map(posted).collect(), unfilled });
-        (self.next_id, self.open) = (id.wrapping_add(1), self.open + 1);
+        let id = self.receives.post(buffers, false);
         // Its message may be too long to leave early, and asking would cost the sender a round trip.
         let longest_early = longest_block(self.staging_bytes).into();
         self.owes_reports |=
-            self.reports_all || receive.buffers.iter().any(|buffer| buffer.size > longest_early);
+            self.reports_all || self.receives.buffers(id).iter().any(|buffer| buffer.size > longest_early);
         Ok(Some(id))
     }
 
@@ -183,16 +161,15 @@ impl<S: Copy> Receiver<S> {
 
     /// A block's bytes are in their buffer. The blocks of a message must be in order.
     pub fn landed(&mut self, landing: &Landing<S>) {
-        if let Some(receive) = self.receive(landing.receive).filter(|_| landing.ends_message) {
-            receive.unfilled -= 1;
-            self.open -= usize::from(receive.unfilled == 0);
+        if landing.ends_message {
+            self.receives.fill_one(landing.receive);
         }
     }
 
     /// The next frame that the sender is owed.
     pub fn next_report(&mut self) -> Option<Frame> {
         let unreported =
-            if self.owes_reports { self.find_unpaired(|buffer| !buffer.is_reported) } else { None };
+            if self.owes_reports { self.find_unpaired(|buffer| !buffer.progress.is_reported) } else { None };
         self.owes_reports = unreported.is_some();
         // The sender counts its early messages off against the buffers that it hears of, so it must first hear of those that
         // need none.
@@ -205,30 +182,24 @@ impl<S: Copy> Receiver<S> {
             return Some(Frame::Credit { absorbed, freed });
         }
         let (receive, index) = unreported?;
-        let buffer = &mut self.receive(receive)?.buffers[index];
-        buffer.is_reported = true;
+        let buffer = &mut self.receives.buffers_mut(receive)[index];
+        buffer.progress.is_reported = true;
         Some(Frame::Ready { receive, tag: buffer.tag, len: buffer.size })
     }
 
     /// The sizes of a receive once it is done. That ends it: its id is stale afterwards.
     pub fn take(&mut self, id: u32) -> Result<Option<Sizes>, Error> {
-        let receive = self.receive(id).ok_or(Error::Stale("receive request"))?;
-        if receive.unfilled > 0 {
-            return Ok(None);
-        }
-        let sizes = receive.buffers.iter().map(|buffer| buffer.size).collect();
-        self.receives[slot(id)] = None;
-        Ok(Some(sizes))
+        self.receives.take(id, true)
     }
 
     /// Whether no receive is open.
     pub fn is_idle(&self) -> bool {
-        self.open == 0
+        self.receives.is_idle()
     }
 
     /// Whether a posted buffer has a block that has not been announced.
     pub fn awaits_frames(&self) -> bool {
-        self.oldest_unpaired != self.next_id || self.unfinished.is_some()
+        self.oldest_unpaired != self.receives.next_id || self.unfinished.is_some()
     }
 
     /// Whether any early message waits for its buffer.
@@ -238,20 +209,15 @@ impl<S: Copy> Receiver<S> {
 
     /// The sinks of all open receives.
     pub fn open_sinks(&self) -> impl Iterator<Item = &S> {
-        let open = self.receives.iter().flatten().filter(|receive| receive.unfilled > 0);
-        open.flat_map(|receive| receive.buffers.iter().map(|buffer| &buffer.sink))
-    }
-
-    fn receive(&mut self, id: u32) -> Option<&mut Receive<S>> {
-        self.receives[slot(id)].as_mut().filter(|receive| receive.id == id)
+        self.receives.open_sinks()
     }
 
     /// The oldest buffer without a message that is wanted.
-    fn find_unpaired(&self, is_wanted: impl Fn(&Posted<S>) -> bool) -> Option<(u32, usize)> {
-        let count = self.next_id.wrapping_sub(self.oldest_unpaired);
+    fn find_unpaired(&self, is_wanted: impl Fn(&Posted<S, Pairing>) -> bool) -> Option<(u32, usize)> {
+        let count = self.receives.next_id.wrapping_sub(self.oldest_unpaired);
         (0..count).map(|step| self.oldest_unpaired.wrapping_add(step)).find_map(|id| {
-            let buffers = &self.receives[slot(id)].as_ref()?.buffers;
-            Some((id, buffers.iter().position(|buffer| !buffer.is_paired && is_wanted(buffer))?))
+            let buffers = self.receives.buffers(id);
+            Some((id, buffers.iter().position(|buffer| !buffer.progress.is_paired && is_wanted(buffer))?))
         })
     }
 
@@ -288,22 +254,22 @@ impl<S: Copy> Receiver<S> {
 
     /// Gives a message its buffer, if that has been posted.
     fn pair(&mut self, header: Header, block: Block, origin: Origin) -> Result<Option<Landing<S>>, Error> {
-        let suits = |buffer: &Posted<S>| header.order == Order::Next || buffer.tag == header.tag;
+        let suits = |buffer: &Posted<S, Pairing>| header.order == Order::Next || buffer.tag == header.tag;
         let Some((id, index)) = self.find_unpaired(suits) else { return Ok(None) };
-        let buffer = &mut self.receive(id).ok_or(Error::Stale("receive request"))?.buffers[index];
+        let buffer = &mut self.receives.buffers_mut(id)[index];
         if buffer.tag != header.tag {
             return Err(Error::OutOfOrder);
         }
         if header.total > buffer.size {
             return Err(Error::SendTooLarge { send: header.total, receive: buffer.size });
         }
-        (buffer.size, buffer.is_paired) = (header.total, true);
+        (buffer.size, buffer.progress.is_paired) = (header.total, true);
         let landing =
             Landing { sink: buffer.sink, offset: 0, block, origin, receive: id, ends_message: true };
-        if !buffer.is_reported {
+        if !buffer.progress.is_reported {
             self.credit.absorbed = self.credit.absorbed.wrapping_add(1);
         }
-        self.oldest_unpaired = self.find_unpaired(|_| true).map_or(self.next_id, |(id, _)| id);
+        self.oldest_unpaired = self.find_unpaired(|_| true).map_or(self.receives.next_id, |(id, _)| id);
         // A held message is whole, and may find its buffer between the blocks of a message with another tag.
         let unfinished = self.unfinished;
         let landing = self.land(landing, header.total)?;
@@ -325,8 +291,4 @@ impl<S: Copy> Receiver<S> {
 
 fn origin_of(block: Block) -> Origin {
     if block.streams.is_empty() { Origin::Trunk } else { Origin::Streams }
-}
-
-fn slot(id: u32) -> usize {
-    id as usize % WINDOW
 }

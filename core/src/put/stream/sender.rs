@@ -7,7 +7,7 @@ use super::frame::{Frame, Header, Order};
 use super::ring::Ring;
 use crate::Error;
 use crate::put::ring::channel::advance;
-use crate::put::ring::{MAX_GROUP, WINDOW};
+use crate::put::{MAX_GROUP, WINDOW};
 
 /// A buffer that the receiver has reported, and that no message has taken.
 struct Offered {

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use putlane_core::Error as CoreError;
 use putlane_core::base::lanes::{LaneId, Reach};
 use putlane_core::link::control::{CONTROL, ControlMessage, Invitation};
 use putlane_core::memory::region::MemoryKind;
@@ -19,7 +20,6 @@ use super::handshake::Handshake;
 use crate::connection::SendConnection;
 use crate::connection::runtime::Runtime;
 use crate::memory::FabricId;
-use crate::ring::LOCAL;
 
 /// The way by which a listener is called.
 #[derive(Clone, Copy)]
@@ -52,13 +52,13 @@ impl Connector {
         })
     }
 
-    /// As [`Listener::for_buffers`](super::Listener::for_buffers).
+    /// Says what kind of buffer the connection is likely to carry. Those for GPU buffers share a budget of pinned memory.
     #[must_use]
     pub fn for_buffers(self, expected: MemoryKind) -> Self {
         Self { expected, ..self }
     }
 
-    /// As [`Listener::over`](super::Listener::over).
+    /// Lets a connection on RDMA use all these devices, of which the first must be its own.
     #[must_use]
     pub fn over(self, rails: Rails) -> Self {
         Self { rails, ..self }
@@ -94,10 +94,7 @@ impl Connector {
 
     fn knock(&self) -> Result<Option<(FrameSocket, Way)>> {
         let Some((socket, way)) = self.dial()? else { return Ok(None) };
-        let knock = match way {
-            Way::Local => ControlMessage::Knock(self.invitation.secret),
-            Way::Remote(_, reach) => ControlMessage::RemoteKnock(self.invitation.secret, reach),
-        };
+        let knock = ControlMessage::ConnectRequest(self.invitation.secret, way.reach());
         let mut socket = FrameSocket::new(socket, &CONTROL);
         socket.send(knock.encode(&mut [0; 64])?, None).map_err(|error| way.unreachable(error))?;
         Ok(Some((socket, way)))
@@ -146,30 +143,20 @@ impl Connector {
         answer: &[u8],
         descriptor: Option<OwnedFd>,
     ) -> Result<SendConnection> {
-        let (fabric, peer, staging_bytes) = match (ControlMessage::decode(answer)?, way) {
-            (ControlMessage::Welcome(peer, bytes), Way::Local) => (LOCAL, peer, bytes),
-            (ControlMessage::Welcome(peer, bytes), Way::Remote(_, Reach { ucx: true, .. })) => {
-                (FabricId::plain(LaneId::Ucx, self.rails.first()), peer, bytes)
-            }
-            (
-                ControlMessage::RdmaWelcome(peer, bytes),
-                Way::Remote(_, Reach { shares_workers: true, .. }),
-            ) => (FabricId::on_rails(self.rails, self.traffic_class), peer, bytes),
-            (ControlMessage::TcpWelcome(peer, bytes), Way::Remote(_, Reach { tcp: true, .. })) => {
-                (FabricId::plain(LaneId::Tcp, self.rails.first()), peer, bytes)
-            }
-            (ControlMessage::Welcome(..), _) => {
-                let reason =
-                    "it runs a putlane without the tcp lane; upgrade it, or list ucx in PUTLANE_LANES here";
-                return Err(Error::new(ErrorKind::Usage, reason).during(way.describe()));
-            }
-            (ControlMessage::Failure(reason), _) => {
+        let (peer, reach, staging_bytes) = match ControlMessage::decode(answer)? {
+            ControlMessage::ConnectReply { peer, reach, staging_bytes } => (peer, reach, staging_bytes),
+            ControlMessage::Failure(reason) => {
                 return Err(Error::new(ErrorKind::Remote, reason).during(way.describe()));
             }
-            _ => return Err(putlane_core::Error::Protocol("it did not answer with a welcome").into()),
+            _ => return Err(CoreError::Protocol("it did not answer with a connect reply").into()),
+        };
+        let fabric = match way {
+            Way::Local => FabricId::LOCAL,
+            Way::Remote(_, ours) => FabricId::between(self.rails, ours, reach)
+                .ok_or(CoreError::Protocol("it accepted without a lane in common"))?,
         };
         if !is_staging_size(staging_bytes) {
-            return Err(putlane_core::Error::Protocol("a staging ring of an impossible size").into());
+            return Err(CoreError::Protocol("a staging ring of an impossible size").into());
         }
         Handshake::say_hello(
             &self.runtime,
@@ -182,10 +169,14 @@ impl Connector {
 }
 
 impl Way {
+    fn reach(self) -> Reach {
+        if let Self::Remote(_, reach) = self { reach } else { Reach::default() }
+    }
+
     /// The lane that a listener like us would choose.
     fn lane(self) -> LaneId {
         match self {
-            Self::Local => LOCAL.lane,
+            Self::Local => LaneId::Shm,
             Self::Remote(_, reach) => reach.lane_with(reach).unwrap_or(LaneId::Tcp),
         }
     }

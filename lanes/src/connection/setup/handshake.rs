@@ -1,68 +1,63 @@
-//! One end of a connection between the knock and the hello.
+//! One end of a connection between the connect request and the hello.
 
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use putlane_core::Error as CoreError;
-use putlane_core::base::lanes::LaneId;
+use putlane_core::base::lanes::{LaneId, Reach};
 use putlane_core::link::control::{ControlMessage, PeerInfo};
 use putlane_core::memory::region::MemoryKind;
 use putlane_platform::host::{Segment, Side};
+use putlane_platform::os::clock;
 use putlane_platform::os::socket::FrameSocket;
 use putlane_platform::{Error, Result};
 use rustix::io::Errno;
 
+use crate::connection::end::AnyPath;
 use crate::connection::receiving::ReceiveConnection;
 use crate::connection::runtime::Runtime;
 use crate::connection::sending::SendConnection;
 use crate::link::control::Control;
-use crate::link::path::{ReceivePath, SendPath};
+use crate::link::exports::Exports;
+use crate::link::imports::Imports;
 use crate::link::{Link, RingLease};
+use crate::memory::FabricId;
 use crate::memory::copies::Copies;
-use crate::memory::{Exporter, FabricId};
-use crate::ring::Lane;
-use crate::ring::{RingLink, RingReceiver, RingSender};
+use crate::ring::{Lane, RingEnd, RingReceiver, RingSender, ShmLane, UcxLane};
 use crate::runtime::stats::Tally;
-use crate::tcp::TcpFabric;
-use crate::tcp::{TcpReceivePath, TcpSendPath};
+use crate::tcp::{TcpReceiver, TcpSender};
 
-/// If any step fails, the peer is told why.
+/// An end that is being set up. If any step fails, the peer is told why.
 pub struct Handshake {
     /// `None` on `tcp`, which has no record rings.
-    rings: Option<(Box<dyn Lane>, Arc<Segment>)>,
+    rings: Option<(Lane, Arc<Segment>)>,
     link: Link,
     staging_bytes: u32,
+    runtime: Arc<Runtime>,
 }
 
 impl Handshake {
-    /// The listener's answer to a knock. `expected` is the kind of buffer that the connection is likely to carry.
-    pub fn welcome(
+    /// The listener's reply to a connect request. `expected` is the kind of buffer that the connection is likely to carry.
+    pub fn reply(
         runtime: &Arc<Runtime>,
         socket: FrameSocket,
-        id: FabricId,
+        (id, reach): (FabricId, Reach),
         expected: MemoryKind,
     ) -> Result<Self> {
         let lease = (expected == MemoryKind::Gpu).then(|| RingLease::take(&runtime.resources));
         let wanted = lease.as_ref().map_or(runtime.settings.staging_bytes, RingLease::bytes);
         let staging_bytes = Segment::staging_within_limit(wanted);
-        let mut us = Self::open(runtime, socket, id, Side::Receiver, staging_bytes, None)?;
-        us.link._lease = lease;
-        let prepared = us.rings.as_mut().map(|(lane, segment)| -> Result<_> {
-            Ok((lane.address()?, id.lane.is_local().then(|| segment.share()).transpose()?))
-        });
-        let (address, descriptor) = prepared.transpose().map_err(|error| us.fail(error))?.unwrap_or_default();
-        let welcome = match us.rings {
-            Some(_) if id.shares_workers => ControlMessage::RdmaWelcome,
-            Some(_) => ControlMessage::Welcome,
-            None => ControlMessage::TcpWelcome,
-        };
-        let info = PeerInfo { name: &runtime.name, lane_address: &address };
-        us.link.control.tell(welcome(info, staging_bytes), descriptor);
+        let mut us = Self::open(runtime, socket, id, Side::Receiver, (staging_bytes, lease), None)?;
+        let shared = us.rings.as_ref().filter(|_| id.lane.is_local()).map(|(_, segment)| segment.share());
+        let descriptor = shared.transpose().map_err(|error| us.link.control.fail(error))?;
+        let address = us.address()?;
+        let peer = PeerInfo { name: &runtime.name, lane_address: &address };
+        us.link.control.tell(ControlMessage::ConnectReply { peer, reach, staging_bytes }, descriptor);
         Ok(us)
     }
 
-    /// The connecting side's answer to a welcome. On one machine, `descriptor` is that of the segment.
+    /// The connecting side's answer to that reply. On one machine, `descriptor` is that of the segment.
     pub fn say_hello(
         runtime: &Arc<Runtime>,
         socket: FrameSocket,
@@ -77,95 +72,110 @@ impl Handshake {
         let lease = (expected == MemoryKind::Gpu && id.lane == LaneId::Tcp)
             .then(|| RingLease::take(&runtime.resources));
         let own_bytes = lease.as_ref().map_or(staging_bytes, |lease| lease.bytes().min(staging_bytes));
-        let mut us = Self::open(runtime, socket, id, Side::Sender, own_bytes, descriptor)?;
-        us.link._lease = lease;
-        us.link.control.peer = peer.name.into();
+        let mut us = Self::open(runtime, socket, id, Side::Sender, (own_bytes, lease), descriptor)?;
         us.link.tally.name_peer(peer.name);
-        let connected =
-            us.rings.as_mut().map(|(lane, _)| lane.connect(peer.lane_address).and_then(|()| lane.address()));
-        let address = connected.transpose().map_err(|error| us.fail(error))?.unwrap_or_default();
+        us.meet(peer.name.into(), peer.lane_address)?;
+        let address = us.address()?;
         us.link
             .control
             .tell(ControlMessage::Hello(PeerInfo { name: &runtime.name, lane_address: &address }), None);
-        let path: Box<dyn SendPath> = match us.rings {
+        let Self { rings, link, .. } = us;
+        let path = match rings {
             Some((lane, segment)) => {
-                Box::new(RingSender::new(RingLink::new(us.link, lane, segment, Side::Sender)))
+                let end = RingEnd::new(link, lane, segment, Side::Sender, runtime.janitor.clone());
+                AnyPath::Ring(Box::new(RingSender::new(end)))
             }
-            None => Box::new(TcpSendPath::new(us.link, runtime.tcp.clone(), staging_bytes, own_bytes)),
+            None => {
+                AnyPath::Tcp(Box::new(TcpSender::new(link, runtime.tcp.clone(), [staging_bytes, own_bytes])))
+            }
         };
         SendConnection::new(runtime, path)
     }
 
-    /// True once the hello has come.
+    /// For the listener's end. True once the hello has come.
     pub fn await_hello(&mut self) -> Result<bool> {
-        self.read_hello().map_err(|error| self.fail(error))
+        let (control, mut hello) = (&mut self.link.control, None);
+        let has_read = control.read_one(|message, _| {
+            if let ControlMessage::Hello(peer) = message {
+                hello = Some((peer.name.to_owned(), peer.lane_address.to_vec()));
+            }
+            Ok(None)
+        });
+        if let Some((name, address)) = hello {
+            return self.meet(name, &address).map(|()| true);
+        }
+        control.check_silence(clock::now());
+        let outcome = match control.settle().and_then(|_| control.require_peer()) {
+            Ok(()) if has_read => Err(CoreError::Protocol("it did not answer with a hello").into()),
+            outcome => outcome.map(|()| false),
+        };
+        outcome.map_err(|error| control.fail(error))
     }
 
     /// The listener's end, after the hello. On `tcp` it offers streams at `addresses`.
-    pub fn into_receiver(self, runtime: &Arc<Runtime>, addresses: Vec<IpAddr>) -> Result<ReceiveConnection> {
-        let path: Box<dyn ReceivePath> = match self.rings {
+    pub fn into_receiver(self, addresses: Vec<IpAddr>) -> Result<ReceiveConnection> {
+        let Self { rings, link, staging_bytes, runtime } = self;
+        let path = match rings {
             Some((lane, segment)) => {
-                Box::new(RingReceiver::new(RingLink::new(self.link, lane, segment, Side::Receiver)))
+                let end = RingEnd::new(link, lane, segment, Side::Receiver, runtime.janitor.clone());
+                AnyPath::Ring(Box::new(RingReceiver::new(end)))
             }
             None => {
-                Box::new(TcpReceivePath::new(self.link, runtime.tcp.clone(), self.staging_bytes, addresses)?)
+                AnyPath::Tcp(Box::new(TcpReceiver::new(link, runtime.tcp.clone(), staging_bytes, addresses)?))
             }
         };
-        ReceiveConnection::new(runtime, path)
+        ReceiveConnection::new(&runtime, path)
     }
 
     fn open(
         runtime: &Arc<Runtime>,
         socket: FrameSocket,
-        id: FabricId,
+        fabric: FabricId,
         side: Side,
-        staging_bytes: u32,
+        (staging_bytes, _lease): (u32, Option<RingLease>),
         shared: Option<OwnedFd>,
     ) -> Result<Self> {
-        let mut control = Control::new(socket, id.lane, runtime.settings.link_timeout);
-        runtime.admit_lane(id.lane).map_err(|error| control.fail(error))?;
+        let mut control = Control::new(socket, fabric.lane, runtime.settings.link_timeout);
+        runtime.admit_lane(fabric.lane).map_err(|error| control.fail(error))?;
         let open_rings = || -> Result<_> {
             let segment = shared
                 .map_or_else(|| Segment::create(staging_bytes), |file| Segment::open(file, staging_bytes));
-            let (segment, fabric) = (Arc::new(segment?), runtime.fabric(id)?);
-            Ok((Some((fabric.open(segment.clone(), side)?, segment)), fabric as Arc<dyn Exporter>))
+            let segment = Arc::new(segment?);
+            let lane = match fabric.lane {
+                LaneId::Ucx => {
+                    Lane::Ucx(Box::new(UcxLane::new(runtime.ucx(fabric)?, segment.clone(), side)?))
+                }
+                _ => Lane::Shm(ShmLane::new(runtime.resources.clone())),
+            };
+            Ok((lane, segment))
         };
-        let (rings, fabric) = match id.lane {
-            LaneId::Tcp => (None, Arc::new(TcpFabric(id)) as _),
-            _ => open_rings().map_err(|error| control.fail(error))?,
+        let rings =
+            (fabric.lane != LaneId::Tcp).then(open_rings).transpose().map_err(|error| control.fail(error))?;
+        let (resources, segment) =
+            (runtime.resources.clone(), rings.as_ref().map(|(_, segment)| segment.clone()));
+        let link = Link {
+            imports: Imports::new(runtime.registry.clone()),
+            exports: Exports::new(fabric),
+            copies: Copies::new(resources.clone(), segment, staging_bytes),
+            control,
+            fabric,
+            tally: Tally::new(&runtime.stats),
+            _lease,
+            resources,
         };
-        let segment = rings.as_ref().map(|(_, segment)| segment.clone());
-        let copies = Copies::new(runtime.resources.clone(), segment, staging_bytes);
-        let (tally, janitor) = (Tally::new(&runtime.stats), runtime.janitor.clone());
-        let (registry, resources) = (runtime.registry.clone(), runtime.resources.clone());
-        Ok(Self {
-            rings,
-            link: Link { copies, control, fabric, tally, _lease: None, registry, resources, janitor },
-            staging_bytes,
-        })
+        Ok(Self { rings, link, staging_bytes, runtime: runtime.clone() })
     }
 
-    fn read_hello(&mut self) -> Result<bool> {
-        let (control, mut hello) = (&mut self.link.control, None);
-        let has_read = control.read_one(|message, _| {
-            if let ControlMessage::Hello(peer) = message {
-                let connected =
-                    self.rings.as_mut().map_or(Ok(()), |(lane, _)| lane.connect(peer.lane_address));
-                hello = Some((peer.name.to_owned(), connected));
-            }
-            Ok(None)
-        });
-        if let Some((name, connected)) = hello {
-            control.peer = name;
-            return connected.map(|()| true);
-        }
-        control.check_silence(putlane_platform::os::clock::now());
-        control.settle()?;
-        control.require_peer()?;
-        if has_read { Err(CoreError::Protocol("it did not answer with a hello").into()) } else { Ok(false) }
+    /// What the peer's lane needs to reach ours. Only `ucx` needs anything.
+    fn address(&mut self) -> Result<Vec<u8>> {
+        let Some((Lane::Ucx(ucx), _)) = &mut self.rings else { return Ok(Vec::new()) };
+        ucx.address().map_err(|error| self.link.control.fail(error))
     }
 
-    fn fail(&mut self, error: Error) -> Error {
-        self.link.control.fail(error)
+    /// Takes in what the peer has said of itself.
+    fn meet(&mut self, name: String, address: &[u8]) -> Result<()> {
+        self.link.control.peer = name;
+        let Some((Lane::Ucx(ucx), _)) = &mut self.rings else { return Ok(()) };
+        ucx.connect(address).map_err(|error| self.link.control.fail(error))
     }
 }

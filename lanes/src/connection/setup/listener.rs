@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use putlane_core::base::lanes::Reach;
 use putlane_core::link::control::{ControlMessage, Invitation, Secret};
 use putlane_core::memory::region::MemoryKind;
 use putlane_core::put::ring::rdma::Rails;
@@ -16,7 +17,6 @@ use crate::connection::ReceiveConnection;
 use crate::connection::runtime::Runtime;
 use crate::link::acceptor::{Booking, Caller, Door};
 use crate::memory::FabricId;
-use crate::ring::LOCAL;
 
 /// Where callers from other machines arrive.
 enum Entrance {
@@ -153,7 +153,8 @@ impl Listener {
         while let Some(door) = &mut self.local
             && let Some(caller) = door.next(self.invitation.secret)?
         {
-            self.welcomed.push_back(Handshake::welcome(&self.runtime, caller.socket, LOCAL, self.expected)?);
+            let local = (FabricId::LOCAL, Reach::default());
+            self.welcomed.push_back(Handshake::reply(&self.runtime, caller.socket, local, self.expected)?);
         }
         while let Some(Entrance::Shared(booking)) = &self.remote
             && let Some(caller) = booking.next()?
@@ -166,7 +167,7 @@ impl Listener {
                 // Each connection starts on another interface, in case it gets few streams.
                 let turn = self.addresses.len().min(1);
                 self.addresses.rotate_left(turn);
-                return handshake.into_receiver(&self.runtime, self.addresses.clone()).map(Some);
+                return handshake.into_receiver(self.addresses.clone()).map(Some);
             }
             self.welcomed.push_back(handshake);
         }
@@ -175,16 +176,11 @@ impl Listener {
 
     fn welcome_remote(&self, Caller { mut socket, reach }: Caller) -> Result<Handshake> {
         let ours = self.runtime.reach(self.rails, reach.traffic_class)?;
-        let Some(lane) = ours.lane_with(reach) else {
-            const REASON: &str = "the two sides have no network lane in common: PUTLANE_LANES must list tcp on both, \
-                                  or ucx on both if one runs a putlane without tcp";
+        let Some(fabric) = FabricId::between(self.rails, reach, ours) else {
+            const REASON: &str = "the two sides have no network lane in common: PUTLANE_LANES must list tcp on both, or ucx on both";
             let _ = socket.send(ControlMessage::Failure(REASON).encode(&mut [0; 256])?, None);
             return Err(Error::new(ErrorKind::Usage, REASON));
         };
-        let fabric = match ours.shares_workers && reach.shares_workers {
-            true => FabricId::on_rails(self.rails, reach.traffic_class),
-            false => FabricId::plain(lane, self.rails.first()),
-        };
-        Handshake::welcome(&self.runtime, socket, fabric, self.expected)
+        Handshake::reply(&self.runtime, socket, (fabric, ours), self.expected)
     }
 }

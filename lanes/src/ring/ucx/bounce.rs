@@ -13,7 +13,7 @@ use putlane_platform::cuda::Direction;
 use super::bundle::Bundle;
 use super::registrations::Registration;
 use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
-use crate::ring::interface::{Marks, Place};
+use crate::ring::ticket::{Marks, Place};
 
 const SLOTS: u32 = 8;
 /// As many as a sender can have in flight.
@@ -69,7 +69,7 @@ impl Bouncer {
     /// Takes a put of `len` bytes from `offset` in the source, and returns its number. `None` means "not yet".
     ///
     /// # Safety
-    /// As [`Lane::put`](crate::ring::Lane::put), where abandoning it includes waiting for [`Self::open_copies`].
+    /// The source must stay valid, and the place's import open, until the put is done or [`Self::open_copies`] have ended.
     pub unsafe fn begin(&mut self, source: &LocalBuffer, offset: u64, len: u64, to: Place) -> Option<usize> {
         (self.waiting.len() < PUTS).then(|| {
             self.waiting.push_back(Waiting { source: *source, offset, len, to });
@@ -98,7 +98,8 @@ impl Bouncer {
                 piece.step = Step::Copied;
             }
             if matches!(piece.step, Step::Copied) {
-                // SAFETY: the slot lies in the registered ring and is kept until the put is done. The place was promised.
+                // SAFETY: the slot lies in the registered ring and is kept until the put is done. The caller of
+                // `begin` keeps the place's import open.
                 let Some(marks) = unsafe { bundle.put(piece.slot, Some(&self.registration), piece.to) }?
                 else {
                     break;
@@ -121,7 +122,7 @@ impl Bouncer {
         let Some(put) = self.waiting.front_mut() else { return Ok(false) };
         let slot_bytes = self.ring.len as u32 / SLOTS;
         let (at, len) = (self.next_slot * slot_bytes, put.len.min(slot_bytes.into()));
-        // SAFETY: promised to `begin`.
+        // SAFETY: the caller of `begin` keeps the source valid until this copy has ended.
         let Some(copy) = unsafe { copies.stage(Direction::Out, &put.source, put.offset, at, len) }? else {
             return Ok(false);
         };

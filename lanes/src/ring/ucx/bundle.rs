@@ -8,7 +8,7 @@ use putlane_platform::{Error, Result};
 
 use super::endpoint::Endpoint;
 use super::registrations::Registration;
-use crate::ring::interface::{Marks, Place};
+use crate::ring::ticket::{Marks, Place};
 
 pub struct Bundle {
     /// There is at least one.
@@ -33,7 +33,8 @@ impl Bundle {
     /// Starts a put. `None` means "not yet".
     ///
     /// # Safety
-    /// As [`Endpoint::put`], where the source lies in the registration.
+    /// The source must lie in the registration, or else be host memory, and stay valid until the put is done or the
+    /// endpoints are dropped. The destination must lie inside its region.
     pub unsafe fn put(
         &mut self,
         source: Span,
@@ -46,7 +47,7 @@ impl Bundle {
         for stripe in self.striper.split(source.len) {
             let part = Span { base: source.base + stripe.offset, len: stripe.len };
             let memory = registration.map(|registration| &registration.memory[stripe.rail]);
-            // SAFETY: the caller's promise, and the stripe is a part of the put.
+            // SAFETY: the stripe is a part of the put, whose source and destination the caller vouches for.
             unsafe { self.endpoints[stripe.rail].put(part, memory, to.region, to.address + stripe.offset) }?;
         }
         let mut marks = [0; MAX_RAILS];

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
 use putlane_core::Error as CoreError;
-use putlane_core::base::table::Key;
-use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 use putlane_core::put::ring::PutState;
 use putlane_platform::ucx::{Memory, check};
 use putlane_platform::{Error, Result};
@@ -47,7 +46,7 @@ unsafe impl Send for Operation {}
 /// Faults are not returned by each call. They are kept for [`Self::fault`], and what they hit never finishes.
 pub struct Endpoint {
     handle: RawEndpoint,
-    keys: HashMap<Key, handle>,
+    keys: HashMap<RegionKey, handle>,
     /// Those that have not ended, oldest first.
     operations: VecDeque<Operation>,
     ended: u32,
@@ -56,7 +55,7 @@ pub struct Endpoint {
     pub worker: Arc<Worker>,
 }
 
-// SAFETY: as for an operation.
+// SAFETY: its handles are used only under its worker's lock.
 unsafe impl Send for Endpoint {}
 
 impl Endpoint {
@@ -104,7 +103,7 @@ impl Endpoint {
             params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
         }
         let _state = self.worker.lock();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller leaves the header and the bytes as they are until the packet has left.
         let started = unsafe {
             (self.worker.ucp().ucp_am_send_nbx)(
                 self.handle.raw,
@@ -120,14 +119,14 @@ impl Endpoint {
     }
 
     /// UCX's parser survives no bad bytes, so the key must come from an admitted peer, under a checksum.
-    pub fn import(&mut self, region: Key, key: &[u8]) -> Result<()> {
+    pub fn import(&mut self, region: RegionKey, key: &[u8]) -> Result<()> {
         let _state = self.worker.lock();
         self.keys.insert(region, self.unpack(key)?);
         Ok(())
     }
 
     /// No put may still be using the region.
-    pub fn forget(&mut self, region: Key) {
+    pub fn forget(&mut self, region: RegionKey) {
         if let Some(key) = self.keys.remove(&region) {
             let _state = self.worker.lock();
             // SAFETY: the key is ours and is not used again.
@@ -153,7 +152,7 @@ impl Endpoint {
         &mut self,
         source: Span,
         memory: Option<&Arc<Memory>>,
-        region: Key,
+        region: RegionKey,
         to: u64,
     ) -> Result<()> {
         let key = *self.keys.get(&region).ok_or(CoreError::Protocol("it revoked a posted buffer"))?;
@@ -167,7 +166,7 @@ impl Endpoint {
             ..Default::default()
         });
         let (from, len, _state) = (source.base as *const _, source.len as usize, self.worker.lock());
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the source valid, and has checked the destination against the region of this key.
         let put = unsafe { (self.worker.ucp().ucp_put_nbx)(self.handle.raw, from, len, to, key, &params) };
         let put = self.request(put);
         let flush =

@@ -5,21 +5,22 @@ use std::sync::{Arc, Mutex, Weak};
 use putlane_core::base::lanes::LaneId;
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::devices::Device;
-use putlane_platform::host::{Segment, Side};
+use putlane_platform::host::Side;
 use putlane_platform::log::{self, Topic};
 use putlane_platform::settings::Settings;
 use putlane_platform::ucx::Context;
 use putlane_platform::{Result, lock};
 
-use super::lane::{Shared, UcxLane};
 use super::registrations::{Registration, Registrations};
 use super::worker::Worker;
 use crate::memory::{Exporter, FabricId, LaneKey, LocalMemory, Role};
-use crate::ring::interface::{Fabric, Lane};
 
 pub struct UcxFabric {
-    id: FabricId,
-    shared: Arc<Shared>,
+    pub(super) id: FabricId,
+    /// By rail.
+    pub(super) contexts: Vec<Arc<Context>>,
+    pub(super) speeds: Vec<u32>,
+    pub(super) registrations: Registrations,
     /// By side and then by rail. Each goes with its last connection.
     workers: [Mutex<Vec<Weak<Worker>>>; 2],
 }
@@ -34,19 +35,20 @@ impl UcxFabric {
                 .collect::<Result<_>>()?,
             false => vec![Context::for_private_workers(devices[0], settings)?],
         };
-        let shared = Shared {
-            has_rails: id.shares_workers,
-            contexts,
-            speeds: devices.iter().map(|device| device.speed.unwrap_or(1)).collect(),
-            registrations: Registrations::default(),
-        };
+        let speeds = devices.iter().map(|device| device.speed.unwrap_or(1)).collect();
         let workers = [(); 2].map(|()| Mutex::new(devices.iter().map(|_| Weak::new()).collect()));
-        Ok(Self { id, shared: Arc::new(shared), workers })
+        Ok(Self { id, contexts, speeds, registrations: Registrations::default(), workers })
     }
 
-    fn workers(&self, side: Side) -> Result<Vec<Arc<Worker>>> {
+    /// It is an error unless it runs on an RDMA adapter.
+    pub fn require_rdma(&self) -> Result<()> {
+        self.contexts[0].require_rdma()
+    }
+
+    /// The workers for one more end, by rail.
+    pub(super) fn workers(&self, side: Side) -> Result<Vec<Arc<Worker>>> {
         if !self.id.shares_workers {
-            return Ok(vec![Worker::new(&self.shared.contexts[0])?]);
+            return Ok(vec![Worker::new(&self.contexts[0])?]);
         }
         let mut known = lock(&self.workers[side as usize]);
         let find_or_make = |(known, context): (&mut Weak<Worker>, &Arc<Context>)| {
@@ -54,7 +56,7 @@ impl UcxFabric {
             *known = Arc::downgrade(&worker);
             Ok(worker)
         };
-        known.iter_mut().zip(&self.shared.contexts).map(find_or_make).collect()
+        known.iter_mut().zip(&self.contexts).map(find_or_make).collect()
     }
 }
 
@@ -69,7 +71,7 @@ impl Exporter for UcxFabric {
     }
 
     fn make_key(&self, memory: &LocalMemory) -> Result<Option<LaneKey>> {
-        let Shared { has_rails, contexts, registrations, .. } = &*self.shared;
+        let Self { id, contexts, registrations, .. } = self;
         let kind = if memory.gpu.is_some() { MemoryKind::Gpu } else { MemoryKind::Host };
         let registration = match Registration::new(contexts, memory.span, kind) {
             Err(error) if kind == MemoryKind::Gpu => {
@@ -84,22 +86,12 @@ impl Exporter for UcxFabric {
             }
             outcome => outcome?,
         };
-        let bytes = match (has_rails, contexts[0].takes_puts) {
+        let bytes = match (id.shares_workers, contexts[0].takes_puts) {
             (true, _) => registration.keys(),
             (false, true) => registration.memory[0].key.clone(),
             (false, false) => Vec::new(),
         };
         let _registration = Some(Box::new(registrations.list(registration)) as Box<dyn Send + Sync>);
         Ok(Some(LaneKey { lane: LaneId::Ucx, bytes, descriptor: None, _registration }))
-    }
-}
-
-impl Fabric for UcxFabric {
-    fn open(&self, segment: Arc<Segment>, side: Side) -> Result<Box<dyn Lane>> {
-        Ok(Box::new(UcxLane::new(self.shared.clone(), self.workers(side)?, segment, side)?))
-    }
-
-    fn require_rdma(&self) -> Result<()> {
-        self.shared.contexts[0].require_rdma()
     }
 }

@@ -1,4 +1,4 @@
-//! UCX behind the trait of a lane.
+//! One end of a connection on `ucx`.
 
 use std::slice;
 use std::sync::Arc;
@@ -7,43 +7,32 @@ use std::time::{Duration, Instant};
 
 use putlane_core::Error as CoreError;
 use putlane_core::base::lanes::LaneId;
-use putlane_core::base::table::Key;
+use putlane_core::link::control::ControlMessage;
 use putlane_core::memory::export::MemoryHandle;
-use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 use putlane_core::put::ring::PutState;
 use putlane_core::put::ring::packet::Entry;
 use putlane_core::put::ring::rdma::keys;
 use putlane_core::put::ring::route::NETWORK_PIECE;
 use putlane_platform::cuda::Direction;
 use putlane_platform::host::{Segment, Side};
-use putlane_platform::ucx::Context;
 use putlane_platform::{Error, Result};
 
 use super::bounce::Bouncer;
 use super::bundle::Bundle;
 use super::courier::Courier;
 use super::endpoint::{CLOSE_LIMIT, Endpoint};
+use super::fabric::UcxFabric;
 use super::mailbox::Mailbox;
-use super::registrations::{Registration, Registrations};
+use super::registrations::Registration;
 use super::station::Station;
-use super::worker::Worker;
-use crate::memory::Import;
+use crate::link::control::Control;
 use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
-use crate::ring::interface::{Lane, Place, Resolution, Ticket};
+use crate::ring::ticket::{Place, Ticket};
 
 const SEVERED: CoreError = CoreError::Stale("UCX endpoint");
 /// Stands for the peer's staging ring among its regions, none of which has this key.
-const STAGING: Key = Key::from_bits(0);
-
-/// What a fabric lends to its lanes.
-pub struct Shared {
-    /// Whether its workers are shared, on RDMA.
-    pub has_rails: bool,
-    /// By rail.
-    pub contexts: Vec<Arc<Context>>,
-    pub speeds: Vec<u32>,
-    pub registrations: Registrations,
-}
+const STAGING: RegionKey = RegionKey::from_bits(0);
 
 /// The fields are in the order in which they must be dropped.
 pub struct UcxLane {
@@ -58,20 +47,17 @@ pub struct UcxLane {
     bouncer: Option<Bouncer>,
     /// A receiver's staging ring, once the sender wants to put there.
     own_staging: Option<Registration>,
-    /// Where that ring lies in the peer.
+    /// On a sender: whether it has asked for that ring, and where it lies once the receiver has answered.
+    wants_staging: bool,
     peer_staging: Option<u64>,
     segment: Arc<Segment>,
-    shared: Arc<Shared>,
+    fabric: Arc<UcxFabric>,
 }
 
 impl UcxLane {
-    pub fn new(
-        shared: Arc<Shared>,
-        workers: Vec<Arc<Worker>>,
-        segment: Arc<Segment>,
-        side: Side,
-    ) -> Result<Self> {
-        let station = Station::new(workers, shared.has_rails, Mailbox::new(segment.clone(), side), side)?;
+    pub fn new(fabric: Arc<UcxFabric>, segment: Arc<Segment>, side: Side) -> Result<Self> {
+        let mailbox = Mailbox::new(segment.clone(), side);
+        let station = Station::new(fabric.workers(side)?, fabric.id.shares_workers, mailbox, side)?;
         Ok(Self {
             bundle: None,
             loopback: Vec::new(),
@@ -79,9 +65,10 @@ impl UcxLane {
             courier: Courier::new(),
             bouncer: None,
             own_staging: None,
+            wants_staging: false,
             peer_staging: None,
             segment,
-            shared,
+            fabric,
         })
     }
 
@@ -90,10 +77,13 @@ impl UcxLane {
         Ok(Span { base: self.segment.staging(0, len)? as u64, len })
     }
 
-    fn import_keys(&mut self, region: Key, list: &[u8]) -> Result<()> {
+    fn import_keys(&mut self, region: RegionKey, list: &[u8]) -> Result<()> {
         let endpoints = self.bundle.iter_mut().flat_map(|bundle| &mut bundle.endpoints);
         for (rail, endpoint) in endpoints.enumerate() {
-            endpoint.import(region, if self.shared.has_rails { keys::of_rail(list, rail)? } else { list })?;
+            endpoint.import(
+                region,
+                if self.fabric.id.shares_workers { keys::of_rail(list, rail)? } else { list },
+            )?;
         }
         Ok(())
     }
@@ -101,8 +91,8 @@ impl UcxLane {
     /// Starts to put `len` bytes from `offset` in a source of any kind.
     ///
     /// # Safety
-    /// As [`Lane::put`].
-    unsafe fn put_part(
+    /// The source must stay valid, and the place's import open, until the ticket is done or abandoned.
+    pub unsafe fn put(
         &mut self,
         copies: &mut Copies,
         source: &LocalBuffer,
@@ -110,12 +100,12 @@ impl UcxLane {
         to: Place,
     ) -> Result<Option<Ticket>> {
         let (part, ring) = (Span { base: source.base + offset, len }, self.staging_ring()?);
-        let (Shared { has_rails, contexts, registrations, .. }, bundle) =
-            (&*self.shared, self.bundle.as_mut().ok_or(SEVERED)?);
+        let (UcxFabric { id, contexts, registrations, .. }, bundle) =
+            (&*self.fabric, self.bundle.as_mut().ok_or(SEVERED)?);
         // Without rails, UCX finds the registration in its own cache.
-        let registration = if *has_rails { registrations.around(part, source.kind) } else { None };
+        let registration = if id.shares_workers { registrations.around(part, source.kind) } else { None };
         if registration.is_some() || source.kind == MemoryKind::Host {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps the source valid and the import open, and the part is registered or in host memory.
             return Ok(unsafe { bundle.put(part, registration.as_deref(), to) }?.map(Ticket::OnRails));
         }
         let bouncer = match &mut self.bouncer {
@@ -124,7 +114,7 @@ impl UcxLane {
                 self.bouncer.insert(Bouncer::new(ring, Registration::new(contexts, ring, MemoryKind::Host)?))
             }
         };
-        // SAFETY: the caller's promise, and severing waits for the copies.
+        // SAFETY: the caller keeps the source valid and the import open, and severing waits for the copies.
         let number = unsafe { bouncer.begin(source, offset, len, to) };
         bouncer.advance(bundle, copies)?;
         Ok(number.map(Ticket::Numbered))
@@ -146,35 +136,33 @@ impl UcxLane {
     fn fault(&self) -> Option<&Error> {
         self.station.as_ref()?.mailbox.fault.get().or(self.bundle.as_ref()?.fault())
     }
-}
 
-impl Lane for UcxLane {
-    fn address(&mut self) -> Result<Vec<u8>> {
+    /// What the peer needs for [`Self::connect`]. A sender asks only after it has connected.
+    pub fn address(&mut self) -> Result<Vec<u8>> {
         self.station.as_ref().ok_or(SEVERED)?.address()
     }
 
-    fn connect(&mut self, address: &[u8]) -> Result<()> {
+    /// Makes the endpoints to a peer, which must have been admitted.
+    pub fn connect(&mut self, address: &[u8]) -> Result<()> {
         let (endpoints, mailbox) = self.station.as_mut().ok_or(SEVERED)?.connect(address)?;
         if let Some(mailbox) = mailbox {
             self.courier.address_to(mailbox);
         }
-        self.bundle = Some(Bundle::new(endpoints, &self.shared.speeds));
+        self.bundle = Some(Bundle::new(endpoints, &self.fabric.speeds));
         Ok(())
     }
 
-    fn write_record(&mut self, at: usize, record: &[u64]) -> bool {
+    pub fn write_record(&mut self, at: usize, record: &[u64]) -> bool {
         self.bundle.is_some() && self.courier.add_record(at, record)
     }
 
-    fn flush(&mut self) -> bool {
+    /// Pushes out what was held back to go together. True once no record waits on this side.
+    pub fn flush(&mut self) -> bool {
         self.bundle.as_mut().is_none_or(|bundle| self.courier.flush(bundle.first()))
     }
 
-    fn holds_output(&self) -> bool {
-        self.station.is_some()
-    }
-
-    fn pump(&mut self, rounds: usize) -> Option<&Error> {
+    /// Sends and receives, for at most so many rounds. It returns why the peer can no longer be reached, if it cannot.
+    pub fn pump(&mut self, rounds: usize) -> Option<&Error> {
         for _ in 0..rounds {
             if !self.progress() {
                 break;
@@ -183,56 +171,57 @@ impl Lane for UcxLane {
         self.fault()
     }
 
-    fn gains_from_offload(&self) -> bool {
-        self.station.is_some() && self.shared.contexts[0].is_one_socket
+    /// Whether UCX carries it on one TCP socket, which takes a core to read.
+    pub fn is_one_socket(&self) -> bool {
+        self.station.is_some() && self.fabric.contexts[0].is_one_socket
     }
 
-    fn import(&mut self, handle: &MemoryHandle) -> Result<()> {
+    /// Takes in the key of a region that the peer has exported.
+    pub fn import(&mut self, handle: &MemoryHandle) -> Result<()> {
         handle.key(LaneId::Ucx).map_or(Ok(()), |list| self.import_keys(handle.region, list))
     }
 
-    fn forget(&mut self, region: Key) {
+    /// Lets go of an imported region, which no put may still be using.
+    pub fn forget(&mut self, region: RegionKey) {
         for endpoint in self.bundle.iter_mut().flat_map(|bundle| &mut bundle.endpoints) {
             endpoint.forget(region);
         }
     }
 
-    fn export_staging(&mut self, copies: &Copies) -> Result<(u64, Vec<u8>)> {
+    /// Lets the sender put into the staging ring, and returns that ring's address and keys.
+    pub fn export_staging(&mut self, copies: &Copies) -> Result<(u64, Vec<u8>)> {
         let ring = self.staging_ring()?;
         // The adapter would go on writing the old pages of a ring that has been trimmed.
         copies.keep_warm();
-        let registration = Registration::new(&self.shared.contexts, ring, MemoryKind::Host)?;
+        let registration = Registration::new(&self.fabric.contexts, ring, MemoryKind::Host)?;
         Ok((ring.base, self.own_staging.insert(registration).keys()))
     }
 
-    fn import_staging(&mut self, address: u64, keys: &[u8]) -> Result<()> {
+    /// Whether pieces can be put into the receiver's staging ring yet. The first call asks for its keys.
+    pub fn want_staging(&mut self, control: &mut Control) -> bool {
+        if !std::mem::replace(&mut self.wants_staging, true) {
+            control.tell(ControlMessage::StagingWanted, None);
+        }
+        self.peer_staging.is_some()
+    }
+
+    /// Whether the receiver owes the keys of its staging ring.
+    pub fn awaits_staging(&self) -> bool {
+        self.wants_staging && self.peer_staging.is_none()
+    }
+
+    /// Takes in the address and the keys of the receiver's staging ring.
+    pub fn import_staging(&mut self, address: u64, keys: &[u8]) -> Result<()> {
         self.import_keys(STAGING, keys)?;
         self.peer_staging = Some(address);
         Ok(())
     }
 
-    fn resolve<'a>(
-        &'a mut self,
-        _: &Copies,
-        import: &'a Import,
-        _: &LocalBuffer,
-        target: Span,
-    ) -> Resolution<'a> {
-        Resolution::Ready(Place { region: import.region, address: target.base, queue: None })
-    }
-
-    unsafe fn put(
-        &mut self,
-        copies: &mut Copies,
-        source: &LocalBuffer,
-        len: u64,
-        to: Place,
-    ) -> Result<Option<Ticket>> {
-        // SAFETY: the caller's promise.
-        unsafe { self.put_part(copies, source, (0, len), to) }
-    }
-
-    unsafe fn stage(
+    /// Starts to copy `len` bytes from `offset` in the source to `staged_at` in the peer's staging ring.
+    ///
+    /// # Safety
+    /// The source must stay valid until the ticket is done or abandoned.
+    pub unsafe fn stage(
         &mut self,
         copies: &mut Copies,
         source: &LocalBuffer,
@@ -243,15 +232,15 @@ impl Lane for UcxLane {
         let is_on_gpu = source.kind == MemoryKind::Gpu;
         if let Some(ring) = self.peer_staging.filter(|_| is_on_gpu || len > NETWORK_PIECE.into()) {
             let to = Place { region: STAGING, address: ring.wrapping_add(staged_at.into()), queue: None };
-            // SAFETY: the caller's promise, and the peer's adapter checks the address against the key.
-            return unsafe { self.put_part(copies, source, (offset, len), to) };
+            // SAFETY: the caller keeps the source valid, and the peer's adapter checks the address against the key.
+            return unsafe { self.put(copies, source, (offset, len), to) };
         }
         if is_on_gpu {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps the source valid until the ticket, which holds this copy, has ended.
             let copy = unsafe { copies.stage(Direction::Out, source, offset, staged_at, len) }?;
             return Ok(copy.map(|copy| Ticket::Bounced { copy, staged_at, len }));
         }
-        // SAFETY: the caller's promise, and the source is host memory.
+        // SAFETY: the caller keeps the source valid, and it is host memory.
         let payload = unsafe { slice::from_raw_parts((source.address + offset) as *const u8, len as usize) };
         let endpoint = self.bundle.as_mut().ok_or(SEVERED)?.first();
         Ok(self
@@ -260,7 +249,8 @@ impl Lane for UcxLane {
             .then_some(Ticket::Local(LocalCopy::Finished)))
     }
 
-    unsafe fn poll(&mut self, copies: &mut Copies, ticket: &mut Ticket) -> Result<PutState> {
+    /// Advances a put or a staged piece.
+    pub fn poll(&mut self, copies: &mut Copies, ticket: &Ticket) -> Result<PutState> {
         let bundle = self.bundle.as_mut().ok_or(SEVERED)?;
         let is_done = match *ticket {
             Ticket::OnRails(marks) => return Ok(bundle.state(marks)),
@@ -275,14 +265,15 @@ impl Lane for UcxLane {
                 let payload = || unsafe { slice::from_raw_parts(staged, len as usize) };
                 copies.is_done(copy)? && self.courier.add_payload(bundle.first(), staged_at, payload())
             }
-            Ticket::Local(_) | Ticket::Stepwise(_) => true,
+            Ticket::Local(_) | Ticket::Stepwise(_) | Ticket::Flush(_) => true,
         };
         Ok(if is_done { PutState::Done } else { PutState::Pending })
     }
 
+    /// Starts a flush of a GPU buffer, unless no adapter can have written it.
     /// An adapter's read of GPU memory returns only after its earlier writes there have landed.
-    fn start_gpu_flush(&mut self, buffer: Span) -> Result<Option<u32>> {
-        let Some(registration) = self.shared.registrations.around(buffer, MemoryKind::Gpu) else {
+    pub fn start_gpu_flush(&mut self, buffer: Span) -> Result<Option<u32>> {
+        let Some(registration) = self.fabric.registrations.around(buffer, MemoryKind::Gpu) else {
             return Ok(None);
         };
         if self.loopback.is_empty() {
@@ -298,7 +289,7 @@ impl Lane for UcxLane {
         Ok(Some(self.loopback[0].mark()))
     }
 
-    fn is_gpu_flushed(&mut self, flush: u32) -> Result<bool> {
+    pub fn is_gpu_flushed(&mut self, flush: u32) -> Result<bool> {
         self.station.as_ref().ok_or(SEVERED)?;
         if let Some(fault) = self.loopback.iter().find_map(Endpoint::fault) {
             return Err(fault.clone().during("flushing GPU memory"));
@@ -306,14 +297,15 @@ impl Lane for UcxLane {
         Ok(self.loopback.iter_mut().all(|endpoint| endpoint.state(flush) == PutState::Done))
     }
 
-    fn trim(&mut self) {
+    /// Gives back the memory that an idle connection does not need.
+    pub fn trim(&mut self) {
         if let Some(bundle) = &mut self.bundle {
             self.courier.trim(bundle.first());
         }
     }
 
-    /// UCX's own flush would log an error if the peer closed first.
-    fn linger(&mut self) {
+    /// Waits briefly until the peer has had every packet. UCX's own flush would log an error if the peer closed first.
+    pub fn linger(&mut self) {
         let (deadline, mut has_asked) = (Instant::now() + CLOSE_LIMIT, false);
         // Until a packet has come, the sender knows of no receive, so no data is on its way.
         while self.fault().is_none()
@@ -330,7 +322,8 @@ impl Lane for UcxLane {
         }
     }
 
-    fn sever(&mut self, copies: &mut Copies) {
+    /// Cuts the lane without the peer's help. It reads no source afterwards, and lands none of the peer's puts.
+    pub fn sever(&mut self, copies: &mut Copies) {
         self.bundle = None;
         self.loopback.clear();
         self.station = None;

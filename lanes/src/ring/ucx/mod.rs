@@ -19,3 +19,4 @@ mod station;
 mod worker;
 
 pub use fabric::UcxFabric;
+pub use lane::UcxLane;

@@ -21,7 +21,7 @@ pub struct Station {
     /// [`SOLE_MAILBOX`] unless the workers are shared.
     id: u64,
     side: Side,
-    /// Those of a sender's endpoints.
+    /// By rail, the ordinal of a sender's endpoint.
     ordinals: [u32; MAX_RAILS],
 }
 
@@ -34,7 +34,7 @@ impl Station {
         Ok(Self { workers, mailbox, id, side, ordinals: [0; MAX_RAILS] })
     }
 
-    /// A sender must have connected.
+    /// What the peer connects to. A sender must have connected first.
     pub fn address(&self) -> Result<Vec<u8>> {
         if self.id == SOLE_MAILBOX {
             return Ok(self.workers[0].address.clone());

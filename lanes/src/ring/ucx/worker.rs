@@ -81,7 +81,7 @@ pub struct Worker {
 
 // SAFETY: the worker is in serialised mode, and is called only under its lock.
 unsafe impl Send for Worker {}
-// SAFETY: as above.
+// SAFETY: every call through a shared reference takes that lock first.
 unsafe impl Sync for Worker {}
 
 impl Worker {
@@ -148,7 +148,7 @@ impl Worker {
         self.make_endpoint(self.lock().pairings.entry(peer.worker).or_default(), peer.packed)
     }
 
-    /// The partner of an endpoint that the peer has dialled. The same holds of its address.
+    /// The partner of an endpoint that the peer has dialled. Its address too must come from an admitted peer.
     pub fn answer(&self, peer: RailAddress) -> Result<RawEndpoint> {
         let mut state = self.lock();
         let pairing = state.pairings.entry(peer.worker).or_default();
