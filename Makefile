@@ -31,7 +31,7 @@ FIXTURES := $(FAKE_CUDA) build/doubles/count_allocations.so
 .PHONY: build install tree demo hosts old-hosts test test-all test-programs large-groups generated lint gpu-tree gpu-test clean
 
 build:
-	$(CARGO) build --release --locked --workspace --exclude putlane-tests
+	$(CARGO) build --release --locked --workspace --exclude putlane-tests --exclude putlane-fake-gpu
 
 include $(wildcard kernels/rules.mk ffi-*/rules.mk) packaging/rules.mk tests/rules.mk
 
@@ -102,11 +102,6 @@ gpu-test: $(if $(shell command -v $(CARGO)),gpu-tree) $(GPU_PROGRAMS)
 $(SUMMARISE): tests/src/bin/summarise.rs
 	mkdir -p $(@D)
 	$(RUSTC) --edition 2024 -O -C strip=symbols -o $@ $<
-
-$(FAKE_CUDA): $(wildcard tests/doubles/cuda/*)
-	mkdir -p $(@D)
-	$(CC) $(CFLAGS) $(STRICT) -shared -fPIC -pthread -Wl,-Bsymbolic -o $@ $(filter %.c,$^)
-	ln -sf libcuda.so.1 $(@D)/libcuda.so
 
 build/doubles/%.so: tests/doubles/%.c
 	mkdir -p $(@D)

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
-use putlane_core::nccl::buffers::{Wish, size};
+use putlane_core::base::values::{BufferPlace, nccl_number};
 use putlane_platform::devices::{self, Device, Port};
 use putlane_platform::settings::{self, JobSettings, Settings, variable};
 
@@ -94,11 +94,11 @@ fn prepended(name: &str, paths: &[PathBuf]) -> Result<OsString> {
 
 /// `--gpu`'s settings, within the user's own limits on channels.
 fn gpu_preset() -> Variables {
-    let most = MOST_CHANNELS.iter().filter_map(|name| size(&variable(name))).min();
+    let most = MOST_CHANNELS.iter().filter_map(|name| nccl_number(&variable(name))).min();
     let has_least = LEAST_CHANNELS.iter().any(|name| !variable(name).is_empty());
     let within_limits = |&(name, value): &(&'static str, &str)| match most {
         _ if has_least && name == "NCCL_MIN_NCHANNELS" => None,
-        Some(most) if name.contains("NCHANNELS") && Some(most) < size(value) => {
+        Some(most) if name.contains("NCHANNELS") && Some(most) < nccl_number(value) => {
             Some((name, most.max(1).to_string().into()))
         }
         _ => Some((name, value.into())),
@@ -126,7 +126,7 @@ fn nccl_variables(options: &Options, devices: &[Device]) -> Result<Variables> {
     // NCCL's own rule keeps GPUDirect off an adapter that lies far from the GPU, where it is slow or fails.
     let has_placed_adapter =
         devices.iter().any(|device| matches!(device.port, Port::Rdma { pci_path: Some(_), .. }));
-    let wants_gpu_buffers = !options.host && JobSettings::from_env()?.buffers == Wish::Gpu;
+    let wants_gpu_buffers = !options.host && JobSettings::from_env()?.buffers == BufferPlace::Gpu;
     if options.gpu || (wants_gpu_buffers && !has_placed_adapter) {
         variables.push(("NCCL_NET_GDR_LEVEL", "SYS".into()));
     }

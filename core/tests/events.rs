@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 
 use putlane_core::Error;
-use putlane_core::base::table::{Key, Slot, Storage};
-use putlane_core::gpu::events::{Driver, EventQueues, Mark, QUEUE_DEPTH, Queue};
+use putlane_core::base::table::{Slot, Storage};
+use putlane_core::gpu::events::{Driver, EventQueues, Mark, QUEUE_DEPTH, Queue, QueueKey};
 
 /// Storage on the heap, without a fixed capacity.
 struct Growing<T>(Vec<T>);
@@ -129,11 +129,11 @@ impl Rig {
         }
     }
 
-    fn open(&mut self, context: u8) -> Key {
+    fn open(&mut self, context: u8) -> QueueKey {
         self.queues.open(&mut self.fake, context).unwrap()
     }
 
-    fn try_submit(&mut self, queue: Key) -> Result<Option<(Mark, usize)>, Error> {
+    fn try_submit(&mut self, queue: QueueKey) -> Result<Option<(Mark, usize)>, Error> {
         let mut used = 0;
         let note_stream = |stream| {
             used = stream;
@@ -142,7 +142,7 @@ impl Rig {
         Ok(self.queues.submit(&mut self.fake, queue, note_stream)?.map(|mark| (mark, used)))
     }
 
-    fn submit(&mut self, queue: Key) -> (Mark, usize) {
+    fn submit(&mut self, queue: QueueKey) -> (Mark, usize) {
         self.try_submit(queue).unwrap().unwrap()
     }
 
@@ -214,7 +214,7 @@ fn a_failed_event_fails_what_follows_it_and_nothing_else() {
 #[test]
 fn a_thousand_peers_are_polled_only_while_they_have_work() {
     let mut rig = Rig::new();
-    let queues: Vec<Key> = (0..1000).map(|peer| rig.open(peer as u8 % 2)).collect();
+    let queues: Vec<QueueKey> = (0..1000).map(|peer| rig.open(peer as u8 % 2)).collect();
     let work: Vec<_> = queues.iter().map(|&queue| rig.submit(queue)).collect();
     work.iter().for_each(|&(_, stream)| rig.stream(stream).finished = 1);
     assert!((0..100).all(|_| rig.poll(10) == 10));

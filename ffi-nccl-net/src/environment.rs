@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use libloading::os::unix::Library;
 use nccl_sys::Logger;
+use putlane_core::base::values::{is_on_for_nccl, nccl_number};
 use putlane_core::nccl::buffers::{self, BufferSizes};
 use putlane_core::nccl::protocols::{self, Ll128};
 use putlane_core::nccl::terms::{Terms, machine_number};
@@ -65,7 +66,7 @@ impl Environment {
             protocols: protocols::carried(&nccl_proto),
             ll_buffer: BUFFER_SIZES.ll,
             simple_buffer: BUFFER_SIZES.simple,
-            send_chunk: buffers::size(&variable("NCCL_P2P_NET_CHUNKSIZE"))
+            send_chunk: nccl_number(&variable("NCCL_P2P_NET_CHUNKSIZE"))
                 .unwrap_or(buffers::DEFAULT_SEND_CHUNK),
             machine: *MACHINE,
         };
@@ -114,6 +115,6 @@ fn has_other_tuner() -> bool {
 
 /// Whether ranks on one machine have no way to each other but the network.
 pub fn has_only_the_network() -> bool {
-    let is_set = |name| buffers::is_on(&variable(name));
+    let is_set = |name| is_on_for_nccl(&variable(name));
     is_set("NCCL_P2P_DISABLE") && is_set("NCCL_SHM_DISABLE")
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use nccl_sys::net::VDeviceProps;
 use nccl_sys::{INVALID_USAGE, SUCCESS, Status};
-use putlane_core::nccl::buffers::size;
+use putlane_core::base::values::nccl_number;
 use putlane_core::put::ring::rdma::Rails;
 use putlane_lanes::Runtime;
 use putlane_platform::boundary::required;
@@ -85,7 +85,11 @@ fn admit(runtime: &Runtime, rails: Rails) -> Result<()> {
             return refuse("their link layers differ");
         }
     }
-    if size(&variable("NCCL_IB_MERGE_NICS")) == Some(0) { refuse("NCCL_IB_MERGE_NICS is 0") } else { Ok(()) }
+    if nccl_number(&variable("NCCL_IB_MERGE_NICS")) == Some(0) {
+        refuse("NCCL_IB_MERGE_NICS is 0")
+    } else {
+        Ok(())
+    }
 }
 
 /// Returns the new device's number.

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use putlane_core::base::lanes::LaneId;
+use putlane_core::base::values::{BufferPlace, nccl_number};
 use putlane_core::memory::region::MemoryKind;
-use putlane_core::nccl::buffers::{Wish, size};
 use putlane_lanes::Runtime;
 use putlane_platform::devices::{Device, Port};
 use putlane_platform::log::{self, Topic};
@@ -25,7 +25,7 @@ static HAVE_FAILED: AtomicBool = AtomicBool::new(false);
 
 /// Whether the user wants them even where they are copied.
 fn are_wanted(runtime: &Runtime) -> bool {
-    runtime.job.buffers == Wish::Gpu && runtime.settings.lanes.has_gpu() && !HAVE_FAILED.load(Relaxed)
+    runtime.job.buffers == BufferPlace::Gpu && runtime.settings.lanes.has_gpu() && !HAVE_FAILED.load(Relaxed)
 }
 
 /// The kind of buffer that a connection which is made now is likely to stage.
@@ -36,7 +36,7 @@ pub fn expected(runtime: &Runtime) -> MemoryKind {
 /// How a device would read and write them itself, if the settings allow that and it can.
 pub fn gpudirect(runtime: &Runtime, device: &Device) -> Option<GpuRoute> {
     let lanes = runtime.settings.lanes;
-    let is_allowed = runtime.job.buffers != Wish::Host && lanes.has_gpu() && lanes.has(LaneId::Ucx);
+    let is_allowed = runtime.job.buffers != BufferPlace::Host && lanes.has_gpu() && lanes.has(LaneId::Ucx);
     if !is_allowed || !matches!(device.port, Port::Rdma { .. }) {
         return None;
     }
@@ -61,7 +61,7 @@ pub fn notice_missing_gpudirect() {
 /// Whether a device is offered them. A caller that is not NCCL need have no CUDA context yet, so nothing is prepared
 /// for it.
 pub fn are_offered(runtime: &Runtime, is_nccl: bool, has_path: bool, gpudirect: Option<GpuRoute>) -> bool {
-    if runtime.job.buffers != Wish::Gpu {
+    if runtime.job.buffers != BufferPlace::Gpu {
         return gpudirect.is_some();
     }
     // NCCL takes them unasked from a device with a PCI path close to the GPU. Between machines, copied ones are slower
@@ -92,7 +92,7 @@ fn prepare(runtime: &Runtime) -> Result<()> {
             "NCCL hands over GPU buffers only on a GPU with GPUDirect RDMA, which this one lacks",
         );
     }
-    if size(&variable("NCCL_CUMEM_ENABLE")) == Some(0) {
+    if nccl_number(&variable("NCCL_CUMEM_ENABLE")) == Some(0) {
         runtime.start_helper(device).map_err(|error| error.during("with NCCL_CUMEM_ENABLE=0"))?;
     }
     runtime.start_copier(device)

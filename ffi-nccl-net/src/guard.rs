@@ -7,8 +7,9 @@
 use std::sync::Mutex;
 
 use putlane_core::base::table::Key;
+use putlane_core::base::values::is_on_for_nccl;
 use putlane_core::memory::region::{MemoryKind, Span};
-use putlane_core::nccl::buffers::{Owner, ProtocolBuffers, SendBuffers, is_on};
+use putlane_core::nccl::buffers::{Owner, ProtocolBuffers, SendBuffers};
 use putlane_lanes::{Message, Runtime};
 use putlane_platform::devices::has_rdma;
 use putlane_platform::settings::variable;
@@ -40,7 +41,7 @@ impl Guard {
         Self {
             buffers: Mutex::new(ProtocolBuffers::new(*BUFFER_SIZES)),
             sends: environment.map(|_| SendBuffers {
-                has_ll: is_on(&variable("NCCL_ALLOC_P2P_NET_LL_BUFFERS")),
+                has_ll: is_on_for_nccl(&variable("NCCL_ALLOC_P2P_NET_LL_BUFFERS")),
                 // PXN needs a device with a place on the PCI bus.
                 may_be_shared: has_rdma(&runtime.devices),
             }),

@@ -1,10 +1,11 @@
 //! Libraries that are opened at their first use.
 
 use std::ffi::CStr;
-use std::sync::{Mutex, OnceLock};
 
+use once_cell::sync::OnceCell;
+
+use crate::Result;
 use crate::os::limits::require_descriptors;
-use crate::{Result, lock};
 
 /// Whether this process has loaded the library with this soname.
 pub fn is_loaded(soname: &CStr) -> bool {
@@ -18,37 +19,26 @@ pub fn is_loaded(soname: &CStr) -> bool {
 /// A library's entry points, or the reason why this machine has none.
 pub struct Loaded<T> {
     name: &'static str,
-    outcome: OnceLock<Result<T>>,
-    loading: Mutex<()>,
+    outcome: OnceCell<Result<T>>,
 }
 
 impl<T> Loaded<T> {
     /// A library that has not been looked for yet.
     pub const fn new(name: &'static str) -> Self {
-        Self { name, outcome: OnceLock::new(), loading: Mutex::new(()) }
+        Self { name, outcome: OnceCell::new() }
     }
 
     /// What `load` gave at the first call. If it failed for want of a descriptor, the next call tries again.
     pub fn get(&self, load: impl FnOnce() -> Result<T>) -> Result<&T> {
-        let outcome = self.outcome.get().map_or_else(|| self.settle(load), Ok)?;
+        let outcome = self.outcome.get_or_try_init(|| match load() {
+            // The loader gives no error code, so we find out whether any file could be opened.
+            Err(error) => require_descriptors(format_args!("loading {}", self.name), 1).map(|()| Err(error)),
+            loaded => Ok(loaded),
+        })?;
         outcome.as_ref().map_err(Clone::clone)
     }
 
     pub(crate) fn is_settled(&self) -> bool {
         self.outcome.get().is_some()
-    }
-
-    #[cold]
-    fn settle(&self, load: impl FnOnce() -> Result<T>) -> Result<&Result<T>> {
-        let _alone = lock(&self.loading);
-        if let Some(outcome) = self.outcome.get() {
-            return Ok(outcome);
-        }
-        let outcome = load();
-        if outcome.is_err() {
-            // The loader gives no error code, so we find out whether any file could be opened.
-            require_descriptors(format_args!("loading {}", self.name), 1)?;
-        }
-        Ok(self.outcome.get_or_init(|| outcome))
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use putlane_core::base::lanes::LaneSet;
 use putlane_core::base::values;
-use putlane_core::nccl::buffers::Wish;
+use putlane_core::base::values::BufferPlace;
 use putlane_core::put::stream::MAX_STREAMS;
 
 use crate::{Error, ErrorKind, Result, log};
@@ -123,7 +123,7 @@ settings! {
         is_disabled: bool = "PUTLANE_DISABLE", "off", SWITCH, values::switch;
         /// The buffers that NCCL is offered. `auto` is host buffers, except for GPUDirect on an RDMA card. NCCL takes
         /// [GPU buffers](nccl.md#gpu-buffers) only if `NCCL_NET_GDR_LEVEL` lets it, which `putlane run` sees to.
-        buffers: Wish = "PUTLANE_BUFFERS", "auto", "auto, gpu or host", Wish::parse;
+        buffers: BufferPlace = "PUTLANE_BUFFERS", "auto", "auto, gpu or host", values::buffer_place;
         /// Whether the plugin serves NCCL's windows, `ncclPutSignal` and GIN. `auto` does
         /// [where that harms no job](nccl-windows.md#when-nccl-gets-the-device), which needs a setting of `putlane run`.
         rma: Option<bool> = "PUTLANE_RMA", "auto", AUTO_OR_SWITCH, auto_or_switch;

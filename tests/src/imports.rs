@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 
 use putlane_core::memory::import_cache::Origin;
-use putlane_platform::cuda::{Allocation, Context, Copier, Engine, GpuBuffer, Shared};
+use putlane_platform::cuda::{Allocation, Context, Engine, GpuBuffer, Shared};
 
 use crate::process::{Setup, two_sided};
 

@@ -6,6 +6,7 @@ pub mod conformance;
 pub mod group;
 pub mod hosts;
 pub mod imports;
+pub mod kernels;
 pub mod lanes;
 pub mod machines;
 pub mod matrix;

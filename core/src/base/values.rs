@@ -64,6 +64,41 @@ pub fn ports(text: &str) -> Option<RangeInclusive<u16>> {
     (*range.start() > 0 && !range.is_empty()).then_some(range)
 }
 
+/// Where the user wants NCCL's buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BufferPlace {
+    /// On the host, unless an RDMA adapter reads and writes GPU memory itself.
+    Auto,
+    /// On the GPU, wherever NCCL will put them there.
+    Gpu,
+    /// On the host, with no GPU copy of ours for any purpose.
+    Host,
+}
+
+/// `auto`, `gpu` or `host`.
+pub fn buffer_place(text: &str) -> Option<BufferPlace> {
+    let names = [("auto", BufferPlace::Auto), ("gpu", BufferPlace::Gpu), ("host", BufferPlace::Host)];
+    names.into_iter().find(|(name, _)| is_one_of(text, &[name])).map(|(_, place)| place)
+}
+
+/// A number as NCCL reads it, which is as C's `strtoll` does: hexadecimal after `0x`, octal after `0`, and up to the
+/// first character that is no digit.
+pub fn nccl_number(text: &str) -> Option<u64> {
+    let text = text.trim().trim_start_matches('+');
+    let (text, radix) = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(digits) => (digits, 16),
+        None if text.starts_with('0') => (text, 8),
+        None => (text, 10),
+    };
+    let digits = text.split(|letter: char| !letter.is_digit(radix)).next()?;
+    u64::from_str_radix(digits, radix).ok()
+}
+
+/// Whether NCCL takes a variable with this value for "on". It reads a number, so `true` and `yes` are off.
+pub fn is_on_for_nccl(text: &str) -> bool {
+    nccl_number(text.trim().trim_start_matches('-')).is_some_and(|number| number != 0)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -90,5 +125,18 @@ mod tests {
         assert_eq!(["M", "-1", "1.5M", "4X", "99999999999999G", "4é"].map(size), [None; 6]);
         assert_eq!(["", ",", "shm,udp", "shm ucx"].map(lanes), [None; 4]);
         assert_eq!(["", "0-9", "9-8", "1-65536", "1-", "1-2-3"].map(ports), [const { None }; 6]);
+    }
+
+    #[test]
+    fn sizes_are_read_as_nccl_reads_them() {
+        assert_eq!(
+            ["4096", " 0x1000\r", "010000", "4096 # bytes", "+4096"].map(nccl_number),
+            [Some(4096); 5]
+        );
+        assert_eq!(["", "-2", "lots"].map(nccl_number), [None; 3]);
+        assert_eq!(
+            ["1", "2", " -1", "0", "", "true"].map(is_on_for_nccl),
+            [true, true, true, false, false, false]
+        );
     }
 }

@@ -1,58 +1,17 @@
-//! Orders for a copy kernel that stays on the GPU while copies keep coming.
-//!
-//! Starting a GPU copy costs more than a short copy takes. So the kernel's workers poll a ring of orders in pinned
-//! memory, and report there too. Worker `w` serves the orders whose number is `w` modulo [`WORKERS`]. The kernel
-//! leaves once it has been idle for a moment, and says so. Whoever then waits for an order launches it again.
-//!
-//! An order may also update a word, by an addition or a store. It carries its turn among the updates, and its worker
-//! takes it only once the update before has been made.
+//! The CPU's side of the copy kernel: it cuts copies into orders, tells when those are done, and when the kernel must be
+//! launched. [`putlane_kernels::polled`] has the kernel, the layouts and the protocol.
 
-use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Release};
+
+use putlane_kernels::Scope;
+use putlane_kernels::polled::{ADDRESS_BITS, ALIGNMENT, Board, CopyOrder, POLLERS, RING, WORKERS};
 
 use crate::group::rma::{Effect, Update};
 
-/// The kernel's blocks. It has this number, the ring's length and the layout of [`Board`] built in.
-pub const WORKERS: u64 = 16;
-const RING: u64 = 256;
 /// The longest copy that can be ordered.
 pub const LONGEST_COPY: u64 = 4 << 20;
 /// A copy is shared among workers in multiples of this. A shorter piece would be done no sooner.
 const PIECE: u64 = 16 << 10;
-/// As many workers as this poll the ring at a time.
-const MOST_PIECES: u64 = 4;
-/// The kernel moves 16 bytes at a time.
-const ALIGNMENT: u64 = 16;
-const ADDRESS_BITS: u32 = 48;
-const LENGTH_BITS: u32 = 12;
-const LAP_SHIFT: u32 = ADDRESS_BITS + LENGTH_BITS;
-/// In the first word of an order that updates a word.
-const IS_UPDATE: u64 = 2;
-/// Beside that bit, if the update is a store.
-const IS_STORE: u64 = 4;
-const TURN_SHIFT: u32 = 52;
-
-/// The memory that the CPU and the kernel share. It starts as zeroes.
-#[repr(C)]
-pub struct Board {
-    /// The destination and the source. Above its address each word has half of the length, and then the lap of the
-    /// ring, so that the kernel can tell an order that is half written. The destination's lowest bit is its [`Scope`].
-    /// An update has the low 60 bits of its number in the second word, and the rest and its turn above its address.
-    orders: [[AtomicU64; 2]; RING as usize],
-    /// How many orders each worker has finished.
-    served: [AtomicU64; WORKERS as usize],
-    /// The latest launch that has begun to leave.
-    ended_launch: AtomicU64,
-}
-
-/// Who must see a copy's bytes once it is reported.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
-    /// The CPU, or another GPU.
-    System = 0,
-    /// Only the kernel's own GPU, whose fence takes a microsecond less.
-    OwnGpu = 1,
-}
 
 /// The CPU's side of a [`Board`].
 #[derive(Default)]
@@ -61,7 +20,7 @@ pub struct Orders {
     /// Every order before this one is known to be finished.
     finished: u64,
     launches: u64,
-    /// The next update's turn. It wraps, but the ring cannot hold two with the same.
+    /// The next update's turn.
     turn: u8,
 }
 
@@ -74,15 +33,14 @@ impl Orders {
 
     /// Orders a copy that [`Self::takes`] accepts, and returns its ticket. `None` if the ring has no room yet.
     pub fn place(&mut self, board: &Board, to: u64, from: u64, len: u64, scope: Scope) -> Option<u32> {
-        let piece = len.div_ceil(MOST_PIECES).max(1).next_multiple_of(PIECE);
+        let piece = len.div_ceil(POLLERS).max(1).next_multiple_of(PIECE);
         let end = self.placed + len.div_ceil(piece);
         if !self.have_finished(board, end.saturating_sub(RING)) {
             return None;
         }
         for offset in (0..len).step_by(piece as usize) {
-            let part = piece.min(len - offset);
-            let first = (to + offset) | scope as u64 | (part >> LENGTH_BITS) << ADDRESS_BITS;
-            self.write(board, [first, (from + offset) | (part % (1 << LENGTH_BITS)) << ADDRESS_BITS]);
+            let len = piece.min(len - offset) as u32;
+            self.write(board, CopyOrder::Copy { to: to + offset, from: from + offset, len, scope });
         }
         Some(end as u32)
     }
@@ -92,15 +50,14 @@ impl Orders {
         word.is_multiple_of(8) && word >> ADDRESS_BITS == 0
     }
 
-    /// As [`Self::place`], for an update of a word on the kernel's own GPU. Updates are made in order.
+    /// Orders an update of a word on the kernel's own GPU, after all earlier updates, and returns its ticket. `None` if
+    /// the ring has no room yet.
     pub fn place_update(&mut self, board: &Board, update: Update) -> Option<u32> {
         if !self.have_finished(board, (self.placed + 1).saturating_sub(RING)) {
             return None;
         }
         let Update { word, value, effect } = update;
-        let kind = if effect == Effect::Store { IS_UPDATE | IS_STORE } else { IS_UPDATE };
-        let above = (value >> LAP_SHIFT) << ADDRESS_BITS | u64::from(self.turn) << TURN_SHIFT;
-        self.write(board, [word | kind | Scope::OwnGpu as u64 | above, value % (1 << LAP_SHIFT)]);
+        self.write(board, CopyOrder::Update { word, value, adds: effect == Effect::Add, turn: self.turn });
         self.turn = self.turn.wrapping_add(1);
         Some(self.placed as u32)
     }
@@ -125,10 +82,10 @@ impl Orders {
         Some(self.launches)
     }
 
-    fn write(&mut self, board: &Board, words: [u64; 2]) {
-        let lap = self.placed / RING + 1;
-        for (place, word) in board.orders[(self.placed % RING) as usize].iter().zip(words) {
-            place.store(word | lap << LAP_SHIFT, Release);
+    fn write(&mut self, board: &Board, order: CopyOrder) {
+        for (place, word) in board.orders[(self.placed % RING) as usize].iter().zip(order.encode(self.placed))
+        {
+            place.store(word, Release);
         }
         self.placed += 1;
     }
@@ -146,6 +103,8 @@ impl Orders {
 
 #[cfg(test)]
 mod tests {
+    use core::sync::atomic::AtomicU64;
+
     use super::*;
 
     fn board() -> Board {
@@ -157,18 +116,12 @@ mod tests {
         }
     }
 
-    /// Serves a worker's next order as the kernel does, and returns its destination, source and length.
-    fn serve(board: &Board, worker: u64) -> Option<[u64; 3]> {
+    /// Takes a worker's next order, and reports it as served.
+    fn serve(board: &Board, worker: u64) -> Option<CopyOrder> {
         let served = &board.served[worker as usize];
         let number = served.load(Acquire) * WORKERS + worker;
         let words = board.orders[(number % RING) as usize].each_ref().map(|word| word.load(Acquire));
-        if words.iter().any(|word| word >> 60 != (number / RING + 1) % 16) {
-            return None;
-        }
-        served.fetch_add(1, Release);
-        let ([to, from], [high, low]) =
-            (words.map(|word| word << 16 >> 16), words.map(|word| word << 4 >> 52));
-        Some([to, from, high << 12 | low])
+        CopyOrder::decode(words, number).inspect(|_| _ = served.fetch_add(1, Release))
     }
 
     #[test]
@@ -177,7 +130,12 @@ mod tests {
         for len in [1, 17, PIECE, PIECE + 1, 300_000, LONGEST_COPY - 1, LONGEST_COPY].repeat(200) {
             let ticket = orders.place(&board, to, 64, len, Scope::System).unwrap();
             assert!(!orders.is_done(&board, ticket));
-            let mut pieces: Vec<_> = (0..WORKERS).filter_map(|worker| serve(&board, worker)).collect();
+            let piece = |order| match order {
+                CopyOrder::Copy { to, from, len, scope: Scope::System } => [to, from, len.into()],
+                _ => panic!("{order:?}"),
+            };
+            let mut pieces: Vec<_> =
+                (0..WORKERS).filter_map(|worker| serve(&board, worker)).map(piece).collect();
             pieces.sort();
             let covered = pieces.iter().fold(0, |covered, &[piece_to, from, len]| {
                 assert_eq!([piece_to, from], [to + covered, 64 + covered]);
@@ -219,11 +177,11 @@ mod tests {
     fn an_update_carries_its_whole_number_its_effect_and_its_turn() {
         let (board, mut orders, word) = (board(), Orders::default(), (1 << 48) - 8);
         for (turn, value) in [1, u64::MAX, 1 << 60].repeat(100).into_iter().enumerate() {
-            let (effect, bits) = [(Effect::Add, 3), (Effect::Store, 7)][turn % 2];
+            let (effect, adds) = [(Effect::Add, true), (Effect::Store, false)][turn % 2];
             let ticket = orders.place_update(&board, Update { word, value, effect }).unwrap();
-            let [to, low, middle] = serve(&board, turn as u64 % WORKERS).unwrap();
-            assert_eq!([to, middle >> 16], [word | bits, turn as u64 % 256]);
-            assert!(low | (middle & 0xffff) << 48 == value && orders.is_done(&board, ticket));
+            let order = serve(&board, turn as u64 % WORKERS);
+            assert_eq!(order, Some(CopyOrder::Update { word, value, adds, turn: turn as u8 }));
+            assert!(orders.is_done(&board, ticket));
         }
     }
 

@@ -6,7 +6,15 @@
 use heapless::{Deque, Vec};
 
 use crate::Error;
-use crate::base::table::{Key, Slot, Storage, Table};
+use crate::base::table::{Slot, Storage, Table};
+
+crate::key! {
+    /// Names a queue of [`EventQueues`].
+    pub struct QueueKey;
+}
+crate::key! {
+    struct ContextKey;
+}
 
 /// The most events pending on one queue.
 pub const QUEUE_DEPTH: usize = 32;
@@ -42,7 +50,7 @@ pub trait Driver {
 /// Names one piece of submitted work.
 #[derive(Clone, Copy, Debug)]
 pub struct Mark {
-    queue: Key,
+    queue: QueueKey,
     sequence: u64,
 }
 
@@ -68,23 +76,23 @@ impl<D: Driver> ContextResources<D> {
 
 /// One queue; the caller provides their storage.
 pub struct Queue<D: Driver> {
-    context: Key,
+    context: ContextKey,
     stream: Option<D::Stream>,
     pending: Deque<D::Event, QUEUE_DEPTH>,
     completed: u64,
     failure: Option<Error>,
     /// The next queue in the ring of active ones; `None` while this one is not in it.
-    next_active: Option<Key>,
+    next_active: Option<QueueKey>,
 }
 
-type Contexts<D> = Table<Key, ContextResources<D>, Vec<Slot<ContextResources<D>>, MAX_CONTEXTS>>;
+type Contexts<D> = Table<ContextKey, ContextResources<D>, Vec<Slot<ContextResources<D>>, MAX_CONTEXTS>>;
 
 /// All queues, and the resources of their contexts.
 pub struct EventQueues<D: Driver, S> {
     contexts: Contexts<D>,
-    queues: Table<Key, Queue<D>, S>,
+    queues: Table<QueueKey, Queue<D>, S>,
     /// The active queue that had its turn last. Its successor is next.
-    last_polled: Option<Key>,
+    last_polled: Option<QueueKey>,
     active: usize,
 }
 
@@ -98,7 +106,7 @@ impl<D: Driver, S: Storage<Slot<Queue<D>>>> EventQueues<D, S> {
     const STALE: Error = Error::Stale("event queue");
 
     /// Opens a queue in a context. It takes no CUDA resources until it is used.
-    pub fn open(&mut self, driver: &mut D, handle: D::Context) -> Result<Key, Error> {
+    pub fn open(&mut self, driver: &mut D, handle: D::Context) -> Result<QueueKey, Error> {
         let id = driver.context_id(handle).ok_or(Error::ContextDestroyed)?;
         let context = match self.contexts.find(|context| context.id == id) {
             Some(key) => key,
@@ -126,7 +134,7 @@ impl<D: Driver, S: Storage<Slot<Queue<D>>>> EventQueues<D, S> {
     pub fn submit(
         &mut self,
         driver: &mut D,
-        key: Key,
+        key: QueueKey,
         enqueue: impl FnOnce(D::Stream) -> Result<(), u32>,
     ) -> Result<Option<Mark>, Error> {
         let queue = self.queues.get_mut(key).ok_or(Self::STALE)?;
@@ -178,7 +186,7 @@ impl<D: Driver, S: Storage<Slot<Queue<D>>>> EventQueues<D, S> {
     }
 
     /// Closes a queue without waiting for its work. The last one of a context frees that context's events.
-    pub fn close(&mut self, driver: &mut D, key: Key) {
+    pub fn close(&mut self, driver: &mut D, key: QueueKey) {
         if self.queues.get(key).is_some_and(|queue| queue.next_active.is_some()) {
             while self.successor(self.last_polled) != Some(key) {
                 self.last_polled = self.successor(self.last_polled);
@@ -195,7 +203,7 @@ impl<D: Driver, S: Storage<Slot<Queue<D>>>> EventQueues<D, S> {
         self.leave_context(driver, queue.context);
     }
 
-    fn leave_context(&mut self, driver: &mut D, key: Key) {
+    fn leave_context(&mut self, driver: &mut D, key: ContextKey) {
         let Some(context) = self.contexts.get_mut(key) else { return };
         context.queues -= 1;
         if context.queues == 0 {
@@ -206,18 +214,18 @@ impl<D: Driver, S: Storage<Slot<Queue<D>>>> EventQueues<D, S> {
         }
     }
 
-    fn successor(&self, key: Option<Key>) -> Option<Key> {
+    fn successor(&self, key: Option<QueueKey>) -> Option<QueueKey> {
         self.queues.get(key?)?.next_active
     }
 
-    fn link(&mut self, from: Option<Key>, to: Option<Key>) {
+    fn link(&mut self, from: Option<QueueKey>, to: Option<QueueKey>) {
         if let Some(queue) = from.and_then(|key| self.queues.get_mut(key)) {
             queue.next_active = to;
         }
     }
 
     /// Adds a queue to the ring, last in turn.
-    fn activate(&mut self, key: Key) {
+    fn activate(&mut self, key: QueueKey) {
         self.link(Some(key), self.successor(self.last_polled).or(Some(key)));
         self.link(self.last_polled, Some(key));
         self.last_polled = Some(key);

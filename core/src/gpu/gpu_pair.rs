@@ -1,5 +1,6 @@
 //! Whether one GPU may write straight into a peer's memory.
 
+use crate::base::values::nccl_number;
 use core::time::Duration;
 
 /// A short copy that takes this long has waited for another context's time slice, which is about 2 ms.
@@ -43,10 +44,10 @@ impl Distance {
             (&["PHB"], HostBridge),
             (&["SYS"], System),
         ];
-        if crate::nccl::buffers::size(disable) == Some(1) {
+        if nccl_number(disable) == Some(1) {
             return Some(Same);
         }
-        if let Some(number) = crate::nccl::buffers::size(level) {
+        if let Some(number) = nccl_number(level) {
             return Some([Same, Switch, Switches, HostBridge, System][number.min(4) as usize]);
         }
         let is_named = |names: &[&str]| names.iter().any(|name| level.trim().eq_ignore_ascii_case(name));

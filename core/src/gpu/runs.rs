@@ -2,6 +2,8 @@
 
 use core::ops::DerefMut;
 
+use putlane_kernels::strided::Run;
+
 use crate::memory::region::Span;
 
 /// Where one item of a datatype has its bytes.
@@ -37,81 +39,53 @@ pub struct Block {
     pub len: u64,
 }
 
-/// Rows of one length, evenly spaced on each side. The gather kernel reads this layout.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(C)]
-pub struct Run {
-    /// The first row's destination.
-    pub to: u64,
-    /// The first row's source.
-    pub from: u64,
-    /// From one row's destination to the next.
-    pub to_stride: i32,
-    /// From one row's source to the next.
-    pub from_stride: i32,
-    /// The bytes in a row.
-    pub len: u32,
-    /// The number of rows.
-    pub rows: u32,
+fn row(run: &Run, index: u32) -> Block {
+    let (to, from) = run.row(index);
+    Block { to, from, len: run.len.into() }
 }
 
-impl Run {
-    fn bytes(&self) -> u32 {
-        self.len * self.rows
-    }
-
-    fn row(&self, index: u32) -> Block {
-        let step = |base: u64, stride: i32| base.wrapping_add_signed(i64::from(stride) * i64::from(index));
-        Block {
-            to: step(self.to, self.to_stride),
-            from: step(self.from, self.from_stride),
-            len: self.len.into(),
+/// Takes the block into the run, if it continues the only row or is the next row.
+fn absorb(run: &mut Run, block: Block) -> bool {
+    if run.rows == 1 {
+        let steps = [block.to.wrapping_sub(run.to), block.from.wrapping_sub(run.from)];
+        if steps == [run.len.into(); 2] {
+            run.len += block.len as u32;
+            return true;
         }
+        let [Ok(to), Ok(from)] = steps.map(|step| i32::try_from(step as i64)) else { return false };
+        (run.to_stride, run.from_stride) = (to, from);
     }
+    let follows = row(run, run.rows) == block;
+    run.rows += u32::from(follows);
+    follows
+}
 
-    /// Takes the block in, if it continues the only row or is the next row.
-    fn absorb(&mut self, block: Block) -> bool {
-        if self.rows == 1 {
-            let steps = [block.to.wrapping_sub(self.to), block.from.wrapping_sub(self.from)];
-            if steps == [self.len.into(); 2] {
-                self.len += block.len as u32;
-                return true;
-            }
-            let [Ok(to), Ok(from)] = steps.map(|step| i32::try_from(step as i64)) else { return false };
-            (self.to_stride, self.from_stride) = (to, from);
-        }
-        let follows = self.row(self.rows) == block;
-        self.rows += u32::from(follows);
-        follows
+/// A run's copies. Rows that touch on both sides come as one.
+pub fn blocks(mut run: Run) -> impl Iterator<Item = Block> {
+    if [run.to_stride, run.from_stride] == [run.len as i32; 2] {
+        (run.len, run.rows) = (run.bytes(), 1);
     }
+    (0..run.rows).map(move |index| row(&run, index))
+}
 
-    /// Its copies. Rows that touch on both sides come as one.
-    pub fn blocks(mut self) -> impl Iterator<Item = Block> {
-        if [self.to_stride, self.from_stride] == [self.len as i32; 2] {
-            (self.len, self.rows) = (self.bytes(), 1);
-        }
-        (0..self.rows).map(move |index| self.row(index))
-    }
+/// Whether a two-dimensional copy can make a run: those take no rows that overlap or go backwards.
+pub fn is_pitched(run: &Run) -> bool {
+    run.rows > 1 && run.to_stride.min(run.from_stride) >= run.len as i32
+}
 
-    /// Whether a two-dimensional copy can make it: those take no rows that overlap or go backwards.
-    pub fn is_pitched(&self) -> bool {
-        self.rows > 1 && self.to_stride.min(self.from_stride) >= self.len as i32
-    }
-
-    /// Cuts it into runs of at most `limit` bytes.
-    pub fn pieces(self, limit: u32) -> impl Iterator<Item = Self> {
-        let rows_each = (limit / self.len).max(1);
-        (0..self.rows).step_by(rows_each as usize).flat_map(move |first| {
-            let (row, rows) = (self.row(first), rows_each.min(self.rows - first));
-            (0..self.len).step_by(limit as usize).map(move |at| Self {
-                to: row.to + u64::from(at),
-                from: row.from + u64::from(at),
-                len: limit.min(self.len - at),
-                rows,
-                ..self
-            })
+/// Cuts a run into runs of at most `limit` bytes.
+pub fn pieces(run: Run, limit: u32) -> impl Iterator<Item = Run> {
+    let rows_each = (limit / run.len).max(1);
+    (0..run.rows).step_by(rows_each as usize).flat_map(move |first| {
+        let ((to, from), rows) = (run.row(first), rows_each.min(run.rows - first));
+        (0..run.len).step_by(limit as usize).map(move |at| Run {
+            to: to + u64::from(at),
+            from: from + u64::from(at),
+            len: limit.min(run.len - at),
+            rows,
+            ..run
         })
-    }
+    })
 }
 
 /// The most pieces of `limit` bytes that a list can be cut into. Each run has one short piece at most; the
@@ -141,7 +115,7 @@ impl<S: DerefMut<Target = [Run]>> RunList<S> {
             return false;
         }
         let Block { to, from, len } = block;
-        if len > 0 && !self.storage[..self.used].last_mut().is_some_and(|last| last.absorb(block)) {
+        if len > 0 && !self.storage[..self.used].last_mut().is_some_and(|last| absorb(last, block)) {
             let Some(free) = self.storage.get_mut(self.used) else { return false };
             *free = Run { to, from, len: len as u32, rows: 1, ..Run::default() };
             self.used += 1;
@@ -153,6 +127,11 @@ impl<S: DerefMut<Target = [Run]>> RunList<S> {
     /// The runs, in the order of their blocks.
     pub fn runs(&self) -> &[Run] {
         &self.storage[..self.used]
+    }
+
+    /// The copies that its runs stand for.
+    pub fn blocks(&self) -> impl Iterator<Item = Block> {
+        self.runs().iter().copied().flat_map(blocks)
     }
 
     /// Empties it.
@@ -178,13 +157,13 @@ impl<S: DerefMut<Target = [Run]>> RunList<S> {
         // A fragment of a vector is the rest of a row, whole rows, and the start of one.
         const FEW_RUNS: usize = 3;
         const FEW_ROWS: u32 = 4096;
-        let suits_driver = |run: &Run| run.rows == 1 || (run.is_pitched() && run.rows <= FEW_ROWS);
+        let suits_driver = |run: &Run| run.rows == 1 || (is_pitched(run) && run.rows <= FEW_ROWS);
         self.used > FEW_RUNS || !self.runs().iter().all(suits_driver)
     }
 
     /// The addresses between which its sources lie, unless those are more than `limit` apart.
     pub fn sources_within(&self, limit: u64) -> Option<Span> {
-        let ends = || self.runs().iter().flat_map(|run| [run.row(0), run.row(run.rows - 1)]);
+        let ends = || self.runs().iter().flat_map(|run| [row(run, 0), row(run, run.rows - 1)]);
         let base = ends().map(|row| row.from).min()?;
         let len = ends().map(|row| row.from - base + row.len).max()?;
         (len <= limit).then_some(Span { base, len })
@@ -237,7 +216,7 @@ mod tests {
         let mut list = list(2, 1 << 20);
         assert!((0..4096).all(|row| list.push(Block { to: 8 * row, from: 24 * row, len: 8 })));
         assert!((1..4).all(|part| list.push(Block { to: 3 * part, from: 3 * part, len: 3 })));
-        let shapes: Vec<_> = list.runs().iter().map(|run| (run.rows, run.len, run.is_pitched())).collect();
+        let shapes: Vec<_> = list.runs().iter().map(|run| (run.rows, run.len, is_pitched(run))).collect();
         assert_eq!(shapes, [(4096, 8, true), (1, 9, false)]);
         assert!(!list.wants_kernel());
     }
@@ -261,28 +240,28 @@ mod tests {
         assert!(list.push(first));
         assert!(!list.push(Block { to: 4, from: 104, len: 7 }), "too many bytes");
         assert!(!list.push(Block { to: 4, from: 200, len: 1 }), "too many runs");
-        assert_eq!(list.runs()[0].blocks().collect::<Vec<_>>(), [first]);
+        assert_eq!(blocks(list.runs()[0]).collect::<Vec<_>>(), [first]);
         list.clear();
         assert!(list.push(Block { len: 10, ..first }));
     }
 
     proptest! {
         #[test]
-        fn merging_cutting_and_staging_keep_every_byte(blocks in vectors(), limit in 1..100u32) {
-            let (mut list, expected) = (list(200, 1 << 20), bytes(blocks.iter().copied()));
-            prop_assert!(blocks.iter().all(|&block| list.push(block)));
-            let pieces: Vec<_> = list.runs().iter().flat_map(|run| run.pieces(limit)).collect();
+        fn merging_cutting_and_staging_keep_every_byte(copies in vectors(), limit in 1..100u32) {
+            let (mut list, expected) = (list(200, 1 << 20), bytes(copies.iter().copied()));
+            prop_assert!(copies.iter().all(|&block| list.push(block)));
+            let pieces: Vec<_> = list.runs().iter().flat_map(|&run| pieces(run, limit)).collect();
             prop_assert!(pieces.iter().all(|piece| piece.bytes() <= limit));
             prop_assert!(pieces.len() <= most_pieces(list.runs().len(), expected.len() as u32, limit));
-            prop_assert_eq!(&bytes(pieces.into_iter().flat_map(Run::blocks)), &expected);
+            prop_assert_eq!(&bytes(pieces.into_iter().flat_map(blocks)), &expected);
 
             let sources = || expected.iter().map(|&(_, from)| from);
             let span = sources().min().zip(sources().max()).map(|(base, last)| Span { base, len: last + 1 - base });
             prop_assert_eq!(list.sources_within(500), span.filter(|span| span.len <= 500));
 
             let staged = |at: usize| (1 << 50) + at as u64;
-            let inward = bytes(list.through(staged(0)).flat_map(|(inward, _)| inward.blocks()));
-            let outward = bytes(list.through(staged(0)).flat_map(|(_, outward)| outward.blocks()));
+            let inward = bytes(list.through(staged(0)).flat_map(|(inward, _)| blocks(inward)));
+            let outward = bytes(list.through(staged(0)).flat_map(|(_, outward)| blocks(outward)));
             prop_assert_eq!((inward.len(), outward.len()), (expected.len(), expected.len()));
             for (at, (to, from)) in expected.into_iter().enumerate() {
                 prop_assert_eq!((inward[at], outward[at]), ((staged(at), from), (to, staged(at))));

@@ -1,10 +1,18 @@
 //! Shares one mapping among all users of a peer's allocation.
 
+use serde::{Deserialize, Serialize};
+
 use crate::Error;
-use crate::base::table::{Key, Slot, Storage, Table};
+use crate::base::table::{Slot, Storage, Table};
+
+crate::key! {
+    /// Names a mapping in an [`ImportCache`].
+    #[derive(Serialize, Deserialize)]
+    pub struct MappingKey;
+}
 
 /// Identifies an allocation in another process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
     /// The library instance that owns it.
     pub owner: u64,
@@ -15,14 +23,14 @@ pub struct Origin {
 }
 
 /// One cached mapping.
-pub struct Import<M> {
+pub struct CachedMapping<M> {
     origin: Origin,
     users: u32,
     mapping: M,
 }
 
 /// Mappings by origin, counted by user.
-pub struct ImportCache<M, S>(Table<Key, Import<M>, S>);
+pub struct ImportCache<M, S>(Table<MappingKey, CachedMapping<M>, S>);
 
 impl<M, S: Default> Default for ImportCache<M, S> {
     fn default() -> Self {
@@ -30,7 +38,7 @@ impl<M, S: Default> Default for ImportCache<M, S> {
     }
 }
 
-impl<M, S: Storage<Slot<Import<M>>>> ImportCache<M, S> {
+impl<M, S: Storage<Slot<CachedMapping<M>>>> ImportCache<M, S> {
     /// Takes a use of the mapping of `origin`, calling `open` if there is none.
     ///
     /// A mapping of an earlier allocation at the same address is dropped first, and its keys go stale: its
@@ -39,9 +47,9 @@ impl<M, S: Storage<Slot<Import<M>>>> ImportCache<M, S> {
         &mut self,
         origin: Origin,
         open: impl FnOnce() -> Result<M, E>,
-    ) -> Result<Key, E> {
+    ) -> Result<MappingKey, E> {
         let same_address =
-            |old: &Import<M>| (old.origin.owner, old.origin.base) == (origin.owner, origin.base);
+            |old: &CachedMapping<M>| (old.origin.owner, old.origin.base) == (origin.owner, origin.base);
         if let Some(key) = self.0.find(same_address) {
             match self.0.get_mut(key) {
                 Some(import) if import.origin == origin => {
@@ -51,17 +59,17 @@ impl<M, S: Storage<Slot<Import<M>>>> ImportCache<M, S> {
                 _ => drop(self.0.remove(key)),
             }
         }
-        let import = Import { origin, users: 1, mapping: open()? };
+        let import = CachedMapping { origin, users: 1, mapping: open()? };
         Ok(self.0.insert(import).map_err(|_| Error::Full("import cache"))?)
     }
 
     /// The mapping, unless its memory has been replaced.
-    pub fn get(&self, key: Key) -> Result<&M, Error> {
+    pub fn get(&self, key: MappingKey) -> Result<&M, Error> {
         self.0.get(key).map(|import| &import.mapping).ok_or(Error::Stale("imported mapping"))
     }
 
     /// Gives a use back. The last one drops the mapping.
-    pub fn release(&mut self, key: Key) {
+    pub fn release(&mut self, key: MappingKey) {
         if let Some(import) = self.0.get_mut(key) {
             import.users -= 1;
             if import.users == 0 {
@@ -77,7 +85,7 @@ mod tests {
 
     use super::*;
 
-    type Cache = ImportCache<Rc<()>, heapless::Vec<Slot<Import<Rc<()>>>, 4>>;
+    type Cache = ImportCache<Rc<()>, heapless::Vec<Slot<CachedMapping<Rc<()>>>, 4>>;
     const ORIGIN: Origin = Origin { owner: 1, base: 0x1000, buffer_id: 7 };
 
     #[test]

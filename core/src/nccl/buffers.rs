@@ -4,33 +4,14 @@
 //! one buffer for each protocol, in the order LL, LL128, Simple. A connection for sends and receives has no LL128
 //! buffer.
 
-use crate::base::table::Key;
-use crate::memory::region::Span;
+use crate::base::values::nccl_number;
+use crate::memory::region::{RegionKey, Span};
 
 /// The messages that one protocol's buffer holds.
 pub const STEPS: u64 = 8;
 
 /// `NCCL_P2P_NET_CHUNKSIZE` where it is not set.
 pub const DEFAULT_SEND_CHUNK: u64 = 128 << 10;
-
-/// Where the user wants NCCL's buffers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wish {
-    /// On the host, unless an RDMA adapter reads and writes GPU memory itself.
-    Auto,
-    /// On the GPU, wherever NCCL will put them there.
-    Gpu,
-    /// On the host, with no GPU copy of ours for any purpose.
-    Host,
-}
-
-impl Wish {
-    /// A value of `PUTLANE_BUFFERS`.
-    pub fn parse(text: &str) -> Option<Self> {
-        let names = [("auto", Self::Auto), ("gpu", Self::Gpu), ("host", Self::Host)];
-        names.into_iter().find(|(name, _)| text.trim().eq_ignore_ascii_case(name)).map(|(_, wish)| wish)
-    }
-}
 
 /// The bytes of each protocol's buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,31 +35,13 @@ impl BufferSizes {
 
     /// The sizes under the variables that `value_of` gives.
     pub fn read<Text: AsRef<str>>(value_of: impl Fn(&str) -> Text) -> Self {
-        let read = |name, default| size(value_of(name).as_ref()).unwrap_or(default);
+        let read = |name, default| nccl_number(value_of(name).as_ref()).unwrap_or(default);
         Self {
             ll: read("NCCL_LL_BUFFSIZE", Self::DEFAULT.ll),
             ll128: read("NCCL_LL128_BUFFSIZE", Self::DEFAULT.ll128),
             simple: read("NCCL_BUFFSIZE", Self::DEFAULT.simple),
         }
     }
-}
-
-/// A size as NCCL reads it, which is as C's `strtoll` does: hexadecimal after `0x`, octal after `0`, and up to the
-/// first character that is no digit.
-pub fn size(text: &str) -> Option<u64> {
-    let text = text.trim().trim_start_matches('+');
-    let (text, radix) = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
-        Some(digits) => (digits, 16),
-        None if text.starts_with('0') => (text, 8),
-        None => (text, 10),
-    };
-    let digits = text.split(|letter: char| !letter.is_digit(radix)).next()?;
-    u64::from_str_radix(digits, radix).ok()
-}
-
-/// Whether NCCL takes a variable with this value for "on". It reads a number, so `true` and `yes` are off.
-pub fn is_on(text: &str) -> bool {
-    size(text.trim().trim_start_matches('-')).is_some_and(|number| number != 0)
 }
 
 /// Whose memory a registration is.
@@ -106,7 +69,7 @@ pub struct ProtocolBuffers {
     sizes: BufferSizes,
     count: usize,
     first: Option<Span>,
-    second: Option<(Span, Key)>,
+    second: Option<(Span, RegionKey)>,
 }
 
 impl ProtocolBuffers {
@@ -116,7 +79,7 @@ impl ProtocolBuffers {
     }
 
     /// Takes note of a registration.
-    pub fn note(&mut self, span: Span, region: Key) {
+    pub fn note(&mut self, span: Span, region: RegionKey) {
         self.count = self.count.saturating_add(1);
         if self.first.is_none() {
             self.first = Some(span);
@@ -151,7 +114,7 @@ impl ProtocolBuffers {
 
     /// Whether a receive into `region` would hold LL128 data. `is_polled` says that NCCL has marked its completion
     /// as optional, which it does only for LL and LL128.
-    pub fn is_ll128(&self, region: Key, is_polled: bool) -> bool {
+    pub fn is_ll128(&self, region: RegionKey, is_polled: bool) -> bool {
         let (Some(first), Some((second, second_region))) = (self.first, self.second) else { return false };
         // A release with other default sizes, or a plugin that hides the settings from us, still cuts the buffers
         // from one allocation.
@@ -163,6 +126,7 @@ impl ProtocolBuffers {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::table::TableKey;
 
     const NCCL: BufferSizes = BufferSizes::DEFAULT;
 
@@ -170,10 +134,10 @@ mod tests {
     fn recognised<const N: usize>(lengths: [u64; N], gap: u64, is_polled: bool) -> [bool; N] {
         let (mut buffers, mut base) = (ProtocolBuffers::new(NCCL), 1 << 30);
         for (index, len) in lengths.into_iter().enumerate() {
-            buffers.note(Span { base, len }, Key::from_bits(index as u64));
+            buffers.note(Span { base, len }, RegionKey::from_bits(index as u64));
             base += len + gap;
         }
-        core::array::from_fn(|index| buffers.is_ll128(Key::from_bits(index as u64), is_polled))
+        core::array::from_fn(|index| buffers.is_ll128(RegionKey::from_bits(index as u64), is_polled))
     }
 
     #[test]
@@ -202,7 +166,7 @@ mod tests {
             let span = Span { base: (index as u64 + 1) << 32, len: lengths[index] };
             let owner = buffers.owner_of(span, sends);
             if owner == Owner::Nccl {
-                buffers.note(span, Key::from_bits(index as u64));
+                buffers.note(span, RegionKey::from_bits(index as u64));
             }
             owner
         })
@@ -224,12 +188,5 @@ mod tests {
             [Nccl, Nccl, Program]
         );
         assert_eq!(owners([POOL, POOL, 2 * POOL], shared), [Nccl, Unknown, Program]);
-    }
-
-    #[test]
-    fn sizes_are_read_as_nccl_reads_them() {
-        assert_eq!(["4096", " 0x1000\r", "010000", "4096 # bytes", "+4096"].map(size), [Some(4096); 5]);
-        assert_eq!(["", "-2", "lots"].map(size), [None; 3]);
-        assert_eq!(["1", "2", " -1", "0", "", "true"].map(is_on), [true, true, true, false, false, false]);
     }
 }

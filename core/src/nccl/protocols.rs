@@ -1,7 +1,8 @@
 //! NCCL's polling protocols. LL trusts 8-byte writes to be atomic, and LL128 128-byte ones, which no lane promises.
 
-use super::buffers::{self, BufferSizes};
+use super::buffers::BufferSizes;
 use super::tuning::Steering;
+use crate::base::values::nccl_number;
 
 const COLLECTIVES: [&str; 5] = ["Broadcast", "Reduce", "AllGather", "ReduceScatter", "AllReduce"];
 
@@ -80,7 +81,7 @@ pub fn risk_of_ll128(
 /// The longest message that may be LL data: one of the 8 steps of the buffer that `NCCL_LL_BUFFSIZE` sets.
 /// NCCL does not say which messages are, so all up to this size are treated as if they were.
 pub fn longest_ll_message(nccl_ll_buffsize: &str) -> u64 {
-    BufferSizes { ll: buffers::size(nccl_ll_buffsize).unwrap_or(0), ..BufferSizes::DEFAULT }
+    BufferSizes { ll: nccl_number(nccl_ll_buffsize).unwrap_or(0), ..BufferSizes::DEFAULT }
         .longest_ll_message()
 }
 

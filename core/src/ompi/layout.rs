@@ -72,17 +72,6 @@ impl Layout {
     }
 }
 
-/// The length of the pooled block that holds `len` bytes. Few lengths make reuse likely, and a large block wastes an
-/// eighth at most.
-pub fn block_len(len: u64) -> Option<u64> {
-    const SMALLEST: u64 = 256;
-    let power = len.max(SMALLEST).checked_next_power_of_two()?;
-    Some(if power <= HUGE_PAGE { power } else { len.next_multiple_of((power / 16).max(HUGE_PAGE)) })
-}
-
-/// Shorter blocks are cut from one of these, and longer ones are made of them.
-pub const HUGE_PAGE: u64 = 2 << 20;
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -115,12 +104,5 @@ mod tests {
         assert_eq!(layout, Layout::Mirror { span: Span { base: 960, len: 4056 }, is_sparse: false });
         assert_eq!(layout.translate(1 << 20, 1000, 77), (1 << 20) + 40);
         assert!(Layout::of(Name::MPI_Bcast.call(), &[column(1 << 20, 1000, 8000)]).is_sparse());
-    }
-
-    #[test]
-    fn blocks_are_long_enough_and_waste_little() {
-        let lens = [1, 257, HUGE_PAGE, HUGE_PAGE + 1, 64 << 20, (64 << 20) + 1];
-        assert_eq!(lens.map(block_len), [256, 512, HUGE_PAGE, 2 * HUGE_PAGE, 64 << 20, 72 << 20].map(Some));
-        assert_eq!(block_len(u64::MAX), None);
     }
 }

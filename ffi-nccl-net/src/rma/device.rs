@@ -7,7 +7,7 @@ use nccl_sys::Status;
 use nccl_sys::net::{Name, Opaque, PTR_CUDA, PTR_HOST, PropertiesV12};
 use nccl_sys::rma::{DEVICE_GIN_PROXY, PTR_DMABUF, RmaProperties};
 use putlane_core::base::values;
-use putlane_core::nccl::buffers::Wish;
+use putlane_core::base::values::BufferPlace;
 use putlane_core::nccl::rma::Situation;
 use putlane_core::nccl::tuning::NEWEST_RELEASE;
 use putlane_platform::boundary::required;
@@ -43,7 +43,7 @@ fn refusal(is_after_v11: bool) -> Option<&'static str> {
         is_in_pytorch: is_loaded(c"libtorch_cuda.so"),
         nccl_has_its_own: is_after_v11 && runtime.as_ref().is_some_and(|runtime| has_rdma(&runtime.devices)),
         would_reroute: is_after_v11 && variable("NCCL_SYM_GIN_KERNELS_ENABLE").is_empty(),
-        wants_host_buffers: runtime.is_some_and(|runtime| runtime.job.buffers == Wish::Host),
+        wants_host_buffers: runtime.is_some_and(|runtime| runtime.job.buffers == BufferPlace::Host),
         allows_second_context: gpu.is_none_or(|gpu| gpu.driver.allows_second_context(gpu.device)),
         job_size: JOB_SIZE_SETTINGS.iter().find_map(|name| values::number(&variable(name))),
     }

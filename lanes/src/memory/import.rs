@@ -5,10 +5,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use putlane_core::base::lanes::LaneId;
-use putlane_core::base::table::{Key, Slot};
+use putlane_core::base::table::Slot;
 use putlane_core::memory::export::MemoryHandle;
 use putlane_core::memory::import_cache::{self, ImportCache, Origin};
-use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 use putlane_platform::cuda::{Attachment, Export, SharedCopier};
 use putlane_platform::host::Mapping;
 use putlane_platform::storage::Growing;
@@ -16,12 +16,12 @@ use putlane_platform::{Error, Result, lock};
 
 /// The peers' host allocations in this address space. Each copier has the same for its own.
 pub(super) type HostImports =
-    Mutex<ImportCache<Arc<Mapping>, Growing<Slot<import_cache::Import<Arc<Mapping>>>>>>;
+    Mutex<ImportCache<Arc<Mapping>, Growing<Slot<import_cache::CachedMapping<Arc<Mapping>>>>>>;
 
 /// One use of a cached mapping. It stays mapped even if the cache evicts it.
 struct HostMapping {
     mapping: Arc<Mapping>,
-    key: Key,
+    key: import_cache::MappingKey,
     cache: Arc<HostImports>,
 }
 
@@ -52,7 +52,7 @@ impl Drop for HostMapping {
 
 pub struct Import {
     /// Its owner's name for it.
-    pub region: Key,
+    pub region: RegionKey,
     pub kind: MemoryKind,
     /// Its addresses in its owner.
     pub span: Span,

@@ -126,48 +126,42 @@ pub(crate) fn if_loaded() -> Option<&'static Driver> {
 
 /// The driver, initialised, or the reason why this machine has none that works.
 pub fn get() -> Result<&'static Driver> {
-    DRIVER.get(|| load().map_err(|reason| Error::new(ErrorKind::Cuda, reason)))
+    DRIVER.get(|| {
+        standard_streams::reserve();
+        let missing = || Error::new(ErrorKind::Cuda, "the CUDA driver (libcuda.so.1) is not installed");
+        let driver = open()?.ok_or_else(missing)?;
+        // SAFETY: the call takes no pointer.
+        unsafe { cu!(driver, cuInit(0)) }.map(|()| driver)
+    })
 }
 
 /// The driver, for a shim that leaves `cuInit` to the application: that call is slow, fixes the visible GPUs and
 /// does not survive a fork. `None` means that none is installed, or that it is known to have no GPU.
 /// Each call loads it anew, for good.
 pub fn load_uninitialised() -> Result<Option<Driver>> {
-    // SAFETY: loading the CUDA driver has no preconditions.
-    let Ok(library) = (unsafe { Library::new("libcuda.so.1") }) else { return Ok(None) };
-    let library = Box::leak(Box::new(library));
-    let driver = Driver::resolve(library).map_err(|reason| Error::new(ErrorKind::Cuda, reason))?;
+    let Some(driver) = open()? else { return Ok(None) };
     // SAFETY: the output is a live integer.
     let code = unsafe { (driver.cuDeviceGetCount)(&mut 0) };
     Ok([0, sys::CUresult::CUDA_ERROR_NOT_INITIALIZED as u32].contains(&code).then_some(driver))
 }
 
-fn load() -> std::result::Result<Driver, String> {
-    standard_streams::reserve();
-    // SAFETY: loading the CUDA driver has no preconditions, and `culib` cannot panic once it is known to exist.
-    let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
-    let first = initialise(library.ok_or("the CUDA driver (libcuda.so.1) is not installed")?);
-    // cudarc tries libcuda.so first, which may be the toolkit's link stub.
-    // SAFETY: as above.
-    first.or_else(|reason| match unsafe { Library::new("libcuda.so.1") } {
-        Ok(library) => initialise(Box::leak(Box::new(library))),
-        Err(_) => Err(reason),
-    })
-}
-
-fn initialise(library: &'static Library) -> std::result::Result<Driver, String> {
-    let driver = Driver::resolve(library)?;
-    // SAFETY: it takes only flags.
-    unsafe { cu!(driver, cuInit(0)) }.map_err(|error| error.to_string())?;
-    Ok(driver)
+/// `None` if no driver is installed. The name without a version may be the toolkit's link stub, and is never tried.
+fn open() -> Result<Option<Driver>> {
+    // SAFETY: loading the CUDA driver has no preconditions.
+    let Ok(library) = (unsafe { Library::new("libcuda.so.1") }) else { return Ok(None) };
+    Driver::resolve(Box::leak(Box::new(library)))
+        .map(Some)
+        .map_err(|reason| Error::new(ErrorKind::Cuda, reason))
 }
 
 impl Driver {
     /// Turns a `CUresult` into a result.
     pub fn check(&self, call: &str, code: u32) -> Result<()> {
-        if code == 0 {
-            return Ok(());
-        }
+        if code == 0 { Ok(()) } else { Err(self.error(call, code)) }
+    }
+
+    /// The error for a call that has returned this `CUresult`.
+    pub(super) fn error(&self, call: &str, code: u32) -> Error {
         let mut name = std::ptr::null();
         // SAFETY: on success the driver stores a pointer to a static C string.
         let name = unsafe {
@@ -175,7 +169,7 @@ impl Driver {
             is_known.then(|| CStr::from_ptr(name))
         };
         let name = name.unwrap_or(c"an unknown error").to_string_lossy();
-        Err(Error::new(ErrorKind::Cuda, format_args!("{call} failed with {name} ({code})")))
+        Error::new(ErrorKind::Cuda, format_args!("{call} failed with {name} ({code})"))
     }
 
     /// Whether this process shares the GPU through MPS. Without it, contexts take turns of some milliseconds.

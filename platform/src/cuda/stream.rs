@@ -1,13 +1,32 @@
-//! A stream of ours.
+//! Our CUDA streams, and waiting for the GPU within a limit.
 
+use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::Context;
-use super::driver::{NOT_READY, sys};
+use super::driver::{Driver, NOT_READY, sys};
 use crate::{Result, cu};
 
-/// A stream that does not wait for the default one.
+/// A GPU that has stopped is given up on after this long.
+pub(super) const DRAIN_LIMIT: Duration = Duration::from_secs(5);
+/// A wait keeps its core for this long, which outlasts a short copy.
+const SPIN_LIMIT: Duration = Duration::from_micros(100);
+/// The driver clamps it.
+const HIGHEST_PRIORITY: c_int = -100;
+
+/// Makes a stream in the current context that does not wait for the default one. The error is the driver's code.
+pub(super) fn create_independent(driver: &Driver) -> std::result::Result<sys::CUstream, u32> {
+    let (mut raw, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+    // SAFETY: the output is a live local.
+    match unsafe { (driver.cuStreamCreate)(&mut raw, flags) } {
+        0 => Ok(raw),
+        code => Err(code),
+    }
+}
+
+/// A CUDA stream that we have made, and destroy.
 pub struct OwnStream {
     /// NULL once it has gone with its context.
     raw: sys::CUstream,
@@ -16,14 +35,23 @@ pub struct OwnStream {
 
 // SAFETY: the driver lets any thread use a stream.
 unsafe impl Send for OwnStream {}
+// SAFETY: the driver lets threads queue work on one stream at the same time.
+unsafe impl Sync for OwnStream {}
 
 impl OwnStream {
-    /// Makes one in this context.
+    /// Makes a stream that does not wait for the context's default stream.
     pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let (driver, _entered) = (context.driver, context.enter()?);
+        let raw = create_independent(driver).map_err(|code| driver.error("cuStreamCreate", code))?;
+        Ok(Self { raw, context: context.clone() })
+    }
+
+    /// Makes a stream that waits for the context's default stream. Its kernels get the next free place on the GPU, not
+    /// the one after the application's grid.
+    pub fn behind_default(context: &Arc<Context>) -> Result<Self> {
         let (mut raw, _entered) = (ptr::null_mut(), context.enter()?);
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the output is a live local.
-        unsafe { cu!(context.driver, cuStreamCreate(&mut raw, flags)) }?;
+        unsafe { cu!(context.driver, cuStreamCreateWithPriority(&mut raw, 0, HIGHEST_PRIORITY)) }?;
         Ok(Self { raw, context: context.clone() })
     }
 
@@ -38,8 +66,14 @@ impl OwnStream {
         // SAFETY: the stream is ours and lives, or else it is the default one.
         match unsafe { (self.context.driver.cuStreamQuery)(self.raw) } {
             NOT_READY => Ok(false),
-            code => self.context.driver.check("a put on the GPU", code).map(|()| true),
+            code => self.context.driver.check("a GPU copy", code).map(|()| true),
         }
+    }
+
+    /// Waits for all its work, without a limit. The caller has entered the context.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is ours and lives, or else it is the default one.
+        unsafe { cu!(self.context.driver, cuStreamSynchronize(self.raw)) }
     }
 
     /// Lets go of a stream whose context has been reset or destroyed, without touching it.
@@ -57,4 +91,20 @@ impl Drop for OwnStream {
             unsafe { (self.context.driver.cuStreamDestroy_v2)(self.raw) };
         }
     }
+}
+
+/// Polls work on the GPU until it is done. False if it is not, `limit` after `began`.
+pub(super) fn drain(
+    began: Instant,
+    limit: Duration,
+    mut is_done: impl FnMut() -> Result<bool>,
+) -> Result<bool> {
+    while !is_done()? {
+        match began.elapsed() {
+            waited if waited > limit => return Ok(false),
+            waited if waited > SPIN_LIMIT => std::thread::yield_now(),
+            _ => std::hint::spin_loop(),
+        }
+    }
+    Ok(true)
 }

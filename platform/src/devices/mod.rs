@@ -9,8 +9,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 pub use device::{Device, Port};
+use putlane_core::base::values::is_on_for_nccl;
 use putlane_core::link::interfaces;
-use putlane_core::nccl::buffers::is_on;
 
 use self::ip::Interface;
 use crate::Result;
@@ -43,7 +43,7 @@ impl Network {
         let traits: Vec<_> = interfaces.iter().map(|interface| interface.traits).collect();
         let best: Vec<_> = interfaces::best(&traits).map(|index| interfaces[index].ip).collect();
         let mut devices = Vec::new();
-        let may_use_rdma = !is_on(&variable("NCCL_IB_DISABLE"));
+        let may_use_rdma = !is_on_for_nccl(&variable("NCCL_IB_DISABLE"));
         // NCCL's bootstrap uses the first interface, so that one is sure to reach the other ranks. The fastest may lead to
         // a network of its own.
         if let Some(first) = interfaces.first().filter(|_| may_use_rdma) {

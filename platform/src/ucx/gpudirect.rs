@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use putlane_core::nccl::buffers::size;
+use putlane_core::base::values::nccl_number;
 
 use super::config::{self, GpuRoute, Version};
 use super::library::has_module;
@@ -36,7 +36,7 @@ pub(super) fn route(device: &Device, version: Version) -> Result<GpuRoute> {
     if PEER_MEMORY.iter().any(|file| Path::new(file).exists()) {
         return Ok(GpuRoute::PeerMemory);
     }
-    let obstacle = if size(&variable("NCCL_DMABUF_ENABLE")) == Some(0) {
+    let obstacle = if nccl_number(&variable("NCCL_DMABUF_ENABLE")) == Some(0) {
         "NCCL_DMABUF_ENABLE is 0"
     } else if !has_module(c"libuct_cuda.so.0") {
         "DMA-BUF needs a UCX that is built with CUDA"

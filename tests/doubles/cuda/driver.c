@@ -2,10 +2,11 @@
  *
  * Device memory is a memfd mapped twice: without access at its device address, so that the CPU faults on it,
  * and writable for the copies here. Copies run late, only once their event has been queried twice or their
- * stream is waited for. Where the real driver would take the lock of another context, and could deadlock, this one
+ * stream is waited for. So do kernels, which are putlane's own source compiled for the CPU (src/).
+ * Where the real driver would take the lock of another context, and could deadlock, this one
  * fails. Pool memory differs only in its attributes, and the CPU can reach managed memory.
  *
- *   FAKE_CUDA_MPS          reports MPS, and runs putlane's copy kernel
+ *   FAKE_CUDA_MPS          reports MPS, so that putlane starts its copy kernel
  *   FAKE_CUDA_DEVICES      the GPUs that this process sees, as the digits of their numbers on the machine; "0" if unset
  *   FAKE_CUDA_LINK         joins them by `nvlink`, or by one that is `refused`, `lossy` (writes vanish) or `slow` (a copy
  *                          waits for a time slice); by PCI if unset

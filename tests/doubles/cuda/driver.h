@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,21 +35,32 @@ typedef struct allocation {
     int device;
     unsigned readers; /* For VMM, a bit for each GPU that has been granted access. */
 } allocation;
+typedef struct launch launch;
+/* One piece of a stream's work: a copy, a store of `value`, or a kernel. */
 typedef struct copy {
     struct copy *next;
     void *to;
     const void *from;
     size_t len;
-    int is_slow, stores, adds, is_by_driver;
-    uint64_t value; /* A window's kernels store it, add it, or wait until it is in `word` or `has_ended` is set. */
-    _Atomic uint64_t *word, *has_ended;
+    int is_slow, stores;
+    uint64_t value;
+    launch *kernel;
 } copy;
-typedef struct { copy *first, *last; _Atomic uint64_t queued; uint64_t done; context *owner; uint64_t owner_id; pthread_mutex_t mutex; } stream;
+typedef struct {
+    copy *first, *last;
+    _Atomic uint64_t queued;
+    uint64_t done, owner_id;
+    context *owner;
+    _Atomic int fault; /* Of a kernel. It stays. */
+    pthread_mutex_t mutex;
+} stream;
+/* `Area` in src/memory.rs has the same layout. */
+typedef struct { address base; uint64_t len; char *bytes; bool leaves_gpu, has_atomics, loses_writes, is_watched; } area;
 typedef struct { stream *on; uint64_t after; int queries; } event;
 
 #pragma GCC visibility push(hidden)
 extern _Atomic uint64_t next_id;
-extern int is_initialised, is_spoiled;
+extern int is_initialised;
 context *current(void);
 const char *visible(void);
 int is_device(int ordinal);
@@ -57,13 +69,17 @@ int refuses(const char *function);
 int link_is(const char *kind);
 allocation *find(address at);
 int is_remote(address at);
+char *reach_from(const context *c, address at, size_t len);
 char *reach(address at, size_t len);
 char *reach_any(address at, size_t len);
 void free_all_of(const context *c);
+char *state_of_module(address at, size_t len);
+int advance(stream *s);
 int enqueue(stream *s, copy work);
-/* These write GPU memory at once, through its shadow. A copy lands `unit` bytes at a time. */
+/* Writes GPU memory at once, through its shadow, `unit` bytes at a time. */
 void land(char *to, const char *from, size_t len, size_t unit);
-void add_to(char *word, uint64_t value);
-#pragma GCC visibility pop
 
-int cuMemcpyDtoDAsync_v2(address to, address from, size_t len, stream *s);
+/* src/entries.rs has these two, and calls `land` and `area_for_kernel`. */
+launch *begin_launch(const void *function, const char *name, unsigned blocks, unsigned threads, const void *arguments);
+int run_launch(launch *kernel);
+#pragma GCC visibility pop

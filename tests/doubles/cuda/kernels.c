@@ -1,71 +1,75 @@
-/* The fake CUDA driver's imitations of putlane's kernels. */
+/* The fake driver's modules and launches. src/ runs the kernels. */
 #include "driver.h"
 
-/* Like the real kernel, it faults on host memory that is not pinned. */
-typedef struct { address to, from; int32_t to_stride, from_stride; uint32_t len, rows; } strided_run;
-static int copy_runs(const strided_run *runs, unsigned count, stream *s) {
-    int status = reach((address)runs, count * sizeof *runs) ? OK : FAULT;
-    for (const strided_run *r = runs; !status && r < runs + count; r++)
-        for (int64_t row = 0; !status && row < r->rows; row++)
-            status = cuMemcpyDtoDAsync_v2(r->to + row * r->to_stride, r->from + row * r->from_stride, r->len, s);
-    return status;
-}
+/* Neither kind of handle is ever freed, so that a use after the module's end can be refused. */
+typedef struct module {
+    struct module *next;
+    const char *source;
+    context *owner;
+    uint64_t owner_id; /* 0 once it is unloaded. */
+    char *state;
+    size_t state_len;
+} module;
+typedef struct { module *of; char name[64]; } function;
 
-static int store(stream *s, address at, uint64_t value, int adds) {
-    return at ? enqueue(s, (copy){.to = reach(at, 8), .len = 8, .stores = 1, .adds = adds, .value = value}) : OK;
-}
-static int window_put(stream *s, uint64_t **a) {
-    if (*a[2] && ((*a[0] | *a[1] | *a[2]) % 16 || cuMemcpyDtoDAsync_v2(*a[0], *a[1], *a[2], s))) return FAULT;
-    /* PCI carries no atomic writes between GPUs. */
-    if (*a[5] && is_remote(*a[3]) && !link_is("nvlink")) return FAULT;
-    return store(s, *a[3], *a[4], *a[5] != 0);
-}
-static int window_wait(stream *s, uint64_t **a) {
-    void *word = reach(*a[1], 8), *has_ended = reach(*a[3], 8);
-    copy wait = {.to = word, .from = has_ended, .len = 8, .value = *a[2], .word = word, .has_ended = has_ended};
-    return store(s, *a[0], *a[2], 0) || enqueue(s, wait) ? FAULT : OK;
-}
+static module *_Atomic modules;
 
-/* Serves the orders that are there, and leaves at once. */
-typedef struct { _Atomic uint64_t orders[256][2], served[16], ended_launch; } board;
-static int serve_copies(board *b, uint64_t launch) {
-    uint64_t number = 0;
-    for (int worker = 0; worker < 16; worker++) number += b->served[worker];
-    for (;; b->served[number++ % 16]++) {
-        uint64_t first = b->orders[number % 256][0], second = b->orders[number % 256][1], lap = (number / 256 + 1) % 16;
-        if (first >> 60 != lap || second >> 60 != lap) break;
-        size_t len = (first >> 48 & 0xfff) << 12 | (second >> 48 & 0xfff);
-        address to = first & 0xfffffffffff8, from = second << 16 >> 16;
-        /* The fence within one GPU would not order a write that leaves it. */
-        if (first & 1 && (is_remote(to) || (find(to) && find(to)->is_pinned))) return FAULT;
-        if (first & 2 && !reach(to, 8)) return FAULT;
-        uint64_t value = first >> 48 << 60 | second << 4 >> 4;
-        if ((first & 6) == 6) land(reach(to, 8), (char *)&value, 8, 8);
-        else if (first & 2) add_to(reach(to, 8), value);
-        else if ((to | from) % 16 || cuMemcpyDtoDAsync_v2(to, from, len, NULL)) return FAULT;
-    }
-    b->ended_launch = launch;
+static int is_usable(const module *m) { return m && m->owner == current() && m->owner_id == m->owner->id; }
+
+int cuModuleLoadData(module **out, const char *source) {
+    if (!current()) return INVALID_CONTEXT;
+    if (refuses(__func__)) return NOT_SUPPORTED;
+    module *m = *out = malloc(sizeof *m);
+    *m = (module){.next = modules, .source = source, .owner = current(), .owner_id = current()->id};
+    const char *state = strstr(source, "putlane_state[");
+    if (state) m->state = calloc(1, m->state_len = atol(strchr(state, '[') + 1));
+    while (!atomic_compare_exchange_weak(&modules, &m->next, m)) {}
     return OK;
 }
+/* The real driver may crash on a module that has gone with its context. */
+int cuModuleUnload(module *m) { return is_usable(m) ? m->owner_id = 0 : (abort(), 0), OK; }
 
-int cuLaunchKernel(void *function, unsigned columns, unsigned rows, unsigned layers, unsigned x, unsigned y,
-                   unsigned z, unsigned shared, stream *s, void **arguments) {
-    if (!function || !s || !columns || shared || refuses(__func__)) return INVALID_VALUE;
-    if (strstr(function, "putlane_put") == function) return window_put(s, (uint64_t **)arguments);
-    if (strstr(function, "putlane_wait") == function) return window_wait(s, (uint64_t **)arguments);
-    if (strstr(function, "putlane_copy_runs") == function) return copy_runs(*(void **)arguments[0], columns, s);
-    if (strstr(function, "putlane_serve_copies") != function || columns * rows != 16 || layers * x * y * z != 512)
+int cuModuleGetGlobal_v2(char **at, size_t *len, module *m, const char *name) {
+    return is_usable(m) && m->state && !strcmp(name, "putlane_state") ? (*at = m->state, *len = m->state_len, OK) : INVALID_VALUE;
+}
+char *state_of_module(address at, size_t len) {
+    module *m = modules;
+    while (m && !(at == (address)m->state && len <= m->state_len)) m = m->next;
+    return is_usable(m) ? m->state : NULL;
+}
+
+int cuModuleGetFunction(function **out, module *m, const char *name) {
+    char entry[80];
+    snprintf(entry, sizeof entry, ".entry %s(", name);
+    if (!is_usable(m) || !strstr(m->source, entry)) return INVALID_VALUE;
+    (*out = malloc(sizeof **out))->of = m;
+    return snprintf((*out)->name, sizeof (*out)->name, "%s", name), OK;
+}
+
+/* Like a real kernel, it cannot reach host memory that is not pinned. PCI carries no atomic writes. */
+bool area_for_kernel(const function *f, address at, area *out) {
+    const module *m = f->of;
+    if (at - (address)m->state < m->state_len)
+        return *out = (area){.base = (address)m->state, .len = m->state_len, .bytes = m->state}, true;
+    allocation *a = find(at);
+    if (!a || !reach_from(m->owner, at, 1)) return false;
+    bool is_on_other_gpu = !a->is_pinned && a->device != m->owner->device;
+    *out = (area){
+        .base = a->base, .len = a->len, .bytes = a->shadow, .leaves_gpu = a->is_pinned || is_on_other_gpu,
+        .has_atomics = is_on_other_gpu && link_is("nvlink"), .loses_writes = is_on_other_gpu && link_is("lossy"),
+        .is_watched = !a->is_pinned && getenv("FAKE_CUDA_WATCH"),
+    };
+    return true;
+}
+
+int cuLaunchKernel(function *f, unsigned blocks, unsigned rows, unsigned layers, unsigned threads, unsigned y, unsigned z,
+                   unsigned shared, stream *s, void **arguments) {
+    if (!f || !is_usable(f->of) || !s || !blocks || rows * layers * y * z != 1 || shared || refuses(__func__))
         return INVALID_VALUE;
-    return is_faulty() ? OK : serve_copies(*(board **)arguments[0], *(uint64_t *)arguments[2]);
-}
-
-int cuModuleLoadData(const void **module, const char *source) {
-    if (strstr(source, "is_spoiled")) is_spoiled = 0;
-    return *module = source, refuses(__func__) ? NOT_SUPPORTED : OK;
-}
-int cuModuleUnload(void) { return OK; }
-int cuModuleGetGlobal_v2(int **word) { return *word = &is_spoiled, OK; }
-/* A function is its name in the source. */
-int cuModuleGetFunction(const char **function, const char *module, const char *name) {
-    return (*function = strstr(module, name)) ? OK : INVALID_VALUE;
+    if (is_faulty()) return OK;
+    launch *kernel = begin_launch(f, f->name, blocks, threads, arguments[0]);
+    int status = kernel ? enqueue(s, (copy){.kernel = kernel}) : INVALID_VALUE;
+    /* The copy kernel's user only watches memory, and so would never have it run. */
+    if (!status && !strcmp(f->name, "putlane_serve_copies")) advance(s);
+    return status;
 }

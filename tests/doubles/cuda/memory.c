@@ -24,12 +24,13 @@ int is_remote(address at) {
     return a && !a->is_pinned && current() && a->device != current()->device;
 }
 
-char *reach(address at, size_t len) {
+char *reach_from(const context *c, address at, size_t len) {
     allocation *a = find(at);
-    if (!a || a->alias || len > a->len - (at - a->base) || (a->owner && a->owner != current())) return NULL;
-    if (!a->owner && is_remote(at) && !(a->readers >> current()->device & 1)) return NULL;
+    if (!a || a->alias || len > a->len - (at - a->base) || (a->owner && a->owner != c)) return NULL;
+    if (!a->owner && c && !a->is_pinned && a->device != c->device && !(a->readers >> c->device & 1)) return NULL;
     return a->shadow + (at - a->base);
 }
+char *reach(address at, size_t len) { return reach_from(current(), at, len); }
 
 /* Where an adapter can pin the pages of a GPU address. NULL for any other. */
 char *fake_pages_of(address at) {
@@ -87,11 +88,6 @@ void land(char *to, const char *from, size_t len, size_t unit) {
         memcpy(to + at, from + at, unit < len - at ? unit : len - at);
         if (word && *word != before) fprintf(stderr, "the watched word holds %llu\n", (unsigned long long)*word);
     }
-}
-
-void add_to(char *word, uint64_t value) {
-    if (watched_in(word, 8)) land(word, (char *)&(uint64_t){*(uint64_t *)word + value}, 8, 8);
-    else atomic_fetch_add((_Atomic uint64_t *)word, value);
 }
 
 int cuMemAddressReserve(address *out, size_t len) {

@@ -1,14 +1,12 @@
 /* The fake driver's streams and events, and the copies that they run. */
 #include "driver.h"
 
-int is_spoiled;
-
 static _Atomic size_t streamed_copies;
 size_t fake_streamed_copies(void) { return streamed_copies; }
 int enqueue(stream *s, copy work) {
     if (!current() || (s && s->owner && s->owner->id != s->owner_id)) return INVALID_CONTEXT;
-    if (!work.len) return OK;
-    if (!work.to || (!work.from && !work.stores)) return INVALID_VALUE;
+    if (!work.kernel && !work.len) return OK;
+    if (!work.kernel && (!work.to || (!work.from && !work.stores))) return INVALID_VALUE;
     if (!s) return land(work.to, work.from, work.len, 4), OK;
     streamed_copies++;
     copy *c = malloc(sizeof *c);
@@ -26,14 +24,12 @@ static int run(stream *s, uint64_t until) {
     pthread_mutex_lock(&s->mutex);
     for (; s->done < until; s->done++) {
         copy *c = s->first;
-        if (c->word && *c->word < c->value) {
-            if (!*c->has_ended) break;
-            is_spoiled = 1;
-        }
+        int status = c->kernel ? run_launch(c->kernel) : OK;
+        if (status == NOT_READY) break;
+        if (status) s->fault = status;
         if (c->is_slow) usleep(2400);
-        if (c->adds && !is_spoiled) add_to(c->to, c->value);
-        else if (c->stores && (c->is_by_driver || !is_spoiled)) land(c->to, (char *)&c->value, 8, 8);
-        else if (!c->word && !c->stores) land(c->to, c->from, c->len, 4);
+        if (c->stores) land(c->to, (char *)&c->value, 8, 8);
+        else if (!c->kernel) land(c->to, c->from, c->len, 4);
         s->first = c->next;
         free(c);
     }
@@ -54,13 +50,14 @@ int cuStreamCreate(stream **out) {
 int cuStreamCreateWithPriority(stream **out) { return cuStreamCreate(out); }
 static int is_stale(const stream *s) { return s->owner && s->owner->id != s->owner_id; }
 /* The real driver may crash on a stream that has gone with its context. */
-static int advance(stream *s) {
+int advance(stream *s) {
     if (s && is_stale(s)) abort();
-    return s && !run(s, s->queued) ? NOT_READY : OK;
+    return !s ? OK : run(s, s->queued) ? s->fault : NOT_READY;
 }
 int cuStreamSynchronize(stream *s) {
-    while (advance(s)) sched_yield();
-    return OK;
+    int status;
+    while ((status = advance(s)) == NOT_READY) sched_yield();
+    return status;
 }
 int cuStreamQuery(stream *s) { return is_faulty() ? FAULT : advance(s); }
 int cuStreamIsCapturing(stream *s, int *status) { return (void)s, *status = 0, OK; }
@@ -101,12 +98,12 @@ int cuMemcpyDtoDAsync_v2(address to, address from, size_t len, stream *s) {
 
 int cuStreamWriteValue64_v2(stream *s, address to, uint64_t value, unsigned flags) {
     if (!s || flags || to % 8 || refuses(__func__)) return NOT_SUPPORTED;
-    return enqueue(s, (copy){.to = reach(to, 8), .len = 8, .stores = 1, .is_by_driver = 1, .value = value});
+    return enqueue(s, (copy){.to = reach(to, 8), .len = 8, .stores = 1, .value = value});
 }
 
 int cuMemsetD8Async(address to, unsigned char value, size_t len) {
-    if (to == (address)&is_spoiled) return memset(&is_spoiled, value, len), OK;
-    return reach(to, len) ? (memset(reach(to, len), value, len), OK) : INVALID_VALUE;
+    char *bytes = reach(to, len) ? reach(to, len) : state_of_module(to, len);
+    return bytes ? (memset(bytes, value, len), OK) : INVALID_VALUE;
 }
 
 typedef struct { size_t x, y; int type; char *host; address device; void *array; size_t pitch; } plane;

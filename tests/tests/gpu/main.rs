@@ -1,6 +1,7 @@
 //! What needs a real GPU. `make gpu-test` runs each module in a process of its own: one named `mps_*` under a private MPS
 //! daemon, and one named `*_release` once for each of `NCCL_LIBRARIES`.
 
+mod kernels;
 mod lanes;
 mod memory_release;
 mod mps_c_api;

@@ -5,6 +5,7 @@ mod adapters;
 mod allocations;
 mod contract;
 mod default_mode;
+mod kernels;
 mod lanes;
 mod lost_peer;
 mod networks;

@@ -1,39 +1,24 @@
 //! A kernel that spins until it is told to stop, as NCCL's do while they wait for data.
 
-use std::ffi::{CStr, c_void};
-use std::ptr::null_mut;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use putlane_platform::cu;
-use putlane_platform::cuda::Context;
-use putlane_platform::cuda::driver::sys;
+use putlane_kernels::ptx;
+use putlane_kernels::window::WaitSignal;
+use putlane_platform::cuda::{Context, Module, OwnStream, Pinned};
 
-/// Sets the word to 1, then waits until it is something else.
-const SOURCE: &CStr = c".version 6.0
-.target sm_60
-.address_size 64
-.visible .entry spin(.param .u64 word) {
-    .reg .pred %same;
-    .reg .u32 %value;
-    .reg .u64 %word;
-    ld.param.u64 %word, [word];
-    st.volatile.global.u32 [%word], 1;
-AGAIN:
-    ld.volatile.global.u32 %value, [%word];
-    setp.eq.u32 %same, %value, 1;
-    @%same bra AGAIN;
-    ret;
-}";
+struct SpinnerWords {
+    has_started: AtomicU64,
+    may_stop: AtomicU64,
+}
 
-/// Its resources last as long as the process.
 pub struct Spinner {
     context: Arc<Context>,
-    function: sys::CUfunction,
-    stream: sys::CUstream,
-    word: &'static AtomicU32,
+    module: Module,
+    stream: OwnStream,
+    words: Pinned<SpinnerWords>,
 }
 
 /// Dropping it stops the kernel.
@@ -41,47 +26,33 @@ pub struct Spinning<'a>(&'a Spinner);
 
 impl Spinner {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let (driver, _entered) = (context.driver, context.enter()?);
-        let mut module: sys::CUmodule = null_mut();
-        let mut function: sys::CUfunction = null_mut();
-        let mut stream: sys::CUstream = null_mut();
-        let mut word: *mut c_void = null_mut();
-        // SAFETY: the outputs are live locals, and the word is never freed.
-        unsafe {
-            cu!(driver, cuModuleLoadData(&mut module, SOURCE.as_ptr().cast()))?;
-            cu!(driver, cuModuleGetFunction(&mut function, module, c"spin".as_ptr()))?;
-            cu!(driver, cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-            cu!(driver, cuMemHostAlloc(&mut word, 4, sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
-            Ok(Self { context: context.clone(), function, stream, word: AtomicU32::from_ptr(word.cast()) })
-        }
+        // SAFETY: zeroes are valid words, and the benchmark never resets its context.
+        let words = unsafe { Pinned::zeroed(context) }?;
+        let (module, stream) = (Module::load(context, ptx::WINDOW)?, OwnStream::new(context)?);
+        Ok(Self { context: context.clone(), module, stream, words })
     }
 
     /// Returns once the kernel is running.
     pub fn start(&self) -> Result<Spinning<'_>> {
-        let (driver, _entered) = (self.context.driver, self.context.enter()?);
-        self.word.store(0, Ordering::SeqCst);
-        let mut word = self.word.as_ptr();
-        let mut arguments: [*mut c_void; 1] = [(&raw mut word).cast()];
-        let arguments = arguments.as_mut_ptr();
-        let deadline = Instant::now() + Duration::from_secs(10);
-        // SAFETY: the one argument is the kernel's.
-        unsafe {
-            cu!(
-                driver,
-                cuLaunchKernel(self.function, 1, 1, 1, 1, 1, 1, 0, self.stream, arguments, null_mut())
-            )
-        }?;
-        while self.word.load(Ordering::SeqCst) == 0 {
+        let (SpinnerWords { has_started, may_stop }, _entered) = (&*self.words, self.context.enter()?);
+        let [announce, word] = [has_started, may_stop].map(|word| {
+            word.store(0, SeqCst);
+            word.as_ptr() as u64
+        });
+        let wait = WaitSignal { announce, word, value: 1, has_ended: word, spoiled: self.module.state()? };
+        // SAFETY: the context is current, and the guard ends the kernel while the module and the words are still there.
+        unsafe { self.module.function()?.launch(self.stream.raw(), wait) }?;
+        let (spinning, deadline) = (Spinning(self), Instant::now() + Duration::from_secs(10));
+        while has_started.load(SeqCst) == 0 {
             ensure!(Instant::now() < deadline, "the spinning kernel did not start");
         }
-        Ok(Spinning(self))
+        Ok(spinning)
     }
 }
 
 impl Drop for Spinning<'_> {
     fn drop(&mut self) {
-        self.0.word.store(2, Ordering::SeqCst);
-        // SAFETY: the stream lives.
-        unsafe { (self.0.context.driver.cuStreamSynchronize)(self.0.stream) };
+        self.0.words.may_stop.store(1, SeqCst);
+        let _ = self.0.stream.synchronize();
     }
 }

@@ -6,7 +6,6 @@
 mod copier;
 mod counts;
 mod host;
-mod kernel;
 mod pool;
 mod strided;
 mod transfer;

@@ -5,21 +5,21 @@
 //! them, which shortens the kernel's copies between ranks.
 
 use std::collections::BTreeMap;
-use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use putlane_core::memory::region::Span;
-use putlane_core::ompi::layout::{HUGE_PAGE, block_len};
 
 use super::BlockingCopier;
 use crate::cuda::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_CONTEXT;
 use crate::cuda::driver::{Driver, sys};
 use crate::cuda::memory::attributes::{attributes, buffer_id};
-use crate::cuda::{Context, Location};
+use crate::cuda::{Context, Location, pinned};
 use crate::host::Pages;
-use crate::{Error, ErrorKind, Result, cu, lock, log};
+use crate::{Error, ErrorKind, Result, lock, log};
 
+/// Shorter blocks are cut from one of these, and longer ones are made of them.
+const HUGE_PAGE: u64 = 2 << 20;
 /// The most that idle large blocks hold together. A longer block would serve only once, and is not pinned.
 const IDLE_BYTES: u64 = 1 << 30;
 
@@ -58,15 +58,9 @@ impl Chunk {
             return Ok(());
         }
         let context = copier.context_of(place)?;
-        let Span { base, len } = self.span;
         // SAFETY: the range is ours, and is unregistered before it is unmapped.
-        let pinned = context.enter().and_then(|_entered| unsafe {
-            cu!(
-                self.driver,
-                cuMemHostRegister_v2(base as *mut c_void, len as usize, sys::CU_MEMHOSTREGISTER_PORTABLE)
-            )
-        });
-        if let Err(error) = pinned {
+        if let Err(error) = unsafe { pinned::register(&context, self.span, sys::CU_MEMHOSTREGISTER_PORTABLE) }
+        {
             static SAID: std::sync::Once = std::sync::Once::new();
             SAID.call_once(|| log::warn(format_args!("GPU buffers are staged in pageable memory: {error}")));
             self.wants_pinning.store(false, Relaxed);
@@ -83,10 +77,8 @@ impl Drop for Chunk {
         }
         // SAFETY: a context that still has a registration lives, and no copy is using the range.
         unsafe {
-            if let Ok(_entered) = Context::borrowed(self.driver, owner as sys::CUcontext, 0).enter() {
-                (self.driver.cuMemHostUnregister)(self.span.base as *mut c_void);
-            }
-        }
+            pinned::unregister(&Context::borrowed(self.driver, owner as sys::CUcontext, 0), self.span.base)
+        };
     }
 }
 
@@ -180,5 +172,25 @@ impl HostPool {
     fn take_excess(&self) -> Option<HostBlock> {
         let mut large = lock(&self.large);
         (large.iter().map(|block| block.span.len).sum::<u64>() > IDLE_BYTES).then(|| large.remove(0))
+    }
+}
+
+/// The length of the block that holds `len` bytes. Few lengths make reuse likely, and a large block wastes an eighth at
+/// most.
+fn block_len(len: u64) -> Option<u64> {
+    const SMALLEST: u64 = 256;
+    let power = len.max(SMALLEST).checked_next_power_of_two()?;
+    Some(if power <= HUGE_PAGE { power } else { len.next_multiple_of((power / 16).max(HUGE_PAGE)) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_are_long_enough_and_waste_little() {
+        let lens = [1, 257, HUGE_PAGE, HUGE_PAGE + 1, 64 << 20, (64 << 20) + 1];
+        assert_eq!(lens.map(block_len), [256, 512, HUGE_PAGE, 2 * HUGE_PAGE, 64 << 20, 72 << 20].map(Some));
+        assert_eq!(block_len(u64::MAX), None);
     }
 }

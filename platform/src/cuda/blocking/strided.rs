@@ -1,17 +1,17 @@
 //! What we keep in one of the application's contexts: a stream, pinned staging memory and the kernel.
 
-use std::ffi::c_int;
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use putlane_core::gpu::runs::{self, Block, Run, RunList};
+use putlane_core::gpu::runs::{self, Block, RunList, blocks};
 use putlane_core::memory::region::Span;
+use putlane_kernels::ptx;
+use putlane_kernels::strided::{BYTES_PER_BLOCK, CopyRuns, Run};
 
 use super::counts::Counts;
-use super::kernel::{self, Kernel};
 use crate::cuda::driver::{Driver, sys};
-use crate::cuda::memory::attributes::buffer_id;
-use crate::cuda::{Context, Location};
+use crate::cuda::{Context, Function, Location, Module, OwnStream, Pinned};
 use crate::{Result, cu, log};
 
 /// The most that one list moves.
@@ -19,9 +19,7 @@ pub const STAGING_BYTES: u32 = 2 << 20;
 /// This much crosses the bus in about the time of a launch.
 const WHOLE_READ_BYTES: u64 = 256 << 10;
 const MAX_RUNS: usize = 8192;
-const MAX_PIECES: usize = runs::most_pieces(MAX_RUNS, STAGING_BYTES, kernel::PIECE_BYTES);
-/// The driver clamps it. Our kernel then gets the next free place, not the one after the application's grid.
-const HIGHEST_PRIORITY: c_int = -100;
+const MAX_PIECES: usize = runs::most_pieces(MAX_RUNS, STAGING_BYTES, BYTES_PER_BLOCK);
 
 /// The two ends of a list. `None` is host memory.
 #[derive(Clone, Copy)]
@@ -33,52 +31,47 @@ pub struct Sides {
 enum Loading {
     NotTried,
     Refused,
-    Loaded(Kernel),
+    Loaded(Module, Function<CopyRuns>),
+}
+
+#[repr(C)]
+struct StagingArea {
+    bytes: [u8; STAGING_BYTES as usize],
+    /// What the kernel's blocks copy.
+    table: [Run; MAX_PIECES],
 }
 
 pub struct StridedCopier {
-    pub context: Context,
+    pub context: Arc<Context>,
     pub list: RunList<Box<[Run]>>,
-    stream: sys::CUstream,
-    /// Pinned: the staged bytes, and behind them the kernel's pieces.
-    staging: u64,
-    staging_id: u64,
     kernel: Loading,
+    stream: OwnStream,
+    staging: Pinned<StagingArea>,
 }
-
-// SAFETY: the driver lets any thread use a stream and a module.
-unsafe impl Send for StridedCopier {}
 
 impl StridedCopier {
     /// # Safety
-    /// The context must live now. [`Self::is_alive`] says for how much longer.
+    /// The context must live now. Later the copier may be used only while [`Self::is_alive`].
     pub unsafe fn new(driver: &'static Driver, raw: sys::CUcontext) -> Result<Self> {
-        // SAFETY: the caller's promise. The GPU is asked for below.
+        // SAFETY: the caller has promised that the context lives whenever we enter it. Its GPU is asked for below.
         let mut context = unsafe { Context::borrowed(driver, raw, 0) };
         let _entered = context.enter()?;
-        let (mut staging, mut stream) = (ptr::null_mut(), ptr::null_mut());
-        let len = STAGING_BYTES as usize + MAX_PIECES * size_of::<Run>();
-        // SAFETY: the outputs are live locals, and the memory is freed only if nothing else holds it.
-        unsafe {
-            cu!(driver, cuCtxGetDevice(&mut context.device))?;
-            cu!(driver, cuMemHostAlloc(&mut staging, len, sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
-            cu!(driver, cuStreamCreateWithPriority(&mut stream, 0, HIGHEST_PRIORITY))
-                .inspect_err(|_| _ = (driver.cuMemFreeHost)(staging))?;
-        }
+        // SAFETY: the output is a live field.
+        unsafe { cu!(driver, cuCtxGetDevice(&mut context.device)) }?;
+        let context = Arc::new(context);
         Ok(Self {
-            context,
+            // SAFETY: zeroes are valid bytes and runs, and the caller has promised no use after the context's end.
+            staging: unsafe { Pinned::zeroed(&context) }?,
+            stream: OwnStream::behind_default(&context)?,
             list: RunList::new(vec![Run::default(); MAX_RUNS].into(), STAGING_BYTES),
-            stream,
-            staging: staging as u64,
-            staging_id: buffer_id(driver, staging as u64),
             kernel: Loading::NotTried,
+            context,
         })
     }
 
-    /// Whether its context still exists. A destroyed context's handle must not be used even to ask, but its
-    /// pinned memory goes with it.
+    /// Whether its context still exists.
     pub fn is_alive(&self) -> bool {
-        buffer_id(self.context.driver, self.staging) == self.staging_id
+        self.staging.is_alive()
     }
 
     /// Copies, and waits. The two sides may overlap.
@@ -93,12 +86,12 @@ impl StridedCopier {
                 self.start(block)
             } else {
                 runs::overlapping_steps(block, STAGING_BYTES.into()).try_for_each(|step| {
-                    self.start(Block { to: self.staging, ..step })?;
-                    self.start(Block { from: self.staging, ..step })
+                    self.start(Block { to: self.staging.address(), ..step })?;
+                    self.start(Block { from: self.staging.address(), ..step })
                 })
             }
         };
-        started.and(self.wait())
+        started.and(self.stream.synchronize())
     }
 
     /// Makes the list's copies, and waits. A host side goes through the staging memory, which the GPU can reach.
@@ -117,12 +110,13 @@ impl StridedCopier {
         let is_here = |side: Option<Location>| side.is_none_or(|place| place.device == self.context.device);
         let wants_kernel = is_here(sides.to) && is_here(sides.from) && self.list.wants_kernel();
         if wants_kernel && matches!(self.kernel, Loading::NotTried) {
-            self.kernel = Kernel::load(self.context.driver).map(Loading::Loaded).unwrap_or_else(|error| {
+            self.kernel = self.load_kernel().unwrap_or_else(|error| {
                 log::warn(format_args!("irregular GPU data takes one copy for each run: {error}"));
                 Loading::Refused
             });
         }
-        let legs = || self.list.through(self.staging);
+        let staging = self.staging.address();
+        let legs = || self.list.through(staging);
         let on_gpu = legs().map(|(inward, outward)| match sides {
             Sides { to: None, .. } => inward,
             Sides { from: None, .. } => outward,
@@ -132,19 +126,23 @@ impl StridedCopier {
         // uses neither outside this call.
         unsafe {
             if sides.from.is_none() {
-                legs().flat_map(|(inward, _)| inward.blocks()).for_each(|block| copy_on_host(block));
+                legs().flat_map(|(inward, _)| blocks(inward)).for_each(|block| copy_on_host(block));
             }
             let started = match &self.kernel {
-                Loading::Loaded(kernel) if wants_kernel => {
+                Loading::Loaded(_, function) if wants_kernel => {
                     counts.kernels.fetch_add(1, Relaxed);
-                    let table = (self.staging + u64::from(STAGING_BYTES)) as *mut Run;
-                    kernel.launch(on_gpu, std::slice::from_raw_parts_mut(table, MAX_PIECES), self.stream)
+                    let (table, mut runs) = (&mut self.staging.table, 0);
+                    on_gpu.flat_map(|run| runs::pieces(run, BYTES_PER_BLOCK)).for_each(|piece| {
+                        table[runs as usize] = piece;
+                        runs += 1;
+                    });
+                    function.launch(self.stream.raw(), CopyRuns { table: table.as_ptr() as u64, runs })
                 }
                 _ => on_gpu.into_iter().try_for_each(|run| self.start_run(run, counts)),
             };
-            started.and(self.wait())?;
+            started.and(self.stream.synchronize())?;
             if sides.to.is_none() {
-                legs().flat_map(|(_, outward)| outward.blocks()).for_each(|block| copy_on_host(block));
+                legs().flat_map(|(_, outward)| blocks(outward)).for_each(|block| copy_on_host(block));
             }
         }
         Ok(())
@@ -160,29 +158,30 @@ impl StridedCopier {
         // SAFETY: the caller's promise. Both ends are mapped, and a hole in GPU memory is longer than the span,
         // which fits the staging memory.
         unsafe {
-            if self.start(Block { to: self.staging, from: base, len }).is_err() {
+            if self.start(Block { to: self.staging.address(), from: base, len }).is_err() {
                 return Ok(false);
             }
             counts.bulk_copies.fetch_add(1, Relaxed);
-            self.wait()?;
-            for block in self.list.runs().iter().flat_map(|run| run.blocks()) {
-                copy_on_host(Block { from: self.staging + (block.from - base), ..block });
+            self.stream.synchronize()?;
+            for block in self.list.blocks() {
+                copy_on_host(Block { from: self.staging.address() + (block.from - base), ..block });
             }
         }
         Ok(true)
     }
 
     /// # Safety
-    /// The run's ranges must stay valid until [`Self::wait`] returns.
+    /// The run's ranges must stay valid until the stream has been waited for.
     unsafe fn start_run(&self, run: Run, counts: &Counts) -> Result<()> {
         // SAFETY: the caller's promise.
-        let start_rows = || unsafe { (self.context.driver.cuMemcpy2DAsync_v2)(&pitched(run), self.stream) };
+        let start_rows =
+            || unsafe { (self.context.driver.cuMemcpy2DAsync_v2)(&pitched(run), self.stream.raw()) };
         // The driver refuses some pitches, and those go row by row.
-        if run.is_pitched() && start_rows() == 0 {
+        if runs::is_pitched(&run) && start_rows() == 0 {
             counts.bulk_copies.fetch_add(1, Relaxed);
             return Ok(());
         }
-        run.blocks().try_for_each(|block| {
+        blocks(run).try_for_each(|block| {
             counts.bulk_copies.fetch_add(1, Relaxed);
             // SAFETY: the caller's promise.
             unsafe { self.start(block) }
@@ -190,30 +189,30 @@ impl StridedCopier {
     }
 
     /// # Safety
-    /// Both ranges must stay valid until [`Self::wait`] returns.
+    /// Both ranges must stay valid until the stream has been waited for.
     unsafe fn start(&self, block: Block) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            cu!(self.context.driver, cuMemcpyAsync(block.to, block.from, block.len as usize, self.stream))
+            cu!(
+                self.context.driver,
+                cuMemcpyAsync(block.to, block.from, block.len as usize, self.stream.raw())
+            )
         }
     }
 
-    fn wait(&self) -> Result<()> {
-        // SAFETY: the stream is ours and lives.
-        unsafe { cu!(self.context.driver, cuStreamSynchronize(self.stream)) }
+    fn load_kernel(&self) -> Result<Loading> {
+        let module = Module::load(&self.context, ptx::STRIDED)?;
+        module.function().map(|function| Loading::Loaded(module, function))
     }
 }
 
 impl Drop for StridedCopier {
     fn drop(&mut self) {
-        let Some(Ok(_entered)) = self.is_alive().then(|| self.context.enter()) else { return };
-        // SAFETY: all three are ours and idle, and their context is current.
-        unsafe {
-            if let Loading::Loaded(kernel) = &self.kernel {
-                kernel.unload();
+        if !self.is_alive() {
+            self.stream.forget();
+            if let Loading::Loaded(module, _) = &mut self.kernel {
+                module.forget();
             }
-            (self.context.driver.cuStreamDestroy_v2)(self.stream);
-            (self.context.driver.cuMemFreeHost)(self.staging as *mut _);
         }
     }
 }

@@ -54,7 +54,7 @@ impl<'a, F: FnMut(Block)> Transfer<'a, F> {
             Ok(()) => _ = self.copier.counts.blocks.fetch_add(blocks, Relaxed),
             Err(error) => {
                 self.give_up(&error);
-                strided_copier.list.runs().iter().flat_map(|run| run.blocks()).for_each(&mut self.one_by_one);
+                strided_copier.list.blocks().for_each(&mut self.one_by_one);
             }
         }
         strided_copier.list.clear();

@@ -5,16 +5,16 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
 
-use putlane_core::base::table::Key;
-use putlane_core::memory::import_cache::Origin;
+use putlane_core::memory::import_cache::{MappingKey, Origin};
 use putlane_core::memory::region::Span;
 use rustix::io::{FdFlags, fcntl_setfd};
+use serde::{Deserialize, Serialize};
 
 use super::attributes::buffer_id;
 use super::unmapping::unmap_later;
-use crate::cuda::Context;
 use crate::cuda::driver::sys::CUpointer_attribute::*;
 use crate::cuda::driver::{self, Driver, sys};
+use crate::cuda::{Context, pinned};
 use crate::host::Mapping;
 use crate::os::standard_streams;
 use crate::{Error, ErrorKind, Result, cu};
@@ -50,7 +50,7 @@ pub struct Export {
     pub descriptor: Option<OwnedFd>,
 }
 
-/// Memory that a [`Copier`](crate::cuda::Copier) can map.
+/// Memory that a copier can map.
 #[derive(Clone, Copy)]
 pub struct Shared<'a> {
     /// Whose it is.
@@ -168,25 +168,18 @@ impl Allocation {
 }
 
 /// What a copier has made of [`Shared`] memory.
-#[derive(Clone, Copy)]
-pub(in crate::cuda) struct Mapped {
-    pub key: Key,
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Mapped {
+    pub key: MappingKey,
     pub address: u64,
     /// The GPU that holds it. `None` for host memory.
     pub device: Option<i32>,
 }
 
-impl Mapped {
-    /// For what [`Copier::attach`](crate::cuda::Copier::attach) has returned in this process.
-    pub fn here((key, address): (Key, u64)) -> Self {
-        Self { key, address, device: Allocation::around(address).ok().map(|allocation| allocation.device) }
-    }
-}
-
 enum Mechanism {
     Vmm { len: usize },
     LegacyIpc,
-    Pinned(Mapping),
+    Pinned { _mapping: Mapping },
 }
 
 /// Shared memory, mapped in one context until this is dropped.
@@ -239,20 +232,18 @@ impl Imported {
             }
             [HOST_FILE] => {
                 let mapping = Mapping::new(memory.descriptor.ok_or_else(lost)?, len)?;
-                let base = mapping.base().cast();
-                // SAFETY: the range stays mapped until it has been unregistered.
-                unsafe { cu!(driver, cuMemHostRegister_v2(base, len, sys::CU_MEMHOSTREGISTER_DEVICEMAP)) }?;
-                let mut imported = imported(base as u64, Mechanism::Pinned(mapping));
-                // SAFETY: the range is registered, and the output is a live field.
-                match unsafe {
-                    cu!(driver, cuMemHostGetDevicePointer_v2(&mut imported.kernel_address, base, 0))
-                } {
-                    Ok(()) => Ok(imported),
+                let span = Span { base: mapping.base() as u64, len: memory.len };
+                // SAFETY: the result holds the mapping, and unregisters the range before it lets go of that.
+                unsafe { pinned::register(context, span, sys::CU_MEMHOSTREGISTER_DEVICEMAP) }?;
+                let mut imported = imported(span.base, Mechanism::Pinned { _mapping: mapping });
+                match pinned::kernel_address(context, span.base) {
+                    Ok(address) => imported.kernel_address = address,
                     Err(error) => {
                         unmap_later(imported);
-                        Err(error)
+                        return Err(error);
                     }
                 }
+                Ok(imported)
             }
             _ => Err(putlane_core::Error::Damaged("key of a GPU buffer").into()),
         }
@@ -291,7 +282,7 @@ impl Drop for Imported {
             match &self.mechanism {
                 Mechanism::Vmm { len } => unmap_vmm(driver, self.address, *len),
                 Mechanism::LegacyIpc => _ = (driver.cuIpcCloseMemHandle)(self.address),
-                Mechanism::Pinned(mapping) => _ = (driver.cuMemHostUnregister)(mapping.base().cast()),
+                Mechanism::Pinned { .. } => pinned::unregister(&self.context, self.address),
             }
         }
     }

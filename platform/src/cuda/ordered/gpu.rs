@@ -7,30 +7,27 @@
 //! their handles must not be used again. The words are our own memory, only pinned by the context, so they stay, and
 //! the end of the pinning tells us that the context has gone.
 
-use std::ffi::c_void;
 use std::ops::Deref;
 use std::os::fd::AsFd;
-use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use putlane_core::group::rma::Effect;
+use putlane_core::memory::import_cache::Origin;
+use putlane_kernels::window::{PutSignal, WaitSignal};
+
+use super::kernels::WindowKernels;
 use crate::cuda::driver::{self, sys};
 use crate::cuda::{Allocation, Context, Entered, Imported, OwnStream, Shared, SharedCopier};
 use crate::host::sealed_file;
-use crate::{Error, ErrorKind, Result, cu, lock};
-use putlane_core::group::rma::Effect;
-use putlane_core::memory::import_cache::Origin;
-
-use super::kernels::Kernels;
 use crate::os::wait::Waiter;
+use crate::{Error, ErrorKind, Result, cu, lock};
 
 /// A `CUstream`, which is also a `cudaStream_t`.
 pub type Stream = sys::CUstream;
 
-/// The put kernel has this built in.
-const THREADS: u32 = 1024;
 /// Beyond this, the driver's copy and a second launch are faster than one block.
 const LONGEST_BY_KERNEL: u64 = 256 << 10;
 
@@ -107,13 +104,8 @@ pub struct Gpu {
     peek_stream: Mutex<OwnStream>,
     has_abandoned_peek: AtomicBool,
     /// A group drains the context before it lets go of them.
-    kernels: Kernels,
+    kernels: WindowKernels,
 }
-
-// SAFETY: the driver lets any thread use its handles, and the words are atomic.
-unsafe impl Send for Gpu {}
-// SAFETY: as above.
-unsafe impl Sync for Gpu {}
 
 /// The context that the calling thread has current, if it has one.
 pub fn current_context() -> Option<Arc<Context>> {
@@ -136,8 +128,7 @@ impl Gpu {
         let (put_stream, peek_stream) = (OwnStream::new(&context)?, OwnStream::new(&context)?);
         Ok(Self {
             words: Arc::new(PinnedWords::new(&context)?),
-            // SAFETY: the stream has just been made in this context.
-            kernels: unsafe { Kernels::take(&context, put_stream.raw()) }?,
+            kernels: WindowKernels::take(&context, &put_stream)?,
             imports: SharedCopier::in_context(context.clone()),
             put_stream,
             puts_queued: AtomicU64::new(0),
@@ -216,16 +207,10 @@ impl Gpu {
             unsafe { cu!(self.context.driver, cuMemcpyAsync(to, from, len as usize, stream)) }?;
             len = 0;
         }
-        let Some((address, value, effect)) = signal else { return Ok(()) };
-        // SAFETY: the caller's promise. With nothing to copy, one thread will do.
-        unsafe {
-            self.launch(
-                self.kernels.put(),
-                if len > 0 { THREADS } else { 1 },
-                stream,
-                [to, from, len, address, value, (effect == Effect::Add).into()],
-            )
-        }
+        let Some((signal, value, effect)) = signal else { return Ok(()) };
+        let (spoiled, len, adds) = (self.kernels.spoiled, len as u32, effect == Effect::Add);
+        // SAFETY: the module is never unloaded, and the caller has promised the stream and the addresses.
+        unsafe { self.kernels.put.launch(stream, PutSignal { to, from, signal, value, spoiled, len, adds }) }
     }
 
     /// Makes a stream wait until `word` holds at least `value`. It first stores `value` at `announce`, if given.
@@ -234,10 +219,10 @@ impl Gpu {
     /// As [`Self::put`].
     pub unsafe fn wait(&self, stream: Stream, announce: Option<u64>, word: u64, value: u64) -> Result<()> {
         let (has_ended, _entered) = (self.words.for_kernels(&self.words.has_ended), self.enter()?);
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.launch(self.kernels.wait(), 1, stream, [announce.unwrap_or(0), word, value, has_ended])
-        }
+        let (announce, spoiled) = (announce.unwrap_or(0), self.kernels.spoiled);
+        // SAFETY: the module is never unloaded, our words stay until the context has been drained, and the caller has
+        // promised the stream and the addresses.
+        unsafe { self.kernels.wait.launch(stream, WaitSignal { announce, word, value, has_ended, spoiled }) }
     }
 
     /// A relayed put is queued once, and so cannot be part of a graph.
@@ -321,25 +306,11 @@ impl Gpu {
             unsafe { (self.context.driver.cuCtxSynchronize)() };
         }
     }
-
-    /// # Safety
-    /// The context must be current, the stream live, and the arguments what the kernel needs.
-    unsafe fn launch<const N: usize>(
-        &self,
-        function: sys::CUfunction,
-        threads: u32,
-        stream: Stream,
-        mut arguments: [u64; N],
-    ) -> Result<()> {
-        let mut pointers = arguments.each_mut().map(|argument| ptr::from_mut(argument).cast::<c_void>());
-        let (driver, pointers, extra) = (self.context.driver, pointers.as_mut_ptr(), ptr::null_mut());
-        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
-        unsafe { cu!(driver, cuLaunchKernel(function, 1, 1, 1, threads, 1, 1, 0, stream, pointers, extra)) }
-    }
 }
 
 impl Drop for Gpu {
     fn drop(&mut self) {
+        self.kernels.hand_on();
         if !self.words.0.is_alive() {
             self.put_stream.forget();
             lock(&self.peek_stream).forget();

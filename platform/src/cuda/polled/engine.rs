@@ -3,19 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use putlane_core::base::table::{Key, Slot};
-use putlane_core::gpu::copy_orders::{Orders, Scope};
-use putlane_core::gpu::events::{EventQueues, Queue};
+use putlane_core::base::table::Slot;
+use putlane_core::gpu::copy_orders::Orders;
+use putlane_core::gpu::events::{EventQueues, Queue, QueueKey};
 use putlane_core::group::rma::Update;
-use putlane_core::memory::import_cache::{Import, ImportCache};
+use putlane_core::memory::import_cache::{CachedMapping, ImportCache, MappingKey};
+use putlane_kernels::Scope;
 
 use super::driver_copy::enqueue;
 use super::event_driver::EventDriver;
 use super::kernel::CopyKernel;
 use super::updater::Updater;
-use crate::cuda::memory::allocation::Imported;
+use crate::cuda::memory::allocation::{Imported, Mapped};
 use crate::cuda::memory::unmapping::{UnmappedLater, finish_unmaps_within, has_unfinished_unmaps};
-use crate::cuda::{Allocation, Context, Copier, Direction, GpuCopy, Shared, Ticket};
+use crate::cuda::{Allocation, Context, Direction, GpuCopy, Shared, Ticket};
 use crate::storage::Growing;
 use crate::{Result, log};
 
@@ -30,13 +31,13 @@ const COLLISION_LIMIT: Duration = Duration::from_millis(100);
 
 type Mapping = UnmappedLater<Imported>;
 
-/// A [`Copier`] in the context that it is handed.
+/// Makes asynchronous copies on one GPU, in the context that it is handed.
 pub struct Engine {
     events: EventDriver,
     queues: EventQueues<EventDriver, Growing<Slot<Queue<EventDriver>>>>,
-    imports: ImportCache<Mapping, Growing<Slot<Import<Mapping>>>>,
+    imports: ImportCache<Mapping, Growing<Slot<CachedMapping<Mapping>>>>,
     /// The imports of host memory that kernels find at another address than the CPU does. Most systems have none.
-    aliased: Vec<Key>,
+    aliased: Vec<MappingKey>,
     /// Only under MPS. Without it a kernel would wait for the GPU's turn, which a peer copy need not.
     kernel: Option<CopyKernel>,
     /// It makes the updates where there is no kernel, from the first on.
@@ -76,17 +77,17 @@ impl Engine {
         &self.context
     }
 
-    /// As [`Copier::start`], for a copy to or from host memory that this engine has attached.
+    /// Starts a copy to or from host memory that this engine has attached. `None` means "not yet".
     ///
     /// # Safety
-    /// As there.
-    pub(super) unsafe fn start_staged(&mut self, queue: Key, copy: GpuCopy) -> Result<Option<Ticket>> {
+    /// Both ranges must stay valid until the copy is done.
+    pub(super) unsafe fn start_staged(&mut self, queue: QueueKey, copy: GpuCopy) -> Result<Option<Ticket>> {
         let for_kernel = (copy.len <= LONGEST_STAGED_BY_KERNEL).then(|| GpuCopy {
             to: self.kernel_address(copy.to),
             from: self.kernel_address(copy.from),
             ..copy
         });
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps both ranges, and attached host memory is mapped for kernels at these addresses.
         unsafe { self.start_by(for_kernel, queue, copy) }
     }
 
@@ -113,9 +114,7 @@ impl Engine {
         // SAFETY: the caller's promise.
         unsafe {
             match (&mut self.kernel, &mut self.updater) {
-                (Some(kernel), _) if Orders::takes_update(update.word) => {
-                    kernel.update(&self.context, update)
-                }
+                (Some(kernel), _) if Orders::takes_update(update.word) => kernel.update(update),
                 (_, Some(updater)) => updater.update(update),
                 _ => Err(putlane_core::Error::Invalid("the GPU cannot update a word at that address").into()),
             }
@@ -132,11 +131,11 @@ impl Engine {
     /// `for_kernel` is the same copy in a kernel's addresses, if it suits one.
     ///
     /// # Safety
-    /// As [`Copier::start`]. Both ranges of `for_kernel` must be mapped for the context.
+    /// Both ranges must stay valid until the copy is done. Those of `for_kernel` must be mapped for the context.
     unsafe fn start_by(
         &mut self,
         for_kernel: Option<GpuCopy>,
-        queue: Key,
+        queue: QueueKey,
         copy: GpuCopy,
     ) -> Result<Option<Ticket>> {
         let for_kernel = for_kernel.filter(|copy| Orders::takes(copy.to, copy.from, copy.len));
@@ -145,12 +144,74 @@ impl Engine {
                 || (copy.direction == Direction::Across && self.reaches_other_gpu);
             let scope = if leaves_gpu { Scope::System } else { Scope::OwnGpu };
             // SAFETY: the caller's promise.
-            return Ok(unsafe { kernel.start(&self.context, copy, scope) }?.map(Ticket::Numbered));
+            return Ok(unsafe { kernel.start(copy, scope) }?.map(Ticket::Numbered));
         }
         let (driver, under_mps, _entered) = (self.context.driver, self.under_mps, self.context.enter()?);
         // SAFETY: the caller's promise.
         let enqueue = |stream| unsafe { enqueue(driver, stream, copy, under_mps) };
         Ok(self.queues.submit(&mut self.events, queue, enqueue)?.map(Ticket::Event))
+    }
+
+    /// Opens a queue. Copies on different queues may overlap.
+    pub(super) fn open_queue(&mut self) -> Result<QueueKey> {
+        Ok(self.queues.open(&mut self.events, self.context.raw())?)
+    }
+
+    /// Closes a queue without waiting.
+    pub(super) fn close_queue(&mut self, queue: QueueKey) {
+        let _entered = self.context.enter();
+        self.queues.close(&mut self.events, queue);
+    }
+
+    /// Maps shared memory.
+    pub fn attach(&mut self, memory: &Shared) -> Result<Mapped> {
+        // An order that waits must not outlive a stale mapping that this evicts.
+        if let Some(kernel) = &mut self.kernel {
+            kernel.settle()?;
+        }
+        let key = self.imports.acquire(memory.origin, || open(&self.context, memory))?;
+        let imported = self.imports.get(key)?;
+        // A mapping that was already open is only as long as its first user said.
+        if memory.len > imported.len() {
+            self.imports.release(key);
+            return Err(putlane_core::Error::Protocol("its GPU buffer is shorter than it said").into());
+        }
+        if imported.kernel_address() != imported.address() && !self.aliased.contains(&key) {
+            self.aliased.push(key);
+        }
+        let device = Allocation::around(imported.address()).ok().map(|allocation| allocation.device);
+        self.reaches_other_gpu |= device.is_some_and(|device| device != self.context.device);
+        Ok(Mapped { key, address: imported.address(), device })
+    }
+
+    /// Ends one use of a mapping, which no copy may still need.
+    pub(super) fn detach(&mut self, mapping: MappingKey) {
+        self.imports.release(mapping);
+        self.aliased.retain(|&key| self.imports.get(key).is_ok());
+    }
+
+    /// Starts a copy. `None` means "not yet".
+    ///
+    /// # Safety
+    /// Both ranges must stay valid until the copy is done.
+    pub(super) unsafe fn start(&mut self, queue: QueueKey, copy: GpuCopy) -> Result<Option<Ticket>> {
+        // SAFETY: the caller keeps both ranges, and GPU memory that can be copied is mapped.
+        unsafe { self.start_by((copy.direction == Direction::Across).then_some(copy), queue, copy) }
+    }
+
+    /// Whether a copy has finished. It is an error if it never will.
+    pub(super) fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
+        match (ticket, &mut self.kernel) {
+            (Ticket::Event(mark), _) => {
+                if !self.queues.is_done(mark)? {
+                    let _entered = self.context.enter()?;
+                    self.queues.poll(&mut self.events, POLL_BUDGET);
+                }
+                Ok(self.queues.is_done(mark)?)
+            }
+            (Ticket::Numbered(number), Some(kernel)) => kernel.is_done(number),
+            (Ticket::Numbered(_), None) => Err(putlane_core::Error::Stale("GPU copy").into()),
+        }
     }
 }
 
@@ -163,64 +224,4 @@ fn open(context: &Arc<Context>, memory: &Shared) -> Result<Mapping> {
         opened = Imported::open(context, memory);
     }
     opened.map(UnmappedLater::new)
-}
-
-impl Copier for Engine {
-    fn open_queue(&mut self) -> Result<Key> {
-        Ok(self.queues.open(&mut self.events, self.context.raw())?)
-    }
-
-    fn close_queue(&mut self, queue: Key) {
-        let _entered = self.context.enter();
-        self.queues.close(&mut self.events, queue);
-    }
-
-    fn attach(&mut self, memory: &Shared) -> Result<(Key, u64)> {
-        // An order that waits must not outlive a stale mapping that this evicts.
-        if let Some(kernel) = &mut self.kernel {
-            kernel.settle(&self.context)?;
-        }
-        let key = self.imports.acquire(memory.origin, || open(&self.context, memory))?;
-        let imported = self.imports.get(key)?;
-        // A mapping that was already open is only as long as its first user said.
-        if memory.len > imported.len() {
-            self.imports.release(key);
-            return Err(putlane_core::Error::Protocol("its GPU buffer is shorter than it said").into());
-        }
-        if imported.kernel_address() != imported.address() && !self.aliased.contains(&key) {
-            self.aliased.push(key);
-        }
-        let allocation = Allocation::around(imported.address());
-        self.reaches_other_gpu |= allocation.is_ok_and(|allocation| allocation.device != self.context.device);
-        Ok((key, imported.address()))
-    }
-
-    fn detach(&mut self, mapping: Key) {
-        self.imports.release(mapping);
-        self.aliased.retain(|&key| self.imports.get(key).is_ok());
-    }
-
-    unsafe fn start(&mut self, queue: Key, copy: GpuCopy) -> Result<Option<Ticket>> {
-        // SAFETY: the caller's promise, and GPU memory that can be copied is mapped.
-        unsafe { self.start_by((copy.direction == Direction::Across).then_some(copy), queue, copy) }
-    }
-
-    /// An engine holds no copy back.
-    fn kick(&mut self) -> Result<()> {
-        Ok(())
-    }
-
-    fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
-        match (ticket, &mut self.kernel) {
-            (Ticket::Event(mark), _) => {
-                if !self.queues.is_done(mark)? {
-                    let _entered = self.context.enter()?;
-                    self.queues.poll(&mut self.events, POLL_BUDGET);
-                }
-                Ok(self.queues.is_done(mark)?)
-            }
-            (Ticket::Numbered(number), Some(kernel)) => kernel.is_done(&self.context, number),
-            (Ticket::Numbered(_), None) => Err(putlane_core::Error::Stale("GPU copy").into()),
-        }
-    }
 }

@@ -6,6 +6,7 @@ use putlane_core::gpu::events;
 
 use crate::cuda::driver::sys::{self, CUcontext, CUevent, CUstream};
 use crate::cuda::driver::{Driver, NOT_READY};
+use crate::cuda::stream::create_independent;
 
 /// The core's view of the real driver. The caller keeps the right context current.
 pub struct EventDriver(&'static Driver);
@@ -37,9 +38,7 @@ impl events::Driver for EventDriver {
     }
 
     fn create_stream(&mut self, _: CUcontext) -> std::result::Result<CUstream, u32> {
-        let (mut stream, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
-        // SAFETY: the output is a live local.
-        outcome(unsafe { (self.0.cuStreamCreate)(&mut stream, flags) }).map(|()| stream)
+        create_independent(self.0)
     }
 
     fn create_event(&mut self, _: CUcontext) -> std::result::Result<CUevent, u32> {

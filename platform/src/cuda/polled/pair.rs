@@ -10,6 +10,7 @@ use putlane_core::gpu::gpu_pair::{Distance, Rules, Seat};
 
 use crate::cuda::driver::Driver;
 use crate::cuda::memory::buffer::create_vmm;
+use crate::cuda::stream::drain;
 use crate::cuda::{Attachment, Context, OwnStream};
 use crate::os::random;
 use crate::{Error, ErrorKind, Result, cu, lock, log};
@@ -102,11 +103,8 @@ fn prove(context: &Arc<Context>, other: c_int) -> Result<Duration> {
 
 fn wait_for(stream: &OwnStream) -> Result<Duration> {
     let began = Instant::now();
-    while !stream.is_idle()? {
-        if began.elapsed() > COPY_LIMIT {
-            return Err(Error::new(ErrorKind::Cuda, format_args!("it did not end within {COPY_LIMIT:?}")));
-        }
-        std::hint::spin_loop();
+    if !drain(began, COPY_LIMIT, || stream.is_idle())? {
+        return Err(Error::new(ErrorKind::Cuda, format_args!("it did not end within {COPY_LIMIT:?}")));
     }
     Ok(began.elapsed())
 }

@@ -3,13 +3,14 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use putlane_core::base::table::Key;
+use putlane_core::base::table::TableKey;
+use putlane_core::gpu::events::QueueKey;
 use putlane_core::group::rma::Update;
 
-use super::copy::DRAIN_LIMIT;
 use super::helper::Helper;
 use crate::cuda::memory::allocation::Mapped;
-use crate::cuda::{Context, Copier, Engine, GpuCopy, Shared, Ticket};
+use crate::cuda::stream::{DRAIN_LIMIT, drain};
+use crate::cuda::{Context, Engine, GpuCopy, Shared, Ticket};
 use crate::{Error, Result, lock, log};
 
 const ANSWER_PERIOD: Duration = Duration::from_micros(100);
@@ -30,7 +31,7 @@ impl PartialEq for SharedCopier {
 }
 
 impl SharedCopier {
-    /// One that copies in this context.
+    /// A copier that copies in this context.
     pub fn in_context(context: Arc<Context>) -> Self {
         Self(Arc::new(Mutex::new(Backend::Engine(Box::new(Engine::new(context))))))
     }
@@ -43,7 +44,7 @@ impl SharedCopier {
     /// Starts to map memory for this copier. Users of the same allocation share one mapping.
     pub fn attach(&self, memory: &Shared) -> Attachment {
         let state = match &mut *lock(&self.0) {
-            Backend::Engine(engine) => engine.attach(memory).map(Mapped::here).map(State::Mapped),
+            Backend::Engine(engine) => engine.attach(memory).map(State::Mapped),
             Backend::Helper(helper) => helper.request_attach(memory).map(State::Requested),
         };
         Attachment { copier: self.clone(), state: state.unwrap_or_else(State::Refused) }
@@ -84,14 +85,14 @@ impl SharedCopier {
 
     /// Waits for an update, unless the GPU has stopped.
     pub fn drain_update(&self, ticket: u32) {
-        drain(|| self.is_updated(ticket), Instant::now());
+        wait_or_abandon(|| self.is_updated(ticket), Instant::now());
     }
 
     /// Copies on different queues may overlap.
     pub fn open_queue(&self) -> Result<CopyQueue> {
         let key = match &mut *lock(&self.0) {
             Backend::Engine(engine) => engine.open_queue()?,
-            Backend::Helper(_) => Key::from_bits(0),
+            Backend::Helper(_) => QueueKey::from_bits(0),
         };
         Ok(CopyQueue { copier: self.clone(), key })
     }
@@ -155,7 +156,7 @@ impl Drop for Attachment {
 /// One user's queue on a copier.
 pub struct CopyQueue {
     copier: SharedCopier,
-    key: Key,
+    key: QueueKey,
 }
 
 impl CopyQueue {
@@ -178,10 +179,10 @@ impl CopyQueue {
         }
     }
 
-    /// The same for a copy to or from host memory that the copier has attached.
+    /// Starts a copy to or from host memory that the copier has attached. `None` means "not yet".
     ///
     /// # Safety
-    /// As [`Self::start`].
+    /// Both ranges must stay valid until the copy is done.
     pub unsafe fn start_staged(&mut self, copy: GpuCopy) -> Result<Option<Ticket>> {
         // SAFETY: the caller's promise.
         unsafe {
@@ -202,19 +203,17 @@ impl CopyQueue {
 
     /// Waits for a copy as one of those that have been waited for since `began`. False if the GPU was given up on.
     pub fn drain(&mut self, ticket: Ticket, began: Instant) -> bool {
-        drain(|| self.is_done(ticket), began)
+        wait_or_abandon(|| self.is_done(ticket), began)
     }
 }
 
-fn drain(is_done: impl Fn() -> Result<bool>, began: Instant) -> bool {
-    while matches!(is_done(), Ok(false)) {
-        if began.elapsed() > DRAIN_LIMIT {
-            log::warn(format_args!("a GPU copy did not finish within {DRAIN_LIMIT:?}, and is abandoned"));
-            return false;
-        }
-        std::thread::yield_now();
+/// False if the GPU was given up on. Work that has failed is over.
+fn wait_or_abandon(is_done: impl Fn() -> Result<bool>, began: Instant) -> bool {
+    let is_over = drain(began, DRAIN_LIMIT, is_done).unwrap_or(true);
+    if !is_over {
+        log::warn(format_args!("a GPU copy did not finish within {DRAIN_LIMIT:?}, and is abandoned"));
     }
-    true
+    is_over
 }
 
 impl Drop for CopyQueue {

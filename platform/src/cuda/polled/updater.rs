@@ -1,6 +1,5 @@
 //! The copies behind [`putlane_core::gpu::sums`].
 
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,13 +8,13 @@ use putlane_core::gpu::sums::{Scratch, Sums, WordCopier};
 use putlane_core::group::rma::Update;
 
 use super::driver_copy::enqueue;
-use crate::cuda::{Context, Direction, GpuCopy, OwnStream};
-use crate::{Error, Result, cu};
+use crate::cuda::{Context, Direction, GpuCopy, OwnStream, Pinned};
+use crate::{Error, Result};
 
-/// Updates words in GPU memory without a kernel. Its pinned memory ends with its context, which must be our own.
+/// Updates words in GPU memory without a kernel, in a context of our own.
 pub struct Updater {
     sums: Sums,
-    scratch: &'static Scratch,
+    scratch: Pinned<Scratch>,
     copies: WordCopies,
     /// A failure loses the updates of every group, so each must hear of it.
     failure: Option<Error>,
@@ -28,14 +27,9 @@ struct WordCopies {
 
 impl Updater {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let (stream, mut pinned, _entered) = (OwnStream::new(context)?, ptr::null_mut(), context.enter()?);
-        // SAFETY: the output is a live local. Zeroes are valid words, and we hold the context that frees them.
-        let scratch = unsafe {
-            cu!(context.driver, cuMemHostAlloc(&mut pinned, size_of::<Scratch>(), 0))?;
-            ptr::write_bytes(pinned.cast::<Scratch>(), 0, 1);
-            &*pinned.cast::<Scratch>()
-        };
-        let copies = WordCopies { stream, context: context.clone() };
+        let copies = WordCopies { stream: OwnStream::new(context)?, context: context.clone() };
+        // SAFETY: zeroes are valid words, and a context of our own lives as long as it is held.
+        let scratch = unsafe { Pinned::zeroed(context) }?;
         Ok(Self { sums: Sums::default(), scratch, copies, failure: None })
     }
 
@@ -57,7 +51,7 @@ impl Updater {
 
     fn progress(&mut self) -> Result<()> {
         if self.failure.is_none() {
-            self.failure = self.sums.progress(self.scratch, &mut self.copies).err();
+            self.failure = self.sums.progress(&self.scratch, &mut self.copies).err();
         }
         self.failure.clone().map_or(Ok(()), Err)
     }

@@ -1,6 +1,6 @@
 //! A site's settings for its RDMA network, read as NCCL's own IB transport reads them.
 
-use crate::nccl::buffers::size;
+use crate::base::values::nccl_number;
 
 /// The variables that [`Site::read`] follows.
 pub const VARIABLES: [&str; 6] =
@@ -47,7 +47,7 @@ impl Site {
     ) -> Self {
         // A negative number, which is NCCL's "not set", is none.
         let [gid_index, traffic_class, service_level, partition_index, timeout, retries] =
-            VARIABLES.map(|name| size(value_of(name).as_ref()));
+            VARIABLES.map(|name| nccl_number(value_of(name).as_ref()));
         let class_on = |layer| class.filter(|_| link == layer).map(u64::from);
         // NCCL hands the numbers on unchecked, and the adapter keeps the bits that its fields have.
         Self {

@@ -11,12 +11,11 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
-use putlane_core::base::codec::Writer;
-use putlane_core::base::table::Key;
 use putlane_core::group::rma::Update;
+use putlane_core::memory::import_cache::MappingKey;
 use putlane_core::put::ring::channel::Channel;
 
-use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Order, Orders, START, WAKE, encode};
+use super::protocol::{ASLEEP, AttachReply, FORMAT, HelperOrder, HelperRequest, OrderRing, encode};
 use crate::cuda::memory::allocation::Mapped;
 use crate::cuda::{GpuCopy, Shared, Ticket, driver};
 use crate::host::{Segment, Side};
@@ -34,7 +33,7 @@ type Attached = Result<Mapped>;
 pub struct Helper {
     process: Child,
     socket: FrameSocket,
-    orders: Orders,
+    orders: OrderRing,
     channel: Channel,
     ordered: u32,
     finished: u32,
@@ -63,7 +62,7 @@ impl Helper {
         let mut helper = Self {
             process,
             socket: FrameSocket::new(ours, &FORMAT),
-            orders: Orders { segment, side: Side::Sender },
+            orders: OrderRing { segment, side: Side::Sender },
             channel: Channel::new(0),
             ordered: 0,
             finished: 0,
@@ -72,14 +71,12 @@ impl Helper {
             answers: HashMap::new(),
             requests: 0,
         };
-        helper.tell(START, Some(helper.orders.segment.share()?), |_| ())?;
+        helper.tell(HelperRequest::Start, Some(helper.orders.segment.share()?))?;
         Ok(helper)
     }
 
-    fn tell(&mut self, kind: u8, descriptor: Option<OwnedFd>, body: impl FnOnce(&mut Writer)) -> Result<()> {
-        let mut out = [0; 256];
-        let message = FORMAT.seal(&mut out, |writer| body(writer.put(&[kind])))?;
-        self.socket.send(message, descriptor).map_err(died)
+    fn tell(&mut self, request: HelperRequest, descriptor: Option<OwnedFd>) -> Result<()> {
+        self.socket.send(FORMAT.encode(&request, &mut [0; 256])?, descriptor).map_err(died)
     }
 
     fn read_progress(&mut self) -> Result<()> {
@@ -99,14 +96,8 @@ impl Helper {
     fn read_answers(&mut self) -> Result<()> {
         self.socket.flush().map_err(died)?;
         while let Some(answer) = self.socket.receive().map_err(died)? {
-            let mut body = FORMAT.open(answer.bytes)?;
-            let attached = match body.u8()? {
-                ATTACHED => {
-                    let (key, address) = (Key::from_bits(body.u64()?), body.u64()?);
-                    Ok(Mapped { key, address, device: body.u32().ok().map(|device| device as i32) })
-                }
-                _ => Err(Error::new(ErrorKind::Cuda, body.text()?)),
-            };
+            let reply: AttachReply = FORMAT.decode(answer.bytes)?;
+            let attached = reply.map_err(|reason| Error::new(ErrorKind::Cuda, reason));
             let request = self.unanswered.pop_front().map(|(request, _)| request);
             match (request.and_then(|request| self.answers.get_mut(&request)), attached) {
                 (Some(place), attached) => *place = Some(attached),
@@ -124,10 +115,11 @@ impl Helper {
     /// Asks for memory to be mapped, and returns the request's number.
     pub fn request_attach(&mut self, memory: &Shared) -> Result<u64> {
         let descriptor = memory.descriptor.map(|descriptor| descriptor.try_clone_to_owned()).transpose();
-        self.tell(ATTACH, descriptor.map_err(|cause| Error::system("sharing memory", cause))?, |body| {
-            let origin = memory.origin;
-            body.u64(origin.owner).u64(origin.base).u64(origin.buffer_id).u64(memory.len).blob(memory.key);
-        })?;
+        let descriptor = descriptor.map_err(|cause| Error::system("sharing memory", cause))?;
+        self.tell(
+            HelperRequest::Attach { origin: memory.origin, len: memory.len, key: memory.key },
+            descriptor,
+        )?;
         self.requests += 1;
         self.unanswered.push_back((self.requests, Instant::now() + ANSWER_LIMIT));
         self.answers.insert(self.requests, None);
@@ -151,8 +143,8 @@ impl Helper {
         }
     }
 
-    pub fn detach(&mut self, mapping: Key) {
-        let _ = self.tell(DETACH, None, |body| _ = body.u64(mapping.to_bits()));
+    pub fn detach(&mut self, mapping: MappingKey) {
+        let _ = self.tell(HelperRequest::Detach(mapping), None);
     }
 
     /// The helper keeps all copies in one order. `None` means "not yet".
@@ -160,18 +152,18 @@ impl Helper {
     /// # Safety
     /// Both ranges must stay valid until the copy is done.
     pub unsafe fn start_copy(&mut self, copy: GpuCopy) -> Result<Option<Ticket>> {
-        Ok(self.place(Order::Copy(copy))?.map(Ticket::Numbered))
+        Ok(self.place(HelperOrder::Copy(copy))?.map(Ticket::Numbered))
     }
 
-    /// The same for an update, whose ticket has the number that this returns.
+    /// OrderRing an update, and returns the number of its ticket. `None` means "not yet".
     ///
     /// # Safety
     /// The word must stay valid until the update is done.
     pub unsafe fn update(&mut self, update: Update) -> Result<Option<u32>> {
-        self.place(Order::Update(update))
+        self.place(HelperOrder::Update(update))
     }
 
-    fn place(&mut self, order: Order) -> Result<Option<u32>> {
+    fn place(&mut self, order: HelperOrder) -> Result<Option<u32>> {
         self.read_progress()?;
         if !self.channel.send(&mut self.orders, 0, &encode(order)) {
             return Ok(None);
@@ -180,7 +172,7 @@ impl Helper {
         // Pairs with the helper's fence: either it sees the order, or we see that it sleeps.
         fence(Ordering::SeqCst);
         if self.orders.segment.flag().swap(0, Ordering::Relaxed) == ASLEEP {
-            self.tell(WAKE, None, |_| ())?;
+            self.tell(HelperRequest::Wake, None)?;
         }
         Ok(Some(self.ordered))
     }

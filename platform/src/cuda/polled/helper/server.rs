@@ -5,14 +5,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
-use putlane_core::base::table::Key;
-use putlane_core::memory::import_cache::Origin;
+use putlane_core::gpu::events::QueueKey;
 use putlane_core::put::ring::channel::Channel;
 use rustix::process::getppid;
 
-use super::protocol::{ASLEEP, ATTACH, ATTACHED, DETACH, FORMAT, Order, Orders, REFUSED, decode};
-use crate::cuda::memory::allocation::Mapped;
-use crate::cuda::{Context, Copier, Engine, Shared, Ticket};
+use super::protocol::{ASLEEP, AttachReply, FORMAT, HelperOrder, HelperRequest, OrderRing, decode};
+use crate::cuda::{Context, Engine, Shared, Ticket};
 use crate::host::{Segment, Side};
 use crate::os::socket::{Frame, FrameSocket};
 use crate::{Error, ErrorKind, Result};
@@ -30,12 +28,12 @@ enum Started {
 
 struct Server {
     engine: Engine,
-    queue: Key,
+    queue: QueueKey,
     socket: FrameSocket,
-    orders: Orders,
+    orders: OrderRing,
     channel: Channel,
     /// An order that the engine could not take yet.
-    waiting: Option<Order>,
+    waiting: Option<HelperOrder>,
     in_flight: VecDeque<Started>,
     finished: u32,
     reported: u32,
@@ -59,7 +57,7 @@ impl Server {
             queue: engine.open_queue()?,
             engine,
             socket,
-            orders: Orders { segment: Segment::open(file, 0)?, side: Side::Receiver },
+            orders: OrderRing { segment: Segment::open(file, 0)?, side: Side::Receiver },
             channel: Channel::new(0),
             waiting: None,
             in_flight: VecDeque::with_capacity(MAX_IN_FLIGHT),
@@ -89,7 +87,7 @@ impl Server {
                 }
             }
             self.orders.segment.flag().store(ASLEEP, Ordering::Relaxed);
-            // Pairs with the fence in the client's `start`.
+            // Pairs with the fence in the client's `place`.
             fence(Ordering::SeqCst);
             while !self.copy()? && !self.socket.wait(PARENT_CHECK_PERIOD) && getppid() == parent {}
         }
@@ -110,8 +108,8 @@ impl Server {
             // SAFETY: the parent orders work only within mappings that it keeps attached until that is done.
             let started = unsafe {
                 match order {
-                    Order::Copy(copy) => self.engine.start(self.queue, copy)?.map(Started::Copy),
-                    Order::Update(update) => self.engine.update(update)?.map(Started::Update),
+                    HelperOrder::Copy(copy) => self.engine.start(self.queue, copy)?.map(Started::Copy),
+                    HelperOrder::Update(update) => self.engine.update(update)?.map(Started::Update),
                 }
             };
             let Some(started) = started else {
@@ -139,27 +137,16 @@ impl Server {
     }
 
     fn answer(&mut self, frame: &Frame) -> Result<()> {
-        let mut body = FORMAT.open(frame.bytes)?;
-        match body.u8()? {
-            ATTACH => {
-                let origin = Origin { owner: body.u64()?, base: body.u64()?, buffer_id: body.u64()? };
+        match FORMAT.decode(frame.bytes)? {
+            HelperRequest::Attach { origin, len, key } => {
                 let descriptor = frame.descriptor.as_ref().map(AsFd::as_fd);
-                let attached =
-                    self.engine.attach(&Shared { origin, len: body.u64()?, key: body.blob()?, descriptor });
-                let mut out = [0; 1024];
-                let answer = FORMAT.seal(&mut out, |body| match attached.map(Mapped::here) {
-                    Ok(Mapped { key, address, device }) => {
-                        body.put(&[ATTACHED]).u64(key.to_bits()).u64(address);
-                        if let Some(device) = device {
-                            body.put(&device.to_le_bytes());
-                        }
-                    }
-                    Err(error) => _ = body.put(&[REFUSED]).blob(error.to_string().as_bytes()),
-                })?;
-                self.socket.send(answer, None)?;
+                let attached = self.engine.attach(&Shared { origin, len, key, descriptor });
+                let attached = attached.map_err(|error| error.to_string());
+                let reply: AttachReply = attached.as_ref().copied().map_err(String::as_str);
+                self.socket.send(FORMAT.encode(&reply, &mut [0; 1024])?, None)?;
             }
-            DETACH => self.engine.detach(Key::from_bits(body.u64()?)),
-            _ => {}
+            HelperRequest::Detach(mapping) => self.engine.detach(mapping),
+            HelperRequest::Start | HelperRequest::Wake => {}
         }
         Ok(())
     }
