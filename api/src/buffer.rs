@@ -12,12 +12,12 @@ use putlane_platform::memory;
 use crate::error::Result;
 use crate::process::ProcessBound;
 
-struct Allocation {
+struct OwnedMemory {
     span: Span,
     on_gpu: Option<Arc<GpuBuffer>>,
 }
 
-impl Drop for Allocation {
+impl Drop for OwnedMemory {
     fn drop(&mut self) {
         // SAFETY: the address came from the allocator, and whatever used the memory has held this.
         let _ = unsafe { memory::free(self.span.base) };
@@ -36,7 +36,7 @@ impl Drop for Allocation {
 pub struct Buffer {
     span: Span,
     kind: MemoryKind,
-    allocation: ProcessBound<Allocation>,
+    allocation: ProcessBound<OwnedMemory>,
 }
 
 impl Buffer {
@@ -71,9 +71,9 @@ impl Buffer {
         self.is_in_host().then(|| unsafe { slice::from_raw_parts(self.as_ptr(), self.size()) })
     }
 
-    /// The same, to change them.
+    /// Its bytes to change, if it is host memory.
     pub fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
-        // SAFETY: as in `as_slice`, and a put that reads it holds a shared reference.
+        // SAFETY: the memory is ours and `&mut self` is unique, since a put that reads it holds a shared reference.
         self.is_in_host().then(|| unsafe { slice::from_raw_parts_mut(self.as_ptr(), self.size()) })
     }
 
@@ -94,14 +94,14 @@ impl Buffer {
         self.write_shared(offset, bytes)
     }
 
-    /// As [`Self::write`], for an owner that lends no slice of it.
+    /// Copies `bytes` to `offset`, for an owner that lends no slice of the buffer.
     pub(crate) fn write_shared(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let span = self.part(offset..offset.saturating_add(bytes.len()))?;
         if let Some(on_gpu) = &self.allocation.get("buffer")?.on_gpu {
             return Ok(on_gpu.write(offset, bytes)?);
         }
         let (to, from) = (span.base as *mut u8, bytes.as_ptr());
-        // SAFETY: as in `read`. No slice of the span is lent, so `bytes` lies elsewhere.
+        // SAFETY: the span is ours while `self` lives and as long as `bytes`, which lies elsewhere since no slice is lent.
         unsafe { HostCopy { to, from, len: bytes.len(), stores: Stores::Racing(End::Destination) }.run() };
         Ok(())
     }
@@ -118,7 +118,7 @@ impl Buffer {
 
     fn own(span: Span, kind: MemoryKind) -> Self {
         let on_gpu = memory::gpu_buffer_at(span.base);
-        Self { span, kind, allocation: ProcessBound::new(Allocation { span, on_gpu }) }
+        Self { span, kind, allocation: ProcessBound::new(OwnedMemory { span, on_gpu }) }
     }
 
     fn is_in_host(&self) -> bool {

@@ -1,20 +1,20 @@
-//! Membership of a group.
+//! LeavesOnDrop of a group.
 
 use std::error::Error as StdError;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use putlane_lanes::group as engine;
+use putlane_lanes::group::blocking::{BlockingGroup, Ticket};
 use putlane_platform::{Error as Cause, ErrorKind};
 
 use crate::error::{Result, in_time};
 use crate::process::{self, ProcessBound};
 
 /// The engine's member, which leaves when this is dropped.
-struct Membership(Arc<engine::Group>);
+struct LeavesOnDrop(Arc<BlockingGroup>);
 
-impl Drop for Membership {
+impl Drop for LeavesOnDrop {
     fn drop(&mut self) {
         // The others would otherwise wait in their next collective call for a rank whose work is lost.
         if std::thread::panicking() { self.0.desert() } else { self.0.leave() }
@@ -29,7 +29,7 @@ impl Drop for Membership {
 pub struct Group {
     rank: usize,
     ranks: usize,
-    membership: Arc<ProcessBound<Membership>>,
+    membership: Arc<ProcessBound<LeavesOnDrop>>,
 }
 
 impl Group {
@@ -47,7 +47,7 @@ impl Group {
         Self::join_unless(None, rank, ranks, timeout, allgather)
     }
 
-    /// As [`Self::join`], for a caller that may already know that it cannot. It takes part in the allgather all the
+    /// Joins a group, unless the caller knows an obstacle to that. It takes part in the allgather all the
     /// same, so that all ranks fail together.
     #[doc(hidden)]
     pub fn join_unless(
@@ -65,9 +65,9 @@ impl Group {
         let gather = |ours: &[u8], all: &mut [u8]| {
             allgather(ours, all).map_err(|cause| Cause::new(ErrorKind::Remote, cause))
         };
-        let joined = engine::Group::join(runtime, rank, ranks, timeout, gather)?;
+        let joined = BlockingGroup::join(runtime, rank, ranks, timeout, gather)?;
         process::enlist(&joined);
-        Ok(Self { rank, ranks, membership: Arc::new(ProcessBound::new(Membership(joined))) })
+        Ok(Self { rank, ranks, membership: Arc::new(ProcessBound::new(LeavesOnDrop(joined))) })
     }
 
     /// This member's rank.
@@ -84,13 +84,13 @@ impl Group {
     ///
     /// The end of a group releases its waits on streams, so ask this before trusting what a stream has produced.
     pub fn status(&self) -> Result<()> {
-        Ok(self.engine()?.status()?)
+        Ok(self.engine()?.member.status()?)
     }
 
     /// Ends the group on every rank, without any rank's help. Calls that are waiting on other threads return an error.
     pub fn abort(&self) -> Result<()> {
-        self.engine()?
-            .fail(Cause::new(ErrorKind::Usage, format_args!("rank {} aborted the group", self.rank)));
+        let cause = Cause::new(ErrorKind::Usage, format_args!("rank {} aborted the group", self.rank));
+        self.engine()?.member.fail(cause);
         Ok(())
     }
 
@@ -102,7 +102,7 @@ impl Group {
 
     /// Waits until the put or get with this ticket, from [`Target::try_put_raw`](crate::Target::try_put_raw) or
     /// [`Target::try_get_raw`](crate::Target::try_get_raw), has landed. With a limit of zero it only looks.
-    pub fn wait_for(&self, ticket: engine::Ticket, limit: Duration) -> Result<()> {
+    pub fn wait_for(&self, ticket: Ticket, limit: Duration) -> Result<()> {
         in_time(self.engine()?.wait_for(ticket, limit))
     }
 
@@ -126,7 +126,7 @@ impl Group {
     }
 
     #[inline]
-    pub(crate) fn engine(&self) -> Result<&Arc<engine::Group>> {
+    pub(crate) fn engine(&self) -> Result<&Arc<BlockingGroup>> {
         Ok(&self.membership.get("group")?.0)
     }
 }

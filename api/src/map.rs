@@ -3,7 +3,7 @@
 use std::fmt;
 
 use putlane_core::memory::region::Span;
-use putlane_lanes::group::{self as engine, HANDLE_BYTES};
+use putlane_lanes::group::blocking::{self as engine, HANDLE_BYTES};
 
 use crate::buffer::{Buffer, owned};
 use crate::error::{Error, Result};
@@ -51,19 +51,19 @@ impl Map {
         Ok(map)
     }
 
-    /// As [`Self::new`], with host or GPU memory that the caller keeps.
+    /// Maps host or GPU memory that the caller keeps, for export.
     ///
     /// # Safety
     /// The memory must stay allocated until the map has been dropped and no put of this process is writing it. No
     /// reference into it may be alive while a peer may write there.
     pub unsafe fn new_raw(group: &Group, memory: *mut u8, len: usize) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory allocated until the map has been dropped.
         let map =
             unsafe { engine::Map::new(group.engine()?, Span { base: memory as u64, len: len as u64 }) }?;
         Ok(Self { map: ProcessBound::new(map), buffer: None, group: group.clone() })
     }
 
-    /// Its group.
+    /// The group that it belongs to.
     pub fn group(&self) -> &Group {
         &self.group
     }
@@ -83,7 +83,7 @@ impl Map {
         owned(self.buffer.as_ref())?.write_shared(offset, bytes)
     }
 
-    /// Ends it now, as dropping it would.
+    /// Ends the map now, as dropping it would.
     pub fn revoke(&self) -> Result<()> {
         self.map.get("map")?.revoke();
         Ok(())
@@ -101,7 +101,7 @@ impl fmt::Debug for Map {
 
 /// A map of any member's, this one's included.
 pub struct Import {
-    import: ProcessBound<engine::Import>,
+    import: ProcessBound<engine::ImportedMap>,
     group: Group,
 }
 
@@ -111,11 +111,11 @@ impl Import {
     /// To map a peer's GPU memory, this thread needs a current CUDA context or the group some GPU memory of this
     /// rank's. Otherwise the puts are relayed.
     pub fn new(group: &Group, handle: &Handle) -> Result<Self> {
-        let import = engine::Import::new(group.engine()?, &handle.0)?.ok_or(Error::TimedOut)?;
+        let import = engine::ImportedMap::new(group.engine()?, &handle.0)?.ok_or(Error::TimedOut)?;
         Ok(Self { import: ProcessBound::new(import), group: group.clone() })
     }
 
-    /// Its group.
+    /// The group that it belongs to.
     pub fn group(&self) -> &Group {
         &self.group
     }
@@ -124,7 +124,7 @@ impl Import {
     #[inline]
     pub fn target(&self) -> Result<Target<'_>> {
         let import = self.import.get("map")?;
-        Ok(Target { group: import.group(), target: import.target() })
+        Ok(Target { group: &import.group, target: &import.target })
     }
 }
 

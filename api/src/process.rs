@@ -4,19 +4,20 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once, Weak};
 
-use putlane_lanes::group::Group;
+use putlane_lanes::group::blocking::BlockingGroup;
 use putlane_lanes::{Profile, Runtime};
 use putlane_platform::{Error, Result, boundary, lock};
 
 /// How many forks lie between this process and the one that first used us.
 static FORKS: AtomicU32 = AtomicU32::new(0);
-static SHARED: Mutex<Shared> = Mutex::new(Shared { forks: 0, runtime: Weak::new(), groups: Vec::new() });
+static SHARED: Mutex<ProcessGroups> =
+    Mutex::new(ProcessGroups { forks: 0, runtime: Weak::new(), groups: Vec::new() });
 
-struct Shared {
-    /// Whose they are.
+struct ProcessGroups {
+    /// The count of forks in the process that made them.
     forks: u32,
     runtime: Weak<Runtime>,
-    groups: Vec<Weak<Group>>,
+    groups: Vec<Weak<BlockingGroup>>,
 }
 
 /// A value that only the process which made it may use or drop. A forked child has neither its parent's threads nor
@@ -31,7 +32,7 @@ impl<T> ProcessBound<T> {
         Self { forks: forks(), value: ManuallyDrop::new(value) }
     }
 
-    /// `name` is what the error calls it.
+    /// The value, unless this process is a forked child. `name` is what the error calls it.
     #[inline]
     pub fn get(&self, name: &str) -> Result<&T> {
         if self.forks == FORKS.load(Relaxed) {
@@ -44,7 +45,7 @@ impl<T> ProcessBound<T> {
 impl<T> Drop for ProcessBound<T> {
     fn drop(&mut self) {
         if self.forks == FORKS.load(Relaxed) {
-            // SAFETY: it is not used again.
+            // SAFETY: this is the value's only drop, and nothing uses it afterwards.
             unsafe { ManuallyDrop::drop(&mut self.value) };
         }
     }
@@ -54,7 +55,7 @@ impl<T> Drop for ProcessBound<T> {
 pub fn runtime() -> Result<Arc<Runtime>> {
     let (forks, mut shared) = (forks(), lock(&SHARED));
     if shared.forks != forks {
-        *shared = Shared { forks, runtime: Weak::new(), groups: Vec::new() };
+        *shared = ProcessGroups { forks, runtime: Weak::new(), groups: Vec::new() };
     }
     // A stream may be waiting for a relayed put, so those copies must not come from the caller's context.
     let runtime = shared.runtime.upgrade().map_or_else(|| Runtime::start(Profile::default()), Ok)?;
@@ -63,7 +64,7 @@ pub fn runtime() -> Result<Arc<Runtime>> {
 }
 
 /// Has a group's thread stopped at exit.
-pub fn enlist(group: &Arc<Group>) {
+pub fn enlist(group: &Arc<BlockingGroup>) {
     let mut shared = lock(&SHARED);
     shared.groups.retain(|group| group.strong_count() > 0);
     shared.groups.push(Arc::downgrade(group));
@@ -89,7 +90,7 @@ extern "C" fn stop_threads() {
         let Some(shared) = SHARED.try_lock().ok().filter(|shared| shared.forks == FORKS.load(Relaxed)) else {
             return Ok(());
         };
-        shared.groups.iter().filter_map(Weak::upgrade).for_each(|group| group.stop_thread());
+        shared.groups.iter().filter_map(Weak::upgrade).for_each(|group| group.member.stop_thread());
         if let Some(runtime) = shared.runtime.upgrade() {
             runtime.stop_janitor();
         }

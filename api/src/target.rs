@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use putlane_core::base::lanes::LaneId;
-use putlane_core::group::rma::{Put, Signal};
+use putlane_core::group::rma::{Effect, Put, Signal};
 use putlane_core::memory::region::{MemoryKind, Span};
-use putlane_lanes::group::{self as engine, Effect, Stream, Ticket};
+use putlane_lanes::group::blocking::{self as engine, BlockingGroup, Manner, Ticket};
+use putlane_platform::cuda::ordered::Stream;
 use putlane_platform::{Error as Cause, ErrorKind};
 
 use crate::buffer::Buffer;
-use crate::error::{Error, Result, in_time};
+use crate::error::{Error, Result};
 use crate::process::ProcessBound;
 
 /// One rank's part of a window, or an imported map.
@@ -21,7 +22,7 @@ use crate::process::ProcessBound;
 /// It is a `u64` at a multiple of 8, outside the data. A get sees the puts that are known to have landed.
 #[derive(Clone, Copy)]
 pub struct Target<'a> {
-    pub(crate) group: &'a Arc<engine::Group>,
+    pub(crate) group: &'a Arc<BlockingGroup>,
     pub(crate) target: &'a engine::Target,
 }
 
@@ -32,7 +33,7 @@ pub struct RawPut {
     pub offset: usize,
     /// Host memory, or for a target in GPU memory either kind.
     pub source: *const u8,
-    /// It may be 0.
+    /// The length of the data, which may be 0.
     pub len: usize,
     /// What follows the data.
     pub signal: Option<Signal>,
@@ -48,17 +49,17 @@ impl RawPut {
 impl Target<'_> {
     /// Its size in bytes.
     pub fn size(&self) -> usize {
-        self.target.size() as usize
+        self.target.memory.size as usize
     }
 
     /// The lane that puts take.
     pub fn lane(&self) -> LaneId {
-        self.target.lane()
+        self.target.memory.lane
     }
 
     /// Its start as this process maps it, which kernels may use if it is GPU memory. `None` where puts are relayed.
     pub fn as_ptr(&self) -> Option<*mut u8> {
-        self.target.address().map(|address| address as *mut u8)
+        self.target.memory.address.map(|address| address as *mut u8)
     }
 
     /// Copies `source` to `offset`, and returns once it has been read.
@@ -69,7 +70,7 @@ impl Target<'_> {
         self.put_borrowed(offset, source, signal, Effect::Store)
     }
 
-    /// As [`Self::put`], with a signal that adds its value to the word. Any number of ranks may add to one word, and
+    /// Makes a [`put`](Self::put) whose signal adds its value to the word. Any number of ranks may add to one word, and
     /// the sum wraps. In GPU memory, nothing else may write the word while an addition is on its way.
     ///
     /// ```
@@ -102,11 +103,10 @@ impl Target<'_> {
         // SAFETY: the source is borrowed until it has been read, or until `finish` has made sure that it will not be.
         unsafe {
             if self.target.reads_at_once(&put.describe()) {
-                return self.start(put, effect, None);
+                return self.start(put, effect, Manner::Waiting).map(drop);
             }
-            let (described, limit) = ((put.describe(), effect), self.group.timeout());
-            let ticket = self.group.put_with_ticket(self.target, described, put.source as u64, limit);
-            finish(self.group, ticket.inspect_err(|_| settle(self.group))?.ok_or(Error::TimedOut)?)
+            let ticket = self.start(put, effect, Manner::Ticketed(self.group.member.timeout));
+            finish(self.group, ticket.inspect_err(|_| settle(self.group))?)
         }
     }
 
@@ -116,32 +116,32 @@ impl Target<'_> {
         unsafe { self.get_raw(offset, destination.as_mut_ptr(), destination.len()) }
     }
 
-    /// As [`Self::get`], into host memory, or from a target in GPU memory into either kind. Whatever the result, the
-    /// destination is not written afterwards.
+    /// Copies `len` bytes from `offset` into host memory, or from a target in GPU memory into either kind. If they do not
+    /// come in the group's time, the group ends. Whatever the result, the destination is not written afterwards.
     ///
     /// # Safety
     /// The destination must be writable, and by the CPU if the target is host memory.
     pub unsafe fn get_raw(&self, offset: usize, destination: *mut u8, len: usize) -> Result<()> {
-        // SAFETY: the caller's promise, and `finish` returns only once nothing more is written.
-        finish(self.group, unsafe { self.start_get(offset, destination, len, self.group.timeout()) }?)
+        // SAFETY: the caller's destination is writable during the call, and `finish` returns only once nothing more is written.
+        finish(self.group, unsafe { self.start_get(offset, destination, len, self.group.member.timeout) }?)
     }
 
-    /// As [`Self::get_raw`], without waiting for any peer. [`Error::TimedOut`] means that there is no room for the get
+    /// Starts a [`get_raw`](Self::get_raw), without waiting for any peer. [`Error::TimedOut`] means that there is no room for the get
     /// yet. [`Group::wait_for`](crate::Group::wait_for) takes the ticket.
     ///
     /// # Safety
-    /// As there, and the destination must stay so until the ticket has been waited for, a flush has ended, or the
-    /// group has been left.
+    /// The destination must be writable, and by the CPU if the target is host memory. It must stay so until the ticket
+    /// has been waited for, a flush has ended, or the group has been left.
     pub unsafe fn try_get_raw(&self, offset: usize, destination: *mut u8, len: usize) -> Result<Ticket> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the destination writable until the get has ended or the group has been left.
         unsafe { self.start_get(offset, destination, len, Duration::ZERO) }
     }
 
     /// # Safety
-    /// As [`Self::try_get_raw`].
+    /// The destination must be as [`Self::try_get_raw`] asks.
     unsafe fn start_get(&self, offset: usize, to: *mut u8, len: usize, limit: Duration) -> Result<Ticket> {
         let destination = Span { base: to as u64, len: len as u64 };
-        // SAFETY: the caller's promise, and the target is that group's.
+        // SAFETY: the target is that group's, and the caller keeps the destination until the get has ended.
         let ticket = unsafe { self.group.get(self.target, offset as u64, destination, limit) };
         ticket.inspect_err(|_| settle(self.group))?.ok_or(Error::TimedOut)
     }
@@ -169,7 +169,7 @@ impl Target<'_> {
         signal: Option<Signal>,
     ) -> Result<PendingPut> {
         let span = source.part(part)?;
-        if (source.kind(), self.target.kind()) == (MemoryKind::Gpu, MemoryKind::Host) {
+        if (source.kind(), self.target.memory.kind) == (MemoryKind::Gpu, MemoryKind::Host) {
             return Err(Cause::argument("a put into host memory needs a source in host memory").into());
         }
         let put = RawPut { offset, source: span.base as *const u8, len: span.len as usize, signal };
@@ -186,35 +186,27 @@ impl Target<'_> {
     /// must be able to read it if the target is host memory.
     #[inline]
     pub unsafe fn put_raw(&self, put: RawPut) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.start(put, Effect::Store, None) }
+        // SAFETY: the caller keeps the source readable until the put has landed or the group has been left.
+        unsafe { self.start(put, Effect::Store, Manner::Waiting) }.map(drop)
     }
 
-    /// As [`Self::put_raw`], with a signal that adds as in [`Self::put_add`].
+    /// Starts a put whose signal adds, as that of [`Self::put_add`] does. It waits only while the queue to the target is full.
     ///
     /// # Safety
-    /// As [`Self::put_raw`].
+    /// The source must be as [`Self::put_raw`] asks.
     #[inline]
     pub unsafe fn put_add_raw(&self, put: RawPut) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.start(put, Effect::Add, None) }
+        // SAFETY: the caller keeps the source readable until the put has landed or the group has been left.
+        unsafe { self.start(put, Effect::Add, Manner::Waiting) }.map(drop)
     }
 
-    /// As [`Self::put_raw`], without waiting for any peer. [`Group::wait_for`](crate::Group::wait_for) takes the ticket.
+    /// Starts a put without waiting for any peer. [`Group::wait_for`](crate::Group::wait_for) takes the ticket.
     ///
     /// # Safety
-    /// As [`Self::put_raw`]. The source is also free once the ticket has been waited for.
+    /// The source must be as [`Self::put_raw`] asks. It is also free once the ticket has been waited for.
     pub unsafe fn try_put_raw(&self, put: RawPut) -> Result<Ticket> {
-        // SAFETY: the caller's promise, and the target is that group's.
-        unsafe {
-            self.group.put_with_ticket(
-                self.target,
-                (put.describe(), Effect::Store),
-                put.source as u64,
-                Duration::ZERO,
-            )
-        }?
-        .ok_or(Error::TimedOut)
+        // SAFETY: the caller keeps the source readable until the put has landed or the group has been left.
+        unsafe { self.start(put, Effect::Store, Manner::Ticketed(Duration::ZERO)) }
     }
 
     /// A put from GPU memory into GPU memory, in the order of a CUDA stream. The source is read after the stream's
@@ -224,26 +216,28 @@ impl Target<'_> {
     /// The stream must be a live one of the context of the window's memory, or NULL. The source and the target must
     /// stay until it has passed the put.
     pub unsafe fn put_on_stream(&self, put: RawPut, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.start(put, Effect::Store, Some(stream)) }
+        // SAFETY: the caller's stream is live, and the source and the target stay until it has passed the put.
+        unsafe { self.start(put, Effect::Store, Manner::OnStream(stream)) }.map(drop)
     }
 
-    /// As [`Self::put_on_stream`], with a signal that adds as in [`Self::put_add`]. A graph can capture it only in a
-    /// window whose parts all lie on one GPU or are joined by NVLink.
+    /// A put in the order of a CUDA stream, whose signal adds as that of [`Self::put_add`] does. A graph can capture it
+    /// only in a window whose parts all lie on one GPU or are joined by NVLink.
     ///
     /// # Safety
-    /// As [`Self::put_on_stream`].
+    /// The stream, the source and the target must be as [`Self::put_on_stream`] asks.
     pub unsafe fn put_add_on_stream(&self, put: RawPut, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.start(put, Effect::Add, Some(stream)) }
+        // SAFETY: the caller's stream is live, and the source and the target stay until it has passed the put.
+        unsafe { self.start(put, Effect::Add, Manner::OnStream(stream)) }.map(drop)
     }
 
     /// # Safety
-    /// As [`Self::put_raw`], or with a stream as [`Self::put_on_stream`].
+    /// The source must be as [`Self::put_raw`] asks, and a stream as [`Self::put_on_stream`] does.
     #[inline]
-    unsafe fn start(&self, put: RawPut, effect: Effect, stream: Option<Stream>) -> Result<()> {
-        // SAFETY: the caller's promise, and the target is that group's.
-        in_time(unsafe { self.group.put(self.target, (put.describe(), effect), put.source as u64, stream) })
+    unsafe fn start(&self, put: RawPut, effect: Effect, manner: Manner) -> Result<Ticket> {
+        // SAFETY: the target is that group's, and the caller answers for the source and the stream.
+        let ticket =
+            unsafe { self.group.put(self.target, (put.describe(), effect), put.source as u64, manner) };
+        ticket?.ok_or(Error::TimedOut)
     }
 
     /// Whether such a put is a copy by the CPU that is over in a moment.
@@ -258,7 +252,7 @@ impl fmt::Debug for Target<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Target");
         fields
-            .field("rank", &self.target.rank())
+            .field("rank", &self.target.memory.rank)
             .field("size", &self.size())
             .field("lane", &self.lane())
             .finish()
@@ -268,7 +262,7 @@ impl fmt::Debug for Target<'_> {
 /// A put that may not have landed yet. It keeps its source, and dropping it waits as [`Self::wait`] does.
 #[must_use = "dropping it waits for the put"]
 pub struct PendingPut {
-    group: ProcessBound<Arc<engine::Group>>,
+    group: ProcessBound<Arc<BlockingGroup>>,
     ticket: Ticket,
     /// `None` once it has been waited for.
     source: Option<Arc<Buffer>>,
@@ -305,20 +299,20 @@ impl fmt::Debug for PendingPut {
 }
 
 /// Waits for a put or a get. Whatever the result, the caller's memory is not used afterwards.
-fn finish(group: &engine::Group, ticket: Ticket) -> Result<()> {
-    let cause = match group.wait_for(ticket, group.timeout()) {
+fn finish(group: &BlockingGroup, ticket: Ticket) -> Result<()> {
+    let cause = match group.wait_for(ticket, group.member.timeout) {
         Ok(true) => return Ok(()),
         Ok(false) => Cause::new(ErrorKind::Remote, "a put or a get did not end in the group's time"),
         Err(cause) => cause,
     };
-    let cause = group.fail(cause);
+    let cause = group.member.fail(cause);
     settle(group);
     Err(cause.into())
 }
 
 /// After a failure the GPU may still be using the caller's memory.
-fn settle(group: &engine::Group) {
-    if group.status().is_err() {
+fn settle(group: &BlockingGroup) {
+    if group.member.status().is_err() {
         group.settle_gpu();
     }
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use putlane_core::group::rma::Signal;
 use putlane_core::memory::region::Span;
-use putlane_lanes::group::{self as engine, Stream};
+use putlane_lanes::group::blocking as engine;
+use putlane_platform::cuda::ordered::Stream;
 
 use crate::buffer::{Buffer, owned};
 use crate::error::{Result, in_time};
@@ -37,13 +38,14 @@ impl Window {
         Ok(window)
     }
 
-    /// As [`Self::register`], with host or GPU memory at a multiple of 8 that the caller keeps.
+    /// Makes host or GPU memory that the caller keeps, at a multiple of 8, this rank's part of a new window. Collective.
+    /// [`Self::register`] has the rules.
     ///
     /// # Safety
     /// The memory must stay allocated until the window has been dropped, and no reference into it may be alive while
     /// a peer may write there.
     pub unsafe fn register_raw(group: &Group, memory: *mut u8, len: usize) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory allocated until the window has been dropped.
         let window = unsafe {
             engine::Window::register(group.engine()?, Span { base: memory as u64, len: len as u64 })
         }?;
@@ -57,13 +59,13 @@ impl Window {
         self.deregister_shared(limit)
     }
 
-    /// As [`Self::deregister`], for a caller that cannot prove that it has the only reference.
+    /// Deregisters the window, for a caller that cannot prove that it has the only reference.
     #[doc(hidden)]
     pub fn deregister_shared(&self, limit: Duration) -> Result<()> {
         Ok(self.engine()?.deregister(limit)?)
     }
 
-    /// Its group.
+    /// The group that it belongs to.
     pub fn group(&self) -> &Group {
         &self.group
     }
@@ -106,7 +108,7 @@ impl Window {
     /// The stream must be a live one of the context of the window's memory, or NULL, and must pass the wait before the
     /// window ends.
     pub unsafe fn wait_on_stream(&self, signal: Signal, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller's stream is live, and passes the wait before the window ends.
         Ok(unsafe { self.engine()?.wait_on_stream(signal, stream) }?)
     }
 

@@ -11,7 +11,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Result, ensure};
 use putlane_core::base::values::{BufferPlace, nccl_number};
 use putlane_platform::devices::{self, Device, Port};
-use putlane_platform::settings::{self, JobSettings, Settings, variable};
+use putlane_platform::settings::{self, Settings, variable};
 
 use crate::launcher::Task;
 use crate::probe::{Question, ask};
@@ -126,7 +126,7 @@ fn nccl_variables(options: &Options, devices: &[Device]) -> Result<Variables> {
     // NCCL's own rule keeps GPUDirect off an adapter that lies far from the GPU, where it is slow or fails.
     let has_placed_adapter =
         devices.iter().any(|device| matches!(device.port, Port::Rdma { pci_path: Some(_), .. }));
-    let wants_gpu_buffers = !options.host && JobSettings::from_env()?.buffers == BufferPlace::Gpu;
+    let wants_gpu_buffers = !options.host && Settings::from_env()?.buffers == BufferPlace::Gpu;
     if options.gpu || (wants_gpu_buffers && !has_placed_adapter) {
         variables.push(("NCCL_NET_GDR_LEVEL", "SYS".into()));
     }
@@ -146,7 +146,7 @@ fn nccl_variables(options: &Options, devices: &[Device]) -> Result<Variables> {
 
 /// Of a launcher's tasks, only the first says it.
 fn say_unmeasured() -> Result<()> {
-    if !JobSettings::from_env()?.quiet && Task::find().is_none_or(|task| task.rank == 0) {
+    if !Settings::from_env()?.quiet && Task::find().is_none_or(|task| task.rank == 0) {
         eprintln!("putlane: {UNMEASURED}; {COMPARE}");
     }
     Ok(())

@@ -10,8 +10,7 @@ use std::{ptr, slice};
 use nccl_sys::Status;
 use nccl_sys::net::{OPTIONAL_RECV_COMPLETION, Opaque};
 use putlane_core::Error as CoreError;
-use putlane_core::base::table::Key;
-use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, RegistrationKey, Span};
 use putlane_core::put::ring::MAX_GROUP;
 use putlane_lanes::{Message, ReceiveConnection, SendConnection};
 use putlane_platform::boundary::{null, required};
@@ -36,7 +35,7 @@ pub enum End {
 impl End {
     /// # Safety
     /// The memory must be of this kind, and stay valid until it is deregistered or the connection is dropped.
-    pub unsafe fn register(&self, span: Span, kind: MemoryKind) -> Result<Key> {
+    pub unsafe fn register(&self, span: Span, kind: MemoryKind) -> Result<RegistrationKey> {
         // SAFETY: the caller's promise is the one that both ask for.
         unsafe {
             match self {
@@ -46,7 +45,7 @@ impl End {
         }
     }
 
-    pub fn deregister(&self, region: Key) -> Result<()> {
+    pub fn deregister(&self, region: RegistrationKey) -> Result<()> {
         match self {
             Self::Send(connection) => connection.deregister(region),
             Self::Receive(connection) => connection.deregister(region),
@@ -91,7 +90,7 @@ pub struct Comm {
     pub end: End,
     pub guard: Guard,
     /// The regions that NCCL was given no handle for, and which are found by their addresses.
-    pub unnamed: Mutex<Vec<(Span, Key)>>,
+    pub unnamed: Mutex<Vec<(Span, RegistrationKey)>>,
     requests: [Request; MAX_REQUESTS],
     next_request: AtomicUsize,
     has_sent: Once,

@@ -8,7 +8,6 @@ use nccl_sys::Logger;
 use putlane_core::Error as CoreError;
 use putlane_core::base::counted::Counted;
 use putlane_core::base::lanes::LaneId;
-use putlane_core::base::table::Key;
 use putlane_lanes::{CopyContext, Profile, Reader, Runtime};
 use putlane_platform::log::{self, Topic};
 use putlane_platform::settings::{self, names_our_network};
@@ -19,7 +18,12 @@ use crate::environment::{BUFFER_SIZES, Environment};
 use crate::{encryption, logger};
 
 static RUNTIME: Counted<Arc<Runtime>> = Counted::new();
-static CONTEXTS: LazyLock<Mutex<GrowingTable<Key, Arc<Context>>>> = LazyLock::new(Mutex::default);
+putlane_core::key! {
+    /// What NCCL's context pointer stands for.
+    pub struct ContextKey;
+}
+
+static CONTEXTS: LazyLock<Mutex<GrowingTable<ContextKey, Arc<Context>>>> = LazyLock::new(Mutex::default);
 
 thread_local! {
     /// NCCL names no context when it asks for properties, but it asks on the thread that has just opened one.
@@ -40,7 +44,7 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn open(owner: Owner) -> Result<Key> {
+    pub fn open(owner: Owner) -> Result<ContextKey> {
         let runtime = RUNTIME.acquire(|| std::thread::sleep(Duration::from_millis(1)), start_runtime)?;
         encryption::keep_private(&runtime, logger::installed());
         let context = Arc::new(Self { owner });
@@ -52,11 +56,11 @@ impl Context {
         Ok(opened?)
     }
 
-    pub fn get(key: Key) -> Result<Arc<Self>> {
+    pub fn get(key: ContextKey) -> Result<Arc<Self>> {
         Ok(lock(&CONTEXTS).get(key).ok_or(CoreError::Stale("context"))?.clone())
     }
 
-    pub fn close(key: Key) -> Result<()> {
+    pub fn close(key: ContextKey) -> Result<()> {
         lock(&CONTEXTS).remove(key).ok_or(CoreError::Stale("context"))?;
         Ok(RUNTIME.release(drop)?)
     }
@@ -121,7 +125,7 @@ fn start_runtime() -> Result<Arc<Runtime>> {
     let polled_up_to = BUFFER_SIZES.longest_ll_message();
     let profile = Profile { polled_up_to, reader: Reader::Gpu, context: CopyContext::Own };
     let runtime = Runtime::start(profile)?;
-    log::give_notices(LaneId::ALL.iter().filter(|_| runtime.job.quiet).map(|&lane| Topic::Lane(lane)));
+    log::give_notices(LaneId::ALL.iter().filter(|_| runtime.settings.quiet).map(|&lane| Topic::Lane(lane)));
     let names: Vec<&str> = runtime.devices.iter().map(|device| device.name.as_str()).collect();
     log::info(format_args!("version {} on {}", env!("CARGO_PKG_VERSION"), names.join(", ")));
     Ok(runtime)

@@ -39,7 +39,7 @@ enum Evidence {
 /// Closes the runtime's network lanes if the NCCL with this logger is, or may be, encrypting.
 pub fn keep_private(runtime: &Runtime, logger: Logger) {
     let is_too_old = environment::release(logger).is_some_and(|release| release < FIRST_RELEASE);
-    if runtime.job.encrypt.is_some() || logger.is_none() || is_too_old {
+    if runtime.settings.encrypt.is_some() || logger.is_none() || is_too_old {
         return;
     }
     match NcclFile::of(logger).map_or(Evidence::Hidden, evidence) {

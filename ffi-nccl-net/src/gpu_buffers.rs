@@ -25,7 +25,9 @@ static HAVE_FAILED: AtomicBool = AtomicBool::new(false);
 
 /// Whether the user wants them even where they are copied.
 fn are_wanted(runtime: &Runtime) -> bool {
-    runtime.job.buffers == BufferPlace::Gpu && runtime.settings.lanes.has_gpu() && !HAVE_FAILED.load(Relaxed)
+    runtime.settings.buffers == BufferPlace::Gpu
+        && runtime.settings.lanes.has_gpu()
+        && !HAVE_FAILED.load(Relaxed)
 }
 
 /// The kind of buffer that a connection which is made now is likely to stage.
@@ -36,7 +38,8 @@ pub fn expected(runtime: &Runtime) -> MemoryKind {
 /// How a device would read and write them itself, if the settings allow that and it can.
 pub fn gpudirect(runtime: &Runtime, device: &Device) -> Option<GpuRoute> {
     let lanes = runtime.settings.lanes;
-    let is_allowed = runtime.job.buffers != BufferPlace::Host && lanes.has_gpu() && lanes.has(LaneId::Ucx);
+    let is_allowed =
+        runtime.settings.buffers != BufferPlace::Host && lanes.has_gpu() && lanes.has(LaneId::Ucx);
     if !is_allowed || !matches!(device.port, Port::Rdma { .. }) {
         return None;
     }
@@ -61,7 +64,7 @@ pub fn notice_missing_gpudirect() {
 /// Whether a device is offered them. A caller that is not NCCL need have no CUDA context yet, so nothing is prepared
 /// for it.
 pub fn are_offered(runtime: &Runtime, is_nccl: bool, has_path: bool, gpudirect: Option<GpuRoute>) -> bool {
-    if runtime.job.buffers != BufferPlace::Gpu {
+    if runtime.settings.buffers != BufferPlace::Gpu {
         return gpudirect.is_some();
     }
     // NCCL takes them unasked from a device with a PCI path close to the GPU. Between machines, copied ones are slower

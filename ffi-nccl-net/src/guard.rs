@@ -6,9 +6,8 @@
 
 use std::sync::Mutex;
 
-use putlane_core::base::table::Key;
 use putlane_core::base::values::is_on_for_nccl;
-use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, RegistrationKey, Span};
 use putlane_core::nccl::buffers::{Owner, ProtocolBuffers, SendBuffers};
 use putlane_lanes::{Message, Runtime};
 use putlane_platform::devices::has_rdma;
@@ -67,7 +66,7 @@ impl Guard {
         }
     }
 
-    pub fn admit_registration(&self, span: Span, region: Key) -> Result<()> {
+    pub fn admit_registration(&self, span: Span, region: RegistrationKey) -> Result<()> {
         let mut buffers = lock(&self.buffers);
         buffers.note(span, region);
         match &self.objection {

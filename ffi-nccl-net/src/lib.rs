@@ -30,7 +30,7 @@ use std::ffi::c_int;
 
 use nccl_sys::Status;
 use nccl_sys::net::{Name, Opaque};
-use putlane_core::base::table::Key;
+use putlane_core::base::table::TableKey;
 use putlane_platform::{Error, ErrorKind, Result, boundary};
 
 /// What `NCCL_NET` is matched against.
@@ -53,7 +53,7 @@ fn status_of(kind: ErrorKind) -> Status {
     }
 }
 
-/// Adds what to do about an error that ends the job. One of usage names its own cure.
+/// Adds what to do about an error that ends the job. One of usage names its own remedy.
 #[cold]
 fn with_advice(error: Error) -> Error {
     let advice = match error.kind {
@@ -65,12 +65,12 @@ fn with_advice(error: Error) -> Error {
     Error::new(error.kind, format_args!("{error}. {advice}"))
 }
 
-fn to_pointer(key: Key) -> Opaque {
+fn to_pointer(key: impl TableKey) -> Opaque {
     key.to_bits() as Opaque
 }
 
-fn to_key(pointer: Opaque) -> Key {
-    Key::from_bits(pointer as u64)
+fn to_key<K: TableKey>(pointer: Opaque) -> K {
+    K::from_bits(pointer as u64)
 }
 
 fn device_index(device: c_int) -> Result<usize> {

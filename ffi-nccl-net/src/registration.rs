@@ -8,8 +8,7 @@ use std::ffi::c_int;
 
 use nccl_sys::Status;
 use nccl_sys::net::{Opaque, PTR_CUDA, PTR_HOST};
-use putlane_core::base::table::Key;
-use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, RegistrationKey, Span};
 use putlane_core::nccl::buffers::Owner;
 use putlane_platform::{Error, Result, lock};
 
@@ -45,7 +44,7 @@ pub unsafe extern "C" fn reg_mr(
     })
 }
 
-fn admit(comm: &Comm, span: Span, kind: MemoryKind, region: Key) -> Result<Key> {
+fn admit(comm: &Comm, span: Span, kind: MemoryKind, region: RegistrationKey) -> Result<RegistrationKey> {
     if let Err(error) = comm.guard.admit_registration(span, region) {
         comm.end.abort(&error);
         comm.end.deregister(region)?;
@@ -59,7 +58,7 @@ fn admit(comm: &Comm, span: Span, kind: MemoryKind, region: Key) -> Result<Key> 
 }
 
 /// NCCL offers the program's buffer again at each use, so a region replaces those that it overlaps.
-fn keep_unnamed(comm: &Comm, span: Span, region: Key) -> Result<()> {
+fn keep_unnamed(comm: &Comm, span: Span, region: RegistrationKey) -> Result<()> {
     release_unnamed(comm, |old| old.overlaps(span))?;
     lock(&comm.unnamed).push((span, region));
     Ok(())

@@ -8,7 +8,7 @@ use nccl_sys::net::{CommConfig, HANDLE_BYTES, Opaque};
 use nccl_sys::{Logger, Status};
 use putlane_core::Error as CoreError;
 use putlane_core::base::lanes::LaneId;
-use putlane_core::base::table::Key;
+use putlane_core::base::table::TableKey;
 use putlane_core::link::control::Invitation;
 use putlane_core::nccl::terms::Terms;
 use putlane_lanes::{Connector, Listener};
@@ -17,7 +17,7 @@ use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result, lock};
 
 use crate::comm::{Comm, End};
-use crate::context::{Context, Owner, runtime};
+use crate::context::{Context, ContextKey, Owner, runtime};
 use crate::environment::Environment;
 use crate::guard::Guard;
 use crate::{cleared, entry, fused, gpu_buffers, logger, to_key, to_pointer};
@@ -27,6 +27,11 @@ const ATTEMPT_AT: usize = HANDLE_BYTES - 8;
 /// The part of the handle that is left for the listener's terms.
 const TERMS: Range<usize> = Invitation::BYTES..ATTEMPT_AT;
 const _: () = assert!(TERMS.start + Terms::BYTES <= TERMS.end);
+
+putlane_core::key! {
+    /// Names a listener or a connection attempt.
+    struct SetupKey;
+}
 
 static LISTENERS: LazyLock<Registry<Listening>> = LazyLock::new(|| Registry::new("listener"));
 static ATTEMPTS: LazyLock<Registry<Connector>> = LazyLock::new(|| Registry::new("connection attempt"));
@@ -39,14 +44,14 @@ struct Listening {
 
 /// An object, with the context that made it.
 struct Owned<T> {
-    context: Key,
+    context: ContextKey,
     object: Arc<Mutex<T>>,
 }
 
 /// Objects by key, each with its context. An abort leaves them open, so `finalize` sweeps them.
 struct Registry<T> {
     name: &'static str,
-    entries: Mutex<GrowingTable<Key, Owned<T>>>,
+    entries: Mutex<GrowingTable<SetupKey, Owned<T>>>,
 }
 
 impl<T> Registry<T> {
@@ -54,23 +59,23 @@ impl<T> Registry<T> {
         Self { name, entries: Mutex::default() }
     }
 
-    fn insert(&self, context: Opaque, object: T) -> Result<Key> {
+    fn insert(&self, context: Opaque, object: T) -> Result<SetupKey> {
         let entry = Owned { context: to_key(context), object: Arc::new(Mutex::new(object)) };
         Ok(lock(&self.entries).insert(entry).map_err(|_| CoreError::Full(self.name))?)
     }
 
-    fn get(&self, key: Key) -> Result<Arc<Mutex<T>>> {
+    fn get(&self, key: SetupKey) -> Result<Arc<Mutex<T>>> {
         Ok(lock(&self.entries).get(key).ok_or(CoreError::Stale(self.name))?.object.clone())
     }
 
-    fn remove(&self, key: Key) -> Result<()> {
+    fn remove(&self, key: SetupKey) -> Result<()> {
         let removed = lock(&self.entries).remove(key);
         Ok(removed.map(drop).ok_or(CoreError::Stale(self.name))?)
     }
 
-    fn sweep(&self, context: Key) {
-        let owned = |(key, entry): (Key, &Owned<T>)| (entry.context == context).then_some(key);
-        let keys: Vec<Key> = lock(&self.entries).iter().filter_map(owned).collect();
+    fn sweep(&self, context: ContextKey) {
+        let owned = |(key, entry): (SetupKey, &Owned<T>)| (entry.context == context).then_some(key);
+        let keys: Vec<SetupKey> = lock(&self.entries).iter().filter_map(owned).collect();
         for key in keys {
             let _ = self.remove(key);
         }
@@ -170,7 +175,7 @@ pub unsafe fn connect_in_class(
         let (invitation, owner) = (read_invitation(handle)?, Context::get(to_key(context))?);
         let runtime = runtime()?;
         let mut key =
-            Key::from_bits(u64::from_ne_bytes(std::array::from_fn(|index| handle[ATTEMPT_AT + index])));
+            SetupKey::from_bits(u64::from_ne_bytes(std::array::from_fn(|index| handle[ATTEMPT_AT + index])));
         if key.to_bits() == 0 {
             let (rails, class) = (fused::rails(&runtime, device)?, class.or(owner.traffic_class()));
             let connector = Connector::new(&runtime, rails.first(), invitation)?.over(rails).in_class(class);
@@ -185,7 +190,7 @@ pub unsafe fn connect_in_class(
         if let Some(connection) = outcome? {
             let environment = owner.environment()?;
             if let Some(environment) = environment {
-                let missed_local_lane = runtime.settings.lanes.has_local() && !connection.is_local();
+                let missed_local_lane = runtime.settings.lanes.has_local() && !connection.lane().is_local();
                 environment.notice_peer(&handle[TERMS], missed_local_lane);
             }
             if connection.lane() == LaneId::Ucx {

@@ -10,7 +10,7 @@ use putlane_core::ompi::{Build, Cure};
 use putlane_platform::cuda::blocking::BlockingCopier;
 use putlane_platform::cuda::driver;
 use putlane_platform::log::{self, Level};
-use putlane_platform::settings::{self, JobSettings, Settings};
+use putlane_platform::settings::{self, Settings};
 
 use crate::layout::{Class, Convertor, FillTable};
 use crate::symbols::{self, functions};
@@ -137,7 +137,7 @@ fn decide() -> Result<Session, NoHelp> {
         cure,
         engine_knows_gpu: AtomicBool::new(false),
         stages,
-        trusts_windows: JobSettings::from_env().is_ok_and(|job| job.gpu_windows),
+        trusts_windows: settings.gpu_windows,
         copier: BlockingCopier::new(Box::leak(Box::new(driver))),
         local_convertor,
         knows_accelerator: build.is_known_series(),

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock, PoisonError, RwLock};
 
 use putlane_api::{Group, Import, Map, Result, Window};
 use putlane_core::Error::{Full, Stale};
-use putlane_core::base::table::Key;
+use putlane_core::base::table::TableKey;
 use putlane_platform::storage::GrowingTable;
 
 pub enum Object {
@@ -25,10 +25,14 @@ impl Object {
     }
 }
 
-static OBJECTS: LazyLock<RwLock<GrowingTable<Key, Object>>> = LazyLock::new(RwLock::default);
+putlane_core::key! {
+    struct ObjectKey;
+}
 
-fn key<T>(handle: *mut T) -> Key {
-    Key::from_bits(handle.addr() as u64)
+static OBJECTS: LazyLock<RwLock<GrowingTable<ObjectKey, Object>>> = LazyLock::new(RwLock::default);
+
+fn key<T>(handle: *mut T) -> ObjectKey {
+    ObjectKey::from_bits(handle.addr() as u64)
 }
 
 pub fn add<T>(object: Object) -> Result<*mut T> {
@@ -56,7 +60,7 @@ pub fn remove<T>(handle: *mut T, name: &'static str) -> Result<Object> {
 /// Makes the handles of a group's windows and maps stale.
 pub fn remove_all_of(group: &Group) -> Vec<Object> {
     let mut objects = OBJECTS.write().unwrap_or_else(PoisonError::into_inner);
-    let keys: Vec<Key> =
+    let keys: Vec<ObjectKey> =
         objects.iter().filter(|(_, object)| object.group() == group).map(|(key, _)| key).collect();
     keys.into_iter().filter_map(|key| objects.remove(key)).collect()
 }

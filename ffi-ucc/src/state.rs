@@ -6,8 +6,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard};
 
 use putlane_core::link::control::Invitation;
 use putlane_lanes::Runtime;
-use putlane_lanes::ucc::mesh::Lifeline;
-use putlane_lanes::ucc::{Engine, Handle, PROFILE};
+use putlane_lanes::ucc::{Engine, Handle, Lifeline, PROFILE};
 use putlane_platform::{Error, Result, lock};
 
 use crate::abi::{self, Address, Status};

@@ -6,8 +6,7 @@ use std::sync::Once;
 use std::time::Duration;
 
 use putlane_core::base::lanes::LaneSet;
-use putlane_core::base::values;
-use putlane_core::base::values::BufferPlace;
+use putlane_core::base::values::{self, BufferPlace};
 use putlane_core::put::stream::MAX_STREAMS;
 
 use crate::{Error, ErrorKind, Result, log};
@@ -25,26 +24,25 @@ pub struct Declaration {
 }
 
 macro_rules! settings {
-    ($($(#[$attribute:meta])* struct $set:ident {
-        $($(#[doc = $doc:literal])+ $field:ident: $type:ty = $name:literal, $default:literal, $takes:expr, $parse:expr;)*
-    })*) => {
-        $(
-            $(#[$attribute])*
-            #[derive(Clone, Debug)]
-            pub struct $set {
-                $($(#[doc = $doc])+ pub $field: $type,)*
-            }
+    ($($(#[doc = $doc:literal])+ $field:ident: $type:ty = $name:literal, $default:literal, $takes:expr, $parse:expr;)*) => {
+        /// The settings in force.
+        #[derive(Clone, Debug)]
+        pub struct Settings {
+            $($(#[doc = $doc])+ pub $field: $type,)*
+        }
 
-            impl $set {
-                fn read() -> Result<Self> {
-                    Ok(Self { $($field: read($name, $default, $takes, $parse)?,)* })
-                }
+        impl Settings {
+            /// Reads the environment. A bad value is an error that names the variable and what it takes.
+            pub fn from_env() -> Result<Self> {
+                static WARNED: Once = Once::new();
+                WARNED.call_once(|| misspellings().into_iter().for_each(log::to_stderr));
+                Ok(Self { $($field: read($name, $default, $takes, $parse)?,)* })
             }
-        )*
+        }
 
         /// Every setting.
         pub const DECLARATIONS: &[Declaration] =
-            &[$($(Declaration { name: $name, default: $default, takes: $takes, meaning: concat!($($doc),+) },)*)*];
+            &[$(Declaration { name: $name, default: $default, takes: $takes, meaning: concat!($($doc),+) },)*];
     };
 }
 
@@ -52,116 +50,84 @@ const SWITCH: &str = "on or off";
 const AUTO_OR_SWITCH: &str = "auto, on or off";
 
 settings! {
-    /// The settings in force.
-    struct Settings {
-        /// The lanes that may be used. Without `cuda` and `cuda-staged`, NCCL is offered no GPU pointers. A pair
-        /// of buffers that no listed lane can carry is staged all the same. Only without `cuda-staged` is `cuda`
-        /// used where it waits for a time slice. Where both `ucx` and `tcp` are listed, `ucx` is
-        /// used only on RDMA.
-        lanes: LaneSet = "PUTLANE_LANES", "cuda,cuda-staged,shm,ucx,tcp",
-            "a list of cuda, cuda-staged, shm, ucx and tcp", values::lanes;
-        /// The directory that peers on one machine share. It holds only sockets: while peers meet, and one for
-        /// each UCC context that has exported memory.
-        directory: PathBuf = "PUTLANE_DIR", "/dev/shm", "a directory", |text| Some(text.trim().into());
-        /// The staging ring of each connection, as the receiver sets it. Its pages are taken only while it is busy,
-        /// once GPU buffers have been staged through it, or if it serves NCCL's collectives. It is made smaller where `ulimit -f` leaves no room for it,
-        /// and beyond a process's first 24 connections for NCCL's GPU buffers.
-        staging_bytes: u32 = "PUTLANE_STAGING", "4M", "a power of two from 256K to 1G",
-            |text| values::size(text).and_then(|bytes| u32::try_from(bytes).ok()).filter(|&b| is_staging_size(b));
-        /// Threads that share the work of large host messages, and sleep otherwise. `auto` takes one for every four
-        /// cores that the process may use, at most 2.
-        copy_threads: Option<usize> = "PUTLANE_COPY_THREADS", "auto", "auto, or 0 to 64", thread_count;
-        /// In a UCC collective or a put on one machine, a block of at least this size is read from the sender's private memory by
-        /// cross-memory attach, where the system permits that, instead of being staged. NCCL's messages never are.
-        pull_from: Option<u64> = "PUTLANE_PULL_FROM", "32K", "a size, or off",
-            |text| if values::switch(text) == Some(false) { Some(None) } else { values::size(text).map(Some) };
-        /// How long another machine may stay silent before a peer there counts as lost. A peer that is only
-        /// slow or stopped is never lost, because its kernel still answers.
-        link_timeout: Duration = "PUTLANE_LINK_TIMEOUT", "60s", "a time from 2s to 24h",
-            |text| values::seconds(text).filter(|seconds| (2..=86400).contains(seconds)).map(Duration::from_secs);
-        /// The speed reported to NCCL, in Mb/s, from which it chooses its number of channels. `auto` is the speed
-        /// that Socket reports, or 400000 for a lone interface whose speed no card states or that is to serve
-        /// GPU buffers.
-        speed: Option<u32> = "PUTLANE_SPEED", "auto", "auto, or 1 to 100000000",
-            |text| auto_or(text, |speed| (1..=100_000_000).contains(&speed).then_some(speed as u32));
-        /// Lets the plugin's tuner steer NCCL's protocol and channels by message size. `off` still keeps LL128
-        /// off our lanes. Ranks that disagree on it get an error.
-        tuner: bool = "PUTLANE_TUNER", "on", SWITCH, values::switch;
-        /// Prints the messages and bytes sent to each peer, by lane, when the last connection closes or the process exits.
-        stats: bool = "PUTLANE_STATS", "off", SWITCH, values::switch;
-        /// Prints the lane chosen for each peer, and why a better one was refused.
-        verbose: bool = "PUTLANE_VERBOSE", "off", SWITCH, values::switch;
-        /// `off` makes the Open MPI shim forward every call unchanged.
-        ompi: bool = "PUTLANE_OMPI", "on", SWITCH, values::switch;
-        /// `on` acknowledges a put on `ucx` only once it has arrived. `off` sends the acknowledgement right behind
-        /// the put, where one TCP socket keeps the two in order; on any other transport it always waits.
-        ack_delay: bool = "NCCL_UCX_PUT_ACK_DELAY", "off", SWITCH, values::switch;
-        /// Skips the acknowledgement of a receive whose completion NCCL marks as optional. It is honoured on the
-        /// `cuda` lane, the only one where such data lands with no work by the receiver.
-        ack_skip: bool = "NCCL_UCX_PUT_ACK_SKIP", "off", SWITCH, values::switch;
-    }
-
-    /// Those for sockets between machines.
-    struct TcpSettings {
-        /// The ports on which we listen for other machines, for a firewall to open. A process takes one for each
-        /// library and interface that it uses, and one more for each UCC context that has exported memory.
-        ports: Option<RangeInclusive<u16>> = "PUTLANE_PORT_RANGE", "any", "any, or a range such as 50000-50099",
-            |text| if text.trim().eq_ignore_ascii_case("any") { Some(None) } else { values::ports(text).map(Some) };
-        /// The further sockets among which a busy connection on `tcp` divides its long messages. `auto` takes 4, or one
-        /// for each card that it spreads over. The lower of the two sides' numbers counts.
-        streams: Option<usize> = "PUTLANE_TCP_STREAMS", "auto", "auto, or 0 to 8",
-            |text| auto_or(text, |count| (count <= MAX_STREAMS as u64).then_some(count as usize));
-        /// Threads that read and write those sockets beside the program's own, and sleep otherwise. `auto` takes one for
-        /// every four cores that the process may use: at most 3 for host buffers, and 4 for GPU buffers.
-        threads: Option<usize> = "PUTLANE_TCP_THREADS", "auto", "auto, or 0 to 64", thread_count;
-    }
-
-    /// Those for a job as a whole.
-    struct JobSettings {
-        /// Turns every library of putlane off, whatever the other settings say. `putlane run` and `enable()` set nothing,
-        /// the NCCL plugin has no device, the UCC and Open MPI shims forward every call, and the C and Rust APIs make no group.
-        is_disabled: bool = "PUTLANE_DISABLE", "off", SWITCH, values::switch;
-        /// The buffers that NCCL is offered. `auto` is host buffers, except for GPUDirect on an RDMA card. NCCL takes
-        /// [GPU buffers](nccl.md#gpu-buffers) only if `NCCL_NET_GDR_LEVEL` lets it, which `putlane run` sees to.
-        buffers: BufferPlace = "PUTLANE_BUFFERS", "auto", "auto, gpu or host", values::buffer_place;
-        /// Whether the plugin serves NCCL's windows, `ncclPutSignal` and GIN. `auto` does
-        /// [where that harms no job](nccl-windows.md#when-nccl-gets-the-device), which needs a setting of `putlane run`.
-        rma: Option<bool> = "PUTLANE_RMA", "auto", AUTO_OR_SWITCH, auto_or_switch;
-        /// putlane cannot encrypt, so this says when it [refuses the lanes between machines](security.md#encryption).
-        /// `on` always does, `off` never, and `auto` where NCCL may be encrypting its own sockets.
-        encrypt: Option<bool> = "PUTLANE_ENCRYPT", "auto", AUTO_OR_SWITCH, auto_or_switch;
-        /// Lets an RDMA adapter [read and write GPU memory](rdma.md#gpudirect), where UCX can register that with it.
-        gpudirect: bool = "PUTLANE_GPUDIRECT", "on", SWITCH, values::switch;
-        /// Lets Open MPI have [windows in GPU memory](openmpi.md#windows), which the shim otherwise refuses. Use it where you
-        /// know that your one-sided component handles every call that the program makes on them.
-        gpu_windows: bool = "PUTLANE_OMPI_GPU_WINDOWS", "off", SWITCH, values::switch;
-        /// Silences the NCCL plugin's line that names a lane at its first transfer, and that of `putlane run` about RDMA. Fall-backs and errors still show.
-        quiet: bool = "PUTLANE_QUIET", "off", SWITCH, values::switch;
-        /// Each process keeps its statistics there in a JSON file, which it replaces every second and when it ends.
-        stats_directory: Option<PathBuf> = "PUTLANE_STATS_DIR", "off", "a directory, or off",
-            |text| match values::switch(text) { Some(is_on) => (!is_on).then_some(None), None => Some(Some(text.trim().into())) };
-    }
-}
-
-impl Settings {
-    /// Reads the environment. A bad value is an error that names the variable and what it takes.
-    pub fn from_env() -> Result<Self> {
-        static WARNED: Once = Once::new();
-        WARNED.call_once(|| misspellings().into_iter().for_each(log::to_stderr));
-        TcpSettings::from_env().and(JobSettings::from_env()).and(Self::read())
-    }
-}
-
-impl TcpSettings {
-    pub fn from_env() -> Result<Self> {
-        Self::read()
-    }
-}
-
-impl JobSettings {
-    pub fn from_env() -> Result<Self> {
-        Self::read()
-    }
+    /// The lanes that may be used. Without `cuda` and `cuda-staged`, NCCL is offered no GPU pointers. A pair
+    /// of buffers that no listed lane can carry is staged all the same. Only without `cuda-staged` is `cuda`
+    /// used where it waits for a time slice. Where both `ucx` and `tcp` are listed, `ucx` is
+    /// used only on RDMA.
+    lanes: LaneSet = "PUTLANE_LANES", "cuda,cuda-staged,shm,ucx,tcp",
+        "a list of cuda, cuda-staged, shm, ucx and tcp", values::lanes;
+    /// The directory that peers on one machine share. It holds only sockets: while peers meet, and one for
+    /// each UCC context that has exported memory.
+    directory: PathBuf = "PUTLANE_DIR", "/dev/shm", "a directory", |text| Some(text.trim().into());
+    /// The staging ring of each connection, as the receiver sets it. Its pages are taken only while it is busy,
+    /// once GPU buffers have been staged through it, or if it serves NCCL's collectives. It is made smaller where `ulimit -f` leaves no room for it,
+    /// and beyond a process's first 24 connections for NCCL's GPU buffers.
+    staging_bytes: u32 = "PUTLANE_STAGING", "4M", "a power of two from 256K to 1G",
+        |text| values::size(text).and_then(|bytes| u32::try_from(bytes).ok()).filter(|&b| is_staging_size(b));
+    /// Threads that share the work of large host messages, and sleep otherwise. `auto` takes one for every four
+    /// cores that the process may use, at most 2.
+    copy_threads: Option<usize> = "PUTLANE_COPY_THREADS", "auto", "auto, or 0 to 64", thread_count;
+    /// In a UCC collective or a put on one machine, a block of at least this size is read from the sender's private memory by
+    /// cross-memory attach, where the system permits that, instead of being staged. NCCL's messages never are.
+    pull_from: Option<u64> = "PUTLANE_PULL_FROM", "32K", "a size, or off",
+        |text| if values::switch(text) == Some(false) { Some(None) } else { values::size(text).map(Some) };
+    /// How long another machine may stay silent before a peer there counts as lost. A peer that is only
+    /// slow or stopped is never lost, because its kernel still answers.
+    link_timeout: Duration = "PUTLANE_LINK_TIMEOUT", "60s", "a time from 2s to 24h",
+        |text| values::seconds(text).filter(|seconds| (2..=86400).contains(seconds)).map(Duration::from_secs);
+    /// The speed reported to NCCL, in Mb/s, from which it chooses its number of channels. `auto` is the speed
+    /// that Socket reports, or 400000 for a lone interface whose speed no card states or that is to serve
+    /// GPU buffers.
+    speed: Option<u32> = "PUTLANE_SPEED", "auto", "auto, or 1 to 100000000",
+        |text| auto_or(text, |speed| (1..=100_000_000).contains(&speed).then_some(speed as u32));
+    /// Lets the plugin's tuner steer NCCL's protocol and channels by message size. `off` still keeps LL128
+    /// off our lanes. Ranks that disagree on it get an error.
+    tuner: bool = "PUTLANE_TUNER", "on", SWITCH, values::switch;
+    /// Prints the messages and bytes sent to each peer, by lane, when the last connection closes or the process exits.
+    stats: bool = "PUTLANE_STATS", "off", SWITCH, values::switch;
+    /// Prints the lane chosen for each peer, and why a better one was refused.
+    verbose: bool = "PUTLANE_VERBOSE", "off", SWITCH, values::switch;
+    /// `off` makes the Open MPI shim forward every call unchanged.
+    ompi: bool = "PUTLANE_OMPI", "on", SWITCH, values::switch;
+    /// `on` acknowledges a put on `ucx` only once it has arrived. `off` sends the acknowledgement right behind
+    /// the put, where one TCP socket keeps the two in order; on any other transport it always waits.
+    ack_delay: bool = "NCCL_UCX_PUT_ACK_DELAY", "off", SWITCH, values::switch;
+    /// Skips the acknowledgement of a receive whose completion NCCL marks as optional. It is honoured on the
+    /// `cuda` lane, the only one where such data lands with no work by the receiver.
+    ack_skip: bool = "NCCL_UCX_PUT_ACK_SKIP", "off", SWITCH, values::switch;
+    /// The ports on which we listen for other machines, for a firewall to open. A process takes one for each
+    /// library and interface that it uses, and one more for each UCC context that has exported memory.
+    ports: Option<RangeInclusive<u16>> = "PUTLANE_PORT_RANGE", "any", "any, or a range such as 50000-50099",
+        |text| if text.trim().eq_ignore_ascii_case("any") { Some(None) } else { values::ports(text).map(Some) };
+    /// The further sockets among which a busy connection on `tcp` divides its long messages. `auto` takes 4, or one
+    /// for each card that it spreads over. The lower of the two sides' numbers counts.
+    tcp_streams: Option<usize> = "PUTLANE_TCP_STREAMS", "auto", "auto, or 0 to 8",
+        |text| auto_or(text, |count| (count <= MAX_STREAMS as u64).then_some(count as usize));
+    /// Threads that read and write those sockets beside the program's own, and sleep otherwise. `auto` takes one for
+    /// every four cores that the process may use: at most 3 for host buffers, and 4 for GPU buffers.
+    tcp_threads: Option<usize> = "PUTLANE_TCP_THREADS", "auto", "auto, or 0 to 64", thread_count;
+    /// Turns every library of putlane off, whatever the other settings say. `putlane run` and `enable()` set nothing,
+    /// the NCCL plugin has no device, the UCC and Open MPI shims forward every call, and the C and Rust APIs make no group.
+    is_disabled: bool = "PUTLANE_DISABLE", "off", SWITCH, values::switch;
+    /// The buffers that NCCL is offered. `auto` is host buffers, except for GPUDirect on an RDMA card. NCCL takes
+    /// [GPU buffers](nccl.md#gpu-buffers) only if `NCCL_NET_GDR_LEVEL` lets it, which `putlane run` sees to.
+    buffers: BufferPlace = "PUTLANE_BUFFERS", "auto", "auto, gpu or host", values::buffer_place;
+    /// Whether the plugin serves NCCL's windows, `ncclPutSignal` and GIN. `auto` does
+    /// [where that harms no job](nccl-windows.md#when-nccl-gets-the-device), which needs a setting of `putlane run`.
+    rma: Option<bool> = "PUTLANE_RMA", "auto", AUTO_OR_SWITCH, auto_or_switch;
+    /// putlane cannot encrypt, so this says when it [refuses the lanes between machines](security.md#encryption).
+    /// `on` always does, `off` never, and `auto` where NCCL may be encrypting its own sockets.
+    encrypt: Option<bool> = "PUTLANE_ENCRYPT", "auto", AUTO_OR_SWITCH, auto_or_switch;
+    /// Lets an RDMA adapter [read and write GPU memory](rdma.md#gpudirect), where UCX can register that with it.
+    gpudirect: bool = "PUTLANE_GPUDIRECT", "on", SWITCH, values::switch;
+    /// Lets Open MPI have [windows in GPU memory](openmpi.md#windows), which the shim otherwise refuses. Use it where you
+    /// know that your one-sided component handles every call that the program makes on them.
+    gpu_windows: bool = "PUTLANE_OMPI_GPU_WINDOWS", "off", SWITCH, values::switch;
+    /// Silences the NCCL plugin's line that names a lane at its first transfer, and that of `putlane run` about RDMA. Fall-backs and errors still show.
+    quiet: bool = "PUTLANE_QUIET", "off", SWITCH, values::switch;
+    /// Each process keeps its statistics there in a JSON file, which it replaces every second and when it ends.
+    stats_directory: Option<PathBuf> = "PUTLANE_STATS_DIR", "off", "a directory, or off",
+        |text| match values::switch(text) { Some(is_on) => (!is_on).then_some(None), None => Some(Some(text.trim().into())) };
 }
 
 /// Whether `PUTLANE_DISABLE` is on. It reads no other setting, so that it is also the way out of a bad one.

@@ -59,24 +59,6 @@ fn index_and_generation(key: impl TableKey) -> (u32, u32) {
     (key.to_bits() as u32, (key.to_bits() >> 32) as u32)
 }
 
-key! {
-    /// The key of a table that has no type of its own for that.
-    #[derive(serde::Serialize, serde::Deserialize)]
-    pub struct Key;
-}
-
-impl Key {
-    /// The key as one word.
-    pub fn to_bits(self) -> u64 {
-        self.0
-    }
-
-    /// The key with these bits.
-    pub const fn from_bits(bits: u64) -> Self {
-        Self(bits)
-    }
-}
-
 /// One place in a table's storage.
 pub struct Slot<T> {
     generation: u32,
@@ -173,6 +155,10 @@ impl<K: TableKey, T, S: Storage<Slot<T>>> Table<K, T, S> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    key! {
+        struct Key;
+    }
 
     type Two = Table<Key, char, heapless::Vec<Slot<char>, 2>>;
 

@@ -8,14 +8,10 @@ use crate::base::time::{Duration, Instant};
 /// One member's end takes others with it, and theirs may show first. So a loss is reported only once a connection
 /// that was lost at the same time would have said so, and the report can name them together.
 pub const REPORT_AFTER: Duration = Duration::from_millis(300);
-/// The time between two looks at a lifeline. Members that start together meet before the first.
-pub const PROBE_PERIOD: Duration = Duration::from_millis(200);
-/// A full queue leaves a call unanswered, so each is replaced before the shortest link timeout could end it.
-const CALL_LIMIT: Duration = Duration::from_millis(1500);
 
 /// What is known about one other member.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Entry {
+pub struct RosterEntry {
     is_reached: bool,
     has_called: bool,
     is_lost: bool,
@@ -23,14 +19,14 @@ pub struct Entry {
 
 /// How far joining has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum JoinOutcome {
     Pending,
     Joined,
     /// It is time to report the members that were lost.
     Failed,
 }
 
-/// One [`Entry`] for each rank.
+/// One [`RosterEntry`] for each rank.
 pub struct Roster<S> {
     rank: usize,
     entries: S,
@@ -40,7 +36,7 @@ pub struct Roster<S> {
     first_loss: Option<Instant>,
 }
 
-impl<S: DerefMut<Target = [Entry]>> Roster<S> {
+impl<S: DerefMut<Target = [RosterEntry]>> Roster<S> {
     pub fn new(rank: usize, entries: S) -> Self {
         let missing = 2 * entries.len().saturating_sub(1);
         Self { rank, entries, missing, lost: 0, first_loss: None }
@@ -74,50 +70,14 @@ impl<S: DerefMut<Target = [Entry]>> Roster<S> {
         self.first_loss.get_or_insert(now);
     }
 
-    pub fn outcome(&self, now: Instant) -> Outcome {
+    pub fn outcome(&self, now: Instant) -> JoinOutcome {
         match self.first_loss {
             Some(since) if now - since > REPORT_AFTER || self.lost + 1 == self.entries.len() => {
-                Outcome::Failed
+                JoinOutcome::Failed
             }
-            None if self.missing == 0 => Outcome::Joined,
-            _ => Outcome::Pending,
+            None if self.missing == 0 => JoinOutcome::Joined,
+            _ => JoinOutcome::Pending,
         }
-    }
-}
-
-/// Tells a dead member from a slow one by calling its lifeline, a listener that never accepts. The kernel takes
-/// such calls while the process lives, even a stopped one, and refuses them afterwards.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct LifelineProbe {
-    called_at: Option<Instant>,
-    /// A busy kernel may reset one call, so it takes two in a row.
-    was_refused: bool,
-}
-
-impl LifelineProbe {
-    /// Whether this look needs a new call, which the caller must then make.
-    pub fn needs_call(&mut self, now: Instant) -> bool {
-        let is_due = self.called_at.is_none_or(|since| now - since >= CALL_LIMIT);
-        if is_due {
-            self.called_at = Some(now);
-        }
-        is_due
-    }
-
-    /// The call stands. One that was made in this same look may still be refused, and proves nothing.
-    pub fn note_standing(&mut self, now: Instant) {
-        self.was_refused &= self.called_at == Some(now);
-    }
-
-    /// The call was refused. True if the member is dead.
-    pub fn note_refused(&mut self) -> bool {
-        self.called_at = None;
-        core::mem::replace(&mut self.was_refused, true)
-    }
-
-    /// The call failed for a reason of our own, which says nothing about the member.
-    pub fn note_inconclusive(&mut self) {
-        self.called_at = None;
     }
 }
 
@@ -129,36 +89,25 @@ mod tests {
 
     #[test]
     fn each_other_rank_may_call_once() {
-        let mut roster = Roster::new(1, vec![Entry::default(); 3]);
+        let mut roster = Roster::new(1, vec![RosterEntry::default(); 3]);
         assert_eq!(
             [1, 3, 0, 0, 2].map(|rank| roster.called_by(rank).is_ok()),
             [false, false, true, false, true]
         );
         for rank in roster.others() {
-            assert_eq!(roster.outcome(START), Outcome::Pending);
+            assert_eq!(roster.outcome(START), JoinOutcome::Pending);
             roster.reached(rank);
         }
-        assert_eq!(roster.outcome(START), Outcome::Joined);
+        assert_eq!(roster.outcome(START), JoinOutcome::Joined);
     }
 
     #[test]
     fn a_loss_is_reported_late_unless_nobody_else_is_left() {
-        let mut roster = Roster::new(0, vec![Entry::default(); 3]);
+        let mut roster = Roster::new(0, vec![RosterEntry::default(); 3]);
         roster.lose(2, START);
-        assert_eq!(roster.outcome(START + REPORT_AFTER), Outcome::Pending);
-        assert_eq!(roster.outcome(START + 2 * REPORT_AFTER), Outcome::Failed);
+        assert_eq!(roster.outcome(START + REPORT_AFTER), JoinOutcome::Pending);
+        assert_eq!(roster.outcome(START + 2 * REPORT_AFTER), JoinOutcome::Failed);
         roster.lose(1, START);
-        assert_eq!(roster.outcome(START), Outcome::Failed);
-    }
-
-    #[test]
-    fn only_two_refusals_in_a_row_mean_death() {
-        let mut probe = LifelineProbe::default();
-        assert!(probe.needs_call(START) && !probe.note_refused());
-        assert!(probe.needs_call(START + PROBE_PERIOD) && !probe.needs_call(START + 2 * PROBE_PERIOD));
-        probe.note_standing(START + 2 * PROBE_PERIOD);
-        assert!(!probe.note_refused() && probe.needs_call(START + 3 * PROBE_PERIOD));
-        probe.note_standing(START + 3 * PROBE_PERIOD);
-        assert!(probe.note_refused());
+        assert_eq!(roster.outcome(START), JoinOutcome::Failed);
     }
 }

@@ -3,10 +3,10 @@
 use heapless::Deque;
 
 use super::message::Message;
+use super::rma::{Need, RelayRx, RelayTx};
 use super::vote::Vote;
 use crate::Error;
-use crate::base::table::Key;
-use crate::group::rma::{Need, RelayRx, RelayTx};
+use crate::memory::region::RegionKey;
 
 /// No member can be more than one step of a collective call ahead of another.
 const VOTES_AHEAD: usize = 2;
@@ -22,7 +22,7 @@ pub enum Settling {
 }
 
 /// The connections to one other member.
-pub trait Link<E, S>: RelayRx<Error = E> + RelayTx<Error = E, Source = S> {
+pub trait MemberLink<E>: RelayRx<Error = E> + RelayTx<Error = E> {
     /// Sends a message, now or when there is room. A failure shows in [`Self::settle`].
     fn tell(&mut self, message: Message);
     /// The next message, if one has come.
@@ -30,19 +30,14 @@ pub trait Link<E, S>: RelayRx<Error = E> + RelayTx<Error = E, Source = S> {
     /// Sends the messages that wait. It is an error if the peer is lost for good.
     fn settle(&mut self) -> Result<Settling, E>;
     /// Exports one of our regions to the peer, if that region still exists.
-    fn export(&mut self, region: Key) -> Result<(), E>;
-    /// Waits for the copies that queued operations have started. They depend on no peer.
-    fn drain_copies(&mut self);
+    fn export(&mut self, region: RegionKey) -> Result<(), E>;
 }
 
 /// The links to all other members.
-pub trait Network {
+pub trait GroupNetwork {
     /// The links' errors, and the protocol's.
     type Error: From<Error>;
-    /// Memory of the caller's, to send from.
-    type Source: Copy;
-    /// One link.
-    type Link<'a>: Link<Self::Error, Self::Source>
+    type Link<'a>: MemberLink<Self::Error>
     where
         Self: 'a;
 
@@ -52,8 +47,8 @@ pub trait Network {
     fn close(&mut self, rank: usize);
 }
 
-/// The state for one rank. `R` owns its [`Relay`](crate::group::rma::Relay), which is touched only once puts are relayed.
-pub struct Member<R> {
+/// The state for one rank. `R` owns its [`PeerRelay`](super::rma::PeerRelay), which is touched only once puts are relayed.
+pub struct PeerState<R> {
     pub(super) relay: R,
     pub(super) has_relayed: bool,
     pub(super) need: Need,
@@ -61,7 +56,7 @@ pub struct Member<R> {
     /// Whether messages from it may be waiting.
     pub(super) is_readable: bool,
     pub(super) has_left: bool,
-    /// They outlast their sender.
+    /// Its votes, which stay when it leaves.
     pub(super) votes: Deque<Vote, VOTES_AHEAD>,
     /// Our requests for imports and for draining, and its replies.
     pub(super) requests: u64,
@@ -71,7 +66,7 @@ pub struct Member<R> {
     pub(super) next_listed: Option<u16>,
 }
 
-impl<R> Member<R> {
+impl<R> PeerState<R> {
     pub fn new(relay: R) -> Self {
         Self {
             relay,

@@ -1,43 +1,50 @@
 //! What the members of a group say to each other outside the data path.
 
-use super::vote::{CollectiveOp, Vote};
+use serde::{Deserialize, Serialize};
+
+use super::vote::Vote;
 use crate::Error;
 use crate::base::codec::{Format, Reader, Writer};
-use crate::base::table::Key;
 use crate::link::control::Invitation;
-use crate::memory::region::MemoryKind;
+use crate::memory::region::RegionKey;
 
 /// Covers the three envelopes and the commands of a batch.
-const VERSION: u16 = 4;
+const VERSION: u16 = 5;
 /// The envelope of a [`MemberInfo`].
 pub const MEMBER_INFO: Format = Format { name: "group member's address", magic: *b"PLgc", version: VERSION };
 /// The envelope of a [`Message`].
 pub const MESSAGE: Format = Format { name: "group message", magic: *b"PLgp", version: VERSION };
-
 /// The envelope of a [`Contact`].
 pub const CONTACT: Format = Format { name: "handle of NCCL's RMA plugin", magic: *b"PLgh", version: VERSION };
 
-/// How to reach a member that does not know its rank yet.
+/// How to reach a member, which need not know its rank yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Contact {
-    /// As in [`MemberInfo`].
+    /// A random number, by which its exported handles are known.
     pub id: u64,
     pub invitation: Invitation,
 }
 
 impl Contact {
-    /// The room for it, which is that of NCCL's handle.
+    /// The room for a contact, which is that of NCCL's handle.
     pub const BYTES: usize = 128;
 
     pub fn encode(&self) -> [u8; Self::BYTES] {
         let mut out = [0; Self::BYTES];
         // Every field has a fixed size, so this cannot overflow.
-        let _ = CONTACT.seal(&mut out, |body| _ = body.u64(self.id).put(&self.invitation.encode()));
+        let _ = CONTACT.seal(&mut out, |body| self.write(body));
         out
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        let mut body = CONTACT.open(bytes)?;
+        Self::read(&mut CONTACT.open(bytes)?)
+    }
+
+    fn write(&self, body: &mut Writer) {
+        body.u64(self.id).put(&self.invitation.encode());
+    }
+
+    fn read(body: &mut Reader) -> Result<Self, Error> {
         Ok(Self { id: body.u64()?, invitation: Invitation::decode(body.take(Invitation::BYTES)?)? })
     }
 }
@@ -45,64 +52,47 @@ impl Contact {
 /// What each member gives to the caller's allgather.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemberInfo {
-    /// Its rank.
-    pub rank: u64,
+    pub rank: usize,
     /// How many members it expects.
-    pub ranks: u64,
-    /// A random number, by which its exported handles are known.
-    pub id: u64,
-    /// How to reach it. `None` if it could not start.
-    pub invitation: Option<Invitation>,
+    pub ranks: usize,
+    /// `None` if it could not start.
+    pub contact: Option<Contact>,
 }
 
 impl MemberInfo {
-    /// The room for it. Every version must use the same, since it is the allgather's size.
+    /// The allgather's size for each member. Every version must use the same, or none could refuse another by name.
     pub const BYTES: usize = 256;
 
-    /// The form that travels.
     pub fn encode(&self) -> [u8; Self::BYTES] {
-        self.encode_as(&MEMBER_INFO)
-    }
-
-    /// Parses what the allgather has put in the place of `rank`.
-    pub fn decode(bytes: &[u8], rank: usize, ranks: usize) -> Result<Self, Error> {
-        Self::decode_as(&MEMBER_INFO, bytes, rank, ranks)
-    }
-
-    pub(crate) fn encode_as(&self, format: &Format) -> [u8; Self::BYTES] {
         let mut out = [0; Self::BYTES];
         // Every field has a fixed size, so this cannot overflow.
-        let _ = format.seal(&mut out, |body| {
-            body.u64(self.rank).u64(self.ranks).u64(self.id);
-            if let Some(invitation) = self.invitation {
-                body.put(&invitation.encode());
-            }
+        let _ = MEMBER_INFO.seal(&mut out, |body| {
+            body.u64(self.rank as u64).u64(self.ranks as u64);
+            self.contact.iter().for_each(|contact| contact.write(body));
         });
         out
     }
 
-    pub(crate) fn decode_as(format: &Format, bytes: &[u8], rank: usize, ranks: usize) -> Result<Self, Error> {
-        let mut body = format.open(bytes)?;
-        let mut info = Self { rank: body.u64()?, ranks: body.u64()?, id: body.u64()?, invitation: None };
-        if !body.is_empty() {
-            info.invitation = Some(Invitation::decode(body.take(Invitation::BYTES)?)?);
-        }
-        if (info.rank, info.ranks) != (rank as u64, ranks as u64) {
+    /// Parses what the allgather has put in the place of `rank`.
+    pub fn decode(bytes: &[u8], rank: usize, ranks: usize) -> Result<Self, Error> {
+        let mut body = MEMBER_INFO.open(bytes)?;
+        if (body.u64()?, body.u64()?) != (rank as u64, ranks as u64) {
             return Err(Error::Invalid(
                 "the ranks disagree on their numbers, or the allgather mixed them up",
             ));
         }
-        Ok(info)
+        let contact = if body.is_empty() { None } else { Some(Contact::read(&mut body)?) };
+        Ok(Self { rank, ranks, contact })
     }
 }
 
 /// One message between two members. They arrive in order with the sender's exports and revocations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Message {
     /// The sender's word in the next step of a collective call.
     Vote(Vote),
     /// The sender wants this region of the receiver's to be exported to it.
-    ImportRequest(Key),
+    ImportRequest(RegionKey),
     /// The sender has revoked a region, and wants to know when the receiver's copies no longer touch it.
     DrainRequest,
     /// The oldest request has been served. If it was for an import and no export came before this, the region is gone.
@@ -119,57 +109,12 @@ impl Message {
 
     /// Writes the message at the start of `out` and returns it.
     pub fn encode<'o>(&self, out: &'o mut [u8]) -> Result<&'o [u8], Error> {
-        MESSAGE.seal(out, |body| {
-            match *self {
-                Self::Vote(vote) => vote.write(body.put(&[0])),
-                Self::ImportRequest(region) => body.put(&[1]).u64(region.to_bits()),
-                Self::Reply => body.put(&[2]),
-                Self::Wake => body.put(&[3]),
-                Self::Farewell(landed) => body.put(&[4]).u64(landed),
-                Self::DrainRequest => body.put(&[5]),
-            };
-        })
+        MESSAGE.encode(self, out)
     }
 
     /// Parses the message at the start of `bytes`.
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        let mut body = MESSAGE.open(bytes)?;
-        Ok(match body.u8()? {
-            0 => Self::Vote(Vote::read(&mut body)?),
-            1 => Self::ImportRequest(Key::from_bits(body.u64()?)),
-            2 => Self::Reply,
-            3 => Self::Wake,
-            4 => Self::Farewell(body.u64()?),
-            5 => Self::DrainRequest,
-            _ => return Err(body.damaged()),
-        })
-    }
-}
-
-impl Vote {
-    pub(crate) fn write<'w, 'a>(self, body: &'w mut Writer<'a>) -> &'w mut Writer<'a> {
-        let (tag, number) = match self.op {
-            CollectiveOp::Barrier => (0, 0),
-            CollectiveOp::Register(None) => (1, 0),
-            CollectiveOp::Register(Some((size, MemoryKind::Host))) => (2, size),
-            CollectiveOp::Register(Some((size, MemoryKind::Gpu))) => (3, size),
-            CollectiveOp::Routed => (4, 0),
-            CollectiveOp::Deregister(window) => (5, window),
-        };
-        body.put(&[tag]).u64(number).u64(self.detail)
-    }
-
-    pub(crate) fn read(body: &mut Reader) -> Result<Self, Error> {
-        let op = match (body.u8()?, body.u64()?) {
-            (0, _) => CollectiveOp::Barrier,
-            (1, _) => CollectiveOp::Register(None),
-            (2, size) => CollectiveOp::Register(Some((size, MemoryKind::Host))),
-            (3, size) => CollectiveOp::Register(Some((size, MemoryKind::Gpu))),
-            (4, _) => CollectiveOp::Routed,
-            (5, window) => CollectiveOp::Deregister(window),
-            _ => return Err(body.damaged()),
-        };
-        Ok(Self { op, detail: body.u64()? })
+        MESSAGE.decode(bytes)
     }
 }
 
@@ -179,7 +124,7 @@ mod tests {
 
     #[test]
     fn a_members_info_is_taken_only_in_its_own_place() {
-        let info = MemberInfo { rank: 1, ranks: 3, id: 7, invitation: None };
+        let info = MemberInfo { rank: 1, ranks: 3, contact: None };
         let decode = |rank, ranks| MemberInfo::decode(&info.encode(), rank, ranks);
         assert_eq!(decode(1, 3), Ok(info));
         assert!(decode(2, 3).is_err() && decode(1, 4).is_err());

@@ -2,13 +2,12 @@
 
 use core::ops::DerefMut;
 
-use super::member::{Link, Member, Network, Settling};
+use super::member::{GroupNetwork, MemberLink, PeerState, Settling};
 use super::message::Message;
+use super::rma::{Need, PeerRelay};
 use super::vote::{CollectiveOp, Vote};
 use crate::Error;
-use crate::base::table::Key;
 use crate::base::time::{Duration, Instant};
-use crate::group::rma::{Need, Relay};
 
 /// Each member holds two connections to every other.
 pub const MAX_RANKS: usize = 1024;
@@ -19,22 +18,22 @@ const MESSAGES_AT_ONCE: usize = 256;
 
 /// An error on the link to one member. It must end the group.
 #[derive(Debug)]
-pub struct Fault<E> {
+pub struct LinkFault<E> {
     pub rank: usize,
     pub cause: E,
 }
 
-/// What one call of [`Group::progress`] did.
+/// What one call of [`GroupProtocol::progress`] did.
 #[derive(Clone, Copy, Debug)]
-pub struct Progress {
+pub struct GroupProgress {
     /// Whether anything happened that a waiting call may care about.
     pub has_moved: bool,
     /// When the next call is due, unless a message comes first.
     pub need: Need,
 }
 
-/// One member of a group. `M` holds a [`Member`] for each rank, our own included.
-pub struct Group<M> {
+/// One member of a group. `M` holds a [`PeerState`] for each rank, our own included.
+pub struct GroupProtocol<M> {
     rank: usize,
     pub(super) members: M,
     first_listed: Option<u16>,
@@ -43,7 +42,7 @@ pub struct Group<M> {
     departures: usize,
 }
 
-impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
+impl<R: AsMut<PeerRelay>, M: DerefMut<Target = [PeerState<R>]>> GroupProtocol<M> {
     /// There may be at most [`MAX_RANKS`] members.
     pub fn new(rank: usize, members: M) -> Self {
         let mut group =
@@ -71,7 +70,7 @@ impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
     }
 
     /// Starts a step of a collective call. `detail` gives our vote's detail for each rank.
-    pub fn vote<N: Network>(
+    pub fn vote<N: GroupNetwork>(
         &mut self,
         network: &mut N,
         op: CollectiveOp,
@@ -90,7 +89,7 @@ impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
         R: 'a,
     {
         if self.votes_missing > 0 && self.departures > 0 {
-            let is_hopeless = |member: &Member<R>| member.has_left && member.votes.is_empty();
+            let is_hopeless = |member: &PeerState<R>| member.has_left && member.votes.is_empty();
             if let Some(rank) = self.members.iter().position(is_hopeless) {
                 return Err(Error::Left(rank));
             }
@@ -108,38 +107,34 @@ impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
     }
 
     /// Whether any message still waits for room in its socket.
-    pub fn is_sending(&self) -> bool {
+    fn is_sending(&self) -> bool {
         self.listed().any(|rank| self.members[rank].settling == Settling::Sending)
     }
 
-    /// Asks a member to export one of its regions to us, and returns the number for [`Self::is_import_served`].
-    pub fn request_import<N: Network>(
+    /// Sends a [`Message::ImportRequest`] or a [`Message::DrainRequest`], and returns the number for [`Self::has_reply`].
+    pub fn request<N: GroupNetwork>(
         &mut self,
         network: &mut N,
         rank: usize,
-        region: Key,
+        request: Message,
     ) -> Result<u64, N::Error> {
-        self.request(network, rank, Message::ImportRequest(region))
+        self.tell(network, rank, request)?;
+        self.members[rank].requests += 1;
+        Ok(self.members[rank].requests)
     }
 
-    pub fn is_import_served(&self, rank: usize, number: u64) -> Result<bool, Error> {
+    /// Whether a member has served our request with this number. It is an error if the member has left.
+    pub fn has_reply(&self, rank: usize, number: u64) -> Result<bool, Error> {
         self.require(rank).map(|()| self.members[rank].replies >= number)
     }
 
-    /// Asks a member that has been told of a revocation to end its copies. [`Self::has_all_replies`] tells when it has.
-    pub fn request_drain<N: Network>(&mut self, network: &mut N, rank: usize) -> Result<(), N::Error> {
-        self.request(network, rank, Message::DrainRequest).map(drop)
-    }
-
+    /// Whether the members that are still there have served all our requests.
     pub fn has_all_replies(&self) -> bool {
         self.members.iter().all(|member| member.has_left || member.replies == member.requests)
     }
 
-    /// Tells the others that we leave in good order. The links must stay open while [`Self::is_sending`].
-    pub fn say_farewell<N: Network>(&mut self, network: &mut N) -> Result<(), N::Error>
-    where
-        R: AsMut<Relay<N::Source>>,
-    {
+    /// Tells the others that we leave in good order. The links must stay open until they have sent that.
+    pub fn say_farewell<N: GroupNetwork>(&mut self, network: &mut N) -> Result<(), N::Error> {
         for rank in self.others() {
             let member = &mut self.members[rank];
             if !member.has_left {
@@ -150,16 +145,19 @@ impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
         Ok(())
     }
 
-    /// Does what can be done without waiting, for the members that need attention.
-    pub fn progress<N: Network>(&mut self, network: &mut N, now: Instant) -> Result<Progress, Fault<N::Error>>
-    where
-        R: AsMut<Relay<N::Source>>,
-    {
-        let mut progress = Progress { has_moved: false, need: Need::Never };
+    /// Does what can be done without waiting, for the members that need attention. If one of them asks, `drain`
+    /// must wait for the copies that we have started into mapped memory. Those depend on no peer.
+    pub fn progress<N: GroupNetwork>(
+        &mut self,
+        network: &mut N,
+        now: Instant,
+        drain: &mut impl FnMut(),
+    ) -> Result<GroupProgress, LinkFault<N::Error>> {
+        let mut progress = GroupProgress { has_moved: false, need: Need::Never };
         let mut next = self.first_listed.take();
         while let Some(rank) = next.map(usize::from) {
             next = self.members[rank].next_listed;
-            progress.has_moved |= self.progress_with(network, rank, now)?;
+            progress.has_moved |= self.progress_with(network, rank, now, drain)?;
             let member = &mut self.members[rank];
             member.is_listed = false;
             let need = match member.settling {
@@ -176,33 +174,33 @@ impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
         Ok(progress)
     }
 
-    /// The same for one member. True if anything moved.
-    pub fn progress_with<N: Network>(
+    /// Does for one member what [`Self::progress`] does. True if anything moved.
+    pub fn progress_with<N: GroupNetwork>(
         &mut self,
         network: &mut N,
         rank: usize,
         now: Instant,
-    ) -> Result<bool, Fault<N::Error>>
-    where
-        R: AsMut<Relay<N::Source>>,
-    {
-        let fault = |cause| Fault { rank, cause };
-        let has_heard = self.members[rank].is_readable && self.listen(network, rank).map_err(fault)?;
+        drain: &mut impl FnMut(),
+    ) -> Result<bool, LinkFault<N::Error>> {
+        let fault = |cause| LinkFault { rank, cause };
+        let has_heard = self.members[rank].is_readable && self.listen(network, rank, drain).map_err(fault)?;
         if self.members[rank].has_left {
             return Ok(has_heard);
         }
         match self.drive(network, rank, now) {
             Ok(has_moved) => Ok(has_moved || has_heard),
             // Its farewell may have come since we last listened.
-            Err(_) if self.listen(network, rank).is_ok() && self.members[rank].has_left => Ok(true),
+            Err(_) if self.listen(network, rank, drain).is_ok() && self.members[rank].has_left => Ok(true),
             Err(cause) => Err(fault(cause)),
         }
     }
 
-    fn drive<N: Network>(&mut self, network: &mut N, rank: usize, now: Instant) -> Result<bool, N::Error>
-    where
-        R: AsMut<Relay<N::Source>>,
-    {
+    fn drive<N: GroupNetwork>(
+        &mut self,
+        network: &mut N,
+        rank: usize,
+        now: Instant,
+    ) -> Result<bool, N::Error> {
         let (member, mut has_moved) = (&mut self.members[rank], false);
         let mut link = network.link(rank)?;
         if member.need <= Need::At(now) {
@@ -221,10 +219,12 @@ impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
     }
 
     /// Takes a member's messages. True if one of them may end a wait.
-    fn listen<N: Network>(&mut self, network: &mut N, rank: usize) -> Result<bool, N::Error>
-    where
-        R: AsMut<Relay<N::Source>>,
-    {
+    fn listen<N: GroupNetwork>(
+        &mut self,
+        network: &mut N,
+        rank: usize,
+        drain: &mut impl FnMut(),
+    ) -> Result<bool, N::Error> {
         let mut has_news = false;
         // The link may have ended, or have answers to send.
         self.members[rank].settling = Settling::Sending;
@@ -235,16 +235,21 @@ impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
                 self.members[rank].is_readable = false;
                 break;
             };
+            if message == Message::DrainRequest {
+                drain();
+            }
             self.take(network, rank, message)?;
             has_news |= self.votes_missing == 0 || !matches!(message, Message::Vote(_));
         }
         Ok(has_news)
     }
 
-    fn take<N: Network>(&mut self, network: &mut N, rank: usize, message: Message) -> Result<(), N::Error>
-    where
-        R: AsMut<Relay<N::Source>>,
-    {
+    fn take<N: GroupNetwork>(
+        &mut self,
+        network: &mut N,
+        rank: usize,
+        message: Message,
+    ) -> Result<(), N::Error> {
         let member = &mut self.members[rank];
         match message {
             Message::Vote(vote) => self.count_vote(rank, vote)?,
@@ -253,11 +258,7 @@ impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
                 link.export(region)?;
                 link.tell(Message::Reply);
             }
-            Message::DrainRequest => {
-                let mut link = network.link(rank)?;
-                link.drain_copies();
-                link.tell(Message::Reply);
-            }
+            Message::DrainRequest => network.link(rank)?.tell(Message::Reply),
             Message::Reply if member.replies == member.requests => {
                 return Err(Error::Protocol("it answered a request that was not made").into());
             }
@@ -285,27 +286,21 @@ impl<R, M: DerefMut<Target = [Member<R>]>> Group<M> {
         votes.push_back(vote).map_err(|_| Error::Protocol("it ran ahead in its collective calls"))
     }
 
-    fn request<N: Network>(
+    fn tell<N: GroupNetwork>(
         &mut self,
         network: &mut N,
         rank: usize,
         message: Message,
-    ) -> Result<u64, N::Error> {
-        self.tell(network, rank, message)?;
-        self.members[rank].requests += 1;
-        Ok(self.members[rank].requests)
-    }
-
-    fn tell<N: Network>(&mut self, network: &mut N, rank: usize, message: Message) -> Result<(), N::Error> {
+    ) -> Result<(), N::Error> {
         self.require(rank)?;
         network.link(rank)?.tell(message);
         self.note_sent(rank);
         Ok(())
     }
 
-    pub(super) fn use_relay<'a, S>(&'a mut self, rank: usize) -> &'a mut Relay<S>
+    pub(super) fn use_relay<'a>(&'a mut self, rank: usize) -> &'a mut PeerRelay
     where
-        R: AsMut<Relay<S>> + 'a,
+        R: 'a,
     {
         self.attend(rank);
         let member = &mut self.members[rank];

@@ -2,23 +2,41 @@
 
 use core::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::memory::region::MemoryKind;
 
+/// The memory that one member gives to a window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WindowPart {
+    pub size: u64,
+    #[serde(with = "KindOnWire")]
+    pub kind: MemoryKind,
+}
+
+/// `putlane-api` shows [`MemoryKind`], so serde's traits stay off it.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "MemoryKind")]
+enum KindOnWire {
+    Host,
+    Gpu,
+}
+
 /// The step of a collective call that a member has come to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CollectiveOp {
     /// It waits for the others.
     Barrier,
     /// It offers memory for a window, or cannot.
-    Register(Option<(u64, MemoryKind)>),
-    /// It has found its way to every member's part of the new window.
+    Register(Option<WindowPart>),
+    /// It has found its route to every member's part of the new window.
     Routed,
     /// It has stopped putting into the window with this number.
     Deregister(u64),
 }
 
 /// One member's word in one step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Vote {
     /// What all members must have in common.
     pub op: CollectiveOp,
@@ -33,15 +51,8 @@ pub enum Disagreement {
     OutOfStep(usize),
     /// This rank could not offer its memory.
     Unable(usize),
-    /// A rank offers another size or kind than rank 0.
-    Unequal {
-        /// The first such rank.
-        rank: usize,
-        /// What it offers.
-        theirs: (u64, MemoryKind),
-        /// What rank 0 offers.
-        first: (u64, MemoryKind),
-    },
+    /// This rank is the first to offer another size or kind than rank 0.
+    Unequal { rank: usize, theirs: WindowPart, first: WindowPart },
 }
 
 /// The verdict on what every member has voted for, by rank.
@@ -73,10 +84,10 @@ impl fmt::Display for Disagreement {
             Self::Unequal { rank, theirs, first } => write!(
                 f,
                 "rank {rank} registers {} bytes of {} memory, and rank 0 registers {} bytes of {} memory",
-                theirs.0,
-                name(theirs.1),
-                first.0,
-                name(first.1)
+                theirs.size,
+                name(theirs.kind),
+                first.size,
+                name(first.kind)
             ),
         }
     }
@@ -94,7 +105,8 @@ mod tests {
 
     #[test]
     fn the_gravest_difference_decides() {
-        let (small, large, on_gpu) = (Some((8, Host)), Some((16, Host)), Some((8, Gpu)));
+        let [small, large, on_gpu] =
+            [(8, Host), (16, Host), (8, Gpu)].map(|(size, kind)| Some(WindowPart { size, kind }));
         assert_eq!(verdict([Register(small); 3]), Ok(()));
         assert_eq!(verdict([Deregister(1), Deregister(2)]), Err(Disagreement::OutOfStep(1)));
         assert_eq!(verdict([Register(small), Register(None), Barrier]), Err(Disagreement::OutOfStep(2)));

@@ -3,6 +3,7 @@
 use crate::Error;
 use crate::base::codec::Format;
 use crate::base::lanes::LaneId;
+use crate::base::table::TableKey;
 use crate::memory::region::{MemoryKind, RegionKey, Span};
 
 /// The envelope of an exported handle.

@@ -1,12 +1,21 @@
 //! The names of registered memory, and the bounds check that every access goes through.
 
 use crate::Error;
-use crate::base::table::Key;
 
-/// Names a region, in its own process and in the handles that peers get.
-pub type RegionKey = Key;
-/// Names a region that was registered with one end of a connection.
-pub type RegistrationKey = Key;
+crate::key! {
+    /// Names a region, in its own process and in the handles that peers get.
+    #[derive(serde::Serialize, serde::Deserialize)]
+    pub struct RegionKey;
+}
+crate::key! {
+    /// Names a region that was registered with one end of a connection.
+    pub struct RegistrationKey;
+}
+
+impl RegionKey {
+    /// A key that no region has.
+    pub const NONE: Self = Self(0);
+}
 
 /// Where memory lives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -5,7 +5,7 @@
 //! buffer.
 
 use crate::base::values::nccl_number;
-use crate::memory::region::{RegionKey, Span};
+use crate::memory::region::{RegistrationKey, Span};
 
 /// The messages that one protocol's buffer holds.
 pub const STEPS: u64 = 8;
@@ -69,7 +69,7 @@ pub struct ProtocolBuffers {
     sizes: BufferSizes,
     count: usize,
     first: Option<Span>,
-    second: Option<(Span, RegionKey)>,
+    second: Option<(Span, RegistrationKey)>,
 }
 
 impl ProtocolBuffers {
@@ -79,7 +79,7 @@ impl ProtocolBuffers {
     }
 
     /// Takes note of a registration.
-    pub fn note(&mut self, span: Span, region: RegionKey) {
+    pub fn note(&mut self, span: Span, region: RegistrationKey) {
         self.count = self.count.saturating_add(1);
         if self.first.is_none() {
             self.first = Some(span);
@@ -114,7 +114,7 @@ impl ProtocolBuffers {
 
     /// Whether a receive into `region` would hold LL128 data. `is_polled` says that NCCL has marked its completion
     /// as optional, which it does only for LL and LL128.
-    pub fn is_ll128(&self, region: RegionKey, is_polled: bool) -> bool {
+    pub fn is_ll128(&self, region: RegistrationKey, is_polled: bool) -> bool {
         let (Some(first), Some((second, second_region))) = (self.first, self.second) else { return false };
         // A release with other default sizes, or a plugin that hides the settings from us, still cuts the buffers
         // from one allocation.
@@ -134,10 +134,10 @@ mod tests {
     fn recognised<const N: usize>(lengths: [u64; N], gap: u64, is_polled: bool) -> [bool; N] {
         let (mut buffers, mut base) = (ProtocolBuffers::new(NCCL), 1 << 30);
         for (index, len) in lengths.into_iter().enumerate() {
-            buffers.note(Span { base, len }, RegionKey::from_bits(index as u64));
+            buffers.note(Span { base, len }, RegistrationKey::from_bits(index as u64));
             base += len + gap;
         }
-        core::array::from_fn(|index| buffers.is_ll128(RegionKey::from_bits(index as u64), is_polled))
+        core::array::from_fn(|index| buffers.is_ll128(RegistrationKey::from_bits(index as u64), is_polled))
     }
 
     #[test]
@@ -166,7 +166,7 @@ mod tests {
             let span = Span { base: (index as u64 + 1) << 32, len: lengths[index] };
             let owner = buffers.owner_of(span, sends);
             if owner == Owner::Nccl {
-                buffers.note(span, RegionKey::from_bits(index as u64));
+                buffers.note(span, RegistrationKey::from_bits(index as u64));
             }
             owner
         })

@@ -4,7 +4,7 @@ pub mod bootstrap;
 pub mod call;
 pub mod exchange;
 pub mod handle;
-pub mod request;
+pub mod lifeline;
 pub mod schedule;
 pub mod status;
 pub mod team;

@@ -1,6 +1,6 @@
 //! `ucc_status_t`, which is both what a call returns and the first word of a request.
 
-use super::request::RequestState;
+use crate::Error;
 
 pub type Status = i32;
 pub const OK: Status = 0;
@@ -13,13 +13,34 @@ pub const NO_RESOURCE: Status = -5;
 pub const NO_MESSAGE: Status = -6;
 pub const TIMED_OUT: Status = -8;
 
-/// Where a request with this status stands.
+const IN_FLIGHT: Error = Error::Invalid("the request is still in flight");
+
+/// It is an error if UCC's rules forbid posting a request that has this status.
 #[inline]
-pub fn state_of(status: Status) -> RequestState {
+pub fn check_post(status: Status, is_persistent: bool) -> Result<(), Error> {
     match status {
-        OK => RequestState::Done,
-        IN_PROGRESS => RequestState::InFlight,
-        ..OK => RequestState::Failed,
-        _ => RequestState::Initialized,
+        IN_PROGRESS => Err(IN_FLIGHT),
+        ..OK => Err(Error::Invalid("the request has failed")),
+        OK if !is_persistent => Err(Error::Invalid("the request is not persistent")),
+        _ => Ok(()),
+    }
+}
+
+/// It is an error if UCC's rules forbid finalizing a request that has this status.
+#[inline]
+pub fn check_finalize(status: Status) -> Result<(), Error> {
+    if status == IN_PROGRESS { Err(IN_FLIGHT) } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_persistent_request_is_posted_twice_and_none_ends_in_flight() {
+        let statuses = [INITIALIZED, IN_PROGRESS, OK, NO_MESSAGE];
+        assert_eq!(statuses.map(|status| check_post(status, false).is_ok()), [true, false, false, false]);
+        assert_eq!(statuses.map(|status| check_post(status, true).is_ok()), [true, false, true, false]);
+        assert_eq!(statuses.map(|status| check_finalize(status).is_ok()), [true, false, true, true]);
     }
 }

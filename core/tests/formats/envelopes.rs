@@ -6,9 +6,10 @@ use proptest::test_runner::{Config, RngSeed};
 use putlane_core::Error;
 use putlane_core::base::codec::Format;
 use putlane_core::base::lanes::{LaneId, Reach};
-use putlane_core::base::table::Key;
+use putlane_core::base::table::TableKey;
 use putlane_core::link::control::{CONTROL, ControlMessage, INVITATION, Invitation, PeerInfo, Secret};
 use putlane_core::memory::export::{self, MemoryHandle};
+use putlane_core::memory::region::RegionKey;
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::nccl::terms::{self, Terms};
 use putlane_core::nccl::tuning::Steering;
@@ -31,7 +32,7 @@ fn sealed(format: &Format, body: &[u8]) -> Vec<u8> {
 fn handle<'a>(numbers: [u64; 7], keys: &'a [Vec<u8>; 4]) -> MemoryHandle<'a> {
     let kind = if numbers[0].is_multiple_of(2) { MemoryKind::Host } else { MemoryKind::Gpu };
     let span = Span { base: numbers[2], len: numbers[3] };
-    let mut handle = MemoryHandle::new(numbers[0], Key::from_bits(numbers[1]), kind, span);
+    let mut handle = MemoryHandle::new(numbers[0], RegionKey::from_bits(numbers[1]), kind, span);
     (handle.allocation, handle.buffer_id) = (Span { base: numbers[4], len: numbers[5] }, numbers[6]);
     LaneId::ALL.iter().zip(keys).for_each(|(&lane, key)| handle.set_key(lane, key));
     handle
@@ -68,7 +69,7 @@ proptest! {
 
     #[test]
     fn control_messages_come_back_whole(secret: [u8; 16], name in ".{0,30}", bytes in vec(any::<u8>(), 0..300), number: u64) {
-        let (side, key) = (PeerInfo { name: &name, lane_address: &bytes }, Key::from_bits(number));
+        let (side, key) = (PeerInfo { name: &name, lane_address: &bytes }, RegionKey::from_bits(number));
         let messages = [
             ControlMessage::ConnectRequest(Secret(secret), Reach::default()), ControlMessage::Hello(side),
             ControlMessage::ConnectReply { peer: side, reach: Reach::default(), staging_bytes: number as u32 },

@@ -4,13 +4,16 @@ use std::ops::Range;
 
 use putlane_core::Error;
 use putlane_core::base::codec::Format;
-use putlane_core::base::table::Key;
+use putlane_core::base::table::TableKey;
 use putlane_core::base::time::{Duration, Instant};
 use putlane_core::group::rma::{
-    BATCH_BYTES, CLOSE_AFTER, PAUSE_AFTER, Payload, Put, Relay, RelayRx, RelayTx, Signal,
+    BATCH_BYTES, BufferKey, CLOSE_AFTER, PAUSE_AFTER, Payload, PeerRelay, Put, RelayRx, RelayTx, RelayedPut,
+    Signal,
 };
-use putlane_core::group::{CONTACT, CollectiveOp, Contact, MEMBER_INFO, MESSAGE, MemberInfo, Message, Vote};
-use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::group::{
+    CONTACT, CollectiveOp, Contact, MEMBER_INFO, MESSAGE, MemberInfo, Message, Vote, WindowPart,
+};
+use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 use putlane_core::ucc::bootstrap::RankInfo;
 
 use crate::pinned::{INVITATION, assert_sealed, hex};
@@ -19,20 +22,26 @@ use crate::pinned::{INVITATION, assert_sealed, hex};
 fn group_messages() {
     let vote = |op| Message::Vote(Vote { op, detail: 9 });
     for (message, body) in [
-        (vote(CollectiveOp::Barrier), "00 00 #0 #9"),
-        (vote(CollectiveOp::Register(None)), "00 01 #0 #9"),
-        (vote(CollectiveOp::Register(Some((8, MemoryKind::Host)))), "00 02 #8 #9"),
-        (vote(CollectiveOp::Register(Some((8, MemoryKind::Gpu)))), "00 03 #8 #9"),
-        (vote(CollectiveOp::Routed), "00 04 #0 #9"),
-        (vote(CollectiveOp::Deregister(7)), "00 05 #7 #9"),
-        (Message::ImportRequest(Key::from_bits(3)), "01 #3"),
-        (Message::Reply, "02"),
-        (Message::Wake, "03"),
-        (Message::Farewell(6), "04 #6"),
-        (Message::DrainRequest, "05"),
+        (vote(CollectiveOp::Barrier), "00 00 09"),
+        (vote(CollectiveOp::Register(None)), "00 0100 09"),
+        (
+            vote(CollectiveOp::Register(Some(WindowPart { size: 300, kind: MemoryKind::Host }))),
+            "00 0101 ac02 00 09",
+        ),
+        (
+            vote(CollectiveOp::Register(Some(WindowPart { size: 300, kind: MemoryKind::Gpu }))),
+            "00 0101 ac02 01 09",
+        ),
+        (vote(CollectiveOp::Routed), "00 02 09"),
+        (vote(CollectiveOp::Deregister(7)), "00 03 07 09"),
+        (Message::ImportRequest(RegionKey::from_bits(3)), "01 03"),
+        (Message::Reply, "03"),
+        (Message::Wake, "04"),
+        (Message::Farewell(6), "05 06"),
+        (Message::DrainRequest, "02"),
     ] {
         let sealed = message.encode(&mut [0; Message::BYTES]).unwrap().to_vec();
-        assert_sealed(&MESSAGE, &sealed, "PLgp\x04\0", body);
+        assert_sealed(&MESSAGE, &sealed, "PLgp\x05\0", body);
         assert_eq!(Message::decode(&sealed), Ok(message));
     }
 }
@@ -40,10 +49,11 @@ fn group_messages() {
 #[test]
 fn what_ranks_first_gather() {
     let invitation = hex(&INVITATION.encode());
-    let member: [u8; 256] = MemberInfo { rank: 1, ranks: 2, id: 3, invitation: Some(INVITATION) }.encode();
-    assert_sealed(&MEMBER_INFO, &member, "PLgc\x04\0", &format!("#1 #2 #3 {invitation}"));
-    let contact: [u8; 128] = Contact { id: 3, invitation: INVITATION }.encode();
-    assert_sealed(&CONTACT, &contact, "PLgh\x04\0", &format!("#3 {invitation}"));
+    let contact = Contact { id: 3, invitation: INVITATION };
+    let member: [u8; 256] = MemberInfo { rank: 1, ranks: 2, contact: Some(contact) }.encode();
+    assert_sealed(&MEMBER_INFO, &member, "PLgc\x05\0", &format!("#1 #2 #3 {invitation}"));
+    let contact: [u8; 128] = contact.encode();
+    assert_sealed(&CONTACT, &contact, "PLgh\x05\0", &format!("#3 {invitation}"));
     let rank: [u8; 62] = RankInfo { invitation: Some(INVITATION), spare_descriptors: 5 }.encode();
     assert_eq!(hex(&rank), invitation + "05000000");
 }
@@ -55,7 +65,7 @@ fn a_member_of_version_one_is_refused_by_name() {
         .unwrap()
         .to_vec();
     let refusal = MemberInfo::decode(&old, 0, 1).unwrap_err().to_string();
-    assert_eq!(refusal, "the peer's group member's address has version 1, and this putlane speaks version 4");
+    assert_eq!(refusal, "the peer's group member's address has version 1, and this putlane speaks version 5");
 }
 
 /// A link that notes the batches that it sends, and on which nothing arrives.
@@ -66,7 +76,6 @@ struct BatchTap {
 
 impl RelayTx for BatchTap {
     type Error = Error;
-    type Source = ();
 
     fn batch(&mut self, index: usize) -> &mut [u8] {
         &mut self.batches[index]
@@ -77,7 +86,7 @@ impl RelayTx for BatchTap {
         Ok(Some(0))
     }
 
-    fn send(&mut self, _: &()) -> Result<Option<u32>, Error> {
+    fn send(&mut self, _: BufferKey) -> Result<Option<u32>, Error> {
         Ok(Some(0))
     }
 
@@ -85,8 +94,10 @@ impl RelayTx for BatchTap {
         Ok(true)
     }
 
-    fn release(&mut self, _: ()) -> Result<(), Error> {
-        Ok(())
+    fn release(&mut self, _: BufferKey) {}
+
+    fn reply_from(&mut self, _: RegionKey, _: Span) -> Result<Option<BufferKey>, Error> {
+        unreachable!("nothing arrives")
     }
 }
 
@@ -101,7 +112,7 @@ impl RelayRx for BatchTap {
         &[]
     }
 
-    fn receive(&mut self, _: u64, _: Span) -> Result<Option<u32>, Error> {
+    fn receive(&mut self, _: RegionKey, _: Span) -> Result<Option<u32>, Error> {
         Ok(None)
     }
 
@@ -109,11 +120,31 @@ impl RelayRx for BatchTap {
         Ok(None)
     }
 
-    fn write(&self, _: u64, _: u64, _: &[u8]) -> Result<(), Error> {
+    fn write(&self, _: RegionKey, _: u64, _: &[u8]) -> Result<(), Error> {
         unreachable!("nothing arrives")
     }
 
-    fn signal(&self, _: u64, _: Signal) -> Result<(), Error> {
+    fn signal(&self, _: RegionKey, _: Signal) -> Result<(), Error> {
+        unreachable!("nothing arrives")
+    }
+
+    fn add(&mut self, _: RegionKey, _: Signal) -> Result<Option<u32>, Error> {
+        unreachable!("nothing arrives")
+    }
+
+    fn store_on_gpu(&mut self, _: RegionKey, _: Signal) -> Result<Option<u32>, Error> {
+        unreachable!("nothing arrives")
+    }
+
+    fn is_added(&mut self, _: RegionKey, _: u32) -> Result<bool, Error> {
+        unreachable!("nothing arrives")
+    }
+
+    fn receive_reply(&mut self, _: BufferKey) -> Result<Option<u32>, Error> {
+        unreachable!("nothing arrives")
+    }
+
+    fn release_destination(&mut self, _: BufferKey) {
         unreachable!("nothing arrives")
     }
 }
@@ -122,9 +153,14 @@ impl RelayRx for BatchTap {
 fn the_commands_of_a_batch() {
     let mut link = BatchTap { batches: [(); 2].map(|()| vec![0; BATCH_BYTES]), sent: Vec::new() };
     let (mut relay, put) =
-        (Relay::<()>::default(), Put { offset: 16, len: 8, signal: Some(Signal { offset: 8, value: 99 }) });
-    assert!(relay.outbox.push(&mut link, (9, MemoryKind::Host), put, Payload::Copied(&77u64.to_le_bytes())));
-    assert!(relay.outbox.push(&mut link, (9, MemoryKind::Gpu), put, Payload::Lent(())));
+        (PeerRelay::default(), Put { offset: 16, len: 8, signal: Some(Signal { offset: 8, value: 99 }) });
+    let (value, source) = (77u64.to_le_bytes(), BufferKey::from_bits(1));
+    for (kind, payload) in
+        [(MemoryKind::Host, Payload::Copied(&value)), (MemoryKind::Gpu, Payload::Buffer(source))]
+    {
+        let put = RelayedPut { region: RegionKey::from_bits(9), kind, put, addition: None };
+        assert!(relay.outbox.push(&mut link, &put, payload).is_some());
+    }
     let mark = relay.outbox.mark();
     relay.outbox.answer(33);
     relay.outbox.note_landed(mark).unwrap();

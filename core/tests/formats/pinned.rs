@@ -6,10 +6,11 @@ use putlane_core::Error;
 use putlane_core::base::codec::Format;
 use putlane_core::base::lanes::Reach;
 use putlane_core::base::sync::AtomicU64;
-use putlane_core::base::table::Key;
+use putlane_core::base::table::TableKey;
 use putlane_core::link::control::{
     CONTROL, ControlMessage, Invitation, MeshMessage, PeerInfo, PullProbe, Secret,
 };
+use putlane_core::memory::region::RegionKey;
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::put::ring::channel::{Channel, Wire};
 use putlane_core::put::ring::packet::Entry;
@@ -40,7 +41,7 @@ pub fn assert_sealed(format: &Format, sealed: &[u8], header: &str, body: &str) {
 
 #[test]
 fn control_messages() {
-    let (peer, region) = (PeerInfo { name: "a:1", lane_address: &[5] }, Key::from_bits(3));
+    let (peer, region) = (PeerInfo { name: "a:1", lane_address: &[5] }, RegionKey::from_bits(3));
     let on_tcp = Reach { tcp: true, ..Reach::default() };
     let on_rdma = Reach { ucx: true, rdma: true, tcp: false, shares_workers: true, traffic_class: Some(96) };
     for (message, body) in [

@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use fastrand::Rng;
 use putlane_core::base::fifo::Fifo;
 use putlane_core::base::time::{Duration, Instant};
-use putlane_core::group::MemberInfo;
-use putlane_core::group::join::{Entry, Outcome, Roster};
+use putlane_core::group::join::{JoinOutcome, Roster, RosterEntry};
+use putlane_core::group::{Contact, MemberInfo};
 use putlane_core::link::admission::{Caller, Heard, Lobby};
 use putlane_core::link::control::{Invitation, Secret};
 
@@ -59,13 +59,13 @@ impl<T> Fifo<T> for Queue<T> {
 pub fn join(rng: &mut Rng, ranks: usize, start: Instant) -> Instant {
     let secret_of = |rank: usize| {
         let invitation =
-            Some(Invitation { secret: Secret(rng.u128(..).to_le_bytes()), local: Some(1), remote: None });
-        let gathered = MemberInfo { rank: rank as u64, ranks: ranks as u64, id: 0, invitation }.encode();
-        MemberInfo::decode(&gathered, rank, ranks).unwrap().invitation.unwrap().secret
+            Invitation { secret: Secret(rng.u128(..).to_le_bytes()), local: Some(1), remote: None };
+        let gathered = MemberInfo { rank, ranks, contact: Some(Contact { id: 0, invitation }) }.encode();
+        MemberInfo::decode(&gathered, rank, ranks).unwrap().contact.unwrap().invitation.secret
     };
     let secrets: Vec<Secret> = (0..ranks).map(secret_of).collect();
     let mut rosters: Vec<_> =
-        (0..ranks).map(|rank| Roster::new(rank, vec![Entry::default(); ranks])).collect();
+        (0..ranks).map(|rank| Roster::new(rank, vec![RosterEntry::default(); ranks])).collect();
     let clock = &Cell::new(start);
     let mut lobbies: Vec<Lobby<Call, Queue<Call>>> = (0..ranks).map(|_| Lobby::default()).collect();
     for (rank, lobby) in lobbies.iter_mut().enumerate() {
@@ -83,7 +83,7 @@ pub fn join(rng: &mut Rng, ranks: usize, start: Instant) -> Instant {
         }
     }
     for _ in 0..LONGEST_SILENCE_MILLIS {
-        assert_eq!(rosters[0].outcome(clock.get()), Outcome::Pending);
+        assert_eq!(rosters[0].outcome(clock.get()), JoinOutcome::Pending);
         clock.set(clock.get() + Duration::from_millis(1));
         for (rank, lobby) in lobbies.iter_mut().enumerate() {
             let admit = &mut |secret, call: Call| {
@@ -95,6 +95,6 @@ pub fn join(rng: &mut Rng, ranks: usize, start: Instant) -> Instant {
             lobby.listen(admit).unwrap();
         }
     }
-    assert!(rosters.iter().all(|roster| roster.outcome(clock.get()) == Outcome::Joined));
+    assert!(rosters.iter().all(|roster| roster.outcome(clock.get()) == JoinOutcome::Joined));
     clock.get()
 }

@@ -7,16 +7,18 @@ mod joining;
 mod network;
 
 use fastrand::Rng;
-use network::{LOST, Source, View, World};
+use network::{LOST, View, World, buffer};
 use putlane_core::Error;
-use putlane_core::base::table::Key;
+use putlane_core::base::table::TableKey;
 use putlane_core::base::time::{Duration, Instant};
 use putlane_core::group::rma::{
-    Addition, CLOSE_AFTER, MAX_COPIED, Need, PAUSE_AFTER, Payload, Put, Relay, Signal,
+    Addition, CLOSE_AFTER, MAX_COPIED, Need, PAUSE_AFTER, Payload, PeerRelay, Put, RelayedPut, Signal,
 };
-use putlane_core::group::{CollectiveOp, Disagreement, Group, MAX_RANKS, Member, Vote, agree};
+use putlane_core::group::{
+    CollectiveOp, Disagreement, GroupProtocol, MAX_RANKS, Message, PeerState, Vote, WindowPart, agree,
+};
 use putlane_core::link::liveness::LOSS_GRACE;
-use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 
 const TICK: Duration = Duration::from_micros(100);
 /// Each rank puts to so many others. A window has a slot for each, and then its owner's source.
@@ -28,16 +30,16 @@ const WINDOW: usize = FAN_OUT * SLOT + LONGEST;
 
 /// A million relays would not fit in memory, and only those that are used are ever touched.
 #[derive(Default)]
-struct LazyRelay(Option<Box<Relay<Source>>>);
+struct LazyRelay(Option<Box<PeerRelay>>);
 
-impl AsMut<Relay<Source>> for LazyRelay {
-    fn as_mut(&mut self) -> &mut Relay<Source> {
+impl AsMut<PeerRelay> for LazyRelay {
+    fn as_mut(&mut self) -> &mut PeerRelay {
         self.0.get_or_insert_default()
     }
 }
 
 struct Rank {
-    group: Group<Vec<Member<LazyRelay>>>,
+    group: GroupProtocol<Vec<PeerState<LazyRelay>>>,
     need: Need,
     /// When it stopped, and the member that it blames with its error, if it failed.
     end: Option<(Instant, Option<(usize, Error)>)>,
@@ -53,9 +55,12 @@ impl Job {
     fn join(seed: u64, size: usize) -> Self {
         let (mut world, mut rng) = (World::new(seed, size), Rng::with_seed(seed));
         world.now = joining::join(&mut rng, size, world.now);
-        let members = || (0..size).map(|_| Member::new(LazyRelay::default())).collect();
-        let ranks =
-            (0..size).map(|rank| Rank { group: Group::new(rank, members()), need: Need::Now, end: None });
+        let members = || (0..size).map(|_| PeerState::new(LazyRelay::default())).collect();
+        let ranks = (0..size).map(|rank| Rank {
+            group: GroupProtocol::new(rank, members()),
+            need: Need::Now,
+            end: None,
+        });
         Self { ranks: ranks.collect(), world, rng }
     }
 
@@ -63,7 +68,7 @@ impl Job {
     fn call<T>(
         &mut self,
         rank: usize,
-        call: impl FnOnce(&mut Group<Vec<Member<LazyRelay>>>, &mut View) -> T,
+        call: impl FnOnce(&mut GroupProtocol<Vec<PeerState<LazyRelay>>>, &mut View) -> T,
     ) -> T {
         self.ranks[rank].need = Need::Now;
         call(&mut self.ranks[rank].group, &mut View { world: &mut self.world, rank })
@@ -78,7 +83,7 @@ impl Job {
                 state.need = Need::Now;
             });
             if state.need <= Need::At(now) {
-                match state.group.progress(&mut View { world: &mut self.world, rank }, now) {
+                match state.group.progress(&mut View { world: &mut self.world, rank }, now, &mut || ()) {
                     Ok(progress) => state.need = progress.need,
                     Err(fault) => state.end = Some((now, Some((fault.rank, fault.cause)))),
                 }
@@ -124,19 +129,19 @@ impl Job {
     }
 
     /// Returns each rank's region.
-    fn register(&mut self) -> Vec<u64> {
+    fn register(&mut self) -> Vec<RegionKey> {
         for node in &mut self.world.nodes {
             (node.region, *node.window.get_mut()) = (self.rng.u64(1..), vec![0; WINDOW]);
         }
         let regions: Vec<u64> = self.world.nodes.iter().map(|node| node.region).collect();
-        let op = CollectiveOp::Register(Some((WINDOW as u64, MemoryKind::Host)));
+        let op = CollectiveOp::Register(Some(WindowPart { size: WINDOW as u64, kind: MemoryKind::Host }));
         let (votes, verdict) = self.vote(|rank| Vote { op, detail: regions[rank] });
         assert_eq!(verdict, Ok(()));
-        votes.iter().map(|vote| vote.detail).collect()
+        votes.iter().map(|vote| RegionKey::from_bits(vote.detail)).collect()
     }
 
     /// Each rank puts seeded bytes, with a signal, to a few others. They must be there as soon as the ticket is done.
-    fn put_round(&mut self, regions: &[u64], round: u64) {
+    fn put_round(&mut self, regions: &[RegionKey], round: u64) {
         let size = self.ranks.len();
         let steps: [usize; FAN_OUT] = std::array::from_fn(|_| self.rng.usize(1..size));
         let mut pending = Vec::new();
@@ -151,11 +156,12 @@ impl Job {
                     len: len as u64,
                     signal: Some(Signal { offset: at, value: round }),
                 };
-                let lent = Payload::Lent(Span { base: (FAN_OUT * SLOT) as u64, len: put.len });
-                let payload = if put.len <= MAX_COPIED { Payload::Copied(&bytes[..len]) } else { lent };
+                let in_place = Payload::Buffer(buffer(Span { base: (FAN_OUT * SLOT) as u64, len: put.len }));
+                let payload = if put.len <= MAX_COPIED { Payload::Copied(&bytes[..len]) } else { in_place };
                 let mark = self.call(rank, |group, view| {
-                    let region = (regions[target], MemoryKind::Host);
-                    assert!(group.put(view, target, region, (put, payload), None).unwrap().is_some());
+                    assert!(
+                        group.put(view, target, &in_host(regions[target], put), payload).unwrap().is_some()
+                    );
                     group.mark(target)
                 });
                 pending.push((
@@ -201,6 +207,10 @@ impl Job {
         assert_eq!((self.world.open_receives(), self.world.messages_sent), (0, messages));
         self.assert_nobody_has_failed();
     }
+}
+
+fn in_host(region: RegionKey, put: Put) -> RelayedPut {
+    RelayedPut { region, kind: MemoryKind::Host, put, addition: None }
 }
 
 const BARRIER: Vote = Vote { op: CollectiveOp::Barrier, detail: 0 };
@@ -258,11 +268,13 @@ fn many_ranks_add_to_one_word_behind_their_data_and_then_get_all_of_it() {
         for rank in 1..SIZE {
             job.world.nodes[rank].window.get_mut()[SOURCE] = rank as u8;
             let put = Put { offset: 8 * rank as u64, len: 8, signal: None };
-            let data = (put, Payload::Lent(Span { base: SOURCE as u64, len: 8 }));
+            let data = Payload::Buffer(buffer(Span { base: SOURCE as u64, len: 8 }));
             let addition = Some(Addition { region, signal: Signal { offset: 0, value: 1 << (rank - 1) } });
-            job.call(rank, |group, view| group.put(view, 0, (region, MemoryKind::Host), data, addition))
-                .unwrap()
-                .unwrap();
+            job.call(rank, |group, view| {
+                group.put(view, 0, &RelayedPut { addition, ..in_host(region, put) }, data)
+            })
+            .unwrap()
+            .unwrap();
         }
         let end = job.world.now + CLOSE_AFTER;
         while job.world.nodes[0].word(0) != u64::MAX {
@@ -274,8 +286,10 @@ fn many_ranks_add_to_one_word_behind_their_data_and_then_get_all_of_it() {
                     .all(|rank| owner.word(0) >> (rank - 1) & 1 == 0 || owner.word(8 * rank) == rank as u64)
             );
         }
-        let wanted = (region, Span { base: 0, len: 8 * SIZE as u64 });
-        let get = |rank| job.call(rank, |group, view| group.get(view, 0, wanted, 0)).unwrap().unwrap();
+        let wanted = Span { base: 0, len: 8 * SIZE as u64 };
+        let get = |rank| {
+            job.call(rank, |group, view| group.get(view, 0, region, wanted, buffer(wanted))).unwrap().unwrap()
+        };
         let receipts: Vec<_> = (1..SIZE).map(get).collect();
         job.run_until(|rank, state| rank == 0 || state.group.is_over(0, receipts[rank - 1]).unwrap());
         let held = |node: &network::Node| node.window.borrow()[..8 * SIZE].to_vec();
@@ -289,9 +303,9 @@ fn only_the_ranks_that_ask_become_importers() {
     let mut job = Job::join(2, 64);
     let regions = job.register();
     let mut ask =
-        |rank, region| job.call(rank, |group, view| group.request_import(view, 0, Key::from_bits(region)));
-    assert_eq!([ask(5, regions[0]), ask(9, !regions[0])], [Ok(1); 2]);
-    job.run_until(|rank, state| ![5, 9].contains(&rank) || state.group.is_import_served(0, 1).unwrap());
+        |rank, region| job.call(rank, |group, view| group.request(view, 0, Message::ImportRequest(region)));
+    assert_eq!([ask(5, regions[0]), ask(9, RegionKey::from_bits(!regions[0].to_bits()))], [Ok(1); 2]);
+    job.run_until(|rank, state| ![5, 9].contains(&rank) || state.group.has_reply(0, 1).unwrap());
     assert!(job.world.nodes[0].importers.iter().eq(&[5]));
 }
 
@@ -313,9 +327,8 @@ fn a_farewell_with_a_put_still_on_its_way_is_a_failure() {
     let mut job = Job::join(4, 16);
     let regions = job.register();
     let put = Put { offset: 0, len: 1, signal: None };
-    let queued = job.call(0, |group, view| {
-        group.put(view, 7, (regions[7], MemoryKind::Host), (put, Payload::Copied(&[1])), None)
-    });
+    let queued =
+        job.call(0, |group, view| group.put(view, 7, &in_host(regions[7], put), Payload::Copied(&[1])));
     assert!(queued.unwrap().is_some());
     job.call(7, |group, view| group.say_farewell(view)).unwrap();
     job.stop(7);
@@ -326,8 +339,10 @@ fn a_farewell_with_a_put_still_on_its_way_is_a_failure() {
 #[test]
 fn a_refused_registration_leaves_the_ranks_in_step() {
     let mut job = Job::join(5, 64);
-    let offer =
-        |rank| Vote { op: CollectiveOp::Register((rank != 40).then_some((8, MemoryKind::Host))), detail: 0 };
+    let offer = |rank| Vote {
+        op: CollectiveOp::Register((rank != 40).then_some(WindowPart { size: 8, kind: MemoryKind::Host })),
+        detail: 0,
+    };
     assert_eq!(job.vote(offer).1, Err(Disagreement::Unable(40)));
     let regions = job.register();
     job.put_round(&regions, 1);

@@ -6,18 +6,24 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use putlane_core::Error;
-use putlane_core::base::table::Key;
+use putlane_core::base::table::TableKey;
 use putlane_core::base::time::{Duration, Instant};
-use putlane_core::group::rma::{BATCH_BYTES, RelayRx, RelayTx, Signal};
-use putlane_core::group::{Link, Message, Network, Settling};
+use putlane_core::group::rma::{BATCH_BYTES, BufferKey, RelayRx, RelayTx, Signal};
+use putlane_core::group::{GroupNetwork, MemberLink, Message, Settling};
 use putlane_core::link::liveness::Liveness;
-use putlane_core::memory::region::Span;
+use putlane_core::memory::region::{RegionKey, Span};
 
 pub const LOST: Error = Error::Protocol("its socket has closed");
 const LONGEST_DELAY_MICROS: u64 = 300;
 
-/// Bytes of the origin's window.
-pub type Source = Span;
+/// The key of a buffer is its offset and its length in its owner's window.
+pub fn buffer(offsets: Span) -> BufferKey {
+    BufferKey::from_bits(offsets.base << 32 | offsets.len)
+}
+
+fn offsets_of(buffer: BufferKey) -> Span {
+    Span { base: buffer.to_bits() >> 32, len: buffer.to_bits() & u64::from(u32::MAX) }
+}
 
 /// What arrives on a control socket.
 #[derive(Clone, Copy)]
@@ -112,9 +118,8 @@ pub struct View<'a> {
     pub rank: usize,
 }
 
-impl Network for View<'_> {
+impl GroupNetwork for View<'_> {
     type Error = Error;
-    type Source = Source;
     type Link<'a>
         = SimulatedLink<'a>
     where
@@ -162,7 +167,7 @@ fn range(span: Span) -> Range<usize> {
     span.base as usize..(span.base + span.len) as usize
 }
 
-impl Link<Error, Source> for SimulatedLink<'_> {
+impl MemberLink<Error> for SimulatedLink<'_> {
     fn tell(&mut self, message: Message) {
         self.world.messages_sent += 1;
         self.world.send(self.rank, self.peer, Arrival::Message(message));
@@ -185,20 +190,17 @@ impl Link<Error, Source> for SimulatedLink<'_> {
         liveness.final_loss(|| self.world.now).map_or(Ok(Settling::InGrace), |&cause| Err(cause))
     }
 
-    fn export(&mut self, region: Key) -> Result<(), Error> {
+    fn export(&mut self, region: RegionKey) -> Result<(), Error> {
         let node = &mut self.world.nodes[self.rank];
         if region.to_bits() == node.region {
             node.importers.insert(self.peer);
         }
         Ok(())
     }
-
-    fn drain_copies(&mut self) {}
 }
 
 impl RelayTx for SimulatedLink<'_> {
     type Error = Error;
-    type Source = Source;
 
     fn batch(&mut self, index: usize) -> &mut [u8] {
         let batch = &mut self.outward().leaving[index];
@@ -211,8 +213,8 @@ impl RelayTx for SimulatedLink<'_> {
         Ok(self.transmit(bytes))
     }
 
-    fn send(&mut self, source: &Source) -> Result<Option<u32>, Error> {
-        let bytes = self.world.nodes[self.rank].window.borrow()[range(*source)].to_vec();
+    fn send(&mut self, source: BufferKey) -> Result<Option<u32>, Error> {
+        let bytes = self.world.nodes[self.rank].window.borrow()[range(offsets_of(source))].to_vec();
         Ok(self.transmit(bytes))
     }
 
@@ -220,13 +222,11 @@ impl RelayTx for SimulatedLink<'_> {
         Ok(true)
     }
 
-    fn release(&mut self, _: Source) -> Result<(), Error> {
-        Ok(())
-    }
+    fn release(&mut self, _: BufferKey) {}
 
-    fn lend(&mut self, region: u64, place: Span) -> Result<Option<Source>, Error> {
-        assert_eq!(region, self.world.nodes[self.rank].region);
-        Ok(Some(place))
+    fn reply_from(&mut self, region: RegionKey, place: Span) -> Result<Option<BufferKey>, Error> {
+        assert_eq!(region.to_bits(), self.world.nodes[self.rank].region);
+        Ok(Some(buffer(place)))
     }
 }
 
@@ -241,8 +241,8 @@ impl RelayRx for SimulatedLink<'_> {
         &self.world.streams[&(self.peer, self.rank)].arrived
     }
 
-    fn receive(&mut self, region: u64, place: Span) -> Result<Option<u32>, Error> {
-        assert_eq!(region, self.world.nodes[self.rank].region);
+    fn receive(&mut self, region: RegionKey, place: Span) -> Result<Option<u32>, Error> {
+        assert_eq!(region.to_bits(), self.world.nodes[self.rank].region);
         Ok(self.post(Sink::Window(place)))
     }
 
@@ -265,28 +265,33 @@ impl RelayRx for SimulatedLink<'_> {
         Ok(stream.landed.get(id as usize).copied())
     }
 
-    fn write(&self, region: u64, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+    fn write(&self, region: RegionKey, offset: u64, bytes: &[u8]) -> Result<(), Error> {
         let node = &self.world.nodes[self.rank];
-        assert_eq!(region, node.region);
+        assert_eq!(region.to_bits(), node.region);
         node.window.borrow_mut()[offset as usize..][..bytes.len()].copy_from_slice(bytes);
         Ok(())
     }
 
-    fn signal(&self, region: u64, signal: Signal) -> Result<(), Error> {
+    fn signal(&self, region: RegionKey, signal: Signal) -> Result<(), Error> {
         self.write(region, signal.offset, &signal.value.to_le_bytes())
     }
 
-    fn add(&mut self, region: u64, Signal { offset, value }: Signal) -> Result<Option<u32>, Error> {
+    fn add(&mut self, region: RegionKey, Signal { offset, value }: Signal) -> Result<Option<u32>, Error> {
         let held = self.world.nodes[self.rank].word(offset as usize);
         self.signal(region, Signal { offset, value: held + value }).map(|()| Some(0))
     }
 
-    fn is_added(&mut self, _: u64, _: u32) -> Result<bool, Error> {
+    fn store_on_gpu(&mut self, _: RegionKey, _: Signal) -> Result<Option<u32>, Error> {
+        unreachable!("every window is host memory")
+    }
+
+    fn is_added(&mut self, _: RegionKey, _: u32) -> Result<bool, Error> {
         Ok(true)
     }
 
-    /// A destination is an offset in the window.
-    fn receive_reply(&mut self, destination: u64) -> Result<Option<u32>, Error> {
-        Ok(self.post(Sink::Reply(destination as usize)))
+    fn receive_reply(&mut self, destination: BufferKey) -> Result<Option<u32>, Error> {
+        Ok(self.post(Sink::Reply(offsets_of(destination).base as usize)))
     }
+
+    fn release_destination(&mut self, _: BufferKey) {}
 }

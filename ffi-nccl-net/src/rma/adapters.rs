@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use nccl_sys::net::Opaque;
 use nccl_sys::rma::{ConfigV13, ConfigV14, ConfigV17};
 use nccl_sys::{SUCCESS, Status};
-use putlane_lanes::group::Transfer;
+use putlane_lanes::group::queued::OperationKind;
 
 use super::operations::{Data, Signal, submit};
 use super::setup;
@@ -149,7 +149,7 @@ macro_rules! operations {
             let data = Data(from_offset, from, size, to_offset, to, rank);
             let signal = None$(.or(Some(Signal(word_offset, $signal, value, op))))?;
             // SAFETY: NCCL's contract.
-            unsafe { submit((context, $queue), Transfer::$transfer, data, signal, request) }
+            unsafe { submit((context, $queue), OperationKind::$transfer, data, signal, request) }
         }
     )*};
 }

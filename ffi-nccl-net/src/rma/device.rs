@@ -36,14 +36,14 @@ fn refusal(is_after_v11: bool) -> Option<&'static str> {
     // SAFETY: it is never entered.
     let gpu = unsafe { cuda::Context::current() };
     Situation {
-        setting: runtime.as_ref().and_then(|runtime| runtime.job.rma),
+        setting: runtime.as_ref().and_then(|runtime| runtime.settings.rma),
         is_our_network: runtime.is_some(),
         // A caller without a logger is not NCCL, and follows the contract as we know it.
         release: logger.map_or(Some(NEWEST_RELEASE), |_| environment::stated_release(logger)),
         is_in_pytorch: is_loaded(c"libtorch_cuda.so"),
         nccl_has_its_own: is_after_v11 && runtime.as_ref().is_some_and(|runtime| has_rdma(&runtime.devices)),
         would_reroute: is_after_v11 && variable("NCCL_SYM_GIN_KERNELS_ENABLE").is_empty(),
-        wants_host_buffers: runtime.is_some_and(|runtime| runtime.job.buffers == BufferPlace::Host),
+        wants_host_buffers: runtime.is_some_and(|runtime| runtime.settings.buffers == BufferPlace::Host),
         allows_second_context: gpu.is_none_or(|gpu| gpu.driver.allows_second_context(gpu.device)),
         job_size: JOB_SIZE_SETTINGS.iter().find_map(|name| values::number(&variable(name))),
     }

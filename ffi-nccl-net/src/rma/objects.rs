@@ -7,8 +7,8 @@ use std::sync::{Arc, LazyLock, Mutex, Once, PoisonError, RwLock, RwLockReadGuard
 use nccl_sys::Status;
 use nccl_sys::net::Opaque;
 use putlane_core::Error as CoreError;
-use putlane_core::base::table::Key;
-use putlane_lanes::group::{Candidate, QueuedGroup};
+use putlane_lanes::group::Candidate;
+use putlane_lanes::group::queued::QueuedGroup;
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Result, boundary, lock};
 
@@ -17,8 +17,12 @@ use crate::{entry, status_of, to_key, to_pointer};
 const STALE_COLL: CoreError = CoreError::Stale("collComm or context");
 const STALE_LISTENER: CoreError = CoreError::Stale("listener");
 
+putlane_core::key! {
+    struct ObjectKey;
+}
+
 /// One table holds all kinds, so that none is taken for another.
-static OBJECTS: LazyLock<RwLock<GrowingTable<Key, Object>>> = LazyLock::new(RwLock::default);
+static OBJECTS: LazyLock<RwLock<GrowingTable<ObjectKey, Object>>> = LazyLock::new(RwLock::default);
 
 enum Object {
     /// `connect` takes its candidate.
@@ -42,11 +46,11 @@ pub struct Context {
     pub queues: usize,
 }
 
-fn read() -> RwLockReadGuard<'static, GrowingTable<Key, Object>> {
+fn read() -> RwLockReadGuard<'static, GrowingTable<ObjectKey, Object>> {
     OBJECTS.read().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn write() -> RwLockWriteGuard<'static, GrowingTable<Key, Object>> {
+fn write() -> RwLockWriteGuard<'static, GrowingTable<ObjectKey, Object>> {
     OBJECTS.write().unwrap_or_else(PoisonError::into_inner)
 }
 

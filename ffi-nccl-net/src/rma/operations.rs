@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use nccl_sys::net::Opaque;
 use nccl_sys::rma::{SIGNAL_ADD, SIGNAL_INCREMENT};
 use nccl_sys::{SUCCESS, Status};
-use putlane_lanes::group::{Operation, Place, Transfer};
+use putlane_lanes::group::queued::{OperationKind, QueuedOperation, WindowOffset};
 use putlane_platform::boundary::required;
 use putlane_platform::{Error, Result};
 
@@ -17,11 +17,11 @@ pub struct Data(pub u64, pub Opaque, pub usize, pub u64, pub Opaque, pub u32);
 /// The same for a signal.
 pub struct Signal(pub u64, pub Opaque, pub u64, pub u32);
 
-fn place(memory: Opaque, offset: u64) -> Place {
-    Place { window: to_key(memory), offset }
+fn place(memory: Opaque, offset: u64) -> WindowOffset {
+    WindowOffset { window: to_key(memory), offset }
 }
 
-fn addition(Signal(offset, memory, value, op): Signal) -> Result<(Place, u64)> {
+fn addition(Signal(offset, memory, value, op): Signal) -> Result<(WindowOffset, u64)> {
     match op {
         SIGNAL_INCREMENT => Ok((place(memory, offset), 1)),
         SIGNAL_ADD => Ok((place(memory, offset), value)),
@@ -35,14 +35,14 @@ fn addition(Signal(offset, memory, value, op): Signal) -> Result<(Place, u64)> {
 /// `request` must be NULL or writable.
 pub unsafe fn submit(
     (context, queue): (Opaque, c_int),
-    transfer: Transfer,
+    kind: OperationKind,
     Data(from_offset, from, size, to_offset, to, rank): Data,
     signal: Option<Signal>,
     request: *mut Opaque,
 ) -> Status {
     let (from, to) = (place(from, from_offset), place(to, to_offset));
-    let (call, local, remote) = match transfer {
-        Transfer::Get => ("iget", to, from),
+    let (call, local, remote) = match kind {
+        OperationKind::Get => ("iget", to, from),
         _ if signal.is_some() => ("iputSignal", from, to),
         _ => ("iput", from, to),
     };
@@ -54,7 +54,7 @@ pub unsafe fn submit(
             usize::try_from(queue).ok().filter(|&queue| queue < context.queues).ok_or_else(missing)?;
         let addition = signal.map(addition).transpose()?;
         let operation =
-            Operation { rank: rank as usize, queue, transfer, local, remote, len: size as u64, addition };
+            QueuedOperation { rank: rank as usize, queue, kind, local, remote, len: size as u64, addition };
         *out = to_pointer(context.coll.group.submit(&operation)?);
         Ok(())
     })

@@ -17,7 +17,8 @@ use nccl_sys::{Logger, SUCCESS, Status};
 use putlane_core::group::{Contact, MAX_RANKS};
 use putlane_core::memory::region::Span;
 use putlane_core::nccl::rma::LAST_TO_SET_UP_GIN_UNASKED;
-use putlane_lanes::group::{Candidate, QueuedGroup};
+use putlane_lanes::group::Candidate;
+use putlane_lanes::group::queued::QueuedGroup;
 use putlane_platform::boundary::{null, required};
 use putlane_platform::{Error, ErrorKind, Result};
 
@@ -52,7 +53,7 @@ pub unsafe extern "C" fn listen(
     entry("listen", || {
         // SAFETY: NCCL's contract.
         let (out, handle) = unsafe { (cleared(listener, "listenComm")?, required(handle.cast(), "handle")?) };
-        let candidate = Candidate::new(context::any_runtime()?)?;
+        let candidate = Candidate::new(context::any_runtime()?, MAX_RANKS)?;
         *handle = candidate.contact().encode();
         *out = objects::add_listener(candidate)?;
         Ok(())
@@ -87,7 +88,7 @@ pub unsafe fn connect(
             is_aborted,
         )?;
         group.reserve(queues.saturating_mul(QUEUE_DEPTH))?;
-        if context::any_runtime()?.job.rma == Some(true) {
+        if context::any_runtime()?.settings.rma == Some(true) {
             group.expect_operations();
         }
         *out = objects::add_coll(group)?;

@@ -4,6 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use putlane_core::Error as CoreError;
+use putlane_core::base::table::TableKey;
 use putlane_core::link::control::MeshMessage;
 use putlane_core::memory::region::{MemoryKind, RegionKey, RegistrationKey, Span};
 use putlane_core::put::ring::Target;
@@ -26,7 +27,7 @@ use crate::tcp::TcpReceiver;
 type Receiver = AnyPath<RingReceiver, TcpReceiver>;
 
 /// Receives from one peer, in the order of posting.
-pub struct ReceiveConnection(pub(crate) Connection<ReceivingEnd>, Arc<RxOffload<ReceivingEnd>>);
+pub struct ReceiveConnection(Connection<ReceivingEnd>, Arc<RxOffload<ReceivingEnd>>);
 
 pub struct ReceivingEnd {
     path: Receiver,
@@ -170,7 +171,7 @@ impl ReceiveConnection {
         self.0.drive(|end| end.ring().map_or(Ok(true), |ring| ring.is_gpu_flushed(id)))
     }
 
-    /// The next message that [`SendConnection::tell`](super::SendConnection::tell) has sent.
+    /// The next message that the mesh at the other end has sent.
     pub fn next_note(&self) -> Option<MeshMessage> {
         std::iter::from_fn(|| self.0.next_message()).find_map(|message| match message {
             UserMessage::Mesh(message) => Some(message),

@@ -11,7 +11,7 @@ use putlane_platform::cuda::Allocation;
 use putlane_platform::devices::{Device, Network, Port};
 use putlane_platform::log::{self, Topic};
 use putlane_platform::os::{self, directory};
-use putlane_platform::settings::{self, JobSettings, Settings, TcpSettings};
+use putlane_platform::settings::{self, Settings};
 use putlane_platform::{Error, ErrorKind, Result, lock, ucx};
 
 use crate::link::acceptor::Doors;
@@ -29,7 +29,6 @@ type LazyFabric = Arc<OnceCell<Arc<UcxFabric>>>;
 pub struct Runtime {
     /// The settings in force.
     pub settings: Settings,
-    pub job: JobSettings,
     /// The network devices.
     pub devices: Vec<Device>,
     /// The threads that share long host copies.
@@ -68,25 +67,23 @@ impl Runtime {
         let resources = Arc::new(Resources::new(settings.clone(), profile));
         let (registry, janitor) = (Arc::new(Registry::new(resources.clone())?), Arc::new(Janitor::default()));
         janitor.adopt(registry.clone())?;
-        let doors =
-            Arc::new(Doors::new(Network::discover()?, TcpSettings::from_env()?, settings.link_timeout));
+        let doors = Arc::new(Doors::new(Network::discover()?, settings.clone()));
         janitor.adopt(doors.clone())?;
-        let (job, machine, process) = (JobSettings::from_env()?, os::host_name(), std::process::id());
+        let (machine, process) = (os::host_name(), std::process::id());
         let (name, file) = (
             format!("{machine}:{process}"),
             format!("putlane-{machine}-{process}-{:016x}.json", registry.owner),
         );
-        let file = job.stats_directory.as_ref().map(|folder| folder.join(file));
+        let file = settings.stats_directory.as_ref().map(|folder| folder.join(file));
         let stats = Stats::new(name.clone(), settings.stats, file);
         janitor.adopt(stats.clone())?;
         Ok(Arc::new(Self {
-            needs_encryption: if job.encrypt == Some(true) {
+            needs_encryption: if settings.encrypt == Some(true) {
                 "PUTLANE_ENCRYPT is on".into()
             } else {
                 OnceLock::new()
             },
             settings,
-            job,
             devices: doors.network.devices.clone(),
             best_device: doors.network.best_device(),
             tcp: Arc::new(TcpResources::new(doors)),

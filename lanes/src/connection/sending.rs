@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use putlane_core::Error as CoreError;
-use putlane_core::link::control::MeshMessage;
 use putlane_core::memory::region::{MemoryKind, RegionKey, RegistrationKey, Span};
 use putlane_core::put::stream::Order;
 use putlane_platform::Result;
@@ -13,7 +12,7 @@ use putlane_platform::storage::GrowingTable;
 
 use super::end::{AnyPath, Connection, End, Message, STALE_REGION};
 use super::runtime::Runtime;
-use crate::link::control::{Until, UserMessage};
+use crate::link::control::Until;
 use crate::link::path::{Path, SendPath};
 use crate::memory::{GpuAccess, Import, Region, Role};
 use crate::ring::RingSender;
@@ -22,7 +21,7 @@ use crate::tcp::TcpSender;
 type Sender = AnyPath<RingSender, TcpSender>;
 
 /// Sends to one peer. Sends finish in order.
-pub struct SendConnection(pub(crate) Connection<SendingEnd>);
+pub struct SendConnection(Connection<SendingEnd>);
 
 /// A region that the connection's caller names by key.
 struct Registered {
@@ -120,19 +119,9 @@ impl SendConnection {
         }
     }
 
-    /// Whether it shares memory with its peer.
-    pub fn is_local(&self) -> bool {
-        self.0.lane().is_local()
-    }
-
     /// Tells the statistics whose connection this is.
     pub fn name_ranks(&self, ours: usize, theirs: Option<usize>) {
         self.0.lock().link().tally.name_ranks(ours, theirs);
-    }
-
-    /// Sends a message for [`ReceiveConnection::next_note`](super::ReceiveConnection::next_note).
-    pub fn tell(&self, message: MeshMessage) {
-        self.0.tell(UserMessage::Mesh(message));
     }
 
     /// A region that the receiver has exported and not revoked.

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use putlane_core::group::rma::Effect;
 use putlane_platform::host::Segment;
 use putlane_platform::os::futex;
 
@@ -19,23 +20,14 @@ pub enum Doorbell {
 }
 
 impl Doorbell {
-    /// Stores a signal, which publishes all that this thread has written before.
+    /// Stores a signal or adds it, which publishes all that this thread has written before.
     #[inline]
-    pub fn signal(&self, word: &AtomicU64, value: u64) {
-        // Pairs with the waiter's acquire.
-        word.store(value, Ordering::Release);
-        self.ring(word);
-    }
-
-    /// The same for a signal that adds.
-    #[inline]
-    pub fn add(&self, word: &AtomicU64, value: u64) {
-        word.fetch_add(value, Ordering::Release);
-        self.ring(word);
-    }
-
-    #[inline]
-    fn ring(&self, word: &AtomicU64) {
+    pub fn signal(&self, word: &AtomicU64, value: u64, effect: Effect) {
+        // Both pair with the waiter's acquire.
+        match effect {
+            Effect::Store => word.store(value, Ordering::Release),
+            Effect::Add => _ = word.fetch_add(value, Ordering::Release),
+        }
         if self.sleepers().load(Ordering::Relaxed) != 0 {
             futex::wake(word);
         }

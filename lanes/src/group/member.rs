@@ -1,85 +1,93 @@
-//! One member of a group: what it holds, its failure, and its GPU.
+//! One member of a group: its start, its failure, the steps that all members take together, and its end.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, TryLockError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use putlane_core::base::lanes::LaneId;
-use putlane_platform::cuda::{Allocation, Context};
-use putlane_platform::host::Jobs;
+use putlane_core::group::rma::Need;
+use putlane_core::group::{CollectiveOp, Disagreement, Vote, agree};
 use putlane_platform::os::poller::Poller;
+use putlane_platform::os::wait::Waiter;
 use putlane_platform::{Error, ErrorKind, Result};
 
-use super::doorbell::Doorbell;
-use super::gates::Gates;
-use super::state::State;
+use super::candidate::Joined;
+use super::local::LocalMemoryTable;
+use super::peer::{Links, PeerConnections};
+use super::relay::Relay;
+use super::state::{Front, MemberState};
 use crate::connection::Runtime;
-use crate::memory::Exporter;
-use putlane_platform::cuda::ordered::{self, Gpu};
-use putlane_platform::os::wait::Waiter;
+use crate::join::Pair;
+use crate::memory::{Exporter, Region};
 
-/// How a group's operations are made.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Mode {
-    /// By calls that may wait, which copy in the caller's CUDA context.
-    Calls,
-    /// Through queues, which copy in our own. The parts of a window may differ in size and kind.
-    Queues,
-}
+/// How long a member that leaves waits for its last puts, and then for members that do not read its farewell.
+pub const LEAVING_LIMIT: Duration = Duration::from_secs(1);
 
-/// What never changes about one rank.
-pub(super) struct RankInfo {
-    /// What its exported handles call it.
-    pub id: u64,
-    /// The lane that carries our records to it.
-    pub control: LaneId,
-    /// Ours for its signals, if it is on this machine.
-    pub doorbell: Option<Doorbell>,
-}
-
-/// One member of a group. Any thread may call it, and it must [leave](Self::leave).
-pub struct Group {
+/// One member of a group, with the state of its front `F`. Any thread may call it, and its front must make it leave.
+pub struct Member<F> {
     pub(super) rank: usize,
-    pub(super) ranks: Vec<RankInfo>,
-    pub(super) mode: Mode,
+    /// By rank: what each member's exported handles call it, and the lane that carries our records to it.
+    pub(super) ids: Vec<u64>,
+    pub(super) control_lanes: Vec<LaneId>,
     /// The limit of the waits that take none of their own.
-    pub(super) timeout: Duration,
-    pub(super) state: Mutex<State>,
+    pub timeout: Duration,
+    pub(super) state: Mutex<MemberState<F>>,
     /// The threads that are waiting for that lock. One that polls without a pause would starve them.
     pub(super) contenders: AtomicUsize,
     /// Notified when something has moved, and when the group fails.
     pub(super) moved: Condvar,
     pub(super) has_failed: AtomicBool,
     pub(super) poller: Poller,
-    /// Where all who may store a signal here look for sleepers.
-    pub(super) doorbells: Vec<Doorbell>,
     pub(super) fabrics: Vec<Arc<dyn Exporter>>,
-    pub(super) gpu: OnceLock<Gpu>,
-    /// Held through each collective call. It counts the windows.
-    pub(super) collective: Mutex<u64>,
-    /// For long copies that the pool's threads share. Nobody waits for it.
-    pub(super) jobs: Mutex<Jobs>,
+    /// Held through each collective call.
+    collective: Mutex<()>,
     pub(super) thread: Mutex<Option<JoinHandle<()>>>,
     pub(super) stops: AtomicBool,
     pub(super) runtime: Arc<Runtime>,
 }
 
-impl Group {
-    /// This member's rank.
-    pub fn rank(&self) -> usize {
-        self.rank
+impl<F: Front> Member<F> {
+    /// Starts the member's thread, and waits until all others have come as far.
+    pub(super) fn start(joined: Joined, front: F) -> Result<Arc<Self>> {
+        let Joined { rank, ids, pairs, doorbell, timeout, poller, runtime } = joined;
+        let (fabrics, mut control_lanes) = (Pair::fabrics(&pairs), vec![LaneId::Shm; ids.len()]);
+        let mut peers = Vec::from_iter(ids.iter().map(|_| None));
+        for pair in pairs {
+            let other = pair.rank;
+            control_lanes[other] = pair.sending.lane();
+            peers[other] = Some(PeerConnections::new(pair, &poller)?);
+        }
+        let relay = Relay::new(rank, Links { peers, local: LocalMemoryTable::new(doorbell) });
+        let member = Arc::new(Self {
+            rank,
+            ids,
+            control_lanes,
+            timeout,
+            state: Mutex::new(MemberState::new(relay, front)),
+            contenders: AtomicUsize::new(0),
+            moved: Condvar::new(),
+            has_failed: AtomicBool::new(false),
+            poller,
+            fabrics,
+            collective: Mutex::new(()),
+            thread: Mutex::new(None),
+            stops: AtomicBool::new(false),
+            runtime,
+        });
+        // Without the barrier, a member that left at once would look dead to one that is still connecting.
+        let barrier = |()| member.vote(&mut Waiter::new(timeout), CollectiveOp::Barrier, |_| 0);
+        if let Err(error) = member.start_thread().and_then(barrier) {
+            let error = member.fail(error);
+            member.stop_thread();
+            return Err(error);
+        }
+        Ok(member)
     }
 
-    /// How many members there are.
-    pub fn ranks(&self) -> usize {
-        self.ranks.len()
-    }
-
-    /// The limit of the waits that take none of their own.
-    pub fn timeout(&self) -> Duration {
-        self.timeout
+    pub(super) fn ranks(&self) -> usize {
+        self.ids.len()
     }
 
     /// The error that ended the group, if one has.
@@ -93,12 +101,7 @@ impl Group {
         self.fail_locked(&mut self.state(), error)
     }
 
-    /// Ends the group if the error is the GPU's, since the others would wait for what it was to do.
-    pub(super) fn fail_on_gpu(&self, error: Error) -> Error {
-        if error.kind == ErrorKind::Cuda { self.fail(error) } else { error }
-    }
-
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> MutexGuard<'_, MemberState<F>> {
         if let Ok(state) = self.state.try_lock() {
             return state;
         }
@@ -107,16 +110,14 @@ impl Group {
         self.contenders.fetch_sub(1, Relaxed);
         state.unwrap_or_else(|poisoned| {
             let mut state = poisoned.into_inner();
-            self.fail_locked(
-                &mut state,
-                Error::new(ErrorKind::Internal, "an earlier call hit an internal error"),
-            );
+            let error = Error::new(ErrorKind::Internal, "an earlier call hit an internal error");
+            self.fail_locked(&mut state, error);
             state
         })
     }
 
     #[cold]
-    pub(super) fn fail_locked(&self, state: &mut State, mut error: Error) -> Error {
+    pub(super) fn fail_locked(&self, state: &mut MemberState<F>, mut error: Error) -> Error {
         // A bad argument is one that changed nothing.
         if error.kind == ErrorKind::Argument {
             error.kind = ErrorKind::Usage;
@@ -124,70 +125,127 @@ impl Group {
         let error = state.failure.get_or_insert(error).clone();
         self.has_failed.store(true, Release);
         // The streams come first, since the application may be waiting for them with its context locked.
-        if let Some(gpu) = self.gpu.get() {
-            gpu.release_streams();
-        }
-        state.links.peers.iter_mut().filter_map(Option::take).for_each(|peer| peer.abort(&error));
-        state.links.streams.drain();
+        state.front.release_streams();
+        state.relay.links.peers.iter_mut().filter_map(Option::take).for_each(|peer| peer.abort(&error));
+        state.front.drain_copies();
         self.moved.notify_all();
         self.poller.interrupt();
         error
     }
 
-    /// Prepares the group for GPU memory like this.
-    pub(super) fn start_gpu(&self, allocation: &Allocation) -> Result<()> {
-        let context = &self.gpu_in(|| ordered::context_of(allocation))?.context;
-        if context.device != allocation.device || ![0, context.raw() as usize].contains(&allocation.context) {
-            return Err(Error::argument(
-                "a rank's GPU memory in one group must belong to one GPU and one context",
-            ));
-        }
-        Ok(())
+    /// Readies a region for relayed data and signals. It may make a context, so the caller must hold no lock.
+    pub(super) fn prepare(&self, region: &Region) -> Result<()> {
+        self.runtime.registry.prepare_copies(region)?;
+        region.gpu_access().map_or(Ok(()), |access| access.resolve(region.span()).0.prepare_updates())
     }
 
-    /// The group's GPU, which is started in this context if there is none yet.
-    pub(super) fn gpu_in(&self, context: impl FnOnce() -> Result<Arc<Context>>) -> Result<&Gpu> {
-        if let Some(gpu) = self.gpu.get() {
-            return gpu.check_context().map(|()| gpu);
-        }
-        let started = Gpu::new(context()?)?;
-        // It is set under the lock, so that a failure cannot miss it.
+    /// Waits for every put and get that the relay has taken. False if the time ran out.
+    pub(super) fn flush_relay(&self, waiter: &mut Waiter) -> Result<bool> {
         let mut state = self.state();
-        let words = started.words.clone();
-        let second = self.gpu.set(started).err();
-        if second.is_none() {
-            (state.gates, state.links.local.words) = (Some(Gates::new(words.clone())), Some(words));
+        for rank in 0..self.ranks() {
+            state.relay.protocol.mark(rank);
         }
-        let failure = state.failure();
-        // If another thread was first, ours is dropped unlocked.
         drop(state);
-        failure?;
-        self.gpu.get().ok_or_else(|| Error::new(ErrorKind::Internal, "the GPU was not started"))
+        // Marking again as each member's turn comes saves a list of marks, and asks nothing new.
+        let (mut rank, mut marks) = (0, None);
+        let flushed = self.wait(waiter, |state| {
+            state.failure()?;
+            let protocol = &mut state.relay.protocol;
+            while rank < self.ranks() {
+                let [puts, gets] =
+                    *marks.get_or_insert_with(|| [protocol.mark(rank), protocol.mark_gets(rank)]);
+                if !(protocol.is_over(rank, puts)? && protocol.is_over(rank, gets)?) {
+                    return Ok(None);
+                }
+                (rank, marks) = (rank + 1, None);
+            }
+            Ok(Some(()))
+        });
+        Ok(flushed?.is_some())
     }
 
-    /// Waits for the GPU work that may touch memory which is about to go.
-    pub fn settle_gpu(&self) {
-        let Some(gpu) = self.gpu.get() else { return };
-        if self.status().is_ok()
-            && matches!(self.await_gpu(&mut Waiter::new(self.timeout), Gpu::is_settled), Ok(false))
-        {
-            self.fail(Error::new(ErrorKind::Cuda, "the GPU did not finish our puts in the group's time"));
-        }
-        if self.status().is_err() {
-            gpu.drain();
-        }
+    /// Keeps other threads out of collective calls, for as long as the result lives.
+    pub(super) fn begin_collective(&self) -> Result<MutexGuard<'_, ()>> {
+        self.status()?;
+        self.collective.try_lock().or_else(|error| match error {
+            TryLockError::Poisoned(poisoned) => Ok(poisoned.into_inner()),
+            TryLockError::WouldBlock => {
+                Err(Error::argument("another thread is in a collective call on this group"))
+            }
+        })
     }
 
-    pub(super) fn await_gpu(
+    /// Takes one step of a collective call, and returns every member's vote by rank. `detail` gives ours for each rank.
+    ///
+    /// Votes use the group's own sockets, so a dead member is an error. The group survives only a refused registration.
+    /// Whether the parts of a window must be alike is the front's to judge.
+    pub(super) fn vote(
         &self,
         waiter: &mut Waiter,
-        is_done: impl Fn(&Gpu) -> Result<bool>,
-    ) -> Result<bool> {
-        while !self.gpu.get().map_or(Ok(true), &is_done).map_err(|error| self.fail(error))? {
+        op: CollectiveOp,
+        detail: impl Fn(usize) -> u64,
+    ) -> Result<Vec<Vote>> {
+        let votes = self.collect(waiter, op, detail).map_err(|error| self.fail(error))?;
+        match agree(votes.iter().map(|vote| vote.op)) {
+            Ok(()) | Err(Disagreement::Unequal { .. }) => Ok(votes),
+            Err(reason @ Disagreement::OutOfStep(_)) => Err(self.fail(Error::new(ErrorKind::Usage, reason))),
+            Err(reason @ Disagreement::Unable(_)) => Err(Error::new(ErrorKind::Usage, reason)),
+        }
+    }
+
+    fn collect(
+        &self,
+        waiter: &mut Waiter,
+        op: CollectiveOp,
+        detail: impl Fn(usize) -> u64,
+    ) -> Result<Vec<Vote>> {
+        let mut state = self.state();
+        state.failure()?;
+        let Relay { protocol, links, need } = &mut state.relay;
+        protocol.vote(links, op, detail)?;
+        *need = Need::Now;
+        state.listen_next();
+        drop(state);
+        waiter.note_move();
+        let votes = self.wait(waiter, |state| match state.relay.protocol.take_votes() {
+            Ok(votes) => Ok(votes.map(Iterator::collect)),
+            Err(error) => Err(state.failure.clone().unwrap_or_else(|| error.into())),
+        })?;
+        let late = || match self.state().relay.protocol.missing_voter() {
+            Some(rank) => format!("rank {rank} did not come to a collective call in the time allowed"),
+            None => "a rank did not read our messages in the time allowed".into(),
+        };
+        votes.ok_or_else(|| Error::new(ErrorKind::Remote, late()))
+    }
+
+    /// Tells the others that we leave in good order, so that they carry on. The front must have flushed.
+    ///
+    /// It waits until each farewell has left, along with all that is queued before it. Closing would drop them, and the
+    /// others would take us for dead.
+    pub(super) fn say_farewell(&self) {
+        self.stop_thread();
+        let Relay { protocol, links, .. } = &mut self.state().relay;
+        let (mut waiter, mut fewest) = (Waiter::new(LEAVING_LIMIT), usize::MAX);
+        if protocol.say_farewell(links).is_err() {
+            return;
+        }
+        // Nothing more may land, since the farewell has counted it. So the lock is kept and no progress is made.
+        while let waiting @ 1.. =
+            links.peers.iter().flatten().map(|peer| peer.pair.receiving.send_queued()).sum()
+        {
+            if waiting < fewest {
+                (waiter, fewest) = (Waiter::new(LEAVING_LIMIT), waiting);
+            }
             if !waiter.pause() {
-                return Ok(false);
+                break;
             }
         }
-        Ok(true)
+    }
+
+    /// Closes the links and ends the thread. That ends the group for the members that have had no farewell.
+    pub(super) fn close(&self) {
+        let reason = format_args!("rank {} destroyed the group while it was in use", self.rank);
+        self.fail(Error::new(ErrorKind::Usage, reason));
+        self.stop_thread();
     }
 }

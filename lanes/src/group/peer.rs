@@ -5,23 +5,23 @@ use std::sync::atomic::AtomicU64;
 use std::{ptr, slice};
 
 use putlane_core::Error as CoreError;
-use putlane_core::base::table::Key;
-use putlane_core::group::rma::{BATCH_BYTES, Effect, RelayRx, RelayTx, SIGNAL_BYTES, Signal, Update};
-use putlane_core::group::{Link, Message, Network, Settling};
-use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::group::rma::{
+    BATCH_BYTES, BufferKey, Effect, RelayRx, RelayTx, SIGNAL_BYTES, Signal, Update, word_of,
+};
+use putlane_core::group::{GroupNetwork, MemberLink, Message, Settling};
+use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 use putlane_platform::cuda::SharedCopier;
 use putlane_platform::host::{End, HostCopy, Stores};
 use putlane_platform::os::poller::Poller;
 use putlane_platform::{Error, Result};
 
-use super::local::{Loan, Local};
-use super::streams::Streams;
+use super::local::{BufferRef, LocalMemoryTable};
 use crate::connection::UserMessage;
 use crate::join::Pair;
 
 /// Batches 0 and 1 leave, and this one arrives.
 const ARRIVING: usize = 2;
-const NO_LOAN: CoreError = CoreError::Stale("memory of a transfer");
+const NO_BUFFER: CoreError = CoreError::Stale("memory of a transfer");
 const UNALIGNED: CoreError = CoreError::Protocol("a signal that is not aligned");
 
 /// Three batches, known only by address because the connections read and write them on their own.
@@ -46,9 +46,11 @@ impl Drop for Batches {
     }
 }
 
+/// The connections to one member.
+///
 /// Our group messages leave on the receiving connection, so that they stay in order with our exports and
 /// revocations. The peer's therefore arrive on the sending one.
-pub struct Peer {
+pub struct PeerConnections {
     pub pair: Pair,
     /// Whether the receiving connection's socket has something to read, which is seldom.
     has_receiver_news: bool,
@@ -58,21 +60,21 @@ pub struct Peer {
     batches: Batches,
 }
 
-impl Peer {
+impl PeerConnections {
     pub fn new(pair: Pair, poller: &Poller) -> Result<Self> {
-        pair.sending.0.watch(poller, 2 * pair.rank)?;
-        pair.receiving.0.watch(poller, 2 * pair.rank + 1)?;
+        pair.sending.watch(poller, 2 * pair.rank)?;
+        pair.receiving.watch(poller, 2 * pair.rank + 1)?;
         Ok(Self { pair, has_receiver_news: true, last_update: None, batches: Batches::new() })
     }
 
-    /// Waits for those of its updates that have been started.
+    /// Waits for the member's updates of our GPU memory that have been started.
     pub fn drain_updates(&mut self) {
         if let Some((copier, id)) = self.last_update.take() {
             copier.drain_update(id);
         }
     }
 
-    /// Nothing is read from our memory for it afterwards, and nothing of its lands there.
+    /// Fails the connections. Nothing is read from our memory for the member afterwards, and nothing of its lands there.
     pub fn abort(mut self, error: &Error) {
         self.pair.abort(error);
         self.drain_updates();
@@ -81,9 +83,8 @@ impl Peer {
 
 pub struct Links {
     /// By rank. `None` for one that has left, after a failure, and for ourselves until we relay to ourselves.
-    pub peers: Vec<Option<Peer>>,
-    pub local: Local,
-    pub streams: Streams,
+    pub peers: Vec<Option<PeerConnections>>,
+    pub local: LocalMemoryTable,
 }
 
 impl Links {
@@ -96,43 +97,42 @@ impl Links {
     }
 }
 
-impl Network for Links {
+impl GroupNetwork for Links {
     type Error = Error;
-    type Source = Key;
-    type Link<'a> = PeerLink<'a>;
+    type Link<'a> = OpenLink<'a>;
 
     #[inline]
-    fn link(&mut self, rank: usize) -> Result<PeerLink<'_>> {
+    fn link(&mut self, rank: usize) -> Result<OpenLink<'_>> {
         let peer = self.peers[rank].as_mut().ok_or(CoreError::Left(rank))?;
-        Ok(PeerLink { peer, local: &mut self.local, streams: &mut self.streams })
+        Ok(OpenLink { peer, local: &mut self.local })
     }
 
     fn close(&mut self, rank: usize) {
         if let Some(peer) = self.peers[rank].take() {
             peer.abort(&CoreError::Left(rank).into());
         }
-        while let Some(loan) = self.local.loans.find(|loan| loan.rank == rank) {
-            self.local.end_loan(loan);
+        while let Some(buffer) = self.local.buffers.find(|buffer| buffer.rank == rank) {
+            self.local.release(buffer);
         }
     }
 }
 
-pub struct PeerLink<'a> {
-    peer: &'a mut Peer,
-    local: &'a mut Local,
-    streams: &'a mut Streams,
+/// The connections to one member, with the memory that they may use.
+pub struct OpenLink<'a> {
+    peer: &'a mut PeerConnections,
+    local: &'a mut LocalMemoryTable,
 }
 
-impl Link<Error, Key> for PeerLink<'_> {
+impl MemberLink<Error> for OpenLink<'_> {
     fn tell(&mut self, message: Message) {
-        self.peer.pair.receiving.0.tell(UserMessage::Group(message));
+        self.peer.pair.receiving.tell(UserMessage::Group(message));
     }
 
     fn next_message(&mut self) -> Result<Option<Message>> {
         let Pair { sending, receiving, .. } = &self.peer.pair;
         let is_misplaced =
-            std::mem::take(&mut self.peer.has_receiver_news) && receiving.0.next_message().is_some();
-        match sending.0.next_message() {
+            std::mem::take(&mut self.peer.has_receiver_news) && receiving.next_message().is_some();
+        match sending.next_message() {
             Some(UserMessage::Group(message)) if !is_misplaced => Ok(Some(message)),
             None if !is_misplaced => Ok(None),
             _ => Err(CoreError::Protocol("a message that no group sends there").into()),
@@ -140,25 +140,20 @@ impl Link<Error, Key> for PeerLink<'_> {
     }
 
     fn settle(&mut self) -> Result<Settling> {
-        match (self.peer.pair.sending.0.settle()?, self.peer.pair.receiving.0.settle()?) {
+        match (self.peer.pair.sending.settle()?, self.peer.pair.receiving.settle()?) {
             (Settling::InGrace, _) | (_, Settling::InGrace) => Ok(Settling::InGrace),
             (Settling::Settled, receiving) => Ok(receiving),
             (sending, _) => Ok(sending),
         }
     }
 
-    fn export(&mut self, region: Key) -> Result<()> {
+    fn export(&mut self, region: RegionKey) -> Result<()> {
         self.local.regions.get(&region).map_or(Ok(()), |region| self.peer.pair.receiving.export(region))
-    }
-
-    fn drain_copies(&mut self) {
-        self.streams.drain();
     }
 }
 
-impl RelayTx for PeerLink<'_> {
+impl RelayTx for OpenLink<'_> {
     type Error = Error;
-    type Source = Key;
 
     fn batch(&mut self, index: usize) -> &mut [u8] {
         // SAFETY: the outbox asks only for the batch that is not being sent, and only under the group's lock.
@@ -170,9 +165,10 @@ impl RelayTx for PeerLink<'_> {
         unsafe { self.peer.pair.sending.send_from(self.peer.batches.part(index, part), None, 0) }
     }
 
-    fn send(&mut self, source: &Key) -> Result<Option<u32>> {
-        let Loan { span, gpu, .. } = self.local.loans.get(*source).ok_or(NO_LOAN)?;
-        // SAFETY: promised to the put, or when the region was mapped. The loan is kept until it is released, or the connections have failed.
+    fn send(&mut self, source: BufferKey) -> Result<Option<u32>> {
+        let BufferRef { span, gpu, .. } = self.local.buffers.get(source).ok_or(NO_BUFFER)?;
+        // SAFETY: `Relay::put_from` is promised a put's source, and `windows::register` a reply's, until it has been sent
+        // or the connections have failed. The table keeps `gpu` as long.
         unsafe { self.peer.pair.sending.send_from(*span, gpu.as_deref(), 0) }
     }
 
@@ -180,22 +176,24 @@ impl RelayTx for PeerLink<'_> {
         self.peer.pair.sending.test(id)
     }
 
-    fn release(&mut self, source: Key) -> Result<()> {
-        self.local.end_loan(source);
-        Ok(())
+    fn release(&mut self, source: BufferKey) {
+        self.local.release(source);
     }
 
-    fn lend(&mut self, region: u64, place: Span) -> Result<Option<Key>> {
+    fn reply_from(&mut self, region: RegionKey, place: Span) -> Result<Option<BufferKey>> {
         let Some((region, span)) = self.local.locate_prepared(region, place)? else { return Ok(None) };
-        let loan = Loan { is_reply: true, ..Loan::new(self.peer.pair.rank, span, region.share_gpu_access()) };
-        self.local.lend(loan).map(Some)
+        let buffer = BufferRef {
+            is_reply: true,
+            ..BufferRef::new(self.peer.pair.rank, span, region.share_gpu_access())
+        };
+        self.local.add_buffer(buffer).map(Some)
     }
 }
 
-impl PeerLink<'_> {
+impl OpenLink<'_> {
     /// Starts to change a signal's word, behind the peer's earlier updates. `None` means "not yet".
-    fn update(&mut self, region: u64, signal: Signal, effect: Effect) -> Result<Option<u32>> {
-        let Some((found, word)) = self.local.locate_prepared(region, signal.place())? else {
+    fn update(&mut self, region: RegionKey, signal: Signal, effect: Effect) -> Result<Option<u32>> {
+        let Some((found, word)) = self.local.locate_prepared(region, word_of(signal))? else {
             return Ok(None);
         };
         let on_gpu = found.gpu_access().map(|access| access.resolve(word));
@@ -212,7 +210,7 @@ impl PeerLink<'_> {
             if effect == Effect::Store {
                 return Err(CoreError::Protocol("it took host memory for GPU memory").into());
             }
-            self.local.doorbell.add(self.host_word(region, signal)?, signal.value);
+            self.local.doorbell.signal(self.host_word(region, signal)?, signal.value, effect);
             return Ok(Some(0));
         };
         if !address.is_multiple_of(SIGNAL_BYTES) {
@@ -227,8 +225,8 @@ impl PeerLink<'_> {
     }
 
     /// The signal must lie in host memory.
-    fn host_word(&self, region: u64, signal: Signal) -> Result<&AtomicU64> {
-        let word = self.local.in_host(region, signal.place())?.cast::<u64>();
+    fn host_word(&self, region: RegionKey, signal: Signal) -> Result<&AtomicU64> {
+        let word = self.local.in_host(region, word_of(signal))?.cast::<u64>();
         if !word.is_aligned() {
             return Err(UNALIGNED.into());
         }
@@ -237,7 +235,7 @@ impl PeerLink<'_> {
     }
 }
 
-impl RelayRx for PeerLink<'_> {
+impl RelayRx for OpenLink<'_> {
     type Error = Error;
 
     fn receive_batch(&mut self) -> Result<Option<u32>> {
@@ -254,9 +252,9 @@ impl RelayRx for PeerLink<'_> {
         }
     }
 
-    fn receive(&mut self, region: u64, place: Span) -> Result<Option<u32>> {
+    fn receive(&mut self, region: RegionKey, place: Span) -> Result<Option<u32>> {
         let Some((region, span)) = self.local.locate_prepared(region, place)? else { return Ok(None) };
-        // SAFETY: promised when it was mapped, and unmapping revokes the region.
+        // SAFETY: `windows::register` is promised the memory until the region is revoked, which ends this receive.
         unsafe { self.peer.pair.receiving.receive_into(Some(region), span, 0) }
     }
 
@@ -264,7 +262,7 @@ impl RelayRx for PeerLink<'_> {
         Ok(self.peer.pair.receiving.test(id)?.map(|sizes| sizes[0]))
     }
 
-    fn write(&self, region: u64, offset: u64, bytes: &[u8]) -> Result<()> {
+    fn write(&self, region: RegionKey, offset: u64, bytes: &[u8]) -> Result<()> {
         let to = self.local.in_host(region, Span { base: offset, len: bytes.len() as u64 })?;
         let stores = Stores::Racing(End::Destination);
         // SAFETY: the range lies in a region that is registered, and stays so while we hold the group's lock.
@@ -272,25 +270,25 @@ impl RelayRx for PeerLink<'_> {
         Ok(())
     }
 
-    fn signal(&self, region: u64, signal: Signal) -> Result<()> {
-        self.local.doorbell.signal(self.host_word(region, signal)?, signal.value);
+    fn signal(&self, region: RegionKey, signal: Signal) -> Result<()> {
+        self.local.doorbell.signal(self.host_word(region, signal)?, signal.value, Effect::Store);
         Ok(())
     }
 
-    fn add(&mut self, region: u64, signal: Signal) -> Result<Option<u32>> {
+    fn add(&mut self, region: RegionKey, signal: Signal) -> Result<Option<u32>> {
         // A member that has ended its signals is not waiting for this one. NCCL ends them without a barrier.
-        if !self.local.regions.contains_key(&Key::from_bits(region)) {
+        if !self.local.regions.contains_key(&region) {
             return Ok(Some(0));
         }
         self.update(region, signal, Effect::Add)
     }
 
-    fn store_on_gpu(&mut self, region: u64, signal: Signal) -> Result<Option<u32>> {
+    fn store_on_gpu(&mut self, region: RegionKey, signal: Signal) -> Result<Option<u32>> {
         self.update(region, signal, Effect::Store)
     }
 
-    fn is_added(&mut self, region: u64, id: u32) -> Result<bool> {
-        let Some(region) = self.local.regions.get(&Key::from_bits(region)) else { return Ok(true) };
+    fn is_added(&mut self, region: RegionKey, id: u32) -> Result<bool> {
+        let Some(region) = self.local.regions.get(&region) else { return Ok(true) };
         let is_added =
             region.gpu_access().map_or(Ok(true), |gpu| gpu.resolve(region.span()).0.is_updated(id))?;
         // Tickets wrap, so one that is done must not be kept.
@@ -300,13 +298,13 @@ impl RelayRx for PeerLink<'_> {
         Ok(is_added)
     }
 
-    fn receive_reply(&mut self, destination: u64) -> Result<Option<u32>> {
-        let Loan { span, gpu, .. } = self.local.loans.get(Key::from_bits(destination)).ok_or(NO_LOAN)?;
-        // SAFETY: promised to the get. The loan is kept until it has been filled, or the connections have failed.
+    fn receive_reply(&mut self, destination: BufferKey) -> Result<Option<u32>> {
+        let BufferRef { span, gpu, .. } = self.local.buffers.get(destination).ok_or(NO_BUFFER)?;
+        // SAFETY: `Relay::get` is promised the destination until it has been filled or the connections have failed.
         unsafe { self.peer.pair.receiving.receive_to(*span, gpu.as_deref()) }
     }
 
-    fn release_destination(&mut self, destination: u64) {
-        self.local.end_loan(Key::from_bits(destination));
+    fn release_destination(&mut self, destination: BufferKey) {
+        self.local.release(destination);
     }
 }

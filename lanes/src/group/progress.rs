@@ -7,21 +7,21 @@ use std::time::Duration;
 
 use putlane_core::base::time::Instant;
 use putlane_core::group::rma::Need;
+use putlane_platform::os::wait::Waiter;
 use putlane_platform::os::{self, clock};
 use putlane_platform::{Error, ErrorKind, Result, boundary, lock};
 
-use super::member::Group;
-use super::state::State;
-use putlane_platform::os::wait::Waiter;
+use super::member::Member;
+use super::state::{Front, MemberState};
 
 /// How long the thread keeps out of the way of a caller that makes progress.
 const STAND_BY: Duration = Duration::from_micros(200);
-/// The same for a caller that does nothing else, for as long as it lives.
+/// How long it does so for a caller that only polls, for as long as that lives.
 const STAND_BY_FOR_POLLER: Duration = Duration::from_millis(10);
 /// A caller that sleeps is woken by whoever makes progress. This covers a thread that has been stopped.
 const LONGEST_HANDOVER: Duration = Duration::from_millis(100);
 
-impl Group {
+impl<F: Front> Member<F> {
     /// Ends the progress thread. Calls still make progress while they wait.
     pub fn stop_thread(&self) {
         self.stops.store(true, Relaxed);
@@ -33,14 +33,14 @@ impl Group {
     }
 
     pub(super) fn start_thread(self: &Arc<Self>) -> Result<()> {
-        let group = self.clone();
+        let member = self.clone();
         let run = move || {
             let outcome = boundary::guard("progress", || {
-                group.run_thread();
+                member.run_thread();
                 Ok(())
             });
             if outcome.is_err() {
-                group.fail(Error::new(ErrorKind::Internal, "the progress thread hit an internal error"));
+                member.fail(Error::new(ErrorKind::Internal, "the progress thread hit an internal error"));
             }
         };
         let handle = os::thread::start("putlane-group", run);
@@ -52,7 +52,7 @@ impl Group {
     pub(super) fn wait<T>(
         &self,
         waiter: &mut Waiter,
-        mut check: impl FnMut(&mut State) -> Result<Option<T>>,
+        mut check: impl FnMut(&mut MemberState<F>) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         let mut state = self.state();
         if let Some(value) = check(&mut state)? {
@@ -83,7 +83,7 @@ impl Group {
     }
 
     /// One step of progress by a caller that is waiting.
-    pub(super) fn drive_for(&self, state: &mut State, waiter: &mut Waiter) {
+    pub(super) fn drive_for(&self, state: &mut MemberState<F>, waiter: &mut Waiter) {
         let now = clock::now();
         if self.drive(state, now) {
             waiter.note_move();
@@ -96,7 +96,7 @@ impl Group {
     }
 
     /// The state for a caller that polls without a pause. `None` while another thread has it or wants it.
-    pub(super) fn state_if_free(&self) -> Option<MutexGuard<'_, State>> {
+    pub(super) fn state_if_free(&self) -> Option<MutexGuard<'_, MemberState<F>>> {
         if self.contenders.load(Relaxed) > 0 {
             return None;
         }
@@ -110,8 +110,8 @@ impl Group {
         }
     }
 
-    /// One step of progress by such a caller.
-    pub(super) fn drive_as_poller(&self, state: &mut State) {
+    /// One step of progress by a caller that polls without a pause.
+    pub(super) fn drive_as_poller(&self, state: &mut MemberState<F>) {
         let now = clock::now();
         self.drive(state, now);
         state.driven_until = now + STAND_BY_FOR_POLLER;
@@ -119,26 +119,26 @@ impl Group {
     }
 
     /// One step of a caller's progress with one member.
-    pub(super) fn drive_with(&self, state: &mut State, rank: usize) {
+    pub(super) fn drive_with(&self, state: &mut MemberState<F>, rank: usize) {
         let moved = state.progress_with(rank, clock::now());
         self.conclude(state, moved);
         self.rouse(state);
     }
 
     /// Wakes the thread, if the caller leaves work behind that is due before it would wake.
-    pub(super) fn rouse(&self, state: &mut State) {
-        if state.thread_expects.take_if(|expected| state.need < *expected).is_some() {
+    pub(super) fn rouse(&self, state: &mut MemberState<F>) {
+        if state.thread_expects.take_if(|expected| state.relay.need < *expected).is_some() {
             self.poller.interrupt();
         }
     }
 
     /// True if anything moved.
-    fn drive(&self, state: &mut State, now: Instant) -> bool {
+    fn drive(&self, state: &mut MemberState<F>, now: Instant) -> bool {
         let moved = if state.failure.is_none() { state.progress(&self.poller, now) } else { Ok(false) };
         self.conclude(state, moved)
     }
 
-    fn conclude(&self, state: &mut State, moved: Result<bool>) -> bool {
+    fn conclude(&self, state: &mut MemberState<F>, moved: Result<bool>) -> bool {
         let has_moved = moved.map_err(|error| self.fail_locked(state, error)).unwrap_or(false);
         if has_moved && state.sleepers > 0 {
             self.moved.notify_all();
@@ -148,8 +148,8 @@ impl Group {
 
     /// Leaves progress to the thread, and sleeps until something moves. While relays need polling it sleeps only for
     /// `polling_sleep`, since it may be waiting for what only polling shows.
-    fn hand_over(&self, mut state: MutexGuard<'_, State>, polling_sleep: Duration, left: Duration) {
-        let time = match state.need {
+    fn hand_over(&self, mut state: MutexGuard<'_, MemberState<F>>, polling_sleep: Duration, left: Duration) {
+        let time = match state.relay.need {
             _ if state.failure.is_some() => return,
             Need::Never if !self.stops.load(Relaxed) => LONGEST_HANDOVER,
             Need::At(due) if !self.stops.load(Relaxed) => due - clock::now(),
@@ -168,7 +168,7 @@ impl Group {
         while !self.stops.load(Relaxed) && !self.has_failed.load(Relaxed) {
             let (mut state, now) = (self.state(), clock::now());
             let was_asleep = state.thread_expects.take().is_some();
-            if let Some(region) = state.links.local.unprepared.take() {
+            if let Some(region) = state.relay.links.local.unprepared.take() {
                 drop(state);
                 if let Err(error) = self.prepare(&region) {
                     self.fail(error);
@@ -187,7 +187,7 @@ impl Group {
             if self.drive(&mut state, now) {
                 waiter.note_move();
             }
-            let limit = match state.need {
+            let limit = match state.relay.need {
                 Need::Never => None,
                 Need::At(due) => Some(due - now),
                 _ => {
@@ -196,7 +196,7 @@ impl Group {
                     continue;
                 }
             };
-            state.thread_expects = Some(state.need);
+            state.thread_expects = Some(state.relay.need);
             drop(state);
             self.poller.sleep(limit);
             waiter.note_move();

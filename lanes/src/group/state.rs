@@ -1,39 +1,32 @@
-//! What a group's lock guards, and one step of progress over it.
+//! What a member's lock guards, and one step of progress over it.
 
-use putlane_core::base::table::Slot;
 use putlane_core::base::time::{Duration, Instant};
+use putlane_core::group::LinkFault;
 use putlane_core::group::rma::Need;
-use putlane_core::group::rma::queues::{Entry, QUEUES, Queue, Queues};
-use putlane_core::group::{Fault, Member};
 use putlane_platform::os::poller::Poller;
-use putlane_platform::storage::Growing;
 use putlane_platform::{Error, Result};
 
-use super::carrier::{Steps, Work};
-use super::doorbell::Doorbell;
-use super::gates::Gates;
-use super::local::Local;
-use super::peer::{Links, Peer};
-use super::protocol::{self, Order, Protocol};
-use super::streams::{Copying, Streams};
-use crate::runtime::stats::Tally;
+use super::relay::Relay;
 
 /// How often the sockets are looked at while relays are being polled. A look is a system call.
 const LISTEN_PERIOD: Duration = Duration::from_micros(50);
 
-type WorkQueues = Queues<Work, Copying, Growing<Slot<Entry<Work, Copying>>>, Vec<Queue>>;
+/// What a front keeps under the member's lock: the operations that it has taken, and not yet handed to the relay.
+pub trait Front: Send + 'static {
+    /// Hands the relay the operations that are ready. True if there were any. An error ends the group.
+    fn progress(&mut self, relay: &mut Relay) -> Result<bool>;
+    /// Whether an operation is left, whose readiness only polling shows.
+    fn is_waiting(&self) -> bool;
+    /// Ends the waits of the application's CUDA streams, if the front makes any wait. The group has failed.
+    fn release_streams(&self) {}
+    /// Waits for the copies that the front has started into mapped memory, if it starts any under the lock.
+    fn drain_copies(&mut self) {}
+}
 
-pub struct State {
-    pub protocol: Protocol,
-    pub links: Links,
-    /// `None` until the group uses a GPU.
-    pub gates: Option<Gates<Order>>,
-    /// Only a [`QueuedGroup`](super::QueuedGroup) has any, and a tally for each rank.
-    pub queues: WorkQueues,
-    tallies: Vec<Tally>,
+pub struct MemberState<F> {
+    pub relay: Relay,
+    pub front: F,
     pub failure: Option<Error>,
-    /// When progress is next due.
-    pub need: Need,
     /// What the thread expected when it began a long sleep, if it is in one.
     pub thread_expects: Option<Need>,
     /// Until then a caller makes progress, and the thread keeps out of its way.
@@ -43,22 +36,10 @@ pub struct State {
     next_listen: Instant,
 }
 
-impl State {
-    pub fn new(rank: usize, peers: Vec<Option<Peer>>, doorbell: Doorbell, tallies: Vec<Tally>) -> Self {
-        let protocol = Protocol::new(rank, peers.iter().map(|_| Member::new(Box::default())).collect());
-        Self {
-            protocol,
-            links: Links { peers, local: Local::new(doorbell), streams: Streams::default() },
-            gates: None,
-            queues: Queues::new(vec![Queue::default(); tallies.len() * QUEUES]),
-            tallies,
-            failure: None,
-            need: Need::Now,
-            thread_expects: None,
-            driven_until: Instant::default(),
-            sleepers: 0,
-            next_listen: Instant::default(),
-        }
+impl<F: Front> MemberState<F> {
+    pub fn new(relay: Relay, front: F) -> Self {
+        let (driven_until, next_listen) = Default::default();
+        Self { relay, front, failure: None, thread_expects: None, driven_until, sleepers: 0, next_listen }
     }
 
     #[inline]
@@ -66,46 +47,30 @@ impl State {
         self.failure.as_ref().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Queues a put, which leaves at the next progress. False means "not yet".
-    pub fn queue(&mut self, order: &Order, copied: &[u8]) -> Result<bool> {
-        self.failure()?;
-        self.need = Need::Now;
-        protocol::put(&mut self.protocol, &mut self.links, order, copied)
-    }
-
     /// Does what can be done without waiting. True if anything moved. An error must end the group.
     pub fn progress(&mut self, poller: &Poller, now: Instant) -> Result<bool> {
-        let Self { protocol, links, gates, queues, tallies, .. } = self;
-        let mut has_moved = false;
-        if let Some(gates) = gates {
-            has_moved = gates.progress(|gate, order| {
-                let is_queued = protocol::put(protocol, links, order, &[])?;
-                let Local { loans, words, .. } = &mut links.local;
-                match (order.source.and_then(|key| loans.get_mut(key)), words) {
-                    (Some(source), _) => source.gate = Some(gate),
-                    (None, Some(words)) if is_queued => gate.open(words),
-                    (None, _) => {}
-                }
-                Ok(is_queued)
-            })?;
-        }
-        if self.need > Need::Soon || now >= self.next_listen {
+        let Self { relay, front, .. } = self;
+        if relay.need > Need::Soon || now >= self.next_listen {
             self.next_listen = now + LISTEN_PERIOD;
-            poller.take_arrivals(|token| protocol.note_readable(links.note_arrival(token)));
+            poller.take_arrivals(|token| relay.protocol.note_readable(relay.links.note_arrival(token)));
         }
-        let mut progress = protocol.progress(links, now).map_err(blame)?;
-        // The queues come second, so that a process which was stopped hears of revocations before it starts a copy.
-        if queues.is_busy() && queues.progress(&mut Steps { protocol, links, tallies })? {
-            (has_moved, progress) = (true, protocol.progress(links, now).map_err(blame)?);
+        let move_links = |relay: &mut Relay, front: &mut F| {
+            relay.protocol.progress(&mut relay.links, now, &mut || front.drain_copies()).map_err(blame)
+        };
+        let mut progress = move_links(relay, front)?;
+        // The front comes second, so that a process which was stopped hears of revocations before it starts a copy.
+        let has_relayed = front.is_waiting() && front.progress(relay)?;
+        if has_relayed {
+            progress = move_links(relay, front)?;
         }
-        let is_waiting = queues.is_busy() || gates.as_ref().is_some_and(Gates::is_waiting);
-        self.need = if is_waiting { Need::Now } else { progress.need };
-        Ok(has_moved || progress.has_moved)
+        relay.need = if front.is_waiting() { Need::Now } else { progress.need };
+        Ok(has_relayed || progress.has_moved)
     }
 
-    /// The same with one member.
+    /// Moves only the link to one member. True if anything moved. An error must end the group.
     pub fn progress_with(&mut self, rank: usize, now: Instant) -> Result<bool> {
-        self.protocol.progress_with(&mut self.links, rank, now).map_err(blame)
+        let Self { relay: Relay { protocol, links, .. }, front, .. } = self;
+        protocol.progress_with(links, rank, now, &mut || front.drain_copies()).map_err(blame)
     }
 
     /// Has the next progress look at the sockets, after a sleep that something on them may have ended.
@@ -115,6 +80,6 @@ impl State {
 }
 
 #[cold]
-fn blame(Fault { rank, cause }: Fault<Error>) -> Error {
+fn blame(LinkFault { rank, cause }: LinkFault<Error>) -> Error {
     cause.during(format_args!("rank {rank}"))
 }

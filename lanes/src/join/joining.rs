@@ -2,15 +2,12 @@
 
 use std::sync::Arc;
 
-use putlane_core::group::join::{Entry, Outcome, Roster};
+use putlane_core::group::join::{JoinOutcome, Roster, RosterEntry};
 use putlane_core::link::control::{Invitation, MeshMessage};
 use putlane_platform::os::clock;
 use putlane_platform::{Error, ErrorKind, Result};
 
-use super::lifeline::Watch;
-use crate::connection::Runtime;
-use crate::connection::{Connector, Listener};
-use crate::connection::{ReceiveConnection, SendConnection};
+use crate::connection::{Connector, Listener, ReceiveConnection, Runtime, SendConnection, UserMessage};
 use crate::memory::Exporter;
 
 /// The lost members that one error names.
@@ -24,7 +21,7 @@ pub struct Pair {
 }
 
 impl Pair {
-    /// Nothing is read from the caller's memory afterwards, and nothing lands in it.
+    /// Fails both connections. Nothing is read from the caller's memory afterwards, and nothing lands in it.
     pub fn abort(&self, error: &Error) {
         self.sending.abort(error);
         self.receiving.abort(error);
@@ -42,7 +39,8 @@ impl Pair {
     }
 }
 
-struct Pending {
+/// A member that we call.
+struct Callee {
     rank: usize,
     connector: Connector,
     sending: Option<SendConnection>,
@@ -51,79 +49,54 @@ struct Pending {
 
 /// What a member has once it knows the others' invitations.
 struct Dialling {
-    roster: Roster<Vec<Entry>>,
+    rank: usize,
+    roster: Roster<Vec<RosterEntry>>,
     /// In the order of calling.
-    others: Vec<Pending>,
+    others: Vec<Callee>,
     /// By rank.
     callers: Vec<Option<ReceiveConnection>>,
 }
 
+/// A member that listens, and then calls all the others.
 pub struct Joining {
     runtime: Arc<Runtime>,
-    rank: usize,
     listener: Listener,
     /// Connections whose sender has not said its rank yet.
     nameless: Vec<ReceiveConnection>,
-    /// Until the invitations are known.
-    watch: Option<Watch>,
     dialling: Option<Dialling>,
 }
 
 impl Joining {
-    pub fn new(runtime: &Arc<Runtime>, rank: usize) -> Result<Self> {
-        let listener = Listener::on_best_device(runtime)?;
-        Ok(Self {
-            runtime: runtime.clone(),
-            rank,
-            listener,
-            nameless: Vec::new(),
-            watch: None,
-            dialling: None,
-        })
-    }
-
-    /// Makes room for all members of a group of this size, which may call before we know their invitations.
-    pub fn expect(&mut self, ranks: usize) {
-        self.listener.expect(ranks);
-    }
-
-    /// For a member that learns its rank only with the others' invitations.
-    pub fn set_rank(&mut self, rank: usize) {
-        self.rank = rank;
-    }
-
-    pub fn watch(&mut self, lifelines: impl Iterator<Item = (usize, Invitation)>) {
-        self.watch = Some(Watch::new(lifelines.filter(|&(rank, _)| rank != self.rank)));
+    /// Starts to listen, with room for so many members, which may call before we know their invitations.
+    pub fn new(runtime: &Arc<Runtime>, ranks: usize) -> Result<Self> {
+        let mut listener = Listener::on_best_device(runtime)?;
+        listener.expect(ranks);
+        Ok(Self { runtime: runtime.clone(), listener, nameless: Vec::new(), dialling: None })
     }
 
     pub fn invitation(&self) -> Invitation {
         self.listener.invitation()
     }
 
-    pub fn dial(&mut self, invitations: &[Invitation]) -> Result<()> {
-        self.watch = None;
-        self.expect(invitations.len());
-        let roster = Roster::new(self.rank, vec![Entry::default(); invitations.len()]);
+    /// Starts to call the others as `rank`, given every member's invitation by rank.
+    pub fn dial(&mut self, rank: usize, invitations: &[Invitation]) -> Result<()> {
+        self.listener.expect(invitations.len());
+        let roster = Roster::new(rank, vec![RosterEntry::default(); invitations.len()]);
         let pending = |rank| {
             let connector = Connector::new(&self.runtime, self.runtime.best_device, invitations[rank])?;
-            Ok(Pending { rank, connector, sending: None, loss: None })
+            Ok(Callee { rank, connector, sending: None, loss: None })
         };
         let others = roster.others().map(pending).collect::<Result<_>>()?;
-        self.dialling =
-            Some(Dialling { roster, others, callers: invitations.iter().map(|_| None).collect() });
+        let callers = invitations.iter().map(|_| None).collect();
+        self.dialling = Some(Dialling { rank, roster, others, callers });
         Ok(())
     }
 
-    /// All the others, once all are connected.
+    /// Makes progress, and returns the connections to all the others once they have been made.
     pub fn poll(&mut self) -> Result<Option<Vec<Pair>>> {
         self.accept()?;
-        let Some(dialling) = &mut self.dialling else {
-            if let Some(watch) = &mut self.watch {
-                watch.check(&self.runtime)?;
-            }
-            return Ok(None);
-        };
-        dialling.call(self.rank)?;
+        let Some(dialling) = &mut self.dialling else { return Ok(None) };
+        dialling.call()?;
         for connection in std::mem::take(&mut self.nameless) {
             let rank = match connection.next_note() {
                 Some(MeshMessage::Rank(rank)) => dialling.roster.called_by(rank)?,
@@ -136,9 +109,9 @@ impl Joining {
             dialling.callers[rank] = Some(connection);
         }
         match dialling.roster.outcome(clock::now()) {
-            Outcome::Joined => Ok(dialling.take_pairs()),
-            Outcome::Failed => Err(dialling.report()),
-            _ => Ok(None),
+            JoinOutcome::Joined => Ok(dialling.take_pairs()),
+            JoinOutcome::Failed => Err(dialling.report()),
+            JoinOutcome::Pending => Ok(None),
         }
     }
 
@@ -166,12 +139,10 @@ impl Joining {
 }
 
 impl Dialling {
-    fn call(&mut self, our_rank: usize) -> Result<()> {
+    fn call(&mut self) -> Result<()> {
         for other in self.others.iter_mut().filter(|other| other.loss.is_none()) {
-            match other
-                .poll(our_rank)
-                .map_err(|error| error.during(format_args!("reaching rank {}", other.rank)))
-            {
+            let polled = other.poll(self.rank);
+            match polled.map_err(|error| error.during(format_args!("reaching rank {}", other.rank))) {
                 Ok(()) if other.sending.is_some() => self.roster.reached(other.rank),
                 Ok(()) => {}
                 Err(error) if error.kind == ErrorKind::Remote => {
@@ -185,7 +156,7 @@ impl Dialling {
     }
 
     fn take_pairs(&mut self) -> Option<Vec<Pair>> {
-        let pair = |Pending { rank, sending, .. }| {
+        let pair = |Callee { rank, sending, .. }| {
             Some(Pair { rank, sending: sending?, receiving: self.callers[rank].take()? })
         };
         self.others.drain(..).map(pair).collect()
@@ -202,7 +173,7 @@ impl Dialling {
     }
 }
 
-impl Pending {
+impl Callee {
     fn poll(&mut self, our_rank: usize) -> Result<()> {
         // A member that dies before it has called us shows only here.
         if let Some(sending) = &self.sending {
@@ -211,7 +182,7 @@ impl Pending {
         if let Some(sending) = self.connector.poll()? {
             sending.name_ranks(our_rank, Some(self.rank));
             sending.allow_pulls()?;
-            sending.tell(MeshMessage::Rank(our_rank as u64));
+            sending.tell(UserMessage::Mesh(MeshMessage::Rank(our_rank as u64)));
             self.sending = Some(sending);
         }
         Ok(())

@@ -18,7 +18,7 @@ use putlane_platform::os::limits::no_free_port;
 use putlane_platform::os::socket::FrameSocket;
 use putlane_platform::os::stream::{BACKLOG, FLAGS};
 use putlane_platform::os::{standard_streams, tcp};
-use putlane_platform::settings::TcpSettings;
+use putlane_platform::settings::Settings;
 use putlane_platform::storage::GrowingFifo;
 use putlane_platform::{Error, ErrorKind, Result, lock};
 use rustix::io::Errno;
@@ -122,14 +122,13 @@ impl Door {
 /// A runtime's doors to other machines. Each is open while it has a [`Booking`].
 pub struct Doors {
     pub network: Network,
-    pub settings: TcpSettings,
-    pub link_timeout: Duration,
+    pub settings: Settings,
     open: Mutex<HashMap<IpAddr, (Door, SocketAddr)>>,
 }
 
 impl Doors {
-    pub fn new(network: Network, settings: TcpSettings, link_timeout: Duration) -> Self {
-        Self { network, settings, link_timeout, open: Mutex::default() }
+    pub fn new(network: Network, settings: Settings) -> Self {
+        Self { network, settings, open: Mutex::default() }
     }
 
     /// Admits the holders of a secret at one of our addresses.
@@ -146,7 +145,10 @@ impl Doors {
     /// A door that nobody else has, and that the janitor does not answer.
     pub fn open_alone(&self, ip: IpAddr) -> Result<(Door, SocketAddr)> {
         let (action, ports) = (format!("listening on {ip}"), &self.settings.ports);
-        match (tcp::listen(self.network.locate(ip, 0, Some(ip)), ports.clone(), self.link_timeout), ports) {
+        match (
+            tcp::listen(self.network.locate(ip, 0, Some(ip)), ports.clone(), self.settings.link_timeout),
+            ports,
+        ) {
             (Ok((socket, address)), _) => Ok((Door::new(CloseOnFork::new(socket)), address)),
             (Err(Errno::ADDRINUSE), None) => Err(no_free_port(action)),
             (Err(Errno::ADDRINUSE), Some(ports)) => {

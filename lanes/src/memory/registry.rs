@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use putlane_core::base::table::TableKey;
 use putlane_core::base::time::{Duration, Instant};
 use putlane_core::memory::export::MemoryHandle;
 use putlane_core::memory::region::{RegionKey, Span};

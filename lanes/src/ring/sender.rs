@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use putlane_core::Error as CoreError;
 use putlane_core::base::lanes::LaneId;
+use putlane_core::base::table::TableKey;
 use putlane_core::link::control::ControlMessage;
 use putlane_core::memory::region::{MemoryKind, RegionKey};
 use putlane_core::put::ring::route::{Conditions, Refusal};

@@ -55,7 +55,7 @@ impl Dialler {
         match frame {
             Frame::Offer { round, stream, invitation } if round == self.round => {
                 let Some(tally) = self.allowed.pop() else { return };
-                match call(invitation, trunk, streams.resources.doors.link_timeout) {
+                match call(invitation, trunk, streams.resources.doors.settings.link_timeout) {
                     Ok(socket) => self.calls[usize::from(stream)] = Some((socket, tally)),
                     Err(error) => do_without(&error),
                 }

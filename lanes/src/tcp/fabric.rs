@@ -44,7 +44,7 @@ impl TcpResources {
     pub fn new(doors: Arc<Doors>) -> Self {
         // This count heeds the affinity mask and the CPU quota.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = |most| doors.settings.threads.unwrap_or((cores / 4).min(most));
+        let threads = |most| doors.settings.tcp_threads.unwrap_or((cores / 4).min(most));
         let (pool, helpers) =
             (CopyPool::new("putlane-tcp", threads(USUAL_STREAMS)), threads(USUAL_STREAMS - 1));
         Self { doors, pool, helpers, ends: Arc::default(), streams: Arc::default() }
@@ -55,7 +55,10 @@ impl TcpResources {
     }
 
     pub(super) fn streams_wanted(&self) -> usize {
-        self.doors.settings.streams.unwrap_or(self.doors.network.best.len().clamp(USUAL_STREAMS, MAX_STREAMS))
+        self.doors
+            .settings
+            .tcp_streams
+            .unwrap_or(self.doors.network.best.len().clamp(USUAL_STREAMS, MAX_STREAMS))
     }
 
     /// Short pieces let several threads share one block. With none, they would only cost system calls.

@@ -156,7 +156,7 @@ impl Streams {
         if self.set.has(index) {
             return;
         }
-        let watch = LinkWatch::new(socket.as_fd(), clock::now(), self.resources.doors.link_timeout);
+        let watch = LinkWatch::new(socket.as_fd(), clock::now(), self.resources.doors.settings.link_timeout);
         let stream = Stream {
             socket,
             side: self.side,

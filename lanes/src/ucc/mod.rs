@@ -4,11 +4,13 @@
 
 mod engine;
 mod handles;
+mod lifeline;
 pub mod mesh;
 mod requests;
 mod team;
 
 pub use engine::{Engine, HeldPost, PROFILE, no_team};
 pub use handles::{Address, Handle, Handles, unknown_handle};
+pub use lifeline::Lifeline;
 pub use requests::{Callback, Plan};
 pub use team::{Allgather, Membership, Puts, Team, status_of};

@@ -72,7 +72,7 @@ impl Slot {
     #[inline]
     pub fn postable(&self) -> Result<&Request> {
         let request = self.is_live.then_some(&self.request).ok_or_else(finalized)?;
-        status::state_of(self.status.get()).check_post(request.plan.is_persistent)?;
+        status::check_post(self.status.get(), request.plan.is_persistent)?;
         request.poison.as_ref().map_or(Ok(request), |poison| Err(poison.clone()))
     }
 }
@@ -114,7 +114,7 @@ impl Requests {
     #[inline]
     pub fn finalize(&mut self, request: Address) -> Result<bool> {
         let Some(slot) = self.slots.get_mut(&request) else { return Ok(false) };
-        status::state_of(slot.status.get()).check_finalize()?;
+        status::check_finalize(slot.status.get())?;
         if !slot.is_live {
             return Err(finalized());
         }

@@ -11,9 +11,9 @@ use putlane_platform::storage::GrowingFifo;
 use putlane_platform::{Error, ErrorKind, Result, log};
 
 use super::handles::Address;
+use super::mesh::Mesh;
 use super::requests::{Callback, Request, StatusWord};
 use crate::connection::Runtime;
-use crate::ucc::mesh::Mesh;
 
 /// How the end of a post reaches the application.
 type Report = (StatusWord, Callback);
@@ -50,12 +50,9 @@ impl Membership {
     /// Starts to listen for the other ranks, and returns what the allgather must tell them. A rank that cannot start
     /// takes part all the same, so that all fail together.
     pub fn listen(self, runtime: Result<Arc<Runtime>>) -> (Result<Mesh>, RankInfo) {
-        let listening = runtime.and_then(|runtime| Mesh::new(&runtime, self.rank));
+        let listening = runtime.and_then(|runtime| Mesh::new(&runtime, self.rank, self.size));
         let invitation = listening.as_ref().ok().map(|&(_, invitation)| invitation);
-        let mesh = listening.map(|(mut mesh, _)| {
-            mesh.expect(self.size);
-            mesh
-        });
+        let mesh = listening.map(|(mesh, _)| mesh);
         (mesh, RankInfo { invitation, spare_descriptors: limits::spare_descriptors() })
     }
 }

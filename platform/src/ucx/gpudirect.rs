@@ -7,7 +7,7 @@ use putlane_core::base::values::nccl_number;
 use super::config::{self, GpuRoute, Version};
 use super::library::has_module;
 use crate::devices::Device;
-use crate::settings::{JobSettings, variable};
+use crate::settings::{Settings, variable};
 use crate::{Error, ErrorKind, Result, cuda};
 
 /// The files by which UCX knows that a kernel module lets adapters pin GPU memory.
@@ -23,7 +23,7 @@ fn refusal(reason: &str) -> Error {
 
 /// The route that may work on a port, or why none can.
 pub(super) fn route(device: &Device, version: Version) -> Result<GpuRoute> {
-    if !JobSettings::from_env()?.gpudirect {
+    if !Settings::from_env()?.gpudirect {
         return Err(refusal("PUTLANE_GPUDIRECT is off"));
     }
     // A flush is a read, and older releases offload none on an endpoint that survives errors.

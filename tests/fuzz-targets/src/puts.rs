@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 
 use putlane_core::Error;
-use putlane_core::group::rma::{Inbox, MAX_COPIED, Outbox, RelayRx, Signal};
-use putlane_core::memory::region::Span;
+use putlane_core::group::rma::{BufferKey, Inbox, MAX_COPIED, Outbox, RelayRx, Signal};
+use putlane_core::memory::region::{RegionKey, Span};
 
 const BATCH: u32 = 0;
 const KINDS: [u64; 12] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 17, 24];
@@ -45,7 +45,7 @@ impl RelayRx for SlowLink {
         &self.batch
     }
 
-    fn receive(&mut self, _: u64, place: Span) -> Result<Option<u32>, Error> {
+    fn receive(&mut self, _: RegionKey, place: Span) -> Result<Option<u32>, Error> {
         self.data.push((place.len, 0));
         Ok(Some(self.data.len() as u32))
     }
@@ -60,16 +60,16 @@ impl RelayRx for SlowLink {
         Ok((*asked >= 3).then_some(*len))
     }
 
-    fn write(&self, _: u64, _: u64, bytes: &[u8]) -> Result<(), Error> {
+    fn write(&self, _: RegionKey, _: u64, bytes: &[u8]) -> Result<(), Error> {
         assert!(bytes.len() as u64 <= MAX_COPIED);
         self.store()
     }
 
-    fn signal(&self, _: u64, _: Signal) -> Result<(), Error> {
+    fn signal(&self, _: RegionKey, _: Signal) -> Result<(), Error> {
         self.store()
     }
 
-    fn add(&mut self, _: u64, _: Signal) -> Result<Option<u32>, Error> {
+    fn add(&mut self, _: RegionKey, _: Signal) -> Result<Option<u32>, Error> {
         // Data behind it may be on its way already, so the batch tells how much must have landed.
         assert!(
             self.data_before_additions.pop_front().is_none_or(|count| self.landed >= count),
@@ -79,12 +79,20 @@ impl RelayRx for SlowLink {
         Ok(Some(0))
     }
 
-    fn store_on_gpu(&mut self, region: u64, signal: Signal) -> Result<Option<u32>, Error> {
+    fn store_on_gpu(&mut self, region: RegionKey, signal: Signal) -> Result<Option<u32>, Error> {
         self.add(region, signal)
     }
 
-    fn is_added(&mut self, _: u64, _: u32) -> Result<bool, Error> {
+    fn is_added(&mut self, _: RegionKey, _: u32) -> Result<bool, Error> {
         Ok(true)
+    }
+
+    fn receive_reply(&mut self, _: BufferKey) -> Result<Option<u32>, Error> {
+        unreachable!("a reply to no get was received")
+    }
+
+    fn release_destination(&mut self, _: BufferKey) {
+        unreachable!("a reply to no get has landed")
     }
 }
 
@@ -95,7 +103,7 @@ pub fn from_any_origin(input: &[u8]) {
     let data_before = |at: usize| kinds[..at].iter().filter(|kind| FOLLOWED_BY_DATA.contains(kind)).count();
     let counts = (0..kinds.len()).filter(|&at| ADDITIONS.contains(&kinds[at])).map(data_before).collect();
     for (batch, data_before_additions) in [(input.to_vec(), VecDeque::new()), (records, counts)] {
-        let (mut inbox, mut outbox) = (Inbox::default(), Outbox::<()>::default());
+        let (mut inbox, mut outbox) = (Inbox::default(), Outbox::default());
         let mut link = SlowLink { batch, data_before_additions, ..Default::default() };
         // Only a long pause keeps the inbox from posting its next receive, and the records above have none.
         let has_long_pause = link.batch == input && input.contains(&7);

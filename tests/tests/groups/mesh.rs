@@ -5,7 +5,8 @@ use std::sync::{Arc, Barrier};
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::put::ring::MAX_INLINE;
 use putlane_core::ucc::exchange::{Layout, Operand, Pattern};
-use putlane_lanes::ucc::mesh::{Exchange, Mapped, Memory, Mesh};
+use putlane_core::ucc::schedule::{Exchange, Mapped, Memory};
+use putlane_lanes::ucc::mesh::Mesh;
 use putlane_lanes::{Profile, Runtime};
 use putlane_platform::host::shareable;
 use putlane_tests::process::{Setup, isolated};
@@ -19,7 +20,7 @@ const IN_STEP: std::ops::Range<usize> = 300..500;
 
 fn meshes(runtime: &Arc<Runtime>) -> Vec<Mesh> {
     let (mut meshes, invitations): (Vec<_>, Vec<_>) =
-        (0..RANKS).map(|rank| Mesh::new(runtime, rank).unwrap()).unzip();
+        (0..RANKS).map(|rank| Mesh::new(runtime, rank, RANKS).unwrap()).unzip();
     meshes.iter_mut().for_each(|mesh| mesh.join(&invitations).unwrap());
     meshes
 }

@@ -3,7 +3,8 @@
 use super::{MAX_COPIED, Signal};
 use crate::Error;
 use crate::base::codec::Reader;
-use crate::memory::region::Span;
+use crate::base::table::TableKey;
+use crate::memory::region::{RegionKey, Span};
 
 pub const HEAD_BYTES: usize = 32;
 /// Where the argument lies in a command. A value for GPU memory is sent from there.
@@ -14,31 +15,32 @@ const VALUE_KINDS: u64 = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command<'a> {
     /// Data that came along.
-    Copied { region: u64, offset: u64, bytes: &'a [u8] },
+    Copied { region: RegionKey, offset: u64, bytes: &'a [u8] },
     /// Data that follows the batch as a message of its own.
-    Follows { region: u64, offset: u64, len: u64 },
+    Follows { region: RegionKey, offset: u64, len: u64 },
     /// A signal that the target's CPU stores.
-    Signal { region: u64, signal: Signal },
+    Signal { region: RegionKey, signal: Signal },
     /// A signal that the target stores in GPU memory.
-    GpuSignal { region: u64, signal: Signal },
+    GpuSignal { region: RegionKey, signal: Signal },
     /// The origin waits to hear how many of its writes have landed.
     Question,
-    /// That many have.
+    /// So many of the other side's writes have landed.
     Answer(u64),
     /// The origin's burst ends with this batch.
-    Pause(Pause),
+    Pause(Silence),
     /// The target adds the signal's value to its word.
-    Add { region: u64, signal: Signal },
+    Add { region: RegionKey, signal: Signal },
     /// The origin wants these offsets sent back.
-    Get { region: u64, place: Span },
+    Get { region: RegionKey, place: Span },
     /// The data of the oldest get that has no reply yet follows as a message.
     Reply,
     /// The first 1 to 8 bytes of `value` follow as a message.
-    ValueFollows { region: u64, place: Span, value: u64 },
+    ValueFollows { region: RegionKey, place: Span, value: u64 },
 }
 
+/// How long the origin expects to send nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pause {
+pub enum Silence {
     /// The target keeps a receive open for the next batch.
     Short = 0,
     /// It posts none before the next wake-up.
@@ -55,19 +57,19 @@ impl<'a> Command<'a> {
         let words = match *self {
             Self::Copied { region, offset, bytes } => {
                 out[HEAD_BYTES..self.len()].copy_from_slice(bytes);
-                [1, region, offset, bytes.len() as u64]
+                [1, region.to_bits(), offset, bytes.len() as u64]
             }
-            Self::Follows { region, offset, len } => [2, region, offset, len],
-            Self::Signal { region, signal } => [3, region, signal.offset, signal.value],
-            Self::GpuSignal { region, signal } => [4, region, signal.offset, signal.value],
+            Self::Follows { region, offset, len } => [2, region.to_bits(), offset, len],
+            Self::Signal { region, signal } => [3, region.to_bits(), signal.offset, signal.value],
+            Self::GpuSignal { region, signal } => [4, region.to_bits(), signal.offset, signal.value],
             Self::Question => [5, 0, 0, 0],
             Self::Answer(landed) => [6, 0, 0, landed],
             Self::Pause(pause) => [7, 0, 0, pause as u64],
-            Self::Add { region, signal } => [8, region, signal.offset, signal.value],
-            Self::Get { region, place } => [9, region, place.base, place.len],
+            Self::Add { region, signal } => [8, region.to_bits(), signal.offset, signal.value],
+            Self::Get { region, place } => [9, region.to_bits(), place.base, place.len],
             Self::Reply => [10, 0, 0, 0],
             Self::ValueFollows { region, place, value } => {
-                [VALUE_KINDS + place.len, region, place.base, value]
+                [VALUE_KINDS + place.len, region.to_bits(), place.base, value]
             }
         };
         out.chunks_exact_mut(8)
@@ -79,7 +81,7 @@ impl<'a> Command<'a> {
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Error> {
         let mut reader = Reader::new(bytes, "batch of puts");
         let (kind, region, offset, argument) = (reader.u64()?, reader.u64()?, reader.u64()?, reader.u64()?);
-        let signal = Signal { offset, value: argument };
+        let (region, signal) = (RegionKey::from_bits(region), Signal { offset, value: argument });
         Ok(match kind {
             1 if argument <= MAX_COPIED => {
                 Self::Copied { region, offset, bytes: reader.take(argument as usize)? }
@@ -89,7 +91,7 @@ impl<'a> Command<'a> {
             4 => Self::GpuSignal { region, signal },
             5 => Self::Question,
             6 => Self::Answer(argument),
-            7 => Self::Pause(if argument == 0 { Pause::Short } else { Pause::Long }),
+            7 => Self::Pause(if argument == 0 { Silence::Short } else { Silence::Long }),
             8 => Self::Add { region, signal },
             9 => Self::Get { region, place: Span { base: offset, len: argument } },
             10 => Self::Reply,
@@ -108,15 +110,15 @@ mod tests {
 
     use super::*;
 
-    /// Peers of different releases exchange these, so a change needs a new version of the group's formats.
+    /// A change of these needs a new version of the group's formats.
     #[test]
     fn the_words_of_additions_gets_and_values() {
-        let place = Span { base: 16, len: 5 };
+        let (region, place) = (RegionKey::from_bits(9), Span { base: 16, len: 5 });
         for (command, words) in [
-            (Command::Add { region: 9, signal: Signal { offset: 8, value: 99 } }, [8u64, 9, 8, 99]),
-            (Command::Get { region: 9, place }, [9, 9, 16, 5]),
+            (Command::Add { region, signal: Signal { offset: 8, value: 99 } }, [8u64, 9, 8, 99]),
+            (Command::Get { region, place }, [9, 9, 16, 5]),
             (Command::Reply, [10, 0, 0, 0]),
-            (Command::ValueFollows { region: 9, place, value: 77 }, [21, 9, 16, 77]),
+            (Command::ValueFollows { region, place, value: 77 }, [21, 9, 16, 77]),
         ] {
             assert_eq!(Command::decode(words.map(u64::to_le_bytes).as_flattened()), Ok(command));
         }

@@ -6,19 +6,16 @@
 
 use heapless::Deque;
 
-use super::command::{Command, Pause};
-use super::{Effect, Outbox, Signal};
+use super::command::{Command, Silence};
+use super::{BufferKey, Effect, Outbox, Signal};
 use crate::Error;
-use crate::memory::region::Span;
+use crate::memory::region::{RegionKey, Span};
 
 /// Receives and signals that may be open at once.
 const OPEN: usize = 64;
-const UNSERVED: Error =
-    Error::Protocol("an addition, a GPU's signal or a reply, which this link does not take");
 
 /// What an [`Inbox`] needs from a connection and from the regions. Each write must be checked against its region.
 pub trait RelayRx {
-    /// The connection's errors, and the protocol's.
     type Error: From<Error>;
 
     /// Posts the receive of the next batch, and returns its id. `None` means "not yet".
@@ -26,42 +23,29 @@ pub trait RelayRx {
     /// The batch's buffer, while no receive is open in it.
     fn batch(&self) -> &[u8];
     /// Posts a receive into these offsets of a region.
-    fn receive(&mut self, region: u64, place: Span) -> Result<Option<u32>, Self::Error>;
+    fn receive(&mut self, region: RegionKey, place: Span) -> Result<Option<u32>, Self::Error>;
     /// The length of a receive's message, once it has landed.
     fn received(&mut self, id: u32) -> Result<Option<u64>, Self::Error>;
     /// Copies bytes into a region in host memory.
-    fn write(&self, region: u64, offset: u64, bytes: &[u8]) -> Result<(), Self::Error>;
+    fn write(&self, region: RegionKey, offset: u64, bytes: &[u8]) -> Result<(), Self::Error>;
     /// Stores a signal in a region in host memory, after all earlier writes.
-    fn signal(&self, region: u64, signal: Signal) -> Result<(), Self::Error>;
-
+    fn signal(&self, region: RegionKey, signal: Signal) -> Result<(), Self::Error>;
     /// Starts to add to a word of a region, and returns the addition's id. Additions take effect in the order of
     /// starting. `None` means "not yet".
-    fn add(&mut self, _region: u64, _signal: Signal) -> Result<Option<u32>, Self::Error> {
-        Err(UNSERVED.into())
-    }
-
+    fn add(&mut self, region: RegionKey, signal: Signal) -> Result<Option<u32>, Self::Error>;
     /// Starts to store a signal in GPU memory, as one word. Its id and its order are as those of an addition.
-    fn store_on_gpu(&mut self, _region: u64, _signal: Signal) -> Result<Option<u32>, Self::Error> {
-        Err(UNSERVED.into())
-    }
-
+    fn store_on_gpu(&mut self, region: RegionKey, signal: Signal) -> Result<Option<u32>, Self::Error>;
     /// Whether an addition, or a store in GPU memory, has taken effect.
-    fn is_added(&mut self, _region: u64, _id: u32) -> Result<bool, Self::Error> {
-        Err(UNSERVED.into())
-    }
-
+    fn is_added(&mut self, region: RegionKey, id: u32) -> Result<bool, Self::Error>;
     /// Posts a receive into the destination of one of our gets.
-    fn receive_reply(&mut self, _destination: u64) -> Result<Option<u32>, Self::Error> {
-        Err(UNSERVED.into())
-    }
-
+    fn receive_reply(&mut self, destination: BufferKey) -> Result<Option<u32>, Self::Error>;
     /// Hands back a destination that has been filled.
-    fn release_destination(&mut self, _destination: u64) {}
+    fn release_destination(&mut self, destination: BufferKey);
 }
 
 /// Work that has been taken from a batch, and has not ended.
 #[derive(Clone, Copy)]
-enum Open {
+enum OpenWork {
     Put {
         id: u32,
         len: u64,
@@ -69,11 +53,11 @@ enum Open {
     Reply {
         id: u32,
         len: u64,
-        destination: u64,
+        destination: BufferKey,
     },
     /// It has an id once it has started.
     Signal {
-        region: u64,
+        region: RegionKey,
         signal: Signal,
         effect: Effect,
         id: Option<u32>,
@@ -88,7 +72,7 @@ pub struct Inbox {
     /// The commands of the latest batch that are still to do.
     at: usize,
     len: usize,
-    open: Deque<Open, OPEN>,
+    open: Deque<OpenWork, OPEN>,
     landed: u64,
     /// Wake-ups less pauses. They come by different ways, so a pause may be first.
     bursts: i64,
@@ -122,11 +106,7 @@ impl Inbox {
     }
 
     /// Lands what has come. `outbox` leads to the same member. True if anything moved.
-    pub fn progress<P: RelayRx, S: Copy>(
-        &mut self,
-        link: &mut P,
-        outbox: &mut Outbox<S>,
-    ) -> Result<bool, P::Error> {
+    pub fn progress<P: RelayRx>(&mut self, link: &mut P, outbox: &mut Outbox) -> Result<bool, P::Error> {
         let mut has_moved = self.advance_open(link, outbox)?;
         if let Some(id) = self.listening
             && let Some(len) = link.received(id)?
@@ -147,20 +127,16 @@ impl Inbox {
     }
 
     /// Ends the oldest open work that is over. True if there was any.
-    fn advance_open<P: RelayRx, S: Copy>(
-        &mut self,
-        link: &mut P,
-        outbox: &mut Outbox<S>,
-    ) -> Result<bool, P::Error> {
+    fn advance_open<P: RelayRx>(&mut self, link: &mut P, outbox: &mut Outbox) -> Result<bool, P::Error> {
         let before = self.open.len();
         loop {
             self.start_signals(link)?;
             match self.open.front().copied() {
-                Some(Open::Put { id, len }) if has_come(link, id, len)? => self.landed += 1,
-                Some(Open::Signal { region, id: Some(id), .. }) if link.is_added(region, id)? => {
+                Some(OpenWork::Put { id, len }) if has_come(link, id, len)? => self.landed += 1,
+                Some(OpenWork::Signal { region, id: Some(id), .. }) if link.is_added(region, id)? => {
                     self.landed += 1;
                 }
-                Some(Open::Reply { id, len, destination }) if has_come(link, id, len)? => {
+                Some(OpenWork::Reply { id, len, destination }) if has_come(link, id, len)? => {
                     link.release_destination(destination);
                     outbox.note_fetched();
                 }
@@ -173,7 +149,7 @@ impl Inbox {
     /// Starts the signals that have no data ahead of them.
     fn start_signals<P: RelayRx>(&mut self, link: &mut P) -> Result<(), P::Error> {
         for open in &mut self.open {
-            let Open::Signal { region, signal, effect, id } = open else { break };
+            let OpenWork::Signal { region, signal, effect, id } = open else { break };
             if id.is_none() {
                 *id = match effect {
                     Effect::Add => link.add(*region, *signal)?,
@@ -188,11 +164,7 @@ impl Inbox {
     }
 
     /// False means "not yet".
-    fn take_command<P: RelayRx, S: Copy>(
-        &mut self,
-        link: &mut P,
-        outbox: &mut Outbox<S>,
-    ) -> Result<bool, P::Error> {
+    fn take_command<P: RelayRx>(&mut self, link: &mut P, outbox: &mut Outbox) -> Result<bool, P::Error> {
         let rest = link.batch().get(self.at..self.len).ok_or(Error::Protocol("a batch that is too long"))?;
         let command = Command::decode(rest)?;
         let (command_len, mut follows) = (command.len(), None);
@@ -203,14 +175,14 @@ impl Inbox {
             Command::ValueFollows { region, place, .. } => follows = Some((region, place)),
             Command::Add { region, signal } | Command::GpuSignal { region, signal } => {
                 let effect = if matches!(command, Command::Add { .. }) { Effect::Add } else { Effect::Store };
-                let _ = self.open.push_back(Open::Signal { region, signal, effect, id: None });
+                let _ = self.open.push_back(OpenWork::Signal { region, signal, effect, id: None });
                 self.start_signals(link)?;
             }
             Command::Reply => {
                 let (destination, len) = outbox.next_reply()?;
                 let Some(id) = link.receive_reply(destination)? else { return Ok(false) };
                 outbox.note_reply_begun();
-                let _ = self.open.push_back(Open::Reply { id, len, destination });
+                let _ = self.open.push_back(OpenWork::Reply { id, len, destination });
             }
             _ if !self.open.is_empty() => return Ok(false),
             Command::Copied { region, offset, bytes } => {
@@ -225,12 +197,12 @@ impl Inbox {
             Command::Question => outbox.answer(self.landed),
             Command::Pause(pause) => {
                 self.bursts -= 1;
-                self.is_closed = pause == Pause::Long;
+                self.is_closed = pause == Silence::Long;
             }
         }
         if let Some((region, place)) = follows {
             let Some(id) = link.receive(region, place)? else { return Ok(false) };
-            let _ = self.open.push_back(Open::Put { id, len: place.len });
+            let _ = self.open.push_back(OpenWork::Put { id, len: place.len });
         }
         self.at += command_len;
         Ok(true)

@@ -12,8 +12,9 @@ pub mod queues;
 mod relay;
 
 pub use inbox::{Inbox, RelayRx};
-pub use outbox::Receipt;
-pub use outbox::{Outbox, Payload, RelayTx};
-pub use put::{Addition, Effect, MAX_COPIED_FOR_GPU, Update};
-pub use put::{BATCH_BYTES, MAX_COPIED, Put, SIGNAL_BYTES, Signal};
-pub use relay::{CLOSE_AFTER, Need, PAUSE_AFTER, Relay};
+pub use outbox::{BufferKey, Outbox, Payload, Receipt, RelayTx};
+pub use put::{
+    Addition, BATCH_BYTES, Effect, MAX_COPIED, MAX_COPIED_FOR_GPU, Put, RelayedPut, SIGNAL_BYTES, Signal,
+    Update, word_of,
+};
+pub use relay::{CLOSE_AFTER, Need, PAUSE_AFTER, PeerRelay};

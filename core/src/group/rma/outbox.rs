@@ -6,10 +6,10 @@ use core::ops::Range;
 
 use heapless::{Deque, Vec};
 
-use super::command::{ARGUMENT_AT, Command, HEAD_BYTES, Pause};
-use super::{Addition, BATCH_BYTES, Put};
+use super::command::{ARGUMENT_AT, Command, HEAD_BYTES, Silence};
+use super::{Addition, BATCH_BYTES, RelayedPut};
 use crate::Error;
-use crate::memory::region::{MemoryKind, Span};
+use crate::memory::region::{MemoryKind, RegionKey, Span};
 
 /// The messages that one batch may announce, and the batch itself.
 const MESSAGES: usize = 64;
@@ -18,28 +18,27 @@ const RESERVE: usize = 2 * HEAD_BYTES;
 /// The gets that may be open at once. The other side has room for as many, so its inbox never waits for its outbox.
 const GETS: usize = 32;
 
+crate::key! {
+    /// Names memory that a link may use for one message: a put's source, a get's destination, or the data of a reply.
+    pub struct BufferKey;
+}
+
 /// What an [`Outbox`] needs from a connection. Messages arrive in the order of sending.
 pub trait RelayTx {
-    /// The connection's errors, and the protocol's.
     type Error: From<Error>;
-    /// Memory of the caller's, to send from.
-    type Source: Copy;
 
     /// The [`BATCH_BYTES`] of batch 0 or 1, which is not being sent.
     fn batch(&mut self, index: usize) -> &mut [u8];
     /// Starts to send part of a batch, and returns the send's id. `None` means "not yet".
     fn send_part(&mut self, index: usize, part: Range<usize>) -> Result<Option<u32>, Self::Error>;
-    /// The same for the caller's memory.
-    fn send(&mut self, source: &Self::Source) -> Result<Option<u32>, Self::Error>;
+    /// Starts to send a buffer, and returns the send's id. `None` means "not yet".
+    fn send(&mut self, source: BufferKey) -> Result<Option<u32>, Self::Error>;
     /// Whether a send is done.
     fn is_sent(&mut self, id: u32) -> Result<bool, Self::Error>;
-    /// Hands back a source that has been sent.
-    fn release(&mut self, source: Self::Source) -> Result<(), Self::Error>;
-
-    /// Makes these offsets of one of our regions a source, after a check. `None` means "not yet".
-    fn lend(&mut self, _region: u64, _place: Span) -> Result<Option<Self::Source>, Self::Error> {
-        Err(Error::Protocol("a get, which this link does not serve").into())
-    }
+    /// Hands back a buffer that has been sent.
+    fn release(&mut self, source: BufferKey);
+    /// Makes these offsets of one of our regions the buffer of a reply, after a check. `None` means "not yet".
+    fn reply_from(&mut self, region: RegionKey, place: Span) -> Result<Option<BufferKey>, Self::Error>;
 }
 
 /// Tells when an operation that an [`Outbox`] has taken is over.
@@ -49,7 +48,7 @@ pub enum Receipt {
     Done,
     /// When so many writes have left, and their sources are free.
     Sent(u64),
-    /// When they have landed too. The number comes from [`Outbox::mark`].
+    /// When so many writes have also landed. The number comes from [`Outbox::mark`].
     Landed(u64),
     /// When the data of so many gets has come.
     Fetched(u64),
@@ -57,28 +56,30 @@ pub enum Receipt {
 
 /// The data of a put.
 #[derive(Clone, Copy)]
-pub enum Payload<'a, S> {
+pub enum Payload<'a> {
     /// Up to [`MAX_COPIED`](super::MAX_COPIED) bytes for host memory, up to 8 for GPU memory, or none. They are copied
     /// at once.
     Copied(&'a [u8]),
     /// Memory that is read until it is released.
-    Lent(S),
+    Buffer(BufferKey),
 }
 
-enum Message<S> {
+/// A message that follows a batch.
+enum Follower {
     Part(Range<usize>),
-    Lent(S),
+    Buffer(BufferKey),
 }
 
-struct Batch<S> {
+#[derive(Default)]
+struct Batch {
     len: usize,
-    /// They follow the batch itself.
-    messages: Vec<Message<S>, { MESSAGES - 1 }>,
+    messages: Vec<Follower, { MESSAGES - 1 }>,
 }
 
 /// Queues relayed puts, and learns when they have landed.
-pub struct Outbox<S> {
-    batches: [Batch<S>; 2],
+#[derive(Default)]
+pub struct Outbox {
+    batches: [Batch; 2],
     filling: usize,
     /// The messages of the leaving batch that have been started. The last of them are `open`.
     started: usize,
@@ -93,58 +94,18 @@ pub struct Outbox<S> {
     last_put: u64,
     has_question: bool,
     owed_answer: Option<u64>,
-    /// Our gets whose reply has not begun: the link's name for each destination, and its length.
-    unanswered: Deque<(u64, u64), GETS>,
+    /// Our gets whose reply has not begun: each destination, and its length.
+    unanswered: Deque<(BufferKey, u64), GETS>,
     gets: u64,
     fetched: u64,
     /// The other side's gets that no batch answers yet: a region, and offsets in it.
-    owed_replies: Deque<(u64, Span), GETS>,
+    owed_replies: Deque<(RegionKey, Span), GETS>,
 }
 
-impl<S: Copy> Default for Outbox<S> {
-    fn default() -> Self {
-        Self {
-            batches: [(); 2].map(|()| Batch { len: 0, messages: Vec::new() }),
-            filling: 0,
-            started: 0,
-            open: Deque::new(),
-            queued: 0,
-            leaving: 0,
-            sent: 0,
-            asked: 0,
-            landed: 0,
-            last_put: 0,
-            has_question: false,
-            owed_answer: None,
-            unanswered: Deque::new(),
-            gets: 0,
-            fetched: 0,
-            owed_replies: Deque::new(),
-        }
-    }
-}
-
-impl<S: Copy> Outbox<S> {
-    /// Queues a put into a region of this kind, whole or not at all. False means "not yet".
-    pub fn push(
-        &mut self,
-        link: &mut impl RelayTx<Source = S>,
-        target: (u64, MemoryKind),
-        put: Put,
-        payload: Payload<S>,
-    ) -> bool {
-        self.push_then_add(link, target, put, payload, None)
-    }
-
-    /// The same, with an addition in place of the put's own signal.
-    pub(crate) fn push_then_add(
-        &mut self,
-        link: &mut impl RelayTx<Source = S>,
-        (region, kind): (u64, MemoryKind),
-        put: Put,
-        payload: Payload<S>,
-        addition: Option<Addition>,
-    ) -> bool {
+impl Outbox {
+    /// Queues a put, whole or not at all, and returns the receipt for its sending. `None` means "not yet".
+    pub fn push(&mut self, link: &mut impl RelayTx, put: &RelayedPut, payload: Payload) -> Option<Receipt> {
+        let &RelayedPut { region, kind, put, addition } = put;
         debug_assert!(put.signal.is_none() || addition.is_none(), "a batch keeps room for only one of them");
         let data = match payload {
             Payload::Copied([]) => None,
@@ -155,10 +116,10 @@ impl<S: Copy> Outbox<S> {
                 Some(Command::ValueFollows { region, place, value })
             }
             Payload::Copied(bytes) => Some(Command::Copied { region, offset: put.offset, bytes }),
-            Payload::Lent(_) => Some(Command::Follows { region, offset: put.offset, len: put.len }),
+            Payload::Buffer(_) => Some(Command::Follows { region, offset: put.offset, len: put.len }),
         };
         if !self.has_room(data.map_or(0, |data| data.len()) + HEAD_BYTES) {
-            return false;
+            return None;
         }
         match data {
             Some(data @ Command::ValueFollows { place, .. }) => {
@@ -167,8 +128,8 @@ impl<S: Copy> Outbox<S> {
             Some(data) => self.append(link, data),
             None => {}
         }
-        if let Payload::Lent(source) = payload {
-            let _ = self.batches[self.filling].messages.push(Message::Lent(source));
+        if let Payload::Buffer(source) = payload {
+            let _ = self.batches[self.filling].messages.push(Follower::Buffer(source));
         }
         match (put.signal, kind) {
             (None, _) => {}
@@ -183,15 +144,16 @@ impl<S: Copy> Outbox<S> {
             self.append(link, Command::Add { region, signal });
             self.queued += 1;
         }
-        true
+        Some(Receipt::Sent(self.queued))
     }
 
-    /// Asks for these offsets of a region. `destination` is the link's name for where they go. `None` means "not yet".
+    /// Asks for these offsets of a region. `None` means "not yet".
     pub(crate) fn get(
         &mut self,
-        link: &mut impl RelayTx<Source = S>,
-        (region, place): (u64, Span),
-        destination: u64,
+        link: &mut impl RelayTx,
+        region: RegionKey,
+        place: Span,
+        destination: BufferKey,
     ) -> Option<Receipt> {
         if self.gets - self.fetched == GETS as u64 || !self.has_room(HEAD_BYTES) {
             return None;
@@ -200,11 +162,6 @@ impl<S: Copy> Outbox<S> {
         self.append(link, Command::Get { region, place });
         self.gets += 1;
         Some(self.receipt_for_gets())
-    }
-
-    /// The receipt for every write that is queued.
-    pub(crate) fn receipt_for_sending(&self) -> Receipt {
-        Receipt::Sent(self.queued)
     }
 
     /// The receipt for every get that has been made.
@@ -217,18 +174,18 @@ impl<S: Copy> Outbox<S> {
         match receipt {
             Receipt::Done => Ok(true),
             Receipt::Sent(count) if count <= self.queued => Ok(self.sent >= count),
-            Receipt::Landed(mark) if mark <= self.asked => Ok(self.has_landed(mark)),
+            Receipt::Landed(mark) if mark <= self.asked => Ok(self.landed.min(self.sent) >= mark),
             Receipt::Fetched(count) if count <= self.gets => Ok(self.fetched >= count),
             _ => Err(Error::Stale("ticket")),
         }
     }
 
     /// The destination and the length of the reply that comes next.
-    pub(super) fn next_reply(&self) -> Result<(u64, u64), Error> {
+    pub(super) fn next_reply(&self) -> Result<(BufferKey, u64), Error> {
         self.unanswered.front().copied().ok_or(Error::Protocol("a reply to no get"))
     }
 
-    /// That reply's receive has been posted.
+    /// The receive of the reply that comes next has been posted.
     pub(super) fn note_reply_begun(&mut self) {
         self.unanswered.pop_front();
     }
@@ -238,20 +195,15 @@ impl<S: Copy> Outbox<S> {
     }
 
     /// Takes a get of the other side's.
-    pub(super) fn owe_reply(&mut self, region: u64, place: Span) -> Result<(), Error> {
+    pub(super) fn owe_reply(&mut self, region: RegionKey, place: Span) -> Result<(), Error> {
         self.owed_replies.push_back((region, place)).map_err(|_| Error::Protocol("too many gets at once"))
     }
 
-    /// Asks the target about all that is queued, and returns the mark to give to [`Self::has_landed`].
+    /// Asks the target about all that is queued, and returns the mark for [`Receipt::Landed`].
     pub fn mark(&mut self) -> u64 {
         self.has_question |= self.asked < self.queued;
         self.asked = self.queued;
         self.queued
-    }
-
-    /// Whether every put before the mark has landed, and has had its source released.
-    pub fn has_landed(&self, mark: u64) -> bool {
-        self.landed.min(self.sent) >= mark
     }
 
     /// Takes the target's word that this many writes have landed.
@@ -286,12 +238,12 @@ impl<S: Copy> Outbox<S> {
     }
 
     /// Ends a burst. Both batches must be empty.
-    pub(super) fn pause(&mut self, link: &mut impl RelayTx, pause: Pause) {
-        self.append(link, Command::Pause(pause));
+    pub(super) fn pause(&mut self, link: &mut impl RelayTx, silence: Silence) {
+        self.append(link, Command::Pause(silence));
     }
 
     /// Sends what can be sent. True if a message was started or finished.
-    pub fn progress<C: RelayTx<Source = S>>(&mut self, link: &mut C) -> Result<bool, C::Error> {
+    pub fn progress<C: RelayTx>(&mut self, link: &mut C) -> Result<bool, C::Error> {
         let mut has_moved = self.move_messages(link)?;
         self.append_replies(link)?;
         if self.batches[self.filling ^ 1].len == 0 {
@@ -307,14 +259,14 @@ impl<S: Copy> Outbox<S> {
         Ok(has_moved)
     }
 
-    fn move_messages<C: RelayTx<Source = S>>(&mut self, link: &mut C) -> Result<bool, C::Error> {
+    fn move_messages<C: RelayTx>(&mut self, link: &mut C) -> Result<bool, C::Error> {
         let index = self.filling ^ 1;
         let (batch, before) = (&mut self.batches[index], (self.started, self.open.len()));
         while batch.len > 0 && self.started <= batch.messages.len() {
             let id = match self.started.checked_sub(1).map(|number| &batch.messages[number]) {
                 None => link.send_part(index, 0..batch.len)?,
-                Some(Message::Part(part)) => link.send_part(index, part.clone())?,
-                Some(Message::Lent(source)) => link.send(source)?,
+                Some(Follower::Part(part)) => link.send_part(index, part.clone())?,
+                Some(Follower::Buffer(source)) => link.send(*source)?,
             };
             let Some(id) = id else { break };
             let _ = self.open.push_back(id);
@@ -325,8 +277,8 @@ impl<S: Copy> Outbox<S> {
         {
             let number = (self.started - self.open.len()).checked_sub(1);
             self.open.pop_front();
-            if let Some(&Message::Lent(source)) = number.map(|number| &batch.messages[number]) {
-                link.release(source)?;
+            if let Some(&Follower::Buffer(source)) = number.map(|number| &batch.messages[number]) {
+                link.release(source);
             }
         }
         let has_moved = before != (self.started, self.open.len());
@@ -337,14 +289,14 @@ impl<S: Copy> Outbox<S> {
         Ok(has_moved)
     }
 
-    fn append_replies<C: RelayTx<Source = S>>(&mut self, link: &mut C) -> Result<(), C::Error> {
+    fn append_replies<C: RelayTx>(&mut self, link: &mut C) -> Result<(), C::Error> {
         while let Some(&(region, place)) = self.owed_replies.front()
             && self.has_room(HEAD_BYTES)
-            && let Some(source) = link.lend(region, place)?
+            && let Some(source) = link.reply_from(region, place)?
         {
             self.owed_replies.pop_front();
             self.append(link, Command::Reply);
-            let _ = self.batches[self.filling].messages.push(Message::Lent(source));
+            let _ = self.batches[self.filling].messages.push(Follower::Buffer(source));
         }
         Ok(())
     }
@@ -359,7 +311,7 @@ impl<S: Copy> Outbox<S> {
     fn append_with_argument(&mut self, link: &mut impl RelayTx, command: Command, len: u64) {
         let batch = &mut self.batches[self.filling];
         let at = batch.len + ARGUMENT_AT;
-        let _ = batch.messages.push(Message::Part(at..at + len as usize));
+        let _ = batch.messages.push(Follower::Part(at..at + len as usize));
         self.append(link, command);
     }
 

@@ -1,13 +1,13 @@
 //! What one put writes, and its bounds check.
 
 use crate::Error;
-use crate::memory::region::Span;
+use crate::memory::region::{MemoryKind, RegionKey, Span};
 
 /// The size of a batch's buffer.
 pub const BATCH_BYTES: usize = 32 << 10;
 /// A put into host memory of up to this size travels inside its batch.
 pub const MAX_COPIED: u64 = 4096;
-/// The same for a put into GPU memory.
+/// A put into GPU memory of up to this size is read at once, and sent from its batch.
 pub const MAX_COPIED_FOR_GPU: u64 = 8;
 /// The size and the alignment of a signal.
 pub const SIGNAL_BYTES: u64 = 8;
@@ -27,14 +27,14 @@ impl Signal {
         if !self.offset.is_multiple_of(SIGNAL_BYTES) {
             return Err(Error::Invalid("a signal's offset must be a multiple of 8"));
         }
-        Span { base: 0, len: size }.offset_of(self.place()).map(drop)
+        Span { base: 0, len: size }.offset_of(word_of(self)).map(drop)
     }
+}
 
-    /// Its offsets in the target.
-    #[inline]
-    pub fn place(self) -> Span {
-        Span { base: self.offset, len: SIGNAL_BYTES }
-    }
+/// The offsets of a signal's word. It is no method, since `putlane-api` shows those of [`Signal`].
+#[inline]
+pub fn word_of(signal: Signal) -> Span {
+    Span { base: signal.offset, len: SIGNAL_BYTES }
 }
 
 /// What a put's signal does to its word.
@@ -67,7 +67,7 @@ impl Update {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Addition {
     /// The word's region, which need not be that of any data.
-    pub region: u64,
+    pub region: RegionKey,
     pub signal: Signal,
 }
 
@@ -90,11 +90,22 @@ impl Put {
         Span { base: 0, len: size }.offset_of(data)?;
         let Some(signal) = self.signal else { return Ok(()) };
         signal.check(size)?;
-        if self.len > 0 && data.overlaps(signal.place()) {
+        if self.len > 0 && data.overlaps(word_of(signal)) {
             return Err(Error::Invalid("the signal lies inside the data"));
         }
         Ok(())
     }
+}
+
+/// A put that its target lands, because the origin has not mapped the memory.
+#[derive(Clone, Copy, Debug)]
+pub struct RelayedPut {
+    /// The target's region, and where that lives.
+    pub region: RegionKey,
+    pub kind: MemoryKind,
+    pub put: Put,
+    /// Only a put without a signal may be followed by an addition.
+    pub addition: Option<Addition>,
 }
 
 #[cfg(test)]

@@ -9,13 +9,18 @@ use core::ops::DerefMut;
 
 use super::Receipt;
 use crate::Error;
-use crate::base::table::{Key, Slot, Storage, Table};
+use crate::base::table::{Slot, Storage, Table};
 
 /// The queues to each member. A caller with more of its own lets several share one, which only orders them more.
 pub const QUEUES: usize = 16;
 
+crate::key! {
+    /// Names one queued operation, until its caller has seen it end.
+    pub struct RequestKey;
+}
+
 /// What became of an operation's copy.
-pub enum Start<T> {
+pub enum CopyStart<T> {
     /// It needs none, or it is done already.
     Copied,
     Copying(T),
@@ -23,17 +28,17 @@ pub enum Start<T> {
 }
 
 /// Does the steps of work `W`, whose copies have tickets `T`.
-pub trait Carrier<W, T> {
+pub trait Executor<W, T> {
     type Error;
 
-    fn start_copy(&mut self, work: &W) -> Result<Start<T>, Self::Error>;
+    fn start_copy(&mut self, work: &W) -> Result<CopyStart<T>, Self::Error>;
     fn is_copied(&mut self, ticket: T) -> Result<bool, Self::Error>;
     /// `None` means "not yet".
     fn relay(&mut self, work: &W) -> Result<Option<Receipt>, Self::Error>;
 }
 
 #[derive(Clone, Copy)]
-enum Stage<T> {
+enum EntryStage<T> {
     Waiting,
     Copying(T),
     Copied,
@@ -42,30 +47,32 @@ enum Stage<T> {
 }
 
 /// One operation, from its submission until its caller has seen it end.
-pub struct Entry<W, T> {
+pub struct QueueEntry<W, T> {
     work: W,
-    stage: Stage<T>,
-    next: Option<Key>,
+    stage: EntryStage<T>,
+    next: Option<RequestKey>,
 }
 
 /// A list of entries. It is empty without a `first`.
 #[derive(Clone, Copy, Default)]
-pub struct Queue {
-    first: Option<Key>,
-    first_waiting: Option<Key>,
-    last: Option<Key>,
+pub struct EntryList {
+    first: Option<RequestKey>,
+    first_waiting: Option<RequestKey>,
+    last: Option<RequestKey>,
     /// The queues that are not empty form a list too.
     next_busy: Option<usize>,
 }
 
 /// `S` stores the entries, and `Q` holds [`QUEUES`] queues for each rank.
 pub struct Queues<W, T, S, Q> {
-    entries: Table<Key, Entry<W, T>, S>,
+    entries: Table<RequestKey, QueueEntry<W, T>, S>,
     queues: Q,
     first_busy: Option<usize>,
 }
 
-impl<W, T: Copy, S: Storage<Slot<Entry<W, T>>> + Default, Q: DerefMut<Target = [Queue]>> Queues<W, T, S, Q> {
+impl<W, T: Copy, S: Storage<Slot<QueueEntry<W, T>>> + Default, Q: DerefMut<Target = [EntryList]>>
+    Queues<W, T, S, Q>
+{
     pub fn new(queues: Q) -> Self {
         Self { entries: Table::default(), queues, first_busy: None }
     }
@@ -76,10 +83,10 @@ impl<W, T: Copy, S: Storage<Slot<Entry<W, T>>> + Default, Q: DerefMut<Target = [
     }
 
     /// Appends work to one of the queues to a rank, and returns its request. It starts at the next progress.
-    pub fn submit(&mut self, rank: usize, queue: usize, work: W) -> Result<Key, Error> {
+    pub fn submit(&mut self, rank: usize, queue: usize, work: W) -> Result<RequestKey, Error> {
         let index = rank * QUEUES + queue % QUEUES;
         let queue = self.queues.get_mut(index).ok_or(Error::Invalid("the rank has no queues"))?;
-        let entry = Entry { work, stage: Stage::Waiting, next: None };
+        let entry = QueueEntry { work, stage: EntryStage::Waiting, next: None };
         let request = self.entries.insert(entry).map_err(|_| Error::Full("table of requests"))?;
         match queue.first.and(queue.last).and_then(|last| self.entries.get_mut(last)) {
             Some(last) => last.next = Some(request),
@@ -96,29 +103,29 @@ impl<W, T: Copy, S: Storage<Slot<Entry<W, T>>> + Default, Q: DerefMut<Target = [
     }
 
     /// A request's work, and its receipt once it has left its queue.
-    pub fn look(&self, request: Key) -> Result<(&W, Option<Receipt>), Error> {
-        self.entries.get(request).map(Entry::view).ok_or(Error::Stale("request"))
+    pub fn look(&self, request: RequestKey) -> Result<(&W, Option<Receipt>), Error> {
+        self.entries.get(request).map(QueueEntry::view).ok_or(Error::Stale("request"))
     }
 
-    /// The same for every request.
+    /// The work of every request, with its receipt once it has left its queue.
     pub fn all(&self) -> impl Iterator<Item = (&W, Option<Receipt>)> {
         self.entries.iter().map(|(_, entry)| entry.view())
     }
 
     /// Ends a request that has left its queue.
-    pub fn forget(&mut self, request: Key) {
+    pub fn forget(&mut self, request: RequestKey) {
         if self.look(request).is_ok_and(|(_, receipt)| receipt.is_some()) {
             self.entries.remove(request);
         }
     }
 
     /// Does what can be done without waiting. True if an operation has left its queue. An error must end the group.
-    pub fn progress<C: Carrier<W, T>>(&mut self, carrier: &mut C) -> Result<bool, C::Error> {
+    pub fn progress<C: Executor<W, T>>(&mut self, executor: &mut C) -> Result<bool, C::Error> {
         let (mut next, mut has_moved) = (self.first_busy.take(), false);
         while let Some(index) = next {
             next = self.queues[index].next_busy;
-            self.start_copies(index, carrier)?;
-            has_moved |= self.relay_oldest(index, carrier)?;
+            self.start_copies(index, executor)?;
+            has_moved |= self.relay_oldest(index, executor)?;
             if self.queues[index].first.is_some() {
                 self.queues[index].next_busy = self.first_busy.replace(index);
             }
@@ -126,37 +133,39 @@ impl<W, T: Copy, S: Storage<Slot<Entry<W, T>>> + Default, Q: DerefMut<Target = [
         Ok(has_moved)
     }
 
-    fn start_copies<C: Carrier<W, T>>(&mut self, index: usize, carrier: &mut C) -> Result<(), C::Error> {
+    fn start_copies<C: Executor<W, T>>(&mut self, index: usize, executor: &mut C) -> Result<(), C::Error> {
         let queue = &mut self.queues[index];
         while let Some(entry) = queue.first_waiting.and_then(|request| self.entries.get_mut(request)) {
-            entry.stage = match carrier.start_copy(&entry.work)? {
-                Start::Copied => Stage::Copied,
-                Start::Copying(ticket) => Stage::Copying(ticket),
-                Start::NotYet => break,
+            entry.stage = match executor.start_copy(&entry.work)? {
+                CopyStart::Copied => EntryStage::Copied,
+                CopyStart::Copying(ticket) => EntryStage::Copying(ticket),
+                CopyStart::NotYet => break,
             };
             queue.first_waiting = entry.next;
         }
         Ok(())
     }
 
-    fn relay_oldest<C: Carrier<W, T>>(&mut self, index: usize, carrier: &mut C) -> Result<bool, C::Error> {
+    fn relay_oldest<C: Executor<W, T>>(&mut self, index: usize, executor: &mut C) -> Result<bool, C::Error> {
         let (queue, mut has_moved) = (&mut self.queues[index], false);
         while let Some(entry) = queue.first.and_then(|request| self.entries.get_mut(request)) {
             match entry.stage {
-                Stage::Copying(ticket) if carrier.is_copied(ticket)? => entry.stage = Stage::Copied,
-                Stage::Copied => {}
+                EntryStage::Copying(ticket) if executor.is_copied(ticket)? => {
+                    entry.stage = EntryStage::Copied
+                }
+                EntryStage::Copied => {}
                 _ => break,
             }
-            let Some(receipt) = carrier.relay(&entry.work)? else { break };
-            (entry.stage, queue.first, has_moved) = (Stage::Relayed(receipt), entry.next, true);
+            let Some(receipt) = executor.relay(&entry.work)? else { break };
+            (entry.stage, queue.first, has_moved) = (EntryStage::Relayed(receipt), entry.next, true);
         }
         Ok(has_moved)
     }
 }
 
-impl<W, T: Copy> Entry<W, T> {
+impl<W, T: Copy> QueueEntry<W, T> {
     fn view(&self) -> (&W, Option<Receipt>) {
-        (&self.work, if let Stage::Relayed(receipt) = self.stage { Some(receipt) } else { None })
+        (&self.work, if let EntryStage::Relayed(receipt) = self.stage { Some(receipt) } else { None })
     }
 }
 
@@ -175,12 +184,12 @@ mod tests {
         is_full: bool,
     }
 
-    impl Carrier<usize, usize> for Bench {
+    impl Executor<usize, usize> for Bench {
         type Error = Error;
 
-        fn start_copy(&mut self, &work: &usize) -> Result<Start<usize>, Error> {
+        fn start_copy(&mut self, &work: &usize) -> Result<CopyStart<usize>, Error> {
             self.started.extend((!self.is_full).then_some(work));
-            Ok(if self.is_full { Start::NotYet } else { Start::Copying(work) })
+            Ok(if self.is_full { CopyStart::NotYet } else { CopyStart::Copying(work) })
         }
 
         fn is_copied(&mut self, ticket: usize) -> Result<bool, Error> {
@@ -194,13 +203,13 @@ mod tests {
     }
 
     const ROOM: usize = 600;
-    type Small = Queues<usize, usize, heapless::Vec<Slot<Entry<usize, usize>>, ROOM>, Vec<Queue>>;
+    type Small = Queues<usize, usize, heapless::Vec<Slot<QueueEntry<usize, usize>>, ROOM>, Vec<EntryList>>;
 
     #[test]
     fn each_queue_is_relayed_in_order_whichever_copy_ends_first() {
         for seed in 0..50 {
             let (mut rng, mut bench) = (fastrand::Rng::with_seed(seed), Bench::default());
-            let (mut queues, mut places) = (Small::new(vec![Queue::default(); 3 * QUEUES]), Vec::new());
+            let (mut queues, mut places) = (Small::new(vec![EntryList::default(); 3 * QUEUES]), Vec::new());
             while bench.relayed.len() < ROOM {
                 if places.len() < ROOM && rng.bool() {
                     let (rank, queue) = (rng.usize(..3), rng.usize(..3) * 8);
@@ -225,7 +234,7 @@ mod tests {
 
     #[test]
     fn a_slow_copy_holds_up_its_own_queue_alone() {
-        let (mut queues, mut bench) = (Small::new(vec![Queue::default(); QUEUES]), Bench::default());
+        let (mut queues, mut bench) = (Small::new(vec![EntryList::default(); QUEUES]), Bench::default());
         let requests = [(0, 0), (0, 1), (1, 2)].map(|(queue, work)| queues.submit(0, queue, work).unwrap());
         bench.copied.extend([1, 2]);
         queues.progress(&mut bench).unwrap();

@@ -2,22 +2,22 @@
 //!
 //! Nothing tells a sleeping member that a batch has come. So batches travel in *bursts*: the origin announces each
 //! with a wake-up on the control socket, and ends it with a pause in its last batch. The target polls in between.
-//! After a longer silence the origin also closes the stream, so that no receive stays open and the staging ring can
+//! After a longer silence the origin also closes the relay, so that no receive stays open and the staging ring can
 //! give its pages back.
 
-use super::command::Pause;
+use super::command::Silence;
 use super::inbox::{Inbox, RelayRx};
 use super::outbox::{Outbox, RelayTx};
 use crate::base::time::{Duration, Instant};
 
 /// The silence that ends a burst. It is long enough for a program that puts in every step to need no wake-ups.
 pub const PAUSE_AFTER: Duration = Duration::from_millis(5);
-/// The silence that closes the stream. The next put then waits one more round trip, for the target's receive.
+/// The silence that closes the relay. The next put then waits one more round trip, for the target's receive.
 pub const CLOSE_AFTER: Duration = Duration::from_millis(500);
 
 /// What the target knows of our batches.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stream {
+enum Phase {
     InBurst,
     Paused,
     Closed,
@@ -34,37 +34,37 @@ pub enum Need {
     Never,
 }
 
-/// One member's side.
-pub struct Relay<S> {
+/// One member's side of the relay to another.
+pub struct PeerRelay {
     pub inbox: Inbox,
-    pub outbox: Outbox<S>,
-    stream: Stream,
+    pub outbox: Outbox,
+    phase: Phase,
     last_sent: Instant,
 }
 
-impl<S: Copy> Default for Relay<S> {
+impl Default for PeerRelay {
     fn default() -> Self {
         let last_sent = Instant::default();
-        Self { inbox: Inbox::closed(), outbox: Outbox::default(), stream: Stream::Closed, last_sent }
+        Self { inbox: Inbox::closed(), outbox: Outbox::default(), phase: Phase::Closed, last_sent }
     }
 }
 
-impl<S: Copy> Relay<S> {
+impl PeerRelay {
     /// Lands what has come and sends what can be sent. `wake` must send a wake-up. True if anything moved.
     pub fn progress<L, E>(&mut self, link: &mut L, now: Instant, wake: impl FnOnce(&mut L)) -> Result<bool, E>
     where
-        L: RelayRx<Error = E> + RelayTx<Error = E, Source = S>,
+        L: RelayRx<Error = E> + RelayTx<Error = E>,
     {
         let has_landed = self.inbox.progress(link, &mut self.outbox)?;
-        let was_in_burst = self.stream == Stream::InBurst;
+        let was_in_burst = self.phase == Phase::InBurst;
         let mut sends = self.outbox.has_news();
         if sends {
-            (self.stream, self.last_sent) = (Stream::InBurst, now);
+            (self.phase, self.last_sent) = (Phase::InBurst, now);
         } else if !self.outbox.is_busy() && self.deadline().is_some_and(|deadline| now >= deadline) {
-            let (pause, stream) =
-                if was_in_burst { (Pause::Short, Stream::Paused) } else { (Pause::Long, Stream::Closed) };
-            self.outbox.pause(link, pause);
-            (self.stream, sends) = (stream, true);
+            let (silence, phase) =
+                if was_in_burst { (Silence::Short, Phase::Paused) } else { (Silence::Long, Phase::Closed) };
+            self.outbox.pause(link, silence);
+            (self.phase, sends) = (phase, true);
         }
         let has_sent = self.outbox.progress(link)?;
         // The wake-up follows the batch, which a target that is polling anyway need then not wait for.
@@ -85,10 +85,10 @@ impl<S: Copy> Relay<S> {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        match self.stream {
-            Stream::InBurst => Some(self.last_sent + PAUSE_AFTER),
-            Stream::Paused => Some(self.last_sent + CLOSE_AFTER),
-            Stream::Closed => None,
+        match self.phase {
+            Phase::InBurst => Some(self.last_sent + PAUSE_AFTER),
+            Phase::Paused => Some(self.last_sent + CLOSE_AFTER),
+            Phase::Closed => None,
         }
     }
 }

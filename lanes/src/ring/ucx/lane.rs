@@ -31,8 +31,8 @@ use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
 use crate::ring::ticket::{Place, Ticket};
 
 const SEVERED: CoreError = CoreError::Stale("UCX endpoint");
-/// Stands for the peer's staging ring among its regions, none of which has this key.
-const STAGING: RegionKey = RegionKey::from_bits(0);
+/// Stands for the peer's staging ring among its regions.
+const STAGING: RegionKey = RegionKey::NONE;
 
 /// The fields are in the order in which they must be dropped.
 pub struct UcxLane {

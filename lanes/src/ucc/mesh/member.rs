@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use putlane_core::Error as CoreError;
-use putlane_core::base::table::Key;
 use putlane_core::base::time::Instant;
 use putlane_core::link::control::{Invitation, MeshMessage};
 use putlane_core::memory::region::MemoryKind;
@@ -16,15 +15,18 @@ use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::own_block::OwnBlock;
-use super::peer::{Backlog, Peer, Prepared};
-use crate::connection::Runtime;
+use super::peer::{Backlog, Peer, Prepared, TargetKey};
+use crate::connection::{Runtime, UserMessage};
 use crate::join::{Joining, Pair};
 use crate::memory::{Exporter, Region, Role};
+use crate::ucc::lifeline::LifelineWatch;
 
 /// One member's connections.
 pub struct Mesh {
     rank: usize,
     joining: Option<Box<Joining>>,
+    /// The others' lifelines, until their invitations are known.
+    watch: Option<LifelineWatch>,
     /// Empty until all are connected, and after a failure.
     peers: Vec<Peer>,
     own_block: OwnBlock,
@@ -36,9 +38,9 @@ pub struct Mesh {
     held: Vec<u64>,
     fabrics: Vec<Arc<dyn Exporter>>,
     /// One region for each mapping that has been a target, for all peers.
-    regions: GrowingTable<Key, Region>,
+    regions: GrowingTable<TargetKey, Region>,
     /// By mapping, and by whether it was used as GPU memory.
-    targets: BTreeMap<(u64, bool), Key>,
+    targets: BTreeMap<(u64, bool), TargetKey>,
     /// The same for sources, which are registered only so that an RDMA adapter can read them.
     sources: BTreeMap<(u64, bool), Region>,
     /// Messages from before all were connected.
@@ -50,13 +52,15 @@ pub struct Mesh {
 }
 
 impl Mesh {
-    /// Starts to listen. The members must then learn each other's invitation, and call [`Self::join`].
-    pub fn new(runtime: &Arc<Runtime>, rank: usize) -> Result<(Self, Invitation)> {
-        let joining = Box::new(Joining::new(runtime, rank)?);
+    /// Starts to listen for the others of `ranks` members. All must then learn each other's invitation, and call
+    /// [`Self::join`].
+    pub fn new(runtime: &Arc<Runtime>, rank: usize, ranks: usize) -> Result<(Self, Invitation)> {
+        let joining = Box::new(Joining::new(runtime, ranks)?);
         let invitation = joining.invitation();
         let mesh = Self {
             rank,
             joining: Some(joining),
+            watch: None,
             peers: Vec::new(),
             own_block: OwnBlock::new(runtime.resources.clone()),
             backlog: Backlog::default(),
@@ -74,24 +78,16 @@ impl Mesh {
         Ok((mesh, invitation))
     }
 
-    /// Gives the group's size before [`Self::join`] does, since the others may call sooner.
-    pub fn expect(&mut self, ranks: usize) {
-        if let Some(joining) = &mut self.joining {
-            joining.expect(ranks);
-        }
-    }
-
-    /// Until [`Self::join`], the end of any of these [`Lifeline`](super::Lifeline)s fails the mesh. Each comes with
+    /// Until [`Self::join`], the end of any of these lifelines fails the mesh. Each comes with
     /// its rank.
     pub fn watch(&mut self, lifelines: impl Iterator<Item = (usize, Invitation)>) {
-        if let Some(joining) = &mut self.joining {
-            joining.watch(lifelines);
-        }
+        self.watch = Some(LifelineWatch::new(lifelines.filter(|&(rank, _)| rank != self.rank)));
     }
 
     /// Starts to connect, given every member's invitation by rank.
     pub fn join(&mut self, invitations: &[Invitation]) -> Result<()> {
-        let joined = self.joining.as_mut().map_or(Ok(()), |joining| joining.dial(invitations));
+        self.watch = None;
+        let joined = self.joining.as_mut().map_or(Ok(()), |joining| joining.dial(self.rank, invitations));
         joined.map_err(|error| self.fail(error))
     }
 
@@ -182,6 +178,7 @@ impl Mesh {
     pub fn fail(&mut self, error: Error) -> Error {
         self.peers.drain(..).for_each(|peer| peer.pair.abort(&error));
         self.own_block.abandon();
+        self.watch = None;
         if let Some(joining) = self.joining.take() {
             joining.abort(&error);
         }
@@ -243,7 +240,7 @@ impl Mesh {
         if self.is_joining() {
             self.untold.push(message);
         }
-        self.peers.iter().for_each(|peer| peer.pair.sending.tell(message));
+        self.peers.iter().for_each(|peer| peer.pair.sending.tell(UserMessage::Mesh(message)));
     }
 
     /// Whether a new exchange can go straight into the backlog.
@@ -299,7 +296,7 @@ impl Mesh {
     }
 
     #[inline]
-    fn target_region(&mut self, memory: Memory) -> Result<Key> {
+    fn target_region(&mut self, memory: Memory) -> Result<TargetKey> {
         let mapping = memory.mapping.ok_or(CoreError::Invalid("the destination is not mapped"))?;
         let name = (mapping.id, memory.kind == MemoryKind::Gpu);
         if let Some(&key) = self.targets.get(&name) {
@@ -321,7 +318,13 @@ impl Mesh {
     #[cold]
     fn catch_up(&mut self) -> Result<bool> {
         if let Some(joining) = &mut self.joining {
-            let Some(pairs) = joining.poll()? else { return Ok(false) };
+            let Some(pairs) = joining.poll()? else {
+                return self
+                    .watch
+                    .as_mut()
+                    .map_or(Ok(()), |watch| watch.check(&self.runtime))
+                    .map(|()| false);
+            };
             self.fabrics = Pair::fabrics(&pairs);
             (self.peers, self.joining) = (pairs.into_iter().map(Peer::new).collect(), None);
             std::mem::take(&mut self.untold).into_iter().for_each(|message| self.tell(message));

@@ -8,6 +8,3 @@ mod own_block;
 mod peer;
 
 pub use member::Mesh;
-pub use putlane_core::ucc::schedule::{Exchange, Mapped, Memory};
-
-pub use crate::join::Lifeline;

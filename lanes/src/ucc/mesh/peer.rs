@@ -3,7 +3,6 @@
 use std::slice;
 use std::sync::Arc;
 
-use putlane_core::base::table::Key;
 use putlane_core::ucc::schedule::{self, BlockLink, Exchange, PeerSchedule};
 use putlane_platform::storage::{GrowingFifo, GrowingTable};
 use putlane_platform::{Error, Result};
@@ -11,11 +10,16 @@ use putlane_platform::{Error, Result};
 use crate::join::Pair;
 use crate::memory::{GpuAccess, Region};
 
+putlane_core::key! {
+    /// Names a region that a mesh receives into.
+    pub struct TargetKey;
+}
+
 /// An exchange whose memory is ready for every connection.
 pub struct Prepared {
     pub exchange: Exchange,
     /// The region around its target.
-    pub target: Key,
+    pub target: TargetKey,
     /// `None` for a source in host memory.
     pub gpu_source: Option<Arc<GpuAccess>>,
 }
@@ -43,7 +47,7 @@ impl Peer {
     #[inline]
     pub fn step<T>(
         &mut self,
-        regions: &GrowingTable<Key, Region>,
+        regions: &GrowingTable<TargetKey, Region>,
         step: impl FnOnce(&mut PeerSchedule, &mut PeerLink) -> Result<T>,
     ) -> Result<T> {
         let outcome = step(&mut self.schedule, &mut PeerLink { pair: &self.pair, regions });
@@ -53,7 +57,7 @@ impl Peer {
 
 pub struct PeerLink<'a> {
     pair: &'a Pair,
-    regions: &'a GrowingTable<Key, Region>,
+    regions: &'a GrowingTable<TargetKey, Region>,
 }
 
 impl PeerLink<'_> {

@@ -1,9 +1,4 @@
-//! A group for a caller that can neither wait nor try again, and whose kernels wait for our copies.
-//!
-//! Each operation is taken at once, and has a request to test. Our own CUDA context makes the copies, and the target
-//! makes every addition. Windows and requests are keys, so that stale ones are refused.
-//!
-//! That context is made when the caller announces operations, or else at the first one that this member makes or lands.
+//! The calls of a queued group.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -11,19 +6,21 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
 use putlane_core::Error as CoreError;
-use putlane_core::base::table::Key;
 use putlane_core::group::Contact;
+use putlane_core::group::rma::queues::RequestKey;
 use putlane_core::memory::region::Span;
+use putlane_platform::cuda::finish_unmaps;
+use putlane_platform::os::wait::Waiter;
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result};
 
-use super::carrier::{Way, Work};
-use super::life::{Candidate, LEAVING_LIMIT, check_rank};
-use super::member::{Group, Mode};
-use super::operation::{Operation, addition_to};
-use super::queued_window::QueuedWindow;
-use super::state::State;
-use putlane_platform::os::wait::Waiter;
+use super::executor::{Movement, PutSource, WindowKey, Work, WorkQueues};
+use super::operation::{QueuedOperation, addition_to};
+use super::window::QueuedWindow;
+use crate::group::candidate::{Candidate, check_rank, connect_to_self};
+use crate::group::member::{LEAVING_LIMIT, Member};
+use crate::group::state::MemberState;
+use crate::runtime::stats::Tally;
 
 /// How long a deregistration waits for a member that may be copying. One that takes longer has been stopped, and hears
 /// of the revocation before it starts another copy.
@@ -32,14 +29,14 @@ const DRAIN_LIMIT: Duration = Duration::from_millis(250);
 const MOST_RESERVED: usize = 1 << 16;
 const STALE_WINDOW: CoreError = CoreError::Stale("memory handle");
 
-/// One member. Any thread may call it, and it leaves when it is dropped.
+/// One member of a queued group. Any thread may call it, and it leaves when it is dropped.
 pub struct QueuedGroup {
-    group: Arc<Group>,
-    /// It is locked before the group's state.
-    windows: RwLock<GrowingTable<Key, Arc<QueuedWindow>>>,
-    /// From then on, a window is made ready as it is registered.
+    member: Arc<Member<WorkQueues>>,
+    /// It is locked before the member's state.
+    windows: RwLock<GrowingTable<WindowKey, Arc<QueuedWindow>>>,
+    /// Once it is set, a window is made ready as it is registered.
     expects_operations: AtomicBool,
-    /// Set once the windows from before then are ready too.
+    /// Set once the windows from before that are ready too.
     has_caught_up: OnceLock<()>,
 }
 
@@ -56,34 +53,33 @@ impl QueuedGroup {
         if contacts[rank] != candidate.contact() {
             return Err(Error::argument(format_args!("the handle of rank {rank} is not this listener's")));
         }
-        let group = candidate.join((rank, contacts), Mode::Queues, timeout, is_cancelled)?;
-        Ok(Self {
-            group,
-            windows: RwLock::default(),
-            expects_operations: AtomicBool::new(false),
-            has_caught_up: OnceLock::new(),
-        })
+        let mut joined = candidate.join(rank, contacts, timeout, is_cancelled)?;
+        joined.pairs.push(connect_to_self(&joined.runtime, rank, timeout)?);
+        let tallies = (0..contacts.len()).map(|other| Tally::between(&joined.runtime.stats, rank, other));
+        let queues = WorkQueues::new(tallies.collect());
+        let (windows, expects_operations, has_caught_up) = Default::default();
+        Ok(Self { member: Member::start(joined, queues)?, windows, expects_operations, has_caught_up })
     }
 
     /// Makes room for so many open operations to each rank.
     pub fn reserve(&self, operations: usize) -> Result<()> {
-        let room = operations.saturating_mul(self.group.ranks()).min(MOST_RESERVED);
-        let mut state = self.group.state();
-        Ok(state.queues.reserve(room).and_then(|()| state.links.local.loans.reserve(room))?)
+        let room = operations.saturating_mul(self.member.ranks()).min(MOST_RESERVED);
+        let mut state = self.member.state();
+        Ok(state.front.queues.reserve(room).and_then(|()| state.relay.links.local.buffers.reserve(room))?)
     }
 
     /// Registers a window, together with all other members. Their parts may have any size and kind.
     ///
     /// # Safety
     /// The memory must stay valid for every operation on it, until it is deregistered or this member has left.
-    pub unsafe fn register(&self, span: Span) -> Result<Key> {
-        // SAFETY: the caller's promise.
-        let window = Arc::new(unsafe { QueuedWindow::register(&self.group, span) }?);
+    pub unsafe fn register(&self, span: Span) -> Result<WindowKey> {
+        // SAFETY: the caller keeps the memory until `deregister` has revoked our part, or the member has left.
+        let window = Arc::new(unsafe { QueuedWindow::register(&self.member, span) }?);
         let inserted = self.windows.write().unwrap_or_else(PoisonError::into_inner).insert(window.clone());
         let key = inserted.map_err(|_| CoreError::Full("table of windows"))?;
         // Either we see the flag, or the thread that sets it sees the window.
         if self.expects_operations.load(SeqCst) {
-            window.targets()?;
+            window.parts()?;
         }
         Ok(key)
     }
@@ -98,68 +94,68 @@ impl QueuedGroup {
             let windows = Vec::from_iter(table.iter().map(|(_, window)| window.clone()));
             drop(table);
             // A failure stays with the group.
-            windows.iter().for_each(|window| _ = window.targets());
+            windows.iter().for_each(|window| _ = window.parts());
         });
     }
 
     /// Ends our part of a window, without the others' help. The group fails if our operations on it do not end soon.
-    pub fn deregister(&self, key: Key) -> Result<()> {
+    pub fn deregister(&self, key: WindowKey) -> Result<()> {
         let removed = self.windows.write().unwrap_or_else(PoisonError::into_inner).remove(key);
         let window = removed.ok_or(STALE_WINDOW)?;
-        let is_unused = |State { queues, protocol, .. }: &mut State| {
+        let is_unused = |MemberState { front, relay, .. }: &mut MemberState<WorkQueues>| {
             let mut users =
-                queues.all().filter(|(work, _)| work.windows.is_some_and(|used| used.contains(&key)));
+                front.queues.all().filter(|(work, _)| work.windows.is_some_and(|used| used.contains(&key)));
             let is_unused = users.all(|(work, receipt)| {
-                receipt.is_some_and(|receipt| protocol.is_over(work.rank, receipt) == Ok(true))
+                receipt.is_some_and(|receipt| relay.protocol.is_over(work.rank, receipt) == Ok(true))
             });
             Ok(is_unused.then_some(()))
         };
-        if matches!(self.group.wait(&mut Waiter::new(LEAVING_LIMIT), is_unused), Ok(None)) {
-            self.group.fail(Error::new(
-                ErrorKind::Usage,
-                "a window was deregistered while an operation was using it",
-            ));
+        if matches!(self.member.wait(&mut Waiter::new(LEAVING_LIMIT), is_unused), Ok(None)) {
+            let reason = "a window was deregistered while an operation was using it";
+            self.member.fail(Error::new(ErrorKind::Usage, reason));
         }
-        window.map.revoke();
-        let is_drained = |state: &mut State| Ok(state.protocol.has_all_replies().then_some(()));
+        window.ours.revoke();
+        let is_drained =
+            |state: &mut MemberState<_>| Ok(state.relay.protocol.has_all_replies().then_some(()));
         // A failure stays with the group, and the window has ended either way.
-        let _ = self.group.wait(&mut Waiter::new(DRAIN_LIMIT), is_drained);
+        let _ = self.member.wait(&mut Waiter::new(DRAIN_LIMIT), is_drained);
         Ok(())
     }
 
     /// Takes an operation, and returns its request. A refused one has written nothing. Unless operations have been
     /// [expected](Self::expect_operations), the first one is slow.
-    pub fn submit(&self, operation: &Operation) -> Result<Key> {
+    pub fn submit(&self, operation: &QueuedOperation) -> Result<RequestKey> {
         self.expect_operations();
         let windows = self.windows.read().unwrap_or_else(PoisonError::into_inner);
         let (rank, find) = (operation.rank, |key| windows.get(key).ok_or(STALE_WINDOW));
-        check_rank(rank, self.group.ranks())?;
-        let target_in = |key| -> Result<_> { Ok(&find(key)?.targets()?[rank]) };
-        let mut work = Work { rank, way: Way::None, addition: None, windows: None };
+        check_rank(rank, self.member.ranks())?;
+        let target_in = |key| -> Result<_> { Ok(&find(key)?.parts()?[rank]) };
+        let mut work = Work { rank, movement: Movement::None, addition: None, windows: None };
         if let Some((word, value)) = operation.addition {
             work.addition = Some(addition_to(target_in(word.window)?, word.offset, value)?);
         }
         let [local, remote] = [operation.local.window, operation.remote.window];
         let ends =
-            if operation.len > 0 { Some((&find(local)?.map.region, target_in(remote)?)) } else { None };
-        let mut state = self.group.state();
+            if operation.len > 0 { Some((&find(local)?.ours.region, target_in(remote)?)) } else { None };
+        let mut state = self.member.state();
         state.failure()?;
         if let Some((ours, target)) = ends {
-            state.protocol.require(rank)?;
-            work.way = operation.choose_way(ours, target, &state.links.streams)?;
-            work.windows = (!matches!(work.way, Way::Value(..))).then_some([local, remote]);
+            state.relay.protocol.require(rank)?;
+            work.movement = operation.choose_movement(ours, target, &state.front.streams)?;
+            let is_read = matches!(work.movement, Movement::Put { source: PutSource::Value(_), .. });
+            work.windows = (!is_read).then_some([local, remote]);
         }
-        let request = state.queues.submit(rank, operation.queue, work)?;
-        self.group.drive_as_poller(&mut state);
+        let request = state.front.queues.submit(rank, operation.queue, work)?;
+        self.member.drive_as_poller(&mut state);
         Ok(request)
     }
 
     /// Makes progress, and says whether an operation is over: a put's source is free, or a get's data has come. That
     /// ends its request.
-    pub fn test(&self, request: Key) -> Result<bool> {
-        let Some(mut state) = self.group.state_if_free() else { return Ok(false) };
+    pub fn test(&self, request: RequestKey) -> Result<bool> {
+        let Some(mut state) = self.member.state_if_free() else { return Ok(false) };
         if !state.end_request(request)? {
-            self.group.drive_as_poller(&mut state);
+            self.member.drive_as_poller(&mut state);
             state.failure()?;
             return state.end_request(request);
         }
@@ -168,24 +164,31 @@ impl QueuedGroup {
 
     /// Makes progress, in place of the group's thread.
     pub fn poll(&self) -> Result<()> {
-        let Some(mut state) = self.group.state_if_free() else { return Ok(()) };
-        self.group.drive_as_poller(&mut state);
+        let Some(mut state) = self.member.state_if_free() else { return Ok(()) };
+        self.member.drive_as_poller(&mut state);
         state.failure()
     }
 
     /// The error that ended the group, if one has.
     pub fn status(&self) -> Result<()> {
-        self.group.status()
+        self.member.status()
     }
 
     /// Leaves now. The others carry on, unless our last operations cannot end.
     pub fn leave(&self) {
-        self.group.leave();
+        let mut waiter = Waiter::new(LEAVING_LIMIT);
+        let dequeued =
+            self.member.wait(&mut waiter, |state| Ok((!state.front.queues.is_busy()).then_some(())));
+        if matches!(dequeued, Ok(Some(()))) && matches!(self.member.flush_relay(&mut waiter), Ok(true)) {
+            self.member.say_farewell();
+        }
+        self.desert();
     }
 
     /// Leaves now, and ends the group for the others.
     pub fn desert(&self) {
-        self.group.desert();
+        self.member.close();
+        finish_unmaps();
     }
 }
 
@@ -195,13 +198,13 @@ impl Drop for QueuedGroup {
     }
 }
 
-impl State {
-    /// True if the request's operation was over.
-    fn end_request(&mut self, request: Key) -> Result<bool> {
-        let (work, receipt) = self.queues.look(request)?;
-        let is_over = receipt.map_or(Ok(false), |receipt| self.protocol.is_over(work.rank, receipt))?;
+impl MemberState<WorkQueues> {
+    /// Ends a request if its operation is over, and says whether it was.
+    fn end_request(&mut self, request: RequestKey) -> Result<bool> {
+        let (work, receipt) = self.front.queues.look(request)?;
+        let is_over = receipt.map_or(Ok(false), |receipt| self.relay.protocol.is_over(work.rank, receipt))?;
         if is_over {
-            self.queues.forget(request);
+            self.front.queues.forget(request);
         }
         Ok(is_over)
     }

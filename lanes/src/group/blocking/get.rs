@@ -2,21 +2,19 @@
 
 use std::time::Duration;
 
-use putlane_core::group::rma::{Need, Put};
+use putlane_core::group::rma::Put;
 use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_platform::cuda::ordered::GpuPut;
 use putlane_platform::host::{End, HostCopy, Stores};
 use putlane_platform::memory::{Hint, classify};
+use putlane_platform::os::wait::Waiter;
 use putlane_platform::{Result, boundary};
 
-use super::local::Loan;
-use super::member::Group;
-use super::protocol;
+use super::group::BlockingGroup;
 use super::target::Target;
 use super::ticket::Ticket;
-use putlane_platform::cuda::ordered::GpuPut;
-use putlane_platform::os::wait::Waiter;
 
-impl Group {
+impl BlockingGroup {
     /// Starts to copy from `offset` in a target. `None` if no room for that was made within `limit`, which may be zero.
     ///
     /// # Safety
@@ -29,27 +27,28 @@ impl Group {
         destination: Span,
         limit: Duration,
     ) -> Result<Option<Ticket>> {
-        self.status()?;
+        let (member, memory) = (&self.member, &target.memory);
+        member.status()?;
         let Span { base: to, len } = destination;
-        target.check(&Put { offset, len, signal: None })?;
+        memory.check(&Put { offset, len, signal: None })?;
         if len == 0 {
             return Ok(Some(Ticket::Landed));
         } else if to == 0 {
             return Err(boundary::null("destination"));
         }
-        let is_from_gpu = target.kind == MemoryKind::Gpu;
+        let is_from_gpu = memory.kind == MemoryKind::Gpu;
         let allocation = if is_from_gpu { classify(destination, Hint::GpuIfKnown)? } else { None };
-        let ticket = match (target.address.map(|base| base + offset), self.gpu.get()) {
+        let ticket = match (memory.address.map(|base| base + offset), self.gpu.get()) {
             (Some(from), _) if !is_from_gpu => {
                 let (to, from) = (to as *mut u8, from as *const u8);
                 let copy = HostCopy { to, from, len: len as usize, stores: Stores::Racing(End::Source) };
-                // SAFETY: the caller's promise, and the offsets have been checked.
+                // SAFETY: the caller's destination is writable by the CPU, and the offsets have been checked.
                 unsafe { self.copy_mapped(copy) };
                 Ticket::Landed
             }
             (Some(from), Some(gpu)) => {
                 gpu.check_reach(allocation, "destination")?;
-                // SAFETY: the caller's promise, and a target is dropped only once the GPU has settled.
+                // SAFETY: the caller keeps the destination, and a target is dropped only once the GPU has settled.
                 let queued =
                     unsafe { gpu.put(None, GpuPut { to, from, len, is_from_gpu: false, signal: None }) };
                 Ticket::OnGpu(
@@ -57,22 +56,17 @@ impl Group {
                 )
             }
             _ => {
-                let gpu = allocation.map(|allocation| self.runtime.gpu_source(allocation)).transpose()?;
-                let wanted = (target.region.to_bits(), Span { base: offset, len });
-                return self.relay_get(wanted, &Loan::new(target.rank, destination, gpu), limit);
+                let destination = self.buffer_ref(memory.rank, destination, allocation)?;
+                return member.wait(&mut Waiter::new(limit), |state| {
+                    state.failure()?;
+                    // SAFETY: the caller keeps the destination writable until the get has ended or the group has failed.
+                    let receipt = unsafe { state.relay.get(memory.region, offset, &destination) }?;
+                    member.drive_with(state, memory.rank);
+                    Ok(receipt.map(|receipt| Ticket::of(memory.rank, receipt)))
+                });
             }
         };
         target.count(len);
         Ok(Some(ticket))
-    }
-
-    fn relay_get(&self, wanted: (u64, Span), destination: &Loan, limit: Duration) -> Result<Option<Ticket>> {
-        self.wait(&mut Waiter::new(limit), |state| {
-            state.failure()?;
-            state.need = Need::Now;
-            let receipt = protocol::get(&mut state.protocol, &mut state.links, wanted, destination)?;
-            self.drive_with(state, destination.rank);
-            Ok(receipt.map(|receipt| Ticket::of(destination.rank, receipt)))
-        })
     }
 }

@@ -8,7 +8,7 @@ const RANK_SHIFT: u32 = 52;
 const COUNT_MASK: u64 = (1 << RANK_SHIFT) - 1;
 const _: () = assert!(putlane_core::group::MAX_RANKS <= 1 << (KIND_SHIFT - RANK_SHIFT));
 
-/// It means something only to the group that gave it, and needs no freeing.
+/// Names one put or get. It means something only to the group that gave it, and needs no freeing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Ticket {

@@ -3,19 +3,17 @@
 use std::sync::Arc;
 
 use putlane_core::base::time::Instant;
-use putlane_core::group::join::{LifelineProbe, PROBE_PERIOD};
 use putlane_core::link::control::Invitation;
+use putlane_core::ucc::lifeline::{LifelineProbe, PROBE_PERIOD};
 use putlane_platform::os::clock;
 use putlane_platform::{ErrorKind, Result};
 
-use crate::connection::Runtime;
-use crate::connection::{Connector, Listener};
+use crate::connection::{Connector, Listener, Runtime};
 
 /// A listener that never accepts. It shows that this process lives, until it is dropped.
 pub struct Lifeline(Listener);
 
 impl Lifeline {
-    /// Starts to listen.
     pub fn new(runtime: &Arc<Runtime>) -> Result<Self> {
         Listener::unanswered(runtime).map(Self)
     }
@@ -34,12 +32,12 @@ struct Watched {
 }
 
 /// The calls to the other members' lifelines.
-pub struct Watch {
+pub struct LifelineWatch {
     others: Vec<Watched>,
     next_look: Instant,
 }
 
-impl Watch {
+impl LifelineWatch {
     pub fn new(lifelines: impl Iterator<Item = (usize, Invitation)>) -> Self {
         let watched =
             |(rank, lifeline)| Watched { rank, lifeline, call: None, probe: LifelineProbe::default() };

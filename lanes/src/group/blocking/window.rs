@@ -4,27 +4,27 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use putlane_core::Error as CoreError;
-use putlane_core::base::table::Key;
-use putlane_core::group::rma::{SIGNAL_BYTES, Signal};
-use putlane_core::group::{CollectiveOp, Vote};
+use putlane_core::group::rma::Signal;
+use putlane_core::group::{CollectiveOp, Vote, agree};
 use putlane_core::memory::region::{MemoryKind, Span};
-use putlane_platform::os::futex;
-use putlane_platform::{Error, Result};
-
-use super::doorbell::Sleeper;
-use super::map::Map;
-use super::member::Group;
-use super::target::{Target, Unmapped};
 use putlane_platform::cuda::ordered::Stream;
+use putlane_platform::os::futex;
 use putlane_platform::os::wait::Waiter;
+use putlane_platform::{Error, ErrorKind, Result};
+
+use super::group::BlockingGroup;
+use super::map::Map;
+use super::target::Target;
+use crate::group::doorbell::Sleeper;
+use crate::group::member_memory::UnmapWait;
+use crate::group::windows::{self, Offers};
 
 /// Looks at a signal between two looks at the clock. They take about a microsecond.
 const GLANCES: usize = 2048;
 
 /// In a vote on routes: the sender relays its puts to the receiver.
 const RELAYS: u64 = 1;
-/// There too: the sender cannot add atomically to every part.
+/// In a vote on routes: the sender cannot add atomically to every part.
 const LACKS_ATOMICS: u64 = 2;
 
 /// This member's view of a window.
@@ -35,8 +35,8 @@ pub struct Window {
     kind: MemoryKind,
     /// By rank.
     targets: Vec<Target>,
-    _unmapped: Unmapped,
-    /// The same on every member.
+    _unmaps: UnmapWait,
+    /// It counts the group's windows, and so is equal on all members.
     number: u64,
     /// Whether any member is known to relay its puts to us, so that a wait should make progress.
     receives_relayed: bool,
@@ -47,45 +47,51 @@ impl Window {
     /// group goes on.
     ///
     /// # Safety
-    /// The memory must stay valid until the window is dropped, or until it has been deregistered or revoked if no
+    /// The memory must stay valid until the window is dropped, or until it has been deregistered if no
     /// call on it is under way then or made afterwards.
-    pub unsafe fn register(group: &Arc<Group>, span: Span) -> Result<Self> {
-        let (mut windows, mut waiter) = (group.begin_collective()?, Waiter::new(group.timeout));
-        // SAFETY: the caller's promise.
-        let Offered { map, votes, is_exported_to_all } = unsafe { offer(group, span, &mut waiter) }?;
-        *windows += 1;
-        let (kind, number) = (map.region.kind(), *windows);
+    pub unsafe fn register(group: &Arc<BlockingGroup>, span: Span) -> Result<Self> {
+        let member = &group.member;
+        let (_alone, mut waiter) = (member.begin_collective()?, Waiter::new(member.timeout));
+        // SAFETY: the caller keeps the memory until the window, which owns the map, has ended.
+        let map = windows::check_alignment(span).and_then(|()| unsafe { Map::register(group, span) });
+        let offers = windows::offer(member, map.as_ref().ok().map(|map| &*map.region), &mut waiter);
+        let (map, Offers { votes, is_exported_to_all }) = (map?, offers?);
+        agree(votes.iter().map(|vote| vote.op)).map_err(|unequal| Error::new(ErrorKind::Usage, unequal))?;
+        let (kind, number) = (map.region.kind(), group.windows.fetch_add(1, Ordering::Relaxed) + 1);
         let mut window = Self {
             map,
             span,
             kind,
             targets: Vec::new(),
-            _unmapped: Unmapped(kind),
+            _unmaps: UnmapWait(kind),
             number,
             receives_relayed: !is_exported_to_all,
         };
-        window.route(&votes, &mut waiter).map_err(|error| group.fail(error))?;
+        window.route(&votes, &mut waiter).map_err(|error| member.fail(error))?;
         Ok(window)
     }
 
     fn route(&mut self, votes: &[Vote], waiter: &mut Waiter) -> Result<()> {
         let Map { group, region: ours } = &self.map;
-        self.targets = find_targets(&self.map, votes)?;
+        let parts = windows::find_parts(&group.member, ours, votes, || group.gpu_mapper())?;
+        self.targets = parts.into_iter().map(|memory| Target::new(group, memory)).collect();
         if self.kind == MemoryKind::Host {
             return Ok(());
         }
         // Preparing GPU memory for relays may wait for the context, so it must precede any stream's wait. It costs a
         // second context, so the members first say whether they relay.
-        let atomics = if self.targets.iter().all(|target| target.adds_directly) { 0 } else { LACKS_ATOMICS };
-        let detail =
-            |rank: usize| if self.targets[rank].address.is_none() { atomics | RELAYS } else { atomics };
-        let said =
-            group.vote(waiter, CollectiveOp::Routed, detail)?.iter().fold(0, |all, vote| all | vote.detail);
+        let atomics =
+            if self.targets.iter().all(|target| target.memory.adds_directly) { 0 } else { LACKS_ATOMICS };
+        let detail = |rank: usize| {
+            if self.targets[rank].memory.address.is_none() { atomics | RELAYS } else { atomics }
+        };
+        let votes = group.member.vote(waiter, CollectiveOp::Routed, detail)?;
+        let said = votes.iter().fold(0, |all, vote| all | vote.detail);
         self.receives_relayed = said & RELAYS != 0;
         // An owner's additions need not be atomic, so if it must make any, it makes them all.
-        self.targets.iter_mut().for_each(|target| target.adds_directly = said & LACKS_ATOMICS == 0);
-        if self.receives_relayed || self.targets.iter().any(|target| target.address.is_none()) {
-            group.prepare(ours)?;
+        self.targets.iter_mut().for_each(|target| target.memory.adds_directly = said & LACKS_ATOMICS == 0);
+        if self.receives_relayed || self.targets.iter().any(|target| target.memory.address.is_none()) {
+            group.member.prepare(ours)?;
         }
         Ok(())
     }
@@ -93,21 +99,14 @@ impl Window {
     /// Waits until all members have called this and their puts have landed; if they do not, the group fails.
     /// Either way the window is over.
     pub fn deregister(&self, limit: Duration) -> Result<()> {
-        let (group, op) = (self.group(), CollectiveOp::Deregister(self.number));
-        let met = group.begin_collective().and_then(|_alone| group.meet(op, Waiter::new(limit)));
-        let met = met.map_err(|error| group.fail(error));
-        self.revoke();
+        let met = self.group().meet(CollectiveOp::Deregister(self.number), limit);
+        let met = met.map_err(|error| self.group().member.fail(error));
+        self.map.revoke();
         met
     }
 
-    /// Ends this member's part now.
-    pub fn revoke(&self) {
-        self.map.revoke();
-    }
-
-    /// Its group.
     #[inline]
-    pub fn group(&self) -> &Arc<Group> {
+    pub fn group(&self) -> &Arc<BlockingGroup> {
         &self.map.group
     }
 
@@ -136,16 +135,16 @@ impl Window {
         let (group, mut waiter, mut sleeper) = (self.group(), Waiter::new(limit), None);
         loop {
             if self.receives_relayed {
-                group.drive_for(&mut group.state(), &mut waiter);
+                group.member.drive_for(&mut group.member.state(), &mut waiter);
             }
-            let status = group.status();
+            let status = group.member.status();
             if self.has_come(signal, &waiter)? {
                 return Ok(true);
             }
             status?;
             let sleep = |time| {
                 let Some(word) = self.host_word(signal) else { return std::thread::sleep(time) };
-                sleeper.get_or_insert_with(|| Sleeper::new(&group.doorbells));
+                sleeper.get_or_insert_with(|| Sleeper::new(&group.own_doorbells));
                 let seen = word.load(Ordering::Relaxed);
                 if seen < signal.value {
                     futex::wait(word, seen, time);
@@ -162,11 +161,11 @@ impl Window {
     /// # Safety
     /// The stream must be live, and pass the wait before the window ends.
     pub unsafe fn wait_on_stream(&self, signal: Signal, stream: Stream) -> Result<()> {
-        self.group().status()?;
+        self.group().member.status()?;
         signal.check(self.span.len)?;
         let gpu = self.group().gpu.get().filter(|_| self.kind == MemoryKind::Gpu);
         let gpu = gpu.ok_or_else(|| Error::argument("a wait on a stream needs a GPU window"))?;
-        // SAFETY: the caller's promise, and the word is inside the window.
+        // SAFETY: the caller's stream is live and passes the wait in time, and the word is inside the window.
         let queued = unsafe { gpu.wait(stream, None, self.span.base + signal.offset, signal.value) };
         queued.map_err(|error| self.group().fail_on_gpu(error))
     }
@@ -191,74 +190,7 @@ impl Window {
     #[inline]
     fn host_word(&self, signal: Signal) -> Option<&AtomicU64> {
         let is_in_host = self.kind == MemoryKind::Host && signal.check(self.span.len).is_ok();
-        // SAFETY: the word is aligned and inside the window, whose memory was promised for the length of any call.
+        // SAFETY: the word is aligned and inside the window, whose memory `register` is promised for the length of any call.
         is_in_host.then(|| unsafe { AtomicU64::from_ptr((self.span.base + signal.offset) as *mut u64) })
     }
-}
-
-/// Our part of a window that all members have agreed on.
-pub(super) struct Offered {
-    pub map: Map,
-    /// By rank. Each describes that member's part.
-    pub votes: Vec<Vote>,
-    pub is_exported_to_all: bool,
-}
-
-/// The first step of a registration, within a collective call.
-///
-/// # Safety
-/// As [`Map::new`].
-pub(super) unsafe fn offer(group: &Arc<Group>, span: Span, waiter: &mut Waiter) -> Result<Offered> {
-    let map = if span.base.is_multiple_of(SIGNAL_BYTES) {
-        // SAFETY: the caller's promise.
-        unsafe { Map::register(group, span) }
-    } else {
-        Err(Error::argument("a window's address must be a multiple of 8"))
-    };
-    let (mut offer, mut region, mut is_exported_to_all) = (None, 0, false);
-    if let Ok(map) = &map {
-        (offer, region) = (Some((span.len, map.region.kind())), map.region.id.to_bits());
-        is_exported_to_all = export_to_local_peers(map).map_err(|error| group.fail(error))?;
-    }
-    let votes = group.vote(waiter, CollectiveOp::Register(offer), |_| region);
-    Ok(Offered { map: map?, votes: votes?, is_exported_to_all })
-}
-
-/// The way to each member's part. Its export has come before its vote. An error must end the group.
-pub(super) fn find_targets(Map { group, region: ours }: &Map, votes: &[Vote]) -> Result<Vec<Target>> {
-    let mut targets = Vec::with_capacity(votes.len());
-    for (rank, vote) in votes.iter().enumerate() {
-        let region = Key::from_bits(vote.detail);
-        let CollectiveOp::Register(Some((size, kind))) = vote.op else {
-            return Err(CoreError::Protocol("it offered no memory").into());
-        };
-        let import = group.state().import(rank, region);
-        let target = match &import {
-            _ if rank == group.rank => group.own_target(ours),
-            Some(import) => group.imported_target(rank, import, Some(ours)),
-            None => group.relayed_target(rank, (region, size, kind), ours),
-        };
-        if (target.size, target.kind) != (size, kind) || !target.is_aligned {
-            return Err(CoreError::Protocol("it exported other memory than it offered").into());
-        }
-        if let Some(import) = import.filter(|_| target.address.is_some()) {
-            import.close_descriptor();
-        }
-        targets.push(target);
-    }
-    Ok(targets)
-}
-
-/// Exports a window's part to each member that might map it. True if that is every one.
-fn export_to_local_peers(Map { group, region }: &Map) -> Result<bool> {
-    let (state, mut is_everyone) = (group.state(), true);
-    let pairs = state.links.peers.iter().flatten().map(|peer| &peer.pair);
-    for receiving in pairs.filter(|pair| pair.rank != group.rank).map(|pair| &pair.receiving) {
-        if receiving.0.lane().is_local() && region.direct_extent(receiving.0.fabric).is_some() {
-            receiving.export(region)?;
-        } else {
-            is_everyone = false;
-        }
-    }
-    Ok(is_everyone)
 }
