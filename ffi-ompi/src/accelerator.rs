@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use std::{mem, ptr};
 
-use putlane_core::ompi::Cure;
+use putlane_core::ompi::CudaMode;
 
 use crate::session;
 use crate::symbols::{self, functions};
@@ -30,7 +30,8 @@ pub unsafe extern "C" fn opal_accelerator_base_select() -> c_int {
     // SAFETY: the call is passed on as it came. The variable is a bool, and Open MPI has no other thread that
     // reads it or the accelerator yet.
     entry("opal_accelerator_base_select", || unsafe {
-        let Some(session) = session::get().filter(|session| session.cure == Some(Cure::Accelerator)) else {
+        let Some(session) = session::get().filter(|session| session.mode == Some(CudaMode::Accelerator))
+        else {
             return Ok(SELECT.get()?());
         };
         if let Some(support) = symbols::variable::<bool>(c"opal_cuda_support") {

@@ -2,7 +2,7 @@
 //!
 //! The library goes before libmpi. For a build with CUDA it stands in for a few of Open MPI's own functions: `startup`
 //! has those that set up and tear down, `table` and `accelerator` what 4.x and 5.x ask about GPU memory, `strided`
-//! those that pack and unpack, and `reductions` and `rendezvous` those that mishandle GPU buffers. On any build,
+//! those that pack and unpack, and `rendezvous` one that mishandles GPU buffers. On any build,
 //! `staging` stands in for MPI's calls, and gives Open MPI host copies of the GPU buffers that it cannot handle.
 //!
 //! # Safety of the entry points
@@ -11,7 +11,6 @@
 
 mod accelerator;
 mod layout;
-mod reductions;
 mod rendezvous;
 mod session;
 mod staging;

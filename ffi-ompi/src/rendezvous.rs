@@ -9,7 +9,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::OnceLock;
 
-use putlane_core::ompi::Cure;
+use putlane_core::ompi::CudaMode;
 
 use crate::layout::{CONTIGUOUS, Convertor, NO_GAPS, ON_GPU};
 use crate::symbols::{self, functions};
@@ -77,7 +77,7 @@ unsafe fn convertor_of(request: *mut c_void) -> Option<*mut Convertor> {
     /// Every such request is longer, and has its convertor before that.
     const WORDS: usize = 48;
     static OFFSET: OnceLock<Option<usize>> = OnceLock::new();
-    session::current().filter(|session| session.cure == Some(Cure::Accelerator))?.local_convertor?;
+    session::current().filter(|session| session.mode == Some(CudaMode::Accelerator))?.local_convertor?;
     let words = request.cast::<*mut c_void>();
     // What comes before it depends on how Open MPI was configured, but a convertor begins with its class.
     let find = || {

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
-use putlane_core::ompi::{Build, Cure};
+use putlane_core::ompi::{Build, CudaMode};
 use putlane_platform::cuda::blocking::BlockingCopier;
 use putlane_platform::cuda::driver;
 use putlane_platform::log::{self, Level};
@@ -23,8 +23,8 @@ functions! {
 /// The help that this process gets.
 pub struct Session {
     /// How Open MPI's own CUDA support is set up, if it has any.
-    pub cure: Option<Cure>,
-    /// Whether the cure has been applied. A libmpi that binds its calls to itself never runs our `mca_pml_base_select`.
+    pub mode: Option<CudaMode>,
+    /// Whether that has been done. A libmpi that binds its calls to itself never runs our `mca_pml_base_select`.
     pub engine_knows_gpu: AtomicBool,
     /// Whether calls may be given host copies of their buffers.
     pub stages: bool,
@@ -118,23 +118,23 @@ fn decide() -> Result<Session, NoHelp> {
         NoHelp::Because(format!("cannot help {} with GPU buffers: {reason}", build.name()))
     };
     let driver = driver::load_uninitialised().map_err(|error| refuse(&error))?.ok_or(NoHelp::NothingToDo)?;
-    let (cure, stages) = match (build.cure(), build.allows_staging()) {
+    let (mode, stages) = match (build.mode(), build.allows_staging()) {
         (Err(reason), false) => {
             return Err(refuse(&format_args!(
                 "{reason}, and only Open MPI 4 and 5 can be given host copies"
             )));
         }
-        (cure, stages) => (cure.ok(), stages),
+        (mode, stages) => (mode.ok(), stages),
     };
     let local_convertor =
-        symbols::variable(c"ompi_mpi_local_convertor").filter(|_| cure.is_some() && build.has_known_layout());
-    if cure.is_some() && local_convertor.is_none() {
+        symbols::variable(c"ompi_mpi_local_convertor").filter(|_| mode.is_some() && build.has_known_layout());
+    if mode.is_some() && local_convertor.is_none() {
         say(format_args!("strided GPU data is left to {}, whose internals we do not know", build.name()));
     }
     // SAFETY: the variable is a pointer, and its library stays loaded.
     let local_convertor = local_convertor.map(|variable: NonNull<_>| unsafe { variable.as_ref() });
     Ok(Session {
-        cure,
+        mode,
         engine_knows_gpu: AtomicBool::new(false),
         stages,
         trusts_windows: settings.gpu_windows,
@@ -165,8 +165,8 @@ impl Session {
     /// Prints what has moved, if `PUTLANE_STATS` asks for it.
     pub fn report(&self) {
         if self.prints_stats {
-            let cure = self.cure.map_or("staging", Cure::name);
-            let line = format!("ompi cure={cure} {}", self.copier.take_counts());
+            let mode = self.mode.map_or("staging", CudaMode::name);
+            let line = format!("ompi mode={mode} {}", self.copier.take_counts());
             log::warnings_to_stderr(Level::Warn, &line);
         }
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::yield_now;
 
 use putlane_core::base::counted::Counted;
-use putlane_core::ompi::Cure;
+use putlane_core::ompi::CudaMode;
 
 use crate::session::{self, Session};
 use crate::symbols::functions;
@@ -35,10 +35,10 @@ static USERS: Counted<()> = Counted::new();
 /// initialised calls `mca_common_cuda_fini` all the same, which must not end the PML's use.
 static COMPONENTS: Counted<()> = Counted::new();
 
-/// Adds a user. The first offers Open MPI our table, where that is the cure.
+/// Adds a user. The first offers Open MPI our table, where it takes one.
 fn acquire(session: &Session) {
     let set_up = || {
-        if session.cure == Some(Cure::Table) {
+        if session.mode == Some(CudaMode::Table) {
             table::register();
             session.engine_knows_gpu.store(true, Relaxed);
         }

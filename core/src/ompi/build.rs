@@ -1,8 +1,5 @@
 //! What can be done for a build of Open MPI.
 
-use crate::gpu::runs::Bounds;
-use crate::memory::region::Span;
-
 /// What a loaded Open MPI shows of itself.
 #[derive(Clone, Copy, Debug)]
 pub struct Build<'a> {
@@ -20,14 +17,14 @@ pub struct Build<'a> {
 
 /// How a build comes to know GPU memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cure {
+pub enum CudaMode {
     /// Give its datatype engine our table.
     Table,
     /// Let its own CUDA accelerator be selected.
     Accelerator,
 }
 
-impl Cure {
+impl CudaMode {
     /// As the statistics show it.
     pub fn name(self) -> &'static str {
         match self {
@@ -38,12 +35,12 @@ impl Cure {
 }
 
 impl Build<'_> {
-    /// The cure, or the reason why there is none.
-    pub fn cure(&self) -> Result<Cure, &'static str> {
+    /// How it can be made to know GPU memory, or the reason why it cannot.
+    pub fn mode(&self) -> Result<CudaMode, &'static str> {
         match self {
             Self { with_cuda: false, .. } => Err("it was built without CUDA support"),
-            Self { takes_table: true, .. } => Ok(Cure::Table),
-            Self { has_accelerators: true, .. } => Ok(Cure::Accelerator),
+            Self { takes_table: true, .. } => Ok(CudaMode::Table),
+            Self { has_accelerators: true, .. } => Ok(CudaMode::Accelerator),
             _ => Err("it has neither a table of CUDA functions nor accelerator components"),
         }
     }
@@ -69,44 +66,9 @@ impl Build<'_> {
     }
 }
 
-/// The same as [`Build::allows_staging`] for a release of Open MPI, such as `4.1.6`.
+/// Whether the calls of a release of Open MPI, such as `4.1.6`, can be given host copies.
 pub fn release_allows_staging(release: &str) -> bool {
     release.starts_with("4.") || release.starts_with("5.")
-}
-
-/// The memory that one rank gives to a blocking reduction.
-#[derive(Clone, Copy, Debug)]
-pub struct Reduction {
-    /// One item of its datatype.
-    pub item: Bounds,
-    /// The items of its result.
-    pub count: usize,
-    /// How many times as many its input has: the ranks of a reduce-scatter, and otherwise 1.
-    pub shares: usize,
-    /// Whether the input lies in the result's buffer.
-    pub is_in_place: bool,
-}
-
-impl Reduction {
-    /// Whether Open MPI's `cuda` collective component may copy too little, or the wrong bytes, to the host. It copies
-    /// from the buffer's address wherever the items start, and takes a reduce-scatter's input to be the result's span
-    /// times the ranks, or in place that span alone.
-    pub fn is_copied_wrongly(&self) -> bool {
-        let Bounds { first, len, extent } = self.item;
-        let is_dense = i64::try_from(len) == Ok(extent);
-        let scatter_is_cut = self.shares > 1 && (self.is_in_place || !is_dense);
-        self.count > 0 && len > 0 && (first != 0 || extent < 0 || scatter_is_cut)
-    }
-
-    /// Where the input lies in a buffer at `base`.
-    pub fn input(&self, base: u64) -> Span {
-        self.item.span(base, self.count * self.shares)
-    }
-
-    /// Where the result lies in a buffer at `base`.
-    pub fn result(&self, base: u64) -> Span {
-        self.item.span(base, self.count)
-    }
 }
 
 #[cfg(test)]
@@ -122,23 +84,12 @@ mod tests {
     };
 
     #[test]
-    fn the_cure_follows_from_what_the_build_has() {
+    fn the_mode_follows_from_what_the_build_has() {
         let five = Build { takes_table: false, has_accelerators: true, ..FOUR };
-        assert_eq!([FOUR.cure(), five.cure()], [Ok(Cure::Table), Ok(Cure::Accelerator)]);
-        assert!(Build { with_cuda: false, ..five }.cure().is_err());
-        assert!(Build { takes_table: false, ..FOUR }.cure().is_err());
+        assert_eq!([FOUR.mode(), five.mode()], [Ok(CudaMode::Table), Ok(CudaMode::Accelerator)]);
+        assert!(Build { with_cuda: false, ..five }.mode().is_err());
+        assert!(Build { takes_table: false, ..FOUR }.mode().is_err());
         assert_eq!(FOUR.name(), "Open MPI v4.1.6");
-    }
-
-    #[test]
-    fn plain_reductions_are_left_to_open_mpi() {
-        let is_ours = |(first, len, extent), shares, is_in_place| {
-            Reduction { item: Bounds { first, len, extent }, count: 10, shares, is_in_place }
-                .is_copied_wrongly()
-        };
-        let (int, padded, displaced) = ((0, 4, 4), (0, 12, 16), (8, 4, 4));
-        assert!(!is_ours(int, 1, true) && !is_ours(int, 96, false) && !is_ours(padded, 1, false));
-        assert!(is_ours(int, 2, true) && is_ours(padded, 2, false) && is_ours(displaced, 1, false));
     }
 
     #[test]

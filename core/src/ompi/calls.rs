@@ -133,6 +133,13 @@ impl Call {
         self.parameters.contains(&parameter)
     }
 
+    /// Whether it combines its buffers by an operator before it returns.
+    pub fn is_blocking_reduction(&self) -> bool {
+        use Pattern::*;
+        self.mode == Mode::Blocking
+            && matches!(self.pattern, Reduce | Allreduce | Exscan | ReduceScatter | ReduceLocal)
+    }
+
     pub fn buffers(&self) -> impl Iterator<Item = Parameter> {
         self.parameters.iter().copied().filter(|parameter| parameter.is_buffer())
     }

@@ -11,4 +11,4 @@ pub mod operands;
 pub mod requests;
 pub mod support;
 
-pub use build::{Build, Cure, Reduction, release_allows_staging};
+pub use build::{Build, CudaMode, release_allows_staging};

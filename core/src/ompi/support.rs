@@ -6,7 +6,7 @@ use super::operands::{Arguments, Mpi, Piece, is_near_bottom};
 /// What the parts of a running Open MPI know of GPU memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Support {
-    /// Its datatype engine copies to and from GPU memory, and its `cuda` collective component stages reductions.
+    /// Its datatype engine copies to and from GPU memory.
     pub engine: bool,
     /// Its PML carries a contiguous GPU buffer.
     pub transport: bool,
@@ -88,10 +88,6 @@ impl Support {
             | Pattern::Alltoall
             | Pattern::NeighborAllgather
             | Pattern::NeighborAlltoall => is_cuda_aware && !traits.is_packed,
-            // The `cuda` component has the blocking forms with one count, and sizes its copies for one group.
-            Pattern::Reduce | Pattern::Allreduce | Pattern::Exscan | Pattern::ReduceScatter => {
-                self.engine && call.mode == Mode::Blocking && call.has(Parameter::Count) && !traits.is_inter
-            }
             // The engine copies by the driver only if the typed side is on the GPU, and converts on the CPU.
             Pattern::Pack | Pattern::Unpack => {
                 self.engine
@@ -99,6 +95,8 @@ impl Support {
                     && !(buffer == Parameter::Packed && traits.is_beside_host)
             }
             Pattern::OneSided => self.windows && self.transport && !traits.is_strided,
+            // The `cuda` component copies reductions to the host too, but the wrong range for some datatypes.
+            Pattern::Reduce | Pattern::Allreduce | Pattern::Exscan | Pattern::ReduceScatter => false,
             Pattern::ReduceLocal | Pattern::File | Pattern::Atomic => false,
         };
         is_served && !traits.is_bottom
@@ -127,10 +125,10 @@ mod tests {
     }
 
     #[test]
-    fn a_ucx_without_cuda_is_left_no_message() {
+    fn a_ucx_without_cuda_is_left_no_message_and_no_reduction() {
         let support = Support::new(true, Pml::Ucx { has_cuda: false }, "ucx", false);
         let names = [Name::MPI_Send, Name::MPI_Alltoall, Name::MPI_Allreduce, Name::MPI_Iallreduce];
-        assert_eq!(names.map(|name| serves(support, name, Traits::default())), [false, false, true, false]);
+        assert_eq!(names.map(|name| serves(support, name, Traits::default())), [false; 4]);
         assert!(!support.windows);
     }
 

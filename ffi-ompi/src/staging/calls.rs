@@ -16,14 +16,14 @@ use putlane_platform::{Result, lock};
 use super::interpose::{Invocation, Served, interpose};
 use super::library::{self, Library, Owner};
 use super::operation::Shared;
-use super::operation::{Operation, Workshop};
+use super::operation::{Operation, StagingContext};
 use super::stager::Stager;
-use crate::session::{self, Session};
+use crate::session;
 
 macro_rules! export {
     ($($name:ident: $mode:ident $pattern:ident ($($parameter:ident),*);)*) => { interpose! {$(
         $name($($parameter),*) if ($((Parameter::$parameter.is_buffer() && may_be_ours(Name::$name, $parameter)))||*),
-            and ($((Parameter::$parameter.is_buffer() && may_be_beyond_cpu($parameter)))||*)
+            and ($((Parameter::$parameter.is_buffer() && may_need_staging(Name::$name, $parameter)))||*)
             // SAFETY: a handler is given the program's arguments.
             => |stager, invocation| unsafe { serve(stager, Name::$name, invocation) };
     )*} };
@@ -46,13 +46,20 @@ pub fn may_be_on_gpu(buffer: usize) -> bool {
         && session::current().is_some_and(|session| !session.copier.is_surely_host(buffer as u64))
 }
 
-/// The same after asking the driver.
-fn may_be_beyond_cpu(buffer: usize) -> bool {
-    let is_gpu = |session: &Session| place_beyond_cpu(&session.copier, buffer as u64).is_some();
-    is_near_bottom(buffer) || buffer != IN_PLACE && session::current().is_some_and(is_gpu)
+/// Whether a call's buffer may need a host copy, once the driver has been asked about it.
+fn may_need_staging(name: Name, buffer: usize) -> bool {
+    is_near_bottom(buffer) || buffer != IN_PLACE && place_to_stage(name, buffer).is_some()
 }
 
-/// The GPU memory at an address, unless the CPU can reach it. Open MPI needs no help with managed memory.
+/// The GPU memory of a call's buffer, unless Open MPI can treat that as host memory. Its `cuda` component takes a
+/// reduction's managed memory for the GPU's.
+fn place_to_stage(name: Name, buffer: usize) -> Option<Location> {
+    let session = session::current()?;
+    let stages_managed = || session.engine_knows_gpu.load(Relaxed) && name.call().is_blocking_reduction();
+    session.copier.place(buffer as u64).filter(|place| !place.managed || stages_managed())
+}
+
+/// The GPU memory at an address, unless the CPU can reach it.
 pub fn place_beyond_cpu(copier: &BlockingCopier, address: u64) -> Option<Location> {
     copier.place(address).filter(|place| !place.managed)
 }
@@ -85,15 +92,15 @@ unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation
                 finish(stager, operation, Outcome::of_call(call, code, status.read()))
             }
             _ if code != SUCCESS => finish(stager, operation, Outcome::Nothing),
-            call => keep(stager, &Arguments { call, words: &words, mpi: &stager.shop.library }, operation),
+            call => keep(stager, &Arguments { call, words: &words, mpi: &stager.context.library }, operation),
         })
     }
 }
 
 /// The operation that holds the call's host copies, if it needs any. They are then in its arguments.
 fn prepare(stager: &Stager, name: Name, invocation: &mut Invocation) -> Result<Option<Shared>> {
-    let (call, words, shop) = (name.call(), invocation.words, &stager.shop);
-    let arguments = Arguments { call, words: &words, mpi: &shop.library };
+    let (call, words, context) = (name.call(), invocation.words, &stager.context);
+    let arguments = Arguments { call, words: &words, mpi: &context.library };
     let Some(support) = stager.support() else { return Ok(None) };
     if support.serves_any(call) {
         IS_SERVED_UNSEEN[name as usize].store(true, Relaxed);
@@ -102,13 +109,13 @@ fn prepare(stager: &Stager, name: Name, invocation: &mut Invocation) -> Result<O
     for (slot, buffer) in buffers.iter_mut().zip(call.buffers()) {
         let memory = match arguments.word(buffer).unwrap_or(IN_PLACE) {
             IN_PLACE => continue,
-            address if shop.copier.is_surely_host(address as u64) => Memory::Host,
+            address if context.copier.is_surely_host(address as u64) => Memory::Host,
             address if is_near_bottom(address) => {
-                let may_be_used = arguments.may_have_items(buffer) && shop.copier.is_driver_in_use();
+                let may_be_used = arguments.may_have_items(buffer) && context.copier.is_driver_in_use();
                 if may_be_used { Memory::Bottom } else { Memory::Host }
             }
             _ if support.serves_any(call) => continue,
-            address => place_beyond_cpu(shop.copier, address as u64).map_or(Memory::Host, Memory::Gpu),
+            address => place_to_stage(name, address).map_or(Memory::Host, Memory::Gpu),
         };
         *slot = Some((buffer, memory));
     }
@@ -124,7 +131,7 @@ fn prepare(stager: &Stager, name: Name, invocation: &mut Invocation) -> Result<O
     invocation.owner = owner.unwrap_or(Owner::World);
 
     let operation = stager.new_operation();
-    let staged = stage(&mut lock(&operation), shop, support, &arguments, &buffers, invocation);
+    let staged = stage(&mut lock(&operation), context, support, &arguments, &buffers, invocation);
     if !matches!(staged, Ok(true)) {
         stager.recycle(operation);
         return staged.map(|_| None);
@@ -136,7 +143,7 @@ fn prepare(stager: &Stager, name: Name, invocation: &mut Invocation) -> Result<O
 /// Gives a host copy to each buffer that needs one, and puts it in the call's arguments. Returns whether any did.
 fn stage(
     operation: &mut Operation,
-    shop: &Workshop,
+    context: &StagingContext,
     support: &Support,
     arguments: &Arguments<Library>,
     buffers: &[Option<(Parameter, Memory)>],
@@ -150,7 +157,7 @@ fn stage(
         let pieces = &operation.pieces[first..];
         let place = match memory {
             Memory::Gpu(place) => Some(place),
-            _ => find_gpu_block(shop, pieces)?,
+            _ => find_gpu_block(context, pieces)?,
         };
         let traits = Traits { is_beside_host, ..Traits::of(arguments, buffer, pieces) };
         let is_ours = !pieces.is_empty() && !support.serves(call, buffer, traits);
@@ -167,32 +174,32 @@ fn stage(
             (invocation.words[input], invocation.words[position]) = (IN_PLACE, host as usize);
             continue;
         }
-        let (layout, host) = operation.add(shop, call, (base, flow, &place), first)?;
+        let (layout, host) = operation.add(context, call, (base, flow, &place), first)?;
         invocation.words[position] = host as usize;
         if let (Layout::Packed { len }, Some([count, datatype])) = (layout, count_and_type(call, buffer)) {
             invocation.words[count] = len as usize;
-            invocation.words[datatype] = shop.library.datatypes.byte;
+            invocation.words[datatype] = context.library.datatypes.byte;
         }
     }
     if !operation.is_empty() && call.mode != Mode::Persistent {
-        operation.start(shop)?;
+        operation.start(context)?;
     }
     Ok(!operation.is_empty())
 }
 
 /// The first GPU memory among the blocks of some pieces, which may lie anywhere.
-fn find_gpu_block(shop: &Workshop, pieces: &[Piece]) -> Result<Option<Location>> {
+fn find_gpu_block(context: &StagingContext, pieces: &[Piece]) -> Result<Option<Location>> {
     /// GPU memory is mapped in larger units than this, so one question serves for all the blocks in it.
     const GRANULE: u64 = 4096;
     let (mut found, mut asked) = (None, u64::MAX);
     for piece in pieces {
         // SAFETY: the datatype is that of a call which is running.
         unsafe {
-            shop.library.datatypes.walk(piece, |block| {
+            context.library.datatypes.walk(piece, |block| {
                 if found.is_none()
                     && std::mem::replace(&mut asked, block.base / GRANULE) != block.base / GRANULE
                 {
-                    found = place_beyond_cpu(shop.copier, block.base);
+                    found = place_beyond_cpu(context.copier, block.base);
                 }
                 if found.is_none() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
             })
@@ -203,7 +210,7 @@ fn find_gpu_block(shop: &Workshop, pieces: &[Piece]) -> Result<Option<Location>>
 
 /// Ends an operation that does not outlive its call.
 fn finish(stager: &Stager, operation: Shared, outcome: Outcome) -> Result<()> {
-    let delivered = lock(&operation).deliver(&stager.shop, outcome);
+    let delivered = lock(&operation).deliver(&stager.context, outcome);
     stager.recycle(operation);
     delivered
 }
@@ -213,7 +220,7 @@ fn finish(stager: &Stager, operation: Shared, outcome: Outcome) -> Result<()> {
 /// # Safety
 /// The call must have succeeded with these arguments, and not yet have returned to the program.
 unsafe fn keep(stager: &Stager, arguments: &Arguments<Library>, operation: Shared) -> Result<()> {
-    let (mode, shop) = (arguments.call.mode, &stager.shop);
+    let (mode, context) = (arguments.call.mode, &stager.context);
     // SAFETY: a call that succeeds has stored its request.
     let request =
         arguments.word(Parameter::Request).map(|request| unsafe { (request as *const usize).read() });
@@ -224,7 +231,7 @@ unsafe fn keep(stager: &Stager, arguments: &Arguments<Library>, operation: Share
     {
         return finish(stager, operation, outcome);
     }
-    lock(&operation).hold_datatypes(shop);
+    lock(&operation).hold_datatypes(context);
     match (arguments.word(Parameter::Window).zip(arguments.int(Parameter::Target)), request) {
         (Some((window, target)), _) => stager.track_access(request, window, target, operation),
         (None, Some(request)) => stager.track(request, operation),

@@ -120,7 +120,11 @@ unsafe fn serve(stager: &Stager, parameters: &[Parameter], invocation: &mut Invo
             for Claim { index, request, operation } in lists.claims.drain(..) {
                 // A request that Open MPI has freed, in success or failure, is null now.
                 let now = Some(arguments.requests()[index]);
-                stager.settle(request, operation, now.filter(|&now| now != stager.shop.library.null_request));
+                stager.settle(
+                    request,
+                    operation,
+                    now.filter(|&now| now != stager.context.library.null_request),
+                );
             }
             lock(&IDLE_LISTS).push(lists);
             delivered.and(early)
@@ -168,7 +172,7 @@ unsafe fn claim(stager: &Stager, parameters: &[Parameter], invocation: &mut Invo
 /// # Safety
 /// The call must have ended with this code and these arguments, of which no output is NULL.
 unsafe fn deliver(stager: &Stager, arguments: &Arguments, claims: &[Claim], code: c_int) -> Result<()> {
-    let library = &stager.shop.library;
+    let library = &stager.context.library;
     // SAFETY: the call has ended, and a request that it has not set to null is live.
     let has_ended = |claim: &Claim| unsafe {
         let now = arguments.requests()[claim.index];
@@ -197,7 +201,7 @@ unsafe fn deliver(stager: &Stager, arguments: &Arguments, claims: &[Claim], code
     for (index, outcome) in completed.outcomes(code, statuses) {
         if let Ok(found) = claims.binary_search_by_key(&index, |claim| claim.index) {
             let mut operation = lock(&claims[found].operation);
-            delivered = operation.deliver(&stager.shop, outcome).and(delivered);
+            delivered = operation.deliver(&stager.context, outcome).and(delivered);
             operation.state.deactivate();
         }
     }
@@ -217,7 +221,7 @@ unsafe fn deliver_as_they_arrive(stager: &Stager, claims: &[Claim]) -> Result<()
         for claim in awaited() {
             // SAFETY: the caller's promise.
             if let Some(outcome) = unsafe { library::peek(claim.request) }? {
-                lock(&claim.operation).deliver(&stager.shop, outcome)?;
+                lock(&claim.operation).deliver(&stager.context, outcome)?;
                 last_arrival = Instant::now();
             }
         }

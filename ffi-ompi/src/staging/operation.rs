@@ -20,7 +20,7 @@ use super::library::Library;
 pub type Shared = Arc<Mutex<Operation>>;
 
 /// What all operations share.
-pub struct Workshop {
+pub struct StagingContext {
     pub copier: &'static BlockingCopier,
     pub library: Library,
     pub pool: HostPool,
@@ -69,14 +69,14 @@ impl Operation {
     /// Gives a host copy to the pieces from `first` on, and returns its layout and what stands in for `base`.
     pub fn add(
         &mut self,
-        shop: &Workshop,
+        context: &StagingContext,
         call: &Call,
         (base, flow, place): (u64, Flow, &Location),
         first: usize,
     ) -> Result<(Layout, u64)> {
         let pieces = first..self.pieces.len();
         let layout = Layout::of(call, &self.pieces[first..]);
-        let block = shop.pool.take(shop.copier, place, layout.host_len(), layout.is_sparse())?;
+        let block = context.pool.take(context.copier, place, layout.host_len(), layout.is_sparse())?;
         let host = layout.translate(block.span.base, base, 0);
         if call.pattern == Pattern::Partitioned {
             self.arrived.resize(pieces.len(), false);
@@ -96,64 +96,65 @@ impl Operation {
     }
 
     /// Lets it outlive its call, after which the program may free its datatypes.
-    pub fn hold_datatypes(&mut self, shop: &Workshop) {
+    pub fn hold_datatypes(&mut self, context: &StagingContext) {
         // SAFETY: the call has not returned yet, so they are live.
-        self.pieces.iter().for_each(|piece| unsafe { shop.library.datatypes.retain(piece.datatype) });
+        self.pieces.iter().for_each(|piece| unsafe { context.library.datatypes.retain(piece.datatype) });
         self.holds_datatypes = true;
     }
 
     /// Copies the inputs to the host. Partitions wait until they are marked ready.
-    pub fn start(&mut self, shop: &Workshop) -> Result<()> {
+    pub fn start(&mut self, context: &StagingContext) -> Result<()> {
         self.arrived.fill(false);
         for copy in self.copies.iter().filter(|copy| copy.flow.is_input() && self.arrived.is_empty()) {
-            self.copy(shop, copy, copy.pieces.clone(), Direction::ToHost, u64::MAX)?;
+            self.copy(context, copy, copy.pieces.clone(), Direction::ToHost, u64::MAX)?;
         }
         self.state.start();
         Ok(())
     }
 
     /// Copies the results to the GPU, unless that has been done since its start.
-    pub fn deliver(&mut self, shop: &Workshop, outcome: Outcome) -> Result<()> {
+    pub fn deliver(&mut self, context: &StagingContext, outcome: Outcome) -> Result<()> {
         let (true, Outcome::Results { received }) = (self.state.arrive(), outcome) else { return Ok(()) };
         if !self.arrived.is_empty() {
-            return (0..self.arrived.len()).try_for_each(|partition| self.deliver_partition(shop, partition));
+            return (0..self.arrived.len())
+                .try_for_each(|partition| self.deliver_partition(context, partition));
         }
         self.copies.iter().filter(|copy| copy.flow.is_output()).try_for_each(|copy| {
             let limit = if copy.flow == Flow::Receives { received } else { u64::MAX };
-            self.copy(shop, copy, copy.pieces.clone(), Direction::ToGpu, limit)
+            self.copy(context, copy, copy.pieces.clone(), Direction::ToGpu, limit)
         })
     }
 
     /// Copies partitions of a send to the host. Open MPI reports those that do not exist.
-    pub fn fill_partitions(&self, shop: &Workshop, partitions: Range<usize>) -> Result<()> {
+    pub fn fill_partitions(&self, context: &StagingContext, partitions: Range<usize>) -> Result<()> {
         match self.copies.first() {
             Some(copy)
                 if copy.flow.is_input() && partitions.end <= self.arrived.len() && !partitions.is_empty() =>
             {
-                self.copy(shop, copy, partitions, Direction::ToHost, u64::MAX)
+                self.copy(context, copy, partitions, Direction::ToHost, u64::MAX)
             }
             _ => Ok(()),
         }
     }
 
     /// Copies a partition of a receive to the GPU, once for each start.
-    pub fn deliver_partition(&mut self, shop: &Workshop, partition: usize) -> Result<()> {
+    pub fn deliver_partition(&mut self, context: &StagingContext, partition: usize) -> Result<()> {
         let is_due = self.arrived.get_mut(partition).is_some_and(|arrived| !std::mem::replace(arrived, true));
         match self.copies.first() {
             Some(copy) if is_due && copy.flow.is_output() => {
-                self.copy(shop, copy, partition..partition + 1, Direction::ToGpu, u64::MAX)
+                self.copy(context, copy, partition..partition + 1, Direction::ToGpu, u64::MAX)
             }
             _ => Ok(()),
         }
     }
 
     /// Gives back all that it holds. Open MPI must be done with the host copies.
-    pub fn clear(&mut self, shop: &Workshop) {
+    pub fn clear(&mut self, context: &StagingContext) {
         self.copies.clear();
-        self.blocks.drain(..).for_each(|block| shop.pool.put_back(block));
+        self.blocks.drain(..).for_each(|block| context.pool.put_back(block));
         if std::mem::take(&mut self.holds_datatypes) {
             // SAFETY: each was retained.
-            self.pieces.iter().for_each(|piece| unsafe { shop.library.datatypes.release(piece.datatype) });
+            self.pieces.iter().for_each(|piece| unsafe { context.library.datatypes.release(piece.datatype) });
         }
         self.pieces.clear();
         self.arrived.clear();
@@ -163,7 +164,7 @@ impl Operation {
     /// Copies the first `limit` bytes of some pieces. The gaps between their blocks are neither read nor written.
     fn copy(
         &self,
-        shop: &Workshop,
+        context: &StagingContext,
         copy: &HostCopy,
         pieces: Range<usize>,
         direction: Direction,
@@ -172,11 +173,11 @@ impl Operation {
         let failure = Cell::new(None);
         let copy_one = |block| {
             // SAFETY: each block lies in a piece of the program's on one side, and in the host copy on the other.
-            if let Err(error) = unsafe { shop.copier.copy(block) } {
+            if let Err(error) = unsafe { context.copier.copy(block) } {
                 failure.set(Some(error));
             }
         };
-        let mut transfer = Transfer::new(shop.copier, copy.host, copy_one);
+        let mut transfer = Transfer::new(context.copier, copy.host, copy_one);
         // The last block is held back, so that data which turns out to be all in one takes a single direct copy.
         let (mut held, mut is_only, mut done) = (None::<Block>, true, 0);
         let mut visit = |span: Span| {
@@ -204,7 +205,7 @@ impl Operation {
         // SAFETY: the datatypes are live while their call lasts, and held after that.
         let walked = self.pieces[pieces]
             .iter()
-            .try_for_each(|piece| unsafe { shop.library.datatypes.walk(piece, &mut visit) });
+            .try_for_each(|piece| unsafe { context.library.datatypes.walk(piece, &mut visit) });
         match held {
             Some(block) if is_only => copy_one(block),
             // SAFETY: as above.

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use putlane_platform::{Result, lock};
 
 use super::library;
-use super::operation::{Shared, Workshop};
+use super::operation::{Shared, StagingContext};
 use super::request_fields::OnCompletion;
 
 #[derive(Clone)]
@@ -45,25 +45,25 @@ impl Orphans {
     ///
     /// # Safety
     /// Open MPI must be running this request's callback.
-    pub unsafe fn deliver(&self, shop: &Workshop, request: usize) -> Result<()> {
+    pub unsafe fn deliver(&self, context: &StagingContext, request: usize) -> Result<()> {
         let found = lock(&self.receives).iter().find(|orphan| orphan.request == request).cloned();
         // SAFETY: the caller's promise.
-        let outcome = unsafe { shop.library.requests.outcome(request) };
-        found.map_or(Ok(()), |orphan| lock(&orphan.operation).deliver(shop, outcome))
+        let outcome = unsafe { context.library.requests.outcome(request) };
+        found.map_or(Ok(()), |orphan| lock(&orphan.operation).deliver(context, outcome))
     }
 
     /// Takes over a request.
     ///
     /// # Safety
     /// The request must be active, and nobody else's to use from now on.
-    pub unsafe fn adopt(&self, shop: &Workshop, request: usize, operation: Shared) -> Result<()> {
+    pub unsafe fn adopt(&self, context: &StagingContext, request: usize, operation: Shared) -> Result<()> {
         self.count.fetch_add(1, Relaxed);
         if lock(&operation).awaits_results() {
             let mut receives = lock(&self.receives);
             receives.push(Orphan { request, operation });
             // SAFETY: no sweep can free the request while we hold the list, and the one that does takes the
             // callback back.
-            unsafe { shop.library.requests.call_on_completion(request, self.on_completion) };
+            unsafe { context.library.requests.call_on_completion(request, self.on_completion) };
             drop(receives);
             // Another thread may be completing it, and be past the callback. Progress waits for the transport's lock,
             // and the sweep that follows our call then finds the request complete.
@@ -82,16 +82,16 @@ impl Orphans {
     }
 
     /// Frees the requests that are complete, and hands their operations to `retire`.
-    pub fn sweep(&self, shop: &Workshop, retire: impl Fn(Shared)) -> Result<()> {
+    pub fn sweep(&self, context: &StagingContext, retire: impl Fn(Shared)) -> Result<()> {
         if self.count.load(Relaxed) == 0 || library::is_finalized()? {
             return Ok(());
         }
-        while let Some(orphan) = self.take_receive(shop)?.or_else(|| self.take_send(shop)) {
+        while let Some(orphan) = self.take_receive(context)?.or_else(|| self.take_send(context)) {
             self.count.fetch_sub(1, Relaxed);
             retire(orphan.operation);
             // SAFETY: the request is complete, and only this thread has taken it from its list.
             unsafe {
-                shop.library.requests.forget_callback(orphan.request, self.on_completion);
+                context.library.requests.forget_callback(orphan.request, self.on_completion);
                 library::free_request(orphan.request)?;
             }
         }
@@ -100,8 +100,8 @@ impl Orphans {
 
     /// Takes out a receive that is complete. If it missed its callback it is delivered first, while it is still in the
     /// list, so that another thread's sweep waits for the copy too.
-    fn take_receive(&self, shop: &Workshop) -> Result<Option<Orphan>> {
-        let requests = &shop.library.requests;
+    fn take_receive(&self, context: &StagingContext) -> Result<Option<Orphan>> {
+        let requests = &context.library.requests;
         loop {
             // SAFETY: the list is locked, so its requests are live.
             let found = lock(&self.receives).iter().find_map(|orphan| unsafe {
@@ -110,7 +110,7 @@ impl Orphans {
                     .then(|| (orphan.clone(), requests.outcome(orphan.request)))
             });
             let Some((Orphan { operation, .. }, outcome)) = found else { return Ok(None) };
-            lock(&operation).deliver(shop, outcome)?;
+            lock(&operation).deliver(context, outcome)?;
             let mut receives = lock(&self.receives);
             if let Some(index) =
                 receives.iter().position(|other| Shared::ptr_eq(&other.operation, &operation))
@@ -121,10 +121,10 @@ impl Orphans {
     }
 
     /// Takes out the first send if it is complete, and else puts it last. Nobody waits for a send, so one look will do.
-    fn take_send(&self, shop: &Workshop) -> Option<Orphan> {
+    fn take_send(&self, context: &StagingContext) -> Option<Orphan> {
         let mut sends = lock(&self.sends);
         // SAFETY: the list is locked, so its requests are live.
-        if unsafe { shop.library.requests.is_complete(sends.front()?.request) } {
+        if unsafe { context.library.requests.is_complete(sends.front()?.request) } {
             return sends.pop_front();
         }
         sends.rotate_left(1);

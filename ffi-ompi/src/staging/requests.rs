@@ -79,7 +79,7 @@ unsafe fn start(stager: &Stager, place: usize, invocation: &mut Invocation) -> S
     let started = invocation.guard(|_| {
         let Some(operation) = stager.claim_one(request) else { return Ok(None) };
         let before = lock(&operation).state;
-        let started = lock(&operation).start(&stager.shop);
+        let started = lock(&operation).start(&stager.context);
         if let Err(error) = started {
             stager.settle(request, operation, Some(request));
             return Err(error);
@@ -109,7 +109,7 @@ unsafe fn get_status(stager: &Stager, invocation: &mut Invocation) -> Served {
         invocation.run_then(|code| {
             let mut delivered = Ok(());
             if code == SUCCESS && (flag as *const c_int).read() != 0 {
-                delivered = lock(&operation).deliver(&stager.shop, Outcome::of(code, status.read()));
+                delivered = lock(&operation).deliver(&stager.context, Outcome::of(code, status.read()));
             }
             stager.settle(request, operation, Some(request));
             delivered
@@ -125,7 +125,7 @@ unsafe fn free(stager: &Stager, invocation: &mut Invocation) -> Served {
     if lock(&operation).state.is_active() {
         // SAFETY: the place is the program's handle, which no longer names the request after this.
         return invocation.guard(|_| unsafe {
-            (place as *mut usize).write(stager.shop.library.null_request);
+            (place as *mut usize).write(stager.context.library.null_request);
             stager.adopt(request, operation).map(|()| Some(SUCCESS))
         });
     }
@@ -168,7 +168,9 @@ fn ready(
 ) -> Served {
     invocation.guard(|_| {
         if let Some(operation) = stager.find(request) {
-            ranges.into_iter().try_for_each(|range| lock(&operation).fill_partitions(&stager.shop, range))?;
+            ranges
+                .into_iter()
+                .try_for_each(|range| lock(&operation).fill_partitions(&stager.context, range))?;
         }
         Ok(None)
     })
@@ -182,7 +184,7 @@ unsafe fn arrived(stager: &Stager, invocation: &mut Invocation) -> Served {
         invocation.run_then(|code| {
             let mut operation = lock(&operation);
             if code == SUCCESS && (flag as *const c_int).read() != 0 && operation.state.is_active() {
-                operation.deliver_partition(&stager.shop, partition as u32 as usize)?;
+                operation.deliver_partition(&stager.context, partition as u32 as usize)?;
             }
             Ok(())
         })
@@ -196,7 +198,7 @@ unsafe fn end_split(stager: &Stager, invocation: &mut Invocation) -> Served {
     invocation.owner = Owner::File(file);
     let settle = |code| {
         let outcome = if code == SUCCESS { Outcome::WHOLE } else { Outcome::Nothing };
-        let delivered = lock(&operation).deliver(&stager.shop, outcome);
+        let delivered = lock(&operation).deliver(&stager.context, outcome);
         stager.settle(file, operation, None);
         delivered
     };

@@ -15,7 +15,7 @@ use putlane_platform::{Result, boundary, lock, log, settings};
 use rustc_hash::FxHashMap;
 
 use super::library::{self, Library};
-use super::operation::{Shared, Workshop};
+use super::operation::{Shared, StagingContext};
 use super::orphans::Orphans;
 use crate::session::{self, Session};
 use crate::symbols;
@@ -31,7 +31,7 @@ struct Tracked {
 }
 
 pub struct Stager {
-    pub shop: Workshop,
+    pub context: StagingContext,
     orphans: Orphans,
     session: &'static Session,
     support: OnceLock<Support>,
@@ -60,7 +60,11 @@ pub fn get() -> Option<&'static Stager> {
         let library = Library::find()
             .inspect_err(|error| session::say(format_args!("cannot stage GPU buffers: {error}")));
         Some(Stager {
-            shop: Workshop { copier: &session.copier, library: library.ok()?, pool: Default::default() },
+            context: StagingContext {
+                copier: &session.copier,
+                library: library.ok()?,
+                pool: Default::default(),
+            },
             orphans: Orphans::new(deliver_orphan),
             session,
             support: OnceLock::new(),
@@ -97,14 +101,14 @@ fn unattended(step: impl FnOnce(&Stager) -> Result<()>) -> c_int {
 
 /// Ends the freed requests that are complete.
 pub extern "C" fn sweep_orphans() -> c_int {
-    unattended(|stager| stager.orphans.sweep(&stager.shop, |operation| stager.retire(operation)))
+    unattended(|stager| stager.orphans.sweep(&stager.context, |operation| stager.retire(operation)))
 }
 
 /// # Safety
 /// Only Open MPI may call it, as it completes the request.
 unsafe extern "C" fn deliver_orphan(request: usize) -> c_int {
     // SAFETY: the caller's promise.
-    unattended(|stager| unsafe { stager.orphans.deliver(&stager.shop, request) })
+    unattended(|stager| unsafe { stager.orphans.deliver(&stager.context, request) })
 }
 
 /// Prints the statistics, and frees all host copies. MPI has ended, and its datatypes with it.
@@ -124,7 +128,7 @@ pub fn end(session: &Session) {
     stager.orphans.clear();
     lock(&stager.stranded).clear();
     IN_FLIGHT.store(0, Relaxed);
-    stager.shop.pool.empty();
+    stager.context.pool.empty();
 }
 
 impl Stager {
@@ -151,7 +155,7 @@ impl Stager {
 
     /// Ends an operation that has not outlived its call.
     pub fn recycle(&self, operation: Shared) {
-        lock(&operation).clear(&self.shop);
+        lock(&operation).clear(&self.context);
         // Another thread that still has it finds it empty, and must not find it in new use.
         if Arc::strong_count(&operation) == 1 {
             lock(&self.idle).push(operation);
@@ -223,7 +227,7 @@ impl Stager {
     pub unsafe fn adopt(&self, request: usize, operation: Shared) -> Result<()> {
         self.forget(request, &operation, None);
         // SAFETY: the request is active, and the program has given it up.
-        unsafe { self.orphans.adopt(&self.shop, request, operation) }?;
+        unsafe { self.orphans.adopt(&self.context, request, operation) }?;
         library::call_on_progress(sweep_orphans)
     }
 
@@ -265,7 +269,7 @@ impl Stager {
         );
         let mut delivered = Ok(());
         for operation in list.drain(..) {
-            delivered = lock(&operation).deliver(&self.shop, Outcome::WHOLE).and(delivered);
+            delivered = lock(&operation).deliver(&self.context, Outcome::WHOLE).and(delivered);
         }
         list.extend(
             lock(&self.accesses)

@@ -60,7 +60,7 @@ unsafe fn synchronise(
 /// Whether Open MPI must not have this memory as a window.
 fn is_refused(stager: &Stager, base: usize) -> bool {
     stager.support().is_some_and(|support| !support.windows)
-        && place_beyond_cpu(stager.shop.copier, base as u64).is_some()
+        && place_beyond_cpu(stager.context.copier, base as u64).is_some()
 }
 
 fn refusal() -> Error {
@@ -90,7 +90,7 @@ unsafe fn attach(stager: &Stager, invocation: &mut Invocation) -> Served {
 }
 
 unsafe fn attach_buffer(stager: &Stager, invocation: &mut Invocation) -> Served {
-    invocation.guard(|invocation| match place_beyond_cpu(stager.shop.copier, invocation.words[0] as u64) {
+    invocation.guard(|invocation| match place_beyond_cpu(stager.context.copier, invocation.words[0] as u64) {
         Some(_) => Err(Error::argument(
             "the buffer for buffered sends must be host memory, since the CPU manages it",
         )),

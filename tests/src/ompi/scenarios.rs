@@ -26,7 +26,7 @@ macro_rules! on_hosts {
 }
 
 /// Each case crashes the stock host, and all of them and `more` pass under the shim.
-pub fn cures(stock: Job, more: &str) {
+pub fn gpu_buffers_work(stock: Job, more: &str) {
     // 4.1.1 never sets CUDA up, even when asked to. The others fail by their packaged parameters.
     let stock = if stock.host == V4_1_1 { stock.mca("opal_cuda_support", "1") } else { stock };
     let cases = ["vector", "allreduce", "self_alltoall"];
@@ -39,7 +39,7 @@ pub fn cures(stock: Job, more: &str) {
         assert_eq!(counted(&report, "blocks"), VECTOR_BLOCKS, "{}", report.text);
         assert!(counted(&report, "bulk_copies") + counted(&report, "kernels") <= 16, "{}", report.text);
         if stock.host == V5_0 {
-            report.assert_says("cure=accelerator");
+            report.assert_says("mode=accelerator");
         } else {
             assert!(counted(&report, "single_copies") >= 6, "{}", report.text);
         }
@@ -116,7 +116,7 @@ pub fn reductions_that_open_mpi_copies_wrongly_are_right(stock: Job) {
 pub fn host_programs_may_pass_null(stock: Job) {
     let job = stock.on_shared_memory("ob1");
     job.passes("empty_windows empty_messages");
-    job.preloaded().passes("empty_windows empty_messages").assert_says("putlane: ompi cure=");
+    job.preloaded().passes("empty_windows empty_messages").assert_says("putlane: ompi mode=");
 }
 
 pub fn threads_need_no_context(stock: Job) {

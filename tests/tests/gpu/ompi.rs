@@ -48,7 +48,7 @@ on_each_host! {
 fn stock_crashes_and_the_shim_cures(stock: Job) {
     let asked = stock.clone().mca("opal_cuda_support", if stock.host == V4_1_1 { "1" } else { "0" });
     asked.crashes("alltoall");
-    cures(stock, " alltoall");
+    gpu_buffers_work(stock, " alltoall");
 }
 
 fn beside_smcuda_and_tcp(stock: Job) {

@@ -45,7 +45,7 @@ fn assert_says_once(report: &Report, words: &str) {
 }
 
 fn stock_crashes_and_the_shim_cures(stock: Job) {
-    cures(stock, "");
+    gpu_buffers_work(stock, "");
 }
 
 fn beside_smcuda_and_tcp(stock: Job) {

@@ -167,6 +167,6 @@ fn warm_calls_allocate_nothing(stock: Job) {
 
 fn host_buffers_are_never_staged(stock: Job) {
     let (report, _) = passes_every_call(&stock, "host mixed");
-    report.assert_says("cure=staging single_copies=0 blocks=0");
+    report.assert_says("mode=staging single_copies=0 blocks=0");
     assert!(staged(&report).is_empty());
 }

@@ -129,7 +129,7 @@ fn all_four_libraries_work_in_one_process() {
         command.arg(built("ucc/1.8/together"));
         let reports = run_together(vec![command], &scratch);
         assert_success(&reports);
-        let counts = [&format!(" lane={lane} "), "putlane: ompi cure="]
+        let counts = [&format!(" lane={lane} "), "putlane: ompi mode="]
             .map(|words| reports[0].text.matches(words).count());
         // Both ranks send through UCC and through the window, and one through the plugin.
         assert!(counts == [5, 2] && !reports[0].text.contains(" blocks=0 "), "{}", reports[0].text);
