@@ -52,7 +52,7 @@ impl Guard {
     pub fn with_peer(runtime: &Runtime, environment: Option<Environment>, theirs: &[u8]) -> Self {
         let mut guard = Self::new(runtime, environment);
         if let Some(ours) = environment
-            && let Err(disagreement) = ours.terms.check(theirs, ours.release)
+            && let Err(disagreement) = ours.terms.check(theirs)
         {
             guard.objection = Some(Error::new(ErrorKind::Usage, disagreement));
         }

@@ -55,13 +55,11 @@ unsafe fn start(context: *mut Opaque, id: Option<u64>, ranks: usize, nodes: usiz
         let context = unsafe { cleared(context, "context") }?;
         let uses_network = nodes > 1 || (ranks > 1 && environment::has_only_the_network());
         if uses_network && context::is_ours(id) {
-            let release = environment::release(logger);
-            let steering = environment::our_steering(release)?;
+            let steering = environment::our_steering(environment::release(logger))?;
             if steering == Steering::UnknownRelease {
                 say_stepping_aside();
             }
-            *context =
-                Box::into_raw(Box::new(Tuner::new(steering, release, ranks as u64, nodes as u64))).cast();
+            *context = Box::into_raw(Box::new(Tuner::new(steering, ranks as u64, nodes as u64))).cast();
         }
         Ok(())
     })

@@ -207,7 +207,6 @@ impl Suite {
         let mut cases = Vec::new();
         if matches!(address, Address::Tcp(_)) && !gpu {
             cases.push(case(ONE_SOCKET, Carrier::Tcp));
-            // These run only on request, because the first release's listener does not know them.
             cases.extend(sockets.map(|count| case(&format!("tcp-{count}"), Carrier::TcpSockets(count))));
         }
         cases.push(case("putlane", Carrier::Plugin { gpu }));

@@ -1,17 +1,17 @@
 //! What must be the same on every rank of a communicator, or its collectives hang or go wrong.
 //!
-//! A listener's terms travel in NCCL's handle, after the invitation. An older putlane leaves zeroes there.
+//! A listener's terms travel in NCCL's handle, after the invitation.
 
 use core::fmt;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::tuning::{MISREADS_FIRST_TUNER, Steering};
+use super::tuning::Steering;
 use crate::Error;
 use crate::base::codec::Format;
 
 /// The envelope of [`Terms`]. Its version also covers the tuner's choices.
-pub const FORMAT: Format = Format { name: "list of NCCL settings", magic: *b"PLnt", version: 2 };
+pub const FORMAT: Format = Format { name: "list of NCCL settings", magic: *b"PLnt", version: 3 };
 
 /// The number that stands for a kernel with this boot id in [`Terms::machine`].
 pub fn machine_number(boot_id: &str) -> u64 {
@@ -40,8 +40,6 @@ pub struct Terms {
 pub enum Disagreement {
     /// They differ in the setting that this names.
     Setting(&'static str),
-    /// The peer's putlane states no terms, and its tuner chooses otherwise than ours in this release of NCCL.
-    OldPeer,
     /// The peer's terms cannot be read.
     Unreadable(Error),
 }
@@ -81,16 +79,8 @@ impl Terms {
         })
     }
 
-    /// Compares these terms with the peer's encoded ones. `release` is our NCCL's, which NCCL makes all ranks share.
-    pub fn check(&self, theirs: &[u8], release: Option<u32>) -> Result<(), Disagreement> {
-        if theirs.iter().all(|&byte| byte == 0) {
-            let may_choose_alike = match self.steering {
-                Steering::Full => release.is_some_and(|release| release < MISREADS_FIRST_TUNER),
-                Steering::UnknownRelease => false,
-                Steering::Off | Steering::OtherTuner => true,
-            };
-            return if may_choose_alike { Ok(()) } else { Err(Disagreement::OldPeer) };
-        }
+    /// Compares these terms with the peer's encoded ones.
+    pub fn check(&self, theirs: &[u8]) -> Result<(), Disagreement> {
         let theirs = Self::decode(theirs).map_err(Disagreement::Unreadable)?;
         self.differing_setting(&theirs).map_or(Ok(()), |setting| Err(Disagreement::Setting(setting)))
     }
@@ -121,9 +111,6 @@ impl fmt::Display for Disagreement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Setting(name) => write!(f, "two ranks disagree on {name}; it must be the same on all"),
-            Self::OldPeer => f.write_str(
-                "the peer runs an older putlane, whose tuner goes wrong from NCCL 2.31; upgrade it",
-            ),
             Self::Unreadable(error) => error.fmt(f),
         }
     }
@@ -143,20 +130,19 @@ mod tests {
     };
 
     #[test]
-    fn a_peer_without_terms_is_refused_only_where_its_tuner_goes_wrong() {
-        let check = |steering, release| Terms { steering, ..OURS }.check(&[0; Terms::BYTES], Some(release));
-        assert_eq!(check(Steering::Full, 23007), Ok(()));
-        assert_eq!(check(Steering::Full, 23102), Err(Disagreement::OldPeer));
-        assert_eq!(check(Steering::Off, 23102), Ok(()));
-        assert_eq!(check(Steering::UnknownRelease, 30000), Err(Disagreement::OldPeer));
+    fn a_peer_without_terms_is_refused() {
+        assert_eq!(
+            OURS.check(&[0; Terms::BYTES]),
+            Err(Disagreement::Unreadable(Error::Foreign(FORMAT.name)))
+        );
     }
 
     #[test]
     fn terms_of_another_version_are_refused_by_name() {
         let mut newer = OURS.encode();
-        assert_eq!(OURS.check(&newer, None), Ok(()));
-        newer[4] = 3;
-        let version = Error::Version { of: FORMAT.name, theirs: 3, ours: 2 };
-        assert_eq!(OURS.check(&newer, None), Err(Disagreement::Unreadable(version)));
+        assert_eq!(OURS.check(&newer), Ok(()));
+        newer[4] = 4;
+        let version = Error::Version { of: FORMAT.name, theirs: 4, ours: 3 };
+        assert_eq!(OURS.check(&newer), Err(Disagreement::Unreadable(version)));
     }
 }

@@ -14,9 +14,6 @@ const RULED_OUT: f32 = 1e30;
 /// The newest release that has been run, as `ncclGetVersion` gives it. docs/compatibility.md lists them.
 pub const NEWEST_RELEASE: u32 = 23207;
 
-/// From this release of NCCL, the tuner of putlane's first release forces LL, and so such a peer is refused.
-pub(super) const MISREADS_FIRST_TUNER: u32 = 23100;
-
 /// Bytes for each rank above which Simple beats LL, and the bytes that earn LL another channel.
 const LL_LIMIT: u64 = 16 << 10;
 /// A channel moves about this much in the time that its messages cost the progress thread. The sum of the two
@@ -59,16 +56,13 @@ pub struct Tuner {
     steering: Steering,
     ranks: u64,
     nodes: u64,
-    /// Whether a peer of the first release may be among the ranks, whose choices ours must then match.
-    may_meet_first_release: bool,
     has_chosen: bool,
 }
 
 impl Tuner {
     /// Nothing goes into a choice but these, which are the same on every rank.
-    pub fn new(steering: Steering, release: Option<u32>, ranks: u64, nodes: u64) -> Self {
-        let may_meet_first_release = release.is_some_and(|release| release < MISREADS_FIRST_TUNER);
-        Self { steering, ranks, nodes, may_meet_first_release, has_chosen: false }
+    pub fn new(steering: Steering, ranks: u64, nodes: u64) -> Self {
+        Self { steering, ranks, nodes, has_chosen: false }
     }
 
     /// Changes the costs for one collective, and returns the most channels that it should use, if that is ours to say.
@@ -86,7 +80,7 @@ impl Tuner {
             Steering::Full => {
                 steer(costs, bytes, self.ranks);
                 // A second message costs LL more than the bytes that it takes from the first.
-                let needs_one = bytes <= 2 * LL_LIMIT && !self.may_meet_first_release;
+                let needs_one = bytes <= 2 * LL_LIMIT;
                 // Where ranks share machines, their channels serve NVLink too.
                 return Ok((self.ranks == self.nodes).then(|| if needs_one { 1 } else { channels(bytes) }));
             }
@@ -172,7 +166,7 @@ mod tests {
 
     #[test]
     fn ll_ends_at_16_kib_a_rank() {
-        let mut tuner = Tuner::new(Steering::Full, None, 1024, 128);
+        let mut tuner = Tuner::new(Steering::Full, 1024, 128);
         assert_eq!(picked(&mut tuner, OFFERED, 16 << 20), Ok((RING, LL)));
         assert_eq!(picked(&mut tuner, OFFERED, (16 << 20) + 1), Ok((TREE, SIMPLE)));
     }
@@ -181,7 +175,7 @@ mod tests {
     fn ll128_is_never_picked() {
         for steering in [Steering::Full, Steering::Off, Steering::UnknownRelease] {
             for bytes in [8, 1 << 30] {
-                let mut tuner = Tuner::new(steering, None, 4, 4);
+                let mut tuner = Tuner::new(steering, 4, 4);
                 assert_eq!(picked(&mut tuner, without(&[LL]), bytes), Ok((TREE, SIMPLE)));
                 assert_eq!(picked(&mut tuner, without(&[SIMPLE]), bytes), Ok((RING, LL)));
                 assert_eq!(picked(&mut tuner, without(&[LL, SIMPLE]), bytes), Err(OnlyLl128));
@@ -192,7 +186,7 @@ mod tests {
 
     #[test]
     fn off_takes_the_steered_algorithm_for_the_first_collective_alone() {
-        let mut tuner = Tuner::new(Steering::Off, None, 4, 4);
+        let mut tuner = Tuner::new(Steering::Off, 4, 4);
         assert_eq!(picked(&mut tuner, OFFERED, 1 << 20), Ok((TREE, LL)));
         assert_eq!(picked(&mut tuner, OFFERED, 1 << 20), Ok((RING, LL)));
     }
@@ -204,16 +198,14 @@ mod tests {
         assert_eq!([old, newest], [Steering::Full; 2]);
         assert_eq!([newer, hidden], [Steering::UnknownRelease; 2]);
         let mut costs = without(&[LL128]);
-        assert_eq!(Tuner::new(newer, None, 2, 2).choose(&mut costs, 1 << 20), Ok(None));
+        assert_eq!(Tuner::new(newer, 2, 2).choose(&mut costs, 1 << 20), Ok(None));
         assert_eq!(costs, without(&[LL128]));
     }
 
     #[test]
-    fn ll_keeps_to_one_channel_where_no_first_release_can_take_part() {
-        let limit =
-            |release, bytes| Tuner::new(Steering::Full, Some(release), 2, 2).choose(&mut { OFFERED }, bytes);
-        assert_eq!([limit(23007, 32 << 10), limit(23100, (32 << 10) + 1)], [Ok(Some(2)), Ok(Some(2))]);
-        assert_eq!(limit(23100, 32 << 10), Ok(Some(1)));
+    fn ll_keeps_to_one_channel() {
+        let limit = |bytes| Tuner::new(Steering::Full, 2, 2).choose(&mut { OFFERED }, bytes);
+        assert_eq!([32 << 10, (32 << 10) + 1].map(limit), [Ok(Some(1)), Ok(Some(2))]);
     }
 
     #[test]

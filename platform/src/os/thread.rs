@@ -48,16 +48,20 @@ mod tests {
 
     #[test]
     fn a_thread_has_set_itself_up_when_start_returns() {
+        let mut in_time = 0;
         for round in 0..1000 {
             // A thread names itself as it starts.
             let name = format!("started-{round}");
             let (release, released) = mpsc::channel();
             let began = Instant::now();
             let thread = start(&name, move || released.recv().unwrap()).unwrap();
-            let gave_up = began.elapsed() >= LONGEST_START;
-            assert!(gave_up || is_named(&thread, &name), "{name}");
+            if began.elapsed() < LONGEST_START {
+                assert!(is_named(&thread, &name), "{name}");
+                in_time += 1;
+            }
             release.send(()).unwrap();
             thread.join().unwrap();
         }
+        assert!(in_time > 500, "only {in_time} starts returned before their limit");
     }
 }

@@ -64,7 +64,7 @@ fn greeting(input: &[u8]) {
     });
     both_ways(&terms::FORMAT, input, |bytes, _| {
         if let Ok(parsed) = Terms::decode(bytes) {
-            assert_eq!(parsed.check(&parsed.encode(), None), Ok(()));
+            assert_eq!(parsed.check(&parsed.encode()), Ok(()));
         }
     });
 }

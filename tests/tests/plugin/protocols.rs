@@ -259,15 +259,12 @@ fn other_spellings_and_local_settings_are_no_disagreement() {
 }
 
 #[test]
-fn a_handle_without_terms_works_until_the_release_where_its_tuner_goes_wrong() {
-    let report = isolated(&Setup::default(), || {
-        for (release, expected) in [("23007", Ok(())), ("23102", Err(INVALID_USAGE))] {
-            set("FAKE_NCCL_VERSION", release);
-            let (plugin, mut handle) = (communicator(12), [0; HANDLE_BYTES]);
-            let listener = plugin.listen(0, &mut handle).unwrap();
-            handle[Invitation::BYTES..].fill(0);
-            assert_eq!(prepare_collectives(&Comm::pair_through(&plugin, listener, handle).0), expected);
-        }
+fn a_handle_without_terms_is_refused_for_collectives() {
+    let report = isolated(&under(23007), || {
+        let (plugin, mut handle) = (communicator(12), [0; HANDLE_BYTES]);
+        let listener = plugin.listen(0, &mut handle).unwrap();
+        handle[Invitation::BYTES..].fill(0);
+        assert_eq!(prepare_collectives(&Comm::pair_through(&plugin, listener, handle).0), Err(INVALID_USAGE));
     });
-    report.assert_says("the peer runs an older putlane");
+    report.assert_says("list of NCCL settings");
 }

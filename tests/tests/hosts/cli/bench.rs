@@ -150,5 +150,5 @@ fn bench_between_hosts_says_why_it_took_tcp() {
         bench_between(&Setup::default().set("PUTLANE_DIR", elsewhere.path()), &Setup::default(), &address);
     report.assert_says("through tcp: no socket of the peer in PUTLANE_DIR=");
     report.assert_says("times as fast as tcp");
-    assert!(!report.text.contains("tcp-4"), "the first release's listener has no such case");
+    assert!(!report.text.contains("tcp-4"), "only --sockets adds that case");
 }
