@@ -6,7 +6,7 @@ use std::{fmt, slice};
 
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::cuda::GpuBuffer;
-use putlane_platform::host::{End, HostCopy, Stores, shareable};
+use putlane_platform::host::{CopyRange, HostCopy, Stores, shareable};
 use putlane_platform::memory;
 
 use crate::error::Result;
@@ -85,7 +85,7 @@ impl Buffer {
         }
         let (to, from) = (bytes.as_mut_ptr(), span.base as *const u8);
         // SAFETY: the span is ours while `self` lives and as long as `bytes`, and this copy lets others write it meanwhile.
-        unsafe { HostCopy { to, from, len: bytes.len(), stores: Stores::Racing(End::Source) }.run() };
+        unsafe { HostCopy { to, from, len: bytes.len(), stores: Stores::Racing(CopyRange::Source) }.run() };
         Ok(())
     }
 
@@ -102,7 +102,9 @@ impl Buffer {
         }
         let (to, from) = (span.base as *mut u8, bytes.as_ptr());
         // SAFETY: the span is ours while `self` lives and as long as `bytes`, which lies elsewhere since no slice is lent.
-        unsafe { HostCopy { to, from, len: bytes.len(), stores: Stores::Racing(End::Destination) }.run() };
+        unsafe {
+            HostCopy { to, from, len: bytes.len(), stores: Stores::Racing(CopyRange::Destination) }.run()
+        };
         Ok(())
     }
 

@@ -12,12 +12,12 @@ const VARIABLES: [[&str; 2]; 4] = [
 ];
 
 #[derive(Clone, Copy)]
-pub struct Task {
+pub struct LauncherTask {
     pub rank: usize,
     pub ranks: usize,
 }
 
-impl Task {
+impl LauncherTask {
     pub fn find() -> Option<Self> {
         let number = |name| values::number(&variable(name)).map(|number| number as usize);
         let mut tasks = VARIABLES

@@ -17,7 +17,7 @@ const FIND_PACKAGE: &str =
 pub const UINT32: c_int = 3;
 pub const SUM: c_int = 0;
 
-pub type Comm = *mut c_void;
+pub type Communicator = *mut c_void;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -46,14 +46,14 @@ functions! {
     ncclGetVersion(*mut c_int) -> Status;
     ncclGetErrorString(Status) -> *const c_char;
     ncclGetUniqueId(*mut UniqueId) -> Status;
-    ncclCommInitRank(*mut Comm, c_int, UniqueId, c_int) -> Status;
-    ncclCommGetAsyncError(Comm, *mut Status) -> Status;
-    ncclCommDestroy(Comm) -> Status;
+    ncclCommInitRank(*mut Communicator, c_int, UniqueId, c_int) -> Status;
+    ncclCommGetAsyncError(Communicator, *mut Status) -> Status;
+    ncclCommDestroy(Communicator) -> Status;
     ncclGroupStart() -> Status;
     ncclGroupEnd() -> Status;
-    ncclAllReduce(*const u8, *mut u8, usize, c_int, c_int, Comm, CUstream) -> Status;
-    ncclSend(*const u8, usize, c_int, c_int, Comm, CUstream) -> Status;
-    ncclRecv(*mut u8, usize, c_int, c_int, Comm, CUstream) -> Status;
+    ncclAllReduce(*const u8, *mut u8, usize, c_int, c_int, Communicator, CUstream) -> Status;
+    ncclSend(*const u8, usize, c_int, c_int, Communicator, CUstream) -> Status;
+    ncclRecv(*mut u8, usize, c_int, c_int, Communicator, CUstream) -> Status;
 }
 
 impl Nccl {

@@ -13,7 +13,7 @@ use putlane_core::base::values::{BufferPlace, nccl_number};
 use putlane_platform::devices::{self, Device, Port};
 use putlane_platform::settings::{self, Settings, variable};
 
-use crate::launcher::Task;
+use crate::launcher::LauncherTask;
 use crate::probe::{Question, ask};
 use crate::site::{COMPARE, UNMEASURED};
 use crate::{step_aside, tree};
@@ -146,7 +146,7 @@ fn nccl_variables(options: &Options, devices: &[Device]) -> Result<Variables> {
 
 /// Of a launcher's tasks, only the first says it.
 fn say_unmeasured() -> Result<()> {
-    if !Settings::from_env()?.quiet && Task::find().is_none_or(|task| task.rank == 0) {
+    if !Settings::from_env()?.quiet && LauncherTask::find().is_none_or(|task| task.rank == 0) {
         eprintln!("putlane: {UNMEASURED}; {COMPARE}");
     }
     Ok(())

@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use fastrand::Rng;
 use putlane_core::put::ring::MAX_GROUP;
 use putlane_core::put::stream::{
-    Arrival, Block, Frame, Landing, MAX_STREAMS, Order, Origin, Receiver, SHORT, Sender, StreamSet, Striper,
-    longest_block,
+    Arrival, BlockSource, Frame, Landing, MAX_DATA_SOCKETS, Matching, Receiver, SHORT, Sender, SocketChooser,
+    SocketSet, StreamBlock, longest_block,
 };
 
 const STAGING: u32 = 512 << 10;
@@ -34,17 +34,17 @@ type Bytes = (usize, u64, u32);
 
 struct Simulation {
     messages: Vec<Message>,
-    order: Order,
+    order: Matching,
     /// Each receive that is still to be posted, as the numbers of its messages. Those are the sinks too.
     unposted: VecDeque<Vec<usize>>,
     posted: VecDeque<(u32, Vec<usize>)>,
     sent: usize,
     sender: Sender,
     receiver: Receiver<usize>,
-    open: StreamSet,
-    striper: Striper,
-    trunk: VecDeque<(Frame, Bytes)>,
-    streams: [VecDeque<Bytes>; MAX_STREAMS],
+    open: SocketSet,
+    chooser: SocketChooser,
+    control_socket: VecDeque<(Frame, Bytes)>,
+    data_sockets: [VecDeque<Bytes>; MAX_DATA_SOCKETS],
     answers: VecDeque<Frame>,
     answer_count: usize,
     /// What lies in the holding ring, and where.
@@ -71,17 +71,17 @@ impl Simulation {
         Self {
             filled: vec![0; messages.len()],
             messages,
-            order: if habit == Habit::InOrder { Order::Next } else { Order::ByTag },
+            order: if habit == Habit::InOrder { Matching::Next } else { Matching::ByTag },
             unposted,
             posted: VecDeque::new(),
             sent: 0,
             sender: Sender::new(STAGING),
             // The ids wrap around.
             receiver: Receiver::new(STAGING, u32::MAX - 20),
-            open: StreamSet::default(),
-            striper: Striper::default(),
-            trunk: VecDeque::new(),
-            streams: Default::default(),
+            open: SocketSet::default(),
+            chooser: SocketChooser::default(),
+            control_socket: VecDeque::new(),
+            data_sockets: Default::default(),
             answers: VecDeque::new(),
             answer_count: 0,
             held: VecDeque::new(),
@@ -93,18 +93,18 @@ impl Simulation {
         let Some(&Message { len, tag }) = self.messages.get(self.sent) else { return };
         let Some(admission) = self.sender.admit(len, tag, self.order, !self.open.is_empty()).unwrap() else {
             if self.sender.ask() {
-                self.trunk.push_back((Frame::Ask, Bytes::default()));
+                self.control_socket.push_back((Frame::Ask, Bytes::default()));
             }
             return;
         };
-        let open = if admission.may_use_streams { self.open } else { StreamSet::default() };
+        let open = if admission.may_use_data_sockets { self.open } else { SocketSet::default() };
         for offset in (0..len.max(1)).step_by(BLOCK as usize) {
-            let block: Block = self.striper.stripe((len - offset).min(BLOCK) as u32, open, 32 << 10);
+            let block: StreamBlock = self.chooser.stripe((len - offset).min(BLOCK) as u32, open, 32 << 10);
             let frame =
                 if offset == 0 { Frame::Message(admission.header, block) } else { Frame::More(block) };
-            self.trunk.push_back((frame, (self.sent, offset, block.len)));
-            for (stream, at, len) in block.pieces() {
-                self.streams[stream].push_back((self.sent, offset + u64::from(at), len));
+            self.control_socket.push_back((frame, (self.sent, offset, block.len)));
+            for (data_socket, at, len) in block.pieces() {
+                self.data_sockets[data_socket].push_back((self.sent, offset + u64::from(at), len));
             }
         }
         self.sent += 1;
@@ -130,7 +130,7 @@ impl Simulation {
             self.start(landing, None);
         }
         if (drains || self.receiver.awaits_frames())
-            && let Some((frame, bytes)) = self.trunk.pop_front()
+            && let Some((frame, bytes)) = self.control_socket.pop_front()
         {
             match self.receiver.hear(frame).unwrap() {
                 Arrival::Land(landing) => self.start(landing, Some(bytes)),
@@ -152,14 +152,17 @@ impl Simulation {
     }
 
     /// The bytes that are next where the landing says must be its own.
-    fn start(&mut self, landing: Landing<usize>, on_trunk: Option<Bytes>) {
+    fn start(&mut self, landing: Landing<usize>, on_control_socket: Option<Bytes>) {
         let Landing { sink, offset, block, origin, .. } = landing;
         match origin {
-            Origin::Trunk => assert_eq!(on_trunk, Some((sink, offset, block.len))),
-            Origin::Streams => block.pieces().for_each(|(stream, at, len)| {
-                assert_eq!(self.streams[stream].pop_front(), Some((sink, offset + u64::from(at), len)));
+            BlockSource::ControlSocket => assert_eq!(on_control_socket, Some((sink, offset, block.len))),
+            BlockSource::DataSockets => block.pieces().for_each(|(data_socket, at, len)| {
+                assert_eq!(
+                    self.data_sockets[data_socket].pop_front(),
+                    Some((sink, offset + u64::from(at), len))
+                );
             }),
-            Origin::Held(room) => {
+            BlockSource::Held(room) => {
                 assert_eq!(self.held.pop_front(), Some((room.at, (sink, offset, block.len))));
                 self.receiver.taken_from_ring(room, block.len);
             }
@@ -199,7 +202,7 @@ fn every_message_lands_in_its_buffer_whichever_side_is_slow() {
         let mut simulation = Simulation::new(&mut random, habit, lengths, 400);
         // Each kind of step has its own pace in each run.
         let steps: Vec<_> = (0..6).flat_map(|step| vec![step; random.choice([1, 4, 16]).unwrap()]).collect();
-        let (streams_open_at, may_drain) = (random.usize(..800), random.bool());
+        let (data_sockets_open_at, may_drain) = (random.usize(..800), random.bool());
         let ended = (0..2_000_000).any(|_| {
             match random.choice(&steps).unwrap() {
                 0 => simulation.send(),
@@ -207,7 +210,7 @@ fn every_message_lands_in_its_buffer_whichever_side_is_slow() {
                 2 => simulation.post(),
                 3 => simulation.read(may_drain && random.bool()),
                 4 => simulation.finish(),
-                _ if simulation.sent >= streams_open_at => {
+                _ if simulation.sent >= data_sockets_open_at => {
                     simulation.open = simulation.open.with(random.usize(..4))
                 }
                 _ => {}

@@ -9,7 +9,7 @@ use nccl_sys::net::Opaque;
 use nccl_sys::{Logger, Status};
 use putlane_platform::{Error, ErrorKind};
 
-use crate::context::{Context, Owner};
+use crate::context::{ContextOwner, NetContext};
 use crate::{comm, entry, environment, logger, registration, setup, to_pointer};
 
 // These are numbered as `ncclGetVersion` gives them. NCCL takes the newest table that it knows.
@@ -27,10 +27,10 @@ pub unsafe extern "C" fn init_v6(logger: Logger) -> Status {
     entry("init", || {
         logger::install(logger);
         environment::note_table_of(LAST_RELEASE_BEFORE_V11);
-        let key = Context::open(Owner::Process(logger))?;
+        let key = NetContext::open(ContextOwner::Process(logger))?;
         match CONTEXT.compare_exchange(null_mut(), to_pointer(key), Ordering::Release, Ordering::Relaxed) {
             Ok(_) => Ok(()),
-            Err(_) => Context::close(key),
+            Err(_) => NetContext::close(key),
         }
     })
 }

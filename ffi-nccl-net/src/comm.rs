@@ -27,12 +27,12 @@ pub trait Size: Copy + Display + TryInto<c_int> {}
 impl Size for c_int {}
 impl Size for usize {}
 
-pub enum End {
+pub enum CommEnd {
     Send(SendConnection),
     Receive(ReceiveConnection),
 }
 
-impl End {
+impl CommEnd {
     /// # Safety
     /// The memory must be of this kind, and stay valid until it is deregistered or the connection is dropped.
     pub unsafe fn register(&self, span: Span, kind: MemoryKind) -> Result<RegistrationKey> {
@@ -87,7 +87,7 @@ struct Request {
 
 /// What a comm pointer points to.
 pub struct Comm {
-    pub end: End,
+    pub end: CommEnd,
     pub guard: Guard,
     /// The regions that NCCL was given no handle for, and which are found by their addresses.
     pub unnamed: Mutex<Vec<(Span, RegistrationKey)>>,
@@ -97,7 +97,7 @@ pub struct Comm {
 }
 
 impl Comm {
-    pub fn hand_out(end: End, guard: Guard) -> Opaque {
+    pub fn hand_out(end: CommEnd, guard: Guard) -> Opaque {
         let requests = std::array::from_fn(|_| Request::default());
         Box::into_raw(Box::new(Self {
             end,
@@ -169,7 +169,9 @@ pub unsafe extern "C" fn isend<S: Size>(
     entry("isend", || {
         // SAFETY: NCCL's contract.
         let (out, comm) = unsafe { (cleared(request, "request")?, Comm::from(comm)?) };
-        let End::Send(connection) = &comm.end else { return Err(Error::argument("this comm only receives")) };
+        let CommEnd::Send(connection) = &comm.end else {
+            return Err(Error::argument("this comm only receives"));
+        };
         let message = comm.message(data, size, tag, memory)?;
         // NCCL has read the GPU's flag with no barrier, so on aarch64 our reads of the data could come before that.
         fence(Acquire);
@@ -194,7 +196,9 @@ pub unsafe extern "C" fn irecv<S: Size>(
     entry("irecv", || unsafe {
         let completion_optional = *required(request, "request")? as usize == OPTIONAL_RECV_COMPLETION;
         let (out, comm) = (cleared(request, "request")?, Comm::from(comm)?);
-        let End::Receive(connection) = &comm.end else { return Err(Error::argument("this comm only sends")) };
+        let CommEnd::Receive(connection) = &comm.end else {
+            return Err(Error::argument("this comm only sends"));
+        };
         let count = usize::try_from(count).unwrap_or(0);
         if !(1..=MAX_GROUP).contains(&count) {
             return Err(CoreError::GroupSize(count).into());
@@ -231,7 +235,9 @@ pub unsafe extern "C" fn iflush(
     // SAFETY: NCCL's contract: the comm is ours, and each array has `count` entries.
     entry("iflush", || unsafe {
         let (out, comm) = (cleared(request, "request")?, Comm::from(comm)?);
-        let End::Receive(connection) = &comm.end else { return Err(Error::argument("this comm only sends")) };
+        let CommEnd::Receive(connection) = &comm.end else {
+            return Err(Error::argument("this comm only sends"));
+        };
         let count = usize::try_from(count).unwrap_or(0);
         let (data, sizes) = (array(data, count, "data")?, array(sizes, count, "sizes")?);
         let memory = array(memory, count, "mhandles")?;
@@ -262,14 +268,16 @@ pub unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *mut c_i
             }
         };
         match (&comm.end, request.id.load(Relaxed)) {
-            (End::Send(connection), id) if connection.test(id)? => report(0, request.send_size.load(Relaxed)),
-            (End::Send(_), _) => return Ok(()),
-            (End::Receive(connection), id) if request.is_flush.load(Relaxed) => {
+            (CommEnd::Send(connection), id) if connection.test(id)? => {
+                report(0, request.send_size.load(Relaxed))
+            }
+            (CommEnd::Send(_), _) => return Ok(()),
+            (CommEnd::Receive(connection), id) if request.is_flush.load(Relaxed) => {
                 if !connection.is_flushed(id)? {
                     return Ok(());
                 }
             }
-            (End::Receive(connection), id) => {
+            (CommEnd::Receive(connection), id) => {
                 let Some(received) = connection.test(id)? else { return Ok(()) };
                 for (index, &size) in received.iter().enumerate() {
                     report(index, size as c_int);

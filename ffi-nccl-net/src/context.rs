@@ -8,7 +8,7 @@ use nccl_sys::Logger;
 use putlane_core::Error as CoreError;
 use putlane_core::base::counted::Counted;
 use putlane_core::base::lanes::LaneId;
-use putlane_lanes::{CopyContext, Profile, Reader, Runtime};
+use putlane_lanes::{Consumer, CopyContext, Profile, Runtime};
 use putlane_platform::log::{self, Topic};
 use putlane_platform::settings::{self, names_our_network};
 use putlane_platform::storage::GrowingTable;
@@ -23,28 +23,28 @@ putlane_core::key! {
     pub struct ContextKey;
 }
 
-static CONTEXTS: LazyLock<Mutex<GrowingTable<ContextKey, Arc<Context>>>> = LazyLock::new(Mutex::default);
+static CONTEXTS: LazyLock<Mutex<GrowingTable<ContextKey, Arc<NetContext>>>> = LazyLock::new(Mutex::default);
 
 thread_local! {
     /// NCCL names no context when it asks for properties, but it asks on the thread that has just opened one.
-    static BEING_MADE: RefCell<Weak<Context>> = const { RefCell::new(Weak::new()) };
+    static BEING_MADE: RefCell<Weak<NetContext>> = const { RefCell::new(Weak::new()) };
 }
 
 /// Whom a context serves.
 #[derive(Clone, Copy)]
-pub enum Owner {
+pub enum ContextOwner {
     /// From version 11, each communicator has its own.
     Communicator { id: u64, environment: Option<Environment>, traffic_class: Option<u8> },
     /// Before that, one serves the whole process.
     Process(Logger),
 }
 
-pub struct Context {
-    owner: Owner,
+pub struct NetContext {
+    owner: ContextOwner,
 }
 
-impl Context {
-    pub fn open(owner: Owner) -> Result<ContextKey> {
+impl NetContext {
+    pub fn open(owner: ContextOwner) -> Result<ContextKey> {
         let runtime = RUNTIME.acquire(|| std::thread::sleep(Duration::from_millis(1)), start_runtime)?;
         encryption::keep_private(&runtime, logger::installed());
         let context = Arc::new(Self { owner });
@@ -66,14 +66,14 @@ impl Context {
     }
 
     pub fn traffic_class(&self) -> Option<u8> {
-        if let Owner::Communicator { traffic_class, .. } = self.owner { traffic_class } else { None }
+        if let ContextOwner::Communicator { traffic_class, .. } = self.owner { traffic_class } else { None }
     }
 
     /// The settings for a connection that is made now.
     pub fn environment(&self) -> Result<Option<Environment>> {
         match self.owner {
-            Owner::Communicator { environment, .. } => Ok(environment),
-            Owner::Process(logger) => Environment::read(logger),
+            ContextOwner::Communicator { environment, .. } => Ok(environment),
+            ContextOwner::Process(logger) => Environment::read(logger),
         }
     }
 }
@@ -81,13 +81,13 @@ impl Context {
 /// Whether a communicator uses our network. NCCL before 2.28 gives it no id.
 pub fn is_ours(communicator: Option<u64>) -> bool {
     let is_named = names_our_network();
-    let serves = |context: &Context| match context.owner {
+    let serves = |context: &NetContext| match context.owner {
         // A communicator that was split off may borrow its parent's context. `NCCL_NET` binds that one too.
         _ if is_named == Some(true) => true,
         // NCCL 2.28.3 opens a context even for a communicator that has named another network.
         _ if is_named == Some(false) => false,
-        Owner::Communicator { id, .. } => communicator == Some(id),
-        Owner::Process(_) => true,
+        ContextOwner::Communicator { id, .. } => communicator == Some(id),
+        ContextOwner::Process(_) => true,
     };
     lock(&CONTEXTS).iter().any(|(_, context)| serves(context))
 }
@@ -123,7 +123,7 @@ fn start_runtime() -> Result<Arc<Runtime>> {
     }
     // NCCL's kernels poll LL buffers, read the others next, and spin until our copies are done.
     let polled_up_to = BUFFER_SIZES.longest_ll_message();
-    let profile = Profile { polled_up_to, reader: Reader::Gpu, context: CopyContext::Own };
+    let profile = Profile { polled_up_to, reader: Consumer::Gpu, context: CopyContext::Own };
     let runtime = Runtime::start(profile)?;
     log::give_notices(LaneId::ALL.iter().filter(|_| runtime.settings.quiet).map(|&lane| Topic::Lane(lane)));
     let names: Vec<&str> = runtime.devices.iter().map(|device| device.name.as_str()).collect();

@@ -9,15 +9,15 @@ use nccl_sys::{Logger, Status};
 use putlane_core::Error as CoreError;
 use putlane_core::base::lanes::LaneId;
 use putlane_core::base::table::TableKey;
-use putlane_core::link::control::Invitation;
+use putlane_core::link::control::ListenHandle;
 use putlane_core::nccl::terms::Terms;
 use putlane_lanes::{Connector, Listener};
 use putlane_platform::boundary::required;
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result, lock};
 
-use crate::comm::{Comm, End};
-use crate::context::{Context, ContextKey, Owner, runtime};
+use crate::comm::{Comm, CommEnd};
+use crate::context::{ContextKey, ContextOwner, NetContext, runtime};
 use crate::environment::Environment;
 use crate::guard::Guard;
 use crate::{cleared, entry, fused, gpu_buffers, logger, to_key, to_pointer};
@@ -25,7 +25,7 @@ use crate::{cleared, entry, fused, gpu_buffers, logger, to_key, to_pointer};
 /// NCCL retries `connect` with the same writable handle, whose last word names the attempt.
 const ATTEMPT_AT: usize = HANDLE_BYTES - 8;
 /// The part of the handle that is left for the listener's terms.
-const TERMS: Range<usize> = Invitation::BYTES..ATTEMPT_AT;
+const TERMS: Range<usize> = ListenHandle::BYTES..ATTEMPT_AT;
 const _: () = assert!(TERMS.start + Terms::BYTES <= TERMS.end);
 
 putlane_core::key! {
@@ -102,8 +102,9 @@ pub unsafe extern "C" fn init(
         logger::install(logger);
         // SAFETY: NCCL's contract.
         let (context, traffic_class) = unsafe { (cleared(context, "ctx")?, traffic_class(config)) };
-        let communicator = Owner::Communicator { id, environment: Environment::read(logger)?, traffic_class };
-        *context = to_pointer(Context::open(communicator)?);
+        let communicator =
+            ContextOwner::Communicator { id, environment: Environment::read(logger)?, traffic_class };
+        *context = to_pointer(NetContext::open(communicator)?);
         Ok(())
     })
 }
@@ -116,7 +117,7 @@ pub unsafe extern "C" fn finalize(context: Opaque) -> Status {
         }
         LISTENERS.sweep(to_key(context));
         ATTEMPTS.sweep(to_key(context));
-        Context::close(to_key(context))
+        NetContext::close(to_key(context))
     })
 }
 
@@ -131,13 +132,13 @@ pub unsafe extern "C" fn listen(
         let (out, handle) = unsafe {
             (cleared(listener, "listenComm")?, required(handle.cast::<[u8; HANDLE_BYTES]>(), "handle")?)
         };
-        let (owner, runtime) = (Context::get(to_key(context))?, runtime()?);
+        let (owner, runtime) = (NetContext::get(to_key(context))?, runtime()?);
         let environment = owner.environment()?;
         let rails = fused::rails(&runtime, device)?;
         let listener =
             Listener::new(&runtime, rails.first())?.over(rails).for_buffers(gpu_buffers::expected(&runtime));
         handle.fill(0);
-        handle[..Invitation::BYTES].copy_from_slice(&listener.invitation().encode());
+        handle[..ListenHandle::BYTES].copy_from_slice(&listener.listen_handle().encode());
         if let Some(environment) = environment {
             handle[TERMS][..Terms::BYTES].copy_from_slice(&environment.terms.encode());
         }
@@ -172,13 +173,14 @@ pub unsafe fn connect_in_class(
         // SAFETY: NCCL's contract.
         let (out, handle) =
             unsafe { (cleared(comm, "sendComm")?, required(handle.cast::<[u8; HANDLE_BYTES]>(), "handle")?) };
-        let (invitation, owner) = (read_invitation(handle)?, Context::get(to_key(context))?);
+        let (listen_handle, owner) = (read_listen_handle(handle)?, NetContext::get(to_key(context))?);
         let runtime = runtime()?;
         let mut key =
             SetupKey::from_bits(u64::from_ne_bytes(std::array::from_fn(|index| handle[ATTEMPT_AT + index])));
         if key.to_bits() == 0 {
             let (rails, class) = (fused::rails(&runtime, device)?, class.or(owner.traffic_class()));
-            let connector = Connector::new(&runtime, rails.first(), invitation)?.over(rails).in_class(class);
+            let connector =
+                Connector::new(&runtime, rails.first(), listen_handle)?.over(rails).in_class(class);
             key = ATTEMPTS.insert(context, connector.for_buffers(gpu_buffers::expected(&runtime)))?;
             handle[ATTEMPT_AT..].copy_from_slice(&key.to_bits().to_ne_bytes());
         }
@@ -197,14 +199,14 @@ pub unsafe fn connect_in_class(
                 gpu_buffers::notice_missing_gpudirect();
             }
             let guard = Guard::with_peer(&runtime, environment, &handle[TERMS]);
-            *out = Comm::hand_out(End::Send(connection), guard);
+            *out = Comm::hand_out(CommEnd::Send(connection), guard);
         }
         Ok(())
     })
 }
 
-fn read_invitation(handle: &[u8]) -> Result<Invitation> {
-    Invitation::decode(handle).map_err(|error| match error {
+fn read_listen_handle(handle: &[u8]) -> Result<ListenHandle> {
+    ListenHandle::decode(handle).map_err(|error| match error {
         CoreError::Foreign(_) => Error::new(
             ErrorKind::Usage,
             format_args!("{error}: the peer runs without the plugin. Start every rank with `putlane run`"),
@@ -220,7 +222,7 @@ pub unsafe extern "C" fn accept(listener: Opaque, comm: *mut Opaque, _: Opaque) 
         let listening = LISTENERS.get(to_key(listener))?;
         let Listening { listener, environment } = &mut *lock(&listening);
         if let Some(connection) = listener.accept()? {
-            *out = Comm::hand_out(End::Receive(connection), Guard::new(&*runtime()?, *environment));
+            *out = Comm::hand_out(CommEnd::Receive(connection), Guard::new(&*runtime()?, *environment));
         }
         Ok(())
     })

@@ -13,7 +13,9 @@ use putlane_core::memory::region::Span;
 use putlane_platform::cuda::blocking::{BlockingCopier, Transfer};
 use putlane_platform::{Result, boundary};
 
-use crate::layout::{BUILT_IN_FRAMES, Convertor, Datatype, Fragment, HOMOGENEOUS, NO_GAPS, NO_OP, ON_GPU};
+use crate::layout::{
+    BUILT_IN_FRAMES, Convertor, Fragment, HOMOGENEOUS, NO_GAPS, NO_OP, ON_GPU, OpalDatatype,
+};
 use crate::symbols::{Function, functions};
 use crate::{OPAL_ERROR, OPAL_SUCCESS, entry, session};
 
@@ -22,9 +24,9 @@ type Convert = unsafe extern "C" fn(*mut Convertor, *mut Fragment, *mut u32, *mu
 functions! {
     PACK: Convert = c"opal_convertor_pack";
     UNPACK: Convert = c"opal_convertor_unpack";
-    PREPARE_FOR_SEND: unsafe extern "C" fn(*mut Convertor, *const Datatype, usize, *const c_void) -> c_int =
+    PREPARE_FOR_SEND: unsafe extern "C" fn(*mut Convertor, *const OpalDatatype, usize, *const c_void) -> c_int =
         c"opal_convertor_prepare_for_send";
-    COPY_SAME_TYPE: unsafe extern "C" fn(*const Datatype, usize, *mut c_void, *mut c_void) -> c_int =
+    COPY_SAME_TYPE: unsafe extern "C" fn(*const OpalDatatype, usize, *mut c_void, *mut c_void) -> c_int =
         c"opal_datatype_copy_content_same_ddt";
 }
 
@@ -154,7 +156,7 @@ unsafe fn convert_guarded(
 /// The datatype must be committed, and both buffers must hold `count` of it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opal_datatype_copy_content_same_ddt(
-    datatype: *const Datatype,
+    datatype: *const OpalDatatype,
     count: usize,
     to: *mut c_void,
     from: *mut c_void,
@@ -167,7 +169,7 @@ pub unsafe extern "C" fn opal_datatype_copy_content_same_ddt(
     unsafe {
         // Each short reduction makes such copies, and with CUDA support on Open MPI asks up to four times what they are.
         if is_on_host
-            && let Some(size) = datatype.as_ref().and_then(Datatype::dense_size)
+            && let Some(size) = datatype.as_ref().and_then(OpalDatatype::dense_size)
             && let Ok(count @ 1..) = usize::try_from(count as i32)
         {
             ptr::copy(from.cast::<u8>(), to.cast(), size * count);
@@ -180,7 +182,12 @@ pub unsafe extern "C" fn opal_datatype_copy_content_same_ddt(
 /// # Safety
 /// As for [`opal_datatype_copy_content_same_ddt`].
 #[inline(never)]
-unsafe fn copy_guarded(datatype: *const Datatype, count: usize, to: *mut c_void, from: *mut c_void) -> c_int {
+unsafe fn copy_guarded(
+    datatype: *const OpalDatatype,
+    count: usize,
+    to: *mut c_void,
+    from: *mut c_void,
+) -> c_int {
     // SAFETY: the caller's promise, and the datatype is read only if we know its layout. Once MPI is up, so is
     // the local convertor.
     entry("opal_datatype_copy_content_same_ddt", || unsafe {
@@ -213,7 +220,7 @@ unsafe fn copy_guarded(datatype: *const Datatype, count: usize, to: *mut c_void,
 unsafe fn copy_same_type(
     copier: &BlockingCopier,
     local: &Convertor,
-    datatype: &Datatype,
+    datatype: &OpalDatatype,
     count: usize,
     [to, from]: [*mut c_void; 2],
     host: Span,

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_uint, c_void};
 
-use putlane_core::ucc::call::{Buffer, Call};
+use putlane_core::ucc::call::{CollectiveBuffer, CollectiveCall};
 pub use putlane_core::ucc::status::*;
 pub use putlane_lanes::ucc::{Address, Callback};
 
@@ -28,7 +28,7 @@ pub const UINT8: u64 = 5 << 3;
 /// `ucc_mem_map_t`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Segment {
+pub struct MemMapSegment {
     pub address: Address,
     pub len: usize,
 }
@@ -36,7 +36,7 @@ pub struct Segment {
 /// `ucc_mem_map_params_t`.
 #[repr(C)]
 pub struct MapParams {
-    pub segments: *const Segment,
+    pub segments: *const MemMapSegment,
     pub count: u64,
 }
 
@@ -64,7 +64,7 @@ impl BufferInfo {
 pub struct CollectiveArgs {
     pub mask: u64,
     pub kind: c_uint,
-    /// Indexed by [`Buffer`].
+    /// Indexed by [`CollectiveBuffer`].
     pub buffers: [BufferInfo; 2],
     op: c_uint,
     pub flags: u64,
@@ -72,18 +72,18 @@ pub struct CollectiveArgs {
     pub callback: Callback,
     pub timeout: f64,
     active_set: [u64; 3],
-    /// Indexed by [`Buffer`].
+    /// Indexed by [`CollectiveBuffer`].
     pub handles: [Address; 2],
 }
 
 const _: () = assert!(size_of::<CollectiveArgs>() == 200);
 
 impl CollectiveArgs {
-    pub fn new(call: Call, buffers: [BufferInfo; 2]) -> Self {
+    pub fn new(call: CollectiveCall, buffers: [BufferInfo; 2]) -> Self {
         Self { mask: call.mask, kind: call.kind, flags: call.flags, buffers, ..Self::default() }
     }
 
-    pub fn buffer(&self, buffer: Buffer) -> &BufferInfo {
+    pub fn buffer(&self, buffer: CollectiveBuffer) -> &BufferInfo {
         &self.buffers[buffer as usize]
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicI32, Ordering};
 
 use putlane_core::ucc::bootstrap::RankInfo;
-use putlane_core::ucc::call::Call;
+use putlane_core::ucc::call::CollectiveCall;
 use putlane_lanes::ucc::Allgather;
 
 use crate::abi::{self, Address, BufferInfo, CollectiveArgs, Status};
@@ -24,7 +24,7 @@ impl NativeAllgather {
         let mut allgather = Self { parts: vec![ours.encode(); 1 + ranks], request: 0 };
         let (own, all) = allgather.parts.split_at_mut(1);
         let buffers = [own, all].map(|parts| BufferInfo::host_bytes(parts.as_flattened_mut()));
-        let mut args = CollectiveArgs::new(Call::ALLGATHER, buffers);
+        let mut args = CollectiveArgs::new(CollectiveCall::ALLGATHER, buffers);
         // SAFETY: the caller's promise, which covers the buffers.
         unsafe {
             match (ucc.calls.ucc_collective_init)(&mut args, &mut allgather.request, team) {

@@ -1,21 +1,21 @@
 //! One rank's arguments to `ucc_collective_init`, and the arrays of handles in them.
 
-use putlane_core::ucc::call::{Buffer, Call};
+use putlane_core::ucc::call::{CollectiveBuffer, CollectiveCall};
 use putlane_lanes::ucc::{Handles, unknown_handle};
 use putlane_platform::{Error, Result};
 
 use crate::abi::{Address, CollectiveArgs};
 use crate::probe::Probe;
 
-pub struct Arguments<'a> {
-    pub call: Call,
+pub struct CollectiveArguments<'a> {
+    pub call: CollectiveCall,
     raw: &'a CollectiveArgs,
 }
 
-impl<'a> Arguments<'a> {
+impl<'a> CollectiveArguments<'a> {
     /// # Safety
     /// They must be as `ucc_collective_init` takes them, and the application must be inside that call.
-    pub unsafe fn new(call: Call, raw: &'a CollectiveArgs) -> Self {
+    pub unsafe fn new(call: CollectiveCall, raw: &'a CollectiveArgs) -> Self {
         Self { call, raw }
     }
 
@@ -28,7 +28,12 @@ impl<'a> Arguments<'a> {
     /// # Safety
     /// `ranks` must be the size of the team, and the field must be flagged.
     #[inline]
-    pub unsafe fn array(&self, buffer: Buffer, ranks: usize, handles: &Handles) -> Result<&'a [Address]> {
+    pub unsafe fn array(
+        &self,
+        buffer: CollectiveBuffer,
+        ranks: usize,
+        handles: &Handles,
+    ) -> Result<&'a [Address]> {
         let array = self.raw.handles[buffer as usize];
         if array == 0 || !array.is_multiple_of(align_of::<Address>()) || handles.get(array).is_some() {
             return Err(Error::argument(format_args!("{array:#x} is not an array of handles")));
@@ -38,7 +43,7 @@ impl<'a> Arguments<'a> {
     }
 
     /// The same for a field that the caller has not flagged as one.
-    pub fn unflagged_array(&self, buffer: Buffer, ranks: usize) -> Result<&'a [Address]> {
+    pub fn unflagged_array(&self, buffer: CollectiveBuffer, ranks: usize) -> Result<&'a [Address]> {
         let array = self.raw.handles[buffer as usize];
         // SAFETY: any bits make an address, and the application is inside its call.
         unsafe { Probe::at(array).first(ranks) }.ok_or_else(|| unknown_handle(array))

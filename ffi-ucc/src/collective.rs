@@ -3,14 +3,14 @@
 use std::sync::MutexGuard;
 use std::time::{Duration, Instant};
 
-use putlane_core::ucc::call::{Buffer, Call};
+use putlane_core::ucc::call::{CollectiveBuffer, CollectiveCall};
 use putlane_lanes::ucc::{Membership, Puts, Team, no_team};
 use putlane_platform::boundary::null;
 use putlane_platform::{Result, log};
 
 use crate::abi::{self, Address, CollectiveArgs, Status};
 use crate::allgather::NativeAllgather;
-use crate::arguments::Arguments;
+use crate::arguments::CollectiveArguments;
 use crate::entry::{refuse, stand_in};
 use crate::forward::Forwarded;
 use crate::native::Ucc;
@@ -42,11 +42,11 @@ pub unsafe extern "C" fn ucc_collective_init(
         // SAFETY: the caller's promise. Arguments from before UCC 1.5 are shorter, so no reference is made to
         // them unless they have handles.
         unsafe {
-            let call = Call::new((*args).mask, (*args).kind, || (*args).flags);
+            let call = CollectiveCall::new((*args).mask, (*args).kind, || (*args).flags);
             if ucc.maps.is_none() || !call.has_handles() {
                 return Ok(forward(ucc));
             }
-            init_with_handles(ucc, &Arguments::new(call, &*args), &mut *request, team)
+            init_with_handles(ucc, &CollectiveArguments::new(call, &*args), &mut *request, team)
         }
     })
 }
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn ucc_collective_init(
 /// As for `ucc_collective_init`.
 unsafe fn init_with_handles(
     ucc: &Ucc,
-    given: &Arguments,
+    given: &CollectiveArguments,
     request: &mut Address,
     team: Address,
 ) -> Result<Status> {
@@ -117,11 +117,16 @@ fn start_copiers(mut guard: MutexGuard<State>, gpus: [Option<i32>; 2]) {
     }
 }
 
-/// Has libucc pass our invitations round. Every rank comes here in the same collective, so their orders agree.
+/// Has libucc pass our listen handles round. Every rank comes here in the same collective, so their orders agree.
 ///
 /// # Safety
 /// The team must live, and the arguments must select puts.
-unsafe fn start_puts(ucc: &Ucc, given: &Arguments, team: Address, membership: Membership) -> Result<Status> {
+unsafe fn start_puts(
+    ucc: &Ucc,
+    given: &CollectiveArguments,
+    team: Address,
+    membership: Membership,
+) -> Result<Status> {
     let (runtime, Membership { rank, size }) = (state().engine.runtime(), membership);
     let (mut mesh, ours) = membership.listen(runtime);
     if let Ok(mesh) = &mut mesh {
@@ -129,7 +134,9 @@ unsafe fn start_puts(ucc: &Ucc, given: &Arguments, team: Address, membership: Me
         let handles = &state().engine.handles;
         // SAFETY: the caller's promise, by which the destination is flagged as an array.
         mesh.watch(
-            handles.lifelines(unsafe { given.array(Buffer::Target, size, handles) }.unwrap_or_default()),
+            handles.lifelines(
+                unsafe { given.array(CollectiveBuffer::Target, size, handles) }.unwrap_or_default(),
+            ),
         );
     }
     // SAFETY: the caller's promise. The team keeps the allgather until that has ended.

@@ -52,13 +52,13 @@ impl ExecutionEngine {
 
     /// Does for a request what libucc does before it starts one of its own, and returns the gate if this engine is a
     /// stream. A failure is libucc's status.
-    pub fn trigger(&self, request: Address) -> Result<Option<Gate>, Status> {
+    pub fn trigger(&self, request: Address) -> Result<Option<TriggerGate>, Status> {
         let (calls, engine) = (self.calls, self.raw as Address);
         // SAFETY: the engine lives and has this layout. Only its queues change, and libucc locks them itself.
         unsafe {
             let gate = match (*self.raw).kind {
                 kind @ (abi::CUDA_STREAM | abi::ROCM_STREAM) => {
-                    Some(Gate::new(calls, kind, (*self.raw).context)?)
+                    Some(TriggerGate::new(calls, kind, (*self.raw).context)?)
                 }
                 // libucc waits for no event on a thread. It answers one that is there, and otherwise says nothing.
                 _ => {
@@ -99,13 +99,13 @@ unsafe fn has_known_layout(calls: &EngineCalls, team: Address) -> bool {
 }
 
 /// A place in a stream at which the stream waits: an executor that takes no tasks.
-pub struct Gate {
+pub struct TriggerGate {
     calls: &'static EngineCalls,
     executor: Address,
     _pause: UnmapPause,
 }
 
-impl Gate {
+impl TriggerGate {
     /// # Safety
     /// The stream must be a live one of this kind.
     unsafe fn new(calls: &'static EngineCalls, kind: c_uint, stream: Address) -> Result<Self, Status> {

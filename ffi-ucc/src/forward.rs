@@ -1,11 +1,11 @@
 //! Gives libucc its own handles for a collective that it runs.
 
-use putlane_core::ucc::call::{Buffer, Shape};
+use putlane_core::ucc::call::{CollectiveBuffer, Shape};
 use putlane_lanes::ucc::Handles;
 use putlane_platform::Result;
 
 use crate::abi::{Address, CollectiveArgs};
-use crate::arguments::Arguments;
+use crate::arguments::CollectiveArguments;
 
 /// libucc's handles in one request. It keeps pointers to these arrays until finalize.
 #[derive(Default)]
@@ -25,12 +25,12 @@ impl Forwarded {
     /// # Safety
     /// `ranks` must be the size of the team.
     pub unsafe fn translate(
-        given: &Arguments,
+        given: &CollectiveArguments,
         ranks: usize,
         handles: &Handles,
     ) -> Result<(CollectiveArgs, Self)> {
         let (mut copy, mut call, mut forwarded) = (*given.raw(), given.call, Self::default());
-        for (buffer, name) in Buffer::BOTH.into_iter().zip(["src_memh", "dst_memh"]) {
+        for (buffer, name) in CollectiveBuffer::BOTH.into_iter().zip(["src_memh", "dst_memh"]) {
             let field = given.raw().handles[buffer as usize];
             let shape = given.call.forwarded_shape(buffer, || handles.get(field).is_some());
             let natives = || {

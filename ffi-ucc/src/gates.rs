@@ -1,14 +1,14 @@
 //! The streams that wait for triggered requests of ours.
 
-use putlane_lanes::ucc::{Engine, HeldPost};
+use putlane_lanes::ucc::{HeldPost, UccEngine};
 
 use crate::abi::Address;
 use crate::allgather::NativeAllgather;
-use crate::execution::Gate;
+use crate::execution::TriggerGate;
 
 struct Waiting {
     context: Address,
-    gate: Gate,
+    gate: TriggerGate,
     /// `None` if the post was refused after the gate had been queued.
     post: Option<HeldPost>,
     is_reached: bool,
@@ -16,10 +16,10 @@ struct Waiting {
 
 /// A request starts when its stream reaches its gate, which opens when the request has ended, however it has.
 #[derive(Default)]
-pub struct Gates(Vec<Waiting>);
+pub struct TriggerGates(Vec<Waiting>);
 
-impl Gates {
-    pub fn add(&mut self, context: Address, gate: Gate, post: Option<HeldPost>) {
+impl TriggerGates {
+    pub fn add(&mut self, context: Address, gate: TriggerGate, post: Option<HeldPost>) {
         self.0.push(Waiting { context, gate, post, is_reached: false });
     }
 
@@ -29,7 +29,7 @@ impl Gates {
 
     /// Starts those of a context's requests whose stream has come to them.
     #[inline]
-    pub fn start_reached(&mut self, context: Address, engine: &mut Engine<NativeAllgather>) {
+    pub fn start_reached(&mut self, context: Address, engine: &mut UccEngine<NativeAllgather>) {
         for waiting in self.0.iter_mut().filter(|waiting| waiting.context == context && !waiting.is_reached) {
             waiting.is_reached = waiting.gate.is_reached();
             if let Some(post) = waiting.post.filter(|_| waiting.is_reached) {
@@ -40,7 +40,7 @@ impl Gates {
 
     /// One of a context's gates that has been reached and whose request has ended, for the caller to open.
     #[inline]
-    pub fn take_due(&mut self, context: Address, engine: &Engine<NativeAllgather>) -> Option<Gate> {
+    pub fn take_due(&mut self, context: Address, engine: &UccEngine<NativeAllgather>) -> Option<TriggerGate> {
         let due = self.0.iter().position(|waiting| {
             waiting.context == context
                 && waiting.is_reached

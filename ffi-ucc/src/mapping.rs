@@ -9,12 +9,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use putlane_core::Error as CoreError;
 use putlane_core::base::codec::HEADER_BYTES;
 use putlane_core::memory::region::Span;
-use putlane_core::ucc::handle::{FORMAT, Mapping, Wrapped};
+use putlane_core::ucc::handle::{FORMAT, HandleContents, Wrapped};
 use putlane_lanes::ucc::{Handle, unknown_handle};
 use putlane_platform::boundary::{null, required};
 use putlane_platform::{Error, ErrorKind, Result};
 
-use crate::abi::{self, Address, MapParams, Segment, Status};
+use crate::abi::{self, Address, MapParams, MemMapSegment, Status};
 use crate::entry::{refuse, stand_in};
 use crate::native::{MapCalls, Ucc};
 use crate::probe::Probe;
@@ -115,7 +115,7 @@ struct MapCall<'a> {
 impl MapCall<'_> {
     unsafe fn export(&mut self) -> Result<Status> {
         // SAFETY: the caller has checked the pointer. Like UCC, we read a segment even if the count is zero.
-        let Segment { address, len } = match unsafe { &*self.params } {
+        let MemMapSegment { address, len } = match unsafe { &*self.params } {
             MapParams { count: 2.., .. } => return Err(Error::argument("one call maps one segment")),
             // SAFETY: the caller's promise.
             MapParams { segments, .. } => *unsafe { segments.as_ref() }.ok_or_else(|| null("segments"))?,
@@ -158,7 +158,7 @@ impl MapCall<'_> {
             return Ok(status);
         }
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        let mapping = Mapping { id, span, offloaded: self.mode == abi::EXPORT_OFFLOAD };
+        let mapping = HandleContents { id, span, offloaded: self.mode == abi::EXPORT_OFFLOAD };
         // SAFETY: libucc has written a block of that length.
         let bytes = if len == 0 { &[] } else { unsafe { slice::from_raw_parts(*native as *const u8, len) } };
         let lifeline = state().lifeline(self.context);

@@ -5,20 +5,22 @@
 use std::time::Duration;
 
 use putlane_core::memory::region::{MemoryKind, Span};
-use putlane_core::ucc::call::{self, Buffer, Shape};
-use putlane_core::ucc::exchange::{Layout, Operand, Pattern};
-use putlane_core::ucc::schedule::{Exchange, Mapped, Memory};
+use putlane_core::ucc::call::{self, CollectiveBuffer, Shape};
+use putlane_core::ucc::exchange::{BlockLayout, ExchangePattern, Operand};
+use putlane_core::ucc::schedule::{Exchange, ExchangeMemory, MappedRange};
 use putlane_lanes::ucc::{Handles, Membership, Plan};
 use putlane_platform::Result;
 use putlane_platform::memory::{Hint, classify};
 
 use crate::abi::{self, Address, BufferInfo, Callback};
-use crate::arguments::Arguments;
+use crate::arguments::CollectiveArguments;
 
-impl Arguments<'_> {
+impl CollectiveArguments<'_> {
     /// The pattern, if what all ranks pass alike says that this runs as puts.
-    pub fn pattern(&self, membership: Membership) -> Option<Pattern> {
-        self.call.pattern().filter(|_| self.raw().buffer(Buffer::Target).count >= membership.size as u64)
+    pub fn pattern(&self, membership: Membership) -> Option<ExchangePattern> {
+        self.call
+            .pattern()
+            .filter(|_| self.raw().buffer(CollectiveBuffer::Target).count >= membership.size as u64)
     }
 
     /// Fills in `plan`, and lists the ids of the target mappings by rank. False if only libucc can reach the memory or
@@ -29,7 +31,7 @@ impl Arguments<'_> {
     #[inline(always)]
     pub unsafe fn plan(
         &self,
-        pattern: Pattern,
+        pattern: ExchangePattern,
         membership: Membership,
         label: u64,
         handles: &Handles,
@@ -39,7 +41,7 @@ impl Arguments<'_> {
         let raw = self.raw();
         // SAFETY: the caller's promise.
         let array = |buffer| unsafe { self.array(buffer, membership.size, handles) };
-        let blocks = array(Buffer::Target).map_err(|error| error.during("dst_memh"))?;
+        let blocks = array(CollectiveBuffer::Target).map_err(|error| error.during("dst_memh"))?;
         for (rank, &block) in blocks.iter().enumerate() {
             let handle =
                 handles.usable(block).map_err(|error| error.during(format_args!("dst_memh[{rank}]")))?;
@@ -48,28 +50,35 @@ impl Arguments<'_> {
             }
             targets.push(handle.mapping.id);
         }
-        let Some((target, target_gpu)) = describe(raw.buffer(Buffer::Target))? else { return Ok(false) };
+        let Some((target, target_gpu)) = describe(raw.buffer(CollectiveBuffer::Target))? else {
+            return Ok(false);
+        };
         let mut source = None;
         if !self.call.is_in_place() {
-            let Some(described) = describe(raw.buffer(Buffer::Source))? else { return Ok(false) };
+            let Some(described) = describe(raw.buffer(CollectiveBuffer::Source))? else { return Ok(false) };
             source = Some(described);
         }
-        let layout =
-            Layout::new(pattern, source.map(|(source, _)| source), target, membership.rank, membership.size)?;
+        let layout = BlockLayout::new(
+            pattern,
+            source.map(|(source, _)| source),
+            target,
+            membership.rank,
+            membership.size,
+        )?;
         let target =
             around(layout.target, handles, blocks[membership.rank]).map_err(|error| error.during("dst"))?;
-        let target = Memory { kind: kind_on(target_gpu), mapping: Some(target) };
-        let source_block = match self.call.shape(Buffer::Source) {
+        let target = ExchangeMemory { kind: kind_on(target_gpu), mapping: Some(target) };
+        let source_block = match self.call.shape(CollectiveBuffer::Source) {
             Shape::Absent => None,
-            Shape::Local => Some(raw.handles[Buffer::Source as usize]),
-            Shape::Global => {
-                Some(array(Buffer::Source).map_err(|error| error.during("src_memh"))?[membership.rank])
-            }
+            Shape::Local => Some(raw.handles[CollectiveBuffer::Source as usize]),
+            Shape::Global => Some(
+                array(CollectiveBuffer::Source).map_err(|error| error.during("src_memh"))?[membership.rank],
+            ),
         };
         let mapping = source_block.map(|block| around(layout.source, handles, block)).transpose();
         let mapping = mapping.map_err(|error| error.during("src"))?;
         let gpus = [source.and_then(|(_, gpu)| gpu), target_gpu];
-        let source = source.map_or(target, |(_, gpu)| Memory { kind: kind_on(gpu), mapping });
+        let source = source.map_or(target, |(_, gpu)| ExchangeMemory { kind: kind_on(gpu), mapping });
         // A time that is too long to count never comes.
         let timeout = self.call.has_timeout().then(|| Duration::try_from_secs_f64(raw.timeout.max(0.0)).ok());
         *plan = Plan {
@@ -85,10 +94,10 @@ impl Arguments<'_> {
 
 /// The mapping of a handle, which must be ours and hold all of `span`.
 #[inline(always)]
-fn around(span: Span, handles: &Handles, block: Address) -> Result<Mapped> {
+fn around(span: Span, handles: &Handles, block: Address) -> Result<MappedRange> {
     let mapping = handles.own(block)?.mapping;
     mapping.span.offset_of(span)?;
-    Ok(Mapped { id: mapping.id, span: mapping.span })
+    Ok(MappedRange { id: mapping.id, span: mapping.span })
 }
 
 #[inline(always)]

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
-use putlane_core::link::control::Invitation;
+use putlane_core::link::control::ListenHandle;
 use putlane_lanes::Runtime;
-use putlane_lanes::ucc::{Engine, Handle, Lifeline, PROFILE};
+use putlane_lanes::ucc::{Handle, Lifeline, PROFILE, UccEngine};
 use putlane_platform::{Error, Result, lock};
 
 use crate::abi::{self, Address, Status};
 use crate::allgather::NativeAllgather;
 use crate::forward::Forwarded;
-use crate::gates::Gates;
+use crate::gates::TriggerGates;
 
 static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
 
@@ -21,13 +21,13 @@ static IS_USED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Default)]
 pub struct State {
-    pub engine: Engine<NativeAllgather>,
+    pub engine: UccEngine<NativeAllgather>,
     /// By libucc's request.
     pub forwarded: BTreeMap<Address, Forwarded>,
     /// By context, from its first export on, with the form that handles carry.
-    pub lifelines: BTreeMap<Address, (Option<Lifeline>, [u8; Invitation::BYTES])>,
+    pub lifelines: BTreeMap<Address, (Option<Lifeline>, [u8; ListenHandle::BYTES])>,
     pub abandoned: Vec<Abandoned>,
-    pub gates: Gates,
+    pub gates: TriggerGates,
 }
 
 /// A team that the application has destroyed, and that libucc keeps until its allgather has ended.
@@ -89,12 +89,12 @@ fn open_due_gates(mut guard: MutexGuard<'static, State>, context: Address) -> Mu
 
 impl State {
     /// What a context's handles carry, so that a rank which waits for a team's allgather notices our death.
-    pub fn lifeline(&mut self, context: Address) -> [u8; Invitation::BYTES] {
+    pub fn lifeline(&mut self, context: Address) -> [u8; ListenHandle::BYTES] {
         let start = || {
             // The meshes' runtime would keep its threads. What fails here fails for a mesh too, which reports it.
             let lifeline = Runtime::start(PROFILE).and_then(|runtime| Lifeline::new(&runtime)).ok();
-            let encoded = lifeline.as_ref().map(|lifeline| lifeline.invitation().encode());
-            (lifeline, encoded.unwrap_or([0; Invitation::BYTES]))
+            let encoded = lifeline.as_ref().map(|lifeline| lifeline.listen_handle().encode());
+            (lifeline, encoded.unwrap_or([0; ListenHandle::BYTES]))
         };
         self.lifelines.entry(context).or_insert_with(start).1
     }

@@ -18,4 +18,4 @@ pub mod ucc;
 
 pub use connection::{Connector, Listener, Message, ReceiveConnection, Runtime, SendConnection};
 pub use putlane_platform::{Error, ErrorKind, Result};
-pub use runtime::resources::{CopyContext, Profile, Reader};
+pub use runtime::resources::{Consumer, CopyContext, Profile};

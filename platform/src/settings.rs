@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use putlane_core::base::lanes::LaneSet;
 use putlane_core::base::values::{self, BufferPlace};
-use putlane_core::put::stream::MAX_STREAMS;
+use putlane_core::put::stream::MAX_DATA_SOCKETS;
 
 use crate::{Error, ErrorKind, Result, log};
 
@@ -102,7 +102,7 @@ settings! {
     /// The further sockets among which a busy connection on `tcp` divides its long messages. `auto` takes 4, or one
     /// for each card that it spreads over. The lower of the two sides' numbers counts.
     tcp_streams: Option<usize> = "PUTLANE_TCP_STREAMS", "auto", "auto, or 0 to 8",
-        |text| auto_or(text, |count| (count <= MAX_STREAMS as u64).then_some(count as usize));
+        |text| auto_or(text, |count| (count <= MAX_DATA_SOCKETS as u64).then_some(count as usize));
     /// Threads that read and write those sockets beside the program's own, and sleep otherwise. `auto` takes one for
     /// every four cores that the process may use: at most 3 for host buffers, and 4 for GPU buffers.
     tcp_threads: Option<usize> = "PUTLANE_TCP_THREADS", "auto", "auto, or 0 to 64", thread_count;

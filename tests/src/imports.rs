@@ -2,8 +2,8 @@
 
 use std::io::{Read, Write};
 
-use putlane_core::memory::import_cache::Origin;
-use putlane_platform::cuda::{Allocation, Context, Engine, GpuBuffer, Shared};
+use putlane_core::memory::import_cache::AllocationId;
+use putlane_platform::cuda::{Allocation, Context, CopyEngine, GpuBuffer, SharedMemory};
 
 use crate::process::{Setup, two_sided};
 
@@ -18,10 +18,10 @@ pub fn a_peer_cannot_overstate_a_legacy_buffer(setup: &Setup) {
             (&side.socket).write_all(&export.key).unwrap();
             return side.meet();
         }
-        let (mut key, mut engine) = ([0; 65], Engine::new(context));
+        let (mut key, mut engine) = ([0; 65], CopyEngine::new(context));
         (&side.socket).read_exact(&mut key).unwrap();
-        let origin = Origin { owner: 1, base: 0, buffer_id: 0 };
-        let mut attach = |len| engine.attach(&Shared { origin, len, key: &key, descriptor: None });
+        let origin = AllocationId { owner: 1, base: 0, buffer_id: 0 };
+        let mut attach = |len| engine.attach(&SharedMemory { origin, len, key: &key, descriptor: None });
         assert!(attach(LEN + 1).unwrap_err().to_string().contains("shorter than it said"));
         attach(LEN).unwrap();
         drop(engine);

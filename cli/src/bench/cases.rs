@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use putlane_core::base::lanes::LaneId;
 
-use super::messages::{Carrier, Operation};
-use super::remote::Address;
+use super::messages::{BenchOperation, Carrier};
+use super::remote::BenchAddress;
 use crate::run::{GPU_PRESET, plugin_variables};
 
 pub type Choices = &'static [(&'static str, &'static str)];
@@ -96,11 +96,11 @@ pub struct Case {
 }
 
 impl Suite {
-    pub fn operations(&self) -> [Operation; 2] {
+    pub fn operations(&self) -> [BenchOperation; 2] {
         match self {
-            Self::HostMemory => [Operation::PingPong, Operation::Stream],
-            Self::GpuMemory => [Operation::IntoIdleGpu, Operation::IntoBusyGpu],
-            Self::Nccl(_) => [Operation::AllReduce, Operation::SendRecv],
+            Self::HostMemory => [BenchOperation::PingPong, BenchOperation::Stream],
+            Self::GpuMemory => [BenchOperation::IntoIdleGpu, BenchOperation::IntoBusyGpu],
+            Self::Nccl(_) => [BenchOperation::AllReduce, BenchOperation::SendRecv],
         }
     }
 
@@ -191,7 +191,7 @@ impl Suite {
     }
 
     /// Between two hosts the plugin finds its own way, under each side's own settings.
-    pub fn cases_between_hosts(&self, address: &Address, sockets: Option<u8>) -> Vec<Case> {
+    pub fn cases_between_hosts(&self, address: &BenchAddress, sockets: Option<u8>) -> Vec<Case> {
         let case = |name: &str, carrier: Carrier| {
             let is_baseline = !matches!(carrier, Carrier::Plugin { .. });
             Case {
@@ -205,7 +205,7 @@ impl Suite {
         };
         let gpu = *self == Self::GpuMemory;
         let mut cases = Vec::new();
-        if matches!(address, Address::Tcp(_)) && !gpu {
+        if matches!(address, BenchAddress::Tcp(_)) && !gpu {
             cases.push(case(ONE_SOCKET, Carrier::Tcp));
             cases.extend(sockets.map(|count| case(&format!("tcp-{count}"), Carrier::TcpSockets(count))));
         }

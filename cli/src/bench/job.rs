@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use super::cases::Case;
 use super::messages::Line;
 use super::process::{ends_within, worker_command};
-use crate::launcher::Task;
+use crate::launcher::LauncherTask;
 
 /// Tasks start at different times, and a shared file system shows a new file late.
 const START_PATIENCE: Duration = Duration::from_secs(120);
@@ -34,13 +34,13 @@ const JOB_NAMES: [&str; 4] = ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLUR
 
 /// Only the job's user can read it. Each side proves that it has, since a worker loads the library that it is told to.
 #[derive(Clone, Serialize, Deserialize)]
-struct Invitation {
+struct LeaderContact {
     address: SocketAddr,
     follower_secret: [u8; 16],
     leader_secret: [u8; 16],
 }
 
-fn invitation_file(directory: &Path) -> PathBuf {
+fn contact_file(directory: &Path) -> PathBuf {
     let job = BuildHasherDefault::<DefaultHasher>::default().hash_one(JOB_NAMES.map(variable));
     directory.join(format!(".putlane-bench-{job:016x}"))
 }
@@ -48,7 +48,7 @@ fn invitation_file(directory: &Path) -> PathBuf {
 /// The others end when this is dropped.
 pub struct Leader {
     listener: TcpListener,
-    invitation: Invitation,
+    contact: LeaderContact,
     file: PathBuf,
 }
 
@@ -56,19 +56,19 @@ impl Leader {
     pub fn invite(directory: &Path) -> Result<Self> {
         let ip = devices::discover()?[0].address.context("NCCL_SOCKET_IFNAME selects no interface")?;
         let listener = TcpListener::bind((ip, 0)).with_context(|| format!("listening at {ip}"))?;
-        let invitation = Invitation {
+        let contact = LeaderContact {
             address: listener.local_addr()?,
             follower_secret: random()?,
             leader_secret: random()?,
         };
-        let file = invitation_file(directory);
+        let file = contact_file(directory);
         let write = || -> Result<()> {
             let mut draft = tempfile::NamedTempFile::new_in(directory)?;
-            draft.write_all(&serde_json::to_vec(&invitation)?)?;
+            draft.write_all(&serde_json::to_vec(&contact)?)?;
             Ok(draft.persist(&file).map(drop)?)
         };
         write().with_context(|| format!("writing {}", file.display()))?;
-        Ok(Self { listener, invitation, file })
+        Ok(Self { listener, contact, file })
     }
 
     /// A socket to a new worker in each of the other tasks, by rank.
@@ -96,8 +96,8 @@ impl Leader {
         let mut line = Line::new(socket.try_clone()?.into());
         line.set_patience(GREETING_PATIENCE)?;
         let (secret, rank): ([u8; 16], usize) = line.hear()?;
-        ensure!(secret == self.invitation.follower_secret && (1..ranks).contains(&rank));
-        line.say(&(self.invitation.leader_secret, &case.name))?;
+        ensure!(secret == self.contact.follower_secret && (1..ranks).contains(&rank));
+        line.say(&(self.contact.leader_secret, &case.name))?;
         line.hear::<()>().map(|()| rank)
     }
 }
@@ -109,14 +109,14 @@ impl Drop for Leader {
 }
 
 /// Runs a worker for each case that the leader names, until that has gone.
-pub fn follow(directory: &Path, task: Task, cases: &[Case]) -> Result<ExitCode> {
-    let (file, deadline) = (invitation_file(directory), Instant::now() + START_PATIENCE);
+pub fn follow(directory: &Path, task: LauncherTask, cases: &[Case]) -> Result<ExitCode> {
+    let (file, deadline) = (contact_file(directory), Instant::now() + START_PATIENCE);
     // The file may be missing yet, or left over from a job that was killed.
     let first_call = || -> Result<_> {
-        let invitation: Invitation = serde_json::from_slice(&fs::read(&file)?)?;
-        Ok((call(&invitation, task, Some(GREETING_PATIENCE))?, invitation))
+        let contact: LeaderContact = serde_json::from_slice(&fs::read(&file)?)?;
+        Ok((call(&contact, task, Some(GREETING_PATIENCE))?, contact))
     };
-    let (mut order, invitation) = loop {
+    let (mut order, contact) = loop {
         match first_call() {
             Ok(answer) => break answer,
             Err(cause) if Instant::now() > deadline => {
@@ -131,20 +131,24 @@ pub fn follow(directory: &Path, task: Task, cases: &[Case]) -> Result<ExitCode> 
             socket,
             cases.iter().find(|case| case.name == name).context("the tasks have different arguments")?,
         )?;
-        let Ok(next) = call(&invitation, task, None) else { return Ok(ExitCode::SUCCESS) };
+        let Ok(next) = call(&contact, task, None) else { return Ok(ExitCode::SUCCESS) };
         order = next;
     }
 }
 
 /// Returns the connection, and the name of its case.
-fn call(invitation: &Invitation, task: Task, patience: Option<Duration>) -> Result<(OwnedFd, String)> {
-    let socket = TcpStream::connect_timeout(&invitation.address, GREETING_PATIENCE)?;
+fn call(
+    contact: &LeaderContact,
+    task: LauncherTask,
+    patience: Option<Duration>,
+) -> Result<(OwnedFd, String)> {
+    let socket = TcpStream::connect_timeout(&contact.address, GREETING_PATIENCE)?;
     sockopt::set_socket_keepalive(&socket, true)?;
     socket.set_read_timeout(patience)?;
     let mut line = Line::new(socket.try_clone()?.into());
-    line.say(&(invitation.follower_secret, task.rank))?;
+    line.say(&(contact.follower_secret, task.rank))?;
     let (secret, name): ([u8; 16], String) = line.hear()?;
-    ensure!(secret == invitation.leader_secret, "another program listens at {}", invitation.address);
+    ensure!(secret == contact.leader_secret, "another program listens at {}", contact.address);
     socket.set_read_timeout(None)?;
     line.say(&())?;
     Ok((socket.into(), name))

@@ -8,14 +8,14 @@ use indicatif::ProgressBar;
 use serde::Serialize;
 
 use super::cases::Case;
-use super::messages::{Batch, IdleCost, Operation, Request, Timing};
-use super::team::{Team, Venue};
+use super::messages::{Batch, BenchOperation, IdleCost, Timing, WorkerRequest};
+use super::team::{Venue, Workers};
 
 /// A batch repeats its operation for about this long.
 const BATCH_SECONDS: f64 = 0.03;
 
-pub struct Plan {
-    pub operations: Vec<Operation>,
+pub struct BenchPlan {
+    pub operations: Vec<BenchOperation>,
     /// The message sizes, in ascending order.
     pub sizes: Vec<u64>,
     pub batches: usize,
@@ -28,7 +28,7 @@ pub struct Plan {
 /// One operation at one size.
 #[derive(Serialize)]
 pub struct Figure {
-    pub operation: Operation,
+    pub operation: BenchOperation,
     pub bytes: u64,
     /// The median over batches of the slowest rank's time for one operation.
     pub microseconds: f64,
@@ -61,8 +61,8 @@ pub struct Cold {
     pub after_silence: f64,
 }
 
-pub fn case(case: &Case, plan: &Plan, venue: Venue, progress: &ProgressBar) -> Result<Outcome> {
-    let mut team = Team::spawn(case, plan.ranks, venue)?;
+pub fn case(case: &Case, plan: &BenchPlan, venue: Venue, progress: &ProgressBar) -> Result<Outcome> {
+    let mut team = Workers::spawn(case, plan.ranks, venue)?;
     let outcome = all_figures(&mut team, case, plan, progress);
     let log = team.into_log()?;
     let mut outcome = outcome.map_err(|error| anyhow!("{error:#}\n{log}"))?;
@@ -110,7 +110,7 @@ fn sent(line: &str) -> Option<(&str, u64)> {
     Some((field("lane=")?, field("bytes=")?.parse().ok()?))
 }
 
-fn all_figures(team: &mut Team, case: &Case, plan: &Plan, progress: &ProgressBar) -> Result<Outcome> {
+fn all_figures(team: &mut Workers, case: &Case, plan: &BenchPlan, progress: &ProgressBar) -> Result<Outcome> {
     let largest = plan.sizes.last().copied().max(plan.cold);
     let runs_on = team.connect(case, largest.map_or(0, |bytes| bytes as usize))?;
     let cold = plan.cold.map(|bytes| cold(team, plan.operations[0], bytes)).transpose()?;
@@ -125,7 +125,7 @@ fn all_figures(team: &mut Team, case: &Case, plan: &Plan, progress: &ProgressBar
     if plan.idle {
         // UCX takes minutes to make 2000 workers.
         team.set_patience(Duration::from_secs(600))?;
-        idle = Some(team.ask::<IdleCost>(&Request::Idle)?[0]);
+        idle = Some(team.ask::<IdleCost>(&WorkerRequest::Idle)?[0]);
     }
     team.finish()?;
     let (name, is_baseline) = (case.name.clone(), case.is_baseline);
@@ -142,14 +142,14 @@ fn all_figures(team: &mut Team, case: &Case, plan: &Plan, progress: &ProgressBar
 }
 
 /// Runs one batch, and returns the time of the slowest rank and the mean CPU time of all.
-fn time(team: &mut Team, batch: Batch) -> Result<Timing> {
-    let timings: Vec<Timing> = team.ask(&Request::Time(batch))?;
+fn time(team: &mut Workers, batch: Batch) -> Result<Timing> {
+    let timings: Vec<Timing> = team.ask(&WorkerRequest::Time(batch))?;
     let seconds = timings.iter().map(|timing| timing.seconds).fold(0.0, f64::max);
     let cpu_seconds = timings.iter().map(|timing| timing.cpu_seconds).sum::<f64>() / timings.len() as f64;
     Ok(Timing { seconds, cpu_seconds })
 }
 
-fn cold(team: &mut Team, operation: Operation, bytes: u64) -> Result<Cold> {
+fn cold(team: &mut Workers, operation: BenchOperation, bytes: u64) -> Result<Cold> {
     let batch = Batch { operation, bytes: bytes as usize, iterations: 100, verify: false };
     time(team, Batch { iterations: 1, ..batch })?;
     let first = time(team, batch)?.seconds;
@@ -161,7 +161,7 @@ fn cold(team: &mut Team, operation: Operation, bytes: u64) -> Result<Cold> {
     Ok(Cold { first: first / steady, after_silence: after_silence / steady })
 }
 
-fn figure(team: &mut Team, operation: Operation, bytes: u64, batches: usize) -> Result<Figure> {
+fn figure(team: &mut Workers, operation: BenchOperation, bytes: u64, batches: usize) -> Result<Figure> {
     let mut batch = Batch { operation, bytes: bytes as usize, iterations: 1, verify: false };
     // The first call connects; the next ones warm up and find how many operations fill a batch.
     time(team, batch)?;

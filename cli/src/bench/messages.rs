@@ -37,7 +37,7 @@ pub struct Start {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Operation {
+pub enum BenchOperation {
     PingPong,
     Stream,
     IntoIdleGpu,
@@ -46,7 +46,7 @@ pub enum Operation {
     SendRecv,
 }
 
-impl Operation {
+impl BenchOperation {
     pub fn title(self) -> &'static str {
         match self {
             Self::PingPong => "latency, one way",
@@ -62,7 +62,7 @@ impl Operation {
 /// Some repetitions of one operation.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Batch {
-    pub operation: Operation,
+    pub operation: BenchOperation,
     pub bytes: usize,
     pub iterations: usize,
     /// Clears the destination first, and afterwards compares every byte of it.
@@ -70,7 +70,7 @@ pub struct Batch {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Request {
+pub enum WorkerRequest {
     /// Answered with a [`Timing`].
     Time(Batch),
     /// Answered with an [`IdleCost`].

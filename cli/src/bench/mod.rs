@@ -27,14 +27,14 @@ use putlane_platform::settings::Settings;
 
 use self::cases::{Case, Suite};
 use self::job::Leader;
-use self::measure::Plan;
-use self::messages::{Carrier, Operation};
+use self::measure::BenchPlan;
+use self::messages::{BenchOperation, Carrier};
 use self::mps::Mps;
 pub use self::process::ends_within;
-use self::remote::{Address, Remote};
+use self::remote::{BenchAddress, Remote};
 use self::report::Report;
 use self::team::Venue;
-use crate::launcher::Task;
+use crate::launcher::LauncherTask;
 use crate::site::Site;
 
 #[derive(clap::Args)]
@@ -45,7 +45,7 @@ pub struct Options {
     steps: bool,
     /// Where the ranks of those steps are [default: one-machine]
     #[arg(long, requires = "steps", ignore_case = true)]
-    layout: Option<steps::Layout>,
+    layout: Option<steps::RankLayout>,
     /// Runs real NCCL on the GPU, beside default and tuned Socket
     #[arg(long)]
     nccl: bool,
@@ -63,10 +63,10 @@ pub struct Options {
     cases: Vec<String>,
     /// Waits for one benchmark from another host or container, at HOST:PORT or at a path that both see
     #[arg(long, value_name = "ADDRESS", exclusive = true)]
-    listen: Option<Address>,
+    listen: Option<BenchAddress>,
     /// Measures between here and the side that listens there, and says which lane it got and why
     #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["nccl", "idle", "cases"])]
-    connect: Option<Address>,
+    connect: Option<BenchAddress>,
     /// Runs as the tasks of mpirun or srun, which meet in a directory that all see. With --nccl, it compares putlane with
     /// NCCL's own IB transport
     #[arg(long, value_name = "DIRECTORY", num_args = 0..=1, default_missing_value = ".")]
@@ -125,7 +125,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     }
     let mut plan = plan(options, &suites[0]);
     if let Some(directory) = &options.job {
-        let task = Task::find()
+        let task = LauncherTask::find()
             .filter(|task| task.ranks > 1)
             .context("--job needs two tasks or more of mpirun or srun")?;
         ensure!(options.nccl || task.ranks == 2, "without --nccl, --job takes two tasks");
@@ -175,11 +175,11 @@ fn suites(options: &Options) -> Result<Vec<Suite>> {
     }
 }
 
-fn plan(options: &Options, suite: &Suite) -> Plan {
+fn plan(options: &Options, suite: &Suite) -> BenchPlan {
     let mut sizes = if options.sizes.is_empty() { suite.sizes() } else { options.sizes.clone() };
     sizes.sort_unstable();
     sizes.dedup();
-    Plan {
+    BenchPlan {
         operations: suite.operations().into(),
         sizes,
         batches: options.batches.into(),
@@ -190,7 +190,7 @@ fn plan(options: &Options, suite: &Suite) -> Plan {
 }
 
 /// Measures each list of cases, and prints its report as soon as it is known.
-fn measure_all(options: &Options, plan: &Plan, lists: &[Vec<Case>]) -> Result<Vec<Report>> {
+fn measure_all(options: &Options, plan: &BenchPlan, lists: &[Vec<Case>]) -> Result<Vec<Report>> {
     let leader = options.job.as_deref().map(Leader::invite).transpose()?;
     let mps = if options.nccl && !options.no_mps && leader.is_none() { Mps::start()? } else { None };
     let remote = options.connect.as_ref().map(Remote::reach).transpose()?;
@@ -246,8 +246,8 @@ pub fn try_lane(lane: LaneId) -> Result<f64> {
     const BYTES: u64 = 1 << 20;
     let suite =
         if matches!(lane, LaneId::Cuda | LaneId::CudaStaged) { Suite::GpuMemory } else { Suite::HostMemory };
-    let plan = Plan {
-        operations: vec![Operation::Stream],
+    let plan = BenchPlan {
+        operations: vec![BenchOperation::Stream],
         sizes: vec![BYTES],
         batches: 1,
         ranks: 2,
@@ -258,7 +258,7 @@ pub fn try_lane(lane: LaneId) -> Result<f64> {
     Ok(BYTES as f64 / outcome.figures[0].microseconds / 1e3)
 }
 
-fn run(cases: &[Case], plan: &Plan, venue: Venue) -> Result<Report> {
+fn run(cases: &[Case], plan: &BenchPlan, venue: Venue) -> Result<Report> {
     let steps = plan.operations.len() * plan.sizes.len();
     let progress = ProgressBar::new((cases.len() * steps) as u64)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);

@@ -26,13 +26,13 @@ const GREETING: &str = concat!("putlane bench ", env!("CARGO_PKG_VERSION"));
 const START_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub enum Address {
+pub enum BenchAddress {
     Tcp(String),
     /// A socket file, for containers that share a directory and no network.
     Path(PathBuf),
 }
 
-impl FromStr for Address {
+impl FromStr for BenchAddress {
     type Err = Infallible;
 
     fn from_str(text: &str) -> Result<Self, Infallible> {
@@ -40,7 +40,7 @@ impl FromStr for Address {
     }
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for BenchAddress {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Tcp(text) => text.fmt(out),
@@ -49,7 +49,7 @@ impl fmt::Display for Address {
     }
 }
 
-impl Address {
+impl BenchAddress {
     fn dial(&self) -> io::Result<OwnedFd> {
         match self {
             Self::Tcp(text) => TcpStream::connect(text).map(Into::into),
@@ -67,12 +67,12 @@ fn greet(socket: &OwnedFd) -> Result<String> {
 
 /// A listening side, held until this is dropped.
 pub struct Remote {
-    address: Address,
+    address: BenchAddress,
     lease: OwnedFd,
 }
 
 impl Remote {
-    pub fn reach(address: &Address) -> Result<Self> {
+    pub fn reach(address: &BenchAddress) -> Result<Self> {
         let deadline = Instant::now() + START_PATIENCE;
         let is_early =
             |cause: &io::Error| matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound);
@@ -104,10 +104,10 @@ impl Remote {
 }
 
 /// Serves one benchmark.
-pub fn serve(address: &Address) -> Result<ExitCode> {
+pub fn serve(address: &BenchAddress) -> Result<ExitCode> {
     let listener = match address {
-        Address::Tcp(text) => TcpListener::bind(text).map(OwnedFd::from),
-        Address::Path(path) => {
+        BenchAddress::Tcp(text) => TcpListener::bind(text).map(OwnedFd::from),
+        BenchAddress::Path(path) => {
             // A killed listener leaves its socket behind.
             let is_socket = path
                 .metadata()
@@ -126,7 +126,7 @@ pub fn serve(address: &Address) -> Result<ExitCode> {
     let mut worker = None;
     let outcome = run_workers(&listener, &mut worker);
     end_worker(&mut worker);
-    if let Address::Path(path) = address {
+    if let BenchAddress::Path(path) = address {
         let _ = std::fs::remove_file(path);
     }
     outcome.map(|()| ExitCode::SUCCESS)

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::measure::{Cold, Figure, Outcome, Plan};
-use super::messages::Operation;
+use super::measure::{BenchPlan, Cold, Figure, Outcome};
+use super::messages::BenchOperation;
 use super::table::{print_table, ratio_rows, rounded, row};
 use crate::site::Site;
 
@@ -18,7 +18,7 @@ pub struct Report {
     /// Only in a job, whose network is the site's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub site: Option<Site>,
-    pub operations: Vec<Operation>,
+    pub operations: Vec<BenchOperation>,
     pub sizes: Vec<u64>,
     pub cases: Vec<Outcome>,
     pub skipped: Vec<String>,
@@ -33,13 +33,13 @@ pub fn size_label(bytes: u64) -> String {
 }
 
 impl Outcome {
-    pub fn figures_of(&self, operation: Operation) -> impl Iterator<Item = &Figure> {
+    pub fn figures_of(&self, operation: BenchOperation) -> impl Iterator<Item = &Figure> {
         self.figures.iter().filter(move |figure| figure.operation == operation)
     }
 }
 
 impl Report {
-    pub fn new(plan: &Plan) -> Self {
+    pub fn new(plan: &BenchPlan) -> Self {
         Self {
             version: env!("CARGO_PKG_VERSION"),
             ranks: plan.ranks,
@@ -95,8 +95,8 @@ impl Report {
         self.failures.iter().try_for_each(|line| writeln!(out, "\nFAILED {line}"))
     }
 
-    fn rows(&self, operation: Operation) -> Vec<Vec<String>> {
-        let is_rate = operation == Operation::Stream;
+    fn rows(&self, operation: BenchOperation) -> Vec<Vec<String>> {
+        let is_rate = operation == BenchOperation::Stream;
         let cell = |figure: &Figure| {
             let value =
                 if is_rate { figure.bytes as f64 / figure.microseconds / 1e3 } else { figure.microseconds };

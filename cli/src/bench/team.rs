@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::cases::Case;
 use super::job::Leader;
-use super::messages::{Line, Request, Start};
+use super::messages::{Line, Start, WorkerRequest};
 use super::mps::Mps;
 use super::process::{ends_within, worker_command};
 use super::remote::Remote;
@@ -30,7 +30,7 @@ struct Worker {
 }
 
 /// Dropping it ends the workers.
-pub struct Team {
+pub struct Workers {
     workers: Vec<Worker>,
     /// The workers print into this file.
     log: std::fs::File,
@@ -53,7 +53,7 @@ pub fn as_own_machine<'a>(command: &'a mut Command, rank: usize, mps: Option<&Mp
     command.envs(mps.into_iter().flat_map(Mps::variables))
 }
 
-impl Team {
+impl Workers {
     pub fn spawn(case: &Case, ranks: usize, venue: Venue) -> Result<Self> {
         let mut team =
             Self { workers: Vec::new(), log: tempfile::tempfile()?, address: Ipv4Addr::LOCALHOST.into() };
@@ -124,7 +124,7 @@ impl Team {
     }
 
     pub fn finish(&mut self) -> Result<()> {
-        self.ask::<()>(&Request::Finish)?;
+        self.ask::<()>(&WorkerRequest::Finish)?;
         for process in self.workers.iter_mut().filter_map(|worker| worker.process.as_mut()) {
             ensure!(ends_within(process, PATIENCE), "a worker did not end well");
         }
@@ -147,7 +147,7 @@ impl Team {
     }
 }
 
-impl Drop for Team {
+impl Drop for Workers {
     fn drop(&mut self) {
         self.kill();
     }

@@ -13,7 +13,7 @@ use putlane_platform::cuda;
 use putlane_platform::settings::{self, Settings};
 use serde::Serialize;
 
-use self::finding::{Finding, State};
+use self::finding::{Finding, Verdict};
 use crate::site::Site;
 
 #[derive(clap::Args)]
@@ -48,13 +48,13 @@ fn lane(lane: LaneId, settings: &Settings) -> Finding {
         _ => (Ok(()), "", "check that the loopback interface is up"),
     };
     if !settings.lanes.has(lane) {
-        return Finding::bad(subject, State::Missing, "PUTLANE_LANES leaves it out", "unset PUTLANE_LANES");
+        return Finding::bad(subject, Verdict::Missing, "PUTLANE_LANES leaves it out", "unset PUTLANE_LANES");
     }
     if let Err(cause) = need {
-        return Finding::bad(subject, State::Missing, cause, install);
+        return Finding::bad(subject, Verdict::Missing, cause, install);
     }
     match crate::bench::try_lane(lane) {
-        Err(cause) => Finding::bad(subject, State::Failed, cause, repair),
+        Err(cause) => Finding::bad(subject, Verdict::Failed, cause, repair),
         Ok(rate) => {
             Finding::ok(subject, format_args!("moved verified data at {rate:.1} GB/s on this machine"))
         }
@@ -65,10 +65,10 @@ fn print(findings: &[Finding], out: &mut impl Write) -> std::io::Result<()> {
     const INDENT: &str = "\n                           ";
     for Finding { subject, state, detail, fix } in findings {
         let state = match state {
-            State::Ok => "ok",
-            State::Slow => "SLOW",
-            State::Missing => "missing",
-            State::Failed => "FAILED",
+            Verdict::Ok => "ok",
+            Verdict::Slow => "SLOW",
+            Verdict::Missing => "missing",
+            Verdict::Failed => "FAILED",
         };
         let fix = fix.map(|fix| format!("{INDENT}fix: {fix}")).unwrap_or_default();
         writeln!(out, "{state:<8} {subject:<17} {}{fix}", detail.trim().replace('\n', INDENT))?;
@@ -86,9 +86,9 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         // The findings on the settings and on the plugin say what is wrong.
         _ => Vec::new(),
     };
-    let some_lane_works = lanes.iter().any(|finding| finding.state == State::Ok);
+    let some_lane_works = lanes.iter().any(|finding| finding.state == Verdict::Ok);
     let loads =
-        findings.iter().any(|finding| finding.subject == machine::LOADING && finding.state == State::Ok);
+        findings.iter().any(|finding| finding.subject == machine::LOADING && finding.state == Verdict::Ok);
     findings.extend(lanes);
     if options.json {
         let report = Report { version: env!("CARGO_PKG_VERSION"), site: Site::describe(), findings };

@@ -2,7 +2,7 @@
 
 use heapless::Deque;
 
-use super::message::Message;
+use super::message::GroupMessage;
 use super::rma::{Need, RelayRx, RelayTx};
 use super::vote::Vote;
 use crate::Error;
@@ -24,9 +24,9 @@ pub enum Settling {
 /// The connections to one other member.
 pub trait MemberLink<E>: RelayRx<Error = E> + RelayTx<Error = E> {
     /// Sends a message, now or when there is room. A failure shows in [`Self::settle`].
-    fn tell(&mut self, message: Message);
+    fn tell(&mut self, message: GroupMessage);
     /// The next message, if one has come.
-    fn next_message(&mut self) -> Result<Option<Message>, E>;
+    fn next_message(&mut self) -> Result<Option<GroupMessage>, E>;
     /// Sends the messages that wait. It is an error if the peer is lost for good.
     fn settle(&mut self) -> Result<Settling, E>;
     /// Exports one of our regions to the peer, if that region still exists.

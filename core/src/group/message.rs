@@ -5,14 +5,14 @@ use serde::{Deserialize, Serialize};
 use super::vote::Vote;
 use crate::Error;
 use crate::base::codec::{Format, Reader, Writer};
-use crate::link::control::Invitation;
+use crate::link::control::ListenHandle;
 use crate::memory::region::RegionKey;
 
 /// Covers the three envelopes and the commands of a batch.
 const VERSION: u16 = 5;
 /// The envelope of a [`MemberInfo`].
 pub const MEMBER_INFO: Format = Format { name: "group member's address", magic: *b"PLgc", version: VERSION };
-/// The envelope of a [`Message`].
+/// The envelope of a [`GroupMessage`].
 pub const MESSAGE: Format = Format { name: "group message", magic: *b"PLgp", version: VERSION };
 /// The envelope of a [`Contact`].
 pub const CONTACT: Format = Format { name: "handle of NCCL's RMA plugin", magic: *b"PLgh", version: VERSION };
@@ -22,7 +22,7 @@ pub const CONTACT: Format = Format { name: "handle of NCCL's RMA plugin", magic:
 pub struct Contact {
     /// A random number, by which its exported handles are known.
     pub id: u64,
-    pub invitation: Invitation,
+    pub listen_handle: ListenHandle,
 }
 
 impl Contact {
@@ -41,11 +41,11 @@ impl Contact {
     }
 
     fn write(&self, body: &mut Writer) {
-        body.u64(self.id).put(&self.invitation.encode());
+        body.u64(self.id).put(&self.listen_handle.encode());
     }
 
     fn read(body: &mut Reader) -> Result<Self, Error> {
-        Ok(Self { id: body.u64()?, invitation: Invitation::decode(body.take(Invitation::BYTES)?)? })
+        Ok(Self { id: body.u64()?, listen_handle: ListenHandle::decode(body.take(ListenHandle::BYTES)?)? })
     }
 }
 
@@ -88,7 +88,7 @@ impl MemberInfo {
 
 /// One message between two members. They arrive in order with the sender's exports and revocations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Message {
+pub enum GroupMessage {
     /// The sender's word in the next step of a collective call.
     Vote(Vote),
     /// The sender wants this region of the receiver's to be exported to it.
@@ -103,7 +103,7 @@ pub enum Message {
     Farewell(u64),
 }
 
-impl Message {
+impl GroupMessage {
     /// Room for any message.
     pub const BYTES: usize = 64;
 

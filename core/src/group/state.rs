@@ -3,7 +3,7 @@
 use core::ops::DerefMut;
 
 use super::member::{GroupNetwork, MemberLink, PeerState, Settling};
-use super::message::Message;
+use super::message::GroupMessage;
 use super::rma::{Need, PeerRelay};
 use super::vote::{CollectiveOp, Vote};
 use crate::Error;
@@ -77,8 +77,9 @@ impl<R: AsMut<PeerRelay>, M: DerefMut<Target = [PeerState<R>]>> GroupProtocol<M>
         detail: impl Fn(usize) -> u64,
     ) -> Result<(), N::Error> {
         self.count_vote(self.rank, Vote { op, detail: detail(self.rank) })?;
-        self.others()
-            .try_for_each(|rank| self.tell(network, rank, Message::Vote(Vote { op, detail: detail(rank) })))
+        self.others().try_for_each(|rank| {
+            self.tell(network, rank, GroupMessage::Vote(Vote { op, detail: detail(rank) }))
+        })
     }
 
     /// Ends the step once every vote has come, and returns the votes by rank, all of which must be taken.
@@ -111,12 +112,12 @@ impl<R: AsMut<PeerRelay>, M: DerefMut<Target = [PeerState<R>]>> GroupProtocol<M>
         self.listed().any(|rank| self.members[rank].settling == Settling::Sending)
     }
 
-    /// Sends a [`Message::ImportRequest`] or a [`Message::DrainRequest`], and returns the number for [`Self::has_reply`].
+    /// Sends a [`GroupMessage::ImportRequest`] or a [`GroupMessage::DrainRequest`], and returns the number for [`Self::has_reply`].
     pub fn request<N: GroupNetwork>(
         &mut self,
         network: &mut N,
         rank: usize,
-        request: Message,
+        request: GroupMessage,
     ) -> Result<u64, N::Error> {
         self.tell(network, rank, request)?;
         self.members[rank].requests += 1;
@@ -139,7 +140,7 @@ impl<R: AsMut<PeerRelay>, M: DerefMut<Target = [PeerState<R>]>> GroupProtocol<M>
             let member = &mut self.members[rank];
             if !member.has_left {
                 let landed = if member.has_relayed { member.relay.as_mut().inbox.landed() } else { 0 };
-                self.tell(network, rank, Message::Farewell(landed))?;
+                self.tell(network, rank, GroupMessage::Farewell(landed))?;
             }
         }
         Ok(())
@@ -206,7 +207,7 @@ impl<R: AsMut<PeerRelay>, M: DerefMut<Target = [PeerState<R>]>> GroupProtocol<M>
         if member.need <= Need::At(now) {
             let relay = member.relay.as_mut();
             has_moved = relay.progress(&mut link, now, |link| {
-                link.tell(Message::Wake);
+                link.tell(GroupMessage::Wake);
                 member.settling = Settling::Sending;
             })?;
             // Whatever moved may have left a record behind, which only another round sends.
@@ -235,11 +236,11 @@ impl<R: AsMut<PeerRelay>, M: DerefMut<Target = [PeerState<R>]>> GroupProtocol<M>
                 self.members[rank].is_readable = false;
                 break;
             };
-            if message == Message::DrainRequest {
+            if message == GroupMessage::DrainRequest {
                 drain();
             }
             self.take(network, rank, message)?;
-            has_news |= self.votes_missing == 0 || !matches!(message, Message::Vote(_));
+            has_news |= self.votes_missing == 0 || !matches!(message, GroupMessage::Vote(_));
         }
         Ok(has_news)
     }
@@ -248,23 +249,23 @@ impl<R: AsMut<PeerRelay>, M: DerefMut<Target = [PeerState<R>]>> GroupProtocol<M>
         &mut self,
         network: &mut N,
         rank: usize,
-        message: Message,
+        message: GroupMessage,
     ) -> Result<(), N::Error> {
         let member = &mut self.members[rank];
         match message {
-            Message::Vote(vote) => self.count_vote(rank, vote)?,
-            Message::ImportRequest(region) => {
+            GroupMessage::Vote(vote) => self.count_vote(rank, vote)?,
+            GroupMessage::ImportRequest(region) => {
                 let mut link = network.link(rank)?;
                 link.export(region)?;
-                link.tell(Message::Reply);
+                link.tell(GroupMessage::Reply);
             }
-            Message::DrainRequest => network.link(rank)?.tell(Message::Reply),
-            Message::Reply if member.replies == member.requests => {
+            GroupMessage::DrainRequest => network.link(rank)?.tell(GroupMessage::Reply),
+            GroupMessage::Reply if member.replies == member.requests => {
                 return Err(Error::Protocol("it answered a request that was not made").into());
             }
-            Message::Reply => member.replies += 1,
-            Message::Wake => self.use_relay(rank).inbox.wake(),
-            Message::Farewell(landed) => {
+            GroupMessage::Reply => member.replies += 1,
+            GroupMessage::Wake => self.use_relay(rank).inbox.wake(),
+            GroupMessage::Farewell(landed) => {
                 if member.has_relayed || landed > 0 {
                     let outbox = &mut member.relay.as_mut().outbox;
                     outbox.note_landed(landed)?;
@@ -290,7 +291,7 @@ impl<R: AsMut<PeerRelay>, M: DerefMut<Target = [PeerState<R>]>> GroupProtocol<M>
         &mut self,
         network: &mut N,
         rank: usize,
-        message: Message,
+        message: GroupMessage,
     ) -> Result<(), N::Error> {
         self.require(rank)?;
         network.link(rank)?.tell(message);

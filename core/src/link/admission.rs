@@ -14,7 +14,8 @@ const MAX_STRANGERS: usize = 63;
 pub enum Heard {
     /// Less than a whole message.
     Nothing,
-    Knock(Secret),
+    /// A connect request, with this secret.
+    Request(Secret),
     /// Anything else, or the end of its stream.
     Junk,
 }
@@ -25,23 +26,23 @@ pub trait Caller {
     fn hear(&mut self) -> Heard;
 }
 
-/// Holds callers until they have knocked, and then hands each to `admit` with the secret that it has shown. One that says
+/// Holds callers until they have sent their connect request, and then hands each to `admit` with the secret that it has shown. One that says
 /// anything else is dropped.
-pub struct Lobby<C, Q> {
-    /// Any of the peers may be slow to knock, so all of them at once must fit.
+pub struct PendingCallers<C, Q> {
+    /// Any of the peers may be slow to send its request, so all of them at once must fit.
     peers: usize,
     silent: Q,
     callers: PhantomData<C>,
 }
 
-impl<C, Q: Default> Default for Lobby<C, Q> {
-    /// A lobby for one peer.
+impl<C, Q: Default> Default for PendingCallers<C, Q> {
+    /// Room for one peer.
     fn default() -> Self {
         Self { peers: 1, silent: Q::default(), callers: PhantomData }
     }
 }
 
-impl<C: Caller, Q: Fifo<C>> Lobby<C, Q> {
+impl<C: Caller, Q: Fifo<C>> PendingCallers<C, Q> {
     const FULL: Error = Error::Full("queue of callers");
 
     pub fn expect(&mut self, peers: usize) {
@@ -73,7 +74,7 @@ impl<C: Caller, Q: Fifo<C>> Lobby<C, Q> {
 fn hear<C: Caller>(mut caller: C, admit: &mut impl FnMut(Secret, C)) -> Option<C> {
     match caller.hear() {
         Heard::Nothing => return Some(caller),
-        Heard::Knock(secret) => admit(secret, caller),
+        Heard::Request(secret) => admit(secret, caller),
         Heard::Junk => {}
     }
     None
@@ -90,16 +91,16 @@ mod tests {
     }
 
     #[test]
-    fn no_flood_of_strangers_evicts_a_caller_that_has_knocked() {
+    fn no_flood_of_strangers_evicts_a_caller_that_has_sent_its_request() {
         let (first, last) = (Secret([1; 16]), Secret([2; 16]));
-        let (mut lobby, mut admitted) =
-            (Lobby::<_, heapless::Deque<_, { 1 + MAX_STRANGERS }>>::default(), Vec::new());
+        let (mut pending, mut admitted) =
+            (PendingCallers::<_, heapless::Deque<_, { 1 + MAX_STRANGERS }>>::default(), Vec::new());
         let admit = &mut |secret, _| admitted.push(secret);
-        for caller in [Heard::Knock(first), Heard::Junk].into_iter().chain([Heard::Nothing; 1000]) {
-            lobby.enter(caller, admit).unwrap();
+        for caller in [Heard::Request(first), Heard::Junk].into_iter().chain([Heard::Nothing; 1000]) {
+            pending.enter(caller, admit).unwrap();
         }
-        lobby.enter(Heard::Knock(last), admit).unwrap();
-        lobby.listen(admit).unwrap();
+        pending.enter(Heard::Request(last), admit).unwrap();
+        pending.listen(admit).unwrap();
         assert_eq!(admitted, [first, last]);
     }
 }

@@ -1,4 +1,4 @@
-//! What peers exchange outside the data path: the listener's invitation, and the control messages on their socket.
+//! What peers exchange outside the data path: the listener's listen handle, and the control messages on their socket.
 
 use core::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 
@@ -11,8 +11,8 @@ use crate::memory::region::RegionKey;
 
 /// Covers the control messages, the layout of the shared segment, and the records and frames of both put protocols.
 const VERSION: u16 = 3;
-/// The envelope of an [`Invitation`].
-pub const INVITATION: Format = Format { name: "connection handle", magic: *b"PLch", version: VERSION };
+/// The envelope of an [`ListenHandle`].
+pub const LISTEN_HANDLE: Format = Format { name: "connection handle", magic: *b"PLch", version: VERSION };
 /// The envelope of a [`ControlMessage`].
 pub const CONTROL: Format = Format { name: "control message", magic: *b"PLgr", version: VERSION };
 
@@ -29,8 +29,8 @@ impl PartialEq for Secret {
 
 /// How to reach a listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Invitation {
-    /// Proves that the connecting side was given this invitation.
+pub struct ListenHandle {
+    /// Proves that the connecting side was given this listen handle.
     pub secret: Secret,
     /// Names the listener's socket in the shared directory, if it has one.
     pub local: Option<u64>,
@@ -38,7 +38,7 @@ pub struct Invitation {
     pub remote: Option<SocketAddr>,
 }
 
-impl Invitation {
+impl ListenHandle {
     /// The length of the encoded form.
     pub const BYTES: usize = 58;
 
@@ -51,15 +51,15 @@ impl Invitation {
         };
         let mut out = [0; Self::BYTES];
         // Every field has a fixed size, so this cannot overflow.
-        let _ = INVITATION.seal(&mut out, |body| {
+        let _ = LISTEN_HANDLE.seal(&mut out, |body| {
             body.put(&self.secret.0).u64(self.local.unwrap_or(0)).put(&ip.octets()).put(&port.to_le_bytes());
         });
         out
     }
 
-    /// Parses the invitation at the start of `bytes`.
+    /// Parses the listen handle at the start of `bytes`.
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        let mut body = INVITATION.open(bytes)?;
+        let mut body = LISTEN_HANDLE.open(bytes)?;
         let (secret, local) = (Secret(body.array()?), body.u64()?);
         let (ip, port) = (Ipv6Addr::from(body.array::<16>()?), body.u16()?);
         let remote = match ip.to_ipv4_mapped() {

@@ -9,7 +9,7 @@ const ASSUMED_SPEED: u32 = 10_000;
 
 /// One address of a running interface.
 #[derive(Clone, Copy, Debug)]
-pub struct Address<'a> {
+pub struct InterfaceAddress<'a> {
     pub interface: &'a str,
     pub ip: IpAddr,
     /// The bits that the addresses of its subnet share.
@@ -33,7 +33,7 @@ enum Rule<'a> {
     SubnetOf(Option<IpAddr>),
 }
 
-impl Address<'_> {
+impl InterfaceAddress<'_> {
     fn follows(&self, rule: Rule) -> bool {
         let shared_bits = match (rule, self.ip) {
             (Rule::Names(list), _) => return selects(list, self.interface, None),
@@ -55,7 +55,10 @@ impl Address<'_> {
 }
 
 /// The first address of each chosen interface. `all` is in the kernel's order, which is kept.
-pub fn choose<'a>(all: &'a [Address<'a>], wishes: Wishes<'a>) -> impl Iterator<Item = &'a Address<'a>> {
+pub fn choose<'a>(
+    all: &'a [InterfaceAddress<'a>],
+    wishes: Wishes<'a>,
+) -> impl Iterator<Item = &'a InterfaceAddress<'a>> {
     let unasked = [
         Rule::Names("ib"),
         Rule::SubnetOf(wishes.root),
@@ -65,7 +68,7 @@ pub fn choose<'a>(all: &'a [Address<'a>], wishes: Wishes<'a>) -> impl Iterator<I
         Rule::Names("virbr"),
     ];
     let rules = if wishes.names.trim().is_empty() { &unasked[..] } else { &[Rule::Names(wishes.names)] };
-    let passes = move |address: &Address, (rule, is_link_local): (Rule, bool)| {
+    let passes = move |address: &InterfaceAddress, (rule, is_link_local): (Rule, bool)| {
         let shunned_family = if address.ip.is_ipv4() { "AF_INET6" } else { "AF_INET" };
         wishes.family.trim() != shunned_family
             && address.is_link_local() == is_link_local
@@ -74,7 +77,7 @@ pub fn choose<'a>(all: &'a [Address<'a>], wishes: Wishes<'a>) -> impl Iterator<I
     // Within one rule, link-local addresses count only where there is no other.
     let mut tests = rules.iter().flat_map(|&rule| [(rule, false), (rule, true)]);
     let test = tests.find(|&test| all.iter().any(|address| passes(address, test)));
-    let is_chosen = move |address: &Address| test.is_some_and(|test| passes(address, test));
+    let is_chosen = move |address: &InterfaceAddress| test.is_some_and(|test| passes(address, test));
     all.iter().enumerate().filter_map(move |(index, address)| {
         let is_first =
             !all[..index].iter().any(|earlier| earlier.interface == address.interface && is_chosen(earlier));
@@ -95,13 +98,13 @@ pub enum Medium {
 
 /// What the system says about a chosen interface.
 #[derive(Clone, Copy, Debug)]
-pub struct Traits {
+pub struct InterfaceTraits {
     pub medium: Medium,
     /// In Mb/s.
     pub speed: Option<u32>,
 }
 
-impl Traits {
+impl InterfaceTraits {
     /// The speed to report for one of `all`: Socket's, except that nothing is faster than a card which is not one itself.
     ///
     /// `None` for a lone interface whose speed no card vouches for. It outranks nothing, and the 10 Gb/s that a container's
@@ -116,8 +119,8 @@ impl Traits {
 }
 
 /// The positions of the best interfaces, for a program that has no NCCL to choose for it.
-pub fn best(all: &[Traits]) -> impl Iterator<Item = usize> {
-    let merit = |traits: &Traits| (traits.medium, traits.speed.unwrap_or(ASSUMED_SPEED));
+pub fn best(all: &[InterfaceTraits]) -> impl Iterator<Item = usize> {
+    let merit = |traits: &InterfaceTraits| (traits.medium, traits.speed.unwrap_or(ASSUMED_SPEED));
     let greatest = all.iter().map(merit).max();
     (0..all.len()).filter(move |&index| Some(merit(&all[index])) == greatest)
 }
@@ -142,7 +145,7 @@ mod tests {
     fn chosen(without: &str, wishes: Wishes) -> String {
         let present = MACHINE.iter().filter(|(name, ..)| !without.split(' ').any(|gone| gone == *name));
         let all: Vec<_> = present
-            .map(|&(interface, ip, prefix)| Address { interface, ip: ip.parse().unwrap(), prefix })
+            .map(|&(interface, ip, prefix)| InterfaceAddress { interface, ip: ip.parse().unwrap(), prefix })
             .collect();
         choose(&all, wishes).map(|address| address.ip.to_string()).collect::<Vec<_>>().join(" ")
     }
@@ -171,7 +174,7 @@ mod tests {
 
     #[test]
     fn no_bridge_or_tunnel_outranks_a_card() {
-        let of = |medium, speed| Traits { medium, speed };
+        let of = |medium, speed| InterfaceTraits { medium, speed };
         let all =
             [of(Overlay, Some(10_000)), of(Card, Some(1000)), of(Virtual, None), of(Card, Some(25_000))];
         assert_eq!(all.map(|one| one.speed_among(&all)), [1000, 1000, 1000, 25_000].map(Some));

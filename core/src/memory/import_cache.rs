@@ -13,7 +13,7 @@ crate::key! {
 
 /// Identifies an allocation in another process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Origin {
+pub struct AllocationId {
     /// The library instance that owns it.
     pub owner: u64,
     /// Its address there.
@@ -24,7 +24,7 @@ pub struct Origin {
 
 /// One cached mapping.
 pub struct CachedMapping<M> {
-    origin: Origin,
+    origin: AllocationId,
     users: u32,
     mapping: M,
 }
@@ -45,7 +45,7 @@ impl<M, S: Storage<Slot<CachedMapping<M>>>> ImportCache<M, S> {
     /// owner has freed that memory, and the driver may refuse to map the new one beside it.
     pub fn acquire<E: From<Error>>(
         &mut self,
-        origin: Origin,
+        origin: AllocationId,
         open: impl FnOnce() -> Result<M, E>,
     ) -> Result<MappingKey, E> {
         let same_address =
@@ -86,7 +86,7 @@ mod tests {
     use super::*;
 
     type Cache = ImportCache<Rc<()>, heapless::Vec<Slot<CachedMapping<Rc<()>>>, 4>>;
-    const ORIGIN: Origin = Origin { owner: 1, base: 0x1000, buffer_id: 7 };
+    const ORIGIN: AllocationId = AllocationId { owner: 1, base: 0x1000, buffer_id: 7 };
 
     #[test]
     fn users_share_one_mapping_until_the_last_leaves() {
@@ -103,12 +103,13 @@ mod tests {
     fn a_reused_address_closes_the_old_mapping_before_opening_the_new() {
         let (mut cache, old) = (Cache::default(), Rc::new(()));
         let stale = cache.acquire::<Error>(ORIGIN, || Ok(old.clone())).unwrap();
-        let other_owner = cache.acquire::<Error>(Origin { owner: 2, ..ORIGIN }, || Ok(Rc::new(()))).unwrap();
+        let other_owner =
+            cache.acquire::<Error>(AllocationId { owner: 2, ..ORIGIN }, || Ok(Rc::new(()))).unwrap();
         let open = || {
             assert_eq!(Rc::strong_count(&old), 1);
             Ok(Rc::new(()))
         };
-        let fresh = cache.acquire::<Error>(Origin { buffer_id: 8, ..ORIGIN }, open).unwrap();
+        let fresh = cache.acquire::<Error>(AllocationId { buffer_id: 8, ..ORIGIN }, open).unwrap();
         assert!(cache.get(stale).is_err());
         cache.release(stale);
         assert!(cache.get(fresh).is_ok() && cache.get(other_owner).is_ok());

@@ -1,6 +1,6 @@
 //! What must be the same on every rank of a communicator, or its collectives hang or go wrong.
 //!
-//! A listener's terms travel in NCCL's handle, after the invitation.
+//! A listener's terms travel in NCCL's handle, after the listen handle.
 
 use core::fmt;
 
@@ -37,7 +37,7 @@ pub struct Terms {
 
 /// Why two ranks cannot run collectives together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Disagreement {
+pub enum TermsMismatch {
     /// They differ in the setting that this names.
     Setting(&'static str),
     /// The peer's terms cannot be read.
@@ -80,9 +80,9 @@ impl Terms {
     }
 
     /// Compares these terms with the peer's encoded ones.
-    pub fn check(&self, theirs: &[u8]) -> Result<(), Disagreement> {
-        let theirs = Self::decode(theirs).map_err(Disagreement::Unreadable)?;
-        self.differing_setting(&theirs).map_or(Ok(()), |setting| Err(Disagreement::Setting(setting)))
+    pub fn check(&self, theirs: &[u8]) -> Result<(), TermsMismatch> {
+        let theirs = Self::decode(theirs).map_err(TermsMismatch::Unreadable)?;
+        self.differing_setting(&theirs).map_or(Ok(()), |setting| Err(TermsMismatch::Setting(setting)))
     }
 
     fn differing_setting(&self, theirs: &Self) -> Option<&'static str> {
@@ -107,7 +107,7 @@ impl Terms {
     }
 }
 
-impl fmt::Display for Disagreement {
+impl fmt::Display for TermsMismatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Setting(name) => write!(f, "two ranks disagree on {name}; it must be the same on all"),
@@ -133,7 +133,7 @@ mod tests {
     fn a_peer_without_terms_is_refused() {
         assert_eq!(
             OURS.check(&[0; Terms::BYTES]),
-            Err(Disagreement::Unreadable(Error::Foreign(FORMAT.name)))
+            Err(TermsMismatch::Unreadable(Error::Foreign(FORMAT.name)))
         );
     }
 
@@ -143,6 +143,6 @@ mod tests {
         assert_eq!(OURS.check(&newer), Ok(()));
         newer[4] = 4;
         let version = Error::Version { of: FORMAT.name, theirs: 4, ours: 3 };
-        assert_eq!(OURS.check(&newer), Err(Disagreement::Unreadable(version)));
+        assert_eq!(OURS.check(&newer), Err(TermsMismatch::Unreadable(version)));
     }
 }

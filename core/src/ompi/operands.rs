@@ -36,7 +36,7 @@ pub struct Datatype {
 
 /// The calling rank's view of a communicator.
 #[derive(Clone, Copy, Debug)]
-pub struct Group {
+pub struct CommShape {
     pub rank: usize,
     pub size: usize,
     /// The size of the other group, if it is an intercommunicator.
@@ -48,7 +48,7 @@ pub trait Mpi {
     fn datatype(&self, handle: usize) -> Option<Datatype>;
     /// `MPI_BYTE`.
     fn byte(&self) -> Option<Datatype>;
-    fn group(&self, comm: usize) -> Option<Group>;
+    fn group(&self, comm: usize) -> Option<CommShape>;
     /// How many neighbors this rank receives from, and how many it sends to.
     fn neighbors(&self, comm: usize) -> Option<[usize; 2]>;
     /// Whether this neighbor lies beyond the edge of a grid.
@@ -175,7 +175,7 @@ impl<M: Mpi> Arguments<'_, M> {
         self.word(Parameter::Send) == Some(IN_PLACE)
     }
 
-    pub fn group(&self) -> Option<Group> {
+    pub fn group(&self) -> Option<CommShape> {
         self.mpi.group(self.word(Parameter::Comm)?)
     }
 
@@ -383,8 +383,8 @@ mod tests {
         fn byte(&self) -> Option<Datatype> {
             self.datatype(1)
         }
-        fn group(&self, _: usize) -> Option<Group> {
-            Some(Group { rank: self.0, size: RANKS, remote_size: None })
+        fn group(&self, _: usize) -> Option<CommShape> {
+            Some(CommShape { rank: self.0, size: RANKS, remote_size: None })
         }
         fn neighbors(&self, _: usize) -> Option<[usize; 2]> {
             None

@@ -15,7 +15,7 @@ const ERR_PENDING: i32 = 19;
 /// Open MPI's `MPI_Status`. Fortran passes an array of `INTEGER`, so it is no more aligned than that.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C, packed(4))]
-pub struct Status {
+pub struct MpiStatus {
     pub source: i32,
     pub tag: i32,
     pub error: i32,
@@ -25,19 +25,19 @@ pub struct Status {
 
 /// How an operation ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum CallOutcome {
     /// Its results are in the host copy. A receive has this many bytes, or as many of them as fit.
     Results { received: u64 },
     /// It failed, and the program's buffers stay as they are.
     Nothing,
 }
 
-impl Outcome {
+impl CallOutcome {
     /// That of an operation which has no status, or whose status says nothing that we need.
     pub const WHOLE: Self = Self::Results { received: u64::MAX };
 
     /// That of an operation which ended with this code and status.
-    pub fn of(code: i32, status: Status) -> Self {
+    pub fn of(code: i32, status: MpiStatus) -> Self {
         match code {
             // Only a receive looks at these two fields, which other kinds of request need not have set.
             SUCCESS | ERR_TRUNCATE => {
@@ -48,7 +48,7 @@ impl Outcome {
     }
 
     /// That of a blocking call. Only a message can be cut short and still have results.
-    pub fn of_call(call: &Call, code: i32, status: Status) -> Self {
+    pub fn of_call(call: &Call, code: i32, status: MpiStatus) -> Self {
         match call.pattern {
             Pattern::Message => Self::of(code, status),
             _ if code == SUCCESS => Self::WHOLE,
@@ -59,7 +59,7 @@ impl Outcome {
 
 /// The life of one operation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum State {
+pub enum OperationState {
     /// It has not been started, or is a persistent request between two starts.
     #[default]
     Inactive,
@@ -69,7 +69,7 @@ pub enum State {
     Delivered,
 }
 
-impl State {
+impl OperationState {
     /// Its inputs are in the host copy.
     pub fn start(&mut self) {
         *self = Self::Active;
@@ -120,7 +120,7 @@ impl Completed<'_> {
     }
 
     /// The index and the outcome of each complete request. The call returned `code`.
-    pub fn outcomes(self, code: i32, statuses: &[Status]) -> impl Iterator<Item = (usize, Outcome)> {
+    pub fn outcomes(self, code: i32, statuses: &[MpiStatus]) -> impl Iterator<Item = (usize, CallOutcome)> {
         statuses.iter().enumerate().filter_map(move |(place, &status)| {
             let index = match self {
                 Self::None => return None,
@@ -130,7 +130,7 @@ impl Completed<'_> {
             };
             // Only with that code do the statuses hold errors. After one, a wait for all may leave others pending.
             let code = if code == ERR_IN_STATUS { status.error } else { code };
-            (code != ERR_PENDING).then_some((usize::try_from(index).ok()?, Outcome::of(code, status)))
+            (code != ERR_PENDING).then_some((usize::try_from(index).ok()?, CallOutcome::of(code, status)))
         })
     }
 }
@@ -166,17 +166,17 @@ impl Synchronisation {
 mod tests {
     use super::*;
 
-    fn status(error: i32, bytes: usize) -> Status {
-        Status { error, bytes, ..Status::default() }
+    fn status(error: i32, bytes: usize) -> MpiStatus {
+        MpiStatus { error, bytes, ..MpiStatus::default() }
     }
 
-    fn results(received: u64) -> Outcome {
-        Outcome::Results { received }
+    fn results(received: u64) -> CallOutcome {
+        CallOutcome::Results { received }
     }
 
     #[test]
     fn results_are_delivered_once_for_each_start() {
-        let mut state = State::default();
+        let mut state = OperationState::default();
         assert!(!state.arrive(), "a wait on an inactive request returns at once");
         for _ in 0..2 {
             state.start();
@@ -189,25 +189,25 @@ mod tests {
     fn a_status_has_an_error_only_if_the_code_says_so() {
         let statuses = [status(ERR_PENDING, 1), status(ERR_TRUNCATE, 2), status(75, 3), status(SUCCESS, 4)];
         let all = |code| Completed::All.outcomes(code, &statuses).collect::<Vec<_>>();
-        assert_eq!(all(ERR_IN_STATUS), [(1, results(2)), (2, Outcome::Nothing), (3, results(4))]);
+        assert_eq!(all(ERR_IN_STATUS), [(1, results(2)), (2, CallOutcome::Nothing), (3, results(4))]);
         assert_eq!(all(SUCCESS), [0, 1, 2, 3].map(|index| (index, results(index as u64 + 1))));
     }
 
     #[test]
     fn a_wait_that_throws_reports_only_what_it_has_ended() {
         let statuses = [status(SUCCESS, 4), status(75, 3)];
-        let outcomes = |statuses: &[Status], has_ended_any| {
+        let outcomes = |statuses: &[MpiStatus], has_ended_any| {
             let code = Completed::reported_code(ERR_UNKNOWN, statuses.len() > 1, || has_ended_any)?;
             Some(Completed::All.outcomes(code, statuses).collect::<Vec<_>>())
         };
-        assert_eq!(outcomes(&statuses, true).unwrap(), [(0, results(4)), (1, Outcome::Nothing)]);
-        assert_eq!(outcomes(&statuses[..1], true).unwrap(), [(0, Outcome::Nothing)]);
+        assert_eq!(outcomes(&statuses, true).unwrap(), [(0, results(4)), (1, CallOutcome::Nothing)]);
+        assert_eq!(outcomes(&statuses[..1], true).unwrap(), [(0, CallOutcome::Nothing)]);
         assert_eq!(outcomes(&statuses, false), None);
     }
 
     #[test]
     fn indices_pair_requests_with_statuses() {
-        let statuses = [status(0, 10), Status { cancelled: 1, ..status(0, 20) }, status(0, 30)];
+        let statuses = [status(0, 10), MpiStatus { cancelled: 1, ..status(0, 20) }, status(0, 30)];
         let of =
             |completed: Completed, len| completed.outcomes(SUCCESS, &statuses[..len]).collect::<Vec<_>>();
         assert_eq!(of(Completed::Some(&[2, 0]), 3), [(2, results(10)), (0, results(0))]);

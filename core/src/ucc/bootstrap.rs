@@ -1,35 +1,35 @@
 //! What each rank of a team gives to the allgather in which the ranks first meet.
 
-use crate::link::control::Invitation;
+use crate::link::control::ListenHandle;
 
 /// The most descriptors that a mesh takes, which it does between machines: for itself, and for each peer.
 const OWN_DESCRIPTORS: usize = 32;
 const DESCRIPTORS_PER_PEER: usize = 24;
 
-/// One rank's part. It starts with an invitation, whose version covers it.
+/// One rank's part. It starts with a listen handle, whose version covers it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RankInfo {
     /// `None` if the rank could not start, or runs another version.
-    pub invitation: Option<Invitation>,
+    pub listen_handle: Option<ListenHandle>,
     pub spare_descriptors: u32,
 }
 
 impl RankInfo {
     /// Every version must use the same, since it is the allgather's size.
-    pub const BYTES: usize = Invitation::BYTES + size_of::<u32>();
+    pub const BYTES: usize = ListenHandle::BYTES + size_of::<u32>();
 
     pub fn encode(&self) -> [u8; Self::BYTES] {
         let mut out = [0; Self::BYTES];
-        if let Some(invitation) = self.invitation {
-            out[..Invitation::BYTES].copy_from_slice(&invitation.encode());
+        if let Some(listen_handle) = self.listen_handle {
+            out[..ListenHandle::BYTES].copy_from_slice(&listen_handle.encode());
         }
-        out[Invitation::BYTES..].copy_from_slice(&self.spare_descriptors.to_le_bytes());
+        out[ListenHandle::BYTES..].copy_from_slice(&self.spare_descriptors.to_le_bytes());
         out
     }
 
     pub fn decode(bytes: &[u8; Self::BYTES]) -> Self {
-        let spare = core::array::from_fn(|index| bytes[Invitation::BYTES + index]);
-        Self { invitation: Invitation::decode(bytes).ok(), spare_descriptors: u32::from_le_bytes(spare) }
+        let spare = core::array::from_fn(|index| bytes[ListenHandle::BYTES + index]);
+        Self { listen_handle: ListenHandle::decode(bytes).ok(), spare_descriptors: u32::from_le_bytes(spare) }
     }
 }
 

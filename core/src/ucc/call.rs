@@ -1,6 +1,6 @@
 //! Who runs a collective, and which of its handles libucc gets to see.
 
-use crate::ucc::exchange::Pattern;
+use crate::ucc::exchange::ExchangePattern;
 
 const ALLGATHER: u32 = 1 << 0;
 const ALLTOALL: u32 = 1 << 3;
@@ -17,14 +17,14 @@ const TIMEOUT: u64 = 1 << 6;
 
 /// One of a collective's two buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Buffer {
+pub enum CollectiveBuffer {
     /// `src`.
     Source = 0,
     /// `dst`.
     Target = 1,
 }
 
-impl Buffer {
+impl CollectiveBuffer {
     /// Both, in the order of `ucc_coll_args_t`.
     pub const BOTH: [Self; 2] = [Self::Source, Self::Target];
 
@@ -50,7 +50,7 @@ pub enum Shape {
 
 /// The words of `ucc_coll_args_t` that every rank must pass alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Call {
+pub struct CollectiveCall {
     /// The fields that are set.
     pub mask: u64,
     /// `ucc_coll_type_t`.
@@ -59,7 +59,7 @@ pub struct Call {
     pub flags: u64,
 }
 
-impl Call {
+impl CollectiveCall {
     /// A plain allgather.
     pub const ALLGATHER: Self = Self { mask: 0, kind: ALLGATHER, flags: 0 };
 
@@ -70,7 +70,7 @@ impl Call {
 
     /// Whether either `memh` field is set.
     pub fn has_handles(self) -> bool {
-        Buffer::BOTH.iter().any(|buffer| self.mask & buffer.field() != 0)
+        CollectiveBuffer::BOTH.iter().any(|buffer| self.mask & buffer.field() != 0)
     }
 
     /// Whether the callback field is set.
@@ -94,9 +94,9 @@ impl Call {
     }
 
     /// What the caller says that a buffer's field holds.
-    pub fn shape(self, buffer: Buffer) -> Shape {
+    pub fn shape(self, buffer: CollectiveBuffer) -> Shape {
         match (self.mask & buffer.field(), self.flags & buffer.global()) {
-            _ if buffer == Buffer::Source && self.is_in_place() => Shape::Absent,
+            _ if buffer == CollectiveBuffer::Source && self.is_in_place() => Shape::Absent,
             (0, _) => Shape::Absent,
             (_, 0) => Shape::Local,
             _ => Shape::Global,
@@ -104,12 +104,12 @@ impl Call {
     }
 
     /// The pattern, if this can run as puts. Tagged collectives cannot, since ranks may make them in any order.
-    pub fn pattern(self) -> Option<Pattern> {
+    pub fn pattern(self) -> Option<ExchangePattern> {
         let is_plain = self.mask & (FIELD_TAG | FIELD_ACTIVE_SET) == 0;
         match self.kind {
-            _ if !is_plain || self.shape(Buffer::Target) != Shape::Global => None,
-            ALLGATHER => Some(Pattern::Allgather),
-            ALLTOALL if !self.is_in_place() => Some(Pattern::Alltoall),
+            _ if !is_plain || self.shape(CollectiveBuffer::Target) != Shape::Global => None,
+            ALLGATHER => Some(ExchangePattern::Allgather),
+            ALLTOALL if !self.is_in_place() => Some(ExchangePattern::Alltoall),
             _ => None,
         }
     }
@@ -118,11 +118,11 @@ impl Call {
     /// target for an array, and all else takes any field for one handle. What it would misread is left out.
     ///
     /// `is_handle` tells whether the field holds one handle, since callers of alltoallv need not flag an array.
-    pub fn forwarded_shape(self, buffer: Buffer, is_handle: impl FnOnce() -> bool) -> Shape {
+    pub fn forwarded_shape(self, buffer: CollectiveBuffer, is_handle: impl FnOnce() -> bool) -> Shape {
         match (self.kind, buffer, self.shape(buffer)) {
-            (ALLTOALL, _, shape) | (ALLTOALLV, Buffer::Target, shape @ Shape::Global) => shape,
-            (ALLTOALLV, Buffer::Target, Shape::Local) if is_handle() => Shape::Absent,
-            (ALLTOALLV, Buffer::Target, Shape::Local) => Shape::Global,
+            (ALLTOALL, _, shape) | (ALLTOALLV, CollectiveBuffer::Target, shape @ Shape::Global) => shape,
+            (ALLTOALLV, CollectiveBuffer::Target, Shape::Local) if is_handle() => Shape::Absent,
+            (ALLTOALLV, CollectiveBuffer::Target, Shape::Local) => Shape::Global,
             (_, _, Shape::Local) => Shape::Local,
             _ => Shape::Absent,
         }
@@ -130,7 +130,7 @@ impl Call {
 
     /// This call with no handle for one buffer.
     #[must_use]
-    pub fn without(self, buffer: Buffer) -> Self {
+    pub fn without(self, buffer: CollectiveBuffer) -> Self {
         Self { mask: self.mask & !buffer.field(), flags: self.flags & !buffer.global(), ..self }
     }
 }
@@ -152,29 +152,31 @@ pub fn tag(label: u64, targets: &[u64]) -> i32 {
 
 #[cfg(test)]
 mod tests {
-    use super::Buffer::{Source, Target};
+    use super::CollectiveBuffer::{Source, Target};
     use super::*;
 
     const MAPPED_BUFFERS: u64 = 1 << 7;
 
-    fn with_arrays(kind: u32) -> Call {
-        Call::new(FIELD_FLAGS | Source.field() | Target.field(), kind, || Source.global() | Target.global())
+    fn with_arrays(kind: u32) -> CollectiveCall {
+        CollectiveCall::new(FIELD_FLAGS | Source.field() | Target.field(), kind, || {
+            Source.global() | Target.global()
+        })
     }
 
     #[test]
     fn only_an_array_of_targets_selects_puts() {
         let alltoall = with_arrays(ALLTOALL);
-        assert_eq!(alltoall.without(Source).pattern(), Some(Pattern::Alltoall));
-        let in_place = |call: Call| Call { flags: call.flags | IN_PLACE, ..call };
-        assert_eq!(in_place(with_arrays(ALLGATHER)).pattern(), Some(Pattern::Allgather));
+        assert_eq!(alltoall.without(Source).pattern(), Some(ExchangePattern::Alltoall));
+        let in_place = |call: CollectiveCall| CollectiveCall { flags: call.flags | IN_PLACE, ..call };
+        assert_eq!(in_place(with_arrays(ALLGATHER)).pattern(), Some(ExchangePattern::Allgather));
         for call in [
             alltoall.without(Target),
             in_place(alltoall),
             with_arrays(ALLTOALLV),
-            Call { mask: alltoall.mask | FIELD_TAG, ..alltoall },
-            Call { mask: alltoall.mask | FIELD_ACTIVE_SET, ..alltoall },
-            Call { mask: FIELD_FLAGS, flags: MAPPED_BUFFERS, ..alltoall },
-            Call::new(Target.field(), ALLTOALL, || unreachable!()),
+            CollectiveCall { mask: alltoall.mask | FIELD_TAG, ..alltoall },
+            CollectiveCall { mask: alltoall.mask | FIELD_ACTIVE_SET, ..alltoall },
+            CollectiveCall { mask: FIELD_FLAGS, flags: MAPPED_BUFFERS, ..alltoall },
+            CollectiveCall::new(Target.field(), ALLTOALL, || unreachable!()),
         ] {
             assert_eq!(call.pattern(), None, "{call:?}");
         }
@@ -182,9 +184,10 @@ mod tests {
 
     #[test]
     fn libucc_never_gets_a_shape_that_it_would_misread() {
-        let shapes =
-            |call: Call, is_handle| Buffer::BOTH.map(|buffer| call.forwarded_shape(buffer, || is_handle));
-        let unflagged = |kind| Call { flags: 0, ..with_arrays(kind) };
+        let shapes = |call: CollectiveCall, is_handle| {
+            CollectiveBuffer::BOTH.map(|buffer| call.forwarded_shape(buffer, || is_handle))
+        };
+        let unflagged = |kind| CollectiveCall { flags: 0, ..with_arrays(kind) };
         assert_eq!(shapes(with_arrays(ALLTOALL), false), [Shape::Global; 2]);
         assert_eq!(shapes(with_arrays(ALLGATHER), false), [Shape::Absent; 2]);
         assert_eq!(shapes(unflagged(ALLGATHER), true), [Shape::Local; 2]);

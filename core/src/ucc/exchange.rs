@@ -5,7 +5,7 @@ use crate::memory::region::Span;
 
 /// The collectives that run as puts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pattern {
+pub enum ExchangePattern {
     /// Each rank has one block for every rank.
     Alltoall,
     /// Each rank has one block, which goes to every rank.
@@ -25,7 +25,7 @@ pub struct Operand {
 
 /// One rank's part in a collective.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Layout {
+pub struct BlockLayout {
     /// The bytes that go to each rank.
     pub block: u64,
     /// All that is read: one block, or one for each rank.
@@ -34,12 +34,12 @@ pub struct Layout {
     pub target: Span,
 }
 
-impl Layout {
+impl BlockLayout {
     /// Checks the operands. Without a source, the rank's own block of the target is sent. Elements that do
     /// not divide among the ranks are left alone.
     #[inline(always)]
     pub fn new(
-        pattern: Pattern,
+        pattern: ExchangePattern,
         source: Option<Operand>,
         target: Operand,
         rank: usize,
@@ -50,11 +50,15 @@ impl Layout {
         let target = span(target.address, block.saturating_mul(ranks as u64))?;
         let own = Span { base: target.base + block * rank as u64, len: block };
         let source = match (pattern, source) {
-            (Pattern::Allgather, None) => own,
-            (Pattern::Allgather, Some(source)) if source.count.saturating_mul(source.element) >= block => {
+            (ExchangePattern::Allgather, None) => own,
+            (ExchangePattern::Allgather, Some(source))
+                if source.count.saturating_mul(source.element) >= block =>
+            {
                 span(source.address, block)?
             }
-            (Pattern::Alltoall, Some(source)) if share(source) == block => span(source.address, target.len)?,
+            (ExchangePattern::Alltoall, Some(source)) if share(source) == block => {
+                span(source.address, target.len)?
+            }
             _ => return Err(Error::Invalid("the sizes of the source and the destination do not agree")),
         };
         if source.overlaps(target) && source != own {
@@ -95,15 +99,17 @@ mod tests {
     #[test]
     fn blocks_follow_the_pattern() {
         let bytes = Operand { address: 1000, count: 24, element: 1 };
-        let alltoall = Layout::new(Pattern::Alltoall, Some(bytes), floats(2000, 7), 1, 3).unwrap();
+        let alltoall =
+            BlockLayout::new(ExchangePattern::Alltoall, Some(bytes), floats(2000, 7), 1, 3).unwrap();
         assert_eq!(
             (alltoall.source_for(2).base, alltoall.target_for(2).base, alltoall.target.len),
             (1016, 2016, 24)
         );
         let allgather =
-            Layout::new(Pattern::Allgather, Some(floats(1000, 2)), floats(2000, 6), 1, 3).unwrap();
+            BlockLayout::new(ExchangePattern::Allgather, Some(floats(1000, 2)), floats(2000, 6), 1, 3)
+                .unwrap();
         assert_eq!(allgather.source_for(2), Span { base: 1000, len: 8 });
-        let in_place = Layout::new(Pattern::Allgather, None, floats(2000, 6), 1, 3).unwrap();
+        let in_place = BlockLayout::new(ExchangePattern::Allgather, None, floats(2000, 6), 1, 3).unwrap();
         assert_eq!(in_place.source_for(0), in_place.target_for(1));
     }
 
@@ -111,14 +117,14 @@ mod tests {
     fn impossible_operands_are_refused() {
         let target = floats(2000, 6);
         for (pattern, source, target) in [
-            (Pattern::Alltoall, floats(1000, 3), target),
-            (Pattern::Allgather, floats(1000, 1), target),
-            (Pattern::Alltoall, floats(0, 6), target),
-            (Pattern::Alltoall, floats(1980, 6), target),
-            (Pattern::Allgather, floats(2000, 2), target),
-            (Pattern::Alltoall, floats(1000, u64::MAX), floats(2000, u64::MAX)),
+            (ExchangePattern::Alltoall, floats(1000, 3), target),
+            (ExchangePattern::Allgather, floats(1000, 1), target),
+            (ExchangePattern::Alltoall, floats(0, 6), target),
+            (ExchangePattern::Alltoall, floats(1980, 6), target),
+            (ExchangePattern::Allgather, floats(2000, 2), target),
+            (ExchangePattern::Alltoall, floats(1000, u64::MAX), floats(2000, u64::MAX)),
         ] {
-            assert!(Layout::new(pattern, Some(source), target, 1, 3).is_err(), "{source:?}");
+            assert!(BlockLayout::new(pattern, Some(source), target, 1, 3).is_err(), "{source:?}");
         }
     }
 }

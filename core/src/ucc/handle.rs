@@ -2,7 +2,7 @@
 
 use crate::Error;
 use crate::base::codec::Format;
-use crate::link::control::Invitation;
+use crate::link::control::ListenHandle;
 use crate::memory::region::Span;
 
 /// The envelope of a [`Wrapped`] handle.
@@ -10,7 +10,7 @@ pub const FORMAT: Format = Format { name: "UCC memory handle", magic: *b"PLuh", 
 
 /// What a handle says about its memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Mapping {
+pub struct HandleContents {
     /// Differs for every export in a job.
     pub id: u64,
     /// The addresses, in the exporter's process.
@@ -23,9 +23,9 @@ pub struct Mapping {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Wrapped<'a> {
     /// Our part.
-    pub mapping: Mapping,
-    /// The encoded invitation of a listener that lasts as long as the exporter's context, or zeros.
-    pub lifeline: [u8; Invitation::BYTES],
+    pub mapping: HandleContents,
+    /// The encoded listen handle of a listener that lasts as long as the exporter's context, or zeros.
+    pub lifeline: [u8; ListenHandle::BYTES],
     /// UCC's part, as it was at export.
     pub native: &'a [u8],
 }
@@ -33,12 +33,12 @@ pub struct Wrapped<'a> {
 impl<'a> Wrapped<'a> {
     /// The length of the encoded form.
     pub fn encoded_len(&self) -> usize {
-        43 + Invitation::BYTES + self.native.len()
+        43 + ListenHandle::BYTES + self.native.len()
     }
 
     /// Writes the handle at the start of `out` and returns it.
     pub fn encode<'o>(&self, out: &'o mut [u8]) -> Result<&'o [u8], Error> {
-        let Mapping { id, span, offloaded } = self.mapping;
+        let HandleContents { id, span, offloaded } = self.mapping;
         FORMAT.seal(out, |body| {
             body.u64(id).u64(span.base).u64(span.len).put(&[offloaded.into()]);
             body.put(&self.lifeline).blob(self.native);
@@ -49,7 +49,7 @@ impl<'a> Wrapped<'a> {
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Error> {
         let mut body = FORMAT.open(bytes)?;
         let (id, span) = (body.u64()?, Span { base: body.u64()?, len: body.u64()? });
-        let mapping = Mapping { id, span, offloaded: body.u8()? != 0 };
+        let mapping = HandleContents { id, span, offloaded: body.u8()? != 0 };
         Ok(Self { mapping, lifeline: body.array()?, native: body.blob()? })
     }
 }
@@ -60,8 +60,8 @@ mod tests {
 
     #[test]
     fn a_handle_survives_padding_but_no_cut_and_no_flipped_bit() {
-        let mapping = Mapping { id: 7, span: Span { base: 0x1000, len: 4096 }, offloaded: true };
-        let handle = Wrapped { mapping, lifeline: [0xcd; Invitation::BYTES], native: &[0xab; 91] };
+        let mapping = HandleContents { id: 7, span: Span { base: 0x1000, len: 4096 }, offloaded: true };
+        let handle = Wrapped { mapping, lifeline: [0xcd; ListenHandle::BYTES], native: &[0xab; 91] };
         let mut block = [0xee; 200];
         let len = handle.encode(&mut block).unwrap().len();
         assert_eq!((len, Wrapped::decode(&block)), (handle.encoded_len(), Ok(handle)));

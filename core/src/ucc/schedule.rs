@@ -10,7 +10,7 @@ use crate::Error;
 use crate::base::fifo::Fifo;
 use crate::memory::region::{MemoryKind, Span};
 use crate::put::ring::MAX_INLINE;
-use crate::ucc::exchange::Layout;
+use crate::ucc::exchange::BlockLayout;
 
 /// Exchanges that are under way with one peer. Later ones wait their turn.
 const DEPTH: usize = 32;
@@ -22,7 +22,7 @@ const LOOKS_AT_ONCE: u32 = 64;
 
 /// Memory that is registered at its first use and stays so.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Mapped {
+pub struct MappedRange {
     /// The caller's name for it, which no other mapping of any member may have.
     pub id: u64,
     /// Its addresses.
@@ -31,11 +31,11 @@ pub struct Mapped {
 
 /// What is known about one buffer of an exchange.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Memory {
+pub struct ExchangeMemory {
     /// Where it lives.
     pub kind: MemoryKind,
     /// The mapping around it. A target must have one.
-    pub mapping: Option<Mapped>,
+    pub mapping: Option<MappedRange>,
 }
 
 /// One member's part in an exchange.
@@ -44,11 +44,11 @@ pub struct Exchange {
     /// The same on every member, so that posts in different orders are noticed.
     pub tag: i32,
     /// The blocks.
-    pub layout: Layout,
+    pub layout: BlockLayout,
     /// The memory that is read.
-    pub source: Memory,
+    pub source: ExchangeMemory,
     /// The memory that is written.
-    pub target: Memory,
+    pub target: ExchangeMemory,
 }
 
 impl Exchange {

@@ -7,18 +7,18 @@ use putlane_core::Error;
 use putlane_core::base::codec::Format;
 use putlane_core::base::lanes::{LaneId, Reach};
 use putlane_core::base::table::TableKey;
-use putlane_core::link::control::{CONTROL, ControlMessage, INVITATION, Invitation, PeerInfo, Secret};
+use putlane_core::link::control::{CONTROL, ControlMessage, LISTEN_HANDLE, ListenHandle, PeerInfo, Secret};
 use putlane_core::memory::export::{self, MemoryHandle};
 use putlane_core::memory::region::RegionKey;
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::nccl::terms::{self, Terms};
 use putlane_core::nccl::tuning::Steering;
 
-const FORMATS: [Format; 4] = [export::FORMAT, INVITATION, CONTROL, terms::FORMAT];
+const FORMATS: [Format; 4] = [export::FORMAT, LISTEN_HANDLE, CONTROL, terms::FORMAT];
 
 fn decode(format: &Format, bytes: &[u8]) -> Result<(), Error> {
     match format.magic {
-        magic if magic == INVITATION.magic => Invitation::decode(bytes).map(drop),
+        magic if magic == LISTEN_HANDLE.magic => ListenHandle::decode(bytes).map(drop),
         magic if magic == CONTROL.magic => ControlMessage::decode(bytes).map(drop),
         magic if magic == terms::FORMAT.magic => Terms::decode(bytes).map(drop),
         _ => MemoryHandle::decode(bytes).map(drop),
@@ -38,8 +38,8 @@ fn handle<'a>(numbers: [u64; 7], keys: &'a [Vec<u8>; 4]) -> MemoryHandle<'a> {
     handle
 }
 
-fn invitation() -> Invitation {
-    Invitation { secret: Secret([7; 16]), local: Some(9), remote: "127.0.0.1:258".parse().ok() }
+fn listen_handle() -> ListenHandle {
+    ListenHandle { secret: Secret([7; 16]), local: Some(9), remote: "127.0.0.1:258".parse().ok() }
 }
 
 fn samples() -> [Vec<u8>; 4] {
@@ -55,7 +55,7 @@ fn samples() -> [Vec<u8>; 4] {
         machine: 7,
     };
     let hello = hello.encode(&mut [0; 256]).unwrap().to_vec();
-    [exported, invitation().encode().to_vec(), hello, terms.encode().to_vec()]
+    [exported, listen_handle().encode().to_vec(), hello, terms.encode().to_vec()]
 }
 
 proptest! {
@@ -90,10 +90,10 @@ proptest! {
 }
 
 #[test]
-fn invitations_come_back_whole() {
+fn listen_handles_come_back_whole() {
     for (local, remote) in [(Some(1), "10.1.2.3:4"), (None, "[fd00::1]:65535"), (Some(u64::MAX), "none")] {
-        let invitation = Invitation { local, remote: remote.parse().ok(), ..invitation() };
-        assert_eq!(Invitation::decode(&invitation.encode()), Ok(invitation));
+        let listen_handle = ListenHandle { local, remote: remote.parse().ok(), ..listen_handle() };
+        assert_eq!(ListenHandle::decode(&listen_handle.encode()), Ok(listen_handle));
     }
 }
 

@@ -11,16 +11,16 @@ use putlane_core::group::rma::{
     Signal,
 };
 use putlane_core::group::{
-    CONTACT, CollectiveOp, Contact, MEMBER_INFO, MESSAGE, MemberInfo, Message, Vote, WindowPart,
+    CONTACT, CollectiveOp, Contact, GroupMessage, MEMBER_INFO, MESSAGE, MemberInfo, Vote, WindowPart,
 };
 use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 use putlane_core::ucc::bootstrap::RankInfo;
 
-use crate::pinned::{INVITATION, assert_sealed, hex};
+use crate::pinned::{LISTEN_HANDLE, assert_sealed, hex};
 
 #[test]
 fn group_messages() {
-    let vote = |op| Message::Vote(Vote { op, detail: 9 });
+    let vote = |op| GroupMessage::Vote(Vote { op, detail: 9 });
     for (message, body) in [
         (vote(CollectiveOp::Barrier), "00 00 09"),
         (vote(CollectiveOp::Register(None)), "00 0100 09"),
@@ -34,28 +34,28 @@ fn group_messages() {
         ),
         (vote(CollectiveOp::Routed), "00 02 09"),
         (vote(CollectiveOp::Deregister(7)), "00 03 07 09"),
-        (Message::ImportRequest(RegionKey::from_bits(3)), "01 03"),
-        (Message::Reply, "03"),
-        (Message::Wake, "04"),
-        (Message::Farewell(6), "05 06"),
-        (Message::DrainRequest, "02"),
+        (GroupMessage::ImportRequest(RegionKey::from_bits(3)), "01 03"),
+        (GroupMessage::Reply, "03"),
+        (GroupMessage::Wake, "04"),
+        (GroupMessage::Farewell(6), "05 06"),
+        (GroupMessage::DrainRequest, "02"),
     ] {
-        let sealed = message.encode(&mut [0; Message::BYTES]).unwrap().to_vec();
+        let sealed = message.encode(&mut [0; GroupMessage::BYTES]).unwrap().to_vec();
         assert_sealed(&MESSAGE, &sealed, "PLgp\x05\0", body);
-        assert_eq!(Message::decode(&sealed), Ok(message));
+        assert_eq!(GroupMessage::decode(&sealed), Ok(message));
     }
 }
 
 #[test]
 fn what_ranks_first_gather() {
-    let invitation = hex(&INVITATION.encode());
-    let contact = Contact { id: 3, invitation: INVITATION };
+    let listen_handle = hex(&LISTEN_HANDLE.encode());
+    let contact = Contact { id: 3, listen_handle: LISTEN_HANDLE };
     let member: [u8; 256] = MemberInfo { rank: 1, ranks: 2, contact: Some(contact) }.encode();
-    assert_sealed(&MEMBER_INFO, &member, "PLgc\x05\0", &format!("#1 #2 #3 {invitation}"));
+    assert_sealed(&MEMBER_INFO, &member, "PLgc\x05\0", &format!("#1 #2 #3 {listen_handle}"));
     let contact: [u8; 128] = contact.encode();
-    assert_sealed(&CONTACT, &contact, "PLgh\x05\0", &format!("#3 {invitation}"));
-    let rank: [u8; 62] = RankInfo { invitation: Some(INVITATION), spare_descriptors: 5 }.encode();
-    assert_eq!(hex(&rank), invitation + "05000000");
+    assert_sealed(&CONTACT, &contact, "PLgh\x05\0", &format!("#3 {listen_handle}"));
+    let rank: [u8; 62] = RankInfo { listen_handle: Some(LISTEN_HANDLE), spare_descriptors: 5 }.encode();
+    assert_eq!(hex(&rank), listen_handle + "05000000");
 }
 
 #[test]

@@ -8,20 +8,21 @@ use putlane_core::base::lanes::Reach;
 use putlane_core::base::sync::AtomicU64;
 use putlane_core::base::table::TableKey;
 use putlane_core::link::control::{
-    CONTROL, ControlMessage, Invitation, MeshMessage, PeerInfo, PullProbe, Secret,
+    CONTROL, ControlMessage, ListenHandle, MeshMessage, PeerInfo, PullProbe, Secret,
 };
 use putlane_core::memory::region::RegionKey;
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::put::ring::channel::{Channel, Wire};
 use putlane_core::put::ring::packet::Entry;
-use putlane_core::put::ring::rdma::address::{self, Address, RailAddress};
+use putlane_core::put::ring::rdma::address::{self, RailAddress, RdmaAddress};
 use putlane_core::put::ring::{
-    Destination, PutState, ReceiveLane, Receiver, Route, SendLane, Sender, Target, Terms, Transport,
+    Destination, PostedBuffer, PutState, ReceiveLane, Receiver, RingTerms, Route, SendLane, Sender, Transport,
 };
-use putlane_core::put::stream::{Block, Frame, Header, Order, StreamSet};
-use putlane_core::ucc::handle::{self, Mapping, Wrapped};
+use putlane_core::put::stream::{Frame, Header, Matching, SocketSet, StreamBlock};
+use putlane_core::ucc::handle::{self, HandleContents, Wrapped};
 
-pub const INVITATION: Invitation = Invitation { secret: Secret([7; 16]), local: Some(9), remote: None };
+pub const LISTEN_HANDLE: ListenHandle =
+    ListenHandle { secret: Secret([7; 16]), local: Some(9), remote: None };
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -75,18 +76,18 @@ fn control_messages() {
 #[test]
 fn an_rdma_address() {
     let rail = |worker, ordinal| RailAddress { worker, ordinal, packed: &[5] };
-    let ours = Address { mailbox: 9, rails: [rail(1, 2), rail(3, 4)].into_iter().collect() };
+    let ours = RdmaAddress { mailbox: 9, rails: [rail(1, 2), rail(3, 4)].into_iter().collect() };
     let sealed = ours.encode(&mut [0; 128]).unwrap().to_vec();
     assert_sealed(&address::FORMAT, &sealed, "PLra\x01\0", "#9 #1 02000000 0100 05 #3 04000000 0100 05");
-    assert_eq!(Address::decode(&sealed), Ok(ours));
-    let without_rails = Address { mailbox: 9, rails: Default::default() };
-    assert!(Address::decode(without_rails.encode(&mut [0; 128]).unwrap()).is_err());
+    assert_eq!(RdmaAddress::decode(&sealed), Ok(ours));
+    let without_rails = RdmaAddress { mailbox: 9, rails: Default::default() };
+    assert!(RdmaAddress::decode(without_rails.encode(&mut [0; 128]).unwrap()).is_err());
 }
 
 #[test]
 fn a_ucc_handle() {
-    let mapping = Mapping { id: 1, span: Span { base: 2, len: 3 }, offloaded: true };
-    let sealed = Wrapped { mapping, lifeline: INVITATION.encode(), native: &[9] }
+    let mapping = HandleContents { id: 1, span: Span { base: 2, len: 3 }, offloaded: true };
+    let sealed = Wrapped { mapping, lifeline: LISTEN_HANDLE.encode(), native: &[9] }
         .encode(&mut [0; 128])
         .unwrap()
         .to_vec();
@@ -94,7 +95,7 @@ fn a_ucc_handle() {
         &handle::FORMAT,
         &sealed,
         "PLuh\x01\0",
-        &format!("#1 #2 #3 01 {} 0100 09", hex(&INVITATION.encode())),
+        &format!("#1 #2 #3 01 {} 0100 09", hex(&LISTEN_HANDLE.encode())),
     );
 }
 
@@ -111,11 +112,11 @@ fn the_entries_of_a_packet() {
 }
 
 #[test]
-fn the_frames_of_a_trunk() {
-    let block = Block { len: 2, streams: StreamSet(3) };
-    let header = Header { tag: -1, total: 4, order: Order::Next, is_early: false, needs_ready: true };
+fn the_frames_of_a_control_socket() {
+    let block = StreamBlock { len: 2, data_sockets: SocketSet(3) };
+    let header = Header { tag: -1, total: 4, order: Matching::Next, is_early: false, needs_ready: true };
     let early = Header { is_early: true, ..Header::default() };
-    let offer = format!("08000200 01000000 00000000 0000000000000000 {}", hex(&INVITATION.encode()));
+    let offer = format!("08000200 01000000 00000000 0000000000000000 {}", hex(&LISTEN_HANDLE.encode()));
     for (frame, expected) in [
         (Frame::Message(header, block), "01050300 02000000 ffffffff 0400000000000000"),
         (Frame::Message(early, block), "01020300 02000000 00000000 0000000000000000"),
@@ -123,10 +124,10 @@ fn the_frames_of_a_trunk() {
         (Frame::Ask, "03000000 00000000 00000000 0000000000000000"),
         (Frame::Ready { receive: 1, tag: 2, len: 3 }, "04000000 01000000 02000000 0300000000000000"),
         (Frame::Credit { absorbed: 1, freed: 2 }, "05000000 01000000 02000000 0000000000000000"),
-        (Frame::Widen { round: 1, streams: 2 }, "06000200 01000000 00000000 0000000000000000"),
-        (Frame::Joined { round: 1, stream: 2 }, "07000200 01000000 00000000 0000000000000000"),
-        (Frame::Offer { round: 1, stream: 2, invitation: INVITATION }, &offer),
-        (Frame::Narrow, "09000000 00000000 00000000 0000000000000000"),
+        (Frame::OpenSockets { round: 1, data_sockets: 2 }, "06000200 01000000 00000000 0000000000000000"),
+        (Frame::Joined { round: 1, data_socket: 2 }, "07000200 01000000 00000000 0000000000000000"),
+        (Frame::Offer { round: 1, data_socket: 2, listen_handle: LISTEN_HANDLE }, &offer),
+        (Frame::CloseSockets, "09000000 00000000 00000000 0000000000000000"),
     ] {
         let bytes = frame.encode();
         assert_eq!(hex(&bytes), expected.replace(' ', ""));
@@ -168,7 +169,7 @@ impl SendLane for Tap<'_> {
     type Source = ();
     type Place = ();
 
-    fn route(&mut self, _: &(), _: &Target, _: u64) -> Result<Option<Route<()>>, Error> {
+    fn route(&mut self, _: &(), _: &PostedBuffer, _: u64) -> Result<Option<Route<()>>, Error> {
         Ok(Some(self.route))
     }
 
@@ -214,9 +215,9 @@ fn the_records_of_the_put_protocol() {
     assert!(Channel::new(5).send(&mut bare, 6, &[7]));
     assert_eq!(bare.records, [[0x1_0000_0005, 0x6_0000_0005, 7, 14_632_674_471_567_013_884]]);
 
-    let (terms, mut ours, mut theirs) = (Terms { staging_bytes: 4096, first_id: 64 }, tap(0), tap(1));
+    let (terms, mut ours, mut theirs) = (RingTerms { staging_bytes: 4096, first_id: 64 }, tap(0), tap(1));
     let (mut sender, mut receiver) = (Sender::<Tap, 4, 4>::new(terms), Receiver::<Tap, 4>::new(terms));
-    let target = Target { tag: 3, span: Span { base: 4, len: 50 }, kind: MemoryKind::Gpu, region: 6 };
+    let target = PostedBuffer { tag: 3, span: Span { base: 4, len: 50 }, kind: MemoryKind::Gpu, region: 6 };
     assert_eq!(sender.send_inline(&mut ours, b"ab", 3), Ok(Some(64)));
     for route in [None, Some(Route::Direct(())), Some(Route::Staged { piece: 64 }), Some(Route::Pulled(77))] {
         receiver.post(&mut theirs, &[((), target)], route.is_none()).unwrap();

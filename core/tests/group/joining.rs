@@ -8,10 +8,10 @@ use putlane_core::base::fifo::Fifo;
 use putlane_core::base::time::{Duration, Instant};
 use putlane_core::group::join::{JoinOutcome, Roster, RosterEntry};
 use putlane_core::group::{Contact, MemberInfo};
-use putlane_core::link::admission::{Caller, Heard, Lobby};
-use putlane_core::link::control::{Invitation, Secret};
+use putlane_core::link::admission::{Caller, Heard, PendingCallers};
+use putlane_core::link::control::{ListenHandle, Secret};
 
-/// With as many ranks as a group can have, this is as many silent strangers as a lobby takes.
+/// With as many ranks as a group can have, this is as many silent strangers as may be pending.
 const STRANGERS: usize = 63;
 const LONGEST_SILENCE_MILLIS: u64 = 3;
 
@@ -58,26 +58,27 @@ impl<T> Fifo<T> for Queue<T> {
 /// Returns the time at which all have joined.
 pub fn join(rng: &mut Rng, ranks: usize, start: Instant) -> Instant {
     let secret_of = |rank: usize| {
-        let invitation =
-            Invitation { secret: Secret(rng.u128(..).to_le_bytes()), local: Some(1), remote: None };
-        let gathered = MemberInfo { rank, ranks, contact: Some(Contact { id: 0, invitation }) }.encode();
-        MemberInfo::decode(&gathered, rank, ranks).unwrap().contact.unwrap().invitation.secret
+        let listen_handle =
+            ListenHandle { secret: Secret(rng.u128(..).to_le_bytes()), local: Some(1), remote: None };
+        let gathered = MemberInfo { rank, ranks, contact: Some(Contact { id: 0, listen_handle }) }.encode();
+        MemberInfo::decode(&gathered, rank, ranks).unwrap().contact.unwrap().listen_handle.secret
     };
     let secrets: Vec<Secret> = (0..ranks).map(secret_of).collect();
     let mut rosters: Vec<_> =
         (0..ranks).map(|rank| Roster::new(rank, vec![RosterEntry::default(); ranks])).collect();
     let clock = &Cell::new(start);
-    let mut lobbies: Vec<Lobby<Call, Queue<Call>>> = (0..ranks).map(|_| Lobby::default()).collect();
-    for (rank, lobby) in lobbies.iter_mut().enumerate() {
-        lobby.expect(ranks);
-        let members = rosters[rank].others().map(|caller| (caller, Heard::Knock(secrets[rank])));
-        let guess = Heard::Knock(secrets[(rank + 1) % ranks]);
+    let mut queues: Vec<PendingCallers<Call, Queue<Call>>> =
+        (0..ranks).map(|_| PendingCallers::default()).collect();
+    for (rank, pending) in queues.iter_mut().enumerate() {
+        pending.expect(ranks);
+        let members = rosters[rank].others().map(|caller| (caller, Heard::Request(secrets[rank])));
+        let guess = Heard::Request(secrets[(rank + 1) % ranks]);
         let strangers = [Heard::Nothing, Heard::Junk, guess].into_iter().cycle().take(STRANGERS);
         let mut callers: Vec<_> = members.chain(strangers.map(|says| (usize::MAX, says))).collect();
         rng.shuffle(&mut callers);
         for (rank, says) in callers {
             let speaks_at = start + Duration::from_millis(rng.u64(1..=LONGEST_SILENCE_MILLIS));
-            lobby
+            pending
                 .enter(Call { rank, says, speaks_at, clock }, &mut |_, _| panic!("none has spoken yet"))
                 .unwrap();
         }
@@ -85,14 +86,14 @@ pub fn join(rng: &mut Rng, ranks: usize, start: Instant) -> Instant {
     for _ in 0..LONGEST_SILENCE_MILLIS {
         assert_eq!(rosters[0].outcome(clock.get()), JoinOutcome::Pending);
         clock.set(clock.get() + Duration::from_millis(1));
-        for (rank, lobby) in lobbies.iter_mut().enumerate() {
+        for (rank, pending) in queues.iter_mut().enumerate() {
             let admit = &mut |secret, call: Call| {
                 if secret == secrets[rank] {
                     let caller = rosters[rank].called_by(call.rank as u64).unwrap();
                     rosters[caller].reached(rank);
                 }
             };
-            lobby.listen(admit).unwrap();
+            pending.listen(admit).unwrap();
         }
     }
     assert!(rosters.iter().all(|roster| roster.outcome(clock.get()) == JoinOutcome::Joined));

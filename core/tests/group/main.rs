@@ -15,7 +15,7 @@ use putlane_core::group::rma::{
     Addition, CLOSE_AFTER, MAX_COPIED, Need, PAUSE_AFTER, Payload, PeerRelay, Put, RelayedPut, Signal,
 };
 use putlane_core::group::{
-    CollectiveOp, Disagreement, GroupProtocol, MAX_RANKS, Message, PeerState, Vote, WindowPart, agree,
+    CollectiveOp, Disagreement, GroupMessage, GroupProtocol, MAX_RANKS, PeerState, Vote, WindowPart, agree,
 };
 use putlane_core::link::liveness::LOSS_GRACE;
 use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
@@ -302,8 +302,9 @@ fn many_ranks_add_to_one_word_behind_their_data_and_then_get_all_of_it() {
 fn only_the_ranks_that_ask_become_importers() {
     let mut job = Job::join(2, 64);
     let regions = job.register();
-    let mut ask =
-        |rank, region| job.call(rank, |group, view| group.request(view, 0, Message::ImportRequest(region)));
+    let mut ask = |rank, region| {
+        job.call(rank, |group, view| group.request(view, 0, GroupMessage::ImportRequest(region)))
+    };
     assert_eq!([ask(5, regions[0]), ask(9, RegionKey::from_bits(!regions[0].to_bits()))], [Ok(1); 2]);
     job.run_until(|rank, state| ![5, 9].contains(&rank) || state.group.has_reply(0, 1).unwrap());
     assert!(job.world.nodes[0].importers.iter().eq(&[5]));

@@ -9,7 +9,7 @@ use putlane_core::Error;
 use putlane_core::base::table::TableKey;
 use putlane_core::base::time::{Duration, Instant};
 use putlane_core::group::rma::{BATCH_BYTES, BufferKey, RelayRx, RelayTx, Signal};
-use putlane_core::group::{GroupNetwork, MemberLink, Message, Settling};
+use putlane_core::group::{GroupMessage, GroupNetwork, MemberLink, Settling};
 use putlane_core::link::liveness::Liveness;
 use putlane_core::memory::region::{RegionKey, Span};
 
@@ -28,7 +28,7 @@ fn offsets_of(buffer: BufferKey) -> Span {
 /// What arrives on a control socket.
 #[derive(Clone, Copy)]
 pub enum Arrival {
-    Message(Message),
+    Message(GroupMessage),
     End,
 }
 
@@ -168,12 +168,12 @@ fn range(span: Span) -> Range<usize> {
 }
 
 impl MemberLink<Error> for SimulatedLink<'_> {
-    fn tell(&mut self, message: Message) {
+    fn tell(&mut self, message: GroupMessage) {
         self.world.messages_sent += 1;
         self.world.send(self.rank, self.peer, Arrival::Message(message));
     }
 
-    fn next_message(&mut self) -> Result<Option<Message>, Error> {
+    fn next_message(&mut self) -> Result<Option<GroupMessage>, Error> {
         let (node, now) = (&mut self.world.nodes[self.rank], self.world.now);
         match node.unread[self.peer].pop() {
             Some(Arrival::Message(message)) => return Ok(Some(message)),

@@ -6,13 +6,13 @@ mod traffic;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use putlane_core::Error;
-use putlane_core::put::ring::{MAX_INLINE, Terms};
+use putlane_core::put::ring::{MAX_INLINE, RingTerms};
 use sim::{Completion, Pair, Shape, Slice, UNTOUCHED};
 use traffic::{Group, Message};
 
 /// Rings of a realistic size, whose counters wrap soon after the start.
 fn roomy(seed: u64) -> Shape {
-    let terms = Terms { staging_bytes: 256 << 10, first_id: u32::MAX - 100 };
+    let terms = RingTerms { staging_bytes: 256 << 10, first_id: u32::MAX - 100 };
     Shape { seed, terms, ring_lines: 256, pulls_allowed: usize::MAX }
 }
 
@@ -199,7 +199,7 @@ fn shapes() -> impl Strategy<Value = Shape> {
     (any::<u64>(), 8..14u32, first_id, 4..9u32, pulls).prop_map(|(seed, staging, first_id, lines, pulls)| {
         Shape {
             seed,
-            terms: Terms { staging_bytes: 1 << staging, first_id },
+            terms: RingTerms { staging_bytes: 1 << staging, first_id },
             ring_lines: 1 << lines,
             pulls_allowed: pulls,
         }

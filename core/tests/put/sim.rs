@@ -11,7 +11,7 @@ use putlane_core::Error;
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::put::ring::channel::{LINE_WORDS, Wire, join, split};
 use putlane_core::put::ring::{
-    Destination, PutState, ReceiveLane, Receiver, Route, SendLane, Sender, Target, Terms, Transport,
+    Destination, PostedBuffer, PutState, ReceiveLane, Receiver, RingTerms, Route, SendLane, Sender, Transport,
 };
 
 /// What fresh buffers hold.
@@ -22,7 +22,7 @@ const STAGING: usize = 0;
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub seed: u64,
-    pub terms: Terms,
+    pub terms: RingTerms,
     pub ring_lines: usize,
     /// After so many parts of messages, the system refuses the next pull.
     pub pulls_allowed: usize,
@@ -189,7 +189,12 @@ impl SendLane for Lane {
     type Source = Slice;
     type Place = Slice;
 
-    fn route(&mut self, source: &Slice, target: &Target, len: u64) -> Result<Option<Route<Slice>>, Error> {
+    fn route(
+        &mut self,
+        source: &Slice,
+        target: &PostedBuffer,
+        len: u64,
+    ) -> Result<Option<Route<Slice>>, Error> {
         let place = Slice {
             buffer: target.region as usize,
             offset: target.span.base as usize,
@@ -381,7 +386,7 @@ impl Pair {
         let posted = |&sink: &Slice| {
             let region = if silent || self.receive_lane.chance(3) { sink.buffer as u64 } else { 0 };
             let span = Span { base: sink.offset as u64, len: sink.len as u64 };
-            (sink, Target { tag: sink.tag, span, kind: MemoryKind::Host, region })
+            (sink, PostedBuffer { tag: sink.tag, span, kind: MemoryKind::Host, region })
         };
         let buffers: Vec<_> = sinks.iter().map(posted).collect();
         self.receiver.post(&mut self.receive_lane, &buffers, silent)

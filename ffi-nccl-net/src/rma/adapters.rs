@@ -10,7 +10,7 @@ use nccl_sys::rma::{ConfigV13, ConfigV14, ConfigV17};
 use nccl_sys::{SUCCESS, Status};
 use putlane_lanes::group::queued::OperationKind;
 
-use super::operations::{Data, Signal, submit};
+use super::operations::{Data, SignalArguments, submit};
 use super::setup;
 
 pub unsafe extern "C" fn connect_v11(
@@ -147,7 +147,7 @@ macro_rules! operations {
             request: *mut Opaque,
         ) -> Status {
             let data = Data(from_offset, from, size, to_offset, to, rank);
-            let signal = None$(.or(Some(Signal(word_offset, $signal, value, op))))?;
+            let signal = None$(.or(Some(SignalArguments(word_offset, $signal, value, op))))?;
             // SAFETY: NCCL's contract.
             unsafe { submit((context, $queue), OperationKind::$transfer, data, signal, request) }
         }

@@ -28,7 +28,7 @@ enum Object {
     /// `connect` takes its candidate.
     Listener(Box<Mutex<Option<Candidate>>>),
     Coll(Arc<Coll>),
-    Context(Context),
+    Context(QueueSet),
 }
 
 pub struct Coll {
@@ -40,7 +40,7 @@ pub struct Coll {
 
 /// Some queues of a coll. Before version 13 the coll itself serves as one.
 #[derive(Clone)]
-pub struct Context {
+pub struct QueueSet {
     pub coll: Arc<Coll>,
     /// How many it has to each peer.
     pub queues: usize,
@@ -108,7 +108,7 @@ pub fn close_coll(coll: Opaque) -> Result<()> {
     Ok(())
 }
 
-pub fn add_context(context: Context) -> Result<Opaque> {
+pub fn add_context(context: QueueSet) -> Result<Opaque> {
     insert(Object::Context(context))
 }
 
@@ -117,11 +117,11 @@ pub fn close_context(context: Opaque) -> Result<()> {
 }
 
 /// Runs an entry point on a coll or a context. The error that has ended the group is logged only once.
-pub fn entry_on(call: &str, pointer: Opaque, body: impl FnOnce(&Context) -> Result<()>) -> Status {
+pub fn entry_on(call: &str, pointer: Opaque, body: impl FnOnce(&QueueSet) -> Result<()>) -> Status {
     let mut repeated = None;
     let status = entry(call, || {
         let context = match read().get(to_key(pointer)) {
-            Some(Object::Coll(coll)) => Context { coll: coll.clone(), queues: usize::MAX },
+            Some(Object::Coll(coll)) => QueueSet { coll: coll.clone(), queues: usize::MAX },
             Some(Object::Context(context)) => context.clone(),
             _ => return Err(STALE_COLL.into()),
         };

@@ -15,13 +15,13 @@ use crate::{cleared, to_key, to_pointer};
 /// The arguments that all versions give for a transfer, in their order.
 pub struct Data(pub u64, pub Opaque, pub usize, pub u64, pub Opaque, pub u32);
 /// The same for a signal.
-pub struct Signal(pub u64, pub Opaque, pub u64, pub u32);
+pub struct SignalArguments(pub u64, pub Opaque, pub u64, pub u32);
 
 fn place(memory: Opaque, offset: u64) -> WindowOffset {
     WindowOffset { window: to_key(memory), offset }
 }
 
-fn addition(Signal(offset, memory, value, op): Signal) -> Result<(WindowOffset, u64)> {
+fn addition(SignalArguments(offset, memory, value, op): SignalArguments) -> Result<(WindowOffset, u64)> {
     match op {
         SIGNAL_INCREMENT => Ok((place(memory, offset), 1)),
         SIGNAL_ADD => Ok((place(memory, offset), value)),
@@ -37,7 +37,7 @@ pub unsafe fn submit(
     (context, queue): (Opaque, c_int),
     kind: OperationKind,
     Data(from_offset, from, size, to_offset, to, rank): Data,
-    signal: Option<Signal>,
+    signal: Option<SignalArguments>,
     request: *mut Opaque,
 ) -> Status {
     let (from, to) = (place(from, from_offset), place(to, to_offset));

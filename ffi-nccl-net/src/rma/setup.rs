@@ -23,7 +23,7 @@ use putlane_platform::boundary::{null, required};
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::device::QUEUE_DEPTH;
-use super::objects::{self, Context, entry_on};
+use super::objects::{self, QueueSet, entry_on};
 use crate::{cleared, context, entry, environment, logger, to_key, to_pointer};
 
 /// How long a rank waits for the others to connect or to register a window. It is PyTorch's limit for NCCL.
@@ -127,13 +127,13 @@ pub unsafe fn create_context<C>(
     count: fn(&C) -> c_int,
     context: *mut Opaque,
 ) -> Status {
-    entry_on("createContext", coll, |Context { coll, .. }| {
+    entry_on("createContext", coll, |QueueSet { coll, .. }| {
         // SAFETY: the caller's promise.
         let (out, count) = unsafe { (cleared(context, "ctx")?, count(required(config, "config")?)) };
         let queues =
             usize::try_from(count).map_err(|_| Error::argument(format_args!("nContexts is {count}")))?;
         coll.group.reserve(queues.saturating_mul(QUEUE_DEPTH))?;
-        *out = objects::add_context(Context { coll: coll.clone(), queues })?;
+        *out = objects::add_context(QueueSet { coll: coll.clone(), queues })?;
         Ok(())
     })
 }

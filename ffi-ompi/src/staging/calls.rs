@@ -7,15 +7,15 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use putlane_core::ompi::calls::{CALLS, Mode, Name, Parameter};
 use putlane_core::ompi::layout::Layout;
 use putlane_core::ompi::operands::{Arguments, IN_PLACE, Piece, count_and_type, is_near_bottom};
-use putlane_core::ompi::requests::{Outcome, SUCCESS, Status};
+use putlane_core::ompi::requests::{CallOutcome, MpiStatus, SUCCESS};
 use putlane_core::ompi::support::{Support, Traits};
 use putlane_platform::cuda::Location;
 use putlane_platform::cuda::blocking::BlockingCopier;
 use putlane_platform::{Result, lock};
 
 use super::interpose::{Invocation, Served, interpose};
-use super::library::{self, Library, Owner};
-use super::operation::Shared;
+use super::library::{self, HandlerOwner, Library};
+use super::operation::SharedOperation;
 use super::operation::{Operation, StagingContext};
 use super::stager::Stager;
 use crate::session;
@@ -76,7 +76,7 @@ enum Memory {
 /// # Safety
 /// The arguments must be the program's.
 unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation) -> Served {
-    let (words, own_status) = (invocation.words, Cell::new(Status::default()));
+    let (words, own_status) = (invocation.words, Cell::new(MpiStatus::default()));
     let Some((operation, status)) = invocation.guard(|invocation| {
         let Some(operation) = prepare(stager, name, invocation)? else { return Ok(None) };
         Ok(Some((operation, invocation.keep_status(name.call().position(Parameter::Status), &own_status))))
@@ -89,16 +89,16 @@ unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation
     unsafe {
         invocation.run_then(|code| match name.call() {
             call if call.mode == Mode::Blocking => {
-                finish(stager, operation, Outcome::of_call(call, code, status.read()))
+                finish(stager, operation, CallOutcome::of_call(call, code, status.read()))
             }
-            _ if code != SUCCESS => finish(stager, operation, Outcome::Nothing),
+            _ if code != SUCCESS => finish(stager, operation, CallOutcome::Nothing),
             call => keep(stager, &Arguments { call, words: &words, mpi: &stager.context.library }, operation),
         })
     }
 }
 
 /// The operation that holds the call's host copies, if it needs any. They are then in its arguments.
-fn prepare(stager: &Stager, name: Name, invocation: &mut Invocation) -> Result<Option<Shared>> {
+fn prepare(stager: &Stager, name: Name, invocation: &mut Invocation) -> Result<Option<SharedOperation>> {
     let (call, words, context) = (name.call(), invocation.words, &stager.context);
     let arguments = Arguments { call, words: &words, mpi: &context.library };
     let Some(support) = stager.support() else { return Ok(None) };
@@ -123,12 +123,12 @@ fn prepare(stager: &Stager, name: Name, invocation: &mut Invocation) -> Result<O
         return Ok(None);
     }
     let owners = [
-        (Parameter::Comm, Owner::Comm as fn(_) -> _),
-        (Parameter::Window, Owner::Window),
-        (Parameter::File, Owner::File),
+        (Parameter::Comm, HandlerOwner::Comm as fn(_) -> _),
+        (Parameter::Window, HandlerOwner::Window),
+        (Parameter::File, HandlerOwner::File),
     ];
     let owner = owners.into_iter().find_map(|(parameter, owner)| arguments.word(parameter).map(owner));
-    invocation.owner = owner.unwrap_or(Owner::World);
+    invocation.owner = owner.unwrap_or(HandlerOwner::World);
 
     let operation = stager.new_operation();
     let staged = stage(&mut lock(&operation), context, support, &arguments, &buffers, invocation);
@@ -209,7 +209,7 @@ fn find_gpu_block(context: &StagingContext, pieces: &[Piece]) -> Result<Option<L
 }
 
 /// Ends an operation that does not outlive its call.
-fn finish(stager: &Stager, operation: Shared, outcome: Outcome) -> Result<()> {
+fn finish(stager: &Stager, operation: SharedOperation, outcome: CallOutcome) -> Result<()> {
     let delivered = lock(&operation).deliver(&stager.context, outcome);
     stager.recycle(operation);
     delivered
@@ -219,7 +219,7 @@ fn finish(stager: &Stager, operation: Shared, outcome: Outcome) -> Result<()> {
 ///
 /// # Safety
 /// The call must have succeeded with these arguments, and not yet have returned to the program.
-unsafe fn keep(stager: &Stager, arguments: &Arguments<Library>, operation: Shared) -> Result<()> {
+unsafe fn keep(stager: &Stager, arguments: &Arguments<Library>, operation: SharedOperation) -> Result<()> {
     let (mode, context) = (arguments.call.mode, &stager.context);
     // SAFETY: a call that succeeds has stored its request.
     let request =

@@ -6,12 +6,12 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use putlane_core::ompi::calls::MOST_PARAMETERS;
-use putlane_core::ompi::requests::{Completed, Status};
+use putlane_core::ompi::requests::{Completed, MpiStatus};
 use putlane_platform::{Result, lock};
 
 use super::interpose::{Invocation, Served, interpose};
 use super::library;
-use super::operation::Shared;
+use super::operation::SharedOperation;
 use super::stager::{Stager, is_busy};
 
 /// What a parameter of a wait or a test is. One that has no `Count` takes a single request.
@@ -49,7 +49,7 @@ export! {
 struct Claim {
     index: usize,
     request: usize,
-    operation: Shared,
+    operation: SharedOperation,
 }
 
 /// The lists that one call needs. They are used again, so they stop growing.
@@ -57,7 +57,7 @@ struct Claim {
 struct Lists {
     claims: Vec<Claim>,
     /// These stand in for the statuses that the program ignores.
-    statuses: Vec<Status>,
+    statuses: Vec<MpiStatus>,
 }
 
 static IDLE_LISTS: Mutex<Vec<Lists>> = Mutex::new(Vec::new());
@@ -161,7 +161,7 @@ unsafe fn claim(stager: &Stager, parameters: &[Parameter], invocation: &mut Invo
     }
     let statuses = &mut invocation.words[parameters.len() - 1];
     if *statuses == 0 {
-        lists.statuses.resize(arguments.status_count(), Status::default());
+        lists.statuses.resize(arguments.status_count(), MpiStatus::default());
         *statuses = lists.statuses.as_mut_ptr() as usize;
     }
     Some(lists)
@@ -194,7 +194,7 @@ unsafe fn deliver(stager: &Stager, arguments: &Arguments, claims: &[Claim], code
             }
             _ => value(Parameter::Index).map_or(Completed::All, Completed::One),
         };
-        let statuses = arguments.words[arguments.parameters.len() - 1] as *const Status;
+        let statuses = arguments.words[arguments.parameters.len() - 1] as *const MpiStatus;
         (completed, slice::from_raw_parts(statuses, arguments.status_count()))
     };
     let mut delivered = Ok(());

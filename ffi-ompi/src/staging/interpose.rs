@@ -13,16 +13,16 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_int};
 
 use putlane_core::ompi::calls::MOST_PARAMETERS;
-use putlane_core::ompi::requests::{ERR_UNKNOWN, Status};
+use putlane_core::ompi::requests::{ERR_UNKNOWN, MpiStatus};
 use putlane_platform::{ErrorKind, Result, boundary};
 
-use super::library::Owner;
+use super::library::HandlerOwner;
 use super::stager::{self, Stager};
 use crate::symbols::Function;
 
 /// A call of the longest kind. The caller removes the arguments, so a function that takes fewer ignores the rest.
 #[rustfmt::skip]
-pub type Entry = unsafe extern "C-unwind" fn(
+pub type MpiFunction = unsafe extern "C-unwind" fn(
     usize, usize, usize, usize, usize, usize, usize, usize, usize, usize, usize, usize, usize,
 ) -> c_int;
 
@@ -30,21 +30,21 @@ pub type Entry = unsafe extern "C-unwind" fn(
 pub struct Invocation {
     pub words: [usize; MOST_PARAMETERS],
     /// Whose error handler learns of a failure of ours.
-    pub owner: Owner,
-    route: &'static Route,
-    stock: Entry,
+    pub owner: HandlerOwner,
+    route: &'static Interposed,
+    stock: MpiFunction,
 }
 
 impl Invocation {
     /// Where the status at this position will be. Where the program ignores it, `own` stands in.
-    pub fn keep_status(&mut self, position: Option<usize>, own: &Cell<Status>) -> *const Status {
+    pub fn keep_status(&mut self, position: Option<usize>, own: &Cell<MpiStatus>) -> *const MpiStatus {
         let Some(word) = position.and_then(|position| self.words.get_mut(position)) else {
             return own.as_ptr();
         };
         if *word == 0 {
             *word = own.as_ptr() as usize;
         }
-        *word as *const Status
+        *word as *const MpiStatus
     }
 
     /// Runs a step of ours, which must not make the call. An error or a panic is logged under the call's name.
@@ -97,18 +97,18 @@ pub type Served = Guarded<Option<c_int>>;
 pub type Handler = unsafe fn(&'static Stager, &mut Invocation) -> Served;
 
 /// One exported name.
-pub struct Route {
+pub struct Interposed {
     /// The next function of this name, which is libmpi's or a tool's.
-    pub next: Function<Entry>,
+    pub next: Function<MpiFunction>,
     /// The next of the name that begins with `P`.
-    stock: Function<Entry>,
+    stock: Function<MpiFunction>,
     handler: Handler,
 }
 
-impl Route {
+impl Interposed {
     /// Each name must end in NUL, and be that of one of MPI's calls.
     pub const fn new(name: &'static str, stock: &'static str, handler: Handler) -> Self {
-        const fn function(name: &'static str) -> Function<Entry> {
+        const fn function(name: &'static str) -> Function<MpiFunction> {
             let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { panic!("no C string") };
             // SAFETY: the module's comment says why this type serves for each call.
             unsafe { Function::new(name) }
@@ -130,7 +130,7 @@ impl Route {
             words[..arguments.len()].copy_from_slice(arguments);
             Ok((
                 stager.filter(|_| is_last()),
-                Invocation { words, owner: Owner::World, route: self, stock: next },
+                Invocation { words, owner: HandlerOwner::World, route: self, stock: next },
             ))
         };
         let Ok((stager, mut call)) = boundary::guard_named(|| self.next.name(), find) else {
@@ -162,10 +162,10 @@ macro_rules! interpose {
         const _: () = {
             use std::ffi::c_int;
 
-            use $crate::staging::interpose::{Entry, Route};
+            use $crate::staging::interpose::{MpiFunction, Interposed};
 
             type Exact = unsafe extern "C-unwind" fn($($parameter: usize),*) -> c_int;
-            static ROUTE: Route = Route::new(
+            static ROUTE: Interposed = Interposed::new(
                 concat!($prefix, stringify!($name), "\0"),
                 concat!("P", stringify!($name), "\0"),
                 $handler,
@@ -176,7 +176,7 @@ macro_rules! interpose {
                 // SAFETY: the arguments are the program's, and the next function takes exactly these.
                 unsafe {
                     match ROUTE.next.known() {
-                        Some(next) if !$may_be_ours => std::mem::transmute::<Entry, Exact>(next)($($parameter),*),
+                        Some(next) if !$may_be_ours => std::mem::transmute::<MpiFunction, Exact>(next)($($parameter),*),
                         _ => look_closer($($parameter),*),
                     }
                 }
@@ -188,7 +188,7 @@ macro_rules! interpose {
                 // SAFETY: as above.
                 unsafe {
                     match ROUTE.next.known() {
-                        Some(next) if !$is_ours => std::mem::transmute::<Entry, Exact>(next)($($parameter),*),
+                        Some(next) if !$is_ours => std::mem::transmute::<MpiFunction, Exact>(next)($($parameter),*),
                         _ => ROUTE.serve(&[$($parameter),*]),
                     }
                 }

@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 
-use putlane_core::ompi::operands::{Datatype, Group, Mpi, PROC_NULL};
-use putlane_core::ompi::requests::{Outcome, SUCCESS, Status};
+use putlane_core::ompi::operands::{CommShape, Datatype, Mpi, PROC_NULL};
+use putlane_core::ompi::requests::{CallOutcome, MpiStatus, SUCCESS};
 use putlane_core::ompi::support::Pml;
 use putlane_platform::{Error, ErrorKind, Result};
 
@@ -27,7 +27,7 @@ functions! {
     DIST_GRAPH_NEIGHBORS: unsafe extern "C" fn(usize, *mut c_int, *mut c_int, *mut c_int) -> c_int =
         c"PMPI_Dist_graph_neighbors_count";
     EXTERNAL_SIZE: unsafe extern "C" fn(usize, c_int, usize, *mut isize) -> c_int = c"PMPI_Pack_external_size";
-    GET_STATUS: unsafe extern "C" fn(usize, *mut c_int, *mut Status) -> c_int = c"PMPI_Request_get_status";
+    GET_STATUS: unsafe extern "C" fn(usize, *mut c_int, *mut MpiStatus) -> c_int = c"PMPI_Request_get_status";
     REQUEST_FREE: unsafe extern "C" fn(*mut usize) -> c_int = c"PMPI_Request_free";
     FINALIZED: unsafe extern "C" fn(*mut c_int) -> c_int = c"PMPI_Finalized";
     COMM_CALL_HANDLER: CallHandler = c"PMPI_Comm_call_errhandler";
@@ -88,10 +88,10 @@ impl Mpi for Library {
         self.datatype(self.datatypes.byte)
     }
 
-    fn group(&self, comm: usize) -> Option<Group> {
+    fn group(&self, comm: usize) -> Option<CommShape> {
         let number = |query| self.ask(query, comm).map(|answer| answer as usize);
         let remote_size = if number(&COMM_TEST_INTER)? != 0 { number(&COMM_REMOTE_SIZE) } else { None };
-        Some(Group { rank: number(&COMM_RANK)?, size: number(&COMM_SIZE)?, remote_size })
+        Some(CommShape { rank: number(&COMM_RANK)?, size: number(&COMM_SIZE)?, remote_size })
     }
 
     fn neighbors(&self, comm: usize) -> Option<[usize; 2]> {
@@ -150,11 +150,11 @@ impl Mpi for Library {
 ///
 /// # Safety
 /// The request must be live.
-pub unsafe fn peek(request: usize) -> Result<Option<Outcome>> {
-    let (mut is_complete, mut status) = (0, Status::default());
+pub unsafe fn peek(request: usize) -> Result<Option<CallOutcome>> {
+    let (mut is_complete, mut status) = (0, MpiStatus::default());
     // SAFETY: the caller's promise, and the outputs are live locals.
     let code = unsafe { GET_STATUS.get()?(request, &mut is_complete, &mut status) };
-    Ok((is_complete != 0).then(|| Outcome::of(code, status)))
+    Ok((is_complete != 0).then(|| CallOutcome::of(code, status)))
 }
 
 /// # Safety
@@ -222,14 +222,14 @@ fn ucx_has_cuda() -> Option<bool> {
 
 /// An object that has an error handler.
 #[derive(Clone, Copy)]
-pub enum Owner {
+pub enum HandlerOwner {
     World,
     Comm(usize),
     Window(usize),
     File(usize),
 }
 
-impl Owner {
+impl HandlerOwner {
     /// Reports a failure of ours as Open MPI would one of its own, and returns the code unless that ends the job.
     ///
     /// # Safety

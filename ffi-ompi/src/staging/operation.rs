@@ -9,7 +9,7 @@ use putlane_core::memory::region::Span;
 use putlane_core::ompi::calls::{Call, Pattern};
 use putlane_core::ompi::layout::Layout;
 use putlane_core::ompi::operands::{Flow, Piece};
-use putlane_core::ompi::requests::{Outcome, State};
+use putlane_core::ompi::requests::{CallOutcome, OperationState};
 use putlane_platform::Result;
 use putlane_platform::cuda::Location;
 use putlane_platform::cuda::blocking::{BlockingCopier, HostBlock, HostPool, Transfer};
@@ -17,7 +17,7 @@ use putlane_platform::cuda::blocking::{BlockingCopier, HostBlock, HostPool, Tran
 use super::library::Library;
 
 /// Any thread may reach an operation: one marks partitions ready, say, while another waits for them.
-pub type Shared = Arc<Mutex<Operation>>;
+pub type SharedOperation = Arc<Mutex<Operation>>;
 
 /// What all operations share.
 pub struct StagingContext {
@@ -27,7 +27,7 @@ pub struct StagingContext {
 }
 
 /// The host copy of one buffer.
-struct HostCopy {
+struct StagedBuffer {
     flow: Flow,
     layout: Layout,
     /// The host memory, which is one of the operation's blocks.
@@ -46,10 +46,10 @@ enum Direction {
 /// has made, whose buffers MPI requires to stay valid until the operation ends.
 #[derive(Default)]
 pub struct Operation {
-    pub state: State,
+    pub state: OperationState,
     /// The pieces of each host copy, and behind them those of a buffer that is being looked at.
     pub pieces: Vec<Piece>,
-    copies: Vec<HostCopy>,
+    copies: Vec<StagedBuffer>,
     blocks: Vec<HostBlock>,
     /// If the pieces are partitions, which of them are in the program's buffer already.
     arrived: Vec<bool>,
@@ -81,7 +81,7 @@ impl Operation {
         if call.pattern == Pattern::Partitioned {
             self.arrived.resize(pieces.len(), false);
         }
-        self.copies.push(HostCopy { flow, layout, host: block.span, pieces });
+        self.copies.push(StagedBuffer { flow, layout, host: block.span, pieces });
         self.blocks.push(block);
         Ok((layout, host))
     }
@@ -91,7 +91,7 @@ impl Operation {
     pub fn add_in_place(&mut self, base: u64, input_base: u64, first: usize) -> Option<u64> {
         let input = self.copies.first()?;
         let (layout, host) = (input.layout.moved(base.wrapping_sub(input_base)), input.host);
-        self.copies.push(HostCopy { flow: Flow::Writes, layout, host, pieces: first..self.pieces.len() });
+        self.copies.push(StagedBuffer { flow: Flow::Writes, layout, host, pieces: first..self.pieces.len() });
         Some(layout.translate(host.base, base, 0))
     }
 
@@ -113,8 +113,8 @@ impl Operation {
     }
 
     /// Copies the results to the GPU, unless that has been done since its start.
-    pub fn deliver(&mut self, context: &StagingContext, outcome: Outcome) -> Result<()> {
-        let (true, Outcome::Results { received }) = (self.state.arrive(), outcome) else { return Ok(()) };
+    pub fn deliver(&mut self, context: &StagingContext, outcome: CallOutcome) -> Result<()> {
+        let (true, CallOutcome::Results { received }) = (self.state.arrive(), outcome) else { return Ok(()) };
         if !self.arrived.is_empty() {
             return (0..self.arrived.len())
                 .try_for_each(|partition| self.deliver_partition(context, partition));
@@ -165,7 +165,7 @@ impl Operation {
     fn copy(
         &self,
         context: &StagingContext,
-        copy: &HostCopy,
+        copy: &StagedBuffer,
         pieces: Range<usize>,
         direction: Direction,
         limit: u64,

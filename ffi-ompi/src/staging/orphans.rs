@@ -12,13 +12,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use putlane_platform::{Result, lock};
 
 use super::library;
-use super::operation::{Shared, StagingContext};
+use super::operation::{SharedOperation, StagingContext};
 use super::request_fields::OnCompletion;
 
 #[derive(Clone)]
 struct Orphan {
     request: usize,
-    operation: Shared,
+    operation: SharedOperation,
 }
 
 /// A request is live for as long as it is in a list. Neither list is locked during a copy or a call of Open MPI's.
@@ -56,7 +56,12 @@ impl Orphans {
     ///
     /// # Safety
     /// The request must be active, and nobody else's to use from now on.
-    pub unsafe fn adopt(&self, context: &StagingContext, request: usize, operation: Shared) -> Result<()> {
+    pub unsafe fn adopt(
+        &self,
+        context: &StagingContext,
+        request: usize,
+        operation: SharedOperation,
+    ) -> Result<()> {
         self.count.fetch_add(1, Relaxed);
         if lock(&operation).awaits_results() {
             let mut receives = lock(&self.receives);
@@ -82,7 +87,7 @@ impl Orphans {
     }
 
     /// Frees the requests that are complete, and hands their operations to `retire`.
-    pub fn sweep(&self, context: &StagingContext, retire: impl Fn(Shared)) -> Result<()> {
+    pub fn sweep(&self, context: &StagingContext, retire: impl Fn(SharedOperation)) -> Result<()> {
         if self.count.load(Relaxed) == 0 || library::is_finalized()? {
             return Ok(());
         }
@@ -113,7 +118,7 @@ impl Orphans {
             lock(&operation).deliver(context, outcome)?;
             let mut receives = lock(&self.receives);
             if let Some(index) =
-                receives.iter().position(|other| Shared::ptr_eq(&other.operation, &operation))
+                receives.iter().position(|other| SharedOperation::ptr_eq(&other.operation, &operation))
             {
                 return Ok(Some(receives.swap_remove(index)));
             }

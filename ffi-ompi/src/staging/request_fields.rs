@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicUsize};
 
-use putlane_core::ompi::requests::{Outcome, Status};
+use putlane_core::ompi::requests::{CallOutcome, MpiStatus};
 use putlane_platform::{Error, ErrorKind, Result};
 
 use crate::layout::Class;
@@ -17,7 +17,7 @@ pub type OnCompletion = unsafe extern "C" fn(request: usize) -> c_int;
 #[repr(C)]
 struct Fields {
     kind: [c_int; 2],
-    status: Status,
+    status: MpiStatus,
     completion: AtomicUsize,
     state: AtomicI32,
     is_persistent: bool,
@@ -73,10 +73,10 @@ impl RequestFields {
     ///
     /// # Safety
     /// The request must be live, and be complete or in its [`OnCompletion`].
-    pub unsafe fn outcome(&self, request: usize) -> Outcome {
+    pub unsafe fn outcome(&self, request: usize) -> CallOutcome {
         // SAFETY: the request is live, and nobody writes its status any more.
         let status = unsafe { (*self.of(request)).status };
-        Outcome::of(status.error, status)
+        CallOutcome::of(status.error, status)
     }
 
     /// Has Open MPI call a function as it completes a request, unless a part of Open MPI has asked for that itself.

@@ -10,11 +10,11 @@ use std::ffi::c_int;
 use std::ops::Range;
 use std::slice;
 
-use putlane_core::ompi::requests::{Outcome, SUCCESS, Status};
+use putlane_core::ompi::requests::{CallOutcome, MpiStatus, SUCCESS};
 use putlane_platform::lock;
 
 use super::interpose::{Invocation, Served, interpose};
-use super::library::Owner;
+use super::library::HandlerOwner;
 use super::stager::{Stager, is_busy};
 
 interpose! {
@@ -102,14 +102,14 @@ unsafe fn start(stager: &Stager, place: usize, invocation: &mut Invocation) -> S
 unsafe fn get_status(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [request, flag, ..] = invocation.words;
     let Some(operation) = invocation.guard(|_| Ok(stager.claim_one(request)))? else { return Ok(None) };
-    let own_status = Cell::new(Status::default());
+    let own_status = Cell::new(MpiStatus::default());
     let status = invocation.keep_status(Some(2), &own_status);
     // SAFETY: the arguments are the program's but for the status. The outputs are read only after a success.
     unsafe {
         invocation.run_then(|code| {
             let mut delivered = Ok(());
             if code == SUCCESS && (flag as *const c_int).read() != 0 {
-                delivered = lock(&operation).deliver(&stager.context, Outcome::of(code, status.read()));
+                delivered = lock(&operation).deliver(&stager.context, CallOutcome::of(code, status.read()));
             }
             stager.settle(request, operation, Some(request));
             delivered
@@ -195,9 +195,9 @@ unsafe fn arrived(stager: &Stager, invocation: &mut Invocation) -> Served {
 unsafe fn end_split(stager: &Stager, invocation: &mut Invocation) -> Served {
     let file = invocation.words[0];
     let Some(operation) = invocation.guard(|_| Ok(stager.claim_one(file)))? else { return Ok(None) };
-    invocation.owner = Owner::File(file);
+    invocation.owner = HandlerOwner::File(file);
     let settle = |code| {
-        let outcome = if code == SUCCESS { Outcome::WHOLE } else { Outcome::Nothing };
+        let outcome = if code == SUCCESS { CallOutcome::WHOLE } else { CallOutcome::Nothing };
         let delivered = lock(&operation).deliver(&stager.context, outcome);
         stager.settle(file, operation, None);
         delivered

@@ -9,20 +9,20 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use putlane_core::ompi::calls::CALLS;
-use putlane_core::ompi::requests::{Access, Outcome, Synchronisation};
+use putlane_core::ompi::requests::{Access, CallOutcome, Synchronisation};
 use putlane_core::ompi::support::Support;
 use putlane_platform::{Result, boundary, lock, log, settings};
 use rustc_hash::FxHashMap;
 
 use super::library::{self, Library};
-use super::operation::{Shared, StagingContext};
+use super::operation::{SharedOperation, StagingContext};
 use super::orphans::Orphans;
 use crate::session::{self, Session};
 use crate::symbols;
 
 /// An operation that has a request, or a file with a split collective.
 struct Tracked {
-    operation: Shared,
+    operation: SharedOperation,
     /// A call that may free the request is running. From the moment it does, the handle may name another thread's
     /// new request, which must not be taken for this one.
     is_claimed: bool,
@@ -35,16 +35,16 @@ pub struct Stager {
     orphans: Orphans,
     session: &'static Session,
     support: OnceLock<Support>,
-    idle: Mutex<Vec<Shared>>,
+    idle: Mutex<Vec<SharedOperation>>,
     tracked: Mutex<FxHashMap<usize, Tracked>>,
     /// The one-sided operations that have no request.
-    accesses: Mutex<Vec<(Access, Shared)>>,
+    accesses: Mutex<Vec<(Access, SharedOperation)>>,
     /// Empty lists for [`Self::synchronise`]. They are used again, so they stop growing.
-    idle_lists: Mutex<Vec<Vec<Shared>>>,
+    idle_lists: Mutex<Vec<Vec<SharedOperation>>>,
     accesses_issued: AtomicU64,
     /// After an error Open MPI may free a request without completing it, and go on using its host copy. Those are not
     /// used again.
-    stranded: Mutex<Vec<Shared>>,
+    stranded: Mutex<Vec<SharedOperation>>,
     /// How often each call of the table was staged.
     counts: [AtomicU64; CALLS.len()],
 }
@@ -149,12 +149,12 @@ impl Stager {
         self.counts[call].fetch_add(1, Relaxed);
     }
 
-    pub fn new_operation(&self) -> Shared {
+    pub fn new_operation(&self) -> SharedOperation {
         lock(&self.idle).pop().unwrap_or_default()
     }
 
     /// Ends an operation that has not outlived its call.
-    pub fn recycle(&self, operation: Shared) {
+    pub fn recycle(&self, operation: SharedOperation) {
         lock(&operation).clear(&self.context);
         // Another thread that still has it finds it empty, and must not find it in new use.
         if Arc::strong_count(&operation) == 1 {
@@ -163,25 +163,25 @@ impl Stager {
     }
 
     /// Ends an operation that was in flight.
-    fn retire(&self, operation: Shared) {
+    fn retire(&self, operation: SharedOperation) {
         IN_FLIGHT.fetch_sub(1, Relaxed);
         self.recycle(operation);
     }
 
     /// Keeps an operation under the handle of its request or its file.
-    pub fn track(&self, handle: usize, operation: Shared) {
+    pub fn track(&self, handle: usize, operation: SharedOperation) {
         IN_FLIGHT.fetch_add(1, Relaxed);
         lock(&self.tracked).insert(handle, Tracked { operation, is_claimed: false, access: None });
     }
 
     /// The operation of a request that the caller will not free.
-    pub fn find(&self, handle: usize) -> Option<Shared> {
+    pub fn find(&self, handle: usize) -> Option<SharedOperation> {
         lock(&self.tracked).get(&handle).map(|tracked| tracked.operation.clone())
     }
 
     /// Gives `claimed` the operations of those of `handles` that have one, with their indices. Each must then be
     /// settled.
-    pub fn claim(&self, handles: &[usize], mut claimed: impl FnMut(usize, Shared)) {
+    pub fn claim(&self, handles: &[usize], mut claimed: impl FnMut(usize, SharedOperation)) {
         let mut table = lock(&self.tracked);
         for (index, handle) in handles.iter().enumerate() {
             if let Some(tracked) = table.get_mut(handle).filter(|tracked| !tracked.is_claimed) {
@@ -191,14 +191,14 @@ impl Stager {
         }
     }
 
-    pub fn claim_one(&self, handle: usize) -> Option<Shared> {
+    pub fn claim_one(&self, handle: usize) -> Option<SharedOperation> {
         let mut found = None;
         self.claim(&[handle], |_, operation| found = Some(operation));
         found
     }
 
     /// Ends a claim. `now` is the operation's handle from here on, which a start may have changed. Without one it ends.
-    pub fn settle(&self, claimed: usize, operation: Shared, now: Option<usize>) {
+    pub fn settle(&self, claimed: usize, operation: SharedOperation, now: Option<usize>) {
         self.forget(claimed, &operation, now);
         if now.is_some() {
             return;
@@ -211,7 +211,7 @@ impl Stager {
         }
     }
 
-    fn forget(&self, claimed: usize, operation: &Shared, now: Option<usize>) {
+    fn forget(&self, claimed: usize, operation: &SharedOperation, now: Option<usize>) {
         let mut table = lock(&self.tracked);
         let is_there = table.get(&claimed).is_some_and(|tracked| Arc::ptr_eq(&tracked.operation, operation));
         let access = if is_there { table.remove(&claimed).and_then(|tracked| tracked.access) } else { None };
@@ -224,7 +224,7 @@ impl Stager {
     ///
     /// # Safety
     /// The request must be the operation's, and the program must not use it again.
-    pub unsafe fn adopt(&self, request: usize, operation: Shared) -> Result<()> {
+    pub unsafe fn adopt(&self, request: usize, operation: SharedOperation) -> Result<()> {
         self.forget(request, &operation, None);
         // SAFETY: the request is active, and the program has given it up.
         unsafe { self.orphans.adopt(&self.context, request, operation) }?;
@@ -237,7 +237,13 @@ impl Stager {
     }
 
     /// Keeps a one-sided operation until its request ends, or without one until its window is synchronised.
-    pub fn track_access(&self, request: Option<usize>, window: usize, target: i32, operation: Shared) {
+    pub fn track_access(
+        &self,
+        request: Option<usize>,
+        window: usize,
+        target: i32,
+        operation: SharedOperation,
+    ) {
         // It is numbered under its table's lock, so a synchronisation that counts it also finds it.
         let access = || Access { window, target, number: self.accesses_issued.fetch_add(1, Relaxed) };
         IN_FLIGHT.fetch_add(1, Relaxed);
@@ -269,7 +275,7 @@ impl Stager {
         );
         let mut delivered = Ok(());
         for operation in list.drain(..) {
-            delivered = lock(&operation).deliver(&self.context, Outcome::WHOLE).and(delivered);
+            delivered = lock(&operation).deliver(&self.context, CallOutcome::WHOLE).and(delivered);
         }
         list.extend(
             lock(&self.accesses)

@@ -10,7 +10,7 @@ use putlane_platform::Error;
 
 use super::calls::{may_be_on_gpu, place_beyond_cpu};
 use super::interpose::{Invocation, Served, interpose};
-use super::library::Owner;
+use super::library::HandlerOwner;
 use super::stager::{Stager, is_busy};
 
 interpose! {
@@ -50,7 +50,7 @@ unsafe fn synchronise(
     invocation: &mut Invocation,
 ) -> Served {
     let synchronisation = Synchronisation { window, target, issued: stager.accesses_issued() };
-    invocation.owner = Owner::Window(window);
+    invocation.owner = HandlerOwner::Window(window);
     // SAFETY: the arguments are the program's.
     unsafe {
         invocation.run_then(|code| if code == SUCCESS { stager.synchronise(synchronisation) } else { Ok(()) })
@@ -78,14 +78,14 @@ unsafe fn create(stager: &Stager, invocation: &mut Invocation) -> Served {
         return Ok(None);
     }
     invocation.words[..2].fill(0);
-    invocation.owner = Owner::Comm(comm);
+    invocation.owner = HandlerOwner::Comm(comm);
     // SAFETY: the handlers' promise, and any rank may have an empty window.
     unsafe { invocation.run_then(|code| if code == SUCCESS && size > 0 { Err(refusal()) } else { Ok(()) }) }
 }
 
 unsafe fn attach(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [window, base, size, ..] = invocation.words;
-    invocation.owner = Owner::Window(window);
+    invocation.owner = HandlerOwner::Window(window);
     invocation.guard(|_| if size > 0 && is_refused(stager, base) { Err(refusal()) } else { Ok(None) })
 }
 

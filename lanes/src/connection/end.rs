@@ -101,7 +101,7 @@ impl<E: End> Connection<E> {
 
     /// Sends a message to the user of the other end.
     pub fn tell(&self, message: UserMessage) {
-        let mut room = [0; group::Message::BYTES];
+        let mut room = [0; group::GroupMessage::BYTES];
         let message = match message {
             UserMessage::Mesh(message) => ControlMessage::Mesh(message),
             // The room holds any message.

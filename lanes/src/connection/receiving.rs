@@ -7,7 +7,7 @@ use putlane_core::Error as CoreError;
 use putlane_core::base::table::TableKey;
 use putlane_core::link::control::MeshMessage;
 use putlane_core::memory::region::{MemoryKind, RegionKey, RegistrationKey, Span};
-use putlane_core::put::ring::Target;
+use putlane_core::put::ring::PostedBuffer;
 use putlane_core::put::{MAX_GROUP, Sizes};
 use putlane_platform::Result;
 use putlane_platform::storage::GrowingTable;
@@ -17,7 +17,7 @@ use super::runtime::Runtime;
 use super::rx_offload::RxOffload;
 use crate::link::Link;
 use crate::link::control::UserMessage;
-use crate::link::exports::Access;
+use crate::link::exports::WriteAccess;
 use crate::link::path::{Described, Path, ReceivePath};
 use crate::memory::copies::LocalBuffer;
 use crate::memory::{GpuAccess, Region, Role};
@@ -89,10 +89,10 @@ impl ReceiveConnection {
                     if span.len > 0 { Some(end.registered.get_mut(key).ok_or(STALE_REGION)?) } else { None };
                 let (buffer, access) =
                     describe(receive_path(&mut end.path).link(), region.as_deref(), span, tag)?;
-                if let Some(region) = region.filter(|_| access != Access::Staged) {
+                if let Some(region) = region.filter(|_| access != WriteAccess::Staged) {
                     region.close_descriptors();
                 }
-                is_silent &= access == Access::Direct;
+                is_silent &= access == WriteAccess::Direct;
                 buffers.push(buffer).map_err(|_| CoreError::GroupSize(messages.len()))?;
             }
             receive_path(&mut end.path).post(&buffers, is_silent)
@@ -125,7 +125,7 @@ impl ReceiveConnection {
         self.call(|end| {
             let buffer = end.link().copies.resolve(span, None, gpu)?;
             receive_path(&mut end.path)
-                .post(&[(buffer, Target { tag: 0, span, kind: buffer.kind, region: 0 })], false)
+                .post(&[(buffer, PostedBuffer { tag: 0, span, kind: buffer.kind, region: 0 })], false)
         })
     }
 
@@ -237,12 +237,18 @@ fn resolve(link: &mut Link, region: Option<&Region>, span: Span) -> Result<Local
     link.copies.resolve_in(region, span)
 }
 
-fn describe(link: &mut Link, region: Option<&Region>, span: Span, tag: i32) -> Result<(Described, Access)> {
+fn describe(
+    link: &mut Link,
+    region: Option<&Region>,
+    span: Span,
+    tag: i32,
+) -> Result<(Described, WriteAccess)> {
     let buffer = resolve(link, region, span)?;
-    let (mut target, mut access) = (Target { tag, span, kind: buffer.kind, region: 0 }, Access::Staged);
+    let (mut target, mut access) =
+        (PostedBuffer { tag, span, kind: buffer.kind, region: 0 }, WriteAccess::Staged);
     if let Some(region) = region.filter(|_| span.len > 0) {
         access = link.exports.offer(&mut link.control, region, span)?;
-        if access != Access::Staged {
+        if access != WriteAccess::Staged {
             target.region = region.id.to_bits();
         }
     }

@@ -14,7 +14,7 @@ use putlane_platform::os::{self, directory};
 use putlane_platform::settings::{self, Settings};
 use putlane_platform::{Error, ErrorKind, Result, lock, ucx};
 
-use crate::link::acceptor::Doors;
+use crate::link::acceptor::Acceptors;
 use crate::memory::{Exporter, FabricId, GpuAccess, Registry};
 use crate::ring::{ShmFabric, UcxFabric};
 use crate::runtime::janitor::Janitor;
@@ -67,8 +67,8 @@ impl Runtime {
         let resources = Arc::new(Resources::new(settings.clone(), profile));
         let (registry, janitor) = (Arc::new(Registry::new(resources.clone())?), Arc::new(Janitor::default()));
         janitor.adopt(registry.clone())?;
-        let doors = Arc::new(Doors::new(Network::discover()?, settings.clone()));
-        janitor.adopt(doors.clone())?;
+        let acceptors = Arc::new(Acceptors::new(Network::discover()?, settings.clone()));
+        janitor.adopt(acceptors.clone())?;
         let (machine, process) = (os::host_name(), std::process::id());
         let (name, file) = (
             format!("{machine}:{process}"),
@@ -84,9 +84,9 @@ impl Runtime {
                 OnceLock::new()
             },
             settings,
-            devices: doors.network.devices.clone(),
-            best_device: doors.network.best_device(),
-            tcp: Arc::new(TcpResources::new(doors)),
+            devices: acceptors.network.devices.clone(),
+            best_device: acceptors.network.best_device(),
+            tcp: Arc::new(TcpResources::new(acceptors)),
             copy_threads: resources.pool.thread_count(),
             name,
             directory_warning: Once::new(),
@@ -140,7 +140,7 @@ impl Runtime {
         let (ucx, tcp) = (self.settings.lanes.has(LaneId::Ucx), self.settings.lanes.has(LaneId::Tcp));
         let mut reach = Reach { ucx, tcp, ..Reach::default() };
         if !ucx || !matches!(self.device(rails.first())?.port, Port::Rdma { .. }) {
-            if ucx && tcp && self.tcp.doors.network.lacks_its_adapters {
+            if ucx && tcp && self.tcp.acceptors.network.lacks_its_adapters {
                 say_rdma_is_not_used(
                     "no adapter is active, selected by NCCL_IB_HCA, InfiniBand or RoCE, and in /dev/infiniband",
                 );

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use putlane_core::Error as CoreError;
 use putlane_core::memory::region::{MemoryKind, RegionKey, RegistrationKey, Span};
-use putlane_core::put::stream::Order;
+use putlane_core::put::stream::Matching;
 use putlane_platform::Result;
 use putlane_platform::storage::GrowingTable;
 
@@ -14,7 +14,7 @@ use super::end::{AnyPath, Connection, End, Message, STALE_REGION};
 use super::runtime::Runtime;
 use crate::link::control::Until;
 use crate::link::path::{Path, SendPath};
-use crate::memory::{GpuAccess, Import, Region, Role};
+use crate::memory::{GpuAccess, ImportedRegion, Region, Role};
 use crate::ring::RingSender;
 use crate::tcp::TcpSender;
 
@@ -69,11 +69,11 @@ impl SendConnection {
             path.begin_call();
             if span.len == 0 {
                 let source = path.link().copies.resolve(span, None, None)?;
-                return path.send(source, tag, Order::ByTag);
+                return path.send(source, tag, Matching::ByTag);
             }
             let registered = end.registered.get_mut(key).ok_or(STALE_REGION)?;
             let source = path.link().copies.resolve_in(&registered.region, span)?;
-            let id = path.send(source, tag, Order::ByTag)?;
+            let id = path.send(source, tag, Matching::ByTag)?;
             registered.last_send = id.or(registered.last_send);
             Ok(id)
         })
@@ -96,7 +96,7 @@ impl SendConnection {
             path.begin_call();
             let control = &path.link().control;
             control.check_peer()?;
-            if control.liveness.loss().is_none() { path.send(source, tag, Order::Next) } else { Ok(None) }
+            if control.liveness.loss().is_none() { path.send(source, tag, Matching::Next) } else { Ok(None) }
         })
     }
 
@@ -125,7 +125,7 @@ impl SendConnection {
     }
 
     /// A region that the receiver has exported and not revoked.
-    pub(crate) fn import(&self, region: RegionKey) -> Option<Arc<Import>> {
+    pub(crate) fn import(&self, region: RegionKey) -> Option<Arc<ImportedRegion>> {
         let import = self.0.lock().link().imports.get_mut(region)?.import.clone();
         (!import.is_revoked.load(Ordering::Relaxed)).then_some(import)
     }

@@ -43,7 +43,7 @@ impl Candidate {
 
     /// What the others need to know of it.
     pub fn contact(&self) -> Contact {
-        Contact { id: self.id, invitation: self.joining.invitation() }
+        Contact { id: self.id, listen_handle: self.joining.listen_handle() }
     }
 
     /// Connects to all others, whose contacts are in the order of their ranks. It gives up once `is_cancelled`.
@@ -55,7 +55,7 @@ impl Candidate {
         is_cancelled: impl Fn() -> bool,
     ) -> Result<Joined> {
         let Self { poller, mut joining, runtime, .. } = self;
-        joining.dial(rank, &Vec::from_iter(contacts.iter().map(|contact| contact.invitation)))?;
+        joining.dial(rank, &Vec::from_iter(contacts.iter().map(|contact| contact.listen_handle)))?;
         let aborted = || Error::new(ErrorKind::Remote, "joining was aborted");
         let pairs = connect(timeout, || if is_cancelled() { Err(aborted()) } else { joining.poll() })?;
         let ids = contacts.iter().map(|contact| contact.id).collect();
@@ -90,7 +90,7 @@ fn connect<T>(timeout: Duration, mut poll: impl FnMut() -> Result<Option<T>>) ->
 /// Makes a connection on which a member relays to itself. Its two ends serve as a pair.
 pub fn connect_to_self(runtime: &Arc<Runtime>, rank: usize, timeout: Duration) -> Result<Pair> {
     let mut listener = Listener::on_best_device(runtime)?;
-    let mut connector = Connector::new(runtime, runtime.best_device, listener.invitation())?;
+    let mut connector = Connector::new(runtime, runtime.best_device, listener.listen_handle())?;
     let (mut sending, mut receiving) = (None, None);
     let (sending, receiving) = connect(timeout, || {
         if sending.is_none() {

@@ -16,7 +16,7 @@ use putlane_platform::cuda::{Context, SharedCopier, finish_unmaps, pair};
 use putlane_platform::{Error, Result, log};
 
 use super::member::Member;
-use crate::memory::{Import, Region};
+use crate::memory::{ImportedRegion, Region};
 
 /// The copier in which a front maps its peers' GPU memory, that copier's context, and the rules for a pair of GPUs.
 pub type GpuMapper<'a> = (&'a SharedCopier, &'a Arc<Context>, Rules);
@@ -92,7 +92,7 @@ impl MemberMemory {
     pub(super) fn imported<'a, F>(
         member: &Member<F>,
         rank: usize,
-        import: &Arc<Import>,
+        import: &Arc<ImportedRegion>,
         mapper: impl FnOnce() -> Result<GpuMapper<'a>>,
     ) -> Self {
         let part = WindowPart { size: import.span.len, kind: import.kind };
@@ -139,7 +139,7 @@ impl MemberMemory {
     fn map<'a, F>(
         &mut self,
         member: &Member<F>,
-        import: &Arc<Import>,
+        import: &Arc<ImportedRegion>,
         mapper: impl FnOnce() -> Result<GpuMapper<'a>>,
     ) -> Result<()> {
         let lanes = member.runtime.settings.lanes;

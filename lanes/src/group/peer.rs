@@ -8,10 +8,10 @@ use putlane_core::Error as CoreError;
 use putlane_core::group::rma::{
     BATCH_BYTES, BufferKey, Effect, RelayRx, RelayTx, SIGNAL_BYTES, Signal, Update, word_of,
 };
-use putlane_core::group::{GroupNetwork, MemberLink, Message, Settling};
+use putlane_core::group::{GroupMessage, GroupNetwork, MemberLink, Settling};
 use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 use putlane_platform::cuda::SharedCopier;
-use putlane_platform::host::{End, HostCopy, Stores};
+use putlane_platform::host::{CopyRange, HostCopy, Stores};
 use putlane_platform::os::poller::Poller;
 use putlane_platform::{Error, Result};
 
@@ -124,11 +124,11 @@ pub struct OpenLink<'a> {
 }
 
 impl MemberLink<Error> for OpenLink<'_> {
-    fn tell(&mut self, message: Message) {
+    fn tell(&mut self, message: GroupMessage) {
         self.peer.pair.receiving.tell(UserMessage::Group(message));
     }
 
-    fn next_message(&mut self) -> Result<Option<Message>> {
+    fn next_message(&mut self) -> Result<Option<GroupMessage>> {
         let Pair { sending, receiving, .. } = &self.peer.pair;
         let is_misplaced =
             std::mem::take(&mut self.peer.has_receiver_news) && receiving.next_message().is_some();
@@ -264,7 +264,7 @@ impl RelayRx for OpenLink<'_> {
 
     fn write(&self, region: RegionKey, offset: u64, bytes: &[u8]) -> Result<()> {
         let to = self.local.in_host(region, Span { base: offset, len: bytes.len() as u64 })?;
-        let stores = Stores::Racing(End::Destination);
+        let stores = Stores::Racing(CopyRange::Destination);
         // SAFETY: the range lies in a region that is registered, and stays so while we hold the group's lock.
         unsafe { HostCopy { to, from: bytes.as_ptr(), len: bytes.len(), stores }.run() };
         Ok(())

@@ -10,7 +10,7 @@ use putlane_platform::{Error, ErrorKind, Result};
 
 use super::local::BufferRef;
 use super::peer::{Links, PeerConnections};
-use crate::memory::{Import, Region};
+use crate::memory::{ImportedRegion, Region};
 
 /// An operation that it has taken leaves at the next progress. `None` in place of a receipt means "not yet".
 pub struct Relay {
@@ -81,7 +81,7 @@ impl Relay {
     }
 
     /// A region that a member has exported to us, and not revoked.
-    pub fn import(&self, rank: usize, region: RegionKey) -> Option<Arc<Import>> {
+    pub fn import(&self, rank: usize, region: RegionKey) -> Option<Arc<ImportedRegion>> {
         self.links.peers[rank].as_ref()?.pair.sending.import(region)
     }
 

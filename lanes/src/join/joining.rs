@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use putlane_core::group::join::{JoinOutcome, Roster, RosterEntry};
-use putlane_core::link::control::{Invitation, MeshMessage};
+use putlane_core::link::control::{ListenHandle, MeshMessage};
 use putlane_platform::os::clock;
 use putlane_platform::{Error, ErrorKind, Result};
 
@@ -47,7 +47,7 @@ struct Callee {
     loss: Option<Error>,
 }
 
-/// What a member has once it knows the others' invitations.
+/// What a member has once it knows the others' listen handles.
 struct Dialling {
     rank: usize,
     roster: Roster<Vec<RosterEntry>>,
@@ -67,27 +67,27 @@ pub struct Joining {
 }
 
 impl Joining {
-    /// Starts to listen, with room for so many members, which may call before we know their invitations.
+    /// Starts to listen, with room for so many members, which may call before we know their listen handles.
     pub fn new(runtime: &Arc<Runtime>, ranks: usize) -> Result<Self> {
         let mut listener = Listener::on_best_device(runtime)?;
         listener.expect(ranks);
         Ok(Self { runtime: runtime.clone(), listener, nameless: Vec::new(), dialling: None })
     }
 
-    pub fn invitation(&self) -> Invitation {
-        self.listener.invitation()
+    pub fn listen_handle(&self) -> ListenHandle {
+        self.listener.listen_handle()
     }
 
-    /// Starts to call the others as `rank`, given every member's invitation by rank.
-    pub fn dial(&mut self, rank: usize, invitations: &[Invitation]) -> Result<()> {
-        self.listener.expect(invitations.len());
-        let roster = Roster::new(rank, vec![RosterEntry::default(); invitations.len()]);
+    /// Starts to call the others as `rank`, given every member's listen handle by rank.
+    pub fn dial(&mut self, rank: usize, listen_handles: &[ListenHandle]) -> Result<()> {
+        self.listener.expect(listen_handles.len());
+        let roster = Roster::new(rank, vec![RosterEntry::default(); listen_handles.len()]);
         let pending = |rank| {
-            let connector = Connector::new(&self.runtime, self.runtime.best_device, invitations[rank])?;
+            let connector = Connector::new(&self.runtime, self.runtime.best_device, listen_handles[rank])?;
             Ok(Callee { rank, connector, sending: None, loss: None })
         };
         let others = roster.others().map(pending).collect::<Result<_>>()?;
-        let callers = invitations.iter().map(|_| None).collect();
+        let callers = listen_handles.iter().map(|_| None).collect();
         self.dialling = Some(Dialling { rank, roster, others, callers });
         Ok(())
     }

@@ -10,12 +10,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use putlane_core::base::lanes::Reach;
-use putlane_core::link::admission::{self, Heard, Lobby};
+use putlane_core::link::admission::{self, Heard, PendingCallers};
 use putlane_core::link::control::{CONTROL, ControlMessage, Secret};
 use putlane_platform::devices::Network;
 use putlane_platform::os::close_on_fork::CloseOnFork;
 use putlane_platform::os::limits::no_free_port;
-use putlane_platform::os::socket::FrameSocket;
+use putlane_platform::os::socket::EnvelopeSocket;
 use putlane_platform::os::stream::{BACKLOG, FLAGS};
 use putlane_platform::os::{standard_streams, tcp};
 use putlane_platform::settings::Settings;
@@ -27,22 +27,22 @@ use rustix::net;
 use crate::runtime::janitor::Tended;
 
 /// Callers taken from one socket at a time. They are few, so that a flood cannot hold the program's thread, or push a
-/// peer out between its call and its knock.
+/// peer out between its call and its connect request.
 const CALLERS_AT_ONCE: usize = 8;
 
-pub struct Caller {
-    pub socket: FrameSocket,
-    /// What its knock has said.
+pub struct Incoming {
+    pub socket: EnvelopeSocket,
+    /// What its connect request has said.
     pub reach: Reach,
 }
 
-impl admission::Caller for Caller {
+impl admission::Caller for Incoming {
     fn hear(&mut self) -> Heard {
         match self.socket.receive().map(|frame| frame.map(|frame| ControlMessage::decode(frame.bytes))) {
             Ok(None) => Heard::Nothing,
             Ok(Some(Ok(ControlMessage::ConnectRequest(secret, reach)))) => {
                 self.reach = reach;
-                Heard::Knock(secret)
+                Heard::Request(secret)
             }
             _ => Heard::Junk,
         }
@@ -51,32 +51,37 @@ impl admission::Caller for Caller {
 
 /// The holders of one secret.
 #[derive(Default)]
-struct Party {
+struct ExpectedPeers {
     expected: usize,
     /// They have shown it, and are never turned away.
-    admitted: VecDeque<Caller>,
+    admitted: VecDeque<Incoming>,
 }
 
 /// One listening socket.
-pub struct Door {
+pub struct Acceptor {
     socket: Box<dyn AsFd + Send + Sync>,
-    lobby: Lobby<Caller, GrowingFifo<Caller>>,
-    parties: HashMap<[u8; 16], Party>,
-    /// The peers of all parties.
+    pending: PendingCallers<Incoming, GrowingFifo<Incoming>>,
+    peers_by_secret: HashMap<[u8; 16], ExpectedPeers>,
+    /// The peers of all secrets.
     expected: usize,
 }
 
-impl Door {
+impl Acceptor {
     pub fn new(socket: impl AsFd + Send + Sync + 'static) -> Self {
-        Self { socket: Box::new(socket), lobby: Lobby::default(), parties: HashMap::new(), expected: 0 }
+        Self {
+            socket: Box::new(socket),
+            pending: PendingCallers::default(),
+            peers_by_secret: HashMap::new(),
+            expected: 0,
+        }
     }
 
     /// Admits the holders of a secret, and makes room for so many of them to call at the same time.
     pub fn expect(&mut self, secret: Secret, peers: usize) {
-        let party = self.parties.entry(secret.0).or_default();
-        self.expected += peers.saturating_sub(party.expected);
-        party.expected = party.expected.max(peers);
-        self.lobby.expect(self.expected);
+        let holders = self.peers_by_secret.entry(secret.0).or_default();
+        self.expected += peers.saturating_sub(holders.expected);
+        holders.expected = holders.expected.max(peers);
+        self.pending.expect(self.expected);
         // A caller that finds the kernel's queue full only has to try again.
         let _ = net::listen(
             &self.socket,
@@ -85,22 +90,22 @@ impl Door {
     }
 
     /// The next caller that has shown this secret.
-    pub fn next(&mut self, secret: Secret) -> Result<Option<Caller>> {
-        if self.parties.get(&secret.0).is_some_and(|party| party.admitted.is_empty()) {
+    pub fn next(&mut self, secret: Secret) -> Result<Option<Incoming>> {
+        if self.peers_by_secret.get(&secret.0).is_some_and(|holders| holders.admitted.is_empty()) {
             self.answer()?;
         }
-        Ok(self.parties.get_mut(&secret.0).and_then(|party| party.admitted.pop_front()))
+        Ok(self.peers_by_secret.get_mut(&secret.0).and_then(|holders| holders.admitted.pop_front()))
     }
 
     fn turn_away(&mut self, secret: Secret) {
-        self.expected -= self.parties.remove(&secret.0).map_or(0, |party| party.expected);
-        self.lobby.expect(self.expected);
+        self.expected -= self.peers_by_secret.remove(&secret.0).map_or(0, |holders| holders.expected);
+        self.pending.expect(self.expected);
     }
 
     fn answer(&mut self) -> Result<()> {
         let admit = &mut |secret: Secret, caller| {
-            if let Some(party) = self.parties.get_mut(&secret.0) {
-                party.admitted.push_back(caller);
+            if let Some(holders) = self.peers_by_secret.get_mut(&secret.0) {
+                holders.admitted.push_back(caller);
             }
         };
         for _ in 0..CALLERS_AT_ONCE {
@@ -110,46 +115,46 @@ impl Door {
                 accepted => accepted.map_err(Into::into).and_then(standard_streams::avoid),
             };
             let socket = accepted.map_err(|cause| Error::system("accepting a connection", cause))?;
-            self.lobby.enter(
-                Caller { socket: FrameSocket::new(socket, &CONTROL), reach: Reach::default() },
+            self.pending.enter(
+                Incoming { socket: EnvelopeSocket::new(socket, &CONTROL), reach: Reach::default() },
                 admit,
             )?;
         }
-        Ok(self.lobby.listen(admit)?)
+        Ok(self.pending.listen(admit)?)
     }
 }
 
-/// A runtime's doors to other machines. Each is open while it has a [`Booking`].
-pub struct Doors {
+/// A runtime's acceptors to other machines. Each is open while it has an [`AcceptRegistration`].
+pub struct Acceptors {
     pub network: Network,
     pub settings: Settings,
-    open: Mutex<HashMap<IpAddr, (Door, SocketAddr)>>,
+    open: Mutex<HashMap<IpAddr, (Acceptor, SocketAddr)>>,
 }
 
-impl Doors {
+impl Acceptors {
     pub fn new(network: Network, settings: Settings) -> Self {
         Self { network, settings, open: Mutex::default() }
     }
 
     /// Admits the holders of a secret at one of our addresses.
-    pub fn book(self: &Arc<Self>, ip: IpAddr, secret: Secret) -> Result<Booking> {
+    pub fn register(self: &Arc<Self>, ip: IpAddr, secret: Secret) -> Result<AcceptRegistration> {
         let mut open = lock(&self.open);
-        let (door, address) = match open.entry(ip) {
+        let (acceptor, address) = match open.entry(ip) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => new.insert(self.open_alone(ip)?),
         };
-        door.expect(secret, 1);
-        Ok(Booking { doors: self.clone(), secret, address: *address })
+        acceptor.expect(secret, 1);
+        Ok(AcceptRegistration { acceptors: self.clone(), secret, address: *address })
     }
 
-    /// A door that nobody else has, and that the janitor does not answer.
-    pub fn open_alone(&self, ip: IpAddr) -> Result<(Door, SocketAddr)> {
+    /// An acceptor that nobody else has, and that the janitor does not answer.
+    pub fn open_alone(&self, ip: IpAddr) -> Result<(Acceptor, SocketAddr)> {
         let (action, ports) = (format!("listening on {ip}"), &self.settings.ports);
         match (
             tcp::listen(self.network.locate(ip, 0, Some(ip)), ports.clone(), self.settings.link_timeout),
             ports,
         ) {
-            (Ok((socket, address)), _) => Ok((Door::new(CloseOnFork::new(socket)), address)),
+            (Ok((socket, address)), _) => Ok((Acceptor::new(CloseOnFork::new(socket)), address)),
             (Err(Errno::ADDRINUSE), None) => Err(no_free_port(action)),
             (Err(Errno::ADDRINUSE), Some(ports)) => {
                 let reason = format!(
@@ -167,45 +172,45 @@ impl Doors {
     }
 }
 
-impl Tended for Doors {
+impl Tended for Acceptors {
     /// A caller whose listener has closed must be turned away even if no other is being polled.
     fn tend(&self) -> Option<Duration> {
-        for (door, _) in lock(&self.open).values_mut() {
+        for (acceptor, _) in lock(&self.open).values_mut() {
             // The next listener to be polled meets the same error, and reports it.
-            let _ = door.answer();
+            let _ = acceptor.answer();
         }
         None
     }
 }
 
-/// One secret's place at a shared door.
-pub struct Booking {
-    doors: Arc<Doors>,
+/// One secret's place at a shared acceptor.
+pub struct AcceptRegistration {
+    acceptors: Arc<Acceptors>,
     secret: Secret,
     pub address: SocketAddr,
 }
 
-impl Booking {
+impl AcceptRegistration {
     /// Makes room for so many holders of the secret to call at the same time.
     pub fn expect(&self, peers: usize) {
-        if let Some((door, _)) = lock(&self.doors.open).get_mut(&self.address.ip()) {
-            door.expect(self.secret, peers);
+        if let Some((acceptor, _)) = lock(&self.acceptors.open).get_mut(&self.address.ip()) {
+            acceptor.expect(self.secret, peers);
         }
     }
 
     /// The next caller that has shown the secret.
-    pub fn next(&self) -> Result<Option<Caller>> {
-        lock(&self.doors.open)
+    pub fn next(&self) -> Result<Option<Incoming>> {
+        lock(&self.acceptors.open)
             .get_mut(&self.address.ip())
-            .map_or(Ok(None), |(door, _)| door.next(self.secret))
+            .map_or(Ok(None), |(acceptor, _)| acceptor.next(self.secret))
     }
 }
 
-impl Drop for Booking {
+impl Drop for AcceptRegistration {
     fn drop(&mut self) {
-        if let Entry::Occupied(mut entry) = lock(&self.doors.open).entry(self.address.ip()) {
+        if let Entry::Occupied(mut entry) = lock(&self.acceptors.open).entry(self.address.ip()) {
             entry.get_mut().0.turn_away(self.secret);
-            if entry.get().0.parties.is_empty() {
+            if entry.get().0.peers_by_secret.is_empty() {
                 entry.remove();
             }
         }

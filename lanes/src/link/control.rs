@@ -10,7 +10,7 @@ use putlane_core::link::control::{ControlMessage, MeshMessage};
 use putlane_core::link::liveness::Liveness;
 use putlane_platform::os::clock;
 use putlane_platform::os::poller::Poller;
-use putlane_platform::os::socket::{FrameSocket, MAX_FRAME};
+use putlane_platform::os::socket::{EnvelopeSocket, MAX_FRAME};
 use putlane_platform::os::tcp::LinkWatch;
 use putlane_platform::{Error, ErrorKind, Result};
 
@@ -18,7 +18,7 @@ use putlane_platform::{Error, ErrorKind, Result};
 #[derive(Clone, Copy, Debug)]
 pub enum UserMessage {
     Mesh(MeshMessage),
-    Group(group::Message),
+    Group(group::GroupMessage),
 }
 
 /// How far to read.
@@ -38,7 +38,7 @@ pub struct Control {
     pub liveness: Liveness<Error>,
     /// Whether a poller watches the socket. Its owner must then be the only one to read, or it would miss arrivals.
     pub is_watched: bool,
-    pub socket: FrameSocket,
+    pub socket: EnvelopeSocket,
     /// `None` on one machine, and once the silence has been reported.
     watch: Option<LinkWatch>,
     for_user: VecDeque<UserMessage>,
@@ -46,7 +46,7 @@ pub struct Control {
 }
 
 impl Control {
-    pub fn new(socket: FrameSocket, lane: LaneId, link_timeout: Duration) -> Self {
+    pub fn new(socket: EnvelopeSocket, lane: LaneId, link_timeout: Duration) -> Self {
         Self {
             watch: (!lane.is_local()).then(|| LinkWatch::new(socket.as_fd(), clock::now(), link_timeout)),
             peer: "(not yet introduced)".into(),
@@ -90,7 +90,7 @@ impl Control {
                 }
                 ControlMessage::Mesh(message) => self.for_user.push_back(UserMessage::Mesh(message)),
                 ControlMessage::Group(bytes) => {
-                    self.for_user.push_back(UserMessage::Group(group::Message::decode(bytes)?))
+                    self.for_user.push_back(UserMessage::Group(group::GroupMessage::decode(bytes)?))
                 }
                 message => return take(message, frame.descriptor).map(Some),
             }

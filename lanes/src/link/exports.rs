@@ -22,7 +22,7 @@ struct Exported {
 
 /// How the sender may write one buffer.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Access {
+pub enum WriteAccess {
     /// It must stage.
     Staged,
     /// It has the key, and may try.
@@ -64,15 +64,17 @@ impl Exports {
     /// For a buffer that is about to be posted. Its region is exported at the first that can gain from that, since a
     /// sender that is not being called does not read its socket.
     #[inline]
-    pub fn offer(&mut self, control: &mut Control, region: &Region, buffer: Span) -> Result<Access> {
+    pub fn offer(&mut self, control: &mut Control, region: &Region, buffer: Span) -> Result<WriteAccess> {
         let covers = |extent: Option<Span>| extent.is_some_and(|extent| extent.contains(buffer));
         match self.regions.get(&region.id) {
-            Some(exported) if !covers(exported.extent) => Ok(Access::Staged),
-            Some(exported) => Ok(if exported.is_imported { Access::Direct } else { Access::Offered }),
-            None if covers(region.direct_extent(self.fabric)) => {
-                self.export(control, region).map(|()| Access::Offered)
+            Some(exported) if !covers(exported.extent) => Ok(WriteAccess::Staged),
+            Some(exported) => {
+                Ok(if exported.is_imported { WriteAccess::Direct } else { WriteAccess::Offered })
             }
-            None => Ok(Access::Staged),
+            None if covers(region.direct_extent(self.fabric)) => {
+                self.export(control, region).map(|()| WriteAccess::Offered)
+            }
+            None => Ok(WriteAccess::Staged),
         }
     }
 

@@ -12,10 +12,10 @@ use putlane_core::memory::region::RegionKey;
 use putlane_platform::{Result, log};
 
 use super::control::Reply;
-use crate::memory::{Import, Registry};
+use crate::memory::{ImportedRegion, Registry};
 
-pub struct Imported {
-    pub import: Arc<Import>,
+pub struct ImportEntry {
+    pub import: Arc<ImportedRegion>,
     /// The bytes that were put straight into it.
     pub written: u64,
     /// Whether the receiver has been told that we write it directly.
@@ -24,7 +24,7 @@ pub struct Imported {
     pub was_refused: bool,
 }
 
-impl Drop for Imported {
+impl Drop for ImportEntry {
     fn drop(&mut self) {
         self.import.is_revoked.store(true, Ordering::Relaxed);
         let (written, base) = (self.written, self.import.allocation.base);
@@ -36,7 +36,7 @@ impl Drop for Imported {
 
 pub struct Imports {
     registry: Arc<Registry>,
-    regions: HashMap<RegionKey, Imported>,
+    regions: HashMap<RegionKey, ImportEntry>,
     /// Regions that are gone, but that a copy may still be writing.
     revoked: Vec<RegionKey>,
 }
@@ -50,7 +50,7 @@ impl Imports {
         self.regions.is_empty()
     }
 
-    pub fn get_mut(&mut self, region: RegionKey) -> Option<&mut Imported> {
+    pub fn get_mut(&mut self, region: RegionKey) -> Option<&mut ImportEntry> {
         self.regions.get_mut(&region)
     }
 
@@ -75,8 +75,10 @@ impl Imports {
         }
         take_key(&handle)?;
         let import = Arc::new(self.registry.import(&handle, descriptor));
-        self.regions
-            .insert(handle.region, Imported { import, written: 0, is_confirmed: false, was_refused: false });
+        self.regions.insert(
+            handle.region,
+            ImportEntry { import, written: 0, is_confirmed: false, was_refused: false },
+        );
         Ok(None)
     }
 

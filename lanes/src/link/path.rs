@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use putlane_core::memory::region::RegionKey;
 use putlane_core::put::Sizes;
-use putlane_core::put::ring::Target;
-use putlane_core::put::stream::Order;
+use putlane_core::put::ring::PostedBuffer;
+use putlane_core::put::stream::Matching;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::control::Until;
@@ -49,7 +49,7 @@ pub trait Path: Send {
 pub trait SendPath: Path {
     /// Starts a send and returns its id. `None` means "not yet". The end has checked the source, and keeps it valid until
     /// the send is done or the path is severed.
-    fn send(&mut self, source: LocalBuffer, tag: i32, order: Order) -> Result<Option<u32>>;
+    fn send(&mut self, source: LocalBuffer, tag: i32, order: Matching) -> Result<Option<u32>>;
     /// Advances all sends, and says whether this one is done.
     fn test(&mut self, id: u32) -> Result<bool>;
     /// Whether a send's source is free, and the receiver needs nothing more from this process for it.
@@ -59,7 +59,7 @@ pub trait SendPath: Path {
 }
 
 /// A buffer as we and the sender see it.
-pub type Described = (LocalBuffer, Target);
+pub type Described = (LocalBuffer, PostedBuffer);
 
 /// Moves the messages of a receiving end.
 pub trait ReceivePath: Path {

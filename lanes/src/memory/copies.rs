@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use putlane_core::memory::import_cache::Origin;
+use putlane_core::memory::import_cache::AllocationId;
 use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 use putlane_core::put::ring::route::SHARED_PIECE;
 use putlane_platform::Result;
 use putlane_platform::cuda::{
-    self, Attachment, Context, CopyQueue, Direction, GpuCopy, Shared, SharedCopier, pair,
+    self, Attachment, Context, CopyQueue, Direction, GpuCopy, SharedCopier, SharedMemory, pair,
 };
-use putlane_platform::host::{End, HostCopy, Jobs, Segment, Stores};
+use putlane_platform::host::{CopyRange, HostCopy, Jobs, Segment, Stores};
 use putlane_platform::os::random;
 
 use crate::memory::{GpuAccess, Region};
-use crate::runtime::resources::{Reader, Resources};
+use crate::runtime::resources::{Consumer, Resources};
 
 /// The segment's flag once it must keep its pages. Trimming a pinned one would part the GPU's pages from the CPU's.
 const PINNED: u64 = 1;
@@ -54,7 +54,7 @@ struct GpuQueue {
 pub enum LocalCopy {
     Finished,
     Host(usize),
-    Gpu(QueueIndex, cuda::Ticket),
+    Gpu(QueueIndex, cuda::CopyTicket),
 }
 
 pub struct Copies {
@@ -163,8 +163,8 @@ impl Copies {
         };
         // A buffer that the CPU reads may be a window, which safe Rust reads and writes at any time.
         let stores = match (stores, self.resources.profile.reader) {
-            (Stores::Plain, Reader::Cpu) => {
-                Stores::Racing(if is_inward { End::Destination } else { End::Source })
+            (Stores::Plain, Consumer::Cpu) => {
+                Stores::Racing(if is_inward { CopyRange::Destination } else { CopyRange::Source })
             }
             _ => stores,
         };
@@ -263,10 +263,10 @@ impl Copies {
             None => {
                 // The receiver trims only with no receive open, and this runs only with one open.
                 segment.flag().store(PINNED, Ordering::Release);
-                gpu.segment.insert(gpu.queue.copier().attach(&Shared {
-                    origin: Origin { owner: u64::from_ne_bytes(random()?), base: 0, buffer_id: 0 },
+                gpu.segment.insert(gpu.queue.copier().attach(&SharedMemory {
+                    origin: AllocationId { owner: u64::from_ne_bytes(random()?), base: 0, buffer_id: 0 },
                     len: segment.size() as u64,
-                    key: Shared::HOST_KEY,
+                    key: SharedMemory::HOST_KEY,
                     descriptor: Some(segment.file()),
                 }))
             }

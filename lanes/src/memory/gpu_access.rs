@@ -7,7 +7,7 @@ use putlane_platform::Result;
 use putlane_platform::cuda::{Allocation, Attachment, Context, SharedCopier};
 use putlane_platform::log::{self, Topic};
 
-use crate::runtime::resources::{CopyContext, Process, Reader, Resources};
+use crate::runtime::resources::{Consumer, CopyContext, Process, Resources};
 
 /// `cudaMalloc` memory, as the helper process maps it.
 struct InHelper {
@@ -46,7 +46,7 @@ impl GpuAccess {
             match InHelper::open(resources, owner, allocation) {
                 Ok(in_helper) => access.in_helper = Some(in_helper),
                 // NCCL cannot do without the buffer. A caller of our own API can be told instead.
-                Err(error) if resources.profile.reader == Reader::Gpu => log::notice(
+                Err(error) if resources.profile.reader == Consumer::Gpu => log::notice(
                     Topic::Trouble("helper"),
                     format_args!(
                         "cudaMalloc memory is copied without the helper, and waits for cudaFree: {error}"

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use putlane_core::base::lanes::LaneId;
 use putlane_core::base::table::Slot;
 use putlane_core::memory::export::MemoryHandle;
-use putlane_core::memory::import_cache::{self, ImportCache, Origin};
+use putlane_core::memory::import_cache::{self, AllocationId, ImportCache};
 use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
-use putlane_platform::cuda::{Attachment, Export, SharedCopier};
+use putlane_platform::cuda::{Attachment, GpuExport, SharedCopier};
 use putlane_platform::host::Mapping;
 use putlane_platform::storage::Growing;
 use putlane_platform::{Error, Result, lock};
@@ -31,7 +31,8 @@ impl HostMapping {
         let file = file.ok_or_else(|| Error::argument("its descriptor did not arrive; raise `ulimit -n`"))?;
         let status = rustix::fs::fstat(&file).map_err(|cause| Error::system("importing memory", cause))?;
         // The file's number tells a new allocation from an old one at the same address.
-        let origin = Origin { owner: handle.owner, base: handle.allocation.base, buffer_id: status.st_ino };
+        let origin =
+            AllocationId { owner: handle.owner, base: handle.allocation.base, buffer_id: status.st_ino };
         let (len, mut imports) = (handle.allocation.len as usize, lock(cache));
         let key = imports.acquire(origin, || Mapping::new(file.as_fd(), len).map(Arc::new))?;
         let mapping = imports.get(key)?.clone();
@@ -50,7 +51,7 @@ impl Drop for HostMapping {
     }
 }
 
-pub struct Import {
+pub struct ImportedRegion {
     /// Its owner's name for it.
     pub region: RegionKey,
     pub kind: MemoryKind,
@@ -60,12 +61,12 @@ pub struct Import {
     pub allocation: Span,
     /// Set once the owner has revoked it, or has gone.
     pub is_revoked: Arc<AtomicBool>,
-    origin: Origin,
+    origin: AllocationId,
     host: Result<HostMapping>,
-    gpu_key: Mutex<Option<Export>>,
+    gpu_key: Mutex<Option<GpuExport>>,
 }
 
-impl Import {
+impl ImportedRegion {
     /// Host memory is mapped at once, so that its descriptor can be closed.
     pub(super) fn new(
         cache: &Arc<HostImports>,
@@ -74,14 +75,14 @@ impl Import {
     ) -> Self {
         let MemoryHandle { owner, region, kind, span, allocation, buffer_id, .. } = *handle;
         let gpu_key =
-            handle.key(LaneId::Cuda).map(|key| Export { key: key.into(), descriptor: descriptor.take() });
+            handle.key(LaneId::Cuda).map(|key| GpuExport { key: key.into(), descriptor: descriptor.take() });
         Self {
             region,
             kind,
             span,
             allocation,
             is_revoked: Arc::default(),
-            origin: Origin { owner, base: allocation.base, buffer_id },
+            origin: AllocationId { owner, base: allocation.base, buffer_id },
             host: HostMapping::open(cache, handle, descriptor),
             gpu_key: Mutex::new(gpu_key),
         }

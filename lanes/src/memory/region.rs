@@ -64,7 +64,7 @@ pub enum Role {
 pub struct LocalMemory {
     pub span: Span,
     pub gpu: Option<Allocation>,
-    pub shareable: Option<Arc<shareable::Allocation>>,
+    pub shareable: Option<Arc<shareable::ShareableFile>>,
     pub(super) _gpu_buffer: Option<Arc<GpuBuffer>>,
 }
 

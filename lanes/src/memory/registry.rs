@@ -15,7 +15,7 @@ use putlane_platform::os::{clock, random};
 use putlane_platform::{Error, Result, lock};
 
 use super::gpu_access::GpuAccess;
-use super::import::{HostImports, Import};
+use super::import::{HostImports, ImportedRegion};
 use super::region::{Exporter, FabricId, Grant, LaneKey, LocalMemory, Region, Role};
 use super::weak_cache::WeakCache;
 use crate::runtime::janitor::{Janitor, Tended};
@@ -124,8 +124,8 @@ impl Registry {
     }
 
     /// Takes in a region that a peer has exported.
-    pub fn import(&self, handle: &MemoryHandle, descriptor: Option<OwnedFd>) -> Import {
-        Import::new(&self.host_imports, handle, descriptor)
+    pub fn import(&self, handle: &MemoryHandle, descriptor: Option<OwnedFd>) -> ImportedRegion {
+        ImportedRegion::new(&self.host_imports, handle, descriptor)
     }
 
     fn grant(&self, memory: &LocalMemory, role: Role, fabric: &dyn Exporter) -> Result<Option<Grant>> {

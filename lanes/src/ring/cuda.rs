@@ -8,17 +8,17 @@ use std::sync::Arc;
 
 use putlane_core::base::lanes::LaneId;
 use putlane_core::memory::region::{RegionKey, Span};
-use putlane_platform::cuda::{Allocation, Attachment, Export};
+use putlane_platform::cuda::{Allocation, Attachment, GpuExport};
 use putlane_platform::{Error, Result, log};
 
-use super::ticket::{Place, Resolution};
+use super::ticket::{RemoteBuffer, Resolution};
 use crate::memory::copies::{Copies, LocalBuffer, QueueIndex};
-use crate::memory::{Import, LaneKey};
+use crate::memory::{ImportedRegion, LaneKey};
 
 /// `None` for memory that cannot be exported, such as managed memory.
 pub fn make_key(allocation: &Allocation) -> Option<LaneKey> {
     let unexported = |error| log::info(format_args!("a GPU buffer will be staged: {error}"));
-    let Export { key, descriptor } = allocation.export().map_err(unexported).ok()?;
+    let GpuExport { key, descriptor } = allocation.export().map_err(unexported).ok()?;
     let descriptor = descriptor.map(|file| Arc::new(file) as Arc<dyn AsFd + Send + Sync>);
     Some(LaneKey { lane: LaneId::Cuda, bytes: key, descriptor, _registration: None })
 }
@@ -61,7 +61,7 @@ impl CudaLane {
     pub fn resolve<'a>(
         &'a mut self,
         copies: &Copies,
-        import: &'a Import,
+        import: &'a ImportedRegion,
         source: &LocalBuffer,
         target: Span,
     ) -> Resolution<'a> {
@@ -76,7 +76,7 @@ impl CudaLane {
         match &mapping.outcome {
             Some(Ok(base)) => {
                 let address = base + (target.base - import.allocation.base);
-                Resolution::Ready(Place { region: import.region, address, queue: Some(queue) })
+                Resolution::Ready(RemoteBuffer { region: import.region, address, queue: Some(queue) })
             }
             None => Resolution::Pending,
             Some(Err(error)) => Resolution::Refused(error),

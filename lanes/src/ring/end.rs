@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use putlane_core::base::sync::AtomicU64;
 use putlane_core::put::ring::channel::{self, Wire};
-use putlane_core::put::ring::{Terms, Transport};
+use putlane_core::put::ring::{RingTerms, Transport};
 use putlane_platform::host::{Segment, Side};
 use putlane_platform::{Error, Result};
 
 use super::shm::ShmLane;
-use super::ticket::Ticket;
+use super::ticket::PieceTicket;
 use super::ucx::UcxLane;
 use crate::link::path::PUMP_PERIOD;
 use crate::link::{FIRST_ID, Link};
@@ -43,8 +43,8 @@ impl RingEnd {
         Self { lane, link, segment, side, janitor, is_pumped: false }
     }
 
-    pub(super) fn terms(&self) -> Terms {
-        Terms { staging_bytes: self.segment.staging_bytes(), first_id: FIRST_ID }
+    pub(super) fn terms(&self) -> RingTerms {
+        RingTerms { staging_bytes: self.segment.staging_bytes(), first_id: FIRST_ID }
     }
 
     /// Starts a data-path call, whose output UCX may still hold when the program has stopped calling. True if it is time
@@ -124,7 +124,7 @@ impl Wire for RingEnd {
 
 impl Transport for RingEnd {
     type Error = Error;
-    type Ticket = Ticket;
+    type Ticket = PieceTicket;
 
     #[inline]
     fn flush(&mut self) -> Result<bool> {

@@ -13,7 +13,7 @@ use putlane_platform::{Error, ErrorKind, Result, log};
 
 use super::end::{Lane, PIECES, RingEnd};
 use super::shm::ShmLane;
-use super::ticket::Ticket;
+use super::ticket::PieceTicket;
 use crate::link::Link;
 use crate::link::control::Until;
 use crate::link::path::{Described, Path, ReceivePath};
@@ -50,7 +50,7 @@ impl RingReceiver {
     /// Whether a flush of GPU memory that [`RingEnd::start_gpu_flush`] has begun is over.
     pub fn is_gpu_flushed(&mut self, flush: u32) -> Result<bool> {
         self.end.pump(1);
-        self.end.poll(&mut Ticket::Flush(flush))
+        self.end.poll(&mut PieceTicket::Flush(flush))
     }
 
     /// Whether [`Self::read_ahead`] is work that a copy thread can take over.
@@ -121,7 +121,7 @@ impl Path for RingReceiver {
     }
 
     fn sever(&mut self) {
-        self.end.link.copies.drain(self.protocol.abandon().filter_map(Ticket::local_copy));
+        self.end.link.copies.drain(self.protocol.abandon().filter_map(PieceTicket::local_copy));
         self.end.sever();
     }
 
@@ -163,16 +163,22 @@ impl ReceivePath for RingReceiver {
 impl ReceiveLane for RingEnd {
     type Sink = LocalBuffer;
 
-    fn start(&mut self, staged_at: u32, len: u32, sink: &LocalBuffer, offset: u64) -> Result<Option<Ticket>> {
+    fn start(
+        &mut self,
+        staged_at: u32,
+        len: u32,
+        sink: &LocalBuffer,
+        offset: u64,
+    ) -> Result<Option<PieceTicket>> {
         // SAFETY: the core's receiver keeps pieces inside their buffer, and revoking its region waits for copies.
         let copy = unsafe { self.link.copies.stage(Direction::In, sink, offset, staged_at, len.into()) }?;
-        Ok(copy.map(Ticket::Local))
+        Ok(copy.map(PieceTicket::Local))
     }
 
-    fn poll(&mut self, ticket: &mut Ticket) -> Result<bool> {
+    fn poll(&mut self, ticket: &mut PieceTicket) -> Result<bool> {
         match (ticket, &mut self.lane) {
-            (Ticket::Local(copy), _) => self.link.copies.is_done(*copy),
-            (Ticket::Flush(flush), Lane::Ucx(ucx)) => ucx.is_gpu_flushed(*flush),
+            (PieceTicket::Local(copy), _) => self.link.copies.is_done(*copy),
+            (PieceTicket::Flush(flush), Lane::Ucx(ucx)) => ucx.is_gpu_flushed(*flush),
             _ => Err(CoreError::Stale("ticket").into()),
         }
     }
@@ -182,9 +188,9 @@ impl ReceiveLane for RingEnd {
         sink.is_flushed
     }
 
-    fn start_flush(&mut self, sink: &LocalBuffer) -> Result<Option<Ticket>> {
+    fn start_flush(&mut self, sink: &LocalBuffer) -> Result<Option<PieceTicket>> {
         let flush = self.start_gpu_flush(Span { base: sink.base, len: sink.len })?;
-        Ok(Some(flush.map_or(Ticket::Local(LocalCopy::Finished), Ticket::Flush)))
+        Ok(Some(flush.map_or(PieceTicket::Local(LocalCopy::Finished), PieceTicket::Flush)))
     }
 
     fn pull(&mut self, sink: &LocalBuffer, address: u64, done: u64, len: u64) -> Result<u64> {

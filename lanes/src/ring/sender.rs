@@ -8,15 +8,15 @@ use putlane_core::base::table::TableKey;
 use putlane_core::link::control::ControlMessage;
 use putlane_core::memory::region::{MemoryKind, RegionKey};
 use putlane_core::put::ring::route::{Conditions, Refusal};
-use putlane_core::put::ring::{Destination, PutState, Route, SendLane, Sender, Target};
-use putlane_core::put::stream::Order;
+use putlane_core::put::ring::{Destination, PostedBuffer, PutState, Route, SendLane, Sender};
+use putlane_core::put::stream::Matching;
 use putlane_platform::cuda::Direction;
 use putlane_platform::host::{PullGrant, Side};
 use putlane_platform::log::{self, Topic};
 use putlane_platform::{Error, Result};
 
 use super::end::{Lane, PIECES, RingEnd};
-use super::ticket::{Place, Resolution, Ticket};
+use super::ticket::{PieceTicket, RemoteBuffer, Resolution};
 use crate::link::Link;
 use crate::link::control::Until;
 use crate::link::path::{Path, SendPath};
@@ -72,7 +72,7 @@ impl RingSender {
     }
 
     fn abandon_copies(&mut self) {
-        self.end.link.copies.drain(self.protocol.abandon().filter_map(Ticket::local_copy));
+        self.end.link.copies.drain(self.protocol.abandon().filter_map(PieceTicket::local_copy));
     }
 }
 
@@ -117,11 +117,11 @@ impl Path for RingSender {
 }
 
 impl SendPath for RingSender {
-    fn send(&mut self, source: LocalBuffer, tag: i32, order: Order) -> Result<Option<u32>> {
+    fn send(&mut self, source: LocalBuffer, tag: i32, order: Matching) -> Result<Option<u32>> {
         let id = self.protocol.send(&mut self.end, source, source.len, tag)?;
         if id.is_none() {
             self.end.wait_for_peer()?;
-            if order == Order::Next && self.protocol.expects_other_than(tag) {
+            if order == Matching::Next && self.protocol.expects_other_than(tag) {
                 return Err(CoreError::OutOfOrder.into());
             }
         }
@@ -154,7 +154,7 @@ impl SendPath for RingSender {
 
 /// Whether a message goes straight into its buffer.
 enum Directness {
-    Direct(LaneId, Place),
+    Direct(LaneId, RemoteBuffer),
     Indirect(Refusal),
     /// The export, or its import, is still on its way.
     Unknown,
@@ -189,7 +189,7 @@ impl RingEnd {
         }
     }
 
-    fn directness(&mut self, source: &LocalBuffer, target: &Target, len: u64) -> Result<Directness> {
+    fn directness(&mut self, source: &LocalBuffer, target: &PostedBuffer, len: u64) -> Result<Directness> {
         let lane = match self.conditions().direct(source.kind, target, len) {
             Ok(lane) => lane,
             Err(refusal) => return Ok(Directness::Indirect(refusal)),
@@ -206,7 +206,9 @@ impl RingEnd {
         }
         let resolution = match &mut self.lane {
             Lane::Shm(shm) => shm.resolve(copies, import, source, target.span),
-            Lane::Ucx(_) => Resolution::Ready(Place { region, address: target.span.base, queue: None }),
+            Lane::Ucx(_) => {
+                Resolution::Ready(RemoteBuffer { region, address: target.span.base, queue: None })
+            }
         };
         match resolution {
             Resolution::Ready(place) => {
@@ -237,9 +239,14 @@ impl RingEnd {
 
 impl SendLane for RingEnd {
     type Source = LocalBuffer;
-    type Place = Place;
+    type Place = RemoteBuffer;
 
-    fn route(&mut self, source: &LocalBuffer, target: &Target, len: u64) -> Result<Option<Route<Place>>> {
+    fn route(
+        &mut self,
+        source: &LocalBuffer,
+        target: &PostedBuffer,
+        len: u64,
+    ) -> Result<Option<Route<RemoteBuffer>>> {
         let ((lane, route), refusal) = match self.directness(source, target, len)? {
             Directness::Unknown => return Ok(None),
             Directness::Direct(lane, place) => ((lane, Route::Direct(place)), None),
@@ -271,8 +278,8 @@ impl SendLane for RingEnd {
         source: &LocalBuffer,
         offset: u64,
         len: u64,
-        to: Destination<Place>,
-    ) -> Result<Option<Ticket>> {
+        to: Destination<RemoteBuffer>,
+    ) -> Result<Option<PieceTicket>> {
         // The send then stays open until the loss is reported.
         if matches!(to, Destination::Direct(_)) && self.has_lost_receiver() {
             return Ok(None);
@@ -284,7 +291,7 @@ impl SendLane for RingEnd {
             match (&mut self.lane, to) {
                 (Lane::Shm(shm), Destination::Direct(place)) => shm.put(copies, source, len, place),
                 (Lane::Shm(_), Destination::Staging(at)) => {
-                    Ok(copies.stage(Direction::Out, source, offset, at, len)?.map(Ticket::Local))
+                    Ok(copies.stage(Direction::Out, source, offset, at, len)?.map(PieceTicket::Local))
                 }
                 (Lane::Ucx(ucx), Destination::Direct(place)) => ucx.put(copies, source, (0, len), place),
                 (Lane::Ucx(ucx), Destination::Staging(at)) => ucx.stage(copies, source, offset, len, at),
@@ -292,7 +299,7 @@ impl SendLane for RingEnd {
         }
     }
 
-    fn poll(&mut self, ticket: &mut Ticket) -> Result<PutState> {
+    fn poll(&mut self, ticket: &mut PieceTicket) -> Result<PutState> {
         match &mut self.lane {
             // SAFETY: the core's sender polls only the tickets that `start` gave it, and each only until it is done.
             Lane::Shm(shm) => unsafe { shm.poll(&self.link.copies, ticket) },

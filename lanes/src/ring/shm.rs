@@ -9,13 +9,13 @@ use putlane_core::base::lanes::LaneId;
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::put::ring::PutState;
 use putlane_platform::Result;
-use putlane_platform::cuda::{Direction, GpuCopy, Shared};
+use putlane_platform::cuda::{Direction, GpuCopy, SharedMemory};
 use putlane_platform::host::{HostCopy, Jobs, PullGrant, Puller, copy_one_step};
 
 use super::cuda::{self, CudaLane};
-use super::ticket::{Place, Resolution, Ticket};
+use super::ticket::{PieceTicket, RemoteBuffer, Resolution};
 use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
-use crate::memory::{Exporter, FabricId, Import, LaneKey, LocalMemory, Role};
+use crate::memory::{Exporter, FabricId, ImportedRegion, LaneKey, LocalMemory, Role};
 use crate::runtime::resources::Resources;
 
 /// Makes the keys with which peers on this machine map our memory.
@@ -41,7 +41,7 @@ impl Exporter for ShmFabric {
         }
         Ok(memory.shareable.clone().map(|allocation| LaneKey {
             lane: LaneId::Shm,
-            bytes: Shared::HOST_KEY.into(),
+            bytes: SharedMemory::HOST_KEY.into(),
             descriptor: Some(allocation),
             _registration: None,
         }))
@@ -71,7 +71,7 @@ impl ShmLane {
     pub(super) fn resolve<'a>(
         &'a mut self,
         copies: &Copies,
-        import: &'a Import,
+        import: &'a ImportedRegion,
         source: &LocalBuffer,
         target: Span,
     ) -> Resolution<'a> {
@@ -81,7 +81,7 @@ impl ShmLane {
         match import.host_address() {
             Ok(base) => {
                 let address = base + (target.base - import.allocation.base);
-                Resolution::Ready(Place { region: import.region, address, queue: None })
+                Resolution::Ready(RemoteBuffer { region: import.region, address, queue: None })
             }
             Err(error) => Resolution::Refused(error),
         }
@@ -96,31 +96,31 @@ impl ShmLane {
         copies: &mut Copies,
         source: &LocalBuffer,
         len: u64,
-        to: Place,
-    ) -> Result<Option<Ticket>> {
+        to: RemoteBuffer,
+    ) -> Result<Option<PieceTicket>> {
         if let Some(queue) = to.queue {
             let direction = if source.queue.is_some() { Direction::Across } else { Direction::In };
             let copy = GpuCopy { to: to.address, from: source.address, len, direction };
             // SAFETY: the caller keeps the source valid and the import open until the copy has ended.
-            return Ok(unsafe { copies.start_on_gpu(queue, copy) }?.map(Ticket::Local));
+            return Ok(unsafe { copies.start_on_gpu(queue, copy) }?.map(PieceTicket::Local));
         }
         let (to, from) = (to.address as *mut u8, source.address as *const u8);
         let copy = HostCopy { to, from, len: len as usize, stores: self.resources.stores_into(len) };
-        Ok(Some(Ticket::Stepwise(copy)))
+        Ok(Some(PieceTicket::Stepwise(copy)))
     }
 
     /// Advances a put or a staged piece.
     ///
     /// # Safety
     /// The ticket must not be done yet, so that the promise made to [`Self::put`] still holds.
-    pub(super) unsafe fn poll(&mut self, copies: &Copies, ticket: &mut Ticket) -> Result<PutState> {
+    pub(super) unsafe fn poll(&mut self, copies: &Copies, ticket: &mut PieceTicket) -> Result<PutState> {
         // SAFETY: the caller of `put`, which made the ticket, keeps both ranges valid until it is done.
         let mut step =
             |rest: &mut HostCopy| unsafe { copy_one_step(&self.resources.pool, &mut self.jobs, rest) };
         let is_done = match ticket {
-            Ticket::Stepwise(rest) => step(rest),
-            Ticket::Local(LocalCopy::Finished) => true,
-            Ticket::Local(copy) => copies.is_done(*copy)?,
+            PieceTicket::Stepwise(rest) => step(rest),
+            PieceTicket::Local(LocalCopy::Finished) => true,
+            PieceTicket::Local(copy) => copies.is_done(*copy)?,
             _ => return Err(CoreError::Stale("ticket").into()),
         };
         Ok(if is_done { PutState::Done } else { PutState::Pending })

@@ -10,7 +10,7 @@ use crate::memory::copies::{LocalCopy, QueueIndex};
 
 /// A buffer in the peer, ready for a direct put.
 #[derive(Clone, Copy, Debug)]
-pub struct Place {
+pub struct RemoteBuffer {
     pub region: RegionKey,
     /// As whoever makes the copy sees it.
     pub address: u64,
@@ -20,17 +20,17 @@ pub struct Place {
 
 /// Whether a direct put can be made.
 pub enum Resolution<'a> {
-    Ready(Place),
+    Ready(RemoteBuffer),
     /// The import is under way.
     Pending,
     Refused(&'a dyn Display),
 }
 
 /// For each rail, how many operations had been started on it.
-pub type Marks = [u32; MAX_RAILS];
+pub type RailMarks = [u32; MAX_RAILS];
 
 /// A piece on its way to the peer, or from the staging ring into its buffer.
-pub enum Ticket {
+pub enum PieceTicket {
     /// One copy that this process makes.
     Local(LocalCopy),
     /// What is left of a long host copy, of which each poll makes a step.
@@ -40,12 +40,12 @@ pub enum Ticket {
     /// A put through the bounce buffer, by its number there.
     Numbered(usize),
     /// A put that is done once each rail has come this far.
-    OnRails(Marks),
+    OnRails(RailMarks),
     /// A flush of what an adapter has written into GPU memory.
     Flush(u32),
 }
 
-impl Ticket {
+impl PieceTicket {
     /// The copy that must be waited for if the piece is abandoned.
     pub fn local_copy(self) -> Option<LocalCopy> {
         match self {

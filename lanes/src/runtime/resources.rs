@@ -7,15 +7,15 @@ use once_cell::sync::OnceCell;
 use putlane_core::base::lanes::LaneId;
 use putlane_core::gpu::gpu_pair::{Distance, Rules};
 use putlane_core::link::ring_budget::RingBudget;
-use putlane_core::memory::import_cache::Origin;
-use putlane_platform::cuda::{Context, Shared, SharedCopier};
+use putlane_core::memory::import_cache::AllocationId;
+use putlane_platform::cuda::{Context, SharedCopier, SharedMemory};
 use putlane_platform::host::{CopyPool, Segment, Stores};
 use putlane_platform::settings::{Settings, variable};
 use putlane_platform::{Result, lock};
 
 /// Who reads host buffers after they have been received.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reader {
+pub enum Consumer {
     /// The CPU does, so they should stay in its cache.
     Cpu,
     /// A GPU does, so long copies go past the cache.
@@ -37,7 +37,7 @@ pub struct Profile {
     /// It may poll the destination of any message of up to this size, which is therefore written in whole words.
     pub polled_up_to: u64,
     /// Who reads its host buffers.
-    pub reader: Reader,
+    pub reader: Consumer,
     /// Where its GPU buffers are copied.
     pub context: CopyContext,
 }
@@ -45,7 +45,7 @@ pub struct Profile {
 impl Default for Profile {
     /// For a program that reads its buffers on the CPU once they have arrived, and whose kernels may wait for a copy.
     fn default() -> Self {
-        Self { polled_up_to: 0, reader: Reader::Cpu, context: CopyContext::Own }
+        Self { polled_up_to: 0, reader: Consumer::Cpu, context: CopyContext::Own }
     }
 }
 
@@ -82,7 +82,7 @@ impl Resources {
     /// The same for a long piece of it.
     pub fn bulk_stores_into(&self, posted: u64) -> Stores {
         match self.stores_into(posted) {
-            Stores::Plain if self.profile.reader == Reader::Gpu => Stores::Streaming,
+            Stores::Plain if self.profile.reader == Consumer::Gpu => Stores::Streaming,
             stores => stores,
         }
     }
@@ -90,7 +90,8 @@ impl Resources {
     /// The furthest GPU that may be written.
     pub fn gpu_limit(&self) -> Distance {
         // NCCL does not cross a host bridge unasked, and so neither does its plugin.
-        let default = if self.profile.reader == Reader::Gpu { Distance::Switches } else { Distance::System };
+        let default =
+            if self.profile.reader == Consumer::Gpu { Distance::Switches } else { Distance::System };
         Distance::limit(&variable("NCCL_P2P_DISABLE"), &variable("NCCL_P2P_LEVEL")).unwrap_or(default)
     }
 
@@ -119,8 +120,8 @@ impl Resources {
 /// Has the helper map a little memory, since only an answer shows that it could make its context.
 fn start_helper(device: i32) -> Result<SharedCopier> {
     let (helper, segment) = (SharedCopier::in_helper(device)?, Segment::create(0)?);
-    let origin = Origin { owner: 0, base: 0, buffer_id: 0 };
+    let origin = AllocationId { owner: 0, base: 0, buffer_id: 0 };
     let (len, descriptor) = (segment.size() as u64, Some(segment.file()));
-    helper.attach(&Shared { origin, len, key: Shared::HOST_KEY, descriptor }).wait()?;
+    helper.attach(&SharedMemory { origin, len, key: SharedMemory::HOST_KEY, descriptor }).wait()?;
     Ok(helper)
 }

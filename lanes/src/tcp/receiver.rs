@@ -8,17 +8,17 @@ use heapless::Deque;
 use putlane_core::base::time::Instant;
 use putlane_core::memory::region::RegionKey;
 use putlane_core::put::Sizes;
-use putlane_core::put::stream::{self, Arrival, Frame, Landing, Origin, Ring, Room};
+use putlane_core::put::stream::{self, Arrival, BlockSource, Frame, Landing, Ring, Room};
 use putlane_platform::cuda::Direction;
 use putlane_platform::host::{HostCopy, Pages, Side, Stores};
 use putlane_platform::os::clock;
-use putlane_platform::os::socket::FrameSocket;
+use putlane_platform::os::socket::EnvelopeSocket;
 use putlane_platform::{Error, Result};
 
-use super::fabric::TcpResources;
-use super::offers::Offers;
-use super::streams::{BLOCKS, Marks, Streams};
-use super::trunk::{Inlet, Reading};
+use super::control_socket::{Inlet, Reading};
+use super::data_sockets::{BLOCKS, DataSockets, SocketMarks};
+use super::offers::SocketOffers;
+use super::resources::TcpResources;
 use crate::link::control::Until;
 use crate::link::path::{Described, Path, ReceivePath};
 use crate::link::{FIRST_ID, Link};
@@ -26,7 +26,7 @@ use crate::memory::copies::{LocalBuffer, LocalCopy};
 
 /// Where the sockets put a block.
 #[derive(Clone, Copy)]
-enum Place {
+enum BlockDestination {
     /// In its buffer.
     Direct,
     /// In the bounce ring. The kernel's copy could tear a word that NCCL's LL kernels poll.
@@ -38,10 +38,10 @@ enum Place {
 /// What a block waits for.
 #[derive(Clone, Copy)]
 enum Stage {
-    Trunk {
+    ControlSocket {
         payload: u32,
     },
-    Streams(Marks),
+    DataSockets(SocketMarks),
     /// Its bytes are in their place, and the copy from there has not begun.
     Read,
     Copy(LocalCopy),
@@ -49,7 +49,7 @@ enum Stage {
 
 struct Arriving {
     landing: Landing<LocalBuffer>,
-    place: Place,
+    place: BlockDestination,
     stage: Stage,
 }
 
@@ -60,18 +60,18 @@ pub struct TcpReceiver {
     waiting: Option<Landing<LocalBuffer>>,
     blocks: Deque<Arriving, BLOCKS>,
     inlet: Inlet,
-    streams: Streams,
-    offers: Offers,
-    /// Whether the sender has retired streams on which something may be left to read.
-    is_narrowing: bool,
+    data_sockets: DataSockets,
+    offers: SocketOffers,
+    /// Whether the sender has retired data sockets on which something may be left to read.
+    is_closing_sockets: bool,
     /// The tick of the clock in which the offers were last tended.
     tended: Instant,
-    /// The holding ring, and from `bounce_at` on the bounce ring. It is dropped after the streams.
+    /// The holding ring, and from `bounce_at` on the bounce ring. It is dropped after the data sockets.
     pages: Pages,
     bounce_at: u64,
     bounce: Ring,
     staging: Ring,
-    /// Why nothing more can be written on the trunk.
+    /// Why nothing more can be written on the control socket.
     fault: Option<Error>,
     /// Whether a receive was posted since the rings were last trimmed.
     is_used: bool,
@@ -79,7 +79,7 @@ pub struct TcpReceiver {
 }
 
 impl TcpReceiver {
-    /// Streams are offered at `addresses`.
+    /// Data sockets are offered at `addresses`.
     pub fn new(
         mut link: Link,
         resources: Arc<TcpResources>,
@@ -94,9 +94,9 @@ impl TcpReceiver {
             waiting: None,
             blocks: Deque::new(),
             inlet: Inlet::new(&mut link.control.socket, Side::Receiver),
-            streams: Streams::new(resources, Side::Receiver),
-            offers: Offers::new(addresses),
-            is_narrowing: false,
+            data_sockets: DataSockets::new(resources, Side::Receiver),
+            offers: SocketOffers::new(addresses),
+            is_closing_sockets: false,
             tended: Instant::default(),
             pages: Pages::new((staging_bytes + bounce_bytes) as usize)
                 .map_err(|error| link.control.fail(error))?,
@@ -116,29 +116,29 @@ impl TcpReceiver {
         self.finish_blocks()?;
         self.inlet.begin(reading);
         while self.read_on()? {}
-        let has_work = self.streams.schedule();
+        let has_work = self.data_sockets.schedule();
         self.report();
         if has_work {
-            self.streams.assist(&self.link.copies);
+            self.data_sockets.assist(&self.link.copies);
         }
         self.finish_blocks()?;
-        self.close_drained_streams();
+        self.close_drained_data_sockets();
         Ok(())
     }
 
-    /// Whether the oldest block can still arrive although the trunk has ended. A sender may close as soon as the kernel has
-    /// its bytes, and those on the streams may then take long.
+    /// Whether the oldest block can still arrive although the control socket has ended. A sender may close as soon as the kernel has
+    /// its bytes, and those on the data sockets may then take long.
     fn is_busy(&self) -> bool {
         match self.blocks.front().map(|block| block.stage) {
-            None | Some(Stage::Trunk { .. }) => false,
-            Some(Stage::Streams(_)) => self.streams.fault().is_none(),
+            None | Some(Stage::ControlSocket { .. }) => false,
+            Some(Stage::DataSockets(_)) => self.data_sockets.fault().is_none(),
             Some(Stage::Read | Stage::Copy(_)) => true,
         }
     }
 
     /// For a call that is about to answer "not yet": it is an error if the peer will never help.
     fn wait_for_peer(&mut self) -> Result<()> {
-        self.link.control.check_shared_socket(self.fault.as_ref().or_else(|| self.streams.fault()));
+        self.link.control.check_shared_socket(self.fault.as_ref().or_else(|| self.data_sockets.fault()));
         if self.is_busy() { Ok(()) } else { self.link.control.check_peer() }
     }
 
@@ -173,18 +173,18 @@ impl TcpReceiver {
         }
         let Some(frame) = self.inlet.next_frame(&mut self.link.control.socket)? else { return Ok(false) };
         match frame {
-            Frame::Widen { round, streams } => {
-                self.close_drained_streams();
-                if self.streams.set().is_empty() {
+            Frame::OpenSockets { round, data_sockets } => {
+                self.close_drained_data_sockets();
+                if self.data_sockets.set().is_empty() {
                     let say = &mut |frame: Frame| {
                         say(&mut self.link.control.socket, &mut self.fault, &frame.encode())
                     };
-                    self.offers.make(round, streams, &self.streams, clock::last_tick(), say);
+                    self.offers.make(round, data_sockets, &self.data_sockets, clock::last_tick(), say);
                 }
             }
-            Frame::Narrow => {
+            Frame::CloseSockets => {
                 self.offers.withdraw();
-                self.is_narrowing = !self.streams.set().is_empty();
+                self.is_closing_sockets = !self.data_sockets.set().is_empty();
             }
             _ => match self.protocol.hear(frame)? {
                 Arrival::Land(landing) => self.waiting = Some(landing),
@@ -202,9 +202,9 @@ impl TcpReceiver {
     fn start_block(&mut self, landing: Landing<LocalBuffer>) -> Result<bool> {
         let Some(place) = self.find_place(&landing) else { return Ok(false) };
         let (to, len) = match place {
-            Place::Direct => (landing.sink.address + landing.offset, landing.block.len),
-            Place::Bounced(room) => (self.bounced(room), landing.block.len),
-            Place::Staged(room) => {
+            BlockDestination::Direct => (landing.sink.address + landing.offset, landing.block.len),
+            BlockDestination::Bounced(room) => (self.bounced(room), landing.block.len),
+            BlockDestination::Staged(room) => {
                 (self.link.copies.staged_address(room.at, landing.block.len)?, landing.block.len)
             }
         };
@@ -212,9 +212,9 @@ impl TcpReceiver {
         // protocol has checked that the block fits it, and the block keeps its room in a ring until it has landed.
         let stage = unsafe {
             match landing.origin {
-                Origin::Trunk => Stage::Trunk { payload: self.inlet.expect(to, len) },
-                Origin::Streams => Stage::Streams(self.streams.queue(landing.block, to)?),
-                Origin::Held(room) => {
+                BlockSource::ControlSocket => Stage::ControlSocket { payload: self.inlet.expect(to, len) },
+                BlockSource::DataSockets => Stage::DataSockets(self.data_sockets.queue(landing.block, to)?),
+                BlockSource::Held(room) => {
                     copy_words(to, self.pages.address() + u64::from(room.at), len);
                     self.protocol.taken_from_ring(room, len);
                     Stage::Read
@@ -225,15 +225,18 @@ impl TcpReceiver {
         Ok(true)
     }
 
-    fn find_place(&mut self, Landing { sink, block, origin, .. }: &Landing<LocalBuffer>) -> Option<Place> {
+    fn find_place(
+        &mut self,
+        Landing { sink, block, origin, .. }: &Landing<LocalBuffer>,
+    ) -> Option<BlockDestination> {
         let is_polled =
-            sink.len <= self.link.resources.profile.polled_up_to && !matches!(origin, Origin::Held(_));
+            sink.len <= self.link.resources.profile.polled_up_to && !matches!(origin, BlockSource::Held(_));
         match sink.queue {
             _ if self.blocks.is_full() => None,
-            _ if block.len == 0 => Some(Place::Direct),
-            Some(_) => self.staging.take(block.len).map(Place::Staged),
-            None if is_polled => self.bounce.take(block.len).map(Place::Bounced),
-            None => Some(Place::Direct),
+            _ if block.len == 0 => Some(BlockDestination::Direct),
+            Some(_) => self.staging.take(block.len).map(BlockDestination::Staged),
+            None if is_polled => self.bounce.take(block.len).map(BlockDestination::Bounced),
+            None => Some(BlockDestination::Direct),
         }
     }
 
@@ -242,19 +245,19 @@ impl TcpReceiver {
         for Arriving { landing: Landing { sink, offset, block, .. }, place, stage } in &mut self.blocks {
             match stage {
                 Stage::Copy(_) => continue,
-                Stage::Trunk { payload } if !self.inlet.has_read(*payload) => break,
-                Stage::Streams(marks) if !self.streams.has_passed(marks) => break,
+                Stage::ControlSocket { payload } if !self.inlet.has_read(*payload) => break,
+                Stage::DataSockets(marks) if !self.data_sockets.has_passed(marks) => break,
                 _ => *stage = Stage::Read,
             }
             // SAFETY: the receive is still open, the block fits its buffer, and it has its room in the ring until it has landed.
             let copy = unsafe {
                 match *place {
-                    Place::Direct => Some(LocalCopy::Finished),
-                    Place::Bounced(room) => {
+                    BlockDestination::Direct => Some(LocalCopy::Finished),
+                    BlockDestination::Bounced(room) => {
                         copy_words(sink.address + *offset, bounce_ring + u64::from(room.at), block.len);
                         Some(LocalCopy::Finished)
                     }
-                    Place::Staged(room) => {
+                    BlockDestination::Staged(room) => {
                         self.link.copies.stage(Direction::In, sink, *offset, room.at, block.len.into())?
                     }
                 }
@@ -267,9 +270,9 @@ impl TcpReceiver {
         {
             self.protocol.landed(landing);
             match place {
-                Place::Direct => {}
-                Place::Bounced(room) => self.bounce.give_back(room),
-                Place::Staged(room) => self.staging.give_back(room),
+                BlockDestination::Direct => {}
+                BlockDestination::Bounced(room) => self.bounce.give_back(room),
+                BlockDestination::Staged(room) => self.staging.give_back(room),
             }
             self.blocks.pop_front();
         }
@@ -290,16 +293,16 @@ impl TcpReceiver {
         if !self.offers.is_empty() {
             let now = clock::last_tick();
             if std::mem::replace(&mut self.tended, now) != now {
-                self.offers.tend(&mut self.streams, now, &mut add);
+                self.offers.tend(&mut self.data_sockets, now, &mut add);
             }
         }
         say(&mut self.link.control.socket, &mut self.fault, &bytes);
     }
 
-    fn close_drained_streams(&mut self) {
-        if self.is_narrowing && self.is_drained() {
-            self.is_narrowing = false;
-            self.streams.close();
+    fn close_drained_data_sockets(&mut self) {
+        if self.is_closing_sockets && self.is_drained() {
+            self.is_closing_sockets = false;
+            self.data_sockets.close();
         }
     }
 
@@ -319,7 +322,7 @@ impl Path for TcpReceiver {
     }
 
     fn sever(&mut self) {
-        self.streams.close();
+        self.data_sockets.close();
         self.offers.withdraw();
         let stages = std::iter::from_fn(|| self.blocks.pop_front()).map(|block| block.stage);
         self.link
@@ -330,7 +333,7 @@ impl Path for TcpReceiver {
     fn tend(&mut self) -> Option<Duration> {
         if self.link.is_idle() {
             // With a receive open, reading would write the program's memory while it makes no call.
-            if self.protocol.is_idle() && !(self.streams.set().is_empty() && self.offers.is_empty()) {
+            if self.protocol.is_idle() && !(self.data_sockets.set().is_empty() && self.offers.is_empty()) {
                 self.read_everything();
             }
             if self.is_used && self.is_drained() {
@@ -369,9 +372,10 @@ impl ReceivePath for TcpReceiver {
 }
 
 /// Sends frames as a control message is sent, behind any that wait.
-fn say(trunk: &mut FrameSocket, fault: &mut Option<Error>, frames: &[u8]) {
+fn say(control_socket: &mut EnvelopeSocket, fault: &mut Option<Error>, frames: &[u8]) {
     if fault.is_none() {
-        *fault = if frames.is_empty() { trunk.flush() } else { trunk.send(frames, None) }.err();
+        *fault =
+            if frames.is_empty() { control_socket.flush() } else { control_socket.send(frames, None) }.err();
     }
 }
 

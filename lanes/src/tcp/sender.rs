@@ -1,4 +1,4 @@
-//! Cuts messages into blocks, stages those in GPU memory, and hands each to the trunk or the streams.
+//! Cuts messages into blocks, stages those in GPU memory, and hands each to the control socket or the data sockets.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use heapless::Deque;
 use putlane_core::base::lanes::LaneId;
 use putlane_core::base::time::Instant;
 use putlane_core::put::stream::{
-    self, Admission, Block, Frame, Header, Order, Ring, Room, SHORT, StreamSet, Striper,
+    self, Admission, Frame, Header, Matching, Ring, Room, SHORT, SocketChooser, SocketSet, StreamBlock,
 };
 use putlane_platform::cuda::Direction;
 use putlane_platform::host::Side;
@@ -16,10 +16,10 @@ use putlane_platform::os::wait::Waiter;
 use putlane_platform::os::{clock, tcp};
 use putlane_platform::{Error, Result};
 
+use super::control_socket::{Inlet, Outlet, Reading};
+use super::data_sockets::{BLOCKS, DataSockets, SocketMarks};
 use super::dialler::Dialler;
-use super::fabric::TcpResources;
-use super::streams::{BLOCKS, Marks, Streams};
-use super::trunk::{Inlet, Outlet, Reading};
+use super::resources::TcpResources;
 use crate::link::control::Until;
 use crate::link::path::{Path, SendPath};
 use crate::link::{FIRST_ID, Link};
@@ -41,16 +41,16 @@ struct Outgoing {
 struct Leaving {
     /// For a message's first block.
     header: Option<Header>,
-    may_use_streams: bool,
+    may_use_data_sockets: bool,
     ends_message: bool,
     /// Its bytes, in host memory.
     address: u64,
     len: u32,
     /// For one from GPU memory: its place in the staging ring, and the copy that fills it.
     staged: Option<(Room, LocalCopy)>,
-    /// Once it has been announced: where it ends on the trunk and on its streams.
-    trunk_end: u64,
-    marks: Marks,
+    /// Once it has been announced: where it ends on the control socket and on its data sockets.
+    control_socket_end: u64,
+    marks: SocketMarks,
 }
 
 /// The sending path on `tcp`. A broken socket is no error of the call that meets it, but the loss of the peer.
@@ -65,12 +65,12 @@ pub struct TcpSender {
     staging: Ring,
     inlet: Inlet,
     outlet: Outlet,
-    streams: Streams,
-    striper: Striper,
+    data_sockets: DataSockets,
+    chooser: SocketChooser,
     dialler: Dialler,
     /// The tick of the clock in which the dialler was last tended.
     tended: Instant,
-    /// Why nothing more can be written on the trunk.
+    /// Why nothing more can be written on the control socket.
     fault: Option<Error>,
     link: Link,
 }
@@ -88,8 +88,8 @@ impl TcpSender {
             staging: Ring::new(ours),
             inlet: Inlet::new(&mut link.control.socket, Side::Sender),
             outlet: Outlet::default(),
-            streams: Streams::new(resources, Side::Sender),
-            striper: Striper::default(),
+            data_sockets: DataSockets::new(resources, Side::Sender),
+            chooser: SocketChooser::default(),
             dialler: Dialler::default(),
             tended: Instant::default(),
             fault: None,
@@ -98,9 +98,9 @@ impl TcpSender {
     }
 
     /// Starts a send and returns its id, or makes progress and returns `None` if it has to wait.
-    fn try_send(&mut self, source: LocalBuffer, tag: i32, order: Order) -> Result<Option<u32>> {
+    fn try_send(&mut self, source: LocalBuffer, tag: i32, order: Matching) -> Result<Option<u32>> {
         if source.len > SHORT.into()
-            && let Some(frame) = self.dialler.want(&self.streams, clock::last_tick())
+            && let Some(frame) = self.dialler.want(&self.data_sockets, clock::last_tick())
         {
             self.say(frame);
         }
@@ -130,7 +130,7 @@ impl TcpSender {
         self.tend_dialler();
         self.finish_blocks();
         if self.start_blocks()? {
-            self.streams.assist(&self.link.copies);
+            self.data_sockets.assist(&self.link.copies);
         }
         self.finish_blocks();
         Ok(())
@@ -142,7 +142,7 @@ impl TcpSender {
         while let Some(frame) = self.inlet.next_frame(&mut self.link.control.socket)? {
             match frame {
                 Frame::Offer { .. } | Frame::Joined { .. } => {
-                    self.dialler.hear(frame, &self.link.control.socket, &mut self.streams)
+                    self.dialler.hear(frame, &self.link.control.socket, &mut self.data_sockets)
                 }
                 _ => self.protocol.hear(frame)?,
             }
@@ -157,31 +157,31 @@ impl TcpSender {
         self.done == self.next_id
     }
 
-    /// Whether it has streams, or has asked for them.
+    /// Whether it has data sockets, or has asked for them.
     fn is_wide(&self) -> bool {
-        self.dialler.is_in_round() || self.streams.has_retired()
+        self.dialler.is_in_round() || self.data_sockets.has_retired()
     }
 
     /// For a call that is about to answer "not yet": it is an error if the peer will never help.
     fn wait_for_peer(&mut self) -> Result<()> {
-        self.link.control.check_shared_socket(self.fault.as_ref().or_else(|| self.streams.fault()));
+        self.link.control.check_shared_socket(self.fault.as_ref().or_else(|| self.data_sockets.fault()));
         self.link.control.check_peer()
     }
 
-    fn admit(&mut self, len: u64, tag: i32, order: Order) -> Result<Option<Admission>> {
+    fn admit(&mut self, len: u64, tag: i32, order: Matching) -> Result<Option<Admission>> {
         if self.sends.is_full() {
             return Ok(None);
         }
-        Ok(self.protocol.admit(len, tag, order, !self.streams.set().is_empty())?)
+        Ok(self.protocol.admit(len, tag, order, !self.data_sockets.set().is_empty())?)
     }
 
-    /// True if the streams have work.
+    /// True if the data sockets have work.
     fn start_blocks(&mut self) -> Result<bool> {
         while self.cut_block()? {}
         loop {
             while self.outlet.has_room() && self.announce_block()? {}
-            // The threads start on the streams while this one writes the frames.
-            let (has_work, was_full) = (self.streams.schedule(), !self.outlet.has_room());
+            // The threads start on the data sockets while this one writes the frames.
+            let (has_work, was_full) = (self.data_sockets.schedule(), !self.outlet.has_room());
             self.flush();
             if !was_full || !self.outlet.is_empty() || self.announced == self.blocks.len() {
                 return Ok(has_work);
@@ -208,17 +208,18 @@ impl TcpSender {
             };
             staged = self.staging.take(len).map(|room| (room, copy));
         }
-        let (header, may_use_streams) = ((*cut == 0).then_some(admission.header), admission.may_use_streams);
+        let (header, may_use_data_sockets) =
+            ((*cut == 0).then_some(admission.header), admission.may_use_data_sockets);
         *cut += u64::from(len);
-        let (ends_message, marks) = (*cut == source.len, Marks::default());
+        let (ends_message, marks) = (*cut == source.len, SocketMarks::default());
         let _ = self.blocks.push_back(Leaving {
             header,
-            may_use_streams,
+            may_use_data_sockets,
             ends_message,
             address,
             len,
             staged,
-            trunk_end: 0,
+            control_socket_end: 0,
             marks,
         });
         if ends_message {
@@ -235,15 +236,16 @@ impl TcpSender {
             }
             *copy = LocalCopy::Finished;
         }
-        let open = if leaving.may_use_streams { self.streams.set() } else { StreamSet::default() };
-        let block: Block = self.striper.stripe(leaving.len, open, self.streams.resources.shortest_piece());
+        let open = if leaving.may_use_data_sockets { self.data_sockets.set() } else { SocketSet::default() };
+        let block: StreamBlock =
+            self.chooser.stripe(leaving.len, open, self.data_sockets.resources.shortest_piece());
         let frame = leaving.header.map_or(Frame::More(block), |header| Frame::Message(header, block));
-        let on_trunk = if block.streams.is_empty() { block.len } else { 0 };
+        let on_control_socket = if block.data_sockets.is_empty() { block.len } else { 0 };
         // SAFETY: `SendPath::send` is promised that the source stays valid until the send is done or severed. A block
         // keeps its room in the staging ring until both are done with it.
         unsafe {
-            leaving.marks = self.streams.queue(block, leaving.address)?;
-            leaving.trunk_end = self.outlet.push(frame, leaving.address, on_trunk);
+            leaving.marks = self.data_sockets.queue(block, leaving.address)?;
+            leaving.control_socket_end = self.outlet.push(frame, leaving.address, on_control_socket);
         }
         self.announced += 1;
         Ok(true)
@@ -251,8 +253,8 @@ impl TcpSender {
 
     fn finish_blocks(&mut self) {
         while let Some(block) = self.blocks.front().filter(|_| self.announced > 0)
-            && self.streams.has_passed(&block.marks)
-            && self.outlet.has_sent(&self.link.control.socket, block.trunk_end)
+            && self.data_sockets.has_passed(&block.marks)
+            && self.outlet.has_sent(&self.link.control.socket, block.control_socket_end)
         {
             if let Some((room, _)) = block.staged {
                 self.staging.give_back(room);
@@ -269,7 +271,7 @@ impl TcpSender {
         }
         let (now, is_idle) = (clock::last_tick(), self.is_idle());
         if std::mem::replace(&mut self.tended, now) != now
-            && let Some(frame) = self.dialler.tend(&mut self.streams, is_idle, now)
+            && let Some(frame) = self.dialler.tend(&mut self.data_sockets, is_idle, now)
         {
             self.say(frame);
         }
@@ -306,7 +308,7 @@ impl Path for TcpSender {
     }
 
     fn sever(&mut self) {
-        self.streams.close();
+        self.data_sockets.close();
         (self.dialler, self.outlet, self.announced) = (Dialler::default(), Outlet::default(), 0);
         self.sends.clear();
         self.link
@@ -326,7 +328,7 @@ impl Path for TcpSender {
 }
 
 impl SendPath for TcpSender {
-    fn send(&mut self, source: LocalBuffer, tag: i32, order: Order) -> Result<Option<u32>> {
+    fn send(&mut self, source: LocalBuffer, tag: i32, order: Matching) -> Result<Option<u32>> {
         self.link.control.failure()?;
         let id = match self.link.control.liveness.loss() {
             // An early message would be done at once, and the loss would never be reported.

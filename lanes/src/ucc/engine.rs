@@ -8,22 +8,23 @@ use putlane_core::ucc::status::Status;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::handles::{Address, Handle, Handles};
-use super::requests::{Callback, Plan, Request, Requests};
+use super::requests::{Callback, Plan, Requests, UccRequest};
 use super::team::{Allgather, Membership, Puts, Team};
 use crate::connection::Runtime;
-use crate::runtime::resources::{CopyContext, Profile, Reader};
+use crate::runtime::resources::{Consumer, CopyContext, Profile};
 
 /// Nothing reads a UCC collective's buffers before it has ended, and its copies come from the context that libucc's do.
-pub const PROFILE: Profile = Profile { polled_up_to: 0, reader: Reader::Cpu, context: CopyContext::Primary };
+pub const PROFILE: Profile =
+    Profile { polled_up_to: 0, reader: Consumer::Cpu, context: CopyContext::Primary };
 
-/// Names a post that [`Engine::post_held`] has made, for as long as its team lives.
+/// Names a post that [`UccEngine::post_held`] has made, for as long as its team lives.
 #[derive(Clone, Copy)]
 pub struct HeldPost {
     pub team: Address,
     number: u64,
 }
 
-pub struct Engine<A> {
+pub struct UccEngine<A> {
     pub handles: Handles,
     pub teams: BTreeMap<Address, Team<A>>,
     requests: Requests,
@@ -31,7 +32,7 @@ pub struct Engine<A> {
     runtime: Weak<Runtime>,
 }
 
-impl<A> Default for Engine<A> {
+impl<A> Default for UccEngine<A> {
     fn default() -> Self {
         Self {
             handles: Handles::default(),
@@ -42,7 +43,7 @@ impl<A> Default for Engine<A> {
     }
 }
 
-impl<A: Allgather> Engine<A> {
+impl<A: Allgather> UccEngine<A> {
     pub fn runtime(&mut self) -> Result<Arc<Runtime>> {
         let runtime = self.runtime.upgrade().map_or_else(|| Runtime::start(PROFILE), Ok)?;
         self.runtime = Arc::downgrade(&runtime);
@@ -97,7 +98,7 @@ impl<A: Allgather> Engine<A> {
     /// As [`Self::post`].
     pub unsafe fn post_held(&mut self, request: Address) -> Result<HeldPost> {
         let slot = self.requests.get(request).ok_or(putlane_core::Error::Stale("request"))?;
-        let request @ &Request { team, .. } = slot.postable()?;
+        let request @ &UccRequest { team, .. } = slot.postable()?;
         let puts = self.teams.get_mut(&team).and_then(|team| team.puts.as_mut()).ok_or_else(no_team)?;
         // SAFETY: the caller has promised the buffers.
         unsafe { puts.post_held(request, slot.status) }.map(|number| HeldPost { team, number })

@@ -2,8 +2,8 @@
 
 use std::collections::hash_map::Entry;
 
-use putlane_core::link::control::Invitation;
-use putlane_core::ucc::handle::Mapping;
+use putlane_core::link::control::ListenHandle;
+use putlane_core::ucc::handle::HandleContents;
 use putlane_platform::{Error, Result};
 use rustc_hash::FxHashMap;
 
@@ -15,14 +15,14 @@ pub(super) type AddressMap<T> = FxHashMap<Address, T>;
 /// What we keep for one block.
 #[derive(Clone, Copy)]
 pub struct Handle {
-    pub mapping: Mapping,
+    pub mapping: HandleContents,
     /// `None` once the context has been destroyed.
     pub context: Option<Address>,
     /// libucc's own handle; NULL if it had no transport to map with.
     pub native: Address,
     pub is_export: bool,
     /// As the block gives it.
-    pub lifeline: [u8; Invitation::BYTES],
+    pub lifeline: [u8; ListenHandle::BYTES],
 }
 
 /// Where a mapping stands, which all its handles share.
@@ -114,8 +114,8 @@ impl Handles {
     }
 
     /// The lifelines of these blocks, with their ranks. Bad handles have none.
-    pub fn lifelines(&self, blocks: &[Address]) -> impl Iterator<Item = (usize, Invitation)> {
-        let lifeline = |(rank, &block)| Some((rank, Invitation::decode(&self.get(block)?.lifeline).ok()?));
+    pub fn lifelines(&self, blocks: &[Address]) -> impl Iterator<Item = (usize, ListenHandle)> {
+        let lifeline = |(rank, &block)| Some((rank, ListenHandle::decode(&self.get(block)?.lifeline).ok()?));
         blocks.iter().enumerate().filter_map(lifeline)
     }
 }

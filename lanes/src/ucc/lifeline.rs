@@ -1,9 +1,9 @@
-//! Tells a dead member from a slow one while the members do not know each other's invitations yet.
+//! Tells a dead member from a slow one while the members do not know each other's listen handles yet.
 
 use std::sync::Arc;
 
 use putlane_core::base::time::Instant;
-use putlane_core::link::control::Invitation;
+use putlane_core::link::control::ListenHandle;
 use putlane_core::ucc::lifeline::{LifelineProbe, PROBE_PERIOD};
 use putlane_platform::os::clock;
 use putlane_platform::{ErrorKind, Result};
@@ -19,14 +19,14 @@ impl Lifeline {
     }
 
     /// What others need to watch it.
-    pub fn invitation(&self) -> Invitation {
-        self.0.invitation()
+    pub fn listen_handle(&self) -> ListenHandle {
+        self.0.listen_handle()
     }
 }
 
 struct Watched {
     rank: usize,
-    lifeline: Invitation,
+    lifeline: ListenHandle,
     call: Option<Connector>,
     probe: LifelineProbe,
 }
@@ -38,7 +38,7 @@ pub struct LifelineWatch {
 }
 
 impl LifelineWatch {
-    pub fn new(lifelines: impl Iterator<Item = (usize, Invitation)>) -> Self {
+    pub fn new(lifelines: impl Iterator<Item = (usize, ListenHandle)>) -> Self {
         let watched =
             |(rank, lifeline)| Watched { rank, lifeline, call: None, probe: LifelineProbe::default() };
         Self { others: lifelines.map(watched).collect(), next_look: clock::now() + PROBE_PERIOD }

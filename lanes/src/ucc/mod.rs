@@ -9,7 +9,7 @@ pub mod mesh;
 mod requests;
 mod team;
 
-pub use engine::{Engine, HeldPost, PROFILE, no_team};
+pub use engine::{HeldPost, PROFILE, UccEngine, no_team};
 pub use handles::{Address, Handle, Handles, unknown_handle};
 pub use lifeline::Lifeline;
 pub use requests::{Callback, Plan};

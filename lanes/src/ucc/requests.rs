@@ -48,7 +48,7 @@ impl StatusWord {
 
 /// A collective between init and finalize.
 #[derive(Default)]
-pub struct Request {
+pub struct UccRequest {
     pub team: Address,
     /// Its number among the team's collectives that we run. That is the same on every rank.
     pub label: u64,
@@ -58,19 +58,19 @@ pub struct Request {
 }
 
 /// Slots are used again, so that a steady stream of collectives allocates nothing.
-pub struct Slot {
+pub struct RequestSlot {
     pub status: StatusWord,
     /// The ids of the request's target mappings.
     targets: Vec<u64>,
     /// It is filled in place, since moving it would cost a short collective more than its checks do.
-    request: Request,
+    request: UccRequest,
     is_live: bool,
 }
 
-impl Slot {
+impl RequestSlot {
     /// The request, if UCC's rules let it be posted.
     #[inline]
-    pub fn postable(&self) -> Result<&Request> {
+    pub fn postable(&self) -> Result<&UccRequest> {
         let request = self.is_live.then_some(&self.request).ok_or_else(finalized)?;
         status::check_post(self.status.get(), request.plan.is_persistent)?;
         request.poison.as_ref().map_or(Ok(request), |poison| Err(poison.clone()))
@@ -79,7 +79,7 @@ impl Slot {
 
 #[derive(Default)]
 pub struct Requests {
-    slots: AddressMap<Slot>,
+    slots: AddressMap<RequestSlot>,
     vacant: VecDeque<Address>,
 }
 
@@ -88,7 +88,7 @@ impl Requests {
     #[inline]
     pub fn insert(
         &mut self,
-        make: impl FnOnce(&mut Request, &mut Vec<u64>) -> Result<bool>,
+        make: impl FnOnce(&mut UccRequest, &mut Vec<u64>) -> Result<bool>,
     ) -> Result<Option<Address>> {
         let address = match self.vacant.front() {
             Some(&address) => address,
@@ -106,7 +106,7 @@ impl Requests {
 
     /// `None` if the request is libucc's.
     #[inline]
-    pub fn get(&self, request: Address) -> Option<&Slot> {
+    pub fn get(&self, request: Address) -> Option<&RequestSlot> {
         self.slots.get(&request)
     }
 
@@ -124,7 +124,7 @@ impl Requests {
     }
 
     /// Every request, with the ids of its target mappings.
-    pub fn live(&mut self) -> impl Iterator<Item = (&mut Request, &[u64])> {
+    pub fn live(&mut self) -> impl Iterator<Item = (&mut UccRequest, &[u64])> {
         self.slots.values_mut().filter(|slot| slot.is_live).map(|slot| (&mut slot.request, &slot.targets[..]))
     }
 
@@ -132,10 +132,10 @@ impl Requests {
     fn add_slot(&mut self) -> Address {
         let word = Box::leak(Box::new(AtomicI32::new(status::INVALID_PARAM)));
         let address = word.as_ptr() as Address;
-        let slot = Slot {
+        let slot = RequestSlot {
             status: StatusWord(word),
             targets: Vec::new(),
-            request: Request::default(),
+            request: UccRequest::default(),
             is_live: false,
         };
         self.slots.insert(address, slot);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use putlane_core::link::control::{Invitation, MeshMessage};
+use putlane_core::link::control::{ListenHandle, MeshMessage};
 use putlane_core::ucc::bootstrap::{RankInfo, short_of_descriptors};
 use putlane_core::ucc::status::{self, Status};
 use putlane_core::ucc::team::{Ending, Flight, Ledger};
@@ -12,12 +12,13 @@ use putlane_platform::{Error, ErrorKind, Result, log};
 
 use super::handles::Address;
 use super::mesh::Mesh;
-use super::requests::{Callback, Request, StatusWord};
+use super::requests::{Callback, StatusWord, UccRequest};
 use crate::connection::Runtime;
 
 /// How the end of a post reaches the application.
-type Report = (StatusWord, Callback);
-type GrowingLedger = Ledger<Report, Error, GrowingFifo<Flight<Report>>, GrowingFifo<(u64, Error)>>;
+type Notification = (StatusWord, Callback);
+type GrowingLedger =
+    Ledger<Notification, Error, GrowingFifo<Flight<Notification>>, GrowingFifo<(u64, Error)>>;
 
 /// UCC's code for an error.
 pub fn status_of(kind: ErrorKind) -> Status {
@@ -51,9 +52,9 @@ impl Membership {
     /// takes part all the same, so that all fail together.
     pub fn listen(self, runtime: Result<Arc<Runtime>>) -> (Result<Mesh>, RankInfo) {
         let listening = runtime.and_then(|runtime| Mesh::new(&runtime, self.rank, self.size));
-        let invitation = listening.as_ref().ok().map(|&(_, invitation)| invitation);
+        let listen_handle = listening.as_ref().ok().map(|&(_, listen_handle)| listen_handle);
         let mesh = listening.map(|(mesh, _)| mesh);
-        (mesh, RankInfo { invitation, spare_descriptors: limits::spare_descriptors() })
+        (mesh, RankInfo { listen_handle, spare_descriptors: limits::spare_descriptors() })
     }
 }
 
@@ -127,7 +128,7 @@ impl<A: Allgather> Puts<A> {
     /// # Safety
     /// Its buffers must stay valid until then.
     #[inline]
-    pub(super) unsafe fn post(&mut self, request: &Request, word: StatusWord) -> Result<()> {
+    pub(super) unsafe fn post(&mut self, request: &UccRequest, word: StatusWord) -> Result<()> {
         self.failure()?;
         let (plan, mesh) = (&request.plan, self.mesh.as_mut().map_err(|error| error.clone())?);
         // SAFETY: the caller's promise, and the plan has checked what can be.
@@ -144,7 +145,7 @@ impl<A: Allgather> Puts<A> {
     ///
     /// # Safety
     /// As [`Self::post`].
-    pub(super) unsafe fn post_held(&mut self, request: &Request, word: StatusWord) -> Result<u64> {
+    pub(super) unsafe fn post_held(&mut self, request: &UccRequest, word: StatusWord) -> Result<u64> {
         self.failure()?;
         let mesh = self.mesh.as_mut().map_err(|error| error.clone())?;
         // SAFETY: the caller has promised the buffers, and the plan has checked what can be.
@@ -165,7 +166,7 @@ impl<A: Allgather> Puts<A> {
 
     /// Enters a post in the ledger, and shows it as in progress.
     #[inline]
-    fn follow(&mut self, number: u64, request: &Request, word: StatusWord) -> Result<()> {
+    fn follow(&mut self, number: u64, request: &UccRequest, word: StatusWord) -> Result<()> {
         let (plan, mesh) = (&request.plan, self.mesh.as_mut().map_err(|error| error.clone())?);
         let deadline = plan.timeout.map(|timeout| clock::now() + timeout);
         let posted = self.ledger.post(Flight {
@@ -231,23 +232,23 @@ impl<A: Allgather> Puts<A> {
     #[cold]
     fn join(&mut self) {
         self.has_gathered = true;
-        let invitations = self.invitations();
+        let listen_handles = self.listen_handles();
         if let Ok(mesh) = &mut self.mesh
-            && let Err(error) = invitations.and_then(|invitations| mesh.join(&invitations))
+            && let Err(error) = listen_handles.and_then(|listen_handles| mesh.join(&listen_handles))
         {
             mesh.fail(error);
         }
     }
 
-    fn invitations(&self) -> Result<Vec<Invitation>> {
+    fn listen_handles(&self) -> Result<Vec<ListenHandle>> {
         let lost = |reason| Error::new(ErrorKind::Remote, reason);
         let failed = |status| lost(format!("libucc's allgather of addresses failed with {status}"));
-        let invitation = |(rank, bytes)| {
+        let listen_handle = |(rank, bytes)| {
             RankInfo::decode(bytes)
-                .invitation
+                .listen_handle
                 .ok_or_else(|| lost(format!("rank {rank} could not start this putlane")))
         };
-        self.allgather.outcome().map_err(failed)?.iter().enumerate().map(invitation).collect()
+        self.allgather.outcome().map_err(failed)?.iter().enumerate().map(listen_handle).collect()
     }
 
     #[inline]

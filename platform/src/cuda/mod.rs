@@ -20,14 +20,14 @@ mod stream;
 
 pub(crate) use context::without_context;
 pub use context::{Context, Entered};
-pub use memory::allocation::{Allocation, Export, Imported, Shared};
+pub use memory::allocation::{Allocation, GpuExport, GpuMapping, SharedMemory};
 pub use memory::buffer::GpuBuffer;
 pub use memory::location::Location;
 pub use memory::unmapping::{UnmapPause, finish_unmaps};
-pub use module::{Function, Module};
+pub use module::{KernelFunction, Module};
 pub use pinned::Pinned;
-pub use polled::copy::{Direction, GpuCopy, Ticket};
-pub use polled::engine::Engine;
+pub use polled::copy::{CopyTicket, Direction, GpuCopy};
+pub use polled::engine::CopyEngine;
 pub use polled::event_driver::EventDriver;
 pub use polled::shared_copier::{Attachment, CopyQueue, SharedCopier};
 pub use polled::{helper, pair};

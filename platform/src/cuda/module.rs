@@ -31,11 +31,11 @@ impl Module {
     }
 
     /// Finds a kernel in the module.
-    pub fn function<K: Kernel>(&self) -> Result<Function<K>> {
+    pub fn function<K: Kernel>(&self) -> Result<KernelFunction<K>> {
         let (driver, mut raw, _entered) = (self.context.driver, ptr::null_mut(), self.context.enter()?);
         // SAFETY: the output is a live local, and the module is loaded or NULL.
         unsafe { cu!(driver, cuModuleGetFunction(&mut raw, self.raw, K::NAME.as_ptr())) }?;
-        Ok(Function { driver, raw, kernel: PhantomData })
+        Ok(KernelFunction { driver, raw, kernel: PhantomData })
     }
 
     /// The address of the module's own GPU memory, which starts as zeroes.
@@ -67,18 +67,18 @@ impl Drop for Module {
 
 /// The kernel `K` in a loaded [`Module`].
 #[derive(Clone, Copy)]
-pub struct Function<K> {
+pub struct KernelFunction<K> {
     driver: &'static Driver,
     raw: sys::CUfunction,
     kernel: PhantomData<K>,
 }
 
 // SAFETY: the driver lets any thread use a function.
-unsafe impl<K> Send for Function<K> {}
+unsafe impl<K> Send for KernelFunction<K> {}
 // SAFETY: the driver lets threads launch a function at the same time.
-unsafe impl<K> Sync for Function<K> {}
+unsafe impl<K> Sync for KernelFunction<K> {}
 
-impl<K: Kernel> Function<K> {
+impl<K: Kernel> KernelFunction<K> {
     /// Queues the kernel on a stream.
     ///
     /// # Safety

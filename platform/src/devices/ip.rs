@@ -4,7 +4,7 @@ use std::net::{IpAddr, ToSocketAddrs};
 use std::path::Path;
 
 use if_addrs::IfAddr;
-use putlane_core::link::interfaces::{self, Address, Medium, Traits, Wishes};
+use putlane_core::link::interfaces::{self, InterfaceAddress, InterfaceTraits, Medium, Wishes};
 
 use super::sysfs::{children, read};
 use crate::os::limits::is_shortage;
@@ -23,7 +23,7 @@ pub struct Interface {
     pub ip: IpAddr,
     /// The kernel's number for it.
     pub number: u32,
-    pub traits: Traits,
+    pub traits: InterfaceTraits,
 }
 
 pub fn discover() -> Result<Vec<Interface>> {
@@ -33,7 +33,7 @@ pub fn discover() -> Result<Vec<Interface>> {
     let (names, family) = (variable("NCCL_SOCKET_IFNAME"), variable("NCCL_SOCKET_FAMILY"));
     // Looking a name up may be slow, and a list of interfaces makes it needless.
     let root = if names.trim().is_empty() { root_address() } else { None };
-    let describe = |address: &Address| {
+    let describe = |address: &InterfaceAddress| {
         let number = running
             .iter()
             .find(|interface| interface.name == address.interface)
@@ -64,19 +64,19 @@ fn list() -> Result<Vec<if_addrs::Interface>> {
     }
 }
 
-fn address(interface: &if_addrs::Interface) -> Address<'_> {
+fn address(interface: &if_addrs::Interface) -> InterfaceAddress<'_> {
     let prefix = match &interface.addr {
         IfAddr::V4(address) => address.prefixlen,
         IfAddr::V6(address) => address.prefixlen,
     };
-    Address { interface: &interface.name, ip: interface.ip(), prefix }
+    InterfaceAddress { interface: &interface.name, ip: interface.ip(), prefix }
 }
 
 fn root_address() -> Option<IpAddr> {
     Some(variable("NCCL_COMM_ID").trim().to_socket_addrs().ok()?.next()?.ip())
 }
 
-fn traits(folder: &Path) -> Result<Traits> {
+fn traits(folder: &Path) -> Result<InterfaceTraits> {
     let medium = if has_card(folder, MOST_LAYERS)? {
         Medium::Card
     } else if folder.join("bridge").exists() || TUNNELS.contains(&read(folder, "type")?.as_str()) {
@@ -84,7 +84,7 @@ fn traits(folder: &Path) -> Result<Traits> {
     } else {
         Medium::Virtual
     };
-    Ok(Traits { medium, speed: read(folder, "speed")?.parse().ok().filter(|&speed| speed > 0) })
+    Ok(InterfaceTraits { medium, speed: read(folder, "speed")?.parse().ok().filter(|&speed| speed > 0) })
 }
 
 fn has_card(folder: &Path, layers: u32) -> Result<bool> {

@@ -33,12 +33,12 @@ pub enum Stores {
     Streaming,
     /// Other threads may read or write this end meanwhile, and each of its aligned words moves at once. Unlike
     /// [`Self::WholeWords`], a long copy is shared among threads, in pieces that are multiples of a word.
-    Racing(End),
+    Racing(CopyRange),
 }
 
 /// One of a copy's two ranges.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum End {
+pub enum CopyRange {
     Source,
     Destination,
 }
@@ -53,7 +53,7 @@ impl HostCopy {
             match self.stores {
                 Stores::Plain => ptr::copy_nonoverlapping(self.from, self.to, self.len),
                 Stores::Racing(end) => self.by_words(end),
-                Stores::WholeWords | Stores::Streaming => self.by_words(End::Destination),
+                Stores::WholeWords | Stores::Streaming => self.by_words(CopyRange::Destination),
             }
         }
     }
@@ -62,7 +62,7 @@ impl HostCopy {
     pub(super) fn may_stream(&self) -> bool {
         match self.stores {
             Stores::WholeWords => false,
-            Stores::Racing(End::Source) => self.to.addr() % WORD == self.from.addr() % WORD,
+            Stores::Racing(CopyRange::Source) => self.to.addr() % WORD == self.from.addr() % WORD,
             _ => true,
         }
     }
@@ -70,7 +70,7 @@ impl HostCopy {
     /// # Safety
     /// As [`Self::run`].
     #[inline]
-    unsafe fn by_words(mut self, whole: End) {
+    unsafe fn by_words(mut self, whole: CopyRange) {
         // SAFETY: the caller's promise, and no step is given more than is left.
         unsafe {
             self.advance::<1>(self.before_multiple_of(WORD, whole), move_byte);
@@ -85,8 +85,8 @@ impl HostCopy {
 
     /// How many of the bytes that are left lie before the end's next such boundary.
     #[inline]
-    fn before_multiple_of(&self, alignment: usize, end: End) -> usize {
-        let address = if end == End::Source { self.from.addr() } else { self.to.addr() };
+    fn before_multiple_of(&self, alignment: usize, end: CopyRange) -> usize {
+        let address = if end == CopyRange::Source { self.from.addr() } else { self.to.addr() };
         (address.wrapping_neg() % alignment).min(self.len)
     }
 
@@ -198,7 +198,7 @@ mod tests {
 
     #[test]
     fn every_alignment_and_length_copies_exactly() {
-        let racing = [End::Source, End::Destination].map(Stores::Racing);
+        let racing = [CopyRange::Source, CopyRange::Destination].map(Stores::Racing);
         [Stores::Plain, Stores::WholeWords, Stores::Streaming]
             .into_iter()
             .chain(racing)

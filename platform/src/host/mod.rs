@@ -9,7 +9,7 @@ mod segment;
 pub mod shareable;
 
 pub use bulk::{copy_in_bulk, copy_one_step};
-pub use copy::{End, HostCopy, Stores};
+pub use copy::{CopyRange, HostCopy, Stores};
 pub use pages::Pages;
 pub use pool::{CopyPool, Jobs, Task};
 pub use pull::{PullGrant, Puller};

@@ -10,22 +10,22 @@ use super::segment::{Mapping, sealed_file};
 use crate::{Error, ErrorKind, Result, lock};
 
 /// By first address.
-static ALLOCATIONS: Mutex<BTreeMap<u64, Arc<Allocation>>> = Mutex::new(BTreeMap::new());
+static ALLOCATIONS: Mutex<BTreeMap<u64, Arc<ShareableFile>>> = Mutex::new(BTreeMap::new());
 
 /// One memfd, mapped until it has been freed and no registration is left in it.
-pub struct Allocation {
+pub struct ShareableFile {
     file: OwnedFd,
     mapping: Mapping,
     len: u64,
 }
 
-impl Allocation {
+impl ShareableFile {
     pub fn span(&self) -> Span {
         Span { base: self.mapping.base() as u64, len: self.len }
     }
 }
 
-impl AsFd for Allocation {
+impl AsFd for ShareableFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
@@ -40,7 +40,7 @@ pub fn allocate(len: usize) -> Result<*mut u8> {
     let file = sealed_file(c"putlane-shareable", len as u64)?;
     let mapping = Mapping::new(file.as_fd(), len)?;
     let base = mapping.base();
-    lock(&ALLOCATIONS).insert(base as u64, Arc::new(Allocation { file, mapping, len: len as u64 }));
+    lock(&ALLOCATIONS).insert(base as u64, Arc::new(ShareableFile { file, mapping, len: len as u64 }));
     Ok(base)
 }
 
@@ -54,7 +54,7 @@ pub unsafe fn free(base: *mut u8) -> Result<()> {
 }
 
 /// The allocation that holds all of `span`.
-pub fn around(span: Span) -> Option<Arc<Allocation>> {
+pub fn around(span: Span) -> Option<Arc<ShareableFile>> {
     let allocations = lock(&ALLOCATIONS);
     let (_, allocation) = allocations.range(..=span.base).next_back()?;
     allocation.span().contains(span).then(|| allocation.clone())

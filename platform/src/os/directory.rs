@@ -24,7 +24,7 @@ pub struct LocalListener {
 }
 
 impl LocalListener {
-    /// Listens under an invitation's [`name`], or any other.
+    /// Listens under a listen handle's [`name`], or any other.
     pub fn bind(directory: &Path, name: impl Display) -> io::Result<Self> {
         // It gets its real name only once it listens, or a sweep could take it for a dead one.
         let (name, socket) = (file_name(name), CloseOnFork::new(stream_socket(AddressFamily::UNIX)?));

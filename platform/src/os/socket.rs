@@ -24,7 +24,7 @@ pub const MAX_FRAME: usize = u16::MAX as usize;
 const USUAL_FRAME: usize = 256;
 
 /// One whole envelope, until the next is received.
-pub struct Frame<'a> {
+pub struct Envelope<'a> {
     pub bytes: &'a [u8],
     /// Absent if none was sent, and also if this process may open no more.
     pub descriptor: Option<OwnedFd>,
@@ -38,7 +38,7 @@ struct Partial {
 }
 
 /// A connected socket with a queue in each direction.
-pub struct FrameSocket {
+pub struct EnvelopeSocket {
     socket: CloseOnFork,
     format: &'static Format,
     arriving: Partial,
@@ -59,7 +59,7 @@ pub struct Sharing {
     pub is_writing: bool,
 }
 
-impl FrameSocket {
+impl EnvelopeSocket {
     pub fn new(socket: impl Into<OwnedFd>, format: &'static Format) -> Self {
         Self {
             socket: CloseOnFork::new(socket.into()),
@@ -137,7 +137,7 @@ impl FrameSocket {
     }
 
     /// The next envelope, once all of it is here.
-    pub fn receive(&mut self) -> Result<Option<Frame<'_>>> {
+    pub fn receive(&mut self) -> Result<Option<Envelope<'_>>> {
         if std::mem::take(&mut self.has_arrived) {
             self.arriving.bytes.clear();
         }
@@ -150,7 +150,7 @@ impl FrameSocket {
             };
             if have == total {
                 self.has_arrived = true;
-                return Ok(Some(Frame {
+                return Ok(Some(Envelope {
                     bytes: &self.arriving.bytes,
                     descriptor: self.arriving.descriptor.take(),
                 }));
@@ -193,13 +193,13 @@ impl FrameSocket {
     }
 }
 
-impl AsFd for FrameSocket {
+impl AsFd for EnvelopeSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
 }
 
-impl Drop for FrameSocket {
+impl Drop for EnvelopeSocket {
     fn drop(&mut self) {
         self.hang_up();
     }

@@ -1,6 +1,6 @@
 //! The settings that we give to UCX.
 
-use putlane_core::put::ring::rdma::site::{self, DEFAULT_TIMEOUT_NANOSECONDS, LinkLayer, Site};
+use putlane_core::put::ring::rdma::site::{self, DEFAULT_TIMEOUT_NANOSECONDS, LinkLayer, RdmaSite};
 
 use crate::devices::{Device, Port, rdma};
 use crate::settings::variable;
@@ -10,7 +10,7 @@ use crate::{Error, ErrorKind, Result};
 pub const LONGEST_ACTIVE_MESSAGE: usize = 36 << 10;
 
 /// Names without `UCX_`, and their values. Of two with one name, the later counts.
-pub type Choices = Vec<(&'static str, String)>;
+pub type UcxChoices = Vec<(&'static str, String)>;
 pub type Version = (u32, u32);
 
 /// How GPU memory is registered with an adapter.
@@ -39,7 +39,7 @@ pub fn is_allowed(device: &Device) -> bool {
 }
 
 /// For a context in which each connection has a worker of its own. The user's transports count as they are.
-pub fn for_private_workers(device: &Device, version: Version) -> Result<Choices> {
+pub fn for_private_workers(device: &Device, version: Version) -> Result<UcxChoices> {
     // Neither list has UCX's CUDA transports, which copy from the application's context, or its shared-memory
     // ones, whose puts the receiver cannot revoke.
     let mut choices = if device.port == Port::Ip {
@@ -66,7 +66,7 @@ pub fn for_rail(
     class: Option<u8>,
     gpu: Option<GpuRoute>,
     version: Version,
-) -> Result<Choices> {
+) -> Result<UcxChoices> {
     let refusal = |reason| Error::new(ErrorKind::Usage, reason);
     if version < (1, 17) {
         return Err(refusal("UCX is older than 1.17"));
@@ -98,7 +98,7 @@ pub fn for_rail(
     Ok(choices)
 }
 
-fn on_tcp(device: &Device) -> Choices {
+fn on_tcp(device: &Device) -> UcxChoices {
     let segment = (LONGEST_ACTIVE_MESSAGE + 256).to_string();
     let mut choices = owned(&[
         ("NET_DEVICES", &device.name),
@@ -126,9 +126,9 @@ fn on_tcp(device: &Device) -> Choices {
 }
 
 /// NCCL's settings for an RDMA port. They override the `UCX_*` that a site has for its MPI, but not `NCCL_UCX_*`.
-fn on_port(device: &Device, class: Option<u8>, version: Version) -> Result<Choices> {
+fn on_port(device: &Device, class: Option<u8>, version: Version) -> Result<UcxChoices> {
     let link_layer = rdma::link_layer(device)?;
-    let site = Site::read(variable, link_layer, class);
+    let site = RdmaSite::read(variable, link_layer, class);
     let partition = site.partition_index.map(|index| rdma::partition_key(device, index)).transpose()?;
     // Where nothing is set, NCCL's defaults count. UCX's own class on RoCE is 106, which a switch may treat otherwise.
     let by_default = |name, value: u64| user_setting(name).is_empty().then_some(value);
@@ -143,7 +143,8 @@ fn on_port(device: &Device, class: Option<u8>, version: Version) -> Result<Choic
         ("RC_TIMEOUT", timeout.map(|nanoseconds| format!("{nanoseconds}ns"))),
         ("RC_RETRY_COUNT", number(site.retries)),
     ];
-    let mut choices: Choices = wanted.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+    let mut choices: UcxChoices =
+        wanted.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
     choices.retain(|(name, _)| variable(&format!("NCCL_UCX_{name}")).is_empty());
     // From a longer list, UCX would pick an adapter that NCCL did not pair with the GPU.
     if is_allowed(device) {
@@ -157,8 +158,8 @@ fn on_port(device: &Device, class: Option<u8>, version: Version) -> Result<Choic
     Ok(choices)
 }
 
-fn for_any_context(version: Version) -> Choices {
-    let mut choices = Choices::new();
+fn for_any_context(version: Version) -> UcxChoices {
+    let mut choices = UcxChoices::new();
     // UCX would take our own two settings for misspellings of its own.
     if ["PUT_ACK_DELAY", "PUT_ACK_SKIP"].iter().any(|name| !user_setting(name).is_empty()) {
         choices = unless_set(owned(&[("WARN_UNUSED_ENV_VARS", "n")]));
@@ -170,11 +171,11 @@ fn for_any_context(version: Version) -> Choices {
     choices
 }
 
-fn owned(choices: &[(&'static str, &str)]) -> Choices {
+fn owned(choices: &[(&'static str, &str)]) -> UcxChoices {
     choices.iter().map(|&(name, value)| (name, value.into())).collect()
 }
 
-fn unless_set(mut choices: Choices) -> Choices {
+fn unless_set(mut choices: UcxChoices) -> UcxChoices {
     choices.retain(|(name, _)| user_setting(name).is_empty());
     choices
 }

@@ -9,7 +9,7 @@ use putlane_core::base::values;
 use ucx_sys::*;
 
 use super::blame;
-use super::config::{self, Choices, GpuRoute, is_tcp_alone, user_setting};
+use super::config::{self, GpuRoute, UcxChoices, is_tcp_alone, user_setting};
 use super::gpudirect;
 use super::library::{check, library, version};
 use super::survey::transports_of;
@@ -23,7 +23,7 @@ use crate::{Error, ErrorKind, Result};
 const SPARE_PORTS: usize = 4;
 
 /// Shared by the workers of one device.
-pub struct Context {
+pub struct UcxContext {
     ucp: &'static Ucp,
     raw: handle,
     /// Whether its device is an RDMA port.
@@ -42,11 +42,11 @@ pub struct Context {
 }
 
 // SAFETY: the context is made for workers in different threads.
-unsafe impl Send for Context {}
+unsafe impl Send for UcxContext {}
 // SAFETY: as above.
-unsafe impl Sync for Context {}
+unsafe impl Sync for UcxContext {}
 
-impl Context {
+impl UcxContext {
     /// One in which each connection has a worker of its own, and which therefore works on any transport.
     pub fn for_private_workers(device: &Device, settings: &Settings) -> Result<Arc<Self>> {
         let release = version(library()?);
@@ -78,7 +78,7 @@ impl Context {
         Ok(Arc::new(context))
     }
 
-    fn start(device: &Device, choices: Choices) -> Result<Self> {
+    fn start(device: &Device, choices: UcxChoices) -> Result<Self> {
         let (ucp, is_on_port) = (library()?, device.port != Port::Ip);
         let params = ucp_params_t {
             field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
@@ -169,7 +169,7 @@ impl Context {
     }
 }
 
-impl Drop for Context {
+impl Drop for UcxContext {
     fn drop(&mut self) {
         // SAFETY: every worker and registration holds a reference, so none is left.
         unsafe { (self.ucp.ucp_cleanup)(self.raw) };

@@ -9,15 +9,15 @@ use ucx_sys::*;
 
 use super::blame::{self, WORKER_RINGS};
 use super::config::GpuRoute;
-use super::context::Context;
+use super::context::UcxContext;
 use super::gpudirect;
 use super::library::{check, library, version};
 use crate::cuda::{self, GpuBuffer};
 use crate::devices::Device;
 use crate::{Error, ErrorKind, Result};
 
-pub struct Memory {
-    context: Arc<Context>,
+pub struct UcxMemory {
+    context: Arc<UcxContext>,
     raw: handle,
     pub kind: MemoryKind,
     /// The key with which a peer puts into it.
@@ -25,13 +25,13 @@ pub struct Memory {
 }
 
 // SAFETY: a registration belongs to its context, not to a thread, and UCX only reads its handle.
-unsafe impl Send for Memory {}
+unsafe impl Send for UcxMemory {}
 // SAFETY: as above.
-unsafe impl Sync for Memory {}
+unsafe impl Sync for UcxMemory {}
 
-impl Context {
+impl UcxContext {
     /// Registers memory. On a GPU that may wait for the application's CUDA context.
-    pub fn register(self: &Arc<Self>, span: Span, kind: MemoryKind) -> Result<Memory> {
+    pub fn register(self: &Arc<Self>, span: Span, kind: MemoryKind) -> Result<UcxMemory> {
         if kind == MemoryKind::Gpu {
             return self.register_on_gpu(span);
         }
@@ -51,7 +51,7 @@ impl Context {
         Ok(())
     }
 
-    fn register_on_gpu(self: &Arc<Self>, span: Span) -> Result<Memory> {
+    fn register_on_gpu(self: &Arc<Self>, span: Span) -> Result<UcxMemory> {
         self.gpu_route.clone()?;
         let memory = self.map(span, MemoryKind::Gpu)?;
         if !keys::reaches_adapter(&memory.key) {
@@ -61,7 +61,7 @@ impl Context {
         Ok(memory)
     }
 
-    fn map(self: &Arc<Self>, span: Span, kind: MemoryKind) -> Result<Memory> {
+    fn map(self: &Arc<Self>, span: Span, kind: MemoryKind) -> Result<UcxMemory> {
         let params = ucp_mem_map_params_t {
             field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS
                 | UCP_MEM_MAP_PARAM_FIELD_LENGTH
@@ -76,7 +76,7 @@ impl Context {
         // `len` bytes until it is released.
         unsafe {
             check(ucp, "registering memory with UCX", (ucp.ucp_mem_map)(self.raw(), &params, &mut raw))?;
-            let mut memory = Memory { context: self.clone(), raw, kind, key: Vec::new() };
+            let mut memory = UcxMemory { context: self.clone(), raw, kind, key: Vec::new() };
             check(ucp, "packing a UCX key", (ucp.ucp_rkey_pack)(self.raw(), raw, &mut packed, &mut len))?;
             memory.key = slice::from_raw_parts(packed.cast::<u8>(), len).to_vec();
             (ucp.ucp_rkey_buffer_release)(packed);
@@ -88,20 +88,20 @@ impl Context {
 /// Registers a little memory of this context's GPU with a port, and returns the route that this took.
 pub fn try_gpudirect(device: &Device, gpu: &Arc<cuda::Context>) -> Result<GpuRoute> {
     let route = gpudirect::route(device, version(library()?))?;
-    let context = Context::for_rail(device, None)?;
+    let context = UcxContext::for_rail(device, None)?;
     // Freeing any other kind of memory would wait for the application's kernels.
     let trial = GpuBuffer::shareable(gpu, 4096)?;
     context.register(Span { base: trial.address(), len: 4096 }, MemoryKind::Gpu).map(|_| route)
 }
 
-impl Memory {
+impl UcxMemory {
     /// UCX's handle, for a put that reads the memory.
     pub fn raw(&self) -> handle {
         self.raw
     }
 }
 
-impl Drop for Memory {
+impl Drop for UcxMemory {
     fn drop(&mut self) {
         // SAFETY: the handle is ours and is not used again.
         unsafe { (self.context.ucp().ucp_mem_unmap)(self.context.raw(), self.raw) };

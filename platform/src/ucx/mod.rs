@@ -9,7 +9,7 @@ mod memory;
 mod survey;
 
 pub use config::{GpuRoute, LONGEST_ACTIVE_MESSAGE};
-pub use context::Context;
+pub use context::UcxContext;
 pub use library::{check, installed_version, library, require_descriptors};
-pub use memory::{Memory, try_gpudirect};
+pub use memory::{UcxMemory, try_gpudirect};
 pub use survey::transports;

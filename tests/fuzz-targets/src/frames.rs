@@ -1,7 +1,7 @@
-//! Both ends of a trunk, which are handed any frames.
+//! Both ends of a control socket, which are handed any frames.
 
 use putlane_core::put::stream::{
-    Arrival, Block, Frame, Header, Landing, Order, Origin, Receiver, SHORT, Sender, StreamSet,
+    Arrival, BlockSource, Frame, Header, Landing, Matching, Receiver, SHORT, Sender, SocketSet, StreamBlock,
 };
 
 const STAGING: u32 = 512 << 10;
@@ -9,7 +9,7 @@ const STAGING: u32 = 512 << 10;
 const LENGTHS: [u32; 10] =
     [0, 1, 64, SHORT, SHORT + 1, STAGING / 4, STAGING / 4 + 1, STAGING / 2, STAGING, u32::MAX];
 
-/// The input as a trunk's bytes, and as one frame for every four, which takes it past the parser.
+/// The input as a control socket's bytes, and as one frame for every four, which takes it past the parser.
 pub fn from_a_lying_peer(input: &[u8]) {
     let (mut parsed, mut rest) = (Vec::new(), input);
     while let Ok(Some((frame, len @ 1..))) = Frame::decode(rest) {
@@ -23,11 +23,12 @@ pub fn from_a_lying_peer(input: &[u8]) {
     }
 }
 
-fn make_frame(&[kind, streams, first, second]: &[u8; 4]) -> Frame {
+fn make_frame(&[kind, data_sockets, first, second]: &[u8; 4]) -> Frame {
     let length = |byte: u8| LENGTHS[usize::from(byte) % LENGTHS.len()];
-    let (block, tag) = (Block { len: length(first), streams: StreamSet(streams) }, i32::from(kind >> 7));
+    let (block, tag) =
+        (StreamBlock { len: length(first), data_sockets: SocketSet(data_sockets) }, i32::from(kind >> 7));
     let [is_next, is_early, needs_ready] = [8, 16, 32].map(|bit| kind & bit != 0);
-    let (order, total) = (if is_next { Order::Next } else { Order::ByTag }, length(second).into());
+    let (order, total) = (if is_next { Matching::Next } else { Matching::ByTag }, length(second).into());
     match kind % 8 {
         0..=2 => Frame::Message(Header { tag, total, order, is_early, needs_ready }, block),
         3 => Frame::More(block),
@@ -71,7 +72,7 @@ fn land(receiver: &mut Receiver<u64>, landing: &Landing<u64>) {
     let Landing { sink: room, offset, block, origin, .. } = *landing;
     assert!(offset + u64::from(block.len) <= room && block.len <= STAGING / 4);
     assert!(block.pieces().all(|(_, at, len)| at + len <= block.len));
-    if let Origin::Held(room) = origin {
+    if let BlockSource::Held(room) = origin {
         receiver.taken_from_ring(room, block.len);
     }
     receiver.landed(landing);
@@ -86,7 +87,7 @@ fn send(frames: &[Frame]) {
         }
         let outcome = match frame {
             Frame::Message(Header { tag, total, order, .. }, block) => {
-                sender.admit(total, tag, order, !block.streams.is_empty())
+                sender.admit(total, tag, order, !block.data_sockets.is_empty())
             }
             _ => sender.hear(frame).map(|()| None),
         };

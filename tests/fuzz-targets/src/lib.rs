@@ -7,13 +7,13 @@ mod records;
 use putlane_core::base::codec::Format;
 use putlane_core::base::filter;
 use putlane_core::base::values;
-use putlane_core::group::{MEMBER_INFO, MESSAGE, MemberInfo, Message};
-use putlane_core::link::control::{CONTROL, ControlMessage, INVITATION, Invitation};
+use putlane_core::group::{GroupMessage, MEMBER_INFO, MESSAGE, MemberInfo};
+use putlane_core::link::control::{CONTROL, ControlMessage, LISTEN_HANDLE, ListenHandle};
 use putlane_core::memory::export::{self, MemoryHandle};
 use putlane_core::nccl::protocols;
 use putlane_core::nccl::terms::{self, Terms};
 use putlane_core::put::ring::packet::{self, Entry};
-use putlane_core::put::ring::rdma::address::{self, Address};
+use putlane_core::put::ring::rdma::address::{self, RdmaAddress};
 use putlane_core::ucc::handle::{self as ucc, Wrapped};
 
 pub type Target = fn(&[u8]);
@@ -56,10 +56,10 @@ fn handles(input: &[u8]) {
 
 fn greeting(input: &[u8]) {
     survives_rewriting!(ControlMessage, CONTROL, input);
-    survives_rewriting!(Address, address::FORMAT, input);
-    both_ways(&INVITATION, input, |bytes, _| {
-        if let Ok(parsed) = Invitation::decode(bytes) {
-            assert_eq!(Invitation::decode(&parsed.encode()), Ok(parsed));
+    survives_rewriting!(RdmaAddress, address::FORMAT, input);
+    both_ways(&LISTEN_HANDLE, input, |bytes, _| {
+        if let Ok(parsed) = ListenHandle::decode(bytes) {
+            assert_eq!(ListenHandle::decode(&parsed.encode()), Ok(parsed));
         }
     });
     both_ways(&terms::FORMAT, input, |bytes, _| {
@@ -70,7 +70,7 @@ fn greeting(input: &[u8]) {
 }
 
 fn group(input: &[u8]) {
-    survives_rewriting!(Message, MESSAGE, input);
+    survives_rewriting!(GroupMessage, MESSAGE, input);
     both_ways(&MEMBER_INFO, &[&[0; 8], &1u64.to_le_bytes(), input].concat(), |bytes, _| {
         if let Ok(parsed) = MemberInfo::decode(bytes, 0, 1) {
             assert_eq!(MemberInfo::decode(&parsed.encode(), 0, 1), Ok(parsed));

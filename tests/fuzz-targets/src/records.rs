@@ -7,10 +7,10 @@ use putlane_core::base::sync::AtomicU64;
 use putlane_core::memory::region::Span;
 use putlane_core::put::ring::channel::{self, Channel, MAX_BODY_WORDS, Wire, join};
 use putlane_core::put::ring::{
-    Destination, PutState, ReceiveLane, Receiver, Route, SendLane, Sender, Target, Terms, Transport,
+    Destination, PostedBuffer, PutState, ReceiveLane, Receiver, RingTerms, Route, SendLane, Sender, Transport,
 };
 
-const TERMS: Terms = Terms { staging_bytes: 256, first_id: u32::MAX - 1 };
+const TERMS: RingTerms = RingTerms { staging_bytes: 256, first_id: u32::MAX - 1 };
 
 /// A lane that copies nothing, and fails the test at any access out of range. A buffer is only its length.
 struct Checker {
@@ -70,7 +70,7 @@ impl SendLane for Checker {
     type Source = u64;
     type Place = u64;
 
-    fn route(&mut self, _: &u64, target: &Target, _: u64) -> Result<Option<Route<u64>>, Error> {
+    fn route(&mut self, _: &u64, target: &PostedBuffer, _: u64) -> Result<Option<Route<u64>>, Error> {
         let routes = [Route::Staged { piece: 64 }, Route::Direct(target.span.len), Route::Pulled(8)];
         Ok(Some(routes[(target.region % 3) as usize]))
     }
@@ -120,7 +120,8 @@ pub fn from_a_lying_peer(input: &[u8]) {
     let we_send = script.byte().is_multiple_of(2);
     while let Some(step) = script.0.next() {
         let (size, tag) = (u64::from(script.byte()), i32::from(step >> 7));
-        let buffer = (size, Target { tag, span: Span { base: 8, len: size }, ..Target::default() });
+        let buffer =
+            (size, PostedBuffer { tag, span: Span { base: 8, len: size }, ..PostedBuffer::default() });
         let outcome = match (step % 4, we_send) {
             (0, _) => {
                 let words = size as usize % (MAX_BODY_WORDS + 1);

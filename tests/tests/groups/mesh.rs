@@ -4,8 +4,8 @@ use std::sync::{Arc, Barrier};
 
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::put::ring::MAX_INLINE;
-use putlane_core::ucc::exchange::{Layout, Operand, Pattern};
-use putlane_core::ucc::schedule::{Exchange, Mapped, Memory};
+use putlane_core::ucc::exchange::{BlockLayout, ExchangePattern, Operand};
+use putlane_core::ucc::schedule::{Exchange, ExchangeMemory, MappedRange};
 use putlane_lanes::ucc::mesh::Mesh;
 use putlane_lanes::{Profile, Runtime};
 use putlane_platform::host::shareable;
@@ -19,9 +19,9 @@ const EXCHANGES: usize = 800;
 const IN_STEP: std::ops::Range<usize> = 300..500;
 
 fn meshes(runtime: &Arc<Runtime>) -> Vec<Mesh> {
-    let (mut meshes, invitations): (Vec<_>, Vec<_>) =
+    let (mut meshes, listen_handles): (Vec<_>, Vec<_>) =
         (0..RANKS).map(|rank| Mesh::new(runtime, rank, RANKS).unwrap()).unzip();
-    meshes.iter_mut().for_each(|mesh| mesh.join(&invitations).unwrap());
+    meshes.iter_mut().for_each(|mesh| mesh.join(&listen_handles).unwrap());
     meshes
 }
 
@@ -51,15 +51,16 @@ fn member(mut mesh: Mesh, rank: usize, done: &Barrier) {
     let source = all(&|index, peer, len| block(index, rank, peer, len));
     let mut private = vec![0; source.len()];
     let target = if rank == 0 { shareable::allocate(source.len()).unwrap() } else { private.as_mut_ptr() };
-    let mapping = Mapped { id: rank as u64, span: Span { base: target as u64, len: source.len() as u64 } };
+    let mapping =
+        MappedRange { id: rank as u64, span: Span { base: target as u64, len: source.len() as u64 } };
     let (mut rng, mut offset) = (fastrand::Rng::with_seed(rank as u64), 0);
     for (tag, len) in (0..).zip(&sizes) {
         let count = (len * RANKS) as u64;
         let operand = |base: u64| Operand { address: base + offset, count, element: 1 };
         let (from, to) = (operand(source.as_ptr() as u64), operand(target as u64));
-        let layout = Layout::new(Pattern::Alltoall, Some(from), to, rank, RANKS).unwrap();
-        let target = Memory { kind: MemoryKind::Host, mapping: Some(mapping) };
-        let exchange = Exchange { tag, layout, source: Memory::default(), target };
+        let layout = BlockLayout::new(ExchangePattern::Alltoall, Some(from), to, rank, RANKS).unwrap();
+        let target = ExchangeMemory { kind: MemoryKind::Host, mapping: Some(mapping) };
+        let exchange = Exchange { tag, layout, source: ExchangeMemory::default(), target };
         // SAFETY: both buffers outlive the last exchange.
         let number = unsafe { if rng.u8(..4) == 0 { mesh.post(exchange) } else { mesh.start(&exchange) } };
         mesh.progress().unwrap();
@@ -130,11 +131,13 @@ fn one_call_copies_only_a_part_of_a_long_block() {
             for (rank, (mesh, &target)) in meshes.iter_mut().zip(&targets).enumerate() {
                 let from = Operand { address: source.as_ptr() as u64, count: block, element: 1 };
                 let to = Operand { address: target as u64, count: block * RANKS as u64, element: 1 };
-                let layout = Layout::new(Pattern::Allgather, Some(from), to, rank, RANKS).unwrap();
-                let mapping = Mapped { id: rank as u64, span: Span { base: target as u64, len: len as u64 } };
-                let target = Memory { kind: MemoryKind::Host, mapping: Some(mapping) };
+                let layout =
+                    BlockLayout::new(ExchangePattern::Allgather, Some(from), to, rank, RANKS).unwrap();
+                let mapping =
+                    MappedRange { id: rank as u64, span: Span { base: target as u64, len: len as u64 } };
+                let target = ExchangeMemory { kind: MemoryKind::Host, mapping: Some(mapping) };
                 // SAFETY: the buffers outlive the exchange.
-                unsafe { mesh.post(Exchange { tag: 0, layout, source: Memory::default(), target }) };
+                unsafe { mesh.post(Exchange { tag: 0, layout, source: ExchangeMemory::default(), target }) };
             }
             let mut before = landed();
             eventually(|| {

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use nccl_sys::net::HANDLE_BYTES;
 use nccl_sys::{INVALID_USAGE, REMOTE_ERROR};
 use putlane_api::{Buffer, Signal, Window};
-use putlane_core::link::control::Invitation;
+use putlane_core::link::control::ListenHandle;
 use putlane_tests::conformance::End;
 use putlane_tests::group::{PATIENCE, join};
 use putlane_tests::hosts::Ucx;
@@ -220,7 +220,7 @@ fn beside_an_rdma_card_the_plugin_listens_on_the_first_interface() {
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
         assert_eq!(plugin.properties(0).unwrap().name, "mlx5_0:1");
         plugin.listen(0, &mut handle).unwrap();
-        assert_eq!(Invitation::decode(&handle).unwrap().remote.unwrap().ip().to_string(), "10.1.0.1");
+        assert_eq!(ListenHandle::decode(&handle).unwrap().remote.unwrap().ip().to_string(), "10.1.0.1");
     });
 }
 

@@ -9,7 +9,7 @@ use nccl_sys::host::Outcome;
 use nccl_sys::net::{HANDLE_BYTES, Opaque, PTR_HOST};
 use nccl_sys::tuner::{TunerV4, TunerV5};
 use nccl_sys::{INVALID_USAGE, REMOTE_ERROR, SUCCESS};
-use putlane_core::link::control::Invitation;
+use putlane_core::link::control::ListenHandle;
 use putlane_tests::conformance::End;
 use putlane_tests::eventually;
 use putlane_tests::paths::{built, plugin_path};
@@ -263,7 +263,7 @@ fn a_handle_without_terms_is_refused_for_collectives() {
     let report = isolated(&under(23007), || {
         let (plugin, mut handle) = (communicator(12), [0; HANDLE_BYTES]);
         let listener = plugin.listen(0, &mut handle).unwrap();
-        handle[Invitation::BYTES..].fill(0);
+        handle[ListenHandle::BYTES..].fill(0);
         assert_eq!(prepare_collectives(&Comm::pair_through(&plugin, listener, handle).0), Err(INVALID_USAGE));
     });
     report.assert_says("list of NCCL settings");

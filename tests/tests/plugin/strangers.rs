@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use nccl_sys::net::HANDLE_BYTES;
 use putlane_core::base::lanes::Reach;
-use putlane_core::link::control::{ControlMessage, Invitation, Secret};
+use putlane_core::link::control::{ControlMessage, ListenHandle, Secret};
 use putlane_lanes::{Listener, Profile, Runtime};
 use putlane_tests::conformance::End;
 use putlane_tests::lanes::OnLane;
@@ -25,10 +25,10 @@ fn socket_file(id: u64) -> PathBuf {
 }
 
 /// Calls the listener that this test made.
-fn call(invitation: &Invitation) -> Box<dyn Stream> {
-    match invitation.local {
+fn call(listen_handle: &ListenHandle) -> Box<dyn Stream> {
+    match listen_handle.local {
         Some(id) => Box::new(UnixStream::connect(socket_file(id)).unwrap()),
-        None => Box::new(TcpStream::connect(invitation.remote.unwrap()).unwrap()),
+        None => Box::new(TcpStream::connect(listen_handle.remote.unwrap()).unwrap()),
     }
 }
 
@@ -37,14 +37,14 @@ fn strangers_get_nothing_and_do_not_keep_the_peer_out(lane: OnLane) {
     isolated(&lane.setup, || {
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
         let listener = plugin.listen(0, &mut handle).unwrap();
-        let (invitation, open) = (Invitation::decode(&handle).unwrap(), count_entries("/proc/self/fd"));
-        let knock = |secret| {
+        let (listen_handle, open) = (ListenHandle::decode(&handle).unwrap(), count_entries("/proc/self/fd"));
+        let request = |secret| {
             ControlMessage::ConnectRequest(secret, Reach::default()).encode(&mut [0; 64]).unwrap().to_vec()
         };
         let openings =
-            [vec![], pattern(1, 100), knock(invitation.secret)[..20].to_vec(), knock(Secret([0; 16]))];
+            [vec![], pattern(1, 100), request(listen_handle.secret)[..20].to_vec(), request(Secret([0; 16]))];
         let stranger = |index: usize| {
-            let mut stream = call(&invitation);
+            let mut stream = call(&listen_handle);
             stream.write_all(&openings[index % 4]).unwrap();
             // SAFETY: the listener is open.
             assert_eq!(unsafe { plugin.accept(listener) }, Ok(None));
@@ -59,7 +59,7 @@ fn strangers_get_nothing_and_do_not_keep_the_peer_out(lane: OnLane) {
     });
 }
 
-// A group has up to 1024 members, and any of them may be slow between its call and its knock.
+// A group has up to 1024 members, and any of them may be slow between its call and its connect request.
 on_each_lane!(a_crowd_of_1023_real_peers_is_not_taken_for_strangers: shm tcp conda_forge_ucx);
 fn a_crowd_of_1023_real_peers_is_not_taken_for_strangers(lane: OnLane) {
     const PEERS: usize = 1023;
@@ -70,21 +70,21 @@ fn a_crowd_of_1023_real_peers_is_not_taken_for_strangers(lane: OnLane) {
         limit_descriptors(8192);
         let mut listener = Listener::new(&Runtime::start(Profile::default()).unwrap(), 0).unwrap();
         listener.expect(PEERS);
-        let invitation = listener.invitation();
+        let listen_handle = listener.listen_handle();
         let silent_caller = |_| {
-            let stream = call(&invitation);
+            let stream = call(&listen_handle);
             assert!(listener.accept().unwrap().is_none());
             stream
         };
         let mut callers: Vec<_> = (0..PEERS).map(silent_caller).collect();
-        // Each welcome on `ucx` makes a worker, so there it is enough that the oldest callers were kept.
+        // Each reply on `ucx` makes a worker, so there it is enough that the oldest callers were kept.
         callers.truncate(if lane.control == "ucx" { 10 } else { PEERS });
-        let knock = ControlMessage::ConnectRequest(
-            invitation.secret,
+        let request = ControlMessage::ConnectRequest(
+            listen_handle.secret,
             Reach { ucx: true, tcp: true, ..Reach::default() },
         );
-        let knock = knock.encode(&mut [0; 64]).unwrap().to_vec();
-        callers.iter_mut().for_each(|caller| caller.write_all(&knock).unwrap());
+        let request = request.encode(&mut [0; 64]).unwrap().to_vec();
+        callers.iter_mut().for_each(|caller| caller.write_all(&request).unwrap());
         // None of them says hello, and that holds up no other.
         assert!(listener.accept().unwrap().is_none());
         for caller in &mut callers {
@@ -104,7 +104,7 @@ fn the_only_file_is_a_socket_for_its_owner() {
         let files = || count_entries(&std::env::var("PUTLANE_DIR").unwrap());
         let (plugin, mut handle, before) = (start(), [0; HANDLE_BYTES], files());
         let listener = plugin.listen(0, &mut handle).unwrap();
-        let socket = socket_file(Invitation::decode(&handle).unwrap().local.unwrap());
+        let socket = socket_file(ListenHandle::decode(&handle).unwrap().local.unwrap());
         assert_eq!((socket.metadata().unwrap().mode(), files()), (libc::S_IFSOCK | 0o600, before + 1));
         let _connection = Comm::pair_through(&plugin, listener, handle);
         assert_eq!(files(), before);

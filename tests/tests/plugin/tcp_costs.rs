@@ -30,42 +30,42 @@ impl<'a> Pair<'a> {
 }
 
 #[test]
-fn streams_come_with_long_messages_and_go_when_those_end() {
+fn data_sockets_come_with_long_messages_and_go_when_those_end() {
     isolated(&tcp(), || {
         let plugin = start();
         let (mut pair, mut seeds) = (Pair::new(Comm::pair(&plugin)), 0..);
-        let narrow = descriptors();
+        let at_rest = descriptors();
         (0..200).for_each(|seed| pair.transfer(64 << 10, seed));
-        assert_eq!(descriptors(), narrow);
-        let mut widen = || {
+        assert_eq!(descriptors(), at_rest);
+        let mut open_sockets = || {
             eventually(|| {
                 pair.transfer(LONG, seeds.next().unwrap());
-                (descriptors() == narrow + 2 * 4).then_some(())
+                (descriptors() == at_rest + 2 * 4).then_some(())
             });
             (0..50).for_each(|seed| pair.transfer(LONG, seed));
         };
-        widen();
+        open_sockets();
         // The program makes no call meanwhile.
         eventually(|| {
             std::thread::sleep(Duration::from_millis(100));
-            (descriptors() == narrow).then_some(())
+            (descriptors() == at_rest).then_some(())
         });
-        widen();
+        open_sockets();
     });
 }
 
 /// The kernel would drop what a closed socket holds, though only after minutes.
 #[test]
-fn idle_streams_stay_open_until_a_late_receiver_has_read_them() {
+fn idle_data_sockets_stay_open_until_a_late_receiver_has_read_them() {
     const PAST_IDLE_LIMIT: Duration = Duration::from_millis(11_500);
     isolated(&tcp(), || {
         let plugin = start();
         // One message fits the receiver's sockets, so that its kernel confirms every byte. Eight need not.
         let mut pairs = [1, 8].map(|count| (Pair::new(Comm::pair(&plugin)), count));
-        let (narrow, mut seeds) = (descriptors(), 0..);
+        let (at_rest, mut seeds) = (descriptors(), 0..);
         eventually(|| {
             pairs.iter_mut().for_each(|(pair, _)| pair.transfer(LONG, seeds.next().unwrap()));
-            (descriptors() == narrow + 2 * 2 * 4).then_some(())
+            (descriptors() == at_rest + 2 * 2 * 4).then_some(())
         });
         for (pair, count) in &mut pairs {
             (0..10).for_each(|seed| pair.transfer(LONG, seed));
@@ -77,7 +77,7 @@ fn idle_streams_stay_open_until_a_late_receiver_has_read_them() {
             }
         }
         std::thread::sleep(PAST_IDLE_LIMIT);
-        assert_eq!(descriptors(), narrow + 2 * 2 * 4);
+        assert_eq!(descriptors(), at_rest + 2 * 2 * 4);
         for (Pair(.., receiver, to), count) in &mut pairs {
             for seed in 0..*count {
                 let request = receiver.receive(&[*to]);
@@ -87,20 +87,20 @@ fn idle_streams_stay_open_until_a_late_receiver_has_read_them() {
         }
         eventually(|| {
             std::thread::sleep(Duration::from_millis(20));
-            (descriptors() == narrow).then_some(())
+            (descriptors() == at_rest).then_some(())
         });
     });
 }
 
 #[test]
-fn long_messages_pass_with_no_descriptor_to_spare_for_streams() {
+fn long_messages_pass_with_no_descriptor_to_spare_for_data_sockets() {
     isolated(&tcp(), || {
         let plugin = start();
         let mut pair = Pair::new(Comm::pair(&plugin));
-        let narrow = descriptors();
-        limit_descriptors(narrow as u64 + 100);
+        let at_rest = descriptors();
+        limit_descriptors(at_rest as u64 + 100);
         (0..200).for_each(|seed| pair.transfer(LONG, seed));
-        assert_eq!(descriptors(), narrow);
+        assert_eq!(descriptors(), at_rest);
     });
 }
 

@@ -7,8 +7,8 @@ use nccl_sys::host::Plugin;
 use nccl_sys::net::HANDLE_BYTES;
 use nccl_sys::{INVALID_USAGE, REMOTE_ERROR};
 use putlane_core::base::lanes::Reach;
-use putlane_core::link::control::{ControlMessage, Invitation, PeerInfo, Secret};
-use putlane_core::put::stream::{Block, Frame, Header, SHORT, StreamSet};
+use putlane_core::link::control::{ControlMessage, ListenHandle, PeerInfo, Secret};
+use putlane_core::put::stream::{Frame, Header, SHORT, SocketSet, StreamBlock};
 use putlane_tests::conformance::{End, Slice};
 use putlane_tests::lanes::tcp;
 use putlane_tests::plugin::{Comm, start};
@@ -18,14 +18,14 @@ use putlane_tests::{eventually, pattern};
 /// The length of the open receive. It is too long to be LL's, so the kernel writes straight into it.
 const LEN: u32 = 2 << 20;
 
-/// A receiver with one receive open, and the other end of its trunk.
+/// A receiver with one receive open, and the other end of its control socket.
 struct Victim<'a> {
     receiver: Comm<'a>,
     /// Its whole buffer, of which the receive has the start.
     memory: Slice,
     request: usize,
-    trunk: TcpStream,
-    /// What admitted the trunk.
+    control_socket: TcpStream,
+    /// What admitted the control socket.
     secret: Secret,
 }
 
@@ -37,27 +37,27 @@ impl<'a> Victim<'a> {
     fn new(plugin: &'a Plugin, len: u32) -> Self {
         let mut handle = [0; HANDLE_BYTES];
         let listener = plugin.listen(0, &mut handle).unwrap();
-        let Invitation { secret, remote, .. } = Invitation::decode(&handle).unwrap();
-        let mut trunk = TcpStream::connect(remote.unwrap()).unwrap();
-        trunk.set_nodelay(true).unwrap();
-        say(&trunk, ControlMessage::ConnectRequest(secret, Reach { tcp: true, ..Reach::default() }));
-        say(&trunk, ControlMessage::Hello(PeerInfo { name: "a test", lane_address: &[] }));
+        let ListenHandle { secret, remote, .. } = ListenHandle::decode(&handle).unwrap();
+        let mut control_socket = TcpStream::connect(remote.unwrap()).unwrap();
+        control_socket.set_nodelay(true).unwrap();
+        say(&control_socket, ControlMessage::ConnectRequest(secret, Reach { tcp: true, ..Reach::default() }));
+        say(&control_socket, ControlMessage::Hello(PeerInfo { name: "a test", lane_address: &[] }));
         // SAFETY: the listener is open.
         let raw = eventually(|| unsafe { plugin.accept(listener) }.unwrap());
-        let mut welcome = [0; 1024];
-        let welcome_len = trunk.read(&mut welcome).unwrap();
+        let mut reply = [0; 1024];
+        let reply_len = control_socket.read(&mut reply).unwrap();
         assert!(matches!(
-            ControlMessage::decode(&welcome[..welcome_len]),
+            ControlMessage::decode(&reply[..reply_len]),
             Ok(ControlMessage::ConnectReply { reach: Reach { tcp: true, .. }, .. })
         ));
         let mut receiver = Comm::new(plugin, raw, false, None);
         let memory = receiver.buffer(2 * LEN as usize);
         let request = receiver.receive(&[memory.part(0, len as usize)]);
-        Self { receiver, memory, request, trunk, secret }
+        Self { receiver, memory, request, control_socket, secret }
     }
 
     fn write(&mut self, bytes: &[u8]) {
-        self.trunk.write_all(bytes).unwrap();
+        self.control_socket.write_all(bytes).unwrap();
     }
 
     /// Drives the receiver until the socket has something to read, or has ended. The receive must stay open.
@@ -72,11 +72,11 @@ impl<'a> Victim<'a> {
     }
 
     fn next_frame(&mut self) -> Frame {
-        self.await_answer(&self.trunk.try_clone().unwrap());
+        self.await_answer(&self.control_socket.try_clone().unwrap());
         let mut bytes = Vec::new();
         loop {
             bytes.push(0);
-            self.trunk.read_exact(bytes.last_chunk_mut::<1>().unwrap()).unwrap();
+            self.control_socket.read_exact(bytes.last_chunk_mut::<1>().unwrap()).unwrap();
             if let Some((frame, _)) = Frame::decode(&bytes).unwrap() {
                 return frame;
             }
@@ -84,10 +84,10 @@ impl<'a> Victim<'a> {
     }
 }
 
-fn message(total: u32, len: u32, streams: u8) -> Frame {
+fn message(total: u32, len: u32, data_sockets: u8) -> Frame {
     Frame::Message(
         Header { total: total.into(), ..Header::default() },
-        Block { len, streams: StreamSet(streams) },
+        StreamBlock { len, data_sockets: SocketSet(data_sockets) },
     )
 }
 
@@ -108,11 +108,11 @@ fn frames_that_cannot_be_true_are_refused_and_write_nothing() {
         (MISFIT, REMOTE_ERROR, bytes(message(64, 65, 0))),
         (MISFIT, REMOTE_ERROR, bytes(message(64, 0, 0))),
         (MISFIT, REMOTE_ERROR, bytes(message(LEN, (1 << 20) + 1, 0))),
-        ("a stream that is not open", REMOTE_ERROR, bytes(message(LEN, 64, 1))),
+        ("a data socket that is not open", REMOTE_ERROR, bytes(message(LEN, 64, 1))),
         ("not posted", REMOTE_ERROR, bytes(with(message(64, 64, 0), |header| header.tag = 1))),
         ("too long", REMOTE_ERROR, bytes(with(message(SHORT + 1, SHORT + 1, 0), for_another_tag))),
         ("without credit", REMOTE_ERROR, bytes(with(message(0, 0, 0), for_another_tag)).repeat(257)),
-        ("out of place", REMOTE_ERROR, bytes(Frame::More(Block { len: 64, ..Block::default() }))),
+        ("out of place", REMOTE_ERROR, bytes(Frame::More(StreamBlock { len: 64, ..StreamBlock::default() }))),
         ("out of place", REMOTE_ERROR, bytes(Frame::Credit { absorbed: 0, freed: 0 })),
         ("no known kind", REMOTE_ERROR, vec![0xFF; 20]),
     ];
@@ -152,27 +152,27 @@ fn no_word_of_an_ll_buffer_is_written_before_all_of_it_has_come() {
 }
 
 #[test]
-fn a_stream_is_admitted_only_by_the_secret_that_came_on_the_trunk() {
+fn a_data_socket_is_admitted_only_by_the_secret_that_came_on_the_control_socket() {
     isolated(&tcp(), || {
         let plugin = start();
         let mut victim = Victim::new(&plugin, LEN);
         assert!(matches!(victim.next_frame(), Frame::Ready { .. }));
-        victim.write(&Frame::Widen { round: 1, streams: 1 }.encode());
-        let Frame::Offer { invitation, .. } = victim.next_frame() else { panic!("no offer") };
-        assert_ne!(invitation.secret, victim.secret);
+        victim.write(&Frame::OpenSockets { round: 1, data_sockets: 1 }.encode());
+        let Frame::Offer { listen_handle, .. } = victim.next_frame() else { panic!("no offer") };
+        assert_ne!(listen_handle.secret, victim.secret);
         let call = |secret| {
-            let socket = TcpStream::connect(invitation.remote.unwrap()).unwrap();
+            let socket = TcpStream::connect(listen_handle.remote.unwrap()).unwrap();
             say(&socket, ControlMessage::ConnectRequest(secret, Reach::default()));
             socket
         };
         let mut stranger = call(Secret([0; 16]));
         victim.await_answer(&stranger);
         assert_eq!(stranger.read(&mut [0]).unwrap_or(0), 0);
-        let mut stream = call(invitation.secret);
-        assert_eq!(victim.next_frame(), Frame::Joined { round: 1, stream: 0 });
-        // What a stream carries beyond its block stays in the socket.
+        let mut data_socket = call(listen_handle.secret);
+        assert_eq!(victim.next_frame(), Frame::Joined { round: 1, data_socket: 0 });
+        // What a data socket carries beyond its block stays in the socket.
         victim.write(&message(1000, 1000, 1).encode());
-        stream.write_all(&[pattern(1, 1000), pattern(2, 1000)].concat()).unwrap();
+        data_socket.write_all(&[pattern(1, 1000), pattern(2, 1000)].concat()).unwrap();
         assert_eq!(victim.receiver.wait(victim.request), [1000]);
         victim.receiver.expect_pattern(victim.memory.part(0, 1000), 1);
         victim.receiver.expect_untouched(victim.memory.part(1000, LEN as usize));

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
-use super::setups::{Layout, Mode};
+use super::setups::{JobMode, RankLayout};
 use crate::bench::cases::{LOOPBACK, NEVER_IMPORTS};
 use crate::bench::measure::bytes_by_lane;
 use crate::bench::mps::Mps;
@@ -23,7 +23,7 @@ const PATIENCE: [Duration; 2] = [Duration::from_secs(120), Duration::from_secs(1
 
 /// One workload's step.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Figure {
+pub struct StepFigure {
     pub milliseconds: f64,
     /// The cores that a rank keeps busy, beside the program's main thread.
     pub cores: f64,
@@ -46,12 +46,12 @@ pub struct Costs {
 pub struct Figures {
     pub runs_on: String,
     /// In the order of [`WORKLOADS`](super::report::WORKLOADS).
-    pub figures: Vec<Figure>,
+    pub figures: Vec<StepFigure>,
     pub costs: Costs,
 }
 
 #[derive(Serialize)]
-pub struct Outcome {
+pub struct StepOutcome {
     pub name: &'static str,
     pub is_baseline: bool,
     pub bytes_by_lane: BTreeMap<String, u64>,
@@ -69,8 +69,8 @@ impl Drop for Ranks {
     }
 }
 
-pub fn run(mode: &Mode, layout: Layout, steps: usize, mps: Option<&Mps>) -> Result<Outcome> {
-    let (scratch, count) = (tempfile::tempdir()?, if layout == Layout::TwoNodes { 4 } else { 2 });
+pub fn run(mode: &JobMode, layout: RankLayout, steps: usize, mps: Option<&Mps>) -> Result<StepOutcome> {
+    let (scratch, count) = (tempfile::tempdir()?, if layout == RankLayout::TwoNodes { 4 } else { 2 });
     let (folder, mut ranks) = (scratch.path(), Ranks(Vec::new()));
     let log = File::options().append(true).create(true).open(folder.join("log"))?;
     fs::write(folder.join("rank.py"), PROGRAM)?;
@@ -83,7 +83,7 @@ pub fn run(mode: &Mode, layout: Layout, steps: usize, mps: Option<&Mps>) -> Resu
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
         as_own_machine(&mut command, rank, mps).env("PUTLANE_DIR", node);
         command.envs(LOOPBACK.iter().chain(mode.settings).copied());
-        command.envs((layout == Layout::Staged).then_some(NEVER_IMPORTS));
+        command.envs((layout == RankLayout::Staged).then_some(NEVER_IMPORTS));
         ranks.0.push(tied_to_us(&mut command, Signal::KILL).spawn().context("starting python3")?);
     }
     let has_succeeded = ranks.succeed_within(PATIENCE[0] + PATIENCE[1] * steps as u32)?;
@@ -95,10 +95,10 @@ pub fn run(mode: &Mode, layout: Layout, steps: usize, mps: Option<&Mps>) -> Resu
     );
     let (bytes_by_lane, is_baseline) = (bytes_by_lane(&log), mode.options.is_none());
     ensure!(bytes_by_lane.is_empty() == is_baseline, "its data took the wrong network\n{log}");
-    Ok(Outcome { name: mode.name, is_baseline, bytes_by_lane, measured: gather(folder, count)? })
+    Ok(StepOutcome { name: mode.name, is_baseline, bytes_by_lane, measured: gather(folder, count)? })
 }
 
-fn launcher(mode: &Mode) -> Result<Command> {
+fn launcher(mode: &JobMode) -> Result<Command> {
     let Some(options) = mode.options else { return Ok(Command::new("python3")) };
     let mut command = Command::new(std::env::current_exe()?);
     command.arg("run").args(options).args(["--", "python3"]);
@@ -128,7 +128,7 @@ fn gather(folder: &Path, ranks: usize) -> Result<Figures> {
     let all = (0..ranks).map(read).collect::<Result<Vec<_>>>()?;
     let combine = |workload: usize| {
         let figures = || all.iter().map(move |rank| rank.figures[workload]);
-        Figure {
+        StepFigure {
             milliseconds: figures().map(|figure| figure.milliseconds).fold(0.0, f64::max),
             cores: figures().map(|figure| figure.cores).sum::<f64>() / ranks as f64,
             loss: figures().map(|figure| figure.loss).sum::<Option<f64>>().map(|sum| sum / ranks as f64),

@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
 
-use super::job::Outcome;
-use super::setups::Layout;
+use super::job::StepOutcome;
+use super::setups::RankLayout;
 use crate::bench::table::{print_table, ratio_rows, rounded, row};
 
 /// In the order in which rank.py runs them.
@@ -16,18 +16,18 @@ pub const WORKLOADS: [&str; 4] = ["DDP", "FSDP2", "all-to-all", "small all-reduc
 const LOSS_TOLERANCE: f64 = 1e-4;
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct StepReport {
     version: &'static str,
-    layout: Layout,
+    layout: RankLayout,
     has_mps: bool,
     steps: usize,
     workloads: [&'static str; 4],
-    pub cases: Vec<Outcome>,
+    pub cases: Vec<StepOutcome>,
     pub failures: Vec<String>,
 }
 
-impl Report {
-    pub fn new(layout: Layout, steps: usize, has_mps: bool) -> Self {
+impl StepReport {
+    pub fn new(layout: RankLayout, steps: usize, has_mps: bool) -> Self {
         let version = env!("CARGO_PKG_VERSION");
         Self {
             version,
@@ -41,7 +41,7 @@ impl Report {
     }
 
     /// It is an error if a loss differs from that of the first case.
-    pub fn add(&mut self, outcome: Outcome) -> Result<()> {
+    pub fn add(&mut self, outcome: StepOutcome) -> Result<()> {
         let first = self.cases.first().unwrap_or(&outcome);
         for (workload, (ours, theirs)) in
             WORKLOADS.iter().zip(outcome.measured.figures.iter().zip(&first.measured.figures))
@@ -70,14 +70,15 @@ impl Report {
 
     fn times(&self) -> Vec<Vec<String>> {
         let mut rows = vec![row("ms, cores", WORKLOADS.map(String::from))];
-        for Outcome { name, measured, .. } in &self.cases {
+        for StepOutcome { name, measured, .. } in &self.cases {
             let cells = measured
                 .figures
                 .iter()
                 .map(|figure| format!("{} {:.1}c", rounded(figure.milliseconds), figure.cores));
             rows.push(row(name, cells));
         }
-        let times = |case: &Outcome| case.measured.figures.iter().map(|figure| figure.milliseconds).collect();
+        let times =
+            |case: &StepOutcome| case.measured.figures.iter().map(|figure| figure.milliseconds).collect();
         rows.extend(ratio_rows(
             &self.cases.iter().map(|case| (case.name, case.is_baseline, times(case))).collect::<Vec<_>>(),
         ));
@@ -87,7 +88,7 @@ impl Report {
     fn costs(&self) -> Vec<Vec<String>> {
         let headings = ["GPU MiB", "a further group: GPU MiB", "descriptors", "losses", "lanes"];
         let mut rows = vec![row("for each rank", headings.map(String::from))];
-        for Outcome { name, measured, bytes_by_lane, .. } in &self.cases {
+        for StepOutcome { name, measured, bytes_by_lane, .. } in &self.cases {
             let losses: Vec<_> =
                 measured.figures.iter().filter_map(|figure| Some(format!("{:.4}", figure.loss?))).collect();
             let (costs, lanes) = (measured.costs, bytes_by_lane.keys().cloned().collect::<Vec<_>>());
@@ -104,18 +105,18 @@ impl Report {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bench::steps::job::{Costs, Figure, Figures};
+    use crate::bench::steps::job::{Costs, Figures, StepFigure};
 
-    fn outcome(loss: f64) -> Outcome {
-        let figures = vec![Figure { milliseconds: 1.0, cores: 1.0, loss: Some(loss) }];
+    fn outcome(loss: f64) -> StepOutcome {
+        let figures = vec![StepFigure { milliseconds: 1.0, cores: 1.0, loss: Some(loss) }];
         let costs = Costs { gpu_mib: 0.0, group_gpu_mib: 0.0, group_descriptors: 0 };
         let measured = Figures { runs_on: String::new(), figures, costs };
-        Outcome { name: "socket", is_baseline: true, bytes_by_lane: Default::default(), measured }
+        StepOutcome { name: "socket", is_baseline: true, bytes_by_lane: Default::default(), measured }
     }
 
     #[test]
     fn a_case_with_another_loss_is_refused() {
-        let mut report = Report::new(Layout::OneMachine, 1, true);
+        let mut report = StepReport::new(RankLayout::OneMachine, 1, true);
         let added = [10.0, 10.0005, 10.002, f64::NAN].map(|loss| report.add(outcome(loss)).is_ok());
         assert_eq!(added, [true, true, false, false]);
     }

@@ -9,7 +9,7 @@ use crate::bench::cases::{Choices, GPU_BUFFERS, SOCKET, SOCKET_TUNED};
 /// How the ranks are placed. Each is a machine of its own to NCCL, as a container is.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
-pub enum Layout {
+pub enum RankLayout {
     /// Two ranks that see each other's GPU
     #[default]
     OneMachine,
@@ -20,24 +20,24 @@ pub enum Layout {
 }
 
 /// One way to start the job.
-pub struct Mode {
+pub struct JobMode {
     pub name: &'static str,
     /// The options of `putlane run`, or `None` for a peer to compare with.
     pub options: Option<&'static [&'static str]>,
     pub settings: Choices,
 }
 
-const MODES: [Mode; 6] = [
-    Mode { name: "socket", options: None, settings: SOCKET },
-    Mode { name: "socket-tuned", options: None, settings: SOCKET_TUNED },
-    Mode { name: "default", options: Some(&[]), settings: &[] },
-    Mode { name: "host", options: Some(&["--host"]), settings: &[] },
-    Mode { name: "gpu-buffers", options: Some(&[]), settings: &[GPU_BUFFERS] },
-    Mode { name: "gpu", options: Some(&["--gpu"]), settings: &[] },
+const MODES: [JobMode; 6] = [
+    JobMode { name: "socket", options: None, settings: SOCKET },
+    JobMode { name: "socket-tuned", options: None, settings: SOCKET_TUNED },
+    JobMode { name: "default", options: Some(&[]), settings: &[] },
+    JobMode { name: "host", options: Some(&["--host"]), settings: &[] },
+    JobMode { name: "gpu-buffers", options: Some(&[]), settings: &[GPU_BUFFERS] },
+    JobMode { name: "gpu", options: Some(&["--gpu"]), settings: &[] },
 ];
 
 /// The modes that the user named, or all but `host`, whose steps are those of the default.
-pub fn modes(names: &[String]) -> Result<Vec<&'static Mode>> {
+pub fn modes(names: &[String]) -> Result<Vec<&'static JobMode>> {
     let find = |name: &String| {
         let known = MODES.each_ref().map(|mode| mode.name).join(", ");
         let mode = MODES.iter().find(|mode| mode.name.eq_ignore_ascii_case(name.trim()));

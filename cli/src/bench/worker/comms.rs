@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use nccl_sys::host::{Outcome, Part, Plugin};
 use nccl_sys::net::{HANDLE_BYTES, Opaque};
 
-use super::data::{Data, shift};
+use super::data::{BenchData, shift};
 
 /// NCCL keeps this many messages open on a connection.
 pub const IN_FLIGHT: usize = 8;
@@ -29,7 +29,7 @@ impl Comms {
     /// Listens, and connects to the handle that `swap` gives for ours. `data` must outlive the comms.
     pub fn open(
         plugin: &Plugin,
-        data: &mut Data,
+        data: &mut BenchData,
         kind: c_int,
         swap: impl FnOnce([u8; HANDLE_BYTES]) -> Result<[u8; HANDLE_BYTES]>,
     ) -> Result<Self> {
@@ -85,14 +85,14 @@ impl Comms {
 }
 
 /// Messages one way, with some open at a time.
-pub struct Flow {
+pub struct MessageFlow {
     requests: [Opaque; IN_FLIGHT],
     window: usize,
     started: usize,
     pub finished: usize,
 }
 
-impl Flow {
+impl MessageFlow {
     pub fn new(window: usize) -> Self {
         Self { requests: [null_mut(); IN_FLIGHT], window, started: 0, finished: 0 }
     }

@@ -22,12 +22,12 @@ pub fn word(rank: usize, index: usize) -> u32 {
     (index as u32 ^ (rank as u32 + 1) << 25).wrapping_mul(0x9E37_79B1)
 }
 
-pub enum Buffer {
+pub enum BenchBuffer {
     Host(Vec<u8>),
     Gpu(GpuBuffer),
 }
 
-impl Buffer {
+impl BenchBuffer {
     fn new(bytes: Vec<u8>, gpu: Option<&Arc<Context>>) -> Result<Self> {
         let Some(context) = gpu else { return Ok(Self::Host(bytes)) };
         let buffer = GpuBuffer::shareable(context, bytes.len())?;
@@ -44,20 +44,20 @@ impl Buffer {
     }
 }
 
-pub struct Data {
-    pub source: Buffer,
+pub struct BenchData {
+    pub source: BenchBuffer,
     pub source_len: usize,
-    pub sink: Buffer,
+    pub sink: BenchBuffer,
     pub sink_len: usize,
 }
 
-impl Data {
+impl BenchData {
     /// For messages of up to `largest` bytes, of which `slots` may be arriving at once.
     pub fn new(rank: usize, largest: usize, slots: usize, gpu: Option<&Arc<Context>>) -> Result<Self> {
         let (source_len, sink_len) = (largest + SHIFTS * SHIFT, largest * slots);
         let words: Vec<[u8; 4]> = (0..source_len / 4).map(|index| word(rank, index).to_ne_bytes()).collect();
         let (source, sink) =
-            (Buffer::new(words.into_flattened(), gpu)?, Buffer::new(vec![0; sink_len], gpu)?);
+            (BenchBuffer::new(words.into_flattened(), gpu)?, BenchBuffer::new(vec![0; sink_len], gpu)?);
         Ok(Self { source, source_len, sink, sink_len })
     }
 
@@ -68,8 +68,8 @@ impl Data {
         }
         let len = batch.bytes * slots;
         match &mut self.sink {
-            Buffer::Host(bytes) => bytes[..len].fill(0),
-            Buffer::Gpu(buffer) => buffer.write(0, &vec![0; len])?,
+            BenchBuffer::Host(bytes) => bytes[..len].fill(0),
+            BenchBuffer::Gpu(buffer) => buffer.write(0, &vec![0; len])?,
         }
         Ok(())
     }
@@ -83,8 +83,8 @@ impl Data {
         for iteration in iterations.saturating_sub(slots)..iterations {
             let (offset, mut copy) = (iteration % slots * len, vec![0; len]);
             match &self.sink {
-                Buffer::Host(bytes) => copy.copy_from_slice(&bytes[offset..][..len]),
-                Buffer::Gpu(buffer) => buffer.read(offset, &mut copy)?,
+                BenchBuffer::Host(bytes) => copy.copy_from_slice(&bytes[offset..][..len]),
+                BenchBuffer::Gpu(buffer) => buffer.read(offset, &mut copy)?,
             }
             let mut words = copy.as_chunks().0.iter().zip(shift(iteration) / 4..);
             if let Some(wrong) = words.position(|(&word, index)| u32::from_ne_bytes(word) != expected(index))
@@ -99,14 +99,16 @@ impl Data {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bench::messages::Operation;
+    use crate::bench::messages::BenchOperation;
 
     #[test]
     fn only_the_last_message_passes() {
-        let batch = Batch { operation: Operation::Stream, bytes: 64, iterations: 3, verify: true };
-        let mut data = Data::new(1, 64, 1, None).unwrap();
+        let batch = Batch { operation: BenchOperation::Stream, bytes: 64, iterations: 3, verify: true };
+        let mut data = BenchData::new(1, 64, 1, None).unwrap();
         for (iteration, rank, passes) in [(2, 1, true), (1, 1, false), (2, 0, false)] {
-            let (Buffer::Host(source), Buffer::Host(sink)) = (&data.source, &mut data.sink) else { panic!() };
+            let (BenchBuffer::Host(source), BenchBuffer::Host(sink)) = (&data.source, &mut data.sink) else {
+                panic!()
+            };
             sink.copy_from_slice(&source[shift(iteration)..][..64]);
             assert_eq!(data.check(batch, 1, |index| word(rank, index)).is_ok(), passes);
         }

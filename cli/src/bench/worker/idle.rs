@@ -9,8 +9,8 @@ use nccl_sys::net::PTR_HOST;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::clock::timed;
-use super::comms::{Comms, Flow};
-use super::data::Data;
+use super::comms::{Comms, MessageFlow};
+use super::data::BenchData;
 use crate::bench::messages::ConnectionCost;
 
 /// The plugin takes a connection for idle after a second, and looks twice a second.
@@ -34,8 +34,8 @@ fn resident_bytes() -> Result<u64> {
 }
 
 /// Sends one message to this process, and waits until `receives` has it.
-fn deliver(plugin: &Plugin, comms: &Comms, mut receives: Flow) -> Result<()> {
-    let mut sends = Flow::new(1);
+fn deliver(plugin: &Plugin, comms: &Comms, mut receives: MessageFlow) -> Result<()> {
+    let mut sends = MessageFlow::new(1);
     while sends.finished + receives.finished < 2 {
         receives.advance(plugin, 1, |_| comms.receive(plugin, 0, MESSAGE))?;
         sends.advance(plugin, 1, |_| comms.send(plugin, 0, MESSAGE))?;
@@ -44,16 +44,16 @@ fn deliver(plugin: &Plugin, comms: &Comms, mut receives: Flow) -> Result<()> {
 }
 
 /// A connection of this process to itself, which has carried one message.
-fn used_connection(plugin: &Plugin, data: &mut Data) -> Result<Comms> {
+fn used_connection(plugin: &Plugin, data: &mut BenchData) -> Result<Comms> {
     let comms = Comms::open(plugin, data, PTR_HOST, Ok)?;
-    deliver(plugin, &comms, Flow::new(1))?;
+    deliver(plugin, &comms, MessageFlow::new(1))?;
     Ok(comms)
 }
 
 /// The median time of testing a receive whose message has not been sent, which drives its connection's progress.
 fn progress_nanoseconds(plugin: &Plugin, comms: &Comms) -> Result<f64> {
     const CALLS: usize = 20_000;
-    let mut receives = Flow::new(1);
+    let mut receives = MessageFlow::new(1);
     let mut call = |_| receives.advance(plugin, 1, |_| comms.receive(plugin, 0, MESSAGE)).map(drop);
     let batch = |_| timed(|| (0..CALLS).try_for_each(&mut call)).map(|timing| timing.seconds);
     let mut batches = (0..9).map(batch).collect::<Result<Vec<f64>>>()?;
@@ -66,7 +66,7 @@ fn progress_nanoseconds(plugin: &Plugin, comms: &Comms) -> Result<f64> {
 pub fn connection_cost(plugin: &Plugin) -> Result<ConnectionCost> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
-    let (mut data, mut connections) = (Data::new(0, MESSAGE, 1, None)?, Vec::new());
+    let (mut data, mut connections) = (BenchData::new(0, MESSAGE, 1, None)?, Vec::new());
     let mut grow_to = |count: usize| -> Result<(u64, f64)> {
         while connections.len() < count {
             connections.push(used_connection(plugin, &mut data)?);

@@ -19,7 +19,7 @@ pub use gpu::describe_gpu;
 use putlane_core::memory::region::MemoryKind;
 
 use self::rank::Rank;
-use super::messages::{Carrier, Line, Request, Start};
+use super::messages::{Carrier, Line, Start, WorkerRequest};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -50,9 +50,9 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     line.say(&rank.describe())?;
     loop {
         match line.hear()? {
-            Request::Time(batch) => line.say(&rank.time(batch)?)?,
-            Request::Idle => line.say(&rank.idle()?)?,
-            Request::Finish => break,
+            WorkerRequest::Time(batch) => line.say(&rank.time(batch)?)?,
+            WorkerRequest::Idle => line.say(&rank.idle()?)?,
+            WorkerRequest::Finish => break,
         }
     }
     rank.finish()?;

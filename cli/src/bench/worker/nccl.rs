@@ -12,19 +12,19 @@ use putlane_platform::cuda::{Context, Entered};
 use rustix::time::ClockId;
 
 use super::clock::{cpu_seconds, timed};
-use super::data::{Data, shift, word};
+use super::data::{BenchData, shift, word};
 use super::gpu::{describe_gpu, gpu_of};
 use super::rank::{Introduce, Rank};
-use crate::bench::messages::{Batch, Operation, Start, Timing};
-use crate::nccl_library::{Comm, Nccl, SUM, UINT32, UniqueId};
+use crate::bench::messages::{Batch, BenchOperation, Start, Timing};
+use crate::nccl_library::{Communicator, Nccl, SUM, UINT32, UniqueId};
 
 pub struct NcclRank {
     rank: usize,
     ranks: usize,
     nccl: Nccl,
-    comm: Comm,
+    comm: Communicator,
     stream: sys::CUstream,
-    data: Data,
+    data: BenchData,
     _entered: Entered,
     context: Arc<Context>,
 }
@@ -33,7 +33,7 @@ impl NcclRank {
     pub fn join(start: &Start, library: &Path, introduce: Introduce) -> Result<Self> {
         let Start { rank, ranks, largest, .. } = *start;
         let (nccl, context) = (Nccl::open(library)?, gpu_of(rank)?);
-        let (_entered, data) = (context.enter()?, Data::new(rank, largest, 1, Some(&context))?);
+        let (_entered, data) = (context.enter()?, BenchData::new(rank, largest, 1, Some(&context))?);
         let (mut id, mut comm, mut stream) = (UniqueId([0; 128]), null_mut(), null_mut());
         // SAFETY: the outputs are live locals.
         unsafe {
@@ -55,13 +55,13 @@ impl NcclRank {
     }
 
     /// In send/recv every rank sends to the next one and receives from the one before.
-    fn enqueue(&mut self, operation: Operation, iteration: usize, bytes: usize) -> Result<()> {
+    fn enqueue(&mut self, operation: BenchOperation, iteration: usize, bytes: usize) -> Result<()> {
         let (from, to, count) = (self.data.source.at(shift(iteration)), self.data.sink.at(0), bytes / 4);
         let (next, previous) = (((self.rank + 1) % self.ranks) as c_int, self.previous() as c_int);
         let Self { ref nccl, comm, stream, .. } = *self;
         // SAFETY: both buffers hold `count` words from there, and live until the stream has been waited for.
         unsafe {
-            if operation == Operation::AllReduce {
+            if operation == BenchOperation::AllReduce {
                 return nccl.check((nccl.ncclAllReduce)(from, to, count, UINT32, SUM, comm, stream));
             }
             nccl.check((nccl.ncclGroupStart)())?;
@@ -98,7 +98,7 @@ impl Rank for NcclRank {
     fn time(&mut self, batch: Batch) -> Result<Timing> {
         self.data.clear(batch, 1)?;
         // This lines the ranks up. It sends from a place that the batch's last repetition does not.
-        self.enqueue(Operation::AllReduce, batch.iterations, 4)?;
+        self.enqueue(BenchOperation::AllReduce, batch.iterations, 4)?;
         self.wait()?;
         let own_cpu = cpu_seconds(ClockId::ThreadCPUTime);
         let mut timing = timed(|| {
@@ -108,7 +108,7 @@ impl Rank for NcclRank {
         // This thread stands for the application, which only launches and waits.
         timing.cpu_seconds -= cpu_seconds(ClockId::ThreadCPUTime) - own_cpu;
         let (ranks, previous) = (self.ranks, self.previous());
-        if batch.operation == Operation::AllReduce {
+        if batch.operation == BenchOperation::AllReduce {
             self.data.check(batch, 1, |index| {
                 (0..ranks).fold(0, |sum: u32, rank| sum.wrapping_add(word(rank, index)))
             })?;

@@ -9,13 +9,13 @@ use putlane_core::memory::region::MemoryKind;
 use putlane_platform::cuda::Context;
 
 use super::clock::timed;
-use super::comms::{Comms, Flow, IN_FLIGHT, checked};
-use super::data::{Data, word};
+use super::comms::{Comms, IN_FLIGHT, MessageFlow, checked};
+use super::data::{BenchData, word};
 use super::gpu::{describe_gpu, gpu_of};
 use super::idle;
 use super::rank::{Introduce, Rank};
 use super::spinner::Spinner;
-use crate::bench::messages::{Batch, IdleCost, Operation, Start, Timing};
+use crate::bench::messages::{Batch, BenchOperation, IdleCost, Start, Timing};
 
 /// How the messages of a batch follow each other.
 #[derive(Clone, Copy, PartialEq)]
@@ -52,7 +52,7 @@ pub struct PluginRank {
     rank: usize,
     plugin: Plugin,
     comms: Comms,
-    data: Data,
+    data: BenchData,
     gpu: Option<Gpu>,
 }
 
@@ -65,7 +65,7 @@ impl PluginRank {
             MemoryKind::Host => (None, PTR_HOST),
             MemoryKind::Gpu => (Some(gpu_of(start.rank)?), PTR_CUDA),
         };
-        let mut data = Data::new(start.rank, start.largest, IN_FLIGHT, context.as_ref())?;
+        let mut data = BenchData::new(start.rank, start.largest, IN_FLIGHT, context.as_ref())?;
         let swap = |handle: [u8; HANDLE_BYTES]| Ok(introduce(&handle)?[1 - start.rank][..].try_into()?);
         let comms = Comms::open(&plugin, &mut data, kind, swap)?;
         let gpu = match context {
@@ -80,7 +80,7 @@ impl PluginRank {
         let Self { plugin, comms, rank, .. } = self;
         let (window, slots) = (pattern.window(), pattern.slots());
         let echo = pattern == Pattern::Echo;
-        let (mut sends, mut receives) = (Flow::new(window), Flow::new(window.max(2)));
+        let (mut sends, mut receives) = (MessageFlow::new(window), MessageFlow::new(window.max(2)));
         let to_send = if echo || *rank == 0 { count } else { 0 };
         let to_receive = if echo || *rank == 1 { count } else { 0 };
         let mut fruitless = 0_u32;
@@ -112,13 +112,13 @@ impl Rank for PluginRank {
 
     fn time(&mut self, batch: Batch) -> Result<Timing> {
         let pattern = match batch.operation {
-            Operation::PingPong => Pattern::Echo,
-            Operation::Stream => Pattern::OneWay { window: IN_FLIGHT },
+            BenchOperation::PingPong => Pattern::Echo,
+            BenchOperation::Stream => Pattern::OneWay { window: IN_FLIGHT },
             _ => Pattern::OneWay { window: 1 },
         };
         self.data.clear(batch, pattern.slots())?;
         let spinning = match &self.gpu {
-            Some(gpu) if batch.operation == Operation::IntoBusyGpu && self.rank == 1 => {
+            Some(gpu) if batch.operation == BenchOperation::IntoBusyGpu && self.rank == 1 => {
                 Some(gpu.spinner.start()?)
             }
             _ => None,

@@ -9,9 +9,9 @@ use rustix::net::getsockname;
 
 use super::clock::timed;
 use super::comms::IN_FLIGHT;
-use super::data::{Buffer, Data, shift, word};
+use super::data::{BenchBuffer, BenchData, shift, word};
 use super::rank::{Introduce, Rank};
-use crate::bench::messages::{Batch, Operation, Start, Timing};
+use crate::bench::messages::{Batch, BenchOperation, Start, Timing};
 
 /// The shortest message has a byte for each.
 const MOST_SOCKETS: usize = 4;
@@ -19,7 +19,7 @@ const MOST_SOCKETS: usize = 4;
 pub struct TcpRank {
     rank: usize,
     sockets: Vec<TcpStream>,
-    data: Data,
+    data: BenchData,
 }
 
 /// The bytes that a non-blocking read or write has moved.
@@ -49,12 +49,17 @@ impl TcpRank {
             socket.set_nodelay(true)?;
             socket.set_nonblocking(true)?;
         }
-        Ok(Self { rank: start.rank, sockets, data: Data::new(start.rank, start.largest, IN_FLIGHT, None)? })
+        Ok(Self {
+            rank: start.rank,
+            sockets,
+            data: BenchData::new(start.rank, start.largest, IN_FLIGHT, None)?,
+        })
     }
 
     /// Moves the messages of some iterations from one rank to the other. Each socket carries one part of each.
     fn transfer(&mut self, from: usize, iterations: Range<usize>, bytes: usize, slots: usize) -> Result<()> {
-        let (Buffer::Host(source), Buffer::Host(sink)) = (&self.data.source, &mut self.data.sink) else {
+        let (BenchBuffer::Host(source), BenchBuffer::Host(sink)) = (&self.data.source, &mut self.data.sink)
+        else {
             bail!("TCP carries only host memory");
         };
         // For each socket, its open message and how much of its part is done.
@@ -91,14 +96,15 @@ impl Rank for TcpRank {
     }
 
     fn time(&mut self, batch: Batch) -> Result<Timing> {
-        let (senders, slots) = if batch.operation == Operation::PingPong { (2, 1) } else { (1, IN_FLIGHT) };
+        let (senders, slots) =
+            if batch.operation == BenchOperation::PingPong { (2, 1) } else { (1, IN_FLIGHT) };
         self.data.clear(batch, slots)?;
         self.sockets[0].write_all(&[0])?;
         while moved(self.sockets[0].read(&mut [0]))? == 0 {
             std::thread::yield_now();
         }
         let timing = timed(|| match batch.operation {
-            Operation::PingPong => (0..batch.iterations).try_for_each(|turn| {
+            BenchOperation::PingPong => (0..batch.iterations).try_for_each(|turn| {
                 (0..senders).try_for_each(|from| self.transfer(from, turn..turn + 1, batch.bytes, slots))
             }),
             _ => self.transfer(0, 0..batch.iterations, batch.bytes, slots),

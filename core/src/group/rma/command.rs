@@ -27,7 +27,7 @@ pub enum Command<'a> {
     /// So many of the other side's writes have landed.
     Answer(u64),
     /// The origin's burst ends with this batch.
-    Pause(Silence),
+    Pause(Lull),
     /// The target adds the signal's value to its word.
     Add { region: RegionKey, signal: Signal },
     /// The origin wants these offsets sent back.
@@ -40,7 +40,7 @@ pub enum Command<'a> {
 
 /// How long the origin expects to send nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Silence {
+pub enum Lull {
     /// The target keeps a receive open for the next batch.
     Short = 0,
     /// It posts none before the next wake-up.
@@ -91,7 +91,7 @@ impl<'a> Command<'a> {
             4 => Self::GpuSignal { region, signal },
             5 => Self::Question,
             6 => Self::Answer(argument),
-            7 => Self::Pause(if argument == 0 { Silence::Short } else { Silence::Long }),
+            7 => Self::Pause(if argument == 0 { Lull::Short } else { Lull::Long }),
             8 => Self::Add { region, signal },
             9 => Self::Get { region, place: Span { base: offset, len: argument } },
             10 => Self::Reply,

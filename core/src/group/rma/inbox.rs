@@ -6,7 +6,7 @@
 
 use heapless::Deque;
 
-use super::command::{Command, Silence};
+use super::command::{Command, Lull};
 use super::{BufferKey, Effect, Outbox, Signal};
 use crate::Error;
 use crate::memory::region::{RegionKey, Span};
@@ -197,7 +197,7 @@ impl Inbox {
             Command::Question => outbox.answer(self.landed),
             Command::Pause(pause) => {
                 self.bursts -= 1;
-                self.is_closed = pause == Silence::Long;
+                self.is_closed = pause == Lull::Long;
             }
         }
         if let Some((region, place)) = follows {

@@ -6,7 +6,7 @@ use core::ops::Range;
 
 use heapless::{Deque, Vec};
 
-use super::command::{ARGUMENT_AT, Command, HEAD_BYTES, Silence};
+use super::command::{ARGUMENT_AT, Command, HEAD_BYTES, Lull};
 use super::{Addition, BATCH_BYTES, RelayedPut};
 use crate::Error;
 use crate::memory::region::{MemoryKind, RegionKey, Span};
@@ -238,7 +238,7 @@ impl Outbox {
     }
 
     /// Ends a burst. Both batches must be empty.
-    pub(super) fn pause(&mut self, link: &mut impl RelayTx, silence: Silence) {
+    pub(super) fn pause(&mut self, link: &mut impl RelayTx, silence: Lull) {
         self.append(link, Command::Pause(silence));
     }
 

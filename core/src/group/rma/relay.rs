@@ -5,7 +5,7 @@
 //! After a longer silence the origin also closes the relay, so that no receive stays open and the staging ring can
 //! give its pages back.
 
-use super::command::Silence;
+use super::command::Lull;
 use super::inbox::{Inbox, RelayRx};
 use super::outbox::{Outbox, RelayTx};
 use crate::base::time::{Duration, Instant};
@@ -62,7 +62,7 @@ impl PeerRelay {
             (self.phase, self.last_sent) = (Phase::InBurst, now);
         } else if !self.outbox.is_busy() && self.deadline().is_some_and(|deadline| now >= deadline) {
             let (silence, phase) =
-                if was_in_burst { (Silence::Short, Phase::Paused) } else { (Silence::Long, Phase::Closed) };
+                if was_in_burst { (Lull::Short, Phase::Paused) } else { (Lull::Long, Phase::Closed) };
             self.outbox.pause(link, silence);
             (self.phase, sends) = (phase, true);
         }

@@ -28,7 +28,7 @@ mod terms;
 
 pub use receiver::{ReceiveLane, Receiver};
 pub use sender::{Destination, PutState, Route, SendLane, Sender};
-pub use terms::{MAX_INLINE, PIECE_ALIGN, Target, Terms, Transport};
+pub use terms::{MAX_INLINE, PIECE_ALIGN, PostedBuffer, RingTerms, Transport};
 
 pub use super::posted::{Sizes, WINDOW};
 pub use crate::base::limits::MAX_GROUP;

@@ -4,7 +4,7 @@ use heapless::Deque;
 
 use super::record::{Delivery, Inline, Placement, Ready};
 use super::staging::{Cursor, PULLS_REFUSED};
-use super::{PIECE_ALIGN, Target, Terms, Transport};
+use super::{PIECE_ALIGN, PostedBuffer, RingTerms, Transport};
 use crate::Error;
 use crate::put::posted::{Posted, Receives, Sizes, WINDOW};
 use crate::put::ring::channel::{Channel, MAX_BODY_WORDS, Record, advance};
@@ -112,7 +112,7 @@ pub struct Receiver<L: ReceiveLane, const PIECES: usize> {
 
 impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
     /// A receiver with nothing posted.
-    pub fn new(terms: Terms) -> Self {
+    pub fn new(terms: RingTerms) -> Self {
         let staged = Cursor::new(terms);
         Self {
             channel: Channel::new(terms.first_id),
@@ -139,7 +139,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
     pub fn post(
         &mut self,
         lane: &mut L,
-        buffers: &[(L::Sink, Target)],
+        buffers: &[(L::Sink, PostedBuffer)],
         silent: bool,
     ) -> Result<Option<u32>, L::Error> {
         let id = self.receives.next_id;

@@ -1,6 +1,6 @@
 //! The bodies of the put protocol's records.
 
-use super::{MAX_GROUP, MAX_INLINE, Target};
+use super::{MAX_GROUP, MAX_INLINE, PostedBuffer};
 use crate::Error;
 use crate::memory::region::{MemoryKind, Span};
 use crate::put::ring::channel::{MAX_BODY_WORDS, join, split};
@@ -14,7 +14,7 @@ pub struct Ready {
     pub id: u32,
     /// The receiver wants no delivery record, and has already reported the receive as done.
     pub silent: bool,
-    pub targets: heapless::Vec<Target, MAX_GROUP>,
+    pub targets: heapless::Vec<PostedBuffer, MAX_GROUP>,
 }
 
 impl Ready {
@@ -36,7 +36,7 @@ impl Ready {
         for &[tag_and_kind, base, len, region] in targets {
             let (tag, kind) = split(tag_and_kind);
             let kind = if kind == 0 { MemoryKind::Host } else { MemoryKind::Gpu };
-            let target = Target { tag: tag as i32, span: Span { base, len }, kind, region };
+            let target = PostedBuffer { tag: tag as i32, span: Span { base, len }, kind, region };
             ready.targets.push(target).map_err(|_| MALFORMED)?;
         }
         Ok(ready)

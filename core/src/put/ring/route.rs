@@ -2,7 +2,7 @@
 
 use crate::base::lanes::{LaneId, LaneSet};
 use crate::memory::region::MemoryKind::{self, Gpu, Host};
-use crate::put::ring::{Route, Target};
+use crate::put::ring::{PostedBuffer, Route};
 
 /// From this size on, copy threads share a host piece. A shorter one is copied sooner than it is handed over.
 pub const SHARED_PIECE: u32 = 64 << 10;
@@ -33,7 +33,7 @@ pub struct Conditions {
 
 impl Conditions {
     /// The lane on which `len` bytes can be put straight into the target, provided that its import succeeds.
-    pub fn direct(&self, source: MemoryKind, target: &Target, len: u64) -> Result<LaneId, Refusal> {
+    pub fn direct(&self, source: MemoryKind, target: &PostedBuffer, len: u64) -> Result<LaneId, Refusal> {
         let is_exported = target.region != 0;
         if !self.control.is_local() {
             // A network writes a put in no promised order, and answers each with a packet of its own.
@@ -126,8 +126,8 @@ mod tests {
         }
     }
 
-    fn exported(kind: MemoryKind, len: u64) -> Target {
-        Target { tag: 0, span: Span { base: 4096, len }, kind, region: 1 }
+    fn exported(kind: MemoryKind, len: u64) -> PostedBuffer {
+        PostedBuffer { tag: 0, span: Span { base: 4096, len }, kind, region: 1 }
     }
 
     #[test]
@@ -136,7 +136,7 @@ mod tests {
             [(Host, Host, Some(Shm)), (Gpu, Host, None), (Host, Gpu, Some(Cuda)), (Gpu, Gpu, Some(Cuda))]
         {
             assert_eq!(on(Shm).direct(source, &exported(kind, 8), 8).ok(), lane);
-            assert!(on(Shm).direct(source, &Target { region: 0, ..exported(kind, 8) }, 8).is_err());
+            assert!(on(Shm).direct(source, &PostedBuffer { region: 0, ..exported(kind, 8) }, 8).is_err());
         }
         assert!(Conditions { has_gpu: false, ..on(Shm) }.direct(Host, &exported(Gpu, 8), 8).is_err());
         let staged_only = Conditions { enabled: LaneSet::default().with(CudaStaged), ..on(Shm) };
@@ -161,7 +161,7 @@ mod tests {
         let (rails, long) = (Conditions { has_rails: true, ..on(Ucx) }, u64::from(NETWORK_PIECE) + 1);
         for (source, kind) in [(Gpu, Gpu), (Gpu, Host), (Host, Gpu)] {
             assert_eq!(rails.direct(source, &exported(kind, 8), 8), Ok(Ucx));
-            assert!(rails.direct(source, &Target { region: 0, ..exported(kind, 8) }, 8).is_err());
+            assert!(rails.direct(source, &PostedBuffer { region: 0, ..exported(kind, 8) }, 8).is_err());
             assert_eq!(
                 rails.indirect::<()>(source, 0, kind, long),
                 (Ucx, Route::Staged { piece: DMA_PIECE })

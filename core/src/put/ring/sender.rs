@@ -4,7 +4,7 @@ use heapless::Deque;
 
 use super::record::{Delivery, Inline, Placement, Ready};
 use super::staging::{Cursor, PULLS_REFUSED};
-use super::{MAX_INLINE, PIECE_ALIGN, Target, Terms, Transport, WINDOW};
+use super::{MAX_INLINE, PIECE_ALIGN, PostedBuffer, RingTerms, Transport, WINDOW};
 use crate::Error;
 use crate::put::ring::channel::{Channel, Record, advance};
 
@@ -56,7 +56,7 @@ pub trait SendLane: Transport {
     fn route(
         &mut self,
         source: &Self::Source,
-        target: &Target,
+        target: &PostedBuffer,
         len: u64,
     ) -> Result<Option<Route<Self::Place>>, Self::Error>;
 
@@ -102,7 +102,7 @@ struct Pull<S> {
     is_refused: bool,
 }
 
-struct Piece<L: SendLane> {
+struct PieceInFlight<L: SendLane> {
     /// `None` once the source is free.
     ticket: Option<L::Ticket>,
     pull: Option<Pull<L::Source>>,
@@ -124,9 +124,9 @@ pub struct Sender<L: SendLane, const SENDS: usize, const PIECES: usize> {
     retired_reported: u32,
     sends: Deque<Send<L>, SENDS>,
     /// The oldest pieces that have not yet been acknowledged.
-    unacknowledged: Deque<Piece<L>, PIECES>,
+    unacknowledged: Deque<PieceInFlight<L>, PIECES>,
     /// Acknowledged pieces whose source is still in use.
-    lingering: Deque<Piece<L>, PIECES>,
+    lingering: Deque<PieceInFlight<L>, PIECES>,
     staged: Cursor,
     freed: u32,
     are_pulls_refused: bool,
@@ -142,7 +142,7 @@ pub struct Sender<L: SendLane, const SENDS: usize, const PIECES: usize> {
 
 impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIECES> {
     /// A sender with nothing to do yet.
-    pub fn new(terms: Terms) -> Self {
+    pub fn new(terms: RingTerms) -> Self {
         let (id, staged) = (terms.first_id, Cursor::new(terms));
         Self {
             channel: Channel::new(id),
@@ -363,7 +363,7 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
         send.rest.len -= len;
         let delivery = (!send.silent).then_some(Delivery { len, ..send.rest });
         let ends_send = send.rest.len == 0;
-        let _ = self.unacknowledged.push_back(Piece { ticket, pull, delivery, ends_send });
+        let _ = self.unacknowledged.push_back(PieceInFlight { ticket, pull, delivery, ends_send });
         if ends_send {
             self.sends.pop_front();
         }
@@ -412,7 +412,7 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
     }
 }
 
-impl<L: SendLane> Piece<L> {
+impl<L: SendLane> PieceInFlight<L> {
     fn poll(&mut self, lane: &mut L) -> Result<PutState, L::Error> {
         let Some(ticket) = &mut self.ticket else { return Ok(PutState::Done) };
         let state = lane.poll(ticket)?;

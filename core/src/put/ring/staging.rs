@@ -1,6 +1,6 @@
 //! Where staged pieces lie. Both ends run the same arithmetic, so no position ever crosses the wire.
 
-use super::{PIECE_ALIGN, Terms};
+use super::{PIECE_ALIGN, RingTerms};
 
 /// Positions are multiples of [`PIECE_ALIGN`], which leaves this bit of the receiver's credit free. It says that nothing
 /// beyond that position is pulled.
@@ -14,7 +14,7 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    pub fn new(terms: Terms) -> Self {
+    pub fn new(terms: RingTerms) -> Self {
         Self { position: terms.first_id & !(PIECE_ALIGN - 1), capacity: terms.staging_bytes }
     }
 

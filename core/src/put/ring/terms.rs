@@ -11,7 +11,7 @@ pub const PIECE_ALIGN: u32 = 64;
 
 /// What both ends of a connection agree on before they start.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct RingTerms {
     /// The size of the staging ring: a power of two, from `4 * PIECE_ALIGN` to 1 GiB.
     pub staging_bytes: u32,
     /// Where every wrapping counter starts, rounded down to [`PIECE_ALIGN`] for the staging ring.
@@ -20,7 +20,7 @@ pub struct Terms {
 
 /// One buffer of a receive, as the sender learns it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Target {
+pub struct PostedBuffer {
     /// Picks this buffer within its group.
     pub tag: i32,
     /// Its addresses in the receiver's process.

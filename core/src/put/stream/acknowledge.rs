@@ -1,4 +1,4 @@
-//! Decides when the receiver has its kernel acknowledge what the trunk has brought.
+//! Decides when the receiver has its kernel acknowledge what the control socket has brought.
 //!
 //! An acknowledgement for each short message adds a third to its latency. But a kernel that puts them off waits up to
 //! 40 ms, and a sender stalls once ten segments are unacknowledged. So they are put off, and the receiver sends one when
@@ -15,7 +15,7 @@ const LONGEST_WAIT: Duration = Duration::from_micros(200);
 #[derive(Default)]
 pub struct Unacknowledged {
     frames: u32,
-    /// When the trunk was first found empty after them.
+    /// When the control socket was first found empty after them.
     since: Option<Instant>,
 }
 
@@ -24,7 +24,7 @@ impl Unacknowledged {
         self.frames = self.frames.saturating_add(1);
     }
 
-    /// For a reader that has found the trunk empty. True if it must acknowledge now, as one that `may_sleep` always must.
+    /// For a reader that has found the control socket empty. True if it must acknowledge now, as one that `may_sleep` always must.
     pub fn take_if_due(&mut self, may_sleep: bool, now: impl FnOnce() -> Instant) -> bool {
         let has_waited = || {
             let now = now();
@@ -42,7 +42,7 @@ impl Unacknowledged {
 mod tests {
     use super::*;
 
-    /// The answers to a reader that finds the trunk empty at these microseconds.
+    /// The answers to a reader that finds the control socket empty at these microseconds.
     fn due<const N: usize>(frames: u32, may_sleep: bool, times: [u64; N]) -> [bool; N] {
         let mut owed = Unacknowledged::default();
         (0..frames).for_each(|_| owed.add_frame());

@@ -2,19 +2,19 @@
 
 use heapless::Deque;
 
-use super::block::{Block, MAX_EARLY, SHORT, credit, longest_block};
-use super::frame::{Frame, Header, Order};
+use super::block::{MAX_EARLY, SHORT, StreamBlock, credit, longest_block};
+use super::frame::{Frame, Header, Matching};
 use super::ring::{Ring, Room};
 use crate::Error;
 use crate::put::posted::{Posted, Receives, Sizes};
 
 /// Where a block's bytes are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
-    /// Next on the trunk.
-    Trunk,
-    /// Next on its streams.
-    Streams,
+pub enum BlockSource {
+    /// Next on the control socket.
+    ControlSocket,
+    /// Next on its data sockets.
+    DataSockets,
     /// In the holding ring, until [`Receiver::taken_from_ring`].
     Held(Room),
 }
@@ -24,8 +24,8 @@ pub enum Origin {
 pub struct Landing<S> {
     pub sink: S,
     pub offset: u64,
-    pub block: Block,
-    pub origin: Origin,
+    pub block: StreamBlock,
+    pub origin: BlockSource,
     receive: u32,
     ends_message: bool,
 }
@@ -34,7 +34,7 @@ pub struct Landing<S> {
 #[derive(Clone, Copy, Debug)]
 pub enum Arrival<S> {
     Land(Landing<S>),
-    /// Read so many bytes from the trunk to this offset in the holding ring, then call [`Receiver::filled_ring`].
+    /// Read so many bytes from the control socket to this offset in the holding ring, then call [`Receiver::filled_ring`].
     Hold {
         at: u32,
         len: u32,
@@ -54,8 +54,8 @@ struct Pairing {
 #[derive(Clone, Copy)]
 struct Held {
     header: Header,
-    block: Block,
-    origin: Origin,
+    block: StreamBlock,
+    origin: BlockSource,
 }
 
 /// What the receiver gives back for early messages.
@@ -66,7 +66,7 @@ struct Credit {
 }
 
 /// Holds up to [`WINDOW`](crate::put::WINDOW) receives. Before it reads a frame, its caller must have started every landing so far, and have
-/// found [`Self::next_held`] empty. The streams' bytes are then taken in the order in which they were sent.
+/// found [`Self::next_held`] empty. The data sockets' bytes are then taken in the order in which they were sent.
 pub struct Receiver<S> {
     receives: Receives<S, Pairing>,
     /// Every buffer of the receives before this one has been paired.
@@ -221,19 +221,19 @@ impl<S: Copy> Receiver<S> {
         })
     }
 
-    fn begin_message(&mut self, header: Header, block: Block) -> Result<Arrival<S>, Error> {
+    fn begin_message(&mut self, header: Header, block: StreamBlock) -> Result<Arrival<S>, Error> {
         self.reports_all = header.needs_ready;
         self.owes_reports |= header.needs_ready;
         let mut origin = origin_of(block);
         let can_be_held =
-            header.total == block.len.into() && (origin == Origin::Streams || block.len <= SHORT);
+            header.total == block.len.into() && (origin == BlockSource::DataSockets || block.len <= SHORT);
         if header.is_early && !can_be_held {
             return Err(Error::Protocol("an early message that is too long"));
         }
         if (!header.is_early || self.held.is_empty())
             && let Some(landing) = self.pair(header, block, origin)?
         {
-            if header.is_early && origin == Origin::Trunk {
+            if header.is_early && origin == BlockSource::ControlSocket {
                 self.credit.freed = self.credit.freed.wrapping_add(Ring::cost(block.len));
             }
             return Ok(Arrival::Land(landing));
@@ -243,18 +243,23 @@ impl<S: Copy> Receiver<S> {
         }
         const NO_CREDIT: Error = Error::Protocol("an early message without credit");
         let mut arrival = Arrival::Nothing;
-        if origin == Origin::Trunk {
+        if origin == BlockSource::ControlSocket {
             let room = self.ring.take(block.len).ok_or(NO_CREDIT)?;
             (origin, arrival, self.is_filling) =
-                (Origin::Held(room), Arrival::Hold { at: room.at, len: block.len }, true);
+                (BlockSource::Held(room), Arrival::Hold { at: room.at, len: block.len }, true);
         }
         self.held.push_back(Held { header, block, origin }).map_err(|_| NO_CREDIT)?;
         Ok(arrival)
     }
 
     /// Gives a message its buffer, if that has been posted.
-    fn pair(&mut self, header: Header, block: Block, origin: Origin) -> Result<Option<Landing<S>>, Error> {
-        let suits = |buffer: &Posted<S, Pairing>| header.order == Order::Next || buffer.tag == header.tag;
+    fn pair(
+        &mut self,
+        header: Header,
+        block: StreamBlock,
+        origin: BlockSource,
+    ) -> Result<Option<Landing<S>>, Error> {
+        let suits = |buffer: &Posted<S, Pairing>| header.order == Matching::Next || buffer.tag == header.tag;
         let Some((id, index)) = self.find_unpaired(suits) else { return Ok(None) };
         let buffer = &mut self.receives.buffers_mut(id)[index];
         if buffer.tag != header.tag {
@@ -289,6 +294,6 @@ impl<S: Copy> Receiver<S> {
     }
 }
 
-fn origin_of(block: Block) -> Origin {
-    if block.streams.is_empty() { Origin::Trunk } else { Origin::Streams }
+fn origin_of(block: StreamBlock) -> BlockSource {
+    if block.data_sockets.is_empty() { BlockSource::ControlSocket } else { BlockSource::DataSockets }
 }

@@ -3,7 +3,7 @@
 use heapless::Deque;
 
 use super::block::{MAX_EARLY, SHORT, credit, longest_block};
-use super::frame::{Frame, Header, Order};
+use super::frame::{Frame, Header, Matching};
 use super::ring::Ring;
 use crate::Error;
 use crate::put::ring::channel::advance;
@@ -21,7 +21,7 @@ struct Offered {
 pub struct Admission {
     pub header: Header,
     /// False for a short message, and for one that could be stuck there behind an early one.
-    pub may_use_streams: bool,
+    pub may_use_data_sockets: bool,
 }
 
 /// The sender's view of the receiver's buffers. Messages must leave in the order of their admission.
@@ -29,7 +29,7 @@ pub struct Sender {
     offered: Deque<Offered, { WINDOW * MAX_GROUP }>,
     /// Early messages whose buffer is not known yet. They all have `pairing`.
     ahead: u32,
-    /// The tag of the first message, or `None` within that if it goes by [`Order::Next`].
+    /// The tag of the first message, or `None` within that if it goes by [`Matching::Next`].
     pairing: Option<Option<i32>>,
     /// Set for good by a message with another pairing. Early messages could then hold up those with other tags.
     is_mixed: bool,
@@ -93,20 +93,20 @@ impl Sender {
         }
     }
 
-    /// `None` means "not yet". `has_streams` must stay true until the message has left.
+    /// `None` means "not yet". `has_data_sockets` must stay true until the message has left.
     pub fn admit(
         &mut self,
         len: u64,
         tag: i32,
-        order: Order,
-        has_streams: bool,
+        order: Matching,
+        has_data_sockets: bool,
     ) -> Result<Option<Admission>, Error> {
-        let pairing = (order == Order::ByTag).then_some(tag);
+        let pairing = (order == Matching::ByTag).then_some(tag);
         let is_usual = *self.pairing.get_or_insert(pairing) == pairing;
         self.is_mixed |= !is_usual;
         let is_short = len <= SHORT.into();
-        let fits_streams = has_streams && len <= self.longest_block.into();
-        let needs_ready = self.is_mixed || !(is_short || fits_streams);
+        let fits_data_sockets = has_data_sockets && len <= self.longest_block.into();
+        let needs_ready = self.is_mixed || !(is_short || fits_data_sockets);
         let is_early = self.offered.is_empty();
         let may_leave = match is_early {
             true => !needs_ready && self.spend(if is_short { len as u32 } else { 0 }),
@@ -117,7 +117,7 @@ impl Sender {
         }
         self.gets_ready_records = needs_ready;
         let header = Header { tag, total: len, order, is_early, needs_ready };
-        Ok(Some(Admission { header, may_use_streams: !is_short && (is_early || self.ahead == 0) }))
+        Ok(Some(Admission { header, may_use_data_sockets: !is_short && (is_early || self.ahead == 0) }))
     }
 
     /// For a sender that has been refused. True if it must now send [`Frame::Ask`], behind every admitted message.
@@ -137,12 +137,12 @@ impl Sender {
     }
 
     /// A tag picks a buffer only within the oldest receive.
-    fn take_offered(&mut self, len: u64, tag: i32, order: Order) -> Result<bool, Error> {
+    fn take_offered(&mut self, len: u64, tag: i32, order: Matching) -> Result<bool, Error> {
         let oldest = self.offered.front().map(|offered| offered.receive);
         let mut group = self.offered.iter().take_while(|offered| Some(offered.receive) == oldest).enumerate();
         match (group.find(|(_, offered)| offered.tag == tag), order) {
-            (None, Order::ByTag) => Ok(false),
-            (None | Some((1.., _)), Order::Next) => Err(Error::OutOfOrder),
+            (None, Matching::ByTag) => Ok(false),
+            (None | Some((1.., _)), Matching::Next) => Err(Error::OutOfOrder),
             (Some((_, offered)), _) if len > offered.len => {
                 Err(Error::SendTooLarge { send: len, receive: offered.len })
             }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use putlane_core::Error as CoreError;
 use putlane_core::base::lanes::{LaneId, Reach};
-use putlane_core::link::control::{CONTROL, ControlMessage, Invitation};
+use putlane_core::link::control::{CONTROL, ControlMessage, ListenHandle};
 use putlane_core::memory::region::MemoryKind;
 use putlane_core::put::ring::rdma::Rails;
 use putlane_platform::os::limits::{is_shortage, no_free_port};
-use putlane_platform::os::socket::FrameSocket;
+use putlane_platform::os::socket::EnvelopeSocket;
 use putlane_platform::os::{directory, tcp};
 use putlane_platform::settings::is_staging_size;
 use putlane_platform::{Error, ErrorKind, Result, log};
@@ -23,7 +23,7 @@ use crate::memory::FabricId;
 
 /// The way by which a listener is called.
 #[derive(Clone, Copy)]
-enum Way {
+enum Approach {
     Local,
     Remote(SocketAddr, Reach),
 }
@@ -33,21 +33,21 @@ pub struct Connector {
     runtime: Arc<Runtime>,
     rails: Rails,
     traffic_class: Option<u8>,
-    invitation: Invitation,
-    knocked: Option<(FrameSocket, Way)>,
+    listen_handle: ListenHandle,
+    requested: Option<(EnvelopeSocket, Approach)>,
     expected: MemoryKind,
 }
 
 impl Connector {
     /// An attempt that has done nothing yet.
-    pub fn new(runtime: &Arc<Runtime>, device: usize, invitation: Invitation) -> Result<Self> {
+    pub fn new(runtime: &Arc<Runtime>, device: usize, listen_handle: ListenHandle) -> Result<Self> {
         runtime.device(device)?;
         Ok(Self {
             runtime: runtime.clone(),
             rails: Rails::single(device),
             traffic_class: None,
-            invitation,
-            knocked: None,
+            listen_handle,
+            requested: None,
             expected: MemoryKind::Host,
         })
     }
@@ -72,41 +72,41 @@ impl Connector {
 
     /// The connection, once it is made. After that, or after an error, the attempt is over.
     pub fn poll(&mut self) -> Result<Option<SendConnection>> {
-        if self.knocked.is_none() {
-            self.knocked = self.knock()?;
+        if self.requested.is_none() {
+            self.requested = self.request()?;
         }
-        let Some((mut socket, way)) = self.knocked.take() else { return Ok(None) };
+        let Some((mut socket, approach)) = self.requested.take() else { return Ok(None) };
         let answer = match socket.flush() {
             Ok(()) => socket.receive(),
             Err(error) => Err(error),
         };
-        match answer.map_err(|error| way.unreachable(error))? {
+        match answer.map_err(|error| approach.unreachable(error))? {
             Some(frame) => {
                 let (answer, descriptor) = (frame.bytes.to_vec(), frame.descriptor);
-                self.finish(socket, way, &answer, descriptor).map(Some)
+                self.finish(socket, approach, &answer, descriptor).map(Some)
             }
             None => {
-                self.knocked = Some((socket, way));
+                self.requested = Some((socket, approach));
                 Ok(None)
             }
         }
     }
 
-    fn knock(&self) -> Result<Option<(FrameSocket, Way)>> {
-        let Some((socket, way)) = self.dial()? else { return Ok(None) };
-        let knock = ControlMessage::ConnectRequest(self.invitation.secret, way.reach());
-        let mut socket = FrameSocket::new(socket, &CONTROL);
-        socket.send(knock.encode(&mut [0; 64])?, None).map_err(|error| way.unreachable(error))?;
-        Ok(Some((socket, way)))
+    fn request(&self) -> Result<Option<(EnvelopeSocket, Approach)>> {
+        let Some((socket, approach)) = self.dial()? else { return Ok(None) };
+        let request = ControlMessage::ConnectRequest(self.listen_handle.secret, approach.reach());
+        let mut socket = EnvelopeSocket::new(socket, &CONTROL);
+        socket.send(request.encode(&mut [0; 64])?, None).map_err(|error| approach.unreachable(error))?;
+        Ok(Some((socket, approach)))
     }
 
-    fn dial(&self) -> Result<Option<(OwnedFd, Way)>> {
+    fn dial(&self) -> Result<Option<(OwnedFd, Approach)>> {
         let settings = &self.runtime.settings;
-        let why_not_local = match self.invitation.local {
+        let why_not_local = match self.listen_handle.local {
             None => "the peer does not listen in a shared directory".into(),
             Some(_) if !settings.lanes.has_local() => "PUTLANE_LANES has no lane for one machine".into(),
             Some(id) => match directory::connect(&settings.directory, id) {
-                Ok(socket) => return Ok(Some((socket, Way::Local))),
+                Ok(socket) => return Ok(Some((socket, Approach::Local))),
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
                 Err(cause @ (Errno::MFILE | Errno::NFILE)) => {
                     return Err(Error::system("making a socket", cause));
@@ -116,7 +116,7 @@ impl Connector {
                 }
             },
         };
-        let Some(address) = self.invitation.remote.filter(|_| settings.lanes.network().is_some()) else {
+        let Some(address) = self.listen_handle.remote.filter(|_| settings.lanes.network().is_some()) else {
             let reason = format!(
                 "no lane reaches the peer: {why_not_local}; and no network lane is enabled on both sides, or the \
                  peer's NCCL_SOCKET_IFNAME selects no interface"
@@ -124,35 +124,35 @@ impl Connector {
             return Err(Error::new(ErrorKind::Remote, reason));
         };
         let ours = self.runtime.device(self.rails.first())?.address;
-        let address = self.runtime.tcp.doors.network.locate(address.ip(), address.port(), ours);
-        let way = Way::Remote(address, self.runtime.reach(self.rails, self.traffic_class)?);
-        log::info(format_args!("reaching {address} through {}: {why_not_local}", way.lane().name()));
+        let address = self.runtime.tcp.acceptors.network.locate(address.ip(), address.port(), ours);
+        let approach = Approach::Remote(address, self.runtime.reach(self.rails, self.traffic_class)?);
+        log::info(format_args!("reaching {address} through {}: {why_not_local}", approach.lane().name()));
         match tcp::dial(address, settings.link_timeout) {
-            Ok(socket) => Ok(Some((socket, way))),
+            Ok(socket) => Ok(Some((socket, approach))),
             // With IPv6 it may also mean that we have no such address ourselves.
-            Err(Errno::ADDRNOTAVAIL) if address.is_ipv4() => Err(no_free_port(way.describe())),
+            Err(Errno::ADDRNOTAVAIL) if address.is_ipv4() => Err(no_free_port(approach.describe())),
             Err(cause) if is_shortage(&cause.into()) => Err(Error::system("making a socket", cause)),
-            Err(cause) => Err(way.unreachable(Error::new(ErrorKind::Remote, cause))),
+            Err(cause) => Err(approach.unreachable(Error::new(ErrorKind::Remote, cause))),
         }
     }
 
     fn finish(
         &self,
-        socket: FrameSocket,
-        way: Way,
+        socket: EnvelopeSocket,
+        approach: Approach,
         answer: &[u8],
         descriptor: Option<OwnedFd>,
     ) -> Result<SendConnection> {
         let (peer, reach, staging_bytes) = match ControlMessage::decode(answer)? {
             ControlMessage::ConnectReply { peer, reach, staging_bytes } => (peer, reach, staging_bytes),
             ControlMessage::Failure(reason) => {
-                return Err(Error::new(ErrorKind::Remote, reason).during(way.describe()));
+                return Err(Error::new(ErrorKind::Remote, reason).during(approach.describe()));
             }
             _ => return Err(CoreError::Protocol("it did not answer with a connect reply").into()),
         };
-        let fabric = match way {
-            Way::Local => FabricId::LOCAL,
-            Way::Remote(_, ours) => FabricId::between(self.rails, ours, reach)
+        let fabric = match approach {
+            Approach::Local => FabricId::LOCAL,
+            Approach::Remote(_, ours) => FabricId::between(self.rails, ours, reach)
                 .ok_or(CoreError::Protocol("it accepted without a lane in common"))?,
         };
         if !is_staging_size(staging_bytes) {
@@ -168,7 +168,7 @@ impl Connector {
     }
 }
 
-impl Way {
+impl Approach {
     fn reach(self) -> Reach {
         if let Self::Remote(_, reach) = self { reach } else { Reach::default() }
     }

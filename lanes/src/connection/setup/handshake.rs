@@ -10,7 +10,7 @@ use putlane_core::link::control::{ControlMessage, PeerInfo};
 use putlane_core::memory::region::MemoryKind;
 use putlane_platform::host::{Segment, Side};
 use putlane_platform::os::clock;
-use putlane_platform::os::socket::FrameSocket;
+use putlane_platform::os::socket::EnvelopeSocket;
 use putlane_platform::{Error, Result};
 use rustix::io::Errno;
 
@@ -41,7 +41,7 @@ impl Handshake {
     /// The listener's reply to a connect request. `expected` is the kind of buffer that the connection is likely to carry.
     pub fn reply(
         runtime: &Arc<Runtime>,
-        socket: FrameSocket,
+        socket: EnvelopeSocket,
         (id, reach): (FabricId, Reach),
         expected: MemoryKind,
     ) -> Result<Self> {
@@ -60,7 +60,7 @@ impl Handshake {
     /// The connecting side's answer to that reply. On one machine, `descriptor` is that of the segment.
     pub fn say_hello(
         runtime: &Arc<Runtime>,
-        socket: FrameSocket,
+        socket: EnvelopeSocket,
         (id, expected): (FabricId, MemoryKind),
         (peer, staging_bytes): (PeerInfo, u32),
         descriptor: Option<OwnedFd>,
@@ -129,7 +129,7 @@ impl Handshake {
 
     fn open(
         runtime: &Arc<Runtime>,
-        socket: FrameSocket,
+        socket: EnvelopeSocket,
         fabric: FabricId,
         side: Side,
         (staging_bytes, _lease): (u32, Option<RingLease>),

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use putlane_core::base::lanes::Reach;
-use putlane_core::link::control::{ControlMessage, Invitation, Secret};
+use putlane_core::link::control::{ControlMessage, ListenHandle, Secret};
 use putlane_core::memory::region::MemoryKind;
 use putlane_core::put::ring::rdma::Rails;
 use putlane_platform::os::directory::{self, LocalListener};
@@ -15,29 +15,29 @@ use putlane_platform::{Error, ErrorKind, Result, log};
 use super::handshake::Handshake;
 use crate::connection::ReceiveConnection;
 use crate::connection::runtime::Runtime;
-use crate::link::acceptor::{Booking, Caller, Door};
+use crate::link::acceptor::{AcceptRegistration, Acceptor, Incoming};
 use crate::memory::FabricId;
 
 /// Where callers from other machines arrive.
 enum Entrance {
-    Shared(Booking),
+    Shared(AcceptRegistration),
     /// The kernel takes the calls, and nothing answers them.
     Unanswered {
-        _door: Door,
+        _acceptor: Acceptor,
     },
 }
 
-/// Waits for the holders of one invitation.
+/// Waits for the holders of one listen handle.
 pub struct Listener {
     runtime: Arc<Runtime>,
     rails: Rails,
-    invitation: Invitation,
-    local: Option<Door>,
+    listen_handle: ListenHandle,
+    local: Option<Acceptor>,
     remote: Option<Entrance>,
-    /// Where its connections on `tcp` offer their streams.
+    /// Where its connections on `tcp` offer their data sockets.
     addresses: Vec<IpAddr>,
     /// The callers whose hello is due. A slow one holds up no other.
-    welcomed: VecDeque<Handshake>,
+    replied: VecDeque<Handshake>,
     expected: MemoryKind,
 }
 
@@ -50,24 +50,29 @@ impl Listener {
     fn answering(runtime: &Arc<Runtime>, device: usize, ip: Option<IpAddr>) -> Result<Self> {
         Self::bind(runtime, device, ip, |ip, secret| {
             runtime.janitor.start()?;
-            let booking = runtime.tcp.doors.book(ip, secret)?;
-            Ok((booking.address, Entrance::Shared(booking)))
+            let registration = runtime.tcp.acceptors.register(ip, secret)?;
+            Ok((registration.address, Entrance::Shared(registration)))
         })
     }
 
     /// For a program that chooses no device. Its long messages are spread over all the best interfaces.
     pub(crate) fn on_best_device(runtime: &Arc<Runtime>) -> Result<Self> {
-        let best = runtime.tcp.doors.network.best.clone();
+        let best = runtime.tcp.acceptors.network.best.clone();
         let listener = Self::answering(runtime, runtime.best_device, best.first().copied())?;
         Ok(Self { addresses: best, ..listener })
     }
 
     /// One that will never accept, and whose callers take none of our descriptors.
     pub(crate) fn unanswered(runtime: &Arc<Runtime>) -> Result<Self> {
-        Self::bind(runtime, runtime.best_device, runtime.tcp.doors.network.best.first().copied(), |ip, _| {
-            let (_door, address) = runtime.tcp.doors.open_alone(ip)?;
-            Ok((address, Entrance::Unanswered { _door }))
-        })
+        Self::bind(
+            runtime,
+            runtime.best_device,
+            runtime.tcp.acceptors.network.best.first().copied(),
+            |ip, _| {
+                let (_acceptor, address) = runtime.tcp.acceptors.open_alone(ip)?;
+                Ok((address, Entrance::Unanswered { _acceptor }))
+            },
+        )
     }
 
     fn bind(
@@ -103,20 +108,20 @@ impl Listener {
                 "a network lane needs an interface; check NCCL_SOCKET_IFNAME",
             ));
         }
-        let invitation = Invitation { secret, local: local.as_ref().map(|_| id), remote: address };
-        let mut local = local.map(Door::new);
-        if let Some(door) = &mut local {
-            door.expect(secret, 1);
+        let listen_handle = ListenHandle { secret, local: local.as_ref().map(|_| id), remote: address };
+        let mut local = local.map(Acceptor::new);
+        if let Some(acceptor) = &mut local {
+            acceptor.expect(secret, 1);
         }
         let (runtime, addresses) = (runtime.clone(), ip.into_iter().collect());
         Ok(Self {
             runtime,
             rails: Rails::single(device),
-            invitation,
+            listen_handle,
             local,
             remote,
             addresses,
-            welcomed: VecDeque::new(),
+            replied: VecDeque::new(),
             expected: MemoryKind::Host,
         })
     }
@@ -135,46 +140,46 @@ impl Listener {
 
     /// Makes room for so many peers to call at the same time.
     pub fn expect(&mut self, peers: usize) {
-        if let Some(door) = &mut self.local {
-            door.expect(self.invitation.secret, peers);
+        if let Some(acceptor) = &mut self.local {
+            acceptor.expect(self.listen_handle.secret, peers);
         }
-        if let Some(Entrance::Shared(booking)) = &self.remote {
-            booking.expect(peers);
+        if let Some(Entrance::Shared(registration)) = &self.remote {
+            registration.expect(peers);
         }
     }
 
     /// What the other side needs to connect.
-    pub fn invitation(&self) -> Invitation {
-        self.invitation
+    pub fn listen_handle(&self) -> ListenHandle {
+        self.listen_handle
     }
 
     /// The next connection, once it is made. It does not depend on this listener.
     pub fn accept(&mut self) -> Result<Option<ReceiveConnection>> {
-        while let Some(door) = &mut self.local
-            && let Some(caller) = door.next(self.invitation.secret)?
+        while let Some(acceptor) = &mut self.local
+            && let Some(caller) = acceptor.next(self.listen_handle.secret)?
         {
             let local = (FabricId::LOCAL, Reach::default());
-            self.welcomed.push_back(Handshake::reply(&self.runtime, caller.socket, local, self.expected)?);
+            self.replied.push_back(Handshake::reply(&self.runtime, caller.socket, local, self.expected)?);
         }
-        while let Some(Entrance::Shared(booking)) = &self.remote
-            && let Some(caller) = booking.next()?
+        while let Some(Entrance::Shared(registration)) = &self.remote
+            && let Some(caller) = registration.next()?
         {
-            self.welcomed.push_back(self.welcome_remote(caller)?);
+            self.replied.push_back(self.reply_to_remote(caller)?);
         }
-        for _ in 0..self.welcomed.len() {
-            let Some(mut handshake) = self.welcomed.pop_front() else { break };
+        for _ in 0..self.replied.len() {
+            let Some(mut handshake) = self.replied.pop_front() else { break };
             if handshake.await_hello()? {
-                // Each connection starts on another interface, in case it gets few streams.
+                // Each connection starts on another interface, in case it gets few data sockets.
                 let turn = self.addresses.len().min(1);
                 self.addresses.rotate_left(turn);
                 return handshake.into_receiver(self.addresses.clone()).map(Some);
             }
-            self.welcomed.push_back(handshake);
+            self.replied.push_back(handshake);
         }
         Ok(None)
     }
 
-    fn welcome_remote(&self, Caller { mut socket, reach }: Caller) -> Result<Handshake> {
+    fn reply_to_remote(&self, Incoming { mut socket, reach }: Incoming) -> Result<Handshake> {
         let ours = self.runtime.reach(self.rails, reach.traffic_class)?;
         let Some(fabric) = FabricId::between(self.rails, reach, ours) else {
             const REASON: &str = "the two sides have no network lane in common: PUTLANE_LANES must list tcp on both, or ucx on both";

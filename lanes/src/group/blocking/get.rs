@@ -5,7 +5,7 @@ use std::time::Duration;
 use putlane_core::group::rma::Put;
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::cuda::ordered::GpuPut;
-use putlane_platform::host::{End, HostCopy, Stores};
+use putlane_platform::host::{CopyRange, HostCopy, Stores};
 use putlane_platform::memory::{Hint, classify};
 use putlane_platform::os::wait::Waiter;
 use putlane_platform::{Result, boundary};
@@ -41,7 +41,8 @@ impl BlockingGroup {
         let ticket = match (memory.address.map(|base| base + offset), self.gpu.get()) {
             (Some(from), _) if !is_from_gpu => {
                 let (to, from) = (to as *mut u8, from as *const u8);
-                let copy = HostCopy { to, from, len: len as usize, stores: Stores::Racing(End::Source) };
+                let copy =
+                    HostCopy { to, from, len: len as usize, stores: Stores::Racing(CopyRange::Source) };
                 // SAFETY: the caller's destination is writable by the CPU, and the offsets have been checked.
                 unsafe { self.copy_mapped(copy) };
                 Ticket::Landed

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use putlane_core::Error as CoreError;
-use putlane_core::group::Message;
+use putlane_core::group::GroupMessage;
 use putlane_core::memory::export::MemoryHandle;
 use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 use putlane_core::put::ring::route::may_map;
@@ -16,7 +16,7 @@ use super::target::Target;
 use crate::group::member_memory::{MemberMemory, UnmapWait};
 use crate::group::relay::Relay;
 use crate::group::windows;
-use crate::memory::{Import, Region};
+use crate::memory::{ImportedRegion, Region};
 
 /// The room for an exported handle.
 pub const HANDLE_BYTES: usize = 256;
@@ -118,11 +118,15 @@ impl Drop for ImportedMap {
     }
 }
 
-fn request_import(group: &BlockingGroup, rank: usize, region: RegionKey) -> Result<Option<Arc<Import>>> {
+fn request_import(
+    group: &BlockingGroup,
+    rank: usize,
+    region: RegionKey,
+) -> Result<Option<Arc<ImportedRegion>>> {
     let mut state = group.member.state();
     state.failure()?;
     let Relay { protocol, links, .. } = &mut state.relay;
-    let number = protocol.request(links, rank, Message::ImportRequest(region))?;
+    let number = protocol.request(links, rank, GroupMessage::ImportRequest(region))?;
     drop(state);
     group.member.wait(&mut Waiter::new(group.member.timeout), |state| {
         state.failure()?;

@@ -8,7 +8,7 @@ use putlane_core::group::rma::{Addition, Effect, MAX_COPIED, Need, Put, RelayedP
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::cuda::Allocation;
 use putlane_platform::cuda::ordered::{Gpu, GpuPut, Stream};
-use putlane_platform::host::{End, HostCopy, Stores, copy_in_bulk};
+use putlane_platform::host::{CopyRange, HostCopy, Stores, copy_in_bulk};
 use putlane_platform::memory::{Hint, classify};
 use putlane_platform::os::wait::Waiter;
 use putlane_platform::{Error, ErrorKind, Result, boundary};
@@ -75,7 +75,7 @@ impl BlockingGroup {
         let (to, from, len) = ((base + put.offset) as *mut u8, source as *const u8, put.len as usize);
         // SAFETY: the source is readable. The check has put the data and the aligned word inside the target's mapping.
         unsafe {
-            self.copy_mapped(HostCopy { to, from, len, stores: Stores::Racing(End::Destination) });
+            self.copy_mapped(HostCopy { to, from, len, stores: Stores::Racing(CopyRange::Destination) });
             // A mapped target is on this machine, and so has a doorbell.
             if let (Some(signal), Some(doorbell)) = (put.signal, &target.doorbell) {
                 doorbell.signal(

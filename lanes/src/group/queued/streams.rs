@@ -11,14 +11,14 @@ const STREAMS: usize = 8;
 struct CopyStream {
     queue: CopyQueue,
     /// Its latest copy by the driver, and its latest by our kernel. Neither kind waits for the other.
-    latest: [Option<cuda::Ticket>; 2],
+    latest: [Option<cuda::CopyTicket>; 2],
 }
 
 /// Names a copy in progress.
 #[derive(Clone, Copy)]
 pub struct StartedCopy {
     stream: usize,
-    ticket: cuda::Ticket,
+    ticket: cuda::CopyTicket,
 }
 
 #[derive(Default)]
@@ -52,7 +52,7 @@ impl CopyStreams {
         let CopyStream { queue, latest } = &mut self.streams[stream];
         // SAFETY: the caller keeps both ranges until the copy is done or `drain` has waited for it.
         let Some(ticket) = unsafe { queue.start(copy) }? else { return Ok(None) };
-        latest[usize::from(matches!(ticket, cuda::Ticket::Numbered(_)))] = Some(ticket);
+        latest[usize::from(matches!(ticket, cuda::CopyTicket::Numbered(_)))] = Some(ticket);
         self.open += 1;
         Ok(Some(StartedCopy { stream, ticket }))
     }

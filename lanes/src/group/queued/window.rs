@@ -5,7 +5,7 @@
 use std::sync::{Arc, OnceLock};
 
 use putlane_core::group::rma::Need;
-use putlane_core::group::{Message, Vote};
+use putlane_core::group::{GroupMessage, Vote};
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::put::ring::route::staged_lane;
 use putlane_platform::log::{self, Topic};
@@ -29,7 +29,7 @@ impl OwnPart {
     pub fn revoke(&self) {
         windows::revoke(&self.member, &self.region, |relay, rank| {
             relay.need = Need::Now;
-            relay.protocol.request(&mut relay.links, rank, Message::DrainRequest).map(drop)
+            relay.protocol.request(&mut relay.links, rank, GroupMessage::DrainRequest).map(drop)
         });
     }
 }

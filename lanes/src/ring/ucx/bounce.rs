@@ -10,10 +10,10 @@ use putlane_core::put::ring::PutState;
 use putlane_platform::Result;
 use putlane_platform::cuda::Direction;
 
-use super::bundle::Bundle;
+use super::rails::RailEndpoints;
 use super::registrations::Registration;
 use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
-use crate::ring::ticket::{Marks, Place};
+use crate::ring::ticket::{RailMarks, RemoteBuffer};
 
 const SLOTS: u32 = 8;
 /// As many as a sender can have in flight.
@@ -24,36 +24,36 @@ struct Waiting {
     source: LocalBuffer,
     offset: u64,
     len: u64,
-    to: Place,
+    to: RemoteBuffer,
 }
 
 enum Step {
     Copying(LocalCopy),
     /// The adapter has no room yet.
     Copied,
-    Putting(Marks),
+    Putting(RailMarks),
 }
 
-struct Piece {
+struct BouncedPiece {
     step: Step,
     slot: Span,
-    to: Place,
+    to: RemoteBuffer,
     ends_put: bool,
 }
 
 /// Puts end in order.
-pub struct Bouncer {
+pub struct BounceBuffer {
     ring: Span,
     registration: Registration,
     waiting: VecDeque<Waiting>,
     /// Each has a slot.
-    pieces: VecDeque<Piece>,
+    pieces: VecDeque<BouncedPiece>,
     next_slot: u32,
     begun: usize,
     ended: usize,
 }
 
-impl Bouncer {
+impl BounceBuffer {
     pub fn new(ring: Span, registration: Registration) -> Self {
         Self {
             ring,
@@ -70,7 +70,13 @@ impl Bouncer {
     ///
     /// # Safety
     /// The source must stay valid, and the place's import open, until the put is done or [`Self::open_copies`] have ended.
-    pub unsafe fn begin(&mut self, source: &LocalBuffer, offset: u64, len: u64, to: Place) -> Option<usize> {
+    pub unsafe fn begin(
+        &mut self,
+        source: &LocalBuffer,
+        offset: u64,
+        len: u64,
+        to: RemoteBuffer,
+    ) -> Option<usize> {
         (self.waiting.len() < PUTS).then(|| {
             self.waiting.push_back(Waiting { source: *source, offset, len, to });
             self.begun += 1;
@@ -82,9 +88,9 @@ impl Bouncer {
         self.ended >= number
     }
 
-    pub fn advance(&mut self, bundle: &mut Bundle, copies: &mut Copies) -> Result<()> {
-        while let Some(&Piece { step: Step::Putting(marks), ends_put, .. }) = self.pieces.front()
-            && bundle.state(marks) == PutState::Done
+    pub fn advance(&mut self, rails: &mut RailEndpoints, copies: &mut Copies) -> Result<()> {
+        while let Some(&BouncedPiece { step: Step::Putting(marks), ends_put, .. }) = self.pieces.front()
+            && rails.state(marks) == PutState::Done
         {
             self.pieces.pop_front();
             self.ended += usize::from(ends_put);
@@ -100,7 +106,7 @@ impl Bouncer {
             if matches!(piece.step, Step::Copied) {
                 // SAFETY: the slot lies in the registered ring and is kept until the put is done. The caller of
                 // `begin` keeps the place's import open.
-                let Some(marks) = unsafe { bundle.put(piece.slot, Some(&self.registration), piece.to) }?
+                let Some(marks) = unsafe { rails.put(piece.slot, Some(&self.registration), piece.to) }?
                 else {
                     break;
                 };
@@ -127,7 +133,7 @@ impl Bouncer {
             return Ok(false);
         };
         let (slot, ends_put) = (Span { base: self.ring.base + u64::from(at), len }, len == put.len);
-        self.pieces.push_back(Piece { step: Step::Copying(copy), slot, to: put.to, ends_put });
+        self.pieces.push_back(BouncedPiece { step: Step::Copying(copy), slot, to: put.to, ends_put });
         self.next_slot = (self.next_slot + 1) % SLOTS;
         put.offset += len;
         put.to.address += len;

@@ -9,7 +9,7 @@ use std::{mem, ptr};
 use putlane_core::Error as CoreError;
 use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 use putlane_core::put::ring::PutState;
-use putlane_platform::ucx::{Memory, check};
+use putlane_platform::ucx::{UcxMemory, check};
 use putlane_platform::{Error, Result};
 use ucx_sys::*;
 
@@ -37,7 +37,7 @@ struct Operation {
     requests: [Request; 2],
     /// The key that was unpacked for this operation alone, if any.
     own_key: handle,
-    _memory: Option<Arc<Memory>>,
+    _memory: Option<Arc<UcxMemory>>,
 }
 
 // SAFETY: its handles are used only under their worker's lock.
@@ -151,7 +151,7 @@ impl Endpoint {
     pub unsafe fn put(
         &mut self,
         source: Span,
-        memory: Option<&Arc<Memory>>,
+        memory: Option<&Arc<UcxMemory>>,
         region: RegionKey,
         to: u64,
     ) -> Result<()> {
@@ -178,7 +178,7 @@ impl Endpoint {
     }
 
     /// Starts to read a byte of our own memory, on an endpoint to its own worker. There must be room.
-    pub fn read_back(&mut self, memory: &Arc<Memory>, address: u64) -> Result<()> {
+    pub fn read_back(&mut self, memory: &Arc<UcxMemory>, address: u64) -> Result<()> {
         let _state = self.worker.lock();
         let (own_key, to) = (self.unpack(&memory.key)?, DISCARD.as_ptr().cast());
         // SAFETY: the byte goes to a static that nothing reads, and the adapter checks the address against the key.

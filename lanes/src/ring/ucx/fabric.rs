@@ -8,7 +8,7 @@ use putlane_platform::devices::Device;
 use putlane_platform::host::Side;
 use putlane_platform::log::{self, Topic};
 use putlane_platform::settings::Settings;
-use putlane_platform::ucx::Context;
+use putlane_platform::ucx::UcxContext;
 use putlane_platform::{Result, lock};
 
 use super::registrations::{Registration, Registrations};
@@ -18,7 +18,7 @@ use crate::memory::{Exporter, FabricId, LaneKey, LocalMemory, Role};
 pub struct UcxFabric {
     pub(super) id: FabricId,
     /// By rail.
-    pub(super) contexts: Vec<Arc<Context>>,
+    pub(super) contexts: Vec<Arc<UcxContext>>,
     pub(super) speeds: Vec<u32>,
     pub(super) registrations: Registrations,
     /// By side and then by rail. Each goes with its last connection.
@@ -31,9 +31,9 @@ impl UcxFabric {
         let contexts = match id.shares_workers {
             true => devices
                 .iter()
-                .map(|device| Context::for_rail(device, id.traffic_class))
+                .map(|device| UcxContext::for_rail(device, id.traffic_class))
                 .collect::<Result<_>>()?,
-            false => vec![Context::for_private_workers(devices[0], settings)?],
+            false => vec![UcxContext::for_private_workers(devices[0], settings)?],
         };
         let speeds = devices.iter().map(|device| device.speed.unwrap_or(1)).collect();
         let workers = [(); 2].map(|()| Mutex::new(devices.iter().map(|_| Weak::new()).collect()));
@@ -51,7 +51,7 @@ impl UcxFabric {
             return Ok(vec![Worker::new(&self.contexts[0])?]);
         }
         let mut known = lock(&self.workers[side as usize]);
-        let find_or_make = |(known, context): (&mut Weak<Worker>, &Arc<Context>)| {
+        let find_or_make = |(known, context): (&mut Weak<Worker>, &Arc<UcxContext>)| {
             let worker = known.upgrade().map_or_else(|| Worker::new(context), Ok)?;
             *known = Arc::downgrade(&worker);
             Ok(worker)

@@ -18,17 +18,17 @@ use putlane_platform::cuda::Direction;
 use putlane_platform::host::{Segment, Side};
 use putlane_platform::{Error, Result};
 
-use super::bounce::Bouncer;
-use super::bundle::Bundle;
-use super::courier::Courier;
+use super::bounce::BounceBuffer;
 use super::endpoint::{CLOSE_LIMIT, Endpoint};
 use super::fabric::UcxFabric;
 use super::mailbox::Mailbox;
+use super::packets::PacketSender;
+use super::rails::RailEndpoints;
 use super::registrations::Registration;
-use super::station::Station;
+use super::slot::WorkerSlot;
 use crate::link::control::Control;
 use crate::memory::copies::{Copies, LocalBuffer, LocalCopy};
-use crate::ring::ticket::{Place, Ticket};
+use crate::ring::ticket::{PieceTicket, RemoteBuffer};
 
 const SEVERED: CoreError = CoreError::Stale("UCX endpoint");
 /// Stands for the peer's staging ring among its regions.
@@ -37,14 +37,14 @@ const STAGING: RegionKey = RegionKey::NONE;
 /// The fields are in the order in which they must be dropped.
 pub struct UcxLane {
     /// `None` until it is connected, and once it is severed.
-    bundle: Option<Bundle>,
+    rails: Option<RailEndpoints>,
     /// A receiver's endpoints to its own workers, from its first flush on.
     loopback: Vec<Endpoint>,
     /// `None` once it is severed.
-    station: Option<Station>,
-    courier: Courier,
+    slot: Option<WorkerSlot>,
+    packets: PacketSender,
     /// A sender's, from the first put that needs it.
-    bouncer: Option<Bouncer>,
+    bounce: Option<BounceBuffer>,
     /// A receiver's staging ring, once the sender wants to put there.
     own_staging: Option<Registration>,
     /// On a sender: whether it has asked for that ring, and where it lies once the receiver has answered.
@@ -57,13 +57,13 @@ pub struct UcxLane {
 impl UcxLane {
     pub fn new(fabric: Arc<UcxFabric>, segment: Arc<Segment>, side: Side) -> Result<Self> {
         let mailbox = Mailbox::new(segment.clone(), side);
-        let station = Station::new(fabric.workers(side)?, fabric.id.shares_workers, mailbox, side)?;
+        let slot = WorkerSlot::new(fabric.workers(side)?, fabric.id.shares_workers, mailbox, side)?;
         Ok(Self {
-            bundle: None,
+            rails: None,
             loopback: Vec::new(),
-            station: Some(station),
-            courier: Courier::new(),
-            bouncer: None,
+            slot: Some(slot),
+            packets: PacketSender::new(),
+            bounce: None,
             own_staging: None,
             wants_staging: false,
             peer_staging: None,
@@ -78,7 +78,7 @@ impl UcxLane {
     }
 
     fn import_keys(&mut self, region: RegionKey, list: &[u8]) -> Result<()> {
-        let endpoints = self.bundle.iter_mut().flat_map(|bundle| &mut bundle.endpoints);
+        let endpoints = self.rails.iter_mut().flat_map(|rails| &mut rails.endpoints);
         for (rail, endpoint) in endpoints.enumerate() {
             endpoint.import(
                 region,
@@ -97,68 +97,68 @@ impl UcxLane {
         copies: &mut Copies,
         source: &LocalBuffer,
         (offset, len): (u64, u64),
-        to: Place,
-    ) -> Result<Option<Ticket>> {
+        to: RemoteBuffer,
+    ) -> Result<Option<PieceTicket>> {
         let (part, ring) = (Span { base: source.base + offset, len }, self.staging_ring()?);
-        let (UcxFabric { id, contexts, registrations, .. }, bundle) =
-            (&*self.fabric, self.bundle.as_mut().ok_or(SEVERED)?);
+        let (UcxFabric { id, contexts, registrations, .. }, rails) =
+            (&*self.fabric, self.rails.as_mut().ok_or(SEVERED)?);
         // Without rails, UCX finds the registration in its own cache.
         let registration = if id.shares_workers { registrations.around(part, source.kind) } else { None };
         if registration.is_some() || source.kind == MemoryKind::Host {
             // SAFETY: the caller keeps the source valid and the import open, and the part is registered or in host memory.
-            return Ok(unsafe { bundle.put(part, registration.as_deref(), to) }?.map(Ticket::OnRails));
+            return Ok(unsafe { rails.put(part, registration.as_deref(), to) }?.map(PieceTicket::OnRails));
         }
-        let bouncer = match &mut self.bouncer {
-            Some(bouncer) => bouncer,
-            None => {
-                self.bouncer.insert(Bouncer::new(ring, Registration::new(contexts, ring, MemoryKind::Host)?))
-            }
+        let bounce = match &mut self.bounce {
+            Some(bounce) => bounce,
+            None => self
+                .bounce
+                .insert(BounceBuffer::new(ring, Registration::new(contexts, ring, MemoryKind::Host)?)),
         };
         // SAFETY: the caller keeps the source valid and the import open, and severing waits for the copies.
-        let number = unsafe { bouncer.begin(source, offset, len, to) };
-        bouncer.advance(bundle, copies)?;
-        Ok(number.map(Ticket::Numbered))
+        let number = unsafe { bounce.begin(source, offset, len, to) };
+        bounce.advance(rails, copies)?;
+        Ok(number.map(PieceTicket::Numbered))
     }
 
     /// True if anything happened.
     fn progress(&mut self) -> bool {
-        let Some(station) = &self.station else { return false };
-        let has_advanced = station.progress();
-        if let Some(bundle) = &mut self.bundle
-            && station.mailbox.is_asked.load(Relaxed)
-            && self.courier.signal(bundle.first(), Entry::Answer)
+        let Some(slot) = &self.slot else { return false };
+        let has_advanced = slot.progress();
+        if let Some(rails) = &mut self.rails
+            && slot.mailbox.is_asked.load(Relaxed)
+            && self.packets.signal(rails.first(), Entry::Answer)
         {
-            station.mailbox.is_asked.store(false, Relaxed);
+            slot.mailbox.is_asked.store(false, Relaxed);
         }
         has_advanced
     }
 
     fn fault(&self) -> Option<&Error> {
-        self.station.as_ref()?.mailbox.fault.get().or(self.bundle.as_ref()?.fault())
+        self.slot.as_ref()?.mailbox.fault.get().or(self.rails.as_ref()?.fault())
     }
 
     /// What the peer needs for [`Self::connect`]. A sender asks only after it has connected.
     pub fn address(&mut self) -> Result<Vec<u8>> {
-        self.station.as_ref().ok_or(SEVERED)?.address()
+        self.slot.as_ref().ok_or(SEVERED)?.address()
     }
 
     /// Makes the endpoints to a peer, which must have been admitted.
     pub fn connect(&mut self, address: &[u8]) -> Result<()> {
-        let (endpoints, mailbox) = self.station.as_mut().ok_or(SEVERED)?.connect(address)?;
+        let (endpoints, mailbox) = self.slot.as_mut().ok_or(SEVERED)?.connect(address)?;
         if let Some(mailbox) = mailbox {
-            self.courier.address_to(mailbox);
+            self.packets.address_to(mailbox);
         }
-        self.bundle = Some(Bundle::new(endpoints, &self.fabric.speeds));
+        self.rails = Some(RailEndpoints::new(endpoints, &self.fabric.speeds));
         Ok(())
     }
 
     pub fn write_record(&mut self, at: usize, record: &[u64]) -> bool {
-        self.bundle.is_some() && self.courier.add_record(at, record)
+        self.rails.is_some() && self.packets.add_record(at, record)
     }
 
     /// Pushes out what was held back to go together. True once no record waits on this side.
     pub fn flush(&mut self) -> bool {
-        self.bundle.as_mut().is_none_or(|bundle| self.courier.flush(bundle.first()))
+        self.rails.as_mut().is_none_or(|rails| self.packets.flush(rails.first()))
     }
 
     /// Sends and receives, for at most so many rounds. It returns why the peer can no longer be reached, if it cannot.
@@ -173,7 +173,7 @@ impl UcxLane {
 
     /// Whether UCX carries it on one TCP socket, which takes a core to read.
     pub fn is_one_socket(&self) -> bool {
-        self.station.is_some() && self.fabric.contexts[0].is_one_socket
+        self.slot.is_some() && self.fabric.contexts[0].is_one_socket
     }
 
     /// Takes in the key of a region that the peer has exported.
@@ -183,7 +183,7 @@ impl UcxLane {
 
     /// Lets go of an imported region, which no put may still be using.
     pub fn forget(&mut self, region: RegionKey) {
-        for endpoint in self.bundle.iter_mut().flat_map(|bundle| &mut bundle.endpoints) {
+        for endpoint in self.rails.iter_mut().flat_map(|rails| &mut rails.endpoints) {
             endpoint.forget(region);
         }
     }
@@ -228,44 +228,45 @@ impl UcxLane {
         offset: u64,
         len: u64,
         staged_at: u32,
-    ) -> Result<Option<Ticket>> {
+    ) -> Result<Option<PieceTicket>> {
         let is_on_gpu = source.kind == MemoryKind::Gpu;
         if let Some(ring) = self.peer_staging.filter(|_| is_on_gpu || len > NETWORK_PIECE.into()) {
-            let to = Place { region: STAGING, address: ring.wrapping_add(staged_at.into()), queue: None };
+            let to =
+                RemoteBuffer { region: STAGING, address: ring.wrapping_add(staged_at.into()), queue: None };
             // SAFETY: the caller keeps the source valid, and the peer's adapter checks the address against the key.
             return unsafe { self.put(copies, source, (offset, len), to) };
         }
         if is_on_gpu {
             // SAFETY: the caller keeps the source valid until the ticket, which holds this copy, has ended.
             let copy = unsafe { copies.stage(Direction::Out, source, offset, staged_at, len) }?;
-            return Ok(copy.map(|copy| Ticket::Bounced { copy, staged_at, len }));
+            return Ok(copy.map(|copy| PieceTicket::Bounced { copy, staged_at, len }));
         }
         // SAFETY: the caller keeps the source valid, and it is host memory.
         let payload = unsafe { slice::from_raw_parts((source.address + offset) as *const u8, len as usize) };
-        let endpoint = self.bundle.as_mut().ok_or(SEVERED)?.first();
+        let endpoint = self.rails.as_mut().ok_or(SEVERED)?.first();
         Ok(self
-            .courier
+            .packets
             .add_payload(endpoint, staged_at, payload)
-            .then_some(Ticket::Local(LocalCopy::Finished)))
+            .then_some(PieceTicket::Local(LocalCopy::Finished)))
     }
 
     /// Advances a put or a staged piece.
-    pub fn poll(&mut self, copies: &mut Copies, ticket: &Ticket) -> Result<PutState> {
-        let bundle = self.bundle.as_mut().ok_or(SEVERED)?;
+    pub fn poll(&mut self, copies: &mut Copies, ticket: &PieceTicket) -> Result<PutState> {
+        let rails = self.rails.as_mut().ok_or(SEVERED)?;
         let is_done = match *ticket {
-            Ticket::OnRails(marks) => return Ok(bundle.state(marks)),
-            Ticket::Numbered(number) => {
-                let bouncer = self.bouncer.as_mut().ok_or(CoreError::Stale("ticket"))?;
-                bouncer.advance(bundle, copies)?;
-                bouncer.is_done(number)
+            PieceTicket::OnRails(marks) => return Ok(rails.state(marks)),
+            PieceTicket::Numbered(number) => {
+                let bounce = self.bounce.as_mut().ok_or(CoreError::Stale("ticket"))?;
+                bounce.advance(rails, copies)?;
+                bounce.is_done(number)
             }
-            Ticket::Bounced { copy, staged_at, len } => {
+            PieceTicket::Bounced { copy, staged_at, len } => {
                 let staged = self.segment.staging(staged_at, len)?;
                 // SAFETY: the range was checked, and once the copy is done nothing writes it until its credit returns.
                 let payload = || unsafe { slice::from_raw_parts(staged, len as usize) };
-                copies.is_done(copy)? && self.courier.add_payload(bundle.first(), staged_at, payload())
+                copies.is_done(copy)? && self.packets.add_payload(rails.first(), staged_at, payload())
             }
-            Ticket::Local(_) | Ticket::Stepwise(_) | Ticket::Flush(_) => true,
+            PieceTicket::Local(_) | PieceTicket::Stepwise(_) | PieceTicket::Flush(_) => true,
         };
         Ok(if is_done { PutState::Done } else { PutState::Pending })
     }
@@ -277,7 +278,7 @@ impl UcxLane {
             return Ok(None);
         };
         if self.loopback.is_empty() {
-            self.loopback = self.station.as_ref().ok_or(SEVERED)?.connect_to_self()?;
+            self.loopback = self.slot.as_ref().ok_or(SEVERED)?.connect_to_self()?;
         }
         if !self.loopback.iter().all(Endpoint::has_room) {
             return Err(CoreError::Full("queue of flushes").into());
@@ -290,7 +291,7 @@ impl UcxLane {
     }
 
     pub fn is_gpu_flushed(&mut self, flush: u32) -> Result<bool> {
-        self.station.as_ref().ok_or(SEVERED)?;
+        self.slot.as_ref().ok_or(SEVERED)?;
         if let Some(fault) = self.loopback.iter().find_map(Endpoint::fault) {
             return Err(fault.clone().during("flushing GPU memory"));
         }
@@ -299,8 +300,8 @@ impl UcxLane {
 
     /// Gives back the memory that an idle connection does not need.
     pub fn trim(&mut self) {
-        if let Some(bundle) = &mut self.bundle {
-            self.courier.trim(bundle.first());
+        if let Some(rails) = &mut self.rails {
+            self.packets.trim(rails.first());
         }
     }
 
@@ -310,12 +311,12 @@ impl UcxLane {
         // Until a packet has come, the sender knows of no receive, so no data is on its way.
         while self.fault().is_none()
             && Instant::now() < deadline
-            && let (Some(Station { mailbox, .. }), Some(bundle)) = (&self.station, &mut self.bundle)
+            && let (Some(WorkerSlot { mailbox, .. }), Some(rails)) = (&self.slot, &mut self.rails)
             && mailbox.has_heard()
             && !mailbox.is_answered.load(Relaxed)
         {
-            has_asked = has_asked || self.courier.signal(bundle.first(), Entry::Question);
-            self.courier.flush(bundle.first());
+            has_asked = has_asked || self.packets.signal(rails.first(), Entry::Question);
+            self.packets.flush(rails.first());
             if !self.progress() {
                 std::thread::sleep(Duration::from_micros(50));
             }
@@ -324,11 +325,11 @@ impl UcxLane {
 
     /// Cuts the lane without the peer's help. It reads no source afterwards, and lands none of the peer's puts.
     pub fn sever(&mut self, copies: &mut Copies) {
-        self.bundle = None;
+        self.rails = None;
         self.loopback.clear();
-        self.station = None;
-        if let Some(bouncer) = self.bouncer.take() {
-            copies.drain(bouncer.open_copies());
+        self.slot = None;
+        if let Some(bounce) = self.bounce.take() {
+            copies.drain(bounce.open_copies());
         }
     }
 }

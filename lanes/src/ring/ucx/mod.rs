@@ -7,15 +7,15 @@
 //! and with a peer that cannot share, it has one endpoint on a worker of its own.
 
 mod bounce;
-mod bundle;
-mod courier;
 mod endpoint;
 mod fabric;
 mod lane;
 mod mailbox;
 mod packet;
+mod packets;
+mod rails;
 mod registrations;
-mod station;
+mod slot;
 mod worker;
 
 pub use fabric::UcxFabric;

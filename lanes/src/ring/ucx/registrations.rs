@@ -7,18 +7,18 @@ use std::sync::{Arc, Mutex};
 
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_core::put::ring::rdma::keys;
-use putlane_platform::ucx::{Context, Memory};
+use putlane_platform::ucx::{UcxContext, UcxMemory};
 use putlane_platform::{Result, lock};
 
 pub struct Registration {
     span: Span,
     kind: MemoryKind,
     /// By rail. An operation keeps the one that it uses.
-    pub memory: Vec<Arc<Memory>>,
+    pub memory: Vec<Arc<UcxMemory>>,
 }
 
 impl Registration {
-    pub fn new(contexts: &[Arc<Context>], span: Span, kind: MemoryKind) -> Result<Self> {
+    pub fn new(contexts: &[Arc<UcxContext>], span: Span, kind: MemoryKind) -> Result<Self> {
         let memory = contexts.iter().map(|context| context.register(span, kind).map(Arc::new));
         Ok(Self { span, kind, memory: memory.collect::<Result<_>>()? })
     }

@@ -18,7 +18,7 @@ use std::{ptr, slice};
 use putlane_core::Error as CoreError;
 use putlane_core::put::ring::rdma::address::RailAddress;
 use putlane_platform::os::random;
-use putlane_platform::ucx::{Context, check, require_descriptors};
+use putlane_platform::ucx::{UcxContext, check, require_descriptors};
 use putlane_platform::{Error, Result, lock};
 use ucx_sys::*;
 
@@ -62,7 +62,7 @@ struct Pairing {
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct WorkerTables {
     pairings: HashMap<u64, Pairing>,
     /// What UCX may still refer to, of endpoints that are gone.
     pub kept: Vec<Box<dyn Send>>,
@@ -75,8 +75,8 @@ pub struct Worker {
     pub address: Vec<u8>,
     pub mailboxes: Box<Mailboxes>,
     /// Its lock serialises every call on the worker, its endpoints, their keys and their requests.
-    state: Mutex<State>,
-    pub context: Arc<Context>,
+    state: Mutex<WorkerTables>,
+    pub context: Arc<UcxContext>,
 }
 
 // SAFETY: the worker is in serialised mode, and is called only under its lock.
@@ -85,7 +85,7 @@ unsafe impl Send for Worker {}
 unsafe impl Sync for Worker {}
 
 impl Worker {
-    pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
+    pub fn new(context: &Arc<UcxContext>) -> Result<Arc<Self>> {
         let (ucp, id, mut raw) = (context.ucp(), u64::from_ne_bytes(random()?), ptr::null_mut());
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
@@ -130,7 +130,7 @@ impl Worker {
         self.context.ucp()
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, State> {
+    pub fn lock(&self) -> MutexGuard<'_, WorkerTables> {
         lock(&self.state)
     }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use putlane_core::base::lanes::LaneId;
 use putlane_platform::{boundary, lock, log};
 
-use super::report::{Parties, Report};
+use super::report::{Parties, TrafficReport};
 use crate::runtime::janitor::Tended;
 
 const FILE_PERIOD: Duration = Duration::from_secs(1);
@@ -30,8 +30,8 @@ struct Book {
     /// By their address.
     open: HashMap<usize, Arc<Counters>>,
     /// The traffic of closed counters, before and since the lines were last printed.
-    printed: Report,
-    unprinted: Report,
+    printed: TrafficReport,
+    unprinted: TrafficReport,
     has_exited: bool,
 }
 
@@ -116,7 +116,7 @@ impl Tended for Stats {
 }
 
 impl Book {
-    fn unreported(&self) -> Report {
+    fn unreported(&self) -> TrafficReport {
         let mut report = self.unprinted.clone();
         self.open.values().for_each(|counters| counters.add_to(&mut report));
         report
@@ -124,7 +124,7 @@ impl Book {
 }
 
 impl Counters {
-    fn add_to(&self, report: &mut Report) {
+    fn add_to(&self, report: &mut TrafficReport) {
         let parties = lock(&self.parties);
         for (&lane, counts) in LaneId::ALL.iter().zip(&self.by_lane) {
             report.add(&parties, lane, counts.each_ref().map(|count| count.load(Relaxed)));

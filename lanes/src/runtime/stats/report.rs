@@ -18,9 +18,9 @@ pub struct Parties {
 pub type Traffic = [u64; 4];
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Report(BTreeMap<(Parties, usize), Traffic>);
+pub struct TrafficReport(BTreeMap<(Parties, usize), Traffic>);
 
-impl Report {
+impl TrafficReport {
     pub fn add(&mut self, parties: &Parties, lane: LaneId, more: Traffic) {
         if more != Traffic::default() {
             let total = self.0.entry((parties.clone(), lane as usize)).or_default();

@@ -6,16 +6,16 @@ use std::sync::Arc;
 
 use putlane_core::Error as CoreError;
 use putlane_core::base::time::Instant;
-use putlane_core::link::control::{Invitation, MeshMessage};
+use putlane_core::link::control::{ListenHandle, MeshMessage};
 use putlane_core::memory::region::MemoryKind;
-use putlane_core::ucc::schedule::{Exchange, Memory};
+use putlane_core::ucc::schedule::{Exchange, ExchangeMemory};
 use putlane_platform::memory::{Hint, classify};
 use putlane_platform::os::clock;
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result};
 
 use super::own_block::OwnBlock;
-use super::peer::{Backlog, Peer, Prepared, TargetKey};
+use super::peer::{MeshBacklog, Peer, Prepared, TargetKey};
 use crate::connection::{Runtime, UserMessage};
 use crate::join::{Joining, Pair};
 use crate::memory::{Exporter, Region, Role};
@@ -25,12 +25,12 @@ use crate::ucc::lifeline::LifelineWatch;
 pub struct Mesh {
     rank: usize,
     joining: Option<Box<Joining>>,
-    /// The others' lifelines, until their invitations are known.
+    /// The others' lifelines, until their listen handles are known.
     watch: Option<LifelineWatch>,
     /// Empty until all are connected, and after a failure.
     peers: Vec<Peer>,
     own_block: OwnBlock,
-    backlog: Backlog,
+    backlog: MeshBacklog,
     /// Exchanges that follow the backlog, since they were posted before all were connected, could not be prepared, or
     /// are held or behind one that is.
     unprepared: VecDeque<Exchange>,
@@ -52,18 +52,18 @@ pub struct Mesh {
 }
 
 impl Mesh {
-    /// Starts to listen for the others of `ranks` members. All must then learn each other's invitation, and call
+    /// Starts to listen for the others of `ranks` members. All must then learn each other's listen handle, and call
     /// [`Self::join`].
-    pub fn new(runtime: &Arc<Runtime>, rank: usize, ranks: usize) -> Result<(Self, Invitation)> {
+    pub fn new(runtime: &Arc<Runtime>, rank: usize, ranks: usize) -> Result<(Self, ListenHandle)> {
         let joining = Box::new(Joining::new(runtime, ranks)?);
-        let invitation = joining.invitation();
+        let listen_handle = joining.listen_handle();
         let mesh = Self {
             rank,
             joining: Some(joining),
             watch: None,
             peers: Vec::new(),
             own_block: OwnBlock::new(runtime.resources.clone()),
-            backlog: Backlog::default(),
+            backlog: MeshBacklog::default(),
             unprepared: VecDeque::new(),
             held: Vec::new(),
             fabrics: Vec::new(),
@@ -75,19 +75,19 @@ impl Mesh {
             failure: None,
             runtime: runtime.clone(),
         };
-        Ok((mesh, invitation))
+        Ok((mesh, listen_handle))
     }
 
     /// Until [`Self::join`], the end of any of these lifelines fails the mesh. Each comes with
     /// its rank.
-    pub fn watch(&mut self, lifelines: impl Iterator<Item = (usize, Invitation)>) {
+    pub fn watch(&mut self, lifelines: impl Iterator<Item = (usize, ListenHandle)>) {
         self.watch = Some(LifelineWatch::new(lifelines.filter(|&(rank, _)| rank != self.rank)));
     }
 
-    /// Starts to connect, given every member's invitation by rank.
-    pub fn join(&mut self, invitations: &[Invitation]) -> Result<()> {
+    /// Starts to connect, given every member's listen handle by rank.
+    pub fn join(&mut self, listen_handles: &[ListenHandle]) -> Result<()> {
         self.watch = None;
-        let joined = self.joining.as_mut().map_or(Ok(()), |joining| joining.dial(self.rank, invitations));
+        let joined = self.joining.as_mut().map_or(Ok(()), |joining| joining.dial(self.rank, listen_handles));
         joined.map_err(|error| self.fail(error))
     }
 
@@ -283,7 +283,7 @@ impl Mesh {
     }
 
     #[inline]
-    fn register_source(&mut self, memory: Memory) -> Result<()> {
+    fn register_source(&mut self, memory: ExchangeMemory) -> Result<()> {
         let on_rails = || self.fabrics.iter().map(Arc::as_ref).filter(|fabric| fabric.id().shares_workers);
         if let Some(mapping) = memory.mapping.filter(|_| on_rails().next().is_some())
             && let Entry::Vacant(entry) = self.sources.entry((mapping.id, memory.kind == MemoryKind::Gpu))
@@ -296,7 +296,7 @@ impl Mesh {
     }
 
     #[inline]
-    fn target_region(&mut self, memory: Memory) -> Result<TargetKey> {
+    fn target_region(&mut self, memory: ExchangeMemory) -> Result<TargetKey> {
         let mapping = memory.mapping.ok_or(CoreError::Invalid("the destination is not mapped"))?;
         let name = (mapping.id, memory.kind == MemoryKind::Gpu);
         if let Some(&key) = self.targets.get(&name) {

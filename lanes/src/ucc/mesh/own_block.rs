@@ -7,10 +7,10 @@ use std::time::Instant;
 use putlane_core::memory::region::MemoryKind::{Gpu, Host};
 use putlane_core::memory::region::Span;
 use putlane_platform::Result;
-use putlane_platform::cuda::{Allocation, CopyQueue, Direction, GpuCopy, Ticket};
+use putlane_platform::cuda::{Allocation, CopyQueue, CopyTicket, Direction, GpuCopy};
 use putlane_platform::host::{HostCopy, Jobs, Stores, copy_one_step};
 
-use super::peer::{Backlog, Prepared};
+use super::peer::{MeshBacklog, Prepared};
 use crate::runtime::resources::{Process, Resources};
 
 /// A host block of these sizes is copied in [`PARTS`], each of which hides the wait for one record of a peer's:
@@ -20,7 +20,7 @@ const PARTS: u64 = 3;
 
 enum Running {
     Host { rest: HostCopy, part: usize },
-    Gpu(Ticket),
+    Gpu(CopyTicket),
 }
 
 /// Makes one copy at a time.
@@ -41,7 +41,7 @@ impl OwnBlock {
 
     /// Whether [`Self::advance`] would keep the CPU busy with a copy.
     #[inline]
-    pub fn is_due(&self, backlog: &Backlog) -> bool {
+    pub fn is_due(&self, backlog: &MeshBacklog) -> bool {
         !matches!(self.running, Some(Running::Gpu(_))) && backlog.get(self.copied).is_some()
     }
 
@@ -53,7 +53,7 @@ impl OwnBlock {
 
     /// Copies blocks until one has to wait, or has been given a step of a long copy.
     #[inline]
-    pub fn advance(&mut self, backlog: &Backlog, rank: usize) -> Result<()> {
+    pub fn advance(&mut self, backlog: &MeshBacklog, rank: usize) -> Result<()> {
         while let Some(prepared) = backlog.get(self.copied) {
             let is_done = if self.running.is_some() { self.poll()? } else { self.start(prepared, rank)? };
             if !is_done {

@@ -31,7 +31,7 @@ impl AsRef<Exchange> for Prepared {
     }
 }
 
-pub type Backlog = schedule::Backlog<Prepared, GrowingFifo<Prepared>>;
+pub type MeshBacklog = schedule::Backlog<Prepared, GrowingFifo<Prepared>>;
 
 pub struct Peer {
     pub pair: Pair,

@@ -11,7 +11,7 @@ use putlane_kernels::strided::{BYTES_PER_BLOCK, CopyRuns, Run};
 
 use super::counts::Counts;
 use crate::cuda::driver::{Driver, sys};
-use crate::cuda::{Context, Function, Location, Module, OwnStream, Pinned};
+use crate::cuda::{Context, KernelFunction, Location, Module, OwnStream, Pinned};
 use crate::{Result, cu, log};
 
 /// The most that one list moves.
@@ -31,7 +31,7 @@ pub struct Sides {
 enum Loading {
     NotTried,
     Refused,
-    Loaded(Module, Function<CopyRuns>),
+    Loaded(Module, KernelFunction<CopyRuns>),
 }
 
 #[repr(C)]

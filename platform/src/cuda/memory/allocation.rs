@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
 
-use putlane_core::memory::import_cache::{MappingKey, Origin};
+use putlane_core::memory::import_cache::{AllocationId, MappingKey};
 use putlane_core::memory::region::Span;
 use rustix::io::{FdFlags, fcntl_setfd};
 use serde::{Deserialize, Serialize};
@@ -43,7 +43,7 @@ pub struct Allocation {
 }
 
 /// What another process needs to map an allocation.
-pub struct Export {
+pub struct GpuExport {
     /// The key of the `cuda` lane.
     pub key: Vec<u8>,
     /// For VMM memory, the descriptor that travels beside it.
@@ -52,26 +52,26 @@ pub struct Export {
 
 /// Memory that a copier can map.
 #[derive(Clone, Copy)]
-pub struct Shared<'a> {
+pub struct SharedMemory<'a> {
     /// Whose it is.
-    pub origin: Origin,
+    pub origin: AllocationId,
     /// The whole allocation's length.
     pub len: u64,
-    /// From [`Export::key`], or [`Self::HOST_KEY`].
+    /// From [`GpuExport::key`], or [`Self::HOST_KEY`].
     pub key: &'a [u8],
     /// The descriptor, for the keys that need one.
     pub descriptor: Option<BorrowedFd<'a>>,
 }
 
-impl Shared<'_> {
+impl SharedMemory<'_> {
     /// The key of a sealed memfd, which is mapped and pinned.
     pub const HOST_KEY: &'static [u8] = &[HOST_FILE];
 }
 
-impl Export {
+impl GpuExport {
     /// This export, as a copier takes it.
-    pub fn shared(&self, origin: Origin, len: u64) -> Shared<'_> {
-        Shared { origin, len, key: &self.key, descriptor: self.descriptor.as_ref().map(AsFd::as_fd) }
+    pub fn shared(&self, origin: AllocationId, len: u64) -> SharedMemory<'_> {
+        SharedMemory { origin, len, key: &self.key, descriptor: self.descriptor.as_ref().map(AsFd::as_fd) }
     }
 }
 
@@ -127,17 +127,17 @@ impl Allocation {
     }
 
     /// The name under which importers cache it.
-    pub fn origin(&self, owner: u64) -> Origin {
-        Origin { owner, base: self.span.base, buffer_id: self.buffer_id }
+    pub fn origin(&self, owner: u64) -> AllocationId {
+        AllocationId { owner, base: self.span.base, buffer_id: self.buffer_id }
     }
 
     /// Makes it available to other processes. This may need the lock of the application's context.
-    pub fn export(&self) -> Result<Export> {
+    pub fn export(&self) -> Result<GpuExport> {
         let driver = driver::get()?;
         if self.legacy { self.export_legacy(driver) } else { self.export_vmm(driver) }
     }
 
-    fn export_legacy(&self, driver: &'static Driver) -> Result<Export> {
+    fn export_legacy(&self, driver: &'static Driver) -> Result<GpuExport> {
         // Anyone can fill in our fields, so the driver is asked again.
         let Self { context, device, .. } = Self::around(self.span.base)?;
         // SAFETY: the context owns memory that is allocated, so it lives.
@@ -147,10 +147,10 @@ impl Allocation {
         // SAFETY: the output is a live local.
         unsafe { cu!(driver, cuIpcGetMemHandle(&mut handle, self.span.base)) }?;
         let key = [LEGACY_IPC].into_iter().chain(handle.reserved.map(|byte| byte as u8)).collect();
-        Ok(Export { key, descriptor: None })
+        Ok(GpuExport { key, descriptor: None })
     }
 
-    fn export_vmm(&self, driver: &Driver) -> Result<Export> {
+    fn export_vmm(&self, driver: &Driver) -> Result<GpuExport> {
         let (mut handle, mut raw) = (0, -1);
         standard_streams::reserve();
         // SAFETY: the outputs are live locals, and after a successful export the descriptor is ours.
@@ -163,11 +163,11 @@ impl Allocation {
             OwnedFd::from_raw_fd(raw)
         };
         let _ = fcntl_setfd(&descriptor, FdFlags::CLOEXEC);
-        Ok(Export { key: vec![VMM], descriptor: Some(descriptor) })
+        Ok(GpuExport { key: vec![VMM], descriptor: Some(descriptor) })
     }
 }
 
-/// What a copier has made of [`Shared`] memory.
+/// What a copier has made of [`SharedMemory`] memory.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Mapped {
     pub key: MappingKey,
@@ -183,7 +183,7 @@ enum Mechanism {
 }
 
 /// Shared memory, mapped in one context until this is dropped.
-pub struct Imported {
+pub struct GpuMapping {
     address: u64,
     kernel_address: u64,
     len: u64,
@@ -192,8 +192,8 @@ pub struct Imported {
     context: Arc<Context>,
 }
 
-impl Imported {
-    pub fn open(context: &Arc<Context>, memory: &Shared) -> Result<Self> {
+impl GpuMapping {
+    pub fn open(context: &Arc<Context>, memory: &SharedMemory) -> Result<Self> {
         let (driver, len, _entered) = (context.driver, memory.len as usize, context.enter()?);
         let lost = || Error::new(ErrorKind::System, "its descriptor did not arrive; raise `ulimit -n`");
         let imported = |address, mechanism| Self {
@@ -269,7 +269,7 @@ impl Imported {
     }
 }
 
-impl Drop for Imported {
+impl Drop for GpuMapping {
     fn drop(&mut self) {
         // The address may have passed to other memory since.
         if !self.is_alive() {

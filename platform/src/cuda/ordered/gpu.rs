@@ -15,12 +15,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use putlane_core::group::rma::Effect;
-use putlane_core::memory::import_cache::Origin;
+use putlane_core::memory::import_cache::AllocationId;
 use putlane_kernels::window::{PutSignal, WaitSignal};
 
 use super::kernels::WindowKernels;
 use crate::cuda::driver::{self, sys};
-use crate::cuda::{Allocation, Context, Entered, Imported, OwnStream, Shared, SharedCopier};
+use crate::cuda::{Allocation, Context, Entered, GpuMapping, OwnStream, SharedCopier, SharedMemory};
 use crate::host::sealed_file;
 use crate::os::wait::Waiter;
 use crate::{Error, ErrorKind, Result, cu, lock};
@@ -58,16 +58,16 @@ pub struct GpuPut {
     pub signal: Option<(u64, u64, Effect)>,
 }
 
-pub struct PinnedWords(Imported);
+pub struct PinnedWords(GpuMapping);
 
 impl PinnedWords {
     fn new(context: &Arc<Context>) -> Result<Self> {
         let len = size_of::<Words>().next_multiple_of(rustix::param::page_size()) as u64;
         let (file, origin) =
-            (sealed_file(c"putlane-words", len)?, Origin { owner: 0, base: 0, buffer_id: 0 });
-        Imported::open(
+            (sealed_file(c"putlane-words", len)?, AllocationId { owner: 0, base: 0, buffer_id: 0 });
+        GpuMapping::open(
             context,
-            &Shared { origin, len, key: Shared::HOST_KEY, descriptor: Some(file.as_fd()) },
+            &SharedMemory { origin, len, key: SharedMemory::HOST_KEY, descriptor: Some(file.as_fd()) },
         )
         .map(Self)
     }

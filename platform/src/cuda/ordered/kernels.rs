@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use putlane_kernels::ptx;
 use putlane_kernels::window::{PutSignal, WaitSignal};
 
-use crate::cuda::{Context, Function, Module, OwnStream};
+use crate::cuda::{Context, KernelFunction, Module, OwnStream};
 use crate::{Result, cu, lock};
 
 static UNUSED: Mutex<Vec<WindowKernels>> = Mutex::new(Vec::new());
@@ -18,8 +18,8 @@ static UNUSED: Mutex<Vec<WindowKernels>> = Mutex::new(Vec::new());
 pub struct WindowKernels {
     /// Never used again, not even after a reset. So a module that has gone with its context is never taken.
     context_id: u64,
-    pub put: Function<PutSignal>,
-    pub wait: Function<WaitSignal>,
+    pub put: KernelFunction<PutSignal>,
+    pub wait: KernelFunction<WaitSignal>,
     /// The address of the word that a wait sets when it is cut short.
     pub spoiled: u64,
 }

@@ -28,7 +28,7 @@ pub struct GpuCopy {
 
 /// Names a copy in progress.
 #[derive(Clone, Copy, Debug)]
-pub enum Ticket {
+pub enum CopyTicket {
     /// An event follows it.
     Event(Mark),
     /// It has this number in its copier's own sequence.

@@ -14,9 +14,9 @@ use super::driver_copy::enqueue;
 use super::event_driver::EventDriver;
 use super::kernel::CopyKernel;
 use super::updater::Updater;
-use crate::cuda::memory::allocation::{Imported, Mapped};
+use crate::cuda::memory::allocation::{GpuMapping, Mapped};
 use crate::cuda::memory::unmapping::{UnmappedLater, finish_unmaps_within, has_unfinished_unmaps};
-use crate::cuda::{Allocation, Context, Direction, GpuCopy, Shared, Ticket};
+use crate::cuda::{Allocation, Context, CopyTicket, Direction, GpuCopy, SharedMemory};
 use crate::storage::Growing;
 use crate::{Result, log};
 
@@ -29,10 +29,10 @@ const LONGEST_STAGED_BY_KERNEL: u64 = 256 << 10;
 /// How long a mapping that is refused waits for unmaps. Those may be waiting for us, and a refusal costs only speed.
 const COLLISION_LIMIT: Duration = Duration::from_millis(100);
 
-type Mapping = UnmappedLater<Imported>;
+type Mapping = UnmappedLater<GpuMapping>;
 
 /// Makes asynchronous copies on one GPU, in the context that it is handed.
-pub struct Engine {
+pub struct CopyEngine {
     events: EventDriver,
     queues: EventQueues<EventDriver, Growing<Slot<Queue<EventDriver>>>>,
     imports: ImportCache<Mapping, Growing<Slot<CachedMapping<Mapping>>>>,
@@ -49,9 +49,9 @@ pub struct Engine {
 }
 
 // SAFETY: the driver lets any thread use the handles inside.
-unsafe impl Send for Engine {}
+unsafe impl Send for CopyEngine {}
 
-impl Engine {
+impl CopyEngine {
     /// An engine with no queues.
     pub fn new(context: Arc<Context>) -> Self {
         let under_mps = context.driver.runs_under_mps(context.device);
@@ -81,7 +81,11 @@ impl Engine {
     ///
     /// # Safety
     /// Both ranges must stay valid until the copy is done.
-    pub(super) unsafe fn start_staged(&mut self, queue: QueueKey, copy: GpuCopy) -> Result<Option<Ticket>> {
+    pub(super) unsafe fn start_staged(
+        &mut self,
+        queue: QueueKey,
+        copy: GpuCopy,
+    ) -> Result<Option<CopyTicket>> {
         let for_kernel = (copy.len <= LONGEST_STAGED_BY_KERNEL).then(|| GpuCopy {
             to: self.kernel_address(copy.to),
             from: self.kernel_address(copy.from),
@@ -124,7 +128,7 @@ impl Engine {
     pub(super) fn is_updated(&mut self, ticket: u32) -> Result<bool> {
         match &mut self.updater {
             Some(updater) => updater.is_done(ticket),
-            None => self.is_done(Ticket::Numbered(ticket)),
+            None => self.is_done(CopyTicket::Numbered(ticket)),
         }
     }
 
@@ -137,19 +141,19 @@ impl Engine {
         for_kernel: Option<GpuCopy>,
         queue: QueueKey,
         copy: GpuCopy,
-    ) -> Result<Option<Ticket>> {
+    ) -> Result<Option<CopyTicket>> {
         let for_kernel = for_kernel.filter(|copy| Orders::takes(copy.to, copy.from, copy.len));
         if let Some((kernel, copy)) = self.kernel.as_mut().zip(for_kernel) {
             let leaves_gpu = copy.direction == Direction::Out
                 || (copy.direction == Direction::Across && self.reaches_other_gpu);
             let scope = if leaves_gpu { Scope::System } else { Scope::OwnGpu };
             // SAFETY: the caller's promise.
-            return Ok(unsafe { kernel.start(copy, scope) }?.map(Ticket::Numbered));
+            return Ok(unsafe { kernel.start(copy, scope) }?.map(CopyTicket::Numbered));
         }
         let (driver, under_mps, _entered) = (self.context.driver, self.under_mps, self.context.enter()?);
         // SAFETY: the caller's promise.
         let enqueue = |stream| unsafe { enqueue(driver, stream, copy, under_mps) };
-        Ok(self.queues.submit(&mut self.events, queue, enqueue)?.map(Ticket::Event))
+        Ok(self.queues.submit(&mut self.events, queue, enqueue)?.map(CopyTicket::Event))
     }
 
     /// Opens a queue. Copies on different queues may overlap.
@@ -164,7 +168,7 @@ impl Engine {
     }
 
     /// Maps shared memory.
-    pub fn attach(&mut self, memory: &Shared) -> Result<Mapped> {
+    pub fn attach(&mut self, memory: &SharedMemory) -> Result<Mapped> {
         // An order that waits must not outlive a stale mapping that this evicts.
         if let Some(kernel) = &mut self.kernel {
             kernel.settle()?;
@@ -194,34 +198,34 @@ impl Engine {
     ///
     /// # Safety
     /// Both ranges must stay valid until the copy is done.
-    pub(super) unsafe fn start(&mut self, queue: QueueKey, copy: GpuCopy) -> Result<Option<Ticket>> {
+    pub(super) unsafe fn start(&mut self, queue: QueueKey, copy: GpuCopy) -> Result<Option<CopyTicket>> {
         // SAFETY: the caller keeps both ranges, and GPU memory that can be copied is mapped.
         unsafe { self.start_by((copy.direction == Direction::Across).then_some(copy), queue, copy) }
     }
 
     /// Whether a copy has finished. It is an error if it never will.
-    pub(super) fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
+    pub(super) fn is_done(&mut self, ticket: CopyTicket) -> Result<bool> {
         match (ticket, &mut self.kernel) {
-            (Ticket::Event(mark), _) => {
+            (CopyTicket::Event(mark), _) => {
                 if !self.queues.is_done(mark)? {
                     let _entered = self.context.enter()?;
                     self.queues.poll(&mut self.events, POLL_BUDGET);
                 }
                 Ok(self.queues.is_done(mark)?)
             }
-            (Ticket::Numbered(number), Some(kernel)) => kernel.is_done(number),
-            (Ticket::Numbered(_), None) => Err(putlane_core::Error::Stale("GPU copy").into()),
+            (CopyTicket::Numbered(number), Some(kernel)) => kernel.is_done(number),
+            (CopyTicket::Numbered(_), None) => Err(putlane_core::Error::Stale("GPU copy").into()),
         }
     }
 }
 
 /// The driver may refuse to map an allocation beside an earlier one that had its address, whose unmap is then under way.
-fn open(context: &Arc<Context>, memory: &Shared) -> Result<Mapping> {
+fn open(context: &Arc<Context>, memory: &SharedMemory) -> Result<Mapping> {
     let may_collide = has_unfinished_unmaps();
-    let mut opened = Imported::open(context, memory);
+    let mut opened = GpuMapping::open(context, memory);
     if opened.is_err() && may_collide {
         finish_unmaps_within(COLLISION_LIMIT);
-        opened = Imported::open(context, memory);
+        opened = GpuMapping::open(context, memory);
     }
     opened.map(UnmappedLater::new)
 }

@@ -12,7 +12,7 @@ use putlane_kernels::polled::{Board, ServeCopies};
 use putlane_kernels::{Scope, ptx};
 
 use crate::cuda::stream::{DRAIN_LIMIT, drain};
-use crate::cuda::{Context, Function, GpuCopy, Module, OwnStream, Pinned};
+use crate::cuda::{Context, GpuCopy, KernelFunction, Module, OwnStream, Pinned};
 use crate::{Error, ErrorKind, Result};
 
 /// The kernel holds a share of some SMs, so it leaves after this long without an order. That outlasts the pause
@@ -23,7 +23,7 @@ const POLLS_PER_FAULT_CHECK: u32 = 1 << 14;
 
 /// The copy kernel and its orders, in a context of our own.
 pub struct CopyKernel {
-    function: Function<ServeCopies>,
+    function: KernelFunction<ServeCopies>,
     stream: OwnStream,
     /// The address of what one launch leaves for the next.
     state: u64,

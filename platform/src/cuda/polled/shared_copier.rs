@@ -10,13 +10,13 @@ use putlane_core::group::rma::Update;
 use super::helper::Helper;
 use crate::cuda::memory::allocation::Mapped;
 use crate::cuda::stream::{DRAIN_LIMIT, drain};
-use crate::cuda::{Context, Engine, GpuCopy, Shared, Ticket};
+use crate::cuda::{Context, CopyEngine, CopyTicket, GpuCopy, SharedMemory};
 use crate::{Error, Result, lock, log};
 
 const ANSWER_PERIOD: Duration = Duration::from_micros(100);
 
 enum Backend {
-    Engine(Box<Engine>),
+    Engine(Box<CopyEngine>),
     Helper(Box<Helper>),
 }
 
@@ -33,7 +33,7 @@ impl PartialEq for SharedCopier {
 impl SharedCopier {
     /// A copier that copies in this context.
     pub fn in_context(context: Arc<Context>) -> Self {
-        Self(Arc::new(Mutex::new(Backend::Engine(Box::new(Engine::new(context))))))
+        Self(Arc::new(Mutex::new(Backend::Engine(Box::new(CopyEngine::new(context))))))
     }
 
     /// Starts the helper process on a GPU.
@@ -42,7 +42,7 @@ impl SharedCopier {
     }
 
     /// Starts to map memory for this copier. Users of the same allocation share one mapping.
-    pub fn attach(&self, memory: &Shared) -> Attachment {
+    pub fn attach(&self, memory: &SharedMemory) -> Attachment {
         let state = match &mut *lock(&self.0) {
             Backend::Engine(engine) => engine.attach(memory).map(State::Mapped),
             Backend::Helper(helper) => helper.request_attach(memory).map(State::Requested),
@@ -79,7 +79,7 @@ impl SharedCopier {
     pub fn is_updated(&self, ticket: u32) -> Result<bool> {
         match &mut *lock(&self.0) {
             Backend::Engine(engine) => engine.is_updated(ticket),
-            Backend::Helper(helper) => helper.is_done(Ticket::Numbered(ticket)),
+            Backend::Helper(helper) => helper.is_done(CopyTicket::Numbered(ticket)),
         }
     }
 
@@ -169,7 +169,7 @@ impl CopyQueue {
     ///
     /// # Safety
     /// Both ranges must stay valid until the copy is done.
-    pub unsafe fn start(&mut self, copy: GpuCopy) -> Result<Option<Ticket>> {
+    pub unsafe fn start(&mut self, copy: GpuCopy) -> Result<Option<CopyTicket>> {
         // SAFETY: the caller's promise.
         unsafe {
             match &mut *lock(&self.copier.0) {
@@ -183,7 +183,7 @@ impl CopyQueue {
     ///
     /// # Safety
     /// Both ranges must stay valid until the copy is done.
-    pub unsafe fn start_staged(&mut self, copy: GpuCopy) -> Result<Option<Ticket>> {
+    pub unsafe fn start_staged(&mut self, copy: GpuCopy) -> Result<Option<CopyTicket>> {
         // SAFETY: the caller's promise.
         unsafe {
             match &mut *lock(&self.copier.0) {
@@ -194,7 +194,7 @@ impl CopyQueue {
     }
 
     /// Whether a copy has finished. It is an error if it never will.
-    pub fn is_done(&self, ticket: Ticket) -> Result<bool> {
+    pub fn is_done(&self, ticket: CopyTicket) -> Result<bool> {
         match &mut *lock(&self.copier.0) {
             Backend::Engine(engine) => engine.is_done(ticket),
             Backend::Helper(helper) => helper.is_done(ticket),
@@ -202,7 +202,7 @@ impl CopyQueue {
     }
 
     /// Waits for a copy as one of those that have been waited for since `began`. False if the GPU was given up on.
-    pub fn drain(&mut self, ticket: Ticket, began: Instant) -> bool {
+    pub fn drain(&mut self, ticket: CopyTicket, began: Instant) -> bool {
         wait_or_abandon(|| self.is_done(ticket), began)
     }
 }

@@ -6,7 +6,7 @@ use super::MAX_RAILS;
 use crate::Error;
 use crate::base::codec::Format;
 
-/// The envelope of an [`Address`]. Its version also covers the list of [keys](super::keys), and the header of a packet.
+/// The envelope of an [`RdmaAddress`]. Its version also covers the list of [keys](super::keys), and the header of a packet.
 pub const FORMAT: Format = Format { name: "RDMA address", magic: *b"PLra", version: 1 };
 
 /// One end's worker on one rail.
@@ -22,14 +22,14 @@ pub struct RailAddress<'a> {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Address<'a> {
+pub struct RdmaAddress<'a> {
     /// The header of each packet for this end.
     pub mailbox: u64,
     /// There is at least one.
     pub rails: Vec<RailAddress<'a>, MAX_RAILS>,
 }
 
-impl<'a> Address<'a> {
+impl<'a> RdmaAddress<'a> {
     /// Writes the address at the start of `out` and returns it.
     pub fn encode<'o>(&self, out: &'o mut [u8]) -> Result<&'o [u8], Error> {
         FORMAT.seal(out, |body| {

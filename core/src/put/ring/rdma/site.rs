@@ -2,7 +2,7 @@
 
 use crate::base::values::nccl_number;
 
-/// The variables that [`Site::read`] follows.
+/// The variables that [`RdmaSite::read`] follows.
 pub const VARIABLES: [&str; 6] =
     ["NCCL_IB_GID_INDEX", "NCCL_IB_TC", "NCCL_IB_SL", "NCCL_IB_PKEY", "NCCL_IB_TIMEOUT", "NCCL_IB_RETRY_CNT"];
 
@@ -28,7 +28,7 @@ impl LinkLayer {
 
 /// `None` leaves a choice to UCX.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Site {
+pub struct RdmaSite {
     pub gid_index: Option<u64>,
     pub traffic_class: Option<u64>,
     pub service_level: Option<u64>,
@@ -38,7 +38,7 @@ pub struct Site {
     pub retries: Option<u64>,
 }
 
-impl Site {
+impl RdmaSite {
     /// `class` is the communicator's traffic class, which is a service level on InfiniBand. The variables override it.
     pub fn read<Text: AsRef<str>>(
         value_of: impl Fn(&str) -> Text,
@@ -103,16 +103,22 @@ mod tests {
     use super::LinkLayer::{Ethernet, InfiniBand};
     use super::*;
 
-    fn site(values: [&'static str; 6], link: LinkLayer, class: Option<u8>) -> Site {
-        Site::read(|name| values[VARIABLES.iter().position(|&known| known == name).unwrap()], link, class)
+    fn site(values: [&'static str; 6], link: LinkLayer, class: Option<u8>) -> RdmaSite {
+        RdmaSite::read(|name| values[VARIABLES.iter().position(|&known| known == name).unwrap()], link, class)
     }
 
     #[test]
     fn the_variables_override_the_communicators_class() {
         let unset = ["", "-1", "-1", "", "", ""];
-        assert_eq!(site(unset, Ethernet, Some(3)), Site { traffic_class: Some(3), ..Site::default() });
-        assert_eq!(site(unset, InfiniBand, Some(3)), Site { service_level: Some(3), ..Site::default() });
-        let expected = Site {
+        assert_eq!(
+            site(unset, Ethernet, Some(3)),
+            RdmaSite { traffic_class: Some(3), ..RdmaSite::default() }
+        );
+        assert_eq!(
+            site(unset, InfiniBand, Some(3)),
+            RdmaSite { service_level: Some(3), ..RdmaSite::default() }
+        );
+        let expected = RdmaSite {
             gid_index: Some(3),
             traffic_class: Some(160),
             service_level: Some(5),

@@ -17,9 +17,9 @@ use putlane_core::put::ring::channel::Channel;
 
 use super::protocol::{ASLEEP, AttachReply, FORMAT, HelperOrder, HelperRequest, OrderRing, encode};
 use crate::cuda::memory::allocation::Mapped;
-use crate::cuda::{GpuCopy, Shared, Ticket, driver};
+use crate::cuda::{CopyTicket, GpuCopy, SharedMemory, driver};
 use crate::host::{Segment, Side};
-use crate::os::socket::FrameSocket;
+use crate::os::socket::EnvelopeSocket;
 use crate::{Error, ErrorKind, Result, cu};
 
 /// Covers starting the CUDA driver on a machine with many GPUs.
@@ -32,7 +32,7 @@ type Attached = Result<Mapped>;
 /// A child process that maps memory and copies it. No call waits for it.
 pub struct Helper {
     process: Child,
-    socket: FrameSocket,
+    socket: EnvelopeSocket,
     orders: OrderRing,
     channel: Channel,
     ordered: u32,
@@ -61,7 +61,7 @@ impl Helper {
             .map_err(|cause| Error::system(format_args!("starting {}", path.display()), cause))?;
         let mut helper = Self {
             process,
-            socket: FrameSocket::new(ours, &FORMAT),
+            socket: EnvelopeSocket::new(ours, &FORMAT),
             orders: OrderRing { segment, side: Side::Sender },
             channel: Channel::new(0),
             ordered: 0,
@@ -113,7 +113,7 @@ impl Helper {
     }
 
     /// Asks for memory to be mapped, and returns the request's number.
-    pub fn request_attach(&mut self, memory: &Shared) -> Result<u64> {
+    pub fn request_attach(&mut self, memory: &SharedMemory) -> Result<u64> {
         let descriptor = memory.descriptor.map(|descriptor| descriptor.try_clone_to_owned()).transpose();
         let descriptor = descriptor.map_err(|cause| Error::system("sharing memory", cause))?;
         self.tell(
@@ -151,8 +151,8 @@ impl Helper {
     ///
     /// # Safety
     /// Both ranges must stay valid until the copy is done.
-    pub unsafe fn start_copy(&mut self, copy: GpuCopy) -> Result<Option<Ticket>> {
-        Ok(self.place(HelperOrder::Copy(copy))?.map(Ticket::Numbered))
+    pub unsafe fn start_copy(&mut self, copy: GpuCopy) -> Result<Option<CopyTicket>> {
+        Ok(self.place(HelperOrder::Copy(copy))?.map(CopyTicket::Numbered))
     }
 
     /// OrderRing an update, and returns the number of its ticket. `None` means "not yet".
@@ -177,8 +177,8 @@ impl Helper {
         Ok(Some(self.ordered))
     }
 
-    pub fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
-        let Ticket::Numbered(number) = ticket else {
+    pub fn is_done(&mut self, ticket: CopyTicket) -> Result<bool> {
+        let CopyTicket::Numbered(number) = ticket else {
             return Err(putlane_core::Error::Stale("GPU copy").into());
         };
         self.read_progress()?;

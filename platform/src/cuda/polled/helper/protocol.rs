@@ -3,7 +3,7 @@
 use putlane_core::base::codec::Format;
 use putlane_core::base::sync::AtomicU64;
 use putlane_core::group::rma::{Effect, Update};
-use putlane_core::memory::import_cache::{MappingKey, Origin};
+use putlane_core::memory::import_cache::{AllocationId, MappingKey};
 use putlane_core::put::ring::channel::{self, Wire};
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +20,7 @@ pub enum HelperRequest<'a> {
     Start,
     /// It comes with the memory's descriptor, if that has one, and gets an [`AttachReply`].
     Attach {
-        origin: Origin,
+        origin: AllocationId,
         len: u64,
         key: &'a [u8],
     },
@@ -102,8 +102,11 @@ mod tests {
             let sealed = FORMAT.encode(&request, &mut [0; 64]).unwrap().to_vec();
             sealed[8..sealed.len() - 8].to_vec()
         };
-        let attach =
-            HelperRequest::Attach { origin: Origin { owner: 5, base: 6, buffer_id: 7 }, len: 8, key: &[9] };
+        let attach = HelperRequest::Attach {
+            origin: AllocationId { owner: 5, base: 6, buffer_id: 7 },
+            len: 8,
+            key: &[9],
+        };
         let requests = [
             HelperRequest::Start,
             attach,

@@ -10,9 +10,9 @@ use putlane_core::put::ring::channel::Channel;
 use rustix::process::getppid;
 
 use super::protocol::{ASLEEP, AttachReply, FORMAT, HelperOrder, HelperRequest, OrderRing, decode};
-use crate::cuda::{Context, Engine, Shared, Ticket};
+use crate::cuda::{Context, CopyEngine, CopyTicket, SharedMemory};
 use crate::host::{Segment, Side};
-use crate::os::socket::{Frame, FrameSocket};
+use crate::os::socket::{Envelope, EnvelopeSocket};
 use crate::{Error, ErrorKind, Result};
 
 const SPIN: Duration = Duration::from_millis(1);
@@ -22,14 +22,14 @@ const MAX_IN_FLIGHT: usize = 256;
 
 #[derive(Clone, Copy)]
 enum Started {
-    Copy(Ticket),
+    Copy(CopyTicket),
     Update(u32),
 }
 
 struct Server {
-    engine: Engine,
+    engine: CopyEngine,
     queue: QueueKey,
-    socket: FrameSocket,
+    socket: EnvelopeSocket,
     orders: OrderRing,
     channel: Channel,
     /// An order that the engine could not take yet.
@@ -47,12 +47,12 @@ pub fn serve(socket: OwnedFd, device: i32) -> Result<()> {
 
 impl Server {
     fn start(socket: OwnedFd, device: i32) -> Result<Self> {
-        let mut socket = FrameSocket::new(socket, &FORMAT);
+        let mut socket = EnvelopeSocket::new(socket, &FORMAT);
         socket.wait(Duration::from_secs(10));
         let file = socket.receive()?.and_then(|frame| frame.descriptor);
         let file =
             file.ok_or_else(|| Error::new(ErrorKind::Usage, "only putlane's libraries start this program"))?;
-        let mut engine = Engine::new(Context::create(device)?);
+        let mut engine = CopyEngine::new(Context::create(device)?);
         Ok(Self {
             queue: engine.open_queue()?,
             engine,
@@ -72,7 +72,7 @@ impl Server {
         while getppid() == parent {
             while let Some(frame) = self.socket.receive()? {
                 let (bytes, descriptor) = (frame.bytes.to_vec(), frame.descriptor);
-                self.answer(&Frame { bytes: &bytes, descriptor })?;
+                self.answer(&Envelope { bytes: &bytes, descriptor })?;
             }
             self.socket.flush()?;
             let mut busy_until = Instant::now() + SPIN;
@@ -136,11 +136,11 @@ impl Server {
         Ok(self.waiting.is_some() || !self.in_flight.is_empty() || self.finished != self.reported)
     }
 
-    fn answer(&mut self, frame: &Frame) -> Result<()> {
+    fn answer(&mut self, frame: &Envelope) -> Result<()> {
         match FORMAT.decode(frame.bytes)? {
             HelperRequest::Attach { origin, len, key } => {
                 let descriptor = frame.descriptor.as_ref().map(AsFd::as_fd);
-                let attached = self.engine.attach(&Shared { origin, len, key, descriptor });
+                let attached = self.engine.attach(&SharedMemory { origin, len, key, descriptor });
                 let attached = attached.map_err(|error| error.to_string());
                 let reply: AttachReply = attached.as_ref().copied().map_err(String::as_str);
                 self.socket.send(FORMAT.encode(&reply, &mut [0; 1024])?, None)?;

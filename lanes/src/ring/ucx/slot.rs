@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use putlane_core::put::ring::rdma::MAX_RAILS;
-use putlane_core::put::ring::rdma::address::{Address, RailAddress};
+use putlane_core::put::ring::rdma::address::{RailAddress, RdmaAddress};
 use putlane_platform::host::Side;
 use putlane_platform::os::random;
 use putlane_platform::os::socket::MAX_FRAME;
@@ -14,7 +14,7 @@ use super::mailbox::{Mailbox, SOLE_MAILBOX};
 use super::worker::Worker;
 
 /// No packet lands once it has been dropped.
-pub struct Station {
+pub struct WorkerSlot {
     /// By rail.
     pub workers: Vec<Arc<Worker>>,
     pub mailbox: Arc<Mailbox>,
@@ -25,7 +25,7 @@ pub struct Station {
     ordinals: [u32; MAX_RAILS],
 }
 
-impl Station {
+impl WorkerSlot {
     pub fn new(workers: Vec<Arc<Worker>>, are_shared: bool, mailbox: Mailbox, side: Side) -> Result<Self> {
         // A random id keeps a worker's other peers from writing into this end.
         let id = if are_shared { u64::from_ne_bytes(random()?) | 1 } else { SOLE_MAILBOX };
@@ -41,7 +41,7 @@ impl Station {
         }
         let rails =
             self.workers.iter().zip(self.ordinals).map(|(worker, ordinal)| address_of(worker, ordinal));
-        Ok(Address { mailbox: self.id, rails: rails.collect() }.encode(&mut vec![0; MAX_FRAME])?.to_vec())
+        Ok(RdmaAddress { mailbox: self.id, rails: rails.collect() }.encode(&mut vec![0; MAX_FRAME])?.to_vec())
     }
 
     /// Makes an endpoint on each rail that both sides have, and returns them with the id of the peer's mailbox.
@@ -50,7 +50,7 @@ impl Station {
             let (raw, _) = self.workers[0].dial(RailAddress { worker: 0, ordinal: 0, packed: address })?;
             return Ok((vec![Endpoint::new(&self.workers[0], raw)], None));
         }
-        let (Address { mailbox, rails }, mut endpoints) = (Address::decode(address)?, Vec::new());
+        let (RdmaAddress { mailbox, rails }, mut endpoints) = (RdmaAddress::decode(address)?, Vec::new());
         for ((worker, peer), ordinal) in self.workers.iter().zip(rails).zip(&mut self.ordinals) {
             let raw;
             (raw, *ordinal) = match self.side {
@@ -75,7 +75,7 @@ impl Station {
     }
 }
 
-impl Drop for Station {
+impl Drop for WorkerSlot {
     fn drop(&mut self) {
         lock(&self.workers[0].mailboxes).remove(&self.id);
     }

@@ -7,7 +7,7 @@ use std::slice;
 use putlane_core::put::stream::{Frame, Unacknowledged};
 use putlane_platform::Result;
 use putlane_platform::host::Side;
-use putlane_platform::os::socket::{FrameSocket, broken, closed};
+use putlane_platform::os::socket::{EnvelopeSocket, broken, closed};
 use putlane_platform::os::{clock, tcp};
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
@@ -25,7 +25,7 @@ pub enum Reading {
     Everything,
 }
 
-/// The reading half. The socket's end and its errors go to [`FrameSocket::sharing`].
+/// The reading half. The socket's end and its errors go to [`EnvelopeSocket::sharing`].
 pub struct Inlet {
     bytes: [u8; READ_AHEAD],
     start: usize,
@@ -44,7 +44,7 @@ pub struct Inlet {
 }
 
 impl Inlet {
-    pub fn new(socket: &mut FrameSocket, side: Side) -> Self {
+    pub fn new(socket: &mut EnvelopeSocket, side: Side) -> Self {
         socket.sharing();
         Self {
             bytes: [0; READ_AHEAD],
@@ -71,7 +71,7 @@ impl Inlet {
     }
 
     /// The next frame that is no control message. Any payload before it must have been read.
-    pub fn next_frame(&mut self, socket: &mut FrameSocket) -> Result<Option<Frame>> {
+    pub fn next_frame(&mut self, socket: &mut EnvelopeSocket) -> Result<Option<Frame>> {
         loop {
             let passed = self.envelope_left.min(self.end - self.start);
             socket.sharing().arrived.extend(&self.bytes[self.start..][..passed]);
@@ -109,7 +109,7 @@ impl Inlet {
     }
 
     /// Reads on. True once no payload is left to read.
-    pub fn finish_payload(&mut self, socket: &mut FrameSocket) -> bool {
+    pub fn finish_payload(&mut self, socket: &mut EnvelopeSocket) -> bool {
         while self.payload.1 > 0 && self.read(socket) {}
         self.payload.1 == 0
     }
@@ -119,7 +119,7 @@ impl Inlet {
     }
 
     /// One system call, for the rest of the payload and what follows it. True if anything came.
-    fn read(&mut self, socket: &mut FrameSocket) -> bool {
+    fn read(&mut self, socket: &mut EnvelopeSocket) -> bool {
         if self.seems_drained || socket.sharing().end.is_some() {
             return false;
         }
@@ -191,7 +191,7 @@ impl Outlet {
     }
 
     /// Writes what the socket takes. Control messages that were waiting go first.
-    pub fn flush(&mut self, socket: &mut FrameSocket) -> Result<()> {
+    pub fn flush(&mut self, socket: &mut EnvelopeSocket) -> Result<()> {
         if self.is_empty() {
             return Ok(());
         }
@@ -218,7 +218,7 @@ impl Outlet {
     }
 
     /// Whether the bytes up to `end` have left. Until then, the end of this process could take them along.
-    pub fn has_sent(&mut self, socket: &FrameSocket, end: u64) -> bool {
+    pub fn has_sent(&mut self, socket: &EnvelopeSocket, end: u64) -> bool {
         let written = self.pushed - self.unwritten();
         if self.sent < end && end <= written {
             // Control messages among the unsent bytes only make this too cautious.

@@ -9,7 +9,7 @@ use super::endpoint::Endpoint;
 use super::packet::Packet;
 
 /// It must outlive the endpoint that it sends on, and a worker that is not shared.
-pub struct Courier {
+pub struct PacketSender {
     /// Names the peer's mailbox. It is empty if the peer's worker has only one.
     header: Vec<u8>,
     filling: Packet,
@@ -18,7 +18,7 @@ pub struct Courier {
     sent: u32,
 }
 
-impl Courier {
+impl PacketSender {
     pub fn new() -> Self {
         Self { header: Vec::new(), filling: Packet::new(), leaving: Packet::new(), sent: 0 }
     }

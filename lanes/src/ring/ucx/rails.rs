@@ -8,15 +8,15 @@ use putlane_platform::{Error, Result};
 
 use super::endpoint::Endpoint;
 use super::registrations::Registration;
-use crate::ring::ticket::{Marks, Place};
+use crate::ring::ticket::{RailMarks, RemoteBuffer};
 
-pub struct Bundle {
+pub struct RailEndpoints {
     /// There is at least one.
     pub endpoints: Vec<Endpoint>,
     striper: Striper,
 }
 
-impl Bundle {
+impl RailEndpoints {
     pub fn new(endpoints: Vec<Endpoint>, speeds: &[u32]) -> Self {
         Self { striper: Striper::new(speeds.iter().copied().take(endpoints.len())), endpoints }
     }
@@ -39,8 +39,8 @@ impl Bundle {
         &mut self,
         source: Span,
         registration: Option<&Registration>,
-        to: Place,
-    ) -> Result<Option<Marks>> {
+        to: RemoteBuffer,
+    ) -> Result<Option<RailMarks>> {
         if !self.endpoints.iter().all(Endpoint::has_room) {
             return Ok(None);
         }
@@ -58,7 +58,7 @@ impl Bundle {
     }
 
     /// How far the slowest rail has come with a put, and with those before it.
-    pub fn state(&mut self, marks: Marks) -> PutState {
+    pub fn state(&mut self, marks: RailMarks) -> PutState {
         let states = self.endpoints.iter_mut().zip(marks).map(|(endpoint, mark)| endpoint.state(mark));
         states.fold(PutState::Done, |slowest, state| match (slowest, state) {
             (PutState::Pending, _) | (_, PutState::Done) => slowest,
