@@ -31,7 +31,7 @@ FIXTURES := $(FAKE_CUDA) build/doubles/count_allocations.so
 .PHONY: build install tree demo hosts old-hosts test test-all test-programs large-groups generated lint gpu-tree gpu-test clean
 
 build:
-	$(CARGO) build --release --locked --workspace --exclude putlane-tests --exclude putlane-fake-gpu
+	$(CARGO) build --release --locked --workspace --exclude putlane-tests --exclude putlane-fake-gpu --exclude putlane-fuzz-targets
 
 include $(wildcard kernels/rules.mk ffi-*/rules.mk) packaging/rules.mk tests/rules.mk
 

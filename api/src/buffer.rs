@@ -101,7 +101,8 @@ impl Buffer {
             return Ok(on_gpu.write(offset, bytes)?);
         }
         let (to, from) = (span.base as *mut u8, bytes.as_ptr());
-        // SAFETY: the span is ours while `self` lives and as long as `bytes`, which lies elsewhere since no slice is lent.
+        // SAFETY: the span is ours while `self` lives and as long as `bytes`, which lies elsewhere since no slice is
+        // lent.
         unsafe {
             HostCopy { to, from, len: bytes.len(), stores: Stores::Racing(CopyRange::Destination) }.run()
         };

@@ -116,18 +116,19 @@ impl Target<'_> {
         unsafe { self.get_raw(offset, destination.as_mut_ptr(), destination.len()) }
     }
 
-    /// Copies `len` bytes from `offset` into host memory, or from a target in GPU memory into either kind. If they do not
-    /// come in the group's time, the group ends. Whatever the result, the destination is not written afterwards.
+    /// Copies `len` bytes from `offset` into host memory, or from a target in GPU memory into either kind. If they do
+    /// not come in the group's time, the group ends. Whatever the result, the destination is not written afterwards.
     ///
     /// # Safety
     /// The destination must be writable, and by the CPU if the target is host memory.
     pub unsafe fn get_raw(&self, offset: usize, destination: *mut u8, len: usize) -> Result<()> {
-        // SAFETY: the caller's destination is writable during the call, and `finish` returns only once nothing more is written.
+        // SAFETY: the caller's destination is writable during the call, and `finish` returns only once nothing more is
+        // written.
         finish(self.group, unsafe { self.start_get(offset, destination, len, self.group.member.timeout) }?)
     }
 
-    /// Starts a [`get_raw`](Self::get_raw), without waiting for any peer. [`Error::TimedOut`] means that there is no room for the get
-    /// yet. [`Group::wait_for`](crate::Group::wait_for) takes the ticket.
+    /// Starts a [`get_raw`](Self::get_raw), without waiting for any peer. [`Error::TimedOut`] means that there is no
+    /// room for the get yet. [`Group::wait_for`](crate::Group::wait_for) takes the ticket.
     ///
     /// # Safety
     /// The destination must be writable, and by the CPU if the target is host memory. It must stay so until the ticket
@@ -190,7 +191,8 @@ impl Target<'_> {
         unsafe { self.start(put, Effect::Store, Manner::Waiting) }.map(drop)
     }
 
-    /// Starts a put whose signal adds, as that of [`Self::put_add`] does. It waits only while the queue to the target is full.
+    /// Starts a put whose signal adds, as that of [`Self::put_add`] does. It waits only while the queue to the target
+    /// is full.
     ///
     /// # Safety
     /// The source must be as [`Self::put_raw`] asks.

@@ -38,8 +38,8 @@ impl Window {
         Ok(window)
     }
 
-    /// Makes host or GPU memory that the caller keeps, at a multiple of 8, this rank's part of a new window. Collective.
-    /// [`Self::register`] has the rules.
+    /// Makes host or GPU memory that the caller keeps, at a multiple of 8, this rank's part of a new window.
+    /// Collective. [`Self::register`] has the rules.
     ///
     /// # Safety
     /// The memory must stay allocated until the window has been dropped, and no reference into it may be alive while

@@ -113,7 +113,7 @@ impl Comm {
     /// # Safety
     /// `pointer` must be NULL, or from `hand_out` and not yet closed.
     pub unsafe fn from<'a>(pointer: Opaque) -> Result<&'a Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised NULL or an open comm.
         unsafe { pointer.cast::<Self>().as_ref() }.ok_or_else(|| null("comm"))
     }
 
@@ -167,7 +167,7 @@ pub unsafe extern "C" fn isend<S: Size>(
     request: *mut Opaque,
 ) -> Status {
     entry("isend", || {
-        // SAFETY: NCCL's contract.
+        // SAFETY: NCCL passes a writable output and an open comm, or NULL.
         let (out, comm) = unsafe { (cleared(request, "request")?, Comm::from(comm)?) };
         let CommEnd::Send(connection) = &comm.end else {
             return Err(Error::argument("this comm only receives"));
@@ -219,7 +219,7 @@ pub unsafe extern "C" fn irecv<S: Size>(
 /// # Safety
 /// `first` must be NULL or point to `count` entries.
 unsafe fn array<'a, T>(first: *mut T, count: usize, name: &str) -> Result<&'a [T]> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised `count` entries.
     if first.is_null() { Err(null(name)) } else { Ok(unsafe { slice::from_raw_parts(first, count) }) }
 }
 

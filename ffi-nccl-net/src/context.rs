@@ -108,7 +108,7 @@ pub fn runtime_if_chosen() -> Option<Arc<Runtime>> {
     RUNTIME.get().filter(|_| names_our_network() != Some(false))
 }
 
-/// For a communicator that may have outlived all that use our network.
+/// A runtime, even for a communicator that has outlived all that use our network.
 pub fn any_runtime() -> Result<Arc<Runtime>> {
     let runtime = RUNTIME.get().map_or_else(start_runtime, Ok)?;
     encryption::keep_private(&runtime, logger::installed());

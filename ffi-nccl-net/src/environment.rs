@@ -21,7 +21,7 @@ use crate::nccl_file::NcclFile;
 /// NCCL reads these once for the process, too.
 pub static BUFFER_SIZES: LazyLock<BufferSizes> = LazyLock::new(|| BufferSizes::read(variable));
 
-/// The same in all containers on one kernel, or 0 if that hides its id.
+/// Names this kernel, alike in all its containers. It is 0 if the kernel hides its id.
 static MACHINE: LazyLock<u64> = LazyLock::new(|| {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").map_or(0, |id| machine_number(&id))
 });
@@ -92,7 +92,7 @@ pub fn release(logger: Logger) -> Option<u32> {
     stated_release(logger).or((bound > 0).then_some(bound))
 }
 
-/// The same, only if NCCL states it.
+/// NCCL's release, if NCCL states it.
 pub fn stated_release(logger: Logger) -> Option<u32> {
     NcclFile::of(logger)?.release()
 }

@@ -53,7 +53,7 @@ pub unsafe extern "C" fn make_v_device<const MOST: usize>(
 ) -> Status {
     let mut is_refused = false;
     let status = entry("makeVDevice", || {
-        // SAFETY: NCCL's contract.
+        // SAFETY: NCCL passes a writable output and a live list of parts, or NULL.
         let (out, parts) = unsafe { (required(device, "d")?, required(parts, "props")?) };
         let listed = usize::try_from(parts.ndevs).ok().and_then(|count| parts.devs.get(..count));
         let listed =

@@ -51,7 +51,7 @@ pub fn gpudirect(runtime: &Runtime, device: &Device) -> Option<GpuRoute> {
     GPUDIRECT.get()?.as_ref().ok().copied()
 }
 
-/// For a connection through an adapter. A job that makes none need not hear of it.
+/// Says why GPUDirect is off, once a connection goes through an adapter. A job that makes none need not hear of it.
 pub fn notice_missing_gpudirect() {
     if let Some(Err(error)) = GPUDIRECT.get() {
         log::notice(

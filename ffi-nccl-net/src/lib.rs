@@ -84,7 +84,7 @@ fn device_index(device: c_int) -> Result<usize> {
 /// # Safety
 /// `out` must be NULL or writable.
 unsafe fn cleared<'a>(out: *mut Opaque, name: &str) -> Result<&'a mut Opaque> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised NULL or a writable output.
     let out = unsafe { boundary::required(out, name) }?;
     *out = std::ptr::null_mut();
     Ok(out)

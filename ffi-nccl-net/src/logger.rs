@@ -15,7 +15,7 @@ pub fn install(logger: Logger) {
     log::set_sink(forward);
 }
 
-/// That of the NCCL which has initialised the plugin last. `None` if the caller is not NCCL.
+/// The logger of the NCCL that has initialised the plugin last. `None` if the caller is not NCCL.
 pub fn installed() -> Logger {
     *lock(&LOGGER)
 }

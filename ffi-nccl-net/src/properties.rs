@@ -156,14 +156,14 @@ impl Narrowed for PropertiesV12 {
 
 pub unsafe extern "C" fn devices(count: *mut c_int) -> Status {
     entry("devices", || {
-        // SAFETY: NCCL's contract.
+        // SAFETY: NCCL passes NULL or a writable output.
         *unsafe { required(count, "ndev") }? = fused::device_count(&runtime()?) as c_int;
         Ok(())
     })
 }
 
 pub unsafe extern "C" fn get_properties<P: Narrowed>(device: c_int, out: *mut P) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes NULL or a writable output.
     entry("getProperties", || unsafe { hand_out(describe(device)?, out) })
 }
 
@@ -171,7 +171,7 @@ pub unsafe extern "C" fn get_properties<P: Narrowed>(device: c_int, out: *mut P)
 /// `out` must be NULL or writable.
 pub unsafe fn hand_out<P: Narrowed>(properties: PropertiesV12, out: *mut P) -> Result<()> {
     let out = ptr::NonNull::new(out).ok_or_else(|| null("props"))?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised NULL or a writable output.
     unsafe { out.write(P::narrow(properties)) };
     Ok(())
 }

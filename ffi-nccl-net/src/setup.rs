@@ -85,7 +85,7 @@ impl<T> Registry<T> {
 /// # Safety
 /// `config` must be NULL or NCCL's.
 pub unsafe fn traffic_class(config: Opaque) -> Option<u8> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised NULL or NCCL's configuration.
     let class = unsafe { config.cast::<CommConfig>().as_ref() }?.traffic_class;
     // NCCL's own transport keeps the low byte too.
     (class >= 0).then_some(class as u8)
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn init(
 ) -> Status {
     entry("init", || {
         logger::install(logger);
-        // SAFETY: NCCL's contract.
+        // SAFETY: NCCL passes a writable output and its configuration, or NULL.
         let (context, traffic_class) = unsafe { (cleared(context, "ctx")?, traffic_class(config)) };
         let communicator =
             ContextOwner::Communicator { id, environment: Environment::read(logger)?, traffic_class };
@@ -128,7 +128,7 @@ pub unsafe extern "C" fn listen(
     listener: *mut Opaque,
 ) -> Status {
     entry("listen", || {
-        // SAFETY: NCCL's contract.
+        // SAFETY: NCCL passes a writable output and room for a whole handle, or NULL.
         let (out, handle) = unsafe {
             (cleared(listener, "listenComm")?, required(handle.cast::<[u8; HANDLE_BYTES]>(), "handle")?)
         };
@@ -154,7 +154,7 @@ pub unsafe extern "C" fn connect(
     comm: *mut Opaque,
     _: Opaque,
 ) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes a writable output and a whole handle, or NULL.
     unsafe { connect_in_class(context, device, handle, comm, None) }
 }
 
@@ -170,7 +170,7 @@ pub unsafe fn connect_in_class(
     class: Option<u8>,
 ) -> Status {
     entry("connect", || {
-        // SAFETY: NCCL's contract.
+        // SAFETY: NCCL passes a writable output and room for a whole handle, or NULL.
         let (out, handle) =
             unsafe { (cleared(comm, "sendComm")?, required(handle.cast::<[u8; HANDLE_BYTES]>(), "handle")?) };
         let (listen_handle, owner) = (read_listen_handle(handle)?, NetContext::get(to_key(context))?);
@@ -217,7 +217,7 @@ fn read_listen_handle(handle: &[u8]) -> Result<ListenHandle> {
 
 pub unsafe extern "C" fn accept(listener: Opaque, comm: *mut Opaque, _: Opaque) -> Status {
     entry("accept", || {
-        // SAFETY: NCCL's contract.
+        // SAFETY: NCCL passes NULL or a writable output.
         let out = unsafe { cleared(comm, "recvComm") }?;
         let listening = LISTENERS.get(to_key(listener))?;
         let Listening { listener, environment } = &mut *lock(&listening);

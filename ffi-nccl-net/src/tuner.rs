@@ -36,12 +36,12 @@ unsafe extern "C" fn init(
     _domains: Opaque,
     _constants: Opaque,
 ) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes NULL or a writable output.
     unsafe { start(context, Some(id), ranks, nodes, logger) }
 }
 
 unsafe extern "C" fn init_v3(ranks: usize, nodes: usize, logger: Logger, context: *mut Opaque) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes NULL or a writable output.
     unsafe { start(context, None, ranks, nodes, logger) }
 }
 
@@ -51,7 +51,7 @@ unsafe extern "C" fn init_v3(ranks: usize, nodes: usize, logger: Logger, context
 /// `context` must be NULL or writable.
 unsafe fn start(context: *mut Opaque, id: Option<u64>, ranks: usize, nodes: usize, logger: Logger) -> Status {
     entry("tuner init", || {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised NULL or a writable output.
         let context = unsafe { cleared(context, "context") }?;
         let uses_network = nodes > 1 || (ranks > 1 && environment::has_only_the_network());
         if uses_network && context::is_ours(id) {
@@ -84,7 +84,7 @@ unsafe extern "C" fn steer(
     _registered: c_int,
     channels: *mut c_int,
 ) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes the same arguments in both versions, but for one that we ignore.
     unsafe { steer_v3(context, collective, bytes, operations, costs, algorithms, protocols, channels) }
 }
 

@@ -54,7 +54,7 @@ pub unsafe extern "C" fn opal_accelerator_base_select() -> c_int {
 /// The release must be 5.0, whose accelerator begins with this function, and no other thread may be using it.
 unsafe fn answer_first() {
     let Some(slot) = symbols::variable::<CheckAddress>(c"opal_accelerator") else { return };
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised that the slot is the accelerator's, and that no other thread uses it.
     unsafe {
         STOCK.store(slot.read() as *mut (), Relaxed);
         slot.write(check_address);

@@ -38,7 +38,7 @@ pub struct Convertor {
 
 /// The start of `opal_datatype_t`.
 #[repr(C)]
-pub struct OpalDatatype {
+pub struct Datatype {
     pub object: [usize; 2],
     pub flags: u16,
     pub id: u16,
@@ -50,7 +50,7 @@ pub struct OpalDatatype {
     pub upper_bound: isize,
 }
 
-impl OpalDatatype {
+impl Datatype {
     /// The size of an item, if the items fill a buffer from its address on.
     pub(crate) fn dense_size(&self) -> Option<usize> {
         let Bounds { first, len, extent } = self.bounds();
@@ -86,7 +86,7 @@ pub struct Fragment {
 
 /// `opal_common_cuda_function_table_t`, which is the same in every 4.x.
 #[repr(C)]
-pub struct CudaFunctionTable {
+pub struct Table {
     pub is_gpu_buffer: Option<unsafe extern "C" fn(*const c_void, *mut Convertor) -> c_int>,
     pub start_copy: Option<unsafe extern "C" fn(*mut c_void, *const c_void, usize, *mut Convertor) -> c_int>,
     pub copy: Option<unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> c_int>,
@@ -94,4 +94,4 @@ pub struct CudaFunctionTable {
 }
 
 /// Fills a table, and returns 0 if it did.
-pub type FillTable = Option<unsafe extern "C" fn(table: *mut CudaFunctionTable) -> c_int>;
+pub type FillTable = Option<unsafe extern "C" fn(table: *mut Table) -> c_int>;

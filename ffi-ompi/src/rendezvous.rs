@@ -82,7 +82,7 @@ unsafe fn convertor_of(request: *mut c_void) -> Option<*mut Convertor> {
     // What comes before it depends on how Open MPI was configured, but a convertor begins with its class.
     let find = || {
         let class = symbols::variable(c"opal_convertor_t_class")?.as_ptr();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised one of ob1's requests, which has that many words.
         (0..WORDS).find(|&index| unsafe { words.add(index).read() } == class)
     };
     OFFSET.get_or_init(find).map(|index| words.wrapping_add(index).cast())

@@ -13,9 +13,7 @@ use putlane_core::memory::region::Span;
 use putlane_platform::cuda::blocking::{BlockingCopier, Transfer};
 use putlane_platform::{Result, boundary};
 
-use crate::layout::{
-    BUILT_IN_FRAMES, Convertor, Fragment, HOMOGENEOUS, NO_GAPS, NO_OP, ON_GPU, OpalDatatype,
-};
+use crate::layout::{BUILT_IN_FRAMES, Convertor, Datatype, Fragment, HOMOGENEOUS, NO_GAPS, NO_OP, ON_GPU};
 use crate::symbols::{Function, functions};
 use crate::{OPAL_ERROR, OPAL_SUCCESS, entry, session};
 
@@ -24,9 +22,9 @@ type Convert = unsafe extern "C" fn(*mut Convertor, *mut Fragment, *mut u32, *mu
 functions! {
     PACK: Convert = c"opal_convertor_pack";
     UNPACK: Convert = c"opal_convertor_unpack";
-    PREPARE_FOR_SEND: unsafe extern "C" fn(*mut Convertor, *const OpalDatatype, usize, *const c_void) -> c_int =
+    PREPARE_FOR_SEND: unsafe extern "C" fn(*mut Convertor, *const Datatype, usize, *const c_void) -> c_int =
         c"opal_convertor_prepare_for_send";
-    COPY_SAME_TYPE: unsafe extern "C" fn(*const OpalDatatype, usize, *mut c_void, *mut c_void) -> c_int =
+    COPY_SAME_TYPE: unsafe extern "C" fn(*const Datatype, usize, *mut c_void, *mut c_void) -> c_int =
         c"opal_datatype_copy_content_same_ddt";
 }
 
@@ -57,7 +55,7 @@ pub unsafe extern "C" fn opal_convertor_pack(
     count: *mut u32,
     bytes: *mut usize,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: Open MPI has prepared the convertor, and passes fragments that are valid for it.
     unsafe { convert(&PACK, convertor, fragments, count, bytes) }
 }
 
@@ -72,14 +70,14 @@ pub unsafe extern "C" fn opal_convertor_unpack(
     count: *mut u32,
     bytes: *mut usize,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: Open MPI has prepared the convertor, and passes fragments that are valid for it.
     unsafe { convert(&UNPACK, convertor, fragments, count, bytes) }
 }
 
 /// Every host message comes this way, so it ends in a jump to Open MPI, after nothing that could panic.
 ///
 /// # Safety
-/// As for the two above.
+/// The convertor must be prepared, and the rest valid for it.
 #[inline(always)]
 unsafe fn convert(
     stock: &Function<Convert>,
@@ -89,7 +87,7 @@ unsafe fn convert(
     bytes: *mut usize,
 ) -> c_int {
     let is_whole = !(convertor.is_null() || fragments.is_null() || count.is_null() || bytes.is_null());
-    // SAFETY: the caller's promise.
+    // SAFETY: Open MPI has prepared the convertor, and passes fragments that are valid for it.
     unsafe {
         match stock.known() {
             Some(stock) if is_whole && copier_for(convertor).is_none() => {
@@ -107,13 +105,13 @@ unsafe fn convert(
 #[inline(always)]
 unsafe fn copier_for(convertor: *const Convertor) -> Option<&'static BlockingCopier> {
     let session = session::current().filter(|session| session.local_convertor.is_some())?;
-    // SAFETY: the caller's promise, and we know the convertor's layout.
+    // SAFETY: the caller keeps the convertor live, and we know the convertor's layout.
     let flags = unsafe { (*convertor).flags };
     (flags & (ON_GPU | HOMOGENEOUS | NO_OP) == ON_GPU | HOMOGENEOUS).then_some(&session.copier)
 }
 
 /// # Safety
-/// As for [`convert`]. `is_whole` says that no pointer is NULL.
+/// The convertor must be prepared, and the rest valid for it. `is_whole` says that no pointer is NULL.
 #[inline(never)]
 unsafe fn convert_guarded(
     stock: &Function<Convert>,
@@ -123,7 +121,7 @@ unsafe fn convert_guarded(
     count: *mut u32,
     bytes: *mut usize,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: Open MPI has prepared the convertor, and passes fragments that are valid for it.
     entry(stock.name(), || unsafe {
         if !is_whole {
             return Err(boundary::null("an argument"));
@@ -156,7 +154,7 @@ unsafe fn convert_guarded(
 /// The datatype must be committed, and both buffers must hold `count` of it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opal_datatype_copy_content_same_ddt(
-    datatype: *const OpalDatatype,
+    datatype: *const Datatype,
     count: usize,
     to: *mut c_void,
     from: *mut c_void,
@@ -165,11 +163,12 @@ pub unsafe extern "C" fn opal_datatype_copy_content_same_ddt(
         session.local_convertor.is_some()
             && [to, from].iter().all(|&base| session.copier.is_surely_host(base as u64))
     });
-    // SAFETY: the caller's promise, and the datatype is read only if we know its layout.
+    // SAFETY: Open MPI passes a committed datatype, and buffers that hold `count` of it, and the datatype is read only
+    // if we know its layout.
     unsafe {
         // Each short reduction makes such copies, and with CUDA support on Open MPI asks up to four times what they are.
         if is_on_host
-            && let Some(size) = datatype.as_ref().and_then(OpalDatatype::dense_size)
+            && let Some(size) = datatype.as_ref().and_then(Datatype::dense_size)
             && let Ok(count @ 1..) = usize::try_from(count as i32)
         {
             ptr::copy(from.cast::<u8>(), to.cast(), size * count);
@@ -180,16 +179,11 @@ pub unsafe extern "C" fn opal_datatype_copy_content_same_ddt(
 }
 
 /// # Safety
-/// As for [`opal_datatype_copy_content_same_ddt`].
+/// The datatype must be committed, and both buffers must hold `count` of it.
 #[inline(never)]
-unsafe fn copy_guarded(
-    datatype: *const OpalDatatype,
-    count: usize,
-    to: *mut c_void,
-    from: *mut c_void,
-) -> c_int {
-    // SAFETY: the caller's promise, and the datatype is read only if we know its layout. Once MPI is up, so is
-    // the local convertor.
+unsafe fn copy_guarded(datatype: *const Datatype, count: usize, to: *mut c_void, from: *mut c_void) -> c_int {
+    // SAFETY: Open MPI passes a committed datatype, and buffers that hold `count` of it, and the datatype is read only
+    // if we know its layout. Once MPI is up, so is the local convertor.
     entry("opal_datatype_copy_content_same_ddt", || unsafe {
         let datatype = datatype.as_ref().ok_or_else(|| boundary::null("the datatype"))?;
         if let Some(session) = session::current()
@@ -216,11 +210,11 @@ unsafe fn copy_guarded(
 /// `host` is the buffer that may be host memory.
 ///
 /// # Safety
-/// As for [`opal_datatype_copy_content_same_ddt`], and the buffers must not overlap.
+/// The datatype must be committed. Both buffers must hold `count` of it, and must not overlap.
 unsafe fn copy_same_type(
     copier: &BlockingCopier,
     local: &Convertor,
-    datatype: &OpalDatatype,
+    datatype: &Datatype,
     count: usize,
     [to, from]: [*mut c_void; 2],
     host: Span,
@@ -229,8 +223,9 @@ unsafe fn copy_same_type(
     let shift = (to as u64).wrapping_sub(from as u64);
     let mut storage = Convertor { frame_count: BUILT_IN_FRAMES, ..*local };
     let convertor = &raw mut storage;
-    // SAFETY: the caller's promise. With the GPU flag set every block goes through the copy function, so the
-    // fragment is never written. Open MPI allocates the frames of a deep datatype with malloc.
+    // SAFETY: the caller has promised a committed datatype, and buffers apart that hold `count` of it. With the GPU
+    // flag set every block goes through the copy function, so the fragment is never written. Open MPI allocates the
+    // frames of a deep datatype with malloc.
     unsafe {
         (*convertor).frames = (&raw mut (*convertor).built_in_frames).cast();
         let mut code = prepare(convertor, datatype, count, from);
@@ -261,7 +256,8 @@ unsafe fn in_bulk(
     route: impl Fn(Block) -> Routed,
     walk: impl FnOnce() -> c_int,
 ) -> c_int {
-    // SAFETY: the caller's promise. The collector outlives the walk, which is the only one to call it.
+    // SAFETY: the caller has promised a prepared convertor and valid ranges. The collector outlives the walk, which is
+    // the only one to call it.
     unsafe {
         let stock = (*convertor).copy;
         let one_by_one =

@@ -29,7 +29,7 @@ impl<F: Copy> Function<F> {
     /// The function, if it has been looked up.
     #[inline]
     pub fn known(&self) -> Option<F> {
-        // SAFETY: the promise made to `new`.
+        // SAFETY: `new` was promised that the symbol is a function of type `F`.
         NonNull::new(self.address.load(Relaxed)).map(|address| unsafe { mem::transmute_copy(&address) })
     }
 

@@ -6,12 +6,12 @@ use std::sync::OnceLock;
 use putlane_core::gpu::runs::Block;
 use putlane_platform::{Result, boundary};
 
-use crate::layout::{Convertor, CudaFunctionTable, FillTable, MANAGED};
+use crate::layout::{Convertor, FillTable, MANAGED, Table};
 use crate::session::{self, REGISTER_TABLE, Session};
 use crate::{OPAL_ERROR, OPAL_SUCCESS, entry};
 
 /// Open MPI's own table, where its stage one has run with CUDA support on.
-static STOCK: OnceLock<CudaFunctionTable> = OnceLock::new();
+static STOCK: OnceLock<Table> = OnceLock::new();
 
 /// Offers our table. Open MPI takes it at the first message.
 pub fn register() {
@@ -33,8 +33,7 @@ pub unsafe extern "C" fn opal_cuda_add_initialization_function(theirs: FillTable
             unsafe { REGISTER_TABLE.get()?(theirs) };
             return Ok(OPAL_SUCCESS);
         }
-        let mut table =
-            CudaFunctionTable { is_gpu_buffer: None, start_copy: None, copy: None, copy_overlapping: None };
+        let mut table = Table { is_gpu_buffer: None, start_copy: None, copy: None, copy_overlapping: None };
         // SAFETY: the caller's promise; Open MPI's does nothing but fill the table.
         if theirs.is_some_and(|fill| unsafe { fill(&mut table) } == OPAL_SUCCESS) {
             let _ = STOCK.set(table);
@@ -44,10 +43,10 @@ pub unsafe extern "C" fn opal_cuda_add_initialization_function(theirs: FillTable
     });
 }
 
-unsafe extern "C" fn fill(table: *mut CudaFunctionTable) -> c_int {
+unsafe extern "C" fn fill(table: *mut Table) -> c_int {
     entry("filling the table of CUDA functions", || {
         // SAFETY: Open MPI passes its own table.
-        *unsafe { boundary::required(table, "the table") }? = CudaFunctionTable {
+        *unsafe { boundary::required(table, "the table") }? = Table {
             is_gpu_buffer: Some(is_gpu_buffer),
             start_copy: Some(start_copy),
             copy: Some(copy),

@@ -55,7 +55,8 @@ unsafe fn find_references(object: &dl_phdr_info, found: &mut Vec<Reference>) -> 
     const RELOCATION_BYTES: u64 = 8;
     const WEAK: u8 = 2;
     let base = object.dlpi_addr;
-    // SAFETY: the caller's promise. The tables are the object's own, and are indexed as the loader has done.
+    // SAFETY: the caller has promised a loaded object's record. The tables are the object's own, and are indexed as the
+    // loader has done.
     unsafe {
         let headers = slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into());
         let segment = |kind| headers.iter().find(|header: &&Elf64_Phdr| header.p_type == kind);

@@ -21,7 +21,7 @@ pub unsafe extern "C" fn putlane_get(
     destination: *mut c_void,
     size: usize,
 ) -> putlane_status_t {
-    // SAFETY: the caller's promise.
+    // SAFETY: the header asks the caller to keep the destination writable until the get has ended.
     entry("putlane_get", || unsafe {
         window::find(window)?.target(rank as usize)?.get_raw(offset, destination.cast(), size)
     })

@@ -88,7 +88,7 @@ pub unsafe extern "C" fn putlane_map_put(
     size: usize,
 ) -> putlane_status_t {
     let put = RawPut { offset, source: source.cast(), len: size, signal: None };
-    // SAFETY: the caller's promise.
+    // SAFETY: the header asks the caller to keep the source readable until the put has landed.
     entry("putlane_map_put", || unsafe { find_import(map)?.target()?.put_raw(put) })
 }
 

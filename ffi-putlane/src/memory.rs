@@ -45,7 +45,7 @@ pub unsafe extern "C" fn putlane_alloc_gpu(
 pub unsafe extern "C" fn putlane_free(memory: *mut c_void) -> putlane_status_t {
     entry("putlane_free", || {
         if !memory.is_null() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the header asks the caller not to use the memory again.
             unsafe { memory::free(memory as u64) }?;
         }
         Ok(())

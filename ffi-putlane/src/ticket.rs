@@ -15,7 +15,7 @@ use crate::window::{self, putlane_window_t};
 pub type putlane_ticket_t = u64;
 
 /// # Safety
-/// As `putlane_try_put` says.
+/// The source must stay readable until the put has landed, and `ticket` must be NULL or writable.
 unsafe fn start(target: Target, put: RawPut, ticket: *mut putlane_ticket_t) -> Result<()> {
     // SAFETY: an output is NULL or writable, and the rest is the caller's promise.
     unsafe {
@@ -39,7 +39,7 @@ pub unsafe extern "C" fn putlane_try_put(
     ticket: *mut putlane_ticket_t,
 ) -> putlane_status_t {
     let put = RawPut { offset, source: source.cast(), len: size, signal: None };
-    // SAFETY: the caller's promise.
+    // SAFETY: the header asks for a source that stays until the put has landed, and a writable ticket.
     entry("putlane_try_put", || unsafe { start(window::find(window)?.target(rank as usize)?, put, ticket) })
 }
 
@@ -61,7 +61,7 @@ pub unsafe extern "C" fn putlane_try_put_signal(
         len: size,
         signal: Some(window::signal(signal_offset, value)),
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the header asks for a source that stays until the put has landed, and a writable ticket.
     entry("putlane_try_put_signal", || unsafe {
         start(window::find(window)?.target(rank as usize)?, put, ticket)
     })
@@ -77,7 +77,7 @@ pub unsafe extern "C" fn putlane_try_map_put(
     ticket: *mut putlane_ticket_t,
 ) -> putlane_status_t {
     let put = RawPut { offset, source: source.cast(), len: size, signal: None };
-    // SAFETY: the caller's promise.
+    // SAFETY: the header asks for a source that stays until the put has landed, and a writable ticket.
     entry("putlane_try_map_put", || unsafe { start(find_import(map)?.target()?, put, ticket) })
 }
 

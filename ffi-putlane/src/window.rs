@@ -70,7 +70,7 @@ pub unsafe extern "C" fn putlane_window_register(
         let (group, output) = (group::find(group)?, unsafe { required(window, "window") });
         // Without an output this rank offers nothing, so that the others fail with it.
         let size = if output.is_ok() { size } else { 0 };
-        // SAFETY: the caller's promise.
+        // SAFETY: the header asks the caller to keep the memory until the window has ended.
         let window = unsafe { Window::register_raw(&group, memory.cast(), size) };
         let output = output?;
         *output = objects::add(Object::Window(Arc::new(window?)))?;
@@ -143,7 +143,7 @@ pub unsafe extern "C" fn putlane_put(
     size: usize,
 ) -> putlane_status_t {
     let put = RawPut { offset, source: source.cast(), len: size, signal: None };
-    // SAFETY: the caller's promise.
+    // SAFETY: the header asks the caller to keep the source readable until the put has landed.
     entry("putlane_put", || start(window, rank, &put, |target| unsafe { target.put_raw(put) }))
 }
 
@@ -163,7 +163,7 @@ pub unsafe extern "C" fn putlane_put_signal(
     value: u64,
 ) -> putlane_status_t {
     let put = RawPut { offset, source: source.cast(), len: size, signal: Some(signal(signal_offset, value)) };
-    // SAFETY: the caller's promise.
+    // SAFETY: the header asks the caller to keep the source readable until the put has landed.
     entry("putlane_put_signal", || start(window, rank, &put, |target| unsafe { target.put_raw(put) }))
 }
 
@@ -182,7 +182,7 @@ pub unsafe extern "C" fn putlane_put_add(
     value: u64,
 ) -> putlane_status_t {
     let put = RawPut { offset, source: source.cast(), len: size, signal: Some(signal(signal_offset, value)) };
-    // SAFETY: the caller's promise.
+    // SAFETY: the header asks the caller to keep the source readable until the put has landed.
     entry("putlane_put_add", || start(window, rank, &put, |target| unsafe { target.put_add_raw(put) }))
 }
 
@@ -217,7 +217,7 @@ pub unsafe extern "C" fn putlane_put_on_stream(
     stream: *mut c_void,
 ) -> putlane_status_t {
     let put = RawPut { offset, source: source.cast(), len: size, signal: None };
-    // SAFETY: the caller's promise.
+    // SAFETY: the header asks for a live stream, and a source that stays until that has passed the put.
     entry("putlane_put_on_stream", || unsafe {
         find(window)?.target(rank as usize)?.put_on_stream(put, stream.cast())
     })
@@ -238,7 +238,7 @@ pub unsafe extern "C" fn putlane_put_signal_on_stream(
     stream: *mut c_void,
 ) -> putlane_status_t {
     let put = RawPut { offset, source: source.cast(), len: size, signal: Some(signal(signal_offset, value)) };
-    // SAFETY: the caller's promise.
+    // SAFETY: the header asks for a live stream, and a source that stays until that has passed the put.
     entry("putlane_put_signal_on_stream", || unsafe {
         find(window)?.target(rank as usize)?.put_on_stream(put, stream.cast())
     })
@@ -259,7 +259,7 @@ pub unsafe extern "C" fn putlane_put_add_on_stream(
     stream: *mut c_void,
 ) -> putlane_status_t {
     let put = RawPut { offset, source: source.cast(), len: size, signal: Some(signal(signal_offset, value)) };
-    // SAFETY: the caller's promise.
+    // SAFETY: the header asks for a live stream, and a source that stays until that has passed the put.
     entry("putlane_put_add_on_stream", || unsafe {
         find(window)?.target(rank as usize)?.put_add_on_stream(put, stream.cast())
     })
@@ -277,6 +277,6 @@ pub unsafe extern "C" fn putlane_wait_signal_on_stream(
     stream: *mut c_void,
 ) -> putlane_status_t {
     let signal = signal(signal_offset, value);
-    // SAFETY: the caller's promise.
+    // SAFETY: the header asks for a live stream that passes the wait before the window ends.
     entry("putlane_wait_signal_on_stream", || unsafe { find(window)?.wait_on_stream(signal, stream.cast()) })
 }

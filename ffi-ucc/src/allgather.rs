@@ -25,7 +25,7 @@ impl NativeAllgather {
         let (own, all) = allgather.parts.split_at_mut(1);
         let buffers = [own, all].map(|parts| BufferInfo::host_bytes(parts.as_flattened_mut()));
         let mut args = CollectiveArgs::new(CollectiveCall::ALLGATHER, buffers);
-        // SAFETY: the caller's promise, which covers the buffers.
+        // SAFETY: the caller keeps the team, and the result with its buffers while this runs.
         unsafe {
             match (ucc.calls.ucc_collective_init)(&mut args, &mut allgather.request, team) {
                 abi::OK => {}
@@ -42,7 +42,7 @@ impl NativeAllgather {
     /// # Safety
     /// It must not be running, and its team must live.
     pub unsafe fn finalize(self, ucc: &Ucc) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised that it has ended, and that its team lives.
         unsafe { (ucc.calls.ucc_collective_finalize)(self.request) };
     }
 }

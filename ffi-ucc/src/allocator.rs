@@ -18,7 +18,7 @@ use crate::entry::entry;
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn putlane_ucc_alloc(size: usize, memory: *mut *mut c_void) -> c_int {
     entry("putlane_ucc_alloc", || {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised NULL or a writable output.
         let memory = unsafe { boundary::required(memory, "memory") }?;
         *memory = shareable::allocate(size)?.cast();
         Ok(abi::OK)
@@ -35,7 +35,7 @@ pub unsafe extern "C" fn putlane_ucc_alloc(size: usize, memory: *mut *mut c_void
 pub unsafe extern "C" fn putlane_ucc_free(memory: *mut c_void) -> c_int {
     entry("putlane_ucc_free", || {
         if !memory.is_null() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the header asks the caller not to use the memory again.
             unsafe { shareable::free(memory.cast()) }?;
         }
         Ok(abi::OK)

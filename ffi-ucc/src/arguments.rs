@@ -38,11 +38,12 @@ impl<'a> CollectiveArguments<'a> {
         if array == 0 || !array.is_multiple_of(align_of::<Address>()) || handles.get(array).is_some() {
             return Err(Error::argument(format_args!("{array:#x} is not an array of handles")));
         }
-        // SAFETY: the caller's promise, and such an array has an entry for each rank.
+        // SAFETY: the caller has promised that the field is flagged as an array, and such an array has an entry for
+        // each rank.
         Ok(unsafe { std::slice::from_raw_parts(array as *const Address, ranks) })
     }
 
-    /// The same for a field that the caller has not flagged as one.
+    /// A buffer's handle for each rank, from a field that the caller has not flagged as an array.
     pub fn unflagged_array(&self, buffer: CollectiveBuffer, ranks: usize) -> Result<&'a [Address]> {
         let array = self.raw.handles[buffer as usize];
         // SAFETY: any bits make an address, and the application is inside its call.

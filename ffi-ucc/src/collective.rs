@@ -22,7 +22,7 @@ const START_LIMIT: Duration = Duration::from_secs(5);
 /// Makes a request, of ours or of libucc's.
 ///
 /// # Safety
-/// As for UCC's.
+/// The arguments must be what UCC's function of this name takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_collective_init(
     args: *mut CollectiveArgs,
@@ -39,8 +39,8 @@ pub unsafe extern "C" fn ucc_collective_init(
                 return Err(null(name));
             }
         }
-        // SAFETY: the caller's promise. Arguments from before UCC 1.5 are shorter, so no reference is made to
-        // them unless they have handles.
+        // SAFETY: the program passes valid arguments, as UCC asks. Arguments from before UCC 1.5 are shorter, so no
+        // reference is made to them unless they have handles.
         unsafe {
             let call = CollectiveCall::new((*args).mask, (*args).kind, || (*args).flags);
             if ucc.maps.is_none() || !call.has_handles() {
@@ -52,7 +52,7 @@ pub unsafe extern "C" fn ucc_collective_init(
 }
 
 /// # Safety
-/// As for `ucc_collective_init`.
+/// The arguments must be what `ucc_collective_init` takes.
 unsafe fn init_with_handles(
     ucc: &Ucc,
     given: &CollectiveArguments,
@@ -66,7 +66,8 @@ unsafe fn init_with_handles(
             drop(guard);
             // SAFETY: the team lives, and the arguments select puts.
             return match unsafe { start_puts(ucc, given, team, membership) }? {
-                // SAFETY: the caller's promise. This second call finds the team started, or set to forward.
+                // SAFETY: the caller has promised arguments that are valid for UCC. This second call finds the team
+                // started, or set to forward.
                 abi::OK => unsafe { init_with_handles(ucc, given, request, team) },
                 status => Ok(status),
             };
@@ -95,7 +96,7 @@ unsafe fn init_with_handles(
             }
         }
     }
-    // SAFETY: the caller's promise, and libucc copies the arguments.
+    // SAFETY: the caller has promised arguments that are valid for UCC, and libucc copies the arguments.
     unsafe {
         let (mut args, forwarded) = Forwarded::translate(given, membership.size, &guard.engine.handles)?;
         drop(guard);
@@ -132,14 +133,14 @@ unsafe fn start_puts(
     if let Ok(mesh) = &mut mesh {
         // libucc would wait for a dead rank for ever.
         let handles = &state().engine.handles;
-        // SAFETY: the caller's promise, by which the destination is flagged as an array.
+        // SAFETY: the caller has promised arguments that select puts, by which the destination is flagged as an array.
         mesh.watch(
             handles.lifelines(
                 unsafe { given.array(CollectiveBuffer::Target, size, handles) }.unwrap_or_default(),
             ),
         );
     }
-    // SAFETY: the caller's promise. The team keeps the allgather until that has ended.
+    // SAFETY: the caller keeps the team. The team keeps the allgather until that has ended.
     let posted = unsafe { NativeAllgather::post(ucc, team, ours, size) };
     let mut state = state();
     let team = state.engine.teams.get_mut(&team).ok_or_else(no_team)?;
@@ -177,7 +178,7 @@ pub unsafe fn wait_for_start(
             is_starting(puts).then_some(team.context)
         });
         let Some(context) = context.filter(|_| Instant::now() < deadline) else { return };
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the team's context.
         unsafe { (ucc.calls.ucc_context_progress)(context) };
         std::thread::yield_now();
     }
@@ -186,7 +187,7 @@ pub unsafe fn wait_for_start(
 /// Starts a request.
 ///
 /// # Safety
-/// As for UCC's.
+/// The arguments must be what UCC's function of this name takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_collective_post(request: Address) -> Status {
     // SAFETY: the arguments are as UCC takes them.
@@ -209,7 +210,7 @@ pub unsafe extern "C" fn ucc_collective_post(request: Address) -> Status {
 /// Advances a context's requests, ours first.
 ///
 /// # Safety
-/// As for UCC's.
+/// The arguments must be what UCC's function of this name takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_context_progress(context: Address) -> Status {
     // SAFETY: the arguments are as UCC takes them.
@@ -227,7 +228,7 @@ pub unsafe extern "C" fn ucc_context_progress(context: Address) -> Status {
 /// Ends a request that is not in flight.
 ///
 /// # Safety
-/// As for UCC's.
+/// The arguments must be what UCC's function of this name takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_collective_finalize(request: Address) -> Status {
     // SAFETY: the arguments are as UCC takes them.

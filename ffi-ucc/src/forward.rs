@@ -37,7 +37,7 @@ impl Forwarded {
                 let blocks = match (shape, given.call.shape(buffer)) {
                     (Shape::Absent, _) => &[][..],
                     (Shape::Local, _) => &[field],
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the caller has promised that `ranks` is the size of the team, and the field is flagged.
                     (Shape::Global, Shape::Global) => unsafe { given.array(buffer, ranks, handles) }?,
                     (Shape::Global, _) => given.unflagged_array(buffer, ranks)?,
                 };

@@ -19,7 +19,7 @@ const STREAM_LIMIT: Duration = Duration::from_secs(5);
 /// Starts to make a team, and notes its context and our rank.
 ///
 /// # Safety
-/// As for UCC's.
+/// The arguments must be what UCC's function of this name takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_team_create_post(
     contexts: *const Address,
@@ -54,13 +54,13 @@ pub unsafe extern "C" fn ucc_team_create_post(
 /// Closes a team's connections, then destroys it. Requests in flight fail.
 ///
 /// # Safety
-/// As for UCC's.
+/// The arguments must be what UCC's function of this name takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_team_destroy(team: Address) -> Status {
     // SAFETY: the arguments are as UCC takes them.
     let forward = |ucc: &Ucc| unsafe { (ucc.calls.ucc_team_destroy)(team) };
     stand_in("ucc_team_destroy", forward, |ucc| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the program passes a live team, as UCC asks.
         unsafe {
             wait_for_start(ucc, team, Puts::is_gathering, GATHERING_LIMIT);
             Ok(if end_team(ucc, team) { forward(ucc) } else { abi::OK })
@@ -71,7 +71,7 @@ pub unsafe extern "C" fn ucc_team_destroy(team: Address) -> Status {
 /// Unmaps what is still mapped in a context, then destroys it.
 ///
 /// # Safety
-/// As for UCC's.
+/// The arguments must be what UCC's function of this name takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_context_destroy(context: Address) -> Status {
     // SAFETY: the arguments are as UCC takes them.
@@ -87,7 +87,8 @@ pub unsafe extern "C" fn ucc_context_destroy(context: Address) -> Status {
             .filter(|(_, team)| team.context == context)
             .map(|(&team, _)| team)
             .collect();
-        // SAFETY: the caller's promise. The table no longer holds the handles that it returns.
+        // SAFETY: the program passes a live context, as UCC asks. The table no longer holds the handles that it
+        // returns.
         unsafe {
             for team in teams {
                 end_team(ucc, team);

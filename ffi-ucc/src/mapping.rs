@@ -29,7 +29,7 @@ static NEXT_ID: LazyLock<AtomicU64> =
 /// Exports memory, or imports a handle in place.
 ///
 /// # Safety
-/// As for UCC's.
+/// The arguments must be what UCC's function of this name takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_mem_map(
     context: Address,
@@ -51,7 +51,8 @@ pub unsafe extern "C" fn ucc_mem_map(
         if params.is_null() && mode != abi::EXPORT_OFFLOAD {
             return Err(null("params"));
         }
-        // SAFETY: the caller's promise, and the arguments that each mode follows have been checked.
+        // SAFETY: the program passes writable outputs, as UCC asks, and the arguments that each mode follows have been
+        // checked.
         unsafe {
             let (size, block) = (required(size, "memh_size")?, required(block, "memh")?);
             let mut call = MapCall { ucc, maps, context, mode, params, size, block };
@@ -68,7 +69,7 @@ pub unsafe extern "C" fn ucc_mem_map(
 /// Ends a handle. The memory itself is not touched.
 ///
 /// # Safety
-/// As for UCC's.
+/// The arguments must be what UCC's function of this name takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_mem_unmap(block: *mut Address) -> Status {
     let forward = |ucc: &Ucc| match &ucc.maps {
@@ -80,7 +81,7 @@ pub unsafe extern "C" fn ucc_mem_unmap(block: *mut Address) -> Status {
         if ucc.maps.is_none() {
             return refuse("ucc_mem_unmap", TOO_OLD, abi::NOT_IMPLEMENTED);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the program passes NULL or the place of its handle, as UCC asks.
         let block = unsafe { required(block, "memh") }?;
         if *block == 0 {
             return Err(null("*memh"));
@@ -117,7 +118,7 @@ impl MapCall<'_> {
         // SAFETY: the caller has checked the pointer. Like UCC, we read a segment even if the count is zero.
         let MemMapSegment { address, len } = match unsafe { &*self.params } {
             MapParams { count: 2.., .. } => return Err(Error::argument("one call maps one segment")),
-            // SAFETY: the caller's promise.
+            // SAFETY: the program's parameters hold NULL or a segment, as UCC asks.
             MapParams { segments, .. } => *unsafe { segments.as_ref() }.ok_or_else(|| null("segments"))?,
         };
         if (address == 0 && len > 0) || address.checked_add(len).is_none() {
@@ -151,7 +152,7 @@ impl MapCall<'_> {
     unsafe fn wrap_export(&mut self, span: Span, native: &mut Address) -> Result<Status> {
         // With no transport that maps memory, libucc succeeds and writes neither output. Our lanes still work.
         let mut len = 0;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised a handle that libucc takes in this mode.
         let status =
             unsafe { (self.maps.ucc_mem_map)(self.context, self.mode, self.params, &mut len, native) };
         if status != abi::OK {
@@ -217,7 +218,7 @@ impl MapCall<'_> {
             displaced
         };
         if let Some(handle) = displaced {
-            // SAFETY: as in `ucc_mem_unmap`.
+            // SAFETY: the table held the only copy of libucc's handle.
             unsafe { self.ucc.release(handle.native) };
         }
     }
@@ -229,7 +230,7 @@ impl MapCall<'_> {
 /// Nothing may write or unmap the block while the result lives.
 unsafe fn parse<'a>(block: Address) -> std::result::Result<Wrapped<'a>, CoreError> {
     let mut probe = Probe::at(block);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller keeps the block mapped and unchanged.
     let mut read = |len| unsafe { probe.first(len) }.ok_or(CoreError::Damaged(FORMAT.name));
     let len = FORMAT.stated_len(read(HEADER_BYTES)?)?;
     Wrapped::decode(read(len)?)

@@ -39,7 +39,7 @@ impl CollectiveArguments<'_> {
         targets: &mut Vec<u64>,
     ) -> Result<bool> {
         let raw = self.raw();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised that the membership is that of these arguments' team.
         let array = |buffer| unsafe { self.array(buffer, membership.size, handles) };
         let blocks = array(CollectiveBuffer::Target).map_err(|error| error.during("dst_memh"))?;
         for (rank, &block) in blocks.iter().enumerate() {

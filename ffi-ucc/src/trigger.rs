@@ -17,7 +17,7 @@ const CALL: &str = "ucc_collective_triggered_post";
 /// Starts a request when an execution engine comes to it.
 ///
 /// # Safety
-/// As for UCC's.
+/// The arguments must be what UCC's function of this name takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucc_collective_triggered_post(engine: Address, event: *mut Event) -> Status {
     // SAFETY: the arguments are as UCC takes them.

@@ -1,10 +1,8 @@
 //! Connections, and groups of them, over the lanes that reach a peer.
 //!
 //! A [`Runtime`] holds what one library instance shares. A [`Listener`] and a [`Connector`] make a
-//! [`ReceiveConnection`] and a [`SendConnection`], which choose a lane for each message. A [`ucc::mesh::Mesh`] joins all
-//! members of a group by such connections. None of their calls waits for a peer: "not yet" is `None`.
-//!
-//! Windows and maps are offered by `putlane-api`, whose engine is here too.
+//! [`ReceiveConnection`] and a [`SendConnection`], which choose a lane for each message. None of their calls waits for
+//! a peer: "not yet" is `None`. The one-sided calls of [`group`] and the exchanges of [`ucc`] are built on them.
 
 mod connection;
 pub mod group;

@@ -112,7 +112,7 @@ impl Plugin {
         self.init_in_class(logger, -1)
     }
 
-    /// As for a communicator with this traffic class.
+    /// Initialises the plugin as for a communicator with this traffic class.
     pub fn init_in_class(&mut self, logger: Logger, traffic_class: c_int) -> Outcome<()> {
         self.traffic_class = traffic_class;
         let mut config = CommConfig { traffic_class };
@@ -195,7 +195,7 @@ impl Plugin {
 
     pub unsafe fn accept(&self, listener: Opaque) -> Outcome<Option<Opaque>> {
         let mut offload: Opaque = null_mut();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised an open listener.
         pending(|out| unsafe {
             by_version!(self, t,
                 V6 => (t.accept)(listener, out),
@@ -204,7 +204,7 @@ impl Plugin {
     }
 
     pub unsafe fn register(&self, comm: Opaque, data: Opaque, len: usize, kind: c_int) -> Outcome<Opaque> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised an open comm, and memory that stays until it is deregistered.
         output(null_mut(), |out| unsafe {
             by_version!(self, t, any(t.reg_mr)(comm, data, len as _, kind, out))
         })
@@ -219,18 +219,18 @@ impl Plugin {
         descriptor: c_int,
     ) -> Outcome<Option<Opaque>> {
         let Some(register) = by_version!(self, t, any t.reg_mr_dma_buf) else { return Ok(None) };
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised an open comm, and memory that stays until it is deregistered.
         output(null_mut(), |out| unsafe { register(comm, data, len, PTR_CUDA, 0, descriptor, out) }).map(Some)
     }
 
     pub unsafe fn deregister(&self, comm: Opaque, memory: Opaque) -> Outcome<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised an open comm, and a handle of its.
         output((), |()| unsafe { by_version!(self, t, any(t.dereg_mr)(comm, memory)) })
     }
 
     pub unsafe fn send(&self, comm: Opaque, part: Part) -> Outcome<Option<Opaque>> {
         let Part { data, len, tag, memory } = part;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised an open comm and a registered part.
         pending(|out| unsafe {
             by_version!(self, t,
                 V6 | V7 | V8 | V9 => (t.isend)(comm, data, len as _, tag, memory, out),
@@ -265,7 +265,7 @@ impl Plugin {
     /// `None` means that there is nothing to wait for.
     pub unsafe fn flush(&self, comm: Opaque, mut part: Part) -> Outcome<Option<Opaque>> {
         let mut len = part.len as c_int;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised an open comm and a registered part.
         pending(|out| unsafe {
             by_version!(self, t, any(t.iflush)(comm, 1, &mut part.data, &mut len, &mut part.memory, out))
         })
@@ -274,7 +274,7 @@ impl Plugin {
     /// The sizes once the request is done; entries that the plugin did not write are -1.
     pub unsafe fn test(&self, request: Opaque) -> Outcome<Option<[c_int; MAX_GROUP]>> {
         let mut sizes = [-1; MAX_GROUP];
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised an open request, and the outputs are live locals.
         let done = output(0, |done| unsafe {
             by_version!(self, t, any(t.test)(request, done, sizes.as_mut_ptr()))
         })?;
@@ -282,17 +282,17 @@ impl Plugin {
     }
 
     pub unsafe fn close_send(&self, comm: Opaque) -> Outcome<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised an open comm, and does not use it again.
         output((), |()| unsafe { by_version!(self, t, any(t.close_send)(comm)) })
     }
 
     pub unsafe fn close_receive(&self, comm: Opaque) -> Outcome<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised an open comm, and does not use it again.
         output((), |()| unsafe { by_version!(self, t, any(t.close_recv)(comm)) })
     }
 
     pub unsafe fn close_listen(&self, listener: Opaque) -> Outcome<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised an open listener.
         output((), |()| unsafe { by_version!(self, t, any(t.close_listen)(listener)) })
     }
 }

@@ -12,7 +12,7 @@ pub fn guard<T>(call: &str, body: impl FnOnce() -> Result<T>) -> std::result::Re
     guard_named(|| call, body)
 }
 
-/// The same for a call whose name takes work to find.
+/// Guards an entry point as [`guard`] does, where its name takes work to find.
 pub fn guard_named<'a, T>(
     call: impl FnOnce() -> &'a str,
     body: impl FnOnce() -> Result<T>,
@@ -38,7 +38,7 @@ pub fn null(name: &str) -> Error {
 /// # Safety
 /// A pointer that is not NULL must be valid, and not otherwise used, for as long as the reference lives.
 pub unsafe fn required<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised NULL, or a valid pointer that nothing else uses.
     unsafe { pointer.as_mut() }.ok_or_else(|| null(name))
 }
 

@@ -45,7 +45,7 @@ impl Error {
         Self::new(ErrorKind::Argument, reason)
     }
 
-    /// The same error, after a description of what was being done.
+    /// This error, after a description of what was being done.
     #[must_use]
     #[cold]
     pub fn during(self, action: impl fmt::Display) -> Self {

@@ -65,7 +65,8 @@ pub fn has_firewall() -> bool {
     has_namespaces() & has_tool("nftables", "nft --version")
 }
 
-/// Whether this runs under `make gpu-test`. Only that builds what the GPU tests run, and there a missing GPU is a failure.
+/// Whether this runs under `make gpu-test`. Only that builds what the GPU tests run, and there a missing GPU is a
+/// failure.
 pub fn has_gpu() -> bool {
     if std::env::var_os("TEST_NEEDS_GPU").is_none() {
         say_skipped("run `make gpu-test` on a machine with a GPU");

@@ -38,7 +38,8 @@ pub fn unpack_tarball(scratch: &TempDir) -> PathBuf {
     install(tar, scratch, "putlane/bin/putlane")
 }
 
-/// Installs the wheel into the scratch folder, and returns its `putlane` command, which needs that folder on PYTHONPATH.
+/// Installs the wheel into the scratch folder, and returns its `putlane` command, which needs that folder on
+/// PYTHONPATH.
 pub fn install_wheel(scratch: &TempDir) -> PathBuf {
     let mut pip = Command::new("python3");
     pip.args(["-m", "pip", "install", "--no-index", "--target"]).arg(scratch.path()).arg(package(".whl"));

@@ -161,7 +161,8 @@ pub fn run_together(commands: Vec<Command>, scratch: &TempDir) -> Vec<Report> {
 
 /// A descriptor from the caller's shell would change what a low `ulimit -n` leaves to spare.
 fn inherit_only_standard_streams() -> std::io::Result<()> {
-    // SAFETY: the call takes no pointer and closes nothing before exec. A kernel before 5.11 refuses it, and the descriptors then stay.
+    // SAFETY: the call takes no pointer and closes nothing before exec. A kernel before 5.11 refuses it, and the
+    // descriptors then stay.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
     Ok(())
 }

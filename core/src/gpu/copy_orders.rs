@@ -1,5 +1,5 @@
-//! The CPU's side of the copy kernel: it cuts copies into orders, tells when those are done, and when the kernel must be
-//! launched. [`putlane_kernels::polled`] has the kernel, the layouts and the protocol.
+//! The CPU's side of the copy kernel: it cuts copies into orders, tells when those are done, and when the kernel must
+//! be launched. [`putlane_kernels::polled`] has the kernel, the layouts and the protocol.
 
 use core::sync::atomic::Ordering::{Acquire, Release};
 

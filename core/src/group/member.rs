@@ -47,7 +47,8 @@ pub trait GroupNetwork {
     fn close(&mut self, rank: usize);
 }
 
-/// The state for one rank. `R` owns its [`PeerRelay`](super::rma::PeerRelay), which is touched only once puts are relayed.
+/// The state for one rank. `R` owns its [`PeerRelay`](super::rma::PeerRelay), which is touched only once puts are
+/// relayed.
 pub struct PeerState<R> {
     pub(super) relay: R,
     pub(super) has_relayed: bool,

@@ -112,7 +112,8 @@ impl<R: AsMut<PeerRelay>, M: DerefMut<Target = [PeerState<R>]>> GroupProtocol<M>
         self.listed().any(|rank| self.members[rank].settling == Settling::Sending)
     }
 
-    /// Sends a [`GroupMessage::ImportRequest`] or a [`GroupMessage::DrainRequest`], and returns the number for [`Self::has_reply`].
+    /// Sends a [`GroupMessage::ImportRequest`] or a [`GroupMessage::DrainRequest`], and returns the number for
+    /// [`Self::has_reply`].
     pub fn request<N: GroupNetwork>(
         &mut self,
         network: &mut N,

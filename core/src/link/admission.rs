@@ -26,8 +26,8 @@ pub trait Caller {
     fn hear(&mut self) -> Heard;
 }
 
-/// Holds callers until they have sent their connect request, and then hands each to `admit` with the secret that it has shown. One that says
-/// anything else is dropped.
+/// Holds callers until they have sent their connect request, and then hands each to `admit` with the secret that it has
+/// shown. One that says anything else is dropped.
 pub struct PendingCallers<C, Q> {
     /// Any of the peers may be slow to send its request, so all of them at once must fit.
     peers: usize,

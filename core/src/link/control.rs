@@ -114,8 +114,8 @@ pub enum MeshMessage {
 /// One message on a connection's socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ControlMessage<'a> {
-    /// The connecting side's first message, with its lanes to other machines if it calls from one. It waits to be admitted
-    /// before it spends anything.
+    /// The connecting side's first message, with its lanes to other machines if it calls from one. It waits to be
+    /// admitted before it spends anything.
     ConnectRequest(Secret, Reach),
     /// The listener's answer. On one machine the segment's descriptor comes with it.
     ConnectReply {

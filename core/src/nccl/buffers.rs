@@ -73,7 +73,7 @@ pub struct ProtocolBuffers {
 }
 
 impl ProtocolBuffers {
-    /// For a connection with no registration yet.
+    /// Starts on a connection that has no registration yet.
     pub fn new(sizes: BufferSizes) -> Self {
         Self { sizes, count: 0, first: None, second: None }
     }

@@ -12,7 +12,7 @@ pub struct Situation {
     /// `PUTLANE_RMA`, where `None` is `auto`.
     pub setting: Option<bool>,
     pub is_our_network: bool,
-    /// As `ncclGetVersion` gives it, or `None` if NCCL hides it.
+    /// NCCL's release as `ncclGetVersion` gives it, or `None` if NCCL hides it.
     pub release: Option<u32>,
     /// PyTorch 2.11 makes a device communicator for its symmetric memory, and destroys that at exit, after the
     /// communicator that it belongs to. With GIN set up, NCCL then follows a freed pointer.

@@ -37,7 +37,7 @@ pub enum Steering {
 }
 
 impl Steering {
-    /// For a process in which NCCL loads our tuner. `release` is `None` if NCCL does not show its version.
+    /// The steering in a process where NCCL loads our tuner. `release` is `None` if NCCL does not show its version.
     pub fn of_our_tuner(is_wanted: bool, release: Option<u32>) -> Self {
         match release {
             Some(..=NEWEST_RELEASE) if is_wanted => Self::Full,

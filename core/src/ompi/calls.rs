@@ -18,7 +18,7 @@ pub enum Parameter {
     Packed,
     /// The items of each buffer that has no count of its own.
     Count,
-    /// The same as an `MPI_Count`.
+    /// A count of items, as an `MPI_Count`.
     LongCount,
     SendCount,
     RecvCount,
@@ -28,7 +28,7 @@ pub enum Parameter {
     /// An array of displacements: in items, or in bytes if each peer has its own datatype.
     SendOffsets,
     RecvOffsets,
-    /// The same in bytes, as `MPI_Aint`.
+    /// An array of displacements in bytes, as `MPI_Aint`.
     SendLongOffsets,
     RecvLongOffsets,
     /// The datatype of each buffer that has none of its own.

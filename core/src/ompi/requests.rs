@@ -33,10 +33,10 @@ pub enum CallOutcome {
 }
 
 impl CallOutcome {
-    /// That of an operation which has no status, or whose status says nothing that we need.
+    /// The outcome of an operation that has no status, or whose status says nothing that we need.
     pub const WHOLE: Self = Self::Results { received: u64::MAX };
 
-    /// That of an operation which ended with this code and status.
+    /// The outcome of an operation that ended with this code and status.
     pub fn of(code: i32, status: MpiStatus) -> Self {
         match code {
             // Only a receive looks at these two fields, which other kinds of request need not have set.
@@ -47,7 +47,7 @@ impl CallOutcome {
         }
     }
 
-    /// That of a blocking call. Only a message can be cut short and still have results.
+    /// The outcome of a blocking call. Only a message can be cut short and still have results.
     pub fn of_call(call: &Call, code: i32, status: MpiStatus) -> Self {
         match call.pattern {
             Pattern::Message => Self::of(code, status),
@@ -103,7 +103,7 @@ pub enum Completed<'a> {
     One(i32),
     /// All of them, each with the status at its own index.
     All,
-    /// Those at these indices, with the statuses in the same order.
+    /// The requests at these indices, with the statuses in the same order.
     Some(&'a [i32]),
 }
 

@@ -41,7 +41,7 @@ pub struct ExchangeMemory {
 /// One member's part in an exchange.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Exchange {
-    /// The same on every member, so that posts in different orders are noticed.
+    /// Tells it from other exchanges. Every member has the same, so that posts in different orders are noticed.
     pub tag: i32,
     /// The blocks.
     pub layout: BlockLayout,
@@ -167,7 +167,8 @@ impl PeerSchedule {
         Ok(is_sent)
     }
 
-    /// The same for the peer's block.
+    /// Tries to take the peer's block of an exchange that [`Self::send_at_once`] has sent. False leaves that to the
+    /// other steps.
     #[inline]
     pub fn receive_at_once<T: AsRef<Exchange>, L: BlockLink<T>>(
         &mut self,

@@ -21,7 +21,7 @@ pub unsafe extern "C" fn connect_v11(
     listener: Opaque,
     coll: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes a handle for each rank and a writable output, and keeps its abort flag through the call.
     unsafe { setup::connect((handles, ranks, rank), 1, listener, coll, null_mut()) }
 }
 
@@ -35,7 +35,7 @@ pub unsafe extern "C" fn connect_v12(
     listener: Opaque,
     coll: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes a handle for each rank and a writable output, and keeps its abort flag through the call.
     unsafe { setup::connect((handles, ranks, rank), queues.max(1) as usize, listener, coll, null_mut()) }
 }
 
@@ -48,7 +48,7 @@ pub unsafe extern "C" fn connect_v17(
     coll: *mut Opaque,
     abort: *mut u32,
 ) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes a handle for each rank and a writable output, and keeps its abort flag through the call.
     unsafe { setup::connect((handles, ranks, rank), 1, listener, coll, abort) }
 }
 
@@ -58,7 +58,7 @@ pub unsafe extern "C" fn create_context_v13(
     context: *mut Opaque,
     device_handle: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes a live configuration and writable outputs, or NULL.
     unsafe {
         if let Some(out) = device_handle.as_mut() {
             *out = null_mut();
@@ -72,7 +72,7 @@ pub unsafe extern "C" fn create_context_v14(
     config: *mut ConfigV14,
     context: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes a live configuration and writable outputs, or NULL.
     unsafe { setup::create_context(coll, config, |config| config.contexts, context) }
 }
 
@@ -81,7 +81,7 @@ pub unsafe extern "C" fn create_context_v17(
     config: *mut ConfigV17,
     context: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes a live configuration and writable outputs, or NULL.
     unsafe { setup::create_context(coll, config, |config| config.contexts, context) }
 }
 
@@ -95,7 +95,8 @@ pub unsafe extern "C" fn reg_mr_sym_v11(
     memory: *mut Opaque,
     for_kernels: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's contract, and a call that succeeds has written `memory`.
+    // SAFETY: NCCL passes writable outputs and keeps the memory while it is used, and a call that succeeds has written
+    // `memory`.
     unsafe {
         let status = setup::reg_mr_sym(coll, data, size, kind, flags, memory);
         if let Some(out) = for_kernels.as_mut() {
@@ -116,7 +117,7 @@ pub unsafe extern "C" fn reg_mr_sym_dma_buf_v11(
     memory: *mut Opaque,
     for_kernels: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes writable outputs, and keeps the memory while operations use it.
     unsafe { reg_mr_sym_v11(coll, data, size, kind, flags, memory, for_kernels) }
 }
 
@@ -130,7 +131,7 @@ pub unsafe extern "C" fn reg_mr_sym_dma_buf_v14(
     flags: u64,
     memory: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes writable outputs, and keeps the memory while operations use it.
     unsafe { setup::reg_mr_sym(coll, data, size, kind, flags, memory) }
 }
 
@@ -148,7 +149,7 @@ macro_rules! operations {
         ) -> Status {
             let data = Data(from_offset, from, size, to_offset, to, rank);
             let signal = None$(.or(Some(SignalArguments(word_offset, $signal, value, op))))?;
-            // SAFETY: NCCL's contract.
+            // SAFETY: NCCL passes NULL or a writable output for the request.
             unsafe { submit((context, $queue), OperationKind::$transfer, data, signal, request) }
         }
     )*};

@@ -53,7 +53,7 @@ fn refusal(is_after_v11: bool) -> Option<&'static str> {
 /// A release that knows only version 11 takes GIN from its net plugin alone, and has no collective that uses it.
 pub unsafe extern "C" fn devices<const IS_AFTER_V11: bool>(count: *mut c_int) -> Status {
     entry("devices", || {
-        // SAFETY: NCCL's contract.
+        // SAFETY: NCCL passes NULL or a writable output.
         let count = unsafe { required(count, "ndev") }?;
         match refusal(IS_AFTER_V11) {
             None => WAS_OFFERED.store(true, Relaxed),
@@ -73,13 +73,13 @@ pub unsafe extern "C" fn get_properties<P: Narrowed>(_device: c_int, out: *mut P
         net_device_type: DEVICE_GIN_PROXY,
         ..plain_device(0, Name(c"putlane-rma".as_ptr()))
     };
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes NULL or a writable output.
     entry("getProperties", || unsafe { hand_out(properties, out) })
 }
 
 pub unsafe extern "C" fn get_rma_properties(_coll: Opaque, out: *mut RmaProperties) -> Status {
     entry("getRmaProperties", || {
-        // SAFETY: NCCL's contract.
+        // SAFETY: NCCL passes NULL or a writable output.
         unsafe { required(out, "props") }?.flushes_all_puts_on_any_signal = false;
         Ok(())
     })

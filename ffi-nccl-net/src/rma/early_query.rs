@@ -34,7 +34,7 @@ struct GinState {
 /// Stands for a `struct ginProxyCtx`, which is shorter. NCCL reads nothing of it but the flag, and never frees it.
 static NO_ERROR: [u64; 128] = [0; 128];
 
-/// For the output of a call of our `table`'s `init`.
+/// Takes the output of a call of our `table`'s `init`.
 ///
 /// # Safety
 /// `instance` must be what the NCCL with this logger has passed.

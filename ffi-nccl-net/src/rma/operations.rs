@@ -14,7 +14,7 @@ use crate::{cleared, to_key, to_pointer};
 
 /// The arguments that all versions give for a transfer, in their order.
 pub struct Data(pub u64, pub Opaque, pub usize, pub u64, pub Opaque, pub u32);
-/// The same for a signal.
+/// The arguments that all versions give for a signal, in their order.
 pub struct SignalArguments(pub u64, pub Opaque, pub u64, pub u32);
 
 fn place(memory: Opaque, offset: u64) -> WindowOffset {
@@ -47,7 +47,7 @@ pub unsafe fn submit(
         _ => ("iput", from, to),
     };
     entry_on(call, context, |context| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised NULL or a writable output.
         let out = unsafe { cleared(request, "request") }?;
         let missing = || Error::argument(format_args!("the context has no queue {queue}"));
         let queue =
@@ -68,13 +68,13 @@ pub unsafe extern "C" fn iflush(
     _rank: u32,
     request: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL passes NULL or a writable output.
     entry_on("iflush", context, |_| unsafe { cleared(request, "request") }.map(drop))
 }
 
 pub unsafe extern "C" fn test(coll: Opaque, request: Opaque, done: *mut c_int) -> Status {
     entry_on("test", coll, |context| {
-        // SAFETY: NCCL's contract.
+        // SAFETY: NCCL passes NULL or a writable output.
         let done = unsafe { required(done, "done") }?;
         *done = 0;
         *done = context.coll.group.test(to_key(request))?.into();
@@ -90,7 +90,7 @@ pub unsafe extern "C" fn progress(context: Opaque) -> Status {
 pub unsafe extern "C" fn query_last_error(context: Opaque, has_error: *mut bool) -> Status {
     let mut is_answered = false;
     let status = entry_on("queryLastError", context, |context| {
-        // SAFETY: NCCL's contract.
+        // SAFETY: NCCL passes NULL or a writable output.
         let (out, status) = (unsafe { required(has_error, "hasError") }?, context.coll.group.status());
         (*out, is_answered) = (status.is_err(), true);
         status

@@ -34,7 +34,7 @@ const _: () = assert!(Contact::BYTES == HANDLE_BYTES);
 pub unsafe extern "C" fn init(context: *mut Opaque, _id: u64, logger: Logger) -> Status {
     entry("init", || {
         logger::install(logger);
-        // SAFETY: NCCL's contract.
+        // SAFETY: NCCL passes NULL or a writable output.
         *unsafe { required(context, "ctx") }? = std::ptr::dangling_mut();
         Ok(())
     })
@@ -51,7 +51,7 @@ pub unsafe extern "C" fn listen(
     listener: *mut Opaque,
 ) -> Status {
     entry("listen", || {
-        // SAFETY: NCCL's contract.
+        // SAFETY: NCCL passes a writable output and room for a whole handle, or NULL.
         let (out, handle) = unsafe { (cleared(listener, "listenComm")?, required(handle.cast(), "handle")?) };
         let candidate = Candidate::new(context::any_runtime()?, MAX_RANKS)?;
         *handle = candidate.contact().encode();
@@ -76,9 +76,9 @@ pub unsafe fn connect(
     abort: *mut u32,
 ) -> Status {
     entry("connect", || {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised the output and the handles.
         let (out, contacts) = unsafe { (cleared(coll, "collComm")?, read_contacts(handles, ranks)?) };
-        // SAFETY: the caller's promise, and NCCL stores the flag atomically.
+        // SAFETY: the caller keeps the flag through the call, and NCCL stores the flag atomically.
         let is_aborted = || !abort.is_null() && unsafe { AtomicU32::from_ptr(abort) }.load(Relaxed) != 0;
         let group = QueuedGroup::join(
             objects::take_candidate(listener)?,
@@ -107,7 +107,7 @@ unsafe fn read_contacts(handles: *mut Opaque, ranks: c_int) -> Result<Vec<Contac
         return Err(null("handles"));
     }
     let read = |rank: usize| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised a handle or NULL for each rank.
         let handle = unsafe { required((*handles.add(rank)).cast::<[u8; HANDLE_BYTES]>(), "a handle") }?;
         Contact::decode(handle)
             .map_err(|error| Error::new(ErrorKind::Usage, format_args!("rank {rank}: {error}")))
@@ -128,7 +128,7 @@ pub unsafe fn create_context<C>(
     context: *mut Opaque,
 ) -> Status {
     entry_on("createContext", coll, |QueueSet { coll, .. }| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised that both pointers are NULL or valid.
         let (out, count) = unsafe { (cleared(context, "ctx")?, count(required(config, "config")?)) };
         let queues =
             usize::try_from(count).map_err(|_| Error::argument(format_args!("nContexts is {count}")))?;
@@ -152,7 +152,7 @@ pub unsafe extern "C" fn reg_mr_sym(
     memory: *mut Opaque,
 ) -> Status {
     entry_on("regMrSym", coll, |context| {
-        // SAFETY: NCCL's contract, by which the memory stays while operations use it.
+        // SAFETY: NCCL passes a writable output, and keeps the memory while operations use it.
         unsafe {
             let out = cleared(memory, "mhandle")?;
             *out = to_pointer(context.coll.group.register(Span { base: data as u64, len: size as u64 })?);

@@ -219,7 +219,7 @@ unsafe fn deliver_as_they_arrive(stager: &Stager, claims: &[Claim]) -> Result<()
     let mut last_arrival = Instant::now();
     while awaited().nth(1).is_some() && last_arrival.elapsed() < PATIENCE {
         for claim in awaited() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps the claimed requests live.
             if let Some(outcome) = unsafe { library::peek(claim.request) }? {
                 lock(&claim.operation).deliver(&stager.context, outcome)?;
                 last_arrival = Instant::now();

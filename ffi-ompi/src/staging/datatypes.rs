@@ -76,7 +76,7 @@ impl Datatypes {
         if handle == 0 || handle == self.null {
             return None;
         }
-        // SAFETY: the caller's promise, and the flags are a datatype's first field of its own.
+        // SAFETY: the caller has promised a datatype's handle, and the flags are a datatype's first field of its own.
         let flags = unsafe { ((handle + self.object_size) as *const u16).read() };
         if flags & COMMITTED == 0 {
             return None;
@@ -108,8 +108,8 @@ impl Datatypes {
         const PLAIN_OBJECT_SIZE: usize = 16;
         if !datatype.is_predefined {
             let offset = if self.object_size == PLAIN_OBJECT_SIZE { 8 } else { 16 };
-            // SAFETY: the caller's promise. Its count of references follows its class, and is changed atomically
-            // wherever threads may do so at once.
+            // SAFETY: the caller keeps the datatype live. Its count of references follows its class, and is changed
+            // atomically wherever threads may do so at once.
             unsafe { (*((datatype.handle + offset) as *const AtomicI32)).fetch_add(1, Relaxed) };
         }
     }
@@ -120,7 +120,7 @@ impl Datatypes {
         if !datatype.is_predefined
             && let Ok(free) = FREE.get()
         {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller gives up a reference that it holds, while MPI is running.
             unsafe { free(&mut datatype.handle) };
         }
     }
@@ -139,8 +139,9 @@ impl Datatypes {
         let mut storage: ConvertorStorage = [0; 64];
         let mut batch = [const { MaybeUninit::<Fragment>::uninit() }; BATCH];
         let convertor: *mut c_void = storage.as_mut_ptr().cast();
-        // SAFETY: the caller's promise. The storage is large enough, and is made and ended as Open MPI does with a
-        // convertor on its stack. Nothing is read through the NULL buffer, from which the blocks come as offsets.
+        // SAFETY: the caller keeps the datatype live. The storage is large enough, and is made and ended as Open MPI
+        // does with a convertor on its stack. Nothing is read through the NULL buffer, from which the blocks come as
+        // offsets.
         unsafe {
             let class = &*(self.convertor_class as *const Class);
             class.construct.inspect(|construct| construct(convertor));

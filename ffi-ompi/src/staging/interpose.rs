@@ -82,7 +82,7 @@ impl Invocation {
     /// They must be as valid as the program's were.
     pub unsafe fn run(&self) -> c_int {
         let [a, b, c, d, e, f, g, h, i, j, k, l, m] = self.words;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised arguments as valid as the program's.
         unsafe { (self.stock)(a, b, c, d, e, f, g, h, i, j, k, l, m) }
     }
 }
@@ -185,7 +185,7 @@ macro_rules! interpose {
             // It stands apart so that the function above needs no frame.
             #[inline(never)]
             unsafe extern "C-unwind" fn look_closer($($parameter: usize),*) -> c_int {
-                // SAFETY: as above.
+                // SAFETY: the arguments are the program's, and the next function takes exactly these.
                 unsafe {
                     match ROUTE.next.known() {
                         Some(next) if !$is_ours => std::mem::transmute::<MpiFunction, Exact>(next)($($parameter),*),

@@ -141,7 +141,7 @@ impl Mpi for Library {
     }
 
     fn word(&self, array: usize, index: usize) -> Option<usize> {
-        // SAFETY: as above.
+        // SAFETY: MPI requires the program's array to be as long as the core takes it to be.
         (array != 0).then(|| unsafe { (array as *const usize).add(index).read() })
     }
 }
@@ -152,7 +152,7 @@ impl Mpi for Library {
 /// The request must be live.
 pub unsafe fn peek(request: usize) -> Result<Option<CallOutcome>> {
     let (mut is_complete, mut status) = (0, MpiStatus::default());
-    // SAFETY: the caller's promise, and the outputs are live locals.
+    // SAFETY: the caller keeps the request live, and the outputs are live locals.
     let code = unsafe { GET_STATUS.get()?(request, &mut is_complete, &mut status) };
     Ok((is_complete != 0).then(|| CallOutcome::of(code, status)))
 }
@@ -160,7 +160,7 @@ pub unsafe fn peek(request: usize) -> Result<Option<CallOutcome>> {
 /// # Safety
 /// The request must be live, and nobody else's to free.
 pub unsafe fn free_request(mut request: usize) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised a live request that is ours to free.
     unsafe { REQUEST_FREE.get()?(&mut request) };
     Ok(())
 }
@@ -252,7 +252,7 @@ impl HandlerOwner {
             Self::File(file) => (&FILE_CALL_HANDLER, file),
         };
         if let Ok(call_handler) = call_handler.get() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller has promised the program's handle.
             unsafe { call_handler(handle, code) };
         }
         code

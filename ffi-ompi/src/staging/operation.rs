@@ -193,7 +193,8 @@ impl Operation {
                     last.len += len
                 }
                 Some(last) => {
-                    // SAFETY: as above, and the transfer is finished below.
+                    // SAFETY: the block lies in a piece of the program's and in the host copy, and the transfer is
+                    // finished below.
                     unsafe { transfer.add(std::mem::replace(last, block)) };
                     is_only = false;
                 }
@@ -208,7 +209,7 @@ impl Operation {
             .try_for_each(|piece| unsafe { context.library.datatypes.walk(piece, &mut visit) });
         match held {
             Some(block) if is_only => copy_one(block),
-            // SAFETY: as above.
+            // SAFETY: the block lies in a piece of the program's and in the host copy.
             Some(block) => unsafe { transfer.add(block) },
             None => {}
         }

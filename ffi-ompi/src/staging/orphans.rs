@@ -23,7 +23,7 @@ struct Orphan {
 
 /// A request is live for as long as it is in a list. Neither list is locked during a copy or a call of Open MPI's.
 pub struct Orphans {
-    /// Those that have results.
+    /// The orphans that have results.
     receives: Mutex<Vec<Orphan>>,
     sends: Mutex<VecDeque<Orphan>>,
     count: AtomicUsize,
@@ -47,7 +47,7 @@ impl Orphans {
     /// Open MPI must be running this request's callback.
     pub unsafe fn deliver(&self, context: &StagingContext, request: usize) -> Result<()> {
         let found = lock(&self.receives).iter().find(|orphan| orphan.request == request).cloned();
-        // SAFETY: the caller's promise.
+        // SAFETY: Open MPI is running this request's callback, so the request is live.
         let outcome = unsafe { context.library.requests.outcome(request) };
         found.map_or(Ok(()), |orphan| lock(&orphan.operation).deliver(context, outcome))
     }

@@ -42,14 +42,15 @@ unsafe fn array<'a, T>(address: usize, count: usize) -> &'a [T] {
 }
 
 unsafe fn start_one(stager: &Stager, invocation: &mut Invocation) -> Served {
-    // SAFETY: the handlers' promise.
+    // SAFETY: a handler is given the program's arguments.
     unsafe { start(stager, invocation.words[0], invocation) }
 }
 
 /// MPI defines this as starting each request in turn, so ours are started alone and the rest in runs between them.
 unsafe fn start_all(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [count, requests, ..] = invocation.words;
-    // SAFETY: the handlers' promise. Each call is given a part of the program's array that is not yet started.
+    // SAFETY: a handler is given the program's arguments. Each call is given a part of the program's array that is not
+    // yet started.
     unsafe {
         let (count, mut done) = (array::<usize>(requests, count).len(), 0);
         while done < count {
@@ -149,7 +150,7 @@ unsafe fn ready_range(stager: &Stager, invocation: &mut Invocation) -> Served {
 
 unsafe fn ready_list(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [count, list, request, ..] = invocation.words;
-    // SAFETY: the handlers' promise.
+    // SAFETY: a handler is given the program's arguments.
     let list = unsafe { array::<c_int>(list, count) };
     ready(stager, invocation, request, list.iter().map(|&partition| partitions(partition, partition)))
 }

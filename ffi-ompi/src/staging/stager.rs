@@ -107,7 +107,7 @@ pub extern "C" fn sweep_orphans() -> c_int {
 /// # Safety
 /// Only Open MPI may call it, as it completes the request.
 unsafe extern "C" fn deliver_orphan(request: usize) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: Open MPI is running this request's callback, so the request is live.
     unattended(|stager| unsafe { stager.orphans.deliver(&stager.context, request) })
 }
 

@@ -28,18 +28,18 @@ interpose! {
 }
 
 unsafe fn fence(stager: &Stager, invocation: &mut Invocation) -> Served {
-    // SAFETY: the handlers' promise.
+    // SAFETY: a handler is given the program's arguments.
     unsafe { synchronise(stager, invocation.words[1], None, invocation) }
 }
 
 unsafe fn synchronise_all(stager: &Stager, invocation: &mut Invocation) -> Served {
-    // SAFETY: the handlers' promise.
+    // SAFETY: a handler is given the program's arguments.
     unsafe { synchronise(stager, invocation.words[0], None, invocation) }
 }
 
 unsafe fn synchronise_one(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [target, window, ..] = invocation.words;
-    // SAFETY: the handlers' promise.
+    // SAFETY: a handler is given the program's arguments.
     unsafe { synchronise(stager, window, Some(target as c_int), invocation) }
 }
 
@@ -79,7 +79,7 @@ unsafe fn create(stager: &Stager, invocation: &mut Invocation) -> Served {
     }
     invocation.words[..2].fill(0);
     invocation.owner = HandlerOwner::Comm(comm);
-    // SAFETY: the handlers' promise, and any rank may have an empty window.
+    // SAFETY: a handler is given the program's arguments, and any rank may have an empty window.
     unsafe { invocation.run_then(|code| if code == SUCCESS && size > 0 { Err(refusal()) } else { Ok(()) }) }
 }
 

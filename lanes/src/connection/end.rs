@@ -175,7 +175,7 @@ impl<E: End> Connection<E> {
         region.is_never_copied = fabric.shares_workers && region.direct_extent(fabric).is_some();
         registry.prepare_copies(&region)?;
         // Its queues are opened now, so that no data path has to.
-        self.lock().link().copies.resolve(span, None, region.gpu_access())?;
+        self.lock().link().copies.resolve(span, region.gpu_access())?;
         Ok(region)
     }
 }

@@ -123,7 +123,7 @@ impl ReceiveConnection {
     /// The memory, and `gpu` for GPU memory, must stay until the receive is done or the connection has failed.
     pub(crate) unsafe fn receive_to(&self, span: Span, gpu: Option<&GpuAccess>) -> Result<Option<u32>> {
         self.call(|end| {
-            let buffer = end.link().copies.resolve(span, None, gpu)?;
+            let buffer = end.link().copies.resolve(span, gpu)?;
             receive_path(&mut end.path)
                 .post(&[(buffer, PostedBuffer { tag: 0, span, kind: buffer.kind, region: 0 })], false)
         })
@@ -230,7 +230,7 @@ impl Drop for ReceiveConnection {
 /// Checks a buffer against its region.
 #[inline]
 fn resolve(link: &mut Link, region: Option<&Region>, span: Span) -> Result<LocalBuffer> {
-    let Some(region) = region.filter(|_| span.len > 0) else { return link.copies.resolve(span, None, None) };
+    let Some(region) = region.filter(|_| span.len > 0) else { return link.copies.resolve(span, None) };
     if !region.is_prepared() {
         return Err(STALE_REGION.into());
     }

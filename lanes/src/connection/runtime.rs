@@ -130,7 +130,8 @@ impl Runtime {
         self.resources.copier(device, Process::This).map(drop)
     }
 
-    /// Starts the helper process for a GPU ahead of its first use. It is an error unless that has made its context and answered.
+    /// Starts the helper process for a GPU ahead of its first use. It is an error unless that has made its context and
+    /// answered.
     pub fn start_helper(&self, device: i32) -> Result<()> {
         self.resources.copier(device, Process::Helper).map(drop)
     }
@@ -172,7 +173,8 @@ impl Runtime {
         Ok(false)
     }
 
-    /// What makes the keys of regions for peers on a fabric. On `tcp` there are none, since no address crosses the wire.
+    /// What makes the keys of regions for peers on a fabric. On `tcp` there are none, since no address crosses the
+    /// wire.
     pub(crate) fn exporter(&self, id: FabricId) -> Result<Option<Arc<dyn Exporter>>> {
         Ok(match id.lane {
             LaneId::Tcp => None,

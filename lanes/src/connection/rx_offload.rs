@@ -28,7 +28,8 @@ impl<E: Send + 'static> RxOffload<E> {
         })
     }
 
-    /// Whether a thread is reading. Meanwhile the program's calls answer "not yet" rather than wait for the connection's lock.
+    /// Whether a thread is reading. Meanwhile the program's calls answer "not yet" rather than wait for the
+    /// connection's lock.
     pub fn is_running(&self) -> bool {
         self.is_running.load(Acquire)
     }
@@ -37,7 +38,8 @@ impl<E: Send + 'static> RxOffload<E> {
         self.is_wanted.load(Relaxed)
     }
 
-    /// Decides from a received message whether the next is offloaded, since messages tend to be as long as the one before.
+    /// Decides from a received message whether the next is offloaded, since messages tend to be as long as the one
+    /// before.
     pub fn note_received(&self, bytes: u64) {
         self.is_wanted.store(bytes >= WORTHWHILE, Relaxed);
     }

@@ -68,7 +68,7 @@ impl SendConnection {
             let path = send_path(&mut end.path);
             path.begin_call();
             if span.len == 0 {
-                let source = path.link().copies.resolve(span, None, None)?;
+                let source = path.link().copies.resolve(span, None)?;
                 return path.send(source, tag, Matching::ByTag);
             }
             let registered = end.registered.get_mut(key).ok_or(STALE_REGION)?;
@@ -79,8 +79,8 @@ impl SendConnection {
         })
     }
 
-    /// Starts a send from memory that this connection has not registered. It is an error if the next receive has another
-    /// tag. Nothing is put once the peer is known to be lost, since it may have taken its posted buffer back.
+    /// Starts a send from memory that this connection has not registered. It is an error if the next receive has
+    /// another tag. Nothing is put once the peer is known to be lost, since it may have taken its posted buffer back.
     ///
     /// # Safety
     /// The memory, and `gpu` for GPU memory, must stay until the send is done or the connection has failed.
@@ -91,7 +91,7 @@ impl SendConnection {
         tag: i32,
     ) -> Result<Option<u32>> {
         self.0.drive(|end| {
-            let source = end.link().copies.resolve(span, None, gpu)?;
+            let source = end.link().copies.resolve(span, gpu)?;
             let path = send_path(&mut end.path);
             path.begin_call();
             let control = &path.link().control;

@@ -13,7 +13,7 @@ use super::doorbell::Doorbell;
 use crate::connection::{Connector, Listener, Runtime};
 use crate::join::{Joining, Pair};
 
-/// One that is about to become a member. It can be reached, but need not know its rank yet.
+/// A process that is about to become a member. It can be reached, but need not know its rank yet.
 pub struct Candidate {
     id: u64,
     poller: Poller,

@@ -15,7 +15,7 @@ use putlane_platform::os::futex;
 pub enum Doorbell {
     /// For writers in the member's own process.
     Own(Arc<AtomicU64>),
-    /// For the sender of the connection that has this segment.
+    /// The count for the sender of the connection that has this segment.
     Shared(Arc<Segment>),
 }
 

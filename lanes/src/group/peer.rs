@@ -74,7 +74,8 @@ impl PeerConnections {
         }
     }
 
-    /// Fails the connections. Nothing is read from our memory for the member afterwards, and nothing of its lands there.
+    /// Fails the connections. Nothing is read from our memory for the member afterwards, and nothing of its lands
+    /// there.
     pub fn abort(mut self, error: &Error) {
         self.pair.abort(error);
         self.drain_updates();
@@ -167,8 +168,8 @@ impl RelayTx for OpenLink<'_> {
 
     fn send(&mut self, source: BufferKey) -> Result<Option<u32>> {
         let BufferRef { span, gpu, .. } = self.local.buffers.get(source).ok_or(NO_BUFFER)?;
-        // SAFETY: `Relay::put_from` is promised a put's source, and `windows::register` a reply's, until it has been sent
-        // or the connections have failed. The table keeps `gpu` as long.
+        // SAFETY: `Relay::put_from` is promised a put's source, and `windows::register` a reply's, until it has been
+        // sent or the connections have failed. The table keeps `gpu` as long.
         unsafe { self.peer.pair.sending.send_from(*span, gpu.as_deref(), 0) }
     }
 

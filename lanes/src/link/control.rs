@@ -170,7 +170,7 @@ impl Control {
         self.liveness.loss().map_or(Ok(()), |cause| Err(self.lost(cause)))
     }
 
-    /// For a call that must answer "not yet": it is an error if the peer will never help.
+    /// Checks, for a call that must answer "not yet", that the peer may still help.
     #[inline]
     pub fn check_peer(&self) -> Result<()> {
         self.liveness.final_loss(clock::now).map_or(Ok(()), |cause| Err(self.lost(cause)))

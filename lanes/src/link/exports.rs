@@ -61,8 +61,8 @@ impl Exports {
         Ok(())
     }
 
-    /// For a buffer that is about to be posted. Its region is exported at the first that can gain from that, since a
-    /// sender that is not being called does not read its socket.
+    /// How the sender may write a buffer that is about to be posted. Its region is exported at the first that can gain
+    /// from that, since a sender that is not being called does not read its socket.
     #[inline]
     pub fn offer(&mut self, control: &mut Control, region: &Region, buffer: Span) -> Result<WriteAccess> {
         let covers = |extent: Option<Span>| extent.is_some_and(|extent| extent.contains(buffer));

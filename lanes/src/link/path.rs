@@ -47,8 +47,8 @@ pub trait Path: Send {
 
 /// Moves the messages of a sending end. Sends finish in order.
 pub trait SendPath: Path {
-    /// Starts a send and returns its id. `None` means "not yet". The end has checked the source, and keeps it valid until
-    /// the send is done or the path is severed.
+    /// Starts a send and returns its id. `None` means "not yet". The end has checked the source, and keeps it valid
+    /// until the send is done or the path is severed.
     fn send(&mut self, source: LocalBuffer, tag: i32, order: Matching) -> Result<Option<u32>>;
     /// Advances all sends, and says whether this one is done.
     fn test(&mut self, id: u32) -> Result<bool>;

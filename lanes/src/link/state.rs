@@ -1,4 +1,5 @@
-//! What every end of a connection has, whatever its lane: the control socket, the regions shared over it, and local copies.
+//! What every end of a connection has, whatever its lane: the control socket, the regions shared over it, and local
+//! copies.
 
 use std::sync::Arc;
 

@@ -21,14 +21,15 @@ use crate::runtime::resources::{Consumer, Resources};
 const PINNED: u64 = 1;
 const NO_SEGMENT: putlane_core::Error = putlane_core::Error::Stale("staging ring");
 
-/// Indexes a connection's queues on GPU copiers.
-pub type QueueIndex = usize;
+/// Indexes a connection's queues, of which it has two at most on each GPU. It is short since an end holds hundreds of
+/// buffers.
+pub type QueueIndex = u16;
 
 /// A local buffer, resolved for copying.
 #[derive(Clone, Copy, Debug)]
 pub struct LocalBuffer {
-    /// The id of the region around it, if it has one.
-    pub region: Option<RegionKey>,
+    /// The region around it, or [`RegionKey::NONE`].
+    pub region: RegionKey,
     pub kind: MemoryKind,
     /// Its first address in this process.
     pub base: u64,
@@ -71,17 +72,12 @@ impl Copies {
         Self { queues: Vec::new(), jobs: Jobs::default(), segment, staging_bytes, resources }
     }
 
-    /// Readies addresses that the caller has checked against their region, if they have one.
+    /// Readies addresses that need lie in no region.
     #[inline]
-    pub fn resolve(
-        &mut self,
-        span: Span,
-        region: Option<RegionKey>,
-        gpu: Option<&GpuAccess>,
-    ) -> Result<LocalBuffer> {
+    pub fn resolve(&mut self, span: Span, gpu: Option<&GpuAccess>) -> Result<LocalBuffer> {
         let Span { base, len } = span;
         let mut buffer = LocalBuffer {
-            region,
+            region: RegionKey::NONE,
             kind: MemoryKind::Host,
             base,
             address: base,
@@ -103,7 +99,7 @@ impl Copies {
     #[inline]
     pub fn resolve_in(&mut self, region: &Region, span: Span) -> Result<LocalBuffer> {
         region.span().offset_of(span)?;
-        Ok(LocalBuffer { kind: region.kind(), ..self.resolve(span, Some(region.id), region.gpu_access())? })
+        Ok(LocalBuffer { region: region.id, kind: region.kind(), ..self.resolve(span, region.gpu_access())? })
     }
 
     /// The queue that can read host memory: the first, if any GPU memory was ever used.
@@ -112,12 +108,12 @@ impl Copies {
     }
 
     pub fn copier(&self, queue: QueueIndex) -> &SharedCopier {
-        self.queues[queue].queue.copier()
+        self.queues[usize::from(queue)].queue.copier()
     }
 
     /// It is an error if a queue must not write the peer's memory that its copier has mapped.
     pub fn admit(&self, queue: QueueIndex, mapped: &Attachment) -> Result<()> {
-        let context = &self.queues[queue].context;
+        let context = &self.queues[usize::from(queue)].context;
         pair::admit(context, mapped, self.resources.gpu_rules(context))
     }
 
@@ -151,8 +147,9 @@ impl Copies {
             if is_inward { (buffer.address + offset, staged) } else { (staged, buffer.address + offset) };
         if let Some(queue) = buffer.queue {
             // SAFETY: the caller keeps the buffer valid until the copy is done, and the queue keeps the segment mapped.
-            let ticket =
-                unsafe { self.queues[queue].queue.start_staged(GpuCopy { to, from, len, direction }) }?;
+            let ticket = unsafe {
+                self.queues[usize::from(queue)].queue.start_staged(GpuCopy { to, from, len, direction })
+            }?;
             return Ok(ticket.map(|ticket| LocalCopy::Gpu(queue, ticket)));
         }
         let is_shared = len >= SHARED_PIECE.into();
@@ -188,7 +185,7 @@ impl Copies {
     /// Both ranges must stay valid until the copy is done.
     pub unsafe fn start_on_gpu(&mut self, index: QueueIndex, copy: GpuCopy) -> Result<Option<LocalCopy>> {
         // SAFETY: the caller keeps both ranges valid until the copy is done.
-        let ticket = unsafe { self.queues[index].queue.start(copy) }?;
+        let ticket = unsafe { self.queues[usize::from(index)].queue.start(copy) }?;
         Ok(ticket.map(|ticket| LocalCopy::Gpu(index, ticket)))
     }
 
@@ -196,7 +193,7 @@ impl Copies {
         match copy {
             LocalCopy::Finished => Ok(true),
             LocalCopy::Host(slot) => Ok(self.resources.pool.is_done(&self.jobs, slot)),
-            LocalCopy::Gpu(index, ticket) => self.queues[index].queue.is_done(ticket),
+            LocalCopy::Gpu(index, ticket) => self.queues[usize::from(index)].queue.is_done(ticket),
         }
     }
 
@@ -206,7 +203,8 @@ impl Copies {
         for copy in copies {
             match copy {
                 LocalCopy::Gpu(index, ticket) => {
-                    is_gpu_running = is_gpu_running && self.queues[index].queue.drain(ticket, began);
+                    is_gpu_running =
+                        is_gpu_running && self.queues[usize::from(index)].queue.drain(ticket, began);
                 }
                 _ => {
                     while matches!(self.is_done(copy), Ok(false)) {
@@ -246,18 +244,19 @@ impl Copies {
 
     fn open_queue(&mut self, copier: &SharedCopier, context: &Arc<Context>) -> Result<QueueIndex> {
         if let Some(index) = self.queues.iter().position(|gpu| gpu.queue.copier() == copier) {
-            return Ok(index);
+            return Ok(index as QueueIndex);
         }
         if self.segment.is_none() {
             self.segment = Some(Arc::new(Segment::create(self.staging_bytes)?));
         }
         self.queues.push(GpuQueue { queue: copier.open_queue()?, context: context.clone(), segment: None });
-        Ok(self.queues.len() - 1)
+        Ok(self.queues.len() as QueueIndex - 1)
     }
 
     /// The segment's address for a queue's copier. `None` means "not yet".
     fn pinned_segment(&mut self, index: QueueIndex) -> Result<Option<u64>> {
-        let (gpu, segment) = (&mut self.queues[index], self.segment.as_deref().ok_or(NO_SEGMENT)?);
+        let (gpu, segment) =
+            (&mut self.queues[usize::from(index)], self.segment.as_deref().ok_or(NO_SEGMENT)?);
         let attachment = match &mut gpu.segment {
             Some(attachment) => attachment,
             None => {

@@ -2,7 +2,8 @@
 //!
 //! The [`Registry`] turns a range of addresses into a [`Region`], which any number of connections may use. What is
 //! slow or scarce about that, a lane's key or a mapping in the helper process, is made once for each buffer and shared
-//! by its regions. A peer learns of a region from an exported handle, of which the registry there makes an [`ImportedRegion`].
+//! by its regions. A peer learns of a region from an exported handle, of which the registry there makes an
+//! [`ImportedRegion`].
 
 pub mod copies;
 mod gpu_access;

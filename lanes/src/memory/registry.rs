@@ -102,7 +102,7 @@ impl Registry {
         Ok(())
     }
 
-    /// The same for a source that need lie in no region. It is slow only for the first of a run of sends.
+    /// Readies a GPU source that need lie in no region. It is slow only for the first of a run of sends.
     pub fn gpu_source(&self, allocation: Allocation, janitor: &Janitor) -> Result<Arc<GpuAccess>> {
         let now = clock::now();
         if let Some(access) = self.gpu_access.get(&buffer_id(&allocation)) {

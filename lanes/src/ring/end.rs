@@ -47,8 +47,8 @@ impl RingEnd {
         RingTerms { staging_bytes: self.segment.staging_bytes(), first_id: FIRST_ID }
     }
 
-    /// Starts a data-path call, whose output UCX may still hold when the program has stopped calling. True if it is time
-    /// to read the control socket.
+    /// Starts a data-path call, whose output UCX may still hold when the program has stopped calling. True if it is
+    /// time to read the control socket.
     #[inline]
     pub(super) fn begin_call(&mut self) -> bool {
         if !self.is_pumped && matches!(self.lane, Lane::Ucx(_)) {
@@ -66,7 +66,7 @@ impl RingEnd {
         }
     }
 
-    /// For a call that is about to answer "not yet": it is an error if the peer will never help.
+    /// Checks, for a call that is about to answer "not yet", that the peer may still help.
     pub(super) fn wait_for_peer(&mut self) -> Result<()> {
         self.pump(1);
         self.link.control.check_peer()
@@ -85,7 +85,8 @@ impl RingEnd {
             self.segment.closed().store(1, Ordering::SeqCst);
         }
         match &mut self.lane {
-            // The GPU imports stay until the end is dropped, since unmapping one may wait for the application's kernels.
+            // The GPU imports stay until the end is dropped, since unmapping one may wait for the application's
+            // kernels.
             Lane::Shm(shm) => shm.grant = None,
             Lane::Ucx(ucx) => ucx.sever(&mut self.link.copies),
         }

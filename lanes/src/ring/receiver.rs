@@ -156,7 +156,7 @@ impl ReceivePath for RingReceiver {
     }
 
     fn uses(&self, region: RegionKey) -> bool {
-        self.protocol.open_sinks().any(|buffer| buffer.region == Some(region))
+        self.protocol.open_sinks().any(|buffer| buffer.region == region)
     }
 }
 
@@ -239,7 +239,8 @@ impl RingEnd {
             len: message.len() as u64,
             direction: Direction::In,
         };
-        // SAFETY: the core's receiver has checked that the message fits. The driver has read pageable memory by the time it returns, and we wait besides.
+        // SAFETY: the core's receiver has checked that the message fits. The driver has read pageable memory by the
+        // time it returns, and we wait besides.
         let started = unsafe { self.link.copies.start_on_gpu(queue, copy) }?;
         self.link.copies.drain(started);
         match started {

@@ -285,8 +285,9 @@ impl SendLane for RingEnd {
             return Ok(None);
         }
         let copies = &mut self.link.copies;
-        // SAFETY: `SendPath::send` is promised that the source stays valid until the send is done or severed. A direct put
-        // is a whole message, whose destination was checked against its import, and that stays open while a send is.
+        // SAFETY: `SendPath::send` is promised that the source stays valid until the send is done or severed. A direct
+        // put is a whole message, whose destination was checked against its import, and that stays open while a send
+        // is.
         unsafe {
             match (&mut self.lane, to) {
                 (Lane::Shm(shm), Destination::Direct(place)) => shm.put(copies, source, len, place),

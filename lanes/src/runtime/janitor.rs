@@ -56,7 +56,8 @@ impl Janitor {
         Ok(key.map_err(|_| putlane_core::Error::Full("table of connections"))?)
     }
 
-    /// Ends the visits to an item. The caller must hold the only other reference to the item, and is its sole owner when this returns.
+    /// Ends the visits to an item. The caller must hold the only other reference to the item, and is its sole owner
+    /// when this returns.
     pub fn release(&self, key: JanitorKey) {
         let removed = lock(&self.rounds.items).remove(key);
         // A visit that is under way waits for nothing.

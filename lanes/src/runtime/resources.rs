@@ -43,7 +43,8 @@ pub struct Profile {
 }
 
 impl Default for Profile {
-    /// For a program that reads its buffers on the CPU once they have arrived, and whose kernels may wait for a copy.
+    /// The profile of a program that reads its buffers on the CPU once they have arrived, and whose kernels may wait
+    /// for a copy.
     fn default() -> Self {
         Self { polled_up_to: 0, reader: Consumer::Cpu, context: CopyContext::Own }
     }
@@ -79,7 +80,7 @@ impl Resources {
         if posted <= self.profile.polled_up_to { Stores::WholeWords } else { Stores::Plain }
     }
 
-    /// The same for a long piece of it.
+    /// How a long piece is stored into a buffer that was posted with this length.
     pub fn bulk_stores_into(&self, posted: u64) -> Stores {
         match self.stores_into(posted) {
             Stores::Plain if self.profile.reader == Consumer::Gpu => Stores::Streaming,

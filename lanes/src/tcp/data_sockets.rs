@@ -84,7 +84,7 @@ impl DataSocket {
         moved > 0
     }
 
-    /// For a sender, to which nothing comes on a data socket but its end.
+    /// Whether the receiver has closed it. Nothing else comes to a sender on a data socket.
     fn has_ended(&self) -> bool {
         !matches!(recv(&self.socket, &mut [0; 1], RecvFlags::empty()), Err(Errno::AGAIN | Errno::INTR))
     }
@@ -146,7 +146,7 @@ impl DataSockets {
         }
     }
 
-    /// Those that are open, and have not been retired.
+    /// The data sockets that are open, and have not been retired.
     pub fn set(&self) -> SocketSet {
         self.set
     }
@@ -244,7 +244,8 @@ impl DataSockets {
         self.open.iter().flatten().find_map(|open| open.data_socket.fault.get())
     }
 
-    /// For a sender with no piece left: gives its data sockets no more, but keeps their sockets for what they still hold.
+    /// Gives the data sockets of a sender with no piece left nothing more, but keeps them open for what they still
+    /// hold.
     pub fn retire(&mut self) {
         self.set = SocketSet::default();
     }

@@ -16,8 +16,9 @@ use putlane_platform::{Error, Result, log};
 use super::data_sockets::DataSockets;
 use super::resources::Permit;
 
-/// Data sockets that have been given nothing for this long are retired, and a connection that got none may then ask again. It
-/// is longer than the pauses of a training step, since the kernel remembers each closed data socket for a minute.
+/// Data sockets that have been given nothing for this long are retired, and a connection that got none may then ask
+/// again. It is longer than the pauses of a training step, since the kernel remembers each closed data socket for a
+/// minute.
 pub const ROUND_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -35,7 +36,7 @@ impl Dialler {
         self.used_at.is_some()
     }
 
-    /// For a long message. Returns the frame that asks for data sockets, if it is time for that.
+    /// Notes a long message. Returns the frame that asks for data sockets, if it is time for that.
     pub fn want(&mut self, data_sockets: &DataSockets, now: Instant) -> Option<Frame> {
         if self.is_in_round() {
             self.used_at = self.used_at.max(Some(now).filter(|_| !data_sockets.set().is_empty()));

@@ -126,8 +126,8 @@ impl TcpReceiver {
         Ok(())
     }
 
-    /// Whether the oldest block can still arrive although the control socket has ended. A sender may close as soon as the kernel has
-    /// its bytes, and those on the data sockets may then take long.
+    /// Whether the oldest block can still arrive although the control socket has ended. A sender may close as soon as
+    /// the kernel has its bytes, and those on the data sockets may then take long.
     fn is_busy(&self) -> bool {
         match self.blocks.front().map(|block| block.stage) {
             None | Some(Stage::ControlSocket { .. }) => false,
@@ -136,7 +136,7 @@ impl TcpReceiver {
         }
     }
 
-    /// For a call that is about to answer "not yet": it is an error if the peer will never help.
+    /// Checks, for a call that is about to answer "not yet", that the peer may still help.
     fn wait_for_peer(&mut self) -> Result<()> {
         self.link.control.check_shared_socket(self.fault.as_ref().or_else(|| self.data_sockets.fault()));
         if self.is_busy() { Ok(()) } else { self.link.control.check_peer() }
@@ -208,8 +208,8 @@ impl TcpReceiver {
                 (self.link.copies.staged_address(room.at, landing.block.len)?, landing.block.len)
             }
         };
-        // SAFETY: `ReceivePath::post` is promised that the buffer stays writable until the receive is done or severed. The
-        // protocol has checked that the block fits it, and the block keeps its room in a ring until it has landed.
+        // SAFETY: `ReceivePath::post` is promised that the buffer stays writable until the receive is done or severed.
+        // The protocol has checked that the block fits it, and the block keeps its room in a ring until it has landed.
         let stage = unsafe {
             match landing.origin {
                 BlockSource::ControlSocket => Stage::ControlSocket { payload: self.inlet.expect(to, len) },
@@ -249,7 +249,8 @@ impl TcpReceiver {
                 Stage::DataSockets(marks) if !self.data_sockets.has_passed(marks) => break,
                 _ => *stage = Stage::Read,
             }
-            // SAFETY: the receive is still open, the block fits its buffer, and it has its room in the ring until it has landed.
+            // SAFETY: the receive is still open, the block fits its buffer, and it has its room in the ring until it
+            // has landed.
             let copy = unsafe {
                 match *place {
                     BlockDestination::Direct => Some(LocalCopy::Finished),
@@ -367,7 +368,7 @@ impl ReceivePath for TcpReceiver {
     }
 
     fn uses(&self, region: RegionKey) -> bool {
-        self.protocol.open_sinks().any(|buffer| buffer.region == Some(region))
+        self.protocol.open_sinks().any(|buffer| buffer.region == region)
     }
 }
 

@@ -39,14 +39,14 @@ struct Outgoing {
 
 /// A block on its way.
 struct Leaving {
-    /// For a message's first block.
+    /// Only a message's first block has one.
     header: Option<Header>,
     may_use_data_sockets: bool,
     ends_message: bool,
     /// Its bytes, in host memory.
     address: u64,
     len: u32,
-    /// For one from GPU memory: its place in the staging ring, and the copy that fills it.
+    /// The place of a block from GPU memory in the staging ring, and the copy that fills it.
     staged: Option<(Room, LocalCopy)>,
     /// Once it has been announced: where it ends on the control socket and on its data sockets.
     control_socket_end: u64,
@@ -158,11 +158,11 @@ impl TcpSender {
     }
 
     /// Whether it has data sockets, or has asked for them.
-    fn is_wide(&self) -> bool {
+    fn uses_data_sockets(&self) -> bool {
         self.dialler.is_in_round() || self.data_sockets.has_retired()
     }
 
-    /// For a call that is about to answer "not yet": it is an error if the peer will never help.
+    /// Checks, for a call that is about to answer "not yet", that the peer may still help.
     fn wait_for_peer(&mut self) -> Result<()> {
         self.link.control.check_shared_socket(self.fault.as_ref().or_else(|| self.data_sockets.fault()));
         self.link.control.check_peer()
@@ -266,7 +266,7 @@ impl TcpSender {
     }
 
     fn tend_dialler(&mut self) {
-        if !self.is_wide() {
+        if !self.uses_data_sockets() {
             return;
         }
         let (now, is_idle) = (clock::last_tick(), self.is_idle());
@@ -317,7 +317,7 @@ impl Path for TcpSender {
     }
 
     fn tend(&mut self) -> Option<Duration> {
-        if self.is_wide()
+        if self.uses_data_sockets()
             && self.link.is_idle()
             && let Err(error) = self.listen(Reading::Needed)
         {

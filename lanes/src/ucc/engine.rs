@@ -95,7 +95,7 @@ impl<A: Allgather> UccEngine<A> {
     /// Posts a request of ours, which neither starts nor ends before [`Self::release`] or the end of its team.
     ///
     /// # Safety
-    /// As [`Self::post`].
+    /// The buffers must stay valid until the exchange has ended.
     pub unsafe fn post_held(&mut self, request: Address) -> Result<HeldPost> {
         let slot = self.requests.get(request).ok_or(putlane_core::Error::Stale("request"))?;
         let request @ &UccRequest { team, .. } = slot.postable()?;
@@ -127,7 +127,7 @@ impl<A: Allgather> UccEngine<A> {
         let request = slot.postable()?;
         let puts =
             self.teams.get_mut(&request.team).and_then(|team| team.puts.as_mut()).ok_or_else(no_team)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the buffers valid until the exchange has ended.
         unsafe { puts.post(request, slot.status) }.map(|()| true)
     }
 

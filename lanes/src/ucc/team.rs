@@ -131,7 +131,8 @@ impl<A: Allgather> Puts<A> {
     pub(super) unsafe fn post(&mut self, request: &UccRequest, word: StatusWord) -> Result<()> {
         self.failure()?;
         let (plan, mesh) = (&request.plan, self.mesh.as_mut().map_err(|error| error.clone())?);
-        // SAFETY: the caller's promise, and the plan has checked what can be.
+        // SAFETY: the caller keeps the buffers valid until the exchange has ended, and the plan has checked what can
+        // be.
         let number = unsafe { mesh.start(&plan.exchange) };
         // A failure is kept by the mesh, and reported like any other end.
         if number < mesh.finished() && self.ledger.oldest().is_none() && plan.callback.function.is_none() {
@@ -144,7 +145,7 @@ impl<A: Allgather> Puts<A> {
     /// Posts a request that starts only at [`Self::release`], and returns its exchange's number.
     ///
     /// # Safety
-    /// As [`Self::post`].
+    /// The buffers must stay valid until the exchange has ended.
     pub(super) unsafe fn post_held(&mut self, request: &UccRequest, word: StatusWord) -> Result<u64> {
         self.failure()?;
         let mesh = self.mesh.as_mut().map_err(|error| error.clone())?;

@@ -26,7 +26,7 @@ pub struct Context {
 
 // SAFETY: the driver lets any thread use a context.
 unsafe impl Send for Context {}
-// SAFETY: as above.
+// SAFETY: the driver lets threads use a context at the same time.
 unsafe impl Sync for Context {}
 
 impl Context {
@@ -145,7 +145,7 @@ impl RelaxedCapture {
 
 impl Drop for RelaxedCapture {
     fn drop(&mut self) {
-        // SAFETY: as in `new`.
+        // SAFETY: it swaps a live integer with a setting of this thread.
         unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.previous) };
     }
 }

@@ -8,6 +8,7 @@
 //!
 //! Below them, each kind of the driver's resources has one owner: `context`, `memory`, `module`, `stream` and `pinned`.
 
+mod attributes;
 pub mod blocking;
 mod context;
 pub mod driver;

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use putlane_core::memory::region::Span;
 
 use super::Context;
+use super::attributes::buffer_id;
 use super::driver::sys;
-use super::memory::attributes::buffer_id;
 use crate::{Result, cu};
 
 /// A value in pinned memory that belongs to a context. Kernels find it at the same address as the CPU.

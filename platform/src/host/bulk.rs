@@ -14,11 +14,11 @@ const STEP_PER_THREAD: usize = 2 << 20;
 /// nothing is left.
 ///
 /// # Safety
-/// As [`HostCopy::run`].
+/// Both ranges must be valid for `len` bytes, and must not overlap.
 pub unsafe fn copy_one_step(pool: &CopyPool, jobs: &mut Jobs, copy: &mut HostCopy) -> bool {
     copy.stores = stores_for(copy);
     let len = copy.len.min(STEP_PER_THREAD * (1 + pool.thread_count()));
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised two valid ranges that do not overlap.
     unsafe { copy_in_bulk(pool, jobs, HostCopy { len, ..*copy }) };
     (copy.to, copy.from) = (copy.to.wrapping_add(len), copy.from.wrapping_add(len));
     copy.len -= len;
@@ -32,11 +32,11 @@ fn stores_for(copy: &HostCopy) -> Stores {
 /// Makes the whole copy.
 ///
 /// # Safety
-/// As [`HostCopy::run`].
+/// Both ranges must be valid for `len` bytes, and must not overlap.
 pub unsafe fn copy_in_bulk(pool: &CopyPool, jobs: &mut Jobs, mut copy: HostCopy) {
     copy.stores = stores_for(&copy);
     if copy.len < SHARED_FROM || copy.stores == Stores::WholeWords || pool.thread_count() == 0 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised two valid ranges that do not overlap.
         return unsafe { copy.run() };
     }
     let step = copy.len.div_ceil(PIECES).next_multiple_of(64);

@@ -48,7 +48,7 @@ impl HostCopy {
     /// Both ranges must be valid for `len` bytes and must not overlap.
     #[inline]
     pub unsafe fn run(self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised two valid ranges that do not overlap.
         unsafe {
             match self.stores {
                 Stores::Plain => ptr::copy_nonoverlapping(self.from, self.to, self.len),
@@ -68,10 +68,10 @@ impl HostCopy {
     }
 
     /// # Safety
-    /// As [`Self::run`].
+    /// Both ranges must be valid for `len` bytes, and must not overlap.
     #[inline]
     unsafe fn by_words(mut self, whole: CopyRange) {
-        // SAFETY: the caller's promise, and no step is given more than is left.
+        // SAFETY: the caller has promised two valid ranges that do not overlap, and no step is given more than is left.
         unsafe {
             self.advance::<1>(self.before_multiple_of(WORD, whole), move_byte);
             if self.len >= 2 * LINE {
@@ -93,11 +93,12 @@ impl HostCopy {
     /// Makes as many steps of `UNIT` bytes as fit in `len`, and leaves the rest of the copy.
     ///
     /// # Safety
-    /// As [`Self::run`]. `len` may be at most what is left, and `step` must move `UNIT` bytes.
+    /// Both ranges must be valid for `len` bytes, and must not overlap. `len` may be at most what is left, and `step`
+    /// must move `UNIT` bytes.
     #[inline(always)]
     unsafe fn advance<const UNIT: usize>(&mut self, len: usize, step: unsafe fn(*mut u8, *const u8)) {
         for _ in 0..len / UNIT {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller has promised that `len` bytes are left in both ranges.
             unsafe { step(self.to, self.from) };
             (self.to, self.from) = (self.to.wrapping_add(UNIT), self.from.wrapping_add(UNIT));
         }
@@ -112,7 +113,7 @@ macro_rules! step {
         /// Both addresses must be valid for the bytes that it moves.
         #[inline(always)]
         unsafe fn $name(to: *mut u8, from: *const u8) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller has promised that both pointers are valid for this access.
             unsafe {
                 #[cfg(target_arch = "x86_64")]
                 asm!($x86_64, to = in(reg) to, from = in(reg) from, held = out(reg) _, options(nostack, preserves_flags));
@@ -136,7 +137,7 @@ impl HostCopy {
     /// Moves all whole lines, and returns the rest. The CPU moves each aligned word of a vector at once.
     ///
     /// # Safety
-    /// As [`Self::run`].
+    /// Both ranges must be valid for `len` bytes, and must not overlap.
     unsafe fn by_lines(mut self) -> Self {
         // SAFETY: `advance` passes addresses that have a line left.
         let move_line = |to: *mut u8, from: *const u8| unsafe {
@@ -147,7 +148,7 @@ impl HostCopy {
                 options(nostack, preserves_flags),
             );
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised two valid ranges that do not overlap.
         unsafe { self.advance::<LINE>(self.len, move_line) };
         self
     }
@@ -158,7 +159,8 @@ impl HostCopy {
     /// Moves all whole lines if the CPU has AVX, and returns the rest. Each aligned word of a vector moves at once.
     ///
     /// # Safety
-    /// As [`Self::run`], with a line or more left. A streamed destination must start on a line.
+    /// Both ranges must be valid for `len` bytes, and must not overlap. A line or more must be left, and a streamed
+    /// destination must start on a line.
     unsafe fn by_lines(self) -> Self {
         if !is_x86_feature_detected!("avx") {
             return self;
@@ -179,7 +181,8 @@ impl HostCopy {
                 )
             };
         }
-        // SAFETY: the caller's promise, and the CPU has AVX. The index counts up to 0 from the end of the lines.
+        // SAFETY: the caller has promised two valid ranges that do not overlap, and the CPU has AVX. The index counts
+        // up to 0 from the end of the lines.
         unsafe {
             if self.stores == Stores::Streaming {
                 // Streamed stores are not otherwise ordered before the flag that announces them.

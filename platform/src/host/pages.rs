@@ -47,6 +47,7 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
+        // Only through libc, where UCX's hooks learn that its cached registrations are stale.
         // SAFETY: the range is ours, and its users have ended.
         unsafe { libc::munmap(self.base, self.len) };
     }

@@ -29,7 +29,8 @@ pub struct Jobs {
 pub trait Task: Send + Sync {
     fn run(&self);
 
-    /// The same for a caller of the pool, which has other things to do, and hands the task in again if it is not done.
+    /// Does a little of the work, for a caller of the pool. That has other things to do, and hands the task in again if
+    /// it is not done.
     fn run_briefly(&self) {
         self.run();
     }
@@ -96,11 +97,11 @@ impl CopyPool {
     /// Hands the copy to a thread and returns its slot, or does it now if no thread can take it.
     ///
     /// # Safety
-    /// As [`HostCopy::run`], until [`Self::is_done`] says so.
+    /// Both ranges must be valid for `len` bytes, and must not overlap, until [`Self::is_done`] says so.
     pub unsafe fn start(&self, jobs: &mut Jobs, copy: HostCopy) -> Option<usize> {
         let slot = jobs.next;
         if self.threads().is_empty() || jobs.running[slot].0.swap(true, Ordering::Acquire) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps two valid ranges that do not overlap, and this copy ends at once.
             unsafe { copy.run() };
             return None;
         }
@@ -149,7 +150,7 @@ impl CopyPool {
         *lock(&self.busy_until) = began + 2 * began.elapsed();
     }
 
-    /// As [`Self::assist`], for a caller that must come back soon. It runs a task only if there is no thread.
+    /// Leaves the tasks to the threads, for a caller that must come back soon. It runs one only if there is no thread.
     pub fn delegate(&self) {
         if self.threads().is_empty() { self.assist(0) } else { self.wake_for_backlog() }
     }

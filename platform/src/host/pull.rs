@@ -57,7 +57,7 @@ impl Puller {
     /// `to` must be writable for `len` bytes.
     pub unsafe fn pull(self, segment: &Segment, to: u64, from: u64, len: u64) -> Result<()> {
         for at in (0..len).step_by(MOST_AT_ONCE as usize) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller has promised that `to` is writable for `len` bytes.
             unsafe { self.read(to + at, from.wrapping_add(at), (len - at).min(MOST_AT_ONCE)) }?;
         }
         fence(Ordering::SeqCst);
@@ -68,10 +68,11 @@ impl Puller {
     }
 
     /// # Safety
-    /// As [`Self::pull`].
+    /// `to` must be writable for `len` bytes.
     unsafe fn read(self, to: u64, from: u64, len: u64) -> Result<()> {
         let [to, from] = [to, from].map(|at| libc::iovec { iov_base: at as *mut _, iov_len: len as usize });
-        // SAFETY: the caller's promise, and the kernel checks the other process's addresses.
+        // SAFETY: the caller has promised that `to` is writable for `len` bytes, and the kernel checks the other
+        // process's addresses.
         match unsafe { libc::process_vm_readv(self.process as i32, &to, 1, &from, 1, 0) } {
             ..0 => Err(refused(io::Error::last_os_error())),
             copied if copied as u64 == len => Ok(()),

@@ -52,7 +52,7 @@ pub struct Mapping {
 
 // SAFETY: a mapping belongs to no thread, and hands out only raw pointers and atomics.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: a mapping hands out only raw pointers and atomics.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {

@@ -33,7 +33,7 @@ pub fn allocate_on_gpu(ordinal: i32, len: usize) -> Result<u64> {
 /// The caller must not use the memory again.
 pub unsafe fn free(address: u64) -> Result<()> {
     let on_gpu = lock(&ON_GPU).remove(&address);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller does not use the memory again.
     if on_gpu.is_some() { Ok(()) } else { unsafe { shareable::free(address as *mut u8) } }
 }
 

@@ -8,7 +8,7 @@ pub fn now() -> Instant {
     read(ClockId::Monotonic)
 }
 
-/// The same clock as of the kernel's last tick, which is a few milliseconds old at most and cheaper to read.
+/// The monotonic clock as of the kernel's last tick, which is a few milliseconds old at most and cheaper to read.
 #[inline]
 pub fn last_tick() -> Instant {
     read(ClockId::MonotonicCoarse)

@@ -12,8 +12,8 @@ pub fn is_shortage(cause: &io::Error) -> bool {
     matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
 }
 
-/// For a look at something that may be absent or forbidden, which gives `None`. A shortage is an error instead,
-/// since it says nothing about what is there.
+/// The result of a look at something that may be absent or forbidden, which gives `None`. A shortage is an error
+/// instead, since it says nothing about what is there.
 pub fn unless_scarce<T>(action: impl Display, outcome: io::Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(cause) if is_shortage(&cause) => Err(Error::system(action, cause)),
@@ -44,7 +44,7 @@ pub fn is_free(number: i32) -> bool {
     unsafe { libc::fcntl(number, libc::F_GETFD) < 0 }
 }
 
-/// For a library that would not name the limit itself. It is an error if so many more cannot be opened.
+/// Checks that so many more descriptors can be opened, for a library that would not name the limit itself.
 ///
 /// It opens none: other threads would fail meanwhile, and UCX's does not recover from a failed `accept`.
 pub fn require_descriptors(action: impl Display, count: usize) -> Result<()> {

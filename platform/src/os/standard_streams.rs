@@ -1,7 +1,8 @@
 //! Keeps our descriptors off the numbers of standard input, output and error.
 //!
 //! A program may run with any of the three closed. The next file to be opened would take that number, and whatever
-//! is printed afterwards would land in shared memory or on a peer's socket.
+//! is printed afterwards would land in shared memory or on a peer's socket. A stream that is closed while UCX's own
+//! thread is still accepting a connection's sockets cannot be covered.
 
 use std::io;
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};

@@ -40,7 +40,7 @@ impl Waiter {
         self.pause_with(thread::sleep)
     }
 
-    /// The same, with the caller's own way of sleeping for about the given time.
+    /// Pauses as [`Self::pause`] does, with the caller's own way of sleeping for about the given time.
     pub fn pause_with(&mut self, sleep: impl FnOnce(Duration)) -> bool {
         let (now, mut crowding) = (clock::now(), CROWDING.get());
         let pause = match self.backoff.pause(now) {

@@ -20,7 +20,7 @@ pub fn memlock_limit() -> Option<u64> {
     getrlimit(Resource::Memlock).current.filter(|_| !is_exempt)
 }
 
-/// For a failure to register host memory with an adapter.
+/// Adds the likely cause to a failure to register host memory with an adapter.
 pub fn memlock(error: Error) -> Error {
     match memlock_limit() {
         Some(limit) => Error::new(error.kind, format_args!("{error}; `ulimit -l` is only {}", limit >> 10)),
@@ -28,7 +28,7 @@ pub fn memlock(error: Error) -> Error {
     }
 }
 
-/// For a failure to make a context, a worker or an endpoint.
+/// Adds the likely cause to a failure to make a context, a worker or an endpoint.
 pub fn set_up(error: Error, is_on_port: bool) -> Error {
     if is_on_port && !has_module(c"libuct_ib.so.0") && variable("UCX_MODULES").is_empty() {
         let advice = "this UCX has no verbs; put one that has on LD_LIBRARY_PATH, with libibverbs";

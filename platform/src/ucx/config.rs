@@ -38,7 +38,7 @@ pub fn is_allowed(device: &Device) -> bool {
     site::allows_port(&user_setting("NET_DEVICES"), &device.name)
 }
 
-/// For a context in which each connection has a worker of its own. The user's transports count as they are.
+/// The choices for a context in which each connection has a worker of its own. The user's transports count as they are.
 pub fn for_private_workers(device: &Device, version: Version) -> Result<UcxChoices> {
     // Neither list has UCX's CUDA transports, which copy from the application's context, or its shared-memory
     // ones, whose puts the receiver cannot revoke.
@@ -60,7 +60,7 @@ pub fn for_private_workers(device: &Device, version: Version) -> Result<UcxChoic
     Ok(choices)
 }
 
-/// For a context whose workers many connections share.
+/// The choices for a context whose workers many connections share.
 pub fn for_rail(
     device: &Device,
     class: Option<u8>,

@@ -43,7 +43,7 @@ pub struct UcxContext {
 
 // SAFETY: the context is made for workers in different threads.
 unsafe impl Send for UcxContext {}
-// SAFETY: as above.
+// SAFETY: UCX lets workers in different threads share the context.
 unsafe impl Sync for UcxContext {}
 
 impl UcxContext {
@@ -137,7 +137,7 @@ impl UcxContext {
         self.require_transport(&["rc_", "dc_", "ud_", "srd"])
     }
 
-    /// For a call that makes a worker or an endpoint.
+    /// Turns the status of a call that makes a worker or an endpoint into a result.
     pub fn check_set_up(&self, action: &str, status: ucs_status_t) -> Result<()> {
         check(self.ucp, action, status).map_err(|error| blame::set_up(error, self.is_on_port))
     }

@@ -26,7 +26,7 @@ pub struct UcxMemory {
 
 // SAFETY: a registration belongs to its context, not to a thread, and UCX only reads its handle.
 unsafe impl Send for UcxMemory {}
-// SAFETY: as above.
+// SAFETY: UCX only reads a registration's handle.
 unsafe impl Sync for UcxMemory {}
 
 impl UcxContext {

@@ -29,7 +29,7 @@ pub fn transports() -> Result<Vec<String>> {
     }
 }
 
-/// The same for one context.
+/// The transports that one context has.
 ///
 /// # Safety
 /// The context must live.
@@ -38,7 +38,7 @@ pub(super) unsafe fn transports_of(ucp: &Ucp, context: handle) -> Result<Vec<Str
     let mut file =
         std::fs::File::from(memfd_create(c"putlane", MemfdFlags::CLOEXEC).map_err(|e| failed(e.into()))?);
     let copy = file.try_clone().map_err(failed)?;
-    // SAFETY: the caller's promise, and the stream is closed after its last use.
+    // SAFETY: the caller keeps the context, and the stream is closed after its last use.
     unsafe {
         let stream = libc::fdopen(copy.into_raw_fd(), c"w".as_ptr());
         if !stream.is_null() {

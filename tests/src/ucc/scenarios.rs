@@ -10,7 +10,8 @@ use crate::process::{Report, assert_success};
 pub const RESULTS: &str =
     "sizes datatypes persistent callbacks in_flight late_poster forwarded triggered_on_a_thread";
 
-/// Runs a scenario in which rank 0 is killed. `check` gets each survivor's report, with rank 0's process id and the error that the survivor then got.
+/// Runs a scenario in which rank 0 is killed. `check` gets each survivor's report, with rank 0's process id and the
+/// error that the survivor then got.
 pub fn survivors(job: &Job, scenario: &str, check: impl Fn(&Report, &str, &str)) {
     let reports = job.try_run(scenario);
     assert_eq!(reports[0].status.signal(), Some(libc::SIGKILL), "{}", reports[0].text);

@@ -84,8 +84,8 @@ fn layouts_are_nccls() {
     }
 }
 
-/// The numbers are `sizeof` and `offsetof` on x86-64, from the headers of NCCL 2.29.7 for versions 11 and 12, and of 2.30.7 for 13 and 14. Version 17's follow
-/// the order of the fields in its header, at NCCL's commit 6b031bc.
+/// The numbers are `sizeof` and `offsetof` on x86-64, from the headers of NCCL 2.29.7 for versions 11 and 12, and of
+/// 2.30.7 for 13 and 14. Version 17's follow the order of the fields in its header, at NCCL's commit 6b031bc.
 #[test]
 fn the_layouts_of_gin_and_rma_are_nccls() {
     layouts! {

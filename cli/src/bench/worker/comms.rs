@@ -70,7 +70,7 @@ impl Comms {
     /// Tries to post a receive into one slot of the sink.
     pub fn receive(&self, plugin: &Plugin, slot: usize, len: usize) -> Result<Option<Opaque>> {
         let part = Part { data: self.sink.data.wrapping_byte_add(slot * len), len, ..self.sink };
-        // SAFETY: as in `send`.
+        // SAFETY: the comm is open, and the plugin checks the part against its registration.
         checked(unsafe { plugin.receive(self.receiver, &[part], false) })
     }
 

@@ -113,7 +113,7 @@ impl Channel {
         Ok(self.receive_into(wire, &mut record)?.then_some(record))
     }
 
-    /// As [`Self::receive`], without moving the record. After `false` it holds nothing of use.
+    /// Reads the next record into the caller's, which spares a move. After `false` that holds nothing of use.
     #[inline]
     pub fn receive_into(&mut self, wire: &impl Wire, record: &mut Record) -> Result<bool, Error> {
         let (ring, at) = (wire.inbox(), first_word(wire, self.read));

@@ -41,7 +41,7 @@ pub enum PutState {
     Pending,
     /// It still needs its source, but will land before any record written from now on.
     Ordered,
-    /// As `Ordered`, and the source is free.
+    /// It will land before any record written from now on, and its source is free.
     Done,
 }
 

@@ -8,7 +8,7 @@ use crate::base::time::{Duration, Instant};
 
 /// Fewer than a sender's first congestion window holds.
 const MOST_FRAMES: u32 = 8;
-/// For a sender whose window has shrunk below that.
+/// The longest that frames stay unacknowledged, for a sender whose window has shrunk below that.
 const LONGEST_WAIT: Duration = Duration::from_micros(200);
 
 /// The frames that have been read since the last acknowledgement.
@@ -24,7 +24,7 @@ impl Unacknowledged {
         self.frames = self.frames.saturating_add(1);
     }
 
-    /// For a reader that has found the control socket empty. True if it must acknowledge now, as one that `may_sleep` always must.
+    /// Whether a reader that has found the control socket empty must acknowledge now. One that `may_sleep` always must.
     pub fn take_if_due(&mut self, may_sleep: bool, now: impl FnOnce() -> Instant) -> bool {
         let has_waited = || {
             let now = now();

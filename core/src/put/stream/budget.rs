@@ -1,13 +1,14 @@
 //! Shares a process's descriptors out among its connections' data sockets.
 
-/// With this many data sockets a process has flows enough, and a further connection gets one at most. It needs that one,
-/// because threads work only on data sockets.
+/// With this many data sockets a process has flows enough, and a further connection gets one at most. It needs that
+/// one, because threads work only on data sockets.
 const ENOUGH_FLOWS: usize = 128;
 /// A process may have this many data sockets, or one for every six ends if that is more.
 const ALWAYS_ALLOWED: usize = 384;
 const ENDS_PER_DATA_SOCKET: usize = 6;
 
-/// How many of the data sockets that one end wants it may have, in a process with so many `ends` and `open` data sockets.
+/// How many of the data sockets that one end wants it may have, in a process with so many `ends` and `open` data
+/// sockets.
 pub fn data_sockets_allowed(wanted: usize, open: usize, ends: usize) -> usize {
     let first = usize::from(open < ALWAYS_ALLOWED.max(ends / ENDS_PER_DATA_SOCKET));
     wanted.min(ENOUGH_FLOWS.saturating_sub(open).max(first))

@@ -35,7 +35,8 @@ pub struct Header {
     pub needs_ready: bool,
 }
 
-/// One frame. A *round* counts the times that a connection has asked for data sockets, and tells stale answers from new.
+/// One frame. A *round* counts the times that a connection has asked for data sockets, and tells stale answers from
+/// new.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
     /// A control message of this length starts here. It is its own frame.

@@ -34,7 +34,8 @@ pub struct Landing<S> {
 #[derive(Clone, Copy, Debug)]
 pub enum Arrival<S> {
     Land(Landing<S>),
-    /// Read so many bytes from the control socket to this offset in the holding ring, then call [`Receiver::filled_ring`].
+    /// Read so many bytes from the control socket to this offset in the holding ring, then call
+    /// [`Receiver::filled_ring`].
     Hold {
         at: u32,
         len: u32,
@@ -65,8 +66,9 @@ struct Credit {
     freed: u32,
 }
 
-/// Holds up to [`WINDOW`](crate::put::WINDOW) receives. Before it reads a frame, its caller must have started every landing so far, and have
-/// found [`Self::next_held`] empty. The data sockets' bytes are then taken in the order in which they were sent.
+/// Holds up to [`WINDOW`](crate::put::WINDOW) receives. Before it reads a frame, its caller must have started every
+/// landing so far, and have found [`Self::next_held`] empty. The data sockets' bytes are then taken in the order in
+/// which they were sent.
 pub struct Receiver<S> {
     receives: Receives<S, Pairing>,
     /// Every buffer of the receives before this one has been paired.

@@ -6,7 +6,7 @@ use crate::put::ring::PIECE_ALIGN;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Room {
     pub at: u32,
-    /// With the tail that was skipped to reach it.
+    /// The bytes that it takes, with the tail that was skipped to reach it.
     taken: u32,
 }
 

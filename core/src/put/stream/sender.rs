@@ -59,7 +59,7 @@ impl Sender {
         }
     }
 
-    /// For a sender whose own staging ring has this size, and may be the shorter one.
+    /// Keeps blocks within the sender's own staging ring too, which may be the shorter one.
     #[must_use]
     pub fn with_own_ring(self, staging_bytes: u32) -> Self {
         Self { longest_block: self.longest_block.min(longest_block(staging_bytes)), ..self }
@@ -120,7 +120,7 @@ impl Sender {
         Ok(Some(Admission { header, may_use_data_sockets: !is_short && (is_early || self.ahead == 0) }))
     }
 
-    /// For a sender that has been refused. True if it must now send [`Frame::Ask`], behind every admitted message.
+    /// Whether a sender that has been refused must now send [`Frame::Ask`], behind every admitted message.
     pub fn ask(&mut self) -> bool {
         !core::mem::replace(&mut self.gets_ready_records, true)
     }

@@ -52,7 +52,8 @@ impl Connector {
         })
     }
 
-    /// Says what kind of buffer the connection is likely to carry. Those for GPU buffers share a budget of pinned memory.
+    /// Says what kind of buffer the connection is likely to carry. Those for GPU buffers share a budget of pinned
+    /// memory.
     #[must_use]
     pub fn for_buffers(self, expected: MemoryKind) -> Self {
         Self { expected, ..self }

@@ -38,7 +38,8 @@ pub struct Handshake {
 }
 
 impl Handshake {
-    /// The listener's reply to a connect request. `expected` is the kind of buffer that the connection is likely to carry.
+    /// The listener's reply to a connect request. `expected` is the kind of buffer that the connection is likely to
+    /// carry.
     pub fn reply(
         runtime: &Arc<Runtime>,
         socket: EnvelopeSocket,
@@ -92,7 +93,7 @@ impl Handshake {
         SendConnection::new(runtime, path)
     }
 
-    /// For the listener's end. True once the hello has come.
+    /// Reads on at the listener's end. True once the hello has come.
     pub fn await_hello(&mut self) -> Result<bool> {
         let (control, mut hello) = (&mut self.link.control, None);
         let has_read = control.read_one(|message, _| {

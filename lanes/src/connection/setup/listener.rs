@@ -55,14 +55,14 @@ impl Listener {
         })
     }
 
-    /// For a program that chooses no device. Its long messages are spread over all the best interfaces.
+    /// Listens for a program that chooses no device. Long messages are spread over all the best interfaces.
     pub(crate) fn on_best_device(runtime: &Arc<Runtime>) -> Result<Self> {
         let best = runtime.tcp.acceptors.network.best.clone();
         let listener = Self::answering(runtime, runtime.best_device, best.first().copied())?;
         Ok(Self { addresses: best, ..listener })
     }
 
-    /// One that will never accept, and whose callers take none of our descriptors.
+    /// A listener that will never accept, and whose callers take none of our descriptors.
     pub(crate) fn unanswered(runtime: &Arc<Runtime>) -> Result<Self> {
         Self::bind(
             runtime,

@@ -60,7 +60,8 @@ impl BlockingGroup {
                 let destination = self.buffer_ref(memory.rank, destination, allocation)?;
                 return member.wait(&mut Waiter::new(limit), |state| {
                     state.failure()?;
-                    // SAFETY: the caller keeps the destination writable until the get has ended or the group has failed.
+                    // SAFETY: the caller keeps the destination writable until the get has ended or the group has
+                    // failed.
                     let receipt = unsafe { state.relay.get(memory.region, offset, &destination) }?;
                     member.drive_with(state, memory.rank);
                     Ok(receipt.map(|receipt| Ticket::of(memory.rank, receipt)))

@@ -33,7 +33,8 @@ pub enum Manner {
 }
 
 impl BlockingGroup {
-    /// Starts a put. `None` if no room for it was made in time. The ticket means nothing unless the manner asks for one.
+    /// Starts a put. `None` if no room for it was made in time. The ticket means nothing unless the manner asks for
+    /// one.
     ///
     /// # Safety
     /// The target must be this group's, and a stream live. The source must be readable until the put has landed or
@@ -162,8 +163,8 @@ impl BlockingGroup {
         }
     }
 
-    /// Has the owner of mapped GPU memory add to it, behind the copies that we have queued. Those cannot be taken back, so
-    /// it ends the group if it fails.
+    /// Has the owner of mapped GPU memory add to it, behind the copies that we have queued. Those cannot be taken back,
+    /// so it ends the group if it fails.
     ///
     /// # Safety
     /// A stream must be live.
@@ -185,7 +186,8 @@ impl BlockingGroup {
     }
 
     /// # Safety
-    /// The source and a stream must be as [`Self::put`] asks. The source must lie in this allocation, or else in host memory.
+    /// The source and a stream must be as [`Self::put`] asks. The source must lie in this allocation, or else in host
+    /// memory.
     unsafe fn relay(
         &self,
         &MemberMemory { rank, region, kind, .. }: &MemberMemory,

@@ -190,7 +190,8 @@ impl Window {
     #[inline]
     fn host_word(&self, signal: Signal) -> Option<&AtomicU64> {
         let is_in_host = self.kind == MemoryKind::Host && signal.check(self.span.len).is_ok();
-        // SAFETY: the word is aligned and inside the window, whose memory `register` is promised for the length of any call.
+        // SAFETY: the word is aligned and inside the window, whose memory `register` is promised for the length of any
+        // call.
         is_in_host.then(|| unsafe { AtomicU64::from_ptr((self.span.base + signal.offset) as *mut u64) })
     }
 }

@@ -53,9 +53,11 @@ pub struct Work {
     pub windows: Option<[WindowKey; 2]>,
 }
 
+type Entries = Growing<Slot<QueueEntry<Work, StartedCopy>>>;
+
 /// What a queued group keeps under the member's lock.
 pub struct WorkQueues {
-    pub queues: Queues<Work, StartedCopy, Growing<Slot<QueueEntry<Work, StartedCopy>>>, Vec<EntryList>>,
+    pub queues: Queues<Work, StartedCopy, Entries, Vec<EntryList>>,
     pub streams: CopyStreams,
     /// By rank. They count our own copies, and the connections count the rest.
     tallies: Vec<Tally>,
@@ -101,7 +103,8 @@ impl Executor<Work, StartedCopy> for Steps<'_> {
                 format_args!("rank {} deregistered a window that an operation was about to use", work.rank);
             return Err(Error::new(ErrorKind::Usage, reason));
         }
-        // SAFETY: both ranges have been checked, and neither window ends before this work has or the streams are drained.
+        // SAFETY: both ranges have been checked, and neither window ends before this work has or the streams are
+        // drained.
         let start = unsafe {
             match stream {
                 Some(stream) => {

@@ -38,7 +38,7 @@ pub struct QueuedOperation {
     pub local: WindowOffset,
     /// In the rank's part.
     pub remote: WindowOffset,
-    /// With 0, neither offset is looked at.
+    /// The bytes to move. With 0, neither offset is looked at.
     pub len: u64,
     /// A word of the rank's, and what to add to it after a put.
     pub addition: Option<(WindowOffset, u64)>,

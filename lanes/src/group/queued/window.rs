@@ -57,10 +57,8 @@ impl QueuedWindow {
         let (_alone, mut waiter) = (member.begin_collective()?, Waiter::new(member.timeout));
         let ours = windows::check_alignment(span).and_then(|()| {
             // SAFETY: the caller keeps the memory until our part has revoked the region, which dropping it does.
-            Ok(OwnPart {
-                region: unsafe { windows::register(member, span, |_| Ok(())) }?,
-                member: member.clone(),
-            })
+            let region = unsafe { windows::register(member, span, |_| Ok(())) }?;
+            Ok(OwnPart { region, member: member.clone() })
         });
         let offers = windows::offer(member, ours.as_ref().ok().map(|ours| &*ours.region), &mut waiter);
         let (ours, votes) = (ours?, offers?.votes);

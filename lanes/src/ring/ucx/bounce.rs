@@ -69,7 +69,8 @@ impl BounceBuffer {
     /// Takes a put of `len` bytes from `offset` in the source, and returns its number. `None` means "not yet".
     ///
     /// # Safety
-    /// The source must stay valid, and the place's import open, until the put is done or [`Self::open_copies`] have ended.
+    /// The source must stay valid, and the place's import open, until the put is done or [`Self::open_copies`] have
+    /// ended.
     pub unsafe fn begin(
         &mut self,
         source: &LocalBuffer,

@@ -47,7 +47,7 @@ unsafe impl Send for Operation {}
 pub struct Endpoint {
     handle: RawEndpoint,
     keys: HashMap<RegionKey, handle>,
-    /// Those that have not ended, oldest first.
+    /// The operations that have not ended, oldest first.
     operations: VecDeque<Operation>,
     ended: u32,
     /// The sending of the last packet.

@@ -105,7 +105,8 @@ impl UcxLane {
         // Without rails, UCX finds the registration in its own cache.
         let registration = if id.shares_workers { registrations.around(part, source.kind) } else { None };
         if registration.is_some() || source.kind == MemoryKind::Host {
-            // SAFETY: the caller keeps the source valid and the import open, and the part is registered or in host memory.
+            // SAFETY: the caller keeps the source valid and the import open, and the part is registered or in host
+            // memory.
             return Ok(unsafe { rails.put(part, registration.as_deref(), to) }?.map(PieceTicket::OnRails));
         }
         let bounce = match &mut self.bounce {

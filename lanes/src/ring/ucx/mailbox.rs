@@ -21,7 +21,8 @@ pub const SOLE_MAILBOX: u64 = 0;
 /// A worker's mailboxes, by the header of their packets. Nothing lands in one after it has been taken out.
 pub type Mailboxes = Mutex<HashMap<u64, Arc<Mailbox>>>;
 
-/// Where the packets for one end land. Whichever thread progresses the worker fills it, under the lock of the [`Mailboxes`].
+/// Where the packets for one end land. Whichever thread progresses the worker fills it, under the lock of the
+/// [`Mailboxes`].
 pub struct Mailbox {
     segment: Arc<Segment>,
     side: Side,

@@ -28,7 +28,7 @@ impl TrafficReport {
         }
     }
 
-    /// With the traffic of another too.
+    /// Adds the traffic of another report.
     pub fn and(mut self, other: &Self) -> Self {
         other.rows().for_each(|(parties, lane, traffic)| self.add(parties, lane, traffic));
         self

@@ -15,9 +15,9 @@ use super::book::{Counters, Stats};
 pub enum Count {
     Messages,
     Bytes,
-    /// Those of the bytes that went straight into shareable memory.
+    /// The bytes that went straight into shareable memory.
     Direct,
-    /// Those that the receiver copied straight out of their source.
+    /// The bytes that the receiver copied straight out of their source.
     Pulled,
 }
 

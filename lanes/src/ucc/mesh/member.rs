@@ -41,7 +41,7 @@ pub struct Mesh {
     regions: GrowingTable<TargetKey, Region>,
     /// By mapping, and by whether it was used as GPU memory.
     targets: BTreeMap<(u64, bool), TargetKey>,
-    /// The same for sources, which are registered only so that an RDMA adapter can read them.
+    /// The regions of sources, by mapping. They are registered only so that an RDMA adapter can read them.
     sources: BTreeMap<(u64, bool), Region>,
     /// Messages from before all were connected.
     untold: Vec<MeshMessage>,
@@ -122,7 +122,7 @@ impl Mesh {
     /// read nor written, and later exchanges wait behind it.
     ///
     /// # Safety
-    /// As [`Self::post`].
+    /// The buffers must stay valid until the exchange has ended.
     pub(crate) unsafe fn hold(&mut self, exchange: Exchange) -> u64 {
         let number = self.posted();
         self.unprepared.push_back(exchange);
@@ -144,7 +144,7 @@ impl Mesh {
     /// [`Self::failure`].
     ///
     /// # Safety
-    /// As [`Self::post`].
+    /// The buffers must stay valid until the exchange has ended.
     #[inline]
     pub unsafe fn start(&mut self, exchange: &Exchange) -> u64 {
         if exchange.is_short_on_host() && self.backlog.is_empty() && self.is_caught_up() {
@@ -154,7 +154,7 @@ impl Mesh {
             }
             return number;
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the buffers valid until the exchange has ended.
         let number = unsafe { self.post(*exchange) };
         let _ = self.progress();
         number

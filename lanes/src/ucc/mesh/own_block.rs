@@ -114,7 +114,7 @@ impl OwnBlock {
                     stores: Stores::Plain,
                 };
                 if len < PARTED.start {
-                    // SAFETY: as in `poll`.
+                    // SAFETY: `Mesh::post` was promised the buffers, and those of a layout do not overlap.
                     unsafe { rest.run() };
                     return Ok(true);
                 }

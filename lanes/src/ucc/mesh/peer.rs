@@ -97,7 +97,8 @@ impl BlockLink<Prepared> for PeerLink<'_> {
 
     fn receive(&mut self, prepared: &Prepared) -> Result<Option<u32>> {
         let (span, tag) = (prepared.exchange.layout.target_for(self.pair.rank), prepared.exchange.tag);
-        // SAFETY: as in `send`.
+        // SAFETY: `Mesh::post` was promised the target until the exchange has ended, and a mesh that ends fails its
+        // connections.
         unsafe { self.pair.receiving.receive_into(Some(self.target(prepared)?), span, tag) }
     }
 

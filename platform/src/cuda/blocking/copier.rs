@@ -52,7 +52,7 @@ impl BlockingCopier {
     /// Both ranges must be valid.
     pub unsafe fn copy(&self, block: Block) -> Result<()> {
         let Some(place) = self.place(block.from).or_else(|| self.place(block.to)) else {
-            // SAFETY: the caller's promise, and both sides are host memory.
+            // SAFETY: the caller has promised that both ranges are valid, and both sides are host memory.
             unsafe { copy_on_host(block) };
             return Ok(());
         };
@@ -60,12 +60,12 @@ impl BlockingCopier {
         let strided_copier = match self.take_strided(&place) {
             Ok(strided_copier) => strided_copier,
             Err(_) if block.to.abs_diff(block.from) >= block.len => {
-                // SAFETY: the caller's promise, and the sides lie apart.
+                // SAFETY: the caller has promised that both ranges are valid, and the sides lie apart.
                 return unsafe { self.copy_on_default_stream(block, &place) };
             }
             Err(error) => return Err(error),
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised that both ranges are valid.
         let copied = unsafe { strided_copier.copy(block) };
         self.put_back(strided_copier);
         copied
@@ -78,7 +78,7 @@ impl BlockingCopier {
     unsafe fn copy_on_default_stream(&self, block: Block, place: &Location) -> Result<()> {
         let context = self.context_of(place)?;
         let (_entered, stream) = (context.enter()?, std::ptr::null_mut());
-        // SAFETY: the caller's promise, and every context has this stream.
+        // SAFETY: the caller has promised that both ranges are valid, and every context has this stream.
         unsafe {
             cu!(self.driver, cuMemcpyAsync(block.to, block.from, block.len as usize, stream))?;
             cu!(self.driver, cuStreamSynchronize(stream))
@@ -91,7 +91,7 @@ impl BlockingCopier {
     /// The stream must be live, and both ranges valid until it has made the copy.
     pub unsafe fn start_copy(&self, block: Block, stream: CUstream) -> Result<()> {
         self.counts.single_copies.fetch_add(1, Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised a live stream, and keeps both ranges until that has made the copy.
         unsafe { cu!(self.driver, cuMemcpyAsync(block.to, block.from, block.len as usize, stream)) }
     }
 

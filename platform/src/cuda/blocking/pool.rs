@@ -11,9 +11,9 @@ use std::sync::{Arc, Mutex};
 use putlane_core::memory::region::Span;
 
 use super::BlockingCopier;
+use crate::cuda::attributes::{attributes, buffer_id};
 use crate::cuda::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_CONTEXT;
 use crate::cuda::driver::{Driver, sys};
-use crate::cuda::memory::attributes::{attributes, buffer_id};
 use crate::cuda::{Context, Location, pinned};
 use crate::host::Pages;
 use crate::{Error, ErrorKind, Result, lock, log};

@@ -103,7 +103,7 @@ impl StridedCopier {
             return Ok(());
         }
         let _entered = self.context.enter()?;
-        // SAFETY: the caller's promise, and the destination is host memory.
+        // SAFETY: the caller has promised that the list's ranges are valid, and the destination is host memory.
         if sides.to.is_none() && self.list.wants_kernel() && unsafe { self.gather_on_host(counts) }? {
             return Ok(());
         }
@@ -122,8 +122,8 @@ impl StridedCopier {
             Sides { from: None, .. } => outward,
             _ => Run { to: outward.to, to_stride: outward.to_stride, ..inward },
         });
-        // SAFETY: the caller's promise. A list fits the staging memory and its pieces the table, and the GPU
-        // uses neither outside this call.
+        // SAFETY: the caller has promised that the list's ranges are valid. A list fits the staging memory and its
+        // pieces the table, and the GPU uses neither outside this call.
         unsafe {
             if sides.from.is_none() {
                 legs().flat_map(|(inward, _)| blocks(inward)).for_each(|block| copy_on_host(block));
@@ -155,8 +155,8 @@ impl StridedCopier {
     /// The list's ranges must be valid, with the destinations in host memory.
     unsafe fn gather_on_host(&self, counts: &Counts) -> Result<bool> {
         let Some(Span { base, len }) = self.list.sources_within(WHOLE_READ_BYTES) else { return Ok(false) };
-        // SAFETY: the caller's promise. Both ends are mapped, and a hole in GPU memory is longer than the span,
-        // which fits the staging memory.
+        // SAFETY: the caller has promised that the list's ranges are valid. Both ends are mapped, and a hole in GPU
+        // memory is longer than the span, which fits the staging memory.
         unsafe {
             if self.start(Block { to: self.staging.address(), from: base, len }).is_err() {
                 return Ok(false);
@@ -173,7 +173,7 @@ impl StridedCopier {
     /// # Safety
     /// The run's ranges must stay valid until the stream has been waited for.
     unsafe fn start_run(&self, run: Run, counts: &Counts) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps both ranges until the stream has been waited for.
         let start_rows =
             || unsafe { (self.context.driver.cuMemcpy2DAsync_v2)(&pitched(run), self.stream.raw()) };
         // The driver refuses some pitches, and those go row by row.
@@ -183,7 +183,7 @@ impl StridedCopier {
         }
         blocks(run).try_for_each(|block| {
             counts.bulk_copies.fetch_add(1, Relaxed);
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps both ranges until the stream has been waited for.
             unsafe { self.start(block) }
         })
     }
@@ -191,7 +191,7 @@ impl StridedCopier {
     /// # Safety
     /// Both ranges must stay valid until the stream has been waited for.
     unsafe fn start(&self, block: Block) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps both ranges until the stream has been waited for.
         unsafe {
             cu!(
                 self.context.driver,
@@ -242,7 +242,7 @@ fn pitched(run: Run) -> sys::CUDA_MEMCPY2D {
 /// Both ranges must be valid host memory.
 pub unsafe fn copy_on_host(block: Block) {
     if block.len > 0 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised that both ranges are valid.
         unsafe { ptr::copy(block.from as *const u8, block.to as *mut u8, block.len as usize) };
     }
 }

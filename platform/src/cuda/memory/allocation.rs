@@ -10,8 +10,8 @@ use putlane_core::memory::region::Span;
 use rustix::io::{FdFlags, fcntl_setfd};
 use serde::{Deserialize, Serialize};
 
-use super::attributes::buffer_id;
 use super::unmapping::unmap_later;
+use crate::cuda::attributes::buffer_id;
 use crate::cuda::driver::sys::CUpointer_attribute::*;
 use crate::cuda::driver::{self, Driver, sys};
 use crate::cuda::{Context, pinned};
@@ -315,7 +315,8 @@ pub(in crate::cuda) unsafe fn map_vmm(
 /// # Safety
 /// The range must be one that `map_vmm` reserved, and must not be used again.
 pub(in crate::cuda) unsafe fn unmap_vmm(driver: &Driver, address: u64, len: usize) {
-    // SAFETY: the caller's promise. Unmapping a range that was only reserved fails harmlessly.
+    // SAFETY: the caller has promised a range of `map_vmm` that is not used again. Unmapping a range that was only
+    // reserved fails harmlessly.
     unsafe {
         (driver.cuMemUnmap)(address, len);
         (driver.cuMemAddressFree)(address, len);

@@ -2,10 +2,10 @@
 
 use putlane_core::memory::region::Span;
 
+use crate::cuda::attributes::attributes;
 use crate::cuda::driver::Driver;
 use crate::cuda::driver::sys::CUmemorytype;
 use crate::cuda::driver::sys::CUpointer_attribute::*;
-use crate::cuda::memory::attributes::attributes;
 
 /// Memory that is reached through the driver: plain, VMM, pool or managed.
 #[derive(Clone, Copy, Debug)]

@@ -93,7 +93,7 @@ pub struct Gpu {
     pub words: Arc<PinnedWords>,
     /// It maps the peers' memory in this context, and makes no copies.
     pub imports: SharedCopier,
-    /// For the puts that name no stream.
+    /// Takes the puts that name no stream.
     put_stream: OwnStream,
     /// How many puts have been queued on it, and how many of those are known to have landed.
     puts_queued: AtomicU64,
@@ -170,7 +170,8 @@ impl Gpu {
     /// # Safety
     /// The stream must be live, and every address valid until it has passed the put.
     pub unsafe fn put(&self, stream: Option<Stream>, put: GpuPut) -> Result<()> {
-        // SAFETY: the caller's promise, and our own stream lives as long as the context.
+        // SAFETY: the caller keeps the addresses and its stream until that has passed the put, and our own stream lives
+        // as long as the context.
         let queued = unsafe { self.enqueue(stream.unwrap_or(self.put_stream.raw()), put) };
         if stream.is_none() {
             self.puts_queued.fetch_add(1, Release);
@@ -198,12 +199,12 @@ impl Gpu {
     }
 
     /// # Safety
-    /// As [`Self::put`].
+    /// The stream must be live, and every address valid until it has passed the put.
     unsafe fn enqueue(&self, stream: Stream, put: GpuPut) -> Result<()> {
         let (GpuPut { to, from, mut len, is_from_gpu, signal }, _entered) = (put, self.enter()?);
         let suits_kernel = is_from_gpu && len <= LONGEST_BY_KERNEL && (to | from | len).is_multiple_of(16);
         if len > 0 && (!suits_kernel || signal.is_none()) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps the addresses and its stream until that has passed the put.
             unsafe { cu!(self.context.driver, cuMemcpyAsync(to, from, len as usize, stream)) }?;
             len = 0;
         }
@@ -216,7 +217,7 @@ impl Gpu {
     /// Makes a stream wait until `word` holds at least `value`. It first stores `value` at `announce`, if given.
     ///
     /// # Safety
-    /// As [`Self::put`].
+    /// The stream must be live, and both words valid until it has passed the wait.
     pub unsafe fn wait(&self, stream: Stream, announce: Option<u64>, word: u64, value: u64) -> Result<()> {
         let (has_ended, _entered) = (self.words.for_kernels(&self.words.has_ended), self.enter()?);
         let (announce, spoiled) = (announce.unwrap_or(0), self.kernels.spoiled);
@@ -231,7 +232,7 @@ impl Gpu {
     /// The stream must be live.
     pub unsafe fn refuse_capture(&self, stream: Stream) -> Result<()> {
         let (mut status, _entered) = (0, self.enter()?);
-        // SAFETY: the caller's promise, and the output is a live local.
+        // SAFETY: the caller has promised a live stream, and the output is a live local.
         unsafe { cu!(self.context.driver, cuStreamIsCapturing(stream, &mut status)) }?;
         if status == 0 {
             Ok(())
@@ -259,8 +260,8 @@ impl Gpu {
             }
         };
         let word = self.words.peeked.as_ptr().cast();
-        // SAFETY: the caller's promise. The lock keeps other threads from the destination, and the stream orders this
-        // after any look that was given up on.
+        // SAFETY: the caller has promised that the word is valid. The lock keeps other threads from the destination,
+        // and the stream orders this after any look that was given up on.
         unsafe { cu!(self.context.driver, cuMemcpyDtoHAsync_v2(word, address, 8, stream.raw())) }?;
         while !stream.is_idle()? {
             if !waiter.pause() {

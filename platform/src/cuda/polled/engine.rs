@@ -115,7 +115,7 @@ impl CopyEngine {
     /// The word must stay valid until the update is done.
     pub(super) unsafe fn update(&mut self, update: Update) -> Result<Option<u32>> {
         self.prepare_updates()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the word valid until the update is done.
         unsafe {
             match (&mut self.kernel, &mut self.updater) {
                 (Some(kernel), _) if Orders::takes_update(update.word) => kernel.update(update),
@@ -147,11 +147,11 @@ impl CopyEngine {
             let leaves_gpu = copy.direction == Direction::Out
                 || (copy.direction == Direction::Across && self.reaches_other_gpu);
             let scope = if leaves_gpu { Scope::System } else { Scope::OwnGpu };
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps both ranges mapped for the context, and `Orders::takes` has accepted them.
             return Ok(unsafe { kernel.start(copy, scope) }?.map(CopyTicket::Numbered));
         }
         let (driver, under_mps, _entered) = (self.context.driver, self.under_mps, self.context.enter()?);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps both ranges valid until the copy is done.
         let enqueue = |stream| unsafe { enqueue(driver, stream, copy, under_mps) };
         Ok(self.queues.submit(&mut self.events, queue, enqueue)?.map(CopyTicket::Event))
     }
@@ -219,7 +219,8 @@ impl CopyEngine {
     }
 }
 
-/// The driver may refuse to map an allocation beside an earlier one that had its address, whose unmap is then under way.
+/// The driver may refuse to map an allocation beside an earlier one that had its address, whose unmap is then under
+/// way.
 fn open(context: &Arc<Context>, memory: &SharedMemory) -> Result<Mapping> {
     let may_collide = has_unfinished_unmaps();
     let mut opened = GpuMapping::open(context, memory);

@@ -53,7 +53,7 @@ impl events::Driver for EventDriver {
     }
 
     fn query(&mut self, event: CUevent) -> std::result::Result<bool, u32> {
-        // SAFETY: as in `record`.
+        // SAFETY: `new` was promised that only live handles of the current context are passed.
         match unsafe { (self.0.cuEventQuery)(event) } {
             NOT_READY => Ok(false),
             code => outcome(code).map(|()| true),
@@ -61,12 +61,12 @@ impl events::Driver for EventDriver {
     }
 
     fn destroy_stream(&mut self, stream: CUstream) {
-        // SAFETY: as in `record`.
+        // SAFETY: `new` was promised that only live handles of the current context are passed.
         unsafe { (self.0.cuStreamDestroy_v2)(stream) };
     }
 
     fn destroy_event(&mut self, event: CUevent) {
-        // SAFETY: as in `record`.
+        // SAFETY: `new` was promised that only live handles of the current context are passed.
         unsafe { (self.0.cuEventDestroy_v2)(event) };
     }
 }

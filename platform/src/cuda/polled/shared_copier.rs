@@ -66,7 +66,7 @@ impl SharedCopier {
     /// # Safety
     /// The word must stay valid until the update is done.
     pub unsafe fn update(&self, update: Update) -> Result<Option<u32>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the word valid until the update is done.
         unsafe {
             match &mut *lock(&self.0) {
                 Backend::Engine(engine) => engine.update(update),
@@ -170,7 +170,7 @@ impl CopyQueue {
     /// # Safety
     /// Both ranges must stay valid until the copy is done.
     pub unsafe fn start(&mut self, copy: GpuCopy) -> Result<Option<CopyTicket>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps both ranges valid until the copy is done.
         unsafe {
             match &mut *lock(&self.copier.0) {
                 Backend::Engine(engine) => engine.start(self.key, copy),
@@ -184,7 +184,7 @@ impl CopyQueue {
     /// # Safety
     /// Both ranges must stay valid until the copy is done.
     pub unsafe fn start_staged(&mut self, copy: GpuCopy) -> Result<Option<CopyTicket>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps both ranges valid until the copy is done.
         unsafe {
             match &mut *lock(&self.copier.0) {
                 Backend::Engine(engine) => engine.start_staged(self.key, copy),

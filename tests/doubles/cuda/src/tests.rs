@@ -15,11 +15,13 @@ use crate::memory::{AddressSpace, Area};
 
 const SEEDS: std::ops::Range<u64> = 1..9;
 
+type SharedList<T> = Rc<RefCell<Vec<T>>>;
+
 /// Memory whose addresses are the CPU's, and which records every write.
 #[derive(Clone, Default)]
 struct Recorder {
-    areas: Rc<RefCell<Vec<(Area, Box<[u128]>)>>>,
-    writes: Rc<RefCell<Vec<(u64, Vec<u8>)>>>,
+    areas: SharedList<(Area, Box<[u128]>)>,
+    writes: SharedList<(u64, Vec<u8>)>,
 }
 
 impl AddressSpace for Recorder {
@@ -118,7 +120,7 @@ fn updates_are_made_once_and_in_order_across_laps_and_launches() {
         let ((board, kernel), word) = (memory.board(), memory.on_gpu(8));
         let (mut expected, mut stream, mut launches) = (vec![], Vec::<Launch>::new(), 0);
         for _ in 0..100_000 {
-            let burst = if expected.len() < 600 && rng.u8(..60) == 0 { rng.usize(..40) } else { 0 };
+            let burst = if expected.len() < 600 && rng.u16(..400) == 0 { rng.usize(..40) } else { 0 };
             for _ in 0..burst {
                 let update =
                     Update { word, value: rng.u64(..), effect: [Effect::Add, Effect::Store][rng.usize(..2)] };

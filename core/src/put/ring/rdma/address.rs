@@ -6,7 +6,8 @@ use super::MAX_RAILS;
 use crate::Error;
 use crate::base::codec::Format;
 
-/// The envelope of an [`RdmaAddress`]. Its version also covers the list of [keys](super::keys), and the header of a packet.
+/// The envelope of an [`RdmaAddress`]. Its version also covers the list of [keys](super::keys), and the header of a
+/// packet.
 pub const FORMAT: Format = Format { name: "RDMA address", magic: *b"PLra", version: 1 };
 
 /// One end's worker on one rail.
