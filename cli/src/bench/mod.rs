@@ -72,7 +72,7 @@ pub struct Options {
     #[arg(long, value_name = "DIRECTORY", num_args = 0..=1, default_missing_value = ".")]
     #[arg(conflicts_with_all = ["connect", "steps", "gpu", "idle", "ranks"])]
     job: Option<PathBuf>,
-    /// Also measures this many plain sockets side by side, if the listening side's build has the tcp lane
+    /// Also measures this many plain sockets side by side
     #[arg(long, requires = "connect", value_name = "COUNT", value_parser = clap::value_parser!(u8).range(2..=4))]
     sockets: Option<u8>,
     /// Message sizes, such as 8,64K,1M
