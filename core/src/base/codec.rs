@@ -69,11 +69,6 @@ impl<'a> Reader<'a> {
         let len = self.u16()?;
         self.take(len.into())
     }
-
-    /// UTF-8 behind a 16-bit length.
-    pub fn text(&mut self) -> Result<&'a str, Error> {
-        core::str::from_utf8(self.blob()?).map_err(|_| self.damaged())
-    }
 }
 
 /// Writes an envelope's body. Overflow is reported once, by [`Format::seal`].

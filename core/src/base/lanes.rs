@@ -4,7 +4,7 @@ use core::ffi::CStr;
 
 use serde::{Deserialize, Serialize};
 
-/// A way to move bytes. The numbers are part of the exported handle's format.
+/// A way to move bytes. An exported handle has its keys in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LaneId {

@@ -10,16 +10,7 @@ use crate::memory::region::MemoryKind;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WindowPart {
     pub size: u64,
-    #[serde(with = "KindOnWire")]
     pub kind: MemoryKind,
-}
-
-/// `putlane-api` shows [`MemoryKind`], so serde's traits stay off it.
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "MemoryKind")]
-enum KindOnWire {
-    Host,
-    Gpu,
 }
 
 /// The step of a collective call that a member has come to.

@@ -1,4 +1,4 @@
-//! What peers exchange outside the data path: the listener's listen handle, and the control messages on their socket.
+//! What peers exchange outside the data path: the listen handle, and the control messages on their socket.
 
 use core::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 
@@ -11,7 +11,7 @@ use crate::memory::region::RegionKey;
 
 /// Covers the control messages, the layout of the shared segment, and the records and frames of both put protocols.
 const VERSION: u16 = 3;
-/// The envelope of an [`ListenHandle`].
+/// The envelope of a [`ListenHandle`].
 pub const LISTEN_HANDLE: Format = Format { name: "connection handle", magic: *b"PLch", version: VERSION };
 /// The envelope of a [`ControlMessage`].
 pub const CONTROL: Format = Format { name: "control message", magic: *b"PLgr", version: VERSION };
@@ -138,7 +138,7 @@ pub enum ControlMessage<'a> {
     Revoke(RegionKey),
     /// A message for the mesh that uses the other end.
     Mesh(MeshMessage),
-    /// An encoded [`Message`](crate::group::Message) for the group that uses the other end.
+    /// An encoded [`GroupMessage`](crate::group::GroupMessage) for the group that uses the other end.
     Group(&'a [u8]),
     /// On `shm`, the sender lets the receiver pull. The receiver repeats this if it can.
     Pulls(PullProbe),

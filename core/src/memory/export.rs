@@ -1,16 +1,17 @@
 //! The flat form in which a region is described to a peer.
 
+use serde::{Deserialize, Serialize};
+
 use crate::Error;
 use crate::base::codec::Format;
 use crate::base::lanes::LaneId;
-use crate::base::table::TableKey;
 use crate::memory::region::{MemoryKind, RegionKey, Span};
 
 /// The envelope of an exported handle.
-pub const FORMAT: Format = Format { name: "exported memory handle", magic: *b"PLmh", version: 1 };
+pub const FORMAT: Format = Format { name: "exported memory handle", magic: *b"PLmh", version: 2 };
 
 /// A region as its owner exports it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MemoryHandle<'a> {
     /// The random id of the library instance that owns the memory.
     pub owner: u64,
@@ -25,6 +26,7 @@ pub struct MemoryHandle<'a> {
     /// Tells a new allocation from an old one at the same address.
     pub buffer_id: u64,
     /// What each lane needs to reach the memory, indexed by [`LaneId`]; empty where it cannot.
+    #[serde(borrow)]
     keys: [&'a [u8]; LaneId::COUNT],
 }
 
@@ -46,40 +48,11 @@ impl<'a> MemoryHandle<'a> {
 
     /// Writes the handle at the start of `out` and returns it.
     pub fn encode<'o>(&self, out: &'o mut [u8]) -> Result<&'o [u8], Error> {
-        FORMAT.seal(out, |body| {
-            body.u64(self.owner).u64(self.region.to_bits()).put(&[self.kind as u8]);
-            for span in [self.span, self.allocation] {
-                body.u64(span.base).u64(span.len);
-            }
-            body.u64(self.buffer_id);
-            for &lane in LaneId::ALL {
-                if let Some(key) = self.key(lane) {
-                    body.put(&[lane as u8]).blob(key);
-                }
-            }
-        })
+        FORMAT.encode(self, out)
     }
 
     /// Parses the handle at the start of `bytes`.
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Error> {
-        let mut body = FORMAT.open(bytes)?;
-        let mut handle = Self {
-            owner: body.u64()?,
-            region: RegionKey::from_bits(body.u64()?),
-            kind: match body.u8()? {
-                0 => MemoryKind::Host,
-                1 => MemoryKind::Gpu,
-                _ => return Err(body.damaged()),
-            },
-            span: Span { base: body.u64()?, len: body.u64()? },
-            allocation: Span { base: body.u64()?, len: body.u64()? },
-            buffer_id: body.u64()?,
-            keys: Default::default(),
-        };
-        while !body.is_empty() {
-            let (lane, key) = (body.u8()?, body.blob()?);
-            *handle.keys.get_mut(usize::from(lane)).ok_or(body.damaged())? = key;
-        }
-        Ok(handle)
+        FORMAT.decode(bytes)
     }
 }

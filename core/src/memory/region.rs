@@ -1,10 +1,12 @@
 //! The names of registered memory, and the bounds check that every access goes through.
 
+use serde::{Deserialize, Serialize};
+
 use crate::Error;
 
 crate::key! {
     /// Names a region, in its own process and in the handles that peers get.
-    #[derive(serde::Serialize, serde::Deserialize)]
+    #[derive(Serialize, Deserialize)]
     pub struct RegionKey;
 }
 crate::key! {
@@ -18,7 +20,7 @@ impl RegionKey {
 }
 
 /// Where memory lives.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MemoryKind {
     /// The CPU can address it.
     #[default]
@@ -28,7 +30,7 @@ pub enum MemoryKind {
 }
 
 /// A range of addresses.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Span {
     /// The first address.
     pub base: u64,

@@ -78,7 +78,7 @@ fn an_rdma_address() {
     let rail = |worker, ordinal| RailAddress { worker, ordinal, packed: &[5] };
     let ours = RdmaAddress { mailbox: 9, rails: [rail(1, 2), rail(3, 4)].into_iter().collect() };
     let sealed = ours.encode(&mut [0; 128]).unwrap().to_vec();
-    assert_sealed(&address::FORMAT, &sealed, "PLra\x01\0", "#9 #1 02000000 0100 05 #3 04000000 0100 05");
+    assert_sealed(&address::FORMAT, &sealed, "PLra\x02\0", "09 02 01 02 0105 03 04 0105");
     assert_eq!(RdmaAddress::decode(&sealed), Ok(ours));
     let without_rails = RdmaAddress { mailbox: 9, rails: Default::default() };
     assert!(RdmaAddress::decode(without_rails.encode(&mut [0; 128]).unwrap()).is_err());

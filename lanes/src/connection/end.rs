@@ -163,7 +163,7 @@ impl<E: End> Connection<E> {
     }
 
     /// Makes a region for this connection alone.
-    pub(super) fn register(&self, span: Span, kind: MemoryKind, role: Role) -> Result<Region> {
+    pub(super) fn make_region(&self, span: Span, kind: MemoryKind, role: Role) -> Result<Region> {
         // The driver copies managed memory under the lock of the application's context, which `cudaFree` holds while it
         // waits for a kernel that waits for us. The CPU needs no lock.
         let kind = if kind == MemoryKind::Gpu && is_managed(span) { MemoryKind::Host } else { kind };

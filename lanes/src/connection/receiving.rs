@@ -49,7 +49,7 @@ impl ReceiveConnection {
     /// # Safety
     /// The memory must be of this kind, and writable until it is deregistered or the connection is dropped.
     pub unsafe fn register(&self, span: Span, kind: MemoryKind) -> Result<RegistrationKey> {
-        let region = self.0.register(span, kind, Role::Target)?;
+        let region = self.0.make_region(span, kind, Role::Target)?;
         let key = self.0.lock().registered.insert(region);
         Ok(key.map_err(|_| CoreError::Full("region table"))?)
     }

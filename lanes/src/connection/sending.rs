@@ -1,6 +1,5 @@
 //! The sending end of a connection.
 
-use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -21,7 +20,7 @@ use crate::tcp::TcpSender;
 type Sender = AnyPath<RingSender, TcpSender>;
 
 /// Sends to one peer. Sends finish in order.
-pub struct SendConnection(Connection<SendingEnd>);
+pub type SendConnection = Connection<SendingEnd>;
 
 /// A region that the connection's caller names by key.
 struct Registered {
@@ -35,8 +34,8 @@ pub struct SendingEnd {
 }
 
 impl SendConnection {
-    pub(super) fn new(runtime: &Arc<Runtime>, path: Sender) -> Result<Self> {
-        Connection::new(runtime, SendingEnd { registered: GrowingTable::default(), path }).map(Self)
+    pub(super) fn sending(runtime: &Arc<Runtime>, path: Sender) -> Result<Self> {
+        Connection::new(runtime, SendingEnd { registered: GrowingTable::default(), path })
     }
 
     /// Registers memory to send from.
@@ -44,14 +43,14 @@ impl SendConnection {
     /// # Safety
     /// The memory must be of this kind, and readable until it is deregistered or the connection is dropped.
     pub unsafe fn register(&self, span: Span, kind: MemoryKind) -> Result<RegistrationKey> {
-        let region = self.0.register(span, kind, Role::Source)?;
-        let key = self.0.lock().registered.insert(Registered { region, last_send: None });
+        let region = self.make_region(span, kind, Role::Source)?;
+        let key = self.lock().registered.insert(Registered { region, last_send: None });
         Ok(key.map_err(|_| CoreError::Full("region table"))?)
     }
 
     /// Ends a registration. If a send is open in it, the connection fails, so that no more is read.
     pub fn deregister(&self, region: RegistrationKey) -> Result<()> {
-        let mut end = self.0.lock();
+        let mut end = self.lock();
         let removed = end.registered.remove(region).ok_or(STALE_REGION)?;
         if removed.last_send.is_some_and(|id| !send_path(&mut end.path).is_done(id)) {
             end.path().fail_in_use();
@@ -64,7 +63,7 @@ impl SendConnection {
     /// Starts a send and returns its id. `None` means "not yet", as when it must wait for its receive to be posted.
     pub fn send(&self, message: &Message) -> Result<Option<u32>> {
         let Message { span, region: key, tag } = *message;
-        self.0.drive(|end| {
+        self.drive(|end| {
             let path = send_path(&mut end.path);
             path.begin_call();
             if span.len == 0 {
@@ -90,7 +89,7 @@ impl SendConnection {
         gpu: Option<&GpuAccess>,
         tag: i32,
     ) -> Result<Option<u32>> {
-        self.0.drive(|end| {
+        self.drive(|end| {
             let source = end.link().copies.resolve(span, gpu)?;
             let path = send_path(&mut end.path);
             path.begin_call();
@@ -104,7 +103,7 @@ impl SendConnection {
     /// this tag. False means that it has to be sent in the usual way.
     #[inline]
     pub fn send_inline(&self, message: &[u8], tag: i32) -> Result<bool> {
-        self.0.drive(|end| match &mut end.path {
+        self.drive(|end| match &mut end.path {
             AnyPath::Ring(ring) => ring.send_inline(message, tag),
             AnyPath::Tcp(_) => Ok(false),
         })
@@ -113,26 +112,26 @@ impl SendConnection {
     /// Lets a receiver on this machine copy long host messages straight out of their source, if the system
     /// permits that. Such a send is done only once the receiver has been called.
     pub fn allow_pulls(&self) -> Result<()> {
-        match &mut self.0.lock().path {
-            AnyPath::Ring(ring) if self.0.runtime.settings.pull_from.is_some() => ring.allow_pulls(),
+        match &mut self.lock().path {
+            AnyPath::Ring(ring) if self.runtime.settings.pull_from.is_some() => ring.allow_pulls(),
             _ => Ok(()),
         }
     }
 
     /// Tells the statistics whose connection this is.
     pub fn name_ranks(&self, ours: usize, theirs: Option<usize>) {
-        self.0.lock().link().tally.name_ranks(ours, theirs);
+        self.lock().link().tally.name_ranks(ours, theirs);
     }
 
     /// A region that the receiver has exported and not revoked.
     pub(crate) fn import(&self, region: RegionKey) -> Option<Arc<ImportedRegion>> {
-        let import = self.0.lock().link().imports.get_mut(region)?.import.clone();
+        let import = self.lock().link().imports.get_mut(region)?.import.clone();
         (!import.is_revoked.load(Ordering::Relaxed)).then_some(import)
     }
 
     /// Reads what the peer has said. It is an error if the peer is gone.
     pub fn check_peer(&self) -> Result<()> {
-        self.0.drive(|end| {
+        self.drive(|end| {
             end.path().read_control(Until::Drained);
             end.link().control.failure()?;
             end.link().control.check_peer()
@@ -141,19 +140,11 @@ impl SendConnection {
 
     /// Advances all sends, and says whether this one is done.
     pub fn test(&self, id: u32) -> Result<bool> {
-        self.0.drive(|end| {
+        self.drive(|end| {
             let path = send_path(&mut end.path);
             path.begin_call();
             path.test(id)
         })
-    }
-}
-
-impl Deref for SendConnection {
-    type Target = Connection<SendingEnd>;
-
-    fn deref(&self) -> &Self::Target {
-        &self.0
     }
 }
 

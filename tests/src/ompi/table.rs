@@ -24,7 +24,7 @@ pub const SETUPS: [(&str, &str, &str); 8] = [
 
 const BEGIN: &str = "<!-- The table is generated from the tests by `make generated`. -->\n\n";
 
-/// Who handled the GPU buffers of each call that a host has, by [`short_name`].
+/// Who handled the GPU buffers of each call that a host has, by its name without `MPI_`.
 #[derive(Debug, PartialEq)]
 pub struct Column(BTreeMap<&'static str, &'static str>);
 

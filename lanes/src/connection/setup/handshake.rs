@@ -90,7 +90,7 @@ impl Handshake {
                 AnyPath::Tcp(Box::new(TcpSender::new(link, runtime.tcp.clone(), [staging_bytes, own_bytes])))
             }
         };
-        SendConnection::new(runtime, path)
+        SendConnection::sending(runtime, path)
     }
 
     /// Reads on at the listener's end. True once the hello has come.

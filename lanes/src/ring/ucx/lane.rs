@@ -22,7 +22,7 @@ use super::bounce::BounceBuffer;
 use super::endpoint::{CLOSE_LIMIT, Endpoint};
 use super::fabric::UcxFabric;
 use super::mailbox::Mailbox;
-use super::packets::PacketSender;
+use super::packet_sender::PacketSender;
 use super::rails::RailEndpoints;
 use super::registrations::Registration;
 use super::slot::WorkerSlot;

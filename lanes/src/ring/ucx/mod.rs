@@ -12,7 +12,7 @@ mod fabric;
 mod lane;
 mod mailbox;
 mod packet;
-mod packets;
+mod packet_sender;
 mod rails;
 mod registrations;
 mod slot;

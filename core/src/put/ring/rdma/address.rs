@@ -1,6 +1,7 @@
 //! How one end of a connection on shared workers is reached.
 
 use heapless::Vec;
+use serde::{Deserialize, Serialize};
 
 use super::MAX_RAILS;
 use crate::Error;
@@ -8,10 +9,10 @@ use crate::base::codec::Format;
 
 /// The envelope of an [`RdmaAddress`]. Its version also covers the list of [keys](super::keys), and the header of a
 /// packet.
-pub const FORMAT: Format = Format { name: "RDMA address", magic: *b"PLra", version: 1 };
+pub const FORMAT: Format = Format { name: "RDMA address", magic: *b"PLra", version: 2 };
 
 /// One end's worker on one rail.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RailAddress<'a> {
     /// The worker's random id.
     pub worker: u64,
@@ -22,33 +23,24 @@ pub struct RailAddress<'a> {
     pub packed: &'a [u8],
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RdmaAddress<'a> {
     /// The header of each packet for this end.
     pub mailbox: u64,
     /// There is at least one.
+    #[serde(borrow)]
     pub rails: Vec<RailAddress<'a>, MAX_RAILS>,
 }
 
 impl<'a> RdmaAddress<'a> {
     /// Writes the address at the start of `out` and returns it.
     pub fn encode<'o>(&self, out: &'o mut [u8]) -> Result<&'o [u8], Error> {
-        FORMAT.seal(out, |body| {
-            body.u64(self.mailbox);
-            for rail in &self.rails {
-                body.u64(rail.worker).put(&rail.ordinal.to_le_bytes()).blob(rail.packed);
-            }
-        })
+        FORMAT.encode(self, out)
     }
 
     /// Parses the address at the start of `bytes`.
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Error> {
-        let mut body = FORMAT.open(bytes)?;
-        let mut address = Self { mailbox: body.u64()?, rails: Vec::new() };
-        while address.rails.is_empty() || !body.is_empty() {
-            let rail = RailAddress { worker: body.u64()?, ordinal: body.u32()?, packed: body.blob()? };
-            address.rails.push(rail).map_err(|_| body.damaged())?;
-        }
-        Ok(address)
+        let address: Self = FORMAT.decode(bytes)?;
+        if address.rails.is_empty() { Err(Error::Damaged(FORMAT.name)) } else { Ok(address) }
     }
 }

@@ -1,4 +1,4 @@
-//! The helper process: an [`Engine`](super::Engine) that shares no lock with the application.
+//! The helper process: an [`CopyEngine`](crate::cuda::CopyEngine) that shares no lock with the application.
 //!
 //! Mappings are requested over a socket. Copies are ordered through a record channel, whose progress counter
 //! says how many have finished. The helper sleeps on the socket when idle, and ends when its parent does.
