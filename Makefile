@@ -66,7 +66,7 @@ large-groups:
 	$(CARGO) test --locked --workspace --test groups -- --ignored large_groups::
 
 # Many tests spend their time waiting, so more run at once than there are cores.
-test-programs: export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 2)
+test-programs: export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 4)
 test-programs:
 	RUSTFLAGS="--cfg loom" $(CARGO) test --locked -p putlane-core --test loom --target-dir build/loom
 	NCCL_SOCKET_IFNAME=lo UCX_NET_DEVICES=lo $(CARGO) test --locked --workspace --no-fail-fast -- $(TEST_FLAGS)

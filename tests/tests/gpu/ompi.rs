@@ -15,7 +15,7 @@ fn stock(host: &'static str) -> Option<Job> {
 }
 
 on_each_host! {
-    stock_crashes_and_the_shim_cures: v4_1_1 v4_1_6 v5_0;
+    stock_crashes_and_the_shim_passes: v4_1_1 v4_1_6 v5_0;
     beside_smcuda_and_tcp: v4_1_1 v4_1_6 v5_0;
     every_kind_of_memory_works: v4_1_6 v5_0;
     each_kind_of_datatype_moves_in_bulk: v4_1_6 v5_0;
@@ -45,7 +45,7 @@ on_each_host! {
     cupy_and_pytorch_arrays_work: debian;
 }
 
-fn stock_crashes_and_the_shim_cures(stock: Job) {
+fn stock_crashes_and_the_shim_passes(stock: Job) {
     let asked = stock.clone().mca("opal_cuda_support", if stock.host == V4_1_1 { "1" } else { "0" });
     asked.crashes("alltoall");
     gpu_buffers_work(stock, " alltoall");

@@ -15,7 +15,7 @@ fn stock(host: &'static str) -> Option<Job> {
 }
 
 on_each_host! {
-    stock_crashes_and_the_shim_cures: v4_1_6 v5_0 + v4_1_1;
+    stock_crashes_and_the_shim_passes: v4_1_6 v5_0 + v4_1_1;
     beside_smcuda_and_tcp: v4_1_6 v5_0 + v4_1_1;
     every_kind_of_memory_works: v4_1_6 v5_0;
     each_kind_of_datatype_moves_in_bulk: v4_1_6 v5_0;
@@ -44,7 +44,7 @@ fn assert_says_once(report: &Report, words: &str) {
     assert_eq!(said(report).iter().filter(|line| line.contains(words)).count(), 1, "{}", report.text);
 }
 
-fn stock_crashes_and_the_shim_cures(stock: Job) {
+fn stock_crashes_and_the_shim_passes(stock: Job) {
     gpu_buffers_work(stock, "");
 }
 
