@@ -55,10 +55,11 @@ pub fn mixed_memory_with(stock: &Job, words: &str) {
 pub fn other_kinds_of_gpu_memory(stock: Job) {
     let job = stock.on_shared_memory("ob1");
     assert!(staged(&passes_every_call(&job, "pool plain").0).contains_key("MPI_Iallreduce"));
-    assert!(
-        staged(&passes_every_call(&job, "managed plain").0).is_empty(),
-        "the CPU can reach managed memory"
-    );
+    // The CPU can reach managed memory. Only the reductions of a build with CUDA take it for the GPU's.
+    let reductions = "MPI_Allreduce MPI_Exscan MPI_Reduce MPI_Reduce_local MPI_Reduce_scatter MPI_Reduce_scatter_block MPI_Scan";
+    let (managed, _) = passes_every_call(&job, "managed plain");
+    let names: Vec<_> = staged(&managed).into_keys().collect();
+    assert_eq!(names.join(" "), if job.host == DEBIAN { "" } else { reductions });
 }
 
 pub fn threads_share_requests_with_host_buffers(stock: Job) {
