@@ -143,8 +143,9 @@ pub fn the_strided_kernel_copies_rows_of_every_width_and_nothing_between() {
         let mut transfer =
             Transfer::new(&copier, on_host, |block| panic!("{block:?} was left out of the lists"));
         let mut at = 0;
-        // The source has each run's rows in the opposite order.
-        for (units, gap, rows) in [(1, 2, 700), (3, 4, 100), (129, 2, 9), (4099, 2, 2), (5, 1, 33), (7, 0, 1)]
+        // The source has each run's rows in the opposite order. In the first run only the stride limits the width.
+        for (units, gap, rows) in
+            [(16, 1, 17), (1, 2, 700), (3, 4, 100), (129, 2, 9), (4099, 2, 2), (5, 1, 33), (7, 0, 1)]
         {
             let (len, stride) = (units * unit, (units + gap) * unit);
             for row in 0..rows {
