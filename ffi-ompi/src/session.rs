@@ -26,8 +26,6 @@ pub struct Session {
     pub mode: Option<CudaMode>,
     /// Whether that has been done. A libmpi that binds its calls to itself never runs our `mca_pml_base_select`.
     pub engine_knows_gpu: AtomicBool,
-    /// Whether calls may be given host copies of their buffers.
-    pub stages: bool,
     /// `PUTLANE_OMPI_GPU_WINDOWS`.
     pub trusts_windows: bool,
     pub copier: BlockingCopier,
@@ -118,14 +116,11 @@ fn decide() -> Result<Session, NoHelp> {
         NoHelp::Because(format!("cannot help {} with GPU buffers: {reason}", build.name()))
     };
     let driver = driver::load_uninitialised().map_err(|error| refuse(&error))?.ok_or(NoHelp::NothingToDo)?;
-    let (mode, stages) = match (build.mode(), build.allows_staging()) {
-        (Err(reason), false) => {
-            return Err(refuse(&format_args!(
-                "{reason}, and only Open MPI 4 and 5 can be given host copies"
-            )));
-        }
-        (mode, stages) => (mode.ok(), stages),
-    };
+    // Without host copies, turning its CUDA support on would make some reductions return wrong results as a success.
+    if !build.allows_staging() {
+        return Err(refuse(&"only Open MPI 4 and 5 can be given host copies"));
+    }
+    let mode = build.mode();
     let local_convertor =
         symbols::variable(c"ompi_mpi_local_convertor").filter(|_| mode.is_some() && build.has_known_layout());
     if mode.is_some() && local_convertor.is_none() {
@@ -136,7 +131,6 @@ fn decide() -> Result<Session, NoHelp> {
     Ok(Session {
         mode,
         engine_knows_gpu: AtomicBool::new(false),
-        stages,
         trusts_windows: settings.gpu_windows,
         copier: BlockingCopier::new(Box::leak(Box::new(driver))),
         local_convertor,

@@ -35,13 +35,12 @@ impl CudaMode {
 }
 
 impl Build<'_> {
-    /// How it can be made to know GPU memory, or the reason why it cannot.
-    pub fn mode(&self) -> Result<CudaMode, &'static str> {
+    /// How it can be made to know GPU memory, if it can.
+    pub fn mode(&self) -> Option<CudaMode> {
         match self {
-            Self { with_cuda: false, .. } => Err("it was built without CUDA support"),
-            Self { takes_table: true, .. } => Ok(CudaMode::Table),
-            Self { has_accelerators: true, .. } => Ok(CudaMode::Accelerator),
-            _ => Err("it has neither a table of CUDA functions nor accelerator components"),
+            Self { with_cuda: true, takes_table: true, .. } => Some(CudaMode::Table),
+            Self { with_cuda: true, has_accelerators: true, .. } => Some(CudaMode::Accelerator),
+            _ => None,
         }
     }
 
@@ -86,9 +85,9 @@ mod tests {
     #[test]
     fn the_mode_follows_from_what_the_build_has() {
         let five = Build { takes_table: false, has_accelerators: true, ..FOUR };
-        assert_eq!([FOUR.mode(), five.mode()], [Ok(CudaMode::Table), Ok(CudaMode::Accelerator)]);
-        assert!(Build { with_cuda: false, ..five }.mode().is_err());
-        assert!(Build { takes_table: false, ..FOUR }.mode().is_err());
+        assert_eq!([FOUR.mode(), five.mode()], [Some(CudaMode::Table), Some(CudaMode::Accelerator)]);
+        assert!(Build { with_cuda: false, ..five }.mode().is_none());
+        assert!(Build { takes_table: false, ..FOUR }.mode().is_none());
         assert_eq!(FOUR.name(), "Open MPI v4.1.6");
     }
 

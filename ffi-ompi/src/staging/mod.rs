@@ -35,9 +35,9 @@ functions! {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MPIX_Query_cuda_support() -> c_int {
     let answer = entry("MPIX_Query_cuda_support", || match session::get() {
-        Some(session) if session.stages => Ok(1),
+        Some(_) => Ok(1),
         // SAFETY: the call is passed on as it came.
-        _ => Ok(QUERY.get().map_or(0, |query| unsafe { query() })),
+        None => Ok(QUERY.get().map_or(0, |query| unsafe { query() })),
     });
     answer.max(0)
 }

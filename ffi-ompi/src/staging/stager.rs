@@ -56,7 +56,7 @@ static IN_FLIGHT: AtomicUsize = AtomicUsize::new(0);
 /// The stager, if this process can have one.
 pub fn get() -> Option<&'static Stager> {
     let start = || {
-        let session = session::get().filter(|session| session.stages)?;
+        let session = session::get()?;
         let library = Library::find()
             .inspect_err(|error| session::say(format_args!("cannot stage GPU buffers: {error}")));
         Some(Stager {

@@ -99,11 +99,25 @@ fn a_refusing_driver_costs_only_time(stock: Job) {
     assert_eq!(report.text.matches("block by block: cuMemHostAlloc failed").count(), 2, "once a rank");
 }
 
+/// A build with CUDA under the shim, which takes it for another release.
+fn passing_for(release: &str) -> Option<Job> {
+    let preload = std::env::join_paths([shim_path(), built("doubles/unknown_openmpi.so")]).unwrap();
+    Some(stock(V4_1_6)?.ob1("self,vader").set("LD_PRELOAD", preload).set("TEST_OPENMPI_RELEASE", release))
+}
+
+#[test]
+fn a_release_that_cannot_be_staged_is_left_as_it_is() {
+    for release in ["3.1.6", "6.0.0"] {
+        let Some(job) = passing_for(release) else { return };
+        job.crashes("allreduce");
+        assert_says_once(&job.passes("host vector"), &format!("cannot help Open MPI v{release}"));
+    }
+}
+
 #[test]
 fn a_release_with_unknown_internals_is_cured_and_copies_block_by_block() {
-    let Some(job) = stock(V4_1_6).map(|job| job.ob1("self,vader")) else { return };
-    let preload = std::env::join_paths([shim_path(), built("doubles/unknown_openmpi.so")]).unwrap();
-    let report = job.set("LD_PRELOAD", preload).passes("vector allreduce alltoall self_alltoall");
+    let Some(job) = passing_for("4.2.0") else { return };
+    let report = job.passes("vector allreduce alltoall self_alltoall");
     assert_says_once(&report, "strided GPU data is left to Open MPI v4.2.0");
     assert_eq!(counted(&report, "blocks"), 0);
     assert!(counted(&report, "single_copies") > VECTOR_BLOCKS);
