@@ -123,7 +123,12 @@ fn start_runtime() -> Result<Arc<Runtime>> {
     }
     // NCCL's kernels poll LL buffers, read the others next, and spin until our copies are done.
     let polled_up_to = BUFFER_SIZES.longest_ll_message();
-    let profile = Profile { polled_up_to, reader: Consumer::Gpu, context: CopyContext::Own };
+    let profile = Profile {
+        polled_up_to,
+        reader: Consumer::Gpu,
+        context: CopyContext::Own,
+        stands_in_for_socket: true,
+    };
     let runtime = Runtime::start(profile)?;
     log::give_notices(LaneId::ALL.iter().filter(|_| runtime.settings.quiet).map(|&lane| Topic::Lane(lane)));
     let names: Vec<&str> = runtime.devices.iter().map(|device| device.name.as_str()).collect();

@@ -74,7 +74,12 @@ impl From<CoreError> for Error {
             | CoreError::Foreign(_)
             | CoreError::Version { .. }
             | CoreError::Damaged(_) => ErrorKind::Usage,
-            CoreError::Protocol(_) | CoreError::Left(_) | CoreError::LeftEarly => ErrorKind::Remote,
+            CoreError::Protocol(_)
+            | CoreError::Silent(_)
+            | CoreError::Undelivered(_)
+            | CoreError::DataSocketReset
+            | CoreError::Left(_)
+            | CoreError::LeftEarly => ErrorKind::Remote,
             CoreError::ContextDestroyed | CoreError::Driver(_) => ErrorKind::Cuda,
             CoreError::Full(_) => ErrorKind::System,
             CoreError::Stale(_)

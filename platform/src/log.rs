@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use putlane_core::base::lanes::LaneId;
 
 use crate::lock;
+use crate::os::signals;
 
 /// How much a line matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +80,7 @@ pub fn warnings_to_stderr(level: Level, line: &str) {
 
 /// One write a line, so that ranks which share a terminal do not interleave. Unlike `eprintln!`, it cannot panic.
 pub fn to_stderr(line: impl Display) {
-    let _ = std::io::stderr().write_all(format!("putlane: {line}\n").as_bytes());
+    let _ = signals::write_unharmed(|| std::io::stderr().write_all(format!("putlane: {line}\n").as_bytes()));
 }
 
 fn emit(level: Level, line: impl Display) {

@@ -48,6 +48,7 @@ macro_rules! settings {
 
 const SWITCH: &str = "on or off";
 const AUTO_OR_SWITCH: &str = "auto, on or off";
+const NCCL_NUMBER: &str = "a number; as in NCCL, anything else means the default";
 
 settings! {
     /// The lanes that may be used. Without `cuda` and `cuda-staged`, NCCL is offered no GPU pointers. A pair
@@ -71,10 +72,15 @@ settings! {
     /// cross-memory attach, where the system permits that, instead of being staged. NCCL's messages never are.
     pull_from: Option<u64> = "PUTLANE_PULL_FROM", "32K", "a size, or off",
         |text| if values::switch(text) == Some(false) { Some(None) } else { values::size(text).map(Some) };
-    /// How long another machine may stay silent before a peer there counts as lost. A peer that is only
-    /// slow or stopped is never lost, because its kernel still answers.
-    link_timeout: Duration = "PUTLANE_LINK_TIMEOUT", "60s", "a time from 2s to 24h",
-        |text| values::seconds(text).filter(|seconds| (2..=86400).contains(seconds)).map(Duration::from_secs);
+    /// How long another machine may [stay silent](networks.md#outages) before a peer there counts as lost. No shorter
+    /// outage loses a peer, and one that is only slow or stopped is never lost. `auto` waits as long as a plain socket
+    /// does, which is 15 minutes unless the kernel's settings were changed.
+    link_timeout: Option<Duration> = "PUTLANE_LINK_TIMEOUT", "auto", "auto, or a time from 2s to 24h", link_timeout;
+    /// How often a connect [calls again](networks.md#outages), as for NCCL's own sockets.
+    retry_count: u64 = "NCCL_SOCKET_RETRY_CNT", "34", NCCL_NUMBER, |text| values::nccl_number(text).or(Some(34));
+    /// The milliseconds before it first does. Each further pause is longer by as much.
+    retry_pause: u64 = "NCCL_SOCKET_RETRY_SLEEP_MSEC", "100", NCCL_NUMBER,
+        |text| values::nccl_number(text).or(Some(100));
     /// The speed reported to NCCL, in Mb/s, from which it chooses its number of channels. `auto` is the speed
     /// that Socket reports, or 400000 for a lone interface whose speed no card states or that is to serve
     /// GPU buffers.
@@ -140,6 +146,13 @@ pub const SMALLEST_STAGING: u32 = 256 << 10;
 /// Whether a staging ring may have this size.
 pub fn is_staging_size(bytes: u32) -> bool {
     bytes.is_power_of_two() && (SMALLEST_STAGING..=1 << 30).contains(&bytes)
+}
+
+fn link_timeout(text: &str) -> Option<Option<Duration>> {
+    if text.trim().eq_ignore_ascii_case("auto") {
+        return Some(None);
+    }
+    values::seconds(text).filter(|seconds| (2..=86400).contains(seconds)).map(Duration::from_secs).map(Some)
 }
 
 /// One line for each variable that looks like ours and is not.

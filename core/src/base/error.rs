@@ -1,6 +1,7 @@
 //! The core's errors.
 
 use core::fmt;
+use core::time::Duration;
 
 use crate::base::limits::MAX_GROUP;
 
@@ -50,6 +51,12 @@ pub enum Error {
     Damaged(&'static str),
     /// The peer broke the protocol in the named way.
     Protocol(&'static str),
+    /// Nothing has come from the peer's machine for so long.
+    Silent(Duration),
+    /// The peer's machine is heard, and has confirmed nothing of ours for so long.
+    Undelivered(Duration),
+    /// A data socket has ended before all its bytes were acknowledged.
+    DataSocketReset,
     /// The member with this rank has left its group.
     Left(usize),
     /// A member left its group before all puts to it had landed.
@@ -91,6 +98,18 @@ impl fmt::Display for Error {
             }
             Self::Damaged(what) => write!(f, "the {what} is cut short or altered"),
             Self::Protocol(what) => write!(f, "the peer broke the protocol: {what}"),
+            Self::Silent(time) => write!(
+                f,
+                "Connection timed out: its machine has been silent for {} s; PUTLANE_LINK_TIMEOUT sets the limit",
+                time.as_secs()
+            ),
+            Self::Undelivered(time) => write!(
+                f,
+                "Connection timed out: its machine is heard, but nothing of ours has reached it for {} s; the \
+                 path's MTU is probably below that of the interfaces, or a filter drops one direction",
+                time.as_secs()
+            ),
+            Self::DataSocketReset => f.write_str("a data socket was reset with bytes on their way"),
             Self::Left(rank) => write!(f, "rank {rank} has left the group"),
             Self::LeftEarly => f.write_str("it left before all puts to it had landed"),
             Self::UnequalBlocks { sent, expected } => {

@@ -15,7 +15,7 @@ const VOTES_AHEAD: usize = 2;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Settling {
     Settled,
-    /// Messages wait for room in the socket.
+    /// Messages have not reached the peer's machine yet.
     Sending,
     /// The peer seems to be gone, and its last data may still come.
     InGrace,

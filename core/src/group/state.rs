@@ -84,7 +84,7 @@ impl<R: AsMut<PeerRelay>, M: DerefMut<Target = [PeerState<R>]>> GroupProtocol<M>
 
     /// Ends the step once every vote has come, and returns the votes by rank, all of which must be taken.
     ///
-    /// The caller may end its process as soon as the step is over, so our own votes must have left by then.
+    /// The caller may end its process as soon as the step is over, so our own votes must have arrived by then.
     pub fn take_votes<'a>(&'a mut self) -> Result<Option<impl Iterator<Item = Vote> + use<'a, R, M>>, Error>
     where
         R: 'a,
@@ -107,7 +107,7 @@ impl<R: AsMut<PeerRelay>, M: DerefMut<Target = [PeerState<R>]>> GroupProtocol<M>
         self.members.iter().position(|member| member.votes.is_empty())
     }
 
-    /// Whether any message still waits for room in its socket.
+    /// Whether any message has not reached its member's machine yet.
     fn is_sending(&self) -> bool {
         self.listed().any(|rank| self.members[rank].settling == Settling::Sending)
     }
@@ -193,6 +193,12 @@ impl<R: AsMut<PeerRelay>, M: DerefMut<Target = [PeerState<R>]>> GroupProtocol<M>
             Ok(has_moved) => Ok(has_moved || has_heard),
             // Its farewell may have come since we last listened.
             Err(_) if self.listen(network, rank, drain).is_ok() && self.members[rank].has_left => Ok(true),
+            // A member whose step is over may end while another's vote is still on its way to us. The fault lasts, and is
+            // reported once our step is over too.
+            Err(_) if [self.rank, rank].iter().all(|&voter| !self.members[voter].votes.is_empty()) => {
+                self.members[rank].settling = Settling::InGrace;
+                Ok(has_heard)
+            }
             Err(cause) => Err(fault(cause)),
         }
     }

@@ -1,6 +1,6 @@
 //! What peers exchange outside the data path: the listen handle, and the control messages on their socket.
 
-use core::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
+use core::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ use crate::base::lanes::Reach;
 use crate::memory::region::RegionKey;
 
 /// Covers the control messages, the layout of the shared segment, and the records and frames of both put protocols.
-const VERSION: u16 = 3;
+const VERSION: u16 = 4;
 /// The envelope of a [`ListenHandle`].
 pub const LISTEN_HANDLE: Format = Format { name: "connection handle", magic: *b"PLch", version: VERSION };
 /// The envelope of a [`ControlMessage`].
@@ -32,27 +32,53 @@ impl PartialEq for Secret {
 pub struct ListenHandle {
     /// Proves that the connecting side was given this listen handle.
     pub secret: Secret,
-    /// Names the listener's socket in the shared directory, if it has one.
+    /// Names the listener's socket in the shared directory, if it has one. It is odd, and more than 1.
     pub local: Option<u64>,
-    /// Its TCP address, if it has one.
-    pub remote: Option<SocketAddr>,
+    /// Its TCP addresses, best first and with no gap. One of IPv6 stands alone.
+    pub remote: [Option<SocketAddr>; Self::MAX_ADDRESSES],
 }
 
 impl ListenHandle {
     /// The length of the encoded form.
     pub const BYTES: usize = 58;
 
-    /// The form that travels in the host's handle.
+    /// Three addresses of IPv4 take the room of one of IPv6. The handle cannot grow, since it sets the size of an allgather
+    /// in which other versions must be recognised.
+    pub const MAX_ADDRESSES: usize = 3;
+
+    /// A handle with the first of these addresses, and as many of the others as [fit](Self::fitting).
+    pub fn new(secret: Secret, local: Option<u64>, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
+        let mut fitting = Self::fitting(addresses, SocketAddr::is_ipv4);
+        Self { secret, local, remote: core::array::from_fn(|_| fitting.next()) }
+    }
+
+    /// The addresses that one handle can name.
+    pub fn fitting<T>(
+        addresses: impl IntoIterator<Item = T>,
+        is_ipv4: fn(&T) -> bool,
+    ) -> impl Iterator<Item = T> {
+        let mut addresses = addresses.into_iter();
+        let first = addresses.next();
+        let room = if first.as_ref().is_some_and(is_ipv4) { Self::MAX_ADDRESSES - 1 } else { 0 };
+        first.into_iter().chain(addresses.filter(is_ipv4).take(room))
+    }
+
+    /// The form that travels in the host's handle. The lowest bit of the local name, which is always set, says instead
+    /// whether the address is of IPv6.
     pub fn encode(&self) -> [u8; Self::BYTES] {
-        let (ip, port) = match self.remote {
-            Some(SocketAddr::V4(address)) => (address.ip().to_ipv6_mapped(), address.port()),
-            Some(SocketAddr::V6(address)) => (*address.ip(), address.port()),
-            None => (Ipv6Addr::UNSPECIFIED, 0),
-        };
+        let is_ipv6 = self.remote[0].is_some_and(|address| address.is_ipv6());
         let mut out = [0; Self::BYTES];
         // Every field has a fixed size, so this cannot overflow.
         let _ = LISTEN_HANDLE.seal(&mut out, |body| {
-            body.put(&self.secret.0).u64(self.local.unwrap_or(0)).put(&ip.octets()).put(&port.to_le_bytes());
+            body.put(&self.secret.0).u64(self.local.unwrap_or(0) & !1 | u64::from(is_ipv6));
+            for address in &self.remote[..if is_ipv6 { 1 } else { Self::MAX_ADDRESSES }] {
+                match address {
+                    Some(SocketAddr::V4(address)) => body.put(&address.ip().octets()),
+                    Some(SocketAddr::V6(address)) => body.put(&address.ip().octets()),
+                    None => body.put(&[0; 4]),
+                }
+                .put(&address.map_or(0, |address| address.port()).to_le_bytes());
+            }
         });
         out
     }
@@ -61,12 +87,16 @@ impl ListenHandle {
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
         let mut body = LISTEN_HANDLE.open(bytes)?;
         let (secret, local) = (Secret(body.array()?), body.u64()?);
-        let (ip, port) = (Ipv6Addr::from(body.array::<16>()?), body.u16()?);
-        let remote = match ip.to_ipv4_mapped() {
-            Some(ip) => SocketAddr::from((ip, port)),
-            None => SocketAddrV6::new(ip, port, 0, 0).into(),
-        };
-        Ok(Self { secret, local: (local != 0).then_some(local), remote: (port != 0).then_some(remote) })
+        let mut addresses = heapless::Vec::<SocketAddr, { Self::MAX_ADDRESSES }>::new();
+        while !body.is_empty() {
+            let address = match local & 1 {
+                0 => (body.array::<4>()?, body.u16()?).into(),
+                _ => (body.array::<16>()?, body.u16()?).into(),
+            };
+            addresses.push(address).map_err(|_| body.damaged())?;
+        }
+        let addresses = addresses.into_iter().filter(|address| address.port() != 0);
+        Ok(Self::new(secret, (local > 1).then_some(local | 1), addresses))
     }
 }
 

@@ -4,5 +4,6 @@ pub mod admission;
 pub mod control;
 pub mod interfaces;
 pub mod liveness;
+pub mod redial;
 pub mod ring_budget;
 pub mod silence;

@@ -39,6 +39,13 @@ pub struct Span {
 }
 
 impl Span {
+    /// What is left behind its first `len` bytes, which it must have.
+    #[inline]
+    #[must_use]
+    pub fn after(self, len: usize) -> Self {
+        Self { base: self.base + len as u64, len: self.len - len as u64 }
+    }
+
     /// The offset of `inner` in this span, if all of it lies inside.
     pub fn offset_of(self, inner: Span) -> Result<u64, Error> {
         inner

@@ -39,7 +39,7 @@ fn handle<'a>(numbers: [u64; 7], keys: &'a [Vec<u8>; 4]) -> MemoryHandle<'a> {
 }
 
 fn listen_handle() -> ListenHandle {
-    ListenHandle { secret: Secret([7; 16]), local: Some(9), remote: "127.0.0.1:258".parse().ok() }
+    ListenHandle::new(Secret([7; 16]), Some(9), "127.0.0.1:258".parse().ok())
 }
 
 fn samples() -> [Vec<u8>; 4] {
@@ -91,8 +91,16 @@ proptest! {
 
 #[test]
 fn listen_handles_come_back_whole() {
-    for (local, remote) in [(Some(1), "10.1.2.3:4"), (None, "[fd00::1]:65535"), (Some(u64::MAX), "none")] {
-        let listen_handle = ListenHandle { local, remote: remote.parse().ok(), ..listen_handle() };
+    for (local, addresses, fitting) in [
+        (Some(3), "10.1.2.3:4", 1),
+        (None, "10.1.2.3:4 [fd00::1]:5 10.2.0.1:6 10.3.0.1:7 10.4.0.1:8", 3),
+        (None, "[fd00::1]:65535 10.1.2.3:4", 1),
+        (Some(u64::MAX), "[fd00::1]:1", 1),
+        (Some(u64::MAX), "", 0),
+    ] {
+        let addresses = addresses.split_whitespace().map(|address| address.parse().unwrap());
+        let listen_handle = ListenHandle::new(Secret([7; 16]), local, addresses);
+        assert_eq!(listen_handle.remote.iter().flatten().count(), fitting);
         assert_eq!(ListenHandle::decode(&listen_handle.encode()), Ok(listen_handle));
     }
 }

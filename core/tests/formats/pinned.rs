@@ -18,11 +18,11 @@ use putlane_core::put::ring::rdma::address::{self, RailAddress, RdmaAddress};
 use putlane_core::put::ring::{
     Destination, PostedBuffer, PutState, ReceiveLane, Receiver, RingTerms, Route, SendLane, Sender, Transport,
 };
-use putlane_core::put::stream::{Frame, Header, Matching, SocketSet, StreamBlock};
+use putlane_core::put::stream::{Frame, Header, Matching, Question, SocketSet, StreamBlock};
 use putlane_core::ucc::handle::{self, HandleContents, Wrapped};
 
 pub const LISTEN_HANDLE: ListenHandle =
-    ListenHandle { secret: Secret([7; 16]), local: Some(9), remote: None };
+    ListenHandle { secret: Secret([7; 16]), local: Some(9), remote: [None; 3] };
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -114,20 +114,24 @@ fn the_entries_of_a_packet() {
 #[test]
 fn the_frames_of_a_control_socket() {
     let block = StreamBlock { len: 2, data_sockets: SocketSet(3) };
-    let header = Header { tag: -1, total: 4, order: Matching::Next, is_early: false, needs_ready: true };
+    let header = Header { tag: -1, total: 4, order: Matching::Next, is_early: false };
     let early = Header { is_early: true, ..Header::default() };
-    let offer = format!("08000200 01000000 00000000 0000000000000000 {}", hex(&LISTEN_HANDLE.encode()));
+    let offer = format!("07000200 00000000 00000000 0000000000000000 {}", hex(&LISTEN_HANDLE.encode()));
     for (frame, expected) in [
-        (Frame::Message(header, block), "01050300 02000000 ffffffff 0400000000000000"),
+        (Frame::Message(header, block), "01010300 02000000 ffffffff 0400000000000000"),
         (Frame::Message(early, block), "01020300 02000000 00000000 0000000000000000"),
         (Frame::More(block), "02000300 02000000 00000000 0000000000000000"),
-        (Frame::Ask, "03000000 00000000 00000000 0000000000000000"),
+        (
+            Frame::Ask(Question { wants_ready: true, data_sockets: 2 }),
+            "03010200 00000000 00000000 0000000000000000",
+        ),
         (Frame::Ready { receive: 1, tag: 2, len: 3 }, "04000000 01000000 02000000 0300000000000000"),
-        (Frame::Credit { absorbed: 1, freed: 2 }, "05000000 01000000 02000000 0000000000000000"),
-        (Frame::OpenSockets { round: 1, data_sockets: 2 }, "06000200 01000000 00000000 0000000000000000"),
-        (Frame::Joined { round: 1, data_socket: 2 }, "07000200 01000000 00000000 0000000000000000"),
-        (Frame::Offer { round: 1, data_socket: 2, listen_handle: LISTEN_HANDLE }, &offer),
-        (Frame::CloseSockets, "09000000 00000000 00000000 0000000000000000"),
+        (
+            Frame::Credit { absorbed: 1, freed: 2, is_answer: true },
+            "05010000 01000000 02000000 0000000000000000",
+        ),
+        (Frame::CloseSockets, "06000000 00000000 00000000 0000000000000000"),
+        (Frame::Offer { data_socket: 2, listen_handle: LISTEN_HANDLE }, &offer),
     ] {
         let bytes = frame.encode();
         assert_eq!(hex(&bytes), expected.replace(' ', ""));

@@ -59,7 +59,7 @@ impl<T> Fifo<T> for Queue<T> {
 pub fn join(rng: &mut Rng, ranks: usize, start: Instant) -> Instant {
     let secret_of = |rank: usize| {
         let listen_handle =
-            ListenHandle { secret: Secret(rng.u128(..).to_le_bytes()), local: Some(1), remote: None };
+            ListenHandle { secret: Secret(rng.u128(..).to_le_bytes()), local: Some(3), remote: [None; 3] };
         let gathered = MemberInfo { rank, ranks, contact: Some(Contact { id: 0, listen_handle }) }.encode();
         MemberInfo::decode(&gathered, rank, ranks).unwrap().contact.unwrap().listen_handle.secret
     };

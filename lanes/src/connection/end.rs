@@ -7,11 +7,12 @@ use putlane_core::Error as CoreError;
 use putlane_core::base::lanes::LaneId;
 use putlane_core::group::{self, Settling};
 use putlane_core::link::control::ControlMessage;
+use putlane_core::link::silence::Waiting;
 use putlane_core::memory::region::{MemoryKind, RegistrationKey, Span};
 use putlane_platform::host::Segment;
 use putlane_platform::memory::{Hint, is_managed};
-use putlane_platform::os::clock;
 use putlane_platform::os::poller::Poller;
+use putlane_platform::os::{clock, tcp};
 use putlane_platform::{Error, ErrorKind, Result};
 
 use crate::connection::runtime::Runtime;
@@ -59,7 +60,7 @@ impl<E: End> Tended for Mutex<E> {
         // A connection that is locked is being driven, and may be left with unsent bytes at any moment.
         let Ok(mut end) = self.try_lock() else { return (!self.is_poisoned()).then_some(PUMP_PERIOD) };
         end.link().control.failure().ok()?;
-        end.link().control.check_silence(clock::now());
+        end.path().check_silence(clock::now());
         end.path().tend()
     }
 }
@@ -96,7 +97,12 @@ impl<E: End> Connection<E> {
 
     /// From now on only [`Self::next_message`] reads the control socket.
     pub fn watch(&self, poller: &Poller, token: usize) -> Result<()> {
-        self.lock().link().control.watch(poller, token)
+        let mut end = self.lock();
+        let control = &mut end.link().control;
+        // A group waits for its members at all times, as an open receive does.
+        control.patience.watches_idle |= control.patience.counts(Waiting::ToReceive);
+        control.is_watched = true;
+        poller.watch(end.path().control_socket()?, token, self.lane() == LaneId::Tcp)
     }
 
     /// Sends a message to the user of the other end.
@@ -109,7 +115,9 @@ impl<E: End> Connection<E> {
                 ControlMessage::Group(message.encode(&mut room).unwrap_or_default())
             }
         };
-        self.lock().link().control.tell(message, None);
+        let mut end = self.lock();
+        end.link().control.tell(message, None);
+        end.path().send_control();
     }
 
     /// The next message from the user of the other end.
@@ -121,12 +129,28 @@ impl<E: End> Connection<E> {
 
     /// Sends the messages that wait. It is an error if the connection has failed, or its peer is lost for good.
     pub fn settle(&self) -> Result<Settling> {
-        self.lock().link().control.settle()
+        let mut end = self.lock();
+        let backlog = end.path().send_control();
+        end.link().control.settling(backlog)
     }
 
-    /// Sends the messages that wait, and returns how many are left for a peer that lives.
-    pub fn send_queued(&self) -> usize {
-        self.lock().link().control.send_queued()
+    /// Sends the messages that wait, and returns the bytes that a peer which lives does not have yet.
+    pub fn send_queued(&self) -> u64 {
+        let mut end = self.lock();
+        let backlog = end.path().send_control();
+        if end.link().control.is_over() { 0 } else { backlog }
+    }
+
+    /// Whether the connection has failed, or its peer is known to be lost.
+    pub fn is_over(&self) -> bool {
+        self.lock().link().control.is_over()
+    }
+
+    /// Whether bytes of the control socket are on a network. A peer that does not read has no part in how long they take.
+    pub fn has_bytes_in_flight(&self) -> bool {
+        let mut end = self.lock();
+        !(self.lane().is_local() || end.link().control.is_over())
+            && end.path().control_socket().is_ok_and(|socket| tcp::signs(socket).has_bytes_in_flight)
     }
 
     /// Keeps the pages of a staging ring that the ends share, so that messages after a pause are as fast as any.

@@ -68,7 +68,9 @@ impl ReceiveConnection {
     pub(crate) fn export(&self, region: &Region) -> Result<()> {
         let mut end = self.0.lock();
         let Link { exports, control, .. } = end.link();
-        exports.export(control, region)
+        exports.export(control, region)?;
+        end.path().send_control();
+        Ok(())
     }
 
     /// Ends this connection's use of a region, and says whether the sender had to be told. If a receive is open in

@@ -67,7 +67,8 @@ impl Runtime {
         let resources = Arc::new(Resources::new(settings.clone(), profile));
         let (registry, janitor) = (Arc::new(Registry::new(resources.clone())?), Arc::new(Janitor::default()));
         janitor.adopt(registry.clone())?;
-        let acceptors = Arc::new(Acceptors::new(Network::discover()?, settings.clone()));
+        let acceptors =
+            Arc::new(Acceptors::new(Network::discover()?, settings.clone(), !profile.stands_in_for_socket));
         janitor.adopt(acceptors.clone())?;
         let (machine, process) = (os::host_name(), std::process::id());
         let (name, file) = (

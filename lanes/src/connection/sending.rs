@@ -19,7 +19,7 @@ use crate::tcp::TcpSender;
 
 type Sender = AnyPath<RingSender, TcpSender>;
 
-/// Sends to one peer. Sends finish in order.
+/// Sends to one peer. Sends with the same tag finish in order.
 pub type SendConnection = Connection<SendingEnd>;
 
 /// A region that the connection's caller names by key.
@@ -52,7 +52,7 @@ impl SendConnection {
     pub fn deregister(&self, region: RegistrationKey) -> Result<()> {
         let mut end = self.lock();
         let removed = end.registered.remove(region).ok_or(STALE_REGION)?;
-        if removed.last_send.is_some_and(|id| !send_path(&mut end.path).is_done(id)) {
+        if removed.last_send.is_some_and(|id| send_path(&mut end.path).uses(removed.region.id, id)) {
             end.path().fail_in_use();
         }
         // Letting go of the memory may call into CUDA or UCX.

@@ -1,4 +1,4 @@
-//! One member of a group: its start, its failure, the steps that all members take together, and its end.
+//! One member of a group: its start, its failure, and the steps that all members take together.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -21,9 +21,6 @@ use super::state::{Front, MemberState};
 use crate::connection::Runtime;
 use crate::join::Pair;
 use crate::memory::{Exporter, Region};
-
-/// How long a member that leaves waits for its last puts, and then for members that do not read its farewell.
-pub const LEAVING_LIMIT: Duration = Duration::from_secs(1);
 
 /// One member of a group, with the state of its front `F`. Any thread may call it, and its front must make it leave.
 pub struct Member<F> {
@@ -216,36 +213,5 @@ impl<F: Front> Member<F> {
             None => "a rank did not read our messages in the time allowed".into(),
         };
         votes.ok_or_else(|| Error::new(ErrorKind::Remote, late()))
-    }
-
-    /// Tells the others that we leave in good order, so that they carry on. The front must have flushed.
-    ///
-    /// It waits until each farewell has left, along with all that is queued before it. Closing would drop them, and the
-    /// others would take us for dead.
-    pub(super) fn say_farewell(&self) {
-        self.stop_thread();
-        let Relay { protocol, links, .. } = &mut self.state().relay;
-        let (mut waiter, mut fewest) = (Waiter::new(LEAVING_LIMIT), usize::MAX);
-        if protocol.say_farewell(links).is_err() {
-            return;
-        }
-        // Nothing more may land, since the farewell has counted it. So the lock is kept and no progress is made.
-        while let waiting @ 1.. =
-            links.peers.iter().flatten().map(|peer| peer.pair.receiving.send_queued()).sum()
-        {
-            if waiting < fewest {
-                (waiter, fewest) = (Waiter::new(LEAVING_LIMIT), waiting);
-            }
-            if !waiter.pause() {
-                break;
-            }
-        }
-    }
-
-    /// Closes the links and ends the thread. That ends the group for the members that have had no farewell.
-    pub(super) fn close(&self) {
-        let reason = format_args!("rank {} destroyed the group while it was in use", self.rank);
-        self.fail(Error::new(ErrorKind::Usage, reason));
-        self.stop_thread();
     }
 }

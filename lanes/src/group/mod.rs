@@ -10,6 +10,7 @@
 pub mod blocking;
 mod candidate;
 mod doorbell;
+mod leaving;
 mod local;
 mod member;
 mod member_memory;

@@ -9,11 +9,13 @@ use putlane_core::group::rma::SIGNAL_BYTES;
 use putlane_core::group::{CollectiveOp, Vote, WindowPart};
 use putlane_core::memory::region::{RegionKey, Span};
 use putlane_platform::cuda::Allocation;
+use putlane_platform::host::Pages;
 use putlane_platform::memory::Hint;
 use putlane_platform::os::wait::Waiter;
 use putlane_platform::{Error, Result};
 
-use super::member::{LEAVING_LIMIT, Member};
+use super::leaving::LEAVING_LIMIT;
+use super::member::Member;
 use super::member_memory::{GpuMapper, MemberMemory};
 use super::relay::Relay;
 use super::state::Front;
@@ -39,12 +41,23 @@ pub unsafe fn register<F: Front>(
     if base == 0 || len == 0 || base.checked_add(len).is_none() {
         return Err(Error::argument(format_args!("{len} bytes at {base:#x} cannot be registered")));
     }
+    require_headroom(member)?;
     let registry = &member.runtime.registry;
     let memory = registry.describe(span, Hint::HostIfWritable)?;
     memory.gpu.as_ref().map_or(Ok(()), admit)?;
     let region = Arc::new(registry.register(memory, Role::Target, member.fabrics.iter().map(Arc::as_ref))?);
     member.state().relay.links.local.regions.insert(region.id, region.clone());
     Ok(region)
+}
+
+/// Rust aborts when an allocation fails, so a registration first makes sure of room for all that it may allocate. At worst
+/// the tables of regions double, of which there is one for each member.
+fn require_headroom<F: Front>(member: &Member<F>) -> Result<()> {
+    const LEAST: usize = 2 << 20;
+    const PER_REGION_AND_MEMBER: usize = 512;
+    let regions = member.state().relay.links.local.regions.len() + 1;
+    let headroom = Pages::new(LEAST + regions * member.ranks() * PER_REGION_AND_MEMBER);
+    headroom.map(drop).map_err(|error| error.during("registering memory"))
 }
 
 /// Ends a region, so that nothing more is relayed into it. `after_telling` is called with the rank of each importer.

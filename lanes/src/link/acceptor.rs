@@ -12,11 +12,12 @@ use std::time::Duration;
 use putlane_core::base::lanes::Reach;
 use putlane_core::link::admission::{self, Heard, PendingCallers};
 use putlane_core::link::control::{CONTROL, ControlMessage, Secret};
+use putlane_core::link::silence::Patience;
 use putlane_platform::devices::Network;
 use putlane_platform::os::close_on_fork::CloseOnFork;
 use putlane_platform::os::limits::no_free_port;
 use putlane_platform::os::socket::EnvelopeSocket;
-use putlane_platform::os::stream::{BACKLOG, FLAGS};
+use putlane_platform::os::stream::FLAGS;
 use putlane_platform::os::{standard_streams, tcp};
 use putlane_platform::settings::Settings;
 use putlane_platform::storage::GrowingFifo;
@@ -82,11 +83,8 @@ impl Acceptor {
         self.expected += peers.saturating_sub(holders.expected);
         holders.expected = holders.expected.max(peers);
         self.pending.expect(self.expected);
-        // A caller that finds the kernel's queue full only has to try again.
-        let _ = net::listen(
-            &self.socket,
-            i32::try_from(self.expected).unwrap_or(i32::MAX).saturating_add(BACKLOG),
-        );
+        // A caller that finds the kernel's queue full loses a second, so it is as long as the kernel allows.
+        let _ = net::listen(&self.socket, i32::MAX);
     }
 
     /// The next caller that has shown this secret.
@@ -128,12 +126,16 @@ impl Acceptor {
 pub struct Acceptors {
     pub network: Network,
     pub settings: Settings,
+    pub patience: Patience,
     open: Mutex<HashMap<IpAddr, (Acceptor, SocketAddr)>>,
 }
 
 impl Acceptors {
-    pub fn new(network: Network, settings: Settings) -> Self {
-        Self { network, settings, open: Mutex::default() }
+    /// `watches_idle` says that silence counts although no request is open.
+    pub fn new(network: Network, settings: Settings, watches_idle: bool) -> Self {
+        let (limit, is_set) =
+            (settings.link_timeout.unwrap_or_else(tcp::kernel_limit), settings.link_timeout.is_some());
+        Self { network, settings, patience: Patience { limit, is_set, watches_idle }, open: Mutex::default() }
     }
 
     /// Admits the holders of a secret at one of our addresses.
@@ -150,10 +152,7 @@ impl Acceptors {
     /// An acceptor that nobody else has, and that the janitor does not answer.
     pub fn open_alone(&self, ip: IpAddr) -> Result<(Acceptor, SocketAddr)> {
         let (action, ports) = (format!("listening on {ip}"), &self.settings.ports);
-        match (
-            tcp::listen(self.network.locate(ip, 0, Some(ip)), ports.clone(), self.settings.link_timeout),
-            ports,
-        ) {
+        match (tcp::listen(self.network.locate(ip, 0, Some(ip)), ports.clone(), self.patience), ports) {
             (Ok((socket, address)), _) => Ok((Acceptor::new(CloseOnFork::new(socket)), address)),
             (Err(Errno::ADDRINUSE), None) => Err(no_free_port(action)),
             (Err(Errno::ADDRINUSE), Some(ports)) => {

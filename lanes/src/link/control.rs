@@ -1,18 +1,21 @@
 //! A connection's control socket. It stays open for messages, and its end tells each side that the other is gone.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use putlane_core::base::lanes::LaneId;
-use putlane_core::base::time::{Duration, Instant};
+use putlane_core::base::time::Instant;
 use putlane_core::group::{self, Settling};
 use putlane_core::link::control::{ControlMessage, MeshMessage};
 use putlane_core::link::liveness::Liveness;
-use putlane_platform::os::clock;
-use putlane_platform::os::poller::Poller;
-use putlane_platform::os::socket::{EnvelopeSocket, MAX_FRAME};
-use putlane_platform::os::tcp::LinkWatch;
+use putlane_core::link::silence::{Looks, Patience, Silence, Waiting};
+use putlane_platform::os::socket::{Connected, EnvelopeSocket, MAX_FRAME};
+use putlane_platform::os::{clock, tcp};
 use putlane_platform::{Error, ErrorKind, Result};
+
+use super::mailbox::Mailbox;
+
+const NO_SOCKET: putlane_core::Error = putlane_core::Error::Stale("control socket");
 
 /// A message that the connection only carries, for whoever uses it.
 #[derive(Clone, Copy, Debug)]
@@ -31,40 +34,77 @@ pub enum Until {
 /// What an end answers to a message, if anything.
 pub type Reply = Option<ControlMessage<'static>>;
 
+/// How control messages travel.
+enum Wire {
+    /// On a socket of their own.
+    Socket(EnvelopeSocket),
+    /// Between the frames of `tcp`, whose path owns the socket.
+    Carried(Mailbox),
+}
+
 pub struct Control {
     /// The peer's machine and process.
     pub peer: String,
     pub lane: LaneId,
     pub liveness: Liveness<Error>,
+    pub patience: Patience,
+    /// What the latest call had to wait for. The paths on `tcp` know that themselves.
+    pub waiting: Waiting,
     /// Whether a poller watches the socket. Its owner must then be the only one to read, or it would miss arrivals.
     pub is_watched: bool,
-    pub socket: EnvelopeSocket,
-    /// `None` on one machine, and once the silence has been reported.
-    watch: Option<LinkWatch>,
+    wire: Wire,
+    looks: Looks,
+    silence: Silence,
     for_user: VecDeque<UserMessage>,
     failure: Option<Error>,
 }
 
 impl Control {
-    pub fn new(socket: EnvelopeSocket, lane: LaneId, link_timeout: Duration) -> Self {
+    pub fn new(socket: EnvelopeSocket, lane: LaneId, patience: Patience) -> Self {
+        if !lane.is_local() {
+            tcp::lift_limit(socket.as_fd());
+        }
         Self {
-            watch: (!lane.is_local()).then(|| LinkWatch::new(socket.as_fd(), clock::now(), link_timeout)),
             peer: "(not yet introduced)".into(),
             lane,
             liveness: Liveness::new(clock::now()),
+            patience,
+            waiting: Waiting::Nothing,
             is_watched: false,
-            socket,
+            wire: Wire::Socket(socket),
+            looks: Looks::default(),
+            silence: Silence::default(),
             for_user: VecDeque::with_capacity(4),
             failure: None,
         }
     }
 
-    pub fn watch(&mut self, poller: &Poller, token: usize) -> Result<()> {
-        self.is_watched = true;
-        poller.watch(self.socket.as_fd(), token, self.lane == LaneId::Tcp)
+    /// Gives the socket to a path on `tcp`, which carries the messages from now on.
+    pub fn hand_over(&mut self) -> Result<Connected> {
+        let Wire::Socket(socket) = std::mem::replace(&mut self.wire, Wire::Carried(Mailbox::new())) else {
+            return Err(NO_SOCKET.into());
+        };
+        let (socket, unwritten) = socket.into_parts();
+        self.mailbox_mut().into_iter().for_each(|mailbox| mailbox.leaving.extend(&unwritten));
+        Ok(socket)
     }
 
-    /// Sends a message, now or when the socket has room.
+    /// The socket, unless it has been handed over.
+    pub fn socket(&self) -> Result<BorrowedFd<'_>> {
+        if let Wire::Socket(socket) = &self.wire { Ok(socket.as_fd()) } else { Err(NO_SOCKET.into()) }
+    }
+
+    /// The messages' queues, once the socket has been handed over.
+    #[inline]
+    pub fn mailbox(&self) -> Option<&Mailbox> {
+        if let Wire::Carried(mailbox) = &self.wire { Some(mailbox) } else { None }
+    }
+
+    pub fn mailbox_mut(&mut self) -> Option<&mut Mailbox> {
+        if let Wire::Carried(mailbox) = &mut self.wire { Some(mailbox) } else { None }
+    }
+
+    /// Sends a message, now or when the socket has room. On `tcp` it waits for the path's next call.
     pub fn tell(&mut self, message: ControlMessage, descriptor: Option<OwnedFd>) {
         // Most messages are short, and those sent from a data path must not allocate.
         let (mut short, mut long) = ([0; 1024], Vec::new());
@@ -72,8 +112,14 @@ impl Control {
             long.resize(MAX_FRAME, 0);
             message.encode(&mut long)
         });
-        if let Err(cause) = encoded.map_err(Error::from).and_then(|bytes| self.socket.send(bytes, descriptor))
-        {
+        let send = |bytes: &[u8]| match &mut self.wire {
+            Wire::Socket(socket) => socket.send(bytes, descriptor),
+            Wire::Carried(mailbox) => {
+                mailbox.leaving.extend(bytes);
+                Ok(())
+            }
+        };
+        if let Err(cause) = encoded.map_err(Error::from).and_then(send) {
             self.lose(cause);
         }
     }
@@ -82,7 +128,11 @@ impl Control {
     /// peer's failure or disappearance is noted instead. False if no message was read.
     pub fn read_one(&mut self, take: impl FnOnce(ControlMessage, Option<OwnedFd>) -> Result<Reply>) -> bool {
         let read = || {
-            let Some(frame) = self.socket.receive()? else { return Ok(None) };
+            let received = match &mut self.wire {
+                Wire::Socket(socket) => socket.receive(),
+                Wire::Carried(mailbox) => mailbox.receive(),
+            };
+            let Some(frame) = received? else { return Ok(None) };
             match ControlMessage::decode(frame.bytes)? {
                 ControlMessage::Failure(reason) => {
                     let cause = Error::new(ErrorKind::Remote, reason).during("it failed");
@@ -114,7 +164,12 @@ impl Control {
         until: Until,
         mut take: impl FnMut(ControlMessage, Option<OwnedFd>) -> Result<Reply>,
     ) {
+        let unread = self.for_user.len();
         while (until == Until::Drained || self.for_user.is_empty()) && self.read_one(&mut take) {}
+        // Whoever sent a message to our user waits to learn that it has come.
+        if let Some(socket) = self.network_socket().filter(|_| self.for_user.len() > unread) {
+            tcp::acknowledge(socket);
+        }
         // A peer that takes nothing more may still have left messages for us, so those come first.
         self.flush();
     }
@@ -123,14 +178,14 @@ impl Control {
         self.for_user.pop_front()
     }
 
-    /// Sends what the socket takes. It is an error if the connection has failed, or its peer is lost for good.
-    pub fn settle(&mut self) -> Result<Settling> {
+    /// The state of a connection with this [backlog](Self::send_queued). It is an error if the connection has failed, or
+    /// its peer is lost for good.
+    pub fn settling(&self, backlog: u64) -> Result<Settling> {
         self.failure()?;
-        let waiting = self.send_queued();
         self.check_peer()?;
         Ok(match self.liveness.loss() {
             Some(_) => Settling::InGrace,
-            None if waiting > 0 => Settling::Sending,
+            None if backlog > 0 => Settling::Sending,
             None => Settling::Settled,
         })
     }
@@ -147,21 +202,16 @@ impl Control {
         }
     }
 
-    /// On `tcp`, where the lane reads the socket: notes its fault as a loss, or else the socket's end.
-    pub fn check_shared_socket(&mut self, fault: Option<&Error>) {
-        self.note_fault(fault);
-        if let Some(end) = self.socket.sharing().end.as_ref().filter(|_| self.liveness.loss().is_none()) {
-            self.liveness.lose(clock::now(), end.clone());
-        }
-    }
-
-    /// Loses a peer whose machine has been silent for too long.
+    /// Loses a peer whose machine has been silent for too long, while the socket has not been handed over.
     pub fn check_silence(&mut self, now: Instant) {
-        if let Some(Err(cause)) = self.watch.as_mut().map(|watch| watch.check(self.socket.as_fd(), now)) {
-            self.watch = None;
-            self.lose(cause);
-            // This wakes whoever sleeps on the socket.
-            self.socket.hang_up();
+        if self.lane.is_local() || !self.looks.is_due(now, self.patience) || self.liveness.loss().is_some() {
+            return;
+        }
+        let signs = self.network_socket().filter(|_| self.patience.counts(self.waiting)).map(tcp::signs);
+        if let Err(cause) = self.silence.look(now, self.patience, signs) {
+            self.lose(cause.into());
+            // This also wakes whoever sleeps on the socket.
+            self.network_socket().into_iter().for_each(tcp::reset);
         }
     }
 
@@ -186,20 +236,38 @@ impl Control {
     pub fn fail(&mut self, error: Error) -> Error {
         if self.failure.is_none() {
             self.tell(ControlMessage::Failure(&error.to_string()), None);
-            self.socket.hang_up();
+            if let Wire::Socket(socket) = &self.wire {
+                socket.hang_up();
+            }
         }
         self.failure.get_or_insert(error).clone()
     }
 
-    /// Sends what the socket takes, and returns how many messages still wait for a peer that lives.
-    pub fn send_queued(&mut self) -> usize {
+    /// Sends what our own socket takes, and returns the backlog: the bytes that the end of this process could still cost
+    /// the peer. A TCP socket that is closed with input unread drops all that has not been acknowledged.
+    pub fn send_queued(&mut self) -> u64 {
         self.flush();
-        let is_over = self.liveness.loss().is_some() || self.failure.is_some();
-        if is_over { 0 } else { self.socket.backlog(!self.lane.is_local()) }
+        let Wire::Socket(socket) = &self.wire else { return 0 };
+        socket.unwritten() + self.network_socket().map_or(0, tcp::unacknowledged)
+    }
+
+    /// Whether the connection has failed, or its peer is known to be lost.
+    pub fn is_over(&self) -> bool {
+        self.liveness.loss().is_some() || self.failure.is_some()
+    }
+
+    /// Our own socket, if it leads to another machine.
+    fn network_socket(&self) -> Option<BorrowedFd<'_>> {
+        match &self.wire {
+            Wire::Socket(socket) if !self.lane.is_local() => Some(socket.as_fd()),
+            _ => None,
+        }
     }
 
     fn flush(&mut self) {
-        if let Err(cause) = self.socket.flush() {
+        if let Wire::Socket(socket) = &mut self.wire
+            && let Err(cause) = socket.flush()
+        {
             self.lose(cause);
         }
     }

@@ -4,6 +4,7 @@ pub mod acceptor;
 pub mod control;
 pub mod exports;
 pub mod imports;
+mod mailbox;
 pub mod path;
 mod state;
 

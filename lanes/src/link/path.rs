@@ -1,7 +1,9 @@
 //! The seam between an end of a connection and its lane: record rings, or TCP's byte streams.
 
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use putlane_core::base::time::Instant;
 use putlane_core::memory::region::RegionKey;
 use putlane_core::put::Sizes;
 use putlane_core::put::ring::PostedBuffer;
@@ -26,10 +28,22 @@ pub trait Path: Send {
     fn tend(&mut self) -> Option<Duration>;
 
     /// Starts a data-path call, which now and then reads the control socket.
-    fn begin_call(&mut self) {
-        if self.link().begin_call() {
-            self.read_control(Until::Drained);
-        }
+    fn begin_call(&mut self);
+
+    /// The control socket, for a poller or to ask the kernel about it.
+    fn control_socket(&mut self) -> Result<BorrowedFd<'_>> {
+        self.link().control.socket()
+    }
+
+    /// Sends the control messages that wait, and returns the bytes that the end of this process could still cost the
+    /// peer.
+    fn send_control(&mut self) -> u64 {
+        self.link().control.send_queued()
+    }
+
+    /// Loses a peer whose machine has been silent for too long.
+    fn check_silence(&mut self, now: Instant) {
+        self.link().control.check_silence(now);
     }
 
     /// Ends the connection and tells the peer why.
@@ -45,17 +59,17 @@ pub trait Path: Send {
     }
 }
 
-/// Moves the messages of a sending end. Sends finish in order.
+/// Moves the messages of a sending end. Sends with the same tag finish in order.
 pub trait SendPath: Path {
     /// Starts a send and returns its id. `None` means "not yet". The end has checked the source, and keeps it valid
     /// until the send is done or the path is severed.
     fn send(&mut self, source: LocalBuffer, tag: i32, order: Matching) -> Result<Option<u32>>;
     /// Advances all sends, and says whether this one is done.
     fn test(&mut self, id: u32) -> Result<bool>;
-    /// Whether a send's source is free, and the receiver needs nothing more from this process for it.
-    fn is_done(&self, id: u32) -> bool;
-    /// Waits briefly until the peer has had everything, before the end closes.
-    fn linger(&mut self);
+    /// Whether a send is open in a region, of which this was the latest.
+    fn uses(&self, region: RegionKey, last_send: u32) -> bool;
+    /// Waits briefly for what the lane still holds of sends that are done, before the end closes.
+    fn linger(&mut self) {}
 }
 
 /// A buffer as we and the sender see it.

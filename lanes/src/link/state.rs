@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use putlane_core::base::lanes::LaneId;
 use putlane_core::link::ring_budget::Share;
+use putlane_core::link::silence::Waiting;
 use putlane_core::put::ring::route::Refusal;
 use putlane_platform::os::clock;
 use putlane_platform::settings::SMALLEST_STAGING;
@@ -58,7 +59,7 @@ impl Drop for RingLease {
 }
 
 impl Link {
-    /// Starts a data-path call. True if it is time to read the control socket.
+    /// Starts a data-path call on rings. True if it is time to read the control socket.
     #[inline]
     pub fn begin_call(&mut self) -> bool {
         let now = clock::now();
@@ -66,6 +67,7 @@ impl Link {
         if is_due {
             self.control.check_silence(now);
         }
+        self.control.waiting = Waiting::Nothing;
         is_due && !self.control.is_watched
     }
 

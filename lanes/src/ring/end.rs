@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use putlane_core::base::sync::AtomicU64;
+use putlane_core::link::silence::Waiting;
 use putlane_core::put::ring::channel::{self, Wire};
 use putlane_core::put::ring::{RingTerms, Transport};
 use putlane_platform::host::{Segment, Side};
@@ -69,6 +70,13 @@ impl RingEnd {
     /// Checks, for a call that is about to answer "not yet", that the peer may still help.
     pub(super) fn wait_for_peer(&mut self) -> Result<()> {
         self.pump(1);
+        self.note_waiting()
+    }
+
+    /// Does the same, without the lane's progress.
+    pub(super) fn note_waiting(&mut self) -> Result<()> {
+        self.link.control.waiting =
+            if self.side == Side::Sender { Waiting::ToSend } else { Waiting::ToReceive };
         self.link.control.check_peer()
     }
 

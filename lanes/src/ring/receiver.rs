@@ -68,7 +68,7 @@ impl RingReceiver {
         let is_busy = self.protocol.progress(&mut self.end)?;
         let sizes = self.protocol.take(id)?;
         if sizes.is_none() && !is_busy {
-            self.end.link.control.check_peer()?;
+            self.end.note_waiting()?;
         }
         Ok(sizes)
     }

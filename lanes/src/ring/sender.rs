@@ -137,8 +137,8 @@ impl SendPath for RingSender {
         Ok(is_done)
     }
 
-    fn is_done(&self, id: u32) -> bool {
-        self.protocol.is_done(id)
+    fn uses(&self, _: RegionKey, last_send: u32) -> bool {
+        !self.protocol.is_done(last_send)
     }
 
     fn linger(&mut self) {

@@ -40,13 +40,20 @@ pub struct Profile {
     pub reader: Consumer,
     /// Where its GPU buffers are copied.
     pub context: CopyContext,
+    /// Whether it would otherwise use NCCL's Socket transport, and so must outlast every fault that Socket does.
+    pub stands_in_for_socket: bool,
 }
 
 impl Default for Profile {
     /// The profile of a program that reads its buffers on the CPU once they have arrived, and whose kernels may wait
     /// for a copy.
     fn default() -> Self {
-        Self { polled_up_to: 0, reader: Consumer::Cpu, context: CopyContext::Own }
+        Self {
+            polled_up_to: 0,
+            reader: Consumer::Cpu,
+            context: CopyContext::Own,
+            stands_in_for_socket: false,
+        }
     }
 }
 

@@ -3,14 +3,12 @@
 //! Frames and short messages share the control socket, so an idle end has one descriptor. The program's own calls read
 //! and write it. Data sockets are opened once there are long messages, and threads share the work on those.
 
-mod control_socket;
+mod data_socket;
 mod data_sockets;
-mod dialler;
-mod offers;
-mod receiver;
+mod machine;
+mod path;
 mod resources;
-mod sender;
+mod transfer;
 
-pub use receiver::TcpReceiver;
+pub use path::{TcpReceiver, TcpSender};
 pub use resources::TcpResources;
-pub use sender::TcpSender;

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use putlane_core::put::stream::{MAX_DATA_SOCKETS, data_sockets_allowed};
+use putlane_platform::Result;
 use putlane_platform::host::CopyPool;
 use putlane_platform::os::limits::require_descriptors;
 
@@ -22,6 +23,15 @@ pub struct TcpResources {
     pub(super) helpers: usize,
     ends: Arc<AtomicUsize>,
     data_sockets: Arc<AtomicUsize>,
+    /// Those among them that have no descriptor yet.
+    promised: Arc<AtomicUsize>,
+}
+
+/// Leave for one data socket.
+pub(super) struct Reservation {
+    pub socket: Permit,
+    /// It is dropped once the socket has its descriptor.
+    pub _promise: Permit,
 }
 
 /// Counts one end or data socket while it lives.
@@ -47,14 +57,21 @@ impl TcpResources {
         let threads = |most| acceptors.settings.tcp_threads.unwrap_or((cores / 4).min(most));
         let (pool, helpers) =
             (CopyPool::new("putlane-tcp", threads(USUAL_DATA_SOCKETS)), threads(USUAL_DATA_SOCKETS - 1));
-        Self { acceptors, pool, helpers, ends: Arc::default(), data_sockets: Arc::default() }
+        Self {
+            acceptors,
+            pool,
+            helpers,
+            ends: Arc::default(),
+            data_sockets: Arc::default(),
+            promised: Arc::default(),
+        }
     }
 
     pub(super) fn count_end(&self) -> Permit {
         Permit::new(&self.ends)
     }
 
-    pub(super) fn data_sockets_wanted(&self) -> usize {
+    fn data_sockets_wanted(&self) -> usize {
         self.acceptors
             .settings
             .tcp_streams
@@ -66,12 +83,24 @@ impl TcpResources {
         if self.helpers == 0 { 512 << 10 } else { 128 << 10 }
     }
 
-    /// Leave for up to `wanted` more data sockets.
-    pub(super) fn allow_data_sockets(&self, wanted: usize) -> Vec<Permit> {
+    /// Leave for up to `most` more data sockets.
+    pub(super) fn reserve(&self, most: usize) -> Vec<Reservation> {
+        let wanted = most.min(self.data_sockets_wanted());
         let allowed = data_sockets_allowed(wanted, self.data_sockets.load(Relaxed), self.ends.load(Relaxed));
-        if allowed == 0 || require_descriptors("opening data sockets", SPARE_DESCRIPTORS).is_err() {
-            return Vec::new();
+        let reserve = |_| Reservation {
+            socket: Permit::new(&self.data_sockets),
+            _promise: Permit::new(&self.promised),
+        };
+        let reserved: Vec<_> = (0..allowed).map(reserve).collect();
+        if allowed > 0 && self.require_spare(self.promised.load(Relaxed)).is_ok() {
+            reserved
+        } else {
+            Vec::new()
         }
-        (0..allowed).map(|_| Permit::new(&self.data_sockets)).collect()
+    }
+
+    /// It is an error if so many more data sockets would take the descriptors that are left to the program.
+    pub(super) fn require_spare(&self, more: usize) -> Result<()> {
+        require_descriptors("opening data sockets", SPARE_DESCRIPTORS + more)
     }
 }

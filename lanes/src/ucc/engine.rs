@@ -14,8 +14,12 @@ use crate::connection::Runtime;
 use crate::runtime::resources::{Consumer, CopyContext, Profile};
 
 /// Nothing reads a UCC collective's buffers before it has ended, and its copies come from the context that libucc's do.
-pub const PROFILE: Profile =
-    Profile { polled_up_to: 0, reader: Consumer::Cpu, context: CopyContext::Primary };
+pub const PROFILE: Profile = Profile {
+    polled_up_to: 0,
+    reader: Consumer::Cpu,
+    context: CopyContext::Primary,
+    stands_in_for_socket: false,
+};
 
 /// Names a post that [`UccEngine::post_held`] has made, for as long as its team lives.
 #[derive(Clone, Copy)]

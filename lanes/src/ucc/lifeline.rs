@@ -58,7 +58,7 @@ impl LifelineWatch {
 impl Watched {
     fn check(&mut self, runtime: &Arc<Runtime>, now: Instant) -> Result<()> {
         if self.probe.needs_call(now) {
-            self.call = Some(Connector::new(runtime, runtime.best_device, self.lifeline)?);
+            self.call = Some(Connector::new(runtime, runtime.best_device, self.lifeline)?.without_retries());
         }
         match self.call.as_mut().map(Connector::poll) {
             Some(Ok(None)) => self.probe.note_standing(now),

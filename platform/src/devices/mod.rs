@@ -69,6 +69,16 @@ impl Network {
         self.devices.iter().position(|device| device.address.as_ref() == self.best.first()).unwrap_or(0)
     }
 
+    /// Our addresses in the order in which a peer should try them: the best, then the one that NCCL's own start-up would
+    /// take, which must lead to all ranks, and then the rest.
+    pub fn addresses_to_try(&self) -> Vec<IpAddr> {
+        let mut addresses: Vec<_> = self.interfaces.iter().map(|interface| interface.ip).collect();
+        let first = addresses.first().copied();
+        addresses
+            .sort_by_key(|ip| (Some(ip) != self.best.first(), Some(*ip) != first, !self.best.contains(ip)));
+        addresses
+    }
+
     /// The address of `ip` and `port`, as seen from our own address `from`.
     pub fn locate(&self, ip: IpAddr, port: u16, from: Option<IpAddr>) -> SocketAddr {
         let interface = self.interfaces.iter().find(|interface| Some(interface.ip) == from);

@@ -7,6 +7,7 @@ pub mod futex;
 pub mod limits;
 pub mod poller;
 mod random;
+pub mod signals;
 pub mod socket;
 pub mod standard_streams;
 pub mod stream;

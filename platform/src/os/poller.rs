@@ -30,7 +30,7 @@ impl Poller {
     /// Reports `token` once for each arrival on the socket, so its reader must take all that has come. Closing the
     /// socket ends that.
     ///
-    /// A socket that is [shared](super::socket::Sharing) may have been drained by then, and the kernel drops the report of
+    /// A socket that `is_shared` with a data path may have been drained by then, and the kernel drops the report of
     /// one that is no longer ready. So there being writable counts too, which it nearly always is.
     pub fn watch(&self, socket: BorrowedFd, token: usize, is_shared: bool) -> Result<()> {
         let mut flags = EventFlags::IN | EventFlags::ET;

@@ -15,13 +15,13 @@ use rustix::net::{
 };
 
 use crate::os::close_on_fork::CloseOnFork;
-use crate::os::{standard_streams, tcp};
+use crate::os::standard_streams;
 use crate::{Error, ErrorKind, Result};
 
 /// The longest envelope.
 pub const MAX_FRAME: usize = u16::MAX as usize;
 /// Receiving an envelope of up to this length allocates nothing.
-const USUAL_FRAME: usize = 256;
+pub const USUAL_FRAME: usize = 256;
 
 /// One whole envelope, until the next is received.
 pub struct Envelope<'a> {
@@ -37,47 +37,53 @@ struct Partial {
     descriptor: Option<OwnedFd>,
 }
 
+/// A connected socket. Dropping it tells the peer that we are gone.
+pub struct Connected(CloseOnFork);
+
+impl Connected {
+    /// Tells the peer that we are gone, whoever else holds a copy of the descriptor.
+    pub fn hang_up(&self) {
+        let _ = rustix::net::shutdown(self, rustix::net::Shutdown::Both);
+    }
+}
+
+impl AsFd for Connected {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Connected {
+    fn drop(&mut self) {
+        self.hang_up();
+    }
+}
+
 /// A connected socket with a queue in each direction.
 pub struct EnvelopeSocket {
-    socket: CloseOnFork,
+    socket: Connected,
     format: &'static Format,
     arriving: Partial,
     /// Whether `arriving` is an envelope that has been handed out.
     has_arrived: bool,
     leaving: VecDeque<Partial>,
-    sharing: Option<Sharing>,
-}
-
-/// The state of a socket that also carries another's bytes between the envelopes. That other does all the reading.
-#[derive(Default)]
-pub struct Sharing {
-    /// The envelopes that it has found.
-    pub arrived: VecDeque<u8>,
-    /// Why nothing will come after them.
-    pub end: Option<Error>,
-    /// Whether it has written part of something, so that envelopes must wait.
-    pub is_writing: bool,
 }
 
 impl EnvelopeSocket {
     pub fn new(socket: impl Into<OwnedFd>, format: &'static Format) -> Self {
         Self {
-            socket: CloseOnFork::new(socket.into()),
+            socket: Connected(CloseOnFork::new(socket.into())),
             format,
             arriving: Partial { bytes: Vec::with_capacity(USUAL_FRAME), descriptor: None },
             has_arrived: false,
             leaving: VecDeque::new(),
-            sharing: None,
         }
     }
 
-    /// The first call ends this side's own reading, and must come between two envelopes.
-    #[inline]
-    pub fn sharing(&mut self) -> &mut Sharing {
-        self.sharing.get_or_insert_with(|| Sharing {
-            arrived: VecDeque::with_capacity(USUAL_FRAME),
-            ..Sharing::default()
-        })
+    /// The bare socket and the bytes that are still to be written, for another owner. It must come between two envelopes.
+    pub fn into_parts(self) -> (Connected, Vec<u8>) {
+        (self.socket, self.leaving.into_iter().flat_map(|partial| partial.bytes).collect())
     }
 
     /// Queues an envelope and sends what the socket takes now.
@@ -90,6 +96,11 @@ impl EnvelopeSocket {
             });
         }
         Ok(())
+    }
+
+    /// Queues an envelope for the next [`Self::flush`].
+    pub fn queue(&mut self, bytes: &[u8]) {
+        self.leaving.push_back(Partial { bytes: bytes.into(), descriptor: None });
     }
 
     /// Sends as much of the queue as the socket takes.
@@ -108,16 +119,12 @@ impl EnvelopeSocket {
         Ok(())
     }
 
-    /// How many envelopes closing now could lose. A TCP socket that is closed with input unread drops the bytes that
-    /// it has not sent, and those count as one.
-    pub fn backlog(&self, is_tcp: bool) -> usize {
-        self.leaving.len() + usize::from(is_tcp && tcp::unsent(self.as_fd()) > 0)
+    /// The bytes that wait for room in the socket.
+    pub fn unwritten(&self) -> u64 {
+        self.leaving.iter().map(|partial| partial.bytes.len() as u64).sum()
     }
 
     fn write(&self, bytes: &[u8], descriptor: Option<&OwnedFd>) -> Result<usize> {
-        if self.sharing.as_ref().is_some_and(|sharing| sharing.is_writing) {
-            return Ok(0);
-        }
         let descriptor = descriptor.map(AsFd::as_fd);
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -155,13 +162,6 @@ impl EnvelopeSocket {
                     descriptor: self.arriving.descriptor.take(),
                 }));
             }
-            if let Some(Sharing { arrived, end, .. }) = &mut self.sharing {
-                if arrived.is_empty() {
-                    return end.clone().map_or(Ok(None), Err);
-                }
-                self.arriving.bytes.extend(arrived.drain(..arrived.len().min(total - have)));
-                continue;
-            }
             // Reading no further than this envelope keeps each descriptor with its own.
             let mut chunk = [0; 512];
             let wanted = chunk.len().min(total - have);
@@ -187,21 +187,15 @@ impl EnvelopeSocket {
         poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&limit)).is_ok_and(|ready| ready > 0)
     }
 
-    /// Tells the peer that we are gone, whoever else holds a copy of the descriptor.
+    /// See [`Connected::hang_up`].
     pub fn hang_up(&self) {
-        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
+        self.socket.hang_up();
     }
 }
 
 impl AsFd for EnvelopeSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
-    }
-}
-
-impl Drop for EnvelopeSocket {
-    fn drop(&mut self) {
-        self.hang_up();
     }
 }
 

@@ -7,7 +7,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use super::standard_streams;
 
 pub const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
-/// The calls that the kernel holds for a listener, beyond those of the peers that it expects.
+/// The calls that the kernel holds for a listener that expects no peer.
 pub const BACKLOG: i32 = 128;
 
 pub fn stream_socket(family: AddressFamily) -> rustix::io::Result<OwnedFd> {

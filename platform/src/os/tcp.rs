@@ -6,13 +6,12 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use linux_raw_sys::net::tcp_info;
-use putlane_core::base::time::Instant;
-use putlane_core::link::silence::{Signs, Silence};
+use putlane_core::link::silence::{Patience, Signs, plain_socket_limit};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, sockopt};
 
 use super::stream::{BACKLOG, stream_socket};
-use crate::{Error, ErrorKind};
 
 /// A link-local address means nothing without the number of its interface, which any other ignores.
 pub fn address(ip: IpAddr, port: u16, interface: u32) -> SocketAddr {
@@ -34,36 +33,55 @@ fn family(ip: IpAddr) -> AddressFamily {
     if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
 }
 
-/// A socket that fails once the other machine has been silent for `limit`. Accepted ones inherit that.
-fn socket(address: SocketAddr, limit: Duration) -> Result<OwnedFd> {
+/// How long the kernel lets a plain socket go on sending again. Its defaults stand in for settings that cannot be read.
+pub fn kernel_limit() -> Duration {
+    let setting = |name| std::fs::read_to_string(format!("/proc/sys/net/ipv4/{name}")).unwrap_or_default();
+    let longest_wait = Duration::from_millis(setting("tcp_rto_max_ms").trim().parse().unwrap_or(120_000));
+    plain_socket_limit(setting("tcp_retries2").trim().parse().unwrap_or(15), longest_wait)
+}
+
+/// A socket that sends keepalive probes, and that the kernel holds to the limit until [`lift_limit`]. Accepted ones
+/// inherit that.
+fn socket(address: SocketAddr, patience: Patience) -> Result<OwnedFd> {
     let socket = stream_socket(family(address.ip()))?;
-    let period = Duration::from_secs((limit.as_secs() / 16).max(1));
+    let period = patience.probe_period();
     sockopt::set_tcp_nodelay(&socket, true)?;
     sockopt::set_socket_keepalive(&socket, true)?;
     sockopt::set_tcp_keepidle(&socket, period)?;
     sockopt::set_tcp_keepintvl(&socket, period)?;
-    sockopt::set_tcp_user_timeout(&socket, limit.as_millis() as u32)?;
+    sockopt::set_tcp_user_timeout(&socket, patience.limit.as_millis() as u32)?;
     Ok(socket)
 }
 
-/// Starts to connect. The first write that is not refused for now shows the outcome.
-pub fn dial(address: SocketAddr, limit: Duration) -> Result<OwnedFd> {
-    let socket = socket(address, limit)?;
+/// Starts to connect. [`has_connected`] shows the outcome, and so does the first write that is not refused for now.
+pub fn dial(address: SocketAddr, patience: Patience) -> Result<OwnedFd> {
+    let socket = socket(address, patience)?;
     match net::connect(&socket, &address) {
         Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
         Err(cause) => Err(cause),
     }
 }
 
+/// Whether a call has gone through. It is an error, once, if it has failed.
+pub fn has_connected(socket: BorrowedFd) -> Result<bool> {
+    // The error is asked for only once the call is over, since the kernel also keeps passing ones there.
+    if !poll(&mut [PollFd::new(&socket, PollFlags::OUT)], Some(&Timespec::default()))
+        .is_ok_and(|ready| ready > 0)
+    {
+        return Ok(false);
+    }
+    sockopt::socket_error(socket)?.map(|()| true)
+}
+
 /// Listens on the first free port of a range, or on any. `Errno::ADDRINUSE` means that there is none.
 pub fn listen(
     mut address: SocketAddr,
     ports: Option<RangeInclusive<u16>>,
-    limit: Duration,
+    patience: Patience,
 ) -> Result<(OwnedFd, SocketAddr)> {
     for port in ports.unwrap_or(0..=0) {
         address.set_port(port);
-        let socket = socket(address, limit)?;
+        let socket = socket(address, patience)?;
         // The connections of an earlier job must not keep a port of a small range for a minute.
         sockopt::set_socket_reuseaddr(&socket, port != 0)?;
         match net::bind(&socket, &address).and_then(|()| net::listen(&socket, BACKLOG)) {
@@ -92,51 +110,45 @@ pub fn acknowledge(socket: BorrowedFd) {
     let _ = sockopt::set_tcp_quickack(socket, true).and_then(|()| sockopt::set_tcp_quickack(socket, false));
 }
 
-/// The bytes that have been written and have not left yet. Closing with input unread would drop them.
-pub fn unsent(socket: BorrowedFd) -> u64 {
-    queued(socket, libc::SIOCOUTQNSD)
+/// Readies a socket that only receives. It acknowledges what has been read at once, and its buffer starts at the size to
+/// which the kernel would let it grow only while it is being read. That takes no memory while nothing waits.
+pub fn prepare_for_bulk(socket: BorrowedFd) {
+    let _ = sockopt::set_tcp_quickack(socket, true);
+    // Unlike `SO_RCVBUF`, a high water mark enlarges the buffer without fixing its size.
+    for mark in [2 << 20, 1 as libc::c_int] {
+        let (value, len) = ((&raw const mark).cast(), size_of_val(&mark) as libc::socklen_t);
+        // SAFETY: the option reads one integer.
+        unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
+    }
 }
 
-/// The bytes that have been written, and that the other machine has not confirmed.
-pub fn unconfirmed(socket: BorrowedFd) -> u64 {
-    queued(socket, libc::TIOCOUTQ)
+/// Ends a connection at once with a reset, which needs no room in the peer's window. The descriptor stays open.
+pub fn reset(socket: BorrowedFd) {
+    let _ = net::connect_unspec(socket);
 }
 
-fn queued(socket: BorrowedFd, request: libc::Ioctl) -> u64 {
+/// The bytes that have been written, and that the other machine has not acknowledged.
+pub fn unacknowledged(socket: BorrowedFd) -> u64 {
     let mut bytes: libc::c_int = 0;
-    // SAFETY: both requests write one integer.
-    unsafe { libc::ioctl(socket.as_raw_fd(), request, &mut bytes) };
+    // SAFETY: the request writes one integer.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
     bytes as u64
 }
 
-/// Holds a connected socket to its limit on silence, in the kernel's place.
-pub struct LinkWatch(Silence);
-
-impl LinkWatch {
-    pub fn new(socket: BorrowedFd, now: Instant, limit: Duration) -> Self {
-        // A sandbox's own TCP may count no segments, and its limit is then better than none.
-        if signs(socket).segments > 0 {
-            let _ = sockopt::set_tcp_user_timeout(socket, i32::MAX as u32);
-        }
-        Self(Silence::new(now, limit))
-    }
-
-    /// It is an error if the other machine has been silent for too long. Most calls cost only a comparison.
-    #[inline]
-    pub fn check(&mut self, socket: BorrowedFd, now: Instant) -> crate::Result<()> {
-        if self.0.has_lasted(now, || signs(socket)) {
-            let reason = "Connection timed out: its machine has been silent for PUTLANE_LINK_TIMEOUT";
-            return Err(Error::new(ErrorKind::Remote, reason));
-        }
-        Ok(())
+/// Leaves it to the core's [rules](putlane_core::link::silence) when a connected socket has been silent for too long.
+pub fn lift_limit(socket: BorrowedFd) {
+    // A sandbox's own TCP may count no segments, and its limit is then better than none.
+    if signs(socket).segments > 0 {
+        let _ = sockopt::set_tcp_user_timeout(socket, i32::MAX as u32);
     }
 }
 
-fn signs(socket: BorrowedFd) -> Signs {
+pub fn signs(socket: BorrowedFd) -> Signs {
     let mut len = size_of::<tcp_info>() as libc::socklen_t;
     // SAFETY: the structure holds only numbers, and the kernel writes at most `len` bytes of it.
     let info = unsafe {
-        let mut info: tcp_info = std::mem::zeroed();
+        // An old kernel leaves the peer's window as it is here.
+        let mut info = tcp_info { tcpi_snd_wnd: u32::MAX, ..std::mem::zeroed() };
         libc::getsockopt(
             socket.as_raw_fd(),
             libc::IPPROTO_TCP,
@@ -146,6 +158,15 @@ fn signs(socket: BorrowedFd) -> Signs {
         );
         info
     };
-    let segments = info.tcpi_segs_in;
-    Signs { segments, awaits_answer: segments > 0 && (info.tcpi_probes > 0 || info.tcpi_unacked > 0) }
+    if info.tcpi_segs_in == 0 {
+        return Signs::default();
+    }
+    Signs {
+        segments: info.tcpi_segs_in,
+        acknowledged: info.tcpi_bytes_acked,
+        // A peer that is short of memory closes its window on bytes that have left.
+        has_bytes_in_flight: info.tcpi_unacked > 0 && info.tcpi_snd_wnd > 0,
+        probes: info.tcpi_probes,
+        resends: info.tcpi_retransmits,
+    }
 }

@@ -1,101 +1,264 @@
-//! Both ends of a control socket, which are handed any frames.
+//! Both ends of a connection on `tcp`, whose peer may write anything.
 
+use putlane_core::Error;
+use putlane_core::base::time::{Duration, Instant};
+use putlane_core::link::control::{ListenHandle, Secret};
+use putlane_core::link::silence::Signs;
+use putlane_core::memory::region::Span;
 use putlane_core::put::stream::{
-    Arrival, BlockSource, Frame, Header, Landing, Matching, Receiver, SHORT, Sender, SocketSet, StreamBlock,
+    Buffer, ControlIo, DataIo, End, Frame, Header, MAX_DATA_SOCKETS, Machine, Matching, Opening, Question,
+    Reading, Receiver, ReceiverRings, SHORT, Sender, Socket, SocketSet, StreamBlock,
 };
 
 const STAGING: u32 = 512 << 10;
+const RINGS: ReceiverRings = ReceiverRings { staging_bytes: STAGING, polled_up_to: SHORT as u64 };
 /// Lengths on either side of each limit.
 const LENGTHS: [u32; 10] =
-    [0, 1, 64, SHORT, SHORT + 1, STAGING / 4, STAGING / 4 + 1, STAGING / 2, STAGING, u32::MAX];
+    [0, 1, 64, SHORT, SHORT + 1, STAGING / 4, STAGING / 4 + 1, STAGING / 2, STAGING, 8 * STAGING];
+const OFFER: ListenHandle = ListenHandle { secret: Secret([0; 16]), local: None, remote: [None; 3] };
 
-/// The input as a control socket's bytes, and as one frame for every four, which takes it past the parser.
+/// The input as a control socket's bytes, and as one step for every four, which takes it past the parser.
 pub fn from_a_lying_peer(input: &[u8]) {
-    let (mut parsed, mut rest) = (Vec::new(), input);
+    let mut rest = input;
     while let Ok(Some((frame, len @ 1..))) = Frame::decode(rest) {
         assert_eq!(Frame::decode(&frame.encode()), Ok(Some((frame, len))));
-        parsed.push(frame);
         rest = &rest[len..];
     }
-    for frames in [parsed, input.as_chunks().0.iter().map(make_frame).collect()] {
-        receive(&frames);
-        send(&frames);
+    let request = Frame::Ready { receive: 0, tag: 0, len: STAGING.into() };
+    let message =
+        Frame::Message(Header { total: STAGING.into(), ..Header::default() }, StreamBlock::default());
+    let frames: Vec<_> = input.as_chunks().0.iter().map(make_frame).collect();
+    for (frames, bytes) in [(&[request, message][..], input), (&frames, &[])] {
+        let _ = (receive(frames, bytes), send(frames, bytes));
     }
 }
 
-fn make_frame(&[kind, data_sockets, first, second]: &[u8; 4]) -> Frame {
+fn make_frame(&[kind, small, first, second]: &[u8; 4]) -> Frame {
     let length = |byte: u8| LENGTHS[usize::from(byte) % LENGTHS.len()];
     let (block, tag) =
-        (StreamBlock { len: length(first), data_sockets: SocketSet(data_sockets) }, i32::from(kind >> 7));
-    let [is_next, is_early, needs_ready] = [8, 16, 32].map(|bit| kind & bit != 0);
-    let (order, total) = (if is_next { Matching::Next } else { Matching::ByTag }, length(second).into());
-    match kind % 8 {
-        0..=2 => Frame::Message(Header { tag, total, order, is_early, needs_ready }, block),
-        3 => Frame::More(block),
-        4 => Frame::Ask,
-        5 => Frame::Credit { absorbed: first.into(), freed: length(second) },
+        (StreamBlock { len: length(first), data_sockets: SocketSet(small) }, i32::from(kind >> 7));
+    let [flag, is_early] = [16, 32].map(|bit| kind & bit != 0);
+    let (order, total) = (if flag { Matching::Next } else { Matching::ByTag }, length(second).into());
+    match kind % 16 {
+        0..=4 => Frame::Message(Header { tag, total, order, is_early }, block),
+        5 => Frame::More(block),
+        6..=7 => Frame::Ask(Question { wants_ready: flag, data_sockets: small % 9 }),
+        8..=9 => Frame::Credit { absorbed: (first % 4).into(), freed: length(second % 3), is_answer: flag },
+        10 => Frame::CloseSockets,
+        11 => Frame::Offer { data_socket: small % 8, listen_handle: OFFER },
         _ => Frame::Ready { receive: first.into(), tag, len: total },
     }
 }
 
-/// No byte may be placed outside a buffer or the holding ring. Each sink is its buffer's length, and a ready record in
-/// the input posts one.
-fn receive(frames: &[Frame]) {
-    let mut receiver = Receiver::<u64>::new(STAGING, u32::MAX);
+/// A ready record among the frames posts such a buffer, and credit takes a receive. The others come on the socket.
+fn receive(frames: &[Frame], bytes: &[u8]) -> Result<(), Error> {
+    let (io, mut open) = (&mut Checked::new(), Vec::new());
+    let mut receiver =
+        Receiver::new(RINGS, io.allocate(RINGS.host_bytes() as u64, false).span.base, u32::MAX);
     for &frame in frames {
-        let arrival = match frame {
-            Frame::Ready { tag, len, .. } => {
-                receiver.post([(len, tag, len)].into_iter()).map(|_| Arrival::Nothing)
+        match frame {
+            Frame::Ready { tag, len, receive } => {
+                let sink = io.allocate(len, receive % 2 == 1);
+                open.extend(receiver.post([(sink, tag)].into_iter())?.map(|id| (id, sink)));
             }
-            Frame::Credit { absorbed, .. } => {
-                let _ = receiver.take(absorbed);
-                continue;
+            Frame::Credit { .. } => open.retain(|&(id, sink)| {
+                let sizes = receiver.take(id).unwrap();
+                sizes.inspect(|sizes| assert!(sizes[0] <= io.free(sink))).is_none()
+            }),
+            _ if bytes.is_empty() => io.arrive(frame),
+            _ => io.input.extend(bytes),
+        }
+        receiver.listen(io, Reading::Everything)?;
+    }
+    Ok(())
+}
+
+/// A message among the frames is one to send. The others come on the socket.
+fn send(frames: &[Frame], bytes: &[u8]) -> Result<(), Error> {
+    let (io, mut open, mut sender) = (&mut Checked::new(), Vec::new(), Sender::new([STAGING; 2], u32::MAX));
+    for &frame in frames {
+        match frame {
+            Frame::Message(Header { tag, total, order, is_early }, _) => {
+                let source = io.allocate(total, is_early);
+                open.extend(sender.send(io, source, tag, order)?.map(|id| (id, source)));
+                io.input.extend(bytes);
             }
-            _ => receiver.hear(frame),
-        };
-        match arrival {
-            Ok(Arrival::Land(landing)) => land(&mut receiver, &landing),
-            Ok(Arrival::Hold { at, len }) => assert!(u64::from(at) + u64::from(len) <= STAGING.into()),
-            Ok(Arrival::Nothing) => {}
-            Err(_) => return,
+            Frame::More(_) | Frame::Ask(_) | Frame::CloseSockets => sender.progress(io)?,
+            _ if bytes.is_empty() => io.arrive(frame),
+            _ => {}
         }
-        receiver.filled_ring();
-        while let Some(landing) = receiver.next_held().transpose() {
-            let Ok(landing) = landing else { return };
-            land(&mut receiver, &landing);
-        }
-        assert!(std::iter::from_fn(|| receiver.next_report()).nth(1000).is_none());
+        sender.listen(io, Reading::Everything)?;
+        open.extract_if(.., |&mut (id, _)| sender.is_done(id)).for_each(|(_, source)| _ = io.free(source));
+    }
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+struct Allocation {
+    span: Span,
+    is_staged: bool,
+}
+
+impl Buffer for Allocation {
+    fn span(&self) -> Span {
+        self.span
+    }
+
+    fn is_staged(&self) -> bool {
+        self.is_staged
     }
 }
 
-fn land(receiver: &mut Receiver<u64>, landing: &Landing<u64>) {
-    let Landing { sink: room, offset, block, origin, .. } = *landing;
-    assert!(offset + u64::from(block.len) <= room && block.len <= STAGING / 4);
-    assert!(block.pieces().all(|(_, at, len)| at + len <= block.len));
-    if let BlockSource::Held(room) = origin {
-        receiver.taken_from_ring(room, block.len);
-    }
-    receiver.landed(landing);
+/// A machine whose sockets take and give any payload at once. It panics if an end names memory that it has not been lent.
+#[derive(Default)]
+struct Checked {
+    /// The length of each allocation, which the high half of an address numbers. The first is the staging ring.
+    lengths: Vec<u64>,
+    input: Vec<u8>,
+    finished: [u32; MAX_DATA_SOCKETS],
+    now: Instant,
 }
 
-/// No message may leave without room for it. A message in the input is one to send.
-fn send(frames: &[Frame]) {
-    let (mut sender, mut longest_offered) = (Sender::new(STAGING), 0);
-    for &frame in frames {
-        if let Frame::Ready { len, .. } = frame {
-            longest_offered = longest_offered.max(len);
+impl Checked {
+    fn new() -> Self {
+        Self { lengths: vec![STAGING.into()], ..Self::default() }
+    }
+
+    fn allocate(&mut self, len: u64, is_staged: bool) -> Allocation {
+        self.lengths.push(len);
+        Allocation {
+            span: Span { base: (self.lengths.len() as u64 - 1) << 32, len },
+            is_staged: is_staged && len > 0,
         }
-        let outcome = match frame {
-            Frame::Message(Header { tag, total, order, .. }, block) => {
-                sender.admit(total, tag, order, !block.data_sockets.is_empty())
-            }
-            _ => sender.hear(frame).map(|()| None),
-        };
-        match outcome.map(|admission| admission.map(|admission| admission.header)) {
-            Ok(Some(Header { is_early: true, total, .. })) => assert!(total <= u64::from(STAGING / 4)),
-            Ok(Some(Header { total, .. })) => assert!(total <= longest_offered),
-            Ok(None) => {}
-            Err(_) => return,
-        }
+    }
+
+    /// Returns its length.
+    fn free(&mut self, allocation: Allocation) -> u64 {
+        std::mem::take(&mut self.lengths[(allocation.span.base >> 32) as usize])
+    }
+
+    /// A frame without its payload, which reading makes up.
+    fn arrive(&mut self, frame: Frame) {
+        self.now = self.now + Duration::from_secs(1);
+        self.input.extend(frame.encode());
+    }
+
+    fn check(&self, base: u64, len: u64) {
+        assert!(len == 0 || u64::from(base as u32) + len <= self.lengths[(base >> 32) as usize]);
+    }
+}
+
+impl ControlIo for Checked {
+    type Error = Error;
+
+    fn now(&self) -> Instant {
+        self.now
+    }
+
+    fn write(&mut self, frames: &[u8], payload: Span) -> Result<usize, Error> {
+        self.check(payload.base, payload.len);
+        Ok(frames.len() + payload.len as usize)
+    }
+
+    fn read(&mut self, payload: Span, ahead: &mut [u8]) -> Result<usize, Error> {
+        self.check(payload.base, payload.len);
+        let len = ahead.len().min(self.input.len());
+        ahead[..len].copy_from_slice(self.input.drain(..len).as_slice());
+        Ok(payload.len as usize + len)
+    }
+
+    fn store(&mut self, to: u64, bytes: &[u8]) {
+        self.check(to, bytes.len() as u64);
+    }
+
+    fn acknowledge(&mut self) {}
+
+    fn reset(&mut self) {}
+
+    fn unacknowledged(&self, _: Socket) -> u64 {
+        0
+    }
+
+    fn signs(&self, _: Socket) -> Signs {
+        Signs::default()
+    }
+
+    fn take_in(&mut self, _: &[u8]) {}
+
+    fn outgoing(&self) -> &[u8] {
+        &[]
+    }
+
+    fn consume(&mut self, _: usize) {}
+}
+
+impl DataIo for Checked {
+    fn reserve(&mut self, most: u8) -> u8 {
+        most
+    }
+
+    fn dial(&mut self, _: usize, _: ListenHandle) -> bool {
+        true
+    }
+
+    fn offer(&mut self, _: usize) -> Option<ListenHandle> {
+        Some(OFFER)
+    }
+
+    fn poll_opening(&mut self, _: usize) -> Opening {
+        Opening::Open
+    }
+
+    fn close(&mut self, index: usize) {
+        self.finished[index] = 0;
+    }
+
+    fn ended(&self, _: SocketSet) -> SocketSet {
+        SocketSet::default()
+    }
+
+    fn shortest_piece(&self) -> u32 {
+        4096
+    }
+
+    fn queue(&mut self, index: usize, piece: Span) {
+        self.check(piece.base, piece.len);
+        self.finished[index] += 1;
+    }
+
+    fn finished(&self, index: usize) -> u32 {
+        self.finished[index]
+    }
+
+    fn fault(&self, _: usize) -> Option<Error> {
+        None
+    }
+
+    fn schedule(&mut self, _: SocketSet) {}
+
+    fn assist(&mut self) {}
+}
+
+impl Machine for Checked {
+    type Buffer = Allocation;
+    type Copy = ();
+
+    fn staged(&self, at: u32, len: u32) -> Result<u64, Error> {
+        self.check(at.into(), len.into());
+        Ok(at.into())
+    }
+
+    fn stage(&mut self, buffer: &Allocation, offset: u64, at: u32, len: u32) -> Result<Option<()>, Error> {
+        self.check(buffer.span.base + offset, len.into());
+        self.staged(at, len).map(|_| Some(()))
+    }
+
+    fn is_copied(&mut self, (): ()) -> Result<bool, Error> {
+        Ok(true)
+    }
+
+    fn copy_words(&mut self, to: u64, from: Span) {
+        self.check(to, from.len);
+        self.check(from.base, from.len);
     }
 }

@@ -220,7 +220,7 @@ fn beside_an_rdma_card_the_plugin_listens_on_the_first_interface() {
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
         assert_eq!(plugin.properties(0).unwrap().name, "mlx5_0:1");
         plugin.listen(0, &mut handle).unwrap();
-        assert_eq!(ListenHandle::decode(&handle).unwrap().remote.unwrap().ip().to_string(), "10.1.0.1");
+        assert_eq!(ListenHandle::decode(&handle).unwrap().remote[0].unwrap().ip().to_string(), "10.1.0.1");
     });
 }
 

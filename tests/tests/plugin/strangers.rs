@@ -28,7 +28,7 @@ fn socket_file(id: u64) -> PathBuf {
 fn call(listen_handle: &ListenHandle) -> Box<dyn Stream> {
     match listen_handle.local {
         Some(id) => Box::new(UnixStream::connect(socket_file(id)).unwrap()),
-        None => Box::new(TcpStream::connect(listen_handle.remote.unwrap()).unwrap()),
+        None => Box::new(TcpStream::connect(listen_handle.remote[0].unwrap()).unwrap()),
     }
 }
 

@@ -8,7 +8,7 @@ use nccl_sys::net::HANDLE_BYTES;
 use nccl_sys::{INVALID_USAGE, REMOTE_ERROR};
 use putlane_core::base::lanes::Reach;
 use putlane_core::link::control::{ControlMessage, ListenHandle, PeerInfo, Secret};
-use putlane_core::put::stream::{Frame, Header, SHORT, SocketSet, StreamBlock};
+use putlane_core::put::stream::{Frame, Header, Question, SHORT, SocketSet, StreamBlock};
 use putlane_tests::conformance::{End, Slice};
 use putlane_tests::lanes::tcp;
 use putlane_tests::plugin::{Comm, start};
@@ -38,7 +38,7 @@ impl<'a> Victim<'a> {
         let mut handle = [0; HANDLE_BYTES];
         let listener = plugin.listen(0, &mut handle).unwrap();
         let ListenHandle { secret, remote, .. } = ListenHandle::decode(&handle).unwrap();
-        let mut control_socket = TcpStream::connect(remote.unwrap()).unwrap();
+        let mut control_socket = TcpStream::connect(remote[0].unwrap()).unwrap();
         control_socket.set_nodelay(true).unwrap();
         say(&control_socket, ControlMessage::ConnectRequest(secret, Reach { tcp: true, ..Reach::default() }));
         say(&control_socket, ControlMessage::Hello(PeerInfo { name: "a test", lane_address: &[] }));
@@ -113,7 +113,7 @@ fn frames_that_cannot_be_true_are_refused_and_write_nothing() {
         ("too long", REMOTE_ERROR, bytes(with(message(SHORT + 1, SHORT + 1, 0), for_another_tag))),
         ("without credit", REMOTE_ERROR, bytes(with(message(0, 0, 0), for_another_tag)).repeat(257)),
         ("out of place", REMOTE_ERROR, bytes(Frame::More(StreamBlock { len: 64, ..StreamBlock::default() }))),
-        ("out of place", REMOTE_ERROR, bytes(Frame::Credit { absorbed: 0, freed: 0 })),
+        ("out of place", REMOTE_ERROR, bytes(Frame::Credit { absorbed: 0, freed: 0, is_answer: false })),
         ("no known kind", REMOTE_ERROR, vec![0xFF; 20]),
     ];
     const MARK: &str = "forging a frame";
@@ -156,12 +156,11 @@ fn a_data_socket_is_admitted_only_by_the_secret_that_came_on_the_control_socket(
     isolated(&tcp(), || {
         let plugin = start();
         let mut victim = Victim::new(&plugin, LEN);
-        assert!(matches!(victim.next_frame(), Frame::Ready { .. }));
-        victim.write(&Frame::OpenSockets { round: 1, data_sockets: 1 }.encode());
+        victim.write(&Frame::Ask(Question { wants_ready: false, data_sockets: 1 }).encode());
         let Frame::Offer { listen_handle, .. } = victim.next_frame() else { panic!("no offer") };
         assert_ne!(listen_handle.secret, victim.secret);
         let call = |secret| {
-            let socket = TcpStream::connect(listen_handle.remote.unwrap()).unwrap();
+            let socket = TcpStream::connect(listen_handle.remote[0].unwrap()).unwrap();
             say(&socket, ControlMessage::ConnectRequest(secret, Reach::default()));
             socket
         };
@@ -169,7 +168,8 @@ fn a_data_socket_is_admitted_only_by_the_secret_that_came_on_the_control_socket(
         victim.await_answer(&stranger);
         assert_eq!(stranger.read(&mut [0]).unwrap_or(0), 0);
         let mut data_socket = call(listen_handle.secret);
-        assert_eq!(victim.next_frame(), Frame::Joined { round: 1, data_socket: 0 });
+        victim.await_answer(&data_socket);
+        assert_eq!(data_socket.read(&mut [0; 2]).unwrap(), 1);
         // What a data socket carries beyond its block stays in the socket.
         victim.write(&message(1000, 1000, 1).encode());
         data_socket.write_all(&[pattern(1, 1000), pattern(2, 1000)].concat()).unwrap();

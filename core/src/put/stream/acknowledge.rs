@@ -20,21 +20,16 @@ pub struct Unacknowledged {
 }
 
 impl Unacknowledged {
-    pub fn add_frame(&mut self) {
-        self.frames = self.frames.saturating_add(1);
+    pub fn add_frames(&mut self, frames: u32) {
+        self.frames = self.frames.saturating_add(frames);
     }
 
     /// Whether a reader that has found the control socket empty must acknowledge now. One that `may_sleep` always must.
-    pub fn take_if_due(&mut self, may_sleep: bool, now: impl FnOnce() -> Instant) -> bool {
-        let has_waited = || {
-            let now = now();
-            now - *self.since.get_or_insert(now) >= LONGEST_WAIT
-        };
-        let is_due = self.frames > 0 && (may_sleep || self.frames >= MOST_FRAMES || has_waited());
-        if is_due {
-            *self = Self::default();
-        }
-        is_due
+    pub fn is_due(&mut self, may_sleep: bool, now: Instant) -> bool {
+        self.frames > 0
+            && (may_sleep
+                || self.frames >= MOST_FRAMES
+                || now - *self.since.get_or_insert(now) >= LONGEST_WAIT)
     }
 }
 
@@ -45,15 +40,15 @@ mod tests {
     /// The answers to a reader that finds the control socket empty at these microseconds.
     fn due<const N: usize>(frames: u32, may_sleep: bool, times: [u64; N]) -> [bool; N] {
         let mut owed = Unacknowledged::default();
-        (0..frames).for_each(|_| owed.add_frame());
-        times.map(|time| owed.take_if_due(may_sleep, || Instant::default() + Duration::from_micros(time)))
+        owed.add_frames(frames);
+        times.map(|time| owed.is_due(may_sleep, Instant::default() + Duration::from_micros(time)))
     }
 
     #[test]
-    fn frames_are_acknowledged_once_when_they_are_many_or_old_or_the_reader_may_sleep() {
+    fn frames_are_acknowledged_when_they_are_many_or_old_or_the_reader_may_sleep() {
         assert_eq!(due(0, true, [0, 900]), [false, false]);
-        assert_eq!(due(7, false, [10, 209, 210, 900]), [false, false, true, false]);
-        assert_eq!(due(8, false, [0, 900]), [true, false]);
-        assert_eq!(due(1, true, [0, 900]), [true, false]);
+        assert_eq!(due(7, false, [10, 209, 210]), [false, false, true]);
+        assert_eq!(due(8, false, [0]), [true]);
+        assert_eq!(due(1, true, [0]), [true]);
     }
 }

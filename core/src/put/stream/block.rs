@@ -6,11 +6,13 @@ use crate::put::ring::PIECE_ALIGN;
 pub const SHORT: u32 = 64 << 10;
 /// The most data sockets of one connection.
 pub const MAX_DATA_SOCKETS: usize = 8;
+/// The most blocks that one end has under way. Each gives a data socket one piece at most.
+pub const BLOCKS: usize = 32;
 /// The most early messages that the sender may have under way.
 pub(super) const MAX_EARLY: usize = 256;
 
 /// A block is what one DMA copy stages, so four of them must fit in the staging ring.
-pub fn longest_block(staging_bytes: u32) -> u32 {
+pub(super) fn longest_block(staging_bytes: u32) -> u32 {
     (staging_bytes / 4).min(1 << 20)
 }
 
@@ -25,6 +27,8 @@ pub(super) fn credit(staging_bytes: u32) -> u32 {
 pub struct SocketSet(pub u8);
 
 impl SocketSet {
+    pub const ALL: Self = Self(u8::MAX);
+
     pub fn is_empty(self) -> bool {
         self.0 == 0
     }
@@ -38,8 +42,19 @@ impl SocketSet {
         Self(self.0 | 1 << data_socket)
     }
 
+    #[must_use]
+    pub fn without(self, others: Self) -> Self {
+        Self(self.0 & !others.0)
+    }
+
+    #[must_use]
+    pub fn filter(self, mut keeps: impl FnMut(usize) -> bool) -> Self {
+        self.iter().filter(|&data_socket| keeps(data_socket)).fold(Self::default(), Self::with)
+    }
+
     pub fn iter(self) -> impl Iterator<Item = usize> {
-        (0..MAX_DATA_SOCKETS).filter(move |&data_socket| self.has(data_socket))
+        let last = (u8::BITS - self.0.leading_zeros()) as usize;
+        (0..last).filter(move |&data_socket| self.has(data_socket))
     }
 }
 

@@ -1,301 +1,366 @@
-//! Pairs messages with posted buffers, and says where each block's bytes go.
+//! Reads each block into its buffer, or into host memory from which it is then copied there.
 
-use heapless::Deque;
+use heapless::{Deque, Vec};
 
-use super::block::{MAX_EARLY, SHORT, StreamBlock, credit, longest_block};
-use super::frame::{Frame, Header, Matching};
+use super::acknowledge::Unacknowledged;
+use super::block::{BLOCKS, SocketSet, longest_block};
+use super::control_socket::{Harvest, Inlet, Outlet};
+use super::data_sockets::{SocketMarks, SocketWatch};
+use super::frame::Frame;
+use super::machine::{Buffer, End, Machine, Reading};
+use super::offers::Offers;
+use super::pairing::{Arrival, BlockSource, Landing, Pairing};
 use super::ring::{Ring, Room};
 use crate::Error;
-use crate::put::posted::{Posted, Receives, Sizes};
+use crate::link::silence::{Patience, Waiting};
+use crate::memory::region::Span;
+use crate::put::Sizes;
 
-/// Where a block's bytes are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BlockSource {
-    /// Next on the control socket.
-    ControlSocket,
-    /// Next on its data sockets.
-    DataSockets,
-    /// In the holding ring, until [`Receiver::taken_from_ring`].
-    Held(Room),
-}
-
-/// A block that has found its buffer, and that fits.
-#[derive(Clone, Copy, Debug)]
-pub struct Landing<S> {
-    pub sink: S,
-    pub offset: u64,
-    pub block: StreamBlock,
-    pub origin: BlockSource,
-    receive: u32,
-    ends_message: bool,
-}
-
-/// What to do with a block that has been announced.
-#[derive(Clone, Copy, Debug)]
-pub enum Arrival<S> {
-    Land(Landing<S>),
-    /// Read so many bytes from the control socket to this offset in the holding ring, then call
-    /// [`Receiver::filled_ring`].
-    Hold {
-        at: u32,
-        len: u32,
-    },
-    /// Nothing, for now.
-    Nothing,
-}
-
-/// Whether a posted buffer has been given a message, and whether the sender has been told of it.
-#[derive(Default)]
-struct Pairing {
-    is_paired: bool,
-    is_reported: bool,
-}
-
-/// An early message that has no buffer yet. It is one block.
+/// The sizes of a receiver's rings. The holding ring and the bounce ring share a range of host memory.
 #[derive(Clone, Copy)]
-struct Held {
-    header: Header,
-    block: StreamBlock,
-    origin: BlockSource,
+pub struct ReceiverRings {
+    /// The size of the holding ring, and of the staging ring.
+    pub staging_bytes: u32,
+    /// The program may poll a buffer of up to this length, which is therefore written in whole words.
+    pub polled_up_to: u64,
 }
 
-/// What the receiver gives back for early messages.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Credit {
-    absorbed: u32,
-    freed: u32,
+impl ReceiverRings {
+    /// The length of that range.
+    pub fn host_bytes(self) -> usize {
+        self.staging_bytes as usize + self.bounce_bytes() as usize
+    }
+
+    fn bounce_bytes(self) -> u32 {
+        let longest = self.polled_up_to.min(longest_block(self.staging_bytes).into()) as u32;
+        4 * longest.next_power_of_two().max(64)
+    }
 }
 
-/// Holds up to [`WINDOW`](crate::put::WINDOW) receives. Before it reads a frame, its caller must have started every
-/// landing so far, and have found [`Self::next_held`] empty. The data sockets' bytes are then taken in the order in
-/// which they were sent.
-pub struct Receiver<S> {
-    receives: Receives<S, Pairing>,
-    /// Every buffer of the receives before this one has been paired.
-    oldest_unpaired: u32,
-    /// Whether the sender is to hear of the buffers posted so far, and of each new one.
-    owes_reports: bool,
-    reports_all: bool,
-    /// The latest landing of a message with blocks still to come, and that message's length.
-    unfinished: Option<(Landing<S>, u64)>,
-    held: Deque<Held, MAX_EARLY>,
-    ring: Ring,
-    /// Whether the newest held message is still being read.
-    is_filling: bool,
-    credit: Credit,
-    reported: Credit,
-    staging_bytes: u32,
+/// Where the sockets put a block.
+#[derive(Clone, Copy)]
+enum Destination {
+    /// In its buffer.
+    Direct,
+    /// In the bounce ring. The kernel's copy could tear a word that NCCL's LL kernels poll.
+    Bounced(Room),
+    /// In the pinned staging ring, for a buffer in GPU memory.
+    Staged(Room),
 }
 
-impl<S: Copy> Receiver<S> {
-    /// The holding ring has `staging_bytes`.
-    pub fn new(staging_bytes: u32, first_id: u32) -> Self {
+/// What a block waits for.
+#[derive(Clone, Copy)]
+enum Stage<C> {
+    ControlSocket {
+        payload: u32,
+    },
+    DataSockets(SocketMarks),
+    /// Its bytes are in their place, and the copy from there has not begun.
+    Read,
+    Copy(C),
+    Landed,
+}
+
+struct Arriving<B, C> {
+    landing: Landing<B>,
+    place: Destination,
+    stage: Stage<C>,
+}
+
+/// The receiving end. A broken socket is no error of the
+/// call that meets it, but the [loss](Self::loss) of the peer. After an error, only [`End::sever`] may be called.
+pub struct Receiver<M: Machine> {
+    pairing: Pairing<M::Buffer>,
+    /// A block for which there is no room yet. No frame is read past it.
+    waiting: Option<Landing<M::Buffer>>,
+    blocks: Deque<Arriving<M::Buffer, M::Copy>, BLOCKS>,
+    inlet: Inlet<M::Error>,
+    outlet: Outlet<M::Error>,
+    unacknowledged: Unacknowledged,
+    offers: Offers,
+    watch: SocketWatch,
+    rings: ReceiverRings,
+    /// The address of the holding ring, which the bounce ring follows.
+    holding_at: u64,
+    bounce: Ring,
+    staging: Ring,
+    silence: Option<M::Error>,
+}
+
+impl<M: Machine> Receiver<M> {
+    /// It is given [`ReceiverRings::host_bytes`] at `holding_at`.
+    pub fn new(rings: ReceiverRings, holding_at: u64, first_id: u32) -> Self {
         Self {
-            receives: Receives::new(first_id),
-            oldest_unpaired: first_id,
-            owes_reports: false,
-            reports_all: true,
-            unfinished: None,
-            held: Deque::new(),
-            ring: Ring::new(staging_bytes),
-            is_filling: false,
-            credit: Credit::default(),
-            reported: Credit::default(),
-            staging_bytes,
+            pairing: Pairing::new(rings.staging_bytes, first_id),
+            waiting: None,
+            blocks: Deque::new(),
+            inlet: Inlet::new(),
+            outlet: Outlet::new(),
+            unacknowledged: Unacknowledged::default(),
+            offers: Offers::default(),
+            watch: SocketWatch::default(),
+            rings,
+            holding_at,
+            bounce: Ring::new(rings.bounce_bytes()),
+            staging: Ring::new(rings.staging_bytes),
+            silence: None,
         }
     }
 
-    /// Posts a receive of buffers with their tags and sizes, and returns its id. `None` means "not yet".
+    /// Posts a receive of buffers with their tags, and returns its id. `None` means "not yet".
     pub fn post(
         &mut self,
-        buffers: impl ExactSizeIterator<Item = (S, i32, u64)>,
+        buffers: impl ExactSizeIterator<Item = (M::Buffer, i32)>,
     ) -> Result<Option<u32>, Error> {
-        if !self.receives.has_room(buffers.len())? {
-            return Ok(None);
-        }
-        let id = self.receives.post(buffers, false);
-        // Its message may be too long to leave early, and asking would cost the sender a round trip.
-        let longest_early = longest_block(self.staging_bytes).into();
-        self.owes_reports |=
-            self.reports_all || self.receives.buffers(id).iter().any(|buffer| buffer.size > longest_early);
-        Ok(Some(id))
-    }
-
-    /// Takes a [`Frame::Message`], a [`Frame::More`] or a [`Frame::Ask`].
-    pub fn hear(&mut self, frame: Frame) -> Result<Arrival<S>, Error> {
-        match (frame, self.unfinished) {
-            (Frame::Ask, _) => {
-                (self.reports_all, self.owes_reports) = (true, true);
-                Ok(Arrival::Nothing)
-            }
-            (Frame::Message(header, block), None) => self.begin_message(header, block),
-            (Frame::More(block), Some((last, total))) => {
-                let (offset, origin) = (last.offset + u64::from(last.block.len), origin_of(block));
-                self.land(Landing { offset, block, origin, ..last }, total).map(Arrival::Land)
-            }
-            _ => Err(Error::Protocol("a frame out of place")),
-        }
-    }
-
-    /// The bytes of the latest [`Arrival::Hold`] are in the ring.
-    pub fn filled_ring(&mut self) {
-        self.is_filling = false;
-    }
-
-    /// The oldest held message, once it has a buffer.
-    pub fn next_held(&mut self) -> Result<Option<Landing<S>>, Error> {
-        let is_whole = self.held.len() > usize::from(self.is_filling);
-        let Some(&Held { header, block, origin }) = self.held.front().filter(|_| is_whole) else {
-            return Ok(None);
-        };
-        let landing = self.pair(header, block, origin)?;
-        if landing.is_some() {
-            self.held.pop_front();
-        }
-        Ok(landing)
-    }
-
-    /// A held message has been copied out. They must be in order.
-    pub fn taken_from_ring(&mut self, room: Room, len: u32) {
-        self.ring.give_back(room);
-        self.credit.freed = self.credit.freed.wrapping_add(Ring::cost(len));
-    }
-
-    /// A block's bytes are in their buffer. The blocks of a message must be in order.
-    pub fn landed(&mut self, landing: &Landing<S>) {
-        if landing.ends_message {
-            self.receives.fill_one(landing.receive);
-        }
-    }
-
-    /// The next frame that the sender is owed.
-    pub fn next_report(&mut self) -> Option<Frame> {
-        let unreported =
-            if self.owes_reports { self.find_unpaired(|buffer| !buffer.progress.is_reported) } else { None };
-        self.owes_reports = unreported.is_some();
-        // The sender counts its early messages off against the buffers that it hears of, so it must first hear of those that
-        // need none.
-        let Credit { absorbed, freed } = self.credit;
-        let is_due = unreported.is_some()
-            || absorbed.wrapping_sub(self.reported.absorbed) as usize >= MAX_EARLY / 4
-            || freed.wrapping_sub(self.reported.freed) >= credit(self.staging_bytes) / 4;
-        if is_due && self.credit != self.reported {
-            self.reported = self.credit;
-            return Some(Frame::Credit { absorbed, freed });
-        }
-        let (receive, index) = unreported?;
-        let buffer = &mut self.receives.buffers_mut(receive)[index];
-        buffer.progress.is_reported = true;
-        Some(Frame::Ready { receive, tag: buffer.tag, len: buffer.size })
+        self.pairing.post(buffers.map(|(sink, tag)| (sink, tag, sink.span().len)))
     }
 
     /// The sizes of a receive once it is done. That ends it: its id is stale afterwards.
     pub fn take(&mut self, id: u32) -> Result<Option<Sizes>, Error> {
-        self.receives.take(id, true)
+        self.pairing.take(id)
     }
 
-    /// Whether no receive is open.
-    pub fn is_idle(&self) -> bool {
-        self.receives.is_idle()
+    /// Whether a block is on its way that needs nothing more from the control socket. A sender may close as soon as the
+    /// kernel has its bytes, and those on the data sockets may then take long.
+    pub fn is_landing(&self) -> bool {
+        match self.blocks.front().map(|block| block.stage) {
+            None => self.waiting.is_some(),
+            Some(Stage::ControlSocket { .. }) => false,
+            Some(_) => true,
+        }
     }
 
-    /// Whether a posted buffer has a block that has not been announced.
-    pub fn awaits_frames(&self) -> bool {
-        self.oldest_unpaired != self.receives.next_id || self.unfinished.is_some()
-    }
-
-    /// Whether any early message waits for its buffer.
-    pub fn holds_messages(&self) -> bool {
-        !self.held.is_empty()
+    /// Why no open receive will be done, if that is so, just after [`End::listen`].
+    pub fn loss(&self, io: &M) -> Option<M::Error> {
+        match self.blocks.front().map(|block| block.stage) {
+            _ if self.silence.is_some() => self.silence.clone(),
+            // The fault is read first, since a thread may finish this piece and fail on the next in between.
+            Some(Stage::DataSockets(marks)) => {
+                let behind = || self.offers.sockets.behind(io, &marks);
+                behind().iter().find_map(|index| io.fault(index).filter(|_| behind().has(index)))
+            }
+            _ => self.inlet.ending.clone().filter(|_| !self.is_landing()),
+        }
     }
 
     /// The sinks of all open receives.
-    pub fn open_sinks(&self) -> impl Iterator<Item = &S> {
-        self.receives.open_sinks()
+    pub fn open_sinks(&self) -> impl Iterator<Item = &M::Buffer> {
+        self.pairing.open_sinks()
     }
 
-    /// The oldest buffer without a message that is wanted.
-    fn find_unpaired(&self, is_wanted: impl Fn(&Posted<S, Pairing>) -> bool) -> Option<(u32, usize)> {
-        let count = self.receives.next_id.wrapping_sub(self.oldest_unpaired);
-        (0..count).map(|step| self.oldest_unpaired.wrapping_add(step)).find_map(|id| {
-            let buffers = self.receives.buffers(id);
-            Some((id, buffers.iter().position(|buffer| !buffer.progress.is_paired && is_wanted(buffer))?))
-        })
-    }
-
-    fn begin_message(&mut self, header: Header, block: StreamBlock) -> Result<Arrival<S>, Error> {
-        self.reports_all = header.needs_ready;
-        self.owes_reports |= header.needs_ready;
-        let mut origin = origin_of(block);
-        let can_be_held =
-            header.total == block.len.into() && (origin == BlockSource::DataSockets || block.len <= SHORT);
-        if header.is_early && !can_be_held {
-            return Err(Error::Protocol("an early message that is too long"));
+    /// Takes one step towards the next block. False if there is none to take now.
+    fn read_on(&mut self, io: &mut M) -> Result<bool, M::Error> {
+        let is_between_frames = self.inlet.finish_payload(io);
+        if is_between_frames {
+            self.pairing.filled_ring();
         }
-        if (!header.is_early || self.held.is_empty())
-            && let Some(landing) = self.pair(header, block, origin)?
-        {
-            if header.is_early && origin == BlockSource::ControlSocket {
-                self.credit.freed = self.credit.freed.wrapping_add(Ring::cost(block.len));
+        if self.waiting.is_none() {
+            self.waiting = self.pairing.next_held()?;
+        }
+        if let Some(landing) = self.waiting {
+            let has_started = self.start_block(io, landing)?;
+            self.waiting.take_if(|_| has_started);
+            return Ok(has_started);
+        }
+        if !is_between_frames || !(self.pairing.awaits_frames() || self.inlet.has_more()) {
+            return Ok(false);
+        }
+        match self.inlet.next_frame(io)? {
+            None => return Ok(false),
+            Some(Frame::Ask(question)) => {
+                self.close_drained_data_sockets(io);
+                self.offers.hear_wish(io, question.data_sockets);
+                self.pairing.hear_question(question);
             }
-            return Ok(Arrival::Land(landing));
+            Some(Frame::CloseSockets) => self.offers.hear_closing(io),
+            Some(frame) => match self.pairing.hear(frame)? {
+                Arrival::Land(landing) => self.waiting = Some(landing),
+                Arrival::Hold { at, len } => _ = self.inlet.expect(io, self.in_host_rings(at, len)),
+                Arrival::Nothing => {}
+            },
         }
-        if !header.is_early {
-            return Err(Error::Protocol("a message for a buffer that is not posted"));
-        }
-        const NO_CREDIT: Error = Error::Protocol("an early message without credit");
-        let mut arrival = Arrival::Nothing;
-        if origin == BlockSource::ControlSocket {
-            let room = self.ring.take(block.len).ok_or(NO_CREDIT)?;
-            (origin, arrival, self.is_filling) =
-                (BlockSource::Held(room), Arrival::Hold { at: room.at, len: block.len }, true);
-        }
-        self.held.push_back(Held { header, block, origin }).map_err(|_| NO_CREDIT)?;
-        Ok(arrival)
+        Ok(true)
     }
 
-    /// Gives a message its buffer, if that has been posted.
-    fn pair(
+    /// False if there is no room for it yet.
+    fn start_block(&mut self, io: &mut M, landing: Landing<M::Buffer>) -> Result<bool, M::Error> {
+        let Some(place) = self.find_place(&landing) else { return Ok(false) };
+        let len = landing.block.len;
+        let to = match place {
+            Destination::Direct => landing.address(),
+            Destination::Bounced(room) => self.in_host_rings(self.rings.staging_bytes + room.at, len).base,
+            Destination::Staged(room) => io.staged(room.at, len)?,
+        };
+        let stage = match landing.origin {
+            BlockSource::ControlSocket => {
+                Stage::ControlSocket { payload: self.inlet.expect(io, Span { base: to, len: len.into() }) }
+            }
+            BlockSource::DataSockets => {
+                Stage::DataSockets(self.offers.sockets.queue(io, landing.block, to)?)
+            }
+            BlockSource::Held(room) => {
+                io.copy_words(to, self.in_host_rings(room.at, len));
+                self.pairing.taken_from_ring(room, len);
+                Stage::Read
+            }
+        };
+        let _ = self.blocks.push_back(Arriving { landing, place, stage });
+        Ok(true)
+    }
+
+    fn find_place(
         &mut self,
-        header: Header,
-        block: StreamBlock,
-        origin: BlockSource,
-    ) -> Result<Option<Landing<S>>, Error> {
-        let suits = |buffer: &Posted<S, Pairing>| header.order == Matching::Next || buffer.tag == header.tag;
-        let Some((id, index)) = self.find_unpaired(suits) else { return Ok(None) };
-        let buffer = &mut self.receives.buffers_mut(id)[index];
-        if buffer.tag != header.tag {
-            return Err(Error::OutOfOrder);
+        Landing { sink, block, origin, .. }: &Landing<M::Buffer>,
+    ) -> Option<Destination> {
+        let is_polled = sink.span().len <= self.rings.polled_up_to && !matches!(origin, BlockSource::Held(_));
+        match block.len {
+            _ if self.blocks.is_full() => None,
+            0 => Some(Destination::Direct),
+            len if sink.is_staged() => self.staging.take(len).map(Destination::Staged),
+            len if is_polled => self.bounce.take(len).map(Destination::Bounced),
+            _ => Some(Destination::Direct),
         }
-        if header.total > buffer.size {
-            return Err(Error::SendTooLarge { send: header.total, receive: buffer.size });
-        }
-        (buffer.size, buffer.progress.is_paired) = (header.total, true);
-        let landing =
-            Landing { sink: buffer.sink, offset: 0, block, origin, receive: id, ends_message: true };
-        if !buffer.progress.is_reported {
-            self.credit.absorbed = self.credit.absorbed.wrapping_add(1);
-        }
-        self.oldest_unpaired = self.find_unpaired(|_| true).map_or(self.receives.next_id, |(id, _)| id);
-        // A held message is whole, and may find its buffer between the blocks of a message with another tag.
-        let unfinished = self.unfinished;
-        let landing = self.land(landing, header.total)?;
-        self.unfinished = self.unfinished.or(unfinished);
-        Ok(Some(landing))
     }
 
-    /// Checks a block against its message of `total` bytes.
-    fn land(&mut self, mut landing: Landing<S>, total: u64) -> Result<Landing<S>, Error> {
-        let (len, left) = (landing.block.len, total - landing.offset);
-        if len > longest_block(self.staging_bytes) || u64::from(len) > left || (len == 0 && left > 0) {
-            return Err(Error::Protocol("a block that does not fit its message"));
+    fn finish_blocks(&mut self, io: &mut M) -> Result<(), M::Error> {
+        let bounce_ring = self.in_host_rings(self.rings.staging_bytes, 0).base;
+        for Arriving { landing, place, stage } in &mut self.blocks {
+            match stage {
+                Stage::Copy(_) | Stage::Landed => continue,
+                Stage::ControlSocket { payload } if !self.inlet.has_read(*payload) => break,
+                Stage::DataSockets(marks) if !self.offers.sockets.behind(io, marks).is_empty() => break,
+                _ => *stage = Stage::Read,
+            }
+            let len = landing.block.len;
+            *stage = match *place {
+                Destination::Direct => Stage::Landed,
+                Destination::Bounced(room) => {
+                    io.copy_words(
+                        landing.address(),
+                        Span { base: bounce_ring + u64::from(room.at), len: len.into() },
+                    );
+                    Stage::Landed
+                }
+                Destination::Staged(room) => match io.stage(&landing.sink, landing.offset, room.at, len)? {
+                    Some(copy) => Stage::Copy(copy),
+                    None => break,
+                },
+            };
         }
-        landing.ends_message = u64::from(len) == left;
-        self.unfinished = (!landing.ends_message).then_some((landing, total));
-        Ok(landing)
+        while let Some(Arriving { landing, place, stage }) = self.blocks.front() {
+            match *stage {
+                Stage::Landed => {}
+                Stage::Copy(copy) if io.is_copied(copy)? => {}
+                _ => break,
+            }
+            self.pairing.landed(landing);
+            match *place {
+                Destination::Direct => {}
+                Destination::Bounced(room) => self.bounce.give_back(room),
+                Destination::Staged(room) => self.staging.give_back(room),
+            }
+            self.blocks.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Sends the sender all that it is owed, in as few writes as will do. True if anything was written. A write that
+    /// fails is no loss, since the sender may have closed with its messages still to be read.
+    fn report(&mut self, io: &mut M) -> bool {
+        let mut has_spoken = false;
+        loop {
+            while self.outlet.has_room(io)
+                && let Some(frame) = self.offers.next_frame(io).or_else(|| self.pairing.next_report())
+            {
+                self.outlet.push(frame, Span::default());
+            }
+            if !self.outlet.flush(io) {
+                return has_spoken;
+            }
+            has_spoken = true;
+        }
+    }
+
+    fn acknowledge(&mut self, io: &mut M, reading: Reading, has_spoken: bool) {
+        let Harvest { frames, ends_payload, ends_control_message, was_empty } = self.inlet.harvest;
+        // While we send ready records, a send is not done before our acknowledgement, and neither is a control message.
+        let is_awaited = ends_control_message || (self.pairing.reports_all() && (frames > 0 || ends_payload));
+        self.unacknowledged.add_frames(frames);
+        let is_due =
+            is_awaited || (was_empty && self.unacknowledged.is_due(reading == Reading::Everything, io.now()));
+        if is_due && !has_spoken {
+            io.acknowledge();
+        }
+        if is_due || has_spoken {
+            self.unacknowledged = Unacknowledged::default();
+        }
+    }
+
+    fn close_drained_data_sockets(&mut self, io: &mut M) {
+        if self.is_drained() {
+            self.offers.close_retired(io);
+        }
+    }
+
+    fn in_host_rings(&self, at: u32, len: u32) -> Span {
+        Span { base: self.holding_at + u64::from(at), len: len.into() }
     }
 }
 
-fn origin_of(block: StreamBlock) -> BlockSource {
-    if block.data_sockets.is_empty() { BlockSource::ControlSocket } else { BlockSource::DataSockets }
+impl<M: Machine> End<M> for Receiver<M> {
+    fn listen(&mut self, io: &mut M, reading: Reading) -> Result<(), M::Error> {
+        self.finish_blocks(io)?;
+        self.inlet.begin(reading);
+        while self.read_on(io)? {}
+        let has_work = self.offers.sockets.schedule(io);
+        self.offers.tend(io);
+        let has_spoken = self.report(io);
+        self.acknowledge(io, reading, has_spoken);
+        if has_work {
+            io.assist();
+        }
+        self.finish_blocks(io)?;
+        self.close_drained_data_sockets(io);
+        Ok(())
+    }
+
+    fn send_control_messages(&mut self, io: &mut M) -> u64 {
+        self.outlet.flush(io);
+        self.outlet.backlog(io)
+    }
+
+    #[inline]
+    fn watch(&mut self, io: &mut M, patience: Patience) {
+        if self.watch.looks.is_due(io.now(), patience) && self.silence.is_none() {
+            let waiting = if self.pairing.is_idle() { Waiting::Nothing } else { Waiting::ToReceive };
+            self.silence = self
+                .watch
+                .look(io, patience, waiting, self.offers.sockets.busy(io))
+                .err()
+                .map(M::Error::from);
+        }
+    }
+
+    fn ending(&self) -> Option<&M::Error> {
+        self.silence.as_ref().or(self.inlet.ending.as_ref())
+    }
+
+    /// With a receive open, listening would write the program's memory while it makes no call.
+    fn needs_tending(&self) -> bool {
+        self.pairing.is_idle() && self.offers.is_in_round()
+    }
+
+    fn is_drained(&self) -> bool {
+        self.blocks.is_empty() && self.waiting.is_none() && !self.pairing.holds_messages()
+    }
+
+    fn sever(&mut self, io: &mut M) -> Vec<M::Copy, BLOCKS> {
+        self.outlet.say_last_words(io);
+        SocketSet::ALL.iter().for_each(|index| io.close(index));
+        self.offers = Offers::default();
+        let blocks = core::mem::take(&mut self.blocks).into_iter();
+        blocks
+            .filter_map(|block| if let Stage::Copy(copy) = block.stage { Some(copy) } else { None })
+            .collect()
+    }
 }

@@ -10,6 +10,14 @@ pub struct Room {
     taken: u32,
 }
 
+/// The first place for `len` bytes below `limit`, beside the places and lengths that are `taken`. It serves a buffer whose
+/// room is given back in any order.
+pub fn first_fit(taken: impl Iterator<Item = (u32, u32)> + Clone, len: u32, limit: u32) -> Option<u32> {
+    let is_free = |at: u32| taken.clone().all(|(other, its_len)| other + its_len <= at || at + len <= other);
+    let behind_each = taken.clone().map(|(at, len)| at + Ring::cost(len));
+    behind_each.chain([0]).filter(|&at| at + len <= limit && is_free(at)).min()
+}
+
 /// Room is given back in the order of taking. An empty ring starts again at its beginning, which is still in the cache.
 pub struct Ring {
     capacity: u32,
@@ -27,22 +35,18 @@ impl Ring {
         len.next_multiple_of(PIECE_ALIGN)
     }
 
-    /// What [`Self::take`] would give.
-    pub fn peek(&self, len: u32) -> Option<Room> {
+    /// `None` if `len` bytes do not fit now.
+    pub fn take(&mut self, len: u32) -> Option<Room> {
         let (cost, tail) = (Self::cost(len), self.capacity - self.next);
         let room = if cost <= tail {
             Room { at: self.next, taken: cost }
         } else {
             Room { at: 0, taken: tail + cost }
         };
-        (room.taken <= self.capacity - self.used).then_some(room)
-    }
-
-    /// `None` if `len` bytes do not fit now.
-    pub fn take(&mut self, len: u32) -> Option<Room> {
-        let room = self.peek(len)?;
-        self.used += room.taken;
-        self.next = room.at + Self::cost(len);
+        if room.taken > self.capacity - self.used {
+            return None;
+        }
+        (self.used, self.next) = (self.used + room.taken, room.at + cost);
         Some(room)
     }
 
@@ -57,6 +61,12 @@ impl Ring {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_first_gap_that_is_long_enough_is_taken() {
+        let fit = |len| first_fit([(640, 100), (128, 250)].into_iter(), len, 1024);
+        assert_eq!([128, 129, 256, 257].map(fit), [Some(0), Some(384), Some(384), None]);
+    }
 
     #[test]
     fn room_never_wraps_and_never_overlaps() {

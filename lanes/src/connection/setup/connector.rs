@@ -1,17 +1,19 @@
 //! The sending side of making a connection.
 
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use putlane_core::Error as CoreError;
 use putlane_core::base::lanes::{LaneId, Reach};
 use putlane_core::link::control::{CONTROL, ControlMessage, ListenHandle};
+use putlane_core::link::redial::{CallFailure, Redial, Retries};
 use putlane_core::memory::region::MemoryKind;
 use putlane_core::put::ring::rdma::Rails;
 use putlane_platform::os::limits::{is_shortage, no_free_port};
-use putlane_platform::os::socket::EnvelopeSocket;
-use putlane_platform::os::{directory, tcp};
+use putlane_platform::os::socket::{EnvelopeSocket, broken};
+use putlane_platform::os::{clock, directory, tcp};
 use putlane_platform::settings::is_staging_size;
 use putlane_platform::{Error, ErrorKind, Result, log};
 use rustix::io::Errno;
@@ -25,7 +27,8 @@ use crate::memory::FabricId;
 #[derive(Clone, Copy)]
 enum Approach {
     Local,
-    Remote(SocketAddr, Reach),
+    /// With the index of the address in the listen handle.
+    Remote(usize, SocketAddr, Reach),
 }
 
 /// One attempt to reach a listener.
@@ -35,6 +38,11 @@ pub struct Connector {
     traffic_class: Option<u8>,
     listen_handle: ListenHandle,
     requested: Option<(EnvelopeSocket, Approach)>,
+    retries: Retries,
+    /// `None` until the listener is known to be on another machine.
+    redial: Option<Redial>,
+    /// Why the latest call to each of its addresses has failed.
+    failures: [Option<Error>; ListenHandle::MAX_ADDRESSES],
     expected: MemoryKind,
 }
 
@@ -42,12 +50,21 @@ impl Connector {
     /// An attempt that has done nothing yet.
     pub fn new(runtime: &Arc<Runtime>, device: usize, listen_handle: ListenHandle) -> Result<Self> {
         runtime.device(device)?;
+        let settings = &runtime.settings;
         Ok(Self {
             runtime: runtime.clone(),
             rails: Rails::single(device),
             traffic_class: None,
             listen_handle,
             requested: None,
+            retries: Retries {
+                count: settings.retry_count.try_into().unwrap_or(u32::MAX),
+                pause: Duration::from_millis(settings.retry_pause),
+                limit: settings.link_timeout,
+                outlasts_refusals: runtime.resources.profile.stands_in_for_socket,
+            },
+            redial: None,
+            failures: Default::default(),
             expected: MemoryKind::Host,
         })
     }
@@ -71,37 +88,59 @@ impl Connector {
         Self { traffic_class, ..self }
     }
 
-    /// The connection, once it is made. After that, or after an error, the attempt is over.
-    pub fn poll(&mut self) -> Result<Option<SendConnection>> {
-        if self.requested.is_none() {
-            self.requested = self.request()?;
-        }
-        let Some((mut socket, approach)) = self.requested.take() else { return Ok(None) };
-        let answer = match socket.flush() {
-            Ok(()) => socket.receive(),
-            Err(error) => Err(error),
-        };
-        match answer.map_err(|error| approach.unreachable(error))? {
-            Some(frame) => {
-                let (answer, descriptor) = (frame.bytes.to_vec(), frame.descriptor);
-                self.finish(socket, approach, &answer, descriptor).map(Some)
-            }
-            None => {
-                self.requested = Some((socket, approach));
-                Ok(None)
-            }
-        }
+    /// Calls each address only once.
+    #[must_use]
+    pub fn without_retries(self) -> Self {
+        Self { retries: Retries::default(), ..self }
     }
 
-    fn request(&self) -> Result<Option<(EnvelopeSocket, Approach)>> {
-        let Some((socket, approach)) = self.dial()? else { return Ok(None) };
+    /// The connection, once it is made. After that, or after an error, the attempt is over.
+    pub fn poll(&mut self) -> Result<Option<SendConnection>> {
+        let Some((mut socket, approach)) =
+            self.requested.take().map_or_else(|| self.dial(), |call| Ok(Some(call)))?
+        else {
+            return Ok(None);
+        };
+        // The request is written once the call has gone through.
+        if let Approach::Remote(..) = approach
+            && socket.unwritten() > 0
+        {
+            let is_overdue = self.redial.as_ref().is_some_and(|redial| redial.is_overdue(clock::now()));
+            match tcp::has_connected(socket.as_fd()) {
+                Ok(true) => {}
+                Ok(false) if is_overdue => return self.fail_call(approach, Errno::TIMEDOUT).map(|()| None),
+                Ok(false) => {
+                    self.requested = Some((socket, approach));
+                    return Ok(None);
+                }
+                Err(cause) => return self.fail_call(approach, cause).map(|()| None),
+            }
+        }
+        match socket.flush().and_then(|()| socket.receive()) {
+            Ok(Some(frame)) => {
+                let (answer, descriptor) = (frame.bytes.to_vec(), frame.descriptor);
+                return self.finish(socket, approach, &answer, descriptor).map(Some);
+            }
+            Ok(None) => self.requested = Some((socket, approach)),
+            Err(error) if error.kind == ErrorKind::Remote => {
+                self.call_again(approach, CallFailure::Dropped, error)?
+            }
+            Err(error) => return Err(error.during(approach.describe())),
+        }
+        Ok(None)
+    }
+
+    /// Starts a call, with its connect request queued. `None` means "not yet".
+    fn dial(&mut self) -> Result<Option<(EnvelopeSocket, Approach)>> {
+        let dialled = if self.redial.is_some() { self.dial_remote() } else { self.dial_first() };
+        let Some((socket, approach)) = dialled? else { return Ok(None) };
         let request = ControlMessage::ConnectRequest(self.listen_handle.secret, approach.reach());
         let mut socket = EnvelopeSocket::new(socket, &CONTROL);
-        socket.send(request.encode(&mut [0; 64])?, None).map_err(|error| approach.unreachable(error))?;
+        socket.queue(request.encode(&mut [0; 64])?);
         Ok(Some((socket, approach)))
     }
 
-    fn dial(&self) -> Result<Option<(OwnedFd, Approach)>> {
+    fn dial_first(&mut self) -> Result<Option<(OwnedFd, Approach)>> {
         let settings = &self.runtime.settings;
         let why_not_local = match self.listen_handle.local {
             None => "the peer does not listen in a shared directory".into(),
@@ -117,24 +156,70 @@ impl Connector {
                 }
             },
         };
-        let Some(address) = self.listen_handle.remote.filter(|_| settings.lanes.network().is_some()) else {
+        let Some(address) = self.listen_handle.remote[0].filter(|_| settings.lanes.network().is_some())
+        else {
             let reason = format!(
                 "no lane reaches the peer: {why_not_local}; and no network lane is enabled on both sides, or the \
                  peer's NCCL_SOCKET_IFNAME selects no interface"
             );
             return Err(Error::new(ErrorKind::Remote, reason));
         };
-        let ours = self.runtime.device(self.rails.first())?.address;
-        let address = self.runtime.tcp.acceptors.network.locate(address.ip(), address.port(), ours);
-        let approach = Approach::Remote(address, self.runtime.reach(self.rails, self.traffic_class)?);
-        log::info(format_args!("reaching {address} through {}: {why_not_local}", approach.lane().name()));
-        match tcp::dial(address, settings.link_timeout) {
+        let lane = self.approach(0, address)?.lane();
+        log::info(format_args!("reaching {address} through {}: {why_not_local}", lane.name()));
+        self.redial =
+            Some(Redial::new(self.retries, self.listen_handle.remote.iter().flatten().count(), clock::now()));
+        self.dial_remote()
+    }
+
+    fn dial_remote(&mut self) -> Result<Option<(OwnedFd, Approach)>> {
+        let index = self.redial.as_mut().and_then(|redial| redial.next_call(clock::now()));
+        let Some((index, address)) = index.and_then(|index| Some((index, self.listen_handle.remote[index]?)))
+        else {
+            return Ok(None);
+        };
+        let approach @ Approach::Remote(_, address, _) = self.approach(index, address)? else {
+            return Ok(None);
+        };
+        match tcp::dial(address, self.runtime.tcp.acceptors.patience) {
             Ok(socket) => Ok(Some((socket, approach))),
             // With IPv6 it may also mean that we have no such address ourselves.
             Err(Errno::ADDRNOTAVAIL) if address.is_ipv4() => Err(no_free_port(approach.describe())),
             Err(cause) if is_shortage(&cause.into()) => Err(Error::system("making a socket", cause)),
-            Err(cause) => Err(approach.unreachable(Error::new(ErrorKind::Remote, cause))),
+            Err(cause) => self.fail_call(approach, cause).map(|()| None),
         }
+    }
+
+    fn approach(&self, index: usize, address: SocketAddr) -> Result<Approach> {
+        let ours = self.runtime.device(self.rails.first())?.address;
+        let address = self.runtime.tcp.acceptors.network.locate(address.ip(), address.port(), ours);
+        Ok(Approach::Remote(index, address, self.runtime.reach(self.rails, self.traffic_class)?))
+    }
+
+    /// Notes a call that did not go through. The causes that are worth another are those of NCCL's Socket transport.
+    fn fail_call(&mut self, approach: Approach, cause: Errno) -> Result<()> {
+        let failure = match cause {
+            Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::AGAIN => CallFailure::NoAnswer,
+            Errno::CONNREFUSED => CallFailure::Refused,
+            Errno::CONNRESET | Errno::PIPE => CallFailure::Dropped,
+            _ => CallFailure::Hopeless,
+        };
+        self.call_again(approach, failure, broken(cause))
+    }
+
+    /// It is an error, which names every address, if no other call follows.
+    fn call_again(&mut self, approach: Approach, failure: CallFailure, error: Error) -> Result<()> {
+        let (Approach::Remote(index, ..), Some(redial)) = (approach, &mut self.redial) else {
+            return Err(error.during(approach.describe()));
+        };
+        let error = self.failures[index].insert(error.during(approach.describe()));
+        if redial.fail(clock::now(), failure) {
+            log::info(format_args!("{error}; calling again"));
+            return Ok(());
+        }
+        let failures: Vec<_> = self.failures.iter().flatten().map(Error::to_string).collect();
+        let advice =
+            "if it lives, its NCCL_SOCKET_IFNAME chooses that address and its PUTLANE_PORT_RANGE the port";
+        Err(Error::new(ErrorKind::Remote, format_args!("{}; {advice}", failures.join("; "))))
     }
 
     fn finish(
@@ -153,7 +238,7 @@ impl Connector {
         };
         let fabric = match approach {
             Approach::Local => FabricId::LOCAL,
-            Approach::Remote(_, ours) => FabricId::between(self.rails, ours, reach)
+            Approach::Remote(.., ours) => FabricId::between(self.rails, ours, reach)
                 .ok_or(CoreError::Protocol("it accepted without a lane in common"))?,
         };
         if !is_staging_size(staging_bytes) {
@@ -171,29 +256,20 @@ impl Connector {
 
 impl Approach {
     fn reach(self) -> Reach {
-        if let Self::Remote(_, reach) = self { reach } else { Reach::default() }
+        if let Self::Remote(.., reach) = self { reach } else { Reach::default() }
     }
 
     /// The lane that a listener like us would choose.
     fn lane(self) -> LaneId {
         match self {
             Self::Local => LaneId::Shm,
-            Self::Remote(_, reach) => reach.lane_with(reach).unwrap_or(LaneId::Tcp),
+            Self::Remote(.., reach) => reach.lane_with(reach).unwrap_or(LaneId::Tcp),
         }
     }
 
     fn describe(self) -> String {
-        let at = if let Self::Remote(address, _) = self { format!(" at {address}") } else { String::new() };
+        let at =
+            if let Self::Remote(_, address, _) = self { format!(" at {address}") } else { String::new() };
         format!("connecting to the peer{at} on lane {}", self.lane().name())
-    }
-
-    fn unreachable(self, error: Error) -> Error {
-        let advice = match self {
-            Self::Local => "",
-            Self::Remote(..) => {
-                "; if it lives, its NCCL_SOCKET_IFNAME chooses that address and its PUTLANE_PORT_RANGE the port"
-            }
-        };
-        Error::new(error.kind, format_args!("{}: {error}{advice}", self.describe()))
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use putlane_core::Error as CoreError;
 use putlane_core::base::lanes::{LaneId, Reach};
 use putlane_core::link::control::{ControlMessage, PeerInfo};
+use putlane_core::link::silence::Waiting;
 use putlane_core::memory::region::MemoryKind;
 use putlane_platform::host::{Segment, Side};
 use putlane_platform::os::clock;
@@ -87,7 +88,7 @@ impl Handshake {
                 AnyPath::Ring(Box::new(RingSender::new(end)))
             }
             None => {
-                AnyPath::Tcp(Box::new(TcpSender::new(link, runtime.tcp.clone(), [staging_bytes, own_bytes])))
+                AnyPath::Tcp(Box::new(TcpSender::new(link, runtime.tcp.clone(), [staging_bytes, own_bytes])?))
             }
         };
         SendConnection::sending(runtime, path)
@@ -103,17 +104,20 @@ impl Handshake {
             Ok(None)
         });
         if let Some((name, address)) = hello {
+            control.waiting = Waiting::Nothing;
             return self.meet(name, &address).map(|()| true);
         }
+        control.waiting = Waiting::ToSend;
         control.check_silence(clock::now());
-        let outcome = match control.settle().and_then(|_| control.require_peer()) {
+        control.send_queued();
+        let outcome = match control.require_peer() {
             Ok(()) if has_read => Err(CoreError::Protocol("it did not answer with a hello").into()),
             outcome => outcome.map(|()| false),
         };
         outcome.map_err(|error| control.fail(error))
     }
 
-    /// The listener's end, after the hello. On `tcp` it offers streams at `addresses`.
+    /// The listener's end, after the hello. On `tcp` it offers data sockets at `addresses`.
     pub fn into_receiver(self, addresses: Vec<IpAddr>) -> Result<ReceiveConnection> {
         let Self { rings, link, staging_bytes, runtime } = self;
         let path = match rings {
@@ -136,7 +140,7 @@ impl Handshake {
         (staging_bytes, _lease): (u32, Option<RingLease>),
         shared: Option<OwnedFd>,
     ) -> Result<Self> {
-        let mut control = Control::new(socket, fabric.lane, runtime.settings.link_timeout);
+        let mut control = Control::new(socket, fabric.lane, runtime.tcp.acceptors.patience);
         runtime.admit_lane(fabric.lane).map_err(|error| control.fail(error))?;
         let open_rings = || -> Result<_> {
             let segment = shared

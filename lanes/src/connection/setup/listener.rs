@@ -27,39 +27,47 @@ enum Entrance {
     },
 }
 
+impl Entrance {
+    fn registration(&self) -> Option<&AcceptRegistration> {
+        if let Self::Shared(registration) = self { Some(registration) } else { None }
+    }
+}
+
 /// Waits for the holders of one listen handle.
 pub struct Listener {
     runtime: Arc<Runtime>,
     rails: Rails,
     listen_handle: ListenHandle,
     local: Option<Acceptor>,
-    remote: Option<Entrance>,
+    /// One for each address of the listen handle.
+    remote: Vec<Entrance>,
     /// Where its connections on `tcp` offer their data sockets.
     addresses: Vec<IpAddr>,
-    /// The callers whose hello is due. A slow one holds up no other.
-    replied: VecDeque<Handshake>,
+    /// The callers whose hello is due, each with the address that it has called. A slow one holds up no other.
+    replied: VecDeque<(Handshake, Option<IpAddr>)>,
     expected: MemoryKind,
 }
 
 impl Listener {
     /// Listens in every way that the settings allow and the machine can.
     pub fn new(runtime: &Arc<Runtime>, device: usize) -> Result<Self> {
-        Self::answering(runtime, device, runtime.device(device)?.address)
+        Self::answering(runtime, device, runtime.device(device)?.address.as_slice())
     }
 
-    fn answering(runtime: &Arc<Runtime>, device: usize, ip: Option<IpAddr>) -> Result<Self> {
-        Self::bind(runtime, device, ip, |ip, secret| {
+    fn answering(runtime: &Arc<Runtime>, device: usize, ips: &[IpAddr]) -> Result<Self> {
+        Self::bind(runtime, device, ips, |ip, secret| {
             runtime.janitor.start()?;
             let registration = runtime.tcp.acceptors.register(ip, secret)?;
             Ok((registration.address, Entrance::Shared(registration)))
         })
     }
 
-    /// Listens for a program that chooses no device. Long messages are spread over all the best interfaces.
+    /// Listens for a program that chooses no device, at several addresses in case the best leads nowhere. Long messages are
+    /// spread over all the best interfaces.
     pub(crate) fn on_best_device(runtime: &Arc<Runtime>) -> Result<Self> {
-        let best = runtime.tcp.acceptors.network.best.clone();
-        let listener = Self::answering(runtime, runtime.best_device, best.first().copied())?;
-        Ok(Self { addresses: best, ..listener })
+        let network = &runtime.tcp.acceptors.network;
+        let listener = Self::answering(runtime, runtime.best_device, &network.addresses_to_try())?;
+        Ok(Self { addresses: network.best.clone(), ..listener })
     }
 
     /// A listener that will never accept, and whose callers take none of our descriptors.
@@ -67,7 +75,7 @@ impl Listener {
         Self::bind(
             runtime,
             runtime.best_device,
-            runtime.tcp.acceptors.network.best.first().copied(),
+            runtime.tcp.acceptors.network.addresses_to_try().as_slice(),
             |ip, _| {
                 let (_acceptor, address) = runtime.tcp.acceptors.open_alone(ip)?;
                 Ok((address, Entrance::Unanswered { _acceptor }))
@@ -78,13 +86,16 @@ impl Listener {
     fn bind(
         runtime: &Arc<Runtime>,
         device: usize,
-        ip: Option<IpAddr>,
-        open: impl FnOnce(IpAddr, Secret) -> Result<(SocketAddr, Entrance)>,
+        ips: &[IpAddr],
+        open: impl Fn(IpAddr, Secret) -> Result<(SocketAddr, Entrance)>,
     ) -> Result<Self> {
         let (settings, id, secret) =
-            (&runtime.settings, u64::from_ne_bytes(random()?) | 1, Secret(random()?));
-        let ip = ip.filter(|_| settings.lanes.network().is_some());
-        let (address, remote) = ip.map(|ip| open(ip, secret)).transpose()?.unzip();
+            (&runtime.settings, u64::from_ne_bytes(random()?) | 3, Secret(random()?));
+        let ips = ips.iter().copied().filter(|_| settings.lanes.network().is_some());
+        let mut opened = ListenHandle::fitting(ips, IpAddr::is_ipv4).map(|ip| open(ip, secret));
+        // Only the first address is needed.
+        let (addresses, remote): (Vec<_>, Vec<_>) =
+            opened.next().transpose()?.into_iter().chain(opened.flatten()).unzip();
         let local = settings
             .lanes
             .has_local()
@@ -95,25 +106,25 @@ impl Listener {
                 format_args!("listening in PUTLANE_DIR={}", settings.directory.display()),
                 cause,
             );
-            if remote.is_none() {
+            if remote.is_empty() {
                 return Err(error);
             }
             let warn = || log::warn(format_args!("{error}; peers on this machine will use the network"));
             runtime.directory_warning.call_once(warn);
             Ok(None)
         })?;
-        if local.is_none() && remote.is_none() {
+        if local.is_none() && remote.is_empty() {
             return Err(Error::new(
                 ErrorKind::Usage,
                 "a network lane needs an interface; check NCCL_SOCKET_IFNAME",
             ));
         }
-        let listen_handle = ListenHandle { secret, local: local.as_ref().map(|_| id), remote: address };
+        let listen_handle = ListenHandle::new(secret, local.as_ref().map(|_| id), addresses.iter().copied());
         let mut local = local.map(Acceptor::new);
         if let Some(acceptor) = &mut local {
             acceptor.expect(secret, 1);
         }
-        let (runtime, addresses) = (runtime.clone(), ip.into_iter().collect());
+        let (runtime, addresses) = (runtime.clone(), addresses.iter().map(SocketAddr::ip).collect());
         Ok(Self {
             runtime,
             rails: Rails::single(device),
@@ -143,9 +154,10 @@ impl Listener {
         if let Some(acceptor) = &mut self.local {
             acceptor.expect(self.listen_handle.secret, peers);
         }
-        if let Some(Entrance::Shared(registration)) = &self.remote {
-            registration.expect(peers);
-        }
+        self.remote
+            .iter()
+            .filter_map(Entrance::registration)
+            .for_each(|registration| registration.expect(peers));
     }
 
     /// What the other side needs to connect.
@@ -159,22 +171,27 @@ impl Listener {
             && let Some(caller) = acceptor.next(self.listen_handle.secret)?
         {
             let local = (FabricId::LOCAL, Reach::default());
-            self.replied.push_back(Handshake::reply(&self.runtime, caller.socket, local, self.expected)?);
+            self.replied
+                .push_back((Handshake::reply(&self.runtime, caller.socket, local, self.expected)?, None));
         }
-        while let Some(Entrance::Shared(registration)) = &self.remote
-            && let Some(caller) = registration.next()?
-        {
-            self.replied.push_back(self.reply_to_remote(caller)?);
+        for registration in self.remote.iter().filter_map(Entrance::registration) {
+            while let Some(caller) = registration.next()? {
+                self.replied.push_back((self.reply_to_remote(caller)?, Some(registration.address.ip())));
+            }
         }
         for _ in 0..self.replied.len() {
-            let Some(mut handshake) = self.replied.pop_front() else { break };
+            let Some((mut handshake, called_at)) = self.replied.pop_front() else { break };
             if handshake.await_hello()? {
                 // Each connection starts on another interface, in case it gets few data sockets.
                 let turn = self.addresses.len().min(1);
                 self.addresses.rotate_left(turn);
-                return handshake.into_receiver(self.addresses.clone()).map(Some);
+                // A caller that came by a lesser interface could not reach the best.
+                let lesser = called_at.filter(|ip| !self.addresses.contains(ip));
+                return handshake
+                    .into_receiver(lesser.map_or_else(|| self.addresses.clone(), |ip| vec![ip]))
+                    .map(Some);
             }
-            self.replied.push_back(handshake);
+            self.replied.push_back((handshake, called_at));
         }
         Ok(None)
     }

@@ -19,7 +19,7 @@ use super::ticket::Ticket;
 use crate::connection::Runtime;
 use crate::group::candidate::{Candidate, check_rank, connect_to_self};
 use crate::group::doorbell::Doorbell;
-use crate::group::member::{LEAVING_LIMIT, Member};
+use crate::group::member::Member;
 use crate::group::member_memory::GpuMapper;
 use crate::group::peer::PeerConnections;
 
@@ -106,9 +106,7 @@ impl BlockingGroup {
 
     /// Leaves the group without the others' help. They carry on, unless our last puts cannot land.
     pub fn leave(&self) {
-        if matches!(self.flush(LEAVING_LIMIT), Ok(true)) {
-            self.member.say_farewell();
-        }
+        self.member.say_farewell_after(|waiter| self.flush(waiter.left()));
         self.desert();
     }
 

@@ -18,7 +18,8 @@ use super::executor::{Movement, PutSource, WindowKey, Work, WorkQueues};
 use super::operation::{QueuedOperation, addition_to};
 use super::window::QueuedWindow;
 use crate::group::candidate::{Candidate, check_rank, connect_to_self};
-use crate::group::member::{LEAVING_LIMIT, Member};
+use crate::group::leaving::LEAVING_LIMIT;
+use crate::group::member::Member;
 use crate::group::state::MemberState;
 use crate::runtime::stats::Tally;
 
@@ -176,12 +177,11 @@ impl QueuedGroup {
 
     /// Leaves now. The others carry on, unless our last operations cannot end.
     pub fn leave(&self) {
-        let mut waiter = Waiter::new(LEAVING_LIMIT);
-        let dequeued =
-            self.member.wait(&mut waiter, |state| Ok((!state.front.queues.is_busy()).then_some(())));
-        if matches!(dequeued, Ok(Some(()))) && matches!(self.member.flush_relay(&mut waiter), Ok(true)) {
-            self.member.say_farewell();
-        }
+        self.member.say_farewell_after(|waiter| {
+            let dequeued =
+                self.member.wait(waiter, |state| Ok((!state.front.queues.is_busy()).then_some(())))?;
+            Ok(dequeued.is_some() && self.member.flush_relay(waiter)?)
+        });
         self.desert();
     }
 

@@ -5,15 +5,14 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Once, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use putlane_core::base::lanes::LaneId;
 use putlane_platform::{boundary, lock, log};
 
+use super::file::StatsFile;
 use super::report::{Parties, TrafficReport};
 use crate::runtime::janitor::Tended;
-
-const FILE_PERIOD: Duration = Duration::from_secs(1);
 
 /// The statistics that somebody has asked for, each with its process. A forked child must not report its parent's.
 static WANTED: Mutex<Vec<(u32, Weak<Stats>)>> = Mutex::new(Vec::new());
@@ -40,14 +39,13 @@ pub struct Stats {
     pub process: String,
     prints: bool,
     book: Mutex<Book>,
-    /// The JSON file, and when it was last written. Holding the lock keeps two writers apart.
-    file: Option<(PathBuf, Mutex<Instant>)>,
+    file: Option<Arc<StatsFile>>,
 }
 
 impl Stats {
     pub fn new(process: String, prints: bool, file: Option<PathBuf>) -> Arc<Self> {
         static HOOKED: Once = Once::new();
-        let file = file.map(|path| (path, Mutex::new(Instant::now())));
+        let file = file.map(StatsFile::new);
         let stats = Arc::new(Self { process, prints, book: Mutex::default(), file });
         if stats.is_wanted() {
             // SAFETY: the C library runs it before this code is unloaded.
@@ -82,35 +80,31 @@ impl Stats {
             }
             drop(book);
             report.lines().for_each(if self.prints { log::to_stderr } else { log::info });
-            self.write_file(Duration::ZERO);
+            self.finish_file();
         }
     }
 
-    /// Replaces the file in one step, unless it is younger than `least_age`.
-    fn write_file(&self, least_age: Duration) {
-        let Some((path, written)) = &self.file else { return };
-        let mut written = lock(written);
-        if written.elapsed() < least_age {
-            return;
+    /// Writes the file for a program that may end now.
+    fn finish_file(&self) {
+        if let Some(file) = &self.file {
+            file.replace(|| self.json());
+            file.wait();
         }
-        *written = Instant::now();
+    }
+
+    fn json(&self) -> String {
         let book = lock(&self.book);
-        let (report, draft) = (book.unreported().and(&book.printed), path.with_extension("new"));
+        let report = book.unreported().and(&book.printed);
         drop(book);
-        let outcome =
-            std::fs::write(&draft, report.json(&self.process)).and_then(|()| std::fs::rename(&draft, path));
-        if let Err(cause) = outcome {
-            static WARNED: Once = Once::new();
-            let warn =
-                || log::to_stderr(format_args!("writing {} for PUTLANE_STATS_DIR: {cause}", path.display()));
-            WARNED.call_once(warn);
-        }
+        report.json(&self.process)
     }
 }
 
 impl Tended for Stats {
     fn tend(&self) -> Option<Duration> {
-        self.write_file(FILE_PERIOD);
+        if let Some(file) = self.file.as_ref().filter(|file| file.is_due()) {
+            file.replace(|| self.json());
+        }
         None
     }
 }
@@ -146,7 +140,7 @@ extern "C" fn report_at_exit() {
             if stats.prints {
                 report.lines().for_each(log::to_stderr);
             }
-            stats.write_file(Duration::ZERO);
+            stats.finish_file();
         }
         Ok(())
     });

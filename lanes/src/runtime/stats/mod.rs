@@ -1,6 +1,7 @@
 //! What each lane carried, by peer.
 
 mod book;
+mod file;
 mod report;
 mod tally;
 
