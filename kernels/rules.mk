@@ -63,5 +63,5 @@ $(CPU_KERNELS): $(KERNEL_SOURCES) $(wildcard tests/doubles/cuda/src/*.rs)
 $(FAKE_CUDA): $(wildcard tests/doubles/cuda/*.[ch]) $(CPU_KERNELS)
 	mkdir -p $(@D)
 	$(CC) $(CFLAGS) $(STRICT) -shared -fPIC -pthread -Wl,-Bsymbolic,--exclude-libs,ALL,--gc-sections -o $@ \
-		$(filter-out %.h,$^) -ldl
+		-u begin_launch -u run_launch $(filter-out %.h,$^) -ldl
 	ln -sf libcuda.so.1 $(@D)/libcuda.so

@@ -5,12 +5,15 @@ build/ucc/%/together: tests/clients/together.c $(UCC_JOB) $(UCC_BUFFERS) tests/c
 		-lputlane-ompi -lputlane-ucc -lputlane -lnccl-net-putlane -lmpi -lucc -ldl
 
 # Checks that take too long for CI.
-.PHONY: soak fuzz asan-test rdma-test bench-links
+.PHONY: soak loss-test fuzz asan-test rdma-test bench-links
 MINUTES ?= 10
 HOST_TRIPLE = $(shell rustc -vV | sed -n 's/^host: //p')
 
 soak: tree hosts $(FAKE_CUDA)
 	$(CARGO) run --locked -p putlane-tests --bin soak -- $$(( $(MINUTES) * 60 ))
+
+loss-test: tree build/capi/client
+	TEST_JOBS=$(or $(JOBS),500) $(CARGO) test --locked --workspace --test groups -- lossy::
 
 FUZZ_TARGETS := handles greeting records packets frames settings group puts
 FUZZ_FLAGS := -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
@@ -34,7 +37,7 @@ asan-test: tree hosts $(FAKE_CUDA)
 	$(ASAN) UCX_MEM_EVENTS=n UCX_MEM_MMAP_HOOK_MODE=none LSAN_OPTIONS="suppressions='$(CURDIR)/build/asan/suppressions'" \
 		TEST_PLUGIN="$(CURDIR)/build/asan/$(HOST_TRIPLE)/debug/libnccl_net_putlane.so" \
 		$(CARGO) test --locked --target $(HOST_TRIPLE) -p putlane-tests --no-fail-fast --test plugin --test groups -- \
-		lanes:: lost_peer:: strangers:: ring_records:: tcp_frames:: mesh:: $(addprefix --skip ,resources:: cuda gpu helper a_failed_)
+		lanes:: lost_peer:: strangers:: ring_records:: tcp_frames:: tcp_costs::data_ outages:: mesh:: $(addprefix --skip ,resources:: cuda gpu helper a_failed_)
 
 bench-links: tree
 	$(CARGO) run --release --locked -p putlane-tests --bin bench-links -- --sockets 4 --sizes 512K,4M --batches 31

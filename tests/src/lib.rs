@@ -3,6 +3,7 @@
 pub mod capi;
 pub mod command;
 pub mod conformance;
+pub mod faults;
 pub mod group;
 pub mod hosts;
 pub mod imports;

@@ -222,6 +222,13 @@ pub(crate) fn rerun_numbered(setups: &[&Setup], body: impl FnOnce(usize)) -> Vec
     run_together(setups.iter().enumerate().map(command).collect(), &scratch)
 }
 
+/// Ends a process in which a test runs again, with no destructor and no exit handler, as Python's workers end.
+pub fn exit_at_once() -> ! {
+    println!("the body ran");
+    // SAFETY: it takes no pointer.
+    unsafe { libc::_exit(0) }
+}
+
 pub(crate) fn checked(reports: Vec<Report>) -> Report {
     assert_success(&reports);
     reports.iter().for_each(|report| report.assert_says("the body ran"));

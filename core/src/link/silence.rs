@@ -62,6 +62,8 @@ pub struct Signs {
     pub acknowledged: u64,
     /// Whether bytes for which it has room are on their way.
     pub has_bytes_in_flight: bool,
+    /// Whether it has acknowledged all that was written.
+    pub is_idle: bool,
     /// Our probes that it has not answered, of a closed window or of an idle socket.
     pub probes: u8,
     /// How often the oldest bytes have been sent again.
@@ -137,7 +139,12 @@ impl Spell {
             self.heard_at = now;
         }
         let has_tried = (signs.probes, signs.resends) != (self.signs.probes, self.signs.resends);
-        if has_tried && self.unanswered_since.is_some_and(|since| self.looked_at - since >= patience.limit) {
+        // Keepalive probes are evenly spaced, so their number tells the time better than the looks do.
+        let keepalives = if signs.is_idle { u32::from(signs.probes.saturating_sub(1)) } else { 0 };
+        let is_late = (patience.probe_period() * keepalives >= patience.limit
+            && now - self.since >= patience.limit)
+            || self.unanswered_since.is_some_and(|since| self.looked_at - since >= patience.limit);
+        if has_tried && is_late {
             self.tried_late_at.get_or_insert(now);
         }
         if signs.has_bytes_in_flight || signs.probes > 0 {

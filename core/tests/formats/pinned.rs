@@ -68,7 +68,7 @@ fn control_messages() {
         (ControlMessage::Staging(4, &[9]), "0b 04 0109"),
     ] {
         let sealed = message.encode(&mut [0; 128]).unwrap().to_vec();
-        assert_sealed(&CONTROL, &sealed, "PLgr\x03\0", body);
+        assert_sealed(&CONTROL, &sealed, "PLgr\x04\0", body);
         assert_eq!(ControlMessage::decode(&sealed), Ok(message));
     }
 }

@@ -348,3 +348,22 @@ fn a_refused_registration_leaves_the_ranks_in_step() {
     let regions = job.register();
     job.put_round(&regions, 1);
 }
+
+#[test]
+fn a_member_that_ends_after_its_barrier_fails_nobody_who_is_still_in_it() {
+    let mut job = Job::join(1, 3);
+    let vote = |job: &mut Job, rank| {
+        job.call(rank, |group, view| group.vote(view, CollectiveOp::Barrier, |_| 0)).unwrap()
+    };
+    // Rank 2 stands for one whose vote to rank 0 is being sent again.
+    job.ranks[2].end = Some((job.world.now, None));
+    [0, 1].into_iter().for_each(|rank| vote(&mut job, rank));
+    job.ranks[1].end = Some((job.world.now, None));
+    job.world.hang_up(1);
+    job.run_for(4 * LOSS_GRACE);
+    vote(&mut job, 2);
+    job.run_until(|_, rank| rank.group.take_votes().unwrap().is_some_and(|votes| votes.count() == 3));
+    assert_eq!(job.ranks[0].end, None);
+    job.run_for(LOSS_GRACE);
+    assert_eq!(job.ranks[0].end.unwrap().1, Some((1, LOST)));
+}

@@ -233,7 +233,14 @@ impl Kernel {
     pub fn signs(&self, id: usize) -> Signs {
         let Socket { segments, acknowledged, sent, probes, resends, is_known, .. } = self.sockets[id];
         let has_bytes_in_flight = is_known && acknowledged < sent;
-        Signs { segments, acknowledged: acknowledged as u64, has_bytes_in_flight, probes, resends }
+        Signs {
+            segments,
+            acknowledged: acknowledged as u64,
+            has_bytes_in_flight,
+            is_idle: self.unacknowledged(id) == 0,
+            probes,
+            resends,
+        }
     }
 
     /// Lets time pass until a process may have something to do, and at most until `limit`.

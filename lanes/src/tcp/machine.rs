@@ -14,22 +14,20 @@ use putlane_core::memory::region::Span;
 use putlane_core::put::stream::{Buffer, ControlIo, DataIo, Machine, Opening, Socket, SocketSet};
 use putlane_platform::cuda::Direction;
 use putlane_platform::host::{HostCopy, Side, Stores};
-use putlane_platform::os::socket::Connected;
 use putlane_platform::os::{clock, tcp};
 use putlane_platform::{Error, Result};
 use rustix::event::PollFlags;
-use rustix::net::SendFlags;
 
+use super::control_socket::ControlSocket;
 use super::data_sockets::DataSockets;
 use super::resources::TcpResources;
-use super::transfer;
 use crate::link::Link;
 use crate::memory::copies::{LocalBuffer, LocalCopy};
 
 pub struct TcpMachine {
     /// Dropped before the link, whose staging ring their pieces may lie in.
     data_sockets: DataSockets,
-    pub(super) control_socket: Connected,
+    pub(super) control_socket: ControlSocket,
     side: Side,
     pub(super) now: Instant,
     pub(super) link: Link,
@@ -43,8 +41,10 @@ impl TcpMachine {
         side: Side,
         addresses: Vec<IpAddr>,
     ) -> Result<Self> {
-        let (data_sockets, control_socket) =
-            (DataSockets::new(resources, side, addresses), link.control.hand_over()?);
+        let (data_sockets, control_socket) = (
+            DataSockets::new(resources, side, addresses),
+            ControlSocket::new(link.control.hand_over()?, side),
+        );
         Ok(Self { data_sockets, control_socket, side, now: clock::now(), link })
     }
 
@@ -77,15 +77,13 @@ impl ControlIo for TcpMachine {
     }
 
     fn write(&mut self, frames: &[u8], payload: Span) -> Result<usize> {
-        // The kernel must not join a receiver's frames into a packet that is longer than any acknowledgement's path needs.
-        let flags = if self.side == Side::Receiver { SendFlags::EOR } else { SendFlags::empty() };
         // SAFETY: the payload lies in the source of an open send, or in the staging ring.
-        unsafe { transfer::write(self.control_socket.as_fd(), frames, payload, flags) }
+        unsafe { self.control_socket.write(frames, payload) }
     }
 
     fn read(&mut self, payload: Span, ahead: &mut [u8]) -> Result<usize> {
         // SAFETY: the payload's place lies in the buffer of an open receive, or in a ring.
-        unsafe { transfer::read(self.control_socket.as_fd(), payload, ahead) }
+        unsafe { self.control_socket.read(payload, ahead) }
     }
 
     fn store(&mut self, to: u64, bytes: &[u8]) {
@@ -94,7 +92,7 @@ impl ControlIo for TcpMachine {
     }
 
     fn acknowledge(&mut self) {
-        tcp::acknowledge(self.control_socket.as_fd());
+        self.control_socket.acknowledge();
     }
 
     fn reset(&mut self) {

@@ -47,10 +47,20 @@ pub unsafe fn read(socket: BorrowedFd, first: Span, second: &mut [u8]) -> Result
         // SAFETY: the caller vouches for the range.
         len => unsafe { slice::from_raw_parts_mut(first.base as *mut u8, len) },
     };
-    let got = match (first, second) {
+    bytes_read(match (first, second) {
         (only, []) | ([], only) => recv(socket, only, RecvFlags::empty()).map(|(got, _)| got),
         (first, second) => readv(socket, &mut [first, second].map(IoSliceMut::new)),
-    };
+    })
+}
+
+/// Reads as [`read`] does, and leaves the bytes in the socket.
+#[inline]
+pub fn peek(socket: BorrowedFd, room: &mut [u8]) -> Result<usize> {
+    bytes_read(recv(socket, room, RecvFlags::PEEK).map(|(got, _)| got))
+}
+
+#[inline]
+fn bytes_read(got: rustix::io::Result<usize>) -> Result<usize> {
     match got {
         Ok(0) => Err(closed()),
         Err(Errno::AGAIN | Errno::INTR) => Ok(0),

@@ -166,6 +166,7 @@ pub fn signs(socket: BorrowedFd) -> Signs {
         acknowledged: info.tcpi_bytes_acked,
         // A peer that is short of memory closes its window on bytes that have left.
         has_bytes_in_flight: info.tcpi_unacked > 0 && info.tcpi_snd_wnd > 0,
+        is_idle: info.tcpi_unacked == 0 && info.tcpi_notsent_bytes == 0,
         probes: info.tcpi_probes,
         resends: info.tcpi_retransmits,
     }

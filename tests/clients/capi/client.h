@@ -74,7 +74,7 @@ extern int next, previous;
     X(few_descriptors) X(no_allocation) X(large_group) X(exit_after_many_unmaps) X(destroy_after_many_unmaps)  \
     X(closed_streams) X(small_file_limit) X(context_reset) X(new_group_after_a_cut_wait) X(tickets)           \
     X(a_full_queue_holds_up_nobody) X(idle_group) X(windows_share_their_allocation) X(only_importers_hear)    \
-    X(gets_land) X(additions_follow_their_data)
+    X(gets_land) X(additions_follow_their_data) X(small_job) X(lost_farewell) X(windows_until_memory_runs_out)
 #define DECLARE(name) void name(void);
 SCENARIOS(DECLARE)
 

@@ -1,6 +1,9 @@
 /* Scenarios in which a group ends in an ordinary way, and nobody dies or stops. */
 #include "client.h"
 
+#include <fcntl.h>
+#include <sys/syscall.h>
+
 /* Their revocations are far more than a socket holds. */
 enum { MAPS = 20000 };
 
@@ -88,4 +91,40 @@ void context_reset(void) {
     OK(putlane_group_destroy(j.group));
     release(j.memory);
     REQUIRE(!is_known_to_the_driver(j.memory) && !is_known_to_the_driver(peer));
+}
+
+/* It ends in the way that the job's number chooses: by destroying its group, by `exit`, or by `_exit` with a window left. */
+void small_job(void) {
+    enum { SIZE = 300000 };
+    int ending = atoi(getenv("TEST_JOB")) % 3, machine = open(getenv("TEST_ODD_RANKS_IN"), O_RDONLY);
+    REQUIRE(rank % 2 == 0 || syscall(SYS_setns, machine, 0) == 0);
+    job j = open_job(DATA + 2 * SIZE);
+    for (unsigned step = 1; step <= 3; step++) {
+        size_t size = step == 2 ? 100 : SIZE;
+        fill(j.memory + DATA + SIZE, 4 * step + rank, size);
+        OK(putlane_put_signal(j.window, next, DATA, j.memory + DATA + SIZE, size, 0, step));
+        OK(putlane_wait_signal(j.window, 0, step, PATIENCE_MS));
+        REQUIRE(holds(j.memory + DATA, 4 * step + previous, size));
+        OK(putlane_barrier(j.group));
+    }
+    if (ending == 0) close_job(j);
+    if (ending == 2) dprintf(STDOUT_FILENO, "rank %d passed\n", rank), _exit(0);
+}
+
+/* Rank 1 leaves while the socket that carries its farewell loses everything, and its other socket does not. */
+void lost_farewell(void) {
+    const char *lose = "nft 'add table inet loss; add chain inet loss in { type filter hook input priority 0; };"
+                       "add rule inet loss in tcp sport 50001 drop'";
+    setenv("PUTLANE_PORT_RANGE", rank ? "50001" : "50000", 1);
+    putlane_group_t *group = join();
+    meet();
+    if (rank == 0) REQUIRE(system(lose) == 0);
+    meet();
+    if (rank == 0) REQUIRE(system("sleep 2; nft delete table inet loss") == 0);
+    if (rank == 1) OK(putlane_group_destroy(group));
+    meet();
+    if (rank == 1) return;
+    usleep(600000);
+    OK(putlane_group_status(group));
+    OK(putlane_group_destroy(group));
 }

@@ -224,3 +224,22 @@ void small_file_limit(void) {
     SOON(REQUIRE(putlane_group_create(rank, ranks, allgather, NULL, PATIENCE_MS, &group) != PUTLANE_OK));
     REQUIRE(largest(strstr(putlane_last_error(), "ulimit -f") != NULL));
 }
+
+/* Rank 0 runs out of address space. Every rank gets an error, and the group goes on. */
+void windows_until_memory_runs_out(void) {
+    static _Alignas(8) char memory[64];
+    putlane_group_t *group = join();
+    putlane_window_t *window;
+    struct rlimit before;
+    long pages, count = 0;
+    FILE *sizes = fopen("/proc/self/statm", "r");
+    REQUIRE(fscanf(sizes, "%ld", &pages) == 1 && fclose(sizes) == 0 && getrlimit(RLIMIT_AS, &before) == 0);
+    if (rank == 0) REQUIRE(setrlimit(RLIMIT_AS, &(struct rlimit){pages * getpagesize() + 8 * MIB, before.rlim_max}) == 0);
+    while (putlane_window_register(group, memory, sizeof memory, &window) == PUTLANE_OK) count++;
+    SAYS(rank ? "rank 0" : "ulimit -v");
+    REQUIRE(count > 100);
+    OK(putlane_barrier(group));
+    REQUIRE(setrlimit(RLIMIT_AS, &before) == 0);
+    OK(putlane_window_register(group, memory, sizeof memory, &window));
+    OK(putlane_barrier(group));
+}

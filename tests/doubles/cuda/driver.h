@@ -79,7 +79,9 @@ int enqueue(stream *s, copy work);
 /* Writes GPU memory at once, through its shadow, `unit` bytes at a time. */
 void land(char *to, const char *from, size_t len, size_t unit);
 
-/* src/entries.rs has these two, and calls `land` and `area_for_kernel`. */
-launch *begin_launch(const void *function, const char *name, unsigned blocks, unsigned threads, const void *arguments);
-int run_launch(launch *kernel);
+/* src/entries.rs has these two, and calls `land` and `area_for_kernel`. The C files alone make a driver that refuses
+ * every launch. */
+__attribute__((weak)) launch *begin_launch(const void *function, const char *name, unsigned blocks, unsigned threads,
+                                           const void *arguments);
+__attribute__((weak)) int run_launch(launch *kernel);
 #pragma GCC visibility pop

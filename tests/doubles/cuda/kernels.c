@@ -67,7 +67,7 @@ int cuLaunchKernel(function *f, unsigned blocks, unsigned rows, unsigned layers,
     if (!f || !is_usable(f->of) || !s || !blocks || rows * layers * y * z != 1 || shared || refuses(__func__))
         return INVALID_VALUE;
     if (is_faulty()) return OK;
-    launch *kernel = begin_launch(f, f->name, blocks, threads, arguments[0]);
+    launch *kernel = begin_launch ? begin_launch(f, f->name, blocks, threads, arguments[0]) : NULL;
     int status = kernel ? enqueue(s, (copy){.kernel = kernel}) : INVALID_VALUE;
     /* The copy kernel's user only watches memory, and so would never have it run. */
     if (!status && !strcmp(f->name, "putlane_serve_copies")) advance(s);

@@ -2,6 +2,7 @@
 
 mod c_api;
 mod large_groups;
+mod lossy;
 mod mesh;
 mod rma;
 mod rma_devices;

@@ -9,6 +9,7 @@ mod kernels;
 mod lanes;
 mod lost_peer;
 mod networks;
+mod outages;
 mod protocols;
 mod resources;
 mod ring_records;

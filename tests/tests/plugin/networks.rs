@@ -24,6 +24,7 @@ const COMPOSE: &str = "for m in a b; do
     $m link add br-0a1b type bridge; $m addr add 172.18.0.1/16 dev br-0a1b; $m link set br-0a1b up
     $m link add v0 type veth peer name v1; $m link set v0 master br-0a1b; $m link set v1 up
 done";
+const DEAD_END: &str = "cable a eth1 r to-a; cable b eth1 r to-b; subnet eth1 10.2.0";
 const START_COMPOSE: &str = "a link set v0 up; b link set v0 up";
 const ROUTED_IPV6: &str = "for m in a b; do
     cable $m eth0 r to-$m; r addr add fd00:$m::1/64 dev to-$m
@@ -177,14 +178,26 @@ fn a_group_spreads_over_two_cards_and_shuns_a_running_bridge() {
 
 #[test]
 fn a_group_does_without_streams_on_a_card_that_leads_nowhere() {
-    let layout = "direct eth0 10.1.0; cable a eth1 r to-a; cable b eth1 r to-b; subnet eth1 10.2.0";
-    between(layout, Machines::on, |side| use_a_group(&side, &["eth0"]));
+    between(&[DIRECT, DEAD_END].join("\n"), Machines::on, |side| use_a_group(&side, &["eth0"]));
+}
+
+#[test]
+fn a_group_tries_the_next_address_when_the_first_leads_nowhere() {
+    between(&[DEAD_END, DIRECT].join("\n"), Machines::on, |side| use_a_group(&side, &["eth0"]));
+}
+
+#[test]
+fn the_ucc_shim_tries_the_next_address_when_the_first_leads_nowhere() {
+    use_the_ucc_shim(&[DEAD_END, DIRECT].join("\n"));
 }
 
 #[test]
 fn the_ucc_shim_shuns_a_running_bridge() {
-    let layout = [COMPOSE, START_COMPOSE, DIRECT].join("\n");
-    let (Some(job), Some(machines)) = (Job::on(NEWEST), Machines::new(&layout)) else { return };
+    use_the_ucc_shim(&[COMPOSE, START_COMPOSE, DIRECT].join("\n"));
+}
+
+fn use_the_ucc_shim(layout: &str) {
+    let (Some(job), Some(machines)) = (Job::on(NEWEST), Machines::new(layout)) else { return };
     let job = job.set("UCX_TLS", "tcp,self").set("UCX_NET_DEVICES", "eth0");
     let reports = Job { ranks: 2, ..job }.try_run_in(&[machines.on("a"), machines.on("b")], "sizes");
     assert_success(&reports);

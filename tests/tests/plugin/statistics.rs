@@ -1,13 +1,21 @@
 //! The statistics: whom they name, and when they appear.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::Duration;
 
+use nccl_sys::REMOTE_ERROR;
 use putlane_api::{Buffer, Window};
 use putlane_tests::conformance::End;
 use putlane_tests::eventually;
+use putlane_tests::faults::{CUT, filter_input};
 use putlane_tests::group::{PATIENCE, join};
+use putlane_tests::lanes::tcp;
+use putlane_tests::needs::has_firewall;
 use putlane_tests::plugin::{Comm, start, transfer};
 use putlane_tests::process::{Setup, isolated, two_sided};
+use rustix::fs::{CWD, Mode, mkfifoat};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -73,5 +81,57 @@ fn mapped_puts_name_both_ranks() {
 
 #[test]
 fn relayed_puts_name_both_ranks() {
-    a_group_names_both_ranks(putlane_tests::lanes::tcp(), "tcp");
+    a_group_names_both_ranks(tcp(), "tcp");
+}
+
+#[test]
+fn a_limit_on_file_size_kills_nobody_and_leaves_no_draft() {
+    let folder = TempDir::new().unwrap();
+    isolated(&tcp().set("PUTLANE_STATS_DIR", folder.path()), || {
+        let plugin = start();
+        let (mut sender, mut receiver) = Comm::pair(&plugin);
+        let (from, to) = (sender.buffer(8), receiver.buffer(8));
+        transfer(&mut sender, from, &mut receiver, to, 1);
+        // The lines on standard error go to a file too.
+        let limit =
+            |current| setrlimit(Resource::Fsize, Rlimit { current, ..getrlimit(Resource::Fsize) }).unwrap();
+        limit(Some(10));
+        drop((sender, receiver));
+        let folder = std::env::var("PUTLANE_STATS_DIR").unwrap();
+        assert!(
+            Path::new(&folder)
+                .read_dir()
+                .unwrap()
+                .all(|file| file.unwrap().path().extension().unwrap() == "json")
+        );
+        limit(None);
+    });
+}
+
+#[test]
+fn a_folder_that_stalls_hides_no_cut_link_and_holds_up_no_exit() {
+    if !has_firewall() {
+        return;
+    }
+    let folder = TempDir::new().unwrap();
+    let setup = tcp().set("PUTLANE_STATS_DIR", folder.path()).set("PUTLANE_LINK_TIMEOUT", "2s");
+    let report = isolated(&setup.own_network(), || {
+        let (plugin, folder) = (start(), std::env::var("PUTLANE_STATS_DIR").unwrap());
+        let (mut sender, _receiver) = Comm::pair(&plugin);
+        let (from, files) =
+            (sender.buffer(8), || Path::new(&folder).read_dir().unwrap().map(|file| file.unwrap().path()));
+        // Opening a FIFO waits for its reader.
+        let make_fifo = |file: PathBuf| mkfifoat(CWD, file.with_extension("new"), Mode::RWXU).ok();
+        eventually(|| files().filter(|file| file.extension().unwrap() == "json").find_map(make_fifo));
+        filter_input(CUT);
+        sender.send_pattern(from, 1);
+        // Only the janitor watches, and it resets the socket that it gives up.
+        let sockets = || std::fs::read_to_string("/proc/net/tcp").unwrap().matches(" 01 0").count();
+        eventually(|| {
+            sleep(Duration::from_millis(50));
+            (sockets() < 2).then_some(())
+        });
+        assert_eq!(sender.try_send(from), Err(REMOTE_ERROR));
+    });
+    report.assert_says("timed out");
 }

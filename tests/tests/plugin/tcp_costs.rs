@@ -54,7 +54,6 @@ fn data_sockets_come_with_long_messages_and_go_when_those_end() {
     });
 }
 
-/// The kernel would drop what a closed socket holds, though only after minutes.
 #[test]
 fn idle_data_sockets_stay_open_until_a_late_receiver_has_read_them() {
     const PAST_IDLE_LIMIT: Duration = Duration::from_millis(11_500);
@@ -101,6 +100,22 @@ fn long_messages_pass_with_no_descriptor_to_spare_for_data_sockets() {
         limit_descriptors(at_rest as u64 + 100);
         (0..200).for_each(|seed| pair.transfer(LONG, seed));
         assert_eq!(descriptors(), at_rest);
+    });
+}
+
+#[test]
+fn connections_that_all_want_data_sockets_at_once_leave_the_program_its_descriptors() {
+    isolated(&tcp(), || {
+        let plugin = start();
+        let mut pairs: Vec<_> = (0..64).map(|_| Pair::new(Comm::pair(&plugin))).collect();
+        let at_rest = descriptors();
+        limit_descriptors(at_rest as u64 + 300);
+        for Pair(sender, from, ..) in &mut pairs {
+            assert_eq!(sender.try_send(*from), Ok(None));
+        }
+        (0..8).for_each(|seed| pairs.iter_mut().for_each(|pair| pair.transfer(LONG, seed)));
+        let taken = descriptors() - at_rest;
+        assert!(0 < taken && taken <= 300 - 256, "{taken}");
     });
 }
 

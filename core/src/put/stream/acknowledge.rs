@@ -1,35 +1,34 @@
 //! Decides when the receiver has its kernel acknowledge what the control socket has brought.
 //!
-//! An acknowledgement for each short message adds a third to its latency. But a kernel that puts them off waits up to
-//! 40 ms, and a sender stalls once ten segments are unacknowledged. So they are put off, and the receiver sends one when
-//! it has nothing else to do.
+//! An acknowledgement for each short message would add a tenth to its latency, so the kernel is told to put them off. It
+//! then sends one for every second message, and waits 40 ms for a second. The receiver ends that wait when it is idle.
 
 use crate::base::time::{Duration, Instant};
 
-/// Fewer than a sender's first congestion window holds.
-const MOST_FRAMES: u32 = 8;
-/// The longest that frames stay unacknowledged, for a sender whose window has shrunk below that.
-const LONGEST_WAIT: Duration = Duration::from_micros(200);
+/// The longest that frames stay unacknowledged, for a sender whose congestion window holds only one.
+const IDLE_AFTER: Duration = Duration::from_micros(200);
 
-/// The frames that have been read since the last acknowledgement.
-#[derive(Default)]
-pub struct Unacknowledged {
-    frames: u32,
-    /// When the control socket was first found empty after them.
-    since: Option<Instant>,
+/// Whether frames have been read since the last acknowledgement.
+#[derive(Clone, Copy, Default)]
+pub enum Unacknowledged {
+    #[default]
+    None,
+    JustRead,
+    /// The control socket was first found empty after them at this time.
+    IdleSince(Instant),
 }
 
 impl Unacknowledged {
-    pub fn add_frames(&mut self, frames: u32) {
-        self.frames = self.frames.saturating_add(frames);
-    }
-
     /// Whether a reader that has found the control socket empty must acknowledge now. One that `may_sleep` always must.
     pub fn is_due(&mut self, may_sleep: bool, now: Instant) -> bool {
-        self.frames > 0
-            && (may_sleep
-                || self.frames >= MOST_FRAMES
-                || now - *self.since.get_or_insert(now) >= LONGEST_WAIT)
+        match *self {
+            Self::None => false,
+            Self::JustRead => {
+                *self = Self::IdleSince(now);
+                may_sleep
+            }
+            Self::IdleSince(since) => may_sleep || now - since >= IDLE_AFTER,
+        }
     }
 }
 
@@ -38,17 +37,14 @@ mod tests {
     use super::*;
 
     /// The answers to a reader that finds the control socket empty at these microseconds.
-    fn due<const N: usize>(frames: u32, may_sleep: bool, times: [u64; N]) -> [bool; N] {
-        let mut owed = Unacknowledged::default();
-        owed.add_frames(frames);
-        times.map(|time| owed.is_due(may_sleep, Instant::default() + Duration::from_micros(time)))
+    fn due<const N: usize>(mut owed: Unacknowledged, may_sleep: bool, times: [u64; N]) -> [bool; N] {
+        times.map(|time| owed.is_due(may_sleep, Instant::from_nanos(1000 * time)))
     }
 
     #[test]
-    fn frames_are_acknowledged_when_they_are_many_or_old_or_the_reader_may_sleep() {
-        assert_eq!(due(0, true, [0, 900]), [false, false]);
-        assert_eq!(due(7, false, [10, 209, 210]), [false, false, true]);
-        assert_eq!(due(8, false, [0]), [true]);
-        assert_eq!(due(1, true, [0]), [true]);
+    fn frames_are_acknowledged_once_the_reader_is_idle_or_may_sleep() {
+        assert_eq!(due(Unacknowledged::None, true, [0, 9000]), [false, false]);
+        assert_eq!(due(Unacknowledged::JustRead, false, [900, 1099, 1100]), [false, false, true]);
+        assert_eq!(due(Unacknowledged::JustRead, true, [0]), [true]);
     }
 }

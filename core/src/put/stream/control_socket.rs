@@ -8,14 +8,14 @@ use crate::Error;
 use crate::memory::region::Span;
 
 /// One read takes a short message along with its frame. The rest of a longer one goes straight to its place.
-const READ_AHEAD: usize = 2048;
+pub const READ_AHEAD: usize = 4096 + 256;
 /// This fits one packet on any path.
 const FRAME_BYTES_AT_ONCE: usize = 1024;
 
 /// What a round of reading has brought.
 #[derive(Clone, Copy, Default)]
 pub struct Harvest {
-    pub frames: u32,
+    pub has_frames: bool,
     /// Whether the last bytes of a payload, or of a control message, were among it.
     pub ends_payload: bool,
     pub ends_control_message: bool,
@@ -81,7 +81,7 @@ impl<E: From<Error>> Inlet<E> {
             match Frame::decode(&self.bytes[self.start..self.end])? {
                 Some((Frame::Control(len), _)) => self.message_left = len,
                 Some((frame, len)) => {
-                    (self.start, self.harvest.frames) = (self.start + len, self.harvest.frames + 1);
+                    (self.start, self.harvest.has_frames) = (self.start + len, true);
                     return Ok(Some(frame));
                 }
                 None if self.read(io) => {}

@@ -5,7 +5,7 @@
 
 use super::block::{MAX_DATA_SOCKETS, SocketChooser, SocketSet, StreamBlock};
 use super::data_sockets::DataSockets;
-use super::machine::{DataIo, Socket};
+use super::machine::DataIo;
 use crate::Error;
 use crate::base::time::{Duration, Instant};
 use crate::link::control::ListenHandle;
@@ -100,7 +100,7 @@ impl Dialler {
     pub fn close_ended(&mut self, io: &mut impl DataIo) -> Result<(), Error> {
         let idle = self.sockets.open().without(self.sockets.busy(io));
         let ended = if idle.is_empty() { idle } else { io.ended(idle) };
-        if ended.iter().any(|index| io.unacknowledged(Socket::Data(index)) > 0) {
+        if !ended.is_empty() && ended.without(self.sockets.unacknowledged(io)) != ended {
             return Err(Error::DataSocketReset);
         }
         self.sockets.close(io, ended);

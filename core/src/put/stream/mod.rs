@@ -37,6 +37,7 @@ mod sender;
 
 pub use block::{BLOCKS, MAX_DATA_SOCKETS, SHORT, SocketSet, StreamBlock};
 pub use budget::data_sockets_allowed;
+pub use control_socket::READ_AHEAD;
 pub use frame::{Frame, Header, Matching, Question};
 pub use machine::{Buffer, ControlIo, DataIo, End, Machine, Opening, Reading, Socket};
 pub use piece::{Coded, PieceMover, PieceSocket, Step, Transform, Untransformed};

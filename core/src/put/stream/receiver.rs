@@ -282,17 +282,19 @@ impl<M: Machine> Receiver<M> {
     }
 
     fn acknowledge(&mut self, io: &mut M, reading: Reading, has_spoken: bool) {
-        let Harvest { frames, ends_payload, ends_control_message, was_empty } = self.inlet.harvest;
+        let Harvest { has_frames, ends_payload, ends_control_message, was_empty } = self.inlet.harvest;
         // While we send ready records, a send is not done before our acknowledgement, and neither is a control message.
-        let is_awaited = ends_control_message || (self.pairing.reports_all() && (frames > 0 || ends_payload));
-        self.unacknowledged.add_frames(frames);
+        let is_awaited = ends_control_message || (self.pairing.reports_all() && (has_frames || ends_payload));
+        if has_frames || ends_payload {
+            self.unacknowledged = Unacknowledged::JustRead;
+        }
         let is_due =
             is_awaited || (was_empty && self.unacknowledged.is_due(reading == Reading::Everything, io.now()));
         if is_due && !has_spoken {
             io.acknowledge();
         }
         if is_due || has_spoken {
-            self.unacknowledged = Unacknowledged::default();
+            self.unacknowledged = Unacknowledged::None;
         }
     }
 

@@ -44,6 +44,7 @@ scenarios! {
     a_rank_that_cannot_start_fails_all(|way| way.check("one_rank_cannot_start", 3)): shm;
     a_barrier_is_sent_before_it_returns(|way| way.check("exit_after_many_unmaps", 3)): shm tcp system_ucx;
     a_farewell_is_sent_before_the_sockets_close(|way| way.check("destroy_after_many_unmaps", 3)): shm tcp system_ucx;
+    a_farewell_that_is_sent_again_is_not_overtaken(a_farewell_is_lost): tcp system_ucx;
     a_new_group_works_after_a_wait_was_cut_short(|way| way.check("new_group_after_a_cut_wait", 2)): cuda;
     a_reset_context_is_an_error_and_the_group_can_end(|way| way.check("context_reset", 2)): cuda cuda_ipc cuda_staged;
     a_rank_may_leave_early(|way| way.check("a_rank_leaves", 3)): shm shm_staged tcp system_ucx cuda;
@@ -67,6 +68,7 @@ scenarios! {
     forking_and_exiting_with_a_live_group_are_safe(|way| way.check("fork_and_exit", 2)): shm shm_staged tcp system_ucx;
     closed_standard_streams_lead_into_no_window(|way| way.check("closed_streams", 2)): shm shm_staged tcp system_ucx cuda;
     a_limit_on_file_size_shrinks_the_rings_or_is_named(|way| way.check("small_file_limit", 2)): shm_staged system_ucx;
+    registering_until_memory_runs_out_is_an_error(|way| way.check("windows_until_memory_runs_out", 2)): shm_staged tcp;
     too_few_descriptors_is_an_error_that_names_the_limit(|way| way.check("few_descriptors", 2)): shm tcp system_ucx conda_forge_ucx;
 }
 
@@ -86,6 +88,12 @@ fn bad_input_gets_a_code_and_one_line(way: Way) {
     let lines = report.text.lines().filter(|line| line.starts_with("putlane: putlane_")).count();
     report.assert_says(&format!("refused {} calls", lines / 2));
     assert_eq!(lines % 2, 0, "{}", report.text);
+}
+
+fn a_farewell_is_lost(way: Way) {
+    if has_firewall() {
+        way.with(Setup::own_network).check("lost_farewell", 2);
+    }
 }
 
 fn a_cut_link_is_reported(way: Way) {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use nccl_sys::REMOTE_ERROR;
 use putlane_tests::conformance::End;
+use putlane_tests::faults::{CUT, filter_input};
 use putlane_tests::lanes::OnLane;
 use putlane_tests::needs::has_firewall;
 use putlane_tests::on_each_lane;
@@ -24,9 +25,9 @@ fn a_cut_link_is_reported_in_the_set_time(lane: OnLane) {
         let (mut sender, mut receiver) = Comm::pair(&plugin);
         let (from, to) = (sender.buffer(1000), receiver.buffer(1000));
         transfer(&mut sender, from, &mut receiver, to, 1);
-        let drop_all =
-            "add table inet cut; add chain inet cut in { type filter hook input priority 0; policy drop; }";
-        assert!(Command::new("nft").arg(drop_all).status().unwrap().success());
+        // Bytes that were in flight before a request would have the kernel try seldom by then.
+        sleep(Duration::from_millis(100));
+        filter_input(CUT);
         let request = receiver.receive(&[to]);
         fails_soon(REMOTE_ERROR, || receiver.test(request));
         short_sends_fail_soon(&mut sender, &lane, from);
