@@ -76,8 +76,9 @@ settings! {
     /// outage loses a peer, and one that is only slow or stopped is never lost. `auto` waits as long as a plain socket
     /// does, which is 15 minutes unless the kernel's settings were changed.
     link_timeout: Option<Duration> = "PUTLANE_LINK_TIMEOUT", "auto", "auto, or a time from 2s to 24h", link_timeout;
-    /// How often a connect [calls again](networks.md#outages), as for NCCL's own sockets.
-    retry_count: u64 = "NCCL_SOCKET_RETRY_CNT", "34", NCCL_NUMBER, |text| values::nccl_number(text).or(Some(34));
+    /// How often a connect [calls again](networks.md#connecting), as for NCCL's own sockets. `auto` is 34 times, or until
+    /// `PUTLANE_LINK_TIMEOUT` if that is set.
+    retry_count: Option<u64> = "NCCL_SOCKET_RETRY_CNT", "auto", NCCL_NUMBER, |text| Some(values::nccl_number(text));
     /// The milliseconds before it first does. Each further pause is longer by as much.
     retry_pause: u64 = "NCCL_SOCKET_RETRY_SLEEP_MSEC", "100", NCCL_NUMBER,
         |text| values::nccl_number(text).or(Some(100));

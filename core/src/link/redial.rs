@@ -14,7 +14,7 @@ pub struct Retries {
     pub count: u32,
     /// The pause after the first round. That after the n-th is n times as long, as in NCCL's Socket transport.
     pub pause: Duration,
-    /// No call is made after this time.
+    /// The first call that is made after this time is the last.
     pub limit: Option<Duration>,
     /// Whether a refusal counts as an outage, as it does for Socket. A firewall refuses as a dead process does.
     pub outlasts_refusals: bool,
@@ -84,14 +84,14 @@ impl Redial {
         }
         let mut in_turn = (1..=self.addresses).map(|step| (self.current + step) % self.addresses);
         let Some(next) = in_turn.find(|address| self.hopeful >> address & 1 == 1) else { return false };
-        let ends_round = next <= self.current;
+        let (ends_round, called_after) = (next <= self.current, self.call_at - self.began);
         (self.current, self.call_at) = (next, now);
         if !ends_round {
             return true;
         }
         self.round = self.round.saturating_add(1);
         self.call_at = now + self.retries.pause.saturating_mul(self.round);
-        self.round <= self.retries.count && self.retries.limit.is_none_or(|limit| now - self.began < limit)
+        self.round <= self.retries.count && self.retries.limit.is_none_or(|limit| called_after < limit)
     }
 }
 

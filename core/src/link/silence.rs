@@ -87,6 +87,30 @@ impl Looks {
     }
 }
 
+/// Holds an end that has only one socket to the limit.
+#[derive(Default)]
+pub struct SilenceWatch {
+    looks: Looks,
+    silence: Silence,
+}
+
+impl SilenceWatch {
+    /// It is an error if the peer is lost. Most calls do not ask for the signs.
+    #[inline]
+    pub fn check(
+        &mut self,
+        now: Instant,
+        patience: Patience,
+        waiting: Waiting,
+        signs: impl FnOnce() -> Signs,
+    ) -> Result<(), Error> {
+        if !self.looks.is_due(now, patience) {
+            return Ok(());
+        }
+        self.silence.look(now, patience, patience.counts(waiting).then(signs))
+    }
+}
+
 /// Follows one socket that sends keepalive probes.
 #[derive(Clone, Copy, Default)]
 pub struct Silence(Option<Spell>);

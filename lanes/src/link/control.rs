@@ -8,7 +8,7 @@ use putlane_core::base::time::Instant;
 use putlane_core::group::{self, Settling};
 use putlane_core::link::control::{ControlMessage, MeshMessage};
 use putlane_core::link::liveness::Liveness;
-use putlane_core::link::silence::{Looks, Patience, Silence, Waiting};
+use putlane_core::link::silence::{Patience, SilenceWatch, Waiting};
 use putlane_platform::os::socket::{Connected, EnvelopeSocket, MAX_FRAME};
 use putlane_platform::os::{clock, tcp};
 use putlane_platform::{Error, ErrorKind, Result};
@@ -53,8 +53,7 @@ pub struct Control {
     /// Whether a poller watches the socket. Its owner must then be the only one to read, or it would miss arrivals.
     pub is_watched: bool,
     wire: Wire,
-    looks: Looks,
-    silence: Silence,
+    watch: SilenceWatch,
     for_user: VecDeque<UserMessage>,
     failure: Option<Error>,
 }
@@ -72,8 +71,7 @@ impl Control {
             waiting: Waiting::Nothing,
             is_watched: false,
             wire: Wire::Socket(socket),
-            looks: Looks::default(),
-            silence: Silence::default(),
+            watch: SilenceWatch::default(),
             for_user: VecDeque::with_capacity(4),
             failure: None,
         }
@@ -81,11 +79,12 @@ impl Control {
 
     /// Gives the socket to a path on `tcp`, which carries the messages from now on.
     pub fn hand_over(&mut self) -> Result<Connected> {
-        let Wire::Socket(socket) = std::mem::replace(&mut self.wire, Wire::Carried(Mailbox::new())) else {
+        let Wire::Socket(socket) = std::mem::replace(&mut self.wire, Wire::Carried(Mailbox::default()))
+        else {
             return Err(NO_SOCKET.into());
         };
         let (socket, unwritten) = socket.into_parts();
-        self.mailbox_mut().into_iter().for_each(|mailbox| mailbox.leaving.extend(&unwritten));
+        self.wire = Wire::Carried(Mailbox::new(unwritten));
         Ok(socket)
     }
 
@@ -204,14 +203,14 @@ impl Control {
 
     /// Loses a peer whose machine has been silent for too long, while the socket has not been handed over.
     pub fn check_silence(&mut self, now: Instant) {
-        if self.lane.is_local() || !self.looks.is_due(now, self.patience) || self.liveness.loss().is_some() {
-            return;
-        }
-        let signs = self.network_socket().filter(|_| self.patience.counts(self.waiting)).map(tcp::signs);
-        if let Err(cause) = self.silence.look(now, self.patience, signs) {
-            self.lose(cause.into());
+        if let Wire::Socket(socket) = &self.wire
+            && !self.lane.is_local()
+            && let Err(cause) =
+                self.watch.check(now, self.patience, self.waiting, || tcp::signs(socket.as_fd()))
+        {
             // This also wakes whoever sleeps on the socket.
-            self.network_socket().into_iter().for_each(tcp::reset);
+            tcp::reset(socket.as_fd());
+            self.lose(cause.into());
         }
     }
 

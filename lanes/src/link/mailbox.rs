@@ -7,6 +7,7 @@ use putlane_core::link::control::CONTROL;
 use putlane_platform::os::socket::{Envelope, USUAL_FRAME};
 use putlane_platform::{Error, Result};
 
+#[derive(Default)]
 pub struct Mailbox {
     /// The bytes of the messages that the path has found, and of those that it is to send.
     pub arrived: VecDeque<u8>,
@@ -18,9 +19,10 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    pub fn new() -> Self {
-        let queue = || VecDeque::with_capacity(USUAL_FRAME);
-        Self { arrived: queue(), leaving: queue(), ending: None, handed_out: 0 }
+    /// Usual messages then need no allocation.
+    pub fn new(mut unwritten: Vec<u8>) -> Self {
+        unwritten.reserve(USUAL_FRAME);
+        Self { arrived: VecDeque::with_capacity(USUAL_FRAME), leaving: unwritten.into(), ..Self::default() }
     }
 
     /// The next message, once all of it is here.

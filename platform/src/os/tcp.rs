@@ -82,6 +82,8 @@ pub fn listen(
     for port in ports.unwrap_or(0..=0) {
         address.set_port(port);
         let socket = socket(address, patience)?;
+        // The kernel counts from the last probe that was answered, and so would end a call that waits here too early.
+        sockopt::set_tcp_user_timeout(&socket, 2 * patience.limit.as_millis() as u32)?;
         // The connections of an earlier job must not keep a port of a small range for a minute.
         sockopt::set_socket_reuseaddr(&socket, port != 0)?;
         match net::bind(&socket, &address).and_then(|()| net::listen(&socket, BACKLOG)) {

@@ -212,5 +212,5 @@ void cut_link(void) {
     exchange e = warmed_up(target, SHORT);
     CHECK(rank != 0 || (getenv("JOB_CUT") && system(getenv("JOB_CUT")) == 0));
     barrier();
-    hear_of_it(post(&e), 3.5);
+    hear_of_it(post(&e), 5);
 }

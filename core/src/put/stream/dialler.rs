@@ -100,7 +100,7 @@ impl Dialler {
     pub fn close_ended(&mut self, io: &mut impl DataIo) -> Result<(), Error> {
         let idle = self.sockets.open().without(self.sockets.busy(io));
         let ended = if idle.is_empty() { idle } else { io.ended(idle) };
-        if !ended.is_empty() && ended.without(self.sockets.unacknowledged(io)) != ended {
+        if ended.iter().any(|index| self.sockets.unacknowledged(io).has(index)) {
             return Err(Error::DataSocketReset);
         }
         self.sockets.close(io, ended);

@@ -68,6 +68,10 @@ impl Questions {
         self.is_open
     }
 
+    pub fn lets_receiver_speak(&self) -> bool {
+        self.exposed_from.is_some()
+    }
+
     /// Whether a frame of the receiver's could cost the bytes before this offset, if this process ended now.
     pub fn exposes(&self, offset: u64) -> bool {
         self.exposed_from.is_some_and(|from| offset > from)

@@ -67,8 +67,8 @@ struct Arriving<B, C> {
     stage: Stage<C>,
 }
 
-/// The receiving end. A broken socket is no error of the
-/// call that meets it, but the [loss](Self::loss) of the peer. After an error, only [`End::sever`] may be called.
+/// The receiving end. A broken socket is no error of the call that meets it, but the [loss](Self::loss) of the peer. After
+/// an error, only [`End::sever`] may be called.
 pub struct Receiver<M: Machine> {
     pairing: Pairing<M::Buffer>,
     /// A block for which there is no room yet. No frame is read past it.

@@ -57,8 +57,8 @@ struct Leaving<B, C> {
     marks: SocketMarks,
 }
 
-/// The sending end. A broken socket is no error of the call
-/// that meets it, but its [ending](End::ending). After an error, only [`End::sever`] may be called.
+/// The sending end. A broken socket is no error of the call that meets it, but its [ending](End::ending). After an error,
+/// only [`End::sever`] may be called.
 pub struct Sender<M: Machine> {
     leave: Leave,
     questions: Questions,
@@ -119,7 +119,7 @@ impl<M: Machine> Sender<M> {
             self.questions.want_data_sockets(count);
         }
         let mut admitted = self.admit(io, source, tag, order)?;
-        if admitted.is_none() && self.questions.exposes(u64::MAX) {
+        if admitted.is_none() && self.questions.lets_receiver_speak() {
             self.listen(io, Reading::Needed)?;
             admitted = self.admit(io, source, tag, order)?;
         }
@@ -357,7 +357,7 @@ impl<M: Machine> End<M> for Sender<M> {
         self.inlet.begin(reading);
         while let Some(frame) = self.inlet.next_frame(io)? {
             match frame {
-                _ if !self.questions.exposes(u64::MAX) => Err(Error::Protocol("it spoke unasked")),
+                _ if !self.questions.lets_receiver_speak() => Err(Error::Protocol("it spoke unasked")),
                 Frame::Offer { data_socket, listen_handle } => {
                     self.dialler.hear_offer(io, data_socket.into(), listen_handle)
                 }

@@ -9,6 +9,7 @@ use putlane_core::Error as CoreError;
 use putlane_core::base::lanes::{LaneId, Reach};
 use putlane_core::link::control::{CONTROL, ControlMessage, ListenHandle};
 use putlane_core::link::redial::{CallFailure, Redial, Retries};
+use putlane_core::link::silence::{SilenceWatch, Waiting};
 use putlane_core::memory::region::MemoryKind;
 use putlane_core::put::ring::rdma::Rails;
 use putlane_platform::os::limits::{is_shortage, no_free_port};
@@ -22,6 +23,9 @@ use super::handshake::Handshake;
 use crate::connection::SendConnection;
 use crate::connection::runtime::Runtime;
 use crate::memory::FabricId;
+
+/// NCCL's default for `NCCL_SOCKET_RETRY_CNT`.
+const SOCKET_RETRIES: u64 = 34;
 
 /// The way by which a listener is called.
 #[derive(Clone, Copy)]
@@ -41,6 +45,8 @@ pub struct Connector {
     retries: Retries,
     /// `None` until the listener is known to be on another machine.
     redial: Option<Redial>,
+    /// Follows the current call once it has gone through.
+    watch: SilenceWatch,
     /// Why the latest call to each of its addresses has failed.
     failures: [Option<Error>; ListenHandle::MAX_ADDRESSES],
     expected: MemoryKind,
@@ -51,6 +57,8 @@ impl Connector {
     pub fn new(runtime: &Arc<Runtime>, device: usize, listen_handle: ListenHandle) -> Result<Self> {
         runtime.device(device)?;
         let settings = &runtime.settings;
+        // No outage that is shorter than the user's limit may end it, unless the user has counted the calls too.
+        let default_count = if settings.link_timeout.is_some() { u64::MAX } else { SOCKET_RETRIES };
         Ok(Self {
             runtime: runtime.clone(),
             rails: Rails::single(device),
@@ -58,12 +66,13 @@ impl Connector {
             listen_handle,
             requested: None,
             retries: Retries {
-                count: settings.retry_count.try_into().unwrap_or(u32::MAX),
+                count: settings.retry_count.unwrap_or(default_count).try_into().unwrap_or(u32::MAX),
                 pause: Duration::from_millis(settings.retry_pause),
                 limit: settings.link_timeout,
                 outlasts_refusals: runtime.resources.profile.stands_in_for_socket,
             },
             redial: None,
+            watch: SilenceWatch::default(),
             failures: Default::default(),
             expected: MemoryKind::Host,
         })
@@ -107,7 +116,10 @@ impl Connector {
         {
             let is_overdue = self.redial.as_ref().is_some_and(|redial| redial.is_overdue(clock::now()));
             match tcp::has_connected(socket.as_fd()) {
-                Ok(true) => {}
+                Ok(true) => {
+                    tcp::lift_limit(socket.as_fd());
+                    self.watch = SilenceWatch::default();
+                }
                 Ok(false) if is_overdue => return self.fail_call(approach, Errno::TIMEDOUT).map(|()| None),
                 Ok(false) => {
                     self.requested = Some((socket, approach));
@@ -121,7 +133,15 @@ impl Connector {
                 let (answer, descriptor) = (frame.bytes.to_vec(), frame.descriptor);
                 return self.finish(socket, approach, &answer, descriptor).map(Some);
             }
-            Ok(None) => self.requested = Some((socket, approach)),
+            Ok(None) => {
+                if let Approach::Remote(..) = approach {
+                    let (patience, signs) =
+                        (self.runtime.tcp.acceptors.patience, || tcp::signs(socket.as_fd()));
+                    let checked = self.watch.check(clock::now(), patience, Waiting::ToSend, signs);
+                    checked.map_err(|cause| Error::from(cause).during(approach.describe()))?;
+                }
+                self.requested = Some((socket, approach));
+            }
             Err(error) if error.kind == ErrorKind::Remote => {
                 self.call_again(approach, CallFailure::Dropped, error)?
             }
