@@ -11,8 +11,8 @@ use putlane_core::link::control::{ListenHandle, Secret};
 use putlane_core::link::silence::Signs;
 use putlane_core::memory::region::Span;
 use putlane_core::put::stream::{
-    BLOCKS, Buffer, ControlIo, DataIo, MAX_DATA_SOCKETS, Machine, Opening, PieceMover, PieceSocket, Reading,
-    Socket, SocketSet, Step,
+    BLOCKS, Buffer, ControlIo, DataIo, MAX_DATA_SOCKETS, Machine, Opening, PieceMover, PieceSocket, Socket,
+    SocketSet, Step,
 };
 
 use crate::kernel::{Broken, Kernel};
@@ -173,7 +173,7 @@ impl ControlIo for SimMachine {
         self.control.write(frames, payload)
     }
 
-    fn read(&mut self, payload: Span, ahead: &mut [u8], _: Reading) -> Result<usize, Failure> {
+    fn read(&mut self, payload: Span, ahead: &mut [u8]) -> Result<usize, Failure> {
         self.control.read(payload, ahead)
     }
 

@@ -1,14 +1,13 @@
 //! The system calls on a control socket.
 //!
-//! A read that empties a socket has the kernel acknowledge every second short message on the spot, which adds a quarter
-//! to their latency. So a receiver only peeks at short messages, and takes several out of the socket at once, in a later
-//! call.
+//! The kernel acknowledges every second short message inside the read that takes it, which adds a quarter to their
+//! latency. So a receiver only peeks at one, and takes it out of the socket with its next call.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use putlane_core::memory::region::Span;
-use putlane_core::put::stream::{READ_AHEAD, Reading};
+use putlane_core::put::stream::READ_AHEAD;
 use putlane_platform::Result;
 use putlane_platform::host::Side;
 use putlane_platform::os::socket::Connected;
@@ -16,9 +15,6 @@ use putlane_platform::os::tcp;
 use rustix::net::{RecvFlags, SendFlags, recv};
 
 use super::transfer;
-
-/// The bytes of eight bare frames. A sender stalls once ten segments are unacknowledged.
-const MOST_PEEKED: usize = 160;
 
 pub struct ControlSocket {
     socket: Connected,
@@ -47,28 +43,22 @@ impl ControlSocket {
         unsafe { transfer::write(self.as_fd(), frames, payload, flags) }
     }
 
-    /// Reads as [`transfer::read`] does. `ahead` must hold more than [`MOST_PEEKED`].
+    /// Reads as [`transfer::read`] does.
     ///
     /// # Safety
     /// The payload's place must be writable.
     #[inline]
-    pub unsafe fn read(&mut self, payload: Span, ahead: &mut [u8], reading: Reading) -> Result<usize> {
-        // The socket's end does not show behind bytes that are still in it.
-        let peeks =
-            self.side == Side::Receiver && reading == Reading::Needed && payload.len == 0 && self.was_short;
-        if !peeks || self.peeked >= MOST_PEEKED {
-            self.take_peeked();
-        }
-        let got = if peeks {
-            let all = transfer::peek(self.as_fd(), ahead)?.max(self.peeked);
-            ahead.copy_within(self.peeked..all, 0);
-            all - std::mem::replace(&mut self.peeked, all)
-        } else {
+    pub unsafe fn read(&mut self, payload: Span, ahead: &mut [u8]) -> Result<usize> {
+        let peeks = self.side == Side::Receiver && payload.len == 0 && self.was_short;
+        self.take_peeked();
+        let got = match peeks {
+            true => transfer::peek(self.as_fd(), ahead)?,
             // SAFETY: the caller vouches for the payload's place.
-            unsafe { transfer::read(self.as_fd(), payload, ahead) }?
+            false => unsafe { transfer::read(self.as_fd(), payload, ahead) }?,
         };
+        self.peeked = if peeks { got } else { 0 };
         if got > 0 {
-            self.was_short = payload.len == 0 && got.max(self.peeked) < ahead.len();
+            self.was_short = payload.len == 0 && got < ahead.len();
         }
         Ok(got)
     }

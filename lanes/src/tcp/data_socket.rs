@@ -37,7 +37,8 @@ impl DataSocket {
     pub fn new(socket: Connected, side: Side) -> Self {
         tcp::lift_limit(socket.as_fd());
         if side == Side::Receiver {
-            tcp::prepare_for_bulk(socket.as_fd());
+            tcp::stop_delaying_acknowledgements(socket.as_fd());
+            tcp::enlarge_receive_buffer(socket.as_fd());
         }
         Self {
             socket,
@@ -84,8 +85,14 @@ impl DataSocket {
         let Ok(step) = step.map_err(|fault| self.fault.set(fault)) else { return false };
         self.is_blocked.store(matches!(step, Step::Blocked | Step::Short), Relaxed);
         if step == Step::Finished {
-            lock(&self.pieces).pop_front();
+            let mut pieces = lock(&self.pieces);
+            let is_last = pieces.pop_front().is_some() && pieces.is_empty();
+            drop(pieces);
             self.finished.fetch_add(1, Release);
+            // The sender's newest send waits for this, and the kernel would put it off for 40 ms after one full segment.
+            if is_last && self.side == Side::Receiver {
+                tcp::stop_delaying_acknowledgements(self.as_fd());
+            }
         }
         step != Step::Blocked
     }

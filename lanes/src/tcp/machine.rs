@@ -11,7 +11,7 @@ use putlane_core::base::time::Instant;
 use putlane_core::link::control::ListenHandle;
 use putlane_core::link::silence::Signs;
 use putlane_core::memory::region::Span;
-use putlane_core::put::stream::{Buffer, ControlIo, DataIo, Machine, Opening, Reading, Socket, SocketSet};
+use putlane_core::put::stream::{Buffer, ControlIo, DataIo, Machine, Opening, Socket, SocketSet};
 use putlane_platform::cuda::Direction;
 use putlane_platform::host::{HostCopy, Side, Stores};
 use putlane_platform::os::{clock, tcp};
@@ -81,9 +81,9 @@ impl ControlIo for TcpMachine {
         unsafe { self.control_socket.write(frames, payload) }
     }
 
-    fn read(&mut self, payload: Span, ahead: &mut [u8], reading: Reading) -> Result<usize> {
+    fn read(&mut self, payload: Span, ahead: &mut [u8]) -> Result<usize> {
         // SAFETY: the payload's place lies in the buffer of an open receive, or in a ring.
-        unsafe { self.control_socket.read(payload, ahead, reading) }
+        unsafe { self.control_socket.read(payload, ahead) }
     }
 
     fn store(&mut self, to: u64, bytes: &[u8]) {

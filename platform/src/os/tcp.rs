@@ -112,10 +112,14 @@ pub fn acknowledge(socket: BorrowedFd) {
     let _ = sockopt::set_tcp_quickack(socket, true).and_then(|()| sockopt::set_tcp_quickack(socket, false));
 }
 
-/// Readies a socket that only receives. It acknowledges what has been read at once, and its buffer starts at the size to
-/// which the kernel would let it grow only while it is being read. That takes no memory while nothing waits.
-pub fn prepare_for_bulk(socket: BorrowedFd) {
+/// Sends any acknowledgement that the kernel has put off, on a socket that has nothing to send one along with.
+pub fn stop_delaying_acknowledgements(socket: BorrowedFd) {
     let _ = sockopt::set_tcp_quickack(socket, true);
+}
+
+/// Gives a socket at once the receive buffer that the kernel would let it grow only while it is being read. That takes no
+/// memory while nothing waits.
+pub fn enlarge_receive_buffer(socket: BorrowedFd) {
     // Unlike `SO_RCVBUF`, a high water mark enlarges the buffer without fixing its size.
     for mark in [2 << 20, 1 as libc::c_int] {
         let (value, len) = ((&raw const mark).cast(), size_of_val(&mark) as libc::socklen_t);

@@ -160,7 +160,7 @@ impl ControlIo for Checked {
         Ok(frames.len() + payload.len as usize)
     }
 
-    fn read(&mut self, payload: Span, ahead: &mut [u8], _: Reading) -> Result<usize, Error> {
+    fn read(&mut self, payload: Span, ahead: &mut [u8]) -> Result<usize, Error> {
         self.check(payload.base, payload.len);
         let len = ahead.len().min(self.input.len());
         ahead[..len].copy_from_slice(self.input.drain(..len).as_slice());

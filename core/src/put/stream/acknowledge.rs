@@ -1,12 +1,12 @@
 //! Decides when the receiver has its kernel acknowledge what the control socket has brought.
 //!
-//! An acknowledgement for each short message would add to its latency, so the kernel is made to put them off. It would
-//! then wait 40 ms, and so the receiver ends that wait when it is idle.
+//! An acknowledgement for each short message would add a tenth to its latency, so the kernel is told to put them off. It
+//! then sends one for every second message, and waits 40 ms for a second. The receiver ends that wait when it is idle.
 
 use crate::base::time::{Duration, Instant};
 
-/// The longest that frames stay unacknowledged, for a sender whose congestion window has shrunk.
-const IDLE_AFTER: Duration = Duration::from_micros(50);
+/// The longest that frames stay unacknowledged, for a sender whose congestion window holds only one.
+const IDLE_AFTER: Duration = Duration::from_micros(200);
 
 /// Whether frames have been read since the last acknowledgement.
 #[derive(Clone, Copy, Default)]
@@ -44,7 +44,7 @@ mod tests {
     #[test]
     fn frames_are_acknowledged_once_the_reader_is_idle_or_may_sleep() {
         assert_eq!(due(Unacknowledged::None, true, [0, 9000]), [false, false]);
-        assert_eq!(due(Unacknowledged::JustRead, false, [900, 949, 950]), [false, false, true]);
+        assert_eq!(due(Unacknowledged::JustRead, false, [900, 1099, 1100]), [false, false, true]);
         assert_eq!(due(Unacknowledged::JustRead, true, [0]), [true]);
     }
 }

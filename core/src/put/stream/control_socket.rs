@@ -122,11 +122,7 @@ impl<E: From<Error>> Inlet<E> {
         (self.start, self.end) = (0, self.end - self.start);
         let (left, ahead) = (self.payload.len as usize, &mut self.bytes[self.end..]);
         let wanted = left + ahead.len();
-        match io.read(
-            self.payload,
-            ahead,
-            if self.must_drain { Reading::Everything } else { Reading::Needed },
-        ) {
+        match io.read(self.payload, ahead) {
             Ok(0) => (self.must_drain, self.seems_drained, self.harvest.was_empty) = (false, true, true),
             Ok(got) => {
                 let landed = got.min(left);

@@ -52,8 +52,8 @@ pub trait ControlIo {
     /// Writes the start of `frames` followed by `payload`, and returns the number of bytes, which may be 0.
     fn write(&mut self, frames: &[u8], payload: Span) -> Result<usize, Self::Error>;
     /// Reads into `payload` and then into `ahead`, and returns the number of bytes, which may be 0. The socket's end is an
-    /// error, which only a reading of everything is sure to find.
-    fn read(&mut self, payload: Span, ahead: &mut [u8], reading: Reading) -> Result<usize, Self::Error>;
+    /// error.
+    fn read(&mut self, payload: Span, ahead: &mut [u8]) -> Result<usize, Self::Error>;
     /// Puts payload that was read ahead in its place.
     fn store(&mut self, to: u64, bytes: &[u8]);
     /// Has the kernel acknowledge now what has come.

@@ -57,6 +57,23 @@ struct Leaving<B, C> {
     marks: SocketMarks,
 }
 
+impl<B, C> Leaving<B, C> {
+    fn new(send: u32, source: B, bytes: Span) -> Self {
+        let (header, staged_at, copy, control_socket_end, marks) = Default::default();
+        Self {
+            send,
+            source,
+            header,
+            route: Route::ControlSocket,
+            bytes,
+            staged_at,
+            copy,
+            control_socket_end,
+            marks,
+        }
+    }
+}
+
 /// The sending end. A broken socket is no error of the call that meets it, but its [ending](End::ending). After an error,
 /// only [`End::sever`] may be called.
 pub struct Sender<M: Machine> {
@@ -125,9 +142,18 @@ impl<M: Machine> Sender<M> {
         }
         self.is_refused = admitted.is_none();
         let Some(outgoing) = admitted else { return self.progress(io).map(|()| None) };
-        let (_, id) = (self.sends.push_back(outgoing), self.next_id);
+        let id = self.next_id;
         self.next_id = id.wrapping_add(1);
-        self.start_blocks(io)?;
+        if source.span().len <= SHORT.into()
+            && !source.is_staged()
+            && self.is_drained()
+            && self.outlet.has_room(io)
+        {
+            self.send_at_once(io, id, source, outgoing.header);
+        } else {
+            let _ = self.sends.push_back(outgoing);
+            self.start_blocks(io)?;
+        }
         Ok(Some(id))
     }
 
@@ -203,6 +229,18 @@ impl<M: Machine> Sender<M> {
         }))
     }
 
+    /// Writes a short message that nothing is ahead of, and only then keeps books on it.
+    fn send_at_once(&mut self, io: &mut M, send: u32, source: M::Buffer, header: Header) {
+        let block = StreamBlock { len: header.total as u32, data_sockets: SocketSet::default() };
+        self.blocks_end = self.outlet.push(Frame::Message(header, block), source.span());
+        self.flush(io);
+        let _ = self.blocks.push(Leaving {
+            control_socket_end: self.blocks_end,
+            ..Leaving::new(send, source, source.span())
+        });
+        self.announced = 1;
+    }
+
     fn usable_data_sockets(&mut self, io: &mut M) -> SocketSet {
         self.dialler.usable(io).map_err(|cause| self.lost = Some(cause.into())).unwrap_or_default()
     }
@@ -245,17 +283,10 @@ impl<M: Machine> Sender<M> {
                 return Ok(false);
             }
         }
-        let _ = self.blocks.push(Leaving {
-            send: self.next_id.wrapping_sub(self.sends.len() as u32),
-            source,
-            header: (cut == 0).then_some(header),
-            route,
-            bytes,
-            staged_at,
-            copy,
-            control_socket_end: 0,
-            marks: SocketMarks::default(),
-        });
+        let (send, header) =
+            (self.next_id.wrapping_sub(self.sends.len() as u32), (cut == 0).then_some(header));
+        let _ =
+            self.blocks.push(Leaving { header, route, staged_at, copy, ..Leaving::new(send, source, bytes) });
         match self.sends.front_mut() {
             Some(outgoing) if bytes.len < rest.len => outgoing.cut += bytes.len,
             _ => _ = self.sends.pop_front(),
