@@ -165,8 +165,9 @@ enum putlane_status_t putlane_group_abort(struct putlane_group_t *group);
  * Leaves the group, and ends its remaining windows and maps. It needs no other rank.
  *
  * The other ranks carry on, unless a window was still registered or this rank's puts did not land within a second:
- * then it is an abort. With GPU memory it waits for the work in the CUDA context, as `cudaFree` does, unless that
- * context has been reset or destroyed.
+ * then it is an abort. While a network loses its packets it waits longer, up to a minute or the group's timeout.
+ * With GPU memory it waits for the work in the CUDA context, as `cudaFree` does, unless that context has been reset or
+ * destroyed.
  * No other thread may be in a call on the group, its windows or its maps.
  */
 enum putlane_status_t putlane_group_destroy(struct putlane_group_t *group);

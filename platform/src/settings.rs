@@ -103,7 +103,7 @@ settings! {
     /// `cuda` lane, the only one where such data lands with no work by the receiver.
     ack_skip: bool = "NCCL_UCX_PUT_ACK_SKIP", "off", SWITCH, values::switch;
     /// The ports on which we listen for other machines, for a firewall to open. A process takes one for each
-    /// library and interface that it uses, and one more for each UCC context that has exported memory.
+    /// library and interface that it uses, and as many for each UCC context that has exported memory.
     ports: Option<RangeInclusive<u16>> = "PUTLANE_PORT_RANGE", "any", "any, or a range such as 50000-50099",
         |text| if text.trim().eq_ignore_ascii_case("any") { Some(None) } else { values::ports(text).map(Some) };
     /// The further sockets among which a busy connection on `tcp` divides its long messages. `auto` takes 4, or one

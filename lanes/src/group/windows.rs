@@ -51,12 +51,13 @@ pub unsafe fn register<F: Front>(
 }
 
 /// Rust aborts when an allocation fails, so a registration first makes sure of room for all that it may allocate. At worst
-/// the tables of regions double, of which there is one for each member.
+/// the tables of regions double, of which there is one for each member on this machine.
 fn require_headroom<F: Front>(member: &Member<F>) -> Result<()> {
     const LEAST: usize = 2 << 20;
-    const PER_REGION_AND_MEMBER: usize = 512;
+    const PER_ENTRY: usize = 512;
     let regions = member.state().relay.links.local.regions.len() + 1;
-    let headroom = Pages::new(LEAST + regions * member.ranks() * PER_REGION_AND_MEMBER);
+    let tables = member.control_lanes.iter().filter(|lane| lane.is_local()).count();
+    let headroom = Pages::new(LEAST + regions * tables * PER_ENTRY);
     headroom.map(drop).map_err(|error| error.during("registering memory"))
 }
 
