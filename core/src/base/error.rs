@@ -55,7 +55,7 @@ pub enum Error {
     Silent(Duration),
     /// The peer's machine is heard, and has confirmed nothing of ours for so long.
     Undelivered(Duration),
-    /// A data socket has ended before all its bytes were acknowledged.
+    /// A data socket has ended before all its bytes had come.
     DataSocketReset,
     /// The member with this rank has left its group.
     Left(usize),
@@ -109,7 +109,7 @@ impl fmt::Display for Error {
                  path's MTU is probably below that of the interfaces, or a filter drops one direction",
                 time.as_secs()
             ),
-            Self::DataSocketReset => f.write_str("a data socket was reset with bytes on their way"),
+            Self::DataSocketReset => f.write_str("a data socket has ended before its bytes had come"),
             Self::Left(rank) => write!(f, "rank {rank} has left the group"),
             Self::LeftEarly => f.write_str("it left before all puts to it had landed"),
             Self::UnequalBlocks { sent, expected } => {

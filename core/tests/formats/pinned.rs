@@ -116,7 +116,7 @@ fn the_frames_of_a_control_socket() {
     let block = StreamBlock { len: 2, data_sockets: SocketSet(3) };
     let header = Header { tag: -1, total: 4, order: Matching::Next, is_early: false };
     let early = Header { is_early: true, ..Header::default() };
-    let offer = format!("07000200 00000000 00000000 0000000000000000 {}", hex(&LISTEN_HANDLE.encode()));
+    let offer = format!("06000200 00000000 00000000 0000000000000000 {}", hex(&LISTEN_HANDLE.encode()));
     for (frame, expected) in [
         (Frame::Message(header, block), "01010300 02000000 ffffffff 0400000000000000"),
         (Frame::Message(early, block), "01020300 02000000 00000000 0000000000000000"),
@@ -130,7 +130,6 @@ fn the_frames_of_a_control_socket() {
             Frame::Credit { absorbed: 1, freed: 2, is_answer: true },
             "05010000 01000000 02000000 0000000000000000",
         ),
-        (Frame::CloseSockets, "06000000 00000000 00000000 0000000000000000"),
         (Frame::Offer { data_socket: 2, listen_handle: LISTEN_HANDLE }, &offer),
     ] {
         let bytes = frame.encode();

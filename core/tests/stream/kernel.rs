@@ -190,8 +190,7 @@ impl Kernel {
 
     /// A socket with input unread is reset. Any other goes on sending.
     pub fn close(&mut self, id: usize) {
-        let socket = &self.sockets[id];
-        if socket.read < socket.received.min(self.sockets[id ^ 1].written.len()) {
+        if self.has_unread(id) {
             self.reset(id);
         }
         self.sockets[id].is_orphan = true;
@@ -219,6 +218,15 @@ impl Kernel {
 
     pub fn has_ended(&self, id: usize) -> bool {
         self.sockets[id].broken.is_some() || self.sockets[id].received > self.sockets[id ^ 1].written.len()
+    }
+
+    /// Whether it has ended, with nothing left to read.
+    pub fn is_at_end(&self, id: usize) -> bool {
+        self.has_ended(id) && !self.has_unread(id)
+    }
+
+    fn has_unread(&self, id: usize) -> bool {
+        self.sockets[id].read < self.sockets[id].received.min(self.sockets[id ^ 1].written.len())
     }
 
     pub fn unacknowledged(&self, id: usize) -> u64 {

@@ -155,7 +155,12 @@ impl SimMachine {
         };
         let Some(&piece) = pieces.front() else { return };
         match if is_sender { mover.send(socket, piece, most) } else { mover.receive(socket, piece, most) } {
-            Ok(Step::Finished) => (_, *finished) = (pieces.pop_front(), *finished + 1),
+            Ok(Step::Finished) => {
+                (_, *finished) = (pieces.pop_front(), *finished + 1);
+                if pieces.is_empty() {
+                    socket.kernel.borrow_mut().acknowledge(socket.id);
+                }
+            }
             Ok(_) => {}
             Err(failure) => *fault = Some(failure),
         }
@@ -247,7 +252,7 @@ impl DataIo for SimMachine {
     }
 
     fn ended(&self, among: SocketSet) -> SocketSet {
-        among.filter(|index| self.kernel().has_ended(self.id(Socket::Data(index))))
+        among.filter(|index| self.kernel().is_at_end(self.id(Socket::Data(index))))
     }
 
     fn shortest_piece(&self) -> u32 {

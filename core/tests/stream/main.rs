@@ -56,6 +56,18 @@ fn broken_promise(scenario: &Scenario, ours: &Outcome, plain: &Outcome) -> Optio
     if ours.fates.iter().any(|fate| matches!(fate.failure, Some(Failure::Core(Error::Protocol(_))))) {
         return Some("an end has broken the protocol");
     }
+    let is_after_outage = matches!(scenario.fault, Fault::Network(_, Some(time)) if scenario.starts == [scenario.fault_at + time; 2]);
+    if is_after_outage && scenario.tuning.loss_percent == 0 {
+        // Our ready records cost round trips, and the kernel's back-off costs far more.
+        let allowed = plain.fates[RECEIVER].over_at.map(|at| {
+            at + Duration::from_secs(1)
+                + 4 * (at - last_start)
+                + scenario.tuning.delay * 8 * scenario.messages.len() as u32
+        });
+        if receiver.over_at > allowed {
+            return Some("an outage that is over holds us up, and not a plain socket");
+        }
+    }
     // A send that is done must survive its process, unless the kernel gives up on a receiver that is minutes late.
     if scenario.fault == Fault::Kill(SENDER)
         && scenario.habit != Habit::TwoSenders

@@ -236,8 +236,14 @@ impl Scenario {
                 self.setup.link_timeout = Some(link_timeout).filter(|_| random.u8(..3) > 0);
                 let outage = self.setup.link_timeout.map_or(HOUR, |limit| 3 * limit);
                 self.fault_at = Duration::ZERO;
-                self.starts =
-                    [outage, if self.setup.link_timeout.is_some() { outage } else { self.starts[RECEIVER] }];
+                self.starts = [
+                    outage,
+                    if self.setup.link_timeout.is_some() || random.bool() {
+                        outage
+                    } else {
+                        self.starts[RECEIVER]
+                    },
+                ];
                 Fault::Network(cut, Some(outage))
             }
             48..66 => {

@@ -21,6 +21,7 @@ use rustix::event::PollFlags;
 use super::control_socket::ControlSocket;
 use super::data_sockets::DataSockets;
 use super::resources::TcpResources;
+use super::transfer;
 use crate::link::Link;
 use crate::memory::copies::{LocalBuffer, LocalCopy};
 
@@ -143,8 +144,10 @@ impl DataIo for TcpMachine {
     }
 
     fn ended(&self, among: SocketSet) -> SocketSet {
-        // Nothing but its end comes to a sender on an open data socket.
-        self.data_sockets.ready(among, PollFlags::IN)
+        let is_at_its_end = |socket| transfer::peek(socket, &mut [0]).is_err();
+        self.data_sockets
+            .ready(among, PollFlags::RDHUP)
+            .filter(|index| self.socket(Socket::Data(index)).is_some_and(is_at_its_end))
     }
 
     fn shortest_piece(&self) -> u32 {

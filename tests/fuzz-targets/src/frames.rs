@@ -44,8 +44,7 @@ fn make_frame(&[kind, small, first, second]: &[u8; 4]) -> Frame {
         5 => Frame::More(block),
         6..=7 => Frame::Ask(Question { wants_ready: flag, data_sockets: small % 9 }),
         8..=9 => Frame::Credit { absorbed: (first % 4).into(), freed: length(second % 3), is_answer: flag },
-        10 => Frame::CloseSockets,
-        11 => Frame::Offer { data_socket: small % 8, listen_handle: OFFER },
+        10..=11 => Frame::Offer { data_socket: small % 8, listen_handle: OFFER },
         _ => Frame::Ready { receive: first.into(), tag, len: total },
     }
 }
@@ -83,7 +82,7 @@ fn send(frames: &[Frame], bytes: &[u8]) -> Result<(), Error> {
                 open.extend(sender.send(io, source, tag, order)?.map(|id| (id, source)));
                 io.input.extend(bytes);
             }
-            Frame::More(_) | Frame::Ask(_) | Frame::CloseSockets => sender.progress(io)?,
+            Frame::More(_) | Frame::Ask(_) => sender.progress(io)?,
             _ if bytes.is_empty() => io.arrive(frame),
             _ => {}
         }
@@ -213,8 +212,9 @@ impl DataIo for Checked {
         self.finished[index] = 0;
     }
 
-    fn ended(&self, _: SocketSet) -> SocketSet {
-        SocketSet::default()
+    /// Now and then they all have.
+    fn ended(&self, among: SocketSet) -> SocketSet {
+        among.filter(|_| (self.now - Instant::default()).as_secs().is_multiple_of(13))
     }
 
     fn shortest_piece(&self) -> u32 {

@@ -25,12 +25,13 @@ fn alone(setup: Setup, body: impl FnOnce()) -> Option<Report> {
     (is_rerun() || has_firewall()).then(|| isolated(&setup.own_network(), body))
 }
 
-fn last_message_arrives_after_an_exit(earlier: usize) {
+fn last_message_arrives_after_an_exit(earlier: Option<usize>) {
     let Some(machines) = Machines::new("direct eth0 10.1.0") else { return };
     two_sided(&machines.on("a"), &machines.on("b"), |side| {
         let plugin = start();
         let mut comm = Comm::open(&plugin, &side, Host);
-        let buffer = comm.pass_message(side.sends, earlier).part(0, 4096);
+        earlier.inspect(|&len| _ = comm.pass_message(side.sends, len));
+        let buffer = comm.buffer(4096);
         if side.sends {
             side.meet();
             comm.send_pattern(buffer, 2);
@@ -50,12 +51,12 @@ fn last_message_arrives_after_an_exit(earlier: usize) {
 
 #[test]
 fn a_lost_message_is_sent_again_although_its_sender_has_exited() {
-    last_message_arrives_after_an_exit(4096);
+    last_message_arrives_after_an_exit(None);
 }
 
 #[test]
 fn the_same_holds_while_the_receiver_sends_ready_records() {
-    last_message_arrives_after_an_exit(2 << 20);
+    last_message_arrives_after_an_exit(Some(2 << 20));
 }
 
 #[test]

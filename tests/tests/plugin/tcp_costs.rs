@@ -59,7 +59,6 @@ fn idle_data_sockets_stay_open_until_a_late_receiver_has_read_them() {
     const PAST_IDLE_LIMIT: Duration = Duration::from_millis(11_500);
     isolated(&tcp(), || {
         let plugin = start();
-        // One message fits the receiver's sockets, so that its kernel confirms every byte. Eight need not.
         let mut pairs = [1, 8].map(|count| (Pair::new(Comm::pair(&plugin)), count));
         let (at_rest, mut seeds) = (descriptors(), 0..);
         eventually(|| {
@@ -76,7 +75,8 @@ fn idle_data_sockets_stay_open_until_a_late_receiver_has_read_them() {
             }
         }
         std::thread::sleep(PAST_IDLE_LIMIT);
-        assert_eq!(descriptors(), at_rest + 2 * 2 * 4);
+        // The senders have closed theirs, and each receiver keeps all four until it has read them.
+        assert_eq!(descriptors(), at_rest + 2 * 4);
         for (Pair(.., receiver, to), count) in &mut pairs {
             for seed in 0..*count {
                 let request = receiver.receive(&[*to]);

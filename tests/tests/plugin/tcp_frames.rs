@@ -108,7 +108,7 @@ fn frames_that_cannot_be_true_are_refused_and_write_nothing() {
         (MISFIT, REMOTE_ERROR, bytes(message(64, 65, 0))),
         (MISFIT, REMOTE_ERROR, bytes(message(64, 0, 0))),
         (MISFIT, REMOTE_ERROR, bytes(message(LEN, (1 << 20) + 1, 0))),
-        ("a data socket that is not open", REMOTE_ERROR, bytes(message(LEN, 64, 1))),
+        ("a data socket has ended", REMOTE_ERROR, bytes(message(LEN, 64, 1))),
         ("not posted", REMOTE_ERROR, bytes(with(message(64, 64, 0), |header| header.tag = 1))),
         ("too long", REMOTE_ERROR, bytes(with(message(SHORT + 1, SHORT + 1, 0), for_another_tag))),
         ("without credit", REMOTE_ERROR, bytes(with(message(0, 0, 0), for_another_tag)).repeat(257)),

@@ -66,28 +66,26 @@ impl DataSockets {
         });
     }
 
+    /// Closes these, whether they are open or only opening.
     pub fn close(&mut self, io: &mut impl DataIo, sockets: SocketSet) {
         sockets.iter().for_each(|index| io.close(index));
         (self.queued.data_sockets, self.used) = (self.open().without(sockets), self.used.without(sockets));
     }
 
-    /// Hands the pieces of a block at `address` to its data sockets.
-    pub fn queue(
-        &mut self,
-        io: &mut impl DataIo,
-        block: StreamBlock,
-        address: u64,
-    ) -> Result<SocketMarks, Error> {
-        if !block.data_sockets.without(self.open()).is_empty() {
-            return Err(Error::Protocol("a block on a data socket that is not open"));
-        }
+    /// Whether all of a block's data sockets are open.
+    pub fn can_carry(&self, block: StreamBlock) -> bool {
+        block.data_sockets.without(self.open()).is_empty()
+    }
+
+    /// Hands the pieces of a block at `address` to its data sockets, which must be open.
+    pub fn queue(&mut self, io: &mut impl DataIo, block: StreamBlock, address: u64) -> SocketMarks {
         let mut data_sockets = SocketSet::default();
         for (index, at, len) in block.pieces() {
             io.queue(index, Span { base: address + u64::from(at), len: len.into() });
             self.queued.counts[index] = self.queued.counts[index].wrapping_add(1);
             (data_sockets, self.used) = (data_sockets.with(index), self.used.with(index));
         }
-        Ok(SocketMarks { data_sockets, ..self.queued })
+        SocketMarks { data_sockets, ..self.queued }
     }
 
     /// Lets other threads begin on the pieces that wait. True if there are any.

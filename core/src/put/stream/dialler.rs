@@ -1,7 +1,7 @@
 //! The sender's part in opening and closing data sockets. A data socket that cannot be had is done without.
 //!
-//! Only the receiver knows when it has read everything, so it closes an idle data socket first, and the sender follows.
-//! Until then the sender opens no new one in its place.
+//! Once no send is open, the other machine has all that the data sockets have carried, so the sender simply closes them.
+//! It writes no frame for that: in an outage, the kernel's back-off on such a frame would hold up the next message.
 
 use super::block::{MAX_DATA_SOCKETS, SocketChooser, SocketSet, StreamBlock};
 use super::data_sockets::DataSockets;
@@ -10,14 +10,14 @@ use crate::Error;
 use crate::base::time::{Duration, Instant};
 use crate::link::control::ListenHandle;
 
-/// Data sockets that have been given nothing for this long are retired, and a connection that got none may then ask
+/// Data sockets that have been given nothing for this long are closed, and a connection that got none may then ask
 /// again. It is longer than the pauses of a training step, since the kernel remembers each closed data socket for a
 /// minute.
 pub const ROUND_LIMIT: Duration = Duration::from_secs(10);
-/// The time between two looks at sockets that are opening or closing.
+/// The time between two looks at sockets that are opening.
 pub const TEND_PERIOD: Duration = Duration::from_millis(1);
 
-/// A round lasts from the question for data sockets until the last of them has been closed.
+/// A round lasts from the question for data sockets until they are closed.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Round {
     #[default]
@@ -26,10 +26,6 @@ enum Round {
     Asked,
     /// With the time of the answer, or of the last use of a socket.
     Running(Instant),
-    /// The sockets are given nothing more, and the receiver is still to be told.
-    Ending,
-    /// They stay open for what they hold.
-    Retired,
 }
 
 #[derive(Default)]
@@ -84,9 +80,6 @@ impl Dialler {
 
     /// The data sockets that may be given a piece now.
     pub fn usable(&mut self, io: &mut impl DataIo) -> Result<SocketSet, Error> {
-        if !matches!(self.round, Round::Running(_)) {
-            return Ok(SocketSet::default());
-        }
         self.close_ended(io)?;
         Ok(self.sockets.open())
     }
@@ -108,36 +101,16 @@ impl Dialler {
     }
 
     /// Takes in the calls that have been admitted, and ends the round when it is time. `is_idle` says that no send is open.
-    pub fn tend(&mut self, io: &mut impl DataIo, is_idle: bool) -> Result<(), Error> {
+    pub fn tend(&mut self, io: &mut impl DataIo, is_idle: bool) {
         if !self.is_in_round() || io.now() < self.next_tending {
-            return Ok(());
+            return;
         }
         self.next_tending = io.now() + TEND_PERIOD;
         self.sockets.take_in(io, &mut self.calling);
-        match self.round {
-            Round::Running(used_at)
-                if io.now() - used_at > ROUND_LIMIT && (is_idle || self.sockets.open().is_empty()) =>
-            {
-                core::mem::take(&mut self.calling).iter().for_each(|index| io.close(index));
-                self.round = Round::Ending;
-            }
-            Round::Retired => {
-                self.close_ended(io)?;
-                if self.sockets.open().is_empty() {
-                    self.round = Round::Over;
-                }
-            }
-            _ => {}
+        let is_old = matches!(self.round, Round::Running(used_at) if io.now() - used_at > ROUND_LIMIT);
+        if is_old && (is_idle || self.sockets.open().is_empty()) {
+            self.sockets.close(io, SocketSet::ALL);
+            (self.round, self.calling) = (Round::Over, SocketSet::default());
         }
-        Ok(())
-    }
-
-    /// Whether [`Frame::CloseSockets`](super::Frame::CloseSockets) is due, which the caller must then write.
-    pub fn take_closing(&mut self) -> bool {
-        let is_due = self.round == Round::Ending;
-        if is_due {
-            self.round = Round::Retired;
-        }
-        is_due
     }
 }

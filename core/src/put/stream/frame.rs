@@ -10,7 +10,7 @@ use crate::link::control::{CONTROL, ListenHandle};
 const NAME: &str = "frame of the tcp lane";
 /// The length of every frame but an offer. Unused bytes are zero.
 const BYTES: usize = 20;
-const OFFER: u8 = 7;
+const OFFER: u8 = 6;
 const OFFER_BYTES: usize = BYTES + ListenHandle::BYTES;
 
 /// Which buffer a message is for.
@@ -38,7 +38,7 @@ pub struct Header {
 pub struct Question {
     /// Whether the receiver is to report every buffer from now on. Otherwise it is silent after its answer.
     pub wants_ready: bool,
-    /// How many data sockets it is to offer.
+    /// How many data sockets it is to offer. Asking for any says that the earlier ones have been closed.
     pub data_sockets: u8,
 }
 
@@ -60,8 +60,6 @@ pub enum Frame {
     Credit { absorbed: u32, freed: u32, is_answer: bool },
     /// The receiver waits for one data socket there.
     Offer { data_socket: u8, listen_handle: ListenHandle },
-    /// The sender gives its data sockets nothing more. The receiver closes them once it has read what they hold.
-    CloseSockets,
 }
 
 impl Frame {
@@ -83,7 +81,6 @@ impl Frame {
             }
             Self::Ready { receive, tag, len } => (4, 0, 0, receive, tag as u32, len),
             Self::Credit { absorbed, freed, is_answer } => (5, is_answer.into(), 0, absorbed, freed, 0),
-            Self::CloseSockets => (6, 0, 0, 0, 0, 0),
             Self::Offer { data_socket, .. } => (OFFER, 0, data_socket, 0, 0, 0),
         };
         let mut out = Vec::new();
@@ -127,7 +124,6 @@ impl Frame {
             }
             4 => Self::Ready { receive: first, tag: second as i32, len: wide },
             5 => Self::Credit { absorbed: first, freed: second, is_answer: flag },
-            6 => Self::CloseSockets,
             OFFER if usize::from(small) < MAX_DATA_SOCKETS => {
                 Self::Offer { data_socket: small, listen_handle: ListenHandle::decode(&bytes[BYTES..])? }
             }

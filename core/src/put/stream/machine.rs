@@ -72,7 +72,8 @@ pub trait ControlIo {
 }
 
 /// The data sockets. Each has a queue of up to [`BLOCKS`] pieces, which a
-/// [`PieceMover`](super::PieceMover) works off, on any thread.
+/// [`PieceMover`](super::PieceMover) works off, on any thread. A receiver has the kernel acknowledge at once when a queue
+/// runs empty, since the sender waits for that.
 pub trait DataIo: ControlIo {
     /// Sets descriptors aside for up to so many data sockets, in place of those that were set aside and not used.
     fn reserve(&mut self, most: u8) -> u8;
@@ -83,7 +84,7 @@ pub trait DataIo: ControlIo {
     fn poll_opening(&mut self, index: usize) -> Opening;
     /// Closes a data socket, or gives up opening it. The memory of its pieces is not touched afterwards.
     fn close(&mut self, index: usize);
-    /// Which of these sockets of a sender the receiver has closed, or something has reset.
+    /// Which of these sockets have been closed by the peer or reset, with nothing left to read.
     fn ended(&self, among: SocketSet) -> SocketSet;
     /// No piece is made shorter, since each costs system calls.
     fn shortest_piece(&self) -> u32;

@@ -7,7 +7,7 @@ use super::block::SocketSet;
 use super::data_sockets::DataSockets;
 use super::dialler::{ROUND_LIMIT, TEND_PERIOD};
 use super::frame::Frame;
-use super::machine::DataIo;
+use super::machine::{DataIo, Reading};
 use crate::base::time::Instant;
 
 #[derive(Default)]
@@ -18,7 +18,7 @@ pub struct Offers {
     waiting: SocketSet,
     made_at: Instant,
     next_tending: Instant,
-    /// Whether the sender has retired data sockets on which something may be left to read.
+    /// Whether the sender is known to have closed the data sockets. Something may be left to read on them.
     is_closing: bool,
 }
 
@@ -28,9 +28,17 @@ impl Offers {
         !(self.sockets.open().is_empty() && self.waiting.is_empty())
     }
 
-    /// The sender would like so many. It gets none while those of its last round are still needed.
-    pub fn hear_wish(&mut self, io: &mut impl DataIo, wanted: u8) {
-        if wanted > 0 && !self.is_in_round() {
+    /// The sender would like so many, and so has closed those of its last round. It gets none while we still need those.
+    pub fn hear_wish(&mut self, io: &mut impl DataIo, wanted: u8, is_drained: bool) {
+        if wanted == 0 {
+            return;
+        }
+        self.withdraw(io);
+        self.is_closing = !self.sockets.open().is_empty();
+        if is_drained {
+            self.close_finished(io, Reading::Needed);
+        }
+        if !self.is_closing {
             (self.unmade, self.made_at) = (0..io.reserve(wanted), io.now());
         }
     }
@@ -42,11 +50,6 @@ impl Offers {
             self.waiting = self.waiting.with(data_socket.into());
             Some(Frame::Offer { data_socket, listen_handle })
         })
-    }
-
-    pub fn hear_closing(&mut self, io: &mut impl DataIo) {
-        self.withdraw(io);
-        self.is_closing = !self.sockets.open().is_empty();
     }
 
     /// Admits the data sockets that have called.
@@ -61,10 +64,13 @@ impl Offers {
         }
     }
 
-    /// Closes the data sockets if the sender has retired them. Nothing may be left to read on any.
-    pub fn close_retired(&mut self, io: &mut impl DataIo) {
-        if core::mem::take(&mut self.is_closing) {
-            self.sockets.close(io, self.sockets.open());
+    /// Closes the data sockets if the sender has. No block that was announced may be left on any. A reading of everything
+    /// looks for their ends.
+    pub fn close_finished(&mut self, io: &mut impl DataIo, reading: Reading) {
+        let open = self.sockets.open();
+        let have_ended = || reading == Reading::Everything && !open.is_empty() && io.ended(open) == open;
+        if core::mem::take(&mut self.is_closing) || have_ended() {
+            self.sockets.close(io, open);
         }
     }
 

@@ -84,7 +84,7 @@ pub struct Receiver<M: Machine> {
     holding_at: u64,
     bounce: Ring,
     staging: Ring,
-    silence: Option<M::Error>,
+    lost: Option<M::Error>,
 }
 
 impl<M: Machine> Receiver<M> {
@@ -103,7 +103,7 @@ impl<M: Machine> Receiver<M> {
             holding_at,
             bounce: Ring::new(rings.bounce_bytes()),
             staging: Ring::new(rings.staging_bytes),
-            silence: None,
+            lost: None,
         }
     }
 
@@ -133,7 +133,7 @@ impl<M: Machine> Receiver<M> {
     /// Why no open receive will be done, if that is so, just after [`End::listen`].
     pub fn loss(&self, io: &M) -> Option<M::Error> {
         match self.blocks.front().map(|block| block.stage) {
-            _ if self.silence.is_some() => self.silence.clone(),
+            _ if self.lost.is_some() => self.lost.clone(),
             // The fault is read first, since a thread may finish this piece and fail on the next in between.
             Some(Stage::DataSockets(marks)) => {
                 let behind = || self.offers.sockets.behind(io, &marks);
@@ -168,11 +168,9 @@ impl<M: Machine> Receiver<M> {
         match self.inlet.next_frame(io)? {
             None => return Ok(false),
             Some(Frame::Ask(question)) => {
-                self.close_drained_data_sockets(io);
-                self.offers.hear_wish(io, question.data_sockets);
+                self.offers.hear_wish(io, question.data_sockets, self.is_drained());
                 self.pairing.hear_question(question);
             }
-            Some(Frame::CloseSockets) => self.offers.hear_closing(io),
             Some(frame) => match self.pairing.hear(frame)? {
                 Arrival::Land(landing) => self.waiting = Some(landing),
                 Arrival::Hold { at, len } => _ = self.inlet.expect(io, self.in_host_rings(at, len)),
@@ -184,6 +182,13 @@ impl<M: Machine> Receiver<M> {
 
     /// False if there is no room for it yet.
     fn start_block(&mut self, io: &mut M, landing: Landing<M::Buffer>) -> Result<bool, M::Error> {
+        if !self.offers.sockets.can_carry(landing.block) {
+            // The blocks before it may belong to sends that are done.
+            if self.blocks.is_empty() {
+                self.lost.get_or_insert(Error::DataSocketReset.into());
+            }
+            return Ok(false);
+        }
         let Some(place) = self.find_place(&landing) else { return Ok(false) };
         let len = landing.block.len;
         let to = match place {
@@ -195,9 +200,7 @@ impl<M: Machine> Receiver<M> {
             BlockSource::ControlSocket => {
                 Stage::ControlSocket { payload: self.inlet.expect(io, Span { base: to, len: len.into() }) }
             }
-            BlockSource::DataSockets => {
-                Stage::DataSockets(self.offers.sockets.queue(io, landing.block, to)?)
-            }
+            BlockSource::DataSockets => Stage::DataSockets(self.offers.sockets.queue(io, landing.block, to)),
             BlockSource::Held(room) => {
                 io.copy_words(to, self.in_host_rings(room.at, len));
                 self.pairing.taken_from_ring(room, len);
@@ -298,12 +301,6 @@ impl<M: Machine> Receiver<M> {
         }
     }
 
-    fn close_drained_data_sockets(&mut self, io: &mut M) {
-        if self.is_drained() {
-            self.offers.close_retired(io);
-        }
-    }
-
     fn in_host_rings(&self, at: u32, len: u32) -> Span {
         Span { base: self.holding_at + u64::from(at), len: len.into() }
     }
@@ -322,7 +319,9 @@ impl<M: Machine> End<M> for Receiver<M> {
             io.assist();
         }
         self.finish_blocks(io)?;
-        self.close_drained_data_sockets(io);
+        if self.is_drained() {
+            self.offers.close_finished(io, reading);
+        }
         Ok(())
     }
 
@@ -333,9 +332,9 @@ impl<M: Machine> End<M> for Receiver<M> {
 
     #[inline]
     fn watch(&mut self, io: &mut M, patience: Patience) {
-        if self.watch.looks.is_due(io.now(), patience) && self.silence.is_none() {
+        if self.watch.looks.is_due(io.now(), patience) && self.lost.is_none() {
             let waiting = if self.pairing.is_idle() { Waiting::Nothing } else { Waiting::ToReceive };
-            self.silence = self
+            self.lost = self
                 .watch
                 .look(io, patience, waiting, self.offers.sockets.busy(io))
                 .err()
@@ -344,7 +343,7 @@ impl<M: Machine> End<M> for Receiver<M> {
     }
 
     fn ending(&self) -> Option<&M::Error> {
-        self.silence.as_ref().or(self.inlet.ending.as_ref())
+        self.lost.as_ref().or(self.inlet.ending.as_ref())
     }
 
     /// With a receive open, listening would write the program's memory while it makes no call.
@@ -358,7 +357,7 @@ impl<M: Machine> End<M> for Receiver<M> {
 
     fn sever(&mut self, io: &mut M) -> Vec<M::Copy, BLOCKS> {
         self.outlet.say_last_words(io);
-        SocketSet::ALL.iter().for_each(|index| io.close(index));
+        self.offers.sockets.close(io, SocketSet::ALL);
         self.offers = Offers::default();
         let blocks = core::mem::take(&mut self.blocks).into_iter();
         blocks

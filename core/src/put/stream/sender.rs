@@ -162,7 +162,7 @@ impl<M: Machine> Sender<M> {
         if self.lost.is_some() {
             return Ok(());
         }
-        self.tend_dialler(io);
+        self.dialler.tend(io, self.is_drained());
         if self.questions.is_open()
             && self.blocks.iter().any(|block| self.questions.exposes(block.control_socket_end))
         {
@@ -309,10 +309,11 @@ impl<M: Machine> Sender<M> {
                 self.dialler.stripe(io, bytes.len as u32, usable)
             }
         };
-        let Ok(marks) = self.dialler.sockets.queue(io, block, bytes.base) else {
+        if !self.dialler.sockets.can_carry(block) {
             self.lost.get_or_insert(Error::DataSocketReset.into());
             return Ok(false);
-        };
+        }
+        let marks = self.dialler.sockets.queue(io, block, bytes.base);
         let frame = header.map_or(Frame::More(block), |header| Frame::Message(header, block));
         self.blocks_end =
             self.outlet.push(frame, if block.data_sockets.is_empty() { bytes } else { Span::default() });
@@ -322,13 +323,10 @@ impl<M: Machine> Sender<M> {
         Ok(true)
     }
 
-    /// Writes what has been announced, and the sender's own frames behind that. True if the outlet has been emptied.
+    /// Writes what has been announced, and any question behind that. True if the outlet has been emptied.
     fn flush(&mut self, io: &mut M) -> bool {
         let mut is_emptied = false;
         loop {
-            if self.outlet.has_room(io) && self.dialler.take_closing() {
-                self.outlet.push(Frame::CloseSockets, Span::default());
-            }
             if let Some(question) = self.questions.due().filter(|_| self.outlet.has_room(io)) {
                 self.questions.note_asked(self.outlet.push(Frame::Ask(question), Span::default()));
             }
@@ -365,12 +363,6 @@ impl<M: Machine> Sender<M> {
         });
     }
 
-    fn tend_dialler(&mut self, io: &mut M) {
-        if let Err(cause) = self.dialler.tend(io, self.is_drained()) {
-            self.lost.get_or_insert(cause.into());
-        }
-    }
-
     #[cold]
     fn look(&mut self, io: &mut M, patience: Patience) -> Result<(), Error> {
         let awaited = self.dialler.sockets.unacknowledged(io);
@@ -404,7 +396,7 @@ impl<M: Machine> End<M> for Sender<M> {
         if self.inlet.harvest.ends_control_message {
             io.acknowledge();
         }
-        self.tend_dialler(io);
+        self.dialler.tend(io, self.is_drained());
         self.flush(io);
         Ok(())
     }
@@ -431,7 +423,7 @@ impl<M: Machine> End<M> for Sender<M> {
 
     fn sever(&mut self, io: &mut M) -> Vec<M::Copy, BLOCKS> {
         self.outlet.say_last_words(io);
-        SocketSet::ALL.iter().for_each(|index| io.close(index));
+        self.dialler.sockets.close(io, SocketSet::ALL);
         (self.dialler, self.outlet, self.announced) = (Dialler::default(), Outlet::new(), 0);
         self.sends.clear();
         core::mem::take(&mut self.blocks).into_iter().filter_map(|block| block.copy).collect()
