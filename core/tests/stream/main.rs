@@ -90,10 +90,14 @@ fn broken_promise(scenario: &Scenario, ours: &Outcome, plain: &Outcome) -> Optio
             let is_noticed = side == SENDER || to == Path::Cut || from == Path::Cut;
             is_noticed.then(|| last_start.max(scenario.fault_at) + time * (1 + side as u32))
         }
-        (Fault::Network(..), None) => plain.fates[side]
-            .lost_at
-            .filter(|_| side == SENDER)
-            .map(|at| at.max(last_start + scenario.kernel_limit())),
+        // Unless the receiver is silent, a send that waits for its ready record meets the fault only once that has come.
+        (Fault::Network([_, from], _), None) => {
+            let ready_at =
+                last_start + last_start.saturating_sub(scenario.fault_at).min(Duration::from_secs(120));
+            let at_least =
+                if from == Path::Cut { Duration::ZERO } else { ready_at + scenario.kernel_limit() };
+            plain.fates[side].lost_at.filter(|_| side == SENDER).map(|at| at.max(at_least))
+        }
         // A reset or an end of stream may be lost and sent again, as any packet may.
         _ => plain.fates[side].lost_at.map(|at| at.max(last_start) + Duration::from_secs(60)),
     };

@@ -11,7 +11,7 @@ use putlane_core::put::stream::{ControlIo, End, Reading, Receiver, ReceiverRings
 use crate::machine::{Failure, SharedKernel, SimBuffer, SimMachine};
 use crate::memory::contents;
 use crate::run::{Program, Progress};
-use crate::scenario::{Ending, Habit, Message, RECEIVER, SENDER, Scenario};
+use crate::scenario::{Ending, Fault, Habit, Message, RECEIVER, SENDER, Scenario};
 
 /// The ids wrap around.
 const FIRST_ID: u32 = u32::MAX - 20;
@@ -104,9 +104,15 @@ pub struct OurSender<'a> {
 
 impl<'a> OurSender<'a> {
     pub fn new(scenario: &'a Scenario, kernel: &SharedKernel) -> Self {
-        let process = Process::new(scenario, kernel, SENDER, |_| {
+        let mut process = Process::new(scenario, kernel, SENDER, |_| {
             Sender::new([scenario.setup.staging_bytes; 2], FIRST_ID)
         });
+        if scenario.endings[SENDER] == Ending::Stays
+            && scenario.fault != Fault::Kill(SENDER)
+            && scenario.seed % 2 == 1
+        {
+            process.end.leave_confirmation_to_user();
+        }
         let is_second =
             |&message: &usize| scenario.habit == Habit::TwoSenders && scenario.messages[message].tag == 1;
         let (second, first) = (0..scenario.messages.len()).partition(is_second);

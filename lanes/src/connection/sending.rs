@@ -118,6 +118,12 @@ impl SendConnection {
         }
     }
 
+    /// Lets a send be done as soon as its source is free. The caller must have the peer confirm what has arrived before
+    /// this process ends.
+    pub(crate) fn leave_confirmation_to_user(&self) {
+        send_path(&mut self.lock().path).leave_confirmation_to_user();
+    }
+
     /// Tells the statistics whose connection this is.
     pub fn name_ranks(&self, ours: usize, theirs: Option<usize>) {
         self.lock().link().tally.name_ranks(ours, theirs);

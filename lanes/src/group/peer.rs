@@ -62,6 +62,8 @@ pub struct PeerConnections {
 
 impl PeerConnections {
     pub fn new(pair: Pair, poller: &Poller) -> Result<Self> {
+        // A flush waits for the target's own count of what has landed.
+        pair.sending.leave_confirmation_to_user();
         pair.sending.watch(poller, 2 * pair.rank)?;
         pair.receiving.watch(poller, 2 * pair.rank + 1)?;
         Ok(Self { pair, has_receiver_news: true, last_update: None, batches: Batches::new() })

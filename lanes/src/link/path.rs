@@ -68,6 +68,8 @@ pub trait SendPath: Path {
     fn test(&mut self, id: u32) -> Result<bool>;
     /// Whether a send is open in a region, of which this was the latest.
     fn uses(&self, region: RegionKey, last_send: u32) -> bool;
+    /// Lets a send be done before it is sure to survive this process, if that saves time.
+    fn leave_confirmation_to_user(&mut self) {}
     /// Waits briefly for what the lane still holds of sends that are done, before the end closes.
     fn linger(&mut self) {}
 }

@@ -180,6 +180,10 @@ impl SendPath for TcpSender {
         Ok(is_done)
     }
 
+    fn leave_confirmation_to_user(&mut self) {
+        self.protocol.leave_confirmation_to_user();
+    }
+
     fn uses(&self, region: RegionKey, _: u32) -> bool {
         self.protocol.open_sources().any(|source| source.region == region)
     }

@@ -1,6 +1,6 @@
 //! The sender's part in opening and closing data sockets. A data socket that cannot be had is done without.
 //!
-//! Once no send is open, the other machine has all that the data sockets have carried, so the sender simply closes them.
+//! Once the other machine has acknowledged all that idle data sockets have carried, the sender simply closes them.
 //! It writes no frame for that: in an outage, the kernel's back-off on such a frame would hold up the next message.
 
 use super::block::{MAX_DATA_SOCKETS, SocketChooser, SocketSet, StreamBlock};
@@ -108,7 +108,8 @@ impl Dialler {
         self.next_tending = io.now() + TEND_PERIOD;
         self.sockets.take_in(io, &mut self.calling);
         let is_old = matches!(self.round, Round::Running(used_at) if io.now() - used_at > ROUND_LIMIT);
-        if is_old && (is_idle || self.sockets.open().is_empty()) {
+        if is_old && (is_idle || self.sockets.open().is_empty()) && self.sockets.unacknowledged(io).is_empty()
+        {
             self.sockets.close(io, SocketSet::ALL);
             (self.round, self.calling) = (Round::Over, SocketSet::default());
         }

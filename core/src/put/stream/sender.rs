@@ -90,6 +90,8 @@ pub struct Sender<M: Machine> {
     outlet: Outlet<M::Error>,
     dialler: Dialler,
     watch: SocketWatch,
+    /// Whether a send that is done must arrive although this process ends.
+    outlives_process: bool,
     /// Whether the latest send was told "not yet".
     is_refused: bool,
     /// The offset behind the latest block.
@@ -112,10 +114,17 @@ impl<M: Machine> Sender<M> {
             outlet: Outlet::new(),
             dialler: Dialler::default(),
             watch: SocketWatch::default(),
+            outlives_process: true,
             is_refused: false,
             blocks_end: 0,
             lost: None,
         }
+    }
+
+    /// From now on a send is done as soon as it is written. It is for a user that has its peer confirm what has arrived
+    /// before it ends, and that would otherwise wait twice.
+    pub fn leave_confirmation_to_user(&mut self) {
+        self.outlives_process = false;
     }
 
     /// Starts a send and returns its id, or makes progress and returns `None` if it has to wait.
@@ -163,7 +172,8 @@ impl<M: Machine> Sender<M> {
             return Ok(());
         }
         self.dialler.tend(io, self.is_drained());
-        if self.questions.is_open()
+        if self.outlives_process
+            && self.questions.is_open()
             && self.blocks.iter().any(|block| self.questions.exposes(block.control_socket_end))
         {
             self.listen(io, Reading::Needed)?;
@@ -340,7 +350,7 @@ impl<M: Machine> Sender<M> {
     fn finish_blocks(&mut self, io: &M) {
         // A receiver that has had everything may close before its acknowledgement gets through. If it has not had
         // everything, a plain socket's send would be done too.
-        let has_ended = self.inlet.ending.is_some() || self.outlet.fault.is_some();
+        let awaits_peer = self.outlives_process && self.inlet.ending.is_none() && self.outlet.fault.is_none();
         let newest_striped = self.blocks.iter().rposition(|block| block.marks.uses_data_sockets());
         let (announced, mut index, mut is_acknowledged) = (self.announced, 0, true);
         self.blocks.retain(|block| {
@@ -348,14 +358,14 @@ impl<M: Machine> Sender<M> {
             let mut is_done = index < announced
                 && end <= self.outlet.written()
                 && self.dialler.sockets.behind(io, &block.marks).is_empty();
-            if is_done && !has_ended && self.questions.exposes(end) {
+            if is_done && awaits_peer && self.questions.exposes(end) {
                 // The kernel is asked once at most, since later blocks end later.
                 is_acknowledged = is_acknowledged && self.outlet.is_acknowledged(io, end);
                 is_done = is_acknowledged;
             }
             // Several sockets take more than a plain one, whose sender would have to stay for a late receiver. The kernel
             // drops what they hold some minutes after this process has gone, so the newest block waits for all of it.
-            if is_done && !has_ended && Some(index) == newest_striped {
+            if is_done && awaits_peer && Some(index) == newest_striped {
                 is_done = self.dialler.sockets.unacknowledged(io).is_empty();
             }
             (index, self.announced) = (index + 1, self.announced - usize::from(is_done));
@@ -369,8 +379,10 @@ impl<M: Machine> Sender<M> {
         if !awaited.is_empty() {
             self.dialler.close_ended(io)?;
         }
-        let is_waiting =
-            self.is_refused || !self.is_drained() || !self.outlet.is_acknowledged(io, self.blocks_end);
+        let is_waiting = self.is_refused
+            || !self.is_drained()
+            || !awaited.is_empty()
+            || !self.outlet.is_acknowledged(io, self.blocks_end);
         self.watch.look(io, patience, if is_waiting { Waiting::ToSend } else { Waiting::Nothing }, awaited)
     }
 }
