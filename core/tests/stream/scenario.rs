@@ -272,6 +272,11 @@ impl Scenario {
         if is_near_limit || self.setup.link_timeout.is_some() {
             self.tuning.loss_percent = 0;
         }
+        // Behind a full buffer the kernel joins short messages into long packets, and our frames fill one a little sooner.
+        if matches!(self.fault, Fault::Network([ShortOnly, _], _)) {
+            self.tuning.send_buffer = self.tuning.send_buffer.max(64 << 10);
+            self.tuning.receive_buffer = self.tuning.receive_buffer.max(64 << 10);
+        }
         self.has_control_messages = self.endings == [Ending::Stays; 2] && !self.is_fault_lasting();
     }
 }
