@@ -10,12 +10,16 @@ pub struct Room {
     taken: u32,
 }
 
-/// The first place for `len` bytes below `limit`, beside the places and lengths that are `taken`. It serves a buffer whose
-/// room is given back in any order.
-pub fn first_fit(taken: impl Iterator<Item = (u32, u32)> + Clone, len: u32, limit: u32) -> Option<u32> {
-    let is_free = |at: u32| taken.clone().all(|(other, its_len)| other + its_len <= at || at + len <= other);
+/// A place for `len` bytes below `limit`, beside the places and lengths that are `taken`, oldest first. It serves a buffer
+/// whose room is given back in any order.
+///
+/// It prefers the place behind the newest. A GPU's copy into memory that a core has only just read is slower.
+pub fn next_fit(taken: impl Iterator<Item = (u32, u32)> + Clone, len: u32, limit: u32) -> Option<u32> {
+    let is_free = |&at: &u32| {
+        at + len <= limit && taken.clone().all(|(other, its_len)| other + its_len <= at || at + len <= other)
+    };
     let behind_each = taken.clone().map(|(at, len)| at + Ring::cost(len));
-    behind_each.chain([0]).filter(|&at| at + len <= limit && is_free(at)).min()
+    behind_each.clone().last().filter(is_free).or_else(|| behind_each.chain([0]).filter(is_free).min())
 }
 
 /// Room is given back in the order of taking. An empty ring starts again at its beginning, which is still in the cache.
@@ -63,9 +67,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_first_gap_that_is_long_enough_is_taken() {
-        let fit = |len| first_fit([(640, 100), (128, 250)].into_iter(), len, 1024);
-        assert_eq!([128, 129, 256, 257].map(fit), [Some(0), Some(384), Some(384), None]);
+    fn the_place_behind_the_newest_is_taken_and_else_the_first_gap() {
+        let fit = |len| next_fit([(384, 250), (832, 100)].into_iter(), len, 1024);
+        assert_eq!([64, 65, 384, 385].map(fit), [Some(960), Some(0), Some(0), None]);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use super::frame::{Frame, Header, Matching};
 use super::leave::{Admission, Leave};
 use super::machine::{Buffer, End, Machine, Reading};
 use super::questions::Questions;
-use super::ring::first_fit;
+use super::ring::next_fit;
 use crate::Error;
 use crate::link::silence::{Patience, Waiting};
 use crate::memory::region::Span;
@@ -257,7 +257,7 @@ impl<M: Machine> Sender<M> {
 
     /// A free place in the first `limit` bytes of the staging ring.
     fn find_staging(&self, len: u32, limit: u32) -> Option<u32> {
-        first_fit(
+        next_fit(
             self.blocks.iter().filter_map(|block| Some((block.staged_at?, block.bytes.len as u32))),
             len,
             limit,
