@@ -25,7 +25,7 @@ macro_rules! functions {
         }
 
         impl Driver {
-            fn resolve(library: &'static Library) -> std::result::Result<Self, String> {
+            fn resolve(library: &Library) -> std::result::Result<Self, String> {
                 let too_old = |name| format!("the CUDA driver lacks {name}; putlane needs one for CUDA 12.0 or later");
                 // SAFETY: each type is the C prototype of its symbol, and the library is never unloaded.
                 unsafe {
@@ -149,7 +149,8 @@ pub fn load_uninitialised() -> Result<Option<Driver>> {
 fn open() -> Result<Option<Driver>> {
     // SAFETY: loading the CUDA driver has no preconditions.
     let Ok(library) = (unsafe { Library::new("libcuda.so.1") }) else { return Ok(None) };
-    Driver::resolve(Box::leak(Box::new(library)))
+    // It is never closed, since the functions that are resolved from it live on.
+    Driver::resolve(&std::mem::ManuallyDrop::new(library))
         .map(Some)
         .map_err(|reason| Error::new(ErrorKind::Cuda, reason))
 }

@@ -112,20 +112,22 @@ fn connects(setup: impl Fn(Setup) -> Setup, is_expected: bool) {
     let Some(machines) = Machines::new("direct eth0 10.1.0") else { return };
     two_sided(&setup(machines.on("a")), &machines.on("b"), |side| {
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
-        if side.sends {
+        let raw = if side.sends {
             (&side.socket).read_exact(&mut handle).unwrap();
             let outcome = eventually(|| plugin.connect(0, &mut handle).transpose());
             assert_eq!(outcome.err(), (!is_expected).then_some(REMOTE_ERROR));
+            outcome.ok()
         } else {
             filter_input("meta l4proto tcp reject with tcp reset");
             let listener = plugin.listen(0, &mut handle).unwrap();
             (&side.socket).write_all(&handle).unwrap();
             sleep(Duration::from_secs(if is_expected { 1 } else { 3 }));
             lift_filter();
-            if is_expected {
-                // SAFETY: the listener is open.
-                eventually(|| unsafe { plugin.accept(listener) }.unwrap());
-            }
+            // SAFETY: the listener is open.
+            is_expected.then(|| eventually(|| unsafe { plugin.accept(listener) }.unwrap()))
+        };
+        if let Some(raw) = raw {
+            Comm::new(&plugin, raw, side.sends, None).pass_message(side.sends, 100);
         }
         side.meet();
     });
