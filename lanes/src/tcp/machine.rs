@@ -29,7 +29,7 @@ pub struct TcpMachine {
     /// Dropped before the link, whose staging ring their pieces may lie in.
     data_sockets: DataSockets,
     pub(super) control_socket: ControlSocket,
-    side: Side,
+    pub(super) side: Side,
     pub(super) now: Instant,
     pub(super) link: Link,
 }

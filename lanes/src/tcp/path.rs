@@ -93,8 +93,7 @@ impl<E: End<TcpMachine> + Send> TcpPath<E> {
         if let Some(mailbox) = control.mailbox_mut().filter(|mailbox| mailbox.ending.is_none()) {
             mailbox.ending = self.protocol.ending().cloned();
         }
-        // Only a sender has no pages, and only it is sent regions.
-        let takes_regions = self.pages.is_none();
+        let takes_regions = self.machine.side == Side::Sender;
         control.read(
             until,
             |message, _| if takes_regions { imports.hear(message, None, |_| Ok(())) } else { Ok(None) },

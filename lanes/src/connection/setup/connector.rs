@@ -184,7 +184,7 @@ impl Connector {
             );
             return Err(Error::new(ErrorKind::Remote, reason));
         };
-        let lane = self.approach(0, address)?.lane();
+        let lane = Approach::Remote(0, address, self.reach()?).lane();
         log::info(format_args!("reaching {address} through {}: {why_not_local}", lane.name()));
         self.redial =
             Some(Redial::new(self.retries, self.listen_handle.remote.iter().flatten().count(), clock::now()));
@@ -197,9 +197,9 @@ impl Connector {
         else {
             return Ok(None);
         };
-        let approach @ Approach::Remote(_, address, _) = self.approach(index, address)? else {
-            return Ok(None);
-        };
+        let ours = self.runtime.device(self.rails.first())?.address;
+        let address = self.runtime.tcp.acceptors.network.locate(address.ip(), address.port(), ours);
+        let approach = Approach::Remote(index, address, self.reach()?);
         match tcp::dial(address, self.runtime.tcp.acceptors.patience) {
             Ok(socket) => Ok(Some((socket, approach))),
             // With IPv6 it may also mean that we have no such address ourselves.
@@ -209,10 +209,8 @@ impl Connector {
         }
     }
 
-    fn approach(&self, index: usize, address: SocketAddr) -> Result<Approach> {
-        let ours = self.runtime.device(self.rails.first())?.address;
-        let address = self.runtime.tcp.acceptors.network.locate(address.ip(), address.port(), ours);
-        Ok(Approach::Remote(index, address, self.runtime.reach(self.rails, self.traffic_class)?))
+    fn reach(&self) -> Result<Reach> {
+        self.runtime.reach(self.rails, self.traffic_class)
     }
 
     /// Notes a call that did not go through. The causes that are worth another are those of NCCL's Socket transport.
