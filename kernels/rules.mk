@@ -6,8 +6,8 @@ PACKAGES_ptxas := --no-deps cuda-nvcc-tools=13.0
 GENERATED += kernels
 CHECKS += check-kernels
 
-KERNEL_MODULES := polled strided window
-KERNEL_SOURCES := $(wildcard kernels/src/*.rs)
+KERNEL_MODULES := collective2 collective4 collective8 polled strided window
+KERNEL_SOURCES := $(wildcard kernels/src/*.rs kernels/src/*/*.rs)
 FRESH_PTX := $(KERNEL_MODULES:%=build/kernels/%.ptx)
 # Pascal is the oldest GPU that we support, and sm_75 the oldest that this ptxas knows.
 GPU_ARCHITECTURES := sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 sm_120
@@ -46,11 +46,20 @@ $(NVPTX_LIBRARIES)/libcore.rlib: .hosts/rust/.complete
 		$(NVPTX_RUSTC) --crate-name compiler_builtins --crate-type rlib --cap-lints allow --out-dir $(@D) -
 
 # Rust cannot state .maxntid, which keeps the driver from giving a thread more registers than a full block may have.
+# For the collectives it repeats their `most_threads`.
+MOST_THREADS := 1024
+build/kernels/collective2.ptx: MOST_THREADS := 768
+build/kernels/collective4.ptx: MOST_THREADS := 512
+build/kernels/collective8.ptx: MOST_THREADS := 256
+# Their warp instructions need PTX 6.0, which rustc warns of. To stay within the registers, they need every call inlined and
+# nothing hoisted out of their loop.
+build/kernels/collective%.ptx: MODULE_FLAGS := -C target-feature=+ptx60 -A warnings $(addprefix -C llvm-args=, \
+	-inline-threshold=100000 -opt-disable=licm -disable-machine-licm -unroll-runtime=false)
 build/kernels/%.ptx: $(KERNEL_SOURCES) $(NVPTX_LIBRARIES)/libcore.rlib kernels/rules.mk
 	$(NVPTX_RUSTC) --crate-name putlane_kernels --crate-type cdylib -C lto -C codegen-units=1 --cfg 'module="$*"' \
-		--emit asm -o $(@:.ptx=.s) kernels/src/lib.rs
-	sed -e '1i // Generated from kernels/src/$*.rs by `make kernels`.' -e '/^\s*\(\/\/.*\)\?$$/d' \
-		-e 's/^)$$/)\n.maxntid 1024/' $(@:.ptx=.s) >$@
+		$(MODULE_FLAGS) --emit asm -o $(@:.ptx=.s) kernels/src/lib.rs
+	sed -e '1i // Generated from kernels/src by `make kernels`.' -e '/^\s*\(\/\/.*\)\?$$/d' \
+		-e 's/^)$$/)\n.maxntid $(MOST_THREADS)/' $(@:.ptx=.s) >$@
 
 # The fake driver runs the same source on the CPU. It is optimised whatever the profile, as a launch has 8192 threads.
 CPU_KERNELS := build/kernels/cpu/libputlane_fake_gpu.a

@@ -1,10 +1,11 @@
-//! LeavesOnDrop of a group.
+//! Membership of a group.
 
 use std::error::Error as StdError;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use putlane_lanes::Profile;
 use putlane_lanes::group::blocking::{BlockingGroup, Ticket};
 use putlane_platform::{Error as Cause, ErrorKind};
 
@@ -44,7 +45,7 @@ impl Group {
         timeout: Duration,
         allgather: impl FnOnce(&[u8], &mut [u8]) -> std::result::Result<(), Box<dyn StdError>>,
     ) -> Result<Self> {
-        Self::join_unless(None, rank, ranks, timeout, allgather)
+        Self::join_unless(None, Profile::default(), rank, ranks, timeout, allgather)
     }
 
     /// Joins a group, unless the caller knows an obstacle to that. It takes part in the allgather all the
@@ -52,6 +53,7 @@ impl Group {
     #[doc(hidden)]
     pub fn join_unless(
         obstacle: Option<Cause>,
+        profile: Profile,
         rank: usize,
         ranks: usize,
         timeout: Duration,
@@ -60,7 +62,7 @@ impl Group {
         let runtime = match obstacle {
             Some(obstacle) => Err(obstacle),
             None if timeout.is_zero() => Err(Cause::argument("a group's timeout may not be 0")),
-            None => process::runtime(),
+            None => process::runtime(profile),
         };
         let gather = |ours: &[u8], all: &mut [u8]| {
             allgather(ours, all).map_err(|cause| Cause::new(ErrorKind::Remote, cause))

@@ -2,7 +2,8 @@
 //!
 //! The members of a [`Group`] register a [`Window`] together, each giving it a [`Buffer`] of the same size. Any member
 //! can then put bytes into any other's part without that member's help, and follow them with a [`Signal`]. A [`Map`]
-//! is one member's memory, which others reach through an [`Import`] of its handle.
+//! is one member's memory, which others reach through an [`Import`] of its handle. [`Collectives`] reduce, gather and
+//! broadcast GPU memory among the members on one machine.
 //!
 //! ```
 //! use std::time::Duration;
@@ -38,6 +39,7 @@
 #![warn(missing_docs)]
 
 mod buffer;
+mod collectives;
 mod error;
 mod group;
 mod map;
@@ -46,10 +48,12 @@ mod target;
 mod window;
 
 pub use buffer::Buffer;
+pub use collectives::Collectives;
 pub use error::{Error, Result};
 pub use group::Group;
 pub use map::{Handle, Import, Map};
 pub use putlane_core::base::lanes::LaneId;
+pub use putlane_core::collective::{Call, Collective, Element, Operation, Reduction};
 pub use putlane_core::group::rma::Signal;
 pub use putlane_core::memory::region::MemoryKind;
 pub use putlane_lanes::group::blocking::Ticket;

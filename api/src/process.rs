@@ -51,14 +51,13 @@ impl<T> Drop for ProcessBound<T> {
     }
 }
 
-/// The runtime that all groups share, while there are any.
-pub fn runtime() -> Result<Arc<Runtime>> {
+/// The runtime that all groups share, while there are any. A library always gives the same profile.
+pub fn runtime(profile: Profile) -> Result<Arc<Runtime>> {
     let (forks, mut shared) = (forks(), lock(&SHARED));
     if shared.forks != forks {
         *shared = ProcessGroups { forks, runtime: Weak::new(), groups: Vec::new() };
     }
-    // A stream may be waiting for a relayed put, so those copies must not come from the caller's context.
-    let runtime = shared.runtime.upgrade().map_or_else(|| Runtime::start(Profile::default()), Ok)?;
+    let runtime = shared.runtime.upgrade().map_or_else(|| Runtime::start(profile), Ok)?;
     shared.runtime = Arc::downgrade(&runtime);
     Ok(runtime)
 }

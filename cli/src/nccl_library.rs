@@ -52,6 +52,9 @@ functions! {
     ncclGroupStart() -> Status;
     ncclGroupEnd() -> Status;
     ncclAllReduce(*const u8, *mut u8, usize, c_int, c_int, Communicator, CUstream) -> Status;
+    ncclReduceScatter(*const u8, *mut u8, usize, c_int, c_int, Communicator, CUstream) -> Status;
+    ncclAllGather(*const u8, *mut u8, usize, c_int, Communicator, CUstream) -> Status;
+    ncclBroadcast(*const u8, *mut u8, usize, c_int, c_int, Communicator, CUstream) -> Status;
     ncclSend(*const u8, usize, c_int, c_int, Communicator, CUstream) -> Status;
     ncclRecv(*mut u8, usize, c_int, c_int, Communicator, CUstream) -> Status;
 }

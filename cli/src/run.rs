@@ -30,6 +30,8 @@ const MOST_CHANNELS: [&str; 3] = ["NCCL_MAX_NCHANNELS", "NCCL_MAX_NRINGS", "NCCL
 /// The other ways to choose the least number of channels.
 const LEAST_CHANNELS: [&str; 2] = ["NCCL_MIN_NRINGS", "NCCL_MIN_CTAS"];
 
+pub const COLLECTIVES_SHIM: &str = "libputlane-nccl.so";
+
 #[derive(clap::Args)]
 pub struct Options {
     /// Keeps NCCL's buffers in host memory, as by default, and also does without GPUDirect and NCCL's windows
@@ -77,6 +79,12 @@ fn plugin_path() -> Result<Option<OsString>> {
     let path = tree::plugin()?.into_os_string();
     let fits = path.len() < TOO_LONG && !path.as_bytes().contains(&b',');
     Ok((fits && ask(Question::OldNccl)? != Some(true)).then_some(path))
+}
+
+/// Puts these libraries of ours before any that are preloaded already.
+pub fn preloading(names: &[&str]) -> Result<(&'static str, OsString)> {
+    let shims = names.iter().map(|name| tree::library(name)).collect::<Result<Vec<_>>>()?;
+    Ok(("LD_PRELOAD", prepended("LD_PRELOAD", &shims)?))
 }
 
 fn prepended(name: &str, paths: &[PathBuf]) -> Result<OsString> {
@@ -154,18 +162,27 @@ fn say_unmeasured() -> Result<()> {
 
 fn variables(options: &Options) -> Result<Variables> {
     let devices = devices::discover().unwrap_or_default();
-    let mut variables = match step_aside::reason(&devices, options.rdma)? {
+    let reason = step_aside::reason(&devices, options.rdma)?;
+    let mut variables = match &reason {
         Some(reason) => {
             eprintln!("putlane: {reason}");
             Variables::new()
         }
         None => nccl_variables(options, &devices)?,
     };
-    let shims = [(options.ucc, "libputlane-ucc.so"), (options.ompi, "libputlane-ompi.so")];
-    let shims = shims.into_iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, name)| tree::library(name));
-    let shims = shims.collect::<Result<Vec<_>>>()?;
-    if !shims.is_empty() && !settings::is_disabled() {
-        variables.push(("LD_PRELOAD", prepended("LD_PRELOAD", &shims)?));
+    if settings::is_disabled() {
+        return Ok(variables);
+    }
+    let takes_collectives =
+        step_aside::leaves_room_for_collectives(reason.as_ref(), Settings::from_env()?.collectives);
+    let shims = [
+        (takes_collectives, COLLECTIVES_SHIM),
+        (options.ucc, "libputlane-ucc.so"),
+        (options.ompi, "libputlane-ompi.so"),
+    ];
+    let shims = Vec::from_iter(shims.into_iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, name)| name));
+    if !shims.is_empty() {
+        variables.push(preloading(&shims)?);
     }
     Ok(variables)
 }

@@ -57,10 +57,20 @@ pub fn reason(devices: &[Device], takes_rdma: bool) -> Result<Option<Reason>> {
     })
 }
 
+/// Whether to load libputlane-nccl.so, given the reason to step aside and `PUTLANE_COLLECTIVES`. It needs no plugin of ours, and
+/// within one machine it beats an RDMA card. A network that the user or the site has chosen is left alone.
+pub fn leaves_room_for_collectives(reason: Option<&Reason>, setting: Option<bool>) -> bool {
+    match reason {
+        None | Some(Reason::Rdma(_)) => setting != Some(false),
+        Some(Reason::Disabled | Reason::EnvPlugin) => false,
+        Some(Reason::Named(_) | Reason::SitePlugin | Reason::SilentSitePlugin) => setting == Some(true),
+    }
+}
+
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const OVERRIDE: &str = "NCCL_NET=putlane takes ours all the same";
-        f.write_str("NCCL runs without putlane, because ")?;
+        f.write_str("NCCL keeps its own network, because ")?;
         match self {
             Self::Disabled => write!(f, "PUTLANE_DISABLE is on"),
             Self::Named(setting) => write!(f, "{setting} is set; unset it to use the plugin"),

@@ -9,11 +9,13 @@
 //! - [`put`] has the two protocols that move a message: on rings, and on byte streams.
 //! - [`group`] makes one-sided puts, gets and signals of those messages, among many members.
 //! - [`gpu`] orders and tracks the work of a GPU.
+//! - [`collective`] plans the kernels that run collectives over a group's window.
 //! - [`nccl`], [`ucc`] and [`ompi`] are the decisions that each host's shim needs.
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 
 pub mod base;
+pub mod collective;
 pub mod gpu;
 pub mod group;
 pub mod link;

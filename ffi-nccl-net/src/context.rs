@@ -128,6 +128,7 @@ fn start_runtime() -> Result<Arc<Runtime>> {
         reader: Consumer::Gpu,
         context: CopyContext::Own,
         stands_in_for_socket: true,
+        stays_local: false,
     };
     let runtime = Runtime::start(profile)?;
     log::give_notices(LaneId::ALL.iter().filter(|_| runtime.settings.quiet).map(|&lane| Topic::Lane(lane)));

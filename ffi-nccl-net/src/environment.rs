@@ -10,21 +10,18 @@ use nccl_sys::Logger;
 use putlane_core::base::values::{is_on_for_nccl, nccl_number};
 use putlane_core::nccl::buffers::{self, BufferSizes};
 use putlane_core::nccl::protocols::{self, Ll128};
-use putlane_core::nccl::terms::{Terms, machine_number};
+use putlane_core::nccl::terms::Terms;
 use putlane_core::nccl::tuning::Steering;
-use putlane_platform::Result;
 use putlane_platform::log::{self, Topic};
 use putlane_platform::settings::{Settings, variable};
+use putlane_platform::{Result, os};
 
 use crate::nccl_file::NcclFile;
 
 /// NCCL reads these once for the process, too.
 pub static BUFFER_SIZES: LazyLock<BufferSizes> = LazyLock::new(|| BufferSizes::read(variable));
 
-/// Names this kernel, alike in all its containers. It is 0 if the kernel hides its id.
-static MACHINE: LazyLock<u64> = LazyLock::new(|| {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").map_or(0, |id| machine_number(&id))
-});
+static MACHINE: LazyLock<u64> = LazyLock::new(os::machine_number);
 
 /// The last release that would have chosen the table in use, or 0 for the newest table.
 static RELEASE_AT_MOST: AtomicU32 = AtomicU32::new(0);

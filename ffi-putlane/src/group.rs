@@ -48,13 +48,20 @@ pub unsafe extern "C" fn putlane_group_create(
         // SAFETY: an output is NULL or writable.
         let output = unsafe { required(group, "group") };
         let obstacle = output.as_ref().err().cloned();
-        let group = Group::join_unless(obstacle, rank, ranks, milliseconds(timeout_ms), |mine, all| {
-            // SAFETY: `all` has room for `mine` from every rank.
-            match unsafe { allgather(mine.as_ptr().cast(), all.as_mut_ptr().cast(), mine.len(), user) } {
-                0 => Ok(()),
-                code => Err(format!("the caller's allgather returned {code}").into()),
-            }
-        })?;
+        let group = Group::join_unless(
+            obstacle,
+            Default::default(),
+            rank,
+            ranks,
+            milliseconds(timeout_ms),
+            |mine, all| {
+                // SAFETY: `all` has room for `mine` from every rank.
+                match unsafe { allgather(mine.as_ptr().cast(), all.as_mut_ptr().cast(), mine.len(), user) } {
+                    0 => Ok(()),
+                    code => Err(format!("the caller's allgather returned {code}").into()),
+                }
+            },
+        )?;
         *output? = objects::add(Object::Group(group))?;
         Ok(())
     })
@@ -77,9 +84,9 @@ pub extern "C" fn putlane_group_abort(group: *mut putlane_group_t) -> putlane_st
     entry("putlane_group_abort", || find(group)?.abort())
 }
 
-/// Leaves the group, and ends its remaining windows and maps. It needs no other rank.
+/// Leaves the group, and ends its remaining windows, maps and collectives. It needs no other rank.
 ///
-/// The other ranks carry on, unless a window was still registered or this rank's puts did not land within a second:
+/// The other ranks carry on, unless a window or collectives were left, or this rank's puts did not land within a second:
 /// then it is an abort. While a network loses its packets it waits longer, up to a minute or the group's timeout.
 /// With GPU memory it waits for the work in the CUDA context, as `cudaFree` does, unless that context has been reset or
 /// destroyed.
@@ -91,7 +98,7 @@ pub extern "C" fn putlane_group_destroy(group: *mut putlane_group_t) -> putlane_
         objects::remove(group, "group")?;
         // They are dropped after the group has been left, which lets its last puts land.
         let remains = objects::remove_all_of(&leaving);
-        if remains.iter().any(|object| matches!(object, Object::Window(_))) {
+        if remains.iter().any(|object| matches!(object, Object::Window(_) | Object::Collectives(_))) {
             leaving.desert()
         } else {
             leaving.leave()

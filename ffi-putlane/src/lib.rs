@@ -6,6 +6,7 @@
 #![warn(missing_docs)]
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
+pub mod collectives;
 mod get;
 mod group;
 mod map;
@@ -17,7 +18,7 @@ mod ticket;
 mod window;
 
 /// The version of this header's interface. It grows when calls are added; none is ever changed or removed.
-pub const PUTLANE_API_VERSION: u32 = 3;
+pub const PUTLANE_API_VERSION: u32 = 4;
 
 /// The `PUTLANE_API_VERSION` of the library that is running.
 #[unsafe(no_mangle)]

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock, PoisonError, RwLock};
 
-use putlane_api::{Group, Import, Map, Result, Window};
+use putlane_api::{Collectives, Group, Import, Map, Result, Window};
 use putlane_core::Error::{Full, Stale};
 use putlane_core::base::table::TableKey;
 use putlane_platform::storage::GrowingTable;
@@ -12,6 +12,7 @@ pub enum Object {
     Window(Arc<Window>),
     Map(Arc<Map>),
     Import(Arc<Import>),
+    Collectives(Arc<Collectives>),
 }
 
 impl Object {
@@ -21,6 +22,7 @@ impl Object {
             Self::Window(window) => window.group(),
             Self::Map(map) => map.group(),
             Self::Import(import) => import.group(),
+            Self::Collectives(collectives) => collectives.group(),
         }
     }
 }
@@ -57,7 +59,7 @@ pub fn remove<T>(handle: *mut T, name: &'static str) -> Result<Object> {
     Ok(removed.ok_or(Stale(name))?)
 }
 
-/// Makes the handles of a group's windows and maps stale.
+/// Makes the handles of a group's windows, maps and collectives stale.
 pub fn remove_all_of(group: &Group) -> Vec<Object> {
     let mut objects = OBJECTS.write().unwrap_or_else(PoisonError::into_inner);
     let keys: Vec<ObjectKey> =

@@ -14,8 +14,32 @@ pub trait Kernel: Copy + 'static {
     fn run(self, thread: impl Thread) -> impl Future<Output = ()>;
 }
 
+/// Awaits a future. On the GPU, where none is ever pending, it leaves no point of suspension behind. The compiler keeps
+/// locals that live across such a point in memory, once a kernel is as large as the collectives'.
+macro_rules! wait {
+    ($future:expr) => {{
+        #[cfg(target_arch = "nvptx64")]
+        let output = $crate::kernel::run_at_once($future);
+        #[cfg(not(target_arch = "nvptx64"))]
+        let output = $future.await;
+        output
+    }};
+}
+pub(crate) use wait;
+
+/// Nothing that a thread of the GPU awaits is ever pending, so one poll runs a whole future.
+#[cfg(target_arch = "nvptx64")]
+pub fn run_at_once<T>(future: impl Future<Output = T>) -> T {
+    use core::task::{Context, Poll, Waker};
+    match core::pin::pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => output,
+        Poll::Pending => unreachable!(),
+    }
+}
+
 /// The size of a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
 pub struct Grid {
     /// The number of blocks.
     pub blocks: u32,
@@ -64,6 +88,13 @@ pub trait Thread: Copy {
     /// Writes memory. Others are sure to see that only after a [`Self::fence`], or the end of the launch.
     fn store(self, address: u64, width: Width, bits: Bits);
 
+    /// Loads 16 bytes, if that is wanted. Behind branches, each of several loads would wait for the one before.
+    fn load_if(self, is_wanted: bool, address: u64, bits: &mut Bits);
+    /// The same, past any copy that the block has cached.
+    fn load_fresh_if(self, is_wanted: bool, address: u64, bits: &mut Bits);
+    /// Writes 16 bytes, if that is wanted, for others to see during the launch. Each word lands whole.
+    fn write_words_if(self, is_wanted: bool, address: u64, bits: Bits);
+
     /// Reads a word that others write during the launch.
     fn read_word(self, address: u64) -> u64 {
         self.load_fresh(address, Width::Eight)[0]
@@ -82,6 +113,17 @@ pub trait Thread: Copy {
     /// Reads the two words of the block's shared memory.
     fn shared(self) -> Bits;
 
+    /// The value of a 16-bit float.
+    fn widen_f16(self, bits: u16) -> f32;
+    /// The nearest 16-bit float.
+    fn round_to_f16(self, value: f32) -> u16;
+
+    /// Waits for the 32 threads of the warp, and returns a bit for each that has said yes.
+    fn ballot(self, yes: bool) -> impl Future<Output = u32>;
+    /// Waits for the 32 threads of the warp. Each word of the result has the lowest bit of each thread's word there.
+    fn lowest_bits<const N: usize>(self, values: [Bits; N]) -> impl Future<Output = [Bits; N]>;
+    /// Waits for the 32 threads of the warp, and returns the lower half of each of the first one's words.
+    fn of_first_lane<const N: usize>(self, values: [Bits; N]) -> impl Future<Output = [Bits; N]>;
     /// Waits for every thread of the block.
     fn barrier(self) -> impl Future<Output = ()>;
     /// Lets other threads run. Every loop that waits for a word needs one.

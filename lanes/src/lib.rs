@@ -15,5 +15,6 @@ mod tcp;
 pub mod ucc;
 
 pub use connection::{Connector, Listener, Message, ReceiveConnection, Runtime, SendConnection};
+pub use join::Meeting;
 pub use putlane_platform::{Error, ErrorKind, Result};
 pub use runtime::resources::{Consumer, CopyContext, Profile};

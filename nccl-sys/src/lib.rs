@@ -23,6 +23,8 @@ pub const INTERNAL_ERROR: Status = 3;
 pub const INVALID_USAGE: Status = 5;
 /// `ncclRemoteError`.
 pub const REMOTE_ERROR: Status = 6;
+/// `ncclInProgress`.
+pub const IN_PROGRESS: Status = 7;
 
 /// `ncclDebugLogger_t`: level, subsystems, file, line, and a `printf` format.
 pub type Logger = Option<unsafe extern "C" fn(c_int, c_ulong, *const c_char, c_int, *const c_char, ...)>;

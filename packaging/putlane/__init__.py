@@ -15,6 +15,7 @@ from ._command import PROGRAM, TREE, main
 __all__ = ["TooLateError", "enable", "main"]
 
 _FLAGS = {"auto": [], "host": ["--host"], "gpu": ["--gpu"]}
+_COLLECTIVES = "libputlane-nccl.so"
 
 
 class TooLateError(RuntimeError):
@@ -24,24 +25,50 @@ class TooLateError(RuntimeError):
 def enable(buffers: Literal["auto", "host", "gpu"] = "auto", *, rdma: bool = False) -> bool:
     """Does what `putlane run` does, for this process and those that it starts.
 
-    Call it on every rank, before the first process group or communicator is made. Importing PyTorch first is fine.
-    "host", "gpu" and `rdma` stand for `--host`, `--gpu` and `--rdma`. It returns False, and changes nothing, where
-    `putlane run` steps aside. It raises TooLateError if NCCL is already running without these settings, and
+    Call it on every rank, before the first process group or communicator is made. 
+    "host", "gpu" and `rdma` stand for `--host`, `--gpu` and `--rdma`. It returns False where `putlane run` leaves NCCL
+    its own network. Collectives run as putlane's kernels only if NCCL has not been loaded yet, so call it before
+    importing PyTorch; one line says so if that is too late. It raises TooLateError if NCCL is already running without these settings, and
     ValueError for a bad setting.
     """
     settings = _settings_of_run(buffers, rdma)
-    if not settings:
-        return False
-    # The loader read its path when the process started, so the path counts only for children.
+    # The loader read these when the process started, so they count only for children.
     changes = [name for name, value in settings.items() if os.environ.get(name) != value]
-    if set(changes) - {"LD_LIBRARY_PATH"} and _nccl_has_started():
+    if set(changes) - {"LD_LIBRARY_PATH", "LD_PRELOAD"} and _nccl_has_started():
         raise TooLateError(
             "NCCL has already chosen its network. Call putlane.enable() before init_process_group; "
             "in a notebook, restart the kernel first"
         )
-    # Where the settings give the plugin's name and not its path, NCCL's search now finds the loaded file.
-    ctypes.CDLL(str(TREE / "lib" / "libnccl-net-putlane.so"))
+    # With its own network, NCCL is given nothing but the preloaded library.
+    has_network = bool(set(settings) - {"LD_PRELOAD"})
+    if has_network:
+        # Where the settings give the plugin's name and not its path, NCCL's search now finds the loaded file.
+        ctypes.CDLL(str(TREE / "lib" / "libnccl-net-putlane.so"))
+    if "LD_PRELOAD" in settings:
+        _load_collectives()
     os.environ.update(settings)
+    return has_network
+
+
+def _load_collectives() -> None:
+    """Stands in front of NCCL for the libraries that are loaded from now on."""
+    if _is_loaded(_COLLECTIVES):
+        return
+    if _is_loaded("libnccl.so.2"):
+        print(
+            "putlane: NCCL runs all collectives in this process, because it was loaded first; "
+            "call putlane.enable() before importing PyTorch, or use `putlane run`",
+            file=sys.stderr,
+        )
+    else:
+        ctypes.CDLL(str(TREE / "lib" / _COLLECTIVES), ctypes.RTLD_GLOBAL)
+
+
+def _is_loaded(soname: str) -> bool:
+    try:
+        ctypes.CDLL(soname, os.RTLD_NOLOAD)
+    except OSError:
+        return False
     return True
 
 

@@ -57,7 +57,7 @@ settings! {
     /// used only on RDMA.
     lanes: LaneSet = "PUTLANE_LANES", "cuda,cuda-staged,shm,ucx,tcp",
         "a list of cuda, cuda-staged, shm, ucx and tcp", values::lanes;
-    /// The directory that peers on one machine share. It holds only sockets: while peers meet, and one for
+    /// The directory that peers on one machine share. It holds sockets and a small file while peers meet, and a socket for
     /// each UCC context that has exported memory.
     directory: PathBuf = "PUTLANE_DIR", "/dev/shm", "a directory", |text| Some(text.trim().into());
     /// The staging ring of each connection, as the receiver sets it. Its pages are taken only while it is busy,
@@ -114,7 +114,7 @@ settings! {
     /// every four cores that the process may use: at most 3 for host buffers, and 4 for GPU buffers.
     tcp_threads: Option<usize> = "PUTLANE_TCP_THREADS", "auto", "auto, or 0 to 64", thread_count;
     /// Turns every library of putlane off, whatever the other settings say. `putlane run` and `enable()` set nothing,
-    /// the NCCL plugin has no device, the UCC and Open MPI shims forward every call, and the C and Rust APIs make no group.
+    /// the NCCL plugin has no device, the NCCL, UCC and Open MPI shims forward every call, and the C and Rust APIs make no group.
     is_disabled: bool = "PUTLANE_DISABLE", "off", SWITCH, values::switch;
     /// The buffers that NCCL is offered. `auto` is host buffers, except for GPUDirect on an RDMA card. NCCL takes
     /// [GPU buffers](nccl.md#gpu-buffers) only if `NCCL_NET_GDR_LEVEL` lets it, which `putlane run` sees to.
@@ -125,12 +125,15 @@ settings! {
     /// putlane cannot encrypt, so this says when it [refuses the lanes between machines](security.md#encryption).
     /// `on` always does, `off` never, and `auto` where NCCL may be encrypting its own sockets.
     encrypt: Option<bool> = "PUTLANE_ENCRYPT", "auto", AUTO_OR_SWITCH, auto_or_switch;
+    /// Whether `libputlane-nccl.so` runs NCCL's collectives as [our own kernels](collectives.md). `auto` does where they are
+    /// faster. `on` also does where NCCL has P2P or NVLink, and has `putlane run` load it beside another network.
+    collectives: Option<bool> = "PUTLANE_COLLECTIVES", "auto", AUTO_OR_SWITCH, auto_or_switch;
     /// Lets an RDMA adapter [read and write GPU memory](rdma.md#gpudirect), where UCX can register that with it.
     gpudirect: bool = "PUTLANE_GPUDIRECT", "on", SWITCH, values::switch;
     /// Lets Open MPI have [windows in GPU memory](openmpi.md#windows), which the shim otherwise refuses. Use it where you
     /// know that your one-sided component handles every call that the program makes on them.
     gpu_windows: bool = "PUTLANE_OMPI_GPU_WINDOWS", "off", SWITCH, values::switch;
-    /// Silences the NCCL plugin's line that names a lane at its first transfer, and that of `putlane run` about RDMA. Fall-backs and errors still show.
+    /// Silences the NCCL plugin's line that names a lane at its first transfer, the one on which collectives are taken, and that of `putlane run` about RDMA. Fall-backs and errors still show.
     quiet: bool = "PUTLANE_QUIET", "off", SWITCH, values::switch;
     /// Each process keeps its statistics there in a JSON file, which it replaces every second and when it ends.
     stats_directory: Option<PathBuf> = "PUTLANE_STATS_DIR", "off", "a directory, or off",

@@ -8,7 +8,7 @@ use putlane_core::base::lanes::LaneId;
 
 use super::messages::{BenchOperation, Carrier};
 use super::remote::BenchAddress;
-use crate::run::{GPU_PRESET, plugin_variables};
+use crate::run::{COLLECTIVES_SHIM, GPU_PRESET, plugin_variables, preloading};
 
 pub type Choices = &'static [(&'static str, &'static str)];
 /// A name, the lane that must carry its data (none for a peer to compare with), and its settings.
@@ -46,7 +46,12 @@ const CUDA_RUN: &str = "cuda-run";
 /// NCCL's own transports, by their case and by their name in its log. They need a GPU for each rank or else a recent
 /// release, and so run only on request.
 const TRANSPORTS: [(&str, &str); 2] = [("nccl-shm", "SHM"), ("nccl-p2p", "P2P")];
-const ON_ONE_MACHINE: Choices = &[
+/// The cases with libputlane-nccl.so, whose kernels must run over their lane. The plugin carries the rest.
+const KERNELS: [Builtin; 2] =
+    [("kernels", Some(LaneId::Shm), &[]), ("kernels-gpu", Some(LaneId::Cuda), &[GPU_BUFFERS, GPU_POINTERS])];
+pub const NO_KERNELS: (&str, &str) = ("PUTLANE_COLLECTIVES", "off");
+pub const NO_P2P: (&str, &str) = ("NCCL_P2P_DISABLE", "1");
+pub const ON_ONE_MACHINE: Choices = &[
     BY_SOCKET,
     NO_PLUGIN,
     ("NCCL_HOSTID", "putlane-bench"),
@@ -56,8 +61,10 @@ const ON_ONE_MACHINE: Choices = &[
 const NCCL_CASES: &[Builtin] = &[
     ("socket", None, SOCKET),
     ("socket-tuned", None, SOCKET_TUNED),
-    (TRANSPORTS[0].0, None, &[("NCCL_P2P_DISABLE", "1")]),
+    (TRANSPORTS[0].0, None, &[NO_P2P]),
     (TRANSPORTS[1].0, None, &[]),
+    KERNELS[0],
+    KERNELS[1],
     SHM,
     CUDA,
     (CUDA_RUN, Some(LaneId::Cuda), &[GPU_BUFFERS, GPU_POINTERS, ALWAYS_IMPORTS]),
@@ -89,6 +96,8 @@ pub struct Case {
     pub is_baseline: bool,
     /// The lane that must carry its data, if not any.
     pub lane: Option<LaneId>,
+    /// Whether that is the lane of our kernels, and not the plugin's.
+    pub has_kernels: bool,
     /// The transport of NCCL's own that must carry it.
     pub transport: Option<&'static str>,
     /// The workers' environment. Where a name occurs twice, the later value wins.
@@ -167,6 +176,10 @@ impl Suite {
         if lane.is_some() {
             variables.extend(plugin_variables()?.into_iter().map(|(name, value)| (name.into(), value)));
         }
+        let has_kernels = KERNELS.iter().any(|kernels| kernels.0 == name);
+        let (setting, value) =
+            if has_kernels { preloading(&[COLLECTIVES_SHIM])? } else { (NO_KERNELS.0, NO_KERNELS.1.into()) };
+        variables.push((setting.into(), value));
         let (transport, mut library) = (transport_of(name), None);
         let shared = match transport {
             Some(_) => ON_ONE_MACHINE,
@@ -187,7 +200,15 @@ impl Suite {
             _ if name == FOUR_SOCKETS => Carrier::TcpSockets(4),
             _ => Carrier::Plugin { gpu: *self == Self::GpuMemory },
         };
-        Ok(Case { name: words.join(" "), carrier, is_baseline: lane.is_none(), lane, transport, variables })
+        Ok(Case {
+            name: words.join(" "),
+            carrier,
+            is_baseline: lane.is_none(),
+            lane,
+            has_kernels,
+            transport,
+            variables,
+        })
     }
 
     /// Between two hosts the plugin finds its own way, under each side's own settings.
@@ -199,6 +220,7 @@ impl Suite {
                 carrier,
                 is_baseline,
                 lane: None,
+                has_kernels: false,
                 transport: None,
                 variables: Vec::new(),
             }

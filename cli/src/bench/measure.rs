@@ -14,11 +14,15 @@ use super::team::{Venue, Workers};
 /// A batch repeats its operation for about this long.
 const BATCH_SECONDS: f64 = 0.03;
 
+/// Put before the name of a lane whose bytes are those of collectives that ran as our kernels.
+const KERNELS: &str = "collectives-";
+
 pub struct BenchPlan {
     pub operations: Vec<BenchOperation>,
     /// The message sizes, in ascending order.
     pub sizes: Vec<u64>,
     pub batches: usize,
+    pub in_graph: bool,
     pub ranks: usize,
     pub idle: bool,
     /// The size at which the first operation is also timed cold.
@@ -44,7 +48,7 @@ pub struct Outcome {
     /// Whether the other cases are compared with this one.
     pub is_baseline: bool,
     pub runs_on: String,
-    /// The bytes that each lane carried, by the plugin's own counters.
+    /// The bytes that each lane carried, by the plugin's own counters. Those of our kernels are under `collectives-LANE`.
     pub bytes_by_lane: BTreeMap<String, u64>,
     /// What else the workers logged: their choices of lane with the reasons, and any warning.
     pub log: Vec<String>,
@@ -68,12 +72,7 @@ pub fn case(case: &Case, plan: &BenchPlan, venue: Venue, progress: &ProgressBar)
     let mut outcome = outcome.map_err(|error| anyhow!("{error:#}\n{log}"))?;
     outcome.bytes_by_lane = bytes_by_lane(&log);
     if let Some(transport) = case.transport {
-        let used = ["SHM", "P2P", "NET"].into_iter().filter(|name| log.contains(&format!(" via {name}/")));
-        ensure!(
-            used.eq([transport]),
-            "NCCL did not join the ranks by {transport} alone; docs/performance.md says what that takes"
-        );
-        return Ok(outcome);
+        return check_transport(&log, transport).map(|()| outcome);
     }
     for line in log.lines() {
         match sent(line) {
@@ -83,6 +82,11 @@ pub fn case(case: &Case, plan: &BenchPlan, venue: Venue, progress: &ProgressBar)
             None if outcome.log.iter().all(|known| known != line) => outcome.log.push(line.into()),
             None => {}
         }
+    }
+    if let Some(lane) = case.lane.filter(|_| case.has_kernels) {
+        let has_run = outcome.bytes_by_lane.contains_key(&format!("{KERNELS}{}", lane.name()));
+        ensure!(has_run, "our kernels did not run over lane {}\n{}", lane.name(), outcome.log.join("\n"));
+        return Ok(outcome);
     }
     let busiest = outcome.bytes_by_lane.iter().max_by_key(|(_, bytes)| **bytes).map(|(lane, _)| &lane[..]);
     ensure!(
@@ -94,20 +98,31 @@ pub fn case(case: &Case, plan: &BenchPlan, venue: Venue, progress: &ProgressBar)
     Ok(outcome)
 }
 
+/// It is an error unless NCCL's log shows this transport of its own, and no other.
+pub fn check_transport(log: &str, transport: &str) -> Result<()> {
+    let used = ["SHM", "P2P", "NET"].into_iter().filter(|name| log.contains(&format!(" via {name}/")));
+    ensure!(
+        used.eq([transport]),
+        "NCCL did not join the ranks by {transport} alone; docs/performance.md says what that takes"
+    );
+    Ok(())
+}
+
 /// Sums the `PUTLANE_STATS` lines of a log.
 pub fn bytes_by_lane(log: &str) -> BTreeMap<String, u64> {
     let mut sums = BTreeMap::new();
     for (lane, bytes) in log.lines().filter_map(sent) {
-        *sums.entry(lane.into()).or_default() += bytes;
+        *sums.entry(lane).or_default() += bytes;
     }
     sums
 }
 
 /// The lane and bytes of a `PUTLANE_STATS` line.
-fn sent(line: &str) -> Option<(&str, u64)> {
+fn sent(line: &str) -> Option<(String, u64)> {
     let fields = line.strip_prefix("putlane: sent ")?;
     let field = |name: &str| fields.split(' ').find_map(|field| field.strip_prefix(name));
-    Some((field("lane=")?, field("bytes=")?.parse().ok()?))
+    let carrier = if field("peer=")? == "collectives" { KERNELS } else { "" };
+    Some((format!("{carrier}{}", field("lane=")?), field("bytes=")?.parse().ok()?))
 }
 
 fn all_figures(team: &mut Workers, case: &Case, plan: &BenchPlan, progress: &ProgressBar) -> Result<Outcome> {
@@ -117,7 +132,7 @@ fn all_figures(team: &mut Workers, case: &Case, plan: &BenchPlan, progress: &Pro
     let mut figures = Vec::new();
     for &operation in &plan.operations {
         for &bytes in &plan.sizes {
-            figures.push(figure(team, operation, bytes, plan.batches)?);
+            figures.push(figure(team, operation, bytes, plan)?);
             progress.inc(1);
         }
     }
@@ -150,7 +165,7 @@ fn time(team: &mut Workers, batch: Batch) -> Result<Timing> {
 }
 
 fn cold(team: &mut Workers, operation: BenchOperation, bytes: u64) -> Result<Cold> {
-    let batch = Batch { operation, bytes: bytes as usize, iterations: 100, verify: false };
+    let batch = Batch { operation, bytes: bytes as usize, iterations: 100, in_graph: false, verify: false };
     time(team, Batch { iterations: 1, ..batch })?;
     let first = time(team, batch)?.seconds;
     let mut later = (0..9).map(|_| Ok(time(team, batch)?.seconds)).collect::<Result<Vec<f64>>>()?;
@@ -161,8 +176,9 @@ fn cold(team: &mut Workers, operation: BenchOperation, bytes: u64) -> Result<Col
     Ok(Cold { first: first / steady, after_silence: after_silence / steady })
 }
 
-fn figure(team: &mut Workers, operation: BenchOperation, bytes: u64, batches: usize) -> Result<Figure> {
-    let mut batch = Batch { operation, bytes: bytes as usize, iterations: 1, verify: false };
+fn figure(team: &mut Workers, operation: BenchOperation, bytes: u64, plan: &BenchPlan) -> Result<Figure> {
+    let BenchPlan { batches, in_graph, .. } = *plan;
+    let mut batch = Batch { operation, bytes: bytes as usize, iterations: 1, in_graph, verify: false };
     // The first call connects; the next ones warm up and find how many operations fill a batch.
     time(team, batch)?;
     loop {

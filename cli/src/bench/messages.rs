@@ -35,14 +35,21 @@ pub struct Start {
     pub address: IpAddr,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum BenchOperation {
+    #[value(skip)]
     PingPong,
+    #[value(skip)]
     Stream,
+    #[value(skip)]
     IntoIdleGpu,
+    #[value(skip)]
     IntoBusyGpu,
     AllReduce,
+    ReduceScatter,
+    AllGather,
+    Broadcast,
     SendRecv,
 }
 
@@ -54,6 +61,9 @@ impl BenchOperation {
             Self::IntoIdleGpu => "one message at a time, receiver's GPU idle",
             Self::IntoBusyGpu => "one message at a time, a kernel spinning in the receiver's context",
             Self::AllReduce => "all-reduce",
+            Self::ReduceScatter => "reduce-scatter",
+            Self::AllGather => "all-gather",
+            Self::Broadcast => "broadcast",
             Self::SendRecv => "send/recv",
         }
     }
@@ -65,6 +75,8 @@ pub struct Batch {
     pub operation: BenchOperation,
     pub bytes: usize,
     pub iterations: usize,
+    /// Whether they are replayed from a CUDA graph.
+    pub in_graph: bool,
     /// Clears the destination first, and afterwards compares every byte of it.
     pub verify: bool,
 }

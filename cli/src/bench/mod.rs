@@ -75,7 +75,13 @@ pub struct Options {
     /// Also measures this many plain sockets side by side
     #[arg(long, requires = "connect", value_name = "COUNT", value_parser = clap::value_parser!(u8).range(2..=4))]
     sockets: Option<u8>,
-    /// Message sizes, such as 8,64K,1M
+    /// NCCL's operations [default: all-reduce,send-recv]
+    #[arg(long, requires = "nccl", value_delimiter = ',', ignore_case = true)]
+    operations: Vec<BenchOperation>,
+    /// Replays NCCL's calls from a CUDA graph
+    #[arg(long, requires = "nccl", conflicts_with = "cold")]
+    graph: bool,
+    /// Message sizes, such as 8,64K,1M. That of a collective is its longer buffer's
     #[arg(long, value_delimiter = ',', value_parser = size)]
     sizes: Vec<u64>,
     /// Timed batches, or steps, for each figure
@@ -179,10 +185,21 @@ fn plan(options: &Options, suite: &Suite) -> BenchPlan {
     let mut sizes = if options.sizes.is_empty() { suite.sizes() } else { options.sizes.clone() };
     sizes.sort_unstable();
     sizes.dedup();
+    let named = options
+        .operations
+        .iter()
+        .enumerate()
+        .filter(|&(at, named)| !options.operations[..at].contains(named));
+    let operations = if options.operations.is_empty() {
+        suite.operations().into()
+    } else {
+        named.map(|(_, &named)| named).collect()
+    };
     BenchPlan {
-        operations: suite.operations().into(),
+        operations,
         sizes,
         batches: options.batches.into(),
+        in_graph: options.graph,
         ranks: options.ranks.into(),
         idle: options.idle,
         cold: options.cold,
@@ -250,6 +267,7 @@ pub fn try_lane(lane: LaneId) -> Result<f64> {
         operations: vec![BenchOperation::Stream],
         sizes: vec![BYTES],
         batches: 1,
+        in_graph: false,
         ranks: 2,
         idle: false,
         cold: None,

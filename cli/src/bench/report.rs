@@ -14,6 +14,7 @@ pub struct Report {
     version: &'static str,
     ranks: usize,
     batches: usize,
+    in_graph: bool,
     cores: usize,
     /// Only in a job, whose network is the site's.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -44,6 +45,7 @@ impl Report {
             version: env!("CARGO_PKG_VERSION"),
             ranks: plan.ranks,
             batches: plan.batches,
+            in_graph: plan.in_graph,
             cores: std::thread::available_parallelism().map_or(1, usize::from),
             site: None,
             operations: plan.operations.clone(),
@@ -63,7 +65,7 @@ impl Report {
                 case.runs_on
             )?;
             for &operation in &self.operations {
-                writeln!(out, "\n{}", operation.title())?;
+                writeln!(out, "\n{}{}", operation.title(), if self.in_graph { ", in a graph" } else { "" })?;
                 print_table(out, &self.rows(operation))?;
             }
         }

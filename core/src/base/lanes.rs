@@ -76,6 +76,12 @@ impl LaneSet {
         self.iter().any(LaneId::is_local)
     }
 
+    /// The lanes of this set for peers on the same machine.
+    #[must_use]
+    pub fn local(self) -> Self {
+        self.iter().filter(|lane| lane.is_local()).fold(Self::default(), Self::with)
+    }
+
     /// The first lane in the set that reaches other machines.
     pub fn network(self) -> Option<LaneId> {
         self.iter().find(|lane| !lane.is_local())

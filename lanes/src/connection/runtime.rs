@@ -57,7 +57,10 @@ impl Runtime {
         if settings::is_disabled() {
             return Err(Error::new(ErrorKind::Usage, "PUTLANE_DISABLE is on"));
         }
-        let settings = Settings::from_env()?;
+        let mut settings = Settings::from_env()?;
+        if profile.stays_local {
+            settings.lanes = settings.lanes.local();
+        }
         log::set_verbose(settings.verbose);
         if settings.lanes.has_local() {
             directory::sweep(&settings.directory);

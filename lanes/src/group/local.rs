@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Release;
 use putlane_core::Error as CoreError;
 use putlane_core::group::rma::BufferKey;
 use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
-use putlane_platform::cuda::ordered::PinnedWords;
+use putlane_platform::cuda::ordered::{PinnedWords, Words};
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result};
 
@@ -17,7 +17,7 @@ use crate::memory::{GpuAccess, Region};
 /// One use of a word that holds a CUDA stream until its relayed put has read the source.
 #[derive(Clone)]
 pub struct Gate {
-    pub words: Arc<PinnedWords>,
+    pub words: Arc<PinnedWords<Words>>,
     pub index: usize,
     pub turn: u64,
 }

@@ -123,6 +123,7 @@ impl<F: Front> Member<F> {
         self.has_failed.store(true, Release);
         // The streams come first, since the application may be waiting for them with its context locked.
         state.front.release_streams();
+        state.kernels.iter().for_each(|kernels| kernels.note_failure());
         state.relay.links.peers.iter_mut().filter_map(Option::take).for_each(|peer| peer.abort(&error));
         state.front.drain_copies();
         self.moved.notify_all();

@@ -1,8 +1,11 @@
 //! What a member's lock guards, and one step of progress over it.
 
+use std::sync::Arc;
+
 use putlane_core::base::time::{Duration, Instant};
 use putlane_core::group::LinkFault;
 use putlane_core::group::rma::Need;
+use putlane_platform::cuda::ordered::KernelControl;
 use putlane_platform::os::poller::Poller;
 use putlane_platform::{Error, Result};
 
@@ -27,6 +30,8 @@ pub struct MemberState<F> {
     pub relay: Relay,
     pub front: F,
     pub failure: Option<Error>,
+    /// The kernels of collectives, which are told of a failure.
+    pub kernels: Vec<Arc<KernelControl>>,
     /// What the thread expected when it began a long sleep, if it is in one.
     pub thread_expects: Option<Need>,
     /// Until then a caller makes progress, and the thread keeps out of its way.
@@ -38,8 +43,17 @@ pub struct MemberState<F> {
 
 impl<F: Front> MemberState<F> {
     pub fn new(relay: Relay, front: F) -> Self {
-        let (driven_until, next_listen) = Default::default();
-        Self { relay, front, failure: None, thread_expects: None, driven_until, sleepers: 0, next_listen }
+        let (kernels, driven_until, next_listen) = Default::default();
+        Self {
+            relay,
+            front,
+            failure: None,
+            kernels,
+            thread_expects: None,
+            driven_until,
+            sleepers: 0,
+            next_listen,
+        }
     }
 
     #[inline]

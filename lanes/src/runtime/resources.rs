@@ -42,6 +42,8 @@ pub struct Profile {
     pub context: CopyContext,
     /// Whether it would otherwise use NCCL's Socket transport, and so must outlast every fault that Socket does.
     pub stands_in_for_socket: bool,
+    /// Whether all its peers are on this machine, so that it opens no port.
+    pub stays_local: bool,
 }
 
 impl Default for Profile {
@@ -53,6 +55,7 @@ impl Default for Profile {
             reader: Consumer::Cpu,
             context: CopyContext::Own,
             stands_in_for_socket: false,
+            stays_local: false,
         }
     }
 }

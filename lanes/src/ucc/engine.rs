@@ -19,6 +19,7 @@ pub const PROFILE: Profile = Profile {
     reader: Consumer::Cpu,
     context: CopyContext::Primary,
     stands_in_for_socket: false,
+    stays_local: false,
 };
 
 /// Names a post that [`UccEngine::post_held`] has made, for as long as its team lives.

@@ -89,6 +89,13 @@ impl Context {
         self.raw
     }
 
+    /// A number that no other context of this process ever has, not even this one after a reset.
+    pub(super) fn id(&self) -> Result<u64> {
+        let (mut id, _entered) = (0, self.enter()?);
+        // SAFETY: the context is current, so it lives, and the output is a live local.
+        unsafe { cu!(self.driver, cuCtxGetId(self.raw, &mut id)) }.map(|()| id)
+    }
+
     pub(super) fn location(&self) -> CUmemLocation {
         CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: self.device }
     }

@@ -7,7 +7,10 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 pub use cudarc::driver::sys;
 use libloading::Library;
-use sys::{CUcontext, CUdeviceptr, CUevent, CUfunction, CUmemGenericAllocationHandle, CUmodule, CUstream};
+use sys::{
+    CUcontext, CUdeviceptr, CUevent, CUfunction, CUgraph, CUgraphExec, CUgraphNode,
+    CUmemGenericAllocationHandle, CUmodule, CUstream,
+};
 
 use crate::loaded::{Loaded, is_loaded};
 use crate::os::standard_streams;
@@ -47,6 +50,7 @@ functions! {
     cuDeviceGetUuid_v2(*mut [u8; 16], c_int);
     cuDeviceGetAttribute(*mut c_int, c_uint, c_int);
     cuDeviceGetP2PAttribute(*mut c_int, c_uint, c_int, c_int);
+    cuDeviceCanAccessPeer(*mut c_int, c_int, c_int);
     cuDeviceGetPCIBusId(*mut c_char, c_int, c_int);
     cuDevicePrimaryCtxRetain(*mut CUcontext, c_int);
     cuCtxCreate_v2(*mut CUcontext, c_uint, c_int);
@@ -63,6 +67,9 @@ functions! {
     cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int);
     cuStreamDestroy_v2(CUstream);
     cuStreamIsCapturing(CUstream, *mut c_uint);
+    cuStreamGetCaptureInfo_v2(CUstream, *mut c_uint, *mut u64, *mut CUgraph, *mut *const CUgraphNode, *mut usize);
+    cuStreamGetId(CUstream, *mut u64);
+    cuStreamWaitEvent(CUstream, CUevent, c_uint);
     cuStreamQuery(CUstream);
     cuStreamSynchronize(CUstream);
     cuStreamWriteValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
@@ -70,6 +77,16 @@ functions! {
     cuEventDestroy_v2(CUevent);
     cuEventRecord(CUevent, CUstream);
     cuEventQuery(CUevent);
+    cuGraphAddEventRecordNode(*mut CUgraphNode, CUgraph, *const CUgraphNode, usize, CUevent);
+    cuGraphAddDependencies(CUgraph, *const CUgraphNode, *const CUgraphNode, usize);
+    cuGraphRemoveDependencies(CUgraph, *const CUgraphNode, *const CUgraphNode, usize);
+    cuGraphNodeGetDependencies(CUgraphNode, *mut CUgraphNode, *mut usize);
+    cuStreamBeginCapture_v2(CUstream, c_uint);
+    cuStreamEndCapture(CUstream, *mut CUgraph);
+    cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
+    cuGraphLaunch(CUgraphExec, CUstream);
+    cuGraphDestroy(CUgraph);
+    cuGraphExecDestroy(CUgraphExec);
     cuPointerGetAttributes(c_uint, *const sys::CUpointer_attribute, *const *mut c_void, CUdeviceptr);
     cuMemGetAddressRange_v2(*mut CUdeviceptr, *mut usize, CUdeviceptr);
     cuMemAlloc_v2(*mut CUdeviceptr, usize);
@@ -204,9 +221,20 @@ impl Driver {
         !self.has_attribute(device, COMPUTE_MODE) || self.runs_under_mps(device)
     }
 
+    /// False for a GPU that has peer access to no other. GeForce cards have had neither that nor NVLink since Ada.
+    pub fn may_have_peers(&self, device: c_int) -> bool {
+        const COMPUTE_CAPABILITY: [c_uint; 2] = [75, 76];
+        self.has_gpudirect(device) || COMPUTE_CAPABILITY.map(|part| self.attribute(device, part)) < [8, 9]
+    }
+
     fn has_attribute(&self, device: c_int, attribute: c_uint) -> bool {
+        self.attribute(device, attribute) != 0
+    }
+
+    /// It is 0 if the driver refuses to say.
+    fn attribute(&self, device: c_int, attribute: c_uint) -> c_int {
         let mut value = 0;
         // SAFETY: the output is a live integer.
-        unsafe { (self.cuDeviceGetAttribute)(&mut value, attribute, device) == 0 && value != 0 }
+        if unsafe { (self.cuDeviceGetAttribute)(&mut value, attribute, device) } == 0 { value } else { 0 }
     }
 }

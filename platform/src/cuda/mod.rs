@@ -6,12 +6,13 @@
 //! | [`blocking`] | The calling thread | The application's |
 //! | [`ordered`] | One of the application's streams | The application's |
 //!
-//! Below them, each kind of the driver's resources has one owner: `context`, `memory`, `module`, `stream` and `pinned`.
+//! Below them, each kind of the driver's resources has one owner: `context`, `memory`, `module`, `stream`, `event` and `pinned`.
 
 mod attributes;
 pub mod blocking;
 mod context;
 pub mod driver;
+mod event;
 mod memory;
 mod module;
 pub mod ordered;
@@ -26,7 +27,7 @@ pub use memory::buffer::GpuBuffer;
 pub use memory::location::Location;
 pub use memory::unmapping::{UnmapPause, finish_unmaps};
 pub use module::{KernelFunction, Module};
-pub use pinned::Pinned;
+pub use pinned::{Pinned, PinnedRange};
 pub use polled::copy::{CopyTicket, Direction, GpuCopy};
 pub use polled::engine::CopyEngine;
 pub use polled::event_driver::EventDriver;

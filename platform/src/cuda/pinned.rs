@@ -78,6 +78,42 @@ impl<T> Drop for Pinned<T> {
     }
 }
 
+/// Memory of ours that a context's kernels reach until this is dropped.
+pub struct PinnedRange {
+    base: u64,
+    kernel_address: u64,
+    buffer_id: u64,
+    context: Arc<Context>,
+}
+
+impl PinnedRange {
+    /// # Safety
+    /// The range must stay mapped until this is dropped, and no kernel may still use it then.
+    pub unsafe fn new(context: &Arc<Context>, span: Span) -> Result<Self> {
+        // SAFETY: the caller keeps the range mapped until the result has unregistered it.
+        unsafe { register(context, span, sys::CU_MEMHOSTREGISTER_DEVICEMAP) }?;
+        let (base, buffer_id) = (span.base, buffer_id(context.driver, span.base));
+        let mut pinned = Self { base, kernel_address: 0, buffer_id, context: context.clone() };
+        pinned.kernel_address = kernel_address(context, base)?;
+        Ok(pinned)
+    }
+
+    /// Where kernels find it.
+    pub fn kernel_address(&self) -> u64 {
+        self.kernel_address
+    }
+}
+
+impl Drop for PinnedRange {
+    fn drop(&mut self) {
+        // The pinning has gone with a context that was reset or destroyed.
+        if buffer_id(self.context.driver, self.base) == self.buffer_id {
+            // SAFETY: `new` was promised that the GPU is done with the range by now.
+            unsafe { unregister(&self.context, self.base) };
+        }
+    }
+}
+
 /// Pins memory of ours, until it is unregistered or the context ends. The flags are `CU_MEMHOSTREGISTER_*`.
 ///
 /// # Safety

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use crate::cuda::{Context, GpuBuffer, OwnStream};
+use crate::cuda::{Context, GpuBuffer};
 use crate::host::shareable;
-use crate::{Error, Result, cu, lock};
+use crate::{Error, Result, lock};
 
 /// By first address.
 static ON_GPU: Mutex<BTreeMap<u64, Arc<GpuBuffer>>> = Mutex::new(BTreeMap::new());
@@ -15,14 +15,8 @@ pub fn allocate_on_gpu(ordinal: i32, len: usize) -> Result<u64> {
     if !(1..=isize::MAX as usize).contains(&len) {
         return Err(Error::argument(format_args!("{len} bytes cannot be allocated")));
     }
-    let context = Context::primary(ordinal)?;
-    let (buffer, stream) = (GpuBuffer::shareable(&context, len)?, OwnStream::new(&context)?);
-    let (address, _entered) = (buffer.address(), context.enter()?);
-    // SAFETY: the range is the new buffer's, and the stream holds nothing else.
-    unsafe {
-        cu!(context.driver, cuMemsetD8Async(address, 0, len, stream.raw()))?;
-        cu!(context.driver, cuStreamSynchronize(stream.raw()))?;
-    }
+    let buffer = GpuBuffer::zeroed(&Context::primary(ordinal)?, len)?;
+    let address = buffer.address();
     lock(&ON_GPU).insert(address, Arc::new(buffer));
     Ok(address)
 }

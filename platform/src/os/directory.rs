@@ -1,4 +1,4 @@
-//! Listeners' sockets in the directory that peers on one machine share.
+//! The directory that peers on one machine share: listeners' sockets, and the files through which ranks meet.
 
 use std::fmt::Display;
 use std::fs::{self, Permissions};
@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -16,6 +17,9 @@ use crate::os::close_on_fork::CloseOnFork;
 
 const PREFIX: &str = "putlane-";
 const SUFFIX: &str = ".sock";
+const MEETING_SUFFIX: &str = ".ranks";
+/// Ranks that wait longer for each other lose only their speed.
+const LONGEST_MEETING: Duration = Duration::from_secs(3600);
 
 /// A listening socket, whose file goes when this is dropped.
 pub struct LocalListener {
@@ -63,14 +67,32 @@ pub fn name(id: u64) -> String {
 
 /// The names of all listeners.
 pub fn names(directory: &Path) -> impl Iterator<Item = String> {
-    let name = |entry: fs::DirEntry| {
-        Some(entry.file_name().to_str()?.strip_prefix(PREFIX)?.strip_suffix(SUFFIX)?.into())
+    stems(directory, SUFFIX)
+}
+
+fn stems(directory: &Path, suffix: &'static str) -> impl Iterator<Item = String> {
+    let name = move |entry: fs::DirEntry| {
+        Some(entry.file_name().to_str()?.strip_prefix(PREFIX)?.strip_suffix(suffix)?.into())
     };
     fs::read_dir(directory).into_iter().flatten().flatten().filter_map(name)
 }
 
-/// Removes the sockets that killed processes left behind.
+/// The name of the file through which the ranks with this key meet.
+pub fn meeting_name(key: u64) -> String {
+    format!("{PREFIX}{}{MEETING_SUFFIX}", name(key))
+}
+
+/// Removes what killed processes left behind.
 pub fn sweep(directory: &Path) {
+    for path in
+        stems(directory, MEETING_SUFFIX).map(|stem| directory.join(format!("{PREFIX}{stem}{MEETING_SUFFIX}")))
+    {
+        let age =
+            path.metadata().and_then(|status| status.modified()).ok().and_then(|time| time.elapsed().ok());
+        if age.is_some_and(|age| age > LONGEST_MEETING) {
+            let _ = fs::remove_file(path);
+        }
+    }
     for file in names(directory).map(file_name) {
         if connect_to(directory, &file).err() == Some(Errno::CONNREFUSED) {
             let _ = fs::remove_file(directory.join(file));

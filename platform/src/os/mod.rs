@@ -15,7 +15,13 @@ pub mod tcp;
 pub mod thread;
 pub mod wait;
 
+use putlane_core::nccl::terms;
 pub use random::random;
+
+/// Names this kernel, alike in all its containers. It is 0 if the kernel hides its id.
+pub fn machine_number() -> u64 {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").map_or(0, |id| terms::machine_number(&id))
+}
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()

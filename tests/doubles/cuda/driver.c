@@ -56,6 +56,7 @@ int cuDeviceGetAttribute(int *value, int which) {
     return *value = which == 133 ? !!getenv("FAKE_CUDA_MPS") : which == 116 && !getenv("FAKE_CUDA_GEFORCE"), OK;
 }
 int cuDeviceGetP2PAttribute(int *value, int which) { return *value = which == 3 && link_is("nvlink"), OK; }
+int cuDeviceCanAccessPeer(int *can) { return *can = !link_is("refused"), OK; }
 int cuThreadExchangeStreamCaptureMode(void) { return OK; }
 
 int cuDevicePrimaryCtxRetain(context **out, int device) {
@@ -89,7 +90,6 @@ int cuCtxCreate_v2(context **out, unsigned flags, int device) {
 
 /* Open MPI's components load only if these exist. */
 #define UNSUPPORTED(name) int name(void) { return NOT_SUPPORTED; }
-UNSUPPORTED(cuDeviceCanAccessPeer)
 UNSUPPORTED(cuDeviceGetPCIBusId)
 UNSUPPORTED(cuEventSynchronize)
 UNSUPPORTED(cuIpcGetEventHandle)
@@ -97,4 +97,16 @@ UNSUPPORTED(cuIpcOpenEventHandle)
 UNSUPPORTED(cuIpcOpenMemHandle)
 UNSUPPORTED(cuMemPoolGetAccess)
 UNSUPPORTED(cuPointerSetAttribute)
-UNSUPPORTED(cuStreamWaitEvent)
+
+/* No stream of this driver ever captures. */
+UNSUPPORTED(cuGraphAddDependencies)
+UNSUPPORTED(cuGraphAddEventRecordNode)
+UNSUPPORTED(cuGraphDestroy)
+UNSUPPORTED(cuGraphExecDestroy)
+UNSUPPORTED(cuGraphInstantiateWithFlags)
+UNSUPPORTED(cuGraphLaunch)
+UNSUPPORTED(cuGraphNodeGetDependencies)
+UNSUPPORTED(cuGraphRemoveDependencies)
+UNSUPPORTED(cuStreamBeginCapture_v2)
+UNSUPPORTED(cuStreamEndCapture)
+UNSUPPORTED(cuStreamGetId)

@@ -36,7 +36,7 @@ typedef struct allocation {
     unsigned readers; /* For VMM, a bit for each GPU that has been granted access. */
 } allocation;
 typedef struct launch launch;
-/* One piece of a stream's work: a copy, a store of `value`, or a kernel. */
+/* One piece of a stream's work: a copy, a store of `value`, a kernel, or a wait until `awaited` has done `value` pieces. */
 typedef struct copy {
     struct copy *next;
     void *to;
@@ -45,11 +45,13 @@ typedef struct copy {
     int is_slow, stores;
     uint64_t value;
     launch *kernel;
+    struct stream *awaited;
 } copy;
-typedef struct {
+/* It is never freed, since an event may outlive it. */
+typedef struct stream {
     copy *first, *last;
-    _Atomic uint64_t queued;
-    uint64_t done, owner_id;
+    _Atomic uint64_t queued, done;
+    uint64_t owner_id;
     context *owner;
     _Atomic int fault; /* Of a kernel. It stays. */
     pthread_mutex_t mutex;

@@ -5,10 +5,11 @@ static _Atomic size_t streamed_copies;
 size_t fake_streamed_copies(void) { return streamed_copies; }
 int enqueue(stream *s, copy work) {
     if (!current() || (s && s->owner && s->owner->id != s->owner_id)) return INVALID_CONTEXT;
-    if (!work.kernel && !work.len) return OK;
-    if (!work.kernel && (!work.to || (!work.from && !work.stores))) return INVALID_VALUE;
+    int is_copy = !work.kernel && !work.awaited;
+    if (is_copy && !work.len) return OK;
+    if (is_copy && (!work.to || (!work.from && !work.stores))) return INVALID_VALUE;
     if (!s) return land(work.to, work.from, work.len, 4), OK;
-    streamed_copies++;
+    streamed_copies += !work.awaited;
     copy *c = malloc(sizeof *c);
     *c = work;
     pthread_mutex_lock(&s->mutex);
@@ -21,15 +22,17 @@ int enqueue(stream *s, copy work) {
 
 /* Does the stream's work up to this number, and returns whether it got that far. */
 static int run(stream *s, uint64_t until) {
+    /* Two streams may wait for each other's earlier work. */
+    if (s->done >= until) return 1;
     pthread_mutex_lock(&s->mutex);
     for (; s->done < until; s->done++) {
         copy *c = s->first;
-        int status = c->kernel ? run_launch(c->kernel) : OK;
+        int status = c->kernel ? run_launch(c->kernel) : c->awaited && !run(c->awaited, c->value) ? NOT_READY : OK;
         if (status == NOT_READY) break;
         if (status) s->fault = status;
         if (c->is_slow) usleep(2400);
         if (c->stores) land(c->to, (char *)&c->value, 8, 8);
-        else if (!c->kernel) land(c->to, c->from, c->len, 4);
+        else if (c->len) land(c->to, c->from, c->len, 4);
         s->first = c->next;
         free(c);
     }
@@ -61,6 +64,7 @@ int cuStreamSynchronize(stream *s) {
 }
 int cuStreamQuery(stream *s) { return is_faulty() ? FAULT : advance(s); }
 int cuStreamIsCapturing(stream *s, int *status) { return (void)s, *status = 0, OK; }
+int cuStreamGetCaptureInfo_v2(stream *s, int *status) { return cuStreamIsCapturing(s, status); }
 int cuCtxSynchronize(void) {
     for (int i = 0; i < 256; i++) {
         stream *s = live_streams[i];
@@ -69,12 +73,15 @@ int cuCtxSynchronize(void) {
     return OK;
 }
 int cuStreamDestroy_v2(stream *s) {
-    return is_faulty() ? OK : cuStreamSynchronize(s), note_stream(s, NULL), free(s), OK;
+    return is_faulty() ? OK : cuStreamSynchronize(s), note_stream(s, NULL), OK;
 }
 int cuEventCreate(event **out) { return *out = calloc(1, sizeof **out), OK; }
 int cuEventDestroy_v2(event *e) { return free(e), OK; }
 int cuEventRecord(event *e, stream *s) { return *e = (event){s, s->queued, 0}, OK; }
-int cuEventQuery(event *e) { return is_faulty() ? FAULT : e->queries++ ? (run(e->on, e->after), OK) : NOT_READY; }
+int cuEventQuery(event *e) { return is_faulty() ? FAULT : !e->on || (e->queries++ && run(e->on, e->after)) ? OK : NOT_READY; }
+int cuStreamWaitEvent(stream *s, event *e) {
+    return !s ? INVALID_VALUE : !e->on || e->on == s ? OK : enqueue(s, (copy){.awaited = e->on, .value = e->after});
+}
 
 /* A copy into GPU memory at `to`, which the CPU reaches at `shadow`. */
 static int write_gpu(stream *s, address to, void *shadow, const void *from, size_t len) {

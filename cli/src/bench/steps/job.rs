@@ -10,9 +10,9 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
-use super::setups::{JobMode, RankLayout};
-use crate::bench::cases::{LOOPBACK, NEVER_IMPORTS};
-use crate::bench::measure::bytes_by_lane;
+use super::setups::{JobMode, NCCL_SHM, RankLayout};
+use crate::bench::cases::{LOOPBACK, NEVER_IMPORTS, ON_ONE_MACHINE};
+use crate::bench::measure::{bytes_by_lane, check_transport};
 use crate::bench::mps::Mps;
 use crate::bench::process::{ends_within, tied_to_us};
 use crate::bench::team::as_own_machine;
@@ -82,6 +82,7 @@ pub fn run(mode: &JobMode, layout: RankLayout, steps: usize, mps: Option<&Mps>) 
         command.arg(folder).arg(steps.to_string());
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
         as_own_machine(&mut command, rank, mps).env("PUTLANE_DIR", node);
+        command.envs(ON_ONE_MACHINE.iter().copied().filter(|_| mode.name == NCCL_SHM));
         command.envs(LOOPBACK.iter().chain(mode.settings).copied());
         command.envs((layout == RankLayout::Staged).then_some(NEVER_IMPORTS));
         ranks.0.push(tied_to_us(&mut command, Signal::KILL).spawn().context("starting python3")?);
@@ -93,6 +94,9 @@ pub fn run(mode: &JobMode, layout: RankLayout, steps: usize, mps: Option<&Mps>) 
         has_succeeded,
         "a rank failed or took too long; it needs python3 with PyTorch 2.6 or later\n{log}"
     );
+    if mode.name == NCCL_SHM {
+        check_transport(&log, "SHM")?;
+    }
     let (bytes_by_lane, is_baseline) = (bytes_by_lane(&log), mode.options.is_none());
     ensure!(bytes_by_lane.is_empty() == is_baseline, "its data took the wrong network\n{log}");
     Ok(StepOutcome { name: mode.name, is_baseline, bytes_by_lane, measured: gather(folder, count)? })

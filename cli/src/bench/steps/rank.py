@@ -20,6 +20,8 @@ WARM_UP = 3
 # The all-to-all routes this many tokens from each rank, in each of its layers.
 ROUTED_TOKENS, ROUTED_LAYERS = 8192, 4
 SMALL_COUNT, SMALL_BYTES = 64, 256 << 10
+# Decoding has Llama 3 8B's shape. Its layers take turns among a few sets of weights, each larger than any GPU's cache.
+DECODED_WIDTH, DECODED_INNER, DECODED_LAYERS, DECODED_WEIGHTS, DECODED_BATCH = 4096, 14336, 32, 2, 8
 MIB = 1 << 20
 
 Figure = dict[str, "float | None"]
@@ -135,6 +137,46 @@ def small_all_reduces(steps: int) -> Figure:
     return figure
 
 
+def decoding(steps: int) -> Figure:
+    """Replays a graph of one token's products in a tensor-parallel model, with two all-reduces a layer."""
+    ranks, width = dist.get_world_size(), DECODED_WIDTH
+    torch.manual_seed(0)
+    token = torch.randn(DECODED_BATCH, width, dtype=torch.bfloat16, device="cuda")
+    torch.manual_seed(1 + dist.get_rank())
+
+    def weights(outputs: int, inputs: int) -> torch.Tensor:
+        return token.new_empty(outputs, inputs).normal_(std=0.5 / inputs**0.5)
+
+    # Attention and the gated block each widen the state, and project a part of that back.
+    shapes = [(3 * width // 2, width), (2 * DECODED_INNER, DECODED_INNER)] * DECODED_WEIGHTS
+    blocks = [(weights(wide // ranks, width), weights(width, kept // ranks)) for wide, kept in shapes]
+
+    def decode(reduce: Callable[[torch.Tensor], object]) -> torch.Tensor:
+        state = token
+        for index in range(2 * DECODED_LAYERS):
+            widening, projection = blocks[index % len(blocks)]
+            wide = torch.nn.functional.rms_norm(state, [width]) @ widening.T
+            partial = wide[:, : projection.shape[1]] @ projection.T
+            reduce(partial)
+            state = state + partial
+        return state
+
+    def gather_and_add(partial: torch.Tensor) -> None:
+        partials = partial.new_empty(ranks, *partial.shape)
+        dist.all_gather_into_tensor(partials, partial)
+        partial.copy_(partials.float().sum(0))
+
+    expected, graph = decode(gather_and_add).float(), torch.cuda.CUDAGraph()
+    decode(dist.all_reduce)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        state = decode(dist.all_reduce)
+    figure = time_steps(graph.replay, steps)
+    require((state - expected).norm() < 0.05 * expected.norm(), "decoding gave a wrong state")
+    graph.reset()
+    return figure
+
+
 def resources() -> tuple[float, int]:
     """The MiB of GPU memory for each rank that PyTorch's allocator does not hold, and this rank's descriptors."""
     torch.cuda.empty_cache()
@@ -170,7 +212,7 @@ def main() -> None:
     rank, ranks, folder, steps = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4])
     torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group("nccl", f"file://{folder}/group", rank=rank, world_size=ranks)
-    figures = [workload(steps) for workload in (ddp, fsdp2, all_to_all, small_all_reduces)]
+    figures = [workload(steps) for workload in (ddp, fsdp2, all_to_all, small_all_reduces, decoding)]
     nccl = ".".join(map(str, torch.cuda.nccl.version()))
     runs_on = f"PyTorch {torch.__version__} with NCCL {nccl} on {torch.cuda.get_device_name()}"
     (folder / f"{rank}.json").write_text(

@@ -11,7 +11,7 @@ use super::setups::RankLayout;
 use crate::bench::table::{print_table, ratio_rows, rounded, row};
 
 /// In the order in which rank.py runs them.
-pub const WORKLOADS: [&str; 4] = ["DDP", "FSDP2", "all-to-all", "small all-reduces"];
+pub const WORKLOADS: [&str; 5] = ["DDP", "FSDP2", "all-to-all", "small all-reduces", "decoding"];
 /// Attention's backward pass adds in no fixed order, so two runs on one network differ a little too.
 const LOSS_TOLERANCE: f64 = 1e-4;
 
@@ -21,7 +21,7 @@ pub struct StepReport {
     layout: RankLayout,
     has_mps: bool,
     steps: usize,
-    workloads: [&'static str; 4],
+    workloads: [&'static str; WORKLOADS.len()],
     pub cases: Vec<StepOutcome>,
     pub failures: Vec<String>,
 }

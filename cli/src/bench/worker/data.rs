@@ -103,7 +103,13 @@ mod tests {
 
     #[test]
     fn only_the_last_message_passes() {
-        let batch = Batch { operation: BenchOperation::Stream, bytes: 64, iterations: 3, verify: true };
+        let batch = Batch {
+            operation: BenchOperation::Stream,
+            bytes: 64,
+            iterations: 3,
+            in_graph: false,
+            verify: true,
+        };
         let mut data = BenchData::new(1, 64, 1, None).unwrap();
         for (iteration, rank, passes) in [(2, 1, true), (1, 1, false), (2, 0, false)] {
             let (BenchBuffer::Host(source), BenchBuffer::Host(sink)) = (&data.source, &mut data.sink) else {

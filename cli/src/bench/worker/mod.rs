@@ -4,6 +4,7 @@ mod clock;
 mod comms;
 mod data;
 mod gpu;
+mod graph;
 mod idle;
 mod nccl;
 mod plugin;

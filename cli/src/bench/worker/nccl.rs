@@ -14,9 +14,13 @@ use rustix::time::ClockId;
 use super::clock::{cpu_seconds, timed};
 use super::data::{BenchData, shift, word};
 use super::gpu::{describe_gpu, gpu_of};
+use super::graph::Graph;
 use super::rank::{Introduce, Rank};
 use crate::bench::messages::{Batch, BenchOperation, Start, Timing};
 use crate::nccl_library::{Communicator, Nccl, SUM, UINT32, UniqueId};
+
+/// A batch replays a graph of at most so many calls.
+const CALLS_IN_GRAPH: usize = 100;
 
 pub struct NcclRank {
     rank: usize,
@@ -33,7 +37,8 @@ impl NcclRank {
     pub fn join(start: &Start, library: &Path, introduce: Introduce) -> Result<Self> {
         let Start { rank, ranks, largest, .. } = *start;
         let (nccl, context) = (Nccl::open(library)?, gpu_of(rank)?);
-        let (_entered, data) = (context.enter()?, BenchData::new(rank, largest, 1, Some(&context))?);
+        let (_entered, data) =
+            (context.enter()?, BenchData::new(rank, largest.max(4 * ranks), 1, Some(&context))?);
         let (mut id, mut comm, mut stream) = (UniqueId([0; 128]), null_mut(), null_mut());
         // SAFETY: the outputs are live locals.
         unsafe {
@@ -54,20 +59,64 @@ impl NcclRank {
         (self.rank + self.ranks - 1) % self.ranks
     }
 
-    /// In send/recv every rank sends to the next one and receives from the one before.
+    /// The words of each rank's part in an operation whose longer buffer has about so many bytes.
+    fn part(&self, bytes: usize) -> usize {
+        (bytes / 4 / self.ranks).max(1)
+    }
+
+    /// In send/recv every rank sends to the next one and receives from the one before. The root of a broadcast is rank 0.
     fn enqueue(&mut self, operation: BenchOperation, iteration: usize, bytes: usize) -> Result<()> {
         let (from, to, count) = (self.data.source.at(shift(iteration)), self.data.sink.at(0), bytes / 4);
         let (next, previous) = (((self.rank + 1) % self.ranks) as c_int, self.previous() as c_int);
-        let Self { ref nccl, comm, stream, .. } = *self;
-        // SAFETY: both buffers hold `count` words from there, and live until the stream has been waited for.
-        unsafe {
-            if operation == BenchOperation::AllReduce {
-                return nccl.check((nccl.ncclAllReduce)(from, to, count, UINT32, SUM, comm, stream));
+        let (part, Self { nccl, comm, stream, .. }) = (self.part(bytes), &*self);
+        let (comm, stream) = (*comm, *stream);
+        // SAFETY: both buffers hold `count` words from there and a part for each rank, and live until the stream has been
+        // waited for.
+        nccl.check(unsafe {
+            match operation {
+                BenchOperation::AllReduce => (nccl.ncclAllReduce)(from, to, count, UINT32, SUM, comm, stream),
+                BenchOperation::ReduceScatter => {
+                    (nccl.ncclReduceScatter)(from, to, part, UINT32, SUM, comm, stream)
+                }
+                BenchOperation::AllGather => (nccl.ncclAllGather)(from, to, part, UINT32, comm, stream),
+                BenchOperation::Broadcast => (nccl.ncclBroadcast)(from, to, count, UINT32, 0, comm, stream),
+                _ => {
+                    nccl.check((nccl.ncclGroupStart)())?;
+                    nccl.check((nccl.ncclSend)(from, count, UINT32, next, comm, stream))?;
+                    nccl.check((nccl.ncclRecv)(to, count, UINT32, previous, comm, stream))?;
+                    (nccl.ncclGroupEnd)()
+                }
             }
-            nccl.check((nccl.ncclGroupStart)())?;
-            nccl.check((nccl.ncclSend)(from, count, UINT32, next, comm, stream))?;
-            nccl.check((nccl.ncclRecv)(to, count, UINT32, previous, comm, stream))?;
-            nccl.check((nccl.ncclGroupEnd)())
+        })
+    }
+
+    /// Captures the last calls of a batch, and replays them once, since the first replay also uploads them.
+    fn capture(&mut self, batch: Batch, calls: usize) -> Result<Graph> {
+        let (driver, stream, mut turns) =
+            (self.context.driver, self.stream, batch.iterations - calls..batch.iterations);
+        let work = || turns.try_for_each(|turn| self.enqueue(batch.operation, turn, batch.bytes));
+        // SAFETY: the stream is ours, and the buffers outlive the graph.
+        let graph = unsafe {
+            Graph::capture(driver, stream, work).and_then(|graph| graph.launch(stream).map(|()| graph))
+        }?;
+        self.wait().map(|()| graph)
+    }
+
+    fn check(&self, batch: Batch) -> Result<()> {
+        let (part, first) = (self.part(batch.bytes), shift(batch.iterations - 1) / 4);
+        let sum = |index| (0..self.ranks).fold(0, |sum: u32, rank| sum.wrapping_add(word(rank, index)));
+        let with_words = |words: usize| Batch { bytes: 4 * words, ..batch };
+        match batch.operation {
+            BenchOperation::AllReduce => self.data.check(batch, 1, sum),
+            BenchOperation::ReduceScatter => {
+                self.data.check(with_words(part), 1, |index| sum(self.rank * part + index))
+            }
+            BenchOperation::AllGather => {
+                let gathered = |index: usize| word((index - first) / part, first + (index - first) % part);
+                self.data.check(with_words(part * self.ranks), 1, gathered)
+            }
+            BenchOperation::Broadcast => self.data.check(batch, 1, |index| word(0, index)),
+            _ => self.data.check(batch, 1, |index| word(self.previous(), index)),
         }
     }
 
@@ -96,26 +145,29 @@ impl Rank for NcclRank {
     }
 
     fn time(&mut self, batch: Batch) -> Result<Timing> {
+        let calls = batch.iterations.min(CALLS_IN_GRAPH);
+        let graph = batch.in_graph.then(|| self.capture(batch, calls)).transpose()?;
+        let replays = batch.iterations.div_ceil(calls);
         self.data.clear(batch, 1)?;
         // This lines the ranks up. It sends from a place that the batch's last repetition does not.
         self.enqueue(BenchOperation::AllReduce, batch.iterations, 4)?;
         self.wait()?;
         let own_cpu = cpu_seconds(ClockId::ThreadCPUTime);
         let mut timing = timed(|| {
-            (0..batch.iterations).try_for_each(|turn| self.enqueue(batch.operation, turn, batch.bytes))?;
+            match &graph {
+                // SAFETY: the stream and the buffers are ours.
+                Some(graph) => (0..replays).try_for_each(|_| unsafe { graph.launch(self.stream) })?,
+                None => (0..batch.iterations)
+                    .try_for_each(|turn| self.enqueue(batch.operation, turn, batch.bytes))?,
+            }
             self.wait()
         })?;
         // This thread stands for the application, which only launches and waits.
         timing.cpu_seconds -= cpu_seconds(ClockId::ThreadCPUTime) - own_cpu;
-        let (ranks, previous) = (self.ranks, self.previous());
-        if batch.operation == BenchOperation::AllReduce {
-            self.data.check(batch, 1, |index| {
-                (0..ranks).fold(0, |sum: u32, rank| sum.wrapping_add(word(rank, index)))
-            })?;
-        } else {
-            self.data.check(batch, 1, |index| word(previous, index))?;
-        }
-        Ok(timing)
+        self.check(batch)?;
+        // Whole replays may make more calls than were asked for.
+        let share = if graph.is_some() { batch.iterations as f64 / (replays * calls) as f64 } else { 1.0 };
+        Ok(Timing { seconds: timing.seconds * share, cpu_seconds: timing.cpu_seconds * share })
     }
 
     fn finish(self: Box<Self>) -> Result<()> {

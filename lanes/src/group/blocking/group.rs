@@ -95,7 +95,7 @@ impl BlockingGroup {
     }
 
     /// A collective call that flushes, and then waits for the others.
-    pub(super) fn meet(&self, op: CollectiveOp, limit: Duration) -> Result<()> {
+    pub fn meet(&self, op: CollectiveOp, limit: Duration) -> Result<()> {
         let (_alone, mut waiter) = (self.member.begin_collective()?, Waiter::new(limit));
         if !self.flush(waiter.left())? {
             let late = Error::new(ErrorKind::Remote, "our puts did not land in the time allowed");

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use putlane_core::memory::region::Span;
 
 use super::allocation::{DESCRIPTOR, map_vmm, unmap_vmm};
-use crate::cuda::Context;
 use crate::cuda::driver::sys;
+use crate::cuda::{Context, OwnStream};
 use crate::{Result, cu};
 
 /// A multiple of every GPU's VMM granularity so far.
@@ -43,6 +43,15 @@ impl GpuBuffer {
         Ok(Self { context: context.clone(), span: create_vmm(context, context.device, len)?, legacy: false })
     }
 
+    /// The same, filled with zeroes. It waits for none of the application's streams.
+    pub fn zeroed(context: &Arc<Context>, len: usize) -> Result<Self> {
+        let (buffer, stream, _entered) =
+            (Self::shareable(context, len)?, OwnStream::new(context)?, context.enter()?);
+        // SAFETY: the range is the new buffer's, and the stream holds nothing else.
+        unsafe { cu!(context.driver, cuMemsetD8Async(buffer.address(), 0, len, stream.raw())) }?;
+        stream.synchronize().map(|()| buffer)
+    }
+
     /// Memory that belongs to the context, as `cudaMalloc` gives.
     pub fn legacy(context: &Arc<Context>, len: usize) -> Result<Self> {
         let (mut base, _entered) = (0, context.enter()?);
@@ -56,25 +65,35 @@ impl GpuBuffer {
         self.span.base
     }
 
-    /// Copies `bytes` to `offset`, and waits.
+    /// Copies `bytes` to `offset` behind the work of the default stream, and waits.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let (driver, to, _entered) =
-            (self.context.driver, self.place(offset, bytes.len())?, self.context.enter()?);
-        // SAFETY: both ranges are valid until the synchronisation returns.
+        self.write_by(None, offset, bytes)
+    }
+
+    /// Fills `bytes` from `offset` behind the work of the default stream, and waits.
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.read_by(None, offset, bytes)
+    }
+
+    /// Writes as [`Self::write`] does, on a stream of the buffer's context if one is given.
+    pub fn write_by(&self, stream: Option<&OwnStream>, offset: usize, bytes: &[u8]) -> Result<()> {
+        let (driver, stream) = (self.context.driver, stream.map_or(ptr::null_mut(), OwnStream::raw));
+        let (to, _entered) = (self.place(offset, bytes.len())?, self.context.enter()?);
+        // SAFETY: the stream lives, and both ranges are valid until the synchronisation returns.
         unsafe {
-            cu!(driver, cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), ptr::null_mut()))?;
-            cu!(driver, cuStreamSynchronize(ptr::null_mut()))
+            cu!(driver, cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), stream))?;
+            cu!(driver, cuStreamSynchronize(stream))
         }
     }
 
-    /// Fills `bytes` from `offset`, and waits.
-    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let (driver, from, _entered) =
-            (self.context.driver, self.place(offset, bytes.len())?, self.context.enter()?);
-        // SAFETY: both ranges are valid until the synchronisation returns.
+    /// Reads as [`Self::read`] does, on a stream of the buffer's context if one is given.
+    pub fn read_by(&self, stream: Option<&OwnStream>, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let (driver, stream) = (self.context.driver, stream.map_or(ptr::null_mut(), OwnStream::raw));
+        let (from, _entered) = (self.place(offset, bytes.len())?, self.context.enter()?);
+        // SAFETY: the stream lives, and both ranges are valid until the synchronisation returns.
         unsafe {
-            cu!(driver, cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), from, bytes.len(), ptr::null_mut()))?;
-            cu!(driver, cuStreamSynchronize(ptr::null_mut()))
+            cu!(driver, cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), from, bytes.len(), stream))?;
+            cu!(driver, cuStreamSynchronize(stream))
         }
     }
 

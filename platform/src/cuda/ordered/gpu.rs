@@ -4,26 +4,22 @@
 //! store, even while the application sits in a call that holds the context's lock.
 //!
 //! The application may reset or destroy its context while the group lives. Our stream and module go with it, and
-//! their handles must not be used again. The words are our own memory, only pinned by the context, so they stay, and
-//! the end of the pinning tells us that the context has gone.
+//! their handles must not be used again. The words stay, and tell us that the context has gone.
 
-use std::ops::Deref;
-use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use putlane_core::group::rma::Effect;
-use putlane_core::memory::import_cache::AllocationId;
 use putlane_kernels::window::{PutSignal, WaitSignal};
 
 use super::kernels::WindowKernels;
+use super::words::PinnedWords;
 use crate::cuda::driver::{self, sys};
-use crate::cuda::{Allocation, Context, Entered, GpuMapping, OwnStream, SharedCopier, SharedMemory};
-use crate::host::sealed_file;
+use crate::cuda::{Allocation, Context, Entered, OwnStream, SharedCopier};
 use crate::os::wait::Waiter;
-use crate::{Error, ErrorKind, Result, cu, lock};
+use crate::{Error, Result, cu, lock};
 
 /// A `CUstream`, which is also a `cudaStream_t`.
 pub type Stream = sys::CUstream;
@@ -58,39 +54,9 @@ pub struct GpuPut {
     pub signal: Option<(u64, u64, Effect)>,
 }
 
-pub struct PinnedWords(GpuMapping);
-
-impl PinnedWords {
-    fn new(context: &Arc<Context>) -> Result<Self> {
-        let len = size_of::<Words>().next_multiple_of(rustix::param::page_size()) as u64;
-        let (file, origin) =
-            (sealed_file(c"putlane-words", len)?, AllocationId { owner: 0, base: 0, buffer_id: 0 });
-        GpuMapping::open(
-            context,
-            &SharedMemory { origin, len, key: SharedMemory::HOST_KEY, descriptor: Some(file.as_fd()) },
-        )
-        .map(Self)
-    }
-
-    /// Where kernels find one of these words.
-    pub fn for_kernels(&self, word: &AtomicU64) -> u64 {
-        self.0.kernel_address() + (word.as_ptr() as u64 - self.0.address())
-    }
-}
-
-impl Deref for PinnedWords {
-    type Target = Words;
-
-    fn deref(&self) -> &Words {
-        // SAFETY: their mapping is ours whatever becomes of the context, starts as zeroes, and is only accessed
-        // atomically by the CPU.
-        unsafe { &*(self.0.address() as *const Words) }
-    }
-}
-
 pub struct Gpu {
     pub context: Arc<Context>,
-    pub words: Arc<PinnedWords>,
+    pub words: Arc<PinnedWords<Words>>,
     /// It maps the peers' memory in this context, and makes no copies.
     pub imports: SharedCopier,
     /// Takes the puts that name no stream.
@@ -127,7 +93,8 @@ impl Gpu {
     pub fn new(context: Arc<Context>) -> Result<Self> {
         let (put_stream, peek_stream) = (OwnStream::new(&context)?, OwnStream::new(&context)?);
         Ok(Self {
-            words: Arc::new(PinnedWords::new(&context)?),
+            // SAFETY: they are all atomic.
+            words: Arc::new(unsafe { PinnedWords::zeroed(&context) }?),
             kernels: WindowKernels::take(&context, &put_stream)?,
             imports: SharedCopier::in_context(context.clone()),
             put_stream,
@@ -142,8 +109,7 @@ impl Gpu {
 
     /// It is an error if the application has reset or destroyed the context.
     pub fn check_context(&self) -> Result<()> {
-        let reason = "the CUDA context in which this group used the GPU has been reset or destroyed";
-        if self.words.0.is_alive() { Ok(()) } else { Err(Error::new(ErrorKind::Cuda, reason)) }
+        self.words.check_context()
     }
 
     /// It is an error if the context's copies cannot reach the caller's memory, which has this `name`.
@@ -312,7 +278,7 @@ impl Gpu {
 impl Drop for Gpu {
     fn drop(&mut self) {
         self.kernels.hand_on();
-        if !self.words.0.is_alive() {
+        if self.check_context().is_err() {
             self.put_stream.forget();
             lock(&self.peek_stream).forget();
         }

@@ -27,9 +27,7 @@ pub struct WindowKernels {
 impl WindowKernels {
     /// Kernels for one group alone. The stream is one of this context.
     pub fn take(context: &Arc<Context>, stream: &OwnStream) -> Result<Self> {
-        let (driver, mut context_id, _entered) = (context.driver, 0, context.enter()?);
-        // SAFETY: the context is current, so it lives, and the output is a live local.
-        unsafe { cu!(driver, cuCtxGetId(context.raw(), &mut context_id)) }?;
+        let (driver, context_id, _entered) = (context.driver, context.id()?, context.enter()?);
         let unused = lock(&UNUSED).extract_if(.., |kernels| kernels.context_id == context_id).next();
         let Some(kernels) = unused else {
             let mut module = Module::load(context, ptx::WINDOW)?;

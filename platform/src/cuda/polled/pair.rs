@@ -44,6 +44,14 @@ pub fn has_atomics(context: &Context, mapped: &Attachment) -> bool {
     mapped.device().is_some_and(is_close)
 }
 
+/// The distance between two GPUs, if the driver gives the first access to the second.
+pub fn peer_distance(driver: &Driver, ours: c_int, theirs: c_int) -> Option<Distance> {
+    let mut has_access = 0;
+    // SAFETY: the output is a live local.
+    unsafe { (driver.cuDeviceCanAccessPeer)(&mut has_access, ours, theirs) };
+    (has_access != 0 || ours == theirs).then(|| distance(driver, ours, theirs))
+}
+
 fn distance(driver: &Driver, ours: c_int, theirs: c_int) -> Distance {
     const NATIVE_ATOMICS: c_uint = 3;
     if ours == theirs {

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use putlane_kernels::collective::Exchange;
 use putlane_kernels::polled::ServeCopies;
 use putlane_kernels::strided::CopyRuns;
 use putlane_kernels::window::{PutSignal, WaitSignal};
@@ -60,7 +61,7 @@ unsafe extern "C" fn begin_launch(
             }
         )*};
     }
-    one_of!(ServeCopies, CopyRuns, PutSignal, WaitSignal);
+    one_of!(ServeCopies, CopyRuns, PutSignal, WaitSignal, Exchange<1>, Exchange<3>, Exchange<7>);
     None
 }
 

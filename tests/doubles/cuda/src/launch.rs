@@ -15,6 +15,8 @@ const RESIDENT_BLOCKS: usize = 32;
 const NANOSECONDS_PER_STEP: u64 = 2_000;
 /// A launch that has written nothing for this many steps is waiting for somebody else.
 const QUIET_STEPS: u32 = 1024;
+/// The same for a collective, whose many threads all poll.
+const QUIET_STEPS_OF_COLLECTIVES: u32 = 16;
 
 /// Where a launch stands.
 #[derive(Debug, PartialEq, Eq)]
@@ -42,15 +44,18 @@ impl Device {
 /// A kernel that has been launched. It runs only during the calls below.
 pub struct Launch {
     device: Rc<Device>,
+    patience: u32,
     grid: Option<Pin<Box<dyn Future<Output = ()>>>>,
 }
 
 impl Launch {
     /// `number` seeds the order of turns, and is the second at which the launch begins.
-    pub fn new(kernel: impl Kernel, space: Box<dyn AddressSpace>, number: u64) -> Self {
+    pub fn new<K: Kernel>(kernel: K, space: Box<dyn AddressSpace>, number: u64) -> Self {
         let (clock, random) = (Cell::new(number * 1_000_000_000), Cell::new(number));
         let device = Rc::new(Device { bus: Bus::new(space), clock, random });
-        Self { grid: Some(Box::pin(run_grid(kernel, device.clone()))), device }
+        let is_collective = K::NAME.to_bytes().starts_with(b"putlane_exchange");
+        let patience = if is_collective { QUIET_STEPS_OF_COLLECTIVES } else { QUIET_STEPS };
+        Self { patience, grid: Some(Box::pin(run_grid(kernel, device.clone()))), device }
     }
 
     /// Gives some of the blocks one turn each.
@@ -70,7 +75,7 @@ impl Launch {
         loop {
             let (writes, progress) = (self.device.bus.writes.get(), self.step());
             quiet = if writes == self.device.bus.writes.get() { quiet + 1 } else { 0 };
-            if progress != Progress::Running || quiet == QUIET_STEPS {
+            if progress != Progress::Running || quiet == self.patience {
                 return progress;
             }
         }
@@ -97,7 +102,8 @@ async fn run_grid(kernel: impl Kernel, device: Rc<Device>) {
 }
 
 async fn run_block(kernel: impl Kernel, device: &Device, index: u32) {
-    let (block, count) = (&BlockState::new(&device.bus, &device.clock, index), kernel.grid().threads);
+    let count = kernel.grid().threads;
+    let block = &BlockState::new(&device.bus, &device.clock, index, count);
     let mut threads: Box<[_]> = (0..count).map(|index| kernel.run(CpuThread { block, index })).collect();
     loop {
         let mut running: Vec<_> = (0..threads.len()).collect();
@@ -117,7 +123,9 @@ async fn run_block(kernel: impl Kernel, device: &Device, index: u32) {
                 break;
             }
             next_turn().await;
+            block.land_late_words();
         }
+        block.land_late_words();
         block.pass_barrier();
         match barrier {
             None => return block.land_stores(0, Scope::System),

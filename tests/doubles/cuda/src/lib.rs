@@ -4,6 +4,7 @@
 //!
 //! - Blocks run out of step, and a block's threads in either order, as the launch's number decides.
 //! - A plain store lands only at a fence that covers it, or when its block ends.
+//! - The two words of a packet land in different turns, in either order.
 //! - An access that is misaligned, or outside the context's memory, is a fault. So is a barrier that only some
 //!   threads reach, a fence too narrow for its stores, and an atomic write over a link that carries none.
 //!
@@ -11,8 +12,10 @@
 
 #[cfg(not(test))]
 mod entries;
+mod half;
 mod launch;
 mod memory;
 #[cfg(test)]
 mod tests;
 mod thread;
+mod warp;

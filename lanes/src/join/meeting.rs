@@ -1,0 +1,104 @@
+//! Ranks of one machine that find each other through a file, without a word to any rank that does not take part.
+//!
+//! Each announces itself before a step that all ranks take together, such as NCCL's init. Afterwards the file shows
+//! whether all have, and they gather through it. It holds records of one length, which are only ever appended.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use putlane_platform::os::{self, directory, signals, standard_streams, wait::Waiter};
+use putlane_platform::{Error, ErrorKind, Result};
+
+/// The round, the rank, and that rank's bytes.
+const RECORD_BYTES: usize = 512;
+const ANNOUNCEMENT: u8 = 0;
+const DEPARTURE: u8 = u8::MAX;
+
+/// Dropping it tells the others that this rank gathers no more.
+pub struct Meeting {
+    file: File,
+    /// Until it has been removed.
+    path: Option<PathBuf>,
+    round: u8,
+}
+
+impl Meeting {
+    /// The most that a rank gives to one gathering.
+    pub const ROOM: usize = RECORD_BYTES - 2;
+
+    /// Announces this rank to those that have the same key.
+    pub fn announce(folder: &Path, key: u64) -> Result<Self> {
+        // Two machines may share the directory, and their appends would not be atomic.
+        let path = folder.join(directory::meeting_name(key ^ os::machine_number()));
+        standard_streams::reserve();
+        let open = || {
+            let file = File::options()
+                .read(true)
+                .append(true)
+                .create(true)
+                .mode(0o600)
+                .custom_flags(libc::O_NOFOLLOW)
+                .open(&path)?;
+            // What is gathered admits its reader to the group.
+            let is_ours = file.metadata()?.uid() == rustix::process::geteuid().as_raw();
+            if is_ours { Ok(file) } else { Err(io::Error::from(io::ErrorKind::PermissionDenied)) }
+        };
+        let file = open().map_err(|cause| {
+            Error::system(format_args!("meeting in PUTLANE_DIR={}", folder.display()), cause)
+        })?;
+        let meeting = Self { file, path: Some(path), round: ANNOUNCEMENT };
+        meeting.append(ANNOUNCEMENT, 0, &[]).map(|()| meeting)
+    }
+
+    /// How many have announced themselves. No more may come, so the file loses its name.
+    pub fn count(&mut self) -> Result<usize> {
+        self.path.take().map(fs::remove_file);
+        Ok(self.records()?.iter().filter(|record| record[0] == ANNOUNCEMENT).count())
+    }
+
+    /// Copies each rank's bytes to its part of `all`. It is an error if one has left, or does not come in time.
+    pub fn gather(&mut self, rank: usize, ours: &[u8], all: &mut [u8], limit: Duration) -> Result<()> {
+        let (mut waiter, ranks) = (Waiter::new(limit), all.len() / ours.len());
+        self.round += 1;
+        self.append(self.round, rank as u8, ours)?;
+        loop {
+            let records = self.records()?;
+            let of = |rank| records.iter().find(|record| record[..2] == [self.round, rank as u8]);
+            if let Some(records) = (0..ranks).map(of).collect::<Option<Vec<_>>>() {
+                let parts = all.chunks_mut(ours.len()).zip(records);
+                parts.for_each(|(part, record)| part.copy_from_slice(&record[2..][..ours.len()]));
+                return Ok(());
+            }
+            // One that has left after this round has had all of its records.
+            if records.iter().any(|record| record[0] == DEPARTURE) || !waiter.pause() {
+                return Err(Error::new(ErrorKind::Remote, "a rank has given up, or did not come in time"));
+            }
+        }
+    }
+
+    fn append(&self, round: u8, rank: u8, bytes: &[u8]) -> Result<()> {
+        let mut record = [0; RECORD_BYTES];
+        record[..2].copy_from_slice(&[round, rank]);
+        record[2..][..bytes.len()].copy_from_slice(bytes);
+        signals::write_unharmed(|| (&self.file).write_all(&record))
+            .map_err(|cause| Error::system("writing to PUTLANE_DIR", cause))
+    }
+
+    fn records(&self) -> Result<Vec<[u8; RECORD_BYTES]>> {
+        let read = || {
+            let mut records = vec![[0; RECORD_BYTES]; self.file.metadata()?.len() as usize / RECORD_BYTES];
+            self.file.read_exact_at(records.as_flattened_mut(), 0).map(|()| records)
+        };
+        read().map_err(|cause| Error::system("reading from PUTLANE_DIR", cause))
+    }
+}
+
+impl Drop for Meeting {
+    fn drop(&mut self) {
+        let _ = self.append(DEPARTURE, 0, &[]);
+        self.path.take().map(fs::remove_file);
+    }
+}
