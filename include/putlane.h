@@ -2,8 +2,8 @@
  *
  * Errors     A call returns a status. On an error it logs one line, which putlane_last_error() repeats, and its
  *            outputs mean nothing. The first failure of a peer, a link or the GPU ends the group on every rank.
- * Handles    Groups, windows and maps are handles, not addresses. One that is stale, of another type or from
- *            before a fork is refused with PUTLANE_ERROR_ARGUMENT.
+ * Handles    Groups, windows, maps and collectives are handles, not addresses. One that is stale, of another type or
+ *            from before a fork is refused with PUTLANE_ERROR_ARGUMENT.
  * Threads    Any thread may make any call, side by side with others, except where a call says otherwise.
  *            Collective calls on one group must come one at a time, and in the same order on every rank.
  * Ownership  putlane keeps no pointer that it is given, except where a call says so.
@@ -21,7 +21,12 @@
 /**
  * The version of this header's interface. It grows when calls are added; none is ever changed or removed.
  */
-#define PUTLANE_API_VERSION 3
+#define PUTLANE_API_VERSION 4
+
+/**
+ * Asks for a window in the GPUs' own memory. It is used if every rank asks, and can map the others'.
+ */
+#define PUTLANE_COLLECTIVES_ON_GPU 1
 
 /**
  * What a call returns. Later versions may add errors.
@@ -62,6 +67,11 @@ typedef enum putlane_status_t {
 } putlane_status_t;
 
 /**
+ * One rank's part in the collectives of a group.
+ */
+typedef struct putlane_collectives_t putlane_collectives_t;
+
+/**
  * One rank's membership of a group of processes.
  */
 typedef struct putlane_group_t putlane_group_t;
@@ -75,6 +85,16 @@ typedef struct putlane_map_t putlane_map_t;
  * Memory of the same size on every rank of a group, addressed by rank and offset.
  */
 typedef struct putlane_window_t putlane_window_t;
+
+/**
+ * The type of a buffer's elements. Each has the number of its `ncclDataType_t`.
+ */
+typedef int putlane_type_t;
+
+/**
+ * What is made of the ranks' elements, in the order of the ranks. Each has the number of its `ncclRedOp_t`.
+ */
+typedef int putlane_operation_t;
 
 /**
  * Names one put or get within its group. It needs no freeing, and may be tested any number of times.
@@ -97,6 +117,76 @@ typedef struct putlane_handle_t {
   uint8_t bytes[256];
 } putlane_handle_t;
 
+/**
+ * `int8_t`.
+ */
+#define PUTLANE_INT8 0
+
+/**
+ * `uint8_t`.
+ */
+#define PUTLANE_UINT8 1
+
+/**
+ * `int32_t`.
+ */
+#define PUTLANE_INT32 2
+
+/**
+ * `uint32_t`.
+ */
+#define PUTLANE_UINT32 3
+
+/**
+ * `int64_t`.
+ */
+#define PUTLANE_INT64 4
+
+/**
+ * `uint64_t`.
+ */
+#define PUTLANE_UINT64 5
+
+/**
+ * `__half`. It is added as a `float`, and rounded once.
+ */
+#define PUTLANE_FLOAT16 6
+
+/**
+ * `float`.
+ */
+#define PUTLANE_FLOAT32 7
+
+/**
+ * `double`.
+ */
+#define PUTLANE_FLOAT64 8
+
+/**
+ * `__nv_bfloat16`. It is added as a `float`, and rounded once.
+ */
+#define PUTLANE_BFLOAT16 9
+
+/**
+ * Integers wrap round.
+ */
+#define PUTLANE_SUM 0
+
+/**
+ * A NaN counts only if all are NaNs.
+ */
+#define PUTLANE_MAX 2
+
+/**
+ * A NaN counts only if all are NaNs.
+ */
+#define PUTLANE_MIN 3
+
+/**
+ * Of integers, it is their wrapped sum, divided and rounded toward zero.
+ */
+#define PUTLANE_AVERAGE 4
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -105,6 +195,77 @@ extern "C" {
  * The `PUTLANE_API_VERSION` of the library that is running.
  */
 uint32_t putlane_api_version(void);
+
+/**
+ * Readies collectives among the 1 to 8 ranks of a group on one machine, and proves them with known data. Collective.
+ * Since version 4.
+ *
+ * They run in the primary context of the GPU with the ordinal `device`, which the CUDA runtime uses. Their window lies
+ * in pinned host memory, unless `flags` is `PUTLANE_COLLECTIVES_ON_GPU`. If a rank cannot start, all fail, and the group
+ * goes on.
+ */
+enum putlane_status_t putlane_collectives_create(struct putlane_group_t *group,
+                                                 int device,
+                                                 uint32_t flags,
+                                                 struct putlane_collectives_t **collectives);
+
+/**
+ * Waits for the calls that are queued, and until every rank has called this. Collective. Since version 4.
+ *
+ * If either takes more than `timeout_ms`, the group ends. Whatever the status, the handle is gone, and a graph that
+ * holds one of their calls must not be launched again.
+ */
+enum putlane_status_t putlane_collectives_destroy(struct putlane_collectives_t *collectives,
+                                                  uint32_t timeout_ms);
+
+/**
+ * Queues a call that gives every rank's `output` the reduction of all their `input`s of `count` elements. Since version 4.
+ *
+ * Every rank must make the same calls in the same order, and they run one at a time in that order. `stream` is a
+ * `cudaStream_t` of their GPU, and may be capturing. The buffers are any memory that its kernels reach, at any address,
+ * and may be the same. All ranks get the same bits, and so does a second run. The end of the group releases the kernel,
+ * so ask `putlane_group_status` before trusting the output.
+ */
+enum putlane_status_t putlane_all_reduce(struct putlane_collectives_t *collectives,
+                                         const void *input,
+                                         void *output,
+                                         size_t count,
+                                         putlane_type_t element,
+                                         putlane_operation_t operation,
+                                         void *stream);
+
+/**
+ * As `putlane_all_reduce`, but each `input` has `count` elements for every rank, whose `output` gets the reduction of its
+ * own. In place, `output` is this rank's part of `input`. Since version 4.
+ */
+enum putlane_status_t putlane_reduce_scatter(struct putlane_collectives_t *collectives,
+                                             const void *input,
+                                             void *output,
+                                             size_t count,
+                                             putlane_type_t element,
+                                             putlane_operation_t operation,
+                                             void *stream);
+
+/**
+ * As `putlane_all_reduce`, but every `output` gets the `size` bytes of each rank's `input`, in the order of the ranks. In
+ * place, `input` is this rank's part of `output`. Since version 4.
+ */
+enum putlane_status_t putlane_all_gather(struct putlane_collectives_t *collectives,
+                                         const void *input,
+                                         void *output,
+                                         size_t size,
+                                         void *stream);
+
+/**
+ * As `putlane_all_reduce`, but every `output` gets the `size` bytes of the `input` of `root`. The other ranks' `input` may
+ * be NULL. Since version 4.
+ */
+enum putlane_status_t putlane_broadcast(struct putlane_collectives_t *collectives,
+                                        const void *input,
+                                        void *output,
+                                        size_t size,
+                                        int root,
+                                        void *stream);
 
 /**
  * Copies `size` bytes from `offset` in `rank`'s part of the window to `destination`, and waits for them. Since version 3.
@@ -162,9 +323,9 @@ enum putlane_status_t putlane_group_status(struct putlane_group_t *group);
 enum putlane_status_t putlane_group_abort(struct putlane_group_t *group);
 
 /**
- * Leaves the group, and ends its remaining windows and maps. It needs no other rank.
+ * Leaves the group, and ends its remaining windows, maps and collectives. It needs no other rank.
  *
- * The other ranks carry on, unless a window was still registered or this rank's puts did not land within a second:
+ * The other ranks carry on, unless a window or collectives were left, or this rank's puts did not land within a second:
  * then it is an abort. While a network loses its packets it waits longer, up to a minute or the group's timeout.
  * With GPU memory it waits for the work in the CUDA context, as `cudaFree` does, unless that context has been reset or
  * destroyed.

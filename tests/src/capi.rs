@@ -95,6 +95,12 @@ impl Way {
             .check("cycles", 2);
     }
 
+    /// Checks collectives, whose kernels must have run over this lane.
+    pub fn collectives(&self, ranks: usize, lane: &str) {
+        let report = self.check("collectives_are_exact", ranks);
+        assert_eq!(report.collectives_lane(), Some(lane), "{}", report.text);
+    }
+
     /// Runs one scenario of the client. Every rank must pass, but for the last one of a scenario about a death.
     #[track_caller]
     pub fn check(&self, scenario: &str, ranks: usize) -> Report {

@@ -1,6 +1,7 @@
 //! What the integration tests share. They run against the tree that `make test` installs in `build/`.
 
 pub mod capi;
+pub mod collectives;
 pub mod command;
 pub mod conformance;
 pub mod faults;

@@ -41,10 +41,13 @@ pub fn on_lane(lane: &str) -> Setup {
     }
 }
 
-/// Has `putlane run` start the program, with these options.
+/// Has `putlane run` start the program, with these options. Its collectives are left to the plugin, unless the setup says
+/// otherwise.
 pub fn through_putlane_run(setup: Setup, options: &[&str]) -> Setup {
     let program = built("tree/bin/putlane");
-    setup.wrapped(&[&[program.to_str().unwrap(), "run"], options, &["--"]].concat())
+    setup
+        .by_default("PUTLANE_COLLECTIVES", "off")
+        .wrapped(&[&[program.to_str().unwrap(), "run"], options, &["--"]].concat())
 }
 
 /// Keeps a process away from MPS. One that is killed under MPS can take the daemon's other clients with it.

@@ -114,6 +114,12 @@ impl Report {
         Self { text, status: self.status }.sent_on(lane)
     }
 
+    /// The lane over which this process ran collectives as our kernels, if it ran any.
+    pub fn collectives_lane(&self) -> Option<&str> {
+        let line = self.text.lines().find(|line| line.starts_with("putlane: sent peer=collectives "))?;
+        line.split(' ').find_map(|field| field.strip_prefix("lane="))
+    }
+
     /// Asserts that each of these lanes carried data, and no other.
     #[track_caller]
     pub fn assert_lanes(&self, expected: &[&str]) {

@@ -74,7 +74,9 @@ extern int next, previous;
     X(few_descriptors) X(no_allocation) X(large_group) X(exit_after_many_unmaps) X(destroy_after_many_unmaps)  \
     X(closed_streams) X(small_file_limit) X(context_reset) X(new_group_after_a_cut_wait) X(tickets)           \
     X(a_full_queue_holds_up_nobody) X(idle_group) X(windows_share_their_allocation) X(only_importers_hear)    \
-    X(gets_land) X(additions_follow_their_data) X(small_job) X(lost_farewell) X(windows_until_memory_runs_out)
+    X(gets_land) X(additions_follow_their_data) X(small_job) X(lost_farewell) X(windows_until_memory_runs_out) \
+    X(collectives_are_exact) X(collectives_cannot_start) X(death_in_a_collective)                             \
+    X(collectives_outlive_their_context)
 #define DECLARE(name) void name(void);
 SCENARIOS(DECLARE)
 

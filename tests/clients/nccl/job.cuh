@@ -85,7 +85,8 @@ inline void verify(const char *what, size_t count) {
     REQUIRE(wrong == 0);
 }
 
-inline void join(const char *network = nullptr) {
+// Rank 0 makes it, and the others wait for that.
+inline ncclUniqueId next_id() {
     static int generation;
     std::string path = folder + "/id-" + std::to_string(generation++), draft = path + ".draft";
     ncclUniqueId id;
@@ -97,10 +98,14 @@ inline void join(const char *network = nullptr) {
     }
     while (!(file = fopen(path.c_str(), "r"))) usleep(1000);
     REQUIRE(fread(&id, sizeof id, 1, file) && !fclose(file));
+    return id;
+}
+
+inline void join(const char *network = nullptr) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.splitShare = 1;
     if (network) config.netName = network;
-    NCCL(ncclCommInitRankConfig(&comm, ranks, id, rank, &config));
+    NCCL(ncclCommInitRankConfig(&comm, ranks, next_id(), rank, &config));
 }
 
 inline cudaGraphExec_t capture(std::function<void()> work) {

@@ -5,6 +5,7 @@ mod kernels;
 mod lanes;
 mod memory_release;
 mod mps_c_api;
+mod mps_collectives_release;
 mod mps_nccl;
 mod mps_release;
 mod mps_seeded_release;

@@ -1,6 +1,8 @@
-//! GPU windows and every exchange of the Jacobi solver, on a real GPU.
+//! GPU windows, collectives and every exchange of the Jacobi solver, on a real GPU.
 
+use putlane_api::MemoryKind;
 use putlane_tests::capi::{Way, solve};
+use putlane_tests::collectives::the_safe_calls_give_exact_results;
 use putlane_tests::nccl::{on_lane, through_putlane_run, without_mps};
 use putlane_tests::needs::has_gpu;
 use putlane_tests::process::{Report, Setup};
@@ -27,6 +29,18 @@ scenarios! {
     windows_in_one_allocation_share_one_import(|way| way.check("windows_share_their_allocation", 2)): cuda cuda_ipc;
     abort_needs_no_peer(|way| way.check("abort_from_a_thread", 2)): cuda;
     life_cycles_leak_nothing(|way| way.cycles(200)): cuda;
+    collectives_are_exact_in_gpu_memory(|way| [1, 3].map(|ranks| way.collectives(ranks, "cuda"))): cuda;
+    collectives_are_exact_in_host_memory(|way| [2, 8].map(|ranks| way.collectives(ranks, "shm"))): cuda_staged;
+    collectives_need_no_mps(|way| way.with(without_mps).collectives(2, "shm")): cuda_staged;
+    collectives_outlive_their_context(|way| way.check("collectives_outlive_their_context", 2)): cuda cuda_staged;
+    a_death_releases_a_collective(|way| way.with(without_mps).check("death_in_a_collective", 3)): cuda cuda_staged;
+}
+
+#[test]
+fn collectives_are_exact_for_every_type_and_operation() {
+    if has_gpu() {
+        the_safe_calls_give_exact_results(&Setup::default(), MemoryKind::Host, 150_008);
+    }
 }
 
 const SOLVER: &str = "examples-gpu/jacobi-gpu";

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use putlane_api::{Buffer, Error, ErrorKind, Group, Handle, Import, LaneId, Map, MemoryKind, Signal, Window};
 use putlane_platform::host::shareable;
+use putlane_tests::collectives::the_safe_calls_give_exact_results;
 use putlane_tests::group::{PATIENCE, WIDE_SIGNALS, assert_signals_were_whole, join, swap};
 use putlane_tests::hosts::Ucx;
 use putlane_tests::process::{Setup, Side, isolated, two_sided};
@@ -180,4 +181,9 @@ fn a_signal_needs_an_aligned_map_and_its_refusal_changes_nothing() {
             }
         }
     });
+}
+
+#[test]
+fn collectives_are_exact_for_every_type_and_operation() {
+    the_safe_calls_give_exact_results(&Setup::default().fake_gpu(), MemoryKind::Gpu, 1000);
 }

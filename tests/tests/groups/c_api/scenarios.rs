@@ -37,7 +37,15 @@ scenarios! {
     an_idle_group_sleeps_and_gives_its_pages_back(|way| way.check("idle_group", 3)): shm_staged tcp system_ucx;
     windows_in_one_allocation_share_one_import(|way| way.check("windows_share_their_allocation", 3)): shm cuda cuda_ipc;
     only_importers_hear_of_an_unmap(|way| way.with(short_link_timeout).check("only_importers_hear", 2)): tcp system_ucx;
+    collectives_are_exact_in_gpu_memory(|way| [1, 3].map(|ranks| way.collectives(ranks, "cuda"))): cuda;
+    collectives_fall_back_to_host_memory(|way| way.collectives(2, "shm")): cuda_staged_by_helper import_refused;
+    eight_ranks_run_collectives(|way| way.with(|setup| setup.set("FAKE_CUDA_HOST_ALIAS", "1")).collectives(8, "shm")): cuda_staged;
 
+    collectives_fail_on_all_ranks_if_one_has_no_gpu(|way| way.check("collectives_cannot_start", 3).assert_says("rank 1 cannot")): cuda;
+    collectives_need_one_machine(|way| way.check("collectives_cannot_start", 2).assert_says("cannot be mapped")): gpu_over_tcp;
+    collectives_refuse_nine_ranks(|way| way.check("collectives_cannot_start", 9).assert_says("at most 8 ranks")): cuda;
+    collectives_outlive_their_context(|way| way.check("collectives_outlive_their_context", 2)): cuda cuda_staged;
+    a_death_releases_a_collective(|way| way.check("death_in_a_collective", 3)): cuda cuda_staged;
     bad_input_gets_a_code_and_one_line(bad_input_gets_a_code_and_one_line): shm tcp system_ucx cuda;
     unequal_windows_fail_on_all_ranks(|way| way.check("unequal_windows", 3)): shm tcp system_ucx cuda;
     different_collective_calls_fail(|way| way.check("different_calls", 2)): shm;

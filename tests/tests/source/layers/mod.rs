@@ -64,6 +64,7 @@ fn layer(folder: &str) -> u8 {
         "api" => 4,
         "cli" => 5,
         _ if folder.starts_with("ffi-") => 5,
+        "tests/doubles/cuda" => 8,
         _ if folder.starts_with("tests/") => 6,
         "tests" => 7,
         _ => panic!("give the crate in {folder}/ a layer"),

@@ -1,6 +1,8 @@
 //! The order of the kernels' writes, which only an observer of every write can check. tests/src/kernels.rs has the
 //! checks of their results, which a real GPU runs too.
 
+mod collectives;
+
 use std::cell::RefCell;
 use std::rc::Rc;
 
@@ -22,6 +24,7 @@ type SharedList<T> = Rc<RefCell<Vec<T>>>;
 struct Recorder {
     areas: SharedList<(Area, Box<[u128]>)>,
     writes: SharedList<(u64, Vec<u8>)>,
+    is_unwatched: bool,
 }
 
 impl AddressSpace for Recorder {
@@ -41,10 +44,15 @@ impl AddressSpace for Recorder {
 }
 
 impl Recorder {
+    /// Memory alone, for launches with too many writes to record.
+    fn unwatched() -> Self {
+        Self { is_unwatched: true, ..Self::default() }
+    }
+
     fn allocate(&self, len: usize, leaves_gpu: bool) -> u64 {
         let mut storage: Box<[u128]> = vec![0; len.div_ceil(16)].into();
         let (bytes, len) = (storage.as_mut_ptr().cast::<u8>(), len as u64);
-        let (base, has_atomics, loses_writes, is_watched) = (bytes as u64, false, false, true);
+        let (base, has_atomics, loses_writes, is_watched) = (bytes as u64, false, false, !self.is_unwatched);
         let area = Area { base, len, bytes, leaves_gpu, has_atomics, loses_writes, is_watched };
         self.areas.borrow_mut().push((area, storage));
         base
@@ -152,7 +160,7 @@ fn an_order_that_is_half_written_is_not_served() {
         Orders::default().place(board, to, to + 16, 16, Scope::OwnGpu).unwrap();
         board.orders[0][half].store(0, std::sync::atomic::Ordering::Relaxed);
         assert_eq!(memory.launch(kernel, 1).run(), Progress::Ended);
-        assert_eq!(memory.history(board.served[0].as_ptr() as u64), []);
+        assert_eq!(memory.history(board.served[0].as_ptr() as u64), [0u64; 0]);
     }
 }
 
