@@ -11,7 +11,7 @@ use putlane_core::collective::Call;
 use putlane_platform::cuda::ordered::Stream;
 use putlane_platform::{Result, lock, log, os};
 
-use crate::nccl::{self, Comm, Config};
+use crate::nccl::{Comm, Config, real};
 use crate::team::Team;
 
 /// Between two looks at something that another thread does.
@@ -102,14 +102,20 @@ impl Communicator {
         (*handle != 0).then(|| question(*handle as Comm))
     }
 
-    /// Waits until NCCL's own work on it is over, and returns its state. `None` if the program has ended it.
+    /// NCCL's own word on it. `None` if the program has ended it.
+    pub fn nccl_state(&self) -> Option<Status> {
+        let mut state = SUCCESS;
+        // SAFETY: every release has it, the handle lives while it is asked about, and the output is a live local.
+        let status = self.ask(|comm| unsafe { real!(ncclCommGetAsyncError(comm, &raw mut state)) })?;
+        Some(if status == SUCCESS { state } else { status })
+    }
+
+    /// The same, once NCCL's work on it is over.
     pub fn await_nccl(&self) -> Option<Status> {
-        // SAFETY: the handle lives while it is asked about.
-        while let IN_PROGRESS = self.ask(|comm| unsafe { nccl::state_of(comm) })? {
+        while self.nccl_state()? == IN_PROGRESS {
             std::thread::sleep(POLL_PERIOD);
         }
-        // SAFETY: the same.
-        self.ask(|comm| unsafe { nccl::state_of(comm) })
+        self.nccl_state()
     }
 
     pub fn decide(&self, team: Option<Team>) {
@@ -126,9 +132,7 @@ impl Communicator {
 
     /// The same for a call that the program makes now, without a wait if that is one which NCCL would refuse.
     pub fn open_team(&self) -> Option<&Team> {
-        // SAFETY: the handle lives while it is asked about.
-        let is_early =
-            self.team.get().is_none() && self.ask(|comm| unsafe { nccl::state_of(comm) }) != Some(SUCCESS);
+        let is_early = self.team.get().is_none() && self.nccl_state() != Some(SUCCESS);
         if is_early || self.is_closed.load(Relaxed) { None } else { self.team() }
     }
 
@@ -166,8 +170,7 @@ impl Communicator {
         if self.has_pending_turn.load(Acquire) {
             let Ok(mut pending) = self.pending_turn.try_lock() else { return Ok(IN_PROGRESS) };
             // The turn may have been left since the caller asked NCCL.
-            // SAFETY: the handle lives while it is asked about.
-            if self.ask(|comm| unsafe { nccl::state_of(comm) }) == Some(IN_PROGRESS) {
+            if self.nccl_state() == Some(IN_PROGRESS) {
                 return Ok(IN_PROGRESS);
             }
             self.end(&mut pending)?;

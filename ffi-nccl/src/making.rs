@@ -15,7 +15,7 @@ use putlane_lanes::Meeting;
 use putlane_platform::settings::Settings;
 use putlane_platform::{Result, boundary, lock, os};
 
-use crate::communicator::{Communicator, POLL_PERIOD};
+use crate::communicator::{self, Communicator, POLL_PERIOD};
 use crate::nccl::{Comm, real};
 use crate::team::{Position, Team};
 
@@ -85,13 +85,19 @@ impl Birth {
         (status, None)
     }
 
-    /// Goes on after the call, or its group, has returned this status. Ranks of one thread each need a thread of their own.
+    /// Goes on after the call, or its group, has returned this status. Ranks of one thread each need a thread of their own,
+    /// which this returns if NCCL has finished.
     fn go_on(self, status: Status) -> Option<JoinHandle<()>> {
         let Self { handover, parent, meeting } = self;
         let communicator = handover.communicator.clone();
-        if !handover.pass_on(status != IN_PROGRESS) {
+        // Some calls on a non-blocking communicator return success at once, and only its state tells the truth.
+        let is_busy = |communicator: &Communicator| communicator.nccl_state() == Some(IN_PROGRESS);
+        let is_under_way =
+            status == IN_PROGRESS || communicator::find(parent).is_some_and(|parent| is_busy(&parent));
+        if !handover.pass_on(!is_under_way) {
             lock(&UNBORN).push((parent.addr(), handover.clone()));
         }
+        let is_finished = !is_under_way && !is_busy(&communicator);
         let form = move || {
             while !handover.pass_on(false) {
                 std::thread::sleep(POLL_PERIOD);
@@ -108,16 +114,17 @@ impl Birth {
                 || Ok(position.and_then(|position| Team::form(meeting, position, communicator.config)));
             communicator.decide(boundary::guard("making a communicator", form).ok().flatten());
         };
-        os::thread::start("putlane-nccl", form).inspect_err(|_| communicator.decide(None)).ok()
+        os::thread::start("putlane-nccl", form)
+            .inspect_err(|_| communicator.decide(None))
+            .ok()
+            .filter(|_| is_finished)
     }
 }
 
 /// Goes on with the births of one call or group. If that was blocking, their teams have formed when this returns.
 pub fn go_on(births: impl Iterator<Item = Birth>, status: Status) {
     let threads = Vec::from_iter(births.filter_map(|birth| birth.go_on(status)));
-    if status != IN_PROGRESS {
-        threads.into_iter().for_each(|thread| _ = thread.join());
-    }
+    threads.into_iter().for_each(|thread| _ = thread.join());
 }
 
 fn position_of(comm: Comm) -> Position {

@@ -73,19 +73,6 @@ macro_rules! real {
 }
 pub(crate) use real;
 
-/// NCCL's own word on a communicator.
-///
-/// # Safety
-/// The communicator must be live.
-pub unsafe fn state_of(comm: Comm) -> Status {
-    let mut state = nccl_sys::SUCCESS;
-    // SAFETY: every release has it, the output is a live local, and the caller has promised the communicator.
-    match unsafe { real!(ncclCommGetAsyncError(comm, &raw mut state)) } {
-        nccl_sys::SUCCESS => state,
-        refusal => refusal,
-    }
-}
-
 /// Runs our part of an entry. An error or a panic becomes one line and NCCL's code for it.
 pub fn guard(call: &str, body: impl FnOnce() -> Result<Status>) -> Status {
     boundary::guard(call, body).unwrap_or_else(|kind| match kind {

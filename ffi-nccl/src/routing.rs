@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Once, PoisonError, RwLock};
 
-use libc::{RTLD_LAZY, RTLD_NEXT, RTLD_NOLOAD};
+use libc::{RTLD_DEFAULT, RTLD_LAZY, RTLD_NEXT, RTLD_NOLOAD};
 use nccl_sys::Status;
 use putlane_core::base::values;
 use putlane_core::nccl::collectives::KNOWN_RELEASES;
@@ -22,6 +22,8 @@ const SONAME: &CStr = c"libnccl.so.2";
 /// The first version of `dlsym`, which every glibc still has.
 const DLSYM_VERSION: &CStr = if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
 
+/// Handles and pseudo-handles, in the order in which they are searched.
+type Scopes = [Option<*mut c_void>];
 type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 
 /// By function and return address: where the call goes.
@@ -60,14 +62,7 @@ pub fn route(function: Function, caller: usize, entry: usize) -> usize {
     if let Some(&known) = ROUTES.read().unwrap_or_else(PoisonError::into_inner).get(&(function, caller)) {
         return known;
     }
-    let mut destination = linked_destination(function, caller);
-    if matches!(destination, Destination::Missing) {
-        // The linker drops NCCL from a program that needs nothing of it but what we export.
-        // SAFETY: the program is calling NCCL.
-        unsafe { libc::dlopen(SONAME.as_ptr(), RTLD_LAZY) };
-        destination = linked_destination(function, caller);
-    }
-    let address = match destination {
+    let address = match linked_destination(function, caller) {
         Destination::Ours => entry,
         Destination::Theirs(address) => address,
         Destination::Missing => {
@@ -88,12 +83,15 @@ extern "C" fn refuse() -> Status {
 
 /// Where the function that `dlsym` is asked for leads.
 pub fn asked_destination(function: Function, handle: *mut c_void, caller: usize) -> Destination {
-    match lookup(handle, function) {
-        // The search has met our export, so it would have gone on as that of a linked call does.
-        found if is_ours(found) => linked_destination(function, caller),
-        0 => Destination::Missing,
-        _ => destination(function, &[handle]),
-    }
+    // A search that meets our export would have gone on behind it.
+    let scopes = match is_ours(lookup(handle, function)) {
+        false => [Some(handle), None],
+        true if handle == RTLD_DEFAULT => [Some(RTLD_NEXT), scope_of(caller)],
+        true if Some(handle) == pin(std::ptr::null()) => [Some(RTLD_NEXT), None],
+        // The handle is ours, or that of a library which is linked to us.
+        true => return linked_destination(function, caller),
+    };
+    destination(function, &scopes)
 }
 
 fn linked_destination(function: Function, caller: usize) -> Destination {
@@ -101,27 +99,34 @@ fn linked_destination(function: Function, caller: usize) -> Destination {
     if is_ours(caller) && nccl::address(function) != 0 {
         return Destination::Theirs(nccl::address(function));
     }
-    let own_scope = file_around(caller).and_then(|file| pin(file.dli_fname));
     // What the program has loaded globally comes first. Under Python, NCCL is often only among the caller's own libraries.
-    let scopes = Vec::from_iter([Some(RTLD_NEXT), own_scope, pin(SONAME.as_ptr())].into_iter().flatten());
-    let is_nccl_itself = own_scope.is_some_and(|scope| is_same_file(lookup(scope, function), caller));
-    match find(&scopes, function) {
-        0 => Destination::Missing,
-        address if is_nccl_itself => Destination::Theirs(address),
-        _ => destination(function, &scopes),
+    let own_scope = scope_of(caller);
+    let mut scopes = [Some(RTLD_NEXT), own_scope, pin(SONAME.as_ptr())];
+    if own_scope.is_some_and(|scope| is_same_file(lookup(scope, function), caller)) {
+        // The caller is NCCL itself.
+        return Destination::Theirs(find(&scopes, function));
     }
+    if find(&scopes, Function::ncclGetVersion) == 0 {
+        // The linker drops NCCL from a program that needs nothing of it but what we export.
+        // SAFETY: the program is about to call NCCL.
+        scopes[2] =
+            Some(unsafe { libc::dlopen(SONAME.as_ptr(), RTLD_LAZY) }).filter(|handle| !handle.is_null());
+    }
+    destination(function, &scopes)
 }
 
 /// Adopts the NCCL in these scopes, if it is the first that suits.
-fn destination(function: Function, scopes: &[*mut c_void]) -> Destination {
+fn destination(function: Function, scopes: &Scopes) -> Destination {
     let is_off =
         values::switch(&settings::variable("PUTLANE_COLLECTIVES")) == Some(false) || settings::is_disabled();
-    if ADOPTED.get().is_none() && !is_off {
+    let address = find(scopes, function);
+    if address != 0 && ADOPTED.get().is_none() && !is_off {
         adopt(Function::ALL.iter().map(|&function| find(scopes, function)).collect());
     }
-    match find(scopes, function) {
-        address if address == nccl::address(function) => Destination::Ours,
-        address => Destination::Theirs(address),
+    match address {
+        0 => Destination::Missing,
+        _ if address == nccl::address(function) => Destination::Ours,
+        _ => Destination::Theirs(address),
     }
 }
 
@@ -141,13 +146,14 @@ fn adopt(addresses: Vec<usize>) {
             ))
         });
     }
-    file_around(version).and_then(|file| pin(file.dli_fname));
+    // Its functions must outlast a `dlclose`.
+    scope_of(version);
     let _ = ADOPTED.set(Nccl { addresses, release: release as u32 });
 }
 
 /// The first definition in these scopes that is not ours, or 0.
-fn find(scopes: &[*mut c_void], function: Function) -> usize {
-    let mut found = scopes.iter().map(|&scope| lookup(scope, function));
+fn find(scopes: &Scopes, function: Function) -> usize {
+    let mut found = scopes.iter().flatten().map(|&scope| lookup(scope, function));
     let address = found.find(|&address| address != 0 && !is_ours(address));
     // The program must not find the errors of our lookups.
     // SAFETY: it takes nothing.
@@ -162,9 +168,14 @@ pub fn lookup(scope: *mut c_void, function: Function) -> usize {
     std::hint::black_box(address as usize)
 }
 
-/// A handle of a file that is loaded, which then stays so.
+/// The file around an address, and the libraries that it needs.
+fn scope_of(address: usize) -> Option<*mut c_void> {
+    pin(file_around(address)?.dli_fname)
+}
+
+/// A handle of a file that is loaded, which then stays so. NULL names the program.
 fn pin(name: *const c_char) -> Option<*mut c_void> {
-    // SAFETY: the name is a C string, and nothing is loaded.
+    // SAFETY: the name is NULL or a C string, and nothing is loaded.
     Some(unsafe { libc::dlopen(name, RTLD_LAZY | RTLD_NOLOAD) }).filter(|handle| !handle.is_null())
 }
 

@@ -47,7 +47,7 @@ impl Team {
     /// Every rank gets one, or none does. The first says which, and why.
     pub fn form(meeting: Result<Meeting>, position: Position, config: Config) -> Option<Self> {
         let settings = Settings::from_env();
-        let is_told = position.rank == 0 && !settings.as_ref().is_ok_and(|settings| settings.quiet);
+        let is_told = settings.as_ref().map_or(true, |settings| position.rank == 0 && !settings.quiet);
         let team = settings.and_then(|settings| Self::try_form(meeting, position, config, &settings));
         let (topic, line) = match &team {
             Ok(team) => ("taken", team.describe(position.ranks)),

@@ -13,7 +13,11 @@ enum { SUCCESS, INVALID_ARGUMENT = 4, IN_PROGRESS = 7 };
 typedef struct { char bytes[128]; } unique_id;
 typedef struct { size_t size; unsigned magic, version; int blocking; } config;
 /* While it `is_busy`, it answers that it is in progress. */
-typedef struct { int rank, ranks, is_blocking; _Atomic int is_busy; } communicator;
+typedef struct communicator {
+    int rank, ranks, is_blocking;
+    _Atomic int is_busy;
+    struct communicator *child, **childs_handle;
+} communicator;
 
 static __thread int depth;
 static __thread communicator *grouped;
@@ -26,7 +30,10 @@ int ncclCommGetAsyncError(communicator *c, int *state) { return *state = c->is_b
 int ncclCommDestroy(communicator *c) { return free(c), SUCCESS; }
 int ncclCommAbort(communicator *c) { return free(c), SUCCESS; }
 /* The test ends what a non-blocking communicator has begun. */
-void fake_finish(communicator *c) { c->is_busy = 0; }
+void fake_finish(communicator *c) {
+    if (c->child) *c->childs_handle = c->child;
+    c->child = NULL, c->is_busy = 0;
+}
 
 static int make(communicator **out, int rank, int ranks, int is_blocking) {
     static int made;
@@ -37,15 +44,16 @@ static int make(communicator **out, int rank, int ranks, int is_blocking) {
         if (!step) close(creat(path, 0600));
         while (access(path, F_OK)) usleep(1000);
     }
-    *(*out = malloc(sizeof **out)) = (communicator){rank, ranks, is_blocking, !is_blocking};
+    *(*out = malloc(sizeof **out)) = (communicator){rank, ranks, is_blocking, !is_blocking, NULL, NULL};
     return is_blocking ? SUCCESS : IN_PROGRESS;
 }
 int ncclCommInitRankConfig(communicator **out, int ranks, unique_id id, int rank, config *c) {
     return (void)id, rank < ranks ? make(out, rank, ranks, !c || c->blocking) : INVALID_ARGUMENT;
 }
-/* The child has the ranks in reverse. */
+/* The child has the ranks in reverse. As in NCCL, a non-blocking parent gives its handle later, and yet returns success. */
 int ncclCommSplit(communicator *c, int color, int key, communicator **out) {
-    return (void)color, (void)key, make(out, c->ranks - 1 - c->rank, c->ranks, 1);
+    if (!c->is_blocking) c->is_busy = 1, c->childs_handle = out, *out = NULL;
+    return (void)color, (void)key, make(c->is_blocking ? out : &c->child, c->ranks - 1 - c->rank, c->ranks, 1);
 }
 
 static int launch(communicator *c) {

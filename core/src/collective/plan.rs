@@ -56,7 +56,7 @@ impl Team {
                 Parts::new(base.wrapping_add(done), lengths[side] - done, strides[side], seat.ranks)
             };
             let work = Work {
-                grid: self.grid(part_len),
+                grid: self.grid(part_len, call.collective),
                 part_len,
                 reduces: reduction.is_some(),
                 reduction: reduction.unwrap_or(Reduction { element: Element::U8, operation: Operation::Sum }),
@@ -83,17 +83,22 @@ impl Team {
 
     /// One copy for all readers saves the bus, but readers that poll the same line hold each other up.
     fn sharing(self, part: u64) -> MailboxSet {
-        let is_worth_it = self.medium == MemoryKind::Host && self.seat.ranks > 2 && part >= 64 << 10;
+        let copies = u64::from(self.seat.ranks - 1);
+        let is_worth_it = self.medium == MemoryKind::Host && copies > 1 && part >= (256 << 10) / copies;
         if is_worth_it { MailboxSet::Common } else { MailboxSet::Second }
     }
 
-    fn grid(self, part_len: u32) -> Grid {
+    fn grid(self, part_len: u32, collective: Collective) -> Grid {
         let (needed, ranks) = (part_len.div_ceil(CHUNK_BYTES), self.seat.ranks);
         let (warps, least_in_block) = match self.medium {
             MemoryKind::Gpu => (needed, 4),
             MemoryKind::Host => {
                 // These fill the bus, and more would only queue for it. A few more are better than a second pass.
-                let enough = if ranks == 2 || (ranks <= 4 && part_len >= 1 << 20) { 128 } else { 64 };
+                let enough = match collective {
+                    Collective::Broadcast { .. } => 256,
+                    _ if ranks == 2 => 128,
+                    _ => 64,
+                };
                 (if needed <= enough * 3 / 2 { needed } else { enough }, 8)
             }
         };

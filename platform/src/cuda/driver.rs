@@ -68,7 +68,6 @@ functions! {
     cuStreamDestroy_v2(CUstream);
     cuStreamIsCapturing(CUstream, *mut c_uint);
     cuStreamGetCaptureInfo_v2(CUstream, *mut c_uint, *mut u64, *mut CUgraph, *mut *const CUgraphNode, *mut usize);
-    cuStreamGetId(CUstream, *mut u64);
     cuStreamWaitEvent(CUstream, CUevent, c_uint);
     cuStreamQuery(CUstream);
     cuStreamSynchronize(CUstream);

@@ -258,7 +258,8 @@ static void non_blocking() {
     within(made, [&] {
         mixed_groups();
         ncclComm_t child;
-        await(ncclCommSplit(comm, 0, -rank, &child, nullptr), comm);
+        ncclResult_t result = ncclCommSplit(comm, 0, -rank, &child, nullptr);
+        await(result == ncclSuccess ? ncclInProgress : result, comm);
         REQUIRE(child);
         await(ncclInProgress, child);
         within(child, mixed_groups);

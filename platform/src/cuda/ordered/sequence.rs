@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use crate::cuda::driver::sys::{self, CUgraph, CUgraphNode, CUstream};
+use crate::cuda::driver::sys::{self, CUgraphNode, CUstream};
 use crate::cuda::event::Event;
 use crate::cuda::{Context, OwnStream};
 use crate::{Result, cu};
@@ -24,20 +24,13 @@ struct SideStream {
 /// What is kept of a capture that may still be under way.
 struct Capture {
     id: u64,
-    /// Marks the end of its latest call, which was made on the stream with this id.
+    /// Marks the end of its latest call.
     latest: Event,
-    latest_stream: u64,
+    latest_stream: usize,
     /// The node that records the sequence's event.
     recorder: Option<CUgraphNode>,
     /// A stream stays in a capture until that ends, so each has its own.
     side: Option<SideStream>,
-}
-
-/// The end of a capturing stream.
-struct Frontier<'a> {
-    capture: u64,
-    graph: CUgraph,
-    nodes: &'a [CUgraphNode],
 }
 
 /// Every call needs its context to be current, and live streams of that.
@@ -74,32 +67,36 @@ impl Sequence {
         let (context, mut others) = (&self.context, others.peekable());
         // SAFETY: the caller has promised live streams.
         unsafe {
-            let side = match frontier(context, first)? {
+            let side = match capture_of(context, first)? {
                 None => self.latest.hold(first).map(|()| &mut self.side)?,
-                Some(Frontier { capture: id, .. }) => {
-                    let (stream, known) =
-                        (id_of(context, first)?, self.captures.iter().position(|known| known.id == id));
-                    match known.map(|index| &self.captures[index]) {
-                        // A needless edge would keep the driver from running the graph as one chain.
-                        Some(capture) if capture.latest_stream == stream => {}
-                        Some(capture) => capture.latest.hold(first)?,
+                Some(id) => {
+                    let known = self.captures.iter().position(|known| known.id == id);
+                    let index = match known {
+                        Some(index)
+                            if std::env::var_os("PL_X").is_some()
+                                && self.captures[index].latest_stream == first as usize =>
+                        {
+                            index
+                        }
+                        Some(index) => self.captures[index].latest.hold(first).map(|()| index)?,
                         None => {
                             let latest = Event::new(context)?;
                             if self.orders_graphs {
                                 self.latest.hold_at_each_replay(first)?;
                             }
-                            latest.record(first)?;
-                            self.captures.drain(..self.captures.len().saturating_sub(CAPTURES - 1));
+                            if self.captures.len() == CAPTURES {
+                                self.captures.pop_front();
+                            }
                             self.captures.push_back(Capture {
                                 id,
                                 latest,
-                                latest_stream: stream,
+                                latest_stream: 0,
                                 recorder: None,
                                 side: None,
                             });
+                            self.captures.len() - 1
                         }
-                    }
-                    let index = known.unwrap_or(self.captures.len() - 1);
+                    };
                     &mut self.captures[index].side
                 }
             };
@@ -132,7 +129,7 @@ impl Sequence {
         let context = &self.context;
         // SAFETY: the caller has promised live streams, and a capture's nodes live while it is under way.
         unsafe {
-            let id = frontier(context, first)?.map(|frontier| frontier.capture);
+            let id = capture_of(context, first)?;
             let capture = self.captures.iter_mut().find(|known| Some(known.id) == id);
             let side = capture.as_ref().map_or(&self.side, |capture| &capture.side);
             if let Some(SideStream { link, .. }) = side.as_ref().filter(|_| launched_on != first) {
@@ -141,11 +138,8 @@ impl Sequence {
             }
             let Some(capture) = capture else { return self.latest.record(first) };
             capture.latest.record(first)?;
-            capture.latest_stream = id_of(context, first)?;
-            match frontier(context, first)?.filter(|_| self.orders_graphs) {
-                Some(frontier) => capture.record_after(context, frontier, &self.latest),
-                None => Ok(()),
-            }
+            capture.latest_stream = first as usize;
+            if self.orders_graphs { capture.move_recorder(context, first, &self.latest) } else { Ok(()) }
         }
     }
 
@@ -167,24 +161,25 @@ impl Sequence {
 }
 
 impl Capture {
-    /// Moves the graph's one recorder behind the frontier. One after each call would cost more than a short call does.
+    /// Moves the graph's one recorder behind the work on a stream. One after each call would cost more than a short call does.
     ///
     /// # Safety
-    /// The frontier must be that of this capture.
-    unsafe fn record_after(&mut self, context: &Context, frontier: Frontier, event: &Event) -> Result<()> {
-        let (driver, Frontier { graph, nodes, .. }) = (context.driver, frontier);
+    /// The stream must be in this capture.
+    unsafe fn move_recorder(&mut self, context: &Context, stream: CUstream, event: &Event) -> Result<()> {
+        let (driver, mut graph, mut nodes, mut count) = (context.driver, null_mut(), null(), 0);
         // SAFETY: the graph and its nodes live while the capture is under way, and each list has its stated length.
         unsafe {
+            cu!(
+                driver,
+                cuStreamGetCaptureInfo_v2(stream, &mut 0, &mut 0, &mut graph, &mut nodes, &mut count)
+            )?;
             let Some(recorder) = self.recorder else {
                 let mut node = null_mut();
-                cu!(
-                    driver,
-                    cuGraphAddEventRecordNode(&mut node, graph, nodes.as_ptr(), nodes.len(), event.raw())
-                )?;
+                cu!(driver, cuGraphAddEventRecordNode(&mut node, graph, nodes, count, event.raw()))?;
                 self.recorder = Some(node);
                 return Ok(());
             };
-            let (nodes, mut count) = (nodes.to_vec(), 0);
+            let new = Vec::from_iter((0..count).map(|index| nodes.add(index).read()));
             cu!(driver, cuGraphNodeGetDependencies(recorder, null_mut(), &mut count))?;
             let mut old = vec![null_mut(); count];
             if count > 0 {
@@ -192,35 +187,23 @@ impl Capture {
             }
             old.iter()
                 .try_for_each(|node| cu!(driver, cuGraphRemoveDependencies(graph, node, &recorder, 1)))?;
-            nodes.iter().try_for_each(|node| cu!(driver, cuGraphAddDependencies(graph, node, &recorder, 1)))
+            new.iter().try_for_each(|node| cu!(driver, cuGraphAddDependencies(graph, node, &recorder, 1)))
         }
     }
 }
 
-/// `None` unless the stream is capturing.
-///
-/// # Safety
-/// The stream must be live, and the nodes are valid only until the next call on it.
-unsafe fn frontier<'a>(context: &Context, stream: CUstream) -> Result<Option<Frontier<'a>>> {
-    let (mut status, mut capture, mut graph, mut nodes, mut count) = (0, 0, null_mut(), null(), 0);
-    // SAFETY: the outputs are live locals, and the driver's list has the length that it states.
-    unsafe {
-        cu!(
-            context.driver,
-            cuStreamGetCaptureInfo_v2(stream, &mut status, &mut capture, &mut graph, &mut nodes, &mut count)
-        )?;
-        let is_capturing = status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE as u32;
-        let nodes = if is_capturing && count > 0 { std::slice::from_raw_parts(nodes, count) } else { &[] };
-        Ok(is_capturing.then_some(Frontier { capture, graph, nodes }))
-    }
-}
-
-/// A stream's handle may pass to another stream, and one handle stands for each thread's default stream.
+/// The id of the capture that a stream is in, if it is in one.
 ///
 /// # Safety
 /// The stream must be live.
-unsafe fn id_of(context: &Context, stream: CUstream) -> Result<u64> {
-    let mut id = 0;
-    // SAFETY: the output is a live local, and the caller has promised the stream.
-    unsafe { cu!(context.driver, cuStreamGetId(stream, &mut id)) }.map(|()| id)
+unsafe fn capture_of(context: &Context, stream: CUstream) -> Result<Option<u64>> {
+    let (mut status, mut id) = (0, 0);
+    // SAFETY: the outputs are live locals or NULL, and the caller has promised the stream.
+    unsafe {
+        cu!(
+            context.driver,
+            cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, null_mut(), null_mut(), null_mut())
+        )
+    }?;
+    Ok((status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE as u32).then_some(id))
 }

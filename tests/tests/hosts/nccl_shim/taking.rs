@@ -1,6 +1,8 @@
 //! Which calls it takes, and NCCL's contract for those.
 
 use std::ffi::c_void;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::SeqCst;
 
 use nccl_sys::{IN_PROGRESS, REMOTE_ERROR};
 use putlane_tests::eventually;
@@ -134,6 +136,13 @@ fn a_non_blocking_communicator_launches_only_once_nccl_has() {
         assert_eq!((rank.state(), rank.result()), (IN_PROGRESS, 1 + rank.number as u8));
         finish();
         assert_eq!(rank.result(), 3);
+        let child = AtomicPtr::<c_void>::default();
+        // SAFETY: the arguments are those of the prototype.
+        assert_eq!(unsafe { call!(rank.nccl, ncclCommSplit(rank.comm, 0, 0, child.as_ptr(), 0usize)) }, 0);
+        assert!(child.load(SeqCst).is_null());
+        finish();
+        let rank = Rank { comm: child.load(SeqCst), ..rank };
+        assert_eq!((rank.all_reduce(1000, SUM), rank.result()), (0, 6));
     });
 }
 

@@ -192,10 +192,10 @@ fn long_calls_pass_through_the_common_mailbox_and_in_two_shots() {
     {
         let mut machine = Machine::new(ranks.into(), ranks, medium, 2);
         let calls = [
-            (Collective::Broadcast { root: 1 }, 70_001),
-            (Collective::AllReduce(SUM), 340_003),
-            (Collective::Broadcast { root: 0 }, 66_000),
-            (Collective::AllGather, 65_536),
+            (Collective::Broadcast { root: 1 }, 140_001),
+            (Collective::AllReduce(SUM), 400_003),
+            (Collective::Broadcast { root: 0 }, 132_000),
+            (Collective::AllGather, 131_072),
         ];
         let calls = calls.map(|(collective, len)| machine.queue_on_all(collective, len));
         machine.finish();
