@@ -226,6 +226,7 @@ static void await(ncclResult_t result, ncclComm_t on) {
 static void within(ncclComm_t other, std::function<void()> body) {
     ncclComm_t usual = comm;
     int usual_rank = rank, usual_ranks = ranks;
+    unsigned usual_seed = seed;
     REQUIRE(is_taken(other) == is_taken(usual));
     comm = other;
     NCCL(ncclCommUserRank(comm, &rank));
@@ -233,7 +234,7 @@ static void within(ncclComm_t other, std::function<void()> body) {
     body();
     await(ncclCommFinalize(comm), comm);
     NCCL(ncclCommDestroy(comm));
-    comm = usual, rank = usual_rank, ranks = usual_ranks;
+    comm = usual, rank = usual_rank, ranks = usual_ranks, seed = usual_seed;
 }
 
 static void non_blocking() {
@@ -348,7 +349,6 @@ static void shrink_with_abort() {
     int excluded = ranks - 1;
     ncclComm_t parent = comm;
     if (rank == excluded) {
-        next_id();
         NCCL(ncclCommAbort(comm));
         puts("every word was right");
         exit(0);
@@ -356,7 +356,6 @@ static void shrink_with_abort() {
     all_reduce(1000);
     NCCL(ncclCommShrink(parent, &excluded, 1, &comm, nullptr, NCCL_SHRINK_ABORT));
     CUDA(cudaStreamSynchronize(stream));
-    next_id();
     NCCL(ncclCommAbort(parent));
     ranks--;
     checked_all_reduce("after a shrink");

@@ -26,7 +26,6 @@ struct Capture {
     id: u64,
     /// Marks the end of its latest call.
     latest: Event,
-    latest_stream: usize,
     /// The node that records the sequence's event.
     recorder: Option<CUgraphNode>,
     /// A stream stays in a capture until that ends, so each has its own.
@@ -72,12 +71,6 @@ impl Sequence {
                 Some(id) => {
                     let known = self.captures.iter().position(|known| known.id == id);
                     let index = match known {
-                        Some(index)
-                            if std::env::var_os("PL_X").is_some()
-                                && self.captures[index].latest_stream == first as usize =>
-                        {
-                            index
-                        }
                         Some(index) => self.captures[index].latest.hold(first).map(|()| index)?,
                         None => {
                             let latest = Event::new(context)?;
@@ -87,13 +80,7 @@ impl Sequence {
                             if self.captures.len() == CAPTURES {
                                 self.captures.pop_front();
                             }
-                            self.captures.push_back(Capture {
-                                id,
-                                latest,
-                                latest_stream: 0,
-                                recorder: None,
-                                side: None,
-                            });
+                            self.captures.push_back(Capture { id, latest, recorder: None, side: None });
                             self.captures.len() - 1
                         }
                     };
@@ -138,7 +125,6 @@ impl Sequence {
             }
             let Some(capture) = capture else { return self.latest.record(first) };
             capture.latest.record(first)?;
-            capture.latest_stream = first as usize;
             if self.orders_graphs { capture.move_recorder(context, first, &self.latest) } else { Ok(()) }
         }
     }
