@@ -173,8 +173,12 @@ fn variables(options: &Options) -> Result<Variables> {
     if settings::is_disabled() {
         return Ok(variables);
     }
-    let takes_collectives =
+    let mut takes_collectives =
         step_aside::leaves_room_for_collectives(reason.as_ref(), Settings::from_env()?.collectives);
+    if takes_collectives && let Err(cause) = preloading(&[COLLECTIVES_SHIM]) {
+        eprintln!("putlane: NCCL runs all collectives, because {cause}");
+        takes_collectives = false;
+    }
     let shims = [
         (takes_collectives, COLLECTIVES_SHIM),
         (options.ucc, "libputlane-ucc.so"),

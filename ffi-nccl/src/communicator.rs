@@ -152,6 +152,10 @@ impl Communicator {
     pub fn settle(&self) {
         if let Some(Ok(engine)) = self.team.get().and_then(Option::as_ref).map(Team::engine) {
             let _ = self.end_pending_turn().and_then(|()| engine.settle(Duration::MAX));
+            // Where the program keeps its graphs apart itself, only this waits for a replay.
+            if !engine.control().is_stuck() {
+                engine.drain();
+            }
         }
     }
 

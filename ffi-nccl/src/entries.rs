@@ -162,11 +162,15 @@ entries! {
     }
 
     fn ncclCommFinalize(comm: Comm) {
-        if let Some(communicator) = communicator::find(comm) {
-            communicator.end_pending_turn()?;
-            communicator.close();
+        let Some(communicator) = communicator::find(comm) else { return Ok(real!(ncclCommFinalize(comm))) };
+        communicator.end_pending_turn()?;
+        communicator.close();
+        let status = real!(ncclCommFinalize(comm));
+        // A non-blocking communicator's kernels are waited for when it is destroyed.
+        if communicator.nccl_state() == Some(SUCCESS) {
+            communicator.settle();
         }
-        Ok(real!(ncclCommFinalize(comm)))
+        Ok(status)
     }
 
     fn ncclCommRevoke(comm: Comm, flags: c_int) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use putlane_api::{Collectives, Group, MemoryKind};
 use putlane_core::base::lanes::LaneId;
 use putlane_core::base::values::{BufferPlace, is_on_for_nccl, nccl_number};
-use putlane_core::collective::{Call, MAX_BLOCKS, MAX_RANKS};
+use putlane_core::collective::{Call, Collective, MAX_BLOCKS, MAX_RANKS};
 use putlane_core::gpu::gpu_pair::Distance;
 use putlane_core::nccl::collectives::{Refusal, STANDING, Standing, digest, may_use_p2p, verdict};
 use putlane_lanes::group::blocking::{self as engine, Wishes};
@@ -39,8 +39,9 @@ pub struct Position {
 /// The kernels of a communicator that takes some calls.
 pub struct Team {
     collectives: Collectives,
-    /// The size of the largest call that is taken.
+    /// The size of the largest call that is taken, and of the largest broadcast.
     pub largest: u64,
+    largest_broadcast: u64,
 }
 
 impl Team {
@@ -102,8 +103,10 @@ impl Team {
             on_failure: OnFailure::Report,
         };
         let collectives = Collectives::with(&group, Ok(context), wishes).map_err(cause)?;
-        let largest = verdict.rival.largest_taken(collectives.medium().map_err(cause)?).unwrap_or(u64::MAX);
-        Ok(Self { collectives, largest })
+        let medium = collectives.medium().map_err(cause)?;
+        let [largest, largest_broadcast] =
+            [false, true].map(|is_broadcast| verdict.rival.largest_taken(medium, is_broadcast));
+        Ok(Self { collectives, largest, largest_broadcast })
     }
 
     /// It is an error in a forked child.
@@ -114,7 +117,9 @@ impl Team {
     /// Whether the call is ours to run. Only a bad argument makes the answer differ between ranks.
     pub fn takes(&self, call: &Call) -> bool {
         let (rank, ranks) = (self.collectives.group().rank() as u32, self.collectives.group().ranks() as u32);
-        call.len > 0 && call.size(ranks) <= self.largest && call.check(rank, ranks).is_ok()
+        let is_broadcast = matches!(call.collective, Collective::Broadcast { .. });
+        let largest = if is_broadcast { self.largest_broadcast } else { self.largest };
+        call.len > 0 && call.size(ranks) <= largest && call.check(rank, ranks).is_ok()
     }
 
     /// Ends the waits of its kernels, and tells the peers. Every collective needs every rank, so one that still waits for us is
@@ -149,9 +154,7 @@ fn cause(error: putlane_api::Error) -> Error {
 }
 
 fn standing(context: &Arc<Context>, ranks: usize, config: Config, settings: &Settings) -> Result<Standing> {
-    let (driver, ours, mut gpus) = (context.driver, context.device, 0);
-    // SAFETY: the output is a live local.
-    unsafe { cu!(driver, cuDeviceGetCount(&mut gpus)) }?;
+    let (driver, ours) = (context.driver, context.device);
     let limit = Distance::limit(&variable("NCCL_P2P_DISABLE"), &variable("NCCL_P2P_LEVEL"));
     let reaches = |distance| may_use_p2p(distance, limit, ranks);
     let see =
@@ -175,7 +178,7 @@ fn standing(context: &Arc<Context>, ranks: usize, config: Config, settings: &Set
         release: ADOPTED.get().map_or(0, |nccl| nccl.release),
     };
     let room = standing.seen.capacity();
-    standing.seen.extend((0..gpus).filter_map(see).take(room));
+    standing.seen.extend((0..driver.count_gpus()?).filter_map(see).take(room));
     Ok(standing)
 }
 

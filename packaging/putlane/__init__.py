@@ -55,13 +55,13 @@ def _load_collectives() -> None:
     if _is_loaded(_COLLECTIVES):
         return
     if _is_loaded("libnccl.so.2"):
-        print(
-            "putlane: NCCL runs all collectives in this process, because it was loaded first; "
-            "call putlane.enable() before importing PyTorch, or use `putlane run`",
-            file=sys.stderr,
-        )
+        reason = "it was loaded first; call putlane.enable() before importing PyTorch, or use `putlane run`"
+    elif "jax" in sys.modules:
+        reason = "JAX opens it by a way that only `putlane run` reaches"
     else:
         ctypes.CDLL(str(TREE / "lib" / _COLLECTIVES), ctypes.RTLD_GLOBAL)
+        return
+    print(f"putlane: NCCL runs all collectives in this process, because {reason}", file=sys.stderr)
 
 
 def _is_loaded(soname: str) -> bool:

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use putlane_core::base::lanes::LaneId;
+use putlane_core::collective::MAX_RANKS;
+use putlane_core::nccl::collectives::Refusal;
 
 use super::messages::{BenchOperation, Carrier};
 use super::remote::BenchAddress;
@@ -241,8 +243,12 @@ fn transport_of(case: &str) -> Option<&'static str> {
 }
 
 impl Case {
-    /// Why this machine cannot run it.
-    pub fn unavailable(&self) -> Option<String> {
+    /// Why this machine cannot run it with so many ranks, of which some may `take_turns` on a GPU.
+    pub fn unavailable(&self, ranks: usize, take_turns: bool) -> Option<String> {
+        if self.has_kernels {
+            let refusals = [(ranks > MAX_RANKS, Refusal::TooManyRanks), (take_turns, Refusal::TakeTurns)];
+            return refusals.into_iter().find(|&(holds, _)| holds).map(|(_, refusal)| refusal.to_string());
+        }
         if self.lane != Some(LaneId::Ucx) {
             return None;
         }

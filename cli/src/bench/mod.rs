@@ -281,13 +281,17 @@ fn run(cases: &[Case], plan: &BenchPlan, venue: Venue) -> Result<Report> {
     let progress = ProgressBar::new((cases.len() * steps) as u64)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
     let mut report = Report::new(plan);
+    let take_turns = cases.iter().any(|case| case.has_kernels)
+        && matches!(venue, Venue::Here(None))
+        && !mps::is_running()
+        && (cuda::driver::get()?.count_gpus()? as usize) < plan.ranks;
     for (index, case) in cases.iter().enumerate() {
         progress.set_position((index * steps) as u64);
         progress.set_message(case.name.clone());
         if progress.is_hidden() {
             eprintln!("[{}/{}] {}", index + 1, cases.len(), case.name);
         }
-        match case.unavailable() {
+        match case.unavailable(plan.ranks, take_turns) {
             Some(reason) => report.skipped.push(format!("{}: {reason}", case.name)),
             None => match measure::case(case, plan, venue, &progress) {
                 Ok(outcome) => report.cases.push(outcome),

@@ -9,5 +9,5 @@ mod plan;
 
 pub use call::{Call, Collective, element_numbered, operation_numbered};
 pub use layout::{Layout, MailboxSet};
-pub use plan::{Launch, MAX_BLOCKS, Team};
+pub use plan::{Launch, MAX_BLOCKS, Team, max_blocks};
 pub use putlane_kernels::collective::{Element, MAX_RANKS, Operation, Reduction, Seat};

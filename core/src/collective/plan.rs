@@ -14,6 +14,13 @@ use crate::memory::region::MemoryKind;
 /// The most blocks of a launch.
 pub const MAX_BLOCKS: u32 = Layout::BLOCKS;
 
+/// The most blocks that a rank may launch, given its caller's limit and, if ranks may share its GPU, that one's SMs.
+///
+/// Ranks whose blocks fill a GPU would wait for ever for one that finds no room. Half is left for another group's.
+pub fn max_blocks(limit: u32, shared_multiprocessors: Option<u32>, ranks: u32) -> u32 {
+    shared_multiprocessors.map_or(limit, |all| limit.min(all / 2 / ranks)).clamp(1, MAX_BLOCKS)
+}
+
 /// What the ranks have agreed on, and this one's place among them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Team {
@@ -95,7 +102,7 @@ impl Team {
             MemoryKind::Host => {
                 // These fill the bus, and more would only queue for it. A few more are better than a second pass.
                 let enough = match collective {
-                    Collective::Broadcast { .. } => 256,
+                    Collective::Broadcast { .. } => 192,
                     _ if ranks == 2 => 128,
                     _ => 64,
                 };
@@ -144,6 +151,12 @@ mod tests {
                 prop_assert!(sharing == MailboxSet::Second || !is_on_gpu);
             }
         }
+    }
+
+    #[test]
+    fn ranks_on_one_gpu_leave_each_other_room() {
+        let cases = [(64, None, 8), (2, None, 2), (16, Some(132), 4), (16, Some(24), 4), (16, Some(8), 8)];
+        assert_eq!(cases.map(|(limit, shared, ranks)| max_blocks(limit, shared, ranks)), [16, 2, 16, 3, 1]);
     }
 
     #[test]

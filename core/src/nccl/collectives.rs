@@ -140,14 +140,17 @@ fn rival_between(a: &Standing, b: &Standing) -> Rival {
 }
 
 impl Rival {
-    /// The [size](crate::collective::Call::size) of the largest call that is taken, if there is a limit.
-    pub fn largest_taken(self, medium: MemoryKind) -> Option<u64> {
+    /// The [size](crate::collective::Call::size) of the largest call that is taken. It is `u64::MAX` if there is no limit.
+    pub fn largest_taken(self, medium: MemoryKind, is_broadcast: bool) -> u64 {
+        // A broadcast's readers answer every chunk, which takes a third of the host's bus. NCCL's answer far more rarely.
+        let over_host = |bytes: u64| if is_broadcast { bytes / 4 } else { bytes };
         match (self, medium) {
-            (Self::Plugin, _) => None,
-            (Self::PluginOnGpu, MemoryKind::Gpu) => Some(16 << 20),
-            (Self::PluginOnGpu, MemoryKind::Host) => Some(4 << 20),
-            (Self::Shm, _) | (Self::P2p, MemoryKind::Gpu) => Some(1 << 20),
-            (Self::P2p, MemoryKind::Host) => Some(4 << 10),
+            (Self::Plugin, _) => u64::MAX,
+            (Self::PluginOnGpu, MemoryKind::Gpu) => 16 << 20,
+            (Self::PluginOnGpu, MemoryKind::Host) => over_host(4 << 20),
+            (Self::Shm | Self::P2p, MemoryKind::Gpu) => 1 << 20,
+            (Self::Shm, MemoryKind::Host) => over_host(1 << 20),
+            (Self::P2p, MemoryKind::Host) => 4 << 10,
         }
     }
 }
@@ -227,6 +230,15 @@ mod tests {
         assert_eq!(judge(|all| all.has_mps = true, |last| last.gpu = 1), Ok((Rival::Plugin, Host)));
         let without_mps = |last: &mut Standing| (last.gpu, last.has_mps) = (1, false);
         assert_eq!(judge(|all| all.has_mps = true, without_mps), Err(Refusal::TakeTurns));
+    }
+
+    #[test]
+    fn a_stronger_rival_leaves_us_no_more() {
+        for (medium, is_broadcast) in [(Host, false), (Host, true), (Gpu, false), (Gpu, true)] {
+            let rivals = [Rival::P2p, Rival::Shm, Rival::PluginOnGpu, Rival::Plugin];
+            let limits = rivals.map(|rival| rival.largest_taken(medium, is_broadcast));
+            assert!(limits.is_sorted() && limits[1] <= 1 << 20 && limits[3] == u64::MAX, "{limits:?}");
+        }
     }
 
     #[test]

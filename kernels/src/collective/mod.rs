@@ -110,7 +110,7 @@ impl<const PEERS: usize> Kernel for Exchange<PEERS> {
         // while its chunk lies beyond the part, as one before the first does by wrapping round.
         let middle_lag = if reduces { step } else { 0 };
         let last_lag = if sharers != 0 { middle_lag + step } else { middle_lag };
-        let mut held = [0; 2];
+        let (mut held, is_long) = ([0; 2], part_len > 2 * step);
         while sent < part_len + last_lag {
             let (middle, last) = (sent.wrapping_sub(middle_lag), sent.wrapping_sub(last_lag));
             let mut own = fetched.0;
@@ -127,7 +127,8 @@ impl<const PEERS: usize> Kernel for Exchange<PEERS> {
             if middle < part_len {
                 let place = Place::new(number, middle, part_len);
                 if reduces {
-                    let Some(theirs) = wait!(reducing.receive(place.has_data(), self.control)) else {
+                    let Some(theirs) = wait!(reducing.receive(place.has_data(), is_long, self.control))
+                    else {
                         return thread.write_word(self.spoiled, 1);
                     };
                     own = reduction.apply(thread, seat, own, theirs);
@@ -141,7 +142,7 @@ impl<const PEERS: usize> Kernel for Exchange<PEERS> {
             }
             if sharers != 0 && last < part_len {
                 let place = Place::new(number, last, part_len);
-                let Some(theirs) = wait!(sharing.receive(place.has_data(), self.control)) else {
+                let Some(theirs) = wait!(sharing.receive(place.has_data(), is_long, self.control)) else {
                     return thread.write_word(self.spoiled, 1);
                 };
                 output.write_theirs(thread, seat, place, sharers & seat.peers(), theirs);

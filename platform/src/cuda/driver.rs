@@ -189,6 +189,13 @@ impl Driver {
         Error::new(ErrorKind::Cuda, format_args!("{call} failed with {name} ({code})"))
     }
 
+    /// The GPUs that this process sees.
+    pub fn count_gpus(&self) -> Result<c_int> {
+        let mut count = 0;
+        // SAFETY: the output is a live local.
+        unsafe { cu!(self, cuDeviceGetCount(&mut count)) }.map(|()| count)
+    }
+
     /// Whether this process shares the GPU through MPS. Without it, contexts take turns of some milliseconds.
     pub fn runs_under_mps(&self, device: c_int) -> bool {
         const MPS_ENABLED: c_uint = 133;
@@ -218,6 +225,12 @@ impl Driver {
     pub fn allows_second_context(&self, device: c_int) -> bool {
         const COMPUTE_MODE: c_uint = 20;
         !self.has_attribute(device, COMPUTE_MODE) || self.runs_under_mps(device)
+    }
+
+    /// The GPU's SMs.
+    pub fn multiprocessors(&self, device: c_int) -> u32 {
+        const MULTIPROCESSOR_COUNT: c_uint = 16;
+        self.attribute(device, MULTIPROCESSOR_COUNT) as u32
     }
 
     /// False for a GPU that has peer access to no other. GeForce cards have had neither that nor NVLink since Ada.

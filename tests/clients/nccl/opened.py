@@ -1,4 +1,7 @@
-"""One rank of a program that opens NCCL itself, as vLLM and JAX do. Usage: opened.py ctypes|jax RANK RANKS FOLDER PORT"""
+"""One rank of a program that reaches NCCL in one of the ways that preloading alone would miss.
+
+It opens NCCL itself as vLLM and JAX do, or enables putlane. Usage: opened.py ctypes|jax|enable RANK RANKS FOLDER PORT
+"""
 
 from __future__ import annotations
 
@@ -47,12 +50,26 @@ def by_jax(rank: int, ranks: int, port: str) -> None:
         assert all((everyone[other] == numbers[0] + other * step).all() for other in range(ranks))
 
 
+def by_enabling(rank: int, ranks: int, folder: Path) -> None:
+    import putlane
+
+    assert putlane.enable()
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("nccl", f"file://{folder}/group", rank=rank, world_size=ranks)
+    total = torch.full([COUNT], rank, device="cuda")
+    dist.all_reduce(total)
+    assert (total == sum(range(ranks))).all()
+    dist.destroy_process_group()
+
+
 def main() -> None:
     kind, rank, ranks = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     if kind == "jax":
         by_jax(rank, ranks, sys.argv[5])
     else:
-        by_ctypes(rank, ranks, Path(sys.argv[4]))
+        {"ctypes": by_ctypes, "enable": by_enabling}[kind](rank, ranks, Path(sys.argv[4]))
     print("every word was right")
 
 

@@ -51,6 +51,7 @@ int cuDeviceGetName(char *name, int len) { return snprintf(name, len, "fake GPU"
 int cuDeviceGetUuid(char *uuid, int device) { return memset(uuid, visible()[device], 16), OK; }
 int cuDeviceGetUuid_v2(char *uuid, int device) { return cuDeviceGetUuid(uuid, device); }
 int cuDeviceGetAttribute(int *value, int which) {
+    if (which == 16) return *value = 32, OK;
     if (which == 124) return *value = !!getenv("FAKE_CUDA_DMA_BUF"), OK;
     if (which == 20) return *value = getenv("FAKE_CUDA_EXCLUSIVE") ? 3 : 0, OK;
     return *value = which == 133 ? !!getenv("FAKE_CUDA_MPS") : which == 116 && !getenv("FAKE_CUDA_GEFORCE"), OK;

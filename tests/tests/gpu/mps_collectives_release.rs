@@ -5,8 +5,10 @@ use std::path::Path;
 
 use putlane_tests::nccl::{on_release, on_socket, ranks_of, ranks_with, through_putlane_run, train};
 use putlane_tests::needs::has_gpu;
+use putlane_tests::packages::install_wheel;
 use putlane_tests::paths::{built, root};
 use putlane_tests::process::{Report, Setup, assert_success};
+use tempfile::TempDir;
 
 /// NCCL's kernels of many ranks must fit on the one GPU together.
 fn base() -> Setup {
@@ -101,8 +103,12 @@ fn pytorch_jax_and_ctypes_reach_it() {
     assert!(reports.iter().all(|report| report.collectives_lane() == Some("shm")));
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
     let setup = with_kernels(&[]).set("XLA_PYTHON_CLIENT_PREALLOCATE", "false");
-    for kind in ["ctypes", "jax"] {
+    let scratch = TempDir::new().unwrap();
+    install_wheel(&scratch);
+    // It is for a process in which NCCL has not been loaded yet.
+    let with_wheel = Setup::default().set("PYTHONPATH", scratch.path());
+    for (kind, setup) in [("ctypes", &setup), ("jax", &setup), ("enable", &with_wheel)] {
         let before = [&*root().join("tests/clients/nccl/opened.py"), Path::new(kind)];
-        assert_right(&ranks_of(&setup, 2, Path::new("python3"), &before, &[&port]), Some("shm"));
+        assert_right(&ranks_of(setup, 2, Path::new("python3"), &before, &[&port]), Some("shm"));
     }
 }

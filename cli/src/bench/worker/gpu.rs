@@ -4,16 +4,12 @@ use std::ffi::{CStr, c_int};
 use std::sync::Arc;
 
 use anyhow::Result;
-use putlane_platform::cu;
 use putlane_platform::cuda::Context;
 use putlane_platform::cuda::driver::{self, Driver};
 
 /// The ranks take the visible GPUs in turn.
 pub fn gpu_of(rank: usize) -> Result<Arc<Context>> {
-    let mut count = 0;
-    // SAFETY: the output is a live local.
-    unsafe { cu!(driver::get()?, cuDeviceGetCount(&mut count)) }?;
-    Ok(Context::primary(rank as c_int % count.max(1))?)
+    Ok(Context::primary(rank as c_int % driver::get()?.count_gpus()?.max(1))?)
 }
 
 pub fn describe_gpu(driver: &Driver, device: c_int) -> String {

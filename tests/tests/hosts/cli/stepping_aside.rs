@@ -21,8 +21,11 @@ fn libraries(names: &[&str]) -> TempDir {
 #[track_caller]
 fn steps_aside(setup: Setup, options: &[&str], cause: &str) {
     let (variables, said) = set_by_run(setup, options);
-    assert!(variables.is_empty(), "{variables:?}");
-    let is_one_line = said.starts_with("putlane: NCCL runs without putlane, because") && !said.contains('\n');
+    // Within one machine, our kernels beat an RDMA card.
+    let expected = cause.starts_with("mlx5").then_some("LD_PRELOAD");
+    assert!(variables.keys().eq(expected), "{variables:?}");
+    let is_one_line =
+        said.starts_with("putlane: NCCL keeps its own network, because") && !said.contains('\n');
     assert!(is_one_line && said.contains(cause), "{said}");
 }
 
@@ -30,7 +33,7 @@ fn steps_aside(setup: Setup, options: &[&str], cause: &str) {
 fn takes_over(setup: Setup, options: &[&str]) {
     let (variables, said) = set_by_run(setup, options);
     assert!(
-        variables.contains_key("NCCL_NET_PLUGIN_REF_COUNT") && !said.contains("without putlane"),
+        variables.contains_key("NCCL_NET_PLUGIN_REF_COUNT") && !said.contains("its own network"),
         "{said}"
     );
 }

@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use putlane_core::collective::{Call, Layout, MAX_BLOCKS, MAX_RANKS, Seat, Team};
+use putlane_core::collective::{Call, Layout, MAX_RANKS, Seat, Team, max_blocks};
 use putlane_core::group::CollectiveOp;
 use putlane_core::memory::region::MemoryKind;
 use putlane_core::put::ring::route::mapped_lane;
@@ -94,7 +94,9 @@ impl Collectives {
                 member.vote(&mut Waiter::new(member.timeout), CollectiveOp::Routed, |_| ours.into())?;
             Ok(votes.iter().fold(ours, |least, vote| least.min(vote.detail as u32)))
         };
-        let max_blocks = least(wishes.max_blocks.min(MAX_BLOCKS))?.max(1);
+        let (driver, device) = (gpu.context.driver, gpu.context.device);
+        let multiprocessors = driver.runs_under_mps(device).then(|| driver.multiprocessors(device));
+        let max_blocks = least(max_blocks(wishes.max_blocks, multiprocessors, seat.ranks))?;
         let open = |medium| MappedWindow::open(group, &gpu.context, medium, Layout(seat).window_len(medium));
         let window = match least((wishes.medium == MemoryKind::Gpu).into())? {
             _ if ranks == 1 => None,
