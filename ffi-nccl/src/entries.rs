@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 
 use nccl_sys::{IN_PROGRESS, SUCCESS, Status};
-use putlane_core::collective::{Call, Collective, Reduction, element_numbered, operation_numbered};
+use putlane_core::collective::{Call, Collective, Element, Reduction, element_numbered, operation_numbered};
 use putlane_core::nccl::collectives::{digest, size_of_type};
 use putlane_platform::cuda::ordered::Stream;
 
@@ -82,6 +82,45 @@ fn reduction(kind: c_int, operation: c_int) -> Option<Reduction> {
 
 fn call(collective: Option<Collective>, input: u64, output: u64, count: u64, kind: c_int) -> Option<Call> {
     Some(Call { collective: collective?, input, output, len: count.checked_mul(size_of_type(kind)?)? })
+}
+
+/// Undoes [`call`].
+///
+/// # Safety
+/// The program must have made the call with this communicator and stream.
+unsafe fn give_to_nccl(comm: Comm, stream: Stream, Call { collective, input, output, len }: Call) -> Status {
+    let bytes = Element::U8 as c_int;
+    // SAFETY: every release has these, and the arguments are the program's own.
+    unsafe {
+        match collective {
+            Collective::AllGather => real!(ncclAllGather(input, output, len, bytes, comm, stream)),
+            Collective::Broadcast { root } => {
+                real!(ncclBroadcast(input, output, len, bytes, root, comm, stream))
+            }
+            Collective::AllReduce(Reduction { element, operation }) => {
+                real!(ncclAllReduce(
+                    input,
+                    output,
+                    len / element.size(),
+                    element as c_int,
+                    operation as c_int,
+                    comm,
+                    stream
+                ))
+            }
+            Collective::ReduceScatter(Reduction { element, operation }) => {
+                real!(ncclReduceScatter(
+                    input,
+                    output,
+                    len / element.size(),
+                    element as c_int,
+                    operation as c_int,
+                    comm,
+                    stream
+                ))
+            }
+        }
+    }
 }
 
 /// Has NCCL make a communicator. Without a key, we will not know it, and so forward all its calls.
@@ -204,10 +243,12 @@ entries! {
     }
 
     fn ncclGroupEnd() {
-        turns::end_group(false, || real!(ncclGroupEnd()))
+        turns::end_group(|| real!(ncclGroupEnd()))
     }
 
     fn ncclGroupSimulateEnd(estimate: Word) {
-        turns::end_group(true, || real!(ncclGroupSimulateEnd(estimate)))
+        // Nothing is launched, and the estimate is NCCL's own for all the calls.
+        turns::withdraw(|comm, stream, call| _ = give_to_nccl(comm, stream, call));
+        turns::end_group(|| real!(ncclGroupSimulateEnd(estimate)))
     }
 }

@@ -51,18 +51,24 @@ pub fn start_group() {
     with_group(|group| group.depth += 1);
 }
 
-/// `forward` ends NCCL's group. If that `is_simulated`, nothing is launched.
-pub fn end_group(is_simulated: bool, forward: impl FnOnce() -> Status) -> Result<Status> {
+/// `forward` ends NCCL's group.
+pub fn end_group(forward: impl FnOnce() -> Status) -> Result<Status> {
     with_group(|group| {
         group.depth = group.depth.saturating_sub(1);
-        if group.depth > 0 {
-            return Ok(forward());
-        }
-        if is_simulated {
-            group.entries.clear();
-        }
-        group.launch(forward)
+        if group.depth > 0 { Ok(forward()) } else { group.launch(forward) }
     })
+}
+
+/// Gives up the calls that we hold, if the group is about to end.
+pub fn withdraw(mut give_up: impl FnMut(Comm, Stream, Call)) {
+    with_group(|group| {
+        let (mut stream, held) =
+            (std::ptr::null_mut(), if group.depth == 1 { group.entries.len() } else { 0 });
+        for Entry { communicator, step, .. } in group.entries.drain(..held) {
+            stream = step.stream.unwrap_or(stream);
+            step.call.and_then(|call| communicator.ask(|comm| give_up(comm, stream, call)));
+        }
+    });
 }
 
 /// Takes a call if that is one for our kernels, and otherwise has `forward` give it to NCCL.

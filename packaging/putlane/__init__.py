@@ -25,7 +25,7 @@ class TooLateError(RuntimeError):
 def enable(buffers: Literal["auto", "host", "gpu"] = "auto", *, rdma: bool = False) -> bool:
     """Does what `putlane run` does, for this process and those that it starts.
 
-    Call it on every rank, before the first process group or communicator is made. 
+    Call it on every rank, before the first process group or communicator is made.
     "host", "gpu" and `rdma` stand for `--host`, `--gpu` and `--rdma`. It returns False where `putlane run` leaves NCCL
     its own network. Collectives run as putlane's kernels only if NCCL has not been loaded yet, so call it before
     importing PyTorch; one line says so if that is too late. It raises TooLateError if NCCL is already running without these settings, and

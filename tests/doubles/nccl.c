@@ -72,6 +72,7 @@ int ncclGroupEnd(void) {
     communicator *c = --depth ? NULL : grouped;
     return grouped = depth ? grouped : NULL, launch(c);
 }
+int ncclGroupSimulateEnd(void) { return depth--, grouped = NULL, SUCCESS; }
 int ncclAllReduce(void *from, void *to, size_t count, int type, int operation, communicator *c) {
     return (void)from, (void)to, (void)type, (void)operation, run("all-reduce", count, c);
 }

@@ -177,12 +177,9 @@ fn gpus() -> Vec<Finding> {
             return vec![Finding::bad("CUDA driver", Missing, cause, fix)];
         }
     };
-    let (mut version, mut count) = (0, 0);
-    // SAFETY: the outputs are live locals.
-    unsafe {
-        (driver.cuDriverGetVersion)(&mut version);
-        (driver.cuDeviceGetCount)(&mut count);
-    }
+    let (mut version, count) = (0, driver.count_gpus().unwrap_or(0));
+    // SAFETY: the output is a live local.
+    unsafe { (driver.cuDriverGetVersion)(&mut version) };
     let gpu = |device| match (format!("GPU {device}"), describe_gpu(driver, device)) {
         (subject, name) if driver.runs_under_mps(device) => Finding::ok(&subject, name),
         (subject, name) => Finding::bad(

@@ -77,18 +77,13 @@ impl Call {
 /// The type with this number in `ncclDataType_t`, whose numbers `putlane.h` shares.
 pub fn element_numbered(number: i32) -> Option<Element> {
     use Element::*;
-    [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16].get(usize::try_from(number).ok()?).copied()
+    [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16].into_iter().find(|&element| element as i32 == number)
 }
 
 /// The operation with this number in `ncclRedOp_t`, whose numbers `putlane.h` shares. 1 is the product, which we lack.
 pub fn operation_numbered(number: i32) -> Option<Operation> {
-    match number {
-        0 => Some(Operation::Sum),
-        2 => Some(Operation::Max),
-        3 => Some(Operation::Min),
-        4 => Some(Operation::Average),
-        _ => None,
-    }
+    use Operation::*;
+    [Sum, Average, Min, Max].into_iter().find(|&operation| operation as i32 == number)
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use core::ops::{Add, Mul};
 use super::peers::{Seat, choose, each_peer, rotate};
 use crate::{Bits, Thread};
 
-/// The type of a buffer's elements.
+/// The type of a buffer's elements. Each has the number of its `ncclDataType_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 #[allow(missing_docs)]
@@ -38,19 +38,19 @@ impl Element {
     }
 }
 
-/// What is made of the ranks' elements.
+/// What is made of the ranks' elements. Each has the number of its `ncclRedOp_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Operation {
     /// Integers wrap round.
-    Sum,
+    Sum = 0,
     /// Floats are scaled before they are added, so that their sum cannot overflow. The wrapped sum of integers is divided,
     /// and rounded toward zero.
-    Average,
+    Average = 4,
     /// A NaN counts only if all are NaNs.
-    Min,
+    Min = 3,
     /// A NaN counts only if all are NaNs.
-    Max,
+    Max = 2,
 }
 
 /// An operation on one type of element.

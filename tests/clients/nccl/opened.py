@@ -29,7 +29,10 @@ def by_ctypes(rank: int, ranks: int, folder: Path) -> None:
         (folder / "draft").rename(path)
     while not path.exists():
         time.sleep(0.01)
-    assert nccl.ncclCommInitRank(ctypes.byref(comm), ranks, UniqueId.from_buffer_copy(path.read_bytes()), rank) == 0
+    assert (
+        nccl.ncclCommInitRank(ctypes.byref(comm), ranks, UniqueId.from_buffer_copy(path.read_bytes()), rank)
+        == 0
+    )
     total, int64, add = numbers + rank, 4, 0
     address = ctypes.c_void_p(total.data_ptr())
     assert nccl.ncclAllReduce(address, address, ctypes.c_size_t(COUNT), int64, add, comm, None) == 0
@@ -43,7 +46,9 @@ def by_jax(rank: int, ranks: int, port: str) -> None:
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, ranks, rank, local_device_ids=[0], coordinator_bind_address=address)
     numbers = jax.numpy.arange(COUNT)[None]
-    collectives = jax.pmap(lambda own: (jax.lax.psum(own, "ranks"), jax.lax.all_gather(own, "ranks")), "ranks")
+    collectives = jax.pmap(
+        lambda own: (jax.lax.psum(own, "ranks"), jax.lax.all_gather(own, "ranks")), "ranks"
+    )
     for step in range(5):
         total, everyone = (jax.device_get(result)[0] for result in collectives(numbers + rank * step))
         assert (total == numbers[0] * ranks + step * sum(range(ranks))).all()

@@ -116,6 +116,23 @@ fn a_group_holds_its_calls_until_its_last_end_and_a_child_has_its_own_team() {
 }
 
 #[test]
+fn a_simulated_group_launches_nothing_and_nccl_sees_its_calls() {
+    let report = two_sided(&preloaded(), &preloaded(), |side| {
+        let rank = Rank::join(&side);
+        // SAFETY: the arguments are those of the prototypes, and the double writes no estimate.
+        let statuses = unsafe {
+            [
+                call!(rank.nccl, ncclGroupStart()),
+                rank.all_reduce(1000, SUM),
+                call!(rank.nccl, ncclGroupSimulateEnd(0usize)),
+            ]
+        };
+        assert_eq!((statuses, rank.result()), ([0; 3], 1 + rank.number as u8));
+    });
+    report.assert_says("ran all-reduce of 1000");
+}
+
+#[test]
 fn a_non_blocking_communicator_launches_only_once_nccl_has() {
     two_sided(&preloaded(), &preloaded(), |side| {
         let (rank, status) = Rank::begin(&side, open("doubles/nccl/libnccl.so.2"), false);

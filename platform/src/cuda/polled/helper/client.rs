@@ -210,9 +210,7 @@ fn died(cause: Error) -> Error {
 /// Our GPUs by their UUIDs, in our order. The program may have changed the variable since the driver read it, and the
 /// helper's ordinals must be ours.
 fn visible_devices() -> Result<String> {
-    let (driver, mut count) = (driver::get()?, 0);
-    // SAFETY: the output is a live local.
-    unsafe { cu!(driver, cuDeviceGetCount(&mut count)) }?;
+    let driver = driver::get()?;
     let name = |device| {
         let (mut card, mut instance) = ([0; 16], [0; 16]);
         // SAFETY: the outputs are live locals of a UUID's size.
@@ -224,7 +222,7 @@ fn visible_devices() -> Result<String> {
             (if card == instance { "GPU" } else { "MIG" }, format!("{:032x}", u128::from_be_bytes(instance)));
         Ok([kind, &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"))
     };
-    Ok((0..count).map(name).collect::<Result<Vec<_>>>()?.join(","))
+    Ok((0..driver.count_gpus()?).map(name).collect::<Result<Vec<_>>>()?.join(","))
 }
 
 /// The helper of the tree that this code was loaded from.
