@@ -92,8 +92,9 @@ unsafe extern "C" fn dlsym_router(handle: *mut c_void, name: *const c_char, call
     }
     // SAFETY: the name is a C string.
     let Some((function, entry)) = entry_named(unsafe { CStr::from_ptr(name) }) else { return next };
-    // A library ahead of us may define it.
-    if handle == libc::RTLD_DEFAULT && !routing::is_ours(routing::lookup(handle, function)) {
+    // The search may fail, or find a library that is ahead of us.
+    let found = routing::lookup(handle, function);
+    if found == 0 || (handle == libc::RTLD_DEFAULT && !routing::is_ours(found)) {
         return next;
     }
     ANSWER.set(match routing::asked_destination(function, handle, caller) {

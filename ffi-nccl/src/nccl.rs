@@ -20,7 +20,7 @@ macro_rules! functions {
     ($($name:ident)*) => {
         /// The functions that we stand in for, or ask.
         #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-        #[allow(non_camel_case_types)]
+        #[allow(non_camel_case_types, clippy::enum_variant_names)]
         pub enum Function { $($name,)* }
 
         impl Function {

@@ -3,11 +3,12 @@
 //! Each rank states its [`Standing`], and all reach the same [`verdict`] from those.
 
 use core::fmt;
-use core::ops::Range;
+use core::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::tuning::NEWEST_RELEASE;
 use crate::base::codec::Format;
 use crate::collective::{Element, MAX_RANKS, element_numbered};
 use crate::gpu::gpu_pair::Distance;
@@ -17,7 +18,7 @@ use crate::memory::region::MemoryKind;
 pub const STANDING: Format = Format { name: "rank's terms for collectives", magic: *b"PLcs", version: 1 };
 
 /// The releases whose calls we know, as `ncclGetVersion` numbers them. A later one may have a call that we fail to order.
-pub const KNOWN_RELEASES: Range<u32> = 22100..23300;
+pub const KNOWN_RELEASES: RangeInclusive<u32> = 22100..=NEWEST_RELEASE;
 
 /// What one rank knows of itself, once NCCL has made its communicator.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -12,6 +12,7 @@ use putlane_core::link::control::{
 };
 use putlane_core::memory::region::RegionKey;
 use putlane_core::memory::region::{MemoryKind, Span};
+use putlane_core::nccl::collectives::{STANDING, Standing};
 use putlane_core::put::ring::channel::{Channel, Wire};
 use putlane_core::put::ring::packet::Entry;
 use putlane_core::put::ring::rdma::address::{self, RailAddress, RdmaAddress};
@@ -238,4 +239,22 @@ fn the_records_of_the_put_protocol() {
     );
     let inline = [0xffff_ffff_0000_0040, 0x3_0000_0002, 0x6261];
     assert_eq!(bodies(&ours), [&inline[..], &[65, 9, 9, 0], &[66, 9, 9, 1], &[67, 9, 9, 77]]);
+}
+
+#[test]
+fn a_ranks_terms_for_collectives() {
+    let standing = Standing {
+        process: 1,
+        nccl_host: 2,
+        gpu: 3,
+        has_mps: true,
+        seen: [(4, true)].into_iter().collect(),
+        has_shm: true,
+        setting: Some(false),
+        release: 22809,
+        ..Standing::default()
+    };
+    let mut out = [0; 64];
+    let sealed = STANDING.encode(&standing, &mut out).unwrap();
+    assert_sealed(&STANDING, sealed, "PLcs\x01\0", "01 02 03 01 010401 00 01 00 00 0100 00 99b201");
 }

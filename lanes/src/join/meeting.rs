@@ -4,12 +4,12 @@
 //! whether all have, and they gather through it. It holds records of one length, which are only ever appended.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use putlane_platform::os::{self, directory, signals, standard_streams, wait::Waiter};
+use putlane_platform::os::{self, directory, signals, wait::Waiter};
 use putlane_platform::{Error, ErrorKind, Result};
 
 /// The round, the rank, and that rank's bytes.
@@ -32,21 +32,7 @@ impl Meeting {
     /// Announces this rank to those that have the same key.
     pub fn announce(folder: &Path, key: u64) -> Result<Self> {
         // Two machines may share the directory, and their appends would not be atomic.
-        let path = folder.join(directory::meeting_name(key ^ os::machine_number()));
-        standard_streams::reserve();
-        let open = || {
-            let file = File::options()
-                .read(true)
-                .append(true)
-                .create(true)
-                .mode(0o600)
-                .custom_flags(libc::O_NOFOLLOW)
-                .open(&path)?;
-            // What is gathered admits its reader to the group.
-            let is_ours = file.metadata()?.uid() == rustix::process::geteuid().as_raw();
-            if is_ours { Ok(file) } else { Err(io::Error::from(io::ErrorKind::PermissionDenied)) }
-        };
-        let file = open().map_err(|cause| {
+        let (file, path) = directory::open_meeting(folder, key ^ os::machine_number()).map_err(|cause| {
             Error::system(format_args!("meeting in PUTLANE_DIR={}", folder.display()), cause)
         })?;
         let meeting = Self { file, path: Some(path), round: ANNOUNCEMENT };
@@ -100,5 +86,27 @@ impl Drop for Meeting {
     fn drop(&mut self) {
         let _ = self.append(DEPARTURE, 0, &[]);
         self.path.take().map(fs::remove_file);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_announcement_of_a_killed_rank_is_not_counted_and_is_swept() {
+        let folder = tempfile::tempdir().unwrap();
+        let left_by_the_dead = || {
+            let (mut file, _) = directory::open_meeting(folder.path(), 7 ^ os::machine_number()).unwrap();
+            file.write_all(&[ANNOUNCEMENT; RECORD_BYTES]).unwrap();
+        };
+        left_by_the_dead();
+        let first = Meeting::announce(folder.path(), 7).unwrap();
+        directory::sweep(folder.path());
+        let second = Meeting::announce(folder.path(), 7).unwrap();
+        assert_eq!([first, second].map(|mut meeting| meeting.count().unwrap()), [2, 2]);
+        left_by_the_dead();
+        directory::sweep(folder.path());
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
     }
 }

@@ -1,25 +1,29 @@
 //! The directory that peers on one machine share: listeners' sockets, and the files through which ranks meet.
 
 use std::fmt::Display;
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix};
 
+use super::standard_streams;
 use super::stream::{BACKLOG, stream_socket};
+use super::wait::Waiter;
 use crate::os::close_on_fork::CloseOnFork;
 
 const PREFIX: &str = "putlane-";
 const SUFFIX: &str = ".sock";
 const MEETING_SUFFIX: &str = ".ranks";
-/// Ranks that wait longer for each other lose only their speed.
-const LONGEST_MEETING: Duration = Duration::from_secs(3600);
+/// An exclusive lock on a meeting's file is held for microseconds, unless its holder is stopped.
+const LONGEST_LOCK: Duration = Duration::from_secs(1);
+/// Anyone may have put a link or a pipe into the directory.
+const UNHARMED: i32 = libc::O_NOFOLLOW | libc::O_NONBLOCK;
 
 /// A listening socket, whose file goes when this is dropped.
 pub struct LocalListener {
@@ -77,9 +81,36 @@ fn stems(directory: &Path, suffix: &'static str) -> impl Iterator<Item = String>
     fs::read_dir(directory).into_iter().flatten().flatten().filter_map(name)
 }
 
-/// The name of the file through which the ranks with this key meet.
-pub fn meeting_name(key: u64) -> String {
-    format!("{PREFIX}{}{MEETING_SUFFIX}", name(key))
+/// Opens the file through which the ranks with this key meet, for appending. It is empty unless a live process has it open.
+///
+/// Each holds a shared lock on it, so whoever gets an exclusive one knows that its makers are dead.
+pub fn open_meeting(directory: &Path, key: u64) -> io::Result<(File, PathBuf)> {
+    let (path, mut waiter) =
+        (directory.join(format!("{PREFIX}{}{MEETING_SUFFIX}", name(key))), Waiter::new(LONGEST_LOCK));
+    standard_streams::reserve();
+    loop {
+        let file = File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .custom_flags(UNHARMED)
+            .open(&path)?;
+        // What is gathered through it admits its reader to the group.
+        if file.metadata()?.uid() != rustix::process::geteuid().as_raw() {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        if flock(&file, FlockOperation::NonBlockingLockExclusive).is_ok() {
+            file.set_len(0)?;
+        }
+        // A sweep may have removed it meanwhile.
+        if flock(&file, FlockOperation::NonBlockingLockShared).is_ok() && file.metadata()?.nlink() > 0 {
+            return Ok((file, path));
+        }
+        if !waiter.pause() {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+    }
 }
 
 /// Removes what killed processes left behind.
@@ -87,9 +118,9 @@ pub fn sweep(directory: &Path) {
     for path in
         stems(directory, MEETING_SUFFIX).map(|stem| directory.join(format!("{PREFIX}{stem}{MEETING_SUFFIX}")))
     {
-        let age =
-            path.metadata().and_then(|status| status.modified()).ok().and_then(|time| time.elapsed().ok());
-        if age.is_some_and(|age| age > LONGEST_MEETING) {
+        if let Ok(file) = File::options().read(true).custom_flags(UNHARMED).open(&path)
+            && flock(&file, FlockOperation::NonBlockingLockExclusive).is_ok()
+        {
             let _ = fs::remove_file(path);
         }
     }

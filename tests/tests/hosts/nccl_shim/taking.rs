@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use nccl_sys::{IN_PROGRESS, REMOTE_ERROR};
 use putlane_tests::eventually;
-use putlane_tests::process::{Report, Setup, die, two_sided, with_a_death};
+use putlane_tests::process::{Report, Setup, count_entries, die, two_sided, with_a_death};
 
 use super::{Rank, UINT8, call, open, preloaded};
 
@@ -160,6 +160,32 @@ fn a_non_blocking_communicator_launches_only_once_nccl_has() {
         finish();
         let rank = Rank { comm: child.load(SeqCst), ..rank };
         assert_eq!((rank.all_reduce(1000, SUM), rank.result()), (0, 6));
+    });
+}
+
+#[test]
+fn communicators_that_are_destroyed_or_aborted_leave_nothing() {
+    two_sided(&preloaded(), &preloaded(), |side| {
+        let cycle = |round: usize| {
+            let rank = Rank::join(&side);
+            assert_eq!((rank.all_reduce(1000, SUM), rank.result()), (0, 3));
+            side.meet();
+            // SAFETY: the communicator is not used again.
+            let status = unsafe {
+                match round % 2 {
+                    0 => call!(rank.nccl, ncclCommDestroy(rank.comm)),
+                    _ => call!(rank.nccl, ncclCommAbort(rank.comm)),
+                }
+            };
+            assert_eq!(status, 0);
+        };
+        let shared_mappings =
+            || std::fs::read_to_string("/proc/self/maps").unwrap().matches("/memfd:").count();
+        let held = || [count_entries("/proc/self/fd"), count_entries("/proc/self/task"), shared_mappings()];
+        cycle(0);
+        let before = held();
+        (0..8).for_each(cycle);
+        eventually(|| held().into_iter().zip(before).all(|(now, before)| now <= before).then_some(()));
     });
 }
 
