@@ -52,7 +52,7 @@ int ncclCommInitRankConfig(communicator **out, int ranks, unique_id id, int rank
 }
 /* The child has the ranks in reverse. As in NCCL, a non-blocking parent gives its handle later, and yet returns success. */
 int ncclCommSplit(communicator *c, int color, int key, communicator **out) {
-    if (!c->is_blocking) c->is_busy = 1, c->childs_handle = out, *out = NULL;
+    if (!c->is_blocking) c->childs_handle = out, *out = NULL, c->is_busy = 1;
     return (void)color, (void)key, make(c->is_blocking ? out : &c->child, c->ranks - 1 - c->rank, c->ranks, 1);
 }
 

@@ -24,7 +24,7 @@ fn run_keeps_what_the_user_set() {
 #[test]
 fn run_sets_nothing_by_default_that_would_change_a_job_on_nvlink() {
     let (variables, said) = set_by_run(Setup::default(), &[]);
-    let expected = "LD_LIBRARY_PATH NCCL_LL128_C2C NCCL_NET NCCL_NET_PLUGIN NCCL_NET_PLUGIN_REF_COUNT \
+    let expected = "LD_LIBRARY_PATH LD_PRELOAD NCCL_LL128_C2C NCCL_NET NCCL_NET_PLUGIN NCCL_NET_PLUGIN_REF_COUNT \
          NCCL_SYM_GIN_KERNELS_ENABLE";
     assert_eq!(variables.keys().collect::<Vec<_>>(), expected.split(' ').collect::<Vec<_>>());
     assert_eq!(said, "");
@@ -86,12 +86,41 @@ fn another_network_makes_run_step_aside_and_doctor_fail() {
 
 #[test]
 fn run_preloads_the_shims_before_what_is_there() {
-    let [ucc, ompi] = ["ucc", "ompi"].map(|shim| built(&format!("tree/lib/libputlane-{shim}.so")));
+    let shims = ["nccl", "ucc", "ompi"]
+        .map(|shim| built(&format!("tree/lib/libputlane-{shim}.so")).display().to_string());
     let script = "echo $LD_PRELOAD; grep -o 'libputlane-.*' /proc/$$/maps | sort -u";
     let arguments = ["run", "--ucc", "--ompi", "--", "sh", "-c", script];
     let expected =
-        format!("{}:{}:libm.so.6\nlibputlane-ompi.so\nlibputlane-ucc.so\n", ucc.display(), ompi.display());
+        shims.join(":") + ":libm.so.6\nlibputlane-nccl.so\nlibputlane-ompi.so\nlibputlane-ucc.so\n";
     assert_eq!(succeeds(Setup::default().set("LD_PRELOAD", "libm.so.6"), &arguments).text, expected);
+}
+
+#[test]
+fn the_collectives_shim_follows_its_setting() {
+    let is_preloaded = |(setting, network)| {
+        let setup = Setup::default().set("PUTLANE_COLLECTIVES", setting).set("NCCL_NET", network);
+        set_by_run(setup, &[]).0.contains_key("LD_PRELOAD")
+    };
+    assert_eq!(
+        [("off", ""), ("auto", ""), ("auto", "IB"), ("on", "IB")].map(is_preloaded),
+        [false, true, false, true]
+    );
+}
+
+#[test]
+fn an_installation_whose_path_cannot_be_preloaded_runs_without_that_shim() {
+    let scratch = TempDir::new().unwrap();
+    let tree = scratch.path().join("my tree");
+    std::fs::create_dir_all(tree.join("bin")).unwrap();
+    std::fs::copy(built("tree/bin/putlane"), tree.join("bin/putlane")).unwrap();
+    std::os::unix::fs::symlink(built("tree/lib"), tree.join("lib")).unwrap();
+    let report = putlane_tests::capi::run(
+        &Setup::default(),
+        &tree.join("bin/putlane"),
+        "run printenv NCCL_NET LD_PRELOAD",
+    );
+    report.assert_says("NCCL runs all collectives, because LD_PRELOAD cannot hold");
+    assert!(report.text.ends_with("\nputlane\n"), "{}", report.text);
 }
 
 #[test]
