@@ -62,12 +62,14 @@ impl Team {
             let parts = |base: u64, side: usize| {
                 Parts::new(base.wrapping_add(done), lengths[side] - done, strides[side], seat.ranks)
             };
+            let grid = self.grid(part_len, call.collective);
             let work = Work {
-                grid: self.grid(part_len, call.collective),
+                grid,
                 part_len,
                 reduces: reduction.is_some(),
                 reduction: reduction.unwrap_or(Reduction { element: Element::U8, operation: Operation::Sum }),
                 sharers,
+                eager_polls: self.eager_polls(part_len, grid, call.collective),
                 seat,
                 input: parts(call.input, 0),
                 output: parts(call.output, 1),
@@ -93,6 +95,11 @@ impl Team {
         let copies = u64::from(self.seat.ranks - 1);
         let is_worth_it = self.medium == MemoryKind::Host && copies > 1 && part >= (256 << 10) / copies;
         if is_worth_it { MailboxSet::Common } else { MailboxSet::Second }
+    }
+
+    fn eager_polls(self, part_len: u32, grid: Grid, _collective: Collective) -> u8 {
+        let passes = part_len.div_ceil(grid.blocks * grid.threads / WARP * CHUNK_BYTES);
+        if passes > 2 { 2 } else { 16 }
     }
 
     fn grid(self, part_len: u32, collective: Collective) -> Grid {

@@ -55,6 +55,8 @@ pub struct Work {
     pub reduction: Reduction,
     /// A bit for each peer that has data in the second shot, and [`OWN`] if this rank has. Without any, there is no such shot.
     pub sharers: u8,
+    /// After so many polls for a chunk, only its first packet is looked for. That keeps the link free, and costs a round trip.
+    pub eager_polls: u8,
     /// This rank's place among the others.
     pub seat: Seat,
     /// What is sent.
@@ -93,7 +95,8 @@ impl<const PEERS: usize> Kernel for Exchange<PEERS> {
 
     /// It works in place too, since a thread writes only bytes that it has already read, and that no other thread reads.
     async fn run(self, thread: impl Thread) {
-        let Work { grid, part_len, reduces, reduction, sharers, seat, input, output } = self.work;
+        let Work { grid, part_len, reduces, reduction, sharers, eager_polls, seat, input, output } =
+            self.work;
         let (number, sharers) = (thread.block() * grid.threads + thread.index(), u32::from(sharers));
         let (mut sent, step) = (number / WARP * CHUNK_BYTES, grid.blocks * grid.threads / WARP * CHUNK_BYTES);
         let contributes = reduces || sharers & u32::from(OWN) != 0;
@@ -110,7 +113,7 @@ impl<const PEERS: usize> Kernel for Exchange<PEERS> {
         // while its chunk lies beyond the part, as one before the first does by wrapping round.
         let middle_lag = if reduces { step } else { 0 };
         let last_lag = if sharers != 0 { middle_lag + step } else { middle_lag };
-        let (mut held, is_long) = ([0; 2], part_len > 2 * step);
+        let mut held = [0; 2];
         while sent < part_len + last_lag {
             let (middle, last) = (sent.wrapping_sub(middle_lag), sent.wrapping_sub(last_lag));
             let mut own = fetched.0;
@@ -127,7 +130,8 @@ impl<const PEERS: usize> Kernel for Exchange<PEERS> {
             if middle < part_len {
                 let place = Place::new(number, middle, part_len);
                 if reduces {
-                    let Some(theirs) = wait!(reducing.receive(place.has_data(), is_long, self.control))
+                    let Some(theirs) =
+                        wait!(reducing.receive(place.has_data(), eager_polls.into(), self.control))
                     else {
                         return thread.write_word(self.spoiled, 1);
                     };
@@ -142,7 +146,8 @@ impl<const PEERS: usize> Kernel for Exchange<PEERS> {
             }
             if sharers != 0 && last < part_len {
                 let place = Place::new(number, last, part_len);
-                let Some(theirs) = wait!(sharing.receive(place.has_data(), is_long, self.control)) else {
+                let Some(theirs) = wait!(sharing.receive(place.has_data(), eager_polls.into(), self.control))
+                else {
                     return thread.write_word(self.spoiled, 1);
                 };
                 output.write_theirs(thread, seat, place, sharers & seat.peers(), theirs);

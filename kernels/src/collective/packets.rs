@@ -27,10 +27,6 @@ pub const MAILBOX_BYTES_PER_WARP: u64 = (BUFFERS * WARP * VECTOR) as u64;
 /// The room that each thread of a launch takes at [`Mailboxes::epochs`].
 pub const EPOCH_BYTES: u64 = Width::Eight as u64;
 
-/// After so many polls the peer is late, and only the first lane looks for it. That keeps the link free, and costs a round trip.
-const EAGER_POLLS: u32 = 16;
-/// The same in a long call, whose time is the link's.
-const EAGER_POLLS_IF_LONG: u32 = 2;
 /// [`Control`] lies across the bus, so it is read only once in this many polls.
 const POLLS_PER_CHECK: u32 = 256;
 
@@ -140,10 +136,10 @@ impl<T: Thread, const PEERS: usize> Channel<T, PEERS> {
     }
 
     /// Waits for every peer's value. The whole warp must call it. `None` if the kernel has been released.
-    pub async fn receive(&mut self, has_data: bool, is_long: bool, control: u64) -> Option<[Bits; PEERS]> {
+    pub async fn receive(&mut self, has_data: bool, eager_polls: u32, control: u64) -> Option<[Bits; PEERS]> {
         let (thread, writers) = (self.thread, self.writers(has_data));
         let (mut packets, mut missing) = ([[0; 2]; PEERS], writers & self.seat.peers());
-        let (mut polls, mut is_lost, mut looks) = (0u32, false, true);
+        let (mut polls, mut is_lost, mut looks) = (0u32, false, eager_polls > 0 || self.lane() == 0);
         loop {
             missing = self.poll(&mut packets, missing, looks);
             let waiting = wait!(thread.ballot(missing != 0));
@@ -151,7 +147,7 @@ impl<T: Thread, const PEERS: usize> Channel<T, PEERS> {
                 break;
             }
             polls = polls.wrapping_add(1);
-            if polls >= if is_long { EAGER_POLLS_IF_LONG } else { EAGER_POLLS } {
+            if polls >= eager_polls {
                 // The loss was known before this poll, so the packet cannot have been sent just before its sender left.
                 if is_lost && looks && missing != 0 {
                     thread.write_word(control + offset_of!(Control, is_stuck) as u64, 1);

@@ -47,12 +47,12 @@ typedef struct copy {
     launch *kernel;
     struct stream *awaited;
 } copy;
-/* It is never freed, since an event may outlive it. */
 typedef struct stream {
     copy *first, *last;
     _Atomic uint64_t queued, done;
     uint64_t owner_id;
     context *owner;
+    _Atomic int users; /* Itself until it is destroyed, and each event and wait that stands for its work. */
     _Atomic int fault; /* Of a kernel. It stays. */
     pthread_mutex_t mutex;
 } stream;

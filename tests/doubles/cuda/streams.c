@@ -3,6 +3,11 @@
 
 static _Atomic size_t streamed_copies;
 size_t fake_streamed_copies(void) { return streamed_copies; }
+static stream *hold(stream *s) { return s->users++, s; }
+static void let_go(stream *s) {
+    if (s && !--s->users) free(s);
+}
+
 int enqueue(stream *s, copy work) {
     if (!current() || (s && s->owner && s->owner->id != s->owner_id)) return INVALID_CONTEXT;
     int is_copy = !work.kernel && !work.awaited;
@@ -34,7 +39,7 @@ static int run(stream *s, uint64_t until) {
         if (c->stores) land(c->to, (char *)&c->value, 8, 8);
         else if (c->len) land(c->to, c->from, c->len, 4);
         s->first = c->next;
-        free(c);
+        let_go(c->awaited), free(c);
     }
     int is_done = s->done >= until;
     pthread_mutex_unlock(&s->mutex);
@@ -47,7 +52,7 @@ static void note_stream(stream *old, stream *new) {
         if (atomic_compare_exchange_strong(&live_streams[i], &(stream *){old}, new)) return;
 }
 int cuStreamCreate(stream **out) {
-    *(*out = malloc(sizeof **out)) = (stream){.owner = current(), .owner_id = current() ? current()->id : 0, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    *(*out = malloc(sizeof **out)) = (stream){.users = 1, .owner = current(), .owner_id = current() ? current()->id : 0, .mutex = PTHREAD_MUTEX_INITIALIZER};
     return note_stream(NULL, *out), OK;
 }
 int cuStreamCreateWithPriority(stream **out) { return cuStreamCreate(out); }
@@ -73,14 +78,14 @@ int cuCtxSynchronize(void) {
     return OK;
 }
 int cuStreamDestroy_v2(stream *s) {
-    return is_faulty() ? OK : cuStreamSynchronize(s), note_stream(s, NULL), OK;
+    return is_faulty() ? OK : cuStreamSynchronize(s), note_stream(s, NULL), let_go(s), OK;
 }
 int cuEventCreate(event **out) { return *out = calloc(1, sizeof **out), OK; }
-int cuEventDestroy_v2(event *e) { return free(e), OK; }
-int cuEventRecord(event *e, stream *s) { return *e = (event){s, s->queued, 0}, OK; }
+int cuEventDestroy_v2(event *e) { return let_go(e->on), free(e), OK; }
+int cuEventRecord(event *e, stream *s) { return let_go(e->on), *e = (event){hold(s), s->queued, 0}, OK; }
 int cuEventQuery(event *e) { return is_faulty() ? FAULT : !e->on || (e->queries++ && run(e->on, e->after)) ? OK : NOT_READY; }
 int cuStreamWaitEvent(stream *s, event *e) {
-    return !s ? INVALID_VALUE : !e->on || e->on == s ? OK : enqueue(s, (copy){.awaited = e->on, .value = e->after});
+    return !s ? INVALID_VALUE : !e->on || e->on == s ? OK : enqueue(s, (copy){.awaited = hold(e->on), .value = e->after});
 }
 
 /* A copy into GPU memory at `to`, which the CPU reaches at `shadow`. */

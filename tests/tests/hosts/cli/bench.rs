@@ -107,7 +107,7 @@ fn bench_names_what_is_wrong() {
         (&["--nccl", "--nccl-library", "a", "b", "--svg", "c"], "--svg plots one library"),
         (
             &["--steps", "--case", "shm"],
-            "this benchmark has socket, socket-tuned, default, host, gpu-buffers, gpu",
+            "this benchmark has socket, socket-tuned, nccl-shm, plugin, gpu-plugin, default, host, gpu-buffers, gpu",
         ),
         (&["--json", "/nowhere/a.json"], "writing /nowhere/a.json"),
         (&["--case", "shm PUTLANE_STAGING=3"], "PUTLANE_STAGING takes a power of two"),

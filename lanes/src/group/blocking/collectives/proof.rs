@@ -4,7 +4,7 @@ use putlane_core::collective::{Call, Collective, Element, Layout, Operation, Red
 use putlane_platform::cuda::OwnStream;
 use putlane_platform::{Error, ErrorKind, Result};
 
-use super::Collectives;
+use super::calls::Collectives;
 
 /// Between them, these all-reduces take one shot and two, and write to every peer through every set of mailboxes.
 const LENGTHS: [usize; 3] = [1000, 48 << 10, LONGEST];
