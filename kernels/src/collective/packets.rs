@@ -183,7 +183,7 @@ impl<T: Thread, const PEERS: usize> Channel<T, PEERS> {
             let [low, high] = packets[peer].map(|word| word as u32 ^ expected >> peer);
             stale |= ((low | high) & 1) << peer;
         });
-        missing & stale
+        if looks { missing & stale } else { missing }
     }
 }
 

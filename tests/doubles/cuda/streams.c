@@ -3,7 +3,7 @@
 
 static _Atomic size_t streamed_copies;
 size_t fake_streamed_copies(void) { return streamed_copies; }
-static stream *hold(stream *s) { return s->users++, s; }
+static stream *hold(stream *s) { return (void)atomic_fetch_add(&s->users, 1), s; }
 static void let_go(stream *s) {
     if (s && !--s->users) free(s);
 }
