@@ -105,7 +105,7 @@ impl Team {
         let collectives = Collectives::with(&group, Ok(context), wishes).map_err(cause)?;
         let medium = collectives.medium().map_err(cause)?;
         let [largest, largest_broadcast] =
-            [false, true].map(|is_broadcast| verdict.rival.largest_taken(medium, is_broadcast));
+            [false, true].map(|is_broadcast| verdict.rival.largest_taken(medium, ranks as u32, is_broadcast));
         Ok(Self { collectives, largest, largest_broadcast })
     }
 

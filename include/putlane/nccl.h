@@ -13,8 +13,8 @@ extern "C" {
 #endif // __cplusplus
 
 /**
- * The size in bytes of the largest collective that putlane runs for this `ncclComm_t`, counting its longer buffer. It is
- * 0 if NCCL runs them all, and `UINT64_MAX` if there is no limit.
+ * The size in bytes of the largest all-reduce that putlane runs for this `ncclComm_t`. It is 0 if NCCL runs all its
+ * collectives, and `UINT64_MAX` if there is no limit.
  *
  * The library's other exports are calls of NCCL, which `nccl.h` declares.
  */

@@ -69,7 +69,7 @@ impl Team {
                 reduces: reduction.is_some(),
                 reduction: reduction.unwrap_or(Reduction { element: Element::U8, operation: Operation::Sum }),
                 sharers,
-                eager_polls: self.eager_polls(part_len, grid, call.collective),
+                eager_polls: self.eager_polls(part_len, grid),
                 seat,
                 input: parts(call.input, 0),
                 output: parts(call.output, 1),
@@ -97,9 +97,13 @@ impl Team {
         if is_worth_it { MailboxSet::Common } else { MailboxSet::Second }
     }
 
-    fn eager_polls(self, part_len: u32, grid: Grid, _collective: Collective) -> u8 {
-        let passes = part_len.div_ceil(grid.blocks * grid.threads / WARP * CHUNK_BYTES);
-        if passes > 2 { 2 } else { 16 }
+    /// A poll that fails is wasted on the link, which matters once a call's time is the link's and not a round trip's.
+    fn eager_polls(self, part_len: u32, grid: Grid) -> u8 {
+        match part_len.div_ceil(grid.blocks * grid.threads / WARP * CHUNK_BYTES) {
+            _ if self.medium == MemoryKind::Host && self.seat.ranks == 2 && part_len > 48 << 10 => 1,
+            ..=2 => 16,
+            _ => 2,
+        }
     }
 
     fn grid(self, part_len: u32, collective: Collective) -> Grid {

@@ -142,9 +142,13 @@ fn rival_between(a: &Standing, b: &Standing) -> Rival {
 
 impl Rival {
     /// The [size](crate::collective::Call::size) of the largest call that is taken. It is `u64::MAX` if there is no limit.
-    pub fn largest_taken(self, medium: MemoryKind, is_broadcast: bool) -> u64 {
-        // A broadcast's readers answer every chunk, which takes a third of the host's bus. NCCL's answer far more rarely.
-        let over_host = |bytes: u64| if is_broadcast { bytes / 4 } else { bytes };
+    pub fn largest_taken(self, medium: MemoryKind, ranks: u32, is_broadcast: bool) -> u64 {
+        // Every reader of a broadcast answers every chunk to every peer, and those short packets soon fill the host's bus.
+        let over_host = |bytes: u64| match ranks {
+            _ if !is_broadcast => bytes,
+            ..=2 => 1 << 20,
+            _ => (144 << 10) / u64::from(ranks - 1),
+        };
         match (self, medium) {
             (Self::Plugin, _) => u64::MAX,
             (Self::PluginOnGpu, MemoryKind::Gpu) => 16 << 20,
@@ -237,7 +241,7 @@ mod tests {
     fn a_stronger_rival_leaves_us_no_more() {
         for (medium, is_broadcast) in [(Host, false), (Host, true), (Gpu, false), (Gpu, true)] {
             let rivals = [Rival::P2p, Rival::Shm, Rival::PluginOnGpu, Rival::Plugin];
-            let limits = rivals.map(|rival| rival.largest_taken(medium, is_broadcast));
+            let limits = rivals.map(|rival| rival.largest_taken(medium, 4, is_broadcast));
             assert!(limits.is_sorted() && limits[1] <= 1 << 20 && limits[3] == u64::MAX, "{limits:?}");
         }
     }

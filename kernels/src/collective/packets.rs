@@ -139,7 +139,7 @@ impl<T: Thread, const PEERS: usize> Channel<T, PEERS> {
     pub async fn receive(&mut self, has_data: bool, eager_polls: u32, control: u64) -> Option<[Bits; PEERS]> {
         let (thread, writers) = (self.thread, self.writers(has_data));
         let (mut packets, mut missing) = ([[0; 2]; PEERS], writers & self.seat.peers());
-        let (mut polls, mut is_lost, mut looks) = (0u32, false, eager_polls > 0 || self.lane() == 0);
+        let (mut polls, mut is_lost, mut looks) = (0u32, false, true);
         loop {
             missing = self.poll(&mut packets, missing, looks);
             let waiting = wait!(thread.ballot(missing != 0));
