@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 
-use nccl_sys::{IN_PROGRESS, SUCCESS, Status};
+use nccl_sys::{SUCCESS, Status};
 use putlane_core::collective::{Call, Collective, Element, Reduction, element_numbered, operation_numbered};
 use putlane_core::nccl::collectives::{digest, size_of_type};
 use putlane_platform::cuda::ordered::Stream;
@@ -154,7 +154,7 @@ fn end(comm: Comm, prepare: impl FnOnce(&Communicator), forward: impl FnOnce() -
     let Some(communicator) = communicator::find(comm) else { return forward() };
     prepare(&communicator);
     communicator.delist();
-    making::hand_over_children(comm);
+    making::hand_over_children(comm, &communicator);
     let status = forward();
     turns::add_ended(communicator);
     status
@@ -227,12 +227,11 @@ entries! {
 
     fn ncclCommGetAsyncError(comm: Comm, state: *mut Status) {
         let status = real!(ncclCommGetAsyncError(comm, state));
-        let Some(state) = state.as_mut().filter(|state| status == SUCCESS && **state != IN_PROGRESS) else {
-            return Ok(status);
-        };
-        making::hand_over_children(comm);
-        if let Some(communicator) = communicator::find(comm).filter(|_| *state == SUCCESS) {
-            *state = guard("ncclCommGetAsyncError", || communicator.state());
+        if let (SUCCESS, Some(state), Some(communicator)) = (status, state.as_mut(), communicator::find(comm)) {
+            making::hand_over_children(comm, &communicator);
+            if *state == SUCCESS {
+                *state = guard("ncclCommGetAsyncError", || communicator.state());
+            }
         }
         Ok(status)
     }

@@ -6,7 +6,7 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
@@ -40,15 +40,16 @@ impl Handover {
             self.communicator.enlist(comm);
         }
         // SAFETY: NCCL's contract has the program keep its variable until it has seen the call end, which we report.
-        unsafe { AtomicPtr::from_ptr(variable as *mut Comm) }
-            .store(comm, std::sync::atomic::Ordering::Release);
+        unsafe { AtomicPtr::from_ptr(variable as *mut Comm) }.store(comm, Release);
         output.take_if(|_| has_ended || !comm.is_null()).is_some()
     }
 }
 
-/// NCCL has ended its work on a communicator, and so on that one's children.
-pub fn hand_over_children(parent: Comm) {
-    let ended = Vec::from_iter(lock(&UNBORN).extract_if(.., |(of, _)| *of == parent.addr()));
+/// Hands over the children of a communicator on which NCCL's work has ended, or which the program has.
+pub fn hand_over_children(comm: Comm, parent: &Communicator) {
+    // Its state is asked for under the lock, since another thread may have split it after our caller asked.
+    let is_over = |(of, _): &mut (usize, _)| *of == comm.addr() && parent.nccl_state() != Some(IN_PROGRESS);
+    let ended = Vec::from_iter(lock(&UNBORN).extract_if(.., is_over));
     ended.iter().for_each(|(_, child)| _ = child.pass_on(true));
 }
 

@@ -12,7 +12,7 @@ use putlane_core::collective::{Call, Collective, MAX_BLOCKS, MAX_RANKS};
 use putlane_core::gpu::gpu_pair::Distance;
 use putlane_core::nccl::collectives::{Refusal, STANDING, Standing, digest, may_use_p2p, verdict};
 use putlane_lanes::group::blocking::{self as engine, Wishes};
-use putlane_lanes::{Meeting, Profile};
+use putlane_lanes::{Consumer, Meeting, Profile};
 use putlane_platform::cuda::driver::Driver;
 use putlane_platform::cuda::ordered::OnFailure;
 use putlane_platform::cuda::{Context, pair};
@@ -93,7 +93,8 @@ impl Team {
         meeting.gather(rank, &ours, &mut all, PATIENCE)?;
         let standings = all.chunks(Meeting::ROOM).map(|bytes| STANDING.decode(bytes));
         let verdict = verdict(&standings.collect::<std::result::Result<Vec<_>, _>>()?).map_err(refused)?;
-        let profile = Profile { stays_local: true, ..Profile::default() };
+        // With that reader, GPU memory is mapped only as far away as the plugin would write it.
+        let profile = Profile { stays_local: true, reader: Consumer::Gpu, ..Profile::default() };
         let gather = |ours: &[u8], all: &mut [u8]| Ok(meeting.gather(rank, ours, all, PATIENCE)?);
         let group = Group::join_unless(None, profile, rank, ranks, PATIENCE, gather).map_err(cause)?;
         let wishes = Wishes {
