@@ -150,6 +150,7 @@ impl Rival {
             _ => (144 << 10) / u64::from(ranks - 1),
         };
         match (self, medium) {
+            (Self::Plugin, _) if is_broadcast && ranks > 4 => 64 << 10,
             (Self::Plugin, _) => u64::MAX,
             (Self::PluginOnGpu, MemoryKind::Gpu) => 16 << 20,
             (Self::PluginOnGpu, MemoryKind::Host) => over_host(4 << 20),
