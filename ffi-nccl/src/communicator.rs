@@ -96,7 +96,8 @@ impl Communicator {
         drop(removed);
     }
 
-    /// Asks NCCL something, unless the program has ended the communicator.
+    /// Asks NCCL something, unless the program has ended the communicator. One thread asks at a time, since NCCL frees a
+    /// non-blocking call's job for whoever finds it finished, and would do so twice.
     pub fn ask<T>(&self, question: impl FnOnce(Comm) -> T) -> Option<T> {
         let handle = lock(&self.handle);
         (*handle != 0).then(|| question(*handle as Comm))

@@ -226,8 +226,10 @@ entries! {
     }
 
     fn ncclCommGetAsyncError(comm: Comm, state: *mut Status) {
-        let status = real!(ncclCommGetAsyncError(comm, state));
-        if let (SUCCESS, Some(state), Some(communicator)) = (status, state.as_mut(), communicator::find(comm)) {
+        let forward = |comm: Comm| real!(ncclCommGetAsyncError(comm, state));
+        let Some(communicator) = communicator::find(comm) else { return Ok(forward(comm)) };
+        let status = communicator.ask(forward).unwrap_or_else(|| forward(comm));
+        if let (SUCCESS, Some(state)) = (status, state.as_mut()) {
             making::hand_over_children(comm, &communicator);
             if *state == SUCCESS {
                 *state = guard("ncclCommGetAsyncError", || communicator.state());

@@ -15,7 +15,7 @@ typedef struct { size_t size; unsigned magic, version; int blocking; } config;
 /* While it `is_busy`, it answers that it is in progress. */
 typedef struct communicator {
     int rank, ranks, is_blocking;
-    _Atomic int is_busy;
+    _Atomic int is_busy, askers;
     struct communicator *child, **childs_handle;
 } communicator;
 
@@ -26,7 +26,13 @@ int ncclGetVersion(int *release) { return *release = getenv("FAKE_NCCL_RELEASE")
 int ncclCommCount(communicator *c, int *ranks) { return *ranks = c->ranks, SUCCESS; }
 int ncclCommUserRank(communicator *c, int *rank) { return *rank = c->rank, SUCCESS; }
 int ncclCommCuDevice(communicator *c, int *device) { return (void)c, *device = 0, SUCCESS; }
-int ncclCommGetAsyncError(communicator *c, int *state) { return *state = c->is_busy ? IN_PROGRESS : SUCCESS, SUCCESS; }
+/* NCCL frees a finished job here, and so two threads must not ask at once. */
+int ncclCommGetAsyncError(communicator *c, int *state) {
+    if (atomic_fetch_add(&c->askers, 1)) abort();
+    if (!c->is_blocking) usleep(500);
+    atomic_fetch_sub(&c->askers, 1);
+    return *state = c->is_busy ? IN_PROGRESS : SUCCESS, SUCCESS;
+}
 int ncclCommDestroy(communicator *c) { return free(c), SUCCESS; }
 int ncclCommAbort(communicator *c) { return free(c), SUCCESS; }
 /* The test ends what a non-blocking communicator has begun. */
@@ -44,7 +50,7 @@ static int make(communicator **out, int rank, int ranks, int is_blocking) {
         if (!step) close(creat(path, 0600));
         while (access(path, F_OK)) usleep(1000);
     }
-    *(*out = malloc(sizeof **out)) = (communicator){rank, ranks, is_blocking, !is_blocking, NULL, NULL};
+    *(*out = malloc(sizeof **out)) = (communicator){rank, ranks, is_blocking, !is_blocking, 0, NULL, NULL};
     return is_blocking ? SUCCESS : IN_PROGRESS;
 }
 int ncclCommInitRankConfig(communicator **out, int ranks, unique_id id, int rank, config *c) {

@@ -136,7 +136,7 @@ fn a_simulated_group_launches_nothing_and_nccl_sees_its_calls() {
 fn a_non_blocking_communicator_launches_only_once_nccl_has() {
     two_sided(&preloaded(), &preloaded(), |side| {
         let (rank, status) = Rank::begin(&side, open("doubles/nccl/libnccl.so.2"), false);
-        assert_eq!([status, rank.state()], [IN_PROGRESS; 2]);
+        assert!(status == IN_PROGRESS && (0..50).all(|_| rank.state() == IN_PROGRESS));
         let finish = || {
             // SAFETY: the communicator lives.
             unsafe { rank.nccl.get::<unsafe extern "C" fn(*mut c_void)>("fake_finish").unwrap()(rank.comm) };
