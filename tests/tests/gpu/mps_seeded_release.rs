@@ -27,11 +27,14 @@ fn every_mode_gives_the_bytes_that_socket_gives() {
         return;
     }
     let launched = |setup| through_putlane_run(setup, &[]);
+    let with_kernels = || Setup::default().set("PUTLANE_COLLECTIVES", "auto");
     let modes = [
-        ("the default", launched(Setup::default()), "shm"),
+        ("the default", launched(with_kernels()), "shm"),
+        ("--gpu", through_putlane_run(with_kernels(), &["--gpu"]), "cuda"),
+        ("the plugin alone", launched(Setup::default()), "shm"),
         ("--host", through_putlane_run(Setup::default(), &["--host"]), "shm"),
         ("the default between machines", launched(on_lane("tcp")), "tcp"),
-        ("--gpu", through_putlane_run(Setup::default(), &["--gpu"]), "cuda"),
+        ("the plugin alone with --gpu", through_putlane_run(Setup::default(), &["--gpu"]), "cuda"),
         ("PUTLANE_BUFFERS=gpu", launched(Setup::default().set("PUTLANE_BUFFERS", "gpu")), "cuda"),
         ("GPU buffers with no import", launched(on_lane("cuda-staged")), "cuda-staged"),
         ("GPU buffers between machines", launched(with_gpu_buffers().set("PUTLANE_DIR", "/proc")), "tcp"),
@@ -52,6 +55,10 @@ fn every_mode_gives_the_bytes_that_socket_gives() {
                             sockets.iter().filter(|step| !ours_steps.contains(step)).collect();
                         assert!(wrong.is_empty(), "{mode} differs from Socket in {wrong:#?}");
                         ours.assert_lanes(&[lane]);
+                        assert_eq!(
+                            ours.collectives_lane().is_some(),
+                            ["the default", "--gpu"].contains(mode)
+                        );
                     }
                 });
             }
