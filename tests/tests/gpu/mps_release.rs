@@ -123,7 +123,7 @@ fn without_a_directory() {
 /// As behind a launcher that passes on only `NCCL_*`, or a job's script that sets its own library path.
 fn is_found() {
     let (program, own) = (built("tree/bin/putlane"), std::env::var("LD_LIBRARY_PATH").unwrap_or_default());
-    let setup = Setup::default().wrapped(&[
+    let setup = Setup::default().set("PUTLANE_COLLECTIVES", "off").wrapped(&[
         program.to_str().unwrap(),
         "run",
         "env",
