@@ -90,6 +90,8 @@ fn call(collective: Option<Collective>, input: u64, output: u64, count: u64, kin
 /// The program must have made the call with this communicator and stream.
 unsafe fn give_to_nccl(comm: Comm, stream: Stream, Call { collective, input, output, len }: Call) -> Status {
     let bytes = Element::U8 as c_int;
+    let numbered =
+        |Reduction { element, operation }| (len / element.size(), element as c_int, operation as c_int);
     // SAFETY: every release has these, and the arguments are the program's own.
     unsafe {
         match collective {
@@ -97,27 +99,13 @@ unsafe fn give_to_nccl(comm: Comm, stream: Stream, Call { collective, input, out
             Collective::Broadcast { root } => {
                 real!(ncclBroadcast(input, output, len, bytes, root, comm, stream))
             }
-            Collective::AllReduce(Reduction { element, operation }) => {
-                real!(ncclAllReduce(
-                    input,
-                    output,
-                    len / element.size(),
-                    element as c_int,
-                    operation as c_int,
-                    comm,
-                    stream
-                ))
+            Collective::AllReduce(reduction) => {
+                let (count, kind, operation) = numbered(reduction);
+                real!(ncclAllReduce(input, output, count, kind, operation, comm, stream))
             }
-            Collective::ReduceScatter(Reduction { element, operation }) => {
-                real!(ncclReduceScatter(
-                    input,
-                    output,
-                    len / element.size(),
-                    element as c_int,
-                    operation as c_int,
-                    comm,
-                    stream
-                ))
+            Collective::ReduceScatter(reduction) => {
+                let (count, kind, operation) = numbered(reduction);
+                real!(ncclReduceScatter(input, output, count, kind, operation, comm, stream))
             }
         }
     }

@@ -7,7 +7,7 @@ use std::arch::naked_asm;
 use std::ffi::{CStr, c_char, c_void};
 
 use crate::entries;
-use crate::nccl::Function;
+use crate::nccl::{Function, with_exported};
 use crate::routing::{self, Destination};
 
 /// Calls `router(first argument, second argument, return address)`, and jumps to what that returns.
@@ -59,15 +59,7 @@ macro_rules! exports {
     };
 }
 
-exports! {
-    ncclCommInitRank ncclCommInitRankConfig ncclCommInitRankScalable ncclCommSplit ncclCommShrink
-    ncclCommFinalize ncclCommRevoke ncclCommDestroy ncclCommAbort ncclCommGetAsyncError
-    ncclGroupStart ncclGroupEnd ncclGroupSimulateEnd
-    ncclAllReduce ncclReduceScatter ncclAllGather ncclBroadcast ncclBcast
-    ncclAllReduceConfig ncclReduceScatterConfig ncclAllGatherConfig ncclBroadcastConfig
-    ncclReduce ncclAlltoAll ncclGather ncclScatter ncclSend ncclRecv ncclPutSignal ncclSignal ncclWaitSignal
-    ncclReduceConfig ncclAlltoAllConfig ncclGatherConfig ncclScatterConfig
-}
+with_exported!(exports);
 
 #[unsafe(no_mangle)]
 #[unsafe(naked)]

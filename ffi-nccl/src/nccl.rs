@@ -34,16 +34,24 @@ macro_rules! functions {
     };
 }
 
-functions! {
-    ncclGetVersion ncclCommCount ncclCommUserRank ncclCommCuDevice
-    ncclCommInitRank ncclCommInitRankConfig ncclCommInitRankScalable ncclCommSplit ncclCommShrink
-    ncclCommFinalize ncclCommRevoke ncclCommDestroy ncclCommAbort ncclCommGetAsyncError
-    ncclGroupStart ncclGroupEnd ncclGroupSimulateEnd
-    ncclAllReduce ncclReduceScatter ncclAllGather ncclBroadcast ncclBcast
-    ncclAllReduceConfig ncclReduceScatterConfig ncclAllGatherConfig ncclBroadcastConfig
-    ncclReduce ncclAlltoAll ncclGather ncclScatter ncclSend ncclRecv ncclPutSignal ncclSignal ncclWaitSignal
-    ncclReduceConfig ncclAlltoAllConfig ncclGatherConfig ncclScatterConfig
+/// Calls a macro with the names of the functions that we stand in for, after any `others`.
+macro_rules! with_exported {
+    ($then:ident $($others:ident)*) => {
+        $then! {
+            $($others)*
+            ncclCommInitRank ncclCommInitRankConfig ncclCommInitRankScalable ncclCommSplit ncclCommShrink
+            ncclCommFinalize ncclCommRevoke ncclCommDestroy ncclCommAbort ncclCommGetAsyncError
+            ncclGroupStart ncclGroupEnd ncclGroupSimulateEnd
+            ncclAllReduce ncclReduceScatter ncclAllGather ncclBroadcast ncclBcast
+            ncclAllReduceConfig ncclReduceScatterConfig ncclAllGatherConfig ncclBroadcastConfig
+            ncclReduce ncclAlltoAll ncclGather ncclScatter ncclSend ncclRecv ncclPutSignal ncclSignal ncclWaitSignal
+            ncclReduceConfig ncclAlltoAllConfig ncclGatherConfig ncclScatterConfig
+        }
+    };
 }
+pub(crate) use with_exported;
+
+with_exported!(functions ncclGetVersion ncclCommCount ncclCommUserRank ncclCommCuDevice);
 
 /// One loaded NCCL.
 pub struct Nccl {

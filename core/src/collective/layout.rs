@@ -65,7 +65,7 @@ impl Layout {
                 }
                 MailboxSet::Common => (0, theirs + self.mailbox(set, 0)),
                 _ => {
-                    let among_its_peers = seat.rank - u32::from(seat.rank > rank);
+                    let among_its_peers = Seat { rank, ..seat }.peer_of(seat.rank);
                     (theirs + self.mailbox(set, among_its_peers), ours + self.mailbox(set, peer))
                 }
             };

@@ -54,7 +54,7 @@ impl Team {
             Collective::ReduceScatter(reduction) => (len, [len, 0], Some(reduction), 0),
             Collective::AllGather => (len, [0, len], None, u8::MAX),
             Collective::Broadcast { root } if root == seat.rank => (len, [0, 0], None, OWN),
-            Collective::Broadcast { root } => (len, [0, 0], None, 1 << (root - u32::from(root > seat.rank))),
+            Collective::Broadcast { root } => (len, [0, 0], None, 1 << seat.peer_of(root)),
         };
         let (lengths, sharing) = (call.lengths(seat.ranks), self.sharing(part));
         (0..part).step_by(LONGEST_PART as usize).map(move |done| {

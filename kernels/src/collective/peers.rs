@@ -27,6 +27,11 @@ impl Seat {
     pub fn rank_of(self, peer: u32) -> u32 {
         peer + u32::from(peer >= self.rank)
     }
+
+    /// Which peer another rank is.
+    pub fn peer_of(self, rank: u32) -> u32 {
+        rank - u32::from(rank > self.rank)
+    }
 }
 
 /// Calls `visit` for each peer with a constant. An array that a loop indexes would leave the registers.
