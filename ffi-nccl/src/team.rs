@@ -176,6 +176,7 @@ fn standing(context: &Arc<Context>, ranks: usize, config: Config, settings: &Set
         setting: settings.collectives,
         orders_launches: is_on("NCCL_LAUNCH_ORDER_IMPLICIT")
             || config.launch_order_implicit.is_some_and(|on| on != 0),
+        has_one_queue: nccl_number(&variable("CUDA_DEVICE_MAX_CONNECTIONS")) == Some(1),
         release: ADOPTED.get().map_or(0, |nccl| nccl.release),
     };
     let room = standing.seen.capacity();

@@ -126,7 +126,7 @@ settings! {
     /// `on` always does, `off` never, and `auto` where NCCL may be encrypting its own sockets.
     encrypt: Option<bool> = "PUTLANE_ENCRYPT", "auto", AUTO_OR_SWITCH, auto_or_switch;
     /// Whether `libputlane-nccl.so` runs NCCL's collectives as [our own kernels](collectives.md). `auto` does where they are
-    /// faster. `on` also does where NCCL has P2P or NVLink, and has `putlane run` load it beside another network.
+    /// faster. `on` also does where NCCL has P2P or NVLink or CUDA has one queue, and has `putlane run` load it beside another network.
     collectives: Option<bool> = "PUTLANE_COLLECTIVES", "auto", AUTO_OR_SWITCH, auto_or_switch;
     /// Lets an RDMA adapter [read and write GPU memory](rdma.md#gpudirect), where UCX can register that with it.
     gpudirect: bool = "PUTLANE_GPUDIRECT", "on", SWITCH, values::switch;

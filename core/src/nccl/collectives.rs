@@ -15,7 +15,7 @@ use crate::gpu::gpu_pair::Distance;
 use crate::memory::region::MemoryKind;
 
 /// The envelope of a [`Standing`]. Its version also covers the kernel's packets, its plans and the verdict.
-pub const STANDING: Format = Format { name: "rank's terms for collectives", magic: *b"PLcs", version: 1 };
+pub const STANDING: Format = Format { name: "rank's terms for collectives", magic: *b"PLcs", version: 2 };
 
 /// The releases whose calls we know, as `ncclGetVersion` numbers them. A later one may have a call that we fail to order.
 pub const KNOWN_RELEASES: RangeInclusive<u32> = 22100..=NEWEST_RELEASE;
@@ -44,6 +44,9 @@ pub struct Standing {
     pub setting: Option<bool>,
     /// Whether NCCL is to order the launches of different communicators.
     pub orders_launches: bool,
+    /// Whether all its streams share one hardware queue. Our kernel could then wait behind one of NCCL's in the same group,
+    /// while a peer that makes those calls one by one waits for ours first.
+    pub has_one_queue: bool,
     pub release: u32,
 }
 
@@ -79,6 +82,7 @@ pub enum Refusal {
     OneProcess,
     TakeTurns,
     OrdersLaunches,
+    OneQueue,
     HasP2p,
 }
 
@@ -115,6 +119,7 @@ pub fn verdict(all: &[Standing]) -> Result<Verdict, Refusal> {
         (any_pair(|a, b| a.process == b.process), Refusal::OneProcess),
         (any_pair(|a, b| a.gpu == b.gpu && !(a.has_mps && b.has_mps)), Refusal::TakeTurns),
         (all.iter().any(|rank| rank.orders_launches), Refusal::OrdersLaunches),
+        (all.iter().any(|rank| rank.has_one_queue) && all[0].setting.is_none(), Refusal::OneQueue),
         (rival == Rival::P2p && all[0].setting.is_none(), Refusal::HasP2p),
     ];
     if let Some((_, refusal)) = refusals.into_iter().find(|&(holds, _)| holds) {
@@ -173,6 +178,7 @@ impl fmt::Display for Refusal {
             Self::OneProcess => f.write_str("two ranks are in one process"),
             Self::TakeTurns => f.write_str("two ranks share a GPU without MPS"),
             Self::OrdersLaunches => f.write_str("NCCL_LAUNCH_ORDER_IMPLICIT is on"),
+            Self::OneQueue => f.write_str("CUDA_DEVICE_MAX_CONNECTIONS is 1"),
             Self::HasP2p => {
                 f.write_str("it may have P2P or NVLink here; PUTLANE_COLLECTIVES=on takes the short ones")
             }
@@ -236,6 +242,13 @@ mod tests {
         assert_eq!(judge(|all| all.has_mps = true, |last| last.gpu = 1), Ok((Rival::Plugin, Host)));
         let without_mps = |last: &mut Standing| (last.gpu, last.has_mps) = (1, false);
         assert_eq!(judge(|all| all.has_mps = true, without_mps), Err(Refusal::TakeTurns));
+    }
+
+    #[test]
+    fn one_hardware_queue_leaves_everything_to_nccl_unless_we_are_on() {
+        let one_queue = |last: &mut Standing| last.has_one_queue = true;
+        assert_eq!(judge(as_it_is, one_queue), Err(Refusal::OneQueue));
+        assert_eq!(judge(|all| all.setting = Some(true), one_queue), Ok((Rival::Plugin, Host)));
     }
 
     #[test]

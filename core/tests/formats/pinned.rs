@@ -251,10 +251,11 @@ fn a_ranks_terms_for_collectives() {
         seen: [(4, true)].into_iter().collect(),
         has_shm: true,
         setting: Some(false),
+        has_one_queue: true,
         release: 22809,
         ..Standing::default()
     };
     let mut out = [0; 64];
     let sealed = STANDING.encode(&standing, &mut out).unwrap();
-    assert_sealed(&STANDING, sealed, "PLcs\x01\0", "01 02 03 01 010401 00 01 00 00 0100 00 99b201");
+    assert_sealed(&STANDING, sealed, "PLcs\x02\0", "01 02 03 01 010401 00 01 00 00 0100 00 01 99b201");
 }

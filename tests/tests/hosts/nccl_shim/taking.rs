@@ -74,6 +74,7 @@ fn otherwise_all_ranks_forward_everything_and_one_line_says_why() {
         both("FAKE_CUDA_REFUSE", "cuMemHostRegister_v2", "because cuMemHostRegister_v2 failed"),
         one("FAKE_CUDA_REFUSE", "cuModuleLoadData", "because cuModuleLoadData failed"),
         one("FAKE_CUDA_REFUSE", "cuLaunchKernel", "because cuLaunchKernel failed"),
+        one("CUDA_DEVICE_MAX_CONNECTIONS", "1", "because CUDA_DEVICE_MAX_CONNECTIONS is 1"),
         one("PUTLANE_BUFFERS", "gpu", "because two ranks differ in PUTLANE_BUFFERS"),
         one("FAKE_NCCL_RELEASE", "22907", "because two ranks differ in the release"),
         one("PUTLANE_COLLECTIVES", "sometimes", "PUTLANE_COLLECTIVES takes auto, on or off"),
