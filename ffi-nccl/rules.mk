@@ -1,8 +1,27 @@
 INSTALLS += install-nccl
+LINTS += lint-nccl-front
 
-.PHONY: install-nccl
-install-nccl: build
-	install -D $(RELEASE)/libputlane_nccl.so $(DEST)/lib/libputlane-nccl.so
+# Cargo cannot give a symbol a version, nor leave `std` out of one library in a workspace that unwinds.
+FRONT := build/front/libputlane-nccl.so
+FRONT_FLAGS := --edition 2024 --crate-name front --crate-type staticlib -C panic=abort --out-dir $(dir $(FRONT)) ffi-nccl/front/lib.rs
+
+.PHONY: install-nccl lint-nccl-front
+install-nccl: build $(FRONT)
+	install -D $(RELEASE)/libputlane_collectives.so $(DEST)/lib/libputlane-collectives.so
+	install -D -t $(DEST)/lib $(FRONT)
+
+# It is not linked to libc, whose symbols would get the versions of this machine. An old glibc has `dlopen` in libdl.
+$(FRONT): $(wildcard ffi-nccl/front/*) ffi-nccl/src/functions.rs ffi-nccl/rules.mk
+	$(RUSTC) $(FRONT_FLAGS) -O -C lto -C codegen-units=1 --emit obj,link
+	$(CC) -shared -nostdlib -o $@ $(@D)/front.o $(@D)/libfront.a -Wl,--no-as-needed -l:libdl.so.2 \
+		-Wl,--exclude-libs,ALL,--gc-sections,--version-script,ffi-nccl/front/exports.map,-z,nodelete,-z,now,-soname,$(@F)
+
+lint-nccl-front:
+	rustfmt --check --edition 2024 ffi-nccl/front/lib.rs
+	clippy-driver $(FRONT_FLAGS) --emit metadata -D warnings -D clippy::undocumented_unsafe_blocks
+
+HOSTS += old-glibc
+PACKAGES_old-glibc := --no-deps sysroot_linux-$(if $(filter x86_64,$(shell uname -m)),64,aarch64)=2.17
 
 # Two NCCLs, the second renamed as in a repaired wheel, and a library that is linked to each.
 FIXTURES += build/doubles/nccl/caller-of-libnccl.so.2 build/doubles/nccl/caller-of-libnccl-renamed.so.2

@@ -55,9 +55,9 @@ def stripped(tree: Path) -> Iterator[Path]:
 def platform_tag(tree: Path) -> str:
     """Names the newest glibc that any binary needs."""
     needs = subprocess.run(
-        ["readelf", "-V", *binaries(tree)], check=True, capture_output=True, text=True
+        ["objdump", "-p", *binaries(tree)], check=True, capture_output=True, text=True
     ).stdout
-    glibc = max(int(minor) for minor in re.findall(r"GLIBC_2\.(\d+)", needs))
+    glibc = max(int(minor) for minor in re.findall(r"^    0x.* GLIBC_2\.(\d+)", needs, re.MULTILINE))
     return f"manylinux_2_{glibc}_{platform.machine()}"
 
 

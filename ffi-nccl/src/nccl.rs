@@ -1,10 +1,12 @@
 //! The NCCL that we have adopted, and the few of its types that we read.
 
-use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use nccl_sys::{CUDA_ERROR, INTERNAL_ERROR, REMOTE_ERROR, SYSTEM_ERROR, Status};
 use putlane_platform::{ErrorKind, Result, boundary};
+
+use crate::functions::{Adopted, Function};
 
 /// `ncclComm_t`.
 pub type Comm = *mut c_void;
@@ -16,63 +18,19 @@ pub type Word = usize;
 #[repr(C)]
 pub struct UniqueId(pub [u8; 128]);
 
-macro_rules! functions {
-    ($($name:ident)*) => {
-        /// The functions that we stand in for, or ask.
-        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-        #[allow(non_camel_case_types, clippy::enum_variant_names)]
-        pub enum Function { $($name,)* }
-
-        impl Function {
-            pub const ALL: &[Self] = &[$(Self::$name,)*];
-
-            pub fn name(self) -> &'static CStr {
-                let name = [$(concat!(stringify!($name), "\0"),)*][self as usize];
-                CStr::from_bytes_with_nul(name.as_bytes()).unwrap_or_default()
-            }
-        }
-    };
-}
-
-/// Calls a macro with the names of the functions that we stand in for, after any `others`.
-macro_rules! with_exported {
-    ($then:ident $($others:ident)*) => {
-        $then! {
-            $($others)*
-            ncclCommInitRank ncclCommInitRankConfig ncclCommInitRankScalable ncclCommSplit ncclCommShrink
-            ncclCommFinalize ncclCommRevoke ncclCommDestroy ncclCommAbort ncclCommGetAsyncError
-            ncclGroupStart ncclGroupEnd ncclGroupSimulateEnd
-            ncclAllReduce ncclReduceScatter ncclAllGather ncclBroadcast ncclBcast
-            ncclAllReduceConfig ncclReduceScatterConfig ncclAllGatherConfig ncclBroadcastConfig
-            ncclReduce ncclAlltoAll ncclGather ncclScatter ncclSend ncclRecv ncclPutSignal ncclSignal ncclWaitSignal
-            ncclReduceConfig ncclAlltoAllConfig ncclGatherConfig ncclScatterConfig
-        }
-    };
-}
-pub(crate) use with_exported;
-
-with_exported!(functions ncclGetVersion ncclCommCount ncclCommUserRank ncclCommCuDevice);
-
-/// One loaded NCCL.
-pub struct Nccl {
-    /// By [`Function`]. It is 0 for one that this release lacks.
-    pub addresses: Vec<usize>,
-    pub release: u32,
-}
-
 /// The first of a known release that the program calls or asks for.
-pub static ADOPTED: OnceLock<Nccl> = OnceLock::new();
+pub static ADOPTED: OnceLock<Adopted> = OnceLock::new();
 
 /// The address of a function of the adopted NCCL, or 0.
 pub fn address(function: Function) -> usize {
-    ADOPTED.get().map_or(0, |nccl| nccl.addresses[function as usize])
+    ADOPTED.get().map_or(0, |nccl| nccl.theirs[function as usize])
 }
 
 /// Calls the adopted NCCL, with arguments of its prototype's types. It needs an `unsafe` block, and a function that this
 /// release has. A call is routed to an entry only if that is so for its namesake.
 macro_rules! real {
     ($name:ident($($argument:expr),* $(,)?)) => {{
-        let address = $crate::nccl::address($crate::nccl::Function::$name);
+        let address = $crate::nccl::address($crate::functions::Function::$name);
         std::mem::transmute::<usize, unsafe extern "C" fn($($crate::nccl::real!(@type $argument)),*) -> nccl_sys::Status>(
             address,
         )($($argument),*)

@@ -46,7 +46,7 @@ pub fn has_tool(package: &str, command: &str) -> bool {
 pub fn conda_host(name: &str) -> Option<PathBuf> {
     let prefix = root().join(".hosts").join(name);
     let advice = "install micromamba, mamba or conda, with which make fetches UCX, UCC and Open MPI";
-    require(prefix.join("lib").is_dir(), advice).then_some(prefix)
+    require(prefix.join(".complete").exists(), advice).then_some(prefix)
 }
 
 /// Whether this user may make PID, network and mount namespaces.

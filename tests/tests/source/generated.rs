@@ -24,7 +24,11 @@ fn each_shim_has_a_current_header() {
             header = root().join("include/putlane.h");
         }
         let mut text = Vec::new();
-        cbindgen::generate_with_config(root().join(&folder), config).unwrap().write(&mut text);
+        let builder = match shim {
+            "nccl" => cbindgen::Builder::new().with_src(root().join("ffi-nccl/front/lib.rs")),
+            _ => cbindgen::Builder::new().with_crate(root().join(&folder)),
+        };
+        builder.with_config(config).generate().unwrap().write(&mut text);
         assert_current(&header, std::str::from_utf8(&text).unwrap());
     }
 }

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::process::Command;
 
 use putlane_tests::capi::run;
-use putlane_tests::paths::built;
+use putlane_tests::needs::{conda_host, has_tool};
+use putlane_tests::paths::{built, root};
 use putlane_tests::process::{Setup, assert_success, isolated, two_sided};
 use tempfile::TempDir;
 
@@ -98,12 +99,44 @@ fn other_programs_start_as_they_would() {
     assert_success(&[report]);
     // A library that it needed would be taken from the system, ahead of the program's own.
     let needs = run(&Setup::default(), Path::new("readelf"), &format!("-d {}", shim.display())).text;
-    let mut needs = needs.lines().filter(|line| line.contains("(NEEDED)")).peekable();
-    assert!(needs.peek().is_some());
-    let is_of_glibc = |line: &str| {
-        ["libc.", "libm.", "libdl.", "libpthread.", "librt.", "ld-linux"]
-            .iter()
-            .any(|name| line.contains(name))
-    };
-    assert!(needs.all(is_of_glibc));
+    let needs = Vec::from_iter(needs.lines().filter(|line| line.contains("(NEEDED)")));
+    assert!(matches!(needs[..], [only] if only.contains("libdl.so.2")), "{needs:?}");
+}
+
+/// Builds a program and an NCCL with this compiler command, for a C library that cannot load the engine.
+fn runs_on_another_c_library(compiler: &str) {
+    let scratch = TempDir::new().unwrap();
+    let script = format!(
+        r#"cd {} && compile() {{ {compiler} -std=gnu11 -Wl,-rpath,$PWD "$@" -ldl; }} &&
+        compile -shared -fPIC -DNAME='"its NCCL"' -o libnccl.so.2 $0/nccl.c &&
+        compile -shared -fPIC -o caller $0/nccl_caller.c -L. -l:libnccl.so.2 && compile -o program $0/nccl_opener.c"#,
+        scratch.path().display()
+    );
+    let built = Command::new("sh").args(["-c", &script]).arg(root().join("tests/doubles")).status();
+    assert!(built.unwrap().success());
+    let [program, caller] = ["program", "caller"].map(|name| scratch.path().join(name));
+    let [alone, calling] =
+        ["", caller.to_str().unwrap()].map(|argument| run(&preloaded(), &program, argument));
+    assert_eq!(alone.text, "");
+    assert_eq!(calling.text.matches("NCCL runs all collectives, because this program cannot").count(), 1);
+    calling.assert_says("its NCCL ran all-reduce of 1");
+    calling.assert_says("its NCCL ran all-reduce of 2");
+    assert_success(&[alone, calling]);
+}
+
+#[test]
+fn a_program_on_musl_runs() {
+    if has_tool("musl-tools", "musl-gcc --version") {
+        runs_on_another_c_library("musl-gcc");
+    }
+}
+
+#[test]
+fn a_program_on_glibc_2_17_runs() {
+    let Some(prefix) = conda_host("old-glibc") else { return };
+    let sysroot = format!("{}/{}-conda-linux-gnu/sysroot", prefix.display(), std::env::consts::ARCH);
+    runs_on_another_c_library(&format!(
+        "cc --sysroot {sysroot} -B{sysroot}/usr/lib64 -L{sysroot}/lib64 \
+        -Wl,--disable-new-dtags,-rpath,{sysroot}/lib64,--dynamic-linker,{sysroot}/lib64/ld-2.17.so"
+    ));
 }

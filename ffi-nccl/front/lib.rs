@@ -1,0 +1,41 @@
+//! `libputlane-nccl.so`: the front, which stands before NCCL, preloaded or linked.
+//!
+//! Every program of a job inherits it, also one that runs on musl or on an older glibc than ours. So it has no `std`, and
+//! asks for no version of any symbol. Each export asks `routing` where its caller would have gone without us. The first
+//! time that is an NCCL, `engine` opens the library that does the work. If it cannot, every call is forwarded.
+#![no_std]
+#![allow(non_snake_case)]
+
+/// cbindgen:ignore
+mod engine;
+/// cbindgen:ignore
+mod exports;
+/// cbindgen:ignore
+#[path = "../src/functions.rs"]
+mod functions;
+/// cbindgen:ignore
+mod loader;
+/// cbindgen:ignore
+mod routing;
+
+use core::ffi::c_void;
+
+/// The size in bytes of the largest all-reduce that putlane runs for this `ncclComm_t`. It is 0 if NCCL runs all its
+/// collectives, and `UINT64_MAX` if there is no limit.
+///
+/// The library's other exports are calls of NCCL, which `nccl.h` declares.
+#[unsafe(no_mangle)]
+pub extern "C" fn putlane_nccl_largest_taken(comm: *mut c_void) -> u64 {
+    engine::adopted().map_or(0, |nccl| (nccl.largest_taken)(comm))
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    unsafe extern "C" {
+        safe fn putlane_must_not_panic() -> !;
+    }
+    // Nothing defines this hidden symbol, so the library links only if the compiler has proved that nothing can panic.
+    // SAFETY: a directive is no instruction.
+    unsafe { core::arch::asm!(".hidden putlane_must_not_panic") };
+    putlane_must_not_panic()
+}
