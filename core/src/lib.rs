@@ -4,6 +4,7 @@
 //! Each module imports only from those before it:
 //!
 //! - [`base`] has what all others are made of: tables, the time, the envelope of every format, and the lanes' names.
+//! - [`compress`] shrinks floating-point numbers without loss.
 //! - [`memory`] names registered memory, here and in a peer.
 //! - [`link`] admits a peer, says what the two tell each other outside the data path, and decides when it is lost.
 //! - [`put`] has the two protocols that move a message: on rings, and on byte streams.
@@ -16,6 +17,7 @@
 
 pub mod base;
 pub mod collective;
+pub mod compress;
 pub mod gpu;
 pub mod group;
 pub mod link;

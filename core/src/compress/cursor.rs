@@ -1,0 +1,68 @@
+//! Writes and reads coded bytes in order, within their bounds.
+
+use super::DAMAGED;
+use crate::base::error::Error;
+
+/// Its methods return `None` when the room is used up.
+pub struct Writer<'a> {
+    room: &'a mut [u8],
+    len: usize,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(room: &'a mut [u8]) -> Self {
+        Self { room, len: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Appends `len` bytes, for the caller to fill.
+    pub fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+        let bytes = self.room.get_mut(self.len..self.len + len)?;
+        self.len += len;
+        Some(bytes)
+    }
+
+    pub fn put(&mut self, bytes: &[u8]) -> Option<()> {
+        self.reserve(bytes.len())?.copy_from_slice(bytes);
+        Some(())
+    }
+
+    /// The room that is left. What is written there counts once it is reserved.
+    pub fn unused(&mut self) -> &mut [u8] {
+        &mut self.room[self.len..]
+    }
+
+    /// Takes back all but the first `len` bytes.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = len;
+    }
+}
+
+pub struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self(bytes)
+    }
+
+    pub fn take(&mut self, len: usize) -> Result<&'a [u8], Error> {
+        self.0.split_off(..len).ok_or(DAMAGED)
+    }
+
+    pub fn byte(&mut self) -> Result<u8, Error> {
+        self.0.split_off_first().copied().ok_or(DAMAGED)
+    }
+
+    /// Reads two bytes, the low one first.
+    pub fn count(&mut self) -> Result<usize, Error> {
+        Ok(u16::from_le_bytes([self.byte()?, self.byte()?]).into())
+    }
+
+    /// Fails if bytes are left.
+    pub fn finish(self) -> Result<(), Error> {
+        if self.0.is_empty() { Ok(()) } else { Err(DAMAGED) }
+    }
+}
