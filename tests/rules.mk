@@ -40,7 +40,7 @@ asan-test: tree hosts $(FAKE_CUDA)
 		lanes:: lost_peer:: strangers:: ring_records:: tcp_frames:: tcp_costs::data_ outages:: mesh:: $(addprefix --skip ,resources:: cuda gpu helper a_failed_)
 
 bench-links: tree
-	$(CARGO) run --release --locked -p putlane-tests --bin bench-links -- --sockets 4 --sizes 512K,4M --batches 31
+	$(CARGO) run --release --locked -p putlane-tests --bin bench-links -- --data random --sockets 4 --sizes 512K,4M --batches 31
 
 # UCX's CUDA module links the second name.
 PEER_MEMORY := build/doubles/rdma/peer_memory.so

@@ -15,6 +15,7 @@ const FIND_PACKAGE: &str =
     "import importlib.util as u; print(*u.find_spec('nvidia.nccl').submodule_search_locations, sep='\\n')";
 
 pub const UINT32: c_int = 3;
+pub const FLOAT32: c_int = 7;
 pub const SUM: c_int = 0;
 
 pub type Communicator = *mut c_void;

@@ -34,6 +34,20 @@ pub const LOOPBACK: Choices =
 const ONE_SOCKET: &str = "tcp";
 const FOUR_SOCKETS: &str = "tcp-4";
 
+const PLAIN_SOCKETS: [Builtin; 2] = [(ONE_SOCKET, None, &[]), (FOUR_SOCKETS, None, &[])];
+const NCCL_SOCKETS: [Builtin; 2] = [("socket", None, SOCKET), ("socket-tuned", None, SOCKET_TUNED)];
+
+const NO_COMPRESSION: (&str, &str) = ("PUTLANE_COMPRESS", "off");
+const ENCRYPTION: (&str, &str) = ("PUTLANE_ENCRYPT", "on");
+/// Our cases on a capped link, where the plugin must find its own way to `tcp`.
+pub const ON_LINK: [(&str, Choices); 3] =
+    [("default", &[]), ("uncompressed", &[NO_COMPRESSION]), ("encrypted", &[ENCRYPTION])];
+/// They show what compression and encryption cost where there is no wire to wait for, and run only on request.
+const TCP_VARIANTS: [Builtin; 2] = [
+    ("tcp-lane-uncompressed", Some(LaneId::Tcp), &[TCP_ALONE, NO_COMPRESSION]),
+    ("tcp-lane-encrypted", Some(LaneId::Tcp), &[TCP_ALONE, ENCRYPTION]),
+];
+
 const SHM: Builtin = ("shm", Some(LaneId::Shm), &[]);
 const UCX: Builtin = ("ucx", Some(LaneId::Ucx), &[("PUTLANE_LANES", "ucx")]);
 const TCP_ALONE: (&str, &str) = ("PUTLANE_LANES", "tcp");
@@ -61,8 +75,8 @@ pub const ON_ONE_MACHINE: Choices = &[
     ("NCCL_DEBUG", "INFO"),
 ];
 const NCCL_CASES: &[Builtin] = &[
-    ("socket", None, SOCKET),
-    ("socket-tuned", None, SOCKET_TUNED),
+    NCCL_SOCKETS[0],
+    NCCL_SOCKETS[1],
     (TRANSPORTS[0].0, None, &[NO_P2P]),
     (TRANSPORTS[1].0, None, &[]),
     KERNELS[0],
@@ -106,6 +120,31 @@ pub struct Case {
     pub variables: Vec<(String, OsString)>,
 }
 
+/// What follows `--case`: a name, and then any settings.
+pub struct WrittenCase<'a> {
+    pub title: String,
+    /// Which of the known names it has.
+    pub position: usize,
+    pub settings: Vec<(&'a str, &'a str)>,
+}
+
+impl<'a> WrittenCase<'a> {
+    pub fn read(text: &'a str, known: impl Iterator<Item = &'static str>) -> Result<Self> {
+        let (words, known): (Vec<&str>, Vec<&str>) = (text.split_whitespace().collect(), known.collect());
+        let (first, settings) = words.split_first().unwrap_or((&"", &[]));
+        let position = known.iter().position(|name| name.eq_ignore_ascii_case(first)).with_context(|| {
+            format!("there is no case {first:?}; this benchmark has {}", known.join(", "))
+        })?;
+        let split =
+            |word: &&'a str| word.split_once('=').with_context(|| format!("{word:?} is not NAME=VALUE"));
+        Ok(Self {
+            title: words.join(" "),
+            position,
+            settings: settings.iter().map(split).collect::<Result<_>>()?,
+        })
+    }
+}
+
 impl Suite {
     pub fn operations(&self) -> [BenchOperation; 2] {
         match self {
@@ -126,11 +165,13 @@ impl Suite {
     fn builtins(&self) -> &'static [Builtin] {
         match self {
             Self::HostMemory => &[
-                (ONE_SOCKET, None, &[]),
-                (FOUR_SOCKETS, None, &[]),
+                PLAIN_SOCKETS[0],
+                PLAIN_SOCKETS[1],
                 SHM,
                 ("tcp-lane", Some(LaneId::Tcp), &[TCP_ALONE]),
                 UCX,
+                TCP_VARIANTS[0],
+                TCP_VARIANTS[1],
             ],
             Self::GpuMemory => &[CUDA, STAGED],
             Self::Nccl(_) => NCCL_CASES,
@@ -141,9 +182,19 @@ impl Suite {
     pub fn cases(&self, written: &[String]) -> Result<Vec<Case>> {
         if written.is_empty() {
             let names = self.builtins().iter().map(|&(name, ..)| name);
-            return names.filter(|name| transport_of(name).is_none()).map(|name| self.case(name)).collect();
+            return names.filter(|name| !runs_on_request(name)).map(|name| self.case(name)).collect();
         }
         written.iter().map(|text| self.case(text)).collect()
+    }
+
+    /// The cases for a capped link that the user wrote, or all. The link brings the settings of its network.
+    pub fn cases_on_link(&self, written: &[String]) -> Result<Vec<Case>> {
+        let peers = if let Self::Nccl(_) = self { NCCL_SOCKETS } else { PLAIN_SOCKETS };
+        let ours = ON_LINK.map(|(name, choices)| (name, Some(LaneId::Tcp), choices));
+        let builtins = [&peers[..], &ours].concat();
+        let all = Vec::from_iter(builtins.iter().map(|&(name, ..)| name.into()));
+        let texts = if written.is_empty() { &all } else { written };
+        texts.iter().map(|text| self.case_among(&builtins, &[], text)).collect()
     }
 
     /// The first case whose data goes on this lane.
@@ -168,12 +219,8 @@ impl Suite {
     }
 
     fn case_among(&self, builtins: &[Builtin], network: Choices, text: &str) -> Result<Case> {
-        let words: Vec<&str> = text.split_whitespace().collect();
-        let (first, settings) = words.split_first().unwrap_or((&"", &[]));
-        let known = || builtins.iter().map(|(name, ..)| *name).collect::<Vec<_>>().join(", ");
-        let builtin = builtins.iter().find(|(name, ..)| name.eq_ignore_ascii_case(first));
-        let &(name, lane, choices) =
-            builtin.with_context(|| format!("there is no case {first:?}; this benchmark has {}", known()))?;
+        let written = WrittenCase::read(text, builtins.iter().map(|&(name, ..)| name))?;
+        let (name, lane, choices) = builtins[written.position];
         let mut variables: Vec<(String, OsString)> = Vec::new();
         if lane.is_some() {
             variables.extend(plugin_variables()?.into_iter().map(|(name, value)| (name.into(), value)));
@@ -190,8 +237,8 @@ impl Suite {
         };
         let all = network.iter().chain(shared).chain(choices);
         variables.extend(all.map(|&(name, value)| (name.into(), value.into())));
-        for setting in settings {
-            match setting.split_once('=').with_context(|| format!("{setting:?} is not NAME=VALUE"))? {
+        for setting in written.settings {
+            match setting {
                 ("library", path) => library = Some(path.into()),
                 (name, value) => variables.push((name.into(), value.into())),
             }
@@ -203,7 +250,7 @@ impl Suite {
             _ => Carrier::Plugin { gpu: *self == Self::GpuMemory },
         };
         Ok(Case {
-            name: words.join(" "),
+            name: written.title,
             carrier,
             is_baseline: lane.is_none(),
             lane,
@@ -236,6 +283,10 @@ impl Suite {
         cases.push(case("putlane", Carrier::Plugin { gpu }));
         cases
     }
+}
+
+fn runs_on_request(case: &str) -> bool {
+    transport_of(case).is_some() || TCP_VARIANTS.iter().any(|&(name, ..)| name == case)
 }
 
 fn transport_of(case: &str) -> Option<&'static str> {

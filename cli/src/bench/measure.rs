@@ -1,6 +1,5 @@
 //! Takes the figures of one case.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
@@ -8,22 +7,27 @@ use indicatif::ProgressBar;
 use serde::Serialize;
 
 use super::cases::Case;
+use super::counters::{KERNELS, SentBytes, is_counter};
+use super::link::LinkRate;
 use super::messages::{Batch, BenchOperation, IdleCost, Timing, WorkerRequest};
-use super::team::{Venue, Workers};
+use super::payload::Payload;
+use super::team::{PATIENCE, Venue, Workers};
 
 /// A batch repeats its operation for about this long.
 const BATCH_SECONDS: f64 = 0.03;
-
-/// Put before the name of a lane whose bytes are those of collectives that ran as our kernels.
-const KERNELS: &str = "collectives-";
+/// On a capped link, a shorter batch would do little more than fill the sockets' buffers.
+const CAPPED_BATCH_SECONDS: f64 = 0.1;
 
 pub struct BenchPlan {
     pub operations: Vec<BenchOperation>,
     /// The message sizes, in ascending order.
     pub sizes: Vec<u64>,
+    pub payload: Payload,
     pub batches: usize,
     pub in_graph: bool,
     pub ranks: usize,
+    /// The cores to which each rank is kept.
+    pub own_cores: Option<usize>,
     pub idle: bool,
     /// The size at which the first operation is also timed cold.
     pub cold: Option<u64>,
@@ -48,8 +52,8 @@ pub struct Outcome {
     /// Whether the other cases are compared with this one.
     pub is_baseline: bool,
     pub runs_on: String,
-    /// The bytes that each lane carried, by the plugin's own counters. Those of our kernels are under `collectives-LANE`.
-    pub bytes_by_lane: BTreeMap<String, u64>,
+    #[serde(flatten)]
+    pub sent: SentBytes,
     /// What else the workers logged: their choices of lane with the reasons, and any warning.
     pub log: Vec<String>,
     pub figures: Vec<Figure>,
@@ -66,29 +70,30 @@ pub struct Cold {
 }
 
 pub fn case(case: &Case, plan: &BenchPlan, venue: Venue, progress: &ProgressBar) -> Result<Outcome> {
-    let mut team = Workers::spawn(case, plan.ranks, venue)?;
-    let outcome = all_figures(&mut team, case, plan, progress);
+    let mut team = Workers::spawn(case, plan.ranks, plan.own_cores, venue)?;
+    let outcome = all_figures(&mut team, case, plan, venue.cap(), progress);
     let log = team.into_log()?;
     let mut outcome = outcome.map_err(|error| anyhow!("{error:#}\n{log}"))?;
-    outcome.bytes_by_lane = bytes_by_lane(&log);
+    outcome.sent = SentBytes::in_log(&log);
     if let Some(transport) = case.transport {
         return check_transport(&log, transport).map(|()| outcome);
     }
-    for line in log.lines() {
-        match sent(line) {
-            Some(_) => {}
-            None if line.is_empty() || line.starts_with("NCCL version") => {}
-            None if !line.starts_with("putlane: ") => progress.suspend(|| eprintln!("{line}")),
-            None if outcome.log.iter().all(|known| known != line) => outcome.log.push(line.into()),
-            None => {}
+    for line in
+        log.lines().filter(|line| !(line.is_empty() || is_counter(line) || line.starts_with("NCCL version")))
+    {
+        if !line.starts_with("putlane: ") {
+            progress.suspend(|| eprintln!("{line}"));
+        } else if outcome.log.iter().all(|known| known != line) {
+            outcome.log.push(line.into());
         }
     }
     if let Some(lane) = case.lane.filter(|_| case.has_kernels) {
-        let has_run = outcome.bytes_by_lane.contains_key(&format!("{KERNELS}{}", lane.name()));
+        let has_run = outcome.sent.bytes_by_lane.contains_key(&format!("{KERNELS}{}", lane.name()));
         ensure!(has_run, "our kernels did not run over lane {}\n{}", lane.name(), outcome.log.join("\n"));
         return Ok(outcome);
     }
-    let busiest = outcome.bytes_by_lane.iter().max_by_key(|(_, bytes)| **bytes).map(|(lane, _)| &lane[..]);
+    let busiest =
+        outcome.sent.bytes_by_lane.iter().max_by_key(|(_, bytes)| **bytes).map(|(lane, _)| &lane[..]);
     ensure!(
         busiest.is_none() == case.is_baseline && case.lane.is_none_or(|lane| busiest == Some(lane.name())),
         "its data went {}\n{}",
@@ -108,31 +113,25 @@ pub fn check_transport(log: &str, transport: &str) -> Result<()> {
     Ok(())
 }
 
-/// Sums the `PUTLANE_STATS` lines of a log.
-pub fn bytes_by_lane(log: &str) -> BTreeMap<String, u64> {
-    let mut sums = BTreeMap::new();
-    for (lane, bytes) in log.lines().filter_map(sent) {
-        *sums.entry(lane).or_default() += bytes;
+fn all_figures(
+    team: &mut Workers,
+    case: &Case,
+    plan: &BenchPlan,
+    cap: Option<LinkRate>,
+    progress: &ProgressBar,
+) -> Result<Outcome> {
+    let largest = plan.sizes.last().copied().max(plan.cold).unwrap_or(0);
+    let batch_seconds = cap.map_or(BATCH_SECONDS, |_| CAPPED_BATCH_SECONDS);
+    if let Some(rate) = cap {
+        // An operation crosses the link at most twice, and the longest batch is one operation or 100 cold ones.
+        team.set_patience(PATIENCE + 2 * rate.time_for(largest.max(100 * plan.cold.unwrap_or(0))))?;
     }
-    sums
-}
-
-/// The lane and bytes of a `PUTLANE_STATS` line.
-fn sent(line: &str) -> Option<(String, u64)> {
-    let fields = line.strip_prefix("putlane: sent ")?;
-    let field = |name: &str| fields.split(' ').find_map(|field| field.strip_prefix(name));
-    let carrier = if field("peer=")? == "collectives" { KERNELS } else { "" };
-    Some((format!("{carrier}{}", field("lane=")?), field("bytes=")?.parse().ok()?))
-}
-
-fn all_figures(team: &mut Workers, case: &Case, plan: &BenchPlan, progress: &ProgressBar) -> Result<Outcome> {
-    let largest = plan.sizes.last().copied().max(plan.cold);
-    let runs_on = team.connect(case, largest.map_or(0, |bytes| bytes as usize))?;
+    let runs_on = team.connect(case, largest as usize, plan.payload)?;
     let cold = plan.cold.map(|bytes| cold(team, plan.operations[0], bytes)).transpose()?;
     let mut figures = Vec::new();
     for &operation in &plan.operations {
         for &bytes in &plan.sizes {
-            figures.push(figure(team, operation, bytes, plan)?);
+            figures.push(figure(team, operation, bytes, plan, batch_seconds)?);
             progress.inc(1);
         }
     }
@@ -148,7 +147,7 @@ fn all_figures(team: &mut Workers, case: &Case, plan: &BenchPlan, progress: &Pro
         name,
         is_baseline,
         runs_on,
-        bytes_by_lane: BTreeMap::new(),
+        sent: SentBytes::default(),
         log: Vec::new(),
         figures,
         idle,
@@ -176,15 +175,21 @@ fn cold(team: &mut Workers, operation: BenchOperation, bytes: u64) -> Result<Col
     Ok(Cold { first: first / steady, after_silence: after_silence / steady })
 }
 
-fn figure(team: &mut Workers, operation: BenchOperation, bytes: u64, plan: &BenchPlan) -> Result<Figure> {
+fn figure(
+    team: &mut Workers,
+    operation: BenchOperation,
+    bytes: u64,
+    plan: &BenchPlan,
+    batch_seconds: f64,
+) -> Result<Figure> {
     let BenchPlan { batches, in_graph, .. } = *plan;
     let mut batch = Batch { operation, bytes: bytes as usize, iterations: 1, in_graph, verify: false };
     // The first call connects; the next ones warm up and find how many operations fill a batch.
     time(team, batch)?;
     loop {
         let seconds = time(team, batch)?.seconds;
-        if seconds > BATCH_SECONDS / 4.0 {
-            batch.iterations = (batch.iterations as f64 * BATCH_SECONDS / seconds).ceil() as usize;
+        if seconds > batch_seconds / 4.0 {
+            batch.iterations = (batch.iterations as f64 * batch_seconds / seconds).ceil() as usize;
             break;
         }
         batch.iterations *= 4;

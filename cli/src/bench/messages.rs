@@ -12,6 +12,8 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::payload::Payload;
+
 /// What carries a worker's data.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Carrier {
@@ -31,6 +33,7 @@ pub struct Start {
     pub rank: usize,
     pub ranks: usize,
     pub largest: usize,
+    pub payload: Payload,
     /// Where rank 0 reaches rank 1, for TCP.
     pub address: IpAddr,
 }

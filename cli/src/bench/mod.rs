@@ -1,10 +1,14 @@
 //! `putlane bench`: runs each case in fresh processes, one a rank, and compares the cases of one run.
 
 mod cases;
+mod counters;
 mod job;
+mod link;
 mod measure;
 mod messages;
 mod mps;
+mod options;
+mod payload;
 mod plot;
 mod process;
 mod remote;
@@ -15,114 +19,62 @@ mod team;
 pub mod worker;
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use putlane_core::base::lanes::LaneId;
-use putlane_core::base::values;
 use putlane_platform::cuda;
 use putlane_platform::settings::Settings;
+use serde::Serialize;
 
 use self::cases::{Case, Suite};
 use self::job::Leader;
+use self::link::{CappedLink, MOST_RANKS};
 use self::measure::BenchPlan;
 use self::messages::{BenchOperation, Carrier};
 use self::mps::Mps;
+pub use self::options::Options;
+use self::options::named_or;
+use self::payload::Payload;
 pub use self::process::ends_within;
-use self::remote::{BenchAddress, Remote};
+use self::remote::Remote;
 use self::report::Report;
 use self::team::Venue;
 use crate::launcher::LauncherTask;
 use crate::site::Site;
 
-#[derive(clap::Args)]
-#[command(group(clap::ArgGroup::new("on_nccl").args(["nccl", "steps"])))]
-pub struct Options {
-    /// Times whole PyTorch steps under each mode of `putlane run`, beside default and tuned Socket
-    #[arg(long, conflicts_with_all = ["gpu", "idle", "cold", "connect", "sizes", "svg", "ranks", "nccl_library"])]
-    steps: bool,
-    /// Where the ranks of those steps are [default: one-machine]
-    #[arg(long, requires = "steps", ignore_case = true)]
-    layout: Option<steps::RankLayout>,
-    /// Runs real NCCL on the GPU, beside default and tuned Socket
-    #[arg(long)]
-    nccl: bool,
-    /// Sends into GPU memory through the plugin's ABI, with and without a kernel spinning there
-    #[arg(long, conflicts_with = "nccl")]
-    gpu: bool,
-    /// Also measures what idle connections cost
-    #[arg(long, conflicts_with = "gpu")]
-    idle: bool,
-    /// Also times the first 100 operations of this size, and 100 after a silence
-    #[arg(long, value_name = "SIZE", value_parser = size)]
-    cold: Option<u64>,
-    /// Runs this case instead of all; settings may follow its name, as in 'shm PUTLANE_COPY_THREADS=0'
-    #[arg(long = "case", value_name = "CASE")]
-    cases: Vec<String>,
-    /// Waits for one benchmark from another host or container, at HOST:PORT or at a path that both see
-    #[arg(long, value_name = "ADDRESS", exclusive = true)]
-    listen: Option<BenchAddress>,
-    /// Measures between here and the side that listens there, and says which lane it got and why
-    #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["nccl", "idle", "cases"])]
-    connect: Option<BenchAddress>,
-    /// Runs as the tasks of mpirun or srun, which meet in a directory that all see. With --nccl, it compares putlane with
-    /// NCCL's own IB transport
-    #[arg(long, value_name = "DIRECTORY", num_args = 0..=1, default_missing_value = ".")]
-    #[arg(conflicts_with_all = ["connect", "steps", "gpu", "idle", "ranks"])]
-    job: Option<PathBuf>,
-    /// Also measures this many plain sockets side by side
-    #[arg(long, requires = "connect", value_name = "COUNT", value_parser = clap::value_parser!(u8).range(2..=4))]
-    sockets: Option<u8>,
-    /// NCCL's operations [default: all-reduce,send-recv]
-    #[arg(long, requires = "nccl", value_delimiter = ',', ignore_case = true)]
-    operations: Vec<BenchOperation>,
-    /// Replays NCCL's calls from a CUDA graph
-    #[arg(long, requires = "nccl", conflicts_with = "cold")]
-    graph: bool,
-    /// Message sizes, such as 8,64K,1M. That of a collective is its longer buffer's
-    #[arg(long, value_delimiter = ',', value_parser = size)]
-    sizes: Vec<u64>,
-    /// Timed batches, or steps, for each figure
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
-    batches: u16,
-    /// NCCL's ranks, which take the visible GPUs in turn
-    #[arg(long, requires = "nccl", default_value_t = 2, value_parser = clap::value_parser!(u16).range(2..=64))]
-    ranks: u16,
-    /// NCCL's library, or several to measure in turn [default: the system's, else that of the PyTorch which python3 finds]
-    #[arg(long, requires = "nccl", value_name = "FILE", num_args = 1..)]
-    nccl_library: Vec<PathBuf>,
-    /// Starts no MPS daemon for NCCL's ranks
-    #[arg(long, requires = "on_nccl")]
-    no_mps: bool,
-    /// Writes every figure to a JSON file; with several NCCL libraries, as a list with a report for each
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
-    /// Writes a plot to an SVG file
-    #[arg(long, value_name = "FILE")]
-    svg: Option<PathBuf>,
-}
-
-fn size(text: &str) -> Result<u64, &'static str> {
-    values::size(text)
-        .filter(|bytes| (4..=1 << 30).contains(bytes) && bytes % 4 == 0)
-        .ok_or("a size is a multiple of 4 bytes, up to 1G")
-}
+/// The exit status where this system lets no capped link be made. Test harnesses take it for a skip.
+const NO_LINK: u8 = 77;
+/// On a capped link, a longer message takes seconds and shows nothing new.
+const LONGEST_ON_LINK: u64 = 16 << 20;
 
 pub fn main(options: &Options) -> Result<ExitCode> {
     Settings::from_env()?;
     if let Some(address) = &options.listen {
         return remote::serve(address);
     }
-    if options.steps {
-        return time_steps(options);
-    }
     ensure!(options.svg.is_none() || options.nccl_library.len() <= 1, "--svg plots one library at a time");
+    ensure!(options.svg.is_none() || options.link.len() <= 1, "--svg plots one rate at a time");
+    let ranks = usize::from(options.ranks);
+    ensure!(options.link.is_empty() || ranks <= MOST_RANKS, "--link joins at most {MOST_RANKS} ranks");
+    match CappedLink::for_each(&options.link, ranks) {
+        Ok(links) if options.steps => time_steps(options, &links),
+        Ok(links) => time_messages(options, &links),
+        Err(cause) => {
+            eprintln!("putlane: skipped the capped link: {cause:#}");
+            Ok(NO_LINK.into())
+        }
+    }
+}
+
+fn time_messages(options: &Options, links: &[CappedLink]) -> Result<ExitCode> {
     let suites = suites(options)?;
     let cases = |suite: &Suite| match &options.connect {
         Some(address) => Ok(suite.cases_between_hosts(address, options.sockets)),
         None if options.job.is_some() => suite.cases_of_job(&options.cases),
+        None if !links.is_empty() => suite.cases_on_link(&options.cases),
         None => suite.cases(&options.cases),
     };
     let cases = suites.iter().map(cases).collect::<Result<Vec<_>>>()?;
@@ -141,7 +93,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         plan.ranks = task.ranks;
     }
     check_files(options)?;
-    let reports = measure_all(options, &plan, &cases)?;
+    let reports = measure_all(options, &plan, &cases, links)?;
     // A run with no figure at all must not replace those of an earlier one.
     if reports.iter().any(|report| !report.cases.is_empty()) {
         write_files(options, &reports)?;
@@ -150,18 +102,33 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-fn time_steps(options: &Options) -> Result<ExitCode> {
-    let modes = steps::modes(&options.cases)?;
+fn time_steps(options: &Options, links: &[CappedLink]) -> Result<ExitCode> {
+    let modes =
+        if links.is_empty() { steps::modes(&options.cases) } else { steps::modes_on_link(&options.cases) }?;
     cuda::driver::get().context("this benchmark needs a GPU")?;
     check_files(options)?;
     let mps = if options.no_mps { None } else { Mps::start()? };
-    let report =
-        steps::measure(&modes, options.layout.unwrap_or_default(), options.batches.into(), mps.as_ref());
-    report.print(&mut std::io::stdout())?;
-    if let Some(path) = options.json.as_ref().filter(|_| !report.cases.is_empty()) {
-        std::fs::write(path, serde_json::to_string_pretty(&report)? + "\n")?;
+    let (mut out, mut reports) = (std::io::stdout(), Vec::new());
+    for link in each_or_none(links) {
+        let report =
+            steps::measure(&modes, options.step_plan(link.map(|link| link.rate)), link, mps.as_ref());
+        if !reports.is_empty() {
+            writeln!(out)?;
+        }
+        report.print(&mut out)?;
+        reports.push(report);
+        // A slow link takes minutes, so a run that is cut short keeps the rates that it has finished.
+        if reports.iter().any(|report| !report.cases.is_empty()) {
+            write_json(options, &reports)?;
+        }
     }
-    Ok(if report.failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let has_failed = reports.iter().any(|report| !report.failures.is_empty());
+    Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+/// The link of each run. Without any, there is one run.
+fn each_or_none(links: &[CappedLink]) -> impl Iterator<Item = Option<&CappedLink>> {
+    links.iter().map(Some).chain(links.is_empty().then_some(None))
 }
 
 /// A path that cannot be written should not cost a whole run.
@@ -182,47 +149,46 @@ fn suites(options: &Options) -> Result<Vec<Suite>> {
 }
 
 fn plan(options: &Options, suite: &Suite) -> BenchPlan {
-    let mut sizes = if options.sizes.is_empty() { suite.sizes() } else { options.sizes.clone() };
+    let mut usual_sizes = suite.sizes();
+    usual_sizes.retain(|&bytes| options.link.is_empty() || bytes <= LONGEST_ON_LINK);
+    let mut sizes = named_or(&options.sizes, &usual_sizes);
     sizes.sort_unstable();
-    sizes.dedup();
-    let named = options
-        .operations
-        .iter()
-        .enumerate()
-        .filter(|&(at, named)| !options.operations[..at].contains(named));
-    let operations = if options.operations.is_empty() {
-        suite.operations().into()
-    } else {
-        named.map(|(_, &named)| named).collect()
-    };
     BenchPlan {
-        operations,
+        operations: named_or(&options.operations, &suite.operations()),
         sizes,
-        batches: options.batches.into(),
+        payload: options.payload(),
+        batches: options.batches(),
         in_graph: options.graph,
         ranks: options.ranks.into(),
+        own_cores: options.cores.map(usize::from),
         idle: options.idle,
         cold: options.cold,
     }
 }
 
-/// Measures each list of cases, and prints its report as soon as it is known.
-fn measure_all(options: &Options, plan: &BenchPlan, lists: &[Vec<Case>]) -> Result<Vec<Report>> {
+/// Measures each list of cases on each link, and prints its report as soon as it is known.
+fn measure_all(
+    options: &Options,
+    plan: &BenchPlan,
+    lists: &[Vec<Case>],
+    links: &[CappedLink],
+) -> Result<Vec<Report>> {
     let leader = options.job.as_deref().map(Leader::invite).transpose()?;
     let mps = if options.nccl && !options.no_mps && leader.is_none() { Mps::start()? } else { None };
     let remote = options.connect.as_ref().map(Remote::reach).transpose()?;
-    let venue = match (&remote, &leader) {
-        (Some(remote), _) => Venue::With(remote),
-        (_, Some(leader)) => Venue::Job(leader),
-        _ => Venue::Here(mps.as_ref()),
-    };
     let mut out = std::io::stdout();
     let mut reports = Vec::new();
-    for cases in lists {
-        if lists.len() > 1
-            && let Carrier::Nccl(library) = &cases[0].carrier
-        {
-            writeln!(out, "\n== {}", library.display())?;
+    for (cases, link) in lists.iter().flat_map(|cases| each_or_none(links).map(move |link| (cases, link))) {
+        let venue = match (&remote, &leader, link) {
+            (Some(remote), ..) => Venue::With(remote),
+            (_, Some(leader), _) => Venue::Job(leader),
+            (.., Some(link)) => Venue::Across(link, mps.as_ref()),
+            _ => Venue::Here(mps.as_ref()),
+        };
+        match &cases[0].carrier {
+            Carrier::Nccl(library) if lists.len() > 1 => writeln!(out, "\n== {}", library.display())?,
+            _ if !reports.is_empty() => writeln!(out)?,
+            _ => {}
         }
         let mut report = run(cases, plan, venue)?;
         report.site = leader.is_some().then(Site::describe);
@@ -244,14 +210,17 @@ fn try_writing(path: &Path) -> std::io::Result<()> {
     if was_there { Ok(()) } else { std::fs::remove_file(path) }
 }
 
+fn write_json(options: &Options, reports: &[impl Serialize]) -> Result<()> {
+    let Some(path) = &options.json else { return Ok(()) };
+    let text = match reports {
+        [report] if options.link.len() <= 1 => serde_json::to_string_pretty(report)?,
+        _ => serde_json::to_string_pretty(reports)?,
+    };
+    Ok(std::fs::write(path, text + "\n")?)
+}
+
 fn write_files(options: &Options, reports: &[Report]) -> Result<()> {
-    if let Some(path) = &options.json {
-        let text = match reports {
-            [report] => serde_json::to_string_pretty(report)?,
-            _ => serde_json::to_string_pretty(reports)?,
-        };
-        std::fs::write(path, text + "\n")?;
-    }
+    write_json(options, reports)?;
     if let Some(path) = &options.svg {
         std::fs::write(path, plot::svg(&reports[0])?)?;
     }
@@ -266,9 +235,11 @@ pub fn try_lane(lane: LaneId) -> Result<f64> {
     let plan = BenchPlan {
         operations: vec![BenchOperation::Stream],
         sizes: vec![BYTES],
+        payload: Payload::Random,
         batches: 1,
         in_graph: false,
         ranks: 2,
+        own_cores: None,
         idle: false,
         cold: None,
     };
@@ -280,7 +251,7 @@ fn run(cases: &[Case], plan: &BenchPlan, venue: Venue) -> Result<Report> {
     let steps = plan.operations.len() * plan.sizes.len();
     let progress = ProgressBar::new((cases.len() * steps) as u64)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
-    let mut report = Report::new(plan);
+    let mut report = Report::new(plan, venue.cap());
     let take_turns = cases.iter().any(|case| case.has_kernels)
         && matches!(venue, Venue::Here(None))
         && !mps::is_running()

@@ -5,13 +5,26 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// Makes sure that a process does not outlive the benchmark, however that ends.
 pub fn tied_to_us(command: &mut Command, signal: Signal) -> &mut Command {
     // SAFETY: the closure makes one system call and allocates nothing.
     unsafe { command.pre_exec(move || Ok(set_parent_process_death_signal(Some(signal))?)) }
+}
+
+/// Keeps a rank's process to so many of our cores, of which no other rank gets any.
+pub fn pin(command: &mut Command, rank: usize, cores: usize) -> Result<()> {
+    let (allowed, mut own) = (sched_getaffinity(None)?, CpuSet::new());
+    let ours = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)));
+    let share = ours.chunks_exact(cores).nth(rank);
+    let share = share.with_context(|| format!("{} cores are too few for {cores} a rank", ours.len()))?;
+    share.iter().for_each(|&core| own.set(core));
+    // SAFETY: the closure makes one system call and allocates nothing.
+    unsafe { command.pre_exec(move || Ok(sched_setaffinity(None, &own)?)) };
+    Ok(())
 }
 
 /// Waits for a process, but not for ever. True if it ended well.

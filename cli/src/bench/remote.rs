@@ -21,7 +21,8 @@ use rustix::net::{SocketFlags, accept_with, getpeername, getsockname};
 use super::messages::Line;
 use super::process::{ends_within, worker_command};
 
-const GREETING: &str = concat!("putlane bench ", env!("CARGO_PKG_VERSION"));
+/// The format is that of the workers' messages and data.
+const GREETING: &str = concat!("putlane bench ", env!("CARGO_PKG_VERSION"), ", format 2");
 /// The two sides are often started together.
 const START_PATIENCE: Duration = Duration::from_secs(10);
 

@@ -4,9 +4,11 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
+use super::link::LinkRate;
 use super::measure::{BenchPlan, Cold, Figure, Outcome};
 use super::messages::BenchOperation;
-use super::table::{print_table, ratio_rows, rounded, row};
+use super::payload::Payload;
+use super::table::{print_compression, print_table, ratio_rows, ratio_rows_to_best, rounded, row};
 use crate::site::Site;
 
 #[derive(Serialize)]
@@ -16,6 +18,10 @@ pub struct Report {
     batches: usize,
     in_graph: bool,
     cores: usize,
+    own_cores: Option<usize>,
+    data: Payload,
+    #[serde(rename = "link_mbps")]
+    cap: Option<LinkRate>,
     /// Only in a job, whose network is the site's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub site: Option<Site>,
@@ -40,13 +46,16 @@ impl Outcome {
 }
 
 impl Report {
-    pub fn new(plan: &BenchPlan) -> Self {
+    pub fn new(plan: &BenchPlan, cap: Option<LinkRate>) -> Self {
         Self {
             version: env!("CARGO_PKG_VERSION"),
             ranks: plan.ranks,
             batches: plan.batches,
             in_graph: plan.in_graph,
             cores: std::thread::available_parallelism().map_or(1, usize::from),
+            own_cores: plan.own_cores,
+            data: plan.payload,
+            cap,
             site: None,
             operations: plan.operations.clone(),
             sizes: plan.sizes.clone(),
@@ -58,17 +67,19 @@ impl Report {
 
     pub fn print(&self, out: &mut impl Write) -> io::Result<()> {
         if let Some(case) = self.cases.last() {
-            let Self { ranks, cores, batches, .. } = self;
-            writeln!(
-                out,
-                "{ranks} processes, {cores} cores, {}. Medians of {batches} batches, data verified.",
-                case.runs_on
-            )?;
+            let Self { ranks, batches, .. } = self;
+            let cores = self.own_cores.map_or(format!("{} cores", self.cores), |own| {
+                format!("each on {own} of {} cores", self.cores)
+            });
+            let link = self.cap.map(|rate| format!(", on a link capped at {rate}")).unwrap_or_default();
+            writeln!(out, "{ranks} processes, {cores}, {}{link}.", case.runs_on)?;
+            writeln!(out, "Medians of {batches} batches of {}, data verified.", self.data.title())?;
             for &operation in &self.operations {
                 writeln!(out, "\n{}{}", operation.title(), if self.in_graph { ", in a graph" } else { "" })?;
                 print_table(out, &self.rows(operation))?;
             }
         }
+        print_compression(out, self.cases.iter().map(|case| (&case.name[..], case.sent.compression())))?;
         let cold = self.cases.iter().filter_map(|case| {
             let Cold { first, after_silence } = case.cold?;
             Some(row(&case.name, [first, after_silence].map(|ratio| rounded(ratio) + "x")))
@@ -109,7 +120,8 @@ impl Report {
         rows.extend(self.cases.iter().map(|case| row(&case.name, case.figures_of(operation).map(cell))));
         let times = |case: &Outcome| case.figures_of(operation).map(|figure| figure.microseconds).collect();
         let cases = self.cases.iter().map(|case| (case.name.as_str(), case.is_baseline, times(case)));
-        rows.extend(ratio_rows(&cases.collect::<Vec<_>>()));
+        let compare = if self.cap.is_some() { ratio_rows_to_best } else { ratio_rows };
+        rows.extend(compare(&cases.collect::<Vec<_>>()));
         rows
     }
 }

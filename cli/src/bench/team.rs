@@ -13,13 +13,15 @@ use serde::de::DeserializeOwned;
 
 use super::cases::Case;
 use super::job::Leader;
+use super::link::{CappedLink, LinkRate};
 use super::messages::{Line, Start, WorkerRequest};
 use super::mps::Mps;
-use super::process::{ends_within, worker_command};
+use super::payload::Payload;
+use super::process::{ends_within, pin, worker_command};
 use super::remote::Remote;
 
 /// How long a worker may take over one answer.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 const REPORTING: [(&str, &str); 3] = [("NCCL_DEBUG", "WARN"), ("PUTLANE_STATS", "1"), ("PUTLANE_QUIET", "1")];
 
@@ -41,10 +43,19 @@ pub struct Workers {
 #[derive(Clone, Copy)]
 pub enum Venue<'a> {
     Here(Option<&'a Mps>),
+    /// Each rank is on a machine of that link.
+    Across(&'a CappedLink, Option<&'a Mps>),
     /// Rank 1 is on that host.
     With(&'a Remote),
     /// Each rank is in the task of a launcher.
     Job(&'a Leader),
+}
+
+impl Venue<'_> {
+    /// The rate of the link, if the benchmark has capped it.
+    pub fn cap(self) -> Option<LinkRate> {
+        if let Self::Across(link, _) = self { Some(link.rate) } else { None }
+    }
 }
 
 /// Makes NCCL take a rank for a machine, and so send everything through its network. The plugin reports what it sent.
@@ -54,9 +65,13 @@ pub fn as_own_machine<'a>(command: &'a mut Command, rank: usize, mps: Option<&Mp
 }
 
 impl Workers {
-    pub fn spawn(case: &Case, ranks: usize, venue: Venue) -> Result<Self> {
+    /// Each of them gets so many `cores` of its own, or else may use all.
+    pub fn spawn(case: &Case, ranks: usize, cores: Option<usize>, venue: Venue) -> Result<Self> {
         let mut team =
             Self { workers: Vec::new(), log: tempfile::tempfile()?, address: Ipv4Addr::LOCALHOST.into() };
+        if let Venue::Across(..) = venue {
+            team.address = CappedLink::address(1);
+        }
         let mut followers = Vec::new().into_iter();
         if let Venue::Job(leader) = venue {
             let sockets = leader.workers(case, ranks)?;
@@ -70,7 +85,7 @@ impl Workers {
                     team.address = remote.ip().unwrap_or(team.address);
                     (remote.worker()?, None)
                 }
-                _ => team.start(case, rank, venue)?,
+                _ => team.start(case, rank, cores, venue)?,
             };
             team.workers.push(Worker { process, line: Line::new(socket) });
         }
@@ -82,21 +97,31 @@ impl Workers {
         self.workers.iter().try_for_each(|worker| worker.line.set_patience(limit))
     }
 
-    fn start(&self, case: &Case, rank: usize, venue: Venue) -> Result<(OwnedFd, Option<Child>)> {
+    fn start(
+        &self,
+        case: &Case,
+        rank: usize,
+        cores: Option<usize>,
+        venue: Venue,
+    ) -> Result<(OwnedFd, Option<Child>)> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = worker_command(theirs.into())?;
         command.stdout(self.log.try_clone()?).stderr(self.log.try_clone()?);
         match venue {
             Venue::Here(mps) => as_own_machine(&mut command, rank, mps),
+            Venue::Across(link, mps) => as_own_machine(link.place(&mut command, rank)?, rank, mps),
             Venue::With(_) => as_own_machine(&mut command, rank, None),
             Venue::Job(_) => command.envs(REPORTING),
         };
+        if let Some(cores) = cores {
+            pin(&mut command, rank, cores)?;
+        }
         command.env("PUTLANE_VERBOSE", "1").envs(case.variables.iter().cloned());
         Ok((ours.into(), Some(command.spawn().context("starting a worker")?)))
     }
 
     /// Connects the workers, and returns how the first describes what it runs on.
-    pub fn connect(&mut self, case: &Case, largest: usize) -> Result<String> {
+    pub fn connect(&mut self, case: &Case, largest: usize, payload: Payload) -> Result<String> {
         let ranks = self.workers.len();
         for (rank, worker) in self.workers.iter_mut().enumerate() {
             worker.line.say(&Start {
@@ -104,6 +129,7 @@ impl Workers {
                 rank,
                 ranks,
                 largest,
+                payload,
                 address: self.address,
             })?;
         }

@@ -1,18 +1,22 @@
 //! Runs the ranks of one job, started as a user would start them, and gathers their figures.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use putlane_core::base::lanes::LaneId;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
-use super::setups::{JobMode, NCCL_SHM, RankLayout};
-use crate::bench::cases::{LOOPBACK, NEVER_IMPORTS, ON_ONE_MACHINE};
-use crate::bench::measure::{bytes_by_lane, check_transport};
+use super::plan::StepPlan;
+use super::setups::{JobMode, RankLayout};
+use crate::bench::cases::{LOOPBACK, NEVER_IMPORTS};
+use crate::bench::counters::SentBytes;
+use crate::bench::link::{CARD, CappedLink};
+use crate::bench::measure::check_transport;
 use crate::bench::mps::Mps;
 use crate::bench::process::{ends_within, tied_to_us};
 use crate::bench::team::as_own_machine;
@@ -20,6 +24,8 @@ use crate::bench::team::as_own_machine;
 const PROGRAM: &str = include_str!("rank.py");
 /// The time for starting PyTorch, and for one step of every workload.
 const PATIENCE: [Duration; 2] = [Duration::from_secs(120), Duration::from_secs(10)];
+/// No workload's step sends more than this from one rank.
+const MOST_STEP_BYTES: u64 = 1 << 30;
 
 /// One workload's step.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -29,6 +35,8 @@ pub struct StepFigure {
     pub cores: f64,
     /// For training, the loss of the last step.
     pub loss: Option<f64>,
+    /// On a capped link, the bytes that a rank's card sends in a step.
+    pub card_bytes: Option<f64>,
 }
 
 /// What one rank holds.
@@ -45,17 +53,19 @@ pub struct Costs {
 #[derive(Serialize, Deserialize)]
 pub struct Figures {
     pub runs_on: String,
-    /// In the order of [`WORKLOADS`](super::report::WORKLOADS).
+    /// In the order of the plan's workloads.
     pub figures: Vec<StepFigure>,
-    pub costs: Costs,
+    /// They are not taken on a capped link, where that would take many seconds.
+    pub costs: Option<Costs>,
 }
 
 #[derive(Serialize)]
 pub struct StepOutcome {
-    pub name: &'static str,
+    pub name: String,
     pub is_baseline: bool,
-    pub bytes_by_lane: BTreeMap<String, u64>,
-    /// The slowest rank's times, the mean of the ranks' cores and losses, and the first rank's costs.
+    #[serde(flatten)]
+    pub sent: SentBytes,
+    /// The slowest rank's times, the mean of the ranks' cores, losses and bytes, and the first rank's costs.
     #[serde(flatten)]
     pub measured: Figures,
 }
@@ -69,37 +79,66 @@ impl Drop for Ranks {
     }
 }
 
-pub fn run(mode: &JobMode, layout: RankLayout, steps: usize, mps: Option<&Mps>) -> Result<StepOutcome> {
-    let (scratch, count) = (tempfile::tempdir()?, if layout == RankLayout::TwoNodes { 4 } else { 2 });
+pub fn run(
+    mode: &JobMode,
+    plan: &StepPlan,
+    link: Option<&CappedLink>,
+    mps: Option<&Mps>,
+) -> Result<StepOutcome> {
+    let scratch = tempfile::tempdir()?;
     let (folder, mut ranks) = (scratch.path(), Ranks(Vec::new()));
     let log = File::options().append(true).create(true).open(folder.join("log"))?;
     fs::write(folder.join("rank.py"), PROGRAM)?;
-    for rank in 0..count {
-        let node = folder.join(format!("node-{}", rank / 2));
-        fs::create_dir_all(&node)?;
+    for rank in 0..plan.ranks {
         let mut command = launcher(mode)?;
-        command.arg(folder.join("rank.py")).args([rank, count].map(|number| number.to_string()));
-        command.arg(folder).arg(steps.to_string());
+        command.arg(folder.join("rank.py")).arg(folder).args(arguments(plan, rank));
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
-        as_own_machine(&mut command, rank, mps).env("PUTLANE_DIR", node);
-        command.envs(ON_ONE_MACHINE.iter().copied().filter(|_| mode.name == NCCL_SHM));
-        command.envs(LOOPBACK.iter().chain(mode.settings).copied());
-        command.envs((layout == RankLayout::Staged).then_some(NEVER_IMPORTS));
+        as_own_machine(&mut command, rank, mps);
+        match link {
+            Some(link) => link.place(&mut command, rank)?.args(["--card", CARD]),
+            None => on_loopback(&mut command, rank, plan.layout, folder)?,
+        };
+        command.envs(mode.settings.iter().cloned());
         ranks.0.push(tied_to_us(&mut command, Signal::KILL).spawn().context("starting python3")?);
     }
-    let has_succeeded = ranks.succeed_within(PATIENCE[0] + PATIENCE[1] * steps as u32)?;
+    let on_wire =
+        plan.cap.map_or(Duration::ZERO, |rate| rate.time_for(MOST_STEP_BYTES * plan.workloads.len() as u64));
+    let has_succeeded =
+        ranks.succeed_within(PATIENCE[0] + (PATIENCE[1] + on_wire) * (plan.warm_up + plan.steps) as u32)?;
     drop(ranks);
     let log = String::from_utf8_lossy(&fs::read(folder.join("log"))?).into_owned();
     ensure!(
         has_succeeded,
         "a rank failed or took too long; it needs python3 with PyTorch 2.6 or later\n{log}"
     );
-    if mode.name == NCCL_SHM {
+    if mode.is_nccl_shm {
         check_transport(&log, "SHM")?;
     }
-    let (bytes_by_lane, is_baseline) = (bytes_by_lane(&log), mode.options.is_none());
-    ensure!(bytes_by_lane.is_empty() == is_baseline, "its data took the wrong network\n{log}");
-    Ok(StepOutcome { name: mode.name, is_baseline, bytes_by_lane, measured: gather(folder, count)? })
+    let (sent, is_baseline) = (SentBytes::in_log(&log), mode.options.is_none());
+    ensure!(sent.bytes_by_lane.is_empty() == is_baseline, "its data took the wrong network\n{log}");
+    let is_all_on_tcp = sent.bytes_by_lane.keys().all(|lane| lane == LaneId::Tcp.name());
+    ensure!(link.is_none() || is_all_on_tcp, "its data took another lane than tcp\n{log}");
+    Ok(StepOutcome { name: mode.name.clone(), is_baseline, sent, measured: gather(folder, plan.ranks)? })
+}
+
+/// What follows the folder on rank.py's command line.
+fn arguments(plan: &StepPlan, rank: usize) -> impl Iterator<Item = String> {
+    let numbers = [rank, plan.ranks, plan.warm_up, plan.steps].map(|number| number.to_string());
+    let workloads = plan.workloads.iter().filter_map(ValueEnum::to_possible_value);
+    numbers.into_iter().chain(workloads.map(|workload| workload.get_name().into()))
+}
+
+/// Gives a rank the directory of its node, within the job's folder.
+fn on_loopback<'a>(
+    command: &'a mut Command,
+    rank: usize,
+    layout: RankLayout,
+    folder: &Path,
+) -> Result<&'a mut Command> {
+    let node = folder.join(format!("node-{}", if layout == RankLayout::TwoNodes { rank / 2 } else { 0 }));
+    fs::create_dir_all(&node)?;
+    command.env("PUTLANE_DIR", node).envs(LOOPBACK.iter().copied());
+    Ok(command.envs((layout == RankLayout::Staged).then_some(NEVER_IMPORTS)))
 }
 
 fn launcher(mode: &JobMode) -> Result<Command> {
@@ -132,10 +171,14 @@ fn gather(folder: &Path, ranks: usize) -> Result<Figures> {
     let all = (0..ranks).map(read).collect::<Result<Vec<_>>>()?;
     let combine = |workload: usize| {
         let figures = || all.iter().map(move |rank| rank.figures[workload]);
+        let mean = |value: fn(StepFigure) -> Option<f64>| {
+            Some(figures().map(value).sum::<Option<f64>>()? / ranks as f64)
+        };
         StepFigure {
             milliseconds: figures().map(|figure| figure.milliseconds).fold(0.0, f64::max),
             cores: figures().map(|figure| figure.cores).sum::<f64>() / ranks as f64,
-            loss: figures().map(|figure| figure.loss).sum::<Option<f64>>().map(|sum| sum / ranks as f64),
+            loss: mean(|figure| figure.loss),
+            card_bytes: mean(|figure| figure.card_bytes),
         }
     };
     let figures = (0..all[0].figures.len()).map(combine).collect();

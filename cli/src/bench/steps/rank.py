@@ -1,13 +1,16 @@
-"""One rank of `putlane bench --steps`, which writes its figures to FOLDER/RANK.json. Usage: RANK RANKS FOLDER STEPS"""
+"""One rank of `putlane bench --steps`, which writes its figures to FOLDER/RANK.json."""
 
 from __future__ import annotations
 
+import argparse
+import gc
 import json
 import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -16,7 +19,6 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 WORDS, WIDTH, LAYERS, HEADS = 50304, 768, 12, 12
 BATCH, TOKENS = 4, 1024
-WARM_UP = 3
 # The all-to-all routes this many tokens from each rank, in each of its layers.
 ROUTED_TOKENS, ROUTED_LAYERS = 8192, 4
 SMALL_COUNT, SMALL_BYTES = 64, 256 << 10
@@ -27,32 +29,58 @@ MIB = 1 << 20
 Figure = dict[str, "float | None"]
 
 
+@dataclass(frozen=True)
+class Plan:
+    warm_up: int
+    steps: int
+    # The rank's card, if it is on a capped link.
+    card: str | None
+
+    def bytes_sent(self) -> int:
+        """What the card has sent so far, by the kernel's count."""
+        rows = (line.split(":") for line in Path("/proc/net/dev").read_text().splitlines()[2:])
+        return sum(int(counts.split()[8]) for name, counts in rows if name.strip() == self.card)
+
+
 def require(is_right: bool, complaint: str) -> None:
     if not is_right:
         sys.exit(complaint)
 
 
-def time_steps(step: Callable[[], object], steps: int) -> Figure:
+def time_steps(step: Callable[[], object], plan: Plan) -> Figure:
     """The median step, and the cores that threads other than this one keep busy meanwhile."""
-    for _ in range(WARM_UP):
+    for _ in range(plan.warm_up):
         step()
     torch.cuda.synchronize()
+    sent_before = plan.bytes_sent()
     seconds, cpu_before = [], time.process_time() - time.thread_time()
-    for _ in range(steps):
+    for _ in range(plan.steps):
         began = time.perf_counter()
         step()
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - began)
     cores = (time.process_time() - time.thread_time() - cpu_before) / sum(seconds)
-    return {"milliseconds": statistics.median(seconds) * 1e3, "cores": cores, "loss": None}
+    sent = (plan.bytes_sent() - sent_before) / plan.steps if plan.card else None
+    return {
+        "milliseconds": statistics.median(seconds) * 1e3,
+        "cores": cores,
+        "loss": None,
+        "card_bytes": sent,
+    }
 
 
 def make_model() -> torch.nn.Sequential:
-    """A transformer of GPT-2's size, the same on every rank."""
+    """A transformer of GPT-2's size, the same on every rank.
+
+    It has GPT-2's GELU and tied embedding. ReLU's dead units, and the words that a batch lacks, would otherwise
+    have gradients of zero, which would flatter compression.
+    """
     torch.manual_seed(0)
     with torch.device("cuda"):
         layers = [
-            torch.nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, dropout=0.0, batch_first=True)
+            torch.nn.TransformerEncoderLayer(
+                WIDTH, HEADS, 4 * WIDTH, dropout=0.0, activation="gelu", batch_first=True
+            )
             for _ in range(LAYERS)
         ]
         embedding, head = torch.nn.Embedding(WORDS, WIDTH), torch.nn.Linear(WIDTH, WORDS, bias=False)
@@ -60,7 +88,7 @@ def make_model() -> torch.nn.Sequential:
     return torch.nn.Sequential(embedding, *layers, head)
 
 
-def train(model: torch.nn.Module, steps: int) -> Figure:
+def train(model: torch.nn.Module, plan: Plan) -> Figure:
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     torch.manual_seed(1 + dist.get_rank())
     tokens = torch.randint(WORDS, (BATCH, TOKENS + 1), device="cuda")
@@ -75,30 +103,38 @@ def train(model: torch.nn.Module, steps: int) -> Figure:
         optimiser.step()
         losses.append(loss.detach())
 
-    figure = time_steps(step, steps)
+    figure = time_steps(step, plan)
     require(losses[-1] < losses[0], "the model did not learn")
     return {**figure, "loss": losses[-1].item()}
 
 
-def ddp(steps: int) -> Figure:
-    model = torch.nn.parallel.DistributedDataParallel(make_model())
-    figure = train(model, steps)
+def fingerprint(model: torch.nn.Module) -> torch.Tensor:
+    """A hash of each parameter's bits: the sum of its 16-bit parts, each times a random number of its own."""
+    torch.manual_seed(0)
+    parts = (weights.detach().view(torch.int16).long() for weights in model.parameters())
+    return torch.stack([(bits * torch.randint_like(bits, 1, 1 << 30)).sum() for bits in parts])
+
+
+def ddp(parameters: torch.dtype, plan: Plan) -> Figure:
+    # The replicas start equal, and broadcasting them would cost a slow link as much as a step.
+    model = torch.nn.parallel.DistributedDataParallel(make_model().to(parameters), init_sync=False)
+    figure = train(model, plan)
     # A wrong byte in any gradient would have parted the replicas.
-    total = torch.stack([weights.detach().double().sum() for weights in model.parameters()])
-    totals = [torch.empty_like(total) for _ in range(dist.get_world_size())]
-    dist.all_gather(totals, total)
-    require(all(torch.equal(other, total) for other in totals), "the replicas differ")
+    ours = fingerprint(model)
+    everyone = [torch.empty_like(ours) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyone, ours)
+    require(all(torch.equal(theirs, ours) for theirs in everyone), "the replicas differ")
     return figure
 
 
-def fsdp2(steps: int) -> Figure:
-    model, policy = make_model(), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+def fsdp2(reduced: torch.dtype, plan: Plan) -> Figure:
+    model, policy = make_model(), MixedPrecisionPolicy(torch.bfloat16, reduced)
     for module in [*list(model)[1:-1], model]:
         fully_shard(module, mp_policy=policy)
-    return train(model, steps)
+    return train(model, plan)
 
 
-def all_to_all(steps: int) -> Figure:
+def all_to_all(plan: Plan) -> Figure:
     """Sends tokens to experts and back, as a mixture of experts does. Higher ranks are more popular."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     sent = [ROUTED_TOKENS * 2 * (expert + 1) // (ranks * (ranks + 1)) for expert in range(ranks)]
@@ -112,17 +148,20 @@ def all_to_all(steps: int) -> Figure:
             dist.all_to_all_single(routed, current, received, sent)
             dist.all_to_all_single(current, routed.add_(rank + 1), sent, received)
 
-    figure = time_steps(step, steps)
+    figure = time_steps(step, plan)
     experts = torch.arange(1, ranks + 1).repeat_interleave(torch.tensor(sent)).to(tokens)
-    expected = tokens + experts[:, None] * ROUTED_LAYERS * (WARM_UP + steps)
+    expected = tokens + experts[:, None] * ROUTED_LAYERS * (plan.warm_up + plan.steps)
     require(torch.equal(current, expected), "the all-to-all gave wrong data")
     return figure
 
 
-def small_all_reduces(steps: int) -> Figure:
+def small_all_reduces(plan: Plan) -> Figure:
     """Replays a graph of short all-reduces, as tensor-parallel inference does."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    numbers = torch.arange(SMALL_COUNT * SMALL_BYTES // 4, dtype=torch.int32, device="cuda")
+    # Random bytes cannot shrink on the way. Their sums wrap around, here as in NCCL.
+    torch.manual_seed(0)
+    noise = torch.randint(256, (SMALL_COUNT * SMALL_BYTES,), dtype=torch.uint8, device="cuda")
+    numbers = noise.view(torch.int32)
     sums, graph = numbers.clone(), torch.cuda.CUDAGraph()
     dist.all_reduce(sums.chunk(SMALL_COUNT)[0])
     torch.cuda.synchronize()
@@ -130,14 +169,14 @@ def small_all_reduces(steps: int) -> Figure:
         torch.add(numbers.add_(1), rank, out=sums)
         for part in sums.chunk(SMALL_COUNT):
             dist.all_reduce(part)
-    figure = time_steps(graph.replay, steps)
+    figure = time_steps(graph.replay, plan)
     require(torch.equal(sums, numbers * ranks + sum(range(ranks))), "the all-reduces gave wrong data")
     # NCCL does not end a communicator while a graph holds it.
     graph.reset()
     return figure
 
 
-def decoding(steps: int) -> Figure:
+def decoding(plan: Plan) -> Figure:
     """Replays a graph of one token's products in a tensor-parallel model, with two all-reduces a layer."""
     ranks, width = dist.get_world_size(), DECODED_WIDTH
     torch.manual_seed(0)
@@ -171,7 +210,7 @@ def decoding(steps: int) -> Figure:
     torch.cuda.synchronize()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         state = decode(dist.all_reduce)
-    figure = time_steps(graph.replay, steps)
+    figure = time_steps(graph.replay, plan)
     require((state - expected).norm() < 0.05 * expected.norm(), "decoding gave a wrong state")
     graph.reset()
     return figure
@@ -208,15 +247,41 @@ def costs() -> dict[str, float]:
     }
 
 
+WORKLOADS: dict[str, Callable[[Plan], Figure]] = {
+    "ddp": lambda plan: ddp(torch.float32, plan),
+    "fsdp2": lambda plan: fsdp2(torch.float32, plan),
+    "ddp-bf16": lambda plan: ddp(torch.bfloat16, plan),
+    "fsdp2-bf16": lambda plan: fsdp2(torch.bfloat16, plan),
+    "all-to-all": all_to_all,
+    "small-all-reduces": small_all_reduces,
+    "decoding": decoding,
+}
+
+
 def main() -> None:
-    rank, ranks, folder, steps = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    for number in ("rank", "ranks", "warm_up", "steps"):
+        parser.add_argument(number, type=int)
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--card")
+    given = parser.parse_args()
+    rank, folder, plan = given.rank, given.folder, Plan(given.warm_up, given.steps, given.card)
     torch.cuda.set_device(rank % torch.cuda.device_count())
-    dist.init_process_group("nccl", f"file://{folder}/group", rank=rank, world_size=ranks)
-    figures = [workload(steps) for workload in (ddp, fsdp2, all_to_all, small_all_reduces, decoding)]
+    # The ranks meet through a file, which they all see from any network namespace.
+    dist.init_process_group("nccl", f"file://{folder}/group", rank=rank, world_size=given.ranks)
+    # This makes the communicator here, and not in the middle of the first backward pass.
+    dist.all_reduce(torch.ones(1, device="cuda"))
+    figures = []
+    for name in given.workloads:
+        figures.append(WORKLOADS[name](plan))
+        # Ranks may share a GPU, which has no room for the models of every workload.
+        gc.collect()
+        torch.cuda.empty_cache()
     nccl = ".".join(map(str, torch.cuda.nccl.version()))
     runs_on = f"PyTorch {torch.__version__} with NCCL {nccl} on {torch.cuda.get_device_name()}"
     (folder / f"{rank}.json").write_text(
-        json.dumps({"runs_on": runs_on, "figures": figures, "costs": costs()})
+        json.dumps({"runs_on": runs_on, "figures": figures, "costs": None if plan.card else costs()})
     )
     dist.destroy_process_group()
 

@@ -8,6 +8,7 @@ use anyhow::{Result, bail};
 use putlane_platform::cuda::{Context, GpuBuffer};
 
 use crate::bench::messages::Batch;
+use crate::bench::payload::Payload;
 
 const SHIFT: usize = 256;
 const SHIFTS: usize = 61;
@@ -15,11 +16,6 @@ const SHIFTS: usize = 61;
 /// Where in the source this repetition starts.
 pub fn shift(iteration: usize) -> usize {
     iteration % SHIFTS * SHIFT
-}
-
-/// Word `index` of a rank's source.
-pub fn word(rank: usize, index: usize) -> u32 {
-    (index as u32 ^ (rank as u32 + 1) << 25).wrapping_mul(0x9E37_79B1)
 }
 
 pub enum BenchBuffer {
@@ -45,6 +41,7 @@ impl BenchBuffer {
 }
 
 pub struct BenchData {
+    pub payload: Payload,
     pub source: BenchBuffer,
     pub source_len: usize,
     pub sink: BenchBuffer,
@@ -53,12 +50,19 @@ pub struct BenchData {
 
 impl BenchData {
     /// For messages of up to `largest` bytes, of which `slots` may be arriving at once.
-    pub fn new(rank: usize, largest: usize, slots: usize, gpu: Option<&Arc<Context>>) -> Result<Self> {
+    pub fn new(
+        payload: Payload,
+        rank: usize,
+        largest: usize,
+        slots: usize,
+        gpu: Option<&Arc<Context>>,
+    ) -> Result<Self> {
         let (source_len, sink_len) = (largest + SHIFTS * SHIFT, largest * slots);
-        let words: Vec<[u8; 4]> = (0..source_len / 4).map(|index| word(rank, index).to_ne_bytes()).collect();
+        let words: Vec<[u8; 4]> =
+            (0..source_len / 4).map(|index| payload.word(rank, index).to_ne_bytes()).collect();
         let (source, sink) =
             (BenchBuffer::new(words.into_flattened(), gpu)?, BenchBuffer::new(vec![0; sink_len], gpu)?);
-        Ok(Self { source, source_len, sink, sink_len })
+        Ok(Self { payload, source, source_len, sink, sink_len })
     }
 
     /// Readies the sink for a batch that fills `slots` in turn.
@@ -72,6 +76,11 @@ impl BenchData {
             BenchBuffer::Gpu(buffer) => buffer.write(0, &vec![0; len])?,
         }
         Ok(())
+    }
+
+    /// Checks that the last message in each slot is this rank's.
+    pub fn check_from(&self, sender: usize, batch: Batch, slots: usize) -> Result<()> {
+        self.check(batch, slots, |index| self.payload.word(sender, index))
     }
 
     /// Checks the last message in each slot. `expected` takes a word's index in the senders' sources.
@@ -110,13 +119,13 @@ mod tests {
             in_graph: false,
             verify: true,
         };
-        let mut data = BenchData::new(1, 64, 1, None).unwrap();
+        let mut data = BenchData::new(Payload::Gradients, 1, 64, 1, None).unwrap();
         for (iteration, rank, passes) in [(2, 1, true), (1, 1, false), (2, 0, false)] {
             let (BenchBuffer::Host(source), BenchBuffer::Host(sink)) = (&data.source, &mut data.sink) else {
                 panic!()
             };
             sink.copy_from_slice(&source[shift(iteration)..][..64]);
-            assert_eq!(data.check(batch, 1, |index| word(rank, index)).is_ok(), passes);
+            assert_eq!(data.check_from(rank, batch, 1).is_ok(), passes);
         }
     }
 }

@@ -12,6 +12,7 @@ use super::clock::timed;
 use super::comms::{Comms, MessageFlow};
 use super::data::BenchData;
 use crate::bench::messages::ConnectionCost;
+use crate::bench::payload::Payload;
 
 /// The plugin takes a connection for idle after a second, and looks twice a second.
 const SETTLING: Duration = Duration::from_secs(2);
@@ -66,7 +67,7 @@ fn progress_nanoseconds(plugin: &Plugin, comms: &Comms) -> Result<f64> {
 pub fn connection_cost(plugin: &Plugin) -> Result<ConnectionCost> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
-    let (mut data, mut connections) = (BenchData::new(0, MESSAGE, 1, None)?, Vec::new());
+    let (mut data, mut connections) = (BenchData::new(Payload::Random, 0, MESSAGE, 1, None)?, Vec::new());
     let mut grow_to = |count: usize| -> Result<(u64, f64)> {
         while connections.len() < count {
             connections.push(used_connection(plugin, &mut data)?);

@@ -12,12 +12,13 @@ use putlane_platform::cuda::{Context, Entered};
 use rustix::time::ClockId;
 
 use super::clock::{cpu_seconds, timed};
-use super::data::{BenchData, shift, word};
+use super::data::{BenchData, shift};
 use super::gpu::{describe_gpu, gpu_of};
 use super::graph::Graph;
 use super::rank::{Introduce, Rank};
 use crate::bench::messages::{Batch, BenchOperation, Start, Timing};
-use crate::nccl_library::{Communicator, Nccl, SUM, UINT32, UniqueId};
+use crate::bench::payload::Payload;
+use crate::nccl_library::{Communicator, FLOAT32, Nccl, SUM, UINT32, UniqueId};
 
 /// A batch replays a graph of at most so many calls.
 const CALLS_IN_GRAPH: usize = 100;
@@ -35,10 +36,10 @@ pub struct NcclRank {
 
 impl NcclRank {
     pub fn join(start: &Start, library: &Path, introduce: Introduce) -> Result<Self> {
-        let Start { rank, ranks, largest, .. } = *start;
+        let Start { rank, ranks, largest, payload, .. } = *start;
         let (nccl, context) = (Nccl::open(library)?, gpu_of(rank)?);
         let (_entered, data) =
-            (context.enter()?, BenchData::new(rank, largest.max(4 * ranks), 1, Some(&context))?);
+            (context.enter()?, BenchData::new(payload, rank, largest.max(4 * ranks), 1, Some(&context))?);
         let (mut id, mut comm, mut stream) = (UniqueId([0; 128]), null_mut(), null_mut());
         // SAFETY: the outputs are live locals.
         unsafe {
@@ -70,20 +71,26 @@ impl NcclRank {
         let (next, previous) = (((self.rank + 1) % self.ranks) as c_int, self.previous() as c_int);
         let (part, Self { nccl, comm, stream, .. }) = (self.part(bytes), &*self);
         let (comm, stream) = (*comm, *stream);
+        let element = match self.data.payload {
+            Payload::Gradients => FLOAT32,
+            Payload::Random => UINT32,
+        };
         // SAFETY: both buffers hold `count` words from there and a part for each rank, and live until the stream has been
         // waited for.
         nccl.check(unsafe {
             match operation {
-                BenchOperation::AllReduce => (nccl.ncclAllReduce)(from, to, count, UINT32, SUM, comm, stream),
-                BenchOperation::ReduceScatter => {
-                    (nccl.ncclReduceScatter)(from, to, part, UINT32, SUM, comm, stream)
+                BenchOperation::AllReduce => {
+                    (nccl.ncclAllReduce)(from, to, count, element, SUM, comm, stream)
                 }
-                BenchOperation::AllGather => (nccl.ncclAllGather)(from, to, part, UINT32, comm, stream),
-                BenchOperation::Broadcast => (nccl.ncclBroadcast)(from, to, count, UINT32, 0, comm, stream),
+                BenchOperation::ReduceScatter => {
+                    (nccl.ncclReduceScatter)(from, to, part, element, SUM, comm, stream)
+                }
+                BenchOperation::AllGather => (nccl.ncclAllGather)(from, to, part, element, comm, stream),
+                BenchOperation::Broadcast => (nccl.ncclBroadcast)(from, to, count, element, 0, comm, stream),
                 _ => {
                     nccl.check((nccl.ncclGroupStart)())?;
-                    nccl.check((nccl.ncclSend)(from, count, UINT32, next, comm, stream))?;
-                    nccl.check((nccl.ncclRecv)(to, count, UINT32, previous, comm, stream))?;
+                    nccl.check((nccl.ncclSend)(from, count, element, next, comm, stream))?;
+                    nccl.check((nccl.ncclRecv)(to, count, element, previous, comm, stream))?;
                     (nccl.ncclGroupEnd)()
                 }
             }
@@ -104,7 +111,8 @@ impl NcclRank {
 
     fn check(&self, batch: Batch) -> Result<()> {
         let (part, first) = (self.part(batch.bytes), shift(batch.iterations - 1) / 4);
-        let sum = |index| (0..self.ranks).fold(0, |sum: u32, rank| sum.wrapping_add(word(rank, index)));
+        let payload = self.data.payload;
+        let sum = |index| payload.sum(self.ranks, index);
         let with_words = |words: usize| Batch { bytes: 4 * words, ..batch };
         match batch.operation {
             BenchOperation::AllReduce => self.data.check(batch, 1, sum),
@@ -112,11 +120,12 @@ impl NcclRank {
                 self.data.check(with_words(part), 1, |index| sum(self.rank * part + index))
             }
             BenchOperation::AllGather => {
-                let gathered = |index: usize| word((index - first) / part, first + (index - first) % part);
+                let gathered =
+                    |index: usize| payload.word((index - first) / part, first + (index - first) % part);
                 self.data.check(with_words(part * self.ranks), 1, gathered)
             }
-            BenchOperation::Broadcast => self.data.check(batch, 1, |index| word(0, index)),
-            _ => self.data.check(batch, 1, |index| word(self.previous(), index)),
+            BenchOperation::Broadcast => self.data.check_from(0, batch, 1),
+            _ => self.data.check_from(self.previous(), batch, 1),
         }
     }
 

@@ -10,7 +10,7 @@ use putlane_platform::cuda::Context;
 
 use super::clock::timed;
 use super::comms::{Comms, IN_FLIGHT, MessageFlow, checked};
-use super::data::{BenchData, word};
+use super::data::BenchData;
 use super::gpu::{describe_gpu, gpu_of};
 use super::idle;
 use super::rank::{Introduce, Rank};
@@ -65,7 +65,7 @@ impl PluginRank {
             MemoryKind::Host => (None, PTR_HOST),
             MemoryKind::Gpu => (Some(gpu_of(start.rank)?), PTR_CUDA),
         };
-        let mut data = BenchData::new(start.rank, start.largest, IN_FLIGHT, context.as_ref())?;
+        let mut data = BenchData::new(start.payload, start.rank, start.largest, IN_FLIGHT, context.as_ref())?;
         let swap = |handle: [u8; HANDLE_BYTES]| Ok(introduce(&handle)?[1 - start.rank][..].try_into()?);
         let comms = Comms::open(&plugin, &mut data, kind, swap)?;
         let gpu = match context {
@@ -128,7 +128,7 @@ impl Rank for PluginRank {
         let timing = timed(|| self.exchange(batch.iterations, batch.bytes, pattern))?;
         drop(spinning);
         if pattern == Pattern::Echo || self.rank == 1 {
-            self.data.check(batch, pattern.slots(), |index| word(1 - self.rank, index))?;
+            self.data.check_from(1 - self.rank, batch, pattern.slots())?;
         }
         Ok(if pattern == Pattern::Echo { timing.shared_by(2) } else { timing })
     }

@@ -1,7 +1,7 @@
 //! The peer to compare with: plain TCP sockets, polled as NCCL's Socket transport polls them.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
@@ -9,7 +9,7 @@ use rustix::net::getsockname;
 
 use super::clock::timed;
 use super::comms::IN_FLIGHT;
-use super::data::{BenchBuffer, BenchData, shift, word};
+use super::data::{BenchBuffer, BenchData, shift};
 use super::rank::{Introduce, Rank};
 use crate::bench::messages::{Batch, BenchOperation, Start, Timing};
 
@@ -35,10 +35,9 @@ impl TcpRank {
     pub fn join(start: &Start, count: usize, introduce: Introduce) -> Result<Self> {
         ensure!((1..=MOST_SOCKETS).contains(&count), "a message cannot be cut into {count} parts");
         let sockets: Vec<_> = if start.rank == 1 {
-            // It listens where its orders arrive.
+            // It listens where its orders arrive, if they come over a network.
             let reached_at = getsockname(io::stdin()).ok().and_then(|name| SocketAddr::try_from(name).ok());
-            let listener =
-                TcpListener::bind((reached_at.map_or(Ipv4Addr::LOCALHOST.into(), |at| at.ip()), 0))?;
+            let listener = TcpListener::bind((reached_at.map_or(start.address, |at| at.ip()), 0))?;
             introduce(&listener.local_addr()?.port().to_le_bytes())?;
             listener.incoming().take(count).collect::<io::Result<_>>()?
         } else {
@@ -52,7 +51,7 @@ impl TcpRank {
         Ok(Self {
             rank: start.rank,
             sockets,
-            data: BenchData::new(start.rank, start.largest, IN_FLIGHT, None)?,
+            data: BenchData::new(start.payload, start.rank, start.largest, IN_FLIGHT, None)?,
         })
     }
 
@@ -110,7 +109,7 @@ impl Rank for TcpRank {
             _ => self.transfer(0, 0..batch.iterations, batch.bytes, slots),
         })?;
         if 1 - self.rank < senders {
-            self.data.check(batch, slots, |index| word(1 - self.rank, index))?;
+            self.data.check_from(1 - self.rank, batch, slots)?;
         }
         Ok(timing.shared_by(senders))
     }

@@ -21,6 +21,8 @@ fn bench_compares_with_tcp_and_writes_its_files() {
     let shm = &report["cases"][2];
     assert_eq!((shm["name"].as_str(), shm["figures"][3]["bytes"].as_u64()), (Some("shm"), Some(1 << 20)));
     assert!(shm["bytes_by_lane"]["shm"].as_u64() > Some(1 << 20), "{report}");
+    assert_eq!(report["data"], "random");
+    assert!(report["cases"][5].is_null(), "the variants of tcp run only on request: {report}");
     assert!(shm["cold"]["after_silence"].as_f64() > Some(0.0), "{report}");
     assert!(std::fs::read_to_string(svg).unwrap().contains("1 MiB"));
 }
@@ -100,7 +102,7 @@ fn bench_names_what_is_wrong() {
     for (arguments, complaint) in [
         (
             &["--case", "cuda"][..],
-            r#"there is no case "cuda"; this benchmark has tcp, tcp-4, shm, tcp-lane, ucx"#,
+            r#"there is no case "cuda"; this benchmark has tcp, tcp-4, shm, tcp-lane, ucx, tcp-lane-uncompressed, tcp-lane-encrypted"#,
         ),
         (&["--sizes", "3"], "a size is a multiple of 4 bytes"),
         (&["--nccl", "--nccl-library", "/nowhere/libnccl.so.2"], "opening /nowhere/libnccl.so.2"),
@@ -109,6 +111,15 @@ fn bench_names_what_is_wrong() {
             &["--steps", "--case", "shm"],
             "this benchmark has socket, socket-tuned, nccl-shm, plugin, gpu-plugin, default, host, gpu-buffers, gpu",
         ),
+        (&["--steps", "--case", "default 4"], r#""4" is not NAME=VALUE"#),
+        (&["--steps", "--workloads", "ddp,lora"], "ddp, fsdp2, ddp-bf16, fsdp2-bf16, all-to-all"),
+        (&["--steps", "--data", "random"], "cannot be used with"),
+        (&["--link", "1G,10"], "a rate is in bits a second"),
+        (&["--link", "10GB/s"], "a rate is in bits a second"),
+        (&["--link", "1G", "--connect", "/nowhere/bench"], "cannot be used with"),
+        (&["--link", "1G", "--steps", "--ranks", "9"], "--link joins at most 8 ranks"),
+        (&["--link", "1G,10G", "--svg", "a"], "--svg plots one rate"),
+        (&["--cores", "60000", "--case", "tcp"], "cores are too few for 60000 a rank"),
         (&["--json", "/nowhere/a.json"], "writing /nowhere/a.json"),
         (&["--case", "shm PUTLANE_STAGING=3"], "PUTLANE_STAGING takes a power of two"),
     ] {
@@ -150,5 +161,6 @@ fn bench_between_hosts_says_why_it_took_tcp() {
         bench_between(&Setup::default().set("PUTLANE_DIR", elsewhere.path()), &Setup::default(), &address);
     report.assert_says("through tcp: no socket of the peer in PUTLANE_DIR=");
     report.assert_says("times as fast as tcp");
+    report.assert_says("batches of float-like gradients");
     assert!(!report.text.contains("tcp-4"), "only --sockets adds that case");
 }
