@@ -301,7 +301,11 @@ pub fn signal(process: u32, signal: i32) {
 
 /// The processes that this one has started.
 pub fn children() -> Vec<u32> {
-    let parent = format!("\nPPid:\t{}\n", std::process::id());
+    children_of(std::process::id())
+}
+
+pub fn children_of(parent: u32) -> Vec<u32> {
+    let parent = format!("\nPPid:\t{parent}\n");
     let ids =
         fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     ids.filter(|id| {

@@ -1,6 +1,7 @@
 //! The `putlane` command.
 
 mod bench;
+mod capped_link;
 mod doctor;
 mod finding_the_plugin;
 mod run;
