@@ -43,8 +43,10 @@ install: build $(INSTALLS)
 tree:
 	@$(MAKE) --no-print-directory -s install PREFIX=$(TREE) DESTDIR=
 
+# The status 77 means that this system lets no capped link be made, which the command has said.
 demo: tree
 	$(TREE)/bin/putlane bench
+	$(TREE)/bin/putlane bench --link 1G --sizes 4M --batches 3 --case tcp --case default || [ $$? = 77 ]
 
 hosts: $(if $(CONDA),$(HOSTS:%=.hosts/%/.complete))
 old-hosts: $(if $(CONDA),$(OLD_HOSTS:%=.hosts/%/.complete))
