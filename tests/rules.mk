@@ -15,7 +15,7 @@ soak: tree hosts $(FAKE_CUDA)
 loss-test: tree build/capi/client
 	TEST_JOBS=$(or $(JOBS),500) $(CARGO) test --locked --workspace --test groups -- lossy::
 
-FUZZ_TARGETS := handles greeting records packets frames settings group puts
+FUZZ_TARGETS := handles greeting records packets frames settings group puts decode compress
 FUZZ_FLAGS := -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
 
 fuzz: $(FUZZ_TARGETS:%=fuzz-%)

@@ -4,7 +4,7 @@
 //!
 //! Each file is cut into pieces, 256 KiB by default, and each piece is coded alone and checked. One that does not shrink
 //! counts with its raw length, and takes no time to decode. Speeds are in GB/s of raw bytes on one core. They come from
-//! each piece's best time of several, so its bytes are in the cache.
+//! each piece's best time in several passes over the file, so that other work on the machine matters little.
 
 use std::error::Error;
 use std::time::{Duration, Instant};
@@ -12,46 +12,45 @@ use std::time::{Duration, Instant};
 use putlane_core::compress::{self, Effort, InstructionSet};
 
 const USAGE: &str = "usage: compress [--piece-kib N] FILE..., where N is from 1 to 1024";
-const REPEATS: usize = 9;
+/// The passes over a file go on until both of these are reached.
+const PASSES: usize = 3;
+const TIME: Duration = Duration::from_millis(200);
 
-#[derive(Default)]
-struct Totals {
+/// What one piece took, or all of them.
+#[derive(Clone, Copy, Default)]
+struct Cost {
     coded: usize,
     encoding: Duration,
     decoding: Duration,
 }
 
-/// Returns what `work` returns, and adds its best time to `total`.
-fn timed<T>(total: &mut Duration, mut work: impl FnMut() -> T) -> T {
-    let times = (0..REPEATS).map(|_| {
-        let start = Instant::now();
-        std::hint::black_box(work());
-        start.elapsed()
-    });
-    *total += times.min().unwrap_or_default();
-    work()
-}
-
-fn measure(
-    bytes: &[u8],
-    piece: usize,
-    set: InstructionSet,
-    effort: Effort,
-) -> Result<Totals, Box<dyn Error>> {
+fn measure(bytes: &[u8], piece: usize, set: InstructionSet, effort: Effort) -> Result<Cost, Box<dyn Error>> {
     let (mut coded, mut back) = (vec![0; compress::bound(piece)], vec![0; piece]);
-    let (mut scratch, mut totals) = (vec![0; compress::SCRATCH], Totals::default());
-    for raw in bytes.chunks(piece) {
-        let len = timed(&mut totals.encoding, || set.encode(raw, &mut coded, &mut scratch, effort));
-        totals.coded += len.unwrap_or(raw.len());
-        if let Some(len) = len {
-            let back = &mut back[..raw.len()];
-            timed(&mut totals.decoding, || set.decode(&coded[..len], back, &mut scratch))?;
+    let mut scratch = vec![0; compress::SCRATCH];
+    let unmeasured = Cost { coded: 0, encoding: Duration::MAX, decoding: Duration::MAX };
+    let (mut best, began) = (vec![unmeasured; bytes.len().div_ceil(piece)], Instant::now());
+    for _ in (0..).take_while(|&pass| pass < PASSES || began.elapsed() < TIME) {
+        for (raw, best) in bytes.chunks(piece).zip(&mut best) {
+            let start = Instant::now();
+            let len = set.encode(raw, &mut coded, &mut scratch, effort);
+            best.encoding = best.encoding.min(start.elapsed());
+            let Some(len) = len else {
+                (best.coded, best.decoding) = (raw.len(), Duration::ZERO);
+                continue;
+            };
+            let (back, start) = (&mut back[..raw.len()], Instant::now());
+            set.decode(&coded[..len], back, &mut scratch)?;
+            (best.coded, best.decoding) = (len, best.decoding.min(start.elapsed()));
             if back != raw {
                 return Err("a piece came back changed".into());
             }
         }
     }
-    Ok(totals)
+    Ok(best.iter().fold(Cost::default(), |sum, cost| Cost {
+        coded: sum.coded + cost.coded,
+        encoding: sum.encoding + cost.encoding,
+        decoding: sum.decoding + cost.decoding,
+    }))
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -74,9 +73,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         };
         for (effort, label) in [(Effort::Fast, "fast"), (Effort::Thorough, "thorough")] {
             for set in InstructionSet::all() {
-                let totals = measure(&bytes, kib << 10, set, effort)?;
-                let ratio = bytes.len() as f64 / totals.coded as f64;
-                let (encode, decode) = (speed(totals.encoding), speed(totals.decoding));
+                let cost = measure(&bytes, kib << 10, set, effort)?;
+                let ratio = bytes.len() as f64 / cost.coded as f64;
+                let (encode, decode) = (speed(cost.encoding), speed(cost.decoding));
                 println!("{name:<32} {label:<8} {:<8} {ratio:>7.3} {encode:>7} {decode:>7}", set.name());
             }
         }

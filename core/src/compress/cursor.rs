@@ -1,7 +1,8 @@
 //! Writes and reads coded bytes in order, within their bounds.
 
-use super::DAMAGED;
 use crate::base::error::Error;
+
+pub const DAMAGED: Error = Error::Damaged("compressed piece");
 
 /// Its methods return `None` when the room is used up.
 pub struct Writer<'a> {
@@ -16,6 +17,10 @@ impl<'a> Writer<'a> {
 
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    pub fn written(&self) -> &[u8] {
+        &self.room[..self.len]
     }
 
     /// Appends `len` bytes, for the caller to fill.
@@ -56,9 +61,9 @@ impl<'a> Reader<'a> {
         self.0.split_off_first().copied().ok_or(DAMAGED)
     }
 
-    /// Reads two bytes, the low one first.
-    pub fn count(&mut self) -> Result<usize, Error> {
-        Ok(u16::from_le_bytes([self.byte()?, self.byte()?]).into())
+    /// Passes over the next byte if it is this one, and says whether it was.
+    pub fn skip(&mut self, byte: u8) -> bool {
+        self.0.strip_prefix(&[byte]).map(|rest| self.0 = rest).is_some()
     }
 
     /// Fails if bytes are left.

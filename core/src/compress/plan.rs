@@ -1,7 +1,10 @@
 //! Chooses a plane's code from a sample.
 
-use super::Effort;
-use super::sample::Sample;
+use fearless_simd::Level;
+
+use super::offsets;
+use super::sample::{self, SAMPLED, SPOTS, Sample};
+use super::sizes::{BLOCK, Block};
 use super::tier::{self, Tier};
 
 pub const MOST_TIERS: usize = 4;
@@ -16,10 +19,22 @@ const PASS: u32 = 1;
 /// Below this [`Sample::skew`], tiers save nothing worth their time.
 const SKEW_FOR_TIERS: u32 = 250;
 /// Below this one, nor does the entropy coder. Noise stays under it in a sample of 512.
-const SKEW_FOR_ENTROPY: u32 = 120;
+const SKEW_FOR_ENTROPY: u32 = 140;
+/// Offsets are tried only in this range, where a plane may be one of exponents.
+const SKEW_OF_EXPONENTS: core::ops::Range<u32> = SKEW_FOR_TIERS..128 * 100;
+
+/// How much time the encoder spends for a shorter result. The decoder need not be told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effort {
+    /// Uses only codes that vector instructions can write and read.
+    Fast,
+    /// Also tries an entropy coder, which takes about ten times as long at both ends.
+    Thorough,
+}
 
 /// The codes to try on a plane.
 pub struct Plan {
+    pub with_offsets: bool,
     pub tiers: heapless::Vec<Tier, MOST_TIERS>,
     pub entropy_coded: bool,
     /// The expected cost of one byte.
@@ -27,15 +42,27 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(sample: &Sample, effort: Effort) -> Self {
-        let skew = sample.skew();
-        let mut plan = Self { tiers: heapless::Vec::new(), entropy_coded: false, cost: 8 * BIT };
-        if skew >= SKEW_FOR_TIERS {
-            plan.choose_tiers(sample);
+    pub fn new(level: Level, plane: &[Block], effort: Effort) -> Self {
+        let mut blocks = [[0; BLOCK]; SPOTS];
+        sample::spots(plane).enumerate().for_each(|(spot, block)| blocks[spot] = *block);
+        let mut sample = Sample::new(level, &blocks);
+        let entropy_coded = effort == Effort::Thorough && sample.skew >= SKEW_FOR_ENTROPY;
+        let mut plan =
+            Self { with_offsets: false, tiers: heapless::Vec::new(), entropy_coded, cost: 8 * BIT };
+        if SKEW_OF_EXPONENTS.contains(&sample.skew) {
+            offsets::subtract(level, &mut blocks, 1, &mut [0; SPOTS]);
+            let other = Sample::new(level, &blocks);
+            if other.skew > sample.skew + sample.skew / 16 {
+                (plan.with_offsets, sample) = (true, other);
+            }
         }
-        if effort == Effort::Thorough && skew >= SKEW_FOR_ENTROPY {
-            plan.entropy_coded = true;
-            plan.cost = plan.cost.min(8 * BIT - BIT / 2);
+        if sample.skew >= SKEW_FOR_TIERS {
+            plan.choose_tiers(&sample);
+        }
+        if entropy_coded {
+            // Where the skew is too mild for tiers, the entropy coder saves about half its logarithm in bits.
+            let saving = (u128::from(sample.skew).pow(BIT / 2) / 100u128.pow(BIT / 2)).ilog2();
+            plan.cost = plan.cost.min(8 * BIT - saving);
         }
         plan
     }
@@ -48,33 +75,42 @@ impl Plan {
     fn choose_tiers(&mut self, sample: &Sample) {
         // Each entry is a count above its byte, so that sorting puts the commonest bytes first.
         let (mut ranked, mut seen) = ([0u32; 256], 0);
-        for (byte, &count) in (0..).zip(&sample.counts) {
-            ranked[seen % 256] = u32::from(count) << 8 | byte;
+        for (byte, &count) in sample.counts.iter().enumerate() {
+            ranked[seen % 256] = u32::from(count) << 8 | byte as u32;
             seen += usize::from(count != 0);
         }
         ranked[..seen].sort_unstable_by(|a, b| b.cmp(a));
 
         // A byte that was seen once is probably rarer than it seems, so it fills a free code but does not earn a tier.
-        let mut unnamed = [sample.len(); MOST_SYMBOLS + 1];
+        let (mut bytes, mut unnamed) = ([0; MOST_SYMBOLS], [SAMPLED; MOST_SYMBOLS + 1]);
         for (rank, entry) in ranked[..MOST_SYMBOLS].iter().enumerate() {
+            bytes[rank] = *entry as u8;
             unnamed[rank + 1] = unnamed[rank] - if entry >> 8 > 1 { entry >> 8 } else { 0 };
         }
 
         let (cost, widths) = cheapest(&unnamed, MOST_TIERS);
-        self.cost = cost / unnamed[0];
-        let mut bytes = ranked[..seen].iter().map(|&entry| entry as u8);
-        let widths = widths.to_le_bytes().into_iter().take_while(|&width| width != 0);
-        self.tiers.extend(widths.map(|width| Tier::new(width, &mut bytes)));
+        self.cost = cost / SAMPLED;
+        let mut bytes = &bytes[..seen.min(MOST_SYMBOLS)];
+        self.tiers.extend(widths.to_le_bytes().into_iter().take_while(|&width| width != 0).map(|width| {
+            let tier = Tier::new(width, bytes);
+            bytes = bytes.get(tier::symbols(width)..).unwrap_or_default();
+            tier
+        }));
     }
 }
 
 /// The least cost with at most `tiers` tiers, and their widths, one in each byte from the lowest on. `unnamed[n]` is how
 /// many of the sampled bytes are left once the next `n` commonest have codes.
 fn cheapest(unnamed: &[u32], tiers: usize) -> (u32, u32) {
-    let mut best = (unnamed[0] * 8 * BIT, 0);
+    let raw = unnamed[0] * 8 * BIT;
+    let mut best = (raw, 0);
+    if tiers == 0 {
+        return best;
+    }
     for width in 1..=tier::WIDEST {
         let (own, rest) = (unnamed[0] * (u32::from(width) * BIT + PASS), &unnamed[tier::symbols(width)..]);
-        if tiers > 0 && own + rest[0] * BIT < best.0 && own + rest[0] * 8 * BIT < unnamed[0] * 8 * BIT {
+        // A tier must pay even if its escapes stay raw, and it cannot win if they would have to cost under a bit each.
+        if own + rest[0] * 8 * BIT < raw && own + rest[0] * BIT < best.0 {
             let (cost, widths) = cheapest(rest, tiers - 1);
             best = best.min((own + cost, widths << 8 | u32::from(width)));
         }

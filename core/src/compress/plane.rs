@@ -3,9 +3,10 @@
 //! | first byte | what follows |
 //! |---|---|
 //! | 0 | The bytes themselves. |
-//! | 1 to 4 | A [tier](super::tier) of that width: its symbols, the number of escapes in two bytes, then the masks and the escapes, each as a sequence of its own. |
+//! | 1 to 4 | A [tier](super::tier) of that width: its symbols, then the masks and the escapes, each as a sequence of its own. |
 //! | 5 | One byte, which all of them equal. |
-//! | 6 | Their [entropy code](super::rans). |
+//! | 6 | Their [entropy code](super::rans). Only a whole plane has this form. |
+//! | 7 | The [offsets](super::offsets) of a whole plane, then the plane without them. |
 //!
 //! So tiers nest: each codes the escapes of the one before. Coding a tier's masks as well lets a plane that is nearly
 //! constant cost much less than a bit a byte.
@@ -13,97 +14,118 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u8x64};
 
-use super::cursor::{Reader, Writer};
+use super::cursor::{DAMAGED, Reader, Writer};
+use super::escapes::Escapes;
 use super::plan::{MOST_TIERS, Plan};
+use super::sizes::{BLOCK, Block, PLANE};
 use super::tier::{self, Tier};
-use super::{BLOCK, Block, DAMAGED, RUN, rans};
+use super::{offsets, rans};
 use crate::base::error::Error;
 
 const RAW: u8 = 0;
 const CONSTANT: u8 = tier::WIDEST + 1;
 const ENTROPY_CODED: u8 = CONSTANT + 1;
+const WITH_OFFSETS: u8 = CONSTANT + 2;
 
-/// Each of a plan's tiers holds its escapes, and one more plane is ample for the masks under the last.
-pub const SCRATCH: usize = (MOST_TIERS + 2) * RUN / 4;
-/// How far sequences may nest. Masks are an eighth as long at each level, so they soon become too short to code.
-const DEEPEST: usize = MOST_TIERS + 4;
+/// A tier's masks and escapes are together shorter than its bytes. One more plane is ample for rounding to blocks, and
+/// for coding the masks.
+pub const SCRATCH: usize = (MOST_TIERS + 1) * PLANE;
+/// How far tiers may nest. Masks are an eighth as long at each level, so they soon become too short to code.
+const DEEPEST: usize = MOST_TIERS + 3;
 
-/// Appends a plane. The result is `None` if `out` has no room for it.
-pub fn encode(level: Level, bytes: &[u8], plan: &Plan, out: &mut Writer, spare: &mut [Block]) -> Option<()> {
+/// Appends a plane, which is overwritten. The result is `None` if `out` has no room for it.
+pub fn encode(
+    level: Level,
+    plane: &mut [Block],
+    plan: &Plan,
+    out: &mut Writer,
+    spare: &mut [Block],
+) -> Option<()> {
+    let len = plane.len() * BLOCK;
+    if plan.with_offsets && !is_constant(level, plane.as_flattened()) {
+        out.put(&[WITH_OFFSETS])?;
+        let room = out.reserve(plane.len().div_ceil(offsets::GROUP))?;
+        offsets::subtract(level, plane, offsets::GROUP, room);
+    }
     let start = out.len();
-    encode_sequence(level, bytes, &plan.tiers, out, spare)?;
-    let len = out.len() - start;
+    let fitted = encode_sequence(level, plane, len, &plan.tiers, out, spare);
+    let to_beat = fitted.map_or(len, |()| out.len() - start - 1);
     // A plane that already costs under half a bit a byte has too little left to gain.
-    if plan.entropy_coded && len > bytes.len() / 16 {
-        let mut other = Writer::new(&mut spare.as_flattened_mut()[..len - 1]);
-        if rans::encode(bytes, &mut other).is_some() {
-            let len = other.len();
+    if plan.entropy_coded && to_beat > len / 16 {
+        let mut other = Writer::new(&mut spare.as_flattened_mut()[..to_beat]);
+        if rans::encode(plane.as_flattened(), &mut other).is_some() {
             out.truncate(start);
             out.put(&[ENTROPY_CODED])?;
-            out.put(&spare.as_flattened()[..len])?;
+            return out.put(other.written());
         }
     }
-    Some(())
+    fitted
 }
 
+/// Appends the first `len` bytes of `room`, and overwrites the rest of their last block.
 fn encode_sequence(
     level: Level,
-    bytes: &[u8],
+    room: &mut [Block],
+    len: usize,
     tiers: &[Tier],
     out: &mut Writer,
     spare: &mut [Block],
 ) -> Option<()> {
-    if bytes.len() > 1 && dispatch!(level, simd => is_constant(simd, bytes)) {
-        return out.put(&[CONSTANT, bytes[0]]);
+    if len > 1 && is_constant(level, &room.as_flattened()[..len]) {
+        return out.put(&[CONSTANT, room[0][0]]);
     }
-    if let Some((tier, later)) = tiers.split_first() {
-        let start = out.len();
-        if encode_tier(level, bytes, tier, later, out, spare).is_some() {
-            return Some(());
-        }
-        out.truncate(start);
+    let start = out.len();
+    if encode_tier(level, &mut room[..len.div_ceil(BLOCK)], len, tiers, out, spare).is_some() {
+        return Some(());
     }
+    out.truncate(start);
     out.put(&[RAW])?;
-    out.put(bytes)
+    out.put(&room.as_flattened()[..len])
 }
 
-/// The result is `None` if the tier makes the bytes no shorter.
+/// The result is `None` unless the first of `tiers` makes the bytes shorter.
 fn encode_tier(
     level: Level,
-    bytes: &[u8],
-    tier: &Tier,
-    later: &[Tier],
+    blocks: &mut [Block],
+    len: usize,
+    tiers: &[Tier],
     out: &mut Writer,
     spare: &mut [Block],
 ) -> Option<()> {
-    let masks_len = tier.masks_len(bytes.len());
-    let most_escapes = bytes.len().checked_sub(tier.symbols().len() + 5 + masks_len)?;
-    let (escapes, spare) = spare.split_at_mut_checked(bytes.len().div_ceil(BLOCK))?;
+    let (tier, later) = tiers.split_first()?;
+    let masks_len = tier.masks_len(len);
+    // Besides its symbols, a tier has the first bytes of three sequences.
+    let most_escapes = len.checked_sub(tier.symbols().len() + 3 + masks_len)?;
+    // A symbol fills the last block, since it adds no escape.
+    blocks.as_flattened_mut()[len..].fill(tier.symbols()[0]);
     let (masks, spare) = spare.split_at_mut_checked(masks_len.div_ceil(BLOCK))?;
-    let (escapes, masks) = (escapes.as_flattened_mut(), &mut masks.as_flattened_mut()[..masks_len]);
-    let count = tier.encode(level, bytes, masks, escapes);
+    let mut escapes = Escapes::NONE;
+    tier.encode(level, blocks, masks.as_flattened_mut(), &mut escapes);
+    let count = escapes.count();
     if count > most_escapes {
         return None;
     }
     out.put(&[tier.width()])?;
     out.put(tier.symbols())?;
-    out.put(&(count as u16).to_le_bytes())?;
     // Where one symbol prevails, most bytes of its mask are full.
-    let for_masks = (tier.width() == 1).then(|| Tier::new(1, &mut [0xff].into_iter()));
-    encode_sequence(level, masks, for_masks.as_slice(), out, spare)?;
-    encode_sequence(level, &escapes[..count], later, out, spare)
+    let for_masks = (tier.width() == 1).then(|| Tier::new(1, &[0xff]));
+    encode_sequence(level, masks, masks_len, for_masks.as_slice(), out, spare)?;
+    let (row, spare) = spare.split_at_mut_checked(count.div_ceil(BLOCK) + 1)?;
+    escapes.gather(level, blocks, row.as_flattened_mut());
+    encode_sequence(level, row, count, later, out, spare)
 }
 
-#[inline(always)]
-fn is_constant<S: Simd>(simd: S, bytes: &[u8]) -> bool {
+fn is_constant(level: Level, bytes: &[u8]) -> bool {
     let (blocks, rest) = bytes.as_chunks();
-    let first = u8x64::splat(simd, bytes[0]);
-    for block in blocks {
-        if u8x64::load_array_ref(simd, block).simd_eq(first).any_false() {
-            return false;
+    dispatch!(level, simd => {
+        let first = u8x64::splat(simd, bytes[0]);
+        for block in blocks {
+            if u8x64::load_array_ref(simd, block).simd_eq(first).any_false() {
+                return false;
+            }
         }
-    }
-    rest.iter().all(|&byte| byte == bytes[0])
+        rest.iter().all(|&byte| byte == bytes[0])
+    })
 }
 
 /// Reads a plane as long as `room`. It is returned from there, or from the input if it is raw.
@@ -114,43 +136,51 @@ pub fn decode<'a: 'b, 'b>(
     spare: &mut [Block],
 ) -> Result<&'b [Block], Error> {
     let len = room.len() * BLOCK;
-    let raw = decode_sequence(level, input, len, room, spare, DEEPEST)?;
-    Ok(raw.map_or(room, |raw| raw.as_chunks().0))
+    if input.skip(RAW) {
+        return Ok(input.take(len)?.as_chunks().0);
+    }
+    let offsets =
+        input.skip(WITH_OFFSETS).then(|| input.take(room.len().div_ceil(offsets::GROUP))).transpose()?;
+    if input.skip(ENTROPY_CODED) {
+        rans::decode(input, room.as_flattened_mut(), spare.as_flattened_mut())?;
+    } else {
+        decode_sequence(level, input, room, len, spare, DEEPEST)?;
+    }
+    if let Some(offsets) = offsets {
+        offsets::add(level, room, offsets);
+    }
+    Ok(room)
 }
 
-/// Reads `len` bytes into `room`, unless they are raw: those are returned instead.
-fn decode_sequence<'a>(
+/// Reads `len` bytes into `room`, and overwrites the rest of their last block.
+fn decode_sequence(
     level: Level,
-    input: &mut Reader<'a>,
-    len: usize,
+    input: &mut Reader,
     room: &mut [Block],
+    len: usize,
     spare: &mut [Block],
     depth: usize,
-) -> Result<Option<&'a [u8]>, Error> {
+) -> Result<(), Error> {
     match input.byte()? {
-        RAW => return input.take(len).map(Some),
+        RAW => room.as_flattened_mut()[..len].copy_from_slice(input.take(len)?),
         CONSTANT => room.as_flattened_mut()[..len].fill(input.byte()?),
-        ENTROPY_CODED if depth == DEEPEST => {
-            rans::decode(input, room.as_flattened_mut(), spare.as_flattened_mut())?
-        }
         width @ 1..=tier::WIDEST if depth > 0 => {
-            let tier = Tier::new(width, &mut input.take(tier::symbols(width))?.iter().copied());
-            let (count, masks_len) = (input.count()?, tier.masks_len(len));
-            if count >= len {
-                return Err(DAMAGED);
-            }
+            let tier = Tier::new(width, input.take(tier::symbols(width))?);
+            let masks_len = tier.masks_len(len);
             let (masks, spare) = spare.split_at_mut_checked(masks_len.div_ceil(BLOCK)).ok_or(DAMAGED)?;
-            let masks = decode_sequence(level, input, masks_len, masks, spare, depth - 1)?
-                .unwrap_or(&masks.as_flattened()[..masks_len]);
-            let (escapes, spare) = spare.split_at_mut_checked(count.div_ceil(BLOCK) + 1).ok_or(DAMAGED)?;
-            if let Some(raw) = decode_sequence(level, input, count, escapes, spare, depth - 1)? {
-                escapes.as_flattened_mut()[..count].copy_from_slice(raw);
-            }
-            if tier.decode(level, masks, escapes.as_flattened(), room)? != count {
+            decode_sequence(level, input, masks, masks_len, spare, depth - 1)?;
+            let (blocks, mut escapes) = (&mut room[..len.div_ceil(BLOCK)], Escapes::NONE);
+            tier.decode(level, masks.as_flattened(), blocks, &mut escapes);
+            let count = escapes.count();
+            // The encoder writes only tiers that shorten their bytes, and that rule bounds the work here.
+            if masks_len + count >= len {
                 return Err(DAMAGED);
             }
+            let (row, spare) = spare.split_at_mut_checked(count.div_ceil(BLOCK) + 1).ok_or(DAMAGED)?;
+            decode_sequence(level, input, row, count, spare, depth - 1)?;
+            escapes.spread(level, row.as_flattened(), blocks);
         }
         _ => return Err(DAMAGED),
     }
-    Ok(None)
+    Ok(())
 }

@@ -10,8 +10,7 @@
 
 use core::hint::select_unpredictable;
 
-use super::DAMAGED;
-use super::cursor::{Reader, Writer};
+use super::cursor::{DAMAGED, Reader, Writer};
 use crate::base::error::Error;
 
 const PRECISION: u32 = 12;
@@ -52,8 +51,8 @@ pub fn encode(bytes: &[u8], out: &mut Writer) -> Option<()> {
     for turn in turns.iter().rev() {
         let window = digits[..first].last_chunk_mut::<STATES>()?;
         let mut shed = 0;
-        for (state, &byte) in states.iter_mut().zip(turn).rev() {
-            let symbol = &symbols[usize::from(byte)];
+        for lane in (0..STATES).rev() {
+            let (state, symbol) = (&mut states[lane], &symbols[usize::from(turn[lane])]);
             let full = *state >= symbol.limit;
             window[STATES - 1 - shed] = (*state as u16).to_le_bytes();
             shed += usize::from(full);
@@ -78,15 +77,25 @@ fn frequencies(turns: &[[u8; STATES]]) -> [u32; 256] {
     // With one table, a common byte would always wait for its own last count.
     let mut counts = [[0u16; 256]; STATES];
     for turn in turns {
-        counts.iter_mut().zip(turn).for_each(|(counts, &byte)| counts[usize::from(byte)] += 1);
+        for lane in 0..STATES {
+            counts[lane][usize::from(turn[lane])] += 1;
+        }
     }
-    let counts: [u32; 256] = core::array::from_fn(|byte| counts.iter().map(|of| u32::from(of[byte])).sum());
-    let len = (turns.len() * STATES) as u32;
-    let mut frequencies =
-        counts.map(|count| if count == 0 { 0 } else { ((count * TOTAL + len / 2) / len).max(1) });
+    let (mut frequencies, len) = ([0; 256], (turns.len() * STATES) as u32);
+    for (byte, frequency) in frequencies.iter_mut().enumerate() {
+        let count = u32::from(counts[0][byte] + counts[1][byte] + counts[2][byte] + counts[3][byte]);
+        if count != 0 {
+            *frequency = ((count * TOTAL + len / 2) / len).max(1);
+        }
+    }
     let mut sum: u32 = frequencies.iter().sum();
     // The commonest bytes make up for the rounding, since they feel it least.
-    while let Some(largest) = frequencies.iter_mut().max().filter(|_| sum != TOTAL) {
+    while sum != TOTAL {
+        let mut highest = 0;
+        for (byte, frequency) in frequencies.iter().enumerate() {
+            highest = highest.max(frequency << 8 | byte as u32);
+        }
+        let largest = &mut frequencies[highest as usize % 256];
         let corrected = (*largest + TOTAL).saturating_sub(sum).max(*largest - *largest / 8 - 1);
         sum = sum - *largest + corrected;
         *largest = corrected;
@@ -122,7 +131,9 @@ fn read_frequencies(input: &mut Reader, slots: &mut Slots) -> Result<(), Error> 
             return Err(DAMAGED);
         }
         let own = unfilled.split_off_mut(..frequency as usize).ok_or(DAMAGED)?;
-        own.iter_mut().zip(0..).for_each(|(slot, distance)| *slot = frequency << 20 | distance << 8 | byte);
+        for (distance, slot) in own.iter_mut().enumerate() {
+            *slot = frequency << 20 | (distance as u32) << 8 | byte;
+        }
         byte += 1;
     }
     Ok(())
@@ -133,7 +144,7 @@ pub fn decode(input: &mut Reader, out: &mut [u8], spare: &mut [u8]) -> Result<()
     let (slots, digits) = spare.split_at_mut(size_of::<Slots>());
     let slots: &mut Slots = bytemuck::from_bytes_mut(slots);
     read_frequencies(input, slots)?;
-    let count = input.count()?;
+    let count = usize::from(u16::from_le_bytes([input.byte()?, input.byte()?]));
     let mut states: [u32; STATES] = bytemuck::pod_read_unaligned(input.take(4 * STATES)?);
     // The copy has room after it, so that each turn can read ahead of the digits that it takes.
     let digits = digits.get_mut(..2 * (count + STATES)).ok_or(DAMAGED)?;
@@ -143,9 +154,9 @@ pub fn decode(input: &mut Reader, out: &mut [u8], spare: &mut [u8]) -> Result<()
     for turn in out.as_chunks_mut::<STATES>().0 {
         let window = digits.first_chunk::<STATES>().ok_or(DAMAGED)?;
         let mut taken = 0;
-        for (state, byte) in states.iter_mut().zip(turn) {
+        for (lane, state) in states.iter_mut().enumerate() {
             let slot = slots[(*state % TOTAL) as usize];
-            *byte = slot as u8;
+            turn[lane] = slot as u8;
             let rest = (slot >> 20) * (*state >> PRECISION) + (slot >> 8) % TOTAL;
             let refilled = rest << 16 | u32::from(u16::from_le_bytes(window[taken]));
             *state = select_unpredictable(rest < LOWEST, refilled, rest);

@@ -1,41 +1,49 @@
 //! Counts a few of a plane's bytes, from which its code is chosen.
 
-use super::words::Layout;
+use fearless_simd::{Level, dispatch};
 
-/// Words are counted in groups, so that a sample touches few cache lines.
-const GROUP: usize = 8;
-const GROUPS: usize = 64;
+use super::sizes::{BLOCK, Block};
 
-/// How often each byte was seen.
+/// The number of blocks that are sampled.
+pub const SPOTS: usize = 16;
+/// Every second byte is counted, since neighbours tell little more.
+pub const SAMPLED: u32 = (SPOTS * BLOCK / 2) as u32;
+
+/// The middles of [`SPOTS`] equal parts of `items`, which must not be empty. They repeat if there are fewer.
+pub fn spots<T>(items: &[T]) -> impl Iterator<Item = &T> {
+    (0..SPOTS).map(|spot| &items[(2 * spot + 1) * items.len() / (2 * SPOTS)])
+}
+
 pub struct Sample {
+    /// How often each byte was seen.
     pub counts: [u16; 256],
+    /// How likely two of the bytes are to be equal, in percent of that chance in noise. No code saves more bits a byte
+    /// than the binary logarithm of that factor.
+    pub skew: u32,
 }
 
 impl Sample {
-    /// Samples the four planes of `body`, at even distances.
-    pub fn of_words(body: &[u8], layout: Layout) -> [Self; 4] {
-        let mut samples = [const { Self { counts: [0; 256] } }; 4];
-        let (groups, _) = body.as_chunks::<{ 4 * GROUP }>();
-        // An odd step does not keep to the same columns of a matrix.
-        for group in groups.iter().step_by((groups.len() / GROUPS).saturating_sub(1) | 1).take(2 * GROUPS) {
-            for &word in group.as_chunks().0 {
-                for (sample, byte) in samples.iter_mut().zip(layout.split_word(word)) {
-                    sample.counts[usize::from(byte)] += 1;
-                }
-            }
+    pub fn new(level: Level, blocks: &[Block; SPOTS]) -> Self {
+        dispatch!(level, _ => Self::count(blocks))
+    }
+
+    /// It is inlined so that the compiler can use the widest vectors on the tables.
+    #[inline(always)]
+    fn count(blocks: &[Block; SPOTS]) -> Self {
+        // With one table, a common byte would always wait for its own last count.
+        let mut tables = [[0u8; 256]; 4];
+        for &[a, _, b, _, _, c, _, d] in blocks.as_flattened().as_chunks().0 {
+            tables[0][usize::from(a)] += 1;
+            tables[1][usize::from(b)] += 1;
+            tables[2][usize::from(c)] += 1;
+            tables[3][usize::from(d)] += 1;
         }
-        samples
-    }
-
-    pub fn len(&self) -> u32 {
-        self.counts.iter().map(|&count| u32::from(count)).sum()
-    }
-
-    /// How likely two of the bytes are to be equal, in percent of that chance in noise. No code saves more bits a byte
-    /// than the binary logarithm of that factor.
-    pub fn skew(&self) -> u32 {
-        let squares: u32 = self.counts.iter().map(|&count| u32::from(count).pow(2)).sum();
-        let len = u64::from(self.len());
-        ((u64::from(squares) - len) * 256 * 100 / (len * (len - 1))) as u32
+        let (mut counts, mut squares) = ([0; 256], 0);
+        for (byte, count) in counts.iter_mut().enumerate() {
+            let [a, b, c, d] = &tables;
+            *count = u16::from(a[byte]) + u16::from(b[byte]) + u16::from(c[byte]) + u16::from(d[byte]);
+            squares += u32::from(*count) * u32::from(*count);
+        }
+        Self { counts, skew: (squares - SAMPLED) * 100 / (SAMPLED * (SAMPLED - 1) / 256) }
     }
 }

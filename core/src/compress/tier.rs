@@ -4,14 +4,12 @@
 //! is appended to the escapes. For each block, the codes are stored as `w` masks of 64 bits, from the lowest bit on.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, mask8x64, u8x16, u8x64, u64x2, u64x8};
+use fearless_simd::{Level, dispatch, mask8x64, u8x16, u8x64};
 
-use super::{BLOCK, Block, DAMAGED};
-use crate::base::error::Error;
+use super::escapes::Escapes;
+use super::sizes::{BLOCK, Block, Mask};
 
 pub const WIDEST: u8 = 4;
-
-type Mask = [u8; BLOCK / 8];
 
 /// The number of symbols that a tier of this width has.
 pub const fn symbols(width: u8) -> usize {
@@ -26,10 +24,10 @@ pub struct Tier {
 }
 
 impl Tier {
-    /// Takes the symbols from `bytes`. Codes for which none is left repeat the first symbol.
-    pub fn new(width: u8, bytes: &mut impl Iterator<Item = u8>) -> Self {
-        let mut table = [bytes.next().unwrap_or(0); 16];
-        table[2..=symbols(width)].iter_mut().zip(bytes).for_each(|(symbol, byte)| *symbol = byte);
+    /// Takes the first of `bytes` as its symbols. Codes for which none is left repeat the first symbol.
+    pub fn new(width: u8, bytes: &[u8]) -> Self {
+        let (mut table, len) = ([bytes.first().copied().unwrap_or(0); 16], bytes.len().min(symbols(width)));
+        table[1..=len].copy_from_slice(&bytes[..len]);
         Self { width, table }
     }
 
@@ -46,32 +44,26 @@ impl Tier {
         len.div_ceil(BLOCK) * size_of::<Mask>() * usize::from(self.width)
     }
 
-    /// Fills `masks`, and returns the number of escapes. `escapes` needs room for all of `bytes`, in whole blocks.
-    pub fn encode(&self, level: Level, bytes: &[u8], masks: &mut [u8], escapes: &mut [u8]) -> usize {
+    /// Fills `masks`, and notes which bytes are no symbols.
+    pub fn encode(&self, level: Level, blocks: &[Block], masks: &mut [u8], escapes: &mut Escapes) {
         let (masks, _) = masks.as_chunks_mut();
         dispatch!(level, simd => match self.width {
-            1 => encode::<_, 1>(simd, &self.table, bytes, masks, escapes),
-            2 => encode::<_, 2>(simd, &self.table, bytes, masks, escapes),
-            3 => encode::<_, 3>(simd, &self.table, bytes, masks, escapes),
-            _ => encode::<_, 4>(simd, &self.table, bytes, masks, escapes),
-        })
+            1 => encode::<_, 1>(simd, &self.table, blocks, masks, escapes),
+            2 => encode::<_, 2>(simd, &self.table, blocks, masks, escapes),
+            3 => encode::<_, 3>(simd, &self.table, blocks, masks, escapes),
+            _ => encode::<_, 4>(simd, &self.table, blocks, masks, escapes),
+        });
     }
 
-    /// Fills `out`, and returns the number of escapes that it took. A block of any bytes must follow the last escape.
-    pub fn decode(
-        &self,
-        level: Level,
-        masks: &[u8],
-        escapes: &[u8],
-        out: &mut [Block],
-    ) -> Result<usize, Error> {
+    /// Writes the symbols into `blocks`, and notes where other bytes belong.
+    pub fn decode(&self, level: Level, masks: &[u8], blocks: &mut [Block], escapes: &mut Escapes) {
         let (masks, _) = masks.as_chunks();
         dispatch!(level, simd => match self.width {
-            1 => decode::<_, 1>(simd, &self.table, masks, escapes, out),
-            2 => decode::<_, 2>(simd, &self.table, masks, escapes, out),
-            3 => decode::<_, 3>(simd, &self.table, masks, escapes, out),
-            _ => decode::<_, 4>(simd, &self.table, masks, escapes, out),
-        })
+            1 => decode::<_, 1>(simd, &self.table, masks, blocks, escapes),
+            2 => decode::<_, 2>(simd, &self.table, masks, blocks, escapes),
+            3 => decode::<_, 3>(simd, &self.table, masks, blocks, escapes),
+            _ => decode::<_, 4>(simd, &self.table, masks, blocks, escapes),
+        });
     }
 }
 
@@ -79,24 +71,24 @@ impl Tier {
 fn encode<S: Simd, const WIDTH: usize>(
     simd: S,
     table: &[u8; 16],
-    bytes: &[u8],
+    blocks: &[Block],
     masks: &mut [Mask],
-    escapes: &mut [u8],
-) -> usize {
+    escapes: &mut Escapes,
+) {
     let finder = Finder::<S, WIDTH>::new(simd, table);
-    let (blocks, rest) = bytes.as_chunks();
-    let (masks, _) = masks.as_chunks_mut::<WIDTH>();
-    let mut count = 0;
-    for (block, masks) in blocks.iter().zip(&mut *masks) {
-        count += finder.encode(block, masks, &mut escapes[count..]);
-    }
-    if let Some(masks) = masks.get_mut(blocks.len()) {
-        // A symbol fills the last block, since it adds no escape.
-        let mut block = [table[1]; BLOCK];
-        block[..rest.len()].copy_from_slice(rest);
-        count += finder.encode(&block, masks, &mut escapes[count..]);
-    }
-    count
+    let masks = &mut masks.as_chunks_mut::<WIDTH>().0[..blocks.len()];
+    escapes.note(
+        blocks.len(),
+        #[inline(always)]
+        |at| {
+            let (found, mut named) = (finder.masks(u8x64::load_array_ref(simd, &blocks[at])), 0);
+            for bit in 0..WIDTH {
+                masks[at][bit] = found[bit].to_le_bytes();
+                named |= found[bit];
+            }
+            !named
+        },
+    );
 }
 
 #[inline(always)]
@@ -104,23 +96,30 @@ fn decode<S: Simd, const WIDTH: usize>(
     simd: S,
     table: &[u8; 16],
     masks: &[Mask],
-    escapes: &[u8],
-    out: &mut [Block],
-) -> Result<usize, Error> {
-    let (table, zero) = (repeated(simd, table), u8x64::splat(simd, 0));
-    let mut rest = escapes;
-    for (block, masks) in out.iter_mut().zip(masks.as_chunks::<WIDTH>().0) {
-        let (mut codes, mut escaped) = (zero, u64::MAX);
-        for (bit, mask) in masks.iter().enumerate() {
-            let mask = u64::from_le_bytes(*mask);
-            codes |= mask8x64::from_bitmask(simd, mask).select(u8x64::splat(simd, 1 << bit), zero);
-            escaped &= !mask;
-        }
-        let spread = spread(simd, rest.first_chunk().ok_or(DAMAGED)?, escaped);
-        codes.simd_eq(zero).select(spread, table.swizzle_dyn_within_blocks(codes)).store_array(block);
-        rest = &rest[escaped.count_ones() as usize..];
-    }
-    Ok(escapes.len() - rest.len())
+    blocks: &mut [Block],
+    escapes: &mut Escapes,
+) {
+    let (symbols, zero) = (repeated(simd, table), u8x64::splat(simd, 0));
+    let masks = &masks.as_chunks::<WIDTH>().0[..blocks.len()];
+    escapes.note(
+        blocks.len(),
+        #[inline(always)]
+        |at| {
+            let (mut codes, mut named) = (zero, 0);
+            for (bit, mask) in masks[at].iter().enumerate() {
+                let mask = u64::from_le_bytes(*mask);
+                codes |= mask8x64::from_bitmask(simd, mask).select(u8x64::splat(simd, 1 << bit), zero);
+                named |= mask;
+            }
+            let bytes = if WIDTH == 1 {
+                u8x64::splat(simd, table[1])
+            } else {
+                symbols.swizzle_dyn_within_blocks(codes)
+            };
+            bytes.store_array(&mut blocks[at]);
+            !named
+        },
+    );
 }
 
 /// A table of 16 bytes, in every 16 bytes of a vector.
@@ -131,7 +130,6 @@ fn repeated<S: Simd>(simd: S, table: &[u8; 16]) -> u8x64<S> {
 
 /// Finds the codes of a block's bytes.
 struct Finder<S: Simd, const WIDTH: usize> {
-    simd: S,
     /// The first three symbols. Narrow tiers compare with each.
     symbols: [u8x64<S>; 3],
     /// Wide tiers look up each byte's low and high four bits, in a pair of tables for every eight codes. An entry has a
@@ -151,7 +149,6 @@ impl<S: Simd, const WIDTH: usize> Finder<S, WIDTH> {
         }
         let [[a, b], [c, d]] = &nibbles;
         Self {
-            simd,
             symbols: [
                 u8x64::splat(simd, table[1]),
                 u8x64::splat(simd, table[2]),
@@ -165,6 +162,9 @@ impl<S: Simd, const WIDTH: usize> Finder<S, WIDTH> {
     fn masks(&self, bytes: u8x64<S>) -> [u64; 4] {
         if WIDTH <= 2 {
             let [one, two, three] = self.symbols;
+            if WIDTH == 1 {
+                return [bytes.simd_eq(one).to_bitmask(), 0, 0, 0];
+            }
             let (one, two, three) = (bytes.simd_eq(one), bytes.simd_eq(two), bytes.simd_eq(three));
             return [(one | three).to_bitmask(), (two | three).to_bitmask(), 0, 0];
         }
@@ -175,80 +175,9 @@ impl<S: Simd, const WIDTH: usize> Finder<S, WIDTH> {
         let either = if WIDTH == 4 { first | second } else { first };
         [nonzero(either & 0xaa), nonzero(either & 0xcc), nonzero(either & 0xf0), nonzero(second)]
     }
-
-    /// Codes one block, and returns the number of its escapes.
-    #[inline(always)]
-    fn encode(&self, block: &Block, masks: &mut [Mask; WIDTH], escapes: &mut [u8]) -> usize {
-        let found = self.masks(u8x64::load_array_ref(self.simd, block));
-        let mut escaped = u64::MAX;
-        for bit in 0..WIDTH {
-            masks[bit] = found[bit].to_le_bytes();
-            escaped &= !found[bit];
-        }
-        gather(self.simd, block, escaped, &mut escapes[..BLOCK]);
-        escaped.count_ones() as usize
-    }
 }
 
 #[inline(always)]
 fn nonzero<S: Simd>(bytes: u8x64<S>) -> u64 {
     !bytes.simd_eq(0).to_bitmask()
-}
-
-/// Of the instruction sets, only AVX-512 has vectors as long as a block, and only it can gather and spread bytes by a
-/// mask. The others shuffle eight bytes at a time, by a table.
-#[inline(always)]
-fn moves_bytes_by_mask<S: Simd>() -> bool {
-    S::u8s::LEN == BLOCK
-}
-
-/// For each mask of eight bits, the positions of its ones, and for each position the number of ones before it.
-static SHUFFLES: ([[u8; 16]; 256], [[u8; 8]; 256]) = {
-    let (mut positions, mut ranks) = ([[0; 16]; 256], [[0; 8]; 256]);
-    let mut entry = 0;
-    while entry < 256 * 8 {
-        let (mask, bit) = (entry / 8, entry % 8);
-        let rank = (mask & ((1usize << bit) - 1)).count_ones();
-        positions[mask][rank as usize] = bit as u8;
-        ranks[mask][bit] = rank as u8;
-        entry += 1;
-    }
-    (positions, ranks)
-};
-
-/// Writes the bytes that `mask` selects to the start of `out`, and any bytes to the rest of that block.
-#[inline(always)]
-fn gather<S: Simd>(simd: S, block: &Block, mask: u64, out: &mut [u8]) {
-    if moves_bytes_by_mask::<S>() {
-        return u8x64::load_array_ref(simd, block)
-            .compress(mask8x64::from_bitmask(simd, mask))
-            .store_slice(out);
-    }
-    let mut at = 0;
-    for (eight, bytes) in block.as_chunks().0.iter().enumerate() {
-        let mask = (mask >> (8 * eight)) as usize & 0xff;
-        let bytes: u8x16<S> = u64x2::load_array(simd, [u64::from_le_bytes(*bytes), 0]).bitcast();
-        let gathered = bytes.swizzle_dyn_within_blocks(u8x16::load_array_ref(simd, &SHUFFLES.0[mask]));
-        out[at..at + 8].copy_from_slice(&gathered.bitcast::<u64x2<S>>()[0].to_le_bytes());
-        at += mask.count_ones() as usize;
-    }
-}
-
-/// Moves the first bytes of `packed` to the positions that `mask` selects. The others get any bytes.
-#[inline(always)]
-fn spread<S: Simd>(simd: S, packed: &Block, mask: u64) -> u8x64<S> {
-    if moves_bytes_by_mask::<S>() {
-        return u8x64::load_array_ref(simd, packed).expand(mask8x64::from_bitmask(simd, mask));
-    }
-    let (mut bytes, mut ranks, mut at) = ([0; 8], [0; 8], 0);
-    for eight in 0..8 {
-        let mask = (mask >> (8 * eight)) as usize & 0xff;
-        bytes[eight] = bytemuck::pod_read_unaligned(&packed[at..at + 8]);
-        ranks[eight] = u64::from_le_bytes(SHUFFLES.1[mask]);
-        at += mask.count_ones() as usize;
-    }
-    // A shuffle reaches over 16 bytes, so every second group of eight has its source in the upper half.
-    let upper = repeated(simd, &[0, 0, 0, 0, 0, 0, 0, 0, 8, 8, 8, 8, 8, 8, 8, 8]);
-    let ranks = u64x8::load_array(simd, ranks).bitcast::<u8x64<S>>() | upper;
-    u64x8::load_array(simd, bytes).bitcast::<u8x64<S>>().swizzle_dyn_within_blocks(ranks)
 }

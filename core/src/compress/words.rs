@@ -9,45 +9,45 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u8x64, u16x32, u32x16};
 
-use super::{BLOCK, Block, DAMAGED, STRIPE};
+use super::cursor::DAMAGED;
+use super::plan::Effort;
+use super::sample::{self, SPOTS};
+use super::sizes::{BLOCK, Block, STRIPE};
 use crate::base::error::Error;
+
+/// A sum of several bf16 numbers in fp32 has an empty lowest byte, and more values in the next than tiers can name.
+/// Rotating the low half by this much shares those bits between the two planes.
+const SUM_ROTATION: u8 = 3;
 
 /// Where the exponents of a piece are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     /// Whether the words begin at the second byte, since the piece begins in the middle of a 16-bit half.
     odd: bool,
-    /// Whether the low and the high half of each word are rotated.
-    rotated: [bool; 2],
+    /// How many bits the low and the high half of each word are rotated to the left.
+    rotations: [u8; 2],
 }
 
 impl Layout {
-    /// Finds the bytes of a word that behave like the top of a number: they are not zero, and but for the sign they are
-    /// close to those of a neighbour. `raw` must be at least a stripe long.
-    pub fn guess(raw: &[u8]) -> Self {
-        const SPOTS: usize = 16;
-        let (words, _) = raw.as_chunks::<4>();
-        let mut votes = [0u8; 4];
-        for spot in words.windows(8).step_by(words.len() / SPOTS) {
-            // Every other word of NCCL's LL format is a flag. So neighbours are two apart, and equal ones do not count.
-            for (word, neighbour) in spot.iter().zip(&spot[2..]).filter(|(word, other)| word != other) {
-                for (votes, (ours, theirs)) in votes.iter_mut().zip(word.iter().zip(neighbour)) {
-                    *votes += u8::from((ours & 0x7f != 0) & ((ours & 0x7f).abs_diff(theirs & 0x7f) <= 4));
-                }
-            }
-        }
-        let best = (0..4).max_by_key(|&byte| votes[byte]).unwrap_or(3);
+    /// Guesses it from a few of a piece's stripes.
+    pub fn guess(level: Level, stripes: &[[u8; STRIPE]], effort: Effort) -> Self {
+        let Votes { tops, long_sums } = dispatch!(level, simd => Votes::count(simd, stripes));
+        let best = (0..4).max_by_key(|&byte| tops[byte]).unwrap_or(3);
         let odd = best % 2 == 0;
-        let tops = if odd { [2, 0] } else { [1, 3] };
-        Self { odd, rotated: tops.map(|byte| byte == best || votes[byte] > votes[best] / 2) }
+        let is_top = |byte| u8::from(byte == best || tops[byte] > tops[best] / 2);
+        let mut rotations = if odd { [is_top(2), is_top(0)] } else { [is_top(1), is_top(3)] };
+        if long_sums && !odd && rotations == [0, 1] && effort == Effort::Fast {
+            rotations[0] = SUM_ROTATION;
+        }
+        Self { odd, rotations }
     }
 
     pub fn to_byte(self) -> u8 {
-        u8::from(self.rotated[0]) | u8::from(self.rotated[1]) << 1 | u8::from(self.odd) << 2
+        self.rotations[0] | self.rotations[1] << 2 | u8::from(self.odd) << 4
     }
 
     pub fn from_byte(byte: u8) -> Result<Self, Error> {
-        let layout = Self { odd: byte & 4 != 0, rotated: [byte & 1 != 0, byte & 2 != 0] };
+        let layout = Self { odd: byte & 16 != 0, rotations: [byte & 3, byte >> 2 & 3] };
         if layout.to_byte() == byte { Ok(layout) } else { Err(DAMAGED) }
     }
 
@@ -55,12 +55,36 @@ impl Layout {
     pub fn head(self) -> usize {
         self.odd.into()
     }
+}
 
-    /// The byte that a word gives to each plane.
-    pub fn split_word(self, [a, b, c, d]: [u8; 4]) -> [u8; 4] {
-        let [a, b] = u16::from_le_bytes([a, b]).rotate_left(self.rotated[0].into()).to_le_bytes();
-        let [c, d] = u16::from_le_bytes([c, d]).rotate_left(self.rotated[1].into()).to_le_bytes();
-        [a, b, c, d]
+/// What the sampled words look like.
+struct Votes {
+    /// For each byte of a word, how often it looked like the top of a number: but for the sign, it was not zero, and was
+    /// close to that of a neighbour.
+    tops: [u32; 4],
+    /// Whether [`SUM_ROTATION`] would pay.
+    long_sums: bool,
+}
+
+impl Votes {
+    #[inline(always)]
+    fn count<S: Simd>(simd: S, stripes: &[[u8; STRIPE]]) -> Self {
+        let (mut tops, mut empty_bytes, mut short_sums) = (u32x16::splat(simd, 0), 0, 0);
+        for stripe in sample::spots(stripes) {
+            // Every other word of NCCL's LL format is a flag. So neighbours are two apart, and equal ones do not count.
+            let words: u32x16<S> = u8x64::from_slice(simd, &stripe[..BLOCK]).bitcast();
+            let others: u32x16<S> = u8x64::from_slice(simd, &stripe[8..][..BLOCK]).bitcast();
+            let (ours, theirs) = (words.bitcast::<u8x64<S>>() & 0x7f, others.bitcast::<u8x64<S>>() & 0x7f);
+            let close = (ours - theirs + 4).simd_le(8).select(ours.min(1), u8x64::splat(simd, 0));
+            tops = words.simd_eq(others).select(tops, tops + close.bitcast::<u32x16<S>>());
+            empty_bytes += (words & 0xff).simd_eq(0).to_bitmask().count_ones() as usize;
+            short_sums += (words & (0xffff >> SUM_ROTATION)).simd_eq(0).to_bitmask().count_ones() as usize;
+        }
+        let (mut sums, words) = ([0; 4], SPOTS * BLOCK / 4);
+        for (byte, sum) in sums.iter_mut().enumerate() {
+            *sum = ((tops >> (8 * byte as u32)) & 0xff).reduce_sum();
+        }
+        Self { tops: sums, long_sums: empty_bytes > words * 3 / 4 && short_sums < words * 2 / 3 }
     }
 }
 
@@ -79,13 +103,13 @@ fn split_with<S: Simd>(simd: S, layout: Layout, run: &[[u8; STRIPE]], planes: &m
     let [p0, p1, p2, p3] = planes;
     let (p0, p1) = (&mut p0[..run.len()], &mut p1[..run.len()]);
     let (p2, p3) = (&mut p2[..run.len()], &mut p3[..run.len()]);
+    let [low, high] = layout.rotations.map(u32::from);
     for (at, stripe) in run.iter().enumerate() {
         let (raw, _) = stripe.as_chunks::<BLOCK>();
         let (low0, high0) = swap_halves(load(simd, &raw[0]), load(simd, &raw[2]));
         let (low1, high1) = swap_halves(load(simd, &raw[1]), load(simd, &raw[3]));
-        let [low, high] = layout.rotated;
-        store(swap_bytes(rotate(low0, low, 1), rotate(low1, low, 1)), &mut p0[at], &mut p1[at]);
-        store(swap_bytes(rotate(high0, high, 1), rotate(high1, high, 1)), &mut p2[at], &mut p3[at]);
+        store(swap_bytes(rotate(low0, low), rotate(low1, low)), &mut p0[at], &mut p1[at]);
+        store(swap_bytes(rotate(high0, high), rotate(high1, high)), &mut p2[at], &mut p3[at]);
     }
 }
 
@@ -93,13 +117,13 @@ fn split_with<S: Simd>(simd: S, layout: Layout, run: &[[u8; STRIPE]], planes: &m
 fn join_with<S: Simd>(simd: S, layout: Layout, planes: [&[Block]; 4], run: &mut [[u8; STRIPE]]) {
     let [p0, p1, p2, p3] = planes;
     let (p0, p1, p2, p3) = (&p0[..run.len()], &p1[..run.len()], &p2[..run.len()], &p3[..run.len()]);
+    let [low, high] = layout.rotations.map(|left| (16 - u32::from(left)) % 16);
     for (at, stripe) in run.iter_mut().enumerate() {
         let [raw0, raw1, raw2, raw3] = bytemuck::cast_mut::<_, [Block; 4]>(stripe);
         let (low0, low1) = swap_bytes(load(simd, &p0[at]), load(simd, &p1[at]));
         let (high0, high1) = swap_bytes(load(simd, &p2[at]), load(simd, &p3[at]));
-        let [low, high] = layout.rotated;
-        store(swap_halves(rotate(low0, low, 15), rotate(high0, high, 15)), raw0, raw2);
-        store(swap_halves(rotate(low1, low, 15), rotate(high1, high, 15)), raw1, raw3);
+        store(swap_halves(rotate(low0, low), rotate(high0, high)), raw0, raw2);
+        store(swap_halves(rotate(low1, low), rotate(high1, high)), raw1, raw3);
     }
 }
 
@@ -115,8 +139,8 @@ fn store<S: Simd>((a, b): (u16x32<S>, u16x32<S>), first: &mut Block, second: &mu
 }
 
 #[inline(always)]
-fn rotate<S: Simd>(halves: u16x32<S>, wanted: bool, left: u32) -> u16x32<S> {
-    if wanted { (halves << left) | (halves >> (16 - left)) } else { halves }
+fn rotate<S: Simd>(halves: u16x32<S>, left: u32) -> u16x32<S> {
+    if left != 0 { (halves << left) | (halves >> (16 - left)) } else { halves }
 }
 
 /// Exchanges the high half of each word of `a` with the low half of the same word of `b`.

@@ -1,5 +1,6 @@
 //! What must hold for any input to each parser. libFuzzer and tests/tests/source/fuzz.rs both run these.
 
+mod compress;
 mod frames;
 mod puts;
 mod records;
@@ -18,7 +19,7 @@ use putlane_core::ucc::handle::{self as ucc, Wrapped};
 
 pub type Target = fn(&[u8]);
 
-pub const ALL: [(&str, Target); 8] = [
+pub const ALL: [(&str, Target); 10] = [
     ("handles", handles),
     ("greeting", greeting),
     ("records", records::from_a_lying_peer),
@@ -27,6 +28,8 @@ pub const ALL: [(&str, Target); 8] = [
     ("settings", settings),
     ("group", group),
     ("puts", puts::from_any_origin),
+    ("decode", compress::from_a_lying_peer),
+    ("compress", compress::round_trip),
 ];
 
 /// The input as it is, and in a good envelope, which takes it past the checksum.
