@@ -1,7 +1,7 @@
 //! Moves the bytes that a mask selects out of their blocks and into a dense row, and back.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, i8x64, mask8x64, u8x16, u8x64, u64x2, u64x8};
+use fearless_simd::{Level, dispatch, i8x64, mask8x64, u8x64, u64x2, u64x8};
 
 use super::sizes::{BLOCK, Block, Mask, PLANE};
 
@@ -76,13 +76,13 @@ fn moves_bytes_by_mask<S: Simd>() -> bool {
 /// What is known of each mask of eight bits.
 struct Shuffles {
     /// The positions of its ones.
-    positions: [[u8; 16]; 256],
+    positions: [[u8; 8]; 256],
     /// For each one, the number of ones before it. Each zero has a negative byte.
     ranks: [[u8; 8]; 256],
 }
 
 static SHUFFLES: Shuffles = {
-    let mut all = Shuffles { positions: [[0; 16]; 256], ranks: [[0x80; 8]; 256] };
+    let mut all = Shuffles { positions: [[0; 8]; 256], ranks: [[0x80; 8]; 256] };
     let mut entry = 0;
     while entry < 256 * 8 {
         let (mask, bit) = (entry / 8, entry % 8);
@@ -96,6 +96,18 @@ static SHUFFLES: Shuffles = {
     all
 };
 
+/// The entries of `table` for the bytes of `mask`, as the indices of one shuffle.
+#[inline(always)]
+fn shuffle<S: Simd>(simd: S, table: &[[u8; 8]; 256], mask: &Mask) -> u8x64<S> {
+    let mut entries = [0; 8];
+    for eight in 0..8 {
+        entries[eight] = u64::from_le_bytes(table[usize::from(mask[eight])]);
+    }
+    // A shuffle reaches over 16 bytes, so every second group of eight has its source in the upper half.
+    let upper = u64x8::block_splat(u64x2::load_array(simd, [0, u64::from_le_bytes([8; 8])]));
+    (u64x8::load_array(simd, entries) | upper).bitcast()
+}
+
 /// Writes the bytes that `mask` selects to the start of `out`, and any bytes to the rest.
 #[inline(always)]
 fn gather<S: Simd>(simd: S, block: &Block, mask: &Mask, out: &mut Block) {
@@ -103,12 +115,13 @@ fn gather<S: Simd>(simd: S, block: &Block, mask: &Mask, out: &mut Block) {
         let mask = mask8x64::from_bitmask(simd, u64::from_le_bytes(*mask));
         return u8x64::load_array_ref(simd, block).compress(mask).store_array(out);
     }
+    let gathered: u64x8<S> = u8x64::load_array_ref(simd, block)
+        .swizzle_dyn_within_blocks(shuffle(simd, &SHUFFLES.positions, mask))
+        .bitcast();
     let mut at = 0;
-    for (eight, bytes) in block.as_chunks().0.iter().enumerate() {
-        let bytes: u8x16<S> = u64x2::load_array(simd, [u64::from_le_bytes(*bytes), 0]).bitcast();
-        let positions = u8x16::load_array_ref(simd, &SHUFFLES.positions[usize::from(mask[eight])]);
+    for eight in 0..8 {
         if let Some(out) = out[at..].first_chunk_mut() {
-            *out = bytes.swizzle_dyn_within_blocks(positions).bitcast::<u64x2<S>>()[0].to_le_bytes();
+            *out = gathered[eight].to_le_bytes();
         }
         at += mask[eight].count_ones() as usize;
     }
@@ -122,15 +135,12 @@ fn spread<S: Simd>(simd: S, packed: &Block, mask: &Mask, block: &mut Block) {
         let mask = mask8x64::from_bitmask(simd, u64::from_le_bytes(*mask));
         return u8x64::load_array_ref(simd, packed).expand_merge(mask, kept).store_array(block);
     }
-    let (mut bytes, mut ranks, mut at) = ([0; 8], [0; 8], 0);
+    let (mut bytes, mut at) = ([0; 8], 0);
     for eight in 0..8 {
         bytes[eight] = packed[at..].first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
-        ranks[eight] = u64::from_le_bytes(SHUFFLES.ranks[usize::from(mask[eight])]);
         at += mask[eight].count_ones() as usize;
     }
-    // A shuffle reaches over 16 bytes, so every second group of eight has its source in the upper half.
-    let upper = u64x8::block_splat(u64x2::load_array(simd, [0, u64::from_le_bytes([8; 8])]));
-    let ranks: u8x64<S> = (u64x8::load_array(simd, ranks) | upper).bitcast();
+    let ranks = shuffle(simd, &SHUFFLES.ranks, mask);
     let spread = u64x8::load_array(simd, bytes).bitcast::<u8x64<S>>().swizzle_dyn_within_blocks(ranks);
     ranks.bitcast::<i8x64<S>>().simd_lt(0).select(kept, spread).store_array(block);
 }
