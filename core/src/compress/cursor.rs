@@ -2,6 +2,7 @@
 
 use crate::base::error::Error;
 
+/// The error for any coded bytes that cannot be true.
 pub const DAMAGED: Error = Error::Damaged("compressed piece");
 
 /// Its methods return `None` when the room is used up.
@@ -46,6 +47,7 @@ impl<'a> Writer<'a> {
     }
 }
 
+/// Its methods fail with [`DAMAGED`] when the bytes end too soon.
 pub struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {

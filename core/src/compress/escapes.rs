@@ -3,9 +3,12 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, i8x64, mask8x64, u8x64, u64x2, u64x8};
 
+use super::ahead::Ahead;
 use super::sizes::{BLOCK, Block, Mask, PLANE};
 
+/// The most blocks of a sequence. One byte can number them.
 const BLOCKS: usize = PLANE / BLOCK;
+const _: () = assert!(BLOCKS <= 256);
 
 /// Where a sequence has its escapes. Only blocks with any are listed, so the others cost neither work nor a branch.
 pub struct Escapes {
@@ -37,11 +40,13 @@ impl Escapes {
     }
 
     /// Copies the escapes to the start of `row`, which must have a block to spare.
-    pub fn gather(&self, level: Level, blocks: &[Block], row: &mut [u8]) {
+    pub fn gather(&self, level: Level, blocks: &[Block], row: &mut [u8], ahead: &mut Ahead) {
+        let ahead = ahead.take(self.listed);
         dispatch!(level, simd => {
             let mut row = row;
             for (at, mask) in self.masks[..self.listed].iter().enumerate() {
                 let Some(out) = row.first_chunk_mut() else { break };
+                ahead.fetch(simd, at);
                 gather(simd, &blocks[usize::from(self.blocks[at])], mask, out);
                 row = &mut row[ones(mask)..];
             }
@@ -64,6 +69,12 @@ impl Escapes {
 #[inline(always)]
 fn ones(mask: &Mask) -> usize {
     u64::from_le_bytes(*mask).count_ones() as usize
+}
+
+/// The ones in the first `bytes` bytes of `mask`, which must not be all of them.
+#[inline(always)]
+fn ones_before(mask: &Mask, bytes: usize) -> usize {
+    (u64::from_le_bytes(*mask) & ((1 << (8 * bytes)) - 1)).count_ones() as usize
 }
 
 /// Of the instruction sets, only AVX-512 has vectors as long as a block, and only it can gather and spread bytes by a
@@ -118,12 +129,10 @@ fn gather<S: Simd>(simd: S, block: &Block, mask: &Mask, out: &mut Block) {
     let gathered: u64x8<S> = u8x64::load_array_ref(simd, block)
         .swizzle_dyn_within_blocks(shuffle(simd, &SHUFFLES.positions, mask))
         .bitcast();
-    let mut at = 0;
     for eight in 0..8 {
-        if let Some(out) = out[at..].first_chunk_mut() {
+        if let Some(out) = out[ones_before(mask, eight)..].first_chunk_mut() {
             *out = gathered[eight].to_le_bytes();
         }
-        at += mask[eight].count_ones() as usize;
     }
 }
 
@@ -135,10 +144,10 @@ fn spread<S: Simd>(simd: S, packed: &Block, mask: &Mask, block: &mut Block) {
         let mask = mask8x64::from_bitmask(simd, u64::from_le_bytes(*mask));
         return u8x64::load_array_ref(simd, packed).expand_merge(mask, kept).store_array(block);
     }
-    let (mut bytes, mut at) = ([0; 8], 0);
-    for eight in 0..8 {
-        bytes[eight] = packed[at..].first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
-        at += mask[eight].count_ones() as usize;
+    let mut bytes = [0; 8];
+    for (eight, bytes) in bytes.iter_mut().enumerate() {
+        *bytes =
+            packed[ones_before(mask, eight)..].first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
     }
     let ranks = shuffle(simd, &SHUFFLES.ranks, mask);
     let spread = u64x8::load_array(simd, bytes).bitcast::<u8x64<S>>().swizzle_dyn_within_blocks(ranks);

@@ -11,6 +11,7 @@
 //! Every instruction set writes the same bytes. They hold neither the raw length, nor a version, nor a checksum: those
 //! are for the protocol that carries them.
 
+mod ahead;
 mod cursor;
 mod escapes;
 mod offsets;

@@ -1,6 +1,7 @@
 //! Takes the local scale out of a plane of exponents.
 //!
 //! The rows of a gradient differ in scale. Subtracting the mean of each few hundred exponents leaves fewer values to code.
+//! The offsets are stored as they are, one byte for every four blocks or part of them. All sums wrap around.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u8x64, u16x32};

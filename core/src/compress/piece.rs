@@ -2,9 +2,10 @@
 
 use fearless_simd::Level;
 
+use super::ahead::Ahead;
 use super::cursor::{DAMAGED, Reader, Writer};
 use super::plan::{Effort, Plan};
-use super::plane;
+use super::plane::{self, Encoder};
 use super::sample::{self, SPOTS};
 use super::sizes::{BLOCK, Block, PLANE, RUN, STRIPE};
 use super::words::{self, Layout};
@@ -98,28 +99,32 @@ impl InstructionSet {
         let (head, rest) = raw.split_at(layout.head());
         let (body, tail) = rest.as_chunks::<STRIPE>();
 
+        let mut sampled = [[[0; BLOCK]; SPOTS]; 4];
         for (spot, stripe) in sample::spots(body).enumerate() {
-            let mut rooms = planes.each_mut().map(|plane| &mut plane[spot..]);
-            words::split(self.0, layout, core::slice::from_ref(stripe), &mut rooms);
+            let [a, b, c, d] = &mut sampled;
+            let mut blocks = [&mut a[spot..], &mut b[spot..], &mut c[spot..], &mut d[spot..]];
+            words::split(self.0, layout, core::slice::from_ref(stripe), &mut blocks);
         }
-        let plans = planes.each_ref().map(|plane| Plan::new(self.0, &plane[..SPOTS], effort));
+        let plans = sampled.each_mut().map(|blocks| Plan::new(self.0, blocks, effort));
         let longest = raw.len() - raw.len() * 3 / 100;
         if plans.iter().map(|plan| plan.expected(raw.len() / 4)).sum::<usize>() > longest {
             return None;
         }
 
         let room = longest.min(coded.len());
-        let mut out = Writer::new(&mut coded[..room]);
-        out.put(&[layout.to_byte()])?;
-        out.put(head)?;
-        for run in body.chunks(RUN / STRIPE) {
+        let mut encoder = Encoder { level: self.0, out: Writer::new(&mut coded[..room]), ahead: Ahead(&[]) };
+        encoder.out.put(&[layout.to_byte()])?;
+        encoder.out.put(head)?;
+        let mut runs = body.chunks(RUN / STRIPE).peekable();
+        while let Some(run) = runs.next() {
+            encoder.ahead = Ahead(runs.peek().map_or(&[], |next| next.as_flattened().as_chunks().0));
             words::split(self.0, layout, run, &mut planes);
             for (plane, plan) in planes.iter_mut().zip(&plans) {
-                plane::encode(self.0, &mut plane[..run.len()], plan, &mut out, spare)?;
+                encoder.plane(&mut plane[..run.len()], plan, spare)?;
             }
         }
-        out.put(tail)?;
-        Some(out.len())
+        encoder.out.put(tail)?;
+        Some(encoder.out.len())
     }
 
     /// [`decode`] with these instructions.

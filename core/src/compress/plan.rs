@@ -3,8 +3,8 @@
 use fearless_simd::Level;
 
 use super::offsets;
-use super::sample::{self, SAMPLED, SPOTS, Sample};
-use super::sizes::{BLOCK, Block};
+use super::sample::{SAMPLED, SPOTS, Sample};
+use super::sizes::Block;
 use super::tier::{self, Tier};
 
 pub const MOST_TIERS: usize = 4;
@@ -14,7 +14,7 @@ const MOST_SYMBOLS: usize = MOST_TIERS * tier::symbols(tier::WIDEST);
 /// Costs are in 16ths of a bit.
 const BIT: u32 = 16;
 /// What the time for a byte's pass through a tier is deemed to cost.
-const PASS: u32 = 1;
+const PASS: u32 = 2;
 
 /// Below this [`Sample::skew`], tiers save nothing worth their time.
 const SKEW_FOR_TIERS: u32 = 250;
@@ -42,16 +42,16 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(level: Level, plane: &[Block], effort: Effort) -> Self {
-        let mut blocks = [[0; BLOCK]; SPOTS];
-        sample::spots(plane).enumerate().for_each(|(spot, block)| blocks[spot] = *block);
-        let mut sample = Sample::new(level, &blocks);
+    /// `blocks` come from all over the plane, and are overwritten.
+    pub fn new(level: Level, blocks: &mut [Block; SPOTS], effort: Effort) -> Self {
+        let mut sample = Sample::new(level, blocks);
         let entropy_coded = effort == Effort::Thorough && sample.skew >= SKEW_FOR_ENTROPY;
         let mut plan =
             Self { with_offsets: false, tiers: heapless::Vec::new(), entropy_coded, cost: 8 * BIT };
         if SKEW_OF_EXPONENTS.contains(&sample.skew) {
-            offsets::subtract(level, &mut blocks, 1, &mut [0; SPOTS]);
-            let other = Sample::new(level, &blocks);
+            // Each sampled block stands in for the group around it.
+            offsets::subtract(level, blocks, 1, &mut [0; SPOTS]);
+            let other = Sample::new(level, blocks);
             if other.skew > sample.skew + sample.skew / 16 {
                 (plan.with_offsets, sample) = (true, other);
             }

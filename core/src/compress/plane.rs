@@ -14,6 +14,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u8x64};
 
+use super::ahead::Ahead;
 use super::cursor::{DAMAGED, Reader, Writer};
 use super::escapes::Escapes;
 use super::plan::{MOST_TIERS, Plan};
@@ -33,86 +34,81 @@ pub const SCRATCH: usize = (MOST_TIERS + 1) * PLANE;
 /// How far tiers may nest. Masks are an eighth as long at each level, so they soon become too short to code.
 const DEEPEST: usize = MOST_TIERS + 3;
 
-/// Appends a plane, which is overwritten. The result is `None` if `out` has no room for it.
-pub fn encode(
-    level: Level,
-    plane: &mut [Block],
-    plan: &Plan,
-    out: &mut Writer,
-    spare: &mut [Block],
-) -> Option<()> {
-    let len = plane.len() * BLOCK;
-    if plan.with_offsets && !is_constant(level, plane.as_flattened()) {
-        out.put(&[WITH_OFFSETS])?;
-        let room = out.reserve(plane.len().div_ceil(offsets::GROUP))?;
-        offsets::subtract(level, plane, offsets::GROUP, room);
-    }
-    let start = out.len();
-    let fitted = encode_sequence(level, plane, len, &plan.tiers, out, spare);
-    let to_beat = fitted.map_or(len, |()| out.len() - start - 1);
-    // A plane that already costs under half a bit a byte has too little left to gain.
-    if plan.entropy_coded && to_beat > len / 16 {
-        let mut other = Writer::new(&mut spare.as_flattened_mut()[..to_beat]);
-        if rans::encode(plane.as_flattened(), &mut other).is_some() {
-            out.truncate(start);
-            out.put(&[ENTROPY_CODED])?;
-            return out.put(other.written());
+/// Appends planes to a coded piece.
+pub struct Encoder<'a> {
+    pub level: Level,
+    pub out: Writer<'a>,
+    pub ahead: Ahead<'a>,
+}
+
+impl Encoder<'_> {
+    /// Appends a plane, which is overwritten. The result is `None` if there is no room for it.
+    pub fn plane(&mut self, plane: &mut [Block], plan: &Plan, spare: &mut [Block]) -> Option<()> {
+        let len = plane.len() * BLOCK;
+        if plan.with_offsets && !is_constant(self.level, plane.as_flattened()) {
+            self.out.put(&[WITH_OFFSETS])?;
+            let room = self.out.reserve(plane.len().div_ceil(offsets::GROUP))?;
+            offsets::subtract(self.level, plane, offsets::GROUP, room);
         }
+        let start = self.out.len();
+        let fitted = self.sequence(plane, len, &plan.tiers, spare);
+        let to_beat = fitted.map_or(len, |()| self.out.len() - start - 1);
+        // A plane that already costs under half a bit a byte has too little left to gain.
+        if plan.entropy_coded && to_beat > len / 16 {
+            let mut other = Writer::new(&mut spare.as_flattened_mut()[..to_beat]);
+            if rans::encode(plane.as_flattened(), &mut other).is_some() {
+                self.out.truncate(start);
+                self.out.put(&[ENTROPY_CODED])?;
+                return self.out.put(other.written());
+            }
+        }
+        fitted
     }
-    fitted
-}
 
-/// Appends the first `len` bytes of `room`, and overwrites the rest of their last block.
-fn encode_sequence(
-    level: Level,
-    room: &mut [Block],
-    len: usize,
-    tiers: &[Tier],
-    out: &mut Writer,
-    spare: &mut [Block],
-) -> Option<()> {
-    if len > 1 && is_constant(level, &room.as_flattened()[..len]) {
-        return out.put(&[CONSTANT, room[0][0]]);
+    /// Appends the first `len` bytes of `room`, and overwrites the rest of their last block.
+    fn sequence(
+        &mut self,
+        room: &mut [Block],
+        len: usize,
+        tiers: &[Tier],
+        spare: &mut [Block],
+    ) -> Option<()> {
+        if len > 1 && is_constant(self.level, &room.as_flattened()[..len]) {
+            return self.out.put(&[CONSTANT, room[0][0]]);
+        }
+        let start = self.out.len();
+        if self.tier(&mut room[..len.div_ceil(BLOCK)], len, tiers, spare).is_some() {
+            return Some(());
+        }
+        self.out.truncate(start);
+        self.out.put(&[RAW])?;
+        self.out.put(&room.as_flattened()[..len])
     }
-    let start = out.len();
-    if encode_tier(level, &mut room[..len.div_ceil(BLOCK)], len, tiers, out, spare).is_some() {
-        return Some(());
-    }
-    out.truncate(start);
-    out.put(&[RAW])?;
-    out.put(&room.as_flattened()[..len])
-}
 
-/// The result is `None` unless the first of `tiers` makes the bytes shorter.
-fn encode_tier(
-    level: Level,
-    blocks: &mut [Block],
-    len: usize,
-    tiers: &[Tier],
-    out: &mut Writer,
-    spare: &mut [Block],
-) -> Option<()> {
-    let (tier, later) = tiers.split_first()?;
-    let masks_len = tier.masks_len(len);
-    // Besides its symbols, a tier has the first bytes of three sequences.
-    let most_escapes = len.checked_sub(tier.symbols().len() + 3 + masks_len)?;
-    // A symbol fills the last block, since it adds no escape.
-    blocks.as_flattened_mut()[len..].fill(tier.symbols()[0]);
-    let (masks, spare) = spare.split_at_mut_checked(masks_len.div_ceil(BLOCK))?;
-    let mut escapes = Escapes::NONE;
-    tier.encode(level, blocks, masks.as_flattened_mut(), &mut escapes);
-    let count = escapes.count();
-    if count > most_escapes {
-        return None;
+    /// The result is `None` unless the first of `tiers` makes the bytes shorter.
+    fn tier(&mut self, blocks: &mut [Block], len: usize, tiers: &[Tier], spare: &mut [Block]) -> Option<()> {
+        let (tier, later) = tiers.split_first()?;
+        let masks_len = tier.masks_len(len);
+        // Besides its symbols, a tier has the first bytes of three sequences.
+        let most_escapes = len.checked_sub(tier.symbols().len() + 3 + masks_len)?;
+        // A symbol fills the last block, since it adds no escape.
+        blocks.as_flattened_mut()[len..].fill(tier.symbols()[0]);
+        let (masks, spare) = spare.split_at_mut_checked(masks_len.div_ceil(BLOCK))?;
+        let mut escapes = Escapes::NONE;
+        tier.encode(self.level, blocks, masks.as_flattened_mut(), &mut escapes, &mut self.ahead);
+        let count = escapes.count();
+        if count > most_escapes {
+            return None;
+        }
+        self.out.put(&[tier.width()])?;
+        self.out.put(tier.symbols())?;
+        // Where one symbol prevails, most bytes of its mask are full.
+        let for_masks = (tier.width() == 1).then(|| Tier::new(1, &[0xff]));
+        self.sequence(masks, masks_len, for_masks.as_slice(), spare)?;
+        let (row, spare) = spare.split_at_mut_checked(count.div_ceil(BLOCK) + 1)?;
+        escapes.gather(self.level, blocks, row.as_flattened_mut(), &mut self.ahead);
+        self.sequence(row, count, later, spare)
     }
-    out.put(&[tier.width()])?;
-    out.put(tier.symbols())?;
-    // Where one symbol prevails, most bytes of its mask are full.
-    let for_masks = (tier.width() == 1).then(|| Tier::new(1, &[0xff]));
-    encode_sequence(level, masks, masks_len, for_masks.as_slice(), out, spare)?;
-    let (row, spare) = spare.split_at_mut_checked(count.div_ceil(BLOCK) + 1)?;
-    escapes.gather(level, blocks, row.as_flattened_mut());
-    encode_sequence(level, row, count, later, out, spare)
 }
 
 fn is_constant(level: Level, bytes: &[u8]) -> bool {

@@ -91,6 +91,7 @@ fn frequencies(turns: &[[u8; STATES]]) -> [u32; 256] {
     let mut sum: u32 = frequencies.iter().sum();
     // The commonest bytes make up for the rounding, since they feel it least.
     while sum != TOTAL {
+        // A frequency above its byte gives the maximum and its place in one comparison.
         let mut highest = 0;
         for (byte, frequency) in frequencies.iter().enumerate() {
             highest = highest.max(frequency << 8 | byte as u32);

@@ -6,7 +6,7 @@ use super::sizes::{BLOCK, Block};
 
 /// The number of blocks that are sampled.
 pub const SPOTS: usize = 16;
-/// Every second byte is counted, since neighbours tell little more.
+/// Half of their bytes are counted, since neighbours tell little more.
 pub const SAMPLED: u32 = (SPOTS * BLOCK / 2) as u32;
 
 /// The middles of [`SPOTS`] equal parts of `items`, which must not be empty. They repeat if there are fewer.

@@ -6,6 +6,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, mask8x64, u8x16, u8x64};
 
+use super::ahead::Ahead;
 use super::escapes::Escapes;
 use super::sizes::{BLOCK, Block, Mask};
 
@@ -45,13 +46,21 @@ impl Tier {
     }
 
     /// Fills `masks`, and notes which bytes are no symbols.
-    pub fn encode(&self, level: Level, blocks: &[Block], masks: &mut [u8], escapes: &mut Escapes) {
+    pub fn encode(
+        &self,
+        level: Level,
+        blocks: &[Block],
+        masks: &mut [u8],
+        escapes: &mut Escapes,
+        ahead: &mut Ahead,
+    ) {
+        let ahead = ahead.take(blocks.len());
         let (masks, _) = masks.as_chunks_mut();
         dispatch!(level, simd => match self.width {
-            1 => encode::<_, 1>(simd, &self.table, blocks, masks, escapes),
-            2 => encode::<_, 2>(simd, &self.table, blocks, masks, escapes),
-            3 => encode::<_, 3>(simd, &self.table, blocks, masks, escapes),
-            _ => encode::<_, 4>(simd, &self.table, blocks, masks, escapes),
+            1 => encode::<_, 1>(simd, &self.table, blocks, masks, escapes, ahead),
+            2 => encode::<_, 2>(simd, &self.table, blocks, masks, escapes, ahead),
+            3 => encode::<_, 3>(simd, &self.table, blocks, masks, escapes, ahead),
+            _ => encode::<_, 4>(simd, &self.table, blocks, masks, escapes, ahead),
         });
     }
 
@@ -74,6 +83,7 @@ fn encode<S: Simd, const WIDTH: usize>(
     blocks: &[Block],
     masks: &mut [Mask],
     escapes: &mut Escapes,
+    ahead: Ahead,
 ) {
     let finder = Finder::<S, WIDTH>::new(simd, table);
     let masks = &mut masks.as_chunks_mut::<WIDTH>().0[..blocks.len()];
@@ -81,6 +91,7 @@ fn encode<S: Simd, const WIDTH: usize>(
         blocks.len(),
         #[inline(always)]
         |at| {
+            ahead.fetch(simd, at);
             let (found, mut named) = (finder.masks(u8x64::load_array_ref(simd, &blocks[at])), 0);
             for bit in 0..WIDTH {
                 masks[at][bit] = found[bit].to_le_bytes();

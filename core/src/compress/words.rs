@@ -42,6 +42,7 @@ impl Layout {
         Self { odd, rotations }
     }
 
+    /// From the lowest bit on: two bits for each rotation, and one for an odd start.
     pub fn to_byte(self) -> u8 {
         self.rotations[0] | self.rotations[1] << 2 | u8::from(self.odd) << 4
     }

@@ -64,5 +64,5 @@ fn every_platform_writes_the_same_bytes() {
             KINDS.map(|kind| codec.round_trips(&stream(kind, 70_001, 8), effort).unwrap_or_default());
         xxhash_rust::xxh3::xxh3_64(&pieces.concat())
     });
-    assert_eq!(digests, [15666548833571309945, 7106042716396969269]);
+    assert_eq!(digests, [11182170268319318685, 7106042716396969269]);
 }
