@@ -28,6 +28,7 @@ impl Ahead<'_> {
 }
 
 #[cfg(target_arch = "x86_64")]
+#[rustversion::since(1.95)]
 #[inline(always)]
 fn prefetch<S: Simd>(simd: S, line: &Block) {
     use core::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
@@ -43,7 +44,7 @@ fn prefetch<S: Simd>(simd: S, line: &Block) {
     }
 }
 
-/// Safe Rust has no way to ask on other CPUs.
-#[cfg(not(target_arch = "x86_64"))]
+/// Safe code cannot ask on other CPUs, nor with the oldest compilers that we support. An ordinary read gains nothing.
+#[rustversion::attr(since(1.95), cfg(not(target_arch = "x86_64")))]
 #[inline(always)]
 fn prefetch<S: Simd>(_: S, _: &Block) {}
