@@ -3,7 +3,9 @@ LINTS += lint-nccl-front
 
 # Cargo cannot give a symbol a version, nor leave `std` out of one library in a workspace that unwinds.
 FRONT := build/front/libputlane-nccl.so
-FRONT_FLAGS := --edition 2024 --crate-name front --crate-type staticlib -C panic=abort --out-dir $(dir $(FRONT)) ffi-nccl/front/lib.rs
+FUNCTIONS := build/front/libnccl_functions.rlib
+BARE := --edition 2024 -O -C panic=abort --out-dir build/front
+FRONT_FLAGS := $(BARE) --crate-name front --crate-type staticlib --extern nccl_functions=$(FUNCTIONS) ffi-nccl/front/lib.rs
 
 .PHONY: install-nccl lint-nccl-front
 install-nccl: build $(FRONT)
@@ -11,12 +13,15 @@ install-nccl: build $(FRONT)
 	install -D -t $(DEST)/lib $(FRONT)
 
 # It is not linked to libc, whose symbols would get the versions of this machine. An old glibc has `dlopen` in libdl.
-$(FRONT): $(wildcard ffi-nccl/front/*) ffi-nccl/src/functions.rs ffi-nccl/rules.mk
-	$(RUSTC) $(FRONT_FLAGS) -O -C lto -C codegen-units=1 --emit obj,link
+$(FRONT): $(wildcard ffi-nccl/front/*) $(FUNCTIONS) ffi-nccl/rules.mk
+	$(RUSTC) $(FRONT_FLAGS) -C lto -C codegen-units=1 --emit obj,link
 	$(CC) -shared -nostdlib -o $@ $(@D)/front.o $(@D)/libfront.a -Wl,--no-as-needed -l:libdl.so.2 \
 		-Wl,--exclude-libs,ALL,--gc-sections,--version-script,ffi-nccl/front/exports.map,-z,nodelete,-z,now,-soname,$(@F)
 
-lint-nccl-front:
+$(FUNCTIONS): ffi-nccl/functions/src/lib.rs
+	$(RUSTC) $(BARE) --crate-name nccl_functions --crate-type rlib $<
+
+lint-nccl-front: $(FUNCTIONS)
 	rustfmt --check --edition 2024 ffi-nccl/front/lib.rs
 	clippy-driver $(FRONT_FLAGS) --emit metadata -D warnings -D clippy::undocumented_unsafe_blocks
 

@@ -4,7 +4,8 @@ use core::ffi::CStr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr};
 
-use crate::functions::{Addresses, Adopt, Adopted, Function};
+use nccl_functions::{Addresses, Adopt, Adopted, Function};
+
 use crate::loader;
 
 const FILE: &CStr = c"libputlane-collectives.so";

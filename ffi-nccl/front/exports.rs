@@ -6,8 +6,9 @@
 use core::arch::{global_asm, naked_asm};
 use core::ffi::{CStr, c_char};
 
+use nccl_functions::{Function, with_exported};
+
 use crate::engine::is_ours;
-use crate::functions::{Function, with_exported};
 use crate::loader::{self, RTLD_DEFAULT, RTLD_NEXT, Scope};
 use crate::routing;
 

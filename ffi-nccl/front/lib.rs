@@ -11,9 +11,6 @@ mod engine;
 /// cbindgen:ignore
 mod exports;
 /// cbindgen:ignore
-#[path = "../src/functions.rs"]
-mod functions;
-/// cbindgen:ignore
 mod loader;
 /// cbindgen:ignore
 mod routing;

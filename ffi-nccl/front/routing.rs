@@ -8,8 +8,9 @@ use core::ffi::{CStr, c_int};
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use nccl_functions::Function;
+
 use crate::engine::{self, is_ours};
-use crate::functions::Function;
 use crate::loader::{self, RTLD_DEFAULT, RTLD_NEXT, Scope, is_same_file, lookup, pin, scope_of};
 
 const SONAME: &CStr = c"libnccl.so.2";

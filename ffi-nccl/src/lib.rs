@@ -9,8 +9,6 @@
 
 mod communicator;
 mod entries;
-#[allow(dead_code, reason = "the front uses the rest")]
-mod functions;
 mod making;
 mod nccl;
 mod team;
@@ -19,12 +17,12 @@ mod turns;
 use std::ffi::c_int;
 use std::sync::Once;
 
+use nccl_functions::{Addresses, Adopt, Adopted, Function, with_exported};
 use nccl_sys::Status;
 use putlane_core::base::values;
 use putlane_core::nccl::collectives::KNOWN_RELEASES;
 use putlane_platform::{log, settings};
 
-use functions::{Addresses, Adopt, Adopted, Function, with_exported};
 use nccl::{ADOPTED, Comm};
 
 const _: Adopt = putlane_collectives_adopt;

@@ -3,10 +3,9 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
+use nccl_functions::{Adopted, Function};
 use nccl_sys::{CUDA_ERROR, INTERNAL_ERROR, REMOTE_ERROR, SYSTEM_ERROR, Status};
 use putlane_platform::{ErrorKind, Result, boundary};
-
-use crate::functions::{Adopted, Function};
 
 /// `ncclComm_t`.
 pub type Comm = *mut c_void;
@@ -30,7 +29,7 @@ pub fn address(function: Function) -> usize {
 /// release has. A call is routed to an entry only if that is so for its namesake.
 macro_rules! real {
     ($name:ident($($argument:expr),* $(,)?)) => {{
-        let address = $crate::nccl::address($crate::functions::Function::$name);
+        let address = $crate::nccl::address(nccl_functions::Function::$name);
         std::mem::transmute::<usize, unsafe extern "C" fn($($crate::nccl::real!(@type $argument)),*) -> nccl_sys::Status>(
             address,
         )($($argument),*)

@@ -57,7 +57,7 @@ fn no_modules_import_each_other() {
 /// A crate may depend only on those of a lower layer. Crates are named by their folders.
 fn layer(folder: &str) -> u8 {
     match folder {
-        "kernels" | "nccl-sys" | "ucx-sys" => 0,
+        "kernels" | "nccl-sys" | "ucx-sys" | "ffi-nccl/functions" => 0,
         "core" => 1,
         "platform" => 2,
         "lanes" => 3,

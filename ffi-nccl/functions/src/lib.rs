@@ -1,4 +1,5 @@
-//! What the front and the engine agree on. Both compile this file, so it needs nothing but `core`.
+//! The calls of NCCL that we stand in for, and how the front hands them to the engine.
+#![no_std]
 
 use core::ffi::{CStr, c_void};
 
@@ -12,6 +13,7 @@ macro_rules! functions {
         impl Function {
             pub const ALL: &[Self] = &[$(Self::$name,)*];
 
+            #[inline]
             pub fn name(self) -> &'static CStr {
                 let name = match self { $(Self::$name => concat!(stringify!($name), "\0"),)* };
                 CStr::from_bytes_until_nul(name.as_bytes()).unwrap_or_default()
@@ -21,6 +23,7 @@ macro_rules! functions {
 }
 
 /// Calls a macro with the names of the functions that we stand in for, after any `others`.
+#[macro_export]
 macro_rules! with_exported {
     ($then:ident $($others:ident)*) => {
         $then! {
@@ -35,7 +38,6 @@ macro_rules! with_exported {
         }
     };
 }
-pub(crate) use with_exported;
 
 with_exported!(functions ncclGetVersion ncclCommCount ncclCommUserRank ncclCommCuDevice);
 
