@@ -37,7 +37,7 @@ asan-test: tree hosts $(FAKE_CUDA)
 	$(ASAN) UCX_MEM_EVENTS=n UCX_MEM_MMAP_HOOK_MODE=none LSAN_OPTIONS="suppressions='$(CURDIR)/build/asan/suppressions'" \
 		TEST_PLUGIN="$(CURDIR)/build/asan/$(HOST_TRIPLE)/debug/libnccl_net_putlane.so" \
 		$(CARGO) test --locked --target $(HOST_TRIPLE) -p putlane-tests --no-fail-fast --test plugin --test groups -- \
-		lanes:: lost_peer:: strangers:: ring_records:: tcp_frames:: tcp_costs::data_ outages:: mesh:: $(addprefix --skip ,resources:: cuda gpu helper a_failed_)
+		lanes:: lost_peer:: strangers:: ring_records:: tcp_frames:: transforms:: tcp_costs::data_ outages:: mesh:: $(addprefix --skip ,resources:: cuda gpu helper a_failed_)
 
 bench-links: tree
 	$(CARGO) run --release --locked -p putlane-tests --bin bench-links -- --data random --sockets 4 --sizes 512K,4M --batches 31

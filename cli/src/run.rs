@@ -126,7 +126,7 @@ fn nccl_variables(options: &Options, devices: &[Device]) -> Result<Variables> {
     variables.push(("NCCL_LL128_C2C", "0".into()));
     // Our GIN device would otherwise take ReduceScatter on windows off the net path, and cost a spinning thread. Beside
     // an RDMA card the device is NCCL's own, and its kernels run as they do without us.
-    if devices::has_rdma(devices) {
+    if devices::has_rdma(devices) && !settings::demands_encryption() {
         say_unmeasured()?;
     } else {
         variables.push(("NCCL_SYM_GIN_KERNELS_ENABLE", "0".into()));

@@ -44,7 +44,8 @@ pub fn reason(devices: &[Device], takes_rdma: bool) -> Result<Option<Reason>> {
     if ask(Question::EnvPlugin)? != Some(false) {
         return Ok(Some(Reason::EnvPlugin));
     }
-    if takes_rdma && has_rdma(devices) {
+    // Neither NCCL's RDMA transport nor a site's plugin would encrypt.
+    if (takes_rdma && has_rdma(devices)) || settings::demands_encryption() {
         return Ok(None);
     }
     Ok(match ask(Question::SitePlugin)? {
@@ -82,6 +83,10 @@ impl fmt::Display for Reason {
             Self::Rdma(port) => {
                 write!(f, "it has its own RDMA transport for {port}; `putlane run --rdma` takes the card")
             }
+        }?;
+        if settings::demands_encryption() {
+            f.write_str(". PUTLANE_ENCRYPT=on does not encrypt that network")?;
         }
+        Ok(())
     }
 }

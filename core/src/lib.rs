@@ -6,7 +6,7 @@
 //! - [`base`] has what all others are made of: tables, the time, the envelope of every format, and the lanes' names.
 //! - [`compress`] shrinks floating-point numbers without loss.
 //! - [`memory`] names registered memory, here and in a peer.
-//! - [`link`] admits a peer, says what the two tell each other outside the data path, and decides when it is lost.
+//! - [`link`] admits a peer, seals its sockets, says what the two tell each other outside the data path, and decides when it is lost.
 //! - [`put`] has the two protocols that move a message: on rings, and on byte streams.
 //! - [`group`] makes one-sided puts, gets and signals of those messages, among many members.
 //! - [`gpu`] orders and tracks the work of a GPU.

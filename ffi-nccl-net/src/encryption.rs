@@ -1,4 +1,4 @@
-//! Keeps a job that has turned on NCCL's encryption from sending its data in clear through us.
+//! Turns our encryption on for a job that has turned on NCCL's.
 //!
 //! `ncclSetEncryption` puts TLS on NCCL's own sockets, and no call tells a plugin of it. So we read the variable in
 //! which NCCL keeps that mode, and find it by the symbol table of NCCL's file.
@@ -36,7 +36,7 @@ enum Evidence {
     Hidden,
 }
 
-/// Closes the runtime's network lanes if the NCCL with this logger is, or may be, encrypting.
+/// Has the runtime encrypt if the NCCL with this logger is, or may be, encrypting.
 pub fn keep_private(runtime: &Runtime, logger: Logger) {
     let is_too_old = environment::release(logger).is_some_and(|release| release < FIRST_RELEASE);
     if runtime.settings.encrypt.is_some() || logger.is_none() || is_too_old {
@@ -46,10 +46,8 @@ pub fn keep_private(runtime: &Runtime, logger: Logger) {
         Evidence::Never => {}
         // SAFETY: the address is that of an aligned `int` within NCCL's file, which stays loaded while it calls us.
         Evidence::ModeAt(mode) if unsafe { AtomicI32::from_ptr(mode as *mut c_int) }.load(Relaxed) == 0 => {}
-        Evidence::ModeAt(_) => runtime.forbid_plaintext("the program has called ncclSetEncryption"),
-        Evidence::Hidden => {
-            runtime.forbid_plaintext("this NCCL can encrypt, and does not show whether it does")
-        }
+        Evidence::ModeAt(_) => runtime.encrypt("the program has called ncclSetEncryption"),
+        Evidence::Hidden => runtime.encrypt("this NCCL can encrypt, and does not show whether it does"),
     }
 }
 

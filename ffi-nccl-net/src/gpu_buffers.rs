@@ -38,8 +38,10 @@ pub fn expected(runtime: &Runtime) -> MemoryKind {
 /// How a device would read and write them itself, if the settings allow that and it can.
 pub fn gpudirect(runtime: &Runtime, device: &Device) -> Option<GpuRoute> {
     let lanes = runtime.settings.lanes;
-    let is_allowed =
-        runtime.settings.buffers != BufferPlace::Host && lanes.has_gpu() && lanes.has(LaneId::Ucx);
+    let is_allowed = runtime.settings.buffers != BufferPlace::Host
+        && lanes.has_gpu()
+        && lanes.has(LaneId::Ucx)
+        && !runtime.encrypts();
     if !is_allowed || !matches!(device.port, Port::Rdma { .. }) {
         return None;
     }

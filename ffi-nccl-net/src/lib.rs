@@ -2,7 +2,7 @@
 //!
 //! `setup`, `properties`, `registration` and `comm` implement the newest signatures, and `adapters` the older ones. `tuner` keeps
 //! LL128 off our lanes, and `guard` refuses it, and ranks that disagree, where the tuner cannot help.
-//! `gpu_buffers` offers NCCL those on request. `encryption` keeps a job that encrypts off the network lanes.
+//! `gpu_buffers` offers NCCL those on request. `encryption` follows NCCL in turning that on.
 //! `rma` serves NCCL's windows.
 //!
 //! # Safety of the entry points

@@ -17,14 +17,19 @@ pub fn guard_named<'a, T>(
     call: impl FnOnce() -> &'a str,
     body: impl FnOnce() -> Result<T>,
 ) -> std::result::Result<T, ErrorKind> {
-    let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
+    without_panic(body).map_err(|error| {
+        log::warn(format_args!("{}: {error}", call()));
+        error.kind
+    })
+}
+
+/// Runs `body`, and turns a panic into an error.
+#[inline]
+pub fn without_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
         let text =
             panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(Error::new(ErrorKind::Internal, format_args!("internal error: {}", text.unwrap_or("a panic"))))
-    });
-    outcome.map_err(|error| {
-        log::warn(format_args!("{}: {error}", call()));
-        error.kind
     })
 }
 

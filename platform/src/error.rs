@@ -78,6 +78,7 @@ impl From<CoreError> for Error {
             | CoreError::Silent(_)
             | CoreError::Undelivered(_)
             | CoreError::DataSocketReset
+            | CoreError::Forged
             | CoreError::Left(_)
             | CoreError::LeftEarly => ErrorKind::Remote,
             CoreError::ContextDestroyed | CoreError::Driver(_) => ErrorKind::Cuda,

@@ -111,7 +111,8 @@ settings! {
     tcp_streams: Option<usize> = "PUTLANE_TCP_STREAMS", "auto", "auto, or 0 to 8",
         |text| auto_or(text, |count| (count <= MAX_DATA_SOCKETS as u64).then_some(count as usize));
     /// Threads that read and write those sockets beside the program's own, and sleep otherwise. `auto` takes one for
-    /// every four cores that the process may use: at most 3 for host buffers, and 4 for GPU buffers.
+    /// every four cores that the process may use: at most 3 for host buffers, and 4 for GPU buffers. While
+    /// they compress or encrypt, it takes one for every two cores, up to 8.
     tcp_threads: Option<usize> = "PUTLANE_TCP_THREADS", "auto", "auto, or 0 to 64", thread_count;
     /// Turns every library of putlane off, whatever the other settings say. `putlane run` and `enable()` set nothing,
     /// the NCCL plugin has no device, the NCCL, UCC and Open MPI shims forward every call, and the C and Rust APIs make no group.
@@ -122,8 +123,11 @@ settings! {
     /// Whether the plugin serves NCCL's windows, `ncclPutSignal` and GIN. `auto` does
     /// [where that harms no job](nccl-windows.md#when-nccl-gets-the-device), which needs a setting of `putlane run`.
     rma: Option<bool> = "PUTLANE_RMA", "auto", AUTO_OR_SWITCH, auto_or_switch;
-    /// putlane cannot encrypt, so this says when it [refuses the lanes between machines](security.md#encryption).
-    /// `on` always does, `off` never, and `auto` where NCCL may be encrypting its own sockets.
+    /// [Compresses](networks.md#compression) long messages on `tcp`, without loss. `auto` does while the wire is the limit, and
+    /// `on` always. `off` on either side of a connection counts for both.
+    compress: Option<bool> = "PUTLANE_COMPRESS", "auto", AUTO_OR_SWITCH, auto_or_switch;
+    /// [Encrypts and authenticates](security.md#encryption) all that putlane sends between machines, which then takes `tcp`.
+    /// `auto` does where NCCL may be encrypting its own sockets. If either side of a connection asks, both do it.
     encrypt: Option<bool> = "PUTLANE_ENCRYPT", "auto", AUTO_OR_SWITCH, auto_or_switch;
     /// Whether `libputlane-nccl.so` runs NCCL's collectives as [our own kernels](collectives.md). `auto` does where they are
     /// faster. `on` also does where NCCL has P2P or NVLink or CUDA has one queue, and has `putlane run` load it beside another network.
@@ -143,6 +147,11 @@ settings! {
 /// Whether `PUTLANE_DISABLE` is on. It reads no other setting, so that it is also the way out of a bad one.
 pub fn is_disabled() -> bool {
     values::switch(&variable("PUTLANE_DISABLE")) == Some(true)
+}
+
+/// Whether `PUTLANE_ENCRYPT` is on.
+pub fn demands_encryption() -> bool {
+    values::switch(&variable("PUTLANE_ENCRYPT")) == Some(true)
 }
 
 pub const SMALLEST_STAGING: u32 = 256 << 10;

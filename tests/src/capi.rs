@@ -66,6 +66,9 @@ impl Way {
             "shm_pulled" => (host, "malloc", "shm"),
             "shm_staged" => (host.set("PUTLANE_PULL_FROM", "off"), "malloc", "shm"),
             "tcp" => (tcp(host), "malloc", "tcp"),
+            "tcp_transformed" => {
+                (crate::lanes::compressed(crate::lanes::encrypted(tcp(host))), "malloc", "tcp")
+            }
             "gpu_over_tcp" => (tcp(gpu), "gpu", "tcp"),
             "system_ucx" => (ucx(host, Ucx::System)?, "malloc", "ucx"),
             "conda_forge_ucx" => (ucx(host, Ucx::CondaForge)?, "shareable", "ucx"),

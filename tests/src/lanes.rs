@@ -29,6 +29,15 @@ pub fn tcp() -> Setup {
     Setup::default().set("PUTLANE_LANES", "tcp").set("PUTLANE_TCP_THREADS", "2")
 }
 
+/// Has `tcp` compress whatever the wire's speed.
+pub fn compressed(setup: Setup) -> Setup {
+    setup.set("PUTLANE_COMPRESS", "on")
+}
+
+pub fn encrypted(setup: Setup) -> Setup {
+    setup.set("PUTLANE_ENCRYPT", "on")
+}
+
 /// The `ucx` lane alone, on one installation. `None` if the test has to skip.
 pub fn ucx(which: Ucx) -> Option<Setup> {
     Some(Setup::default().set("PUTLANE_LANES", "ucx").library_path(which.prefix()?.join("lib")))
@@ -43,6 +52,9 @@ pub fn on(lane: &str) -> Option<OnLane> {
         "cuda_staged" => (gpu.set("PUTLANE_LANES", "cuda-staged"), Memory::Vmm, "shm"),
         "cuda_by_kernel" => (gpu.set("FAKE_CUDA_MPS", "1"), Memory::Vmm, "shm"),
         "tcp" => (tcp(), Memory::Host, "tcp"),
+        "tcp_compressed" => (compressed(tcp()), Memory::Host, "tcp"),
+        "tcp_encrypted" => (encrypted(tcp()), Memory::Host, "tcp"),
+        "tcp_transformed" => (compressed(encrypted(tcp())), Memory::Host, "tcp"),
         "tcp_gpu" => (tcp().fake_gpu(), Memory::Vmm, "tcp"),
         "system_ucx" => (ucx(Ucx::System)?, Memory::Host, "ucx"),
         "conda_forge_ucx" => (ucx(Ucx::CondaForge)?, Memory::Host, "ucx"),
@@ -63,7 +75,7 @@ pub fn on(lane: &str) -> Option<OnLane> {
 #[macro_export]
 macro_rules! on_each_lane {
     ($test:ident) => {
-        $crate::on_each_lane!($test: shm cuda cuda_by_kernel cuda_staged tcp tcp_gpu system_ucx conda_forge_ucx);
+        $crate::on_each_lane!($test: shm cuda cuda_by_kernel cuda_staged tcp tcp_transformed tcp_gpu system_ucx conda_forge_ucx);
     };
     ($test:ident: $($lane:ident)*) => {
         mod $test {

@@ -39,6 +39,7 @@ pub fn patience(seconds: u64) -> Duration {
 }
 
 /// Polls until there is a value. A test that would hang fails instead.
+#[track_caller]
 pub fn eventually<T>(mut poll: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + patience(60);
     loop {
@@ -50,10 +51,13 @@ pub fn eventually<T>(mut poll: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// Bytes that differ with the seed and repeat nowhere.
+/// Bytes that differ with the seed and repeat nowhere. With an odd seed they can be compressed, as floats can.
 pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    if seed % 2 == 1 {
+        bytes.iter_mut().skip(3).step_by(4).for_each(|exponent| *exponent = 0x38 | *exponent & 7);
+    }
     bytes
 }
 

@@ -107,6 +107,18 @@ impl Report {
         lines.map(|line| line.rsplit_once("bytes=").unwrap().1.parse::<u64>().unwrap()).sum()
     }
 
+    /// How many times shorter compression has made the bytes on `tcp`.
+    pub fn compression(&self) -> f64 {
+        let number = |line: &str, name| {
+            line.split(' ').find_map(|field| field.strip_prefix(name)?.parse::<u64>().ok())
+        };
+        let saved = self
+            .text
+            .lines()
+            .filter_map(|line| Some(number(line, "bytes=")? - number(line, "after_compression=")?));
+        self.sent_on("tcp") as f64 / (self.sent_on("tcp") - saved.sum::<u64>()) as f64
+    }
+
     /// The bytes that this process's groups sent on a lane. Their counters name the peer's rank.
     pub fn put_on(&self, lane: &str) -> u64 {
         let text =

@@ -20,11 +20,15 @@ impl SentBytes {
         let mut sums = Self::default();
         for line in log.lines().filter(|line| line.starts_with("putlane: ")) {
             let count = |name| field(line, name).and_then(|value| value.parse().ok()).unwrap_or(0_u64);
-            sums.tcp_bytes_before_compression += count("tcp_bytes_before_compression");
-            sums.tcp_bytes_after_compression += count("tcp_bytes_after_compression");
             if let Some(lane) = field(line, "lane").filter(|_| is_counter(line)) {
                 let carrier = if field(line, "peer") == Some("collectives") { KERNELS } else { "" };
                 *sums.bytes_by_lane.entry(format!("{carrier}{lane}")).or_default() += count("bytes");
+                if lane == "tcp" {
+                    let is_compressed = field(line, "after_compression").is_some();
+                    sums.tcp_bytes_before_compression += count("bytes");
+                    sums.tcp_bytes_after_compression +=
+                        count(if is_compressed { "after_compression" } else { "bytes" });
+                }
             }
         }
         sums
@@ -51,11 +55,11 @@ mod tests {
 
     #[test]
     fn the_counters_of_all_ranks_add_up() {
-        let tcp = "putlane: sent peer=a lane=tcp messages=2 tcp_bytes_before_compression=900";
+        let tcp = "putlane: sent peer=a lane=tcp messages=2";
         let kernels = "putlane: sent peer=collectives lane=shm messages=1 bytes=8";
         let sent = SentBytes::in_log(&format!(
-            "{tcp} tcp_bytes_after_compression=500 bytes=950\n{kernels}\nother: sent lane=tcp bytes=1\n\
-             {tcp} tcp_bytes_after_compression=400 bytes=950\n"
+            "{tcp} after_compression=450 bytes=1400\n{kernels}\nother: sent lane=tcp bytes=1\n\
+             {tcp} bytes=500\n"
         ));
         assert_eq!(sent.bytes_by_lane, [("collectives-shm".into(), 8), ("tcp".into(), 1900)].into());
         assert_eq!(sent.compression(), Some(2.0));

@@ -57,6 +57,8 @@ pub enum Error {
     Undelivered(Duration),
     /// A data socket has ended before all its bytes had come.
     DataSocketReset,
+    /// Bytes on an encrypted socket are not those that the peer wrote.
+    Forged,
     /// The member with this rank has left its group.
     Left(usize),
     /// A member left its group before all puts to it had landed.
@@ -110,6 +112,9 @@ impl fmt::Display for Error {
                 time.as_secs()
             ),
             Self::DataSocketReset => f.write_str("a data socket has ended before its bytes had come"),
+            Self::Forged => {
+                f.write_str("encrypted bytes were altered on their way, or are not from the peer")
+            }
             Self::Left(rank) => write!(f, "rank {rank} has left the group"),
             Self::LeftEarly => f.write_str("it left before all puts to it had landed"),
             Self::UnequalBlocks { sent, expected } => {

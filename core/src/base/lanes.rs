@@ -103,6 +103,8 @@ pub struct Reach {
     pub shares_workers: bool,
     /// The class that the caller wants for the connection, in both directions.
     pub traffic_class: Option<u8>,
+    /// The threads that it has for compression on `tcp`. With none, it wants no compression.
+    pub coding_threads: u8,
 }
 
 impl Reach {

@@ -4,7 +4,7 @@ use core::marker::PhantomData;
 
 use crate::Error;
 use crate::base::fifo::Fifo;
-use crate::link::control::Secret;
+use crate::link::control::Label;
 
 /// Silent callers that may wait, beyond one for each peer that is expected.
 const MAX_STRANGERS: usize = 63;
@@ -14,8 +14,8 @@ const MAX_STRANGERS: usize = 63;
 pub enum Heard {
     /// Less than a whole message.
     Nothing,
-    /// A connect request, with this secret.
-    Request(Secret),
+    /// A connect request, for the secret with this label.
+    Request(Label),
     /// Anything else, or the end of its stream.
     Junk,
 }
@@ -26,8 +26,8 @@ pub trait Caller {
     fn hear(&mut self) -> Heard;
 }
 
-/// Holds callers until they have sent their connect request, and then hands each to `admit` with the secret that it has
-/// shown. One that says anything else is dropped.
+/// Holds callers until they have sent their connect request, and then hands each to `admit` with the label of the secret
+/// that it claims. One that says anything else is dropped.
 pub struct PendingCallers<C, Q> {
     /// Any of the peers may be slow to send its request, so all of them at once must fit.
     peers: usize,
@@ -50,7 +50,7 @@ impl<C: Caller, Q: Fifo<C>> PendingCallers<C, Q> {
     }
 
     /// Takes a new caller. If there is no room, the one that has been silent for longest gets a last hearing.
-    pub fn enter(&mut self, caller: C, admit: &mut impl FnMut(Secret, C)) -> Result<(), Error> {
+    pub fn enter(&mut self, caller: C, admit: &mut impl FnMut(Label, C)) -> Result<(), Error> {
         if self.silent.count() >= self.peers + MAX_STRANGERS
             && let Some(oldest) = self.silent.pop()
         {
@@ -60,7 +60,7 @@ impl<C: Caller, Q: Fifo<C>> PendingCallers<C, Q> {
     }
 
     /// Reads what the silent callers have sent.
-    pub fn listen(&mut self, admit: &mut impl FnMut(Secret, C)) -> Result<(), Error> {
+    pub fn listen(&mut self, admit: &mut impl FnMut(Label, C)) -> Result<(), Error> {
         for _ in 0..self.silent.count() {
             if let Some(still_silent) = self.silent.pop().and_then(|caller| hear(caller, admit)) {
                 self.silent.push(still_silent).map_err(|_| Self::FULL)?;
@@ -71,10 +71,10 @@ impl<C: Caller, Q: Fifo<C>> PendingCallers<C, Q> {
 }
 
 /// Gives the caller back if it has not said enough yet.
-fn hear<C: Caller>(mut caller: C, admit: &mut impl FnMut(Secret, C)) -> Option<C> {
+fn hear<C: Caller>(mut caller: C, admit: &mut impl FnMut(Label, C)) -> Option<C> {
     match caller.hear() {
         Heard::Nothing => return Some(caller),
-        Heard::Request(secret) => admit(secret, caller),
+        Heard::Request(label) => admit(label, caller),
         Heard::Junk => {}
     }
     None
@@ -92,10 +92,10 @@ mod tests {
 
     #[test]
     fn no_flood_of_strangers_evicts_a_caller_that_has_sent_its_request() {
-        let (first, last) = (Secret([1; 16]), Secret([2; 16]));
+        let (first, last) = (Label([1; 16]), Label([2; 16]));
         let (mut pending, mut admitted) =
             (PendingCallers::<_, heapless::Deque<_, { 1 + MAX_STRANGERS }>>::default(), Vec::new());
-        let admit = &mut |secret, _| admitted.push(secret);
+        let admit = &mut |label, _| admitted.push(label);
         for caller in [Heard::Request(first), Heard::Junk].into_iter().chain([Heard::Nothing; 1000]) {
             pending.enter(caller, admit).unwrap();
         }

@@ -10,11 +10,14 @@ use crate::base::lanes::Reach;
 use crate::memory::region::RegionKey;
 
 /// Covers the control messages, the layout of the shared segment, and the records and frames of both put protocols.
-const VERSION: u16 = 4;
+const VERSION: u16 = 5;
 /// The envelope of a [`ListenHandle`].
 pub const LISTEN_HANDLE: Format = Format { name: "connection handle", magic: *b"PLch", version: VERSION };
 /// The envelope of a [`ControlMessage`].
 pub const CONTROL: Format = Format { name: "control message", magic: *b"PLgr", version: VERSION };
+
+/// The length of a [`ControlMessage::Greeting`]. No first message on a socket is longer.
+pub const LONGEST_GREETING: usize = 82;
 
 /// Admits its holder to one listener.
 #[derive(Clone, Copy, Debug, Eq, Serialize, Deserialize)]
@@ -27,15 +30,21 @@ impl PartialEq for Secret {
     }
 }
 
+/// Names a [`Secret`], and tells nothing about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Label(pub [u8; 16]);
+
 /// How to reach a listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ListenHandle {
     /// Proves that the connecting side was given this listen handle.
     pub secret: Secret,
-    /// Names the listener's socket in the shared directory, if it has one. It is odd, and more than 1.
+    /// Names the listener's socket in the shared directory, if it has one. Its lowest two bits are set, and another.
     pub local: Option<u64>,
     /// Its TCP addresses, best first and with no gap. One of IPv6 stands alone.
     pub remote: [Option<SocketAddr>; Self::MAX_ADDRESSES],
+    /// Whether it wants encryption. A caller has to know that before it shows the secret.
+    pub encrypts: bool,
 }
 
 impl ListenHandle {
@@ -49,7 +58,7 @@ impl ListenHandle {
     /// A handle with the first of these addresses, and as many of the others as [fit](Self::fitting).
     pub fn new(secret: Secret, local: Option<u64>, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
         let mut fitting = Self::fitting(addresses, SocketAddr::is_ipv4);
-        Self { secret, local, remote: core::array::from_fn(|_| fitting.next()) }
+        Self { secret, local, remote: core::array::from_fn(|_| fitting.next()), encrypts: false }
     }
 
     /// The addresses that one handle can name.
@@ -63,14 +72,15 @@ impl ListenHandle {
         first.into_iter().chain(addresses.filter(is_ipv4).take(room))
     }
 
-    /// The form that travels in the host's handle. The lowest bit of the local name, which is always set, says instead
-    /// whether the address is of IPv6.
+    /// The form that travels in the host's handle. The lowest bits of the local name, which are always set, say instead
+    /// whether the address is of IPv6, and whether calls are encrypted.
     pub fn encode(&self) -> [u8; Self::BYTES] {
         let is_ipv6 = self.remote[0].is_some_and(|address| address.is_ipv6());
         let mut out = [0; Self::BYTES];
         // Every field has a fixed size, so this cannot overflow.
         let _ = LISTEN_HANDLE.seal(&mut out, |body| {
-            body.put(&self.secret.0).u64(self.local.unwrap_or(0) & !1 | u64::from(is_ipv6));
+            let flags = u64::from(is_ipv6) | u64::from(self.encrypts) << 1;
+            body.put(&self.secret.0).u64(self.local.unwrap_or(0) & !3 | flags);
             for address in &self.remote[..if is_ipv6 { 1 } else { Self::MAX_ADDRESSES }] {
                 match address {
                     Some(SocketAddr::V4(address)) => body.put(&address.ip().octets()),
@@ -96,7 +106,10 @@ impl ListenHandle {
             addresses.push(address).map_err(|_| body.damaged())?;
         }
         let addresses = addresses.into_iter().filter(|address| address.port() != 0);
-        Ok(Self::new(secret, (local > 1).then_some(local | 1), addresses))
+        Ok(Self {
+            encrypts: local & 2 != 0,
+            ..Self::new(secret, (local > 3).then_some(local | 3), addresses)
+        })
     }
 }
 
@@ -176,6 +189,9 @@ pub enum ControlMessage<'a> {
     StagingWanted,
     /// The address of the receiver's staging ring, and its remote keys.
     Staging(u64, &'a [u8]),
+    /// Stands for a connect request that is to be encrypted, and the listener answers with another. Each holds a message
+    /// of the handshake for the secret with this label. All that follows them is [sealed](super::sealed).
+    Greeting(Label, &'a [u8]),
 }
 
 impl<'a> ControlMessage<'a> {

@@ -6,4 +6,5 @@ pub mod interfaces;
 pub mod liveness;
 pub mod redial;
 pub mod ring_budget;
+pub mod sealed;
 pub mod silence;

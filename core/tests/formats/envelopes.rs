@@ -39,7 +39,7 @@ fn handle<'a>(numbers: [u64; 7], keys: &'a [Vec<u8>; 4]) -> MemoryHandle<'a> {
 }
 
 fn listen_handle() -> ListenHandle {
-    ListenHandle::new(Secret([7; 16]), Some(9), "127.0.0.1:258".parse().ok())
+    ListenHandle::new(Secret([7; 16]), Some(11), "127.0.0.1:258".parse().ok())
 }
 
 fn samples() -> [Vec<u8>; 4] {
@@ -92,7 +92,7 @@ proptest! {
 #[test]
 fn listen_handles_come_back_whole() {
     for (local, addresses, fitting) in [
-        (Some(3), "10.1.2.3:4", 1),
+        (Some(7), "10.1.2.3:4", 1),
         (None, "10.1.2.3:4 [fd00::1]:5 10.2.0.1:6 10.3.0.1:7 10.4.0.1:8", 3),
         (None, "[fd00::1]:65535 10.1.2.3:4", 1),
         (Some(u64::MAX), "[fd00::1]:1", 1),
@@ -100,6 +100,8 @@ fn listen_handles_come_back_whole() {
     ] {
         let addresses = addresses.split_whitespace().map(|address| address.parse().unwrap());
         let listen_handle = ListenHandle::new(Secret([7; 16]), local, addresses);
+        let encrypted = ListenHandle { encrypts: true, ..listen_handle };
+        assert_eq!(ListenHandle::decode(&encrypted.encode()), Ok(encrypted));
         assert_eq!(listen_handle.remote.iter().flatten().count(), fitting);
         assert_eq!(ListenHandle::decode(&listen_handle.encode()), Ok(listen_handle));
     }
@@ -135,9 +137,9 @@ fn the_current_versions_have_these_bytes() {
     let hex = samples().map(|bytes| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>());
     let expected = [
         "504c6d6802002000010201030405060702010200000103003d8cf930153a946b",
-        "504c636804003a000707070707070707070707070707070708000000000000007f00000102010000000000000000\
-         0000000078325b3fa9726086",
-        "504c6772040017000203613a310105e43e62df4d054c7d",
+        "504c636805003a000707070707070707070707070707070708000000000000007f00000102010000000000000000\
+         00000000bb56fc2056e0f387",
+        "504c6772050017000203613a310105c6ba41d1cb6ea205",
         "504c6e74030033000102030400000000000000050000000000000006000000000000000700000000000000bfa67f1069\
          82a875",
     ];

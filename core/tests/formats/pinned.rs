@@ -8,7 +8,7 @@ use putlane_core::base::lanes::Reach;
 use putlane_core::base::sync::AtomicU64;
 use putlane_core::base::table::TableKey;
 use putlane_core::link::control::{
-    CONTROL, ControlMessage, ListenHandle, MeshMessage, PeerInfo, PullProbe, Secret,
+    CONTROL, ControlMessage, Label, ListenHandle, MeshMessage, PeerInfo, PullProbe, Secret,
 };
 use putlane_core::memory::region::RegionKey;
 use putlane_core::memory::region::{MemoryKind, Span};
@@ -23,7 +23,7 @@ use putlane_core::put::stream::{Frame, Header, Matching, Question, SocketSet, St
 use putlane_core::ucc::handle::{self, HandleContents, Wrapped};
 
 pub const LISTEN_HANDLE: ListenHandle =
-    ListenHandle { secret: Secret([7; 16]), local: Some(9), remote: [None; 3] };
+    ListenHandle { secret: Secret([7; 16]), local: Some(11), remote: [None; 3], encrypts: false };
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -45,15 +45,22 @@ pub fn assert_sealed(format: &Format, sealed: &[u8], header: &str, body: &str) {
 fn control_messages() {
     let (peer, region) = (PeerInfo { name: "a:1", lane_address: &[5] }, RegionKey::from_bits(3));
     let on_tcp = Reach { tcp: true, ..Reach::default() };
-    let on_rdma = Reach { ucx: true, rdma: true, tcp: false, shares_workers: true, traffic_class: Some(96) };
+    let on_rdma = Reach {
+        ucx: true,
+        rdma: true,
+        tcp: false,
+        shares_workers: true,
+        traffic_class: Some(96),
+        coding_threads: 8,
+    };
     for (message, body) in [
         (
             ControlMessage::ConnectRequest(Secret([7; 16]), on_rdma),
-            "00 07070707070707070707070707070707 01 01 00 01 0160",
+            "00 07070707070707070707070707070707 01 01 00 01 0160 08",
         ),
         (
             ControlMessage::ConnectReply { peer, reach: on_tcp, staging_bytes: 258 },
-            "01 03613a31 0105 00 00 01 00 00 8202",
+            "01 03613a31 0105 00 00 01 00 00 00 8202",
         ),
         (ControlMessage::Hello(peer), "02 03613a31 0105"),
         (ControlMessage::Failure("no"), "03 026e6f"),
@@ -67,9 +74,10 @@ fn control_messages() {
         (ControlMessage::Pulls(PullProbe { process: 1, address: 2, value: 3 }), "09 01 02 03"),
         (ControlMessage::StagingWanted, "0a"),
         (ControlMessage::Staging(4, &[9]), "0b 04 0109"),
+        (ControlMessage::Greeting(Label([7; 16]), &[9]), "0c 07070707070707070707070707070707 0109"),
     ] {
         let sealed = message.encode(&mut [0; 128]).unwrap().to_vec();
-        assert_sealed(&CONTROL, &sealed, "PLgr\x04\0", body);
+        assert_sealed(&CONTROL, &sealed, "PLgr\x05\0", body);
         assert_eq!(ControlMessage::decode(&sealed), Ok(message));
     }
 }

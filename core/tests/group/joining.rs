@@ -9,7 +9,7 @@ use putlane_core::base::time::{Duration, Instant};
 use putlane_core::group::join::{JoinOutcome, Roster, RosterEntry};
 use putlane_core::group::{Contact, MemberInfo};
 use putlane_core::link::admission::{Caller, Heard, PendingCallers};
-use putlane_core::link::control::{ListenHandle, Secret};
+use putlane_core::link::control::{Label, ListenHandle, Secret};
 
 /// With as many ranks as a group can have, this is as many silent strangers as may be pending.
 const STRANGERS: usize = 63;
@@ -58,12 +58,16 @@ impl<T> Fifo<T> for Queue<T> {
 /// Returns the time at which all have joined.
 pub fn join(rng: &mut Rng, ranks: usize, start: Instant) -> Instant {
     let secret_of = |rank: usize| {
-        let listen_handle =
-            ListenHandle { secret: Secret(rng.u128(..).to_le_bytes()), local: Some(3), remote: [None; 3] };
+        let listen_handle = ListenHandle {
+            secret: Secret(rng.u128(..).to_le_bytes()),
+            local: Some(3),
+            remote: [None; 3],
+            encrypts: false,
+        };
         let gathered = MemberInfo { rank, ranks, contact: Some(Contact { id: 0, listen_handle }) }.encode();
         MemberInfo::decode(&gathered, rank, ranks).unwrap().contact.unwrap().listen_handle.secret
     };
-    let secrets: Vec<Secret> = (0..ranks).map(secret_of).collect();
+    let labels: Vec<Label> = (0..ranks).map(secret_of).map(|secret| Label(secret.0)).collect();
     let mut rosters: Vec<_> =
         (0..ranks).map(|rank| Roster::new(rank, vec![RosterEntry::default(); ranks])).collect();
     let clock = &Cell::new(start);
@@ -71,8 +75,8 @@ pub fn join(rng: &mut Rng, ranks: usize, start: Instant) -> Instant {
         (0..ranks).map(|_| PendingCallers::default()).collect();
     for (rank, pending) in queues.iter_mut().enumerate() {
         pending.expect(ranks);
-        let members = rosters[rank].others().map(|caller| (caller, Heard::Request(secrets[rank])));
-        let guess = Heard::Request(secrets[(rank + 1) % ranks]);
+        let members = rosters[rank].others().map(|caller| (caller, Heard::Request(labels[rank])));
+        let guess = Heard::Request(labels[(rank + 1) % ranks]);
         let strangers = [Heard::Nothing, Heard::Junk, guess].into_iter().cycle().take(STRANGERS);
         let mut callers: Vec<_> = members.chain(strangers.map(|says| (usize::MAX, says))).collect();
         rng.shuffle(&mut callers);
@@ -87,8 +91,8 @@ pub fn join(rng: &mut Rng, ranks: usize, start: Instant) -> Instant {
         assert_eq!(rosters[0].outcome(clock.get()), JoinOutcome::Pending);
         clock.set(clock.get() + Duration::from_millis(1));
         for (rank, pending) in queues.iter_mut().enumerate() {
-            let admit = &mut |secret, call: Call| {
-                if secret == secrets[rank] {
+            let admit = &mut |label, call: Call| {
+                if label == labels[rank] {
                     let caller = rosters[rank].called_by(call.rank as u64).unwrap();
                     rosters[caller].reached(rank);
                 }

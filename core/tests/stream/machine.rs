@@ -7,16 +7,18 @@ use std::rc::Rc;
 use fastrand::Rng;
 use putlane_core::Error;
 use putlane_core::base::time::{Duration, Instant};
+use putlane_core::compress::Effort;
 use putlane_core::link::control::{ListenHandle, Secret};
 use putlane_core::link::silence::Signs;
 use putlane_core::memory::region::Span;
 use putlane_core::put::stream::{
-    BLOCKS, Buffer, ControlIo, DataIo, MAX_DATA_SOCKETS, Machine, Opening, PieceMover, PieceSocket, Socket,
-    SocketSet, Step,
+    BLOCKS, Buffer, ControlIo, DataIo, MAX_DATA_SOCKETS, MOVER_BYTES, Machine, Opening, PieceMover,
+    PieceSocket, Socket, SocketSet, Step,
 };
 
+use crate::cipher::{SealedStream, sealed_stream};
 use crate::kernel::{Broken, Kernel};
-use crate::memory::{Memory, Stretcher};
+use crate::memory::Memory;
 use crate::scenario::Setup;
 
 pub type SharedKernel = Rc<RefCell<Kernel>>;
@@ -49,31 +51,45 @@ impl Buffer for SimBuffer {
     }
 }
 
-#[derive(Clone)]
 struct SimSocket {
     id: usize,
     kernel: SharedKernel,
-    memory: Memory,
+    sealed: Option<SealedStream>,
+}
+
+impl SimSocket {
+    fn new(id: usize, kernel: &SharedKernel, setup: Setup) -> Self {
+        Self { id, kernel: kernel.clone(), sealed: setup.encrypts.then(sealed_stream) }
+    }
+
+    fn holds_input(&self) -> bool {
+        self.sealed.as_ref().is_some_and(SealedStream::holds_input)
+    }
 }
 
 impl PieceSocket for SimSocket {
     type Error = Failure;
 
-    fn write(&mut self, first: &[u8], second: Span) -> Result<usize, Failure> {
-        self.kernel.borrow_mut().write(self.id, [first, &self.memory.bytes(second)]).map_err(Failure::Socket)
+    fn write(&mut self, parts: [&[u8]; 2]) -> Result<usize, Failure> {
+        let write =
+            |parts: [&[u8]; 2]| self.kernel.borrow_mut().write(self.id, parts).map_err(Failure::Socket);
+        let Some(sealed) = &mut self.sealed else { return write(parts) };
+        sealed.write(parts, |record| write([record, &[]]))
     }
 
-    fn read(&mut self, first: Span, second: &mut [u8]) -> Result<usize, Failure> {
-        self.kernel
-            .borrow_mut()
-            .read(self.id, [&mut self.memory.bytes(first), second])
-            .map_err(Failure::Socket)
+    fn read(&mut self, parts: [&mut [u8]; 2]) -> Result<usize, Failure> {
+        let read =
+            |parts: [&mut [u8]; 2]| self.kernel.borrow_mut().read(self.id, parts).map_err(Failure::Socket);
+        let Some(sealed) = &mut self.sealed else { return read(parts) };
+        let got = sealed.read(parts, |record| read([record, &mut []]))?;
+        self.kernel.borrow_mut().activity += u64::from(got > 0);
+        Ok(got)
     }
 }
 
 struct DataSocket {
     socket: SimSocket,
-    mover: PieceMover<Stretcher>,
+    mover: PieceMover<Vec<u8>>,
     pieces: VecDeque<Span>,
     finished: u32,
     fault: Option<Failure>,
@@ -104,8 +120,7 @@ impl SimMachine {
         }
         let staging =
             memory.add(vec![0; if setup.is_on_gpu[id % 2] { setup.staging_bytes as usize } else { 0 }]);
-        let (control, random) =
-            (SimSocket { id, kernel: kernel.clone(), memory: memory.clone() }, Rng::with_seed(seed));
+        let (control, random) = (SimSocket::new(id, kernel, setup), Rng::with_seed(seed));
         let (leaving, arrived, data, copies) = Default::default();
         Self { memory, leaving, arrived, control, data, staging, copies, setup, keepalive, random }
     }
@@ -140,22 +155,28 @@ impl SimMachine {
     fn open_data_socket(&mut self, index: usize, id: usize) -> &mut SimSocket {
         assert!(self.data[index].is_none());
         self.kernel().open(id, Some(self.keepalive));
-        let mover = PieceMover::new(self.setup.transforms.then(|| Stretcher::new(&self.memory)));
-        let socket = SimSocket { id, ..self.control.clone() };
+        let mover = PieceMover::new(vec![0; MOVER_BYTES]).unwrap();
+        let socket = SimSocket::new(id, &self.control.kernel, self.setup);
         &mut self.data[index]
             .insert(DataSocket { socket, mover, pieces: VecDeque::new(), finished: 0, fault: None })
             .socket
     }
 
     fn step(&mut self, index: usize) {
-        let (is_sender, most) = (self.is_sender(), self.random.choice([40_000, u64::MAX]).unwrap());
+        let (is_sender, most) = (self.is_sender(), self.random.choice([40_000, usize::MAX]).unwrap());
+        let effort =
+            [None, Some(Effort::Thorough)].get(self.random.usize(..8)).unwrap_or(&Some(Effort::Fast));
         let Some(DataSocket { socket, mover, pieces, finished, fault: fault @ None }) = &mut self.data[index]
         else {
             return;
         };
         let Some(&piece) = pieces.front() else { return };
+        let piece = &mut self.memory.bytes(piece);
+        if is_sender {
+            mover.begin(piece, effort.filter(|_| self.setup.compresses));
+        }
         match if is_sender { mover.send(socket, piece, most) } else { mover.receive(socket, piece, most) } {
-            Ok(Step::Finished) => {
+            Ok(Step::Finished(_)) => {
                 (_, *finished) = (pieces.pop_front(), *finished + 1);
                 if pieces.is_empty() {
                     socket.kernel.borrow_mut().acknowledge(socket.id);
@@ -175,11 +196,15 @@ impl ControlIo for SimMachine {
     }
 
     fn write(&mut self, frames: &[u8], payload: Span) -> Result<usize, Failure> {
-        self.control.write(frames, payload)
+        self.control.write([frames, &self.memory.bytes(payload)])
     }
 
     fn read(&mut self, payload: Span, ahead: &mut [u8]) -> Result<usize, Failure> {
-        self.control.read(payload, ahead)
+        self.control.read([&mut self.memory.bytes(payload), ahead])
+    }
+
+    fn holds_input(&self) -> bool {
+        self.control.holds_input()
     }
 
     fn store(&mut self, to: u64, bytes: &[u8]) {
@@ -195,7 +220,9 @@ impl ControlIo for SimMachine {
     }
 
     fn unacknowledged(&self, socket: Socket) -> u64 {
-        self.kernel().unacknowledged(self.id(socket))
+        let bytes = self.kernel().unacknowledged(self.id(socket));
+        let sealed = self.control.sealed.as_ref().filter(|_| socket == Socket::Control);
+        sealed.map_or(bytes, |sealed| sealed.plaintext_behind(bytes))
     }
 
     fn signs(&self, socket: Socket) -> Signs {
@@ -223,7 +250,7 @@ impl DataIo for SimMachine {
     /// One byte stands for the handshake and the connect request.
     fn dial(&mut self, index: usize, offer: ListenHandle) -> bool {
         let id = usize::from(offer.remote[0].unwrap().port());
-        self.random.u8(..16) > 0 && self.open_data_socket(index, id).write(&[0], Span::default()).is_ok()
+        self.random.u8(..16) > 0 && self.open_data_socket(index, id).write([&[0], &[]]).is_ok()
     }
 
     fn offer(&mut self, index: usize) -> Option<ListenHandle> {
@@ -235,9 +262,9 @@ impl DataIo for SimMachine {
     fn poll_opening(&mut self, index: usize) -> Opening {
         let is_sender = self.is_sender();
         let socket = &mut self.data[index].as_mut().unwrap().socket;
-        match socket.read(Span::default(), &mut [0]) {
+        match socket.read([&mut [0], &mut []]) {
             Ok(0) => Opening::Pending,
-            Ok(_) if is_sender || socket.write(&[0], Span::default()).is_ok() => Opening::Open,
+            Ok(_) if is_sender || socket.write([&[0], &[]]).is_ok() => Opening::Open,
             _ => {
                 self.close(index);
                 Opening::Failed
@@ -252,7 +279,10 @@ impl DataIo for SimMachine {
     }
 
     fn ended(&self, among: SocketSet) -> SocketSet {
-        among.filter(|index| self.kernel().is_at_end(self.id(Socket::Data(index))))
+        among.filter(|index| {
+            let socket = &self.data[index].as_ref().unwrap().socket;
+            self.kernel().is_at_end(socket.id) && !socket.holds_input()
+        })
     }
 
     fn shortest_piece(&self) -> u32 {

@@ -2,10 +2,12 @@
 //!
 //! `SEED=n` runs one scenario of the comparison, and `SCENARIOS=n` so many.
 
+mod cipher;
 mod kernel;
 mod machine;
 mod memory;
 mod ours;
+mod pace;
 mod plain;
 mod run;
 mod scenario;
@@ -53,7 +55,11 @@ fn broken_promise(scenario: &Scenario, ours: &Outcome, plain: &Outcome) -> Optio
     if has_plain_worked && !is_race && !was_spared && !ours.has_delivered_all() {
         return Some("a plain socket delivers, and we do not");
     }
-    if ours.fates.iter().any(|fate| matches!(fate.failure, Some(Failure::Core(Error::Protocol(_))))) {
+    if ours
+        .fates
+        .iter()
+        .any(|fate| matches!(fate.failure, Some(Failure::Core(Error::Protocol(_) | Error::Forged))))
+    {
         return Some("an end has broken the protocol");
     }
     let is_after_outage = matches!(scenario.fault, Fault::Network(_, Some(time)) if scenario.starts == [scenario.fault_at + time; 2]);

@@ -4,21 +4,21 @@ use std::cell::{RefCell, RefMut};
 use std::rc::Rc;
 use std::sync::LazyLock;
 
-use putlane_core::Error;
 use putlane_core::memory::region::Span;
-use putlane_core::put::stream::{Coded, Transform};
 
-/// The bytes of every message repeat after so many, which lets a transform shorten them.
+/// The bytes of every message repeat after so many.
 const PERIOD: usize = 4099;
 const LONGEST_MESSAGE: usize = 1 << 20;
 
-/// The bytes of a message.
+/// The bytes of a message. Those of every second one can be compressed.
 pub fn contents(message: usize, len: usize) -> &'static [u8] {
-    static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    static BYTES: LazyLock<[Vec<u8>; 2]> = LazyLock::new(|| {
         let mut random = fastrand::Rng::with_seed(1);
-        Vec::from_iter((0..PERIOD).map(|_| random.u8(1..))).repeat(LONGEST_MESSAGE / PERIOD + 2)
+        [u8::MAX, 7].map(|most| {
+            Vec::from_iter((0..PERIOD).map(|_| random.u8(1..=most))).repeat(LONGEST_MESSAGE / PERIOD + 2)
+        })
     });
-    &BYTES[message * 61 % PERIOD..][..len]
+    &BYTES[message % 2][message * 61 % PERIOD..][..len]
 }
 
 /// The high half of an address numbers a buffer.
@@ -46,52 +46,5 @@ impl Memory {
     pub fn copy(&self, to: u64, from: Span) {
         let bytes = self.bytes(from).to_vec();
         self.bytes(Span { base: to, ..from }).copy_from_slice(&bytes);
-    }
-}
-
-/// Shortens a piece while its socket is backed up, and otherwise lengthens it or leaves it alone in turn.
-pub struct Stretcher {
-    memory: Memory,
-    room: Option<Span>,
-    pieces: u32,
-}
-
-const RAW: u8 = 0;
-
-impl Stretcher {
-    pub fn new(memory: &Memory) -> Self {
-        Self { memory: memory.clone(), room: None, pieces: 0 }
-    }
-
-    fn take_room(&mut self, bytes: Vec<u8>) -> Span {
-        self.room.map(|old| self.memory.remove(old));
-        *self.room.insert(self.memory.add(bytes))
-    }
-}
-
-impl Transform for Stretcher {
-    fn encode(&mut self, piece: Span, is_backed_up: bool) -> Result<Coded, Error> {
-        self.pieces += 1;
-        let bytes = match self.memory.bytes(piece) {
-            bytes if is_backed_up && bytes.len() > PERIOD => bytes[..PERIOD].to_vec(),
-            bytes if self.pieces.is_multiple_of(2) => [&bytes[..], &[0; 17]].concat(),
-            _ => return Ok(Coded { coding: RAW, bytes: piece }),
-        };
-        Ok(Coded { coding: RAW + 1, bytes: self.take_room(bytes) })
-    }
-
-    fn room(&mut self, coding: u8, len: u32, piece: Span) -> Result<u64, Error> {
-        Ok(if coding == RAW { piece.base } else { self.take_room(vec![0; len as usize]).base })
-    }
-
-    fn decode(&mut self, Coded { coding, bytes }: Coded, piece: Span) -> Result<(), Error> {
-        if coding != RAW {
-            let coded = self.memory.bytes(bytes).to_vec();
-            self.memory
-                .bytes(piece)
-                .chunks_mut(coded.len())
-                .for_each(|part| part.copy_from_slice(&coded[..part.len()]));
-        }
-        Ok(())
     }
 }

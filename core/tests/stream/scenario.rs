@@ -54,7 +54,8 @@ pub struct Setup {
     pub data_sockets: u8,
     pub is_on_gpu: [bool; 2],
     pub polled_up_to: u64,
-    pub transforms: bool,
+    pub compresses: bool,
+    pub encrypts: bool,
     pub link_timeout: Option<Duration>,
 }
 
@@ -105,7 +106,8 @@ impl Scenario {
                 data_sockets: 4,
                 is_on_gpu: [false; 2],
                 polled_up_to: 0,
-                transforms: false,
+                compresses: false,
+                encrypts: false,
                 link_timeout: None,
             },
             habit: Habit::OneTag,
@@ -137,7 +139,8 @@ impl Scenario {
             data_sockets: pick(random, [0, 1, 4, 4]),
             is_on_gpu: [random.u8(..4) == 0, random.u8(..4) == 0],
             polled_up_to: pick(random, [0, 70_000]),
-            transforms: random.u8(..4) == 0,
+            compresses: random.u8(..4) == 0,
+            encrypts: random.u8(..3) == 0,
             link_timeout: None,
             ..scenario.setup
         };

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
-use std::sync::{Arc, Mutex, Once, OnceLock};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Once};
 
 use once_cell::sync::OnceCell;
 use putlane_core::base::lanes::{LaneId, Reach};
@@ -22,6 +24,10 @@ use crate::runtime::resources::{Process, Profile, Resources};
 use crate::runtime::stats::Stats;
 use crate::tcp::TcpResources;
 
+/// Why an encrypted connection has no lane.
+pub(crate) const ONLY_TCP_ENCRYPTS: &str = "the connection is to be encrypted, which only lane tcp can do: PUTLANE_LANES must list \
+    tcp on both sides, or PUTLANE_ENCRYPT be off on both";
+
 /// A fabric that is started by its first user, with no lock held.
 type LazyFabric = Arc<OnceCell<Arc<UcxFabric>>>;
 
@@ -40,8 +46,7 @@ pub struct Runtime {
     pub(crate) name: String,
     /// Every listener meets the same fault in `PUTLANE_DIR`, and only the first reports it.
     pub(crate) directory_warning: Once,
-    /// Why nothing may cross a network in clear, if that is so.
-    needs_encryption: OnceLock<&'static str>,
+    encrypts: AtomicBool,
     pub(crate) janitor: Arc<Janitor>,
     pub(crate) stats: Arc<Stats>,
     pub(crate) registry: Arc<Registry>,
@@ -82,11 +87,7 @@ impl Runtime {
         let stats = Stats::new(name.clone(), settings.stats, file);
         janitor.adopt(stats.clone())?;
         Ok(Arc::new(Self {
-            needs_encryption: if settings.encrypt == Some(true) {
-                "PUTLANE_ENCRYPT is on".into()
-            } else {
-                OnceLock::new()
-            },
+            encrypts: AtomicBool::new(settings.encrypt == Some(true)),
             settings,
             devices: acceptors.network.devices.clone(),
             best_device: acceptors.network.best_device(),
@@ -110,18 +111,16 @@ impl Runtime {
         self.devices.get(index).ok_or_else(missing)
     }
 
-    /// Refuses every later connection on a network lane, for this reason.
-    pub fn forbid_plaintext(&self, reason: &'static str) {
-        let _ = self.needs_encryption.set(reason);
+    /// Encrypts every later connection between machines, for this reason.
+    pub fn encrypt(&self, reason: &str) {
+        if !self.encrypts.swap(true, Relaxed) {
+            log::info(format_args!("connections between machines are encrypted, because {reason}"));
+        }
     }
 
-    /// It is an error if a connection on this lane would carry in clear what has to be encrypted.
-    pub(crate) fn admit_lane(&self, lane: LaneId) -> Result<()> {
-        let Some(reason) = self.needs_encryption.get().filter(|_| !lane.is_local()) else { return Ok(()) };
-        let advice = "Run with PUTLANE_DISABLE=1 to leave NCCL its own sockets, or allow plaintext with PUTLANE_ENCRYPT=off";
-        let refusal =
-            format_args!("lane {} does not encrypt, and is refused because {reason}. {advice}", lane.name());
-        Err(Error::new(ErrorKind::Usage, refusal))
+    /// Whether this side asks for that.
+    pub fn encrypts(&self) -> bool {
+        self.encrypts.load(Relaxed)
     }
 
     /// Ends the thread that looks after idle connections, for a process that is about to exit.
@@ -141,9 +140,11 @@ impl Runtime {
     }
 
     /// The lanes by which these devices reach other machines. On RDMA, the first call starts UCX to find out.
-    pub(crate) fn reach(&self, rails: Rails, traffic_class: Option<u8>) -> Result<Reach> {
-        let (ucx, tcp) = (self.settings.lanes.has(LaneId::Ucx), self.settings.lanes.has(LaneId::Tcp));
-        let mut reach = Reach { ucx, tcp, ..Reach::default() };
+    /// UCX encrypts nothing, whether on RDMA or on its own TCP.
+    pub(crate) fn reach(&self, rails: Rails, traffic_class: Option<u8>, is_encrypted: bool) -> Result<Reach> {
+        let (ucx, tcp) =
+            (self.settings.lanes.has(LaneId::Ucx) && !is_encrypted, self.settings.lanes.has(LaneId::Tcp));
+        let mut reach = Reach { ucx, tcp, coding_threads: self.tcp.coding_threads(), ..Reach::default() };
         if !ucx || !matches!(self.device(rails.first())?.port, Port::Rdma { .. }) {
             if ucx && tcp && self.tcp.acceptors.network.lacks_its_adapters {
                 say_rdma_is_not_used(

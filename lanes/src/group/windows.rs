@@ -9,8 +9,8 @@ use putlane_core::group::rma::SIGNAL_BYTES;
 use putlane_core::group::{CollectiveOp, Vote, WindowPart};
 use putlane_core::memory::region::{RegionKey, Span};
 use putlane_platform::cuda::Allocation;
-use putlane_platform::host::Pages;
 use putlane_platform::memory::Hint;
+use putlane_platform::os::pages::Pages;
 use putlane_platform::os::wait::Waiter;
 use putlane_platform::{Error, Result};
 

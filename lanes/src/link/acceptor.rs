@@ -11,11 +11,12 @@ use std::time::Duration;
 
 use putlane_core::base::lanes::Reach;
 use putlane_core::link::admission::{self, Heard, PendingCallers};
-use putlane_core::link::control::{CONTROL, ControlMessage, Secret};
+use putlane_core::link::control::{CONTROL, ControlMessage, LONGEST_GREETING, Label, Secret};
 use putlane_core::link::silence::Patience;
 use putlane_platform::devices::Network;
 use putlane_platform::os::close_on_fork::CloseOnFork;
 use putlane_platform::os::limits::no_free_port;
+use putlane_platform::os::noise::{self, Greeting, Handshake};
 use putlane_platform::os::socket::EnvelopeSocket;
 use putlane_platform::os::stream::FLAGS;
 use putlane_platform::os::{standard_streams, tcp};
@@ -35,15 +36,36 @@ pub struct Incoming {
     pub socket: EnvelopeSocket,
     /// What its connect request has said.
     pub reach: Reach,
+    /// The first message of its handshake, if it wants encryption. It has then shown only the label of a secret.
+    greeting: Option<Greeting>,
+}
+
+impl Incoming {
+    /// Ends any handshake. `None` if the caller does not hold the secret after all, or has gone.
+    fn admitted(mut self, secret: Secret) -> Option<Self> {
+        if let Some(greeting) = self.greeting {
+            let (sealed, answer) = Handshake::answer(secret, &greeting).ok()?;
+            let answer = ControlMessage::Greeting(noise::label(secret), &answer);
+            self.socket.send(answer.encode(&mut [0; LONGEST_GREETING]).ok()?, None).ok()?;
+            (self.socket.unwritten() == 0).then(|| self.socket.seal(sealed))?;
+        }
+        Some(self)
+    }
 }
 
 impl admission::Caller for Incoming {
     fn hear(&mut self) -> Heard {
-        match self.socket.receive().map(|frame| frame.map(|frame| ControlMessage::decode(frame.bytes))) {
+        let received = self.socket.receive_up_to(LONGEST_GREETING);
+        match received.map(|frame| frame.map(|frame| ControlMessage::decode(frame.bytes))) {
             Ok(None) => Heard::Nothing,
             Ok(Some(Ok(ControlMessage::ConnectRequest(secret, reach)))) => {
                 self.reach = reach;
-                Heard::Request(secret)
+                Heard::Request(noise::label(secret))
+            }
+            Ok(Some(Ok(ControlMessage::Greeting(label, greeting)))) => {
+                (self.reach, self.greeting) =
+                    (Reach { tcp: true, ..Reach::default() }, greeting.try_into().ok());
+                self.greeting.map_or(Heard::Junk, |_| Heard::Request(label))
             }
             _ => Heard::Junk,
         }
@@ -51,10 +73,10 @@ impl admission::Caller for Incoming {
 }
 
 /// The holders of one secret.
-#[derive(Default)]
 struct ExpectedPeers {
+    secret: Secret,
     expected: usize,
-    /// They have shown it, and are never turned away.
+    /// They have proved that, and are never turned away.
     admitted: VecDeque<Incoming>,
 }
 
@@ -62,7 +84,7 @@ struct ExpectedPeers {
 pub struct Acceptor {
     socket: Box<dyn AsFd + Send + Sync>,
     pending: PendingCallers<Incoming, GrowingFifo<Incoming>>,
-    peers_by_secret: HashMap<[u8; 16], ExpectedPeers>,
+    peers_by_secret: HashMap<Label, ExpectedPeers>,
     /// The peers of all secrets.
     expected: usize,
 }
@@ -79,7 +101,8 @@ impl Acceptor {
 
     /// Admits the holders of a secret, and makes room for so many of them to call at the same time.
     pub fn expect(&mut self, secret: Secret, peers: usize) {
-        let holders = self.peers_by_secret.entry(secret.0).or_default();
+        let holders = self.peers_by_secret.entry(noise::label(secret));
+        let holders = holders.or_insert(ExpectedPeers { secret, expected: 0, admitted: VecDeque::new() });
         self.expected += peers.saturating_sub(holders.expected);
         holders.expected = holders.expected.max(peers);
         self.pending.expect(self.expected);
@@ -87,23 +110,23 @@ impl Acceptor {
         let _ = net::listen(&self.socket, i32::MAX);
     }
 
-    /// The next caller that has shown this secret.
-    pub fn next(&mut self, secret: Secret) -> Result<Option<Incoming>> {
-        if self.peers_by_secret.get(&secret.0).is_some_and(|holders| holders.admitted.is_empty()) {
+    /// The next caller that holds the secret with this label.
+    pub fn next(&mut self, label: Label) -> Result<Option<Incoming>> {
+        if self.peers_by_secret.get(&label).is_some_and(|holders| holders.admitted.is_empty()) {
             self.answer()?;
         }
-        Ok(self.peers_by_secret.get_mut(&secret.0).and_then(|holders| holders.admitted.pop_front()))
+        Ok(self.peers_by_secret.get_mut(&label).and_then(|holders| holders.admitted.pop_front()))
     }
 
-    fn turn_away(&mut self, secret: Secret) {
-        self.expected -= self.peers_by_secret.remove(&secret.0).map_or(0, |holders| holders.expected);
+    fn turn_away(&mut self, label: Label) {
+        self.expected -= self.peers_by_secret.remove(&label).map_or(0, |holders| holders.expected);
         self.pending.expect(self.expected);
     }
 
     fn answer(&mut self) -> Result<()> {
-        let admit = &mut |secret: Secret, caller| {
-            if let Some(holders) = self.peers_by_secret.get_mut(&secret.0) {
-                holders.admitted.push_back(caller);
+        let admit = &mut |label: Label, caller: Incoming| {
+            if let Some(holders) = self.peers_by_secret.get_mut(&label) {
+                holders.admitted.extend(caller.admitted(holders.secret));
             }
         };
         for _ in 0..CALLERS_AT_ONCE {
@@ -113,10 +136,8 @@ impl Acceptor {
                 accepted => accepted.map_err(Into::into).and_then(standard_streams::avoid),
             };
             let socket = accepted.map_err(|cause| Error::system("accepting a connection", cause))?;
-            self.pending.enter(
-                Incoming { socket: EnvelopeSocket::new(socket, &CONTROL), reach: Reach::default() },
-                admit,
-            )?;
+            let socket = EnvelopeSocket::new(socket, &CONTROL);
+            self.pending.enter(Incoming { socket, reach: Reach::default(), greeting: None }, admit)?;
         }
         Ok(self.pending.listen(admit)?)
     }
@@ -146,7 +167,12 @@ impl Acceptors {
             Entry::Vacant(new) => new.insert(self.open_alone(ip)?),
         };
         acceptor.expect(secret, 1);
-        Ok(AcceptRegistration { acceptors: self.clone(), secret, address: *address })
+        Ok(AcceptRegistration {
+            acceptors: self.clone(),
+            secret,
+            label: noise::label(secret),
+            address: *address,
+        })
     }
 
     /// An acceptor that nobody else has, and that the janitor does not answer.
@@ -186,6 +212,7 @@ impl Tended for Acceptors {
 pub struct AcceptRegistration {
     acceptors: Arc<Acceptors>,
     secret: Secret,
+    label: Label,
     pub address: SocketAddr,
 }
 
@@ -201,14 +228,14 @@ impl AcceptRegistration {
     pub fn next(&self) -> Result<Option<Incoming>> {
         lock(&self.acceptors.open)
             .get_mut(&self.address.ip())
-            .map_or(Ok(None), |(acceptor, _)| acceptor.next(self.secret))
+            .map_or(Ok(None), |(acceptor, _)| acceptor.next(self.label))
     }
 }
 
 impl Drop for AcceptRegistration {
     fn drop(&mut self) {
         if let Entry::Occupied(mut entry) = lock(&self.acceptors.open).entry(self.address.ip()) {
-            entry.get_mut().0.turn_away(self.secret);
+            entry.get_mut().0.turn_away(self.label);
             if entry.get().0.peers_by_secret.is_empty() {
                 entry.remove();
             }

@@ -9,6 +9,7 @@ use putlane_core::group::{self, Settling};
 use putlane_core::link::control::{ControlMessage, MeshMessage};
 use putlane_core::link::liveness::Liveness;
 use putlane_core::link::silence::{Patience, SilenceWatch, Waiting};
+use putlane_platform::os::noise::Sealed;
 use putlane_platform::os::socket::{Connected, EnvelopeSocket, MAX_FRAME};
 use putlane_platform::os::{clock, tcp};
 use putlane_platform::{Error, ErrorKind, Result};
@@ -78,14 +79,14 @@ impl Control {
     }
 
     /// Gives the socket to a path on `tcp`, which carries the messages from now on.
-    pub fn hand_over(&mut self) -> Result<Connected> {
+    pub fn hand_over(&mut self) -> Result<(Connected, Option<Sealed>)> {
         let Wire::Socket(socket) = std::mem::replace(&mut self.wire, Wire::Carried(Mailbox::default()))
         else {
             return Err(NO_SOCKET.into());
         };
-        let (socket, unwritten) = socket.into_parts();
+        let (socket, sealed, unwritten) = socket.into_parts();
         self.wire = Wire::Carried(Mailbox::new(unwritten));
-        Ok(socket)
+        Ok((socket, sealed))
     }
 
     /// The socket, unless it has been handed over.

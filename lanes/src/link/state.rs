@@ -84,7 +84,8 @@ impl Link {
         // Why the peer is reached through a network was logged when the connection was made.
         let reason =
             refusal.filter(|_| lane.is_local()).map(|reason| format!(", since {reason}")).unwrap_or_default();
-        log::info(format_args!("sending to {} on lane {}{reason}", self.control.peer, lane.name()));
+        let (peer, remarks) = (&self.control.peer, self.tally.remarks.concat());
+        log::info(format_args!("sending to {peer} on lane {}{remarks}{reason}", lane.name()));
     }
 
     /// Whether the program has made no call on this end for a while.

@@ -6,10 +6,10 @@
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use putlane_core::memory::region::Span;
 use putlane_core::put::stream::READ_AHEAD;
 use putlane_platform::Result;
 use putlane_platform::host::Side;
+use putlane_platform::os::noise::Sealed;
 use putlane_platform::os::socket::Connected;
 use putlane_platform::os::tcp;
 use rustix::net::{RecvFlags, SendFlags, recv};
@@ -18,6 +18,9 @@ use super::transfer;
 
 pub struct ControlSocket {
     socket: Connected,
+    sealed: Option<Sealed>,
+    /// Whether a record has passed since the storage for those was last trimmed.
+    is_used: bool,
     side: Side,
     /// The bytes that have been handed out and are still in the socket.
     peeked: usize,
@@ -26,41 +29,59 @@ pub struct ControlSocket {
 }
 
 impl ControlSocket {
-    pub fn new(socket: Connected, side: Side) -> Self {
-        Self { socket, side, peeked: 0, was_short: false }
+    pub fn new((socket, sealed): (Connected, Option<Sealed>), side: Side) -> Self {
+        Self { socket, sealed, is_used: false, side, peeked: 0, was_short: false }
+    }
+
+    pub fn is_sealed(&self) -> bool {
+        self.sealed.is_some()
     }
 
     /// Writes as [`transfer::write`] does.
-    ///
-    /// # Safety
-    /// The payload must be readable.
     #[inline]
-    pub unsafe fn write(&mut self, frames: &[u8], payload: Span) -> Result<usize> {
+    pub fn write(&mut self, frames: &[u8], payload: &[u8]) -> Result<usize> {
         // The way back need only carry acknowledgements for a plain socket, so the kernel must not join a receiver's frames
         // into a long packet.
         let flags = if self.side == Side::Receiver { SendFlags::EOR } else { SendFlags::empty() };
-        // SAFETY: the caller vouches for the payload.
-        unsafe { transfer::write(self.as_fd(), frames, payload, flags) }
+        self.is_used = true;
+        transfer::write(self.socket.as_fd(), &mut self.sealed, [frames, payload], flags)
     }
 
     /// Reads as [`transfer::read`] does.
-    ///
-    /// # Safety
-    /// The payload's place must be writable.
     #[inline]
-    pub unsafe fn read(&mut self, payload: Span, ahead: &mut [u8]) -> Result<usize> {
-        let peeks = self.side == Side::Receiver && payload.len == 0 && self.was_short;
+    pub fn read(&mut self, payload: &mut [u8], ahead: &mut [u8]) -> Result<usize> {
+        let peeks = self.side == Side::Receiver && payload.is_empty() && self.was_short && !self.is_sealed();
         self.take_peeked();
         let got = match peeks {
             true => transfer::peek(self.as_fd(), ahead)?,
-            // SAFETY: the caller vouches for the payload's place.
-            false => unsafe { transfer::read(self.as_fd(), payload, ahead) }?,
+            false => transfer::read(self.socket.as_fd(), &mut self.sealed, [payload, ahead])?,
         };
         self.peeked = if peeks { got } else { 0 };
         if got > 0 {
-            self.was_short = payload.len == 0 && got < ahead.len();
+            self.is_used = true;
+            self.was_short = payload.is_empty() && got < ahead.len();
         }
         Ok(got)
+    }
+
+    #[inline]
+    pub fn holds_input(&self) -> bool {
+        self.sealed.as_ref().is_some_and(|sealed| sealed.holds_input())
+    }
+
+    /// Of the bytes that [`Self::write`] has taken, those that the other machine cannot read yet.
+    pub fn unacknowledged(&self) -> u64 {
+        let bytes = tcp::unacknowledged(self.as_fd());
+        self.sealed.as_ref().map_or(bytes, |sealed| sealed.plaintext_behind(bytes))
+    }
+
+    /// Gives back the pages that encryption has touched, between two records.
+    pub fn trim(&mut self) {
+        if let Some(storage) = self.sealed.as_mut().and_then(|sealed| sealed.unused_storage())
+            && std::mem::take(&mut self.is_used)
+        {
+            storage.trim();
+        }
     }
 
     pub fn acknowledge(&mut self) {

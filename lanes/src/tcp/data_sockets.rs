@@ -1,31 +1,29 @@
 //! The data sockets of one end: calling and admitting them, and handing the open ones to threads.
 
 use std::net::IpAddr;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use putlane_core::base::lanes::Reach;
-use putlane_core::link::control::{CONTROL, ControlMessage, ListenHandle, Secret};
-use putlane_core::memory::region::Span;
-use putlane_core::put::stream::{MAX_DATA_SOCKETS, Opening, SocketSet};
+use putlane_core::link::control::{ListenHandle, Secret};
+use putlane_core::put::stream::{MAX_DATA_SOCKETS, Opening, Sight, SocketSet};
 use putlane_platform::host::Side;
-use putlane_platform::os::socket::EnvelopeSocket;
 use putlane_platform::os::{random, tcp};
 use putlane_platform::{Error, Result, log};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::SendFlags;
 
+use super::coding::Coding;
 use super::data_socket::DataSocket;
 use super::resources::{Permit, Reservation, TcpResources};
 use super::transfer;
 use crate::link::acceptor::AcceptRegistration;
+use crate::link::call::Call;
 
 #[derive(Default)]
 enum Slot {
     #[default]
     Closed,
-    Calling(EnvelopeSocket, Permit),
+    Calling(Box<Call>, Permit),
     Offered(AcceptRegistration, Reservation),
     Open(Arc<DataSocket>, #[expect(dead_code, reason = "it counts the socket")] Permit),
 }
@@ -36,19 +34,40 @@ pub struct DataSockets {
     /// A receiver's addresses, which its data sockets take in turn.
     addresses: Vec<IpAddr>,
     side: Side,
+    /// They are encrypted if the control socket is.
+    are_sealed: bool,
+    pub coding: Arc<Coding>,
     pub resources: Arc<TcpResources>,
     _end: Permit,
 }
 
 impl DataSockets {
-    pub fn new(resources: Arc<TcpResources>, side: Side, addresses: Vec<IpAddr>) -> Self {
-        let (slots, reserved) = Default::default();
-        Self { slots, reserved, addresses, side, _end: resources.count_end(), resources }
+    pub fn new(
+        resources: Arc<TcpResources>,
+        side: Side,
+        addresses: Vec<IpAddr>,
+        are_sealed: bool,
+        coding: Coding,
+    ) -> Self {
+        let ((slots, reserved), coding) = (Default::default(), Arc::new(coding));
+        Self { slots, reserved, addresses, side, are_sealed, coding, _end: resources.count_end(), resources }
     }
 
     #[inline]
     pub fn get(&self, index: usize) -> Option<&Arc<DataSocket>> {
         if let Slot::Open(socket, _) = &self.slots[index] { Some(socket) } else { None }
+    }
+
+    /// Whether moving a piece takes more than the kernel's copy.
+    pub fn transforms(&self) -> bool {
+        self.are_sealed || self.coding.is_in_use()
+    }
+
+    /// Brings what is known of a sender's sockets up to date.
+    pub fn look_at(&self, sight: &mut Sight) {
+        sight.open = SocketSet::ALL.iter().filter_map(|index| self.get(index)).count() as u8;
+        sight.flows =
+            std::array::from_fn(|index| self.get(index).map(|socket| socket.flow()).unwrap_or_default());
     }
 
     pub fn reserve(&mut self, most: u8) -> u8 {
@@ -66,12 +85,8 @@ impl DataSockets {
             let address = tcp::address(offered.ip(), offered.port(), interface);
             let socket = tcp::dial(address, self.resources.acceptors.patience)
                 .map_err(|cause| Error::system(format_args!("calling {address}"), cause))?;
-            let mut socket = EnvelopeSocket::new(socket, &CONTROL);
-            socket.send(
-                ControlMessage::ConnectRequest(offer.secret, Reach::default()).encode(&mut [0; 64])?,
-                None,
-            )?;
-            Ok(socket)
+            let mut call = Box::new(Call::new(socket, offer.secret, Reach::default(), self.are_sealed)?);
+            call.advance().map(|_| call)
         };
         self.slots[index] = Slot::Calling(call().inspect_err(do_without).ok()?, permit);
         Some(())
@@ -125,8 +140,12 @@ impl DataSockets {
         };
         let is_idle =
             |socket: &&Arc<DataSocket>| !socket.is_scheduled.load(Acquire) && socket.fault.get().is_none();
+        let is_ready = |socket: &DataSocket| match self.side {
+            Side::Sender => !socket.is_blocked.load(Relaxed),
+            Side::Receiver => socket.holds_input.load(Relaxed),
+        };
         let doubtful = among.filter(|index| match self.get(index).filter(is_idle) {
-            Some(socket) if self.side == Side::Sender && !socket.is_blocked.load(Relaxed) => {
+            Some(socket) if is_ready(socket) => {
                 offer(socket);
                 false
             }
@@ -138,29 +157,28 @@ impl DataSockets {
         ready.iter().filter_map(|index| self.get(index)).for_each(offer);
     }
 
-    /// The receiver admits a call by writing one byte.
     fn advance(&self, slot: Slot) -> Result<Slot> {
         let (socket, permit) = match slot {
-            Slot::Calling(mut socket, permit) => {
-                socket.flush()?;
-                // SAFETY: the range is empty.
-                if unsafe { transfer::read(socket.as_fd(), Span::default(), &mut [0]) }? == 0 {
-                    return Ok(Slot::Calling(socket, permit));
+            Slot::Calling(mut call, permit) => {
+                let is_ready = call.advance()?;
+                let (socket, sealed) = call.socket.stream();
+                if !is_ready || transfer::read(socket, sealed, [&mut [0], &mut []])? == 0 {
+                    return Ok(Slot::Calling(call, permit));
                 }
-                (socket, permit)
+                (call.socket, permit)
             }
             Slot::Offered(registration, reservation) => {
-                let Some(caller) = registration.next()? else {
+                let caller =
+                    registration.next()?.filter(|caller| caller.socket.is_sealed() == self.are_sealed);
+                let Some(caller) = caller else {
                     return Ok(Slot::Offered(registration, reservation));
                 };
                 self.resources.require_spare(0)?;
-                // SAFETY: the range is empty.
-                unsafe { transfer::write(caller.socket.as_fd(), &[0], Span::default(), SendFlags::empty()) }?;
                 (caller.socket, reservation.socket)
             }
             settled => return Ok(settled),
         };
-        Ok(Slot::Open(Arc::new(DataSocket::new(socket.into_parts().0, self.side)), permit))
+        Ok(Slot::Open(Arc::new(DataSocket::new(socket, self.side, self.coding.clone())?), permit))
     }
 }
 

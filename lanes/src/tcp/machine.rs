@@ -18,6 +18,7 @@ use putlane_platform::os::{clock, tcp};
 use putlane_platform::{Error, Result};
 use rustix::event::PollFlags;
 
+use super::coding::Coding;
 use super::control_socket::ControlSocket;
 use super::data_sockets::DataSockets;
 use super::resources::TcpResources;
@@ -27,7 +28,7 @@ use crate::memory::copies::{LocalBuffer, LocalCopy};
 
 pub struct TcpMachine {
     /// Dropped before the link, whose staging ring their pieces may lie in.
-    data_sockets: DataSockets,
+    pub(super) data_sockets: DataSockets,
     pub(super) control_socket: ControlSocket,
     pub(super) side: Side,
     pub(super) now: Instant,
@@ -42,10 +43,9 @@ impl TcpMachine {
         side: Side,
         addresses: Vec<IpAddr>,
     ) -> Result<Self> {
-        let (data_sockets, control_socket) = (
-            DataSockets::new(resources, side, addresses),
-            ControlSocket::new(link.control.hand_over()?, side),
-        );
+        let control_socket = ControlSocket::new(link.control.hand_over()?, side);
+        let coding = Coding::new(link.tally.savings());
+        let data_sockets = DataSockets::new(resources, side, addresses, control_socket.is_sealed(), coding);
         Ok(Self { data_sockets, control_socket, side, now: clock::now(), link })
     }
 
@@ -79,12 +79,17 @@ impl ControlIo for TcpMachine {
 
     fn write(&mut self, frames: &[u8], payload: Span) -> Result<usize> {
         // SAFETY: the payload lies in the source of an open send, or in the staging ring.
-        unsafe { self.control_socket.write(frames, payload) }
+        self.control_socket.write(frames, unsafe { transfer::readable(payload) })
     }
 
     fn read(&mut self, payload: Span, ahead: &mut [u8]) -> Result<usize> {
         // SAFETY: the payload's place lies in the buffer of an open receive, or in a ring.
-        unsafe { self.control_socket.read(payload, ahead) }
+        self.control_socket.read(unsafe { transfer::writable(payload) }, ahead)
+    }
+
+    #[inline]
+    fn holds_input(&self) -> bool {
+        self.control_socket.holds_input()
     }
 
     fn store(&mut self, to: u64, bytes: &[u8]) {
@@ -101,7 +106,10 @@ impl ControlIo for TcpMachine {
     }
 
     fn unacknowledged(&self, socket: Socket) -> u64 {
-        self.socket(socket).map_or(0, tcp::unacknowledged)
+        match socket {
+            Socket::Control => self.control_socket.unacknowledged(),
+            Socket::Data(_) => self.socket(socket).map_or(0, tcp::unacknowledged),
+        }
     }
 
     fn signs(&self, socket: Socket) -> Signs {
@@ -144,10 +152,9 @@ impl DataIo for TcpMachine {
     }
 
     fn ended(&self, among: SocketSet) -> SocketSet {
-        let is_at_its_end = |socket| transfer::peek(socket, &mut [0]).is_err();
         self.data_sockets
             .ready(among, PollFlags::RDHUP)
-            .filter(|index| self.socket(Socket::Data(index)).is_some_and(is_at_its_end))
+            .filter(|index| self.data_sockets.get(index).is_some_and(|socket| socket.is_at_its_end()))
     }
 
     fn shortest_piece(&self) -> u32 {
@@ -174,11 +181,13 @@ impl DataIo for TcpMachine {
         self.data_sockets.schedule(among);
     }
 
-    /// An end with GPU buffers leaves the work to the threads, since its own has the copies to start.
+    /// An end with GPU buffers leaves the work to the threads, since its own has the copies to start. So does one whose
+    /// pieces are compressed or encrypted, which would hold up its short messages.
     fn assist(&mut self) {
-        let TcpResources { pool, helpers, .. } = &*self.data_sockets.resources;
+        let TcpResources { pool, movers, helpers, .. } = &*self.data_sockets.resources;
         match self.link.copies.home_queue() {
-            Some(_) => pool.delegate(),
+            _ if self.data_sockets.transforms() => pool.delegate(pool.thread_count()),
+            Some(_) => pool.delegate(*movers),
             None => pool.assist(*helpers),
         }
     }

@@ -3,6 +3,7 @@
 //! Frames and short messages share the control socket, so an idle end has one descriptor. The program's own calls read
 //! and write it. Data sockets are opened once there are long messages, and threads share the work on those.
 
+mod coding;
 mod control_socket;
 mod data_socket;
 mod data_sockets;

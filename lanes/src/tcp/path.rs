@@ -3,16 +3,19 @@
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use putlane_core::base::lanes::LaneId;
 use putlane_core::base::time::Instant;
+use putlane_core::compress::Effort;
 use putlane_core::memory::region::RegionKey;
 use putlane_core::put::Sizes;
-use putlane_core::put::stream::{End, Matching, Reading, Receiver, ReceiverRings, Sender};
-use putlane_platform::host::{Pages, Side};
+use putlane_core::put::stream::{End, Matching, Pace, Reading, Receiver, ReceiverRings, Sender, Sight};
+use putlane_platform::host::Side;
 use putlane_platform::os::clock;
-use putlane_platform::{Error, Result};
+use putlane_platform::os::pages::Pages;
+use putlane_platform::{Error, Result, lock};
 
 use super::machine::TcpMachine;
 use super::resources::TcpResources;
@@ -27,6 +30,8 @@ pub type TcpReceiver = TcpPath<Receiver<TcpMachine>>;
 pub struct TcpPath<E> {
     protocol: E,
     machine: TcpMachine,
+    /// For a sender that compresses while the wire is the limit: its decision, and what it last saw of its sockets.
+    pacing: Option<(Pace, Sight)>,
     /// A receiver's holding ring and bounce ring, which are dropped after its data sockets.
     pages: Option<Pages>,
     /// Whether a receive was posted since those were last trimmed.
@@ -34,10 +39,46 @@ pub struct TcpPath<E> {
 }
 
 impl TcpSender {
-    /// It takes the sizes of the receiver's staging ring and of its own.
-    pub fn new(link: Link, resources: Arc<TcpResources>, staging_bytes: [u32; 2]) -> Result<Self> {
-        let machine = TcpMachine::new(link, resources, Side::Sender, Vec::new())?;
-        Ok(Self { protocol: Sender::new(staging_bytes, FIRST_ID), machine, pages: None, is_used: false })
+    /// It takes the sizes of the receiver's staging ring and of its own, and the receiver's threads for compression.
+    pub fn new(
+        link: Link,
+        resources: Arc<TcpResources>,
+        staging_bytes: [u32; 2],
+        their_threads: u8,
+    ) -> Result<Self> {
+        let (threads, setting) =
+            (resources.coding_threads().min(their_threads), resources.acceptors.settings.compress);
+        let mut machine = TcpMachine::new(link, resources, Side::Sender, Vec::new())?;
+        let compression = match setting {
+            _ if threads == 0 => "",
+            None => ", compressed while the wire is the limit",
+            Some(_) => ", compressed",
+        };
+        let encryption = if machine.control_socket.is_sealed() { ", encrypted" } else { "" };
+        machine.link.tally.remarks = [compression, encryption];
+        let pacing = (threads > 0 && setting.is_none()).then(|| (Pace::new(threads), Sight::default()));
+        machine.data_sockets.coding.set_effort(setting.filter(|_| threads > 0).map(|_| Effort::Fast));
+        Ok(Self {
+            protocol: Sender::new(staging_bytes, FIRST_ID),
+            machine,
+            pacing,
+            pages: None,
+            is_used: false,
+        })
+    }
+
+    /// Decides anew how hard to compress, if that is due.
+    #[inline]
+    fn pace(&mut self) {
+        let (now, sockets) = (self.machine.now, &self.machine.data_sockets);
+        let Some((pace, sight)) = self.pacing.as_mut().filter(|(pace, _)| pace.is_due(now)) else { return };
+        let written = sockets.coding.written.load(Relaxed);
+        // A flow of short messages must not pay for looks at idle sockets.
+        if written != sight.written || sight.flows.iter().any(|flow| flow.unacknowledged > 0) {
+            sockets.look_at(sight);
+        }
+        (sight.written, sight.encoded) = (written, sockets.coding.take_encoded());
+        sockets.coding.set_effort(pace.look(now, sight, &mut lock(&sockets.resources.gauge)));
     }
 }
 
@@ -55,7 +96,7 @@ impl TcpReceiver {
             Receiver::new(rings, pages.address(), FIRST_ID),
             TcpMachine::new(link, resources, Side::Receiver, addresses)?,
         );
-        Ok(Self { protocol, machine, pages: Some(pages), is_used: false })
+        Ok(Self { protocol, machine, pacing: None, pages: Some(pages), is_used: false })
     }
 
     /// Checks, for a call that is about to answer "not yet", that the peer may still help.
@@ -149,6 +190,7 @@ impl<E: End<TcpMachine> + Send> Path for TcpPath<E> {
             if self.protocol.needs_tending() {
                 self.read_everything();
             }
+            self.machine.control_socket.trim();
             if let Some(pages) = self.pages.as_mut().filter(|_| self.is_used && self.protocol.is_drained()) {
                 self.is_used = false;
                 pages.trim();
@@ -161,6 +203,7 @@ impl<E: End<TcpMachine> + Send> Path for TcpPath<E> {
 impl SendPath for TcpSender {
     fn send(&mut self, source: LocalBuffer, tag: i32, order: Matching) -> Result<Option<u32>> {
         self.machine.link.control.failure()?;
+        self.pace();
         let id = self.protocol.send(&mut self.machine, source, tag, order)?;
         match id {
             Some(_) => self.machine.link.count_message(LaneId::Tcp, source.len, None),
@@ -171,6 +214,7 @@ impl SendPath for TcpSender {
 
     fn test(&mut self, id: u32) -> Result<bool> {
         self.machine.link.control.failure()?;
+        self.pace();
         self.protocol.progress(&mut self.machine)?;
         let is_done = self.protocol.is_done(id);
         if !is_done {

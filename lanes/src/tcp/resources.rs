@@ -1,10 +1,11 @@
 //! What the connections on `tcp` share: threads, acceptors, and a budget of data sockets.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
-use putlane_core::put::stream::{MAX_DATA_SOCKETS, data_sockets_allowed};
+use putlane_core::compress::instruction_set;
+use putlane_core::put::stream::{Gauge, MAX_DATA_SOCKETS, data_sockets_allowed};
 use putlane_platform::Result;
 use putlane_platform::host::CopyPool;
 use putlane_platform::os::limits::require_descriptors;
@@ -13,14 +14,20 @@ use crate::link::acceptor::Acceptors;
 
 /// Clouds cap a flow at a fraction of the link, and one flow keeps no more than one core busy at each end.
 const USUAL_DATA_SOCKETS: usize = 4;
+/// So many can compress what 25 Gb/s take, in both directions.
+const MOST_THREADS: usize = 8;
 /// Data sockets only add speed, so they leave these descriptors to what the program cannot do without.
 const SPARE_DESCRIPTORS: usize = 256;
 
 pub struct TcpResources {
     pub acceptors: Arc<Acceptors>,
+    /// Its threads are woken as work waits for them, and all of them only for compression or encryption.
     pub(super) pool: CopyPool,
-    /// How many of its threads may work beside a caller that takes a data socket itself.
+    /// How many may move bytes as they are: alone, and beside a caller that takes a data socket itself.
+    pub(super) movers: usize,
     pub(super) helpers: usize,
+    /// The rate of the wire that the connections share.
+    pub(super) gauge: Mutex<Gauge>,
     ends: Arc<AtomicUsize>,
     data_sockets: Arc<AtomicUsize>,
     /// Those among them that have no descriptor yet.
@@ -55,16 +62,24 @@ impl TcpResources {
         // This count heeds the affinity mask and the CPU quota.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = |most| acceptors.settings.tcp_threads.unwrap_or((cores / 4).min(most));
-        let (pool, helpers) =
-            (CopyPool::new("putlane-tcp", threads(USUAL_DATA_SOCKETS)), threads(USUAL_DATA_SOCKETS - 1));
+        // With fewer than four cores, a thread would take its core from the program's own.
+        let all = if cores < 4 { 0 } else { (cores / 2).min(MOST_THREADS) };
         Self {
+            pool: CopyPool::new("putlane-tcp", acceptors.settings.tcp_threads.unwrap_or(all)),
+            movers: threads(USUAL_DATA_SOCKETS),
+            helpers: threads(USUAL_DATA_SOCKETS - 1),
+            gauge: Mutex::default(),
             acceptors,
-            pool,
-            helpers,
             ends: Arc::default(),
             data_sockets: Arc::default(),
             promised: Arc::default(),
         }
+    }
+
+    /// The threads that would compress here, which is the caller if the pool has none. It is 0 if nothing is to be.
+    pub fn coding_threads(&self) -> u8 {
+        let is_wanted = self.acceptors.settings.compress.unwrap_or(instruction_set().is_fast());
+        if is_wanted { self.pool.thread_count().max(1) as u8 } else { 0 }
     }
 
     pub(super) fn count_end(&self) -> Permit {

@@ -2,7 +2,6 @@
 
 mod bulk;
 mod copy;
-mod pages;
 mod pool;
 mod pull;
 mod segment;
@@ -10,7 +9,6 @@ pub mod shareable;
 
 pub use bulk::{copy_in_bulk, copy_one_step};
 pub use copy::{CopyRange, HostCopy, Stores};
-pub use pages::Pages;
 pub use pool::{CopyPool, Jobs, Task};
 pub use pull::{PullGrant, Puller};
 pub use segment::{Mapping, Segment, Side, sealed_file};

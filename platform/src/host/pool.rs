@@ -150,9 +150,9 @@ impl CopyPool {
         *lock(&self.busy_until) = began + 2 * began.elapsed();
     }
 
-    /// Leaves the tasks to the threads, for a caller that must come back soon. It runs one only if there is no thread.
-    pub fn delegate(&self) {
-        if self.threads().is_empty() { self.assist(0) } else { self.wake_for_backlog() }
+    /// Leaves the tasks to so many threads, for a caller that must come back soon. It runs one only if there is no thread.
+    pub fn delegate(&self, threads: usize) {
+        if threads == 0 || self.threads().is_empty() { self.assist(0) } else { self.wake_among(threads) }
     }
 
     /// Whether a copy has finished. A caller that copies cannot feed the threads, so it helps only with a backlog.

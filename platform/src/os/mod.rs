@@ -5,6 +5,8 @@ pub mod close_on_fork;
 pub mod directory;
 pub mod futex;
 pub mod limits;
+pub mod noise;
+pub mod pages;
 pub mod poller;
 mod random;
 pub mod signals;

@@ -10,11 +10,12 @@ use putlane_core::base::codec::{Format, HEADER_BYTES};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, recvmsg, sendmsg,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg, sockopt,
 };
 
 use crate::os::close_on_fork::CloseOnFork;
+use crate::os::noise::Sealed;
 use crate::os::standard_streams;
 use crate::{Error, ErrorKind, Result};
 
@@ -45,6 +46,36 @@ impl Connected {
     pub fn hang_up(&self) {
         let _ = rustix::net::shutdown(self, rustix::net::Shutdown::Both);
     }
+
+    fn write(&self, bytes: &[u8], descriptor: Option<&OwnedFd>) -> Result<usize> {
+        let descriptor = descriptor.map(AsFd::as_fd);
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if descriptor.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
+        }
+        match sendmsg(self, &[IoSlice::new(bytes)], &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+            Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => Ok(0),
+            sent => sent.map_err(broken),
+        }
+    }
+
+    /// Returns the number of bytes, which may be 0, and keeps any descriptor that came with them.
+    fn read(&self, room: &mut [u8], descriptor: &mut Option<OwnedFd>) -> Result<usize> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+        let got = match recvmsg(self, &mut [IoSliceMut::new(room)], &mut control, flags) {
+            Ok(got) if got.bytes == 0 => return Err(closed()),
+            Ok(got) => got.bytes,
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(0),
+            Err(cause) => return Err(broken(cause)),
+        };
+        if let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = control.drain().next() {
+            *descriptor = descriptors.next().and_then(|new| standard_streams::avoid(new).ok());
+        }
+        Ok(got)
+    }
 }
 
 impl AsFd for Connected {
@@ -63,6 +94,7 @@ impl Drop for Connected {
 /// A connected socket with a queue in each direction.
 pub struct EnvelopeSocket {
     socket: Connected,
+    sealed: Option<Sealed>,
     format: &'static Format,
     arriving: Partial,
     /// Whether `arriving` is an envelope that has been handed out.
@@ -74,6 +106,7 @@ impl EnvelopeSocket {
     pub fn new(socket: impl Into<OwnedFd>, format: &'static Format) -> Self {
         Self {
             socket: Connected(CloseOnFork::new(socket.into())),
+            sealed: None,
             format,
             arriving: Partial { bytes: Vec::with_capacity(USUAL_FRAME), descriptor: None },
             has_arrived: false,
@@ -81,9 +114,25 @@ impl EnvelopeSocket {
         }
     }
 
-    /// The bare socket and the bytes that are still to be written, for another owner. It must come between two envelopes.
-    pub fn into_parts(self) -> (Connected, Vec<u8>) {
-        (self.socket, self.leaving.into_iter().flat_map(|partial| partial.bytes).collect())
+    /// Encrypts all that follows. It must come between two envelopes, with nothing left to write.
+    ///
+    /// A Unix socket stays as it is. It crosses no network, and its descriptors must keep their places among the bytes.
+    pub fn seal(&mut self, sealed: Sealed) {
+        self.sealed = (sockopt::socket_domain(&self.socket) != Ok(AddressFamily::UNIX)).then_some(sealed);
+    }
+
+    pub fn is_sealed(&self) -> bool {
+        self.sealed.is_some()
+    }
+
+    /// The socket and its encryption, for bytes that are no envelope.
+    pub fn stream(&mut self) -> (BorrowedFd<'_>, &mut Option<Sealed>) {
+        (self.socket.as_fd(), &mut self.sealed)
+    }
+
+    /// Those, and the bytes that are still to be written, for another owner. It must come between two envelopes.
+    pub fn into_parts(self) -> (Connected, Option<Sealed>, Vec<u8>) {
+        (self.socket, self.sealed, self.leaving.into_iter().flat_map(|partial| partial.bytes).collect())
     }
 
     /// Queues an envelope and sends what the socket takes now.
@@ -124,27 +173,20 @@ impl EnvelopeSocket {
         self.leaving.iter().map(|partial| partial.bytes.len() as u64).sum()
     }
 
-    fn write(&self, bytes: &[u8], descriptor: Option<&OwnedFd>) -> Result<usize> {
-        let descriptor = descriptor.map(AsFd::as_fd);
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if descriptor.is_some() {
-            control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
-        }
-        let sent = sendmsg(
-            &self.socket,
-            &[IoSlice::new(bytes)],
-            &mut control,
-            SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-        );
-        match sent {
-            Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => Ok(0),
-            sent => sent.map_err(broken),
+    fn write(&mut self, bytes: &[u8], descriptor: Option<&OwnedFd>) -> Result<usize> {
+        match &mut self.sealed {
+            Some(sealed) => sealed.write([bytes, &[]], |record| self.socket.write(record, None)),
+            None => self.socket.write(bytes, descriptor),
         }
     }
 
     /// The next envelope, once all of it is here.
     pub fn receive(&mut self) -> Result<Option<Envelope<'_>>> {
+        self.receive_up_to(MAX_FRAME)
+    }
+
+    /// The same, for one that cannot be longer than this. Otherwise a damaged length would leave us waiting.
+    pub fn receive_up_to(&mut self, longest: usize) -> Result<Option<Envelope<'_>>> {
         if std::mem::take(&mut self.has_arrived) {
             self.arriving.bytes.clear();
         }
@@ -155,6 +197,9 @@ impl EnvelopeSocket {
             } else {
                 self.format.stated_len(&self.arriving.bytes)?
             };
+            if total > longest {
+                return Err(putlane_core::Error::Damaged(self.format.name).into());
+            }
             if have == total {
                 self.has_arrived = true;
                 return Ok(Some(Envelope {
@@ -165,19 +210,15 @@ impl EnvelopeSocket {
             // Reading no further than this envelope keeps each descriptor with its own.
             let mut chunk = [0; 512];
             let wanted = chunk.len().min(total - have);
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-            let mut control = RecvAncillaryBuffer::new(&mut space);
-            let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-            match recvmsg(&self.socket, &mut [IoSliceMut::new(&mut chunk[..wanted])], &mut control, flags) {
-                Ok(got) if got.bytes == 0 => return Err(closed()),
-                Ok(got) => self.arriving.bytes.extend_from_slice(&chunk[..got.bytes]),
-                Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
-                Err(cause) => return Err(broken(cause)),
+            let mut read = |room: &mut [u8]| self.socket.read(room, &mut self.arriving.descriptor);
+            let got = match &mut self.sealed {
+                Some(sealed) => sealed.read([&mut chunk[..wanted], &mut []], read)?,
+                None => read(&mut chunk[..wanted])?,
+            };
+            if got == 0 {
+                return Ok(None);
             }
-            if let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = control.drain().next() {
-                self.arriving.descriptor =
-                    descriptors.next().and_then(|new| standard_streams::avoid(new).ok());
-            }
+            self.arriving.bytes.extend_from_slice(&chunk[..got]);
         }
     }
 

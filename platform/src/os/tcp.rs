@@ -149,10 +149,10 @@ pub fn lift_limit(socket: BorrowedFd) {
     }
 }
 
-pub fn signs(socket: BorrowedFd) -> Signs {
+fn info(socket: BorrowedFd) -> tcp_info {
     let mut len = size_of::<tcp_info>() as libc::socklen_t;
     // SAFETY: the structure holds only numbers, and the kernel writes at most `len` bytes of it.
-    let info = unsafe {
+    unsafe {
         // An old kernel leaves the peer's window as it is here.
         let mut info = tcp_info { tcpi_snd_wnd: u32::MAX, ..std::mem::zeroed() };
         libc::getsockopt(
@@ -163,7 +163,17 @@ pub fn signs(socket: BorrowedFd) -> Signs {
             &mut len,
         );
         info
-    };
+    }
+}
+
+/// The length of a full segment, and the room that the peer offers. It waits for a thread that is writing to the socket.
+pub fn segment_and_window(socket: BorrowedFd) -> (u32, u32) {
+    let info = info(socket);
+    (info.tcpi_snd_mss, info.tcpi_snd_wnd)
+}
+
+pub fn signs(socket: BorrowedFd) -> Signs {
+    let info = info(socket);
     if info.tcpi_segs_in == 0 {
         return Signs::default();
     }

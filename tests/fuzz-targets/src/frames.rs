@@ -15,7 +15,8 @@ const RINGS: ReceiverRings = ReceiverRings { staging_bytes: STAGING, polled_up_t
 /// Lengths on either side of each limit.
 const LENGTHS: [u32; 10] =
     [0, 1, 64, SHORT, SHORT + 1, STAGING / 4, STAGING / 4 + 1, STAGING / 2, STAGING, 8 * STAGING];
-const OFFER: ListenHandle = ListenHandle { secret: Secret([0; 16]), local: None, remote: [None; 3] };
+const OFFER: ListenHandle =
+    ListenHandle { secret: Secret([0; 16]), local: None, remote: [None; 3], encrypts: false };
 
 /// The input as a control socket's bytes, and as one step for every four, which takes it past the parser.
 pub fn from_a_lying_peer(input: &[u8]) {
@@ -168,6 +169,10 @@ impl ControlIo for Checked {
 
     fn store(&mut self, to: u64, bytes: &[u8]) {
         self.check(to, bytes.len() as u64);
+    }
+
+    fn holds_input(&self) -> bool {
+        false
     }
 
     fn acknowledge(&mut self) {}

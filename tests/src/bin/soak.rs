@@ -13,7 +13,18 @@ use putlane_tests::process::Side;
 use putlane_tests::{lanes, stream};
 use tempfile::TempDir;
 
-const LANES: [&str; 7] = ["shm", "cuda", "cuda_staged", "tcp", "tcp_gpu", "system_ucx", "conda_forge_ucx"];
+const LANES: [&str; 10] = [
+    "shm",
+    "cuda",
+    "cuda_staged",
+    "tcp",
+    "tcp_compressed",
+    "tcp_encrypted",
+    "tcp_transformed",
+    "tcp_gpu",
+    "system_ucx",
+    "conda_forge_ucx",
+];
 
 fn one_side(lane: &str, sends: bool, seed: u64) {
     let side = Side { sends, socket: std::io::stdin().as_fd().try_clone_to_owned().unwrap().into() };

@@ -1,5 +1,6 @@
 //! One seeded scenario gives the same bytes in every mode as on NCCL's Socket. `TEST_SEED` chooses another.
 
+use putlane_tests::lanes::{compressed, encrypted};
 use putlane_tests::nccl::{
     on_lane, on_release, on_socket, only_named, ranks_of, through_putlane_run, with_gpu_buffers,
 };
@@ -34,6 +35,7 @@ fn every_mode_gives_the_bytes_that_socket_gives() {
         ("the plugin alone", launched(Setup::default()), "shm"),
         ("--host", through_putlane_run(Setup::default(), &["--host"]), "shm"),
         ("the default between machines", launched(on_lane("tcp")), "tcp"),
+        ("compressed and encrypted", launched(compressed(encrypted(on_lane("tcp")))), "tcp"),
         ("the plugin alone with --gpu", through_putlane_run(Setup::default(), &["--gpu"]), "cuda"),
         ("PUTLANE_BUFFERS=gpu", launched(Setup::default().set("PUTLANE_BUFFERS", "gpu")), "cuda"),
         ("GPU buffers with no import", launched(on_lane("cuda-staged")), "cuda-staged"),
@@ -55,6 +57,10 @@ fn every_mode_gives_the_bytes_that_socket_gives() {
                             sockets.iter().filter(|step| !ours_steps.contains(step)).collect();
                         assert!(wrong.is_empty(), "{mode} differs from Socket in {wrong:#?}");
                         ours.assert_lanes(&[lane]);
+                        if *mode == "compressed and encrypted" {
+                            ours.assert_says(", encrypted");
+                            assert!(ours.compression() > 1.0, "{}", ours.text);
+                        }
                         assert_eq!(
                             ours.collectives_lane().is_some(),
                             ["the default", "--gpu"].contains(mode)

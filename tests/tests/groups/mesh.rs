@@ -9,7 +9,8 @@ use putlane_core::ucc::schedule::{Exchange, ExchangeMemory, MappedRange};
 use putlane_lanes::ucc::mesh::Mesh;
 use putlane_lanes::{Profile, Runtime};
 use putlane_platform::host::shareable;
-use putlane_tests::process::{Setup, isolated};
+use putlane_tests::lanes::{compressed, encrypted};
+use putlane_tests::process::{Report, Setup, isolated};
 use putlane_tests::{assert_same, eventually, pattern};
 
 const RANKS: usize = 3;
@@ -76,18 +77,22 @@ fn member(mut mesh: Mesh, rank: usize, done: &Barrier) {
 }
 
 fn exchange_on(lane: &str) {
-    let report =
-        isolated(&Setup::default().set("PUTLANE_LANES", lane).set("PUTLANE_PULL_FROM", "100K"), || {
-            let (runtime, done) = (Runtime::start(Profile::default()).unwrap(), &Barrier::new(RANKS));
-            std::thread::scope(|scope| {
-                for (rank, mesh) in meshes(&runtime).into_iter().enumerate() {
-                    scope.spawn(move || member(mesh, rank, done));
-                }
-            });
+    exchange(Setup::default(), lane);
+}
+
+fn exchange(setup: Setup, lane: &str) -> Report {
+    let report = isolated(&setup.set("PUTLANE_LANES", lane).set("PUTLANE_PULL_FROM", "100K"), || {
+        let (runtime, done) = (Runtime::start(Profile::default()).unwrap(), &Barrier::new(RANKS));
+        std::thread::scope(|scope| {
+            for (rank, mesh) in meshes(&runtime).into_iter().enumerate() {
+                scope.spawn(move || member(mesh, rank, done));
+            }
         });
+    });
     report.assert_lanes(&[lane]);
     assert_eq!(report.sent_on(lane), (block_sizes().iter().sum::<usize>() * RANKS * (RANKS - 1)) as u64);
     assert_eq!([" direct=", " pulled="].map(|way| report.text.contains(way)), [lane == "shm"; 2]);
+    report
 }
 
 #[test]
@@ -98,6 +103,11 @@ fn members_that_drift_apart_exchange_every_block_on_shm() {
 #[test]
 fn members_that_drift_apart_exchange_every_block_on_tcp() {
     exchange_on("tcp");
+}
+
+#[test]
+fn members_that_drift_apart_exchange_every_block_compressed_and_encrypted() {
+    assert!(exchange(compressed(encrypted(Setup::default())), "tcp").compression() > 1.0);
 }
 
 #[test]

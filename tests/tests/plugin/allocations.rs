@@ -4,7 +4,7 @@ use std::ffi::c_ulong;
 
 use putlane_tests::conformance::End;
 use putlane_tests::hosts::Ucx;
-use putlane_tests::lanes::tcp;
+use putlane_tests::lanes::{compressed, encrypted, tcp};
 use putlane_tests::paths::built;
 use putlane_tests::plugin::Memory::{self, Host, Vmm};
 use putlane_tests::plugin::{Comm, start, transfer};
@@ -22,7 +22,7 @@ fn allocates_nothing(setup: Setup, memory: Memory, lane: &str) {
         (sender.memory, receiver.memory) = (memory, memory);
         let (from, to) = (sender.buffer(1 << 20), receiver.buffer(1 << 20));
         let mut rounds = |count: usize| {
-            for len in [0, 8, 70_000, 1 << 20].repeat(count) {
+            for len in [0, 8, 70_001, 1 << 20].repeat(count) {
                 transfer(&mut sender, from.part(0, len), &mut receiver, to, len);
             }
             allocations()
@@ -53,6 +53,11 @@ fn steady_state_allocates_nothing_with_the_copy_kernel() {
 #[test]
 fn steady_state_allocates_nothing_on_cuda_staged() {
     allocates_nothing(Setup::default().set("PUTLANE_LANES", "cuda-staged"), Vmm, "cuda-staged");
+}
+
+#[test]
+fn steady_state_allocates_nothing_with_compression_and_encryption() {
+    allocates_nothing(compressed(encrypted(tcp())), Host, "tcp");
 }
 
 #[test]

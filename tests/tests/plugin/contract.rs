@@ -63,7 +63,8 @@ const FOREIGN_HANDLE: &str = "connect: the connection handle was not made by put
 
 /// `is_shown` says whether NCCL would print a warning under this setup, where the user sees it.
 fn lines_go_through_nccls_logger(setup: Setup, is_shown: bool) {
-    let report = isolated(&setup, || {
+    // The logger's file is this program, which the plugin would take for an NCCL that may encrypt.
+    let report = isolated(&setup.set("PUTLANE_ENCRYPT", "off"), || {
         let mut plugin = load(12);
         // SAFETY: Linux passes a variadic pointer as it passes a named one.
         plugin.init(unsafe { std::mem::transmute::<*const (), Logger>(note as *const ()) }).unwrap();

@@ -3,7 +3,7 @@
 
 use putlane_tests::conformance::{End, every_size_arrives_and_nothing_beside_it};
 use putlane_tests::hosts::Ucx;
-use putlane_tests::lanes::{self, tcp, ucx};
+use putlane_tests::lanes::{self, compressed, encrypted, tcp, ucx};
 use putlane_tests::needs::has_namespaces;
 use putlane_tests::plugin::Memory::{self, Host, Legacy, Vmm};
 use putlane_tests::plugin::{Comm, conform, start};
@@ -130,6 +130,29 @@ fn tcp_with_no_threads_eight_streams_and_the_smallest_ring() {
 fn tcp_with_no_streams() {
     suite(tcp().set("PUTLANE_TCP_STREAMS", "0").fake_gpu(), &[(Host, Host), (Vmm, Vmm)])
         .assert_lanes(&["tcp"]);
+}
+
+#[test]
+fn tcp_compressed() {
+    assert!(suite(compressed(tcp()).fake_gpu(), &[(Host, Host), (Vmm, Vmm)]).compression() > 1.02);
+}
+
+#[test]
+fn tcp_encrypted() {
+    suite(encrypted(tcp()), &[(Host, Host)]).assert_says(", encrypted");
+}
+
+#[test]
+fn tcp_encrypted_with_no_streams() {
+    suite(encrypted(tcp()).set("PUTLANE_TCP_STREAMS", "0"), &[(Host, Host)]).assert_says(", encrypted");
+}
+
+#[test]
+fn tcp_compressed_and_encrypted_with_no_threads_and_long_ll_buffers() {
+    let setup = tcp().set("PUTLANE_TCP_THREADS", "0").set("NCCL_LL_BUFFSIZE", "16777216");
+    let report = suite(compressed(encrypted(setup)), &[(Host, Host)]);
+    report.assert_says("compressed, encrypted");
+    assert!(report.compression() > 1.02);
 }
 
 #[test]

@@ -18,3 +18,4 @@ mod statistics;
 mod strangers;
 mod tcp_costs;
 mod tcp_frames;
+mod transforms;

@@ -36,7 +36,8 @@ fn use_the_plugin(side: &Side, interface: &str) {
     let (plugin, before) = (start(), received_on(interface));
     let mut comm = Comm::open(&plugin, side, Host);
     let (buffer, narrow) = (comm.buffer(LEN), count_entries("/proc/self/fd"));
-    let mut seeds = 0..;
+    // Patterns with even seeds cannot shrink, so every byte passes the interface.
+    let mut seeds = (0..).step_by(2);
     eventually(|| {
         let (seed, mut is_wide) = (seeds.next().unwrap(), [0]);
         if side.sends {
@@ -45,7 +46,7 @@ fn use_the_plugin(side: &Side, interface: &str) {
         } else {
             comm.receive_pattern(buffer, LEN, seed);
             // The listening socket is open until the last stream has come.
-            is_wide = [u8::from(count_entries("/proc/self/fd") == narrow + 4 && seed > 50)];
+            is_wide = [u8::from(count_entries("/proc/self/fd") == narrow + 4 && seed > 100)];
             (&side.socket).write_all(&is_wide).unwrap();
         }
         (is_wide == [1]).then_some(())
@@ -64,10 +65,10 @@ fn use_a_group(side: &Side, interfaces: &[&str]) {
     for round in 1..=ROUNDS {
         let signal = Signal { offset: 0, value: round };
         group.barrier().unwrap();
-        window.target(other).unwrap().put(64, &pattern(2 * round + rank, LEN), Some(signal)).unwrap();
+        window.target(other).unwrap().put(64, &pattern(4 * round + 2 * rank, LEN), Some(signal)).unwrap();
         window.wait(signal, PATIENCE).unwrap();
         window.read(64, &mut landed).unwrap();
-        assert_same(&landed, &pattern(2 * round + other as u64, LEN));
+        assert_same(&landed, &pattern(4 * round + 2 * other as u64, LEN));
     }
     group.barrier().unwrap();
     for (name, before) in interfaces.iter().zip(before) {

@@ -152,7 +152,7 @@ fn short_messages_leave_before_their_receives_and_their_room_is_given_back() {
         let (from, to) = (sender.buffer(COUNT * LEN), receiver.buffer(COUNT * LEN));
         sender.write(from, &pattern(1, from.len));
         let (slices, before) =
-            (|whole: Slice| (0..COUNT).map(move |at| whole.part(at * LEN, LEN)), status_kib("VmRSS:"));
+            (|whole: Slice| (0..COUNT).map(move |at| whole.part(at * LEN, LEN)), status_kib("RssAnon:"));
         let mut sends: Vec<_> = slices(from).map(|slice| sender.try_send(slice).unwrap().unwrap()).collect();
         for slice in slices(to) {
             // After a pause the receiver reads all that has come, and so holds what has no buffer yet.
@@ -163,8 +163,8 @@ fn short_messages_leave_before_their_receives_and_their_room_is_given_back() {
                 receiver.test(request).unwrap()
             });
         }
-        assert!(status_kib("VmRSS:") > before + COUNT * LEN / 2048);
-        eventually(|| (status_kib("VmRSS:") < before + 512).then_some(()));
+        assert!(status_kib("RssAnon:") > before + COUNT * LEN / 2048);
+        eventually(|| (status_kib("RssAnon:") < before + 512).then_some(()));
         receiver.expect_pattern(to, 1);
     });
 }

@@ -71,6 +71,12 @@ impl<'a> Victim<'a> {
         socket.set_nonblocking(false).unwrap();
     }
 
+    fn ask_for_data_socket(&mut self) -> ListenHandle {
+        self.write(&Frame::Ask(Question { wants_ready: false, data_sockets: 1 }).encode());
+        let Frame::Offer { listen_handle, .. } = self.next_frame() else { panic!("no offer") };
+        listen_handle
+    }
+
     fn next_frame(&mut self) -> Frame {
         self.await_answer(&self.control_socket.try_clone().unwrap());
         let mut bytes = Vec::new();
@@ -82,6 +88,12 @@ impl<'a> Victim<'a> {
             }
         }
     }
+}
+
+fn call(offer: ListenHandle, secret: Secret) -> TcpStream {
+    let socket = TcpStream::connect(offer.remote[0].unwrap()).unwrap();
+    say(&socket, ControlMessage::ConnectRequest(secret, Reach::default()));
+    socket
 }
 
 fn message(total: u32, len: u32, data_sockets: u8) -> Frame {
@@ -156,25 +168,40 @@ fn a_data_socket_is_admitted_only_by_the_secret_that_came_on_the_control_socket(
     isolated(&tcp(), || {
         let plugin = start();
         let mut victim = Victim::new(&plugin, LEN);
-        victim.write(&Frame::Ask(Question { wants_ready: false, data_sockets: 1 }).encode());
-        let Frame::Offer { listen_handle, .. } = victim.next_frame() else { panic!("no offer") };
+        let listen_handle = victim.ask_for_data_socket();
         assert_ne!(listen_handle.secret, victim.secret);
-        let call = |secret| {
-            let socket = TcpStream::connect(listen_handle.remote[0].unwrap()).unwrap();
-            say(&socket, ControlMessage::ConnectRequest(secret, Reach::default()));
-            socket
-        };
-        let mut stranger = call(Secret([0; 16]));
+        let mut stranger = call(listen_handle, Secret([0; 16]));
         victim.await_answer(&stranger);
         assert_eq!(stranger.read(&mut [0]).unwrap_or(0), 0);
-        let mut data_socket = call(listen_handle.secret);
+        let mut data_socket = call(listen_handle, listen_handle.secret);
         victim.await_answer(&data_socket);
         assert_eq!(data_socket.read(&mut [0; 2]).unwrap(), 1);
         // What a data socket carries beyond its block stays in the socket.
         victim.write(&message(1000, 1000, 1).encode());
-        data_socket.write_all(&[pattern(1, 1000), pattern(2, 1000)].concat()).unwrap();
+        data_socket
+            .write_all(&[1000u32.to_le_bytes().into(), pattern(1, 1000), pattern(2, 1000)].concat())
+            .unwrap();
         assert_eq!(victim.receiver.wait(victim.request), [1000]);
         victim.receiver.expect_pattern(victim.memory.part(0, 1000), 1);
         victim.receiver.expect_untouched(victim.memory.part(1000, LEN as usize));
     });
+}
+
+#[test]
+fn a_piece_that_cannot_be_true_is_refused_and_writes_nothing_beyond_its_block() {
+    let report = isolated(&tcp(), || {
+        let plugin = start();
+        for stated_len in [0u32, 1001, u32::MAX, 500] {
+            let mut victim = Victim::new(&plugin, LEN);
+            let offer = victim.ask_for_data_socket();
+            let mut data_socket = call(offer, offer.secret);
+            victim.await_answer(&data_socket);
+            victim.write(&message(1000, 1000, 1).encode());
+            data_socket.write_all(&[stated_len.to_le_bytes().into(), pattern(2, 2000)].concat()).unwrap();
+            assert_eq!(eventually(|| victim.receiver.test(victim.request).transpose()), Err(REMOTE_ERROR));
+            victim.receiver.expect_untouched(victim.memory.part(1000, LEN as usize));
+        }
+    });
+    report.assert_says("a piece of an impossible length");
+    report.assert_says("a compressed piece that cannot be decoded");
 }

@@ -65,8 +65,8 @@ impl<E: From<Error>> Inlet<E> {
     }
 
     /// Whether frames are to be read although no request waits for one.
-    pub fn has_more(&self) -> bool {
-        self.must_drain || self.start < self.end
+    pub fn has_more(&self, io: &impl ControlIo) -> bool {
+        self.must_drain || self.start < self.end || io.holds_input()
     }
 
     /// The next frame that is no control message. Any payload before it must have been read.

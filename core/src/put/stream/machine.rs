@@ -49,11 +49,14 @@ pub trait ControlIo {
 
     /// The time of the current call.
     fn now(&self) -> Instant;
-    /// Writes the start of `frames` followed by `payload`, and returns the number of bytes, which may be 0.
+    /// Writes the start of `frames` followed by `payload`, and returns the number of bytes, which may be 0. The next call
+    /// begins with the rest of them.
     fn write(&mut self, frames: &[u8], payload: Span) -> Result<usize, Self::Error>;
     /// Reads into `payload` and then into `ahead`, and returns the number of bytes, which may be 0. The socket's end is an
     /// error.
     fn read(&mut self, payload: Span, ahead: &mut [u8]) -> Result<usize, Self::Error>;
+    /// Whether a read would find bytes that the socket no longer shows, since they have been decrypted already.
+    fn holds_input(&self) -> bool;
     /// Puts payload that was read ahead in its place.
     fn store(&mut self, to: u64, bytes: &[u8]);
     /// Has the kernel acknowledge now what has come.

@@ -1,7 +1,7 @@
 //! The put protocol on byte streams, where only the receiver can write into its buffers.
 //!
 //! A connection has one *control socket*, which carries [`Frame`]s and control messages both ways, and may have *data
-//! sockets*, which carry nothing but payload. A message is cut into [`StreamBlock`]s. A frame announces each block, and
+//! sockets*, which carry nothing but pieces of payload, [compressed](Pace) where that pays. A message is cut into [`StreamBlock`]s. A frame announces each block, and
 //! its bytes follow on the control socket or are divided among the data sockets. No address crosses the wire: the
 //! [`Receiver`] pairs a message with the oldest posted buffer that has its tag, and reads the bytes there.
 //!
@@ -28,6 +28,7 @@ mod frame;
 mod leave;
 mod machine;
 mod offers;
+mod pace;
 mod pairing;
 mod piece;
 mod questions;
@@ -40,6 +41,7 @@ pub use budget::data_sockets_allowed;
 pub use control_socket::READ_AHEAD;
 pub use frame::{Frame, Header, Matching, Question};
 pub use machine::{Buffer, ControlIo, DataIo, End, Machine, Opening, Reading, Socket};
-pub use piece::{Coded, PieceMover, PieceSocket, Step, Transform, Untransformed};
+pub use pace::{Flow, Gauge, Pace, Sight};
+pub use piece::{MOVER_BYTES, PieceMover, PieceSocket, Step};
 pub use receiver::{Receiver, ReceiverRings};
 pub use sender::Sender;

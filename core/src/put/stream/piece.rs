@@ -1,59 +1,25 @@
-//! Moves the pieces of one data socket, through a transform that may change their length.
+//! Moves the pieces of one data socket, each raw or compressed.
 //!
-//! Without a transform a data socket carries bare payload. With one, each piece follows a header that says how it is
-//! coded and how long it has become. Everything else counts pieces and not bytes, so it need not know.
+//! A piece follows a header with the length at which it travels. If that is less than its own, which both ends know from
+//! the block's frame, it is compressed. Everything else counts pieces and not bytes, so it need not know.
 
 use crate::Error;
-use crate::memory::region::Span;
+use crate::compress::{self, Effort};
 
-const HEADER_BYTES: usize = 5;
-
-/// A piece as it travels.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Coded {
-    /// The transform's own name for what it has done.
-    pub coding: u8,
-    pub bytes: Span,
-}
-
-/// Turns the pieces of one data socket into others and back, such as by compressing them. It owns the room for one.
-pub trait Transform {
-    /// Codes a piece, or returns it as it is. `is_backed_up` says that the socket did not take the last one at once.
-    fn encode(&mut self, piece: Span, is_backed_up: bool) -> Result<Coded, Error>;
-    /// The address to which `len` bytes in this coding are read, which is the piece's own if they need no decoding. It
-    /// is an error if they cannot stand for the piece.
-    fn room(&mut self, coding: u8, len: u32, piece: Span) -> Result<u64, Error>;
-    /// Fills the piece from what has been read there.
-    fn decode(&mut self, coded: Coded, piece: Span) -> Result<(), Error>;
-}
-
-/// The type of the transform where there is none.
-pub enum Untransformed {}
-
-impl Transform for Untransformed {
-    fn encode(&mut self, _: Span, _: bool) -> Result<Coded, Error> {
-        match *self {}
-    }
-
-    fn room(&mut self, _: u8, _: u32, _: Span) -> Result<u64, Error> {
-        match *self {}
-    }
-
-    fn decode(&mut self, _: Coded, _: Span) -> Result<(), Error> {
-        match *self {}
-    }
-}
+const HEADER_BYTES: usize = 4;
+/// The storage that a [`PieceMover`] needs. Raw pieces touch none of it.
+pub const MOVER_BYTES: usize = compress::SCRATCH + compress::bound(compress::LONGEST);
 
 /// A data socket. Each call moves the start of its first part followed by its second, and returns the number of bytes,
 /// which may be 0. The socket's end is an error.
 pub trait PieceSocket {
     type Error: From<Error>;
 
-    fn write(&mut self, header: &[u8], bytes: Span) -> Result<usize, Self::Error>;
-    fn read(&mut self, bytes: Span, header: &mut [u8]) -> Result<usize, Self::Error>;
+    fn write(&mut self, parts: [&[u8]; 2]) -> Result<usize, Self::Error>;
+    fn read(&mut self, parts: [&mut [u8]; 2]) -> Result<usize, Self::Error>;
 }
 
-/// What one system call has done for a piece.
+/// What one step has done for a piece.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     /// The socket took or gave nothing.
@@ -61,91 +27,108 @@ pub enum Step {
     /// It took or gave less than was asked.
     Short,
     Moved,
-    Finished,
+    /// With the length at which the piece has travelled.
+    Finished(usize),
 }
 
 /// One end of a data socket. It is handed the same piece until that is finished.
-pub struct PieceMover<T> {
-    transform: Option<T>,
+pub struct PieceMover<S> {
+    storage: S,
     header: [u8; HEADER_BYTES],
-    /// The current piece as it travels, once that is known.
-    coded: Option<Coded>,
-    /// The bytes of its header and then of itself that have been moved.
+    /// The bytes of the header and then of the piece that have been moved.
     moved: usize,
-    is_backed_up: bool,
+    /// Whether a sender's header is that of its current piece.
+    has_begun: bool,
 }
 
-impl<T: Transform> PieceMover<T> {
-    pub fn new(transform: Option<T>) -> Self {
-        Self { transform, header: [0; HEADER_BYTES], coded: None, moved: 0, is_backed_up: false }
+impl<S: AsMut<[u8]>> PieceMover<S> {
+    /// It takes [`MOVER_BYTES`].
+    pub fn new(mut storage: S) -> Result<Self, Error> {
+        if storage.as_mut().len() < MOVER_BYTES {
+            return Err(Error::Full("storage of a data socket"));
+        }
+        Ok(Self { storage, header: [0; HEADER_BYTES], moved: 0, has_begun: false })
     }
 
-    /// Writes at most `most` more bytes of a piece.
-    pub fn send<S: PieceSocket>(&mut self, socket: &mut S, piece: Span, most: u64) -> Result<Step, S::Error> {
-        if let (None, Some(transform)) = (self.coded, &mut self.transform) {
-            let coded = self.coded.insert(transform.encode(piece, core::mem::take(&mut self.is_backed_up))?);
-            let [a, b, c, d] = (coded.bytes.len as u32).to_le_bytes();
-            self.header = [a, b, c, d, coded.coding];
+    /// Settles how a sender's piece travels, unless that has been done. True if it has compressed the piece now.
+    pub fn begin(&mut self, piece: &[u8], effort: Option<Effort>) -> bool {
+        if core::mem::replace(&mut self.has_begun, true) {
+            return false;
         }
-        let (header, bytes) = (self.header_left(), self.bytes_left(piece, most));
-        let written = socket.write(&self.header[HEADER_BYTES - header..], bytes)?;
-        let step = self.advance(piece, written, header + bytes.len as usize);
-        self.is_backed_up |= matches!(step, Step::Blocked | Step::Short);
-        Ok(step)
+        let (scratch, coded) = self.storage.as_mut().split_at_mut(compress::SCRATCH);
+        let len = effort.and_then(|effort| compress::encode(piece, coded, scratch, effort));
+        self.header = (len.unwrap_or(piece.len()) as u32).to_le_bytes();
+        len.is_some()
+    }
+
+    /// Writes at most `most` more bytes of a piece. One that has not [begun](Self::begin) goes raw.
+    pub fn send<T: PieceSocket>(
+        &mut self,
+        socket: &mut T,
+        piece: &[u8],
+        most: usize,
+    ) -> Result<Step, T::Error> {
+        self.begin(piece, None);
+        let (len, header) = (self.stated_len(), self.header.get(self.moved..).unwrap_or_default());
+        let bytes =
+            if len == piece.len() { piece } else { &self.storage.as_mut()[compress::SCRATCH..][..len] };
+        let bytes = &bytes[self.moved.saturating_sub(HEADER_BYTES)..];
+        let bytes = &bytes[..bytes.len().min(most)];
+        let written = socket.write([header, bytes])?;
+        self.moved += written;
+        if self.moved < HEADER_BYTES + len {
+            return Ok(Step::unfinished(written, header.len() + bytes.len()));
+        }
+        (self.moved, self.has_begun) = (0, false);
+        Ok(Step::Finished(len))
     }
 
     /// Reads at most `most` more bytes of a piece.
-    pub fn receive<S: PieceSocket>(
+    pub fn receive<T: PieceSocket>(
         &mut self,
-        socket: &mut S,
-        piece: Span,
-        most: u64,
-    ) -> Result<Step, S::Error> {
-        if let (None, Some(transform)) = (self.coded, &mut self.transform) {
-            self.moved += socket.read(Span::default(), &mut self.header[self.moved..])?;
+        socket: &mut T,
+        piece: &mut [u8],
+        most: usize,
+    ) -> Result<Step, T::Error> {
+        if self.moved < HEADER_BYTES {
+            self.moved += socket.read([&mut [], &mut self.header[self.moved..]])?;
             if self.moved < HEADER_BYTES {
                 return Ok(Step::Blocked);
             }
-            let [a, b, c, d, coding] = self.header;
-            let len = u32::from_le_bytes([a, b, c, d]);
-            let base = transform.room(coding, len, piece)?;
-            self.coded = Some(Coded { coding, bytes: Span { base, len: len.into() } });
         }
-        let (coded, bytes) = (self.coded, self.bytes_left(piece, most));
-        let read = if bytes.len == 0 { 0 } else { socket.read(bytes, &mut [])? };
-        let step = self.advance(piece, read, bytes.len as usize);
-        if let (Step::Finished, Some(coded), Some(transform)) = (step, coded, &mut self.transform) {
-            transform.decode(coded, piece)?;
+        let (len, is_raw) = (self.stated_len(), self.stated_len() == piece.len());
+        if !is_raw && !(1..piece.len().min(compress::LONGEST)).contains(&len) {
+            return Err(Error::Protocol("a piece of an impossible length").into());
         }
-        Ok(step)
-    }
-
-    fn header_bytes(&self) -> usize {
-        if self.transform.is_some() { HEADER_BYTES } else { 0 }
-    }
-
-    fn header_left(&self) -> usize {
-        self.header_bytes().saturating_sub(self.moved)
-    }
-
-    fn bytes_left(&self, piece: Span, most: u64) -> Span {
-        let left = self
-            .coded
-            .map_or(piece, |coded| coded.bytes)
-            .after(self.moved.saturating_sub(self.header_bytes()));
-        Span { len: left.len.min(most), ..left }
-    }
-
-    fn advance(&mut self, piece: Span, moved: usize, wanted: usize) -> Step {
-        self.moved += moved;
-        if self.header_left() == 0 && self.bytes_left(piece, 1).len == 0 {
-            (self.coded, self.moved) = (None, 0);
-            return Step::Finished;
+        let (scratch, coded) = self.storage.as_mut().split_at_mut(compress::SCRATCH);
+        let left = &mut if is_raw { &mut *piece } else { &mut coded[..len] }[self.moved - HEADER_BYTES..];
+        // The last read also takes the next piece's header, which saves that a system call.
+        let (wanted, mut next) = (left.len().min(most), [0; HEADER_BYTES]);
+        let next_bytes = if wanted == left.len() { HEADER_BYTES } else { 0 };
+        let read = socket.read([&mut left[..wanted], &mut next[..next_bytes]])?;
+        let Some(ahead) = read.checked_sub(left.len()) else {
+            self.moved += read;
+            return Ok(Step::unfinished(read, wanted));
+        };
+        (self.header, self.moved) = (next, ahead);
+        if !is_raw {
+            let damaged = |_| Error::Protocol("a compressed piece that cannot be decoded");
+            compress::decode(&coded[..len], piece, scratch).map_err(damaged)?;
         }
+        Ok(Step::Finished(len))
+    }
+
+    fn stated_len(&self) -> usize {
+        u32::from_le_bytes(self.header) as usize
+    }
+}
+
+impl Step {
+    fn unfinished(moved: usize, wanted: usize) -> Self {
         match moved {
-            0 => Step::Blocked,
-            _ if moved < wanted => Step::Short,
-            _ => Step::Moved,
+            0 => Self::Blocked,
+            _ if moved < wanted => Self::Short,
+            _ => Self::Moved,
         }
     }
 }

@@ -162,7 +162,7 @@ impl<M: Machine> Receiver<M> {
             self.waiting.take_if(|_| has_started);
             return Ok(has_started);
         }
-        if !is_between_frames || !(self.pairing.awaits_frames() || self.inlet.has_more()) {
+        if !is_between_frames || !(self.pairing.awaits_frames() || self.inlet.has_more(io)) {
             return Ok(false);
         }
         match self.inlet.next_frame(io)? {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use putlane_core::Error as CoreError;
 use putlane_core::base::lanes::{LaneId, Reach};
-use putlane_core::link::control::{CONTROL, ControlMessage, ListenHandle};
+use putlane_core::link::control::{ControlMessage, ListenHandle};
 use putlane_core::link::redial::{CallFailure, Redial, Retries};
 use putlane_core::link::silence::{SilenceWatch, Waiting};
 use putlane_core::memory::region::MemoryKind;
@@ -21,7 +21,8 @@ use rustix::io::Errno;
 
 use super::handshake::Handshake;
 use crate::connection::SendConnection;
-use crate::connection::runtime::Runtime;
+use crate::connection::runtime::{ONLY_TCP_ENCRYPTS, Runtime};
+use crate::link::call::Call;
 use crate::memory::FabricId;
 
 /// NCCL's default for `NCCL_SOCKET_RETRY_CNT`.
@@ -41,7 +42,7 @@ pub struct Connector {
     rails: Rails,
     traffic_class: Option<u8>,
     listen_handle: ListenHandle,
-    requested: Option<(EnvelopeSocket, Approach)>,
+    requested: Option<(Call, Approach)>,
     retries: Retries,
     /// `None` until the listener is known to be on another machine.
     redial: Option<Redial>,
@@ -105,42 +106,42 @@ impl Connector {
 
     /// The connection, once it is made. After that, or after an error, the attempt is over.
     pub fn poll(&mut self) -> Result<Option<SendConnection>> {
-        let Some((mut socket, approach)) =
+        let Some((mut call, approach)) =
             self.requested.take().map_or_else(|| self.dial(), |call| Ok(Some(call)))?
         else {
             return Ok(None);
         };
         // The request is written once the call has gone through.
         if let Approach::Remote(..) = approach
-            && socket.unwritten() > 0
+            && call.socket.unwritten() > 0
         {
             let is_overdue = self.redial.as_ref().is_some_and(|redial| redial.is_overdue(clock::now()));
-            match tcp::has_connected(socket.as_fd()) {
+            match tcp::has_connected(call.socket.as_fd()) {
                 Ok(true) => {
-                    tcp::lift_limit(socket.as_fd());
+                    tcp::lift_limit(call.socket.as_fd());
                     self.watch = SilenceWatch::default();
                 }
                 Ok(false) if is_overdue => return self.fail_call(approach, Errno::TIMEDOUT).map(|()| None),
                 Ok(false) => {
-                    self.requested = Some((socket, approach));
+                    self.requested = Some((call, approach));
                     return Ok(None);
                 }
                 Err(cause) => return self.fail_call(approach, cause).map(|()| None),
             }
         }
-        match socket.flush().and_then(|()| socket.receive()) {
+        match call.advance().and_then(|is_ready| if is_ready { call.socket.receive() } else { Ok(None) }) {
             Ok(Some(frame)) => {
                 let (answer, descriptor) = (frame.bytes.to_vec(), frame.descriptor);
-                return self.finish(socket, approach, &answer, descriptor).map(Some);
+                return self.finish(call.socket, approach, &answer, descriptor).map(Some);
             }
             Ok(None) => {
                 if let Approach::Remote(..) = approach {
                     let (patience, signs) =
-                        (self.runtime.tcp.acceptors.patience, || tcp::signs(socket.as_fd()));
+                        (self.runtime.tcp.acceptors.patience, || tcp::signs(call.socket.as_fd()));
                     let checked = self.watch.check(clock::now(), patience, Waiting::ToSend, signs);
                     checked.map_err(|cause| Error::from(cause).during(approach.describe()))?;
                 }
-                self.requested = Some((socket, approach));
+                self.requested = Some((call, approach));
             }
             Err(error) if error.kind == ErrorKind::Remote => {
                 self.call_again(approach, CallFailure::Dropped, error)?
@@ -151,13 +152,10 @@ impl Connector {
     }
 
     /// Starts a call, with its connect request queued. `None` means "not yet".
-    fn dial(&mut self) -> Result<Option<(EnvelopeSocket, Approach)>> {
+    fn dial(&mut self) -> Result<Option<(Call, Approach)>> {
         let dialled = if self.redial.is_some() { self.dial_remote() } else { self.dial_first() };
         let Some((socket, approach)) = dialled? else { return Ok(None) };
-        let request = ControlMessage::ConnectRequest(self.listen_handle.secret, approach.reach());
-        let mut socket = EnvelopeSocket::new(socket, &CONTROL);
-        socket.queue(request.encode(&mut [0; 64])?);
-        Ok(Some((socket, approach)))
+        Ok(Some((Call::new(socket, self.listen_handle.secret, approach.reach(), self.encrypts())?, approach)))
     }
 
     fn dial_first(&mut self) -> Result<Option<(OwnedFd, Approach)>> {
@@ -210,7 +208,16 @@ impl Connector {
     }
 
     fn reach(&self) -> Result<Reach> {
-        self.runtime.reach(self.rails, self.traffic_class)
+        let reach = self.runtime.reach(self.rails, self.traffic_class, self.encrypts())?;
+        if self.encrypts() && !reach.tcp {
+            return Err(Error::new(ErrorKind::Usage, ONLY_TCP_ENCRYPTS));
+        }
+        Ok(reach)
+    }
+
+    /// Whether either side wants encryption.
+    fn encrypts(&self) -> bool {
+        self.runtime.encrypts() || self.listen_handle.encrypts
     }
 
     /// Notes a call that did not go through. The causes that are worth another are those of NCCL's Socket transport.
@@ -266,7 +273,7 @@ impl Connector {
             &self.runtime,
             socket,
             (fabric, self.expected),
-            (peer, staging_bytes),
+            (peer, reach, staging_bytes),
             descriptor,
         )
     }

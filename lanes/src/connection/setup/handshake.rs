@@ -64,7 +64,7 @@ impl Handshake {
         runtime: &Arc<Runtime>,
         socket: EnvelopeSocket,
         (id, expected): (FabricId, MemoryKind),
-        (peer, staging_bytes): (PeerInfo, u32),
+        (peer, reach, staging_bytes): (PeerInfo, Reach, u32),
         descriptor: Option<OwnedFd>,
     ) -> Result<SendConnection> {
         if id.lane.is_local() && descriptor.is_none() {
@@ -88,7 +88,8 @@ impl Handshake {
                 AnyPath::Ring(Box::new(RingSender::new(end)))
             }
             None => {
-                AnyPath::Tcp(Box::new(TcpSender::new(link, runtime.tcp.clone(), [staging_bytes, own_bytes])?))
+                let (resources, staging_bytes) = (runtime.tcp.clone(), [staging_bytes, own_bytes]);
+                AnyPath::Tcp(Box::new(TcpSender::new(link, resources, staging_bytes, reach.coding_threads)?))
             }
         };
         SendConnection::sending(runtime, path)
@@ -141,7 +142,6 @@ impl Handshake {
         shared: Option<OwnedFd>,
     ) -> Result<Self> {
         let mut control = Control::new(socket, fabric.lane, runtime.tcp.acceptors.patience);
-        runtime.admit_lane(fabric.lane).map_err(|error| control.fail(error))?;
         let open_rings = || -> Result<_> {
             let segment = shared
                 .map_or_else(|| Segment::create(staging_bytes), |file| Segment::open(file, staging_bytes));

@@ -5,16 +5,16 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use putlane_core::base::lanes::Reach;
-use putlane_core::link::control::{ControlMessage, ListenHandle, Secret};
+use putlane_core::link::control::{ControlMessage, Label, ListenHandle, Secret};
 use putlane_core::memory::region::MemoryKind;
 use putlane_core::put::ring::rdma::Rails;
 use putlane_platform::os::directory::{self, LocalListener};
-use putlane_platform::os::random;
+use putlane_platform::os::{noise, random};
 use putlane_platform::{Error, ErrorKind, Result, log};
 
 use super::handshake::Handshake;
 use crate::connection::ReceiveConnection;
-use crate::connection::runtime::Runtime;
+use crate::connection::runtime::{ONLY_TCP_ENCRYPTS, Runtime};
 use crate::link::acceptor::{AcceptRegistration, Acceptor, Incoming};
 use crate::memory::FabricId;
 
@@ -38,7 +38,7 @@ pub struct Listener {
     runtime: Arc<Runtime>,
     rails: Rails,
     listen_handle: ListenHandle,
-    local: Option<Acceptor>,
+    local: Option<(Acceptor, Label)>,
     /// One for each address of the listen handle.
     remote: Vec<Entrance>,
     /// Where its connections on `tcp` offer their data sockets.
@@ -90,7 +90,7 @@ impl Listener {
         open: impl Fn(IpAddr, Secret) -> Result<(SocketAddr, Entrance)>,
     ) -> Result<Self> {
         let (settings, id, secret) =
-            (&runtime.settings, u64::from_ne_bytes(random()?) | 3, Secret(random()?));
+            (&runtime.settings, u64::from_ne_bytes(random()?) | 7, Secret(random()?));
         let ips = ips.iter().copied().filter(|_| settings.lanes.network().is_some());
         let mut opened = ListenHandle::fitting(ips, IpAddr::is_ipv4).map(|ip| open(ip, secret));
         // Only the first address is needed.
@@ -120,8 +120,9 @@ impl Listener {
             ));
         }
         let listen_handle = ListenHandle::new(secret, local.as_ref().map(|_| id), addresses.iter().copied());
-        let mut local = local.map(Acceptor::new);
-        if let Some(acceptor) = &mut local {
+        let listen_handle = ListenHandle { encrypts: runtime.encrypts(), ..listen_handle };
+        let mut local = local.map(|socket| (Acceptor::new(socket), noise::label(secret)));
+        if let Some((acceptor, _)) = &mut local {
             acceptor.expect(secret, 1);
         }
         let (runtime, addresses) = (runtime.clone(), addresses.iter().map(SocketAddr::ip).collect());
@@ -151,7 +152,7 @@ impl Listener {
 
     /// Makes room for so many peers to call at the same time.
     pub fn expect(&mut self, peers: usize) {
-        if let Some(acceptor) = &mut self.local {
+        if let Some((acceptor, _)) = &mut self.local {
             acceptor.expect(self.listen_handle.secret, peers);
         }
         self.remote
@@ -167,8 +168,8 @@ impl Listener {
 
     /// The next connection, once it is made. It does not depend on this listener.
     pub fn accept(&mut self) -> Result<Option<ReceiveConnection>> {
-        while let Some(acceptor) = &mut self.local
-            && let Some(caller) = acceptor.next(self.listen_handle.secret)?
+        while let Some((acceptor, label)) = &mut self.local
+            && let Some(caller) = acceptor.next(*label)?
         {
             let local = (FabricId::LOCAL, Reach::default());
             self.replied
@@ -196,13 +197,20 @@ impl Listener {
         Ok(None)
     }
 
-    fn reply_to_remote(&self, Incoming { mut socket, reach }: Incoming) -> Result<Handshake> {
-        let ours = self.runtime.reach(self.rails, reach.traffic_class)?;
-        let Some(fabric) = FabricId::between(self.rails, reach, ours) else {
-            const REASON: &str = "the two sides have no network lane in common: PUTLANE_LANES must list tcp on both, or ucx on both";
-            let _ = socket.send(ControlMessage::Failure(REASON).encode(&mut [0; 256])?, None);
-            return Err(Error::new(ErrorKind::Usage, REASON));
+    fn reply_to_remote(&self, Incoming { mut socket, reach, .. }: Incoming) -> Result<Handshake> {
+        let ours = self.runtime.reach(self.rails, reach.traffic_class, socket.is_sealed())?;
+        let reason = match FabricId::between(self.rails, reach, ours) {
+            // Only a program that turns encryption on after it has begun to listen comes here.
+            _ if self.runtime.encrypts() && !socket.is_sealed() => {
+                "encryption was turned on while this connection was being made without it"
+            }
+            Some(fabric) => return Handshake::reply(&self.runtime, socket, (fabric, ours), self.expected),
+            None if socket.is_sealed() => ONLY_TCP_ENCRYPTS,
+            None => {
+                "the two sides have no network lane in common: PUTLANE_LANES must list tcp on both, or ucx on both"
+            }
         };
-        Handshake::reply(&self.runtime, socket, (fabric, ours), self.expected)
+        let _ = socket.send(ControlMessage::Failure(reason).encode(&mut [0; 256])?, None);
+        Err(Error::new(ErrorKind::Usage, reason))
     }
 }

@@ -21,7 +21,7 @@ static WANTED: Mutex<Vec<(u32, Weak<Stats>)>> = Mutex::new(Vec::new());
 #[derive(Default)]
 pub struct Counters {
     pub parties: Mutex<Parties>,
-    pub by_lane: [[AtomicU64; 4]; LaneId::COUNT],
+    pub by_lane: [[AtomicU64; 5]; LaneId::COUNT],
 }
 
 #[derive(Default)]

@@ -6,4 +6,4 @@ mod report;
 mod tally;
 
 pub use book::Stats;
-pub use tally::{Count, Tally};
+pub use tally::{Count, Savings, Tally};

@@ -15,7 +15,7 @@ pub struct Parties {
 }
 
 /// One lane's numbers, in the order of [`Count`](super::Count).
-pub type Traffic = [u64; 4];
+pub type Traffic = [u64; 5];
 
 #[derive(Clone, Default, PartialEq)]
 pub struct TrafficReport(BTreeMap<(Parties, usize), Traffic>);
@@ -38,20 +38,27 @@ impl TrafficReport {
         fn field(name: &str, value: Option<impl Display>) -> String {
             value.map(|value| format!(" {name}={value}")).unwrap_or_default()
         }
-        self.rows().map(|(Parties { peer, rank, peer_rank }, lane, [messages, bytes, direct, pulled])| {
-            let ranks = field("rank", *rank) + &field("peer_rank", *peer_rank);
-            let parts = field("direct", (direct > 0).then_some(direct))
-                + &field("pulled", (pulled > 0).then_some(pulled));
-            format!("sent peer={peer}{ranks} lane={} messages={messages}{parts} bytes={bytes}", lane.name())
-        })
+        self.rows().map(
+            |(Parties { peer, rank, peer_rank }, lane, [messages, bytes, direct, pulled, saved])| {
+                let ranks = field("rank", *rank) + &field("peer_rank", *peer_rank);
+                let parts = field("direct", (direct > 0).then_some(direct))
+                    + &field("pulled", (pulled > 0).then_some(pulled))
+                    + &field("after_compression", (saved > 0).then(|| bytes.saturating_sub(saved)));
+                format!(
+                    "sent peer={peer}{ranks} lane={} messages={messages}{parts} bytes={bytes}",
+                    lane.name()
+                )
+            },
+        )
     }
 
     pub fn json(&self, process: &str) -> String {
         let sent = self.rows().map(
-            |(Parties { peer, rank, peer_rank }, lane, [messages, bytes, direct, pulled])| {
+            |(Parties { peer, rank, peer_rank }, lane, [messages, bytes, direct, pulled, saved])| {
                 json!({
                     "peer": peer, "rank": rank, "peer_rank": peer_rank, "lane": lane.name(),
                     "messages": messages, "bytes": bytes, "direct": direct, "pulled": pulled,
+                    "after_compression": bytes.saturating_sub(saved),
                 })
             },
         );

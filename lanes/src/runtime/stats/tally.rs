@@ -19,17 +19,30 @@ pub enum Count {
     Direct,
     /// The bytes that the receiver copied straight out of their source.
     Pulled,
+    /// The bytes by which compression has shortened the messages.
+    Saved,
+}
+
+/// Counts what compression saves one connection, on any thread.
+pub struct Savings(Arc<Counters>);
+
+impl Savings {
+    pub fn add(&self, bytes: u64) {
+        self.0.by_lane[LaneId::Tcp as usize][Count::Saved as usize].fetch_add(bytes, Relaxed);
+    }
 }
 
 /// Its traffic is part of the runtime's statistics while it lives, and afterwards.
 pub struct Tally {
     counters: Arc<Counters>,
     stats: Arc<Stats>,
+    /// What the lines that name its lane end with.
+    pub remarks: [&'static str; 2],
 }
 
 impl Tally {
     pub fn new(stats: &Arc<Stats>) -> Self {
-        Self { counters: stats.open(), stats: stats.clone() }
+        Self { counters: stats.open(), stats: stats.clone(), remarks: [""; 2] }
     }
 
     /// One for the copies from one rank of a group to another.
@@ -47,6 +60,10 @@ impl Tally {
     pub fn name_ranks(&self, ours: usize, theirs: Option<usize>) {
         let mut parties = lock(&self.counters.parties);
         (parties.rank, parties.peer_rank) = (Some(ours), theirs);
+    }
+
+    pub fn savings(&self) -> Savings {
+        Savings(self.counters.clone())
     }
 
     /// Counts a message. True if it is the first on its lane.
@@ -85,7 +102,10 @@ impl Tally {
     fn announce(&self, lane: LaneId) {
         let (process, rank) = (&self.stats.process, lock(&self.counters.parties).rank);
         let rank = rank.map(|rank| format!(" (rank {rank})")).unwrap_or_default();
-        log::notice(Topic::Lane(lane), format_args!("{process}{rank} sends on lane {}", lane.name()));
+        log::notice(
+            Topic::Lane(lane),
+            format_args!("{process}{rank} sends on lane {}{}", lane.name(), self.remarks.concat()),
+        );
     }
 }
 

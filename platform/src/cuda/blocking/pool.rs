@@ -15,7 +15,7 @@ use crate::cuda::attributes::{attributes, buffer_id};
 use crate::cuda::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_CONTEXT;
 use crate::cuda::driver::{Driver, sys};
 use crate::cuda::{Context, Location, pinned};
-use crate::host::Pages;
+use crate::os::pages::Pages;
 use crate::{Error, ErrorKind, Result, lock, log};
 
 /// Shorter blocks are cut from one of these, and longer ones are made of them.

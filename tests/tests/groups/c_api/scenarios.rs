@@ -12,13 +12,13 @@ fn way(name: &str) -> Option<Way> {
 
 scenarios! {
     every_put_lands_exactly(|way| way.check("puts_land", 3)):
-        shm shm_pulled shm_staged tcp system_ucx conda_forge_ucx
+        shm shm_pulled shm_staged tcp tcp_transformed system_ucx conda_forge_ucx
         cuda cuda_ipc cuda_staged cuda_staged_by_helper import_refused gpu_over_tcp gpu_over_ucx;
     a_signal_follows_its_data(|way| way.check("a_signal_follows_its_data", 2)):
-        shm shm_pulled shm_staged tcp system_ucx conda_forge_ucx cuda cuda_staged cuda_staged_by_helper gpu_over_tcp
+        shm shm_pulled shm_staged tcp tcp_transformed system_ucx conda_forge_ucx cuda cuda_staged cuda_staged_by_helper gpu_over_tcp
         gpu_over_ucx;
     every_get_lands_exactly(|way| way.check("gets_land", 3)):
-        shm shm_pulled shm_staged tcp system_ucx cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_tcp gpu_over_ucx;
+        shm shm_pulled shm_staged tcp tcp_transformed system_ucx cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_tcp gpu_over_ucx;
     additions_follow_their_data(|way| way.check("additions_follow_their_data", 8)):
         shm shm_staged tcp system_ucx cuda cuda_ipc cuda_staged cuda_staged_by_helper gpu_over_tcp;
     the_target_need_not_call(|way| way.check("the_target_need_not_call", 2)):
@@ -32,7 +32,7 @@ scenarios! {
     kernels_use_the_gpus_own_address_of_host_words(with_another_address_for_host_memory): cuda cuda_staged;
     puts_allocate_nothing(puts_allocate_nothing): shm shm_staged tcp system_ucx cuda cuda_staged cuda_staged_by_helper;
     a_ticket_tells_that_its_put_has_landed(|way| way.check("tickets", 3)):
-        shm shm_pulled shm_staged tcp system_ucx cuda cuda_staged_by_helper import_refused gpu_over_tcp gpu_over_ucx;
+        shm shm_pulled shm_staged tcp tcp_transformed system_ucx cuda cuda_staged_by_helper import_refused gpu_over_tcp gpu_over_ucx;
     a_full_queue_holds_up_no_other_put(|way| way.check("a_full_queue_holds_up_nobody", 3)): shm_staged tcp system_ucx cuda_staged;
     an_idle_group_sleeps_and_gives_its_pages_back(|way| way.check("idle_group", 3)): shm_staged tcp system_ucx;
     windows_in_one_allocation_share_one_import(|way| way.check("windows_share_their_allocation", 3)): shm cuda cuda_ipc;

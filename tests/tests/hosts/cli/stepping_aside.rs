@@ -48,6 +48,9 @@ fn an_rdma_card_is_left_to_nccl_if_nccl_would_use_it() {
         with_made_up_adapters(&[[adapter, link, "/nowhere"]]).library_path(verbs.path().into())
     };
     let card = beside("mlx5_0", "InfiniBand");
+    let private = card.clone().set("PUTLANE_ENCRYPT", "on");
+    takes_over(private.clone(), &[]);
+    steps_aside(private.set("NCCL_NET", "IB"), &[], "PUTLANE_ENCRYPT=on does not encrypt that network");
     steps_aside(card.clone(), &[], "mlx5_0:1; `putlane run --rdma`");
     steps_aside(beside("mlx5_0", "Ethernet"), &["--gpu"], "mlx5_0:1");
     steps_aside(card.clone().set("NCCL_IB_DISABLE", "true"), &[], "mlx5_0:1");

@@ -29,6 +29,16 @@ fn results_agree_with_stock(job: Job) {
                 _ => ours.assert_lanes(&[lane]),
             }
         }
+        if ranks == 3 {
+            let job = job
+                .set("PUTLANE_LANES", "ucx,tcp")
+                .set("PUTLANE_COMPRESS", "on")
+                .set("PUTLANE_ENCRYPT", "on");
+            let ours = Job { ranks, load: Load::Preloaded, ..job.set("PUTLANE_VERBOSE", "on") }.run(RESULTS);
+            assert_eq!(digests(&ours), digests(&stock));
+            ours.assert_lanes(&["tcp"]);
+            ours.assert_says(", encrypted");
+        }
     }
 }
 

@@ -63,7 +63,7 @@ fn a_forked_child_does_not_hide_a_death(lane: OnLane) {
 }
 
 // A GPU-to-GPU copy is one step that needs neither side once it has begun.
-on_each_lane!(the_sender_dies_in_a_message: shm cuda_staged tcp tcp_gpu system_ucx conda_forge_ucx);
+on_each_lane!(the_sender_dies_in_a_message: shm cuda_staged tcp tcp_transformed tcp_gpu system_ucx conda_forge_ucx);
 fn the_sender_dies_in_a_message(lane: OnLane) {
     survivor_hears(&lane, |comm, side| {
         let (request, _) = begin_long_message(comm, side);
@@ -71,7 +71,7 @@ fn the_sender_dies_in_a_message(lane: OnLane) {
     });
 }
 
-on_each_lane!(the_receiver_dies_in_a_message: shm cuda_staged tcp tcp_gpu system_ucx conda_forge_ucx);
+on_each_lane!(the_receiver_dies_in_a_message: shm cuda_staged tcp tcp_transformed tcp_gpu system_ucx conda_forge_ucx);
 fn the_receiver_dies_in_a_message(lane: OnLane) {
     survivor_hears(&lane, |comm, side| {
         let send = begin_long_message(comm, side);
@@ -106,7 +106,7 @@ fn a_peer_that_closes_once_it_is_done_fails_no_request(lane: OnLane) {
     });
 }
 
-on_each_lane!(the_listener_dies_while_connecting: shm tcp system_ucx);
+on_each_lane!(the_listener_dies_while_connecting: shm tcp tcp_transformed system_ucx);
 fn the_listener_dies_while_connecting(lane: OnLane) {
     let report = with_a_death(&lane.setup, |side| {
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);
@@ -124,7 +124,7 @@ fn the_listener_dies_while_connecting(lane: OnLane) {
     report.assert_says(&format!("on lane {}", lane.control));
 }
 
-on_each_lane!(the_caller_dies_while_connecting: shm tcp system_ucx);
+on_each_lane!(the_caller_dies_while_connecting: shm tcp tcp_transformed system_ucx);
 fn the_caller_dies_while_connecting(lane: OnLane) {
     let report = with_a_death(&lane.setup, |side| {
         let (plugin, mut handle) = (start(), [0; HANDLE_BYTES]);

@@ -44,7 +44,8 @@ fn short_sends_fail_soon(comm: &mut Comm, lane: &OnLane, buffer: Slice) {
 fn begin_long_message(comm: &mut Comm, side: &Side) -> (usize, Slice) {
     let buffer = comm.buffer(LONG);
     let request = if side.sends {
-        comm.write(buffer, &vec![1; LONG]);
+        // Equal bytes would be compressed until the sockets took them all.
+        comm.write(buffer, &putlane_tests::pattern(1, LONG));
         comm.send(buffer)
     } else {
         let request = comm.receive(&[buffer]);

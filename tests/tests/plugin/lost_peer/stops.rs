@@ -61,13 +61,13 @@ fn a_stopped_peer_is_not_lost(lane: OnLane) {
             signal(sender, libc::SIGCONT);
         }
         assert_eq!(comm.wait(request), [LONG]);
-        assert!(comm.read(buffer).iter().all(|&byte| byte == 1));
+        comm.expect_pattern(buffer, 1);
         side.meet();
     });
 }
 
 // The kernel's own limit on silence would also end a connection whose window stays closed.
-on_each_lane!(a_stopped_receiver_with_full_sockets_is_not_lost: tcp);
+on_each_lane!(a_stopped_receiver_with_full_sockets_is_not_lost: tcp tcp_transformed);
 fn a_stopped_receiver_with_full_sockets_is_not_lost(lane: OnLane) {
     let setup = lane.setup.set("PUTLANE_LINK_TIMEOUT", "2s");
     two_sided(&setup, &setup, |side| {
@@ -82,12 +82,12 @@ fn a_stopped_receiver_with_full_sockets_is_not_lost(lane: OnLane) {
             signal(receiver, libc::SIGCONT);
         }
         assert_eq!(comm.wait(request), [LONG]);
-        assert!(comm.read(buffer).iter().all(|&byte| byte == 1));
+        comm.expect_pattern(buffer, 1);
         side.meet();
     });
 }
 
-on_each_lane!(nothing_lands_after_deregistration: shm cuda_staged tcp tcp_gpu system_ucx conda_forge_ucx);
+on_each_lane!(nothing_lands_after_deregistration: shm cuda_staged tcp tcp_transformed tcp_gpu system_ucx conda_forge_ucx);
 fn nothing_lands_after_deregistration(lane: OnLane) {
     two_sided(&lane.setup, &lane.setup, |side| {
         let plugin = start();

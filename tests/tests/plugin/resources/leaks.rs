@@ -33,7 +33,7 @@ fn a_thousand_life_cycles_leak_nothing(lane: OnLane) {
     });
 }
 
-on_each_lane!(an_idle_connection_gives_its_pages_back: shm tcp system_ucx conda_forge_ucx);
+on_each_lane!(an_idle_connection_gives_its_pages_back: shm tcp tcp_encrypted system_ucx conda_forge_ucx);
 fn an_idle_connection_gives_its_pages_back(lane: OnLane) {
     isolated(&lane.setup, || {
         let plugin = start();

@@ -52,3 +52,25 @@ impl Drop for Pages {
         unsafe { libc::munmap(self.base, self.len) };
     }
 }
+
+/// Zeroed bytes with one owner, which take memory only once they are touched.
+pub struct Scratch(Pages);
+
+impl Scratch {
+    pub fn new(len: usize) -> Result<Self> {
+        Pages::new(len).map(Self)
+    }
+
+    /// See [`Pages::trim`].
+    pub fn trim(&mut self) {
+        self.0.trim();
+    }
+}
+
+impl AsMut<[u8]> for Scratch {
+    #[inline]
+    fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the range is mapped, and nobody else has been given its address.
+        unsafe { std::slice::from_raw_parts_mut(self.0.base.cast(), self.0.len) }
+    }
+}
