@@ -26,13 +26,11 @@ pub extern "C" fn putlane_nccl_largest_taken(comm: *mut c_void) -> u64 {
     engine::adopted().map_or(0, |nccl| (nccl.largest_taken)(comm))
 }
 
+/// Nothing here can panic, so the compiler drops this. A test checks that it has.
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
     unsafe extern "C" {
-        safe fn putlane_must_not_panic() -> !;
+        safe fn abort() -> !;
     }
-    // Nothing defines this hidden symbol, so the library links only if the compiler has proved that nothing can panic.
-    // SAFETY: a directive is no instruction.
-    unsafe { core::arch::asm!(".hidden putlane_must_not_panic") };
-    putlane_must_not_panic()
+    abort()
 }

@@ -164,7 +164,7 @@ impl UcxContext {
         if transports.iter().any(|name| prefixes.iter().any(|prefix| name.starts_with(prefix))) {
             return Ok(());
         }
-        let reason = format_args!("UCX has only {}", transports.join(" "));
+        let reason = format!("UCX has only {}", transports.join(" "));
         Err(blame::set_up(Error::new(ErrorKind::System, reason), true))
     }
 }

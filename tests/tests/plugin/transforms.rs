@@ -140,8 +140,8 @@ fn send_through_relay(plugin: &Plugin, flipped: Option<(usize, usize)>) -> Outco
         let polled = [true, false].into_iter().zip(&mut ends).filter(|(_, end)| end.is_none()).try_for_each(
             |(sends, end)| {
                 // SAFETY: the listener is open.
-                let raw =
-                    if sends { plugin.connect(0, &mut handle) } else { unsafe { plugin.accept(listener) } };
+                let accept = || unsafe { plugin.accept(listener) };
+                let raw = if sends { plugin.connect(0, &mut handle) } else { accept() };
                 raw.map(|raw| *end = raw.map(|raw| Comm::new(plugin, raw, sends, None)))
             },
         );

@@ -103,6 +103,13 @@ fn other_programs_start_as_they_would() {
     assert!(matches!(needs[..], [only] if only.contains("libdl.so.2")), "{needs:?}");
 }
 
+#[test]
+fn the_front_cannot_panic() {
+    let arguments = format!("-Du {}", built("tree/lib/libputlane-nccl.so").display());
+    let imports = run(&Setup::default(), Path::new("nm"), &arguments).text;
+    assert!(imports.contains("dlopen") && !imports.contains("abort"), "{imports}");
+}
+
 /// Builds a program and an NCCL with this compiler command, for a C library that cannot load the engine.
 fn runs_on_another_c_library(compiler: &str) {
     let scratch = TempDir::new().unwrap();
