@@ -25,7 +25,7 @@ struct Cost {
 }
 
 fn measure(bytes: &[u8], piece: usize, set: InstructionSet, effort: Effort) -> Result<Cost, Box<dyn Error>> {
-    let (mut coded, mut back) = (vec![0; compress::bound(piece)], vec![0; piece]);
+    let (mut coded, mut back) = (vec![0; piece], vec![0; piece]);
     let mut scratch = vec![0; compress::SCRATCH];
     let unmeasured = Cost { coded: 0, encoding: Duration::MAX, decoding: Duration::MAX };
     let (mut best, began) = (vec![unmeasured; bytes.len().div_ceil(piece)], Instant::now());

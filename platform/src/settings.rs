@@ -146,12 +146,16 @@ settings! {
 
 /// Whether `PUTLANE_DISABLE` is on. It reads no other setting, so that it is also the way out of a bad one.
 pub fn is_disabled() -> bool {
-    values::switch(&variable("PUTLANE_DISABLE")) == Some(true)
+    is_on("PUTLANE_DISABLE")
 }
 
 /// Whether `PUTLANE_ENCRYPT` is on.
 pub fn demands_encryption() -> bool {
-    values::switch(&variable("PUTLANE_ENCRYPT")) == Some(true)
+    is_on("PUTLANE_ENCRYPT")
+}
+
+fn is_on(name: &str) -> bool {
+    values::switch(&variable(name)) == Some(true)
 }
 
 pub const SMALLEST_STAGING: u32 = 256 << 10;

@@ -49,6 +49,11 @@ impl<'a> Reader<'a> {
         self.array().map(u8::from_le_bytes)
     }
 
+    /// Passes over the next byte if it is this one, and says whether it was.
+    pub fn skip(&mut self, byte: u8) -> bool {
+        self.rest.strip_prefix(&[byte]).map(|rest| self.rest = rest).is_some()
+    }
+
     /// A 16-bit number.
     pub fn u16(&mut self) -> Result<u16, Error> {
         self.array().map(u16::from_le_bytes)

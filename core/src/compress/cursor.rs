@@ -1,9 +1,11 @@
-//! Writes and reads coded bytes in order, within their bounds.
+//! Writes coded bytes in order, within their bounds.
 
 use crate::base::error::Error;
 
+/// The name of the format, for a reader's errors.
+pub const NAME: &str = "compressed piece";
 /// The error for any coded bytes that cannot be true.
-pub const DAMAGED: Error = Error::Damaged("compressed piece");
+pub const DAMAGED: Error = Error::Damaged(NAME);
 
 /// Its methods return `None` when the room is used up.
 pub struct Writer<'a> {
@@ -44,32 +46,5 @@ impl<'a> Writer<'a> {
     /// Takes back all but the first `len` bytes.
     pub fn truncate(&mut self, len: usize) {
         self.len = len;
-    }
-}
-
-/// Its methods fail with [`DAMAGED`] when the bytes end too soon.
-pub struct Reader<'a>(&'a [u8]);
-
-impl<'a> Reader<'a> {
-    pub fn new(bytes: &'a [u8]) -> Self {
-        Self(bytes)
-    }
-
-    pub fn take(&mut self, len: usize) -> Result<&'a [u8], Error> {
-        self.0.split_off(..len).ok_or(DAMAGED)
-    }
-
-    pub fn byte(&mut self) -> Result<u8, Error> {
-        self.0.split_off_first().copied().ok_or(DAMAGED)
-    }
-
-    /// Passes over the next byte if it is this one, and says whether it was.
-    pub fn skip(&mut self, byte: u8) -> bool {
-        self.0.strip_prefix(&[byte]).map(|rest| self.0 = rest).is_some()
-    }
-
-    /// Fails if bytes are left.
-    pub fn finish(self) -> Result<(), Error> {
-        if self.0.is_empty() { Ok(()) } else { Err(DAMAGED) }
     }
 }

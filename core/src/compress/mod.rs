@@ -24,5 +24,5 @@ mod sizes;
 mod tier;
 mod words;
 
-pub use piece::{InstructionSet, LONGEST, SCRATCH, bound, decode, encode, instruction_set};
+pub use piece::{InstructionSet, LONGEST, SCRATCH, decode, encode, instruction_set};
 pub use plan::Effort;

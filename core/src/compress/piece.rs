@@ -3,12 +3,13 @@
 use fearless_simd::Level;
 
 use super::ahead::Ahead;
-use super::cursor::{DAMAGED, Reader, Writer};
+use super::cursor::{DAMAGED, NAME, Writer};
 use super::plan::{Effort, Plan};
 use super::plane::{self, Encoder};
 use super::sample::{self, SPOTS};
 use super::sizes::{BLOCK, Block, PLANE, RUN, STRIPE};
 use super::words::{self, Layout};
+use crate::base::codec::Reader;
 use crate::base::error::Error;
 
 /// The longest raw piece.
@@ -19,12 +20,7 @@ pub const SCRATCH: usize = BLOCK + 4 * PLANE_ROOM + plane::SCRATCH;
 /// The planes are not a power of two apart, at which they would compete for the same sets of the cache.
 const PLANE_ROOM: usize = PLANE + 5 * BLOCK;
 
-/// The room that [`encode`] needs for its result.
-pub const fn bound(raw_len: usize) -> usize {
-    raw_len
-}
-
-/// Compresses `raw` into the start of `coded`, and returns the coded length.
+/// Compresses `raw` into the start of `coded`, which need be no longer than it, and returns the coded length.
 ///
 /// The result is `None` unless the piece shrinks by 3% or more, and a small sample is enough to turn noise down. It is
 /// also `None` for a piece longer than [`LONGEST`], and for a `scratch` shorter than [`SCRATCH`].
@@ -133,8 +129,8 @@ impl InstructionSet {
             return Err(Error::Invalid("a piece is too long to have been compressed"));
         }
         let (mut rooms, spare) = divide(scratch).ok_or(Error::Full("decoder's working storage"))?;
-        let mut input = Reader::new(coded);
-        let layout = Layout::from_byte(input.byte()?)?;
+        let mut input = Reader::new(coded, NAME);
+        let layout = Layout::from_byte(input.u8()?)?;
         let (head, rest) = raw.split_at_mut_checked(layout.head()).ok_or(DAMAGED)?;
         let (body, tail) = rest.as_chunks_mut::<STRIPE>();
 
@@ -147,7 +143,7 @@ impl InstructionSet {
             words::join(self.0, layout, planes, run);
         }
         tail.copy_from_slice(input.take(tail.len())?);
-        input.finish()
+        if input.is_empty() { Ok(()) } else { Err(DAMAGED) }
     }
 }
 

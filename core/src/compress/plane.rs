@@ -15,12 +15,13 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u8x64};
 
 use super::ahead::Ahead;
-use super::cursor::{DAMAGED, Reader, Writer};
+use super::cursor::{DAMAGED, Writer};
 use super::escapes::Escapes;
 use super::plan::{MOST_TIERS, Plan};
 use super::sizes::{BLOCK, Block, PLANE};
 use super::tier::{self, Tier};
 use super::{offsets, rans};
+use crate::base::codec::Reader;
 use crate::base::error::Error;
 
 const RAW: u8 = 0;
@@ -157,9 +158,9 @@ fn decode_sequence(
     spare: &mut [Block],
     depth: usize,
 ) -> Result<(), Error> {
-    match input.byte()? {
+    match input.u8()? {
         RAW => room.as_flattened_mut()[..len].copy_from_slice(input.take(len)?),
-        CONSTANT => room.as_flattened_mut()[..len].fill(input.byte()?),
+        CONSTANT => room.as_flattened_mut()[..len].fill(input.u8()?),
         width @ 1..=tier::WIDEST if depth > 0 => {
             let tier = Tier::new(width, input.take(tier::symbols(width))?);
             let masks_len = tier.masks_len(len);

@@ -10,7 +10,8 @@
 
 use core::hint::select_unpredictable;
 
-use super::cursor::{DAMAGED, Reader, Writer};
+use super::cursor::{DAMAGED, Writer};
+use crate::base::codec::Reader;
 use crate::base::error::Error;
 
 const PRECISION: u32 = 12;
@@ -120,13 +121,13 @@ type Slots = [u32; TOTAL as usize];
 fn read_frequencies(input: &mut Reader, slots: &mut Slots) -> Result<(), Error> {
     let (mut unfilled, mut byte) = (&mut slots[..], 0);
     while !unfilled.is_empty() {
-        let frequency = match input.byte()? {
+        let frequency = match input.u8()? {
             0 => {
-                byte += u32::from(input.byte()?);
+                byte += u32::from(input.u8()?);
                 0
             }
             small @ 1..128 => u32::from(small),
-            high => u16::from_be_bytes([high & 0x7f, input.byte()?]).into(),
+            high => u16::from_be_bytes([high & 0x7f, input.u8()?]).into(),
         };
         if byte > 255 || frequency >= TOTAL {
             return Err(DAMAGED);
@@ -145,7 +146,7 @@ pub fn decode(input: &mut Reader, out: &mut [u8], spare: &mut [u8]) -> Result<()
     let (slots, digits) = spare.split_at_mut(size_of::<Slots>());
     let slots: &mut Slots = bytemuck::from_bytes_mut(slots);
     read_frequencies(input, slots)?;
-    let count = usize::from(u16::from_le_bytes([input.byte()?, input.byte()?]));
+    let count = usize::from(u16::from_le_bytes([input.u8()?, input.u8()?]));
     let mut states: [u32; STATES] = bytemuck::pod_read_unaligned(input.take(4 * STATES)?);
     // The copy has room after it, so that each turn can read ahead of the digits that it takes.
     let digits = digits.get_mut(..2 * (count + STATES)).ok_or(DAMAGED)?;

@@ -23,7 +23,7 @@ impl Codec {
     }
 
     fn encode(&mut self, set: InstructionSet, raw: &[u8], effort: Effort) -> Option<Vec<u8>> {
-        let mut room = vec![0xa5; self.shift + compress::bound(raw.len())];
+        let mut room = vec![0xa5; self.shift + raw.len()];
         let coded = &mut room[self.shift..];
         let len = set.encode(raw, coded, &mut self.scratch[self.shift..][..SCRATCH], effort)?;
         Some(coded[..len].to_vec())
@@ -144,7 +144,7 @@ fn the_sums_of_many_ranks_get_a_layout_of_their_own() {
 fn noise_is_turned_down_before_anything_is_written() {
     let mut scratch = vec![0; SCRATCH];
     for (seed, len) in (0..40).zip([4096, 65_536].into_iter().cycle()) {
-        let (noise, mut coded) = (stream(Kind::Noise, len, seed), vec![0; compress::bound(len)]);
+        let (noise, mut coded) = (stream(Kind::Noise, len, seed), vec![0; len]);
         for effort in EFFORTS {
             assert_eq!(compress::encode(&noise, &mut coded, &mut scratch, effort), None);
         }

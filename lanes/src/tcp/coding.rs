@@ -36,8 +36,11 @@ impl Coding {
 
     /// Compresses a sender's piece if it has not begun, and that is wanted now.
     pub fn begin(&self, mover: &mut PieceMover<Scratch>, piece: &[u8]) {
-        let (effort, began) = (EFFORTS[usize::from(self.effort.load(Relaxed))], Instant::now());
-        if mover.begin(piece, effort) && effort == Some(Effort::Fast) {
+        let effort = EFFORTS[usize::from(self.effort.load(Relaxed))];
+        let began = (effort == Some(Effort::Fast)).then(Instant::now);
+        if mover.begin(piece, effort)
+            && let Some(began) = began
+        {
             // At least one byte is counted for every four nanoseconds, so the low half cannot overflow first.
             let nanos = (began.elapsed().as_nanos() as u64).min(4 * piece.len() as u64);
             self.encoded.fetch_add((piece.len() as u64) << 32 | nanos, Relaxed);

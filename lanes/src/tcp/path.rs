@@ -49,15 +49,18 @@ impl TcpSender {
         let (threads, setting) =
             (resources.coding_threads().min(their_threads), resources.acceptors.settings.compress);
         let mut machine = TcpMachine::new(link, resources, Side::Sender, Vec::new())?;
-        let compression = match setting {
-            _ if threads == 0 => "",
-            None => ", compressed while the wire is the limit",
-            Some(_) => ", compressed",
+        let (compression, effort, pacing) = match setting {
+            _ if threads == 0 => ("", None, None),
+            None => (
+                ", compressed while the wire is the limit",
+                None,
+                Some((Pace::new(threads), Sight::default())),
+            ),
+            Some(_) => (", compressed", Some(Effort::Fast), None),
         };
         let encryption = if machine.control_socket.is_sealed() { ", encrypted" } else { "" };
         machine.link.tally.remarks = [compression, encryption];
-        let pacing = (threads > 0 && setting.is_none()).then(|| (Pace::new(threads), Sight::default()));
-        machine.data_sockets.coding.set_effort(setting.filter(|_| threads > 0).map(|_| Effort::Fast));
+        machine.data_sockets.coding.set_effort(effort);
         Ok(Self {
             protocol: Sender::new(staging_bytes, FIRST_ID),
             machine,

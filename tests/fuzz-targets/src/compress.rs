@@ -41,7 +41,7 @@ pub fn round_trip(input: &[u8]) {
     let raised = |at: usize| bytes[at % bytes.len()].wrapping_add((at / 1024) as u8 & choice >> 1);
     let raw: Vec<u8> = (0..if bytes.is_empty() { 0 } else { len }).map(raised).collect();
 
-    let mut coded = vec![0; compress::bound(raw.len())];
+    let mut coded = vec![0; raw.len()];
     let Some(len) = SCRATCH.with_borrow_mut(|scratch| compress::encode(&raw, &mut coded, scratch, effort))
     else {
         return;

@@ -8,7 +8,7 @@ use crate::compress::{self, Effort};
 
 const HEADER_BYTES: usize = 4;
 /// The storage that a [`PieceMover`] needs. Raw pieces touch none of it.
-pub const MOVER_BYTES: usize = compress::SCRATCH + compress::bound(compress::LONGEST);
+pub const MOVER_BYTES: usize = compress::SCRATCH + compress::LONGEST;
 
 /// A data socket. Each call moves the start of its first part followed by its second, and returns the number of bytes,
 /// which may be 0. The socket's end is an error.
