@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod launcher;
+mod mpirun;
 mod nccl_conf;
 mod nccl_library;
 mod probe;

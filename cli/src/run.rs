@@ -16,7 +16,7 @@ use putlane_platform::settings::{self, Settings, variable};
 use crate::launcher::LauncherTask;
 use crate::probe::{Question, ask};
 use crate::site::{COMPARE, UNMEASURED};
-use crate::{step_aside, tree};
+use crate::{mpirun, step_aside, tree};
 
 /// The settings that spend memory for speed. docs/performance.md says what they buy.
 pub const GPU_PRESET: &[(&str, &str)] = &[
@@ -187,6 +187,13 @@ fn variables(options: &Options) -> Result<Variables> {
     let shims = Vec::from_iter(shims.into_iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, name)| name));
     if !shims.is_empty() {
         variables.push(preloading(&shims)?);
+    }
+    // MPI.jl asks libmpi itself, past the shim, whether it takes GPU buffers.
+    if options.ompi && Settings::from_env()?.ompi && variable("JULIA_MPI_HAS_CUDA").is_empty() {
+        variables.push(("JULIA_MPI_HAS_CUDA", "true".into()));
+    }
+    if options.ompi || options.ucc {
+        variables.extend(mpirun::forwarding(&variables, &options.command));
     }
     Ok(variables)
 }

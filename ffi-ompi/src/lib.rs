@@ -11,6 +11,7 @@
 
 mod accelerator;
 mod layout;
+mod library;
 mod rendezvous;
 mod session;
 mod staging;

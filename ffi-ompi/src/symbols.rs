@@ -89,6 +89,11 @@ pub fn has_function(name: &CStr) -> bool {
     find(libc::RTLD_NEXT, name).is_some()
 }
 
+/// Whether a library is loaded whose file's name has this part.
+pub fn is_loaded(part: &str) -> bool {
+    loaded_objects().iter().any(|object| object.path.to_string_lossy().contains(part))
+}
+
 /// Whether an address lies in this library.
 pub fn is_ours(address: *const c_void) -> bool {
     let start = |address| object_at(address).map(|object| object.dli_fbase);

@@ -125,19 +125,36 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn position(&self, parameter: Parameter) -> Option<usize> {
-        self.parameters.iter().position(|&other| other == parameter)
+    pub const fn position(&self, parameter: Parameter) -> Option<usize> {
+        let mut index = 0;
+        while index < self.parameters.len() {
+            if self.parameters[index] as u8 == parameter as u8 {
+                return Some(index);
+            }
+            index += 1;
+        }
+        None
     }
 
-    pub fn has(&self, parameter: Parameter) -> bool {
-        self.parameters.contains(&parameter)
+    pub const fn has(&self, parameter: Parameter) -> bool {
+        self.position(parameter).is_some()
     }
 
-    /// Whether it combines its buffers by an operator before it returns.
-    pub fn is_blocking_reduction(&self) -> bool {
+    /// Whether it combines its buffers by an operator, which may be the program's own and follow their datatype.
+    pub fn is_reduction(&self) -> bool {
         use Pattern::*;
-        self.mode == Mode::Blocking
-            && matches!(self.pattern, Reduce | Allreduce | Exscan | ReduceScatter | ReduceLocal)
+        matches!(self.pattern, Reduce | Allreduce | Exscan | ReduceScatter | ReduceLocal)
+    }
+
+    pub fn is_blocking_reduction(&self) -> bool {
+        self.mode == Mode::Blocking && self.is_reduction()
+    }
+
+    /// Whether it converts or computes on a buffer's elements, and does not only move their bytes.
+    pub fn minds_elements(&self) -> bool {
+        self.is_reduction()
+            || matches!(self.pattern, Pattern::File | Pattern::Atomic)
+            || self.has(Parameter::Representation)
     }
 
     pub fn buffers(&self) -> impl Iterator<Item = Parameter> {

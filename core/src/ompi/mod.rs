@@ -1,13 +1,17 @@
 //! What can be done for a build of Open MPI, and how its calls are given host copies of GPU buffers.
 //!
-//! `calls` is the table of the calls that take buffers, and `operands` works out which memory one of them uses.
-//! `support` says whether Open MPI can be left to it. If not, `layout` places the data in host memory, and
-//! `requests` says when it is copied back.
+//! `calls` is the table of the calls that take buffers, and `operands` works out which memory one of them uses. `reach`
+//! spares host buffers that work. `support` says whether Open MPI can be left to a GPU buffer. If not, `layout` places the
+//! data in host memory, and `requests` says when it is copied back. `claims` and `orphans` keep it until then.
 
 mod build;
 pub mod calls;
+pub mod claims;
 pub mod layout;
 pub mod operands;
+pub mod orphans;
+pub mod positions;
+pub mod reach;
 pub mod requests;
 pub mod support;
 

@@ -4,6 +4,7 @@
 //! known to count. A buffer whose arguments are invalid has no pieces: Open MPI reports those before it touches data.
 
 use super::calls::{Call, Parameter, Pattern};
+use super::positions::Positions;
 use crate::gpu::runs::Bounds;
 use crate::memory::region::Span;
 
@@ -49,11 +50,11 @@ pub trait Mpi {
     /// `MPI_BYTE`.
     fn byte(&self) -> Option<Datatype>;
     fn group(&self, comm: usize) -> Option<CommShape>;
-    /// How many neighbors this rank receives from, and how many it sends to.
-    fn neighbors(&self, comm: usize) -> Option<[usize; 2]>;
-    /// Whether this neighbor lies beyond the edge of a grid.
-    fn is_beyond_edge(&self, comm: usize, neighbor: usize) -> bool;
+    /// Shows the ranks of the neighbors that this rank receives from, or else of those that it sends to.
+    fn neighbors<T>(&self, comm: usize, are_sources: bool, look: impl FnOnce(&[i32]) -> T) -> Option<T>;
     fn is_no_op(&self, op: usize) -> bool;
+    /// Whether it is what a probe of `MPI_PROC_NULL` gives.
+    fn is_null_message(&self, message: usize) -> bool;
     /// The bytes that items take in the representation of this name.
     fn external_size(&self, representation: usize, count: u64, datatype: Datatype) -> Option<u64>;
     /// An element of an array of `int`.
@@ -68,6 +69,10 @@ pub struct Piece {
     pub address: u64,
     pub count: u64,
     pub datatype: Datatype,
+    /// Which peer's share or which partition it is.
+    pub share: usize,
+    /// Where its data lies once the datatypes' gaps, and any that displacements leave, are taken out.
+    pub dense_offset: u64,
 }
 
 impl Piece {
@@ -104,6 +109,14 @@ impl Flow {
     }
 }
 
+/// How a call uses a buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub flow: Flow,
+    /// The length of each array that describes it.
+    pub shares: usize,
+}
+
 /// How many items a buffer has.
 #[derive(Clone, Copy)]
 enum Shape {
@@ -113,40 +126,12 @@ enum Shape {
     Items(u64),
     /// A share for each of so many ranks.
     Ranks(usize),
-    /// A share for each of so many neighbors.
-    Neighbors(usize),
+    /// A share for each neighbor that this rank receives from, or else for each that it sends to.
+    Neighbors { are_sources: bool },
     /// Its count for each of so many partitions.
     Partitions(usize),
     /// These packed bytes, counted from its address.
     Bytes(Span),
-}
-
-/// The parameters that may describe one buffer.
-struct Side {
-    count: Parameter,
-    counts: Parameter,
-    offsets: Parameter,
-    long_offsets: Parameter,
-    datatype: Parameter,
-    datatypes: Parameter,
-}
-
-impl Side {
-    fn of(buffer: Parameter) -> Self {
-        use Parameter::*;
-        let [count, counts, offsets, long_offsets, datatype, datatypes] = match buffer {
-            Recv => [RecvCount, RecvCounts, RecvOffsets, RecvLongOffsets, RecvType, RecvTypes],
-            _ => [SendCount, SendCounts, SendOffsets, SendLongOffsets, SendType, SendTypes],
-        };
-        Self { count, counts, offsets, long_offsets, datatype, datatypes }
-    }
-}
-
-/// Where a buffer's count and its datatype stand among a call's arguments, if it has one of each.
-pub fn count_and_type(call: &Call, buffer: Parameter) -> Option<[usize; 2]> {
-    let side = Side::of(buffer);
-    let count = call.position(side.count).or(call.position(Parameter::Count))?;
-    Some([count, call.position(side.datatype).or(call.position(Parameter::Type))?])
 }
 
 /// One call as a program made it.
@@ -162,16 +147,20 @@ impl<M: Mpi> Arguments<'_, M> {
         self.words.get(self.call.position(parameter)?).copied()
     }
 
+    fn at(&self, position: Option<usize>) -> Option<usize> {
+        self.words.get(position?).copied()
+    }
+
     pub fn int(&self, parameter: Parameter) -> Option<i32> {
         self.word(parameter).map(|word| word as i32)
     }
 
     /// `false` if a glance at its count shows that a buffer is empty, as most that are NULL are.
     pub fn may_have_items(&self, buffer: Parameter) -> bool {
-        self.count(&Side::of(buffer)).is_some_and(|count| count > 0)
+        Positions::of(self.call, buffer).and_then(|side| self.count(&side)).is_some_and(|count| count > 0)
     }
 
-    fn is_in_place(&self) -> bool {
+    pub fn is_in_place(&self) -> bool {
         self.word(Parameter::Send) == Some(IN_PLACE)
     }
 
@@ -180,33 +169,57 @@ impl<M: Mpi> Arguments<'_, M> {
     }
 
     /// Gives each piece of a buffer that has data to `found`. `None` means that the call does not use the buffer.
-    pub fn describe(&self, buffer: Parameter, mut found: impl FnMut(Piece)) -> Option<Flow> {
-        let base = self.word(buffer).filter(|&base| base != IN_PLACE)? as u64;
+    pub fn describe(&self, buffer: Parameter, mut found: impl FnMut(Piece)) -> Option<Usage> {
+        let side = Positions::of(self.call, buffer)?;
+        let base = self.words.get(side.buffer).copied().filter(|&base| base != IN_PLACE)? as u64;
         let (flow, shape) = self.usage(buffer)?;
-        let side = Side::of(buffer);
-        let mut add = |offset: i64, count: u64, datatype: Datatype| {
-            if count > 0 && datatype.size > 0 {
-                found(Piece { address: base.wrapping_add_signed(offset), count, datatype });
+        let common = if let Shape::Bytes(_) = shape { self.mpi.byte() } else { self.datatype(&side) };
+        let mut dense_len = 0u64;
+        let mut add = |share: usize, (offset, count, datatype): (i64, u64, Datatype)| {
+            let bytes = count.saturating_mul(datatype.size);
+            // Without displacements, a share that nobody sends or receives keeps its place.
+            let dense_offset =
+                if side.has_offsets() { dense_len } else { bytes.saturating_mul(share as u64) };
+            dense_len = dense_len.saturating_add(bytes);
+            if bytes > 0 {
+                found(Piece {
+                    address: base.wrapping_add_signed(offset),
+                    count,
+                    datatype,
+                    share,
+                    dense_offset,
+                });
             }
         };
-        match shape {
-            Shape::Single => add(0, self.count(&side)?, self.datatype(&side)?),
-            Shape::Items(count) => add(0, count, self.datatype(&side)?),
-            Shape::Bytes(span) => add(span.base as i64, span.len, self.mpi.byte()?),
-            Shape::Ranks(ranks) if !self.call.has(side.counts) => {
-                add(0, self.count(&side)? * ranks as u64, self.datatype(&side)?)
+        let mut add_share = |share| self.share(&side, common, share).map(|items| add(share, items));
+        let shares = match shape {
+            Shape::Neighbors { are_sources } => {
+                self.mpi.neighbors(self.word(Parameter::Comm)?, are_sources, |ranks| {
+                    (0..ranks.len())
+                        .filter(|&share| ranks[share] != PROC_NULL)
+                        .for_each(|share| _ = add_share(share));
+                    ranks.len()
+                })?
             }
-            Shape::Ranks(shares) | Shape::Neighbors(shares) | Shape::Partitions(shares) => {
-                let comm = self.word(Parameter::Comm)?;
-                let is_absent =
-                    |share| matches!(shape, Shape::Neighbors(_)) && self.mpi.is_beyond_edge(comm, share);
-                let present = (0..shares).filter(|&share| !is_absent(share));
-                for (offset, count, datatype) in present.filter_map(|share| self.share(&side, share)) {
-                    add(offset, count, datatype);
-                }
+            Shape::Ranks(ranks) if side.counts.is_none() => {
+                add(0, (0, self.count(&side)? * ranks as u64, common?));
+                ranks
             }
-        }
-        Some(flow)
+            Shape::Ranks(shares) | Shape::Partitions(shares) => {
+                (0..shares).for_each(|share| _ = add_share(share));
+                shares
+            }
+            Shape::Single | Shape::Items(_) | Shape::Bytes(_) => {
+                let (offset, count) = match shape {
+                    Shape::Items(count) => (0, count),
+                    Shape::Bytes(span) => (span.base as i64, span.len),
+                    _ => (0, self.count(&side)?),
+                };
+                add(0, (offset, count, common?));
+                1
+            }
+        };
+        Some(Usage { flow, shares })
     }
 
     fn usage(&self, buffer: Parameter) -> Option<(Flow, Shape)> {
@@ -217,7 +230,17 @@ impl<M: Mpi> Arguments<'_, M> {
             true => Flow::Writes,
         };
         let single = |flow| Some((flow, Shape::Single));
+        let is_null = |peer| self.int(peer) == Some(PROC_NULL);
+        let message = || self.mpi.word(self.word(Parameter::Message)?, 0);
+        let sends = !is_null(Parameter::Dest);
+        let receives = !is_null(Parameter::Source)
+            && !message().is_some_and(|message| self.mpi.is_null_message(message));
         match self.call.pattern {
+            Pattern::Replace if receives && !sends && self.call.has(Parameter::Status) => {
+                single(Flow::Receives)
+            }
+            Pattern::Replace if receives => single(Flow::Updates),
+            _ if !(if is_result { receives } else { sends }) => None,
             // The status of an immediate send-and-receive need not be that of its receive.
             Pattern::Message if is_result && self.call.has(Parameter::Send) => {
                 single(if self.call.has(Parameter::Status) { Flow::Receives } else { Flow::Updates })
@@ -225,8 +248,11 @@ impl<M: Mpi> Arguments<'_, M> {
             Pattern::Message if is_result => single(Flow::Receives),
             // A read may stop at the end of the file, which the status of a collective one does not show.
             Pattern::File | Pattern::ReduceLocal if is_result => single(Flow::Updates),
-            Pattern::Message | Pattern::Buffered | Pattern::File | Pattern::ReduceLocal => single(flow),
-            Pattern::Replace => single(Flow::Updates),
+            Pattern::Message
+            | Pattern::Buffered
+            | Pattern::Replace
+            | Pattern::File
+            | Pattern::ReduceLocal => single(flow),
             Pattern::Partitioned => {
                 Some((flow, Shape::Partitions(usize::try_from(self.int(Parameter::Partitions)?).ok()?)))
             }
@@ -253,14 +279,18 @@ impl<M: Mpi> Arguments<'_, M> {
             }
             (Pattern::Allgather, true) | (Pattern::Alltoall, _) => each_peer,
             (Pattern::NeighborAllgather, true) | (Pattern::NeighborAlltoall, _) => {
-                let [sources, destinations] = self.mpi.neighbors(self.word(Parameter::Comm)?)?;
-                Shape::Neighbors(if is_result { sources } else { destinations })
+                Shape::Neighbors { are_sources: is_result }
+            }
+            (Pattern::NeighborAllgather, false) => {
+                let has_any = |ranks: &[i32]| ranks.iter().any(|&rank| rank != PROC_NULL);
+                self.mpi.neighbors(self.word(Parameter::Comm)?, false, has_any)?.then_some(Shape::Single)?
             }
             (Pattern::Exscan, true) if group.rank == 0 && flow == Flow::Writes => {
                 return Some((Flow::Scratch, Shape::Single));
             }
             (Pattern::ReduceScatter, _) => {
-                let share = |rank| self.share_count(&Side::of(Parameter::Recv), rank);
+                let side = Positions::of(self.call, Parameter::Recv)?;
+                let share = |rank| self.share_count(&side, rank);
                 let whole = || (0..group.size).map(share).sum::<Option<u64>>();
                 Shape::Items(if flow == Flow::Writes { share(group.rank)? } else { whole()? })
             }
@@ -270,7 +300,7 @@ impl<M: Mpi> Arguments<'_, M> {
     }
 
     fn packing_usage(&self, buffer: Parameter) -> Option<(Flow, Shape)> {
-        let side = Side::of(buffer);
+        let side = Positions::of(self.call, buffer)?;
         let (count, datatype) = (self.count(&side)?, self.datatype(&side)?);
         let (size, position) = (self.word(Parameter::PackedSize)?, self.word(Parameter::Position)?);
         let representation = self.word(Parameter::Representation);
@@ -309,7 +339,7 @@ impl<M: Mpi> Arguments<'_, M> {
         // As in a receive, the result's buffer may be longer than the data.
         let mut is_filled = true;
         if let Some(target) = self.word(Parameter::TargetType) {
-            let side = Side::of(buffer);
+            let side = Positions::of(self.call, buffer)?;
             let target_count = u64::try_from(self.int(Parameter::TargetCount)?).ok()?;
             is_filled = target_count.saturating_mul(self.mpi.datatype(target)?.size)
                 == self.count(&side)?.saturating_mul(self.datatype(&side)?.size);
@@ -318,31 +348,37 @@ impl<M: Mpi> Arguments<'_, M> {
     }
 
     /// The calls that have no count at all take one item.
-    fn count(&self, side: &Side) -> Option<u64> {
-        let short = self.int(side.count).or(self.int(Parameter::Count)).map(i64::from);
-        let long = self.word(Parameter::LongCount).map(|word| word as i64);
-        u64::try_from(short.or(long).unwrap_or(1)).ok()
+    fn count(&self, side: &Positions) -> Option<u64> {
+        let short = self.at(side.count).map(|word| i64::from(word as i32));
+        u64::try_from(short.or_else(|| self.word(Parameter::LongCount).map(|word| word as i64)).unwrap_or(1))
+            .ok()
     }
 
-    fn datatype(&self, side: &Side) -> Option<Datatype> {
-        self.mpi.datatype(self.word(side.datatype).or(self.word(Parameter::Type))?)
+    fn datatype(&self, side: &Positions) -> Option<Datatype> {
+        self.mpi.datatype(self.at(side.datatype)?)
     }
 
-    fn share_count(&self, side: &Side, share: usize) -> Option<u64> {
-        match self.word(side.counts) {
+    fn share_count(&self, side: &Positions, share: usize) -> Option<u64> {
+        match self.at(side.counts) {
             Some(counts) => u64::try_from(self.mpi.int(counts, share)?).ok(),
             None => self.count(side),
         }
     }
 
-    /// The offset in bytes, the count and the datatype of one peer's share, unless it is empty.
-    fn share(&self, side: &Side, share: usize) -> Option<(i64, u64, Datatype)> {
+    /// The offset in bytes, the count and the datatype of one peer's share, unless it is empty. `common` is the datatype
+    /// of all shares, if they have one.
+    fn share(
+        &self,
+        side: &Positions,
+        common: Option<Datatype>,
+        share: usize,
+    ) -> Option<(i64, u64, Datatype)> {
         let count = self.share_count(side, share).filter(|&count| count > 0)?;
-        let (datatype, unit) = match self.word(side.datatypes) {
+        let (datatype, unit) = match self.at(side.datatypes) {
             Some(datatypes) => (self.mpi.datatype(self.mpi.word(datatypes, share)?)?, 1),
-            None => self.datatype(side).map(|datatype| (datatype, datatype.bounds.extent))?,
+            None => common.map(|datatype| (datatype, datatype.bounds.extent))?,
         };
-        let units = match (self.word(side.offsets), self.word(side.long_offsets)) {
+        let units = match (self.at(side.offsets), self.at(side.long_offsets)) {
             (Some(offsets), _) => self.mpi.int(offsets, share)?.into(),
             (_, Some(offsets)) => self.mpi.word(offsets, share)? as i64,
             _ => (share as i64).wrapping_mul(count as i64),
@@ -352,7 +388,7 @@ impl<M: Mpi> Arguments<'_, M> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
     use crate::ompi::calls::Name;
 
@@ -362,6 +398,14 @@ mod tests {
     const COUNTS: usize = 8;
     const OFFSETS: usize = 16;
     const GARBAGE: usize = 0xdead;
+
+    /// Rows of 8 bytes.
+    pub fn column(address: u64, count: u64, stride: i64) -> Piece {
+        let bounds = Bounds { first: 0, len: 8, extent: stride };
+        let (is_contiguous, is_predefined, is_packed) = (stride == 8, false, false);
+        let datatype = Datatype { handle: 1, size: 8, bounds, is_contiguous, is_predefined, is_packed };
+        Piece { address, count, datatype, share: 0, dense_offset: 0 }
+    }
 
     /// One rank of a large group, where each datatype is so many contiguous bytes as its handle says.
     struct Rank(usize);
@@ -386,10 +430,10 @@ mod tests {
         fn group(&self, _: usize) -> Option<CommShape> {
             Some(CommShape { rank: self.0, size: RANKS, remote_size: None })
         }
-        fn neighbors(&self, _: usize) -> Option<[usize; 2]> {
-            None
+        fn neighbors<T>(&self, _: usize, are_sources: bool, look: impl FnOnce(&[i32]) -> T) -> Option<T> {
+            Some(look(if are_sources { &[PROC_NULL, 3, PROC_NULL] } else { &[PROC_NULL] }))
         }
-        fn is_beyond_edge(&self, _: usize, _: usize) -> bool {
+        fn is_null_message(&self, _: usize) -> bool {
             false
         }
         fn is_no_op(&self, _: usize) -> bool {
@@ -410,11 +454,11 @@ mod tests {
     /// What a rank's call does to its result: the flow, the bytes, and the lowest address.
     fn result(rank: usize, name: Name, words: &[usize]) -> Option<(Flow, u64, u64)> {
         let (mut bytes, mut lowest) = (0, u64::MAX);
-        let flow =
+        let usage =
             Arguments { call: name.call(), words, mpi: &Rank(rank) }.describe(Parameter::Recv, |piece| {
                 (bytes, lowest) = (bytes + piece.bytes(), lowest.min(piece.address));
             });
-        Some((flow?, bytes, lowest))
+        Some((usage?.flow, bytes, lowest))
     }
 
     #[test]
@@ -434,6 +478,32 @@ mod tests {
         let of = |send| result(1, Name::MPI_Reduce_scatter, &[send, BASE, COUNTS, 8, 0, 0]);
         assert_eq!(of(BASE / 2), Some((Flow::Writes, share, BASE as u64)));
         assert_eq!(of(IN_PLACE), Some((Flow::Updates, RANKS as u64 / 2 * share, BASE as u64)));
+    }
+
+    #[test]
+    fn nothing_is_used_for_a_null_rank() {
+        const NULL: usize = PROC_NULL as usize;
+        let uses = |name: Name, buffer, words: &[usize]| {
+            let mut offsets = Vec::new();
+            let usage = Arguments { call: name.call(), words, mpi: &Rank(0) }
+                .describe(buffer, |piece| offsets.push(piece.dense_offset));
+            usage.map(|usage| (usage.flow, offsets))
+        };
+        assert_eq!(uses(Name::MPI_Bsend, Parameter::Send, &[BASE, 1, 4, NULL, 0, 0]), None);
+        assert_eq!(uses(Name::MPI_Recv_init, Parameter::Recv, &[BASE, 1, 4, NULL, 0, 0, 0]), None);
+        let replace = |to, from| {
+            uses(Name::MPI_Sendrecv_replace, Parameter::Buffer, &[BASE, 1, 4, to, 0, from, 0, 0, 0])
+                .map(|(flow, _)| flow)
+        };
+        assert_eq!(
+            [replace(1, 1), replace(1, NULL), replace(NULL, 1), replace(NULL, NULL)],
+            [Some(Flow::Updates), Some(Flow::Reads), Some(Flow::Receives), None]
+        );
+        let gather = |buffer| uses(Name::MPI_Neighbor_allgather, buffer, &[BASE / 2, 5, 4, BASE, 5, 4, 0]);
+        assert_eq!(
+            [gather(Parameter::Send), gather(Parameter::Recv)],
+            [None, Some((Flow::Writes, vec![20]))]
+        );
     }
 
     #[test]

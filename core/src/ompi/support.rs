@@ -1,7 +1,7 @@
 //! Whether Open MPI handles a GPU buffer rightly by itself, in which case it is left to it.
 
 use super::calls::{Call, Mode, Parameter, Pattern};
-use super::operands::{Arguments, Mpi, Piece, is_near_bottom};
+use super::operands::{Arguments, Mpi, Piece};
 
 /// What the parts of a running Open MPI know of GPU memory.
 #[derive(Clone, Copy, Debug)]
@@ -10,7 +10,7 @@ pub struct Support {
     pub engine: bool,
     /// Its PML carries a contiguous GPU buffer.
     pub transport: bool,
-    /// Its one-sided component is trusted with GPU memory.
+    /// Each of its one-sided components is trusted with GPU memory.
     pub windows: bool,
     /// A library of others, such as UCC or HCOLL, may carry its collectives.
     pub delegates_collectives: bool,
@@ -25,12 +25,40 @@ pub enum Pml {
     Other,
 }
 
+/// Which of a running Open MPI's one-sided components can reach a window in GPU memory.
+#[derive(Clone, Copy, Debug)]
+pub struct WindowSupport {
+    /// `pt2pt` is there, and its datatype engine copies to and from GPU memory.
+    pub pt2pt: bool,
+    /// Its UCX has CUDA.
+    pub ucx: bool,
+    /// The machine has an adapter. Without one, `rdma` copies with the CPU.
+    pub rdma: bool,
+}
+
+impl WindowSupport {
+    pub fn has_any(self) -> bool {
+        self.pt2pt || self.ucx || self.rdma
+    }
+
+    /// Whether a window of this name may lie in GPU memory. Each component names its windows after itself, and one that
+    /// we do not know, or that the program has renamed, gets the benefit of the doubt.
+    pub fn admits(self, name: &str) -> bool {
+        match name.split_once(" window ") {
+            Some(("pt2pt", _)) => self.pt2pt,
+            Some(("ucx", _)) => self.ucx,
+            Some(("rdma", _)) => self.rdma,
+            _ => self.has_any(),
+        }
+    }
+}
+
 /// What matters about one GPU buffer of a call.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Traits {
     pub is_strided: bool,
-    /// It is `MPI_BOTTOM`. Open MPI looks only at a buffer's own address, and takes this for host memory.
-    pub is_bottom: bool,
+    /// Its own address is not GPU memory, as with `MPI_BOTTOM`. Open MPI looks only at that, and takes it for host memory.
+    pub is_indirect: bool,
     /// Its datatype is `MPI_PACKED`.
     pub is_packed: bool,
     /// The call is on an intercommunicator.
@@ -40,14 +68,13 @@ pub struct Traits {
 }
 
 impl Traits {
-    /// What a buffer's own arguments and its pieces show.
-    pub fn of(arguments: &Arguments<impl Mpi>, buffer: Parameter, pieces: &[Piece]) -> Self {
+    /// What a call's arguments and a buffer's pieces show.
+    pub fn of(arguments: &Arguments<impl Mpi>, pieces: &[Piece]) -> Self {
         Self {
             is_strided: pieces.iter().any(|piece| !piece.datatype.is_contiguous),
-            is_bottom: arguments.word(buffer).is_some_and(is_near_bottom),
             is_packed: pieces.iter().any(|piece| piece.datatype.is_packed),
             is_inter: arguments.group().is_some_and(|group| group.remote_size.is_some()),
-            is_beside_host: false,
+            ..Self::default()
         }
     }
 }
@@ -65,10 +92,10 @@ impl Support {
     pub fn reduces_in_place(&self, call: &Call, traits: Traits) -> bool {
         call.pattern == Pattern::Allreduce
             && call.mode == Mode::Blocking
-            && !(self.delegates_collectives || traits.is_inter || traits.is_bottom)
+            && !(self.delegates_collectives || traits.is_inter || traits.is_indirect)
     }
 
-    /// Whether any buffer but `MPI_BOTTOM` can be left to Open MPI, so that the driver need not be asked about it.
+    /// Whether any buffer that lies where its address says can be left to Open MPI, so that the driver need not be asked about it.
     pub fn serves_any(&self, call: &Call) -> bool {
         call.pattern == Pattern::Message && self.engine && self.transport
     }
@@ -99,7 +126,7 @@ impl Support {
             Pattern::Reduce | Pattern::Allreduce | Pattern::Exscan | Pattern::ReduceScatter => false,
             Pattern::ReduceLocal | Pattern::File | Pattern::Atomic => false,
         };
-        is_served && !traits.is_bottom
+        is_served && !traits.is_indirect
     }
 }
 
@@ -148,6 +175,14 @@ mod tests {
         let windows = |pml, osc, is_trusted| Support::new(true, pml, osc, is_trusted).windows;
         assert!(windows(CUDA_UCX, "ucx", false) && windows(Pml::Other, "", true));
         assert!(!windows(CUDA_UCX, "^ucx", false) && !windows(Pml::Other, "ucx", false));
+    }
+
+    #[test]
+    fn a_gpu_window_is_judged_by_the_component_that_it_got() {
+        let support = WindowSupport { pt2pt: true, ucx: false, rdma: false };
+        let names = ["pt2pt window 3", "ucx window 3", "rdma window 3", "halo"];
+        assert_eq!(names.map(|name| support.admits(name)), [true, false, false, true]);
+        assert!(!WindowSupport { pt2pt: false, ..support }.admits("halo"));
     }
 
     #[test]

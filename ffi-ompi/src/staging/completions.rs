@@ -10,9 +10,9 @@ use putlane_core::ompi::requests::{Completed, MpiStatus};
 use putlane_platform::{Result, lock};
 
 use super::interpose::{Invocation, Served, interpose};
-use super::library;
 use super::operation::SharedOperation;
 use super::stager::{Stager, is_busy};
+use crate::library;
 
 /// What a parameter of a wait or a test is. One that has no `Count` takes a single request.
 #[derive(Clone, Copy, PartialEq)]

@@ -16,8 +16,8 @@ use putlane_core::ompi::calls::MOST_PARAMETERS;
 use putlane_core::ompi::requests::{ERR_UNKNOWN, MpiStatus};
 use putlane_platform::{ErrorKind, Result, boundary};
 
-use super::library::HandlerOwner;
 use super::stager::{self, Stager};
+use crate::library::HandlerOwner;
 use crate::symbols::Function;
 
 /// A call of the longest kind. The caller removes the arguments, so a function that takes fewer ignores the rest.

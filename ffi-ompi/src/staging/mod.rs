@@ -1,19 +1,19 @@
 //! Stands in for MPI's own calls, and gives Open MPI host copies of the GPU buffers that it cannot handle.
 //!
 //! `calls` exports the core's table, and `completions`, `requests` and `windows` the calls that finish what those
-//! began. All are made by `interpose`. An `operation` is one call's host copies, and the `stager` keeps the operations
-//! that are in flight, with `orphans` for those whose requests were freed. `library`, `datatypes` and `request_fields`
-//! are what we ask of Open MPI.
+//! began. All are made by `interpose`. `search` finds a call's GPU memory, and an `operation` is its host copies, with
+//! `dense` arguments where those leave gaps out. The `stager` keeps the operations that are in flight, with `orphans` for
+//! those whose requests were freed. `spawn` passes the shim on to the processes that a program starts.
 
 mod calls;
 mod completions;
-mod datatypes;
+mod dense;
 mod interpose;
-mod library;
 mod operation;
 mod orphans;
-mod request_fields;
 mod requests;
+mod search;
+mod spawn;
 mod stager;
 mod windows;
 

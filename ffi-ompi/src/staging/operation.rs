@@ -1,23 +1,46 @@
 //! The host copies of one call's GPU buffers, and the copying between the two.
 
 use std::cell::Cell;
-use std::ops::{ControlFlow, Range};
+use std::ops::{ControlFlow, Deref, Range};
 use std::sync::{Arc, Mutex};
 
 use putlane_core::gpu::runs::Block;
 use putlane_core::memory::region::Span;
 use putlane_core::ompi::calls::{Call, Pattern};
 use putlane_core::ompi::layout::Layout;
-use putlane_core::ompi::operands::{Flow, Piece};
+use putlane_core::ompi::operands::{Flow, Piece, Usage};
+use putlane_core::ompi::positions::Positions;
 use putlane_core::ompi::requests::{CallOutcome, OperationState};
 use putlane_platform::Result;
 use putlane_platform::cuda::Location;
 use putlane_platform::cuda::blocking::{BlockingCopier, HostBlock, HostPool, Transfer};
 
-use super::library::Library;
+use super::dense::DenseArguments;
+use crate::library::Library;
 
 /// Any thread may reach an operation: one marks partitions ready, say, while another waits for them.
-pub type SharedOperation = Arc<Mutex<Operation>>;
+#[derive(Clone, Default)]
+pub struct SharedOperation(Arc<Mutex<Operation>>);
+
+impl SharedOperation {
+    pub fn has_other_users(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+}
+
+impl Deref for SharedOperation {
+    type Target = Mutex<Operation>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl PartialEq for SharedOperation {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
 
 /// What all operations share.
 pub struct StagingContext {
@@ -51,6 +74,8 @@ pub struct Operation {
     pub pieces: Vec<Piece>,
     copies: Vec<StagedBuffer>,
     blocks: Vec<HostBlock>,
+    /// For each host copy.
+    dense: [DenseArguments; 3],
     /// If the pieces are partitions, which of them are in the program's buffer already.
     arrived: Vec<bool>,
     holds_datatypes: bool,
@@ -66,24 +91,34 @@ impl Operation {
         self.state.is_active() && self.copies.iter().any(|copy| copy.flow.is_output())
     }
 
-    /// Gives a host copy to the pieces from `first` on, and returns its layout and what stands in for `base`.
+    /// Gives a host copy to the pieces from `first` on, and puts it in the call's `words`.
     pub fn add(
         &mut self,
         context: &StagingContext,
-        call: &Call,
-        (base, flow, place): (u64, Flow, &Location),
+        (call, words): (&Call, &mut [usize]),
+        (positions, Usage { flow, shares }, place): (Positions, Usage, &Location),
         first: usize,
-    ) -> Result<(Layout, u64)> {
+    ) -> Result<()> {
+        let mut layout = Layout::of(call, positions, &self.pieces[first..]);
+        let (own, dense) = (&self.pieces[first..], &mut self.dense[self.copies.len()]);
+        match (layout, positions.count.zip(positions.datatype)) {
+            (Layout::Packed { len }, Some((count, datatype))) => {
+                (words[count], words[datatype]) = (len as usize, context.library.datatypes.byte);
+            }
+            (Layout::Dense { .. }, _)
+                if dense.replace(&context.library, (call, words), positions, own, shares) => {}
+            _ => layout = Layout::mirror(own),
+        }
         let pieces = first..self.pieces.len();
-        let layout = Layout::of(call, &self.pieces[first..]);
         let block = context.pool.take(context.copier, place, layout.host_len(), layout.is_sparse())?;
-        let host = layout.translate(block.span.base, base, 0);
+        words[positions.buffer] =
+            layout.translate(block.span.base, words[positions.buffer] as u64, 0) as usize;
         if call.pattern == Pattern::Partitioned {
             self.arrived.resize(pieces.len(), false);
         }
         self.copies.push(StagedBuffer { flow, layout, host: block.span, pieces });
         self.blocks.push(block);
-        Ok((layout, host))
+        Ok(())
     }
 
     /// Lets the pieces from `first` on, a result at `base`, use the host copy of their input at `input_base`, which has
@@ -151,6 +186,7 @@ impl Operation {
     /// Gives back all that it holds. Open MPI must be done with the host copies.
     pub fn clear(&mut self, context: &StagingContext) {
         self.copies.clear();
+        self.dense.iter_mut().for_each(|dense| dense.clear(&context.library));
         self.blocks.drain(..).for_each(|block| context.pool.put_back(block));
         if std::mem::take(&mut self.holds_datatypes) {
             // SAFETY: each was retained.
@@ -180,9 +216,9 @@ impl Operation {
         let mut transfer = Transfer::new(context.copier, copy.host, copy_one);
         // The last block is held back, so that data which turns out to be all in one takes a single direct copy.
         let (mut held, mut is_only, mut done) = (None::<Block>, true, 0);
-        let mut visit = |span: Span| {
+        let mut visit = |span: Span, dense_offset: u64| {
             let (host, len) =
-                (copy.layout.translate(copy.host.base, span.base, done), span.len.min(limit - done));
+                (copy.layout.translate(copy.host.base, span.base, dense_offset), span.len.min(limit - done));
             let block = match direction {
                 Direction::ToHost => Block { to: host, from: span.base, len },
                 Direction::ToGpu => Block { to: span.base, from: host, len },
@@ -203,10 +239,15 @@ impl Operation {
             done += len;
             if done < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
-        // SAFETY: the datatypes are live while their call lasts, and held after that.
-        let walked = self.pieces[pieces]
-            .iter()
-            .try_for_each(|piece| unsafe { context.library.datatypes.walk(piece, &mut visit) });
+        let walked = self.pieces[pieces].iter().try_for_each(|piece| {
+            let mut next = piece.dense_offset;
+            let in_turn = |span: Span| {
+                next += span.len;
+                visit(span, next - span.len)
+            };
+            // SAFETY: the datatypes are live while their call lasts, and held after that.
+            unsafe { context.library.datatypes.walk(piece, in_turn) }
+        });
         match held {
             Some(block) if is_only => copy_one(block),
             // SAFETY: the block lies in a piece of the program's and in the host copy.

@@ -14,8 +14,8 @@ use putlane_core::ompi::requests::{CallOutcome, MpiStatus, SUCCESS};
 use putlane_platform::lock;
 
 use super::interpose::{Invocation, Served, interpose};
-use super::library::HandlerOwner;
 use super::stager::{Stager, is_busy};
+use crate::library::HandlerOwner;
 
 interpose! {
     MPI_Start(request) if is_busy() => start_one;

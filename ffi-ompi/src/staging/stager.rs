@@ -6,37 +6,50 @@
 use std::ffi::c_int;
 use std::fmt::Write;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock};
 
 use putlane_core::ompi::calls::CALLS;
+use putlane_core::ompi::claims::{Claims, HandleMap, Tracked};
+use putlane_core::ompi::orphans::Orphans;
 use putlane_core::ompi::requests::{Access, CallOutcome, Synchronisation};
 use putlane_core::ompi::support::Support;
 use putlane_platform::{Result, boundary, lock, log, settings};
 use rustc_hash::FxHashMap;
 
-use super::library::{self, Library};
 use super::operation::{SharedOperation, StagingContext};
-use super::orphans::Orphans;
+use super::orphans::{Adopter, OrphanList};
+use crate::library::{self, Library};
 use crate::session::{self, Session};
 use crate::symbols;
 
-/// An operation that has a request, or a file with a split collective.
-struct Tracked {
-    operation: SharedOperation,
-    /// A call that may free the request is running. From the moment it does, the handle may name another thread's
-    /// new request, which must not be taken for this one.
-    is_claimed: bool,
-    /// Its place among the one-sided operations, if it is one.
-    access: Option<Access>,
+#[derive(Default)]
+struct Handles(FxHashMap<usize, Tracked<SharedOperation>>);
+
+impl HandleMap<Tracked<SharedOperation>> for Handles {
+    fn get(&mut self, handle: usize) -> Option<&mut Tracked<SharedOperation>> {
+        self.0.get_mut(&handle)
+    }
+
+    fn insert(&mut self, handle: usize, value: Tracked<SharedOperation>) {
+        self.0.insert(handle, value);
+    }
+
+    fn remove(&mut self, handle: usize) -> Option<Tracked<SharedOperation>> {
+        self.0.remove(&handle)
+    }
+
+    fn for_each(&self, visit: impl FnMut(&Tracked<SharedOperation>)) {
+        self.0.values().for_each(visit);
+    }
 }
 
 pub struct Stager {
     pub context: StagingContext,
-    orphans: Orphans,
-    session: &'static Session,
+    orphans: Orphans<OrphanList>,
+    pub session: &'static Session,
     support: OnceLock<Support>,
     idle: Mutex<Vec<SharedOperation>>,
-    tracked: Mutex<FxHashMap<usize, Tracked>>,
+    tracked: Mutex<Handles>,
     /// The one-sided operations that have no request.
     accesses: Mutex<Vec<(Access, SharedOperation)>>,
     /// Empty lists for [`Self::synchronise`]. They are used again, so they stop growing.
@@ -65,7 +78,7 @@ pub fn get() -> Option<&'static Stager> {
                 library: library.ok()?,
                 pool: Default::default(),
             },
-            orphans: Orphans::new(deliver_orphan),
+            orphans: Orphans::default(),
             session,
             support: OnceLock::new(),
             idle: Mutex::default(),
@@ -101,14 +114,20 @@ fn unattended(step: impl FnOnce(&Stager) -> Result<()>) -> c_int {
 
 /// Ends the freed requests that are complete.
 pub extern "C" fn sweep_orphans() -> c_int {
-    unattended(|stager| stager.orphans.sweep(&stager.context, |operation| stager.retire(operation)))
+    unattended(|stager| match stager.orphans.is_empty() || library::is_finalized()? {
+        true => Ok(()),
+        false => stager.orphans.sweep(&stager.adopter()),
+    })
 }
 
 /// # Safety
 /// Only Open MPI may call it, as it completes the request.
 unsafe extern "C" fn deliver_orphan(request: usize) -> c_int {
-    // SAFETY: Open MPI is running this request's callback, so the request is live.
-    unattended(|stager| unsafe { stager.orphans.deliver(&stager.context, request) })
+    unattended(|stager| {
+        // SAFETY: Open MPI is running this request's callback, so the request is live.
+        let outcome = unsafe { stager.context.library.requests.outcome(request) };
+        stager.orphans.deliver(&stager.adopter(), request, outcome)
+    })
 }
 
 /// Prints the statistics, and frees all host copies. MPI has ended, and its datatypes with it.
@@ -123,7 +142,7 @@ pub fn end(session: &Session) {
     if session.prints_stats && !line.is_empty() {
         log::to_stderr(format_args!("staged{line}"));
     }
-    lock(&stager.tracked).clear();
+    lock(&stager.tracked).0.clear();
     lock(&stager.accesses).clear();
     stager.orphans.clear();
     lock(&stager.stranded).clear();
@@ -157,7 +176,7 @@ impl Stager {
     pub fn recycle(&self, operation: SharedOperation) {
         lock(&operation).clear(&self.context);
         // Another thread that still has it finds it empty, and must not find it in new use.
-        if Arc::strong_count(&operation) == 1 {
+        if !operation.has_other_users() {
             lock(&self.idle).push(operation);
         }
     }
@@ -171,35 +190,32 @@ impl Stager {
     /// Keeps an operation under the handle of its request or its file.
     pub fn track(&self, handle: usize, operation: SharedOperation) {
         IN_FLIGHT.fetch_add(1, Relaxed);
-        lock(&self.tracked).insert(handle, Tracked { operation, is_claimed: false, access: None });
+        lock(&self.tracked).track(handle, operation, None);
     }
 
     /// The operation of a request that the caller will not free.
     pub fn find(&self, handle: usize) -> Option<SharedOperation> {
-        lock(&self.tracked).get(&handle).map(|tracked| tracked.operation.clone())
+        lock(&self.tracked).find(handle)
     }
 
     /// Gives `claimed` the operations of those of `handles` that have one, with their indices. Each must then be
     /// settled.
     pub fn claim(&self, handles: &[usize], mut claimed: impl FnMut(usize, SharedOperation)) {
         let mut table = lock(&self.tracked);
-        for (index, handle) in handles.iter().enumerate() {
-            if let Some(tracked) = table.get_mut(handle).filter(|tracked| !tracked.is_claimed) {
-                tracked.is_claimed = true;
-                claimed(index, tracked.operation.clone());
+        for (index, &handle) in handles.iter().enumerate() {
+            if let Some(operation) = table.claim(handle) {
+                claimed(index, operation);
             }
         }
     }
 
     pub fn claim_one(&self, handle: usize) -> Option<SharedOperation> {
-        let mut found = None;
-        self.claim(&[handle], |_, operation| found = Some(operation));
-        found
+        lock(&self.tracked).claim(handle)
     }
 
     /// Ends a claim. `now` is the operation's handle from here on, which a start may have changed. Without one it ends.
     pub fn settle(&self, claimed: usize, operation: SharedOperation, now: Option<usize>) {
-        self.forget(claimed, &operation, now);
+        lock(&self.tracked).settle(claimed, &operation, now);
         if now.is_some() {
             return;
         }
@@ -211,24 +227,19 @@ impl Stager {
         }
     }
 
-    fn forget(&self, claimed: usize, operation: &SharedOperation, now: Option<usize>) {
-        let mut table = lock(&self.tracked);
-        let is_there = table.get(&claimed).is_some_and(|tracked| Arc::ptr_eq(&tracked.operation, operation));
-        let access = if is_there { table.remove(&claimed).and_then(|tracked| tracked.access) } else { None };
-        if let Some(handle) = now {
-            table.insert(handle, Tracked { operation: operation.clone(), is_claimed: false, access });
-        }
-    }
-
     /// Ends the claim on an active request that the program is freeing, and takes the request over.
     ///
     /// # Safety
     /// The request must be the operation's, and the program must not use it again.
     pub unsafe fn adopt(&self, request: usize, operation: SharedOperation) -> Result<()> {
-        self.forget(request, &operation, None);
-        // SAFETY: the request is active, and the program has given it up.
-        unsafe { self.orphans.adopt(&self.context, request, operation) }?;
+        lock(&self.tracked).settle(request, &operation, None);
+        self.orphans.adopt(&self.adopter(), request, operation)?;
         library::call_on_progress(sweep_orphans)
+    }
+
+    fn adopter(&self) -> Adopter<'_, impl Fn(SharedOperation)> {
+        // SAFETY: it is used only with our orphans, whose requests `adopt` has been promised.
+        unsafe { Adopter::new(&self.context, deliver_orphan, |operation| self.retire(operation)) }
     }
 
     /// How many one-sided operations have been issued.
@@ -249,7 +260,7 @@ impl Stager {
         IN_FLIGHT.fetch_add(1, Relaxed);
         if let Some(handle) = request {
             let mut table = lock(&self.tracked);
-            table.insert(handle, Tracked { operation, is_claimed: false, access: Some(access()) });
+            table.track(handle, operation, Some(access()));
         } else {
             let mut table = lock(&self.accesses);
             table.push((access(), operation));
@@ -267,12 +278,7 @@ impl Stager {
                 .filter(|(access, _)| is_complete(access))
                 .map(|(_, operation)| operation.clone()),
         );
-        list.extend(
-            lock(&self.tracked)
-                .values()
-                .filter(|tracked| tracked.access.as_ref().is_some_and(is_complete))
-                .map(|tracked| tracked.operation.clone()),
-        );
+        lock(&self.tracked).completed_by(synchronisation, |operation| list.push(operation.clone()));
         let mut delivered = Ok(());
         for operation in list.drain(..) {
             delivered = lock(&operation).deliver(&self.context, CallOutcome::WHOLE).and(delivered);

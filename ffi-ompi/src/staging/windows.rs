@@ -5,13 +5,15 @@
 
 use std::ffi::c_int;
 
+use putlane_core::ompi::CudaMode;
 use putlane_core::ompi::requests::{SUCCESS, Synchronisation};
-use putlane_platform::Error;
+use putlane_core::ompi::support::WindowSupport;
+use putlane_platform::{Error, Result, devices};
 
-use super::calls::{may_be_on_gpu, place_beyond_cpu};
 use super::interpose::{Invocation, Served, interpose};
-use super::library::HandlerOwner;
+use super::search::{may_be_on_gpu, place_beyond_cpu};
 use super::stager::{Stager, is_busy};
+use crate::library::{self, HandlerOwner};
 
 interpose! {
     MPI_Win_fence(assertion, window) if is_busy() => fence;
@@ -57,36 +59,61 @@ unsafe fn synchronise(
     }
 }
 
-/// Whether Open MPI must not have this memory as a window.
-fn is_refused(stager: &Stager, base: usize) -> bool {
-    stager.support().is_some_and(|support| !support.windows)
-        && place_beyond_cpu(stager.context.copier, base as u64).is_some()
+/// The components that could serve a window in this memory, unless any can.
+fn support_for(stager: &Stager, base: usize) -> Option<WindowSupport> {
+    let support = stager.support().filter(|support| !support.windows)?;
+    place_beyond_cpu(stager.context.copier, base as u64)?;
+    Some(WindowSupport {
+        pt2pt: support.engine && stager.session.mode == Some(CudaMode::Table),
+        ucx: library::ucx_takes_gpu_memory(),
+        rdma: devices::rdma::has_adapters(),
+    })
 }
 
-fn refusal() -> Error {
-    Error::argument(
-        "a window cannot lie in GPU memory, which this Open MPI's one-sided calls would reach with the CPU; \
-         use host or managed memory, or `-mca osc ucx` on a UCX with CUDA",
-    )
-}
-
-/// The other ranks may have host memory, and then know nothing of the refusal. So that they do not wait for ever, this
-/// rank takes part with an empty window before it fails.
-unsafe fn create(stager: &Stager, invocation: &mut Invocation) -> Served {
-    let [base, size, _, _, comm, ..] = invocation.words;
-    if (size as isize) < 0 || !invocation.guard(|_| Ok(is_refused(stager, base)))? {
-        return Ok(None);
+/// It is an error if the component that a window got cannot reach GPU memory.
+///
+/// # Safety
+/// The window must be live.
+unsafe fn check_component(support: WindowSupport, window: usize) -> Result<()> {
+    // SAFETY: the caller keeps the window live.
+    let name = unsafe { library::window_name(window) }?;
+    if support.admits(&name) {
+        return Ok(());
     }
-    invocation.words[..2].fill(0);
+    Err(Error::argument(format_args!(
+        "a window cannot lie in GPU memory, which Open MPI would reach with the CPU in its {name}; use host or managed \
+         memory or `-mca osc ucx` on a UCX with CUDA, or set PUTLANE_OMPI_GPU_WINDOWS=on if you know that it works"
+    )))
+}
+
+/// The other ranks may have host memory, and then know nothing of a refusal. So that they do not wait for ever, this
+/// rank takes part before it fails. Where no component could serve it, it does so with an empty window.
+unsafe fn create(stager: &Stager, invocation: &mut Invocation) -> Served {
+    let [base, size, _, _, comm, window, ..] = invocation.words;
+    let support = invocation.guard(|_| Ok(support_for(stager, base)))?;
+    let Some(support) = support.filter(|_| size as isize >= 0) else { return Ok(None) };
+    if size == 0 || !support.has_any() {
+        invocation.words[..2].fill(0);
+    }
     invocation.owner = HandlerOwner::Comm(comm);
-    // SAFETY: a handler is given the program's arguments, and any rank may have an empty window.
-    unsafe { invocation.run_then(|code| if code == SUCCESS && size > 0 { Err(refusal()) } else { Ok(()) }) }
+    // SAFETY: a handler is given the program's arguments, any rank may have an empty window, and a call that succeeds
+    // has stored the window.
+    unsafe {
+        invocation.run_then(|code| match code == SUCCESS && size > 0 {
+            true => check_component(support, (window as *const usize).read()),
+            false => Ok(()),
+        })
+    }
 }
 
 unsafe fn attach(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [window, base, size, ..] = invocation.words;
     invocation.owner = HandlerOwner::Window(window);
-    invocation.guard(|_| if size > 0 && is_refused(stager, base) { Err(refusal()) } else { Ok(None) })
+    invocation.guard(|_| match support_for(stager, base).filter(|_| size > 0) {
+        // SAFETY: a handler is given the program's arguments.
+        Some(support) => unsafe { check_component(support, window) }.map(|()| None),
+        None => Ok(None),
+    })
 }
 
 unsafe fn attach_buffer(stager: &Stager, invocation: &mut Invocation) -> Served {

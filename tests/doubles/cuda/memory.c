@@ -90,11 +90,19 @@ void land(char *to, const char *from, size_t len, size_t unit) {
     }
 }
 
+/* As in the real driver, addresses are reserved in whole granules, which they share with no other mapping. */
+enum { GRANULE = 2 << 20 };
+static size_t whole_granules(size_t len) { return (len + GRANULE - 1) / GRANULE * GRANULE; }
+
 int cuMemAddressReserve(address *out, size_t len) {
-    void *base = mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    return *out = (address)base, base == MAP_FAILED ? OUT_OF_MEMORY : OK;
+    len = whole_granules(len);
+    char *room = len ? mmap(NULL, len + GRANULE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) : MAP_FAILED;
+    if (room == MAP_FAILED) return OUT_OF_MEMORY;
+    char *base = (char *)whole_granules((size_t)room);
+    munmap(room, base - room), munmap(base + len, room + GRANULE - base);
+    return *out = (address)base, OK;
 }
-int cuMemAddressFree(address base, size_t len) { return munmap((void *)base, len) ? INVALID_VALUE : OK; }
+int cuMemAddressFree(address base, size_t len) { return munmap((void *)base, whole_granules(len)) ? INVALID_VALUE : OK; }
 int cuMemMap(address base, size_t len, size_t offset, vmm_handle *h) {
     return offset ? INVALID_VALUE : map(base, len, fcntl(h->fd, F_DUPFD_CLOEXEC, 0), NULL);
 }

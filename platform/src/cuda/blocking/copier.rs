@@ -4,6 +4,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
 use putlane_core::gpu::runs::Block;
+use putlane_core::memory::region::Span;
 
 use super::counts::Counts;
 use super::host::HostMemory;
@@ -37,7 +38,12 @@ impl BlockingCopier {
     /// Whether an address is known to be host memory without asking the driver.
     #[inline]
     pub fn is_surely_host(&self, address: u64) -> bool {
-        self.host.contains(address)
+        self.host.contains(address, address)
+    }
+
+    /// The same for a whole range.
+    pub fn is_surely_all_host(&self, span: Span) -> bool {
+        self.host.contains(span.base, span.base.saturating_add(span.len.saturating_sub(1)))
     }
 
     /// Whether the application has initialised the driver, without which it has no GPU memory.

@@ -30,11 +30,13 @@ impl HostMemory {
         }
     }
 
+    /// Whether one of them holds all from `first` to `last`.
     #[inline]
-    pub fn contains(&self, address: u64) -> bool {
-        self.heap.is_some_and(|(start, end)| (start..end.load(Relaxed)).contains(&address))
-            || self.stack.contains(&address)
-            || self.statics.contains(&address)
+    pub fn contains(&self, first: u64, last: u64) -> bool {
+        let holds = |range: &Range<u64>| range.start <= first && last < range.end;
+        self.heap.is_some_and(|(start, end)| holds(&(start..end.load(Relaxed))))
+            || holds(&self.stack)
+            || holds(&self.statics)
     }
 }
 

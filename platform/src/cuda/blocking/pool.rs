@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use putlane_core::memory::region::Span;
 
@@ -20,8 +21,10 @@ use crate::{Error, ErrorKind, Result, lock, log};
 
 /// Shorter blocks are cut from one of these, and longer ones are made of them.
 const HUGE_PAGE: u64 = 2 << 20;
-/// The most that idle large blocks hold together. A longer block would serve only once, and is not pinned.
+/// Idle large blocks of so many bytes together are kept for good.
 const IDLE_BYTES: u64 = 1 << 30;
+/// More are kept until they have been idle this long. Pinning them anew then costs little beside the time between uses.
+const IDLE_TIME: Duration = Duration::from_secs(60);
 
 /// Memory that is pinned as a whole.
 struct Chunk {
@@ -42,7 +45,7 @@ impl Chunk {
         if !is_sparse {
             pages.prefer_huge();
         }
-        let wants_pinning = AtomicBool::new(!is_sparse && len <= IDLE_BYTES);
+        let wants_pinning = AtomicBool::new(!is_sparse);
         Ok(Arc::new(Self { driver, span, wants_pinning, is_sparse, _pages: pages }))
     }
 
@@ -86,7 +89,15 @@ impl Drop for Chunk {
 pub struct HostBlock {
     /// Its addresses.
     pub span: Span,
+    /// The shortest length that it is given out for. A block that served any would never grow old.
+    shortest: u64,
     chunk: Arc<Chunk>,
+}
+
+/// A whole chunk that is not in use.
+struct IdleBlock {
+    block: HostBlock,
+    since: Instant,
 }
 
 /// The blocks that are not in use.
@@ -95,7 +106,7 @@ pub struct HostPool {
     /// Parts of a huge page, by their length. They are kept until the pool is emptied.
     small: Mutex<BTreeMap<u64, Vec<HostBlock>>>,
     /// Whole chunks, the longest unused first.
-    large: Mutex<Vec<HostBlock>>,
+    large: Mutex<Vec<IdleBlock>>,
 }
 
 impl HostPool {
@@ -126,10 +137,9 @@ impl HostPool {
     /// Keeps a block for the next call.
     pub fn put_back(&self, block: HostBlock) {
         if block.span.len < HUGE_PAGE {
-            return lock(&self.small).entry(block.span.len).or_default().push(block);
-        }
-        if block.span.len <= IDLE_BYTES {
-            lock(&self.large).push(block);
+            lock(&self.small).entry(block.span.len).or_default().push(block);
+        } else if !block.chunk.is_sparse || block.span.len <= IDLE_BYTES {
+            lock(&self.large).push(IdleBlock { block, since: Instant::now() });
         }
         // Unpinning may wait for the GPU, so the lock is not held for it.
         while let Some(oldest) = self.take_excess() {
@@ -152,6 +162,7 @@ impl HostPool {
         let chunk = Chunk::new(driver, HUGE_PAGE, false)?;
         let part = |index| HostBlock {
             span: Span { base: chunk.span.base + index * len, len },
+            shortest: len,
             chunk: chunk.clone(),
         };
         idle.extend((1..HUGE_PAGE / len).rev().map(part));
@@ -159,20 +170,33 @@ impl HostPool {
     }
 
     fn take_large(&self, driver: &'static Driver, len: u64, is_sparse: bool) -> Result<HostBlock> {
-        let fits = |block: &HostBlock| {
-            (len..=len * 2).contains(&block.span.len) && block.chunk.is_sparse == is_sparse
-        };
         let mut large = lock(&self.large);
-        match large.iter().rposition(fits) {
-            Some(index) => Ok(large.remove(index)),
-            None => Chunk::new(driver, len, is_sparse).map(|chunk| HostBlock { span: chunk.span, chunk }),
+        let alike = || {
+            let blocks = large.iter().map(|idle| &idle.block).enumerate();
+            blocks.filter(|(_, block)| block.chunk.is_sparse == is_sparse)
+        };
+        let fitting = alike().filter(|(_, block)| (block.shortest..=block.span.len).contains(&len));
+        if let Some((index, _)) = fitting.rev().min_by_key(|(_, block)| block.span.len) {
+            return Ok(large.remove(index).block);
         }
+        // A buffer that keeps growing would leave a block of each length behind. The new one takes over the work of the
+        // next shorter, so a step that repeats still finds a block for each of its lengths.
+        let outgrown = alike().filter(|(_, block)| (len / 2..len).contains(&block.span.len));
+        let outgrown = outgrown.max_by_key(|(_, block)| block.span.len).map(|(index, _)| index);
+        let outgrown = outgrown.filter(|_| idle_bytes(&large) > IDLE_BYTES).map(|index| large.remove(index));
+        drop(large);
+        let shortest = outgrown.map_or(len / 2, |idle| idle.block.shortest);
+        Chunk::new(driver, len, is_sparse).map(|chunk| HostBlock { span: chunk.span, shortest, chunk })
     }
 
-    fn take_excess(&self) -> Option<HostBlock> {
+    fn take_excess(&self) -> Option<IdleBlock> {
         let mut large = lock(&self.large);
-        (large.iter().map(|block| block.span.len).sum::<u64>() > IDLE_BYTES).then(|| large.remove(0))
+        (idle_bytes(&large) > IDLE_BYTES && large[0].since.elapsed() > IDLE_TIME).then(|| large.remove(0))
     }
+}
+
+fn idle_bytes(large: &[IdleBlock]) -> u64 {
+    large.iter().map(|idle| idle.block.span.len).sum()
 }
 
 /// The length of the block that holds `len` bytes. Few lengths make reuse likely, and a large block wastes an eighth at

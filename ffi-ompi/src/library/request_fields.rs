@@ -11,7 +11,7 @@ use putlane_platform::{Error, ErrorKind, Result};
 use crate::layout::Class;
 
 /// Open MPI calls it with a request that has its status and is about to be marked complete. It must return 0.
-pub type OnCompletion = unsafe extern "C" fn(request: usize) -> c_int;
+type OnCompletion = unsafe extern "C" fn(request: usize) -> c_int;
 
 /// What `ompi_request_t` adds to the list item that it begins with. It is the same in 4.x and 5.x.
 #[repr(C)]

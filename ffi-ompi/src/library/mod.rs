@@ -1,15 +1,20 @@
-//! What staging asks of Open MPI about communicators, requests and its own components.
+//! What we ask of Open MPI about communicators, requests and its own components.
+
+mod datatypes;
+mod dense;
+mod request_fields;
+mod topology;
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 
-use putlane_core::ompi::operands::{CommShape, Datatype, Mpi, PROC_NULL};
+use putlane_core::ompi::operands::{CommShape, Datatype, Mpi};
 use putlane_core::ompi::requests::{CallOutcome, MpiStatus, SUCCESS};
 use putlane_core::ompi::support::Pml;
 use putlane_platform::{Error, ErrorKind, Result};
 
-use super::datatypes::Datatypes;
-use super::request_fields::RequestFields;
+use self::datatypes::Datatypes;
+use self::request_fields::RequestFields;
 use crate::symbols::{self, Function, functions};
 
 type Query = unsafe extern "C" fn(usize, *mut c_int) -> c_int;
@@ -20,13 +25,8 @@ functions! {
     COMM_SIZE: Query = c"PMPI_Comm_size";
     COMM_REMOTE_SIZE: Query = c"PMPI_Comm_remote_size";
     COMM_TEST_INTER: Query = c"PMPI_Comm_test_inter";
-    TOPO_TEST: Query = c"PMPI_Topo_test";
-    CARTDIM_GET: Query = c"PMPI_Cartdim_get";
-    CART_SHIFT: unsafe extern "C" fn(usize, c_int, c_int, *mut c_int, *mut c_int) -> c_int = c"PMPI_Cart_shift";
-    GRAPH_NEIGHBORS: unsafe extern "C" fn(usize, c_int, *mut c_int) -> c_int = c"PMPI_Graph_neighbors_count";
-    DIST_GRAPH_NEIGHBORS: unsafe extern "C" fn(usize, *mut c_int, *mut c_int, *mut c_int) -> c_int =
-        c"PMPI_Dist_graph_neighbors_count";
     EXTERNAL_SIZE: unsafe extern "C" fn(usize, c_int, usize, *mut isize) -> c_int = c"PMPI_Pack_external_size";
+    WINDOW_NAME: unsafe extern "C" fn(usize, *mut u8, *mut c_int) -> c_int = c"PMPI_Win_get_name";
     GET_STATUS: unsafe extern "C" fn(usize, *mut c_int, *mut MpiStatus) -> c_int = c"PMPI_Request_get_status";
     REQUEST_FREE: unsafe extern "C" fn(*mut usize) -> c_int = c"PMPI_Request_free";
     FINALIZED: unsafe extern "C" fn(*mut c_int) -> c_int = c"PMPI_Finalized";
@@ -37,11 +37,6 @@ functions! {
     REGISTER_PROGRESS: unsafe extern "C" fn(extern "C" fn() -> c_int) -> c_int = c"opal_progress_register";
     QUERY_UCP_CONTEXT: unsafe extern "C" fn(*mut c_void, *mut UcpAttributes) -> i8 = c"ucp_context_query";
 }
-
-/// The kinds of topology.
-const CART: c_int = 1;
-const GRAPH: c_int = 2;
-const DIST_GRAPH: c_int = 3;
 
 /// The address of one of Open MPI's predefined objects, which is its handle.
 pub fn predefined(name: &CStr) -> Result<usize> {
@@ -56,6 +51,7 @@ pub struct Library {
     pub null_request: usize,
     null_comm: usize,
     no_op: usize,
+    null_message: usize,
 }
 
 impl Library {
@@ -67,6 +63,7 @@ impl Library {
             null_request: predefined(c"ompi_request_null")?,
             null_comm: predefined(c"ompi_mpi_comm_null")?,
             no_op: predefined(c"ompi_mpi_op_no_op")?,
+            null_message: predefined(c"ompi_message_no_proc")?,
         })
     }
 
@@ -94,34 +91,13 @@ impl Mpi for Library {
         Some(CommShape { rank: number(&COMM_RANK)?, size: number(&COMM_SIZE)?, remote_size })
     }
 
-    fn neighbors(&self, comm: usize) -> Option<[usize; 2]> {
-        let (mut sources, mut destinations) = (0, 0);
-        // SAFETY: the communicator has the topology that each call needs, and the outputs are live locals.
-        unsafe {
-            match self.ask(&TOPO_TEST, comm)? {
-                CART => [sources, destinations] = [2 * self.ask(&CARTDIM_GET, comm)?; 2],
-                GRAPH => {
-                    GRAPH_NEIGHBORS.get().ok()?(comm, self.ask(&COMM_RANK, comm)?, &mut sources);
-                    destinations = sources;
-                }
-                DIST_GRAPH => {
-                    _ = DIST_GRAPH_NEIGHBORS.get().ok()?(comm, &mut sources, &mut destinations, &mut 0)
-                }
-                _ => return None,
-            }
-        }
-        Some([sources as usize, destinations as usize])
+    fn neighbors<T>(&self, comm: usize, are_sources: bool, look: impl FnOnce(&[i32]) -> T) -> Option<T> {
+        // SAFETY: the handle is the program's, and has been found to be a communicator's.
+        unsafe { topology::neighbors(comm, self.ask(&COMM_RANK, comm)?, are_sources, look) }
     }
 
-    fn is_beyond_edge(&self, comm: usize, neighbor: usize) -> bool {
-        let (mut below, mut above) = (0, 0);
-        if self.ask(&TOPO_TEST, comm) == Some(CART)
-            && let Ok(shift) = CART_SHIFT.get()
-        {
-            // SAFETY: the communicator is a grid, which has two neighbors for each dimension.
-            unsafe { shift(comm, (neighbor / 2) as c_int, 1, &mut below, &mut above) };
-        }
-        [below, above][neighbor % 2] == PROC_NULL
+    fn is_null_message(&self, message: usize) -> bool {
+        message == self.null_message
     }
 
     fn is_no_op(&self, op: usize) -> bool {
@@ -144,6 +120,16 @@ impl Mpi for Library {
         // SAFETY: MPI requires the program's array to be as long as the core takes it to be.
         (array != 0).then(|| unsafe { (array as *const usize).add(index).read() })
     }
+}
+
+/// # Safety
+/// The window must be live.
+pub unsafe fn window_name(window: usize) -> Result<String> {
+    // This is far more than Open MPI's MPI_MAX_OBJECT_NAME.
+    let (mut name, mut len) = ([0; 1024], 0);
+    // SAFETY: the caller keeps the window live, and the outputs are live locals.
+    unsafe { WINDOW_NAME.get()?(window, name.as_mut_ptr(), &mut len) };
+    Ok(String::from_utf8_lossy(&name[..len as usize]).into())
 }
 
 /// How a request has ended, if it has. It stays as it is.
@@ -203,6 +189,14 @@ pub fn pml() -> Option<Pml> {
         b"" => None,
         b"ucx" => Some(Pml::Ucx { has_cuda: ucx_has_cuda().unwrap_or(false) }),
         _ => Some(Pml::Other),
+    }
+}
+
+/// Whether the UCX in this process takes GPU memory. Where it does not serve the PML, its loaded modules tell.
+pub fn ucx_takes_gpu_memory() -> bool {
+    match pml() {
+        Some(Pml::Ucx { has_cuda }) => has_cuda,
+        _ => symbols::is_loaded("libuct_cuda."),
     }
 }
 

@@ -1,0 +1,177 @@
+//! Finds the GPU memory that a call uses, and lets a call that uses none go by at a glance.
+
+use std::ops::ControlFlow;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use putlane_core::ompi::calls::{CALLS, Call, Name, Parameter};
+use putlane_core::ompi::operands::{Arguments, IN_PLACE, Piece, is_near_bottom};
+use putlane_core::ompi::positions::Positions;
+use putlane_core::ompi::reach::HostReach;
+use putlane_core::ompi::support::Support;
+use putlane_platform::Result;
+use putlane_platform::cuda::Location;
+use putlane_platform::cuda::blocking::BlockingCopier;
+
+use super::interpose::{Invocation, Served, interpose};
+use super::operation::StagingContext;
+use super::stager::Stager;
+use crate::library::Library;
+use crate::session;
+
+/// For each call, whether [`Support::serves_any`]. Its first use finds that out, whatever the buffers.
+static IS_SERVED_UNSEEN: [AtomicBool; CALLS.len()] = [const { AtomicBool::new(false) }; CALLS.len()];
+static REACH: HostReach = HostReach::new();
+
+// No new datatype can be used in a call without passing one of these.
+interpose! {
+    MPI_Type_commit(datatype) if session::current().is_some() => note_new_datatype;
+    MPI_Type_dup(datatype, copy) if session::current().is_some() => note_new_datatype;
+}
+
+unsafe fn note_new_datatype(_: &Stager, _: &mut Invocation) -> Served {
+    REACH.forget_pieces();
+    Ok(None)
+}
+
+/// Whether `test` holds for a buffer of the call in row `CALL`, given its address and whether its data may lie elsewhere.
+#[inline(always)]
+fn any_buffer<const CALL: usize>(words: &[usize], test: impl Fn(usize, bool) -> bool) -> bool {
+    let holds = |positions: Option<Positions>| {
+        positions.is_some_and(|positions| {
+            let address = words[positions.buffer];
+            address != IN_PLACE && test(address, !REACH.stays_on_host(&CALLS[CALL], positions, words))
+        })
+    };
+    let [first, second, third] = const { Positions::of_each_buffer(&CALLS[CALL]) };
+    holds(first) || holds(second) || holds(third)
+}
+
+/// Whether a call's buffers need a closer look.
+#[inline(always)]
+pub fn may_be_ours<const CALL: usize>(words: &[usize]) -> bool {
+    session::current().is_some_and(|session| {
+        any_buffer::<CALL>(words, |address, may_lead_away| {
+            may_lead_away
+                || !session.copier.is_surely_host(address as u64)
+                    && (is_near_bottom(address) || !IS_SERVED_UNSEEN[CALL].load(Relaxed))
+        })
+    })
+}
+
+/// Whether a call's buffers may need a host copy, once the driver has been asked about them.
+#[inline(always)]
+pub fn may_need_staging<const CALL: usize>(words: &[usize]) -> bool {
+    session::current().is_some_and(|session| {
+        any_buffer::<CALL>(words, |address, may_lead_away| match may_lead_away || is_near_bottom(address) {
+            true => session.copier.is_driver_in_use(),
+            false => place_to_stage(&CALLS[CALL], address as u64).is_some(),
+        })
+    })
+}
+
+/// Whether it takes more than a glance to know that an address is host memory.
+#[inline(always)]
+pub fn may_be_on_gpu(address: usize) -> bool {
+    session::current().is_some_and(|session| !session.copier.is_surely_host(address as u64))
+}
+
+/// The GPU memory of a call's buffer, unless Open MPI can treat that as host memory. Its `cuda` component takes a
+/// reduction's managed memory for the GPU's.
+fn place_to_stage(call: &Call, address: u64) -> Option<Location> {
+    let session = session::current()?;
+    let stages_managed = || session.engine_knows_gpu.load(Relaxed) && call.is_blocking_reduction();
+    session.copier.place(address).filter(|place| !place.managed || stages_managed())
+}
+
+/// The GPU memory at an address, unless the CPU can reach it.
+pub fn place_beyond_cpu(copier: &BlockingCopier, address: u64) -> Option<Location> {
+    copier.place(address).filter(|place| !place.managed)
+}
+
+/// Where a buffer lies.
+#[derive(Clone, Copy)]
+pub enum Memory {
+    Host,
+    Gpu(Location),
+    /// Its address is host memory or `MPI_BOTTOM`, but a datatype or a displacement leads to this.
+    LeadsToGpu(Location),
+}
+
+pub type Buffers = [Option<(Parameter, Memory)>; 3];
+
+/// Where each buffer of a running call lies, but for those that are in place or that Open MPI serves wherever they lie.
+pub fn find_gpu_memory(
+    context: &StagingContext,
+    support: &Support,
+    name: Name,
+    arguments: &Arguments<Library>,
+) -> Result<Buffers> {
+    let (call, mut buffers) = (arguments.call, [None; 3]);
+    let is_served = support.serves_any(call);
+    if is_served {
+        IS_SERVED_UNSEEN[name as usize].store(true, Relaxed);
+    }
+    for (slot, buffer) in buffers.iter_mut().zip(call.buffers()) {
+        let Some(address) = arguments.word(buffer).filter(|&address| address != IN_PLACE) else { continue };
+        let place = if is_near_bottom(address) { None } else { place_to_stage(call, address as u64) };
+        let memory = match place {
+            Some(_) if is_served => continue,
+            Some(place) => Memory::Gpu(place),
+            None => follow(context, arguments, buffer, address)?.map_or(Memory::Host, Memory::LeadsToGpu),
+        };
+        *slot = Some((buffer, memory));
+    }
+    Ok(buffers)
+}
+
+/// The first GPU memory among the blocks of a buffer whose own address is none.
+fn follow(
+    context: &StagingContext,
+    arguments: &Arguments<Library>,
+    buffer: Parameter,
+    address: usize,
+) -> Result<Option<Location>> {
+    let (is_bottom, mut found) = (is_near_bottom(address), Ok(None));
+    REACH.note_predefined(context.library.datatypes.null);
+    if !arguments.may_have_items(buffer) || !context.copier.is_driver_in_use() {
+        return found;
+    }
+    let mut asked = address as u64;
+    arguments.describe(buffer, |piece| {
+        // With absolute addresses, nothing shows that the memory behind them is still what it was.
+        let may_be_noted = !is_bottom && !piece.datatype.is_predefined;
+        if piece.datatype.is_predefined {
+            REACH.note_predefined(piece.datatype.handle);
+        }
+        if matches!(found, Ok(None)) && !(may_be_noted && REACH.knows(&piece)) {
+            found = find_gpu_block(context, &piece, &mut asked);
+            if may_be_noted && matches!(found, Ok(None)) {
+                REACH.note(&piece);
+            }
+        }
+    });
+    found
+}
+
+/// The first GPU memory among a piece's blocks. `asked` is the latest address that was found to be host memory.
+fn find_gpu_block(context: &StagingContext, piece: &Piece, asked: &mut u64) -> Result<Option<Location>> {
+    /// The driver reserves addresses in whole units of this, so host memory shares none with a GPU's.
+    const GRANULE: u64 = 2 << 20;
+    let (span, mut found) = (piece.span(), None);
+    let is_beside = |asked: u64, address: u64| asked / GRANULE == address / GRANULE;
+    if context.copier.is_surely_all_host(span)
+        || is_beside(*asked, span.base) && is_beside(*asked, span.base.wrapping_add(span.len - 1))
+    {
+        return Ok(None);
+    }
+    // SAFETY: the datatype is that of a call which is running.
+    unsafe {
+        context.library.datatypes.walk(piece, |block| {
+            if !is_beside(std::mem::replace(asked, block.base), block.base) {
+                found = place_beyond_cpu(context.copier, block.base);
+            }
+            if found.is_none() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })
+    }?;
+    Ok(found)
+}
