@@ -22,7 +22,9 @@ install-ompi: build
 
 # Needs a GPU.
 bench-ompi: tree hosts $(OPENMPI_CLIENTS)
-	$(CARGO) run --locked -p putlane-tests --bin bench-ompi
+	$(CARGO) run --locked -p putlane-tests --bin bench-ompi messages
+	$(CARGO) run --locked -p putlane-tests --bin bench-ompi host
+	tests/scripts/with_mps.sh $(CARGO) run --locked -p putlane-tests --bin bench-ompi collectives
 
 OPENMPI_SOURCES := $(wildcard tests/clients/ompi/*.[ch])
 OPENMPI_SHARED := $(addprefix tests/clients/ompi/,client.h memory.c random_types.c)

@@ -8,6 +8,7 @@ use putlane_core::collective::{Call, Collective, MAX_BLOCKS, Reduction};
 use putlane_core::group::CollectiveOp;
 use putlane_core::memory::region::MemoryKind;
 use putlane_lanes::group::blocking::{self as engine, Wishes};
+use putlane_lanes::{Consumer, Profile};
 use putlane_platform::cuda::ordered::{OnFailure, Stream};
 use putlane_platform::cuda::{Allocation, Context};
 use putlane_platform::{Error as Cause, ErrorKind};
@@ -48,6 +49,21 @@ impl Collectives {
     ) -> Result<Self> {
         let engine = engine::Collectives::new(group.engine()?, context, wishes)?;
         Ok(Self { engine: ProcessBound::new(engine), group: group.clone() })
+    }
+
+    /// Readies them in a new group whose ranks are all on this machine. [`Group::join`] explains its arguments.
+    #[doc(hidden)]
+    pub fn among_local(
+        rank: usize,
+        ranks: usize,
+        timeout: Duration,
+        allgather: impl FnOnce(&[u8], &mut [u8]) -> std::result::Result<(), Box<dyn std::error::Error>>,
+        context: putlane_platform::Result<Arc<Context>>,
+        wishes: Wishes,
+    ) -> Result<Self> {
+        // With that reader, GPU memory is mapped only as far away as NCCL would write it.
+        let profile = Profile { stays_local: true, reader: Consumer::Gpu, ..Profile::default() };
+        Self::with(&Group::join_unless(None, profile, rank, ranks, timeout, allgather)?, context, wishes)
     }
 
     /// The group that they belong to.

@@ -41,6 +41,16 @@ impl From<putlane_core::Error> for Error {
     }
 }
 
+#[doc(hidden)]
+impl From<Error> for putlane_platform::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Failed(cause) => cause,
+            error => Self::new(ErrorKind::Remote, error),
+        }
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -5,8 +5,9 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 
 use nccl_sys::{SUCCESS, Status};
+use putlane_core::base::codec::digest;
 use putlane_core::collective::{Call, Collective, Element, Reduction, element_numbered, operation_numbered};
-use putlane_core::nccl::collectives::{digest, size_of_type};
+use putlane_core::nccl::collectives::size_of_type;
 use putlane_platform::cuda::ordered::Stream;
 
 use crate::communicator::{self, Communicator};

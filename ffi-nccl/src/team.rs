@@ -5,20 +5,20 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use putlane_api::{Collectives, Group, MemoryKind};
+use putlane_api::{Collectives, MemoryKind};
+use putlane_core::base::codec::digest;
 use putlane_core::base::lanes::LaneId;
 use putlane_core::base::values::{BufferPlace, is_on_for_nccl, nccl_number};
 use putlane_core::collective::{Call, Collective, MAX_BLOCKS, MAX_RANKS};
 use putlane_core::gpu::gpu_pair::Distance;
-use putlane_core::nccl::collectives::{Refusal, STANDING, Standing, digest, may_use_p2p, verdict};
+use putlane_core::nccl::collectives::{Refusal, STANDING, Standing, may_use_p2p, verdict};
+use putlane_lanes::Meeting;
 use putlane_lanes::group::blocking::{self as engine, Wishes};
-use putlane_lanes::{Consumer, Meeting, Profile};
-use putlane_platform::cuda::driver::Driver;
 use putlane_platform::cuda::ordered::OnFailure;
 use putlane_platform::cuda::{Context, pair};
 use putlane_platform::log::{self, Topic};
 use putlane_platform::settings::{Settings, names_our_network, variable};
-use putlane_platform::{Error, ErrorKind, Result, cu, devices, os};
+use putlane_platform::{Error, ErrorKind, Result, devices, os};
 
 use crate::nccl::{ADOPTED, Config};
 
@@ -93,18 +93,15 @@ impl Team {
         meeting.gather(rank, &ours, &mut all, PATIENCE)?;
         let standings = all.chunks(Meeting::ROOM).map(|bytes| STANDING.decode(bytes));
         let verdict = verdict(&standings.collect::<std::result::Result<Vec<_>, _>>()?).map_err(refused)?;
-        // With that reader, GPU memory is mapped only as far away as the plugin would write it.
-        let profile = Profile { stays_local: true, reader: Consumer::Gpu, ..Profile::default() };
         let gather = |ours: &[u8], all: &mut [u8]| Ok(meeting.gather(rank, ours, all, PATIENCE)?);
-        let group = Group::join_unless(None, profile, rank, ranks, PATIENCE, gather).map_err(cause)?;
         let wishes = Wishes {
             medium: verdict.medium,
             max_blocks: max_blocks(config),
             orders_graphs: mixes_graphs(config),
             on_failure: OnFailure::Report,
         };
-        let collectives = Collectives::with(&group, Ok(context), wishes).map_err(cause)?;
-        let medium = collectives.medium().map_err(cause)?;
+        let collectives = Collectives::among_local(rank, ranks, PATIENCE, gather, Ok(context), wishes)?;
+        let medium = collectives.medium()?;
         let [largest, largest_broadcast] =
             [false, true].map(|is_broadcast| verdict.rival.largest_taken(medium, ranks as u32, is_broadcast));
         Ok(Self { collectives, largest, largest_broadcast })
@@ -112,7 +109,7 @@ impl Team {
 
     /// It is an error in a forked child.
     pub fn engine(&self) -> Result<&engine::Collectives> {
-        self.collectives.engine().map_err(cause)
+        Ok(self.collectives.engine()?)
     }
 
     /// Whether the call is ours to run. Only a bad argument makes the answer differ between ranks.
@@ -147,26 +144,19 @@ impl Team {
     }
 }
 
-fn cause(error: putlane_api::Error) -> Error {
-    match error {
-        putlane_api::Error::Failed(cause) => cause,
-        error => Error::new(ErrorKind::Remote, error),
-    }
-}
-
 fn standing(context: &Arc<Context>, ranks: usize, config: Config, settings: &Settings) -> Result<Standing> {
     let (driver, ours) = (context.driver, context.device);
     let limit = Distance::limit(&variable("NCCL_P2P_DISABLE"), &variable("NCCL_P2P_LEVEL"));
     let reaches = |distance| may_use_p2p(distance, limit, ranks);
     let see =
-        |other| Some((gpu_number(driver, other).ok()?, reaches(pair::peer_distance(driver, ours, other))));
+        |other| Some((driver.gpu_number(other).ok()?, reaches(pair::peer_distance(driver, ours, other))));
     let host = Some(variable("NCCL_HOSTID")).filter(|id| !id.is_empty()).unwrap_or_else(os::host_name);
     let shm_device = std::fs::metadata("/dev/shm").map_or(0, |status| status.dev());
     let is_on = |name| is_on_for_nccl(&variable(name));
     let mut standing = Standing {
         process: *PROCESS ^ u64::from(std::process::id()),
         nccl_host: digest(shm_device, host.as_bytes()),
-        gpu: gpu_number(driver, ours)?,
+        gpu: driver.gpu_number(ours)?,
         has_mps: driver.runs_under_mps(ours),
         seen: Default::default(),
         reaches_unseen: driver.may_have_peers(ours) && reaches(Some(Distance::NvLink)),
@@ -182,13 +172,6 @@ fn standing(context: &Arc<Context>, ranks: usize, config: Config, settings: &Set
     let room = standing.seen.capacity();
     standing.seen.extend((0..driver.count_gpus()?).filter_map(see).take(room));
     Ok(standing)
-}
-
-/// Stands for a GPU, or a MIG instance, in every process.
-fn gpu_number(driver: &Driver, device: c_int) -> Result<u64> {
-    let mut uuid = [0; 16];
-    // SAFETY: the output is a live local.
-    unsafe { cu!(driver, cuDeviceGetUuid_v2(&mut uuid, device)) }.map(|()| digest(0, &uuid))
 }
 
 fn max_blocks(config: Config) -> u32 {

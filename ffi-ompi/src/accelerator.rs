@@ -35,7 +35,7 @@ pub unsafe extern "C" fn opal_accelerator_base_select() -> c_int {
             return Ok(SELECT.get()?());
         };
         if let Some(support) = symbols::variable::<bool>(c"opal_cuda_support") {
-            support.write(true);
+            session.is_cuda_unasked.store(!support.replace(true), Relaxed);
         }
         let code = SELECT.get()?();
         // Where the user has excluded it, or it fails to load, every GPU buffer is staged.
@@ -65,7 +65,9 @@ unsafe extern "C" fn check_address(address: *const c_void, device: *mut c_int, f
     const NO_DEVICE: c_int = -1;
     // The accelerator's own test calls NULL an error, and callers take any answer but 0 for GPU memory. That would
     // fail an empty window in a program that has no GPU code at all.
-    let is_host = address.is_null() || session::is_surely_host(address.addr());
+    let is_host = address.is_null()
+        || session::is_surely_host(address.addr())
+        || session::CONCEALED.get() == address.addr();
     // SAFETY: `answer_first` stored the stock function before it installed this one. Open MPI passes live outputs,
     // and any other call is passed on as it came.
     unsafe {

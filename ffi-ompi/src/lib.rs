@@ -4,12 +4,14 @@
 //! has those that set up and tear down, `table` and `accelerator` what 4.x and 5.x ask about GPU memory, `strided`
 //! those that pack and unpack, and `rendezvous` one that mishandles GPU buffers. On any build,
 //! `staging` stands in for MPI's calls, and gives Open MPI host copies of the GPU buffers that it cannot handle.
+//! It first offers a call to `collectives`, which run on the GPUs of one machine. `library` is what both ask of Open MPI.
 //!
 //! # Safety of the entry points
 //! Each takes what Open MPI's function of the same name takes, and one that MPI does not define is called by Open MPI
 //! alone.
 
 mod accelerator;
+mod collectives;
 mod layout;
 mod library;
 mod rendezvous;

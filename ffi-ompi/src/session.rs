@@ -1,5 +1,6 @@
 //! Decides once whether and how to help.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int};
 use std::fmt::Display;
 use std::ptr::NonNull;
@@ -26,15 +27,15 @@ pub struct Session {
     pub mode: Option<CudaMode>,
     /// Whether that has been done. A libmpi that binds its calls to itself never runs our `mca_pml_base_select`.
     pub engine_knows_gpu: AtomicBool,
-    /// `PUTLANE_OMPI_GPU_WINDOWS`.
-    pub trusts_windows: bool,
+    /// Whether the user's parameters leave that support off, so that it would not be there without us.
+    pub is_cuda_unasked: AtomicBool,
+    pub settings: &'static Settings,
     pub copier: BlockingCopier,
     /// Open MPI's pointer to its convertor for local data. It is there only if the types in `layout` are this
     /// build's: without it no convertor or datatype is touched.
     pub local_convertor: Option<&'static AtomicPtr<Convertor>>,
     /// Whether we know the accelerator's table of functions. Debug builds have the same one.
     pub knows_accelerator: bool,
-    pub prints_stats: bool,
 }
 
 /// The settings as they were at load. A bad one is reported only in a process that turns out to use MPI.
@@ -68,6 +69,11 @@ pub fn current() -> Option<&'static Session> {
 #[inline(always)]
 pub fn is_surely_host(address: usize) -> bool {
     current().is_some_and(|session| session.copier.is_surely_host(address as u64))
+}
+
+thread_local! {
+    /// GPU memory that Open MPI is told is host memory, while this thread makes a window of it.
+    pub static CONCEALED: Cell<usize> = const { Cell::new(0) };
 }
 
 /// The session, if this process can be helped.
@@ -131,11 +137,11 @@ fn decide() -> Result<Session, NoHelp> {
     Ok(Session {
         mode,
         engine_knows_gpu: AtomicBool::new(false),
-        trusts_windows: settings.gpu_windows,
+        is_cuda_unasked: AtomicBool::new(false),
+        settings,
         copier: BlockingCopier::new(Box::leak(Box::new(driver))),
         local_convertor,
         knows_accelerator: build.is_known_series(),
-        prints_stats: settings.stats,
     })
 }
 
@@ -158,7 +164,7 @@ pub fn say(line: impl Display) {
 impl Session {
     /// Prints what has moved, if `PUTLANE_STATS` asks for it.
     pub fn report(&self) {
-        if self.prints_stats {
+        if self.settings.stats {
             let mode = self.mode.map_or("staging", CudaMode::name);
             let line = format!("ompi mode={mode} {}", self.copier.take_counts());
             log::warnings_to_stderr(Level::Warn, &line);

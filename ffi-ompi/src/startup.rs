@@ -11,8 +11,8 @@ use putlane_core::base::counted::Counted;
 use putlane_core::ompi::CudaMode;
 
 use crate::session::{self, Session};
-use crate::symbols::functions;
-use crate::{OPAL_SUCCESS, entry, staging, table, weak};
+use crate::symbols::{self, functions};
+use crate::{OPAL_SUCCESS, collectives, entry, staging, table, weak};
 
 type Cleanup = extern "C" fn();
 
@@ -40,6 +40,9 @@ fn acquire(session: &Session) {
     let set_up = || {
         if session.mode == Some(CudaMode::Table) {
             table::register();
+            // SAFETY: the variable is a bool, which Open MPI has finished setting.
+            let is_asked = symbols::variable(c"opal_cuda_support").is_some_and(|flag| unsafe { flag.read() });
+            session.is_cuda_unasked.store(!is_asked, Relaxed);
             session.engine_knows_gpu.store(true, Relaxed);
         }
         Ok::<_, Infallible>(())
@@ -77,6 +80,7 @@ pub unsafe extern "C" fn opal_finalize() -> c_int {
         if let Some(session) = session::current() {
             session.report();
             staging::end(session);
+            collectives::end();
             session.copier.release();
         }
         // SAFETY: the call is passed on as it came.

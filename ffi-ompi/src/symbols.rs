@@ -4,7 +4,8 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::marker::PhantomData;
 use std::mem::{self, MaybeUninit};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use putlane_platform::{Error, ErrorKind, Result};
 
@@ -30,7 +31,7 @@ impl<F: Copy> Function<F> {
     #[inline]
     pub fn known(&self) -> Option<F> {
         // SAFETY: `new` was promised that the symbol is a function of type `F`.
-        NonNull::new(self.address.load(Relaxed)).map(|address| unsafe { mem::transmute_copy(&address) })
+        NonNull::new(self.address.load(Acquire)).map(|address| unsafe { mem::transmute_copy(&address) })
     }
 
     #[inline]
@@ -41,7 +42,7 @@ impl<F: Copy> Function<F> {
     #[cold]
     fn resolve(&self) -> Result<F> {
         if let Some(address) = find(libc::RTLD_NEXT, self.name) {
-            self.address.store(address.as_ptr(), Relaxed);
+            self.address.store(address.as_ptr(), Release);
         }
         self.known().ok_or_else(|| {
             Error::new(ErrorKind::Usage, format_args!("no Open MPI in this process has {:?}", self.name))

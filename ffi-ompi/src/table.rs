@@ -69,7 +69,11 @@ unsafe extern "C" fn is_gpu_buffer(address: *const c_void, convertor: *mut Conve
 /// It stands apart so that the answer for a heap buffer needs no frame.
 #[inline(never)]
 unsafe fn ask_driver(session: &Session, address: *const c_void, convertor: *mut Convertor) -> c_int {
-    let Some(place) = session.copier.place(address as u64) else { return 0 };
+    let Some(place) =
+        session.copier.place(address as u64).filter(|_| session::CONCEALED.get() != address.addr())
+    else {
+        return 0;
+    };
     // SAFETY: the convertor is NULL or live, and is touched only if we know its layout.
     unsafe {
         // The first GPU pointer that Open MPI's own test sees makes the streams and events of smcuda and openib.

@@ -4,13 +4,18 @@
 //! The first 6 bytes never change, so that any release can refuse any other by name.
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::Error;
 
 /// Bytes before an envelope's body. They are enough to learn its length.
 pub const HEADER_BYTES: usize = 8;
 const CHECKSUM_BYTES: usize = 8;
+
+/// A number that stands for these bytes, under this seed, in every process.
+pub fn digest(seed: u64, bytes: &[u8]) -> u64 {
+    xxh3_64_with_seed(bytes, seed)
+}
 
 /// Reads fields in order. Running out of bytes is an error that names the format.
 pub struct Reader<'a> {

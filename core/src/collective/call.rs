@@ -20,7 +20,8 @@ pub enum Collective {
     },
 }
 
-/// A collective on this rank's buffers. Where they overlap, one must be the other, or this rank's part of it.
+/// A collective on this rank's buffers. Where they overlap, one must be the other, or this rank's part of it. A
+/// reduce-scatter may put its output on any part of its input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Call {
     /// The same on every rank.

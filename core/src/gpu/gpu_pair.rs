@@ -23,6 +23,11 @@ pub enum Distance {
     System,
 }
 
+/// Whether the kernels of two processes on these GPUs take turns, so that each wait for the other costs a time slice.
+pub fn take_turns(gpus: [u64; 2], have_mps: [bool; 2]) -> bool {
+    gpus[0] == gpus[1] && have_mps != [true; 2]
+}
+
 /// Where a GPU sits.
 #[derive(Clone, Copy, Debug)]
 pub struct Seat<'a> {

@@ -6,12 +6,11 @@ use core::fmt;
 use core::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::tuning::NEWEST_RELEASE;
 use crate::base::codec::Format;
 use crate::collective::{Element, MAX_RANKS, element_numbered};
-use crate::gpu::gpu_pair::Distance;
+use crate::gpu::gpu_pair::{Distance, take_turns};
 use crate::memory::region::MemoryKind;
 
 /// The envelope of a [`Standing`]. Its version also covers the kernel's packets, its plans and the verdict.
@@ -86,11 +85,6 @@ pub enum Refusal {
     HasP2p,
 }
 
-/// A number that stands for these bytes, under this seed, in every process.
-pub fn digest(seed: u64, bytes: &[u8]) -> u64 {
-    xxh3_64_with_seed(bytes, seed)
-}
-
 /// The bytes of an element of this `ncclDataType_t`.
 pub fn size_of_type(number: i32) -> Option<u64> {
     const FLOAT8: [i32; 2] = [10, 11];
@@ -117,7 +111,7 @@ pub fn verdict(all: &[Standing]) -> Result<Verdict, Refusal> {
         (any_pair(|a, b| a.wants_gpu_memory != b.wants_gpu_memory), Refusal::Differ("PUTLANE_BUFFERS")),
         (any_pair(|a, b| a.release != b.release), Refusal::Differ("the release of NCCL")),
         (any_pair(|a, b| a.process == b.process), Refusal::OneProcess),
-        (any_pair(|a, b| a.gpu == b.gpu && !(a.has_mps && b.has_mps)), Refusal::TakeTurns),
+        (any_pair(|a, b| take_turns([a.gpu, b.gpu], [a.has_mps, b.has_mps])), Refusal::TakeTurns),
         (all.iter().any(|rank| rank.orders_launches), Refusal::OrdersLaunches),
         (all.iter().any(|rank| rank.has_one_queue) && all[0].setting.is_none(), Refusal::OneQueue),
         (rival == Rival::P2p && all[0].setting.is_none(), Refusal::HasP2p),

@@ -27,6 +27,7 @@ impl Layout {
         /// Gaps up to this length, or an eighth of the data, cost less than new datatypes do.
         const HARMLESS: u64 = 4096;
         let len = pieces.last().map_or(0, |last| last.dense_offset.saturating_add(last.bytes()));
+        let is_strided = pieces.iter().any(|piece| !piece.datatype.is_contiguous);
         let is_one_message = !call.minds_elements()
             && matches!(
                 call.pattern,
@@ -37,10 +38,7 @@ impl Layout {
                     | Pattern::Pack
                     | Pattern::Unpack
             );
-        if is_one_message
-            && len <= i32::MAX as u64
-            && pieces.iter().any(|piece| !piece.datatype.is_contiguous)
-        {
+        if is_one_message && is_strided && len <= i32::MAX as u64 {
             return Self::Packed { len };
         }
         let mirror = Self::mirror(pieces);

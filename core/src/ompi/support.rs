@@ -14,6 +14,8 @@ pub struct Support {
     pub windows: bool,
     /// A library of others, such as UCC or HCOLL, may carry its collectives.
     pub delegates_collectives: bool,
+    /// Its PML copies from one rank's GPU buffer straight into another's.
+    pub has_peer_copies: bool,
 }
 
 /// The point-to-point layer that Open MPI has selected.
@@ -84,7 +86,13 @@ impl Support {
     pub fn new(engine: bool, pml: Pml, osc: &str, trusts_windows: bool) -> Self {
         let transport = if let Pml::Ucx { has_cuda } = pml { has_cuda } else { engine };
         let is_osc_ucx = pml == Pml::Ucx { has_cuda: true } && osc.trim() == "ucx";
-        Self { engine, transport, windows: trusts_windows || is_osc_ucx, delegates_collectives: false }
+        Self {
+            engine,
+            transport,
+            windows: trusts_windows || is_osc_ucx,
+            delegates_collectives: false,
+            has_peer_copies: engine && transport,
+        }
     }
 
     /// Whether a call's two buffers may share one host copy, which spares Open MPI a copy of its own. MPI asks all

@@ -40,8 +40,8 @@ type ConvertorStorage = [u64; 64];
 
 pub struct Datatypes {
     pub byte: usize,
-    packed: usize,
-    pub null: usize,
+    pub(super) packed: usize,
+    pub(super) null: usize,
     /// The size of what every object begins with. A debug build's has a magic number before the class, and more behind.
     object_size: usize,
     convertor_class: usize,

@@ -8,7 +8,9 @@ mod topology;
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 
-use putlane_core::ompi::operands::{CommShape, Datatype, Mpi};
+use putlane_core::collective::{Operation, Reduction};
+use putlane_core::ompi::collectives::{NUMBERS, Number, OPERATIONS};
+use putlane_core::ompi::operands::{CommShape, Datatype, Mpi, Piece};
 use putlane_core::ompi::requests::{CallOutcome, MpiStatus, SUCCESS};
 use putlane_core::ompi::support::Pml;
 use putlane_platform::{Error, ErrorKind, Result};
@@ -44,6 +46,11 @@ pub fn predefined(name: &CStr) -> Result<usize> {
     found.ok_or_else(|| Error::new(ErrorKind::Usage, format_args!("this Open MPI has no {name:?}")))
 }
 
+/// Those of some predefined objects that this build has.
+fn by_handle<T>(named: impl Iterator<Item = (T, &'static CStr)>) -> Vec<(usize, T)> {
+    named.filter_map(|(meaning, name)| Some((predefined(name).ok()?, meaning))).collect()
+}
+
 /// The running Open MPI. The handles and arrays that it is shown must be NULL or what the program passed for them.
 pub struct Library {
     pub datatypes: Datatypes,
@@ -52,12 +59,19 @@ pub struct Library {
     null_comm: usize,
     no_op: usize,
     null_message: usize,
+    /// The handles that the kernels reduce, and reduce by.
+    numbers: Vec<(usize, Number)>,
+    operations: Vec<(usize, Operation)>,
 }
 
 impl Library {
     /// Finds the predefined objects.
     pub fn find() -> Result<Self> {
+        let numbers =
+            NUMBERS.iter().flat_map(|&(number, names)| names.iter().map(move |&name| (number, name)));
         Ok(Self {
+            numbers: by_handle(numbers),
+            operations: by_handle(OPERATIONS.into_iter()),
             datatypes: Datatypes::find(predefined)?,
             requests: RequestFields::find(predefined)?,
             null_request: predefined(c"ompi_request_null")?,
@@ -65,6 +79,19 @@ impl Library {
             no_op: predefined(c"ompi_mpi_op_no_op")?,
             null_message: predefined(c"ompi_message_no_proc")?,
         })
+    }
+
+    /// The predefined datatypes that most programs use.
+    pub fn common_datatypes(&self) -> impl Iterator<Item = usize> {
+        let Datatypes { byte, packed, null, .. } = self.datatypes;
+        let others = [byte, packed, null].into_iter().chain(predefined(c"ompi_mpi_char"));
+        self.numbers.iter().map(|&(handle, _)| handle).chain(others)
+    }
+
+    /// How the kernels reduce a piece by this operator, if they can.
+    pub fn reduction(&self, Piece { datatype, .. }: &Piece, op: usize) -> Option<Reduction> {
+        let (_, number) = self.numbers.iter().find(|&&(handle, _)| handle == datatype.handle)?;
+        number.reduction(datatype.size, self.operations.iter().find(|&&(handle, _)| handle == op)?.1)
     }
 
     fn ask(&self, query: &Function<Query>, comm: usize) -> Option<c_int> {

@@ -3,32 +3,46 @@
 use std::cell::Cell;
 
 use putlane_core::ompi::calls::{Mode, Name, Parameter};
+use putlane_core::ompi::collectives::is_voted_on;
 use putlane_core::ompi::operands::{Arguments, IN_PLACE};
 use putlane_core::ompi::positions::Positions;
 use putlane_core::ompi::requests::{CallOutcome, MpiStatus, SUCCESS};
 use putlane_core::ompi::support::{Support, Traits};
 use putlane_platform::{Result, lock};
 
-use super::interpose::{Invocation, Served, interpose};
+use super::interpose::{Interposed, Invocation, Served, interpose};
 use super::operation::{Operation, SharedOperation, StagingContext};
 use super::search::{self, Buffers, Memory, may_be_ours, may_need_staging};
 use super::stager::Stager;
+use crate::collectives;
 use crate::library::{self, HandlerOwner, Library};
 
 macro_rules! export {
     ($($name:ident: $mode:ident $pattern:ident ($($parameter:ident),*);)*) => { interpose! {$(
-        $name($($parameter),*) if may_be_ours::<{ Name::$name as usize }>(&[$($parameter),*]),
+        $name($($parameter),*) if may_be_ours::<{ Name::$name as usize }>(&[$($parameter),*])
+                || !abstains(Name::$name, &ROUTE, &[$($parameter),*]),
             and may_need_staging::<{ Name::$name as usize }>(&[$($parameter),*])
+                || !abstains(Name::$name, &ROUTE, &[$($parameter),*])
             // SAFETY: a handler is given the program's arguments.
             => |stager, invocation| unsafe { serve(stager, Name::$name, invocation) };
     )*} };
 }
 putlane_core::ompi_calls!(export);
 
+/// Tells the other ranks, if they vote on this call, that it goes to Open MPI. False if that is left to the handler.
+#[inline(always)]
+fn abstains(name: Name, route: &Interposed, words: &[usize]) -> bool {
+    // The communicator is the last argument of each.
+    !is_voted_on(name) || !route.is_last() || collectives::abstain_at_once(words[words.len() - 1])
+}
+
 /// # Safety
 /// The arguments must be the program's.
 unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation) -> Served {
     let (words, own_status) = (invocation.words, Cell::new(MpiStatus::default()));
+    if is_voted_on(name) && invocation.guard(|invocation| run_on_gpus(stager, name, invocation))? {
+        return Ok(Some(SUCCESS));
+    }
     let Some((operation, status)) = invocation.guard(|invocation| {
         let Some(operation) = prepare(stager, name, invocation)? else { return Ok(None) };
         Ok(Some((operation, invocation.keep_status(name.call().position(Parameter::Status), &own_status))))
@@ -47,6 +61,20 @@ unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation
             call => keep(stager, &Arguments { call, words: &words, mpi: &stager.context.library }, operation),
         })
     }
+}
+
+/// Runs a collective on the GPUs, if all its ranks can. Returns whether they did.
+fn run_on_gpus(stager: &Stager, name: Name, invocation: &mut Invocation) -> Result<bool> {
+    let arguments = Arguments { call: name.call(), words: &invocation.words, mpi: &stager.context.library };
+    let (Some(support), Some(comm)) = (stager.support(), arguments.word(Parameter::Comm)) else {
+        return Ok(false);
+    };
+    invocation.owner = HandlerOwner::Comm(comm);
+    let has_run = collectives::offer(stager.session, support, name, &arguments, comm)?;
+    if has_run {
+        stager.on_gpus.count(name);
+    }
+    Ok(has_run)
 }
 
 /// The operation that holds the call's host copies, if it needs any. They are then in its arguments.
@@ -72,7 +100,7 @@ fn prepare(stager: &Stager, name: Name, invocation: &mut Invocation) -> Result<O
         stager.recycle(operation);
         return staged.map(|_| None);
     }
-    stager.count(name as usize);
+    stager.staged.count(name);
     Ok(Some(operation))
 }
 

@@ -116,20 +116,24 @@ impl Interposed {
         Self { next: function(name), stock: function(stock), handler }
     }
 
+    /// False if a tool behind us gets the call first, and brings it back under the other name.
+    #[inline(always)]
+    pub fn is_last(&self) -> bool {
+        self.stock.known().zip(self.next.known()).is_some_and(|(stock, next)| stock as usize == next as usize)
+    }
+
     /// # Safety
     /// The arguments must be the program's.
     #[inline(never)]
     pub unsafe fn serve(&'static self, arguments: &[usize]) -> c_int {
         const ERR_UNSUPPORTED_OPERATION: c_int = 52;
         let find = || {
-            // The stager comes first, because a thread that finds the next function known takes its absence as final.
-            let (stager, next) = (stager::get(), self.next.get()?);
-            // A tool behind us gets the call first, and brings it back under the other name.
-            let is_last = || self.stock.get().is_ok_and(|stock| stock as usize == next as usize);
+            // The next function comes last, because a thread that finds it known takes the others' absence as final.
+            let (stager, _, next) = (stager::get(), self.stock.get(), self.next.get()?);
             let mut words = [0; MOST_PARAMETERS];
             words[..arguments.len()].copy_from_slice(arguments);
             Ok((
-                stager.filter(|_| is_last()),
+                stager.filter(|_| self.is_last()),
                 Invocation { words, owner: HandlerOwner::World, route: self, stock: next },
             ))
         };
@@ -151,7 +155,7 @@ impl Interposed {
 }
 
 /// Exports `$name` and its profiling name. Unless `$may_be_ours`, a call costs that test and a jump. `$is_ours` is a
-/// dearer test, which still spares a call the handler.
+/// dearer test, which still spares a call the handler. Both may use its `ROUTE`.
 macro_rules! interpose {
     ($($name:ident($($parameter:ident),*) if $may_be_ours:expr $(, and $is_ours:expr)? => $handler:expr;)*) => {$(
         interpose!(@export "", $name($($parameter),*), $may_be_ours, true $(&& $is_ours)?, $handler);

@@ -3,9 +3,10 @@
 //! `calls` exports the core's table, and `completions`, `requests` and `windows` the calls that finish what those
 //! began. All are made by `interpose`. `search` finds a call's GPU memory, and an `operation` is its host copies, with
 //! `dense` arguments where those leave gaps out. The `stager` keeps the operations that are in flight, with `orphans` for
-//! those whose requests were freed. `spawn` passes the shim on to the processes that a program starts.
+//! those whose requests were freed. `communicators` shows the collectives each new one, and `spawn` passes the shim on to the processes that a program starts.
 
 mod calls;
+mod communicators;
 mod completions;
 mod dense;
 mod interpose;

@@ -1,6 +1,7 @@
 //! Finds the GPU memory that a call uses, and lets a call that uses none go by at a glance.
 
 use std::ops::ControlFlow;
+use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use putlane_core::ompi::calls::{CALLS, Call, Name, Parameter};
@@ -107,6 +108,9 @@ pub fn find_gpu_memory(
     arguments: &Arguments<Library>,
 ) -> Result<Buffers> {
     let (call, mut buffers) = (arguments.call, [None; 3]);
+    // Any other predefined datatype is noted when a program that uses a GPU first has data of it.
+    static NOTED: Once = Once::new();
+    NOTED.call_once(|| context.library.common_datatypes().for_each(|handle| REACH.note_predefined(handle)));
     let is_served = support.serves_any(call);
     if is_served {
         IS_SERVED_UNSEEN[name as usize].store(true, Relaxed);
@@ -132,7 +136,6 @@ fn follow(
     address: usize,
 ) -> Result<Option<Location>> {
     let (is_bottom, mut found) = (is_near_bottom(address), Ok(None));
-    REACH.note_predefined(context.library.datatypes.null);
     if !arguments.may_have_items(buffer) || !context.copier.is_driver_in_use() {
         return found;
     }

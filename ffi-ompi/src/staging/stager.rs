@@ -8,7 +8,7 @@ use std::fmt::Write;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
-use putlane_core::ompi::calls::CALLS;
+use putlane_core::ompi::calls::{CALLS, Name};
 use putlane_core::ompi::claims::{Claims, HandleMap, Tracked};
 use putlane_core::ompi::orphans::Orphans;
 use putlane_core::ompi::requests::{Access, CallOutcome, Synchronisation};
@@ -58,8 +58,34 @@ pub struct Stager {
     /// After an error Open MPI may free a request without completing it, and go on using its host copy. Those are not
     /// used again.
     stranded: Mutex<Vec<SharedOperation>>,
-    /// How often each call of the table was staged.
-    counts: [AtomicU64; CALLS.len()],
+    pub staged: Counts,
+    pub on_gpus: Counts,
+}
+
+/// How often each call of the table went one way.
+pub struct Counts([AtomicU64; CALLS.len()]);
+
+impl Counts {
+    fn new() -> Self {
+        Self([const { AtomicU64::new(0) }; CALLS.len()])
+    }
+
+    pub fn count(&self, name: Name) {
+        self.0[name as usize].fetch_add(1, Relaxed);
+    }
+
+    /// Prints those since the last report, if there are any.
+    fn report(&self, title: &str) {
+        let mut line = String::new();
+        for (call, count) in CALLS.iter().zip(&self.0) {
+            if let count @ 1.. = count.swap(0, Relaxed) {
+                let _ = write!(line, " {}={count}", call.name);
+            }
+        }
+        if !line.is_empty() {
+            log::to_stderr(format_args!("{title}{line}"));
+        }
+    }
 }
 
 static STAGER: OnceLock<Option<Stager>> = OnceLock::new();
@@ -87,7 +113,8 @@ pub fn get() -> Option<&'static Stager> {
             idle_lists: Mutex::default(),
             accesses_issued: AtomicU64::new(0),
             stranded: Mutex::default(),
-            counts: [const { AtomicU64::new(0) }; CALLS.len()],
+            staged: Counts::new(),
+            on_gpus: Counts::new(),
         })
     };
     STAGER.get_or_init(start).as_ref()
@@ -133,14 +160,9 @@ unsafe extern "C" fn deliver_orphan(request: usize) -> c_int {
 /// Prints the statistics, and frees all host copies. MPI has ended, and its datatypes with it.
 pub fn end(session: &Session) {
     let Some(stager) = current() else { return };
-    let mut line = String::new();
-    for (call, count) in CALLS.iter().zip(&stager.counts) {
-        if let count @ 1.. = count.swap(0, Relaxed) {
-            let _ = write!(line, " {}={count}", call.name);
-        }
-    }
-    if session.prints_stats && !line.is_empty() {
-        log::to_stderr(format_args!("staged{line}"));
+    if session.settings.stats {
+        stager.staged.report("staged");
+        stager.on_gpus.report("on the GPUs");
     }
     lock(&stager.tracked).0.clear();
     lock(&stager.accesses).clear();
@@ -156,16 +178,12 @@ impl Stager {
         if self.support.get().is_none() {
             let (engine, osc) =
                 (self.session.engine_knows_gpu.load(Relaxed), settings::variable("OMPI_MCA_osc"));
-            let support = Support::new(engine, library::pml()?, &osc, self.session.trusts_windows);
+            let support = Support::new(engine, library::pml()?, &osc, self.session.settings.gpu_windows);
             let delegates_collectives =
                 [c"hcoll_init", c"ucc_init_version"].into_iter().any(symbols::has_function);
             let _ = self.support.set(Support { delegates_collectives, ..support });
         }
         self.support.get()
-    }
-
-    pub fn count(&self, call: usize) {
-        self.counts[call].fetch_add(1, Relaxed);
     }
 
     pub fn new_operation(&self) -> SharedOperation {

@@ -4,6 +4,7 @@
 //! Each must be given the program's arguments to the call that it serves.
 
 use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
 
 use putlane_core::ompi::CudaMode;
 use putlane_core::ompi::requests::{SUCCESS, Synchronisation};
@@ -14,6 +15,7 @@ use super::interpose::{Invocation, Served, interpose};
 use super::search::{may_be_on_gpu, place_beyond_cpu};
 use super::stager::{Stager, is_busy};
 use crate::library::{self, HandlerOwner};
+use crate::session::CONCEALED;
 
 interpose! {
     MPI_Win_fence(assertion, window) if is_busy() => fence;
@@ -91,7 +93,14 @@ unsafe fn check_component(support: WindowSupport, window: usize) -> Result<()> {
 unsafe fn create(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [base, size, _, _, comm, window, ..] = invocation.words;
     let support = invocation.guard(|_| Ok(support_for(stager, base)))?;
-    let Some(support) = support.filter(|_| size as isize >= 0) else { return Ok(None) };
+    let Some(mut support) = support.filter(|_| size as isize >= 0) else { return Ok(None) };
+    // With CUDA support, `rdma` declines GPU memory that it cannot reach. Each rank chooses alone, and ranks that choose
+    // differently hang. So that support has a say only where it would without us.
+    if stager.session.is_cuda_unasked.load(Relaxed) {
+        CONCEALED.set(base);
+    } else {
+        support.rdma |= stager.session.engine_knows_gpu.load(Relaxed);
+    }
     if size == 0 || !support.has_any() {
         invocation.words[..2].fill(0);
     }
@@ -99,9 +108,13 @@ unsafe fn create(stager: &Stager, invocation: &mut Invocation) -> Served {
     // SAFETY: a handler is given the program's arguments, any rank may have an empty window, and a call that succeeds
     // has stored the window.
     unsafe {
-        invocation.run_then(|code| match code == SUCCESS && size > 0 {
-            true => check_component(support, (window as *const usize).read()),
-            false => Ok(()),
+        invocation.run_then(|code| {
+            CONCEALED.set(0);
+            if code == SUCCESS && size > 0 {
+                check_component(support, (window as *const usize).read())
+            } else {
+                Ok(())
+            }
         })
     }
 }

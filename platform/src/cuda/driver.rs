@@ -203,6 +203,14 @@ impl Driver {
         self.has_attribute(device, MPS_ENABLED)
     }
 
+    /// Stands for a GPU, or a MIG instance, in every process.
+    pub fn gpu_number(&self, device: c_int) -> Result<u64> {
+        let mut uuid = [0; 16];
+        // SAFETY: the output is a live local.
+        let code = unsafe { (self.cuDeviceGetUuid_v2)(&mut uuid, device) };
+        self.check("cuDeviceGetUuid_v2", code).map(|()| putlane_core::base::codec::digest(0, &uuid))
+    }
+
     /// Whether the GPU offers GPUDirect RDMA, which GeForce cards do not.
     pub fn has_gpudirect(&self, device: c_int) -> bool {
         const GPU_DIRECT_RDMA_SUPPORTED: c_uint = 116;

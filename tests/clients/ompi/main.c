@@ -39,7 +39,7 @@ int main(int count, char **words) {
     CHECK(given >= wanted);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    CHECK(ranks == 2);
+    CHECK(ranks == 2 || !strcmp(words[count - 1], "timing"));
     for (int index = 1 + is_early; index < count; index++) obey(words[index]);
     return MPI_Finalize();
 }

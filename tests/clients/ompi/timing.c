@@ -1,5 +1,5 @@
-/* Times MPI's calls when the benchmark says so. Between orders both ranks sleep on a socket, so that several jobs
- * can take turns on the same two cores. */
+/* Times MPI's calls when the benchmark says so. Between orders all ranks sleep on a socket, so that several jobs
+ * can take turns on the same cores. */
 #include <sched.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -46,54 +46,81 @@ static double ping_pong(const message *sent, int trips) {
     return seconds;
 }
 
-typedef enum { SENDRECV, WAITALL, ALLREDUCE } exchange_call;
+typedef enum { SENDRECV, WAITALL, ALLREDUCE, REDUCE_SCATTER, ALLGATHER, BCAST, ALLTOALL, ALLTOALLV } exchange_call;
 
+/* `count` is that of the longer buffer. */
 static void make_call(exchange_call call, void *send, void *recv, int count) {
+    MPI_Datatype type = MPI_UINT32_T;
+    MPI_Comm world = MPI_COMM_WORLD;
     MPI_Request requests[2];
-    if (call == ALLREDUCE) MPI_Allreduce(send, recv, count, MPI_UINT32_T, MPI_SUM, MPI_COMM_WORLD);
-    if (call == SENDRECV)
-        MPI_Sendrecv(send, count, MPI_UINT32_T, !rank, 0, recv, count, MPI_UINT32_T, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-    if (call != WAITALL) return;
-    MPI_Irecv(recv, count, MPI_UINT32_T, !rank, 0, MPI_COMM_WORLD, &requests[0]);
-    MPI_Isend(send, count, MPI_UINT32_T, !rank, 0, MPI_COMM_WORLD, &requests[1]);
-    MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+    int share = count / ranks, counts[] = {share, share}, offsets[] = {0, share};
+    switch (call) {
+        case SENDRECV: MPI_Sendrecv(send, count, type, !rank, 0, recv, count, type, !rank, 0, world, MPI_STATUS_IGNORE); break;
+        case WAITALL:
+            MPI_Irecv(recv, count, type, !rank, 0, world, &requests[0]);
+            MPI_Isend(send, count, type, !rank, 0, world, &requests[1]);
+            MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+            break;
+        case ALLREDUCE: MPI_Allreduce(send, recv, count, type, MPI_SUM, world); break;
+        case REDUCE_SCATTER: MPI_Reduce_scatter_block(send, recv, share, type, MPI_SUM, world); break;
+        case ALLGATHER: MPI_Allgather(send, share, type, recv, share, type, world); break;
+        case BCAST: MPI_Bcast(rank ? recv : send, count, type, 0, world); break;
+        case ALLTOALL: MPI_Alltoall(send, share, type, recv, share, type, world); break;
+        case ALLTOALLV: MPI_Alltoallv(send, counts, offsets, type, recv, counts, offsets, type, world); break;
+    }
 }
 
-/* The seconds that one call takes, in which both ranks send and receive. By hand, the program itself copies its GPU
- * buffers through pinned ones. */
+/* A word of a rank's input. */
+static uint32_t given_by(uint32_t sender, uint32_t index) { return (index + order) * 0x9e3779b1u + sender * 0x85ebca6bu; }
+
+/* Each stretch of a result is a multiple of one stretch of the inputs. */
+static void check_result(exchange_call call, const uint32_t *words, uint32_t count, uint32_t share) {
+    int is_sum = call == ALLREDUCE || call == REDUCE_SCATTER, has_shares = call >= ALLGATHER && call != BCAST;
+    uint32_t stretch = has_shares ? share : count, first = call == REDUCE_SCATTER || call >= ALLTOALL ? rank * share : 0, wrong = 0;
+    for (uint32_t part = 0; part * stretch < count; part++) {
+        uint32_t sender = has_shares ? part : is_sum || call == BCAST ? 0 : !rank;
+        uint32_t times = is_sum ? ranks : 1, others = is_sum ? ranks * (ranks - 1) / 2 * (given_by(1, 0) - given_by(0, 0)) : 0;
+        for (uint32_t index = 0; index < stretch; index++)
+            wrong |= words[part * stretch + index] ^ (times * given_by(sender, first + index) + others);
+    }
+    CHECK(!wrong);
+}
+
+/* The seconds that one call takes. By hand, the program itself copies its GPU buffers through pinned ones. */
 static double exchange(exchange_call call, memory_kind kind, int is_by_hand, size_t len, int trips) {
     enum { MOST_ON_HEAP = 64, MOST = 64 << 20 };
-    static buffer kept[MAPPED][2];
-    CHECK(len <= (kind == HOST ? MOST_ON_HEAP : MOST));
+    static buffer kept[MAPPED + 1][2];
+    CHECK(len <= (kind == HOST ? MOST_ON_HEAP : MOST) && (ranks == 2 || (call >= ALLREDUCE && call != ALLTOALLV)));
     buffer *own = kept[kind], *pinned = kept[PINNED];
     for (int side = 0; side < 2; side++) {
         if (!own[side].at) own[side] = new_buffer(kind, kind == HOST ? MOST_ON_HEAP : MOST);
-        if (is_by_hand && !pinned[side].at) pinned[side] = new_buffer(PINNED, MOST);
+        if (!pinned[side].at) pinned[side] = new_buffer(PINNED, MOST);
     }
-    unprototyped to_host = is_by_hand ? driver_function("cuMemcpyDtoH_v2") : NULL;
-    unprototyped to_gpu = is_by_hand ? driver_function("cuMemcpyHtoD_v2") : NULL;
-    uint32_t *mine = (uint32_t *)pattern(order + rank, len), *expected = (uint32_t *)pattern(order + !rank, len);
+    size_t share = len / 4 / ranks, count = share * ranks;
+    size_t sent = call == ALLGATHER ? share : call == BCAST && rank ? 0 : count;
+    size_t received = call == REDUCE_SCATTER ? share : call == BCAST && !rank ? 0 : count;
+    unprototyped to_host = driver_function("cuMemcpyDtoH_v2"), to_gpu = driver_function("cuMemcpyHtoD_v2");
     buffer *given = is_by_hand ? pinned : own;
-    store(own[0], mine, len);
+    uint32_t *words = (uint32_t *)pinned[0].at;
+    for (size_t index = 0; index < count; index++) words[index] = given_by(rank, index);
+    store(own[0], words, 4 * count);
     MPI_Barrier(MPI_COMM_WORLD);
     double start = MPI_Wtime();
     for (int trip = 0; trip < trips; trip++) {
-        if (is_by_hand) CHECK(!to_host(pinned[0].at, own[0].at, len));
-        make_call(call, given[0].at, given[1].at, len / 4);
-        if (is_by_hand) CHECK(!to_gpu(own[1].at, pinned[1].at, len));
+        if (is_by_hand && sent) CHECK(!to_host(pinned[0].at, own[0].at, 4 * sent));
+        make_call(call, given[0].at, given[1].at, count);
+        if (is_by_hand && received) CHECK(!to_gpu(own[1].at, pinned[1].at, 4 * received));
     }
     double seconds = (MPI_Wtime() - start) / trips;
-    for (size_t index = 0; call == ALLREDUCE && index < len / 4; index++) expected[index] += mine[index];
-    CHECK(holds(own[1], expected, len));
-    free(mine), free(expected);
+    if (received) load(words, own[1], 4 * received), check_result(call, words, received, share);
     return seconds;
 }
 
-/* Takes one of the last two cores. */
+/* Takes one of the last cores. */
 static void pin(void) {
     cpu_set_t allowed, mine;
     int core = CPU_SETSIZE;
-    CHECK(!sched_getaffinity(0, sizeof allowed, &allowed) && CPU_COUNT(&allowed) >= 2);
+    CHECK(!sched_getaffinity(0, sizeof allowed, &allowed) && CPU_COUNT(&allowed) >= ranks);
     for (int passed = 0; passed <= rank;) core--, passed += !!CPU_ISSET(core, &allowed);
     CPU_ZERO(&mine);
     CPU_SET(core, &mine);
@@ -103,7 +130,8 @@ static void pin(void) {
 static double obey(const char *place, const char *work, size_t size, int trips) {
     static message messages[MAPPED + 1][3];
     memory_kind kind = !strcmp(place, "heap") ? HOST : !strcmp(place, "mmap") ? MAPPED : memory;
-    static const char *const CALLS[] = {"Sendrecv", "Waitall", "Allreduce"}, *const SHAPES[] = {"double", "vector", "indexed"};
+    static const char *const CALLS[] = {"Sendrecv", "Waitall", "Allreduce", "Reduce_scatter_block", "Allgather", "Bcast", "Alltoall", "Alltoallv"};
+    static const char *const SHAPES[] = {"double", "vector", "indexed"};
     for (size_t call = 0; call < COUNT(CALLS); call++)
         if (!strcmp(work, CALLS[call])) return exchange(call, kind, !strcmp(place, "by_hand"), size, trips);
     size_t shape = 0;
@@ -129,8 +157,8 @@ void timing(void) {
     strncpy(address.sun_path, getenv("TIMING_SOCKET"), sizeof address.sun_path - 1);
     CHECK(!connect(line, (void *)&address, sizeof address));
     FILE *orders = fdopen(line, "r");
-    char place[16], work[16];
-    for (size_t size; fscanf(orders, "%15s %15s %zu %d", place, work, &size, &trips) == 4; order += 2) {
+    char place[16], work[32];
+    for (size_t size; fscanf(orders, "%15s %31s %zu %d", place, work, &size, &trips) == 4; order += 2) {
         double seconds = obey(place, work, size, trips);
         CHECK(write(line, &seconds, sizeof seconds) == sizeof seconds);
     }

@@ -228,9 +228,12 @@ size_t fake_registered_bytes(void) {
     return bytes;
 }
 /* Registered memory stays the caller's, so it has no file and no second mapping. */
+static _Atomic size_t bytes_pinned;
+size_t fake_bytes_pinned(void) { return bytes_pinned; }
 int cuMemHostRegister_v2(char *base, size_t len) {
     if (!current()) return INVALID_CONTEXT;
     if (refuses(__func__)) return OUT_OF_MEMORY;
+    bytes_pinned += len;
     allocation new = {.base = (address)base, .shadow = base, .len = len, .fd = -1, .owner = current(), .is_pinned = 1};
     if (getenv("FAKE_CUDA_HOST_ALIAS")) {
         allocation on_gpu = new;

@@ -1,7 +1,7 @@
 //! Times the Open MPI shim against the stock host. `make bench-ompi` runs it; it needs a GPU.
 //!
 //! One launch can be a quarter off for its whole life, so each variant is launched several times. All the jobs
-//! stay up, and take turns on the same two cores.
+//! stay up, and take turns on the same cores.
 
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -15,11 +15,13 @@ const LAUNCHES: usize = 9;
 /// The stock host with CUDA on is so much slower that one launch will do.
 const SLOW_LAUNCHES: usize = 1;
 /// Orders for the client, without their trips, that use host buffers. Each has the trips of one round.
-const ON_HOST: [(&str, i32); 6] = [
+const ON_HOST: [(&str, i32); 8] = [
     ("heap double 1", 1000),
     ("heap vector 64", 300),
     ("heap Waitall 8", 1000),
     ("heap Allreduce 8", 1000),
+    ("heap Allgather 8", 1000),
+    ("heap Alltoallv 8", 1000),
     ("mmap double 1", 1000),
     ("mmap vector 64", 300),
 ];
@@ -28,6 +30,7 @@ const STRIDED: [&str; 2] = ["GPU vector 4096", "GPU indexed 4096"];
 struct Launch {
     mpirun: Child,
     listener: UnixListener,
+    size: usize,
     ranks: Vec<UnixStream>,
     scratch: TempDir,
 }
@@ -43,13 +46,14 @@ impl Launch {
             .set("TIMING_SOCKET", socket)
             .set("PUTLANE_STATS", "off")
             .mca("mpi_yield_when_idle", "0");
-        let mpirun = job.command(&["timing"], &scratch).stdout(std::process::Stdio::null()).spawn().unwrap();
-        Self { mpirun, listener, ranks: Vec::new(), scratch }
+        let mpirun =
+            job.command(&["early", "timing"], &scratch).stdout(std::process::Stdio::null()).spawn().unwrap();
+        Self { mpirun, listener, size: job.ranks, ranks: Vec::new(), scratch }
     }
 
     /// Microseconds for one call, or for one way of a ping-pong.
     fn time(&mut self, order: &str, trips: i32) -> f64 {
-        while self.ranks.len() < 2 {
+        while self.ranks.len() < self.size {
             self.ranks.push(eventually(|| {
                 assert_eq!(self.mpirun.try_wait().unwrap(), None, "the job ended early");
                 self.listener.accept().ok().map(|(rank, _)| rank)
@@ -91,11 +95,14 @@ impl Drop for Variant {
 
 /// The median time of each variant for its order and its trips.
 fn race<const N: usize>(rounds: usize, entries: [(&mut Variant, &str, i32); N]) -> [f64; N] {
-    let mut turns = Vec::new();
+    race_all(rounds, entries.into()).try_into().unwrap()
+}
+
+fn race_all(rounds: usize, entries: Vec<(&mut Variant, &str, i32)>) -> Vec<f64> {
+    let (mut turns, mut times) = (Vec::new(), vec![Vec::new(); entries.len()]);
     for (place, (variant, order, trips)) in entries.into_iter().enumerate() {
         turns.extend(variant.0.iter_mut().map(|launch| (place, launch, order, trips)));
     }
-    let mut times = [const { Vec::new() }; N];
     for round in 0..=rounds {
         fastrand::shuffle(&mut turns);
         for (place, launch, order, trips) in &mut turns {
@@ -104,7 +111,7 @@ fn race<const N: usize>(rounds: usize, entries: [(&mut Variant, &str, i32); N]) 
             times[*place].extend((round > 0).then_some(time));
         }
     }
-    times.map(median)
+    times.into_iter().map(median).collect()
 }
 
 /// The stock host copies block by block, so it can afford one trip.
@@ -147,25 +154,75 @@ fn stock(host: &'static str, pml: &str) -> Job {
     Job::stock(host).expect("run `make hosts`, and install libopenmpi-dev").mca("pml", pml).mca("btl", btls)
 }
 
-/// The arguments, if any, name the hosts.
-fn main() {
-    let named: Vec<_> = std::env::args().skip(1).collect();
-    let is_wanted = |host: &&str| named.is_empty() || named.iter().any(|name| name == host);
-    for host in [DEBIAN, V4_1_6, V5_0].into_iter().filter(is_wanted) {
-        let with_cuda =
-            stock(if host == DEBIAN { V4_1_6 } else { host }, "ucx").mca("opal_cuda_support", "1");
-        let mut with_cuda = Variant::start(with_cuda, SLOW_LAUNCHES);
-        for pml in ["ob1", "ucx"] {
-            let (name, job) = (format!("{host} {pml}"), stock(host, pml));
-            let [mut shim, mut packaged] =
-                [job.clone().preloaded(), job].map(|job| Variant::start(job, LAUNCHES));
-            compare_on_host(&name, &mut shim, &mut packaged);
-            if host == DEBIAN {
-                compare_staged(&name, &mut shim, &mut packaged);
-            }
-            if host == DEBIAN || pml == "ucx" {
-                compare_strided(&name, &mut shim, &mut with_cuda);
+/// Messages and host buffers, on two ranks.
+fn time_messages(host: &'static str) {
+    let with_cuda = stock(if host == DEBIAN { V4_1_6 } else { host }, "ucx").mca("opal_cuda_support", "1");
+    let mut with_cuda = Variant::start(with_cuda, SLOW_LAUNCHES);
+    for pml in ["ob1", "ucx"] {
+        let (name, job) = (format!("{host} {pml}"), stock(host, pml));
+        let [mut shim, mut packaged] =
+            [job.clone().preloaded(), job].map(|job| Variant::start(job, LAUNCHES));
+        if host == DEBIAN {
+            compare_staged(&name, &mut shim, &mut packaged);
+        }
+        if host == DEBIAN || pml == "ucx" {
+            compare_strided(&name, &mut shim, &mut with_cuda);
+        }
+    }
+}
+
+fn time_host_buffers(host: &'static str) {
+    for pml in ["ob1", "ucx"] {
+        let job = stock(host, pml);
+        let [mut shim, mut packaged] =
+            [job.clone().preloaded(), job].map(|job| Variant::start(job, LAUNCHES));
+        compare_on_host(&format!("{host} {pml}"), &mut shim, &mut packaged);
+    }
+}
+
+/// Against copying by hand, against the shim without its collectives, and against the build's own CUDA support.
+fn time_collectives(host: &'static str) {
+    let sizes = std::env::var("SIZES").unwrap_or("16 3000 40000 262144 1048576 5000000 67108864".into());
+    let pmls = if host == DEBIAN { &["ob1"][..] } else { &["ob1", "ucx"] };
+    for (ranks, &pml) in [2, 4].into_iter().flat_map(|ranks| pmls.iter().map(move |pml| (ranks, pml))) {
+        let mut job = stock(host, pml).ranks(ranks);
+        if host != DEBIAN {
+            job = job.mca("opal_cuda_support", "1").mca("btl", "self,smcuda");
+        }
+        let off = job.clone().preloaded().set("PUTLANE_COLLECTIVES", "off");
+        let mut jobs = vec![("shim", job.clone().preloaded()), ("by_hand", job.clone()), ("off", off)];
+        jobs.extend((host != DEBIAN).then_some(("stock", job)));
+        let mut variants = Vec::from_iter(jobs.into_iter().map(|(name, job)| (name, Variant::start(job, 1))));
+        let names = Vec::from_iter(variants.iter().map(|&(name, _)| name));
+        for call in ["Allreduce", "Reduce_scatter_block", "Allgather", "Bcast", "Alltoall"] {
+            for len in sizes.split(' ').map(|len| len.parse::<i32>().unwrap()) {
+                let (rounds, trips) =
+                    if len > 16 << 20 { (1, 2) } else { (5, ((8 << 20) / len).clamp(2, 100)) };
+                let [direct, by_hand] = ["GPU", "by_hand"].map(|place| format!("{place} {call} {len}"));
+                let order = |name| if name == "by_hand" { &*by_hand } else { &*direct };
+                let times = race_all(
+                    rounds,
+                    variants.iter_mut().map(|(name, variant)| (variant, order(*name), trips)).collect(),
+                );
+                print!("{host} {pml}, {ranks} ranks, {call} {len}: shim {:.1} us", times[0]);
+                for (name, time) in names.iter().zip(&times).skip(1) {
+                    print!("; {name} {time:.1} us, {:.2}x", time / times[0]);
+                }
+                println!();
             }
         }
     }
+}
+
+/// The first argument says what to time. The others, if any, name the hosts.
+fn main() {
+    let words: Vec<_> = std::env::args().skip(1).collect();
+    let time = match words.first().map(String::as_str) {
+        Some("messages") => time_messages,
+        Some("host") => time_host_buffers,
+        Some("collectives") => time_collectives,
+        _ => panic!("usage: bench-ompi messages|host|collectives [HOST...]"),
+    };
+    let is_wanted = |host: &&str| words.len() == 1 || words.iter().any(|name| name == host);
+    [DEBIAN, V4_1_6, V5_0].into_iter().filter(is_wanted).for_each(time);
 }

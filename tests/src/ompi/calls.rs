@@ -86,6 +86,19 @@ pub fn handlers_may_throw(stock: Job) {
     assert!(staged(&report).contains_key("MPI_Send") && staged(&report).contains_key("MPI_Get"));
 }
 
+pub fn datatypes_and_displacements_lead_to_gpu_memory(stock: Job) -> Report {
+    let report = calls_client(&stock.on_shared_memory("ob1")).passes("scattered_records displaced_shares");
+    let expected =
+        [("MPI_Send", 2), ("MPI_Ibcast", 2), ("MPI_File_read_at", 2), ("MPI_Neighbor_alltoallw", 2)];
+    assert_eq!(expected.map(|(call, _)| (call, staged(&report)[call])), expected);
+    report
+}
+
+pub fn buffers_of_null_ranks_are_not_touched(stock: Job) {
+    let report = calls_client(&stock.on_shared_memory("ob1")).passes("null_ranks");
+    assert!(staged(&report).into_keys().all(|call| call == "MPI_Ineighbor_alltoall"), "{}", report.text);
+}
+
 pub fn gpu_windows_are_refused_with_one_line(stock: Job) {
     let report = calls_client(&stock.on_shared_memory("ob1")).passes("refusals");
     for line in [

@@ -188,8 +188,17 @@ pub fn counted(report: &Report, name: &str) -> u64 {
 
 /// How often the shim staged each call that it did stage, summed over the ranks.
 pub fn staged(report: &Report) -> BTreeMap<&str, u64> {
+    calls_under(report, "putlane: staged ")
+}
+
+/// How often it ran each collective on the GPUs, summed over the ranks.
+pub fn on_gpus(report: &Report) -> BTreeMap<&str, u64> {
+    calls_under(report, "putlane: on the GPUs ")
+}
+
+fn calls_under<'a>(report: &'a Report, title: &str) -> BTreeMap<&'a str, u64> {
     let mut counts = BTreeMap::new();
-    for (_, line) in report.text.lines().filter_map(|line| line.split_once("putlane: staged ")) {
+    for (_, line) in report.text.lines().filter_map(|line| line.split_once(title)) {
         for (call, count) in line.split(' ').map(|word| word.split_once('=').unwrap()) {
             *counts.entry(call).or_default() += count.parse::<u64>().unwrap();
         }

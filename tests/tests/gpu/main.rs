@@ -7,6 +7,7 @@ mod memory_release;
 mod mps_c_api;
 mod mps_collectives_release;
 mod mps_nccl;
+mod mps_ompi;
 mod mps_release;
 mod mps_seeded_release;
 mod mps_training;

@@ -2,11 +2,12 @@
 
 use putlane_tests::needs::has_gpu;
 use putlane_tests::ompi::calls::*;
+use putlane_tests::ompi::collectives::ranks_that_take_turns_leave_collectives_to_open_mpi;
 use putlane_tests::ompi::table::Column;
 use putlane_tests::ompi::*;
 use putlane_tests::on_each_host;
 
-fn stock(host: &'static str) -> Option<Job> {
+pub fn stock(host: &'static str) -> Option<Job> {
     // UCX keeps its cache of memory types with hooks that need the CUDA runtime, which may not be installed.
     let job = has_gpu().then(|| Job::stock(host))??.set("UCX_MEMTYPE_CACHE", "n");
     // Where a container turns the mechanism off, Debian's build has no windows, and the others of 4.1 hang in a long
@@ -43,12 +44,19 @@ on_each_host! {
     messages_may_pass_2_gib: debian;
     fortran_is_served: debian;
     cupy_and_pytorch_arrays_work: debian;
+    host_addresses_may_lead_to_gpu_memory: debian v5_0;
+    buffers_of_null_ranks_are_not_touched: debian v5_0;
+    ranks_that_take_turns_leave_collectives_to_open_mpi: debian;
 }
 
 fn stock_crashes_and_the_shim_passes(stock: Job) {
     let asked = stock.clone().mca("opal_cuda_support", if stock.host == V4_1_1 { "1" } else { "0" });
     asked.crashes("alltoall");
     gpu_buffers_work(stock, " alltoall");
+}
+
+fn host_addresses_may_lead_to_gpu_memory(stock: Job) {
+    datatypes_and_displacements_lead_to_gpu_memory(stock);
 }
 
 fn beside_smcuda_and_tcp(stock: Job) {

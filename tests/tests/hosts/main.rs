@@ -4,6 +4,7 @@ mod cli;
 mod nccl_shim;
 mod ompi;
 mod ompi_calls;
+mod ompi_collectives;
 mod packages;
 mod ucc;
 mod ucx;

@@ -1,6 +1,7 @@
 //! GPU buffers in every call of real builds of Open MPI, on the fake driver.
 
 use putlane_tests::ompi::calls::*;
+use putlane_tests::ompi::collectives::ranks_that_take_turns_leave_collectives_to_open_mpi;
 use putlane_tests::ompi::table::Column;
 use putlane_tests::ompi::*;
 use putlane_tests::on_each_host;
@@ -39,6 +40,12 @@ on_each_host! {
     refused_pinning_costs_only_time: debian;
     warm_calls_allocate_nothing: debian;
     host_buffers_are_never_staged: debian;
+    host_addresses_may_lead_to_gpu_memory: debian v5_0 + v4_1_6;
+    buffers_of_null_ranks_are_not_touched: debian v4_1_6 + v5_0;
+    a_step_that_repeats_pins_nothing_anew: debian;
+    reductions_need_no_particular_component: v5_0 + v4_1_6;
+    a_gpu_window_is_judged_by_its_component: v4_1_6;
+    ranks_that_take_turns_leave_collectives_to_open_mpi: debian;
 }
 
 /// `make test-all` checks the whole table, which needs every host.
@@ -163,6 +170,32 @@ fn warm_calls_allocate_nothing(stock: Job) {
     let preload = std::env::join_paths([built("doubles/count_allocations.so"), shim_path()]).unwrap();
     let report = stock.client("calls").set("LD_PRELOAD", preload).passes("allocations");
     assert_eq!(staged(&report)["MPI_Allreduce"], 2 * 40);
+}
+
+fn host_addresses_may_lead_to_gpu_memory(stock: Job) {
+    datatypes_and_displacements_lead_to_gpu_memory(stock).assert_says("an int reached the GPU");
+}
+
+fn a_step_that_repeats_pins_nothing_anew(stock: Job) {
+    calls_client(&stock.on_shared_memory("ob1")).ranks(1).passes("repeated_steps");
+}
+
+fn reductions_need_no_particular_component(stock: Job) {
+    let job = calls_client(&stock.on_shared_memory("ob1"));
+    for job in
+        [job.clone().mca("coll", "^cuda"), job.mca("coll_ucc_enable", "1").mca("coll_ucc_priority", "100")]
+    {
+        assert_eq!(staged(&job.passes("+MPI_Allreduce +MPI_Reduce_scatter_block plain"))["MPI_Allreduce"], 4);
+    }
+}
+
+fn a_gpu_window_is_judged_by_its_component(stock: Job) {
+    let packaged = stock.client("calls").ob1("self,vader");
+    let with_cuda = packaged.clone().ob1("self,vader,tcp").mca("opal_cuda_support", "1");
+    with_cuda.passes("gpu_windows");
+    with_cuda.preloaded().passes("gpu_windows");
+    packaged.clone().preloaded().ob1("self,tcp").passes("gpu_windows");
+    packaged.preloaded().passes("refusals").assert_says("would reach with the CPU in its rdma window");
 }
 
 fn host_buffers_are_never_staged(stock: Job) {

@@ -2,6 +2,7 @@
 
 use putlane_core::memory::region::Span;
 
+use crate::cuda::Context;
 use crate::cuda::attributes::attributes;
 use crate::cuda::driver::Driver;
 use crate::cuda::driver::sys::CUmemorytype;
@@ -21,6 +22,16 @@ pub struct Location {
 }
 
 impl Location {
+    /// Whether it is a GPU's own memory, and holds all of `span`.
+    pub fn holds_on_gpu(&self, span: Span) -> bool {
+        !self.managed && self.device >= 0 && self.span.contains(span)
+    }
+
+    /// Whether this context's kernels reach it.
+    pub fn belongs_to(&self, context: &Context) -> bool {
+        self.device == context.device && [0, context.raw() as usize].contains(&self.context)
+    }
+
     pub(crate) fn of(driver: &Driver, address: u64) -> Option<Self> {
         // Every host message asks this, so the rest waits until the driver has owned up to the address.
         let [kind] = attributes(driver, address, [CU_POINTER_ATTRIBUTE_MEMORY_TYPE]);

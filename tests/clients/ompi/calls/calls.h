@@ -11,7 +11,7 @@ enum { MOST_RANKS = 32 };
 /* What a case allows besides plain ints on MPI_COMM_WORLD. */
 enum {
     ANY_TYPE = 1,   /* A seeded datatype. Without this it gets a vector of ints instead. */
-    BOTTOM = 2,     /* MPI_BOTTOM, with a datatype of its own for each buffer. */
+    BOTTOM = 2,     /* MPI_BOTTOM or another host address, with a datatype of its own for each buffer. */
     IN_PLACE = 4,
     INTER = 8,
     PLAIN_ONLY = 16,
@@ -66,6 +66,11 @@ void repeat(MPI_Request *request);
 /* special.c */
 void threads(void), refusals(void), gpu_windows(void), huge(void), reset(void), failing_copies(void);
 void allocations(void), query(void);
+/* reach.c */
+void scattered_records(void), displaced_shares(void), null_ranks(void), repeated_steps(void), spawned(void);
+/* on_gpus.c */
+void drawn_collectives(void), long_collectives(void), each_communicator(void), threads_on_gpus(void);
+void late_ranks(void), reset_after_collectives(void);
 /* predefined.c */
 void predefined_types(void);
 /* freed.c */

@@ -3,10 +3,15 @@
  * `plain` runs each case with ints, all in GPU memory. `mixed` runs it in each way that it allows, and draws lots for
  * the memory of each buffer on each rank. Parts keep or drop the cases whose names have one of them. Each case
  * prints "NAME passed". With `host`, both runs use host memory, which shows whether a failure is Open MPI's own.
- * The other two words choose another kind of GPU memory. */
+ * The other two words choose another kind of GPU memory. The rank in RANK_WITHOUT_SHIM drops LD_PRELOAD, and uses host
+ * memory. */
+#include <unistd.h>
+
 #include "calls.h"
 
 enum { SHORT = 3, LONG = 20000, MARGIN = 256, ROOM = 8 << 20 };
+
+typedef enum { INTS, MANY_INTS, SEEDED, OTHER_SEEDED, AT_BOTTOM, FROM_HOST, WIDE, PLACED, SEEDED_PLACED, BETWEEN_GROUPS, WAYS } way;
 
 scene now;
 memory_kind memory = PLAIN;
@@ -63,7 +68,8 @@ static MPI_Datatype at_address(MPI_Datatype type, char *address) {
     return type;
 }
 
-static uint64_t run_on(const test_case *test, scene plan, int is_bottom, buffer send, buffer recv) {
+static uint64_t run_on(const test_case *test, scene plan, way how, buffer send, buffer recv) {
+    int is_bottom = how == AT_BOTTOM || how == FROM_HOST;
     MPI_Aint lower, extent;
     MPI_Type_get_extent(plan.send_type, &lower, &extent);
     size_t offset = MARGIN + (lower < 0 ? -lower : 0) / 16 * 16 + 16;
@@ -72,9 +78,11 @@ static uint64_t run_on(const test_case *test, scene plan, int is_bottom, buffer 
     now = plan, sending = send, receiving = recv, digest = 0, fills = 1000 * plan.seed;
     now.send = send.at + offset, now.recv = recv.at + offset;
     if (is_bottom) {
-        /* Some builds take two equal addresses for MPI_IN_PLACE, so one is a little beyond MPI_BOTTOM. */
-        now.send_type = at_address(now.send_type, now.send - 64), now.recv_type = at_address(now.recv_type, now.recv);
-        now.send = (char *)64, now.recv = MPI_BOTTOM;
+        /* Some builds take two equal addresses for MPI_IN_PLACE, so the two lie a little apart. */
+        MPI_Aint base = how == FROM_HOST ? (MPI_Aint)&digest : (MPI_Aint)MPI_BOTTOM;
+        now.send_type = at_address(now.send_type, now.send - base - 64);
+        now.recv_type = at_address(now.recv_type, now.recv - base);
+        now.send = (char *)(base + 64), now.recv = (char *)base;
     }
     refill_send(), refill_recv();
     test->run();
@@ -83,10 +91,8 @@ static uint64_t run_on(const test_case *test, scene plan, int is_bottom, buffer 
     return digest;
 }
 
-typedef enum { INTS, MANY_INTS, SEEDED, OTHER_SEEDED, AT_BOTTOM, PLACED, SEEDED_PLACED, BETWEEN_GROUPS, WAYS } way;
-
 static void compare(const test_case *test, way how, int is_mixed) {
-    static const int NEEDS[WAYS] = {[AT_BOTTOM] = BOTTOM, [PLACED] = IN_PLACE, [SEEDED_PLACED] = IN_PLACE, [BETWEEN_GROUPS] = INTER};
+    static const int NEEDS[WAYS] = {[AT_BOTTOM] = BOTTOM, [FROM_HOST] = BOTTOM, [PLACED] = IN_PLACE, [SEEDED_PLACED] = IN_PLACE, [BETWEEN_GROUPS] = INTER};
     static buffer host[2], gpu[2];
     static MPI_Comm halves;
     static MPI_Op user_op;
@@ -97,7 +103,7 @@ static void compare(const test_case *test, way how, int is_mixed) {
         MPI_Comm_split(WORLD, rank % 2, rank, &halves);
         if (ranks > 1) MPI_Intercomm_create(halves, 0, WORLD, !(rank % 2), 0, &halves);
     }
-    int is_seeded = how == SEEDED || how == OTHER_SEEDED || how == AT_BOTTOM || how == SEEDED_PLACED;
+    int is_seeded = (how >= SEEDED && how <= WIDE) || how == SEEDED_PLACED;
     if (NEEDS[how] & ~test->allows || (how == BETWEEN_GROUPS && ranks == 1)) return;
     if (is_seeded && test->allows & PLAIN_ONLY) return;
 
@@ -113,7 +119,7 @@ static void compare(const test_case *test, way how, int is_mixed) {
             MPI_Type_get_true_extent(plan.send_type, &lead, &extent);
             plan.send_type = at_address(plan.send_type, (char *)-lead);
         }
-        plan.send_type = spaced(plan.send_type, 4 * below(3));
+        plan.send_type = spaced(plan.send_type, 4 * below(3) + (how == WIDE ? 8192 : 0));
         MPI_Type_commit(&plan.send_type);
         plan.count = 2 + below(4);
     }
@@ -121,8 +127,8 @@ static void compare(const test_case *test, way how, int is_mixed) {
     /* Each bit puts one buffer of one rank on the host. One rank keeps both of its own on the GPU. */
     int on_host = is_mixed && rank != below(ranks) ? next_random(&(uint64_t){seed * MOST_RANKS + rank}) % 4 : 0;
     if (is_mixed && how == OTHER_SEEDED) on_host = 1 + (seed + rank) % 2;
-    uint64_t expected = run_on(test, plan, how == AT_BOTTOM, host[0], host[1]);
-    if (expected != run_on(test, plan, how == AT_BOTTOM, (on_host & 1 ? host : gpu)[0], (on_host & 2 ? host : gpu)[1])) {
+    uint64_t expected = run_on(test, plan, how, host[0], host[1]);
+    if (expected != run_on(test, plan, how, (on_host & 1 ? host : gpu)[0], (on_host & 2 ? host : gpu)[1])) {
         fprintf(stderr, "rank %d: %s differs: way %d, seed %d, host buffers %d\n", rank, test->names, how, seed, on_host);
         exit(1);
     }
@@ -152,8 +158,17 @@ int main(int count, char **words) {
         {"freed_receives", freed_receives},
         {"threads_slow_freed_receive", slow_freed_receive}, {"threads_slow_results", slow_results},
         {"throwing_handlers", throwing_handlers}, {"throwing_operator", throwing_operator},
+        {"scattered_records", scattered_records}, {"displaced_shares", displaced_shares}, {"null_ranks", null_ranks},
+        {"repeated_steps", repeated_steps}, {"spawned", spawned}, {"drawn_collectives", drawn_collectives},
+        {"long_collectives", long_collectives}, {"each_communicator", each_communicator},
+        {"threads_on_gpus", threads_on_gpus}, {"late_ranks", late_ranks}, {"reset_after_collectives", reset_after_collectives},
     };
     int given, wanted = count > 1 && strstr(words[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
+    const char *bare = getenv("RANK_WITHOUT_SHIM"), *own = getenv("OMPI_COMM_WORLD_RANK");
+    if (bare && own && !strcmp(bare, own)) {
+        if (getenv("LD_PRELOAD")) CHECK(!unsetenv("LD_PRELOAD") && !execv(words[0], words));
+        memory = HOST;
+    }
     setlinebuf(stdout);
     start_gpu();
     MPI_Init_thread(NULL, NULL, wanted, &given);

@@ -88,17 +88,20 @@ static void many_now(void) {
 }
 static void many(void) { in_epoch(many_now); }
 
+/* With a derived datatype, the rdma component of 4.1 fetches from uninitialised memory, on host buffers too. */
+enum { FETCHES = OMPI_MAJOR_VERSION < 5 ? PLAIN_ONLY : 0 };
+
 const test_case ONE_SIDED[] = {
     {"MPI_Put", put, MOVES, BLOCKING},
     {"MPI_Get", get, MOVES, BLOCKING},
     {"MPI_Accumulate", accumulate, BOTTOM, BLOCKING},
-    {"MPI_Get_accumulate", get_accumulate, 0, BLOCKING},
+    {"MPI_Get_accumulate", get_accumulate, FETCHES, BLOCKING},
     {"MPI_Fetch_and_op", fetch_and_op, PLAIN_ONLY, BLOCKING},
     {"MPI_Compare_and_swap", compare_and_swap, PLAIN_ONLY, BLOCKING},
     {"MPI_Rput", rput, MOVES, IMMEDIATE},
     {"MPI_Rget", rget, MOVES, IMMEDIATE},
     {"MPI_Raccumulate", raccumulate, BOTTOM, IMMEDIATE},
-    {"MPI_Rget_accumulate", rget_accumulate, 0, IMMEDIATE},
+    {"MPI_Rget_accumulate", rget_accumulate, FETCHES, IMMEDIATE},
     {"no_op", only_get, 0, BLOCKING},
     {"get_from_nowhere", nowhere, MOVES, BLOCKING},
     {"many_gets", many, PLAIN_ONLY, BLOCKING},

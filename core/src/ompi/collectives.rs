@@ -1,0 +1,196 @@
+//! Which of MPI's collectives can run on the GPUs of one machine, and for which that pays.
+
+use core::ffi::CStr;
+
+use super::calls::{Name, Parameter};
+use super::operands::{Arguments, Mpi, Piece};
+use crate::base::codec::digest;
+use crate::collective::{Alltoall, Call, Collective, Element, Operation, Reduction, Seat};
+use crate::memory::region::Span;
+
+/// Ranks meet only those with the same. It covers the votes, this file, the all-to-all, and the kernel with its plans.
+pub const VERSION: u64 = 1;
+
+/// What a predefined datatype's items are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Number {
+    Signed,
+    Unsigned,
+    Real,
+    Complex,
+}
+
+/// Open MPI's names of the datatypes that may be reduced, if they have the size of one of the kernel's elements. The
+/// shorter integers are not here, because Open MPI's own sums of them saturate on some CPUs.
+pub const NUMBERS: [(Number, &[&CStr]); 4] = [
+    (
+        Number::Signed,
+        &[
+            c"ompi_mpi_int",
+            c"ompi_mpi_long",
+            c"ompi_mpi_long_long_int",
+            c"ompi_mpi_int32_t",
+            c"ompi_mpi_int64_t",
+            c"ompi_mpi_integer",
+            c"ompi_mpi_integer4",
+            c"ompi_mpi_integer8",
+        ],
+    ),
+    (
+        Number::Unsigned,
+        &[
+            c"ompi_mpi_unsigned",
+            c"ompi_mpi_unsigned_long",
+            c"ompi_mpi_unsigned_long_long",
+            c"ompi_mpi_uint32_t",
+            c"ompi_mpi_uint64_t",
+        ],
+    ),
+    (
+        Number::Real,
+        &[
+            c"ompi_mpi_float",
+            c"ompi_mpi_double",
+            c"ompi_mpi_real",
+            c"ompi_mpi_dblprec",
+            c"ompi_mpi_real4",
+            c"ompi_mpi_real8",
+        ],
+    ),
+    (
+        Number::Complex,
+        &[
+            c"ompi_mpi_c_float_complex",
+            c"ompi_mpi_c_double_complex",
+            c"ompi_mpi_cxx_cplex",
+            c"ompi_mpi_cxx_dblcplex",
+            c"ompi_mpi_cplex",
+            c"ompi_mpi_dblcplex",
+            c"ompi_mpi_complex8",
+            c"ompi_mpi_complex16",
+        ],
+    ),
+];
+
+/// Open MPI's names of the operators that the kernel has.
+pub const OPERATIONS: [(Operation, &CStr); 3] = [
+    (Operation::Sum, c"ompi_mpi_op_sum"),
+    (Operation::Min, c"ompi_mpi_op_min"),
+    (Operation::Max, c"ompi_mpi_op_max"),
+];
+
+impl Number {
+    /// How the kernel reduces items of this size, if it can.
+    pub fn reduction(self, size: u64, operation: Operation) -> Option<Reduction> {
+        let element = match (self, size) {
+            (Self::Complex, _) if operation != Operation::Sum => return None,
+            (Self::Signed, 4) => Element::I32,
+            (Self::Signed, 8) => Element::I64,
+            (Self::Unsigned, 4) => Element::U32,
+            (Self::Unsigned, 8) => Element::U64,
+            (Self::Real, 4) | (Self::Complex, 8) => Element::F32,
+            (Self::Real, 8) | (Self::Complex, 16) => Element::F64,
+            _ => return None,
+        };
+        Some(Reduction { element, operation })
+    }
+}
+
+/// Whether the ranks vote on each call of this name.
+pub const fn is_voted_on(name: Name) -> bool {
+    use Name::*;
+    matches!(name, MPI_Allreduce | MPI_Reduce_scatter_block | MPI_Allgather | MPI_Bcast | MPI_Alltoall)
+}
+
+/// One rank's part in a call that the GPUs run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Work {
+    Kernel(Call),
+    Puts(Alltoall),
+}
+
+impl Work {
+    /// `None` unless the call is valid and has data, with no gaps in it. `reduction` is the kernel's for a piece.
+    pub fn of(
+        name: Name,
+        arguments: &Arguments<impl Mpi>,
+        Seat { rank, ranks }: Seat,
+        reduction: impl Fn(&Piece) -> Option<Reduction>,
+    ) -> Option<Self> {
+        let only_piece = |buffer| {
+            let mut only = None;
+            arguments.describe(buffer, |piece| only = Some(piece));
+            only.filter(|piece| piece.datatype.is_contiguous)
+        };
+        let result =
+            only_piece(if let Name::MPI_Bcast = name { Parameter::Buffer } else { Parameter::Recv })?;
+        let (output, whole, share) = (result.address, result.bytes(), result.bytes() / u64::from(ranks));
+        let sent = match arguments.is_in_place() || !arguments.call.has(Parameter::Send) {
+            true => None,
+            false => Some(only_piece(Parameter::Send)?.span()),
+        };
+        let input = sent.map_or(output, |span| span.base);
+        let kernel = |collective, input, len| Self::Kernel(Call { collective, input, output, len });
+        let work = match name {
+            Name::MPI_Allreduce => kernel(Collective::AllReduce(reduction(&result)?), input, whole),
+            Name::MPI_Reduce_scatter_block => {
+                kernel(Collective::ReduceScatter(reduction(&result)?), input, sent.map_or(share, |_| whole))
+            }
+            Name::MPI_Allgather => {
+                kernel(Collective::AllGather, sent.map_or(output + u64::from(rank) * share, |_| input), share)
+            }
+            Name::MPI_Bcast => {
+                let root =
+                    u32::try_from(arguments.int(Parameter::Root)?).ok().filter(|&root| root < ranks)?;
+                kernel(Collective::Broadcast { root }, input, whole)
+            }
+            Name::MPI_Alltoall => Self::Puts(Alltoall { input, output, len: share }),
+            _ => return None,
+        };
+        let [read, written] = work.buffers(ranks);
+        sent.is_none_or(|sent| sent == read && !read.overlaps(written)).then_some(work)
+    }
+
+    /// What it reads, and what it writes.
+    pub fn buffers(self, ranks: u32) -> [Span; 2] {
+        let (addresses, lengths) = match self {
+            Self::Kernel(call) => ([call.input, call.output], call.lengths(ranks)),
+            Self::Puts(call) => ([call.input, call.output], [call.len * u64::from(ranks); 2]),
+        };
+        [0, 1].map(|side| Span { base: addresses[side], len: lengths[side] })
+    }
+
+    /// Equal on two ranks only if their parts match.
+    pub fn terms(self) -> u64 {
+        let reducing = |Reduction { element, operation }| (element as u64) << 8 | operation as u64;
+        let words = match self {
+            Self::Kernel(Call { collective: Collective::AllReduce(how), len, .. }) => [0, reducing(how), len],
+            Self::Kernel(Call { collective: Collective::ReduceScatter(how), len, .. }) => {
+                [1, reducing(how), len]
+            }
+            Self::Kernel(Call { collective: Collective::AllGather, len, .. }) => [2, 0, len],
+            Self::Kernel(Call { collective: Collective::Broadcast { root }, len, .. }) => {
+                [3, root.into(), len]
+            }
+            Self::Puts(Alltoall { len, .. }) => [4, 0, len],
+        };
+        digest(0, words.map(u64::to_le_bytes).as_flattened())
+    }
+
+    /// Whether it is faster than what would happen otherwise. With `has_peer_copies`, Open MPI would copy from one
+    /// rank's buffer straight into another's.
+    pub fn pays(self, ranks: u32, has_peer_copies: bool) -> bool {
+        let size = self.buffers(ranks).into_iter().fold(0, |size, span| span.len.max(size));
+        match self {
+            Self::Kernel(Call {
+                collective: Collective::AllReduce(_) | Collective::ReduceScatter(_),
+                ..
+            }) => true,
+            _ if has_peer_copies && size > 2 << 20 => false,
+            // The root of a short one goes on without waiting for the others, and programs come to rely on that.
+            Self::Kernel(Call { collective: Collective::Broadcast { .. }, .. }) => size > 32 << 10,
+            Self::Kernel(_) => true,
+            Self::Puts(_) => size > 32 << 10,
+        }
+    }
+}

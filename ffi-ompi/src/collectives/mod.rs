@@ -1,0 +1,177 @@
+//! Runs collectives of GPU buffers on the GPUs, where all their ranks are on this machine and have the shim.
+//!
+//! The ranks find each other on the `board`, know their `communicators` by ids, and vote there on each call. The first
+//! that they take forms their `team`.
+
+mod board;
+mod communicators;
+mod team;
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, Once, OnceLock};
+use std::time::{Duration, Instant};
+
+use putlane_core::collective::Seat;
+use putlane_core::gpu::runs::Block;
+use putlane_core::ompi::calls::{Name, Parameter};
+use putlane_core::ompi::collectives::Work;
+use putlane_core::ompi::operands::Arguments;
+use putlane_core::ompi::support::Support;
+use putlane_core::ompi::vote::Ballot;
+use putlane_platform::cuda::Location;
+use putlane_platform::{Error, ErrorKind, Result, lock, log};
+
+pub use self::board::Announcement;
+use self::communicators::Communicators;
+use self::team::{Assembly, Team};
+use crate::library::{self, Library};
+use crate::session::Session;
+
+/// How long a rank waits for the others before it leaves the call to Open MPI, where it then waits as it always did.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+static COMMUNICATORS: OnceLock<Communicators> = OnceLock::new();
+/// A program may go on to use MPI in sessions, which know none of our attributes.
+static HAS_ENDED: AtomicBool = AtomicBool::new(false);
+
+#[derive(Default)]
+enum Formation {
+    #[default]
+    Untried,
+    Formed(Box<Team>),
+    Refused,
+}
+
+/// By their members. A team holds GPU memory and a thread until MPI ends, so there are few.
+static TEAMS: [OnceLock<(Vec<c_int>, Mutex<Formation>)>; 8] = [const { OnceLock::new() }; 8];
+
+/// Joins the ranks that have announced themselves. MPI must have just started.
+pub fn start(library: &Library, announcement: Announcement) -> Result<()> {
+    if let Some(communicators) = Communicators::start(library, announcement.into_board()?)? {
+        let _ = COMMUNICATORS.set(communicators);
+    }
+    Ok(())
+}
+
+/// Frees all teams. MPI has ended.
+pub fn end() {
+    HAS_ENDED.store(true, Relaxed);
+    TEAMS.iter().filter_map(OnceLock::get).for_each(|(_, team)| *lock(team) = Formation::Refused);
+}
+
+#[inline(always)]
+pub fn communicators() -> Option<&'static Communicators> {
+    COMMUNICATORS.get().filter(|_| !HAS_ENDED.load(Relaxed))
+}
+
+/// Tells the other ranks that a call goes to Open MPI. False if that is left to [`offer`].
+#[inline(always)]
+pub fn abstain_at_once(comm: usize) -> bool {
+    communicators().is_none_or(|communicators| communicators.abstain_at_once(comm))
+}
+
+/// Votes on a running call, and runs it if it is taken. Returns whether it was.
+pub fn offer(
+    session: &Session,
+    support: &Support,
+    name: Name,
+    arguments: &Arguments<Library>,
+    comm: usize,
+) -> Result<bool> {
+    let library = arguments.mpi;
+    let (Some(communicators), Some(shape)) = (communicators(), arguments.group()) else { return Ok(false) };
+    // SAFETY: the communicator is that of a running call.
+    let voter = unsafe { communicators.voter(library, comm) }?;
+    let seat = Seat { rank: shape.rank as u32, ranks: shape.size as u32 };
+    let describe = || {
+        let reduction = |piece: &_| library.reduction(piece, arguments.word(Parameter::Op)?);
+        let work = Work::of(name, arguments, seat, reduction)?;
+        let [input, output] = work
+            .buffers(seat.ranks)
+            .map(|span| session.copier.place(span.base).filter(|place| place.holds_on_gpu(span)));
+        Some((work, [input?, output?]))
+    };
+    if shape.size == 1 && shape.remote_size.is_none() {
+        return describe().map_or(Ok(false), |(work, _)| run_alone(session, work).map(|()| true));
+    }
+    let Some(voter) = voter else { return Ok(false) };
+    let mut ballot = lock(&voter.ballot);
+    let pays = |(work, _): &(Work, _)| {
+        session.settings.collectives == Some(true) || work.pays(seat.ranks, support.has_peer_copies)
+    };
+    let ready = |(work, places): (Work, [Location; 2])| {
+        Some((work, places, free_team(&voter.members, work, &places)?))
+    };
+    let Some((work, places, mut formation)) = describe().filter(pays).and_then(ready) else {
+        ballot.abstain();
+        return Ok(false);
+    };
+    if !vote(&mut ballot, work, &formation)? {
+        return Ok(false);
+    }
+    let assembly = Assembly { library, comm, seat };
+    let refuse = |calls| move |cause: Error| report_refusal(session, seat, calls, &cause);
+    if let Formation::Untried = *formation {
+        let team = Team::form(assembly, session.copier.context_of(&places[1]), &places)
+            .map_err(refuse("collectives"));
+        *formation = team.map_or(Formation::Refused, |team| Formation::Formed(Box::new(team)));
+    }
+    let Formation::Formed(team) = &mut *formation else { return Ok(false) };
+    if team.prepare(assembly, work).map_err(refuse("all-to-alls")).is_err() {
+        return Ok(false);
+    }
+    // SAFETY: the team serves the work, whose buffers are the running call's.
+    unsafe { team.run(work, seat) }.map(|()| true)
+}
+
+/// Among one rank, each collective is a copy.
+fn run_alone(session: &Session, work: Work) -> Result<()> {
+    let [from, to] = work.buffers(1);
+    if from == to {
+        return Ok(());
+    }
+    // SAFETY: the buffers are those of a running call.
+    unsafe { session.copier.copy(Block { to: to.base, from: from.base, len: to.len }) }
+}
+
+/// The team of these ranks, if it may serve this work and no other thread has it. Each rank of a call that is taken holds
+/// it, so all see its calls in one order.
+fn free_team(members: &[c_int], work: Work, places: &[Location]) -> Option<MutexGuard<'static, Formation>> {
+    let mut teams = TEAMS.iter().map(|team| team.get_or_init(|| (members.into(), Mutex::default())));
+    let formation = teams.find(|(others, _)| others == members)?.1.try_lock().ok()?;
+    let may_serve = match &*formation {
+        Formation::Untried => true,
+        Formation::Formed(team) => team.serves(work, places),
+        Formation::Refused => false,
+    };
+    may_serve.then_some(formation)
+}
+
+/// Whether all ranks take the work. MPI's own requests progress meanwhile, since another rank may wait for one of them.
+fn vote(ballot: &mut Ballot, work: Work, formation: &Formation) -> Result<bool> {
+    let began = Instant::now();
+    ballot.offer(work.terms());
+    loop {
+        let is_late = began.elapsed() > PATIENCE;
+        match (ballot.poll(is_late), formation) {
+            (Some(is_taken), _) => return Ok(is_taken),
+            // All ranks have come, and one has died since.
+            (None, Formation::Formed(team)) if is_late => team.status()?,
+            _ => {}
+        }
+        library::make_progress()?;
+    }
+}
+
+/// The first rank speaks for all, but only one that has failed knows why.
+fn report_refusal(session: &Session, seat: Seat, calls: &str, cause: &Error) {
+    static SAID: Once = Once::new();
+    if seat.rank == 0 && !session.settings.quiet || matches!(cause.kind, ErrorKind::Cuda | ErrorKind::System)
+    {
+        let ranks = seat.ranks;
+        SAID.call_once(|| {
+            log::warn(format_args!("{calls} among {ranks} ranks are left to Open MPI, because {cause}"))
+        });
+    }
+}

@@ -1,0 +1,29 @@
+//! Open MPI's collectives on a real GPU, whose ranks run side by side under MPS.
+
+use putlane_tests::ompi::calls::{calls_client, mixed_memory};
+use putlane_tests::ompi::collectives::*;
+use putlane_tests::ompi::*;
+use putlane_tests::on_each_host;
+
+use crate::ompi::stock;
+
+on_each_host! {
+    drawn_calls_give_what_host_buffers_give: debian v5_0;
+    long_calls_give_what_host_buffers_give: debian v5_0;
+    a_rank_may_lack_the_shim: debian;
+    drawn_calls_work_beside_a_rank_without_the_shim: v5_0;
+    each_kind_of_communicator_is_taken: debian v5_0;
+    threads_keep_their_communicators_apart: debian v5_0;
+    no_rank_depends_on_anothers_coming: debian;
+    the_gpu_may_be_reset_after_collectives: debian;
+    every_call_takes_mixed_memory_over_smcuda: v5_0;
+}
+
+fn long_calls_give_what_host_buffers_give(stock: Job) {
+    let job = calls_client(&stock.on_shared_memory("ob1")).ranks(3);
+    assert_each_ran_among_ranks(&job.passes("long_collectives"), 3);
+}
+
+fn every_call_takes_mixed_memory_over_smcuda(stock: Job) {
+    mixed_memory(&stock.ob1("self,smcuda").mca("opal_cuda_support", "1"));
+}
