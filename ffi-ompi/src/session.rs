@@ -60,7 +60,7 @@ fn arm() {
 }
 
 /// The session, if there is one already.
-#[inline]
+#[inline(always)]
 pub fn current() -> Option<&'static Session> {
     SESSION.get()?.as_ref()
 }

@@ -28,7 +28,7 @@ impl<F: Copy> Function<F> {
     }
 
     /// The function, if it has been looked up.
-    #[inline]
+    #[inline(always)]
     pub fn known(&self) -> Option<F> {
         // SAFETY: `new` was promised that the symbol is a function of type `F`.
         NonNull::new(self.address.load(Acquire)).map(|address| unsafe { mem::transmute_copy(&address) })

@@ -63,6 +63,8 @@ pub enum Parameter {
     Request,
 }
 
+const KINDS_OF_PARAMETER: usize = Parameter::Request as usize + 1;
+
 impl Parameter {
     pub const fn is_buffer(self) -> bool {
         matches!(self, Self::Send | Self::Recv | Self::Buffer | Self::Compare | Self::Packed)
@@ -122,20 +124,29 @@ pub struct Call {
     pub mode: Mode,
     pub pattern: Pattern,
     pub parameters: &'static [Parameter],
+    /// By parameter.
+    positions: [Option<u8>; KINDS_OF_PARAMETER],
 }
 
 impl Call {
-    pub const fn position(&self, parameter: Parameter) -> Option<usize> {
-        let mut index = 0;
-        while index < self.parameters.len() {
-            if self.parameters[index] as u8 == parameter as u8 {
-                return Some(index);
-            }
+    const fn new(name: &'static str, mode: Mode, pattern: Pattern, parameters: &'static [Parameter]) -> Self {
+        let (mut positions, mut index) = ([None; KINDS_OF_PARAMETER], 0);
+        while index < parameters.len() {
+            positions[parameters[index] as usize] = Some(index as u8);
             index += 1;
         }
-        None
+        Self { name, mode, pattern, parameters, positions }
     }
 
+    #[inline]
+    pub const fn position(&self, parameter: Parameter) -> Option<usize> {
+        match self.positions[parameter as usize] {
+            Some(index) => Some(index as usize),
+            None => None,
+        }
+    }
+
+    #[inline]
     pub const fn has(&self, parameter: Parameter) -> bool {
         self.position(parameter).is_some()
     }
@@ -321,12 +332,8 @@ macro_rules! ompi_calls {
 macro_rules! list {
     ($($name:ident: $mode:ident $pattern:ident ($($parameter:ident),*);)*) => {
         /// The table.
-        pub const CALLS: &[Call] = &[$(Call {
-            name: stringify!($name),
-            mode: Mode::$mode,
-            pattern: Pattern::$pattern,
-            parameters: &[$(Parameter::$parameter),*],
-        }),*];
+        pub const CALLS: &[Call] =
+            &[$(Call::new(stringify!($name), Mode::$mode, Pattern::$pattern, &[$(Parameter::$parameter),*])),*];
 
         /// The calls by name. Each stands for its row's index.
         #[allow(non_camel_case_types)]

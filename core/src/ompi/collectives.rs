@@ -102,6 +102,17 @@ pub const fn is_voted_on(name: Name) -> bool {
     matches!(name, MPI_Allreduce | MPI_Reduce_scatter_block | MPI_Allgather | MPI_Bcast | MPI_Alltoall)
 }
 
+/// How Open MPI would move the data of a collective that does not reduce.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rival {
+    /// Through host memory.
+    Host,
+    /// From one rank's buffer straight into another's, by UCX.
+    Ucx,
+    /// The same by the `smcuda` BTL, which starts a copy much sooner.
+    Smcuda,
+}
+
 /// One rank's part in a call that the GPUs run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Work {
@@ -177,20 +188,70 @@ impl Work {
         digest(0, words.map(u64::to_le_bytes).as_flattened())
     }
 
-    /// Whether it is faster than what would happen otherwise. With `has_peer_copies`, Open MPI would copy from one
-    /// rank's buffer straight into another's.
-    pub fn pays(self, ranks: u32, has_peer_copies: bool) -> bool {
+    /// Whether it is faster than the rival. The limits are where one overtook the other on an H100.
+    pub fn pays(self, ranks: u32, rival: Rival) -> bool {
         let size = self.buffers(ranks).into_iter().fold(0, |size, span| span.len.max(size));
-        match self {
-            Self::Kernel(Call {
-                collective: Collective::AllReduce(_) | Collective::ReduceScatter(_),
-                ..
-            }) => true,
-            _ if has_peer_copies && size > 2 << 20 => false,
+        let collective = match self {
+            Self::Kernel(call) => Some(call.collective),
+            Self::Puts(_) => None,
+        };
+        match (collective, rival) {
+            (Some(Collective::AllReduce(_) | Collective::ReduceScatter(_)), _) => true,
             // The root of a short one goes on without waiting for the others, and programs come to rely on that.
-            Self::Kernel(Call { collective: Collective::Broadcast { .. }, .. }) => size > 32 << 10,
-            Self::Kernel(_) => true,
-            Self::Puts(_) => size > 32 << 10,
+            (Some(Collective::Broadcast { .. }), _) if size <= 32 << 10 => false,
+            (Some(_), Rival::Host) => true,
+            (None, Rival::Host) => size / u64::from(ranks) >= 32 << 10,
+            (_, Rival::Ucx) => size <= 16 << 20,
+            (Some(Collective::AllGather), Rival::Smcuda) => size <= 8 << 20,
+            (Some(Collective::Broadcast { .. }), Rival::Smcuda) => {
+                ranks > 2 && (512 << 10..=4 << 20).contains(&size)
+            }
+            (None, Rival::Smcuda) => false,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ompi::operands::IN_PLACE;
+    use crate::ompi::operands::tests::Rank;
+
+    const SUM: Reduction = Reduction { element: Element::I32, operation: Operation::Sum };
+    const SEND: usize = 1 << 40;
+    const RECV: usize = 1 << 41;
+
+    /// The buffers of rank 1 of 4.
+    fn buffers(name: Name, words: &[usize]) -> Option<[(usize, u64); 2]> {
+        let arguments = Arguments { call: name.call(), words, mpi: &Rank { rank: 1, size: 4 } };
+        let work = Work::of(name, &arguments, Seat { rank: 1, ranks: 4 }, |_| Some(SUM))?;
+        Some(work.buffers(4).map(|span| (span.base as usize, span.len)))
+    }
+
+    #[test]
+    fn in_place_the_input_lies_where_mpi_says() {
+        let gather = buffers(Name::MPI_Allgather, &[IN_PLACE, 0, 0, RECV, 5, 4, 0]);
+        assert_eq!(gather, Some([(RECV + 20, 20), (RECV, 80)]));
+        let scatter = buffers(Name::MPI_Reduce_scatter_block, &[IN_PLACE, RECV, 5, 4, 0, 0]);
+        assert_eq!(scatter, Some([(RECV, 80), (RECV, 20)]));
+    }
+
+    #[test]
+    fn a_call_that_is_empty_or_wrong_is_left_to_open_mpi() {
+        let alltoall = |send, count| buffers(Name::MPI_Alltoall, &[send, count, 2, RECV, 5, 4, 0]);
+        assert_eq!(alltoall(SEND, 10), Some([(SEND, 80), (RECV, 80)]));
+        assert_eq!([alltoall(SEND, 9), alltoall(RECV + 79, 10), alltoall(SEND, 0)], [None; 3]);
+        assert_eq!(buffers(Name::MPI_Bcast, &[RECV, 5, 4, 4, 0]), None, "there is no such root");
+    }
+
+    #[test]
+    fn only_reductions_are_taken_from_peer_copies_at_every_size() {
+        let pays = |collective, len, rival| {
+            Work::Kernel(Call { collective, input: 0, output: 0, len }).pays(4, rival)
+        };
+        let rivals = [Rival::Host, Rival::Ucx, Rival::Smcuda];
+        assert_eq!(rivals.map(|rival| pays(Collective::AllReduce(SUM), 1 << 30, rival)), [true; 3]);
+        assert_eq!(rivals.map(|rival| pays(Collective::AllGather, 1 << 30, rival)), [true, false, false]);
+        assert_eq!(rivals.map(|rival| pays(Collective::Broadcast { root: 0 }, 8, rival)), [false; 3]);
     }
 }

@@ -407,8 +407,11 @@ pub(super) mod tests {
         Piece { address, count, datatype, share: 0, dense_offset: 0 }
     }
 
-    /// One rank of a large group, where each datatype is so many contiguous bytes as its handle says.
-    struct Rank(usize);
+    /// One rank of a group, where each datatype is so many contiguous bytes as its handle says.
+    pub struct Rank {
+        pub rank: usize,
+        pub size: usize,
+    }
 
     impl Mpi for Rank {
         fn datatype(&self, handle: usize) -> Option<Datatype> {
@@ -428,7 +431,7 @@ pub(super) mod tests {
             self.datatype(1)
         }
         fn group(&self, _: usize) -> Option<CommShape> {
-            Some(CommShape { rank: self.0, size: RANKS, remote_size: None })
+            Some(CommShape { rank: self.rank, size: self.size, remote_size: None })
         }
         fn neighbors<T>(&self, _: usize, are_sources: bool, look: impl FnOnce(&[i32]) -> T) -> Option<T> {
             Some(look(if are_sources { &[PROC_NULL, 3, PROC_NULL] } else { &[PROC_NULL] }))
@@ -454,10 +457,12 @@ pub(super) mod tests {
     /// What a rank's call does to its result: the flow, the bytes, and the lowest address.
     fn result(rank: usize, name: Name, words: &[usize]) -> Option<(Flow, u64, u64)> {
         let (mut bytes, mut lowest) = (0, u64::MAX);
-        let usage =
-            Arguments { call: name.call(), words, mpi: &Rank(rank) }.describe(Parameter::Recv, |piece| {
+        let usage = Arguments { call: name.call(), words, mpi: &Rank { rank, size: RANKS } }.describe(
+            Parameter::Recv,
+            |piece| {
                 (bytes, lowest) = (bytes + piece.bytes(), lowest.min(piece.address));
-            });
+            },
+        );
         Some((usage?.flow, bytes, lowest))
     }
 
@@ -485,7 +490,7 @@ pub(super) mod tests {
         const NULL: usize = PROC_NULL as usize;
         let uses = |name: Name, buffer, words: &[usize]| {
             let mut offsets = Vec::new();
-            let usage = Arguments { call: name.call(), words, mpi: &Rank(0) }
+            let usage = Arguments { call: name.call(), words, mpi: &Rank { rank: 0, size: RANKS } }
                 .describe(buffer, |piece| offsets.push(piece.dense_offset));
             usage.map(|usage| (usage.flow, offsets))
         };

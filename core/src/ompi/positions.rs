@@ -21,6 +21,7 @@ pub struct Positions {
 
 impl Positions {
     /// `None` if the call has no such buffer.
+    #[inline]
     pub const fn of(call: &Call, buffer: Parameter) -> Option<Self> {
         use Parameter::*;
         const fn either(call: &Call, own: Parameter, shared: Parameter) -> Option<usize> {
@@ -56,6 +57,7 @@ impl Positions {
     }
 
     /// Whether each peer's share lies at a displacement of its own.
+    #[inline]
     pub const fn has_offsets(&self) -> bool {
         self.offsets.is_some() || self.long_offsets.is_some()
     }

@@ -11,6 +11,16 @@ use super::positions::Positions;
 
 const ENTRIES: usize = 1024;
 
+/// Where the data of a buffer at a host address can lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// In host memory.
+    Host,
+    /// An `int` of predefined items away, which is less than 100 GiB.
+    Displaced,
+    Anywhere,
+}
+
 /// The predefined datatypes that have been seen, and the pieces of derived ones that lie wholly in host memory.
 ///
 /// It forgets whatever collides. No handle is followed, since MPI lets a rank pass anything for one that it ignores.
@@ -36,19 +46,19 @@ impl HostReach {
         }
     }
 
-    /// Whether a glance shows that a buffer's data is all host memory, provided that its own address is.
+    /// How far a glance shows that a buffer's data can lie from host memory at its own address.
     #[inline(always)]
-    pub fn stays_on_host(&self, call: &Call, positions: Positions, words: &[usize]) -> bool {
-        let (Some(datatype), false) = (positions.datatype, positions.has_offsets()) else { return false };
+    pub fn glance(&self, call: &Call, positions: Positions, words: &[usize]) -> Reach {
+        let Some(datatype) = positions.datatype else { return Reach::Anywhere };
         let handle = words[datatype] as u64;
+        if self.predefined_entry(handle).load(Relaxed) == handle {
+            return if positions.has_offsets() { Reach::Displaced } else { Reach::Host };
+        }
         // Only in a message is the count that of the whole buffer, whatever the other arguments.
-        let count = positions.count.filter(|_| matches!(call.pattern, Pattern::Message));
-        self.predefined_entry(handle).load(Relaxed) == handle
-            || count.is_some_and(|count| {
-                let (entry, digest) =
-                    self.piece_entry(words[positions.buffer] as u64, (words[count] as u32).into(), handle);
-                entry.load(Relaxed) == digest
-            })
+        let (Some(count), Pattern::Message) = (positions.count, call.pattern) else { return Reach::Anywhere };
+        let (entry, digest) =
+            self.piece_entry(words[positions.buffer] as u64, (words[count] as u32).into(), handle);
+        if entry.load(Relaxed) == digest { Reach::Host } else { Reach::Anywhere }
     }
 
     /// Whether a piece has been [noted](Self::note).
@@ -81,9 +91,10 @@ impl HostReach {
 
     #[inline(always)]
     fn piece_entry(&self, address: u64, count: u64, handle: u64) -> (&AtomicU64, u64) {
-        let mix =
-            |digest: u64, word: u64| (digest.rotate_left(29) ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        let digest = [self.generation.load(Relaxed), handle, count, address].into_iter().fold(0, mix);
+        let mut digest = self.generation.load(Relaxed);
+        for word in [handle, count, address] {
+            digest = (digest.rotate_left(48) ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        }
         (&self.pieces[(digest >> 32) as usize % ENTRIES], digest)
     }
 }
@@ -95,7 +106,7 @@ mod tests {
     use crate::ompi::operands::tests::column;
 
     fn stays(reach: &HostReach, name: Name, words: &[usize]) -> bool {
-        reach.stays_on_host(name.call(), Positions::of(name.call(), Parameter::Send).unwrap(), words)
+        reach.glance(name.call(), Positions::of(name.call(), Parameter::Send).unwrap(), words) == Reach::Host
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Whether Open MPI handles a GPU buffer rightly by itself, in which case it is left to it.
 
 use super::calls::{Call, Mode, Parameter, Pattern};
+use super::collectives::Rival;
 use super::operands::{Arguments, Mpi, Piece};
 
 /// What the parts of a running Open MPI know of GPU memory.
@@ -14,8 +15,8 @@ pub struct Support {
     pub windows: bool,
     /// A library of others, such as UCC or HCOLL, may carry its collectives.
     pub delegates_collectives: bool,
-    /// Its PML copies from one rank's GPU buffer straight into another's.
-    pub has_peer_copies: bool,
+    /// How it moves plain GPU memory between the ranks of a machine.
+    pub rival: Rival,
 }
 
 /// The point-to-point layer that Open MPI has selected.
@@ -24,7 +25,7 @@ pub enum Pml {
     /// It hands contiguous buffers straight to UCX, whatever the datatype engine knows.
     Ucx { has_cuda: bool },
     /// It reaches buffers through the datatype engine.
-    Other,
+    Other { has_smcuda: bool },
 }
 
 /// Which of a running Open MPI's one-sided components can reach a window in GPU memory.
@@ -86,13 +87,12 @@ impl Support {
     pub fn new(engine: bool, pml: Pml, osc: &str, trusts_windows: bool) -> Self {
         let transport = if let Pml::Ucx { has_cuda } = pml { has_cuda } else { engine };
         let is_osc_ucx = pml == Pml::Ucx { has_cuda: true } && osc.trim() == "ucx";
-        Self {
-            engine,
-            transport,
-            windows: trusts_windows || is_osc_ucx,
-            delegates_collectives: false,
-            has_peer_copies: engine && transport,
-        }
+        let rival = match pml {
+            Pml::Ucx { has_cuda: true } if engine => Rival::Ucx,
+            Pml::Other { has_smcuda: true } if engine => Rival::Smcuda,
+            _ => Rival::Host,
+        };
+        Self { engine, transport, windows: trusts_windows || is_osc_ucx, delegates_collectives: false, rival }
     }
 
     /// Whether a call's two buffers may share one host copy, which spares Open MPI a copy of its own. MPI asks all
@@ -143,6 +143,7 @@ mod tests {
     use super::*;
     use crate::ompi::calls::{CALLS, Name};
 
+    const OB1: Pml = Pml::Other { has_smcuda: false };
     const CUDA_UCX: Pml = Pml::Ucx { has_cuda: true };
 
     fn serves(support: Support, name: Name, traits: Traits) -> bool {
@@ -151,7 +152,7 @@ mod tests {
 
     #[test]
     fn a_build_without_cuda_is_left_nothing_but_what_its_ucx_carries() {
-        let plain = Support::new(false, Pml::Other, "", false);
+        let plain = Support::new(false, OB1, "", false);
         assert!(CALLS.iter().all(|call| !plain.serves(call, Parameter::Send, Traits::default())));
         let over_ucx = Support::new(false, CUDA_UCX, "", false);
         assert!(serves(over_ucx, Name::MPI_Isend, Traits::default()));
@@ -169,7 +170,7 @@ mod tests {
 
     #[test]
     fn only_open_mpis_own_collectives_may_see_one_rank_in_place() {
-        let (own, plain) = (Support::new(false, Pml::Other, "", false), Traits::default());
+        let (own, plain) = (Support::new(false, OB1, "", false), Traits::default());
         let allreduce = Name::MPI_Allreduce.call();
         assert!(
             own.reduces_in_place(allreduce, plain) && !own.reduces_in_place(Name::MPI_Reduce.call(), plain)
@@ -181,8 +182,8 @@ mod tests {
     #[test]
     fn windows_need_the_ucx_component_or_the_users_word() {
         let windows = |pml, osc, is_trusted| Support::new(true, pml, osc, is_trusted).windows;
-        assert!(windows(CUDA_UCX, "ucx", false) && windows(Pml::Other, "", true));
-        assert!(!windows(CUDA_UCX, "^ucx", false) && !windows(Pml::Other, "ucx", false));
+        assert!(windows(CUDA_UCX, "ucx", false) && windows(OB1, "", true));
+        assert!(!windows(CUDA_UCX, "^ucx", false) && !windows(OB1, "ucx", false));
     }
 
     #[test]
@@ -195,7 +196,7 @@ mod tests {
 
     #[test]
     fn what_is_served_unseen_is_served_whatever_it_is() {
-        let support = Support::new(true, Pml::Other, "", false);
+        let support = Support::new(true, OB1, "", false);
         let odd = Traits { is_strided: true, is_packed: true, is_beside_host: true, ..Traits::default() };
         let unseen: Vec<_> = CALLS.iter().filter(|call| support.serves_any(call)).collect();
         assert!(!unseen.is_empty() && unseen.iter().all(|call| support.serves(call, Parameter::Recv, odd)));

@@ -14,8 +14,9 @@ use std::time::{Duration, Instant};
 
 use putlane_core::collective::Seat;
 use putlane_core::gpu::runs::Block;
+use putlane_core::memory::region::Span;
 use putlane_core::ompi::calls::{Name, Parameter};
-use putlane_core::ompi::collectives::Work;
+use putlane_core::ompi::collectives::{Rival, Work};
 use putlane_core::ompi::operands::Arguments;
 use putlane_core::ompi::support::Support;
 use putlane_core::ompi::vote::Ballot;
@@ -84,26 +85,23 @@ pub fn offer(
     // SAFETY: the communicator is that of a running call.
     let voter = unsafe { communicators.voter(library, comm) }?;
     let seat = Seat { rank: shape.rank as u32, ranks: shape.size as u32 };
-    let describe = || {
-        let reduction = |piece: &_| library.reduction(piece, arguments.word(Parameter::Op)?);
-        let work = Work::of(name, arguments, seat, reduction)?;
-        let [input, output] = work
-            .buffers(seat.ranks)
-            .map(|span| session.copier.place(span.base).filter(|place| place.holds_on_gpu(span)));
-        Some((work, [input?, output?]))
-    };
+    let reduction = |piece: &_| library.reduction(piece, arguments.word(Parameter::Op)?);
+    let work = || Work::of(name, arguments, seat, reduction);
     if shape.size == 1 && shape.remote_size.is_none() {
-        return describe().map_or(Ok(false), |(work, _)| run_alone(session, work).map(|()| true));
+        let work = work().filter(|&work| locate(session, work, 1).is_some());
+        return work.map_or(Ok(false), |work| run_alone(session, work).map(|()| true));
     }
     let Some(voter) = voter else { return Ok(false) };
+    // The cheap reasons to abstain come first, since a call that is not taken pays for them.
+    let get_ready = || {
+        let work = work().filter(|&work| pays(session, support, work, seat.ranks))?;
+        let places = locate(session, work, seat.ranks)?;
+        let formation = free_team(&voter.members)?;
+        let is_unfit = matches!(&*formation, Formation::Formed(team) if !team.serves(work, &places));
+        (!is_unfit).then_some((work, places, formation))
+    };
     let mut ballot = lock(&voter.ballot);
-    let pays = |(work, _): &(Work, _)| {
-        session.settings.collectives == Some(true) || work.pays(seat.ranks, support.has_peer_copies)
-    };
-    let ready = |(work, places): (Work, [Location; 2])| {
-        Some((work, places, free_team(&voter.members, work, &places)?))
-    };
-    let Some((work, places, mut formation)) = describe().filter(pays).and_then(ready) else {
+    let Some((work, places, mut formation)) = get_ready() else {
         ballot.abstain();
         return Ok(false);
     };
@@ -135,17 +133,28 @@ fn run_alone(session: &Session, work: Work) -> Result<()> {
     unsafe { session.copier.copy(Block { to: to.base, from: from.base, len: to.len }) }
 }
 
-/// The team of these ranks, if it may serve this work and no other thread has it. Each rank of a call that is taken holds
+/// Where its input and its output lie, if both are a GPU's own memory.
+fn locate(session: &Session, work: Work, ranks: u32) -> Option<[Location; 2]> {
+    let place = |span: Span| session.copier.place(span.base).filter(|place| place.holds_on_gpu(span));
+    let [input, output] = work.buffers(ranks);
+    Some([place(input)?, place(output)?])
+}
+
+fn pays(session: &Session, support: &Support, work: Work, ranks: u32) -> bool {
+    // Open MPI's peer copies need memory from `cudaMalloc`.
+    let lacks_peer_copies =
+        || session.copier.place(work.buffers(ranks)[1].base).is_some_and(|place| !place.is_legacy());
+    session.settings.collectives == Some(true)
+        || work.pays(ranks, support.rival)
+        || work.pays(ranks, Rival::Host) && lacks_peer_copies()
+}
+
+/// The team of these ranks, unless it has been refused or another thread has it. Each rank of a call that is taken holds
 /// it, so all see its calls in one order.
-fn free_team(members: &[c_int], work: Work, places: &[Location]) -> Option<MutexGuard<'static, Formation>> {
+fn free_team(members: &[c_int]) -> Option<MutexGuard<'static, Formation>> {
     let mut teams = TEAMS.iter().map(|team| team.get_or_init(|| (members.into(), Mutex::default())));
     let formation = teams.find(|(others, _)| others == members)?.1.try_lock().ok()?;
-    let may_serve = match &*formation {
-        Formation::Untried => true,
-        Formation::Formed(team) => team.serves(work, places),
-        Formation::Refused => false,
-    };
-    may_serve.then_some(formation)
+    (!matches!(*formation, Formation::Refused)).then_some(formation)
 }
 
 /// Whether all ranks take the work. MPI's own requests progress meanwhile, since another rank may wait for one of them.

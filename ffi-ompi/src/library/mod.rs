@@ -215,7 +215,8 @@ pub fn pml() -> Option<Pml> {
     match symbols::component_name(c"mca_pml_base_selected_component").unwrap_or(c"unknown").to_bytes() {
         b"" => None,
         b"ucx" => Some(Pml::Ucx { has_cuda: ucx_has_cuda().unwrap_or(false) }),
-        _ => Some(Pml::Other),
+        // Open MPI unloads a BTL that it does not use.
+        _ => Some(Pml::Other { has_smcuda: symbols::is_loaded("mca_btl_smcuda.") }),
     }
 }
 

@@ -12,16 +12,16 @@ use putlane_platform::{Result, lock};
 
 use super::interpose::{Interposed, Invocation, Served, interpose};
 use super::operation::{Operation, SharedOperation, StagingContext};
-use super::search::{self, Buffers, Memory, may_be_ours, may_need_staging};
+use super::search::{self, Buffers, Memory, may_be_ours};
 use super::stager::Stager;
 use crate::collectives;
 use crate::library::{self, HandlerOwner, Library};
 
 macro_rules! export {
     ($($name:ident: $mode:ident $pattern:ident ($($parameter:ident),*);)*) => { interpose! {$(
-        $name($($parameter),*) if may_be_ours::<{ Name::$name as usize }>(&[$($parameter),*])
+        $name($($parameter),*) if may_be_ours::<{ Name::$name as usize }, false>(&[$($parameter),*])
                 || !abstains(Name::$name, &ROUTE, &[$($parameter),*]),
-            and may_need_staging::<{ Name::$name as usize }>(&[$($parameter),*])
+            and may_be_ours::<{ Name::$name as usize }, true>(&[$($parameter),*])
                 || !abstains(Name::$name, &ROUTE, &[$($parameter),*])
             // SAFETY: a handler is given the program's arguments.
             => |stager, invocation| unsafe { serve(stager, Name::$name, invocation) };

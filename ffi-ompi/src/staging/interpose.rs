@@ -119,7 +119,7 @@ impl Interposed {
     /// False if a tool behind us gets the call first, and brings it back under the other name.
     #[inline(always)]
     pub fn is_last(&self) -> bool {
-        self.stock.known().zip(self.next.known()).is_some_and(|(stock, next)| stock as usize == next as usize)
+        matches!((self.stock.known(), self.next.known()), (Some(stock), Some(next)) if stock as usize == next as usize)
     }
 
     /// # Safety

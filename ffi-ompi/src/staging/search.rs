@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use putlane_core::ompi::calls::{CALLS, Call, Name, Parameter};
 use putlane_core::ompi::operands::{Arguments, IN_PLACE, Piece, is_near_bottom};
 use putlane_core::ompi::positions::Positions;
-use putlane_core::ompi::reach::HostReach;
+use putlane_core::ompi::reach::{HostReach, Reach};
 use putlane_core::ompi::support::Support;
 use putlane_platform::Result;
 use putlane_platform::cuda::Location;
@@ -34,40 +34,36 @@ unsafe fn note_new_datatype(_: &Stager, _: &mut Invocation) -> Served {
     Ok(None)
 }
 
-/// Whether `test` holds for a buffer of the call in row `CALL`, given its address and whether its data may lie elsewhere.
+/// Whether a buffer of the call in row `CALL` may need a host copy. Only with `ASKS` is the driver asked.
+///
+/// It is written out flat, so that for each call it shrinks to a few comparisons.
 #[inline(always)]
-fn any_buffer<const CALL: usize>(words: &[usize], test: impl Fn(usize, bool) -> bool) -> bool {
-    let holds = |positions: Option<Positions>| {
-        positions.is_some_and(|positions| {
-            let address = words[positions.buffer];
-            address != IN_PLACE && test(address, !REACH.stays_on_host(&CALLS[CALL], positions, words))
-        })
-    };
+pub fn may_be_ours<const CALL: usize, const ASKS: bool>(words: &[usize]) -> bool {
+    let Some(session) = session::current() else { return false };
     let [first, second, third] = const { Positions::of_each_buffer(&CALLS[CALL]) };
-    holds(first) || holds(second) || holds(third)
+    may_be_ours_at::<CALL, ASKS>(&session.copier, first, words)
+        || may_be_ours_at::<CALL, ASKS>(&session.copier, second, words)
+        || may_be_ours_at::<CALL, ASKS>(&session.copier, third, words)
 }
 
-/// Whether a call's buffers need a closer look.
 #[inline(always)]
-pub fn may_be_ours<const CALL: usize>(words: &[usize]) -> bool {
-    session::current().is_some_and(|session| {
-        any_buffer::<CALL>(words, |address, may_lead_away| {
-            may_lead_away
-                || !session.copier.is_surely_host(address as u64)
-                    && (is_near_bottom(address) || !IS_SERVED_UNSEEN[CALL].load(Relaxed))
-        })
-    })
-}
-
-/// Whether a call's buffers may need a host copy, once the driver has been asked about them.
-#[inline(always)]
-pub fn may_need_staging<const CALL: usize>(words: &[usize]) -> bool {
-    session::current().is_some_and(|session| {
-        any_buffer::<CALL>(words, |address, may_lead_away| match may_lead_away || is_near_bottom(address) {
-            true => session.copier.is_driver_in_use(),
-            false => place_to_stage(&CALLS[CALL], address as u64).is_some(),
-        })
-    })
+fn may_be_ours_at<const CALL: usize, const ASKS: bool>(
+    copier: &BlockingCopier,
+    positions: Option<Positions>,
+    words: &[usize],
+) -> bool {
+    let Some(positions) = positions else { return false };
+    let address = words[positions.buffer];
+    match REACH.glance(&CALLS[CALL], positions, words) {
+        _ if address == IN_PLACE => false,
+        Reach::Host if copier.is_surely_host(address as u64) => false,
+        Reach::Host if !is_near_bottom(address) => {
+            !IS_SERVED_UNSEEN[CALL].load(Relaxed)
+                && (!ASKS || place_to_stage(&CALLS[CALL], address as u64).is_some())
+        }
+        Reach::Displaced if copier.is_far_from_gpus(address as u64) => false,
+        _ => !ASKS || copier.is_driver_in_use(),
+    }
 }
 
 /// Whether it takes more than a glance to know that an address is host memory.

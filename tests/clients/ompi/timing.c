@@ -99,7 +99,8 @@ static double exchange(exchange_call call, memory_kind kind, int is_by_hand, siz
     size_t share = len / 4 / ranks, count = share * ranks;
     size_t sent = call == ALLGATHER ? share : call == BCAST && rank ? 0 : count;
     size_t received = call == REDUCE_SCATTER ? share : call == BCAST && !rank ? 0 : count;
-    unprototyped to_host = driver_function("cuMemcpyDtoH_v2"), to_gpu = driver_function("cuMemcpyHtoD_v2");
+    unprototyped to_host = is_by_hand ? driver_function("cuMemcpyDtoH_v2") : NULL;
+    unprototyped to_gpu = is_by_hand ? driver_function("cuMemcpyHtoD_v2") : NULL;
     buffer *given = is_by_hand ? pinned : own;
     uint32_t *words = (uint32_t *)pinned[0].at;
     for (size_t index = 0; index < count; index++) words[index] = given_by(rank, index);

@@ -15,7 +15,7 @@ const LAUNCHES: usize = 9;
 /// The stock host with CUDA on is so much slower that one launch will do.
 const SLOW_LAUNCHES: usize = 1;
 /// Orders for the client, without their trips, that use host buffers. Each has the trips of one round.
-const ON_HOST: [(&str, i32); 8] = [
+const ON_HOST: [(&str, i32); 9] = [
     ("heap double 1", 1000),
     ("heap vector 64", 300),
     ("heap Waitall 8", 1000),
@@ -23,8 +23,10 @@ const ON_HOST: [(&str, i32); 8] = [
     ("heap Allgather 8", 1000),
     ("heap Alltoallv 8", 1000),
     ("mmap double 1", 1000),
+    ("mmap Alltoallv 8", 1000),
     ("mmap vector 64", 300),
 ];
+const ROUND_MICROSECONDS: f64 = 4000.0;
 const STRIDED: [&str; 2] = ["GPU vector 4096", "GPU indexed 4096"];
 
 struct Launch {
@@ -94,7 +96,11 @@ impl Drop for Variant {
 }
 
 /// The median time of each variant for its order and its trips.
-fn race<const N: usize>(rounds: usize, entries: [(&mut Variant, &str, i32); N]) -> [f64; N] {
+fn race<const N: usize>(rounds: usize, mut entries: [(&mut Variant, &str, i32); N]) -> [f64; N] {
+    // This warms up.
+    for (variant, order, trips) in &mut entries {
+        variant.0.iter_mut().for_each(|launch| _ = launch.time(order, *trips));
+    }
     race_all(rounds, entries.into()).try_into().unwrap()
 }
 
@@ -103,12 +109,10 @@ fn race_all(rounds: usize, entries: Vec<(&mut Variant, &str, i32)>) -> Vec<f64> 
     for (place, (variant, order, trips)) in entries.into_iter().enumerate() {
         turns.extend(variant.0.iter_mut().map(|launch| (place, launch, order, trips)));
     }
-    for round in 0..=rounds {
+    for _ in 0..rounds {
         fastrand::shuffle(&mut turns);
         for (place, launch, order, trips) in &mut turns {
-            // Round 0 warms up.
-            let time = launch.time(order, *trips);
-            times[*place].extend((round > 0).then_some(time));
+            times[*place].push(launch.time(order, *trips));
         }
     }
     times.into_iter().map(median).collect()
@@ -181,8 +185,9 @@ fn time_host_buffers(host: &'static str) {
 }
 
 /// Against copying by hand, against the shim without its collectives, and against the build's own CUDA support.
+/// `SIZES` lists other lengths, and `OTHER_SHIM` names another build to stand in for the second.
 fn time_collectives(host: &'static str) {
-    let sizes = std::env::var("SIZES").unwrap_or("16 3000 40000 262144 1048576 5000000 67108864".into());
+    let sizes = std::env::var("SIZES").unwrap_or("16 3000 100000 1048576 7000000 67108864".into());
     let pmls = if host == DEBIAN { &["ob1"][..] } else { &["ob1", "ucx"] };
     for (ranks, &pml) in [2, 4].into_iter().flat_map(|ranks| pmls.iter().map(move |pml| (ranks, pml))) {
         let mut job = stock(host, pml).ranks(ranks);
@@ -190,20 +195,21 @@ fn time_collectives(host: &'static str) {
             job = job.mca("opal_cuda_support", "1").mca("btl", "self,smcuda");
         }
         let off = job.clone().preloaded().set("PUTLANE_COLLECTIVES", "off");
+        let off = std::env::var_os("OTHER_SHIM").map_or(off, |path| job.clone().set("LD_PRELOAD", path));
         let mut jobs = vec![("shim", job.clone().preloaded()), ("by_hand", job.clone()), ("off", off)];
         jobs.extend((host != DEBIAN).then_some(("stock", job)));
         let mut variants = Vec::from_iter(jobs.into_iter().map(|(name, job)| (name, Variant::start(job, 1))));
         let names = Vec::from_iter(variants.iter().map(|&(name, _)| name));
         for call in ["Allreduce", "Reduce_scatter_block", "Allgather", "Bcast", "Alltoall"] {
             for len in sizes.split(' ').map(|len| len.parse::<i32>().unwrap()) {
-                let (rounds, trips) =
-                    if len > 16 << 20 { (1, 2) } else { (5, ((8 << 20) / len).clamp(2, 100)) };
                 let [direct, by_hand] = ["GPU", "by_hand"].map(|place| format!("{place} {call} {len}"));
-                let order = |name| if name == "by_hand" { &*by_hand } else { &*direct };
-                let times = race_all(
-                    rounds,
-                    variants.iter_mut().map(|(name, variant)| (variant, order(*name), trips)).collect(),
-                );
+                let entries = variants.iter_mut().map(|(name, variant)| {
+                    let order = if *name == "by_hand" { &*by_hand } else { &*direct };
+                    // The first call warms up, and the second shows how many fill a round.
+                    let [_, once] = [1; 2].map(|trips| variant.0[0].time(order, trips));
+                    (variant, order, (ROUND_MICROSECONDS / once).ceil() as i32)
+                });
+                let times = race_all(if len > 16 << 20 { 3 } else { 7 }, entries.collect());
                 print!("{host} {pml}, {ranks} ranks, {call} {len}: shim {:.1} us", times[0]);
                 for (name, time) in names.iter().zip(&times).skip(1) {
                     print!("; {name} {time:.1} us, {:.2}x", time / times[0]);

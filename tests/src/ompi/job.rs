@@ -29,6 +29,7 @@ pub struct Job {
     pub host: &'static str,
     pub ranks: usize,
     mpirun: PathBuf,
+    options: Vec<String>,
     program: PathBuf,
     setup: Setup,
 }
@@ -47,13 +48,20 @@ impl Job {
             (prefix.clone(), prefix.join("bin/mpirun"))
         };
         let setup = Setup::default().library_path(built("tree/lib")).library_path(prefix.join("lib"));
-        let job = Self { host, ranks: 2, mpirun, program: built(&format!("ompi/{host}/client")), setup }
-            .mca("pml", "ucx")
-            .mca("btl", "^tcp,smcuda,openib")
-            .mca("btl_tcp_if_include", "lo")
-            .mca("opal_common_ucx_tls", "any")
-            .mca("opal_common_ucx_devices", "any")
-            .mca("mpi_yield_when_idle", "1");
+        let job = Self {
+            host,
+            ranks: 2,
+            mpirun,
+            options: Vec::new(),
+            program: built(&format!("ompi/{host}/client")),
+            setup,
+        }
+        .mca("pml", "ucx")
+        .mca("btl", "^tcp,smcuda,openib")
+        .mca("btl_tcp_if_include", "lo")
+        .mca("opal_common_ucx_tls", "any")
+        .mca("opal_common_ucx_devices", "any")
+        .mca("mpi_yield_when_idle", "1");
         let job = match host {
             // Debian's has BTLs for adapters, which would look beyond loopback.
             DEBIAN => job.on_shared_memory("ucx"),
@@ -69,6 +77,17 @@ impl Job {
 
     pub fn mca(self, name: &str, value: &str) -> Self {
         self.set(&format!("OMPI_MCA_{name}"), value)
+    }
+
+    /// Starts mpirun in that place.
+    pub fn within(self, place: &Setup) -> Self {
+        Self { setup: self.setup.within(place), ..self }
+    }
+
+    /// Adds options of mpirun's.
+    pub fn launched_with(mut self, options: &[&str]) -> Self {
+        self.options.extend(options.iter().map(|&option| option.into()));
+        self
     }
 
     pub fn fake_gpu(self) -> Self {
@@ -114,6 +133,7 @@ impl Job {
         let mut command = self.setup.command(&self.mpirun, scratch);
         command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--timeout", "150"]);
         command
+            .args(&self.options)
             .args(["-n", &self.ranks.to_string()])
             .arg(&self.program)
             .args(words)

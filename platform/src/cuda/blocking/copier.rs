@@ -36,7 +36,7 @@ impl BlockingCopier {
     }
 
     /// Whether an address is known to be host memory without asking the driver.
-    #[inline]
+    #[inline(always)]
     pub fn is_surely_host(&self, address: u64) -> bool {
         self.host.contains(address, address)
     }
@@ -44,6 +44,12 @@ impl BlockingCopier {
     /// The same for a whole range.
     pub fn is_surely_all_host(&self, span: Span) -> bool {
         self.host.contains(span.base, span.base.saturating_add(span.len.saturating_sub(1)))
+    }
+
+    /// Whether an address is known to be host memory, with no GPU memory within a terabyte.
+    #[inline(always)]
+    pub fn is_far_from_gpus(&self, address: u64) -> bool {
+        self.host.is_secluded(address)
     }
 
     /// Whether the application has initialised the driver, without which it has no GPU memory.

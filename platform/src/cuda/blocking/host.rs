@@ -31,13 +31,28 @@ impl HostMemory {
     }
 
     /// Whether one of them holds all from `first` to `last`.
-    #[inline]
+    #[inline(always)]
     pub fn contains(&self, first: u64, last: u64) -> bool {
-        let holds = |range: &Range<u64>| range.start <= first && last < range.end;
-        self.heap.is_some_and(|(start, end)| holds(&(start..end.load(Relaxed))))
-            || holds(&self.stack)
-            || holds(&self.statics)
+        self.is_the_programs(first, last) || holds(&self.stack, first, last)
     }
+
+    /// Whether an address is the heap or the static data of a position-independent program. The kernel puts those
+    /// terabytes away from the mappings that it makes for anyone else.
+    #[inline(always)]
+    pub fn is_secluded(&self, address: u64) -> bool {
+        address >= 1 << 46 && self.is_the_programs(address, address)
+    }
+
+    #[inline(always)]
+    fn is_the_programs(&self, first: u64, last: u64) -> bool {
+        matches!(self.heap, Some((start, end)) if holds(&(start..end.load(Relaxed)), first, last))
+            || holds(&self.statics, first, last)
+    }
+}
+
+#[inline(always)]
+fn holds(range: &Range<u64>, first: u64, last: u64) -> bool {
+    range.start <= first && last < range.end
 }
 
 fn mapping(maps: &str, name: &str) -> Option<Range<u64>> {

@@ -27,6 +27,11 @@ impl Location {
         !self.managed && self.device >= 0 && self.span.contains(span)
     }
 
+    /// Whether it came from `cudaMalloc`, and so can be shared by legacy IPC handle.
+    pub fn is_legacy(&self) -> bool {
+        self.context != 0
+    }
+
     /// Whether this context's kernels reach it.
     pub fn belongs_to(&self, context: &Context) -> bool {
         self.device == context.device && [0, context.raw() as usize].contains(&self.context)

@@ -4,6 +4,7 @@ mod bench;
 mod capped_link;
 mod doctor;
 mod finding_the_plugin;
+mod mpirun;
 mod run;
 mod stepping_aside;
 
