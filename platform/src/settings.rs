@@ -131,13 +131,14 @@ settings! {
     encrypt: Option<bool> = "PUTLANE_ENCRYPT", "auto", AUTO_OR_SWITCH, auto_or_switch;
     /// Whether `libputlane-nccl.so` runs NCCL's collectives as [our own kernels](collectives.md). `auto` does where they are
     /// faster. `on` also does where NCCL has P2P or NVLink or CUDA has one queue, and has `putlane run` load it beside another network.
+    /// It does the same for [Open MPI's collectives](openmpi.md#collectives-on-the-gpus), where `on` takes every size.
     collectives: Option<bool> = "PUTLANE_COLLECTIVES", "auto", AUTO_OR_SWITCH, auto_or_switch;
     /// Lets an RDMA adapter [read and write GPU memory](rdma.md#gpudirect), where UCX can register that with it.
     gpudirect: bool = "PUTLANE_GPUDIRECT", "on", SWITCH, values::switch;
-    /// Lets Open MPI have [windows in GPU memory](openmpi.md#windows), which the shim otherwise refuses. Use it where you
+    /// Lets Open MPI have [windows in GPU memory](openmpi.md#windows), also where the shim would refuse them. Use it where you
     /// know that your one-sided component handles every call that the program makes on them.
     gpu_windows: bool = "PUTLANE_OMPI_GPU_WINDOWS", "off", SWITCH, values::switch;
-    /// Silences the NCCL plugin's line that names a lane at its first transfer, the one on which collectives are taken, and that of `putlane run` about RDMA. Fall-backs and errors still show.
+    /// Silences the NCCL plugin's line that names a lane at its first transfer, the one on which collectives are taken, the Open MPI shim's on why it takes none, and that of `putlane run` about RDMA. Fall-backs and errors still show.
     quiet: bool = "PUTLANE_QUIET", "off", SWITCH, values::switch;
     /// Each process keeps its statistics there in a JSON file, which it replaces every second and when it ends.
     stats_directory: Option<PathBuf> = "PUTLANE_STATS_DIR", "off", "a directory, or off",

@@ -56,11 +56,20 @@ impl Team {
             Collective::Broadcast { root } if root == seat.rank => (len, [0, 0], None, OWN),
             Collective::Broadcast { root } => (len, [0, 0], None, 1 << seat.peer_of(root)),
         };
-        let (lengths, sharing) = (call.lengths(seat.ranks), self.sharing(part));
+        let (mut lengths, sharing) = (call.lengths(seat.ranks), self.sharing(part));
+        // A root that is in place has nothing to write, and its buffer may be read-only.
+        if sharers == OWN && call.input == call.output {
+            lengths[1] = 0;
+        }
         (0..part).step_by(LONGEST_PART as usize).map(move |done| {
             let part_len = (part - done).min(LONGEST_PART.into()) as u32;
             let parts = |base: u64, side: usize| {
-                Parts::new(base.wrapping_add(done), lengths[side] - done, strides[side], seat.ranks)
+                Parts::new(
+                    base.wrapping_add(done),
+                    lengths[side].saturating_sub(done),
+                    strides[side],
+                    seat.ranks,
+                )
             };
             let grid = self.grid(part_len, call.collective);
             let work = Work {
@@ -162,6 +171,13 @@ mod tests {
                 prop_assert!(sharing == MailboxSet::Second || !is_on_gpu);
             }
         }
+    }
+
+    #[test]
+    fn a_root_in_place_writes_nothing() {
+        let team = Team { seat: Seat { rank: 1, ranks: 8 }, medium: MemoryKind::Gpu, max_blocks: MAX_BLOCKS };
+        let output = |root| launches(team, Collective::Broadcast { root }, 4096, 100)[0].work.output;
+        assert_eq!([1, 0, 7].map(output), [0, 100, 100].map(|len| Parts::new(4096, len, 0, 8)));
     }
 
     #[test]

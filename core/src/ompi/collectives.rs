@@ -204,9 +204,9 @@ impl Work {
             (_, Rival::Ucx) => size <= 16 << 20,
             (Some(Collective::AllGather), Rival::Smcuda) => size <= 8 << 20,
             (Some(Collective::Broadcast { .. }), Rival::Smcuda) => {
-                ranks > 2 && (512 << 10..=4 << 20).contains(&size)
+                ranks > 2 && (512 << 10..=2 << 20).contains(&size)
             }
-            (None, Rival::Smcuda) => false,
+            (None, Rival::Smcuda) => ranks == 2 && size <= 2 << 20,
         }
     }
 }

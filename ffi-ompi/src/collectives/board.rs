@@ -42,6 +42,8 @@ impl Announcement {
         let Some(rank) = values::number(&variable("PMIX_RANK")) else { return Ok(None) };
         // Two launchers may give their jobs one name, but do not share a directory.
         let job = ["PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR"].map(variable).join("\n");
+        // A job that failed in `MPI_Init` has left its file behind.
+        directory::sweep(folder);
         let mut row = vec![0; size_of::<Row>()];
         row[..16].copy_from_slice([MAGIC, rank].map(u64::to_ne_bytes).as_flattened());
         let announce = || {

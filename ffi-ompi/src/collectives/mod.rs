@@ -14,7 +14,6 @@ use std::time::{Duration, Instant};
 
 use putlane_core::collective::Seat;
 use putlane_core::gpu::runs::Block;
-use putlane_core::memory::region::Span;
 use putlane_core::ompi::calls::{Name, Parameter};
 use putlane_core::ompi::collectives::{Rival, Work};
 use putlane_core::ompi::operands::Arguments;
@@ -73,29 +72,38 @@ pub fn abstain_at_once(comm: usize) -> bool {
 }
 
 /// Votes on a running call, and runs it if it is taken. Returns whether it was.
+///
+/// `places` are those of its input and its output, if both are GPU memory.
 pub fn offer(
     session: &Session,
     support: &Support,
     name: Name,
     arguments: &Arguments<Library>,
-    comm: usize,
+    places: Option<[Location; 2]>,
 ) -> Result<bool> {
-    let library = arguments.mpi;
+    let (library, comm) = (arguments.mpi, arguments.word(Parameter::Comm).unwrap_or_default());
     let (Some(communicators), Some(shape)) = (communicators(), arguments.group()) else { return Ok(false) };
     // SAFETY: the communicator is that of a running call.
     let voter = unsafe { communicators.voter(library, comm) }?;
     let seat = Seat { rank: shape.rank as u32, ranks: shape.size as u32 };
     let reduction = |piece: &_| library.reduction(piece, arguments.word(Parameter::Op)?);
-    let work = || Work::of(name, arguments, seat, reduction);
+    let described = places.and_then(|places| {
+        let work = Work::of(name, arguments, seat, reduction)?;
+        let is_inside =
+            places.iter().zip(work.buffers(seat.ranks)).all(|(place, span)| place.holds_on_gpu(span));
+        is_inside.then_some((work, places))
+    });
     if shape.size == 1 && shape.remote_size.is_none() {
-        let work = work().filter(|&work| locate(session, work, 1).is_some());
-        return work.map_or(Ok(false), |work| run_alone(session, work).map(|()| true));
+        return described.map_or(Ok(false), |(work, _)| run_alone(session, work).map(|()| true));
     }
     let Some(voter) = voter else { return Ok(false) };
-    // The cheap reasons to abstain come first, since a call that is not taken pays for them.
     let get_ready = || {
-        let work = work().filter(|&work| pays(session, support, work, seat.ranks))?;
-        let places = locate(session, work, seat.ranks)?;
+        let (work, places) = described?;
+        // Open MPI's peer copies need memory from `cudaMalloc`.
+        let rival = if places.iter().all(Location::is_legacy) { support.rival } else { Rival::Host };
+        if session.settings.collectives.is_none() && !work.pays(seat.ranks, rival) {
+            return None;
+        }
         let formation = free_team(&voter.members)?;
         let is_unfit = matches!(&*formation, Formation::Formed(team) if !team.serves(work, &places));
         (!is_unfit).then_some((work, places, formation))
@@ -111,8 +119,7 @@ pub fn offer(
     let assembly = Assembly { library, comm, seat };
     let refuse = |calls| move |cause: Error| report_refusal(session, seat, calls, &cause);
     if let Formation::Untried = *formation {
-        let team = Team::form(assembly, session.copier.context_of(&places[1]), &places)
-            .map_err(refuse("collectives"));
+        let team = Team::form(assembly, &places).map_err(refuse("collectives"));
         *formation = team.map_or(Formation::Refused, |team| Formation::Formed(Box::new(team)));
     }
     let Formation::Formed(team) = &mut *formation else { return Ok(false) };
@@ -131,22 +138,6 @@ fn run_alone(session: &Session, work: Work) -> Result<()> {
     }
     // SAFETY: the buffers are those of a running call.
     unsafe { session.copier.copy(Block { to: to.base, from: from.base, len: to.len }) }
-}
-
-/// Where its input and its output lie, if both are a GPU's own memory.
-fn locate(session: &Session, work: Work, ranks: u32) -> Option<[Location; 2]> {
-    let place = |span: Span| session.copier.place(span.base).filter(|place| place.holds_on_gpu(span));
-    let [input, output] = work.buffers(ranks);
-    Some([place(input)?, place(output)?])
-}
-
-fn pays(session: &Session, support: &Support, work: Work, ranks: u32) -> bool {
-    // Open MPI's peer copies need memory from `cudaMalloc`.
-    let lacks_peer_copies =
-        || session.copier.place(work.buffers(ranks)[1].base).is_some_and(|place| !place.is_legacy());
-    session.settings.collectives == Some(true)
-        || work.pays(ranks, support.rival)
-        || work.pays(ranks, Rival::Host) && lacks_peer_copies()
 }
 
 /// The team of these ranks, unless it has been refused or another thread has it. Each rank of a call that is taken holds

@@ -94,8 +94,9 @@ pub struct Team {
 
 impl Team {
     /// Every rank gets one that serves its buffers in these places, or none does.
-    pub fn form(assembly: Assembly, context: Result<Context>, places: &[Location]) -> Result<Self> {
-        let (context, Seat { rank, ranks }) = (context.map(Arc::new), assembly.seat);
+    pub fn form(assembly: Assembly, places: &[Location; 2]) -> Result<Self> {
+        // SAFETY: the context lives now, and a team enters it later only while its `status` shows that it still does.
+        let (context, Seat { rank, ranks }) = (unsafe { places[1].context() }, assembly.seat);
         assembly.check_gpus(context.as_ref().ok())?;
         let wishes = Wishes {
             medium: MemoryKind::Gpu,
@@ -170,10 +171,11 @@ impl Team {
     /// # Safety
     /// The team must [serve](Self::serves) it, and its buffers must be those of a running call.
     pub unsafe fn run(&mut self, work: Work, seat: Seat) -> Result<()> {
-        // SAFETY: the stream is ours, and the buffers are not given back until it is idle or has failed.
+        // SAFETY: the stream is ours, and neither are the buffers given back nor is another call queued until it is idle
+        // or has failed.
         let queued = unsafe {
             match work {
-                Work::Kernel(call) => self.collectives.enqueue(call, self.stream.raw()).map_err(Error::from),
+                Work::Kernel(call) => self.collectives.engine()?.enqueue_alone(call, self.stream.raw()),
                 Work::Puts(call) => self.queue_puts(call, seat),
             }
         };

@@ -8,6 +8,7 @@ use putlane_core::ompi::operands::{Arguments, IN_PLACE};
 use putlane_core::ompi::positions::Positions;
 use putlane_core::ompi::requests::{CallOutcome, MpiStatus, SUCCESS};
 use putlane_core::ompi::support::{Support, Traits};
+use putlane_platform::cuda::Location;
 use putlane_platform::{Result, lock};
 
 use super::interpose::{Interposed, Invocation, Served, interpose};
@@ -40,16 +41,12 @@ fn abstains(name: Name, route: &Interposed, words: &[usize]) -> bool {
 /// The arguments must be the program's.
 unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation) -> Served {
     let (words, own_status) = (invocation.words, Cell::new(MpiStatus::default()));
-    if is_voted_on(name) && invocation.guard(|invocation| run_on_gpus(stager, name, invocation))? {
-        return Ok(Some(SUCCESS));
-    }
-    let Some((operation, status)) = invocation.guard(|invocation| {
-        let Some(operation) = prepare(stager, name, invocation)? else { return Ok(None) };
-        Ok(Some((operation, invocation.keep_status(name.call().position(Parameter::Status), &own_status))))
-    })?
-    else {
-        return Ok(None);
+    let operation = match invocation.guard(|invocation| prepare(stager, name, invocation))? {
+        Course::Unchanged => return Ok(None),
+        Course::Done => return Ok(Some(SUCCESS)),
+        Course::Staged(operation) => operation,
     };
+    let status = invocation.keep_status(name.call().position(Parameter::Status), &own_status);
     // SAFETY: the arguments are the program's, but for host copies that hold what its buffers did. The status is ours
     // or the program's, and the call has ended when the step reads it.
     unsafe {
@@ -63,29 +60,20 @@ unsafe fn serve(stager: &'static Stager, name: Name, invocation: &mut Invocation
     }
 }
 
-/// Runs a collective on the GPUs, if all its ranks can. Returns whether they did.
-fn run_on_gpus(stager: &Stager, name: Name, invocation: &mut Invocation) -> Result<bool> {
-    let arguments = Arguments { call: name.call(), words: &invocation.words, mpi: &stager.context.library };
-    let (Some(support), Some(comm)) = (stager.support(), arguments.word(Parameter::Comm)) else {
-        return Ok(false);
-    };
-    invocation.owner = HandlerOwner::Comm(comm);
-    let has_run = collectives::offer(stager.session, support, name, &arguments, comm)?;
-    if has_run {
-        stager.on_gpus.count(name);
-    }
-    Ok(has_run)
+/// What becomes of a call.
+enum Course {
+    /// Open MPI gets it as it came.
+    Unchanged,
+    /// The GPUs have run it.
+    Done,
+    /// Open MPI gets it with this operation's host copies, which are in its arguments now.
+    Staged(SharedOperation),
 }
 
-/// The operation that holds the call's host copies, if it needs any. They are then in its arguments.
-fn prepare(stager: &Stager, name: Name, invocation: &mut Invocation) -> Result<Option<SharedOperation>> {
+fn prepare(stager: &Stager, name: Name, invocation: &mut Invocation) -> Result<Course> {
     let (call, words, context) = (name.call(), invocation.words, &stager.context);
     let arguments = Arguments { call, words: &words, mpi: &context.library };
-    let Some(support) = stager.support() else { return Ok(None) };
-    let buffers = search::find_gpu_memory(context, support, name, &arguments)?;
-    if buffers.iter().flatten().all(|(_, memory)| matches!(memory, Memory::Host)) {
-        return Ok(None);
-    }
+    let Some(support) = stager.support() else { return Ok(Course::Unchanged) };
     let owners = [
         (Parameter::Comm, HandlerOwner::Comm as fn(_) -> _),
         (Parameter::Window, HandlerOwner::Window),
@@ -94,14 +82,32 @@ fn prepare(stager: &Stager, name: Name, invocation: &mut Invocation) -> Result<O
     let owner = owners.into_iter().find_map(|(parameter, owner)| arguments.word(parameter).map(owner));
     invocation.owner = owner.unwrap_or(HandlerOwner::World);
 
+    let buffers = search::find_gpu_memory(context, support, name, &arguments)?;
+    if is_voted_on(name) && collectives::offer(stager.session, support, name, &arguments, on_gpu(&buffers))? {
+        stager.on_gpus.count(name);
+        return Ok(Course::Done);
+    }
+    if buffers.iter().flatten().all(|(_, memory)| matches!(memory, Memory::Host)) {
+        return Ok(Course::Unchanged);
+    }
     let operation = stager.new_operation();
     let staged = stage(&mut lock(&operation), context, support, &arguments, &buffers, invocation);
     if !matches!(staged, Ok(true)) {
         stager.recycle(operation);
-        return staged.map(|_| None);
+        return staged.map(|_| Course::Unchanged);
     }
     stager.staged.count(name);
-    Ok(Some(operation))
+    Ok(Course::Staged(operation))
+}
+
+/// Where a collective's input and its output lie, if both are GPU memory. They may be one buffer.
+fn on_gpu(buffers: &Buffers) -> Option<[Location; 2]> {
+    let mut places = buffers.iter().flatten().map(|&(_, memory)| match memory {
+        Memory::Gpu(place) => Some(place),
+        _ => None,
+    });
+    let first = places.next()??;
+    Some([first, places.next().unwrap_or(Some(first))?])
 }
 
 /// Gives a host copy to each buffer that needs one, and puts it in the call's arguments. Returns whether any did.

@@ -84,6 +84,21 @@ impl Context {
         is_found.then_some(Self { driver, raw, device, owned: false })
     }
 
+    /// The context in which the calling thread works on memory of this GPU. `owner` is 0 for VMM and pool memory.
+    ///
+    /// # Safety
+    /// The application must not have destroyed it whenever the result is entered.
+    pub(super) unsafe fn for_memory(owner: usize, device: c_int) -> Result<Arc<Self>> {
+        // SAFETY: the caller has promised the context.
+        let known = unsafe {
+            match owner {
+                0 => Self::current().filter(|context| context.device == device),
+                _ => Some(Self::borrowed(driver::get()?, owner as CUcontext, device)),
+            }
+        };
+        known.map_or_else(|| Self::primary(device), |context| Ok(Arc::new(context)))
+    }
+
     /// The driver's handle.
     pub fn raw(&self) -> CUcontext {
         self.raw

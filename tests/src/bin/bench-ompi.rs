@@ -184,8 +184,8 @@ fn time_host_buffers(host: &'static str) {
     }
 }
 
-/// Against copying by hand, against the shim without its collectives, and against the build's own CUDA support.
-/// `SIZES` lists other lengths, and `OTHER_SHIM` names another build to stand in for the second.
+/// Against copying by hand, against the shim with its collectives off and always on, and against the build's own CUDA support.
+/// `SIZES` lists other lengths, and `OTHER_SHIM` names another build to stand in for `off`.
 fn time_collectives(host: &'static str) {
     let sizes = std::env::var("SIZES").unwrap_or("16 3000 100000 1048576 7000000 67108864".into());
     let pmls = if host == DEBIAN { &["ob1"][..] } else { &["ob1", "ucx"] };
@@ -197,7 +197,9 @@ fn time_collectives(host: &'static str) {
         let off = job.clone().preloaded().set("PUTLANE_COLLECTIVES", "off");
         let off = std::env::var_os("OTHER_SHIM").map_or(off, |path| job.clone().set("LD_PRELOAD", path));
         let mut jobs = vec![("shim", job.clone().preloaded()), ("by_hand", job.clone()), ("off", off)];
-        jobs.extend((host != DEBIAN).then_some(("stock", job)));
+        if host != DEBIAN {
+            jobs.extend([("stock", job.clone()), ("on", job.preloaded().set("PUTLANE_COLLECTIVES", "on"))]);
+        }
         let mut variants = Vec::from_iter(jobs.into_iter().map(|(name, job)| (name, Variant::start(job, 1))));
         let names = Vec::from_iter(variants.iter().map(|&(name, _)| name));
         for call in ["Allreduce", "Reduce_scatter_block", "Allgather", "Bcast", "Alltoall"] {
@@ -205,8 +207,8 @@ fn time_collectives(host: &'static str) {
                 let [direct, by_hand] = ["GPU", "by_hand"].map(|place| format!("{place} {call} {len}"));
                 let entries = variants.iter_mut().map(|(name, variant)| {
                     let order = if *name == "by_hand" { &*by_hand } else { &*direct };
-                    // The first call warms up, and the second shows how many fill a round.
-                    let [_, once] = [1; 2].map(|trips| variant.0[0].time(order, trips));
+                    // These warm up, and show how many calls fill a round.
+                    let once = (0..3).map(|_| variant.0[0].time(order, 1)).fold(f64::MAX, f64::min);
                     (variant, order, (ROUND_MICROSECONDS / once).ceil() as i32)
                 });
                 let times = race_all(if len > 16 << 20 { 3 } else { 7 }, entries.collect());

@@ -132,7 +132,7 @@ impl BlockingCopier {
     }
 
     /// The nearest context, or else one on the memory's GPU. It is for use during the application's call.
-    pub fn context_of(&self, place: &Location) -> Result<Context> {
+    pub(super) fn context_of(&self, place: &Location) -> Result<Context> {
         let mut context = self.nearest_context(place)?;
         if context.is_null() {
             context = Context::primary(place.device.max(0))?.raw();

@@ -1,7 +1,10 @@
 //! What kind of memory an address is.
 
+use std::sync::Arc;
+
 use putlane_core::memory::region::Span;
 
+use crate::Result;
 use crate::cuda::Context;
 use crate::cuda::attributes::attributes;
 use crate::cuda::driver::Driver;
@@ -30,6 +33,15 @@ impl Location {
     /// Whether it came from `cudaMalloc`, and so can be shared by legacy IPC handle.
     pub fn is_legacy(&self) -> bool {
         self.context != 0
+    }
+
+    /// The context in which the calling thread works on it.
+    ///
+    /// # Safety
+    /// The application must not have destroyed that whenever the result is entered.
+    pub unsafe fn context(&self) -> Result<Arc<Context>> {
+        // SAFETY: the caller has promised the context.
+        unsafe { Context::for_memory(self.context, self.device) }
     }
 
     /// Whether this context's kernels reach it.

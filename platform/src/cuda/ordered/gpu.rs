@@ -16,7 +16,7 @@ use putlane_kernels::window::{PutSignal, WaitSignal};
 
 use super::kernels::WindowKernels;
 use super::words::PinnedWords;
-use crate::cuda::driver::{self, sys};
+use crate::cuda::driver::sys;
 use crate::cuda::{Allocation, Context, Entered, OwnStream, SharedCopier};
 use crate::os::wait::Waiter;
 use crate::{Error, Result, cu, lock};
@@ -81,12 +81,8 @@ pub fn current_context() -> Option<Arc<Context>> {
 
 /// The context in which the caller works on this memory.
 pub fn context_of(allocation: &Allocation) -> Result<Arc<Context>> {
-    let (raw, device) = (allocation.context as sys::CUcontext, allocation.device);
-    if !raw.is_null() {
-        // SAFETY: it owns the memory, so it lives now, and the rest is as in `current_context`.
-        return Ok(Arc::new(unsafe { Context::borrowed(driver::get()?, raw, device) }));
-    }
-    current_context().filter(|context| context.device == device).map_or_else(|| Context::primary(device), Ok)
+    // SAFETY: the context owns the memory, so it lives now, and the rest is as in `current_context`.
+    unsafe { Context::for_memory(allocation.context, allocation.device) }
 }
 
 impl Gpu {

@@ -84,6 +84,17 @@ impl Collectives {
         }
     }
 
+    /// Queues a checked call that nothing else here knows of or waits for, which spares it two events.
+    ///
+    /// # Safety
+    /// The stream must be a live one of their context. It must pass the call before the buffers end, before another call
+    /// is queued, and before this is dropped.
+    pub unsafe fn enqueue_alone(&self, call: Call, stream: Stream) -> Result<()> {
+        let _entered = self.gpu.context.enter()?;
+        // SAFETY: the caller has promised the stream and the buffers, and keeps launches apart.
+        unsafe { self.launch(call, stream) }
+    }
+
     /// Begins a turn in which the caller may queue other work on these streams, and which [`Self::end_turn`] ends.
     /// [`Sequence::begin`] has the rest.
     ///
@@ -146,7 +157,7 @@ impl Collectives {
     }
 
     /// # Safety
-    /// The context must be current, the stream and the buffers valid, and a turn begun.
+    /// The context must be current, the stream and the buffers valid, and no other launch able to run beside it.
     unsafe fn launch(&self, call: Call, stream: Stream) -> Result<()> {
         let (OnGpu { kernel, control, memory, context, .. }, seat) = (&self.gpu, self.team.seat);
         if let Some(tally) = &self.tally {
