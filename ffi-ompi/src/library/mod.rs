@@ -1,7 +1,7 @@
 //! What we ask of Open MPI about communicators, requests and its own components.
 
+mod constructors;
 mod datatypes;
-mod dense;
 mod request_fields;
 mod topology;
 

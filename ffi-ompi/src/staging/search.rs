@@ -156,19 +156,24 @@ fn follow(
 fn find_gpu_block(context: &StagingContext, piece: &Piece, asked: &mut u64) -> Result<Option<Location>> {
     /// The driver reserves addresses in whole units of this, so host memory shares none with a GPU's.
     const GRANULE: u64 = 2 << 20;
-    let (span, mut found) = (piece.span(), None);
-    let is_beside = |asked: u64, address: u64| asked / GRANULE == address / GRANULE;
-    if context.copier.is_surely_all_host(span)
-        || is_beside(*asked, span.base) && is_beside(*asked, span.base.wrapping_add(span.len - 1))
-    {
+    let (span, datatypes) = (piece.span(), &context.library.datatypes);
+    let ends = [span.base, span.base.wrapping_add(span.len - 1)];
+    if context.copier.is_surely_all_host(span) || ends.iter().all(|end| end / GRANULE == *asked / GRANULE) {
         return Ok(None);
     }
+    let mut ask = |address: u64| {
+        let is_new = std::mem::replace(asked, address) / GRANULE != address / GRANULE;
+        is_new.then(|| place_beyond_cpu(context.copier, address)).flatten()
+    };
+    let mut found = None;
     // SAFETY: the datatype is that of a call which is running.
     unsafe {
-        context.library.datatypes.walk(piece, |block| {
-            if !is_beside(std::mem::replace(asked, block.base), block.base) {
-                found = place_beyond_cpu(context.copier, block.base);
-            }
+        // A walk costs as much as packing does.
+        if datatypes.is_regular(piece.datatype) {
+            return Ok(ends.into_iter().find_map(ask));
+        }
+        datatypes.walk(piece, |block| {
+            found = ask(block.base);
             if found.is_none() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })
     }?;

@@ -12,6 +12,9 @@ static record new_record(int *header, buffer array, short *trailer) {
     MPI_Aint places[] = {0, array.at - (char *)header, (char *)trailer - (char *)header};
     record made = {header, array, trailer, NULL};
     MPI_Type_create_struct(3, (int[]){1, LEN, 1}, places, (MPI_Datatype[]){MPI_INT, MPI_DOUBLE, MPI_SHORT}, &made.type);
+    /* On one rank a constructor that only repeats hides the structure. */
+    MPI_Datatype fields = made.type;
+    if (rank) MPI_Type_contiguous(1, fields, &made.type), MPI_Type_free(&fields);
     MPI_Type_commit(&made.type);
     return made;
 }
