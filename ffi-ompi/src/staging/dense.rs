@@ -2,7 +2,7 @@
 
 use putlane_core::ompi::calls::Call;
 use putlane_core::ompi::layout::Layout;
-use putlane_core::ompi::operands::{Datatype, Piece};
+use putlane_core::ompi::operands::{Datatype, Mpi, Piece};
 use putlane_core::ompi::positions::Positions;
 
 use crate::library::Library;
@@ -27,8 +27,9 @@ impl DenseArguments {
         pieces: &[Piece],
         shares: usize,
     ) -> bool {
-        // An empty share is never looked at, but must be valid.
-        self.datatypes.resize(shares, library.datatypes.byte);
+        // A share without data keeps its datatype, which may be what makes it empty.
+        let given = positions.datatypes.map_or(0, |position| words[position]);
+        self.datatypes.extend((0..shares).map(|share| library.word(given, share).unwrap_or_default()));
         self.offsets.resize(shares, 0);
         self.long_offsets.resize(shares, 0);
         for alike in pieces.chunk_by(|a, b| a.datatype.handle == b.datatype.handle) {

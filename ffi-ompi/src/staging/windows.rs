@@ -92,16 +92,21 @@ unsafe fn check_component(support: WindowSupport, window: usize) -> Result<()> {
 /// rank takes part before it fails. Where no component could serve it, it does so with an empty window.
 unsafe fn create(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [base, size, _, _, comm, window, ..] = invocation.words;
-    let support = invocation.guard(|_| Ok(support_for(stager, base)))?;
-    let Some(mut support) = support.filter(|_| size as isize >= 0) else { return Ok(None) };
-    // With CUDA support, `rdma` declines GPU memory that it cannot reach. Each rank chooses alone, and ranks that choose
-    // differently hang. So that support has a say only where it would without us.
-    if stager.session.is_cuda_unasked.load(Relaxed) {
+    let (Stager { session, context, .. }, is_trusted) =
+        (stager, || stager.support().is_none_or(|it| it.windows));
+    let found = invocation.guard(|_| {
+        let is_ours = size as isize >= 0 && !is_trusted() && context.copier.place(base as u64).is_some();
+        Ok(is_ours.then(|| support_for(stager, base)))
+    })?;
+    let Some(mut support) = found else { return Ok(None) };
+    // With CUDA support, `rdma` declines managed memory, and GPU memory that it cannot reach. Each rank chooses alone,
+    // and ranks that choose differently hang. So that support has a say only where it would without us.
+    if session.is_cuda_unasked.load(Relaxed) {
         CONCEALED.set(base);
-    } else {
-        support.rdma |= stager.session.engine_knows_gpu.load(Relaxed);
+    } else if let Some(support) = &mut support {
+        support.rdma |= session.engine_knows_gpu.load(Relaxed);
     }
-    if size == 0 || !support.has_any() {
+    if support.is_some_and(|support| !support.has_any()) {
         invocation.words[..2].fill(0);
     }
     invocation.owner = HandlerOwner::Comm(comm);
@@ -110,11 +115,8 @@ unsafe fn create(stager: &Stager, invocation: &mut Invocation) -> Served {
     unsafe {
         invocation.run_then(|code| {
             CONCEALED.set(0);
-            if code == SUCCESS && size > 0 {
-                check_component(support, (window as *const usize).read())
-            } else {
-                Ok(())
-            }
+            let support = support.filter(|_| code == SUCCESS && size > 0);
+            support.map_or(Ok(()), |support| check_component(support, (window as *const usize).read()))
         })
     }
 }

@@ -60,6 +60,10 @@ pub fn the_gpu_may_be_reset_after_collectives(stock: Job) {
     assert_eq!(staged(&report), [("MPI_Allreduce", 2)].into());
 }
 
+pub fn mpi_may_end_as_the_process_exits(stock: Job) {
+    assert_eq!(on_gpus(&client(stock, 2).passes("finalize_at_exit"))["MPI_Allreduce"], 2);
+}
+
 /// The job must not run under MPS.
 pub fn ranks_that_take_turns_leave_collectives_to_open_mpi(stock: Job) {
     let report = client(stock, 2).passes("+MPI_Allreduce +MPI_Bcast plain");

@@ -15,13 +15,23 @@ on_each_host! {
     each_kind_of_communicator_is_taken: debian v5_0;
     threads_keep_their_communicators_apart: debian v5_0;
     no_rank_depends_on_anothers_coming: debian;
+    mpi_may_end_as_the_process_exits: debian;
     the_gpu_may_be_reset_after_collectives: debian;
     every_call_takes_mixed_memory_over_smcuda: v5_0;
+    cupy_and_pytorch_arrays_are_summed_there: debian;
 }
 
 fn long_calls_give_what_host_buffers_give(stock: Job) {
     let job = calls_client(&stock.on_shared_memory("ob1")).ranks(3);
     assert_each_ran_among_ranks(&job.passes("long_collectives"), 3);
+}
+
+/// mpi4py ends MPI as the process exits.
+fn cupy_and_pytorch_arrays_are_summed_there(stock: Job) {
+    let job = stock.on_shared_memory("ob1");
+    if let Some(report) = script_is_cured(job, "arrays.py", "cupy, mpi4py, torch", "arrays passed") {
+        assert_eq!(on_gpus(&report), [("MPI_Allreduce", 4)].into());
+    }
 }
 
 fn every_call_takes_mixed_memory_over_smcuda(stock: Job) {

@@ -17,6 +17,7 @@ on_each_host! {
     each_kind_of_communicator_is_taken: v5_0 + debian v4_1_6;
     threads_keep_their_communicators_apart: debian + v5_0;
     no_rank_depends_on_anothers_coming: debian;
+    mpi_may_end_as_the_process_exits: debian;
     the_gpu_may_be_reset_after_collectives: debian;
     gpus_that_cannot_map_each_other_use_host_memory: debian;
     a_failed_set_up_costs_only_speed: debian;
@@ -47,6 +48,7 @@ fn a_failed_set_up_costs_only_speed(stock: Job) {
             "/nonexistent",
             Some("are left to Open MPI, because meeting in PUTLANE_DIR=/nonexistent"),
         ),
+        ("PUTLANE_LANES", "tcp", Some("are left to Open MPI, because")),
         ("PUTLANE_COLLECTIVES", "off", None),
     ] {
         let report = sums(stock.clone()).set(name, value).passes("+MPI_Allreduce plain");

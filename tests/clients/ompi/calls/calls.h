@@ -70,7 +70,7 @@ void allocations(void), query(void);
 void scattered_records(void), displaced_shares(void), null_ranks(void), repeated_steps(void), spawned(void);
 /* on_gpus.c */
 void drawn_collectives(void), long_collectives(void), each_communicator(void), threads_on_gpus(void);
-void late_ranks(void), reset_after_collectives(void);
+void late_ranks(void), finalize_at_exit(void), reset_after_collectives(void);
 /* predefined.c */
 void predefined_types(void);
 /* freed.c */

@@ -160,7 +160,7 @@ int main(int count, char **words) {
         {"throwing_handlers", throwing_handlers}, {"throwing_operator", throwing_operator},
         {"scattered_records", scattered_records}, {"displaced_shares", displaced_shares}, {"null_ranks", null_ranks},
         {"repeated_steps", repeated_steps}, {"spawned", spawned}, {"drawn_collectives", drawn_collectives},
-        {"long_collectives", long_collectives}, {"each_communicator", each_communicator},
+        {"finalize_at_exit", finalize_at_exit}, {"long_collectives", long_collectives}, {"each_communicator", each_communicator},
         {"threads_on_gpus", threads_on_gpus}, {"late_ranks", late_ranks}, {"reset_after_collectives", reset_after_collectives},
     };
     int given, wanted = count > 1 && strstr(words[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;

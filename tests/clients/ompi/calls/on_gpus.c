@@ -181,6 +181,16 @@ void late_ranks(void) {
     sum_in(data, WORLD, 2);
 }
 
+static void finalize(void) { MPI_Finalize(); }
+
+/* This runs after the exit handlers that the first collective registers. */
+void finalize_at_exit(void) {
+    atexit(finalize);
+    sum_in(new_buffer(memory, 4), WORLD, 1);
+    if (rank == 0) puts("finalize_at_exit passed");
+    exit(0);
+}
+
 /* Many programs reset the GPU before they end MPI. */
 void reset_after_collectives(void) {
     enum { SHARE = 1 << 20 };

@@ -93,6 +93,13 @@ void displaced_shares(void) {
     MPI_Datatype types[] = {MPI_LONG, MPI_LONG};
     MPI_Neighbor_alltoallw(sent, counts, (MPI_Aint[]){0, 8 * LEN}, types, base.at, counts, (MPI_Aint[]){0, distance}, types, ring);
     for (int from = 0; from < 2; from++) CHECK(holds(shares[from], expected[from] + rank * 8 * LEN, 8 * LEN));
+    /* A rank's own share is empty by its datatype, and the other has wide gaps. */
+    MPI_Type_contiguous(0, MPI_INT, &types[rank]), MPI_Type_vector(2, 1, LEN - 1, MPI_LONG, &types[!rank]);
+    MPI_Type_commit(&types[0]), MPI_Type_commit(&types[1]);
+    buffer swapped = new_buffer(memory, 8 * LEN);
+    store(far, sent, 8 * LEN);
+    MPI_Alltoallw(far.at, (int[]){1, 1}, (int[]){0, 0}, types, swapped.at, (int[]){1, 1}, (int[]){0, 0}, types, WORLD);
+    CHECK(holds(swapped, expected[!rank], 8));
     /* Whether an int reaches that far is up to the driver. */
     int is_near = distance / 8 == (int)(distance / 8);
     char *all = is_near ? base.at : malloc(16 * LEN);

@@ -73,7 +73,7 @@ void refusals(void) {
     MPI_Win_free(&window);
     CHECK(MPI_Buffer_attach(offered.at, LEN) == expected);
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
-    put_through(PLAIN, PINNED);
+    put_through(PLAIN, PINNED), put_through(PLAIN, MANAGED);
 }
 
 void gpu_windows(void) { put_through(PLAIN, PLAIN); }
