@@ -66,7 +66,7 @@ unsafe extern "C" fn check_address(address: *const c_void, device: *mut c_int, f
     // The accelerator's own test calls NULL an error, and callers take any answer but 0 for GPU memory. That would
     // fail an empty window in a program that has no GPU code at all.
     let is_host = address.is_null()
-        || session::is_surely_host(address.addr())
+        || session::current().is_some_and(|session| session.copier.is_known_host(address as u64))
         || session::CONCEALED.get() == address.addr();
     // SAFETY: `answer_first` stored the stock function before it installed this one. Open MPI passes live outputs,
     // and any other call is passed on as it came.

@@ -65,12 +65,6 @@ pub fn current() -> Option<&'static Session> {
     SESSION.get()?.as_ref()
 }
 
-/// Whether a glance shows that an address is host memory. Without a session nothing does.
-#[inline(always)]
-pub fn is_surely_host(address: usize) -> bool {
-    current().is_some_and(|session| session.copier.is_surely_host(address as u64))
-}
-
 thread_local! {
     /// GPU memory that Open MPI is told is host memory, while this thread makes a window of it.
     pub static CONCEALED: Cell<usize> = const { Cell::new(0) };

@@ -40,11 +40,12 @@ unsafe fn start(stager: &Stager, invocation: &mut Invocation) -> Served {
         Some(false) => Ok(None),
         _ => Ok(Announcement::make(&settings.directory).map_err(tell).unwrap_or_default()),
     });
-    let Ok(Some(announcement)) = announced else { return Ok(None) };
     // SAFETY: the arguments are the program's.
     unsafe {
         invocation.run_then(|code| {
-            if code == SUCCESS {
+            // Open MPI's own temporary buffers are often blocks that its other threads once allocated.
+            stager.session.copier.note_threads();
+            if let (SUCCESS, Ok(Some(announcement))) = (code, announced) {
                 collectives::start(&stager.context.library, announcement).unwrap_or_else(tell);
             }
             Ok(())

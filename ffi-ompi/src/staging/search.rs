@@ -21,6 +21,9 @@ use crate::session;
 
 /// For each call, whether [`Support::serves_any`]. Its first use finds that out, whatever the buffers.
 static IS_SERVED_UNSEEN: [AtomicBool; CALLS.len()] = [const { AtomicBool::new(false) }; CALLS.len()];
+/// For each call, whether its latest use that we served had a GPU buffer. The next will most likely have one too, and
+/// need not ask the driver before the handler does.
+static WAS_ON_GPU: [AtomicBool; CALLS.len()] = [const { AtomicBool::new(false) }; CALLS.len()];
 static REACH: HostReach = HostReach::new();
 
 // No new datatype can be used in a call without passing one of these.
@@ -59,7 +62,9 @@ fn may_be_ours_at<const CALL: usize, const ASKS: bool>(
         Reach::Host if copier.is_surely_host(address as u64) => false,
         Reach::Host if !is_near_bottom(address) => {
             !IS_SERVED_UNSEEN[CALL].load(Relaxed)
-                && (!ASKS || place_to_stage(&CALLS[CALL], address as u64).is_some())
+                && (!ASKS
+                    || WAS_ON_GPU[CALL].load(Relaxed)
+                    || place_to_stage(&CALLS[CALL], address as u64).is_some())
         }
         Reach::Displaced if copier.is_far_from_gpus(address as u64) => false,
         _ => !ASKS || copier.is_driver_in_use(),
@@ -121,6 +126,8 @@ pub fn find_gpu_memory(
         };
         *slot = Some((buffer, memory));
     }
+    let is_on_gpu = buffers.iter().flatten().any(|(_, memory)| matches!(memory, Memory::Gpu(_)));
+    WAS_ON_GPU[name as usize].store(is_on_gpu, Relaxed);
     Ok(buffers)
 }
 

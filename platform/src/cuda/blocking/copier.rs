@@ -32,10 +32,21 @@ impl BlockingCopier {
     /// The GPU memory at an address. `None` means that the CPU can use it.
     #[inline]
     pub fn place(&self, address: u64) -> Option<Location> {
-        if self.is_surely_host(address) { None } else { Location::of(self.driver, address) }
+        if self.is_known_host(address) { None } else { Location::of(self.driver, address) }
+    }
+
+    /// Lets [`Self::is_known_host`] know what the threads that exist now have from `malloc`. Only the first call counts.
+    pub fn note_threads(&self) {
+        self.host.find_arenas();
     }
 
     /// Whether an address is known to be host memory without asking the driver.
+    #[inline]
+    pub fn is_known_host(&self, address: u64) -> bool {
+        self.is_surely_host(address) || self.host.is_in_arena(address)
+    }
+
+    /// Whether a glance shows that an address is host memory.
     #[inline(always)]
     pub fn is_surely_host(&self, address: u64) -> bool {
         self.host.contains(address, address)
