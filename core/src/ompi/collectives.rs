@@ -201,6 +201,7 @@ impl Work {
             (Some(Collective::Broadcast { .. }), _) if size <= 32 << 10 => false,
             (Some(_), Rival::Host) => true,
             (None, Rival::Host) => size / u64::from(ranks) >= 32 << 10,
+            (Some(Collective::AllGather), Rival::Ucx) => size <= 64 << 20,
             (_, Rival::Ucx) => size <= 16 << 20,
             (Some(Collective::AllGather), Rival::Smcuda) => size <= 8 << 20,
             (Some(Collective::Broadcast { .. }), Rival::Smcuda) => {

@@ -35,15 +35,11 @@ pub struct WindowSupport {
     pub pt2pt: bool,
     /// Its UCX has CUDA.
     pub ucx: bool,
-    /// The machine has an adapter. Without one, `rdma` copies with the CPU.
+    /// It has accepted the memory knowingly, or the machine has an adapter. Otherwise it copies with the CPU.
     pub rdma: bool,
 }
 
 impl WindowSupport {
-    pub fn has_any(self) -> bool {
-        self.pt2pt || self.ucx || self.rdma
-    }
-
     /// Whether a window of this name may lie in GPU memory. Each component names its windows after itself, and one that
     /// we do not know, or that the program has renamed, gets the benefit of the doubt.
     pub fn admits(self, name: &str) -> bool {
@@ -51,7 +47,7 @@ impl WindowSupport {
             Some(("pt2pt", _)) => self.pt2pt,
             Some(("ucx", _)) => self.ucx,
             Some(("rdma", _)) => self.rdma,
-            _ => self.has_any(),
+            _ => self.pt2pt || self.ucx || self.rdma,
         }
     }
 }

@@ -9,13 +9,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use putlane_core::ompi::CudaMode;
 use putlane_core::ompi::requests::{SUCCESS, Synchronisation};
 use putlane_core::ompi::support::WindowSupport;
+use putlane_platform::cuda::Location;
 use putlane_platform::{Error, Result, devices};
 
 use super::interpose::{Invocation, Served, interpose};
 use super::search::{may_be_on_gpu, place_beyond_cpu};
 use super::stager::{Stager, is_busy};
 use crate::library::{self, HandlerOwner};
-use crate::session::CONCEALED;
+use crate::session::{CONCEALED, Session};
 
 interpose! {
     MPI_Win_fence(assertion, window) if is_busy() => fence;
@@ -61,22 +62,23 @@ unsafe fn synchronise(
     }
 }
 
-/// The components that could serve a window in this memory, unless any can.
-fn support_for(stager: &Stager, base: usize) -> Option<WindowSupport> {
-    let support = stager.support().filter(|support| !support.windows)?;
-    place_beyond_cpu(stager.context.copier, base as u64)?;
-    Some(WindowSupport {
-        pt2pt: support.engine && stager.session.mode == Some(CudaMode::Table),
-        ucx: library::ucx_takes_gpu_memory(),
-        rdma: devices::rdma::has_adapters(),
-    })
+/// The memory of a window, unless it is the host's or any component is trusted with it.
+fn doubtful_place(stager: &Stager, base: usize) -> Option<Location> {
+    stager.support().filter(|support| !support.windows).and_then(|_| stager.context.copier.place(base as u64))
 }
 
-/// It is an error if the component that a window got cannot reach GPU memory.
+/// It is an error if the component that a window got cannot reach GPU memory. With `was_chosen_for_it`, the components
+/// knew of that memory as they were chosen.
 ///
 /// # Safety
 /// The window must be live.
-unsafe fn check_component(support: WindowSupport, window: usize) -> Result<()> {
+unsafe fn check_component(session: &Session, window: usize, was_chosen_for_it: bool) -> Result<()> {
+    let support = WindowSupport {
+        pt2pt: session.engine_knows_gpu.load(Relaxed) && session.mode == Some(CudaMode::Table),
+        // UCX may have started only for this window.
+        ucx: library::ucx_takes_gpu_memory(),
+        rdma: was_chosen_for_it || devices::rdma::has_adapters(),
+    };
     // SAFETY: the caller keeps the window live.
     let name = unsafe { library::window_name(window) }?;
     if support.admits(&name) {
@@ -88,35 +90,24 @@ unsafe fn check_component(support: WindowSupport, window: usize) -> Result<()> {
     )))
 }
 
-/// The other ranks may have host memory, and then know nothing of a refusal. So that they do not wait for ever, this
-/// rank takes part before it fails. Where no component could serve it, it does so with an empty window.
+/// The window is made even where it is then refused, since the other ranks may know nothing of that and would wait.
 unsafe fn create(stager: &Stager, invocation: &mut Invocation) -> Served {
-    let [base, size, _, _, comm, window, ..] = invocation.words;
-    let (Stager { session, context, .. }, is_trusted) =
-        (stager, || stager.support().is_none_or(|it| it.windows));
-    let found = invocation.guard(|_| {
-        let is_ours = size as isize >= 0 && !is_trusted() && context.copier.place(base as u64).is_some();
-        Ok(is_ours.then(|| support_for(stager, base)))
-    })?;
-    let Some(mut support) = found else { return Ok(None) };
+    let ([base, size, _, _, comm, window, ..], session) = (invocation.words, stager.session);
+    let Some(place) = invocation.guard(|_| Ok(doubtful_place(stager, base)))? else { return Ok(None) };
     // With CUDA support, `rdma` declines managed memory, and GPU memory that it cannot reach. Each rank chooses alone,
     // and ranks that choose differently hang. So that support has a say only where it would without us.
-    if session.is_cuda_unasked.load(Relaxed) {
-        CONCEALED.set(base);
-    } else if let Some(support) = &mut support {
-        support.rdma |= session.engine_knows_gpu.load(Relaxed);
-    }
-    if support.is_some_and(|support| !support.has_any()) {
-        invocation.words[..2].fill(0);
-    }
+    let conceals = session.is_cuda_unasked.load(Relaxed);
+    let is_known = !conceals && session.engine_knows_gpu.load(Relaxed);
+    CONCEALED.set(if conceals { base } else { 0 });
     invocation.owner = HandlerOwner::Comm(comm);
-    // SAFETY: a handler is given the program's arguments, any rank may have an empty window, and a call that succeeds
-    // has stored the window.
+    // SAFETY: a handler is given the program's arguments, and a call that succeeds has stored the window.
     unsafe {
         invocation.run_then(|code| {
             CONCEALED.set(0);
-            let support = support.filter(|_| code == SUCCESS && size > 0);
-            support.map_or(Ok(()), |support| check_component(support, (window as *const usize).read()))
+            match code == SUCCESS && size > 0 && !place.managed {
+                true => check_component(session, (window as *const usize).read(), is_known),
+                false => Ok(()),
+            }
         })
     }
 }
@@ -124,9 +115,9 @@ unsafe fn create(stager: &Stager, invocation: &mut Invocation) -> Served {
 unsafe fn attach(stager: &Stager, invocation: &mut Invocation) -> Served {
     let [window, base, size, ..] = invocation.words;
     invocation.owner = HandlerOwner::Window(window);
-    invocation.guard(|_| match support_for(stager, base).filter(|_| size > 0) {
+    invocation.guard(|_| match doubtful_place(stager, base).filter(|place| size > 0 && !place.managed) {
         // SAFETY: a handler is given the program's arguments.
-        Some(support) => unsafe { check_component(support, window) }.map(|()| None),
+        Some(_) => unsafe { check_component(stager.session, window, false) }.map(|()| None),
         None => Ok(None),
     })
 }

@@ -38,7 +38,7 @@ on_each_host! {
     threads_share_requests_with_host_buffers: debian v5_0;
     composed_predefined_types_work: debian v5_0;
     freed_receives_and_exceptions_on_a_ucx_without_cuda: debian v5_0;
-    gpu_windows_are_refused_with_one_line: debian v5_0;
+    gpu_windows_are_refused_on_a_ucx_without_cuda: debian v5_0;
     gpu_windows_work_on_osc_ucx: v4_1_6 v5_0;
     host_copies_outlive_a_context: debian;
     messages_may_pass_2_gib: debian;
@@ -106,8 +106,14 @@ fn every_call_works_over_smcuda(stock: Job) {
 }
 
 fn gpu_windows_work_on_osc_ucx(stock: Job) {
-    let report = calls_client(&stock.on_shared_memory("ucx").mca("osc", "ucx")).passes("gpu_windows");
+    let report = calls_client(&stock.clone().on_shared_memory("ucx").mca("osc", "ucx")).passes("gpu_windows");
     assert!(staged(&report).is_empty());
+    // Only the window shows this choice, and UCX starts only for it.
+    calls_client(&stock.on_shared_memory("ob1").mca("osc", "ucx,sm")).passes("gpu_windows");
+}
+
+fn gpu_windows_are_refused_on_a_ucx_without_cuda(stock: Job) {
+    gpu_windows_are_refused_with_one_line(stock.set("UCX_MODULES", "^cuda"));
 }
 
 fn messages_may_pass_2_gib(stock: Job) {
