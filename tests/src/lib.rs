@@ -81,3 +81,10 @@ pub fn assert_current(path: &Path, expected: &str) {
         "{path:?} is stale: run `make generated`"
     );
 }
+
+/// A port for a program that is about to listen on loopback. It lies below those that the kernel hands out, of which
+/// another test may get any at any moment.
+pub fn free_port() -> u16 {
+    let is_free = |&port: &u16| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok();
+    std::iter::repeat_with(|| fastrand::u16(20000..30000)).take(100).find(is_free).unwrap()
+}

@@ -101,7 +101,7 @@ fn pytorch_jax_and_ctypes_reach_it() {
     let ((ours, reports), (theirs, _)) = (train(with_kernels(&[]), 2), train(base().within(&on_socket()), 2));
     assert!(ours.len() == 48 && ours == theirs, "{ours:?}, not {theirs:?}");
     assert!(reports.iter().all(|report| report.collectives_lane() == Some("shm")));
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    let port = putlane_tests::free_port().to_string();
     let setup = with_kernels(&[]).set("XLA_PYTHON_CLIENT_PREALLOCATE", "false");
     let scratch = TempDir::new().unwrap();
     install_wheel(&scratch);

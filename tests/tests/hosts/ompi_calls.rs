@@ -13,8 +13,9 @@ fn stock(host: &'static str) -> Option<Job> {
 
 on_each_host! {
     every_call_goes_as_the_docs_say: debian v5_0;
-    one_to_four_ranks_on_ob1: debian v5_0 + v4_1_1 v4_1_6;
-    one_to_four_ranks_on_a_ucx_without_cuda: debian v5_0 + v4_1_1 v4_1_6;
+    one_to_four_ranks_on_ob1: debian + v4_1_1 v4_1_6 v5_0;
+    three_ranks_on_ob1: v5_0;
+    one_to_four_ranks_on_a_ucx_without_cuda: v5_0 + debian v4_1_1 v4_1_6;
     seventeen_ranks: v5_0;
     every_allreduce_algorithm_takes_some_ranks_in_place: debian;
     other_kinds_of_gpu_memory: debian + v4_1_6;
@@ -57,6 +58,10 @@ fn every_call_goes_as_the_docs_say(stock: Job) {
 
 fn one_to_four_ranks_on_ob1(stock: Job) {
     (1..=4).for_each(|ranks| mixed_memory(&stock.clone().on_shared_memory("ob1").ranks(ranks)));
+}
+
+fn three_ranks_on_ob1(stock: Job) {
+    mixed_memory(&stock.on_shared_memory("ob1").ranks(3));
 }
 
 fn one_to_four_ranks_on_a_ucx_without_cuda(stock: Job) {

@@ -1,7 +1,5 @@
 //! `putlane bench`: alone, between two sides, and as the tasks of a job.
 
-use std::net::TcpListener;
-
 use putlane_tests::command::{bench_as_job, putlane, succeeds};
 use putlane_tests::hosts::Ucx;
 use putlane_tests::lanes::ucx;
@@ -156,7 +154,7 @@ fn bench_between_containers_that_share_only_a_directory() {
 #[test]
 fn bench_between_hosts_says_why_it_took_tcp() {
     let elsewhere = TempDir::new().unwrap();
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let address = format!("127.0.0.1:{}", putlane_tests::free_port());
     let report =
         bench_between(&Setup::default().set("PUTLANE_DIR", elsewhere.path()), &Setup::default(), &address);
     report.assert_says("through tcp: no socket of the peer in PUTLANE_DIR=");
