@@ -173,8 +173,9 @@ fn variables(options: &Options) -> Result<Variables> {
     if settings::is_disabled() {
         return Ok(variables);
     }
+    let settings = Settings::from_env()?;
     let mut takes_collectives =
-        step_aside::leaves_room_for_collectives(reason.as_ref(), Settings::from_env()?.collectives);
+        step_aside::leaves_room_for_collectives(reason.as_ref(), settings.collectives);
     if takes_collectives && let Err(cause) = preloading(&[COLLECTIVES_SHIM]) {
         eprintln!("putlane: NCCL runs all collectives, because {cause}");
         takes_collectives = false;
@@ -189,7 +190,7 @@ fn variables(options: &Options) -> Result<Variables> {
         variables.push(preloading(&shims)?);
     }
     // MPI.jl asks libmpi itself, past the shim, whether it takes GPU buffers.
-    if options.ompi && Settings::from_env()?.ompi && variable("JULIA_MPI_HAS_CUDA").is_empty() {
+    if options.ompi && settings.ompi && variable("JULIA_MPI_HAS_CUDA").is_empty() {
         variables.push(("JULIA_MPI_HAS_CUDA", "true".into()));
     }
     if options.ompi || options.ucc {

@@ -147,10 +147,15 @@ fn banner() -> Option<String> {
     Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into())
 }
 
+/// Whether this rank is the first on its machine, or no launcher says.
+pub fn is_first_on_machine() -> bool {
+    let mut ranks = ["OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"].into_iter().map(settings::variable);
+    ranks.find(|rank| !rank.is_empty()).is_none_or(|rank| rank == "0")
+}
+
 /// The ranks on one machine would all say the same, so the first speaks for them.
 pub fn say(line: impl Display) {
-    let mut ranks = ["OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"].into_iter().map(settings::variable);
-    if ranks.find(|rank| !rank.is_empty()).is_none_or(|rank| rank == "0") {
+    if is_first_on_machine() {
         log::warn(line);
     }
 }

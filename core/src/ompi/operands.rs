@@ -113,7 +113,7 @@ impl Flow {
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
     pub flow: Flow,
-    /// The length of each array that describes it.
+    /// The length of each array that describes it, or 1 if its data is one piece.
     pub shares: usize,
 }
 
@@ -144,7 +144,7 @@ pub struct Arguments<'a, M> {
 
 impl<M: Mpi> Arguments<'_, M> {
     pub fn word(&self, parameter: Parameter) -> Option<usize> {
-        self.words.get(self.call.position(parameter)?).copied()
+        self.at(self.call.position(parameter))
     }
 
     fn at(&self, position: Option<usize>) -> Option<usize> {
@@ -171,7 +171,7 @@ impl<M: Mpi> Arguments<'_, M> {
     /// Gives each piece of a buffer that has data to `found`. `None` means that the call does not use the buffer.
     pub fn describe(&self, buffer: Parameter, mut found: impl FnMut(Piece)) -> Option<Usage> {
         let side = Positions::of(self.call, buffer)?;
-        let base = self.words.get(side.buffer).copied().filter(|&base| base != IN_PLACE)? as u64;
+        let base = self.word(buffer).filter(|&base| base != IN_PLACE)? as u64;
         let (flow, shape) = self.usage(buffer)?;
         let common = if let Shape::Bytes(_) = shape { self.mpi.byte() } else { self.datatype(&side) };
         let mut dense_len = 0u64;
@@ -203,19 +203,22 @@ impl<M: Mpi> Arguments<'_, M> {
             }
             Shape::Ranks(ranks) if side.counts.is_none() => {
                 add(0, (0, self.count(&side)? * ranks as u64, common?));
-                ranks
+                1
             }
             Shape::Ranks(shares) | Shape::Partitions(shares) => {
                 (0..shares).for_each(|share| _ = add_share(share));
                 shares
             }
-            Shape::Single | Shape::Items(_) | Shape::Bytes(_) => {
-                let (offset, count) = match shape {
-                    Shape::Items(count) => (0, count),
-                    Shape::Bytes(span) => (span.base as i64, span.len),
-                    _ => (0, self.count(&side)?),
-                };
-                add(0, (offset, count, common?));
+            Shape::Single => {
+                add(0, (0, self.count(&side)?, common?));
+                1
+            }
+            Shape::Items(count) => {
+                add(0, (0, count, common?));
+                1
+            }
+            Shape::Bytes(span) => {
+                add(0, (span.base as i64, span.len, common?));
                 1
             }
         };

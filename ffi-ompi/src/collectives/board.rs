@@ -3,9 +3,7 @@
 //! Each rank appends its row to a file before `MPI_Init`, which ends in a barrier. Afterwards a rank without a row has
 //! no shim, or is on another machine. A row that comes late is taken for missing, which costs only speed.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{ptr, slice};
 
@@ -13,10 +11,12 @@ use putlane_core::base::codec::digest;
 use putlane_core::base::values;
 use putlane_core::ompi::collectives::VERSION;
 use putlane_core::ompi::vote::Slot;
-use putlane_platform::os::{self, directory, signals};
+use putlane_platform::os::directory::{self, MeetingFile};
 use putlane_platform::settings::variable;
 use putlane_platform::{Error, Result};
 use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::session;
 
 /// Begins each row, so that none is read from behind a write that the disk cut short.
 const MAGIC: u64 = u64::from_le_bytes(*b"PLvotes\0");
@@ -31,10 +31,7 @@ struct Row {
 }
 
 /// This rank's row in the file. Dropping it removes the file's name.
-pub struct Announcement {
-    file: File,
-    path: PathBuf,
-}
+pub struct Announcement(MeetingFile);
 
 impl Announcement {
     /// `None` if no launcher has said which job and rank this process is.
@@ -43,38 +40,32 @@ impl Announcement {
         // Two launchers may give their jobs one name, but do not share a directory.
         let job = ["PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR"].map(variable).join("\n");
         // A job that failed in `MPI_Init` has left its file behind.
-        directory::sweep(folder);
+        if session::is_first_on_machine() {
+            directory::sweep(folder);
+        }
         let mut row = vec![0; size_of::<Row>()];
         row[..16].copy_from_slice([MAGIC, rank].map(u64::to_ne_bytes).as_flattened());
-        let announce = || {
-            let (file, path) =
-                directory::open_meeting(folder, digest(VERSION ^ os::machine_number(), job.as_bytes()))?;
-            let announcement = Self { file, path };
-            signals::write_unharmed(|| (&announcement.file).write_all(&row)).map(|()| Some(announcement))
-        };
-        announce().map_err(|cause| {
-            Error::system(format_args!("meeting in PUTLANE_DIR={}", folder.display()), cause)
-        })
+        MeetingFile::join(folder, digest(VERSION, job.as_bytes()), &row).map(|file| Some(Self(file)))
     }
 
     /// Maps the rows for as long as the process lives.
     pub fn into_board(self) -> Result<Board> {
         let failed = |cause| Error::system("mapping a file in PUTLANE_DIR", cause);
-        let count = self.file.metadata().map_err(failed)?.len() as usize / size_of::<Row>();
+        let count = self.0.file.metadata().map_err(failed)?.len() as usize / size_of::<Row>();
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address, so nothing existing is replaced. The file is not cut while it is
         // mapped, which keeps its lock. Any bytes are a row, and all ranks reach those only atomically.
         unsafe {
-            let base =
-                mm::mmap(ptr::null_mut(), count * size_of::<Row>(), access, MapFlags::SHARED, &self.file, 0);
+            let base = mm::mmap(
+                ptr::null_mut(),
+                count * size_of::<Row>(),
+                access,
+                MapFlags::SHARED,
+                &self.0.file,
+                0,
+            );
             Ok(Board(slice::from_raw_parts(base.map_err(|cause| failed(cause.into()))?.cast(), count)))
         }
-    }
-}
-
-impl Drop for Announcement {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
     }
 }
 

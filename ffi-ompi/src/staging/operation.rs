@@ -105,9 +105,11 @@ impl Operation {
             (Layout::Packed { len }, Some((count, datatype))) => {
                 (words[count], words[datatype]) = (len as usize, context.library.datatypes.byte);
             }
-            (Layout::Dense { .. }, _)
-                if dense.replace(&context.library, (call, words), positions, own, shares) => {}
-            _ => layout = Layout::mirror(own),
+            (Layout::Dense { .. }, _) => {
+                let is_replaced = dense.replace(&context.library, (call, words), positions, own, shares);
+                layout = if is_replaced { layout } else { Layout::mirror(own) };
+            }
+            _ => {}
         }
         let pieces = first..self.pieces.len();
         let block = context.pool.take(context.copier, place, layout.host_len(), layout.is_sparse())?;

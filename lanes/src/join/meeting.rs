@@ -3,13 +3,12 @@
 //! Each announces itself before a step that all ranks take together, such as NCCL's init. Afterwards the file shows
 //! whether all have, and they gather through it. It holds records of one length, which are only ever appended.
 
-use std::fs::{self, File};
-use std::io::Write;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
-use putlane_platform::os::{self, directory, signals, wait::Waiter};
+use putlane_platform::os::directory::MeetingFile;
+use putlane_platform::os::wait::Waiter;
 use putlane_platform::{Error, ErrorKind, Result};
 
 /// The round, the rank, and that rank's bytes.
@@ -19,9 +18,7 @@ const DEPARTURE: u8 = u8::MAX;
 
 /// Dropping it tells the others that this rank gathers no more.
 pub struct Meeting {
-    file: File,
-    /// Until it has been removed.
-    path: Option<PathBuf>,
+    shared: MeetingFile,
     round: u8,
 }
 
@@ -31,17 +28,13 @@ impl Meeting {
 
     /// Announces this rank to those that have the same key.
     pub fn announce(folder: &Path, key: u64) -> Result<Self> {
-        // Two machines may share the directory, and their appends would not be atomic.
-        let (file, path) = directory::open_meeting(folder, key ^ os::machine_number()).map_err(|cause| {
-            Error::system(format_args!("meeting in PUTLANE_DIR={}", folder.display()), cause)
-        })?;
-        let meeting = Self { file, path: Some(path), round: ANNOUNCEMENT };
-        meeting.append(ANNOUNCEMENT, 0, &[]).map(|()| meeting)
+        let shared = MeetingFile::join(folder, key, &record(ANNOUNCEMENT, 0, &[]))?;
+        Ok(Self { shared, round: ANNOUNCEMENT })
     }
 
     /// How many have announced themselves. No more may come, so the file loses its name.
     pub fn count(&mut self) -> Result<usize> {
-        self.path.take().map(fs::remove_file);
+        self.shared.unlink();
         Ok(self.records()?.iter().filter(|record| record[0] == ANNOUNCEMENT).count())
     }
 
@@ -49,7 +42,7 @@ impl Meeting {
     pub fn gather(&mut self, rank: usize, ours: &[u8], all: &mut [u8], limit: Duration) -> Result<()> {
         let (mut waiter, ranks) = (Waiter::new(limit), all.len() / ours.len());
         self.round += 1;
-        self.append(self.round, rank as u8, ours)?;
+        self.shared.append(&record(self.round, rank as u8, ours))?;
         loop {
             let records = self.records()?;
             let of = |rank| records.iter().find(|record| record[..2] == [self.round, rank as u8]);
@@ -65,18 +58,11 @@ impl Meeting {
         }
     }
 
-    fn append(&self, round: u8, rank: u8, bytes: &[u8]) -> Result<()> {
-        let mut record = [0; RECORD_BYTES];
-        record[..2].copy_from_slice(&[round, rank]);
-        record[2..][..bytes.len()].copy_from_slice(bytes);
-        signals::write_unharmed(|| (&self.file).write_all(&record))
-            .map_err(|cause| Error::system("writing to PUTLANE_DIR", cause))
-    }
-
     fn records(&self) -> Result<Vec<[u8; RECORD_BYTES]>> {
         let read = || {
-            let mut records = vec![[0; RECORD_BYTES]; self.file.metadata()?.len() as usize / RECORD_BYTES];
-            self.file.read_exact_at(records.as_flattened_mut(), 0).map(|()| records)
+            let mut records =
+                vec![[0; RECORD_BYTES]; self.shared.file.metadata()?.len() as usize / RECORD_BYTES];
+            self.shared.file.read_exact_at(records.as_flattened_mut(), 0).map(|()| records)
         };
         read().map_err(|cause| Error::system("reading from PUTLANE_DIR", cause))
     }
@@ -84,13 +70,23 @@ impl Meeting {
 
 impl Drop for Meeting {
     fn drop(&mut self) {
-        let _ = self.append(DEPARTURE, 0, &[]);
-        self.path.take().map(fs::remove_file);
+        let _ = self.shared.append(&record(DEPARTURE, 0, &[]));
     }
+}
+
+fn record(round: u8, rank: u8, bytes: &[u8]) -> [u8; RECORD_BYTES] {
+    let mut record = [0; RECORD_BYTES];
+    record[..2].copy_from_slice(&[round, rank]);
+    record[2..][..bytes.len()].copy_from_slice(bytes);
+    record
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
+    use putlane_platform::os::{self, directory};
+
     use super::*;
 
     #[test]

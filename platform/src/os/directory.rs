@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::{self, File, Permissions};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -12,10 +12,11 @@ use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix};
 
-use super::standard_streams;
 use super::stream::{BACKLOG, stream_socket};
 use super::wait::Waiter;
+use super::{signals, standard_streams};
 use crate::os::close_on_fork::CloseOnFork;
+use crate::{Error, Result};
 
 const PREFIX: &str = "putlane-";
 const SUFFIX: &str = ".sock";
@@ -81,7 +82,42 @@ fn stems(directory: &Path, suffix: &'static str) -> impl Iterator<Item = String>
     fs::read_dir(directory).into_iter().flatten().flatten().filter_map(name)
 }
 
-/// Opens the file through which the ranks with this key meet, for appending. It is empty unless a live process has it open.
+/// The file through which the ranks of this machine that have one key meet. Dropping it removes its name.
+pub struct MeetingFile {
+    pub file: File,
+    /// Until it has been removed.
+    path: Option<PathBuf>,
+}
+
+impl MeetingFile {
+    /// Opens it, and appends this rank's first record.
+    pub fn join(directory: &Path, key: u64, record: &[u8]) -> Result<Self> {
+        // Two machines may share the directory, and their appends would not be atomic.
+        let (file, path) = open_meeting(directory, key ^ super::machine_number()).map_err(|cause| {
+            Error::system(format_args!("meeting in PUTLANE_DIR={}", directory.display()), cause)
+        })?;
+        let meeting = Self { file, path: Some(path) };
+        meeting.append(record).map(|()| meeting)
+    }
+
+    pub fn append(&self, record: &[u8]) -> Result<()> {
+        signals::write_unharmed(|| (&self.file).write_all(record))
+            .map_err(|cause| Error::system("writing to PUTLANE_DIR", cause))
+    }
+
+    /// Removes its name, so that no more ranks can come.
+    pub fn unlink(&mut self) {
+        self.path.take().map(fs::remove_file);
+    }
+}
+
+impl Drop for MeetingFile {
+    fn drop(&mut self) {
+        self.unlink();
+    }
+}
+
+/// Opens the file with this key, for appending. It is empty unless a live process has it open.
 ///
 /// Each holds a shared lock on it, so whoever gets an exclusive one knows that its makers are dead.
 pub fn open_meeting(directory: &Path, key: u64) -> io::Result<(File, PathBuf)> {
