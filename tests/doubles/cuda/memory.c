@@ -224,7 +224,9 @@ int cuMemHostAlloc(void **out, size_t len) {
 int cuMemFreeHost(address base) { return cuMemFree_v2(base); }
 size_t fake_registered_bytes(void) {
     size_t bytes = 0;
+    pthread_mutex_lock(&mutex);
     for (allocation *a = allocations; a; a = a->next) bytes += a->fd < 0 ? a->len : 0;
+    pthread_mutex_unlock(&mutex);
     return bytes;
 }
 /* Registered memory stays the caller's, so it has no file and no second mapping. */
