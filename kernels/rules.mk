@@ -69,8 +69,12 @@ $(CPU_KERNELS): $(KERNEL_SOURCES) $(wildcard tests/doubles/cuda/src/*.rs)
 	$(CPU_RUSTC) --crate-name putlane_kernels --crate-type rlib kernels/src/lib.rs
 	$(CPU_RUSTC) --crate-name putlane_fake_gpu --crate-type staticlib --extern putlane_kernels tests/doubles/cuda/src/lib.rs
 
-$(FAKE_CUDA): $(wildcard tests/doubles/cuda/*.[ch]) $(CPU_KERNELS)
+# The second lacks what came after CUDA 12.0.
+OLD_FAKE_CUDA := build/doubles/cuda-12.0/libcuda.so.1
+FIXTURES += $(OLD_FAKE_CUDA)
+$(OLD_FAKE_CUDA): DRIVER_FLAGS := -DOLD_DRIVER
+$(FAKE_CUDA) $(OLD_FAKE_CUDA): $(wildcard tests/doubles/cuda/*.[ch]) $(CPU_KERNELS)
 	mkdir -p $(@D)
-	$(CC) $(CFLAGS) $(STRICT) -shared -fPIC -pthread -Wl,-Bsymbolic,--exclude-libs,ALL,--gc-sections -o $@ \
+	$(CC) $(CFLAGS) $(STRICT) $(DRIVER_FLAGS) -shared -fPIC -pthread -Wl,-Bsymbolic,--exclude-libs,ALL,--gc-sections -o $@ \
 		-u begin_launch -u run_launch $(filter-out %.h,$^) -ldl
 	ln -sf libcuda.so.1 $(@D)/libcuda.so

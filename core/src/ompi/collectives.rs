@@ -9,7 +9,7 @@ use crate::collective::{Alltoall, Call, Collective, Element, Operation, Reductio
 use crate::memory::region::Span;
 
 /// Ranks meet only those with the same. It covers the votes, this file, the all-to-all, and the kernel with its plans.
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
 
 /// What a predefined datatype's items are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

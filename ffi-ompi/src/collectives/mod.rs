@@ -13,6 +13,7 @@ use std::sync::{Mutex, MutexGuard, Once, OnceLock};
 use std::time::{Duration, Instant};
 
 use putlane_core::collective::Seat;
+use putlane_core::gpu::attempts::Attempts;
 use putlane_core::gpu::runs::Block;
 use putlane_core::ompi::calls::{Name, Parameter};
 use putlane_core::ompi::collectives::{Rival, Work};
@@ -43,8 +44,15 @@ enum Formation {
     Refused,
 }
 
+#[derive(Default)]
+struct TeamSlot {
+    formation: Formation,
+    /// Of the set-up that is still to be made.
+    attempts: Attempts,
+}
+
 /// By their members. A team holds GPU memory and a thread until MPI ends, so there are few.
-static TEAMS: [OnceLock<(Vec<c_int>, Mutex<Formation>)>; 8] = [const { OnceLock::new() }; 8];
+static TEAMS: [OnceLock<(Vec<c_int>, Mutex<TeamSlot>)>; 8] = [const { OnceLock::new() }; 8];
 
 /// Joins the ranks that have announced themselves. MPI must have just started.
 pub fn start(library: &Library, announcement: Announcement) -> Result<()> {
@@ -57,7 +65,7 @@ pub fn start(library: &Library, announcement: Announcement) -> Result<()> {
 /// Frees all teams. MPI has ended.
 pub fn end() {
     HAS_ENDED.store(true, Relaxed);
-    TEAMS.iter().filter_map(OnceLock::get).for_each(|(_, team)| *lock(team) = Formation::Refused);
+    TEAMS.iter().filter_map(OnceLock::get).for_each(|(_, slot)| lock(slot).formation = Formation::Refused);
 }
 
 #[inline(always)]
@@ -104,25 +112,33 @@ pub fn offer(
         if session.settings.collectives.is_none() && !work.pays(seat.ranks, rival) {
             return None;
         }
-        let formation = free_team(&voter.members)?;
-        let is_unfit = matches!(&*formation, Formation::Formed(team) if !team.serves(work, &places));
-        (!is_unfit).then_some((work, places, formation))
+        let slot = free_team(&voter.members)?;
+        let is_unfit = matches!(&slot.formation, Formation::Formed(team) if !team.serves(work, &places));
+        (!is_unfit).then_some((work, places, slot))
     };
     let mut ballot = lock(&voter.ballot);
-    let Some((work, places, mut formation)) = get_ready() else {
+    let Some((work, places, mut slot)) = get_ready() else {
         ballot.abstain();
         return Ok(false);
     };
-    if !vote(&mut ballot, work, &formation)? {
+    let TeamSlot { formation, attempts } = &mut *slot;
+    if !vote(&mut ballot, work, formation)? {
         return Ok(false);
     }
     let assembly = Assembly { library, comm, seat };
+    if !matches!(formation, Formation::Formed(team) if team.is_prepared(work)) {
+        if !attempts.is_due() || assembly.is_any_busy(places[1]) {
+            return Ok(false);
+        }
+        *attempts = Attempts::default();
+    }
     let refuse = |calls| move |cause: Error| report_refusal(session, seat, calls, &cause);
-    if let Formation::Untried = *formation {
-        let team = Team::form(assembly, &places).map_err(refuse("collectives"));
+    if let Formation::Untried = formation {
+        let is_forced = session.settings.collectives == Some(true);
+        let team = Team::form(assembly, &places, is_forced).map_err(refuse("collectives"));
         *formation = team.map_or(Formation::Refused, |team| Formation::Formed(Box::new(team)));
     }
-    let Formation::Formed(team) = &mut *formation else { return Ok(false) };
+    let Formation::Formed(team) = formation else { return Ok(false) };
     if team.prepare(assembly, work).map_err(refuse("all-to-alls")).is_err() {
         return Ok(false);
     }
@@ -142,10 +158,10 @@ fn run_alone(session: &Session, work: Work) -> Result<()> {
 
 /// The team of these ranks, unless it has been refused or another thread has it. Each rank of a call that is taken holds
 /// it, so all see its calls in one order.
-fn free_team(members: &[c_int]) -> Option<MutexGuard<'static, Formation>> {
+fn free_team(members: &[c_int]) -> Option<MutexGuard<'static, TeamSlot>> {
     let mut teams = TEAMS.iter().map(|team| team.get_or_init(|| (members.into(), Mutex::default())));
-    let formation = teams.find(|(others, _)| others == members)?.1.try_lock().ok()?;
-    (!matches!(*formation, Formation::Refused)).then_some(formation)
+    let slot = teams.find(|(others, _)| others == members)?.1.try_lock().ok()?;
+    (!matches!(slot.formation, Formation::Refused)).then_some(slot)
 }
 
 /// Whether all ranks take the work. MPI's own requests progress meanwhile, since another rank may wait for one of them.

@@ -11,7 +11,7 @@ use putlane_core::ompi::collectives::Work;
 use putlane_core::ompi::requests::SUCCESS;
 use putlane_lanes::group::blocking::Wishes;
 use putlane_platform::cuda::ordered::OnFailure;
-use putlane_platform::cuda::{Context, GpuBuffer, Location, OwnStream};
+use putlane_platform::cuda::{Context, GpuBuffer, Location, OwnStream, stays_busy};
 use putlane_platform::{Error, ErrorKind, Result, cu};
 
 use crate::library::{self, Library};
@@ -23,6 +23,9 @@ functions! {
 
 /// All ranks have just voted, so this is only for a busy machine and the driver's compiler.
 const PATIENCE: Duration = Duration::from_secs(30);
+
+const BLIND_DRIVER: &str = "a driver before CUDA 12.5 cannot tell whether kernels are running, for which the set-up \
+    would wait; set PUTLANE_COLLECTIVES=on if none of them waits for MPI";
 
 /// The ranks of a running call that they have all voted to take. They may exchange messages on its communicator.
 #[derive(Clone, Copy)]
@@ -53,6 +56,14 @@ impl Assembly<'_> {
             }
             (ours, None) => Ok(ours),
         }
+    }
+
+    /// Whether a rank has kernels running that a set-up for its buffer in this place would wait for.
+    pub fn is_any_busy(self, place: Location) -> bool {
+        // SAFETY: the context is that of a running call's buffer, and is not kept.
+        let is_busy = unsafe { place.context() }.is_ok_and(|context| stays_busy(&context));
+        let mut all = vec![0; self.seat.ranks as usize];
+        self.gather(&[is_busy.into()], &mut all).is_err() || all.contains(&1)
     }
 
     /// It is an error if the kernels of two ranks would take turns.
@@ -93,11 +104,16 @@ pub struct Team {
 }
 
 impl Team {
-    /// Every rank gets one that serves its buffers in these places, or none does.
-    pub fn form(assembly: Assembly, places: &[Location; 2]) -> Result<Self> {
+    /// Every rank gets one that serves its buffers in these places, or none does. `is_forced` is the user's word that no
+    /// kernel waits for a collective.
+    pub fn form(assembly: Assembly, places: &[Location; 2], is_forced: bool) -> Result<Self> {
         // SAFETY: the context lives now, and a team enters it later only while its `status` shows that it still does.
         let (context, Seat { rank, ranks }) = (unsafe { places[1].context() }, assembly.seat);
         assembly.check_gpus(context.as_ref().ok())?;
+        let context = context.and_then(|context| match context.driver.cuCtxRecordEvent {
+            None if !is_forced => Err(Error::new(ErrorKind::Cuda, BLIND_DRIVER)),
+            _ => Ok(context),
+        });
         let wishes = Wishes {
             medium: MemoryKind::Gpu,
             max_blocks: MAX_BLOCKS,
@@ -145,9 +161,14 @@ impl Team {
         Ok(self.collectives.group().status()?)
     }
 
+    /// Whether it has all that this work needs.
+    pub fn is_prepared(&self, work: Work) -> bool {
+        matches!(work, Work::Kernel(_)) || self.exchange.is_some()
+    }
+
     /// Makes what this work needs besides the kernels. Every rank gets that, or none does.
     pub fn prepare(&mut self, assembly: Assembly, work: Work) -> Result<()> {
-        if matches!(work, Work::Kernel(_)) || self.exchange.is_some() {
+        if self.is_prepared(work) {
             return Ok(());
         }
         self.may_exchange = false;

@@ -25,6 +25,8 @@ macro_rules! functions {
         #[allow(non_snake_case)]
         pub struct Driver {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> u32,)*
+            /// Drivers before CUDA 12.5 lack it.
+            pub cuCtxRecordEvent: Option<unsafe extern "C" fn(CUcontext, CUevent) -> u32>,
         }
 
         impl Driver {
@@ -32,7 +34,10 @@ macro_rules! functions {
                 let too_old = |name| format!("the CUDA driver lacks {name}; putlane needs one for CUDA 12.0 or later");
                 // SAFETY: each type is the C prototype of its symbol, and the library is never unloaded.
                 unsafe {
-                    Ok(Self { $($name: *library.get(stringify!($name)).map_err(|_| too_old(stringify!($name)))?,)* })
+                    Ok(Self {
+                        $($name: *library.get(stringify!($name)).map_err(|_| too_old(stringify!($name)))?,)*
+                        cuCtxRecordEvent: library.get("cuCtxRecordEvent").ok().map(|function| *function),
+                    })
                 }
             }
         }

@@ -22,6 +22,7 @@ mod stream;
 
 pub(crate) use context::without_context;
 pub use context::{Context, Entered};
+pub use event::stays_busy;
 pub use memory::allocation::{Allocation, GpuExport, GpuMapping, SharedMemory};
 pub use memory::buffer::GpuBuffer;
 pub use memory::location::Location;

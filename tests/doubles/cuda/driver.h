@@ -58,7 +58,7 @@ typedef struct stream {
 } stream;
 /* `Area` in src/memory.rs has the same layout. */
 typedef struct { address base; uint64_t len; char *bytes; bool leaves_gpu, has_atomics, loses_writes, is_watched; } area;
-typedef struct { stream *on; uint64_t after; int queries; } event;
+typedef struct { stream *on; uint64_t after; int queries; bool awaits_spinner; } event;
 
 #pragma GCC visibility push(hidden)
 extern _Atomic uint64_t next_id;
@@ -77,6 +77,7 @@ char *reach_any(address at, size_t len);
 void free_all_of(const context *c);
 char *state_of_module(address at, size_t len);
 int advance(stream *s);
+bool is_spinning(void);
 int enqueue(stream *s, copy work);
 /* Writes GPU memory at once, through its shadow, `unit` bytes at a time. */
 void land(char *to, const char *from, size_t len, size_t unit);

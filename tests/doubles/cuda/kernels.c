@@ -16,8 +16,14 @@ static module *_Atomic modules;
 
 static int is_usable(const module *m) { return m && m->owner == current() && m->owner_id == m->owner->id; }
 
+/* The word that ends `spin_until_set`, which stands for any kernel of an application's. */
+static _Atomic int *_Atomic spinner;
+bool is_spinning(void) { return spinner && !*spinner; }
+
+/* The real driver waits here for every kernel of the context. */
 int cuModuleLoadData(module **out, const char *source) {
     if (!current()) return INVALID_CONTEXT;
+    while (is_spinning()) usleep(1000);
     if (refuses(__func__)) return NOT_SUPPORTED;
     module *m = *out = malloc(sizeof *m);
     *m = (module){.next = modules, .source = source, .owner = current(), .owner_id = current()->id};
@@ -67,6 +73,7 @@ int cuLaunchKernel(function *f, unsigned blocks, unsigned rows, unsigned layers,
     if (!f || !is_usable(f->of) || !s || !blocks || rows * layers * y * z != 1 || shared || refuses(__func__))
         return INVALID_VALUE;
     if (is_faulty()) return OK;
+    if (!strcmp(f->name, "spin_until_set")) return atomic_store(&spinner, *(_Atomic int **)arguments[0]), OK;
     launch *kernel = begin_launch ? begin_launch(f, f->name, blocks, threads, arguments[0]) : NULL;
     int status = kernel ? enqueue(s, (copy){.kernel = kernel}) : INVALID_VALUE;
     /* The copy kernel's user only watches memory, and so would never have it run. */

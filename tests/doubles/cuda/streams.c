@@ -82,8 +82,14 @@ int cuStreamDestroy_v2(stream *s) {
 }
 int cuEventCreate(event **out) { return *out = calloc(1, sizeof **out), OK; }
 int cuEventDestroy_v2(event *e) { return let_go(e->on), free(e), OK; }
-int cuEventRecord(event *e, stream *s) { return let_go(e->on), *e = (event){hold(s), s->queued, 0}, OK; }
-int cuEventQuery(event *e) { return is_faulty() ? FAULT : !e->on || (e->queries++ && run(e->on, e->after)) ? OK : NOT_READY; }
+int cuEventRecord(event *e, stream *s) { return let_go(e->on), *e = (event){hold(s), s->queued, 0, false}, OK; }
+#ifndef OLD_DRIVER
+int cuCtxRecordEvent(context *c, event *e) { return c == current() ? e->awaits_spinner = true, OK : INVALID_CONTEXT; }
+#endif
+int cuEventQuery(event *e) {
+    if (e->awaits_spinner) return is_spinning() ? NOT_READY : OK;
+    return is_faulty() ? FAULT : !e->on || (e->queries++ && run(e->on, e->after)) ? OK : NOT_READY;
+}
 int cuStreamWaitEvent(stream *s, event *e) {
     return !s ? INVALID_VALUE : !e->on || e->on == s ? OK : enqueue(s, (copy){.awaited = hold(e->on), .value = e->after});
 }

@@ -1,7 +1,7 @@
 //! Collectives that run on the GPUs, on the fake driver and on a real GPU alike. Each scenario takes the stock job.
 
 use super::calls::calls_client;
-use super::job::{Job, on_gpus, staged};
+use super::job::{Job, counted, on_gpus, staged};
 use crate::process::Report;
 
 const TAKEN: [&str; 5] =
@@ -52,6 +52,19 @@ pub fn threads_keep_their_communicators_apart(stock: Job) {
 pub fn no_rank_depends_on_anothers_coming(stock: Job) {
     let report = client(stock, 2).passes("late_ranks");
     assert_eq!([on_gpus(&report), staged(&report)].map(|calls| calls["MPI_Allreduce"]), [2, 2]);
+}
+
+pub fn no_set_up_waits_for_a_kernel_that_waits_for_its_call(stock: Job) {
+    let report = client(stock, 2).passes("beside_a_kernel");
+    for calls in [on_gpus(&report), staged(&report)] {
+        assert_eq!(
+            ["MPI_Allreduce", "MPI_Alltoall"].map(|name| calls.get(name)),
+            [Some(&2); 2],
+            "{}",
+            report.text
+        );
+    }
+    assert_eq!(counted(&report, "kernels"), 3, "all but rank 0's first irregular message");
 }
 
 pub fn the_gpu_may_be_reset_after_collectives(stock: Job) {

@@ -94,6 +94,10 @@ impl Job {
         Self { setup: self.setup.fake_gpu(), ..self }
     }
 
+    pub fn fake_gpu_of_cuda_12_0(self) -> Self {
+        Self { setup: self.setup.library_path(built("doubles/cuda-12.0")), ..self }
+    }
+
     /// conda-forge's UCX, which has CUDA, in place of the system's.
     pub fn with_cuda_ucx(self) -> Option<Self> {
         Some(Self { setup: self.setup.library_path(Ucx::CondaForge.prefix()?.join("lib")), ..self })

@@ -17,6 +17,7 @@ on_each_host! {
     each_kind_of_communicator_is_taken: v5_0 + debian v4_1_6;
     threads_keep_their_communicators_apart: debian + v5_0;
     no_rank_depends_on_anothers_coming: debian;
+    no_set_up_waits_for_a_kernel_that_waits_for_its_call: debian;
     mpi_may_end_as_the_process_exits: debian;
     the_gpu_may_be_reset_after_collectives: debian;
     gpus_that_cannot_map_each_other_use_host_memory: debian;
@@ -59,6 +60,19 @@ fn a_failed_set_up_costs_only_speed(stock: Job) {
             report.text
         );
     }
+}
+
+#[test]
+fn a_driver_that_cannot_see_running_kernels_takes_collectives_only_if_told_to() {
+    let Some(job) = Job::stock("debian") else { return };
+    let job = sums(job.fake_gpu_of_cuda_12_0().set("FAKE_CUDA_MPS", "1"));
+    let report = job.passes("+MPI_Allreduce plain");
+    report.assert_says("are left to Open MPI, because a driver before CUDA 12.5");
+    assert_eq!(on_gpus(&report).len(), 0);
+    assert_eq!(
+        on_gpus(&job.set("PUTLANE_COLLECTIVES", "on").passes("+MPI_Allreduce plain"))["MPI_Allreduce"],
+        4
+    );
 }
 
 /// Behind the shim, it brings each call back under the other name.

@@ -4,6 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use putlane_core::gpu::attempts::Attempts;
 use putlane_core::gpu::runs::{self, Block, RunList, blocks};
 use putlane_core::memory::region::Span;
 use putlane_kernels::ptx;
@@ -11,7 +12,7 @@ use putlane_kernels::strided::{BYTES_PER_BLOCK, CopyRuns, Run};
 
 use super::counts::Counts;
 use crate::cuda::driver::{Driver, sys};
-use crate::cuda::{Context, KernelFunction, Location, Module, OwnStream, Pinned};
+use crate::cuda::{Context, KernelFunction, Location, Module, OwnStream, Pinned, stays_busy};
 use crate::{Result, cu, log};
 
 /// The most that one list moves.
@@ -29,7 +30,7 @@ pub struct Sides {
 }
 
 enum Loading {
-    NotTried,
+    NotTried(Attempts),
     Refused,
     Loaded(Module, KernelFunction<CopyRuns>),
 }
@@ -64,7 +65,7 @@ impl StridedCopier {
             staging: unsafe { Pinned::zeroed(&context) }?,
             stream: OwnStream::behind_default(&context)?,
             list: RunList::new(vec![Run::default(); MAX_RUNS].into(), STAGING_BYTES),
-            kernel: Loading::NotTried,
+            kernel: Loading::NotTried(Attempts::default()),
             context,
         })
     }
@@ -109,7 +110,11 @@ impl StridedCopier {
         }
         let is_here = |side: Option<Location>| side.is_none_or(|place| place.device == self.context.device);
         let wants_kernel = is_here(sides.to) && is_here(sides.from) && self.list.wants_kernel();
-        if wants_kernel && matches!(self.kernel, Loading::NotTried) {
+        if wants_kernel
+            && let Loading::NotTried(attempts) = &mut self.kernel
+            && attempts.is_due()
+            && !stays_busy(&self.context)
+        {
             self.kernel = self.load_kernel().unwrap_or_else(|error| {
                 log::warn(format_args!("irregular GPU data takes one copy for each run: {error}"));
                 Loading::Refused

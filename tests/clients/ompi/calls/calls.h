@@ -71,6 +71,8 @@ void scattered_records(void), displaced_shares(void), null_ranks(void), repeated
 /* on_gpus.c */
 void drawn_collectives(void), long_collectives(void), each_communicator(void), threads_on_gpus(void);
 void late_ranks(void), finalize_at_exit(void), reset_after_collectives(void);
+/* spinning.c */
+void beside_a_kernel(void);
 /* predefined.c */
 void predefined_types(void);
 /* freed.c */
