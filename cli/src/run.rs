@@ -13,10 +13,11 @@ use putlane_core::base::values::{BufferPlace, nccl_number};
 use putlane_platform::devices::{self, Device, Port};
 use putlane_platform::settings::{self, Settings, variable};
 
-use crate::launcher::LauncherTask;
+use crate::launchers::{self, Variables};
 use crate::probe::{Question, ask};
 use crate::site::{COMPARE, UNMEASURED};
-use crate::{mpirun, step_aside, tree};
+use crate::{step_aside, tree};
+use putlane_platform::launcher::LauncherTask;
 
 /// The settings that spend memory for speed. docs/performance.md says what they buy.
 pub const GPU_PRESET: &[(&str, &str)] = &[
@@ -56,8 +57,6 @@ pub struct Options {
     #[arg(trailing_var_arg = true, required_unless_present = "print")]
     command: Vec<OsString>,
 }
-
-pub type Variables = Vec<(&'static str, OsString)>;
 
 /// What makes any release of NCCL load the plugin, and fail rather than fall back to another network.
 pub fn plugin_variables() -> Result<Variables> {
@@ -193,9 +192,7 @@ fn variables(options: &Options) -> Result<Variables> {
     if options.ompi && settings.ompi && variable("JULIA_MPI_HAS_CUDA").is_empty() {
         variables.push(("JULIA_MPI_HAS_CUDA", "true".into()));
     }
-    if options.ompi || options.ucc {
-        variables.extend(mpirun::forwarding(&variables, &options.command));
-    }
+    variables.extend(launchers::forwarding(&variables, &options.command, options.ompi || options.ucc)?);
     Ok(variables)
 }
 

@@ -10,7 +10,7 @@ use serde::Serialize;
 pub const UNMEASURED: &str =
     "the ucx lane has never been measured on a real RDMA adapter, and NCCL's own IB transport may be faster";
 pub const COMPARE: &str = "compare the two with `srun --nodes 2 --ntasks-per-node 1 --gpus-per-node 1 --cpus-per-task 8 \
-                           putlane bench --nccl --job --json rdma.json`, or the same under `mpirun --bind-to none`";
+                           putlane bench cluster --nccl --json rdma.json`, or the same under `mpirun --bind-to none`";
 
 #[derive(Serialize)]
 struct Adapter {

@@ -62,7 +62,7 @@ fn with_advice(error: Error) -> Error {
         ErrorKind::System => "`putlane doctor` checks this machine and its limits",
         ErrorKind::Usage | ErrorKind::Argument | ErrorKind::Internal => return error,
     };
-    Error::new(error.kind, format_args!("{error}. {advice}"))
+    error.followed_by(format_args!(". {advice}"))
 }
 
 fn to_pointer(key: impl TableKey) -> Opaque {

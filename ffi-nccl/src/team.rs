@@ -51,9 +51,9 @@ impl Team {
         let is_told = settings.as_ref().map_or(true, |settings| position.rank == 0 && !settings.quiet);
         let team = settings.and_then(|settings| Self::try_form(meeting, position, config, &settings));
         let (topic, line) = match &team {
-            Ok(team) => ("taken", team.describe(position.ranks)),
+            Ok(team) => (Topic::Kernels, team.describe(position.ranks)),
             Err(cause) => (
-                "forwarded",
+                Topic::Trouble("forwarded"),
                 format!("NCCL runs all collectives among {} ranks, because {cause}", position.ranks),
             ),
         };
@@ -63,7 +63,12 @@ impl Team {
             || team.as_ref().is_err_and(|cause| matches!(cause.kind, ErrorKind::Cuda | ErrorKind::System))
         {
             log::give_notices(LaneId::ALL.iter().map(|&lane| Topic::Lane(lane)));
-            log::notice(Topic::Trouble(topic), line);
+            log::notice(topic, &line);
+        }
+        // Without a team, this library has no statistics that would tell of it.
+        if team.is_err() && position.rank == 0 {
+            log::remember(line);
+            let _ = putlane_lanes::stats::record_warnings();
         }
         team.ok()
     }

@@ -4,6 +4,11 @@
 //! [`ReceiveConnection`] and a [`SendConnection`], which choose a lane for each message. None of their calls waits for
 //! a peer: "not yet" is `None`. The one-sided calls of [`group`] and the exchanges of [`ucc`] are built on them.
 
+/// The statistics' files.
+pub mod stats {
+    pub use crate::runtime::stats::{PeakMemory, Sent, StatsRecord, record_warnings};
+}
+
 mod connection;
 pub mod group;
 mod join;

@@ -1,13 +1,17 @@
 //! What every C entry point goes through.
 
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
-use crate::{Error, ErrorKind, Result, log};
+use crate::{Error, ErrorKind, Result, lock, log};
 
 #[cfg(panic = "abort")]
 compile_error!("putlane turns panics into error codes, so it must be built with unwinding");
 
-/// Runs `body`. An error or a panic becomes one log line and a kind for the shim to translate.
+/// Runs `body`. An error or a panic becomes a kind for the shim to translate, and one log line unless it is old news.
 pub fn guard<T>(call: &str, body: impl FnOnce() -> Result<T>) -> std::result::Result<T, ErrorKind> {
     guard_named(|| call, body)
 }
@@ -18,9 +22,20 @@ pub fn guard_named<'a, T>(
     body: impl FnOnce() -> Result<T>,
 ) -> std::result::Result<T, ErrorKind> {
     without_panic(body).map_err(|error| {
-        log::warn(format_args!("{}: {error}", call()));
+        if error.event.is_none_or(is_news) {
+            log::warn(format_args!("{}: {error}", call()));
+        }
         error.kind
     })
+}
+
+/// False if errors have told of this event lately. After a pause it is taken for a new one, such as a second communicator's loss.
+fn is_news(event: NonZeroU32) -> bool {
+    const PAUSE: Duration = Duration::from_secs(10);
+    static LAST_HEARD: Mutex<BTreeMap<NonZeroU32, Instant>> = Mutex::new(BTreeMap::new());
+    let (now, mut events) = (Instant::now(), lock(&LAST_HEARD));
+    events.retain(|_, heard| now - *heard < PAUSE);
+    events.insert(event, now).is_none()
 }
 
 /// Runs `body`, and turns a panic into an error.

@@ -1,5 +1,6 @@
 //! Errors, and whose fault each is.
 
+use std::num::NonZeroU32;
 use std::{fmt, io};
 
 use putlane_core::Error as CoreError;
@@ -27,6 +28,8 @@ pub struct Error {
     /// Whose fault it is.
     pub kind: ErrorKind,
     message: String,
+    /// Alike in the errors that tell of one event, such as a peer's death on each connection to it.
+    pub event: Option<NonZeroU32>,
 }
 
 /// The result of most calls in this crate.
@@ -36,7 +39,7 @@ impl Error {
     /// An error of any kind.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), event: None }
     }
 
     /// The error for an impossible argument.
@@ -49,7 +52,14 @@ impl Error {
     #[must_use]
     #[cold]
     pub fn during(self, action: impl fmt::Display) -> Self {
-        Self::new(self.kind, format_args!("{action}: {self}"))
+        Self { message: format!("{action}: {self}"), ..self }
+    }
+
+    /// This error, with more text at its end.
+    #[must_use]
+    #[cold]
+    pub fn followed_by(self, text: impl fmt::Display) -> Self {
+        Self { message: format!("{self}{text}"), ..self }
     }
 
     /// A failed system call. Where a limit is the cause, the message names it.

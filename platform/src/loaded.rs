@@ -1,6 +1,8 @@
 //! Libraries that are opened at their first use.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use once_cell::sync::OnceCell;
 
@@ -13,6 +15,17 @@ pub fn is_loaded(soname: &CStr) -> bool {
     unsafe {
         let library = libc::dlopen(soname.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
         !library.is_null() && libc::dlclose(library) == 0
+    }
+}
+
+/// The library or the program that this code was loaded from.
+pub fn own_file() -> Option<PathBuf> {
+    // SAFETY: `Dl_info` is plain pointers, and on success its file name is a C string that outlives this call.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        let found =
+            libc::dladdr(own_file as *const libc::c_void, &mut info) != 0 && !info.dli_fname.is_null();
+        found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
     }
 }
 

@@ -36,6 +36,8 @@ pub fn set_verbose(is_verbose: bool) {
 pub enum Topic {
     /// A lane's first transfer.
     Lane(LaneId),
+    /// The taking of collectives.
+    Kernels,
     /// A fall-back that costs speed, or a difference that may end the job. The word tells one kind from another.
     Trouble(&'static str),
 }
@@ -50,9 +52,28 @@ pub fn give_notices(except: impl Iterator<Item = Topic>) {
 
 /// Tells the user something, whatever the host's log level, but only once for each topic.
 pub fn notice(topic: Topic, line: impl Display) {
+    if let Topic::Trouble(_) = topic {
+        remember(&line);
+    }
     if let Some(closed) = lock(&NOTICED).as_mut().filter(|closed| !closed.contains(&topic)) {
         closed.push(topic);
         to_stderr(line);
+    }
+}
+
+static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// The first warnings and notices of trouble, each once.
+pub fn warnings() -> Vec<String> {
+    lock(&WARNINGS).clone()
+}
+
+/// Keeps a line for [`warnings`], and shows it to nobody.
+pub fn remember(line: impl Display) {
+    const MOST: usize = 16;
+    let (line, mut warnings) = (line.to_string(), lock(&WARNINGS));
+    if warnings.len() < MOST && !warnings.contains(&line) {
+        warnings.push(line);
     }
 }
 
@@ -63,6 +84,7 @@ pub fn set_sink(sink: Sink) {
 
 /// Logs a warning.
 pub fn warn(line: impl Display) {
+    remember(&line);
     emit(Level::Warn, line);
 }
 

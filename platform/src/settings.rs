@@ -140,7 +140,7 @@ settings! {
     gpu_windows: bool = "PUTLANE_OMPI_GPU_WINDOWS", "off", SWITCH, values::switch;
     /// Silences the NCCL plugin's line that names a lane at its first transfer, the one on which collectives are taken, the Open MPI shim's on why it takes none, and that of `putlane run` about RDMA. Fall-backs and errors still show.
     quiet: bool = "PUTLANE_QUIET", "off", SWITCH, values::switch;
-    /// Each process keeps its statistics there in a JSON file, which it replaces every second and when it ends.
+    /// Each process keeps its statistics there for `putlane report`, in a JSON file that it replaces every second and when it ends.
     stats_directory: Option<PathBuf> = "PUTLANE_STATS_DIR", "off", "a directory, or off",
         |text| match values::switch(text) { Some(is_on) => (!is_on).then_some(None), None => Some(Some(text.trim().into())) };
 }
@@ -183,16 +183,24 @@ pub fn misspellings() -> Vec<String> {
             && !describes_a_service(name, value)
             && ours().all(|our| our != name)
     });
-    let line = |(name, _): (String, String)| {
-        Some(format!("{name} is not a setting; did you mean {}?", nearest(&name, ours())?))
+    let line = |(name, _): (String, String)| match nearest(&name, ours()) {
+        Some(near) => format!("{name} is not a setting; did you mean {near}?"),
+        None => format!("{name} is not a setting; docs/settings.md lists them all"),
     };
-    unknown.filter_map(line).collect()
+    unknown.map(line).collect()
 }
 
-/// The name that the fewest changed letters turn `text` into, whatever its case.
+/// The name that `text` may stand for, whatever its case and its first word: one that it is short or long for, or that a
+/// slip in every third letter explains.
 fn nearest<'a>(text: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let text = text.to_ascii_uppercase();
-    names.min_by_key(|name| strsim::levenshtein(&text, name))
+    let rest = |name: &str| name.split_once('_').map_or(name, |(_, rest)| rest).to_ascii_uppercase();
+    let typed = rest(text);
+    let slips = |name| {
+        let (slips, meant) = (strsim::osa_distance(&typed, &rest(name)), rest(name));
+        let shares_start = typed.len() >= 3 && (typed.starts_with(&meant) || meant.starts_with(&typed));
+        (shares_start || 3 * slips <= typed.len().max(meant.len())).then_some((slips, name))
+    };
+    names.filter_map(slips).min().map(|(_, name)| name)
 }
 
 /// Whether Kubernetes has set this variable, as it does for a service whose name starts with putlane.
@@ -241,11 +249,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_nearest_name_is_found() {
-        let nearest = |text| nearest(text, ["LANES", "STATS", "STAGING"].into_iter()).unwrap();
-        assert_eq!(
-            ["lane", "STAT", "STAGIGN", "XSTATS"].map(nearest),
-            ["LANES", "STATS", "STAGING", "STATS"]
-        );
+    fn only_a_name_that_is_near_is_suggested() {
+        let suggest = |typed| nearest(&format!("PUTLANE_{typed}"), DECLARATIONS.iter().map(|each| each.name));
+        for (typed, meant) in [
+            ("lane", "PUTLANE_LANES"),
+            ("STAT", "PUTLANE_STATS"),
+            ("STAGIGN", "PUTLANE_STAGING"),
+            ("COMPRESSION", "PUTLANE_COMPRESS"),
+            ("DIRECTORY", "PUTLANE_DIR"),
+            ("SOCKET_RETRY_CNT", "NCCL_SOCKET_RETRY_CNT"),
+        ] {
+            assert_eq!(suggest(typed), Some(meant));
+        }
+        assert_eq!(["DEBUG", "HOME", "VERSION", "LOG_LEVEL", ""].map(suggest), [None; 5]);
     }
 }

@@ -29,13 +29,13 @@ pub fn set_by_run(setup: Setup, options: &[&str]) -> (BTreeMap<String, String>, 
     (pairs.map(|(name, value)| (name.into(), value.trim_matches('\'').into())).collect(), said.join("\n"))
 }
 
-/// Runs `putlane bench --job` with srun's variables, in a task for each setup. Returns the first's report, and the JSON.
+/// Runs `putlane bench cluster` with srun's variables, in a task for each setup. Returns the first's report, and the JSON.
 #[track_caller]
 pub fn bench_as_job(tasks: &[Setup], arguments: &str) -> (Report, serde_json::Value) {
     let scratch = TempDir::new().unwrap();
     let command = |(rank, setup): (usize, &Setup)| {
         let mut command = setup.command(&built("tree/bin/putlane"), &scratch);
-        command.args("bench --job --batches 1 --json job.json".split(' ')).args(arguments.split(' '));
+        command.args("bench cluster --batches 1 --json job.json".split(' ')).args(arguments.split(' '));
         command.env("SLURM_PROCID", rank.to_string()).env("SLURM_STEP_NUM_TASKS", tasks.len().to_string());
         command.current_dir(scratch.path());
         command

@@ -12,7 +12,7 @@ pub struct OnLane {
     pub memory: Memory,
     /// The lane that carries the connection's data.
     pub data: &'static str,
-    /// The lane that carries the connection's records, and that a lost peer is reported on.
+    /// The lane that carries the connection's records.
     pub control: &'static str,
 }
 

@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use super::cases::Case;
 use super::messages::Line;
 use super::process::{ends_within, worker_command};
-use crate::launcher::LauncherTask;
+use putlane_platform::launcher::LauncherTask;
 
 /// Tasks start at different times, and a shared file system shows a new file late.
 const START_PATIENCE: Duration = Duration::from_secs(120);

@@ -11,6 +11,7 @@ mod options;
 mod payload;
 mod plot;
 mod process;
+mod questions;
 mod remote;
 mod report;
 mod steps;
@@ -39,11 +40,12 @@ pub use self::options::Options;
 use self::options::named_or;
 use self::payload::Payload;
 pub use self::process::ends_within;
+pub use self::questions::{as_flags, with_questions};
 use self::remote::Remote;
 use self::report::Report;
 use self::team::Venue;
-use crate::launcher::LauncherTask;
 use crate::site::Site;
+use putlane_platform::launcher::LauncherTask;
 
 /// The exit status where this system lets no capped link be made. Test harnesses take it for a skip.
 const NO_LINK: u8 = 77;

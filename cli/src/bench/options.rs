@@ -21,10 +21,10 @@ pub struct Options {
     /// Times whole PyTorch steps under each mode of `putlane run`, beside default and tuned Socket
     #[arg(long, conflicts_with_all = ["gpu", "idle", "cold", "connect", "sizes", "svg", "data", "nccl_library"])]
     pub(super) steps: bool,
-    /// Where the ranks of those steps are [default: one-machine]
+    /// Where the ranks are [default: one-machine]
     #[arg(long, requires = "steps", conflicts_with = "ranks", ignore_case = true)]
     pub(super) layout: Option<RankLayout>,
-    /// What those steps do [default: all but the two in bf16; with --link, the four that train]
+    /// What the steps do [default: all but the two in bf16; with --link, the four that train]
     #[arg(long, requires = "steps", value_delimiter = ',', ignore_case = true)]
     pub(super) workloads: Vec<Workload>,
     /// Steps of each workload before the timed ones [default: 3; on a link under 5G, 1]
@@ -37,7 +37,7 @@ pub struct Options {
     /// What the messages hold [default: gradients with --link or --connect, and otherwise random]
     #[arg(long, ignore_case = true)]
     pub(super) data: Option<Payload>,
-    /// Runs real NCCL on the GPU, beside default and tuned Socket
+    /// Runs real NCCL on the GPUs, beside its own IB transport
     #[arg(long)]
     pub(super) nccl: bool,
     /// Sends into GPU memory through the plugin's ABI, with and without a kernel spinning there
@@ -58,8 +58,7 @@ pub struct Options {
     /// Measures between here and the side that listens there, and says which lane it got and why
     #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["nccl", "idle", "cases"])]
     pub(super) connect: Option<BenchAddress>,
-    /// Runs as the tasks of mpirun or srun, which meet in a directory that all see. With --nccl, it compares putlane with
-    /// NCCL's own IB transport
+    /// Where the tasks meet, which all must see [default: the working directory]
     #[arg(long, value_name = "DIRECTORY", num_args = 0..=1, default_missing_value = ".")]
     #[arg(conflicts_with_all = ["connect", "steps", "gpu", "idle", "ranks"])]
     pub(super) job: Option<PathBuf>,

@@ -4,17 +4,7 @@ use anyhow::Result;
 use plotters::prelude::*;
 
 use super::report::{Report, size_label};
-
-/// These can be told apart with any common colour blindness.
-const COLOURS: [RGBColor; 7] = [
-    RGBColor(0, 0, 0),
-    RGBColor(140, 140, 140),
-    RGBColor(0, 114, 178),
-    RGBColor(230, 159, 0),
-    RGBColor(213, 94, 0),
-    RGBColor(0, 158, 115),
-    RGBColor(204, 121, 167),
-];
+use crate::palette::COLOURS;
 
 /// One panel for each operation: time against size, on a logarithmic scale.
 pub fn svg(report: &Report) -> Result<String> {

@@ -84,11 +84,12 @@ impl Remote {
                 }
                 dialled => {
                     break dialled
-                        .with_context(|| format!("reaching `putlane bench --listen` at {address}"))?;
+                        .with_context(|| format!("reaching `putlane bench pair --listen` at {address}"))?;
                 }
             }
         };
-        let theirs = greet(&lease).with_context(|| format!("{address} is not `putlane bench --listen`"))?;
+        let theirs =
+            greet(&lease).with_context(|| format!("{address} is not `putlane bench pair --listen`"))?;
         ensure!(theirs == GREETING, "the other side is {theirs:?}, and this is {GREETING:?}");
         Ok(Self { address: address.clone(), lease })
     }

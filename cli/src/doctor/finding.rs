@@ -6,7 +6,7 @@ use serde::Serialize;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Verdict {
+pub enum State {
     Ok,
     Slow,
     Missing,
@@ -16,7 +16,7 @@ pub enum Verdict {
 #[derive(Serialize)]
 pub struct Finding {
     pub subject: String,
-    pub state: Verdict,
+    pub state: State,
     /// What was found, or the cause.
     pub detail: String,
     pub fix: Option<&'static str>,
@@ -24,10 +24,10 @@ pub struct Finding {
 
 impl Finding {
     pub fn ok(subject: &str, detail: impl Display) -> Self {
-        Self { subject: subject.into(), state: Verdict::Ok, detail: format!("{detail:#}"), fix: None }
+        Self { subject: subject.into(), state: State::Ok, detail: format!("{detail:#}"), fix: None }
     }
 
-    pub fn bad(subject: &str, state: Verdict, cause: impl Display, fix: &'static str) -> Self {
+    pub fn bad(subject: &str, state: State, cause: impl Display, fix: &'static str) -> Self {
         Self { state, fix: Some(fix), ..Self::ok(subject, cause) }
     }
 }

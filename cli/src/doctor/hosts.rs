@@ -12,7 +12,7 @@ use libloading::Library;
 use putlane_core::ompi::release_allows_staging;
 
 use super::finding::Finding;
-use super::finding::Verdict::{Failed, Missing};
+use super::finding::State::{Failed, Missing};
 use crate::bench::ends_within;
 use crate::nccl_library::{self, Nccl};
 

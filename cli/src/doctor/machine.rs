@@ -13,7 +13,7 @@ use putlane_platform::ucx::{GpuRoute, try_gpudirect};
 use rustix::process::{Resource, getrlimit};
 
 use super::finding::Finding;
-use super::finding::Verdict::{Failed, Missing, Slow};
+use super::finding::State::{Failed, Missing, Slow};
 use crate::bench::worker::describe_gpu;
 use crate::run::plugin_variables;
 use crate::site::{COMPARE, UNMEASURED};

@@ -3,6 +3,7 @@
 mod finding;
 mod hosts;
 mod machine;
+mod verdict;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -13,7 +14,8 @@ use putlane_platform::cuda;
 use putlane_platform::settings::{self, Settings};
 use serde::Serialize;
 
-use self::finding::{Finding, Verdict};
+use self::finding::{Finding, State};
+use self::verdict::Verdict;
 use crate::site::Site;
 
 #[derive(clap::Args)]
@@ -29,6 +31,7 @@ struct Report {
     #[serde(flatten)]
     site: Site,
     findings: Vec<Finding>,
+    verdict: Verdict,
 }
 
 fn lane(lane: LaneId, settings: &Settings) -> Finding {
@@ -48,32 +51,39 @@ fn lane(lane: LaneId, settings: &Settings) -> Finding {
         _ => (Ok(()), "", "check that the loopback interface is up"),
     };
     if !settings.lanes.has(lane) {
-        return Finding::bad(subject, Verdict::Missing, "PUTLANE_LANES leaves it out", "unset PUTLANE_LANES");
+        return Finding::bad(subject, State::Missing, "PUTLANE_LANES leaves it out", "unset PUTLANE_LANES");
     }
     if let Err(cause) = need {
-        return Finding::bad(subject, Verdict::Missing, cause, install);
+        return Finding::bad(subject, State::Missing, cause, install);
     }
     match crate::bench::try_lane(lane) {
-        Err(cause) => Finding::bad(subject, Verdict::Failed, cause, repair),
+        Err(cause) => Finding::bad(subject, State::Failed, cause, repair),
         Ok(rate) => {
             Finding::ok(subject, format_args!("moved verified data at {rate:.1} GB/s on this machine"))
         }
     }
 }
 
-fn print(findings: &[Finding], out: &mut impl Write) -> std::io::Result<()> {
+fn print(findings: &[Finding], verdict: &Verdict, out: &mut impl Write) -> std::io::Result<()> {
     const INDENT: &str = "\n                           ";
     for Finding { subject, state, detail, fix } in findings {
         let state = match state {
-            Verdict::Ok => "ok",
-            Verdict::Slow => "SLOW",
-            Verdict::Missing => "missing",
-            Verdict::Failed => "FAILED",
+            State::Ok => "ok",
+            State::Slow => "SLOW",
+            State::Missing => "missing",
+            State::Failed => "FAILED",
         };
         let fix = fix.map(|fix| format!("{INDENT}fix: {fix}")).unwrap_or_default();
         writeln!(out, "{state:<8} {subject:<17} {}{fix}", detail.trim().replace('\n', INDENT))?;
     }
-    Ok(())
+    for (title, lines) in [("Faster here", &verdict.faster), ("Left alone", &verdict.left_alone)] {
+        writeln!(
+            out,
+            "\n{title}:\n  {}",
+            if lines.is_empty() { "nothing".into() } else { lines.join("\n  ") }
+        )?;
+    }
+    writeln!(out, "\nNext step:\n  {}", verdict.next_step)
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
@@ -86,15 +96,20 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         // The findings on the settings and on the plugin say what is wrong.
         _ => Vec::new(),
     };
-    let some_lane_works = lanes.iter().any(|finding| finding.state == Verdict::Ok);
+    let some_lane_works = lanes.iter().any(|finding| finding.state == State::Ok);
     let loads =
-        findings.iter().any(|finding| finding.subject == machine::LOADING && finding.state == Verdict::Ok);
+        findings.iter().any(|finding| finding.subject == machine::LOADING && finding.state == State::Ok);
     findings.extend(lanes);
+    let works = loads && some_lane_works;
+    // Without a failure, every lane is missing or left out.
+    let failure = findings.iter().find(|finding| finding.state == State::Failed);
+    let obstacle = failure.or(findings.last()).filter(|_| !works);
+    let verdict = Verdict::of(&findings, obstacle);
     if options.json {
-        let report = Report { version: env!("CARGO_PKG_VERSION"), site: Site::describe(), findings };
+        let report = Report { version: env!("CARGO_PKG_VERSION"), site: Site::describe(), findings, verdict };
         writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?;
     } else {
-        print(&findings, &mut std::io::stdout())?;
+        print(&findings, &verdict, &mut std::io::stdout())?;
     }
-    Ok(if loads && some_lane_works { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if works { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -12,7 +12,7 @@ use putlane_core::put::ring::rdma::Rails;
 use putlane_platform::cuda::Allocation;
 use putlane_platform::devices::{Device, Network, Port};
 use putlane_platform::log::{self, Topic};
-use putlane_platform::os::{self, directory};
+use putlane_platform::os::directory;
 use putlane_platform::settings::{self, Settings};
 use putlane_platform::{Error, ErrorKind, Result, lock, ucx};
 
@@ -42,7 +42,7 @@ pub struct Runtime {
     /// The device for a program that does not choose.
     pub(crate) best_device: usize,
     pub(crate) tcp: Arc<TcpResources>,
-    /// Machine and process, for peers' log lines.
+    /// This process, for peers' log lines.
     pub(crate) name: String,
     /// Every listener meets the same fault in `PUTLANE_DIR`, and only the first reports it.
     pub(crate) directory_warning: Once,
@@ -78,13 +78,8 @@ impl Runtime {
         let acceptors =
             Arc::new(Acceptors::new(Network::discover()?, settings.clone(), !profile.stands_in_for_socket));
         janitor.adopt(acceptors.clone())?;
-        let (machine, process) = (os::host_name(), std::process::id());
-        let (name, file) = (
-            format!("{machine}:{process}"),
-            format!("putlane-{machine}-{process}-{:016x}.json", registry.owner),
-        );
-        let file = settings.stats_directory.as_ref().map(|folder| folder.join(file));
-        let stats = Stats::new(name.clone(), settings.stats, file);
+        let stats = Stats::new(&settings)?;
+        let name = stats.name.to_string();
         janitor.adopt(stats.clone())?;
         Ok(Arc::new(Self {
             encrypts: AtomicBool::new(settings.encrypt == Some(true)),
@@ -203,5 +198,7 @@ impl Runtime {
 
 fn say_rdma_is_not_used(reason: impl Display) {
     static SAID: Once = Once::new();
-    SAID.call_once(|| log::to_stderr(format_args!("this machine's RDMA is not used, but tcp: {reason}")));
+    let line = format!("this machine's RDMA is not used, but tcp: {reason}");
+    log::remember(&line);
+    SAID.call_once(|| log::to_stderr(line));
 }

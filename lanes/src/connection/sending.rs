@@ -11,8 +11,10 @@ use putlane_platform::storage::GrowingTable;
 
 use super::end::{AnyPath, Connection, End, Message, STALE_REGION};
 use super::runtime::Runtime;
+use crate::link::Link;
 use crate::link::control::Until;
 use crate::link::path::{Path, SendPath};
+use crate::memory::copies::LocalBuffer;
 use crate::memory::{GpuAccess, ImportedRegion, Region, Role};
 use crate::ring::RingSender;
 use crate::tcp::TcpSender;
@@ -68,11 +70,11 @@ impl SendConnection {
             path.begin_call();
             if span.len == 0 {
                 let source = path.link().copies.resolve(span, None)?;
-                return path.send(source, tag, Matching::ByTag);
+                return begin(path, source, tag, Matching::ByTag);
             }
             let registered = end.registered.get_mut(key).ok_or(STALE_REGION)?;
             let source = path.link().copies.resolve_in(&registered.region, span)?;
-            let id = path.send(source, tag, Matching::ByTag)?;
+            let id = begin(path, source, tag, Matching::ByTag)?;
             registered.last_send = id.or(registered.last_send);
             Ok(id)
         })
@@ -95,7 +97,11 @@ impl SendConnection {
             path.begin_call();
             let control = &path.link().control;
             control.check_peer()?;
-            if control.liveness.loss().is_none() { path.send(source, tag, Matching::Next) } else { Ok(None) }
+            if control.liveness.loss().is_none() {
+                begin(path, source, tag, Matching::Next)
+            } else {
+                Ok(None)
+            }
         })
     }
 
@@ -149,9 +155,17 @@ impl SendConnection {
         self.drive(|end| {
             let path = send_path(&mut end.path);
             path.begin_call();
-            path.test(id)
+            let is_done = path.test(id)?;
+            let Link { tally, control, .. } = path.link();
+            tally.time_test(control.data_lane, id, is_done);
+            Ok(is_done)
         })
     }
+}
+
+#[inline]
+fn begin(path: &mut dyn SendPath, source: LocalBuffer, tag: i32, matching: Matching) -> Result<Option<u32>> {
+    Ok(path.send(source, tag, matching)?.inspect(|&id| path.link().tally.time_send(id)))
 }
 
 #[inline]

@@ -1,8 +1,10 @@
 //! A connection's control socket. It stays open for messages, and its end tells each side that the other is gone.
 
 use std::collections::VecDeque;
+use std::num::NonZeroU32;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use putlane_core::base::codec::digest;
 use putlane_core::base::lanes::LaneId;
 use putlane_core::base::time::Instant;
 use putlane_core::group::{self, Settling};
@@ -16,6 +18,7 @@ use putlane_platform::{Error, ErrorKind, Result};
 
 use super::mailbox::Mailbox;
 
+const UNNAMED: &str = "(not yet introduced)";
 const NO_SOCKET: putlane_core::Error = putlane_core::Error::Stale("control socket");
 
 /// A message that the connection only carries, for whoever uses it.
@@ -44,9 +47,11 @@ enum Wire {
 }
 
 pub struct Control {
-    /// The peer's machine and process.
+    /// The peer's name, as it has shown it.
     pub peer: String,
     pub lane: LaneId,
+    /// The lane of the latest data, or else of the control messages.
+    pub data_lane: LaneId,
     pub liveness: Liveness<Error>,
     pub patience: Patience,
     /// What the latest call had to wait for. The paths on `tcp` know that themselves.
@@ -65,8 +70,9 @@ impl Control {
             tcp::lift_limit(socket.as_fd());
         }
         Self {
-            peer: "(not yet introduced)".into(),
+            peer: UNNAMED.into(),
             lane,
+            data_lane: lane,
             liveness: Liveness::new(clock::now()),
             patience,
             waiting: Waiting::Nothing,
@@ -135,7 +141,9 @@ impl Control {
             let Some(frame) = received? else { return Ok(None) };
             match ControlMessage::decode(frame.bytes)? {
                 ControlMessage::Failure(reason) => {
-                    let cause = Error::new(ErrorKind::Remote, reason).during("it failed");
+                    let mut cause = Error::new(ErrorKind::Remote, reason).during("it failed");
+                    // Its own account is news even after its loss on another connection.
+                    cause.event = event(0, reason);
                     self.liveness.hear_failure(clock::now(), cause);
                 }
                 ControlMessage::Mesh(message) => self.for_user.push_back(UserMessage::Mesh(message)),
@@ -274,9 +282,14 @@ impl Control {
 
     #[cold]
     fn lost(&self, cause: &Error) -> Error {
-        Error::new(
-            ErrorKind::Remote,
-            format_args!("lost peer {} on lane {}: {cause}", self.peer, self.lane.name()),
-        )
+        let (peer, lane) = (&self.peer, self.data_lane.name());
+        let mut error =
+            Error::new(ErrorKind::Remote, format_args!("lost peer {peer} on lane {lane}: {cause}"));
+        error.event = event(cause.event.map_or(0, NonZeroU32::get), peer).filter(|_| peer != UNNAMED);
+        error
     }
+}
+
+fn event(seed: u32, text: &str) -> Option<NonZeroU32> {
+    NonZeroU32::new(digest(seed.into(), text.as_bytes()) as u32)
 }

@@ -74,6 +74,7 @@ impl Link {
     /// Counts a message that is sent, and logs the first on each lane, with the reason if a better one was refused.
     #[inline]
     pub fn count_message(&mut self, lane: LaneId, len: u64, refusal: Option<Refusal>) {
+        self.control.data_lane = lane;
         if self.tally.count_message(lane, len) {
             self.log_choice(lane, refusal);
         }

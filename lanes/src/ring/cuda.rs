@@ -9,7 +9,7 @@ use std::sync::Arc;
 use putlane_core::base::lanes::LaneId;
 use putlane_core::memory::region::{RegionKey, Span};
 use putlane_platform::cuda::{Allocation, Attachment, GpuExport};
-use putlane_platform::{Error, Result, log};
+use putlane_platform::{Result, log};
 
 use super::ticket::{RemoteBuffer, Resolution};
 use crate::memory::copies::{Copies, LocalBuffer, QueueIndex};
@@ -51,7 +51,7 @@ impl Mapping {
             Ok(address) => address.map(|address| copies.admit(queue, attachment).map(|()| address)),
             Err(error) => {
                 let advice = "the peer's GPU must be visible here, and allow peer access";
-                Some(Err(Error::new(error.kind, format_args!("{error}; {advice}"))))
+                Some(Err(error.clone().followed_by(format_args!("; {advice}"))))
             }
         };
     }

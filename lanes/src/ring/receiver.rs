@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use putlane_core::Error as CoreError;
+use putlane_core::base::lanes::LaneId;
 use putlane_core::link::control::ControlMessage;
 use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 use putlane_core::put::Sizes;
@@ -30,11 +31,12 @@ pub struct RingReceiver {
     pub end: RingEnd,
     /// Whether a receive was posted since the staging ring was last trimmed.
     is_used: bool,
+    has_gpu_sinks: bool,
 }
 
 impl RingReceiver {
     pub fn new(end: RingEnd) -> Self {
-        Self { protocol: Receiver::new(end.terms()), end, is_used: false }
+        Self { protocol: Receiver::new(end.terms()), end, is_used: false, has_gpu_sinks: false }
     }
 
     /// Stands in for the next receive if its message comes inline within so many looks, and returns its length.
@@ -69,6 +71,11 @@ impl RingReceiver {
         let sizes = self.protocol.take(id)?;
         if sizes.is_none() && !is_busy {
             self.end.note_waiting()?;
+        }
+        // What reaches a GPU on this machine without our copying it has come straight from the sender.
+        let lane = &mut self.end.link.control.data_lane;
+        if self.has_gpu_sinks && *lane == LaneId::Shm && sizes.iter().flatten().any(|&size| size > 0) {
+            *lane = LaneId::Cuda;
         }
         Ok(sizes)
     }
@@ -141,6 +148,7 @@ impl Path for RingReceiver {
 impl ReceivePath for RingReceiver {
     fn post(&mut self, buffers: &[Described], is_silent: bool) -> Result<Option<u32>> {
         self.is_used = true;
+        self.has_gpu_sinks = buffers.iter().any(|(sink, _)| sink.kind == MemoryKind::Gpu);
         let id = self.protocol.post(&mut self.end, buffers, is_silent)?;
         if id.is_none() {
             self.end.wait_for_peer()?;
@@ -170,6 +178,9 @@ impl ReceiveLane for RingEnd {
         sink: &LocalBuffer,
         offset: u64,
     ) -> Result<Option<PieceTicket>> {
+        if sink.kind == MemoryKind::Gpu && self.link.control.lane.is_local() {
+            self.link.control.data_lane = LaneId::CudaStaged;
+        }
         // SAFETY: the core's receiver keeps pieces inside their buffer, and revoking its region waits for copies.
         let copy = unsafe { self.link.copies.stage(Direction::In, sink, offset, staged_at, len.into()) }?;
         Ok(copy.map(PieceTicket::Local))

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::driver::sys::{CUcontext, CUlimit, CUmemLocation, CUmemLocationType, CUstreamCaptureMode};
 use super::driver::{self, Driver};
 use crate::os::standard_streams;
+use crate::usage::{CONTEXTS, Held};
 use crate::{Result, cu};
 
 const NEEDS_CONTEXT: &str = "GPU buffers need a second CUDA context: about 270 MB of GPU memory, a compute mode \
@@ -20,8 +21,8 @@ pub struct Context {
     /// Its GPU.
     pub device: c_int,
     raw: CUcontext,
-    /// Whether we made it, and destroy it.
-    pub(super) owned: bool,
+    /// There is one if we made it, and destroy it.
+    pub(super) owned: Option<Held>,
 }
 
 // SAFETY: the driver lets any thread use a context.
@@ -50,7 +51,7 @@ impl Context {
             }
             (driver.cuCtxPopCurrent_v2)(&mut ptr::null_mut());
         }
-        Ok(Arc::new(Self { driver, raw, device, owned: true }))
+        Ok(Arc::new(Self { driver, raw, device, owned: Some(CONTEXTS.hold(1)) }))
     }
 
     /// The context that the CUDA runtime uses on the GPU with this ordinal. It stays retained.
@@ -61,7 +62,7 @@ impl Context {
             cu!(driver, cuDeviceGet(&mut device, ordinal))?;
             cu!(driver, cuDevicePrimaryCtxRetain(&mut raw, device))?;
         }
-        Ok(Arc::new(Self { driver, raw, device, owned: false }))
+        Ok(Arc::new(Self { driver, raw, device, owned: None }))
     }
 
     /// A context of the application's.
@@ -69,7 +70,7 @@ impl Context {
     /// # Safety
     /// The handle must be that of a context on this GPU, whenever the result is entered.
     pub unsafe fn borrowed(driver: &'static Driver, raw: CUcontext, device: c_int) -> Self {
-        Self { driver, raw, device, owned: false }
+        Self { driver, raw, device, owned: None }
     }
 
     /// The context that the calling thread has current, if it has one.
@@ -81,7 +82,7 @@ impl Context {
         // SAFETY: the outputs are live locals.
         let is_found =
             unsafe { (driver.cuCtxGetCurrent)(&mut raw) == 0 && (driver.cuCtxGetDevice)(&mut device) == 0 };
-        is_found.then_some(Self { driver, raw, device, owned: false })
+        is_found.then_some(Self { driver, raw, device, owned: None })
     }
 
     /// The context in which the calling thread works on memory of this GPU. `owner` is 0 for VMM and pool memory.
@@ -125,7 +126,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if self.owned {
+        if self.owned.is_some() {
             let _relaxed = RelaxedCapture::new(self.driver);
             // SAFETY: everything made in this context holds a reference to it, so nothing is left to use it.
             unsafe { (self.driver.cuCtxDestroy_v2)(self.raw) };

@@ -10,6 +10,7 @@ use putlane_core::memory::region::Span;
 use super::Context;
 use super::attributes::buffer_id;
 use super::driver::sys;
+use crate::usage::{Held, PINNED_BYTES};
 use crate::{Result, cu};
 
 /// A value in pinned memory that belongs to a context. Kernels find it at the same address as the CPU.
@@ -17,6 +18,7 @@ pub struct Pinned<T> {
     value: *mut T,
     buffer_id: u64,
     context: Arc<Context>,
+    _held: Held,
 }
 
 // SAFETY: it owns its value as a box does, and the driver lets any thread free it.
@@ -34,7 +36,8 @@ impl<T> Pinned<T> {
             cu!(driver, cuMemHostAlloc(&mut bytes, size_of::<T>(), sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
             bytes.cast::<T>().write_bytes(0, 1);
         }
-        Ok(Self { value: bytes.cast(), buffer_id: buffer_id(driver, bytes as u64), context: context.clone() })
+        let (buffer_id, _held) = (buffer_id(driver, bytes as u64), PINNED_BYTES.hold(size_of::<T>() as u64));
+        Ok(Self { value: bytes.cast(), buffer_id, context: context.clone(), _held })
     }
 
     /// Where the CPU, the driver's copies and kernels find it.
@@ -68,7 +71,7 @@ impl<T> DerefMut for Pinned<T> {
 impl<T> Drop for Pinned<T> {
     fn drop(&mut self) {
         // Freeing may wait for kernels, so in a context of our own it is left to that context's end.
-        if !self.context.owned
+        if self.context.owned.is_none()
             && self.is_alive()
             && let Ok(_entered) = self.context.enter()
         {
@@ -84,6 +87,7 @@ pub struct PinnedRange {
     kernel_address: u64,
     buffer_id: u64,
     context: Arc<Context>,
+    _held: Held,
 }
 
 impl PinnedRange {
@@ -91,9 +95,9 @@ impl PinnedRange {
     /// The range must stay mapped until this is dropped, and no kernel may still use it then.
     pub unsafe fn new(context: &Arc<Context>, span: Span) -> Result<Self> {
         // SAFETY: the caller keeps the range mapped until the result has unregistered it.
-        unsafe { register(context, span, sys::CU_MEMHOSTREGISTER_DEVICEMAP) }?;
+        let _held = unsafe { register(context, span, sys::CU_MEMHOSTREGISTER_DEVICEMAP) }?;
         let (base, buffer_id) = (span.base, buffer_id(context.driver, span.base));
-        let mut pinned = Self { base, kernel_address: 0, buffer_id, context: context.clone() };
+        let mut pinned = Self { base, kernel_address: 0, buffer_id, context: context.clone(), _held };
         pinned.kernel_address = kernel_address(context, base)?;
         Ok(pinned)
     }
@@ -118,10 +122,11 @@ impl Drop for PinnedRange {
 ///
 /// # Safety
 /// The range must stay mapped until then.
-pub(super) unsafe fn register(context: &Context, span: Span, flags: c_uint) -> Result<()> {
+pub(super) unsafe fn register(context: &Context, span: Span, flags: c_uint) -> Result<Held> {
     let _entered = context.enter()?;
     // SAFETY: the caller has promised that the range stays mapped.
-    unsafe { cu!(context.driver, cuMemHostRegister_v2(span.base as *mut c_void, span.len as usize, flags)) }
+    unsafe { cu!(context.driver, cuMemHostRegister_v2(span.base as *mut c_void, span.len as usize, flags)) }?;
+    Ok(PINNED_BYTES.hold(span.len))
 }
 
 /// Where kernels find registered memory. On some systems that has an address of its own on the GPU.

@@ -15,6 +15,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::os::standard_streams;
 use crate::settings::SMALLEST_STAGING;
+use crate::usage::{Held, SHARED_BYTES};
 use crate::{Error, ErrorKind, Result};
 
 const RING_WORDS: usize = 2048;
@@ -48,6 +49,7 @@ pub fn sealed_file(name: &CStr, len: u64) -> Result<OwnedFd> {
 pub struct Mapping {
     base: NonNull<u8>,
     len: usize,
+    _held: Held,
 }
 
 // SAFETY: a mapping belongs to no thread, and hands out only raw pointers and atomics.
@@ -70,7 +72,7 @@ impl Mapping {
         let _ = unsafe { libc::madvise(base, len, libc::MADV_DONTFORK) };
         let base =
             NonNull::new(base.cast()).ok_or_else(|| Error::new(ErrorKind::System, "mmap returned NULL"))?;
-        Ok(Self { base, len })
+        Ok(Self { base, len, _held: SHARED_BYTES.hold(len as u64) })
     }
 
     pub fn size(&self) -> usize {

@@ -23,7 +23,7 @@ pub fn memlock_limit() -> Option<u64> {
 /// Adds the likely cause to a failure to register host memory with an adapter.
 pub fn memlock(error: Error) -> Error {
     match memlock_limit() {
-        Some(limit) => Error::new(error.kind, format_args!("{error}; `ulimit -l` is only {}", limit >> 10)),
+        Some(limit) => error.followed_by(format_args!("; `ulimit -l` is only {}", limit >> 10)),
         None => error,
     }
 }
@@ -32,7 +32,7 @@ pub fn memlock(error: Error) -> Error {
 pub fn set_up(error: Error, is_on_port: bool) -> Error {
     if is_on_port && !has_module(c"libuct_ib.so.0") && variable("UCX_MODULES").is_empty() {
         let advice = "this UCX has no verbs; put one that has on LD_LIBRARY_PATH, with libibverbs";
-        return Error::new(error.kind, format_args!("{error}; {advice}"));
+        return error.followed_by(format_args!("; {advice}"));
     }
     let is_relevant = |name: &str| {
         name.starts_with("UCX_")
@@ -45,7 +45,7 @@ pub fn set_up(error: Error, is_on_port: bool) -> Error {
     suspects.sort();
     let error = match suspects.is_empty() {
         true => error,
-        false => Error::new(error.kind, format_args!("{error}; check {}", suspects.join(" "))),
+        false => error.followed_by(format_args!("; check {}", suspects.join(" "))),
     };
     let cannot_lock_a_worker = is_on_port && memlock_limit().is_some_and(|limit| limit < WORKER_RINGS as u64);
     if cannot_lock_a_worker { memlock(error) } else { error }

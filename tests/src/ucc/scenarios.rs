@@ -27,7 +27,9 @@ pub fn survivors(job: &Job, scenario: &str, check: impl Fn(&Report, &str, &str))
 pub fn survivors_name_it(way: Way, job: &Job, scenario: &str) {
     survivors(job, scenario, |report, process, error| {
         assert!(error.contains("exchanging with rank 0: lost peer "), "{error}");
-        assert!(error.contains(&format!(":{process} on lane {}: ", way.control())), "{error}");
+        // Of the two connections, the one that is first found lost may have carried nothing yet.
+        let names = |lane| error.contains(&format!(":{process} on lane {lane}: "));
+        assert!(names(way.lane()) || names(way.control()), "{error}");
         report.assert_lanes(&[way.lane()]);
     });
 }

@@ -33,7 +33,7 @@ impl Way {
         }
     }
 
-    /// The lane that carries this way's records, and that a lost peer is reported on.
+    /// The lane that carries this way's records.
     pub fn control(self) -> &'static str {
         if matches!(self.lane(), "tcp" | "ucx") { self.lane() } else { "shm" }
     }

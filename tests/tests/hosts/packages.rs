@@ -105,8 +105,8 @@ fn the_wheel_runs_its_benchmark_between_two_machines_without_ucx() {
         command.args(arguments.split(' '));
         command
     };
-    let connect = side("b", "bench --connect 10.1.0.1:7000 --sockets 3 --sizes 8,1M --batches 1");
-    let reports = run_together(vec![connect, side("a", "bench --listen 10.1.0.1:7000")], &scratch);
+    let connect = side("b", "bench pair --connect 10.1.0.1:7000 --sockets 3 --sizes 8,1M --batches 1");
+    let reports = run_together(vec![connect, side("a", "bench pair --listen 10.1.0.1:7000")], &scratch);
     assert_success(&reports);
     reports[0].assert_says("reaching 10.1.0.1:");
     reports[0].assert_says("on lane tcp");

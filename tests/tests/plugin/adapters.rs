@@ -121,7 +121,7 @@ fn the_pci_path_is_shown_under_any_tuner_without_ll128() {
 
 #[test]
 fn run_and_doctor_say_that_the_lane_is_unmeasured() {
-    const COMMAND: &str = "putlane bench --nccl --job --json";
+    const COMMAND: &str = "putlane bench cluster --nccl --json";
     beside(&TWO, |setup| {
         let print = |setup: Setup| succeeds(setup, &["run", "--rdma", "--print"]).text;
         let (first, second) =

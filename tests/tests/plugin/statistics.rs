@@ -52,7 +52,7 @@ fn a_program_that_never_closes_has_its_figures_while_it_runs_and_at_exit() {
 
 #[test]
 fn a_directory_that_cannot_be_written_is_named_once_and_stops_nothing() {
-    let report = isolated(&Setup::default().set("PUTLANE_STATS_DIR", "/nowhere"), || {
+    let report = isolated(&Setup::default().set("PUTLANE_STATS_DIR", "/proc/nowhere"), || {
         let plugin = start();
         for seed in 0..2 {
             let (mut sender, mut receiver) = Comm::pair(&plugin);

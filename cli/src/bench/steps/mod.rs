@@ -1,4 +1,4 @@
-//! `putlane bench --steps`: whole PyTorch steps under each mode of `putlane run`, beside NCCL's Socket.
+//! `putlane bench steps`: whole PyTorch steps under each mode of `putlane run`, beside NCCL's Socket.
 
 mod job;
 mod plan;

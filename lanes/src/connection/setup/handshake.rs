@@ -76,6 +76,7 @@ impl Handshake {
         let own_bytes = lease.as_ref().map_or(staging_bytes, |lease| lease.bytes().min(staging_bytes));
         let mut us = Self::open(runtime, socket, id, Side::Sender, (own_bytes, lease), descriptor)?;
         us.link.tally.name_peer(peer.name);
+        us.link.tally.start_timing();
         us.meet(peer.name.into(), peer.lane_address)?;
         let address = us.address()?;
         us.link

@@ -1,17 +1,22 @@
 //! Collects a runtime's counters, and reports them: when its last connection closes, at exit, and in a file.
 
-use std::collections::HashMap;
-use std::path::PathBuf;
-use std::sync::atomic::AtomicU64;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, Once, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use putlane_core::base::lanes::LaneId;
-use putlane_platform::{boundary, lock, log};
+use putlane_platform::launcher::LauncherTask;
+use putlane_platform::loaded::own_file;
+use putlane_platform::process_name::ProcessName;
+use putlane_platform::settings::Settings;
+use putlane_platform::{Result, boundary, lock, log, os, usage};
 
 use super::file::StatsFile;
-use super::report::{Parties, TrafficReport};
+use super::format::{PeakMemory, StatsRecord};
+use super::report::{Parties, Traffic, TrafficReport};
+use super::stopwatch::Stopwatch;
 use crate::runtime::janitor::Tended;
 
 /// The statistics that somebody has asked for, each with its process. A forked child must not report its parent's.
@@ -21,7 +26,7 @@ static WANTED: Mutex<Vec<(u32, Weak<Stats>)>> = Mutex::new(Vec::new());
 #[derive(Default)]
 pub struct Counters {
     pub parties: Mutex<Parties>,
-    pub by_lane: [[AtomicU64; 5]; LaneId::COUNT],
+    pub by_lane: [Traffic<AtomicU64>; LaneId::COUNT],
 }
 
 #[derive(Default)]
@@ -32,21 +37,36 @@ struct Book {
     printed: TrafficReport,
     unprinted: TrafficReport,
     has_exited: bool,
+    /// What the stopwatches of each peer share.
+    timed_until: BTreeMap<ProcessName, Arc<AtomicU64>>,
 }
 
 pub struct Stats {
-    /// This machine and process.
-    pub process: String,
+    pub name: ProcessName,
+    world_size: Option<usize>,
+    library: String,
+    began: Instant,
     prints: bool,
     book: Mutex<Book>,
     file: Option<Arc<StatsFile>>,
 }
 
 impl Stats {
-    pub fn new(process: String, prints: bool, file: Option<PathBuf>) -> Arc<Self> {
+    pub fn new(settings: &Settings) -> Result<Arc<Self>> {
         static HOOKED: Once = Once::new();
-        let file = file.map(StatsFile::new);
-        let stats = Arc::new(Self { process, prints, book: Mutex::default(), file });
+        let (name, id) = (ProcessName::ours(), u64::from_ne_bytes(os::random()?));
+        let file = format!("putlane-{}-{id:016x}.json", name.process.replace(':', "-"));
+        let stats = Arc::new(Self {
+            name,
+            world_size: LauncherTask::find().map(|task| task.ranks),
+            library: own_file()
+                .and_then(|path| Some(path.file_name()?.display().to_string()))
+                .unwrap_or_default(),
+            began: Instant::now(),
+            prints: settings.stats,
+            book: Mutex::default(),
+            file: settings.stats_directory.as_ref().map(|folder| StatsFile::new(folder.join(file))),
+        });
         if stats.is_wanted() {
             // SAFETY: the C library runs it before this code is unloaded.
             HOOKED.call_once(|| _ = unsafe { libc::atexit(report_at_exit) });
@@ -54,12 +74,24 @@ impl Stats {
             wanted.retain(|(_, stats)| stats.strong_count() > 0);
             wanted.push((std::process::id(), Arc::downgrade(&stats)));
         }
-        stats
+        Ok(stats)
     }
 
     /// Whether the user will see them.
     pub fn is_wanted(&self) -> bool {
         self.prints || self.file.is_some()
+    }
+
+    /// One for a connection to this peer, if there is a file to hold its times.
+    pub(super) fn stopwatch(&self, peer: ProcessName) -> Option<Stopwatch> {
+        self.file
+            .as_ref()
+            .map(|_| Stopwatch::new(lock(&self.book).timed_until.entry(peer).or_default().clone()))
+    }
+
+    /// The stopwatches' clock.
+    pub(super) fn nanoseconds(&self) -> u64 {
+        self.began.elapsed().as_nanos() as u64
     }
 
     pub(super) fn open(&self) -> Arc<Counters> {
@@ -79,7 +111,7 @@ impl Stats {
                 book.printed = report.clone().and(&book.printed);
             }
             drop(book);
-            report.lines().for_each(if self.prints { log::to_stderr } else { log::info });
+            report.lines(self.name.world_rank).for_each(if self.prints { log::to_stderr } else { log::info });
             self.finish_file();
         }
     }
@@ -96,8 +128,34 @@ impl Stats {
         let book = lock(&self.book);
         let report = book.unreported().and(&book.printed);
         drop(book);
-        report.json(&self.process)
+        let record = StatsRecord {
+            version: StatsRecord::VERSION,
+            process: self.name.process.clone(),
+            world_rank: self.name.world_rank,
+            world_size: self.world_size,
+            library: self.library.clone(),
+            sent: report.rows().collect(),
+            memory: PeakMemory {
+                gpu_bytes: usage::GPU_BYTES.peak(),
+                pinned_bytes: usage::PINNED_BYTES.peak(),
+                shared_bytes: usage::SHARED_BYTES.peak(),
+                cuda_contexts: usage::CONTEXTS.peak(),
+            },
+            warnings: log::warnings(),
+        };
+        serde_json::to_string_pretty(&record).unwrap_or_default() + "\n"
     }
+}
+
+/// Leaves a file with the warnings so far, for a library that has stepped aside and so has no runtime. A process does so
+/// only when it has new ones.
+pub fn record_warnings() -> Result<()> {
+    static RECORDED: AtomicUsize = AtomicUsize::new(0);
+    let count = log::warnings().len();
+    if RECORDED.swap(count, Relaxed) != count {
+        Stats::new(&Settings::from_env()?)?.finish_file();
+    }
+    Ok(())
 }
 
 impl Tended for Stats {
@@ -138,7 +196,7 @@ extern "C" fn report_at_exit() {
             let report = book.unreported();
             drop(book);
             if stats.prints {
-                report.lines().for_each(log::to_stderr);
+                report.lines(stats.name.world_rank).for_each(log::to_stderr);
             }
             stats.finish_file();
         }

@@ -80,6 +80,7 @@ impl StatsFile {
 
 fn replace_in_one_step(path: &Path, contents: &str) -> io::Result<()> {
     let draft = path.with_extension("new");
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let written = signals::write_unharmed(|| fs::write(&draft, contents));
     written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| _ = fs::remove_file(&draft))
 }

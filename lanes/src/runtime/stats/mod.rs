@@ -2,8 +2,11 @@
 
 mod book;
 mod file;
+mod format;
 mod report;
+mod stopwatch;
 mod tally;
 
-pub use book::Stats;
+pub use book::{Stats, record_warnings};
+pub use format::{PeakMemory, Sent, StatsRecord};
 pub use tally::{Count, Savings, Tally};

@@ -7,8 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use putlane_core::base::lanes::LaneId;
 use putlane_platform::lock;
 use putlane_platform::log::{self, Topic};
+use putlane_platform::process_name::ProcessName;
 
 use super::book::{Counters, Stats};
+use super::stopwatch::Stopwatch;
 
 /// What is counted for each lane.
 #[derive(Clone, Copy)]
@@ -21,6 +23,8 @@ pub enum Count {
     Pulled,
     /// The bytes by which compression has shortened the messages.
     Saved,
+    /// The nanoseconds in which some send was under way.
+    Busy,
 }
 
 /// Counts what compression saves one connection, on any thread.
@@ -36,13 +40,14 @@ impl Savings {
 pub struct Tally {
     counters: Arc<Counters>,
     stats: Arc<Stats>,
+    stopwatch: Option<Stopwatch>,
     /// What the lines that name its lane end with.
     pub remarks: [&'static str; 2],
 }
 
 impl Tally {
     pub fn new(stats: &Arc<Stats>) -> Self {
-        Self { counters: stats.open(), stats: stats.clone(), remarks: [""; 2] }
+        Self { counters: stats.open(), stats: stats.clone(), stopwatch: None, remarks: [""; 2] }
     }
 
     /// One for the copies from one rank of a group to another.
@@ -54,7 +59,28 @@ impl Tally {
     }
 
     pub fn name_peer(&self, peer: &str) {
-        lock(&self.counters.parties).peer = peer.into();
+        lock(&self.counters.parties).peer = ProcessName::parse(peer);
+    }
+
+    /// Times the sends to the named peer from now on, if a file is to tell of that.
+    pub fn start_timing(&mut self) {
+        let peer = lock(&self.counters.parties).peer.clone();
+        self.stopwatch = self.stats.stopwatch(peer);
+    }
+
+    #[inline]
+    pub fn time_send(&mut self, id: u32) {
+        if let Some(stopwatch) = &mut self.stopwatch {
+            stopwatch.note_send(self.stats.nanoseconds(), id);
+        }
+    }
+
+    #[inline]
+    pub fn time_test(&mut self, lane: LaneId, id: u32, is_done: bool) {
+        if let Some(stopwatch) = &mut self.stopwatch {
+            let busy = stopwatch.note_test(self.stats.nanoseconds(), id, is_done);
+            self.add(lane, Count::Busy, busy);
+        }
     }
 
     pub fn name_ranks(&self, ours: usize, theirs: Option<usize>) {
@@ -100,8 +126,9 @@ impl Tally {
 
     #[cold]
     fn announce(&self, lane: LaneId) {
-        let (process, rank) = (&self.stats.process, lock(&self.counters.parties).rank);
-        let rank = rank.map(|rank| format!(" (rank {rank})")).unwrap_or_default();
+        let process = &self.stats.name;
+        let rank = lock(&self.counters.parties).rank.filter(|_| process.world_rank.is_none());
+        let rank = rank.map(|rank| format!(" (rank {rank} of its communicator)")).unwrap_or_default();
         log::notice(
             Topic::Lane(lane),
             format_args!("{process}{rank} sends on lane {}{}", lane.name(), self.remarks.concat()),

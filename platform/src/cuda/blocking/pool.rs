@@ -17,6 +17,7 @@ use crate::cuda::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_CONTEXT;
 use crate::cuda::driver::{Driver, sys};
 use crate::cuda::{Context, Location, pinned};
 use crate::os::pages::Pages;
+use crate::usage::Held;
 use crate::{Error, ErrorKind, Result, lock, log};
 
 /// Shorter blocks are cut from one of these, and longer ones are made of them.
@@ -33,6 +34,8 @@ struct Chunk {
     wants_pinning: AtomicBool,
     is_sparse: bool,
     _pages: Pages,
+    /// Also a lock, under which one thread pins it.
+    pinned: Mutex<Option<Held>>,
 }
 
 // SAFETY: the pages are reached only through their address, and are unmapped only by the last owner.
@@ -46,24 +49,23 @@ impl Chunk {
             pages.prefer_huge();
         }
         let wants_pinning = AtomicBool::new(!is_sparse);
-        Ok(Arc::new(Self { driver, span, wants_pinning, is_sparse, _pages: pages }))
+        Ok(Arc::new(Self { driver, span, wants_pinning, is_sparse, _pages: pages, pinned: Mutex::default() }))
     }
 
     /// Pins it, unless it still is. A registration ends with the context that made it.
     fn pin(&self, copier: &BlockingCopier, place: &Location) -> Result<()> {
-        static PINNING: Mutex<()> = Mutex::new(());
         let is_due = || self.wants_pinning.load(Relaxed) && buffer_id(self.driver, self.span.base) == 0;
         if !is_due() {
             return Ok(());
         }
-        let _alone = lock(&PINNING);
+        let mut held = lock(&self.pinned);
         if !is_due() {
             return Ok(());
         }
         let context = copier.context_of(place)?;
         // SAFETY: the range is ours, and is unregistered before it is unmapped.
-        if let Err(error) = unsafe { pinned::register(&context, self.span, sys::CU_MEMHOSTREGISTER_PORTABLE) }
-        {
+        let registered = unsafe { pinned::register(&context, self.span, sys::CU_MEMHOSTREGISTER_PORTABLE) };
+        if let Err(error) = registered.map(|pinned| *held = Some(pinned)) {
             static SAID: std::sync::Once = std::sync::Once::new();
             SAID.call_once(|| log::warn(format_args!("GPU buffers are staged in pageable memory: {error}")));
             self.wants_pinning.store(false, Relaxed);

@@ -17,6 +17,7 @@ use crate::cuda::driver::{self, Driver, sys};
 use crate::cuda::{Context, pinned};
 use crate::host::Mapping;
 use crate::os::standard_streams;
+use crate::usage::Held;
 use crate::{Error, ErrorKind, Result, cu};
 
 pub(in crate::cuda) const DESCRIPTOR: sys::CUmemAllocationHandleType =
@@ -179,7 +180,7 @@ pub struct Mapped {
 enum Mechanism {
     Vmm { len: usize },
     LegacyIpc,
-    Pinned { _mapping: Mapping },
+    Pinned { _mapping: Mapping, _held: Held },
 }
 
 /// Shared memory, mapped in one context until this is dropped.
@@ -234,8 +235,8 @@ impl GpuMapping {
                 let mapping = Mapping::new(memory.descriptor.ok_or_else(lost)?, len)?;
                 let span = Span { base: mapping.base() as u64, len: memory.len };
                 // SAFETY: the result holds the mapping, and unregisters the range before it lets go of that.
-                unsafe { pinned::register(context, span, sys::CU_MEMHOSTREGISTER_DEVICEMAP) }?;
-                let mut imported = imported(span.base, Mechanism::Pinned { _mapping: mapping });
+                let _held = unsafe { pinned::register(context, span, sys::CU_MEMHOSTREGISTER_DEVICEMAP) }?;
+                let mut imported = imported(span.base, Mechanism::Pinned { _mapping: mapping, _held });
                 match pinned::kernel_address(context, span.base) {
                     Ok(address) => imported.kernel_address = address,
                     Err(error) => {

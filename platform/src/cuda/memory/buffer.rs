@@ -8,6 +8,7 @@ use putlane_core::memory::region::Span;
 use super::allocation::{DESCRIPTOR, map_vmm, unmap_vmm};
 use crate::cuda::driver::sys;
 use crate::cuda::{Context, OwnStream};
+use crate::usage::{GPU_BYTES, Held};
 use crate::{Result, cu};
 
 /// A multiple of every GPU's VMM granularity so far.
@@ -34,13 +35,14 @@ pub struct GpuBuffer {
     context: Arc<Context>,
     span: Span,
     legacy: bool,
+    _held: Held,
 }
 
 impl GpuBuffer {
     /// VMM memory that other processes can import by descriptor, as `ncclMemAlloc` gives.
     pub fn shareable(context: &Arc<Context>, len: usize) -> Result<Self> {
         let _entered = context.enter()?;
-        Ok(Self { context: context.clone(), span: create_vmm(context, context.device, len)?, legacy: false })
+        Ok(Self::owning(context, create_vmm(context, context.device, len)?, false))
     }
 
     /// The same, filled with zeroes. It waits for none of the application's streams.
@@ -57,7 +59,11 @@ impl GpuBuffer {
         let (mut base, _entered) = (0, context.enter()?);
         // SAFETY: the output is a live local.
         unsafe { cu!(context.driver, cuMemAlloc_v2(&mut base, len.max(1))) }?;
-        Ok(Self { context: context.clone(), span: Span { base, len: len as u64 }, legacy: true })
+        Ok(Self::owning(context, Span { base, len: len as u64 }, true))
+    }
+
+    fn owning(context: &Arc<Context>, span: Span, legacy: bool) -> Self {
+        Self { context: context.clone(), span, legacy, _held: GPU_BYTES.hold(span.len) }
     }
 
     /// Its first address.

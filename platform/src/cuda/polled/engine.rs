@@ -55,9 +55,12 @@ impl CopyEngine {
     /// An engine with no queues.
     pub fn new(context: Arc<Context>) -> Self {
         let under_mps = context.driver.runs_under_mps(context.device);
-        let kernel = (under_mps && context.owned).then(|| CopyKernel::new(&context)).and_then(|kernel| {
-            kernel.map_err(|error| log::info(format_args!("short GPU copies will be slower: {error}"))).ok()
-        });
+        let kernel =
+            (under_mps && context.owned.is_some()).then(|| CopyKernel::new(&context)).and_then(|kernel| {
+                kernel
+                    .map_err(|error| log::info(format_args!("short GPU copies will be slower: {error}")))
+                    .ok()
+            });
         // SAFETY: only the queues get it, which keep its rules, and only with this context.
         let events = unsafe { EventDriver::new(context.driver) };
         Self {

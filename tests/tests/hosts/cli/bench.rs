@@ -12,8 +12,20 @@ use tempfile::TempDir;
 fn bench_compares_with_tcp_and_writes_its_files() {
     let scratch = TempDir::new().unwrap();
     let [json, svg] = ["a.json", "a.svg"].map(|name| scratch.path().join(name).to_str().unwrap().to_owned());
-    let arguments =
-        ["bench", "--sizes", "1m,8", "--batches", "1", "--cold", "4k", "--json", &json, "--svg", &svg];
+    let arguments = [
+        "bench",
+        "lanes",
+        "--sizes",
+        "1m,8",
+        "--batches",
+        "1",
+        "--cold",
+        "4k",
+        "--json",
+        &json,
+        "--svg",
+        &svg,
+    ];
     succeeds(Setup::default(), &arguments).assert_says("times as fast as tcp");
     let report: serde_json::Value = serde_json::from_slice(&std::fs::read(json).unwrap()).unwrap();
     let shm = &report["cases"][2];

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use putlane_tests::command::putlane;
 use putlane_tests::needs::{conda_host, has_tool};
 use putlane_tests::process::Setup;
 use tempfile::TempDir;
@@ -29,6 +30,26 @@ fn doctor_finds_the_hosts_and_tries_every_lane() {
         assert!(finding(subject).contains(words), "{subject} is {}", finding(subject));
     }
     assert_eq!(code, Some(0));
+}
+
+#[test]
+fn doctor_ends_with_what_will_be_faster_and_one_step() {
+    let setup = Setup::default().set("PATH", "").set("PUTLANE_LANES", "shm");
+    let two_gpus = setup.clone().fake_gpu().set("FAKE_CUDA_DEVICES", "01");
+    for (setup, words) in [
+        (
+            two_gpus.clone().set("FAKE_CUDA_LINK", "refused"),
+            "Faster here:\n  NCCL's collectives of up to 1 MiB",
+        ),
+        (
+            two_gpus.set("FAKE_CUDA_LINK", "nvlink"),
+            "Left alone:\n  NCCL among this machine's GPUs, which have peer",
+        ),
+        (setup.clone().set("CUDA_VISIBLE_DEVICES", ""), "Faster here:\n  nothing\n"),
+        (setup.set("NCCL_NET", "IB"), "Next step:\n  see \"plugin\" above: unset it"),
+    ] {
+        putlane(setup, &["doctor"]).assert_says(words);
+    }
 }
 
 #[test]

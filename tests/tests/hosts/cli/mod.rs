@@ -5,6 +5,7 @@ mod capped_link;
 mod doctor;
 mod finding_the_plugin;
 mod mpirun;
+mod report;
 mod run;
 mod stepping_aside;
 

@@ -59,7 +59,8 @@ fn a_list_of_the_users_own_is_left_alone_with_one_line() {
     std::fs::create_dir(home.path().join(".openmpi")).unwrap();
     std::fs::write(home.path().join(".openmpi/mca-params.conf"), "mca_base_env_list = A\n").unwrap();
     let plain = Setup::default();
-    assert!(set_by_run(plain.clone(), &["--ompi", "mpirun"]).0[OURS].contains("LD_PRELOAD"));
+    let list = &set_by_run(plain.clone(), &["mpirun"]).0[OURS];
+    assert!(list.contains("LD_PRELOAD") && list.contains("NCCL_NET_PLUGIN"), "{list}");
     for (setup, words) in [
         (plain.clone().set("OMPI_MCA_mca_base_env_list", "A"), &["--ompi", "mpirun"][..]),
         (plain.clone().set("HOME", home.path()), &["--ompi", "mpiexec"]),

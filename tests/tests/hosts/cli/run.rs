@@ -22,6 +22,18 @@ fn run_keeps_what_the_user_set() {
 }
 
 #[test]
+fn deepspeed_is_given_our_variables_and_then_the_users_own() {
+    let home = TempDir::new().unwrap();
+    let launcher = home.path().join("deepspeed");
+    std::os::unix::fs::symlink("/bin/sh", &launcher).unwrap();
+    std::fs::write(home.path().join(".deepspeed_env"), "A=1\r\nNCCL_NET=IB").unwrap();
+    let setup = Setup::default().set("HOME", home.path()).set("PUTLANE_ENCRYPT", "on");
+    let file = succeeds(setup, &["run", launcher.to_str().unwrap(), "-c", "cat $DS_ENV_FILE"]).text;
+    assert!(file.starts_with("LD_PRELOAD=/") && file.contains("\nPUTLANE_ENCRYPT=on\n"), "{file}");
+    assert!(file.ends_with("\nA=1\r\nNCCL_NET=IB\n"), "{file}");
+}
+
+#[test]
 fn run_sets_nothing_by_default_that_would_change_a_job_on_nvlink() {
     let (variables, said) = set_by_run(Setup::default(), &[]);
     let expected = "LD_LIBRARY_PATH LD_PRELOAD NCCL_LL128_C2C NCCL_NET NCCL_NET_PLUGIN NCCL_NET_PLUGIN_REF_COUNT \

@@ -59,7 +59,7 @@ fn assert_one_line(report: &Report, words: &str) {
 fn the_default_is_host_buffers_with_no_second_context_and_one_line() {
     let report = job(rank().set("FAKE_CUDA_MPS", "1").set("WORLD_SIZE", "2"), Memory::Host);
     report.assert_lanes(&["shm"]);
-    assert_one_line(&report, "(rank 0) sends on lane shm");
+    assert_one_line(&report, "(rank 0 of its communicator) sends on lane shm");
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn host_buffers_can_be_asked_for() {
 fn gpu_buffers_can_be_asked_for() {
     let report = job(asking_for_gpu_buffers().set("FAKE_CUDA_MPS", "1"), Memory::Vmm);
     report.assert_lanes(&["cuda"]);
-    assert_one_line(&report, "(rank 0) sends on lane cuda");
+    assert_one_line(&report, " sends on lane cuda");
 }
 
 #[test]

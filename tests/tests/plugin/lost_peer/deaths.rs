@@ -17,7 +17,28 @@ use super::{begin_long_message, fails_soon, send_fails_soon, short_sends_fail_so
 fn survivor_hears(lane: &OnLane, body: impl FnOnce(&mut Comm, &Side)) {
     let report = with_a_death(&lane.setup, |side| body(&mut Comm::open(&start(), &side, lane.memory), &side));
     report.assert_says("lost peer ");
-    report.assert_says(&format!(" on lane {}: ", lane.control));
+    // Before any data has moved, the connection has only the lane of its records.
+    let names = |lane| report.text.contains(&format!(" on lane {lane}: "));
+    assert!(names(lane.control) || names(lane.data), "{}", report.text);
+}
+
+on_each_lane!(a_death_is_told_once_with_the_world_rank_and_the_lane_of_the_data);
+fn a_death_is_told_once_with_the_world_rank_and_the_lane_of_the_data(lane: OnLane) {
+    let report = with_a_death(&lane.setup.clone().set("RANK", "5").set("WORLD_SIZE", "8"), |side| {
+        let plugin = start();
+        let mut comms = [(); 3].map(|()| Comm::open(&plugin, &side, lane.memory));
+        let requests = comms.each_mut().map(|comm| {
+            let buffer = comm.pass_message(side.sends, 100_000);
+            (!side.sends).then(|| comm.receive(&[buffer]))
+        });
+        side.meet();
+        for (comm, request) in comms.iter_mut().zip(requests) {
+            let request = request.unwrap_or_else(|| die());
+            fails_soon(REMOTE_ERROR, || comm.test(request));
+        }
+    });
+    assert_eq!(report.text.matches("lost peer ").count(), 1, "{}", report.text);
+    report.assert_says(&format!(" (rank 5) on lane {}: ", lane.data));
 }
 
 on_each_lane!(an_idle_sender_dies);

@@ -15,7 +15,7 @@ use super::calls::{Collectives, OnGpu};
 use super::proof;
 use super::window::{MappedWindow, together};
 use crate::group::blocking::group::BlockingGroup;
-use crate::runtime::stats::Tally;
+use crate::runtime::stats::{Sent, Tally};
 
 /// What a member asks of its collectives.
 #[derive(Clone, Copy, Debug)]
@@ -81,7 +81,7 @@ impl Collectives {
         together(member, proof::run(&collectives))?;
         let stats = &member.runtime.stats;
         collectives.tally = stats.is_wanted().then(|| Tally::new(stats)).inspect(|tally| {
-            tally.name_peer("collectives");
+            tally.name_peer(Sent::COLLECTIVES);
             tally.name_ranks(member.rank, None);
         });
         Ok(collectives)

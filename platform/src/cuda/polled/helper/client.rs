@@ -1,12 +1,10 @@
 //! The library's end of the helper process.
 
 use std::collections::{HashMap, VecDeque};
-use std::ffi::{CStr, OsStr};
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
@@ -19,6 +17,7 @@ use super::protocol::{ASLEEP, AttachReply, FORMAT, HelperOrder, HelperRequest, O
 use crate::cuda::memory::allocation::Mapped;
 use crate::cuda::{CopyTicket, GpuCopy, SharedMemory, driver};
 use crate::host::{Segment, Side};
+use crate::loaded::own_file;
 use crate::os::socket::EnvelopeSocket;
 use crate::{Error, ErrorKind, Result, cu};
 
@@ -227,13 +226,7 @@ fn visible_devices() -> Result<String> {
 
 /// The helper of the tree that this code was loaded from.
 fn locate() -> Result<PathBuf> {
-    // SAFETY: `Dl_info` is plain pointers, and on success its file name is a C string that outlives this call.
-    let library = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        let found = libc::dladdr(locate as *const libc::c_void, &mut info) != 0 && !info.dli_fname.is_null();
-        found.then(|| Path::new(OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes())))
-    };
-    let library = library.and_then(|path| path.canonicalize().ok()).unwrap_or_default();
+    let library = own_file().and_then(|path| path.canonicalize().ok()).unwrap_or_default();
     // A wheel holds no links, so there the library under lib/putlane is a copy.
     let mut candidates = library.ancestors().skip(2).take(2).map(|tree| tree.join("libexec/putlane-helper"));
     if let Some(helper) = candidates.find(|helper| helper.exists()) {

@@ -1,14 +1,12 @@
-//! Has Open MPI's launcher pass our variables on to ranks on other machines, which get only those that it is told of.
+//! Open MPI's launcher passes on the variables that some list names.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use putlane_platform::settings::variable;
-
-use crate::launcher::LauncherTask;
 
 /// Open MPI 5 passes on the variables that this names, beside any others that the user names.
 const LIST_OF_5: &str = "PMIX_MCA_pmdl_ompi_include_envars";
@@ -18,25 +16,15 @@ const LIST_OF_4: &str = "OMPI_MCA_mca_base_env_list_internal";
 /// The user's own ways to name variables, of which Open MPI 4 would refuse or forget some beside [`LIST_OF_4`].
 const OTHER_LISTS: [&str; 3] = ["mca_base_env_list", "mca_base_envar_file_prefix", "mca_base_param_file"];
 
-/// The variables that make a launcher pass on `ours` and the user's settings. Where they cannot, it says what will.
-pub fn forwarding(ours: &[(&'static str, OsString)], command: &[OsString]) -> Vec<(&'static str, OsString)> {
-    if LauncherTask::find().is_some() {
-        return Vec::new();
-    }
-    // Another machine's own library path may be the only one that works there, so it stays unless NCCL needs ours.
-    let needs_path = ours.iter().any(|(name, value)| *name == "NCCL_NET_PLUGIN" && value == "putlane");
-    let names =
-        ours.iter().map(|(name, _)| name.to_string()).filter(|name| name != "LD_LIBRARY_PATH" || needs_path);
-    let is_setting = |name: &String| name.starts_with("PUTLANE_") || name == "JULIA_MPI_HAS_CUDA";
-    let settings = env::vars_os().filter_map(|(name, _)| name.into_string().ok()).filter(is_setting);
-    let names = Vec::from_iter(names.chain(settings).collect::<BTreeSet<_>>());
+/// The lists that name these variables. Where none can, it says what will do. `command` is empty if it is not known.
+pub fn forwarding(
+    variables: &BTreeMap<String, OsString>,
+    command: &[OsString],
+) -> Vec<(&'static str, OsString)> {
+    let names = Vec::from_iter(variables.keys().map(String::as_str));
     let present = Some(variable(LIST_OF_5)).filter(|list| !list.is_empty()).unwrap_or(DEFAULT_OF_5.into());
     let mut lists = vec![(LIST_OF_5, format!("{present},{}", names.join(",")).into())];
-    // What a script gives its launcher cannot be seen from here.
-    let Some((launcher, arguments)) = command.split_first().filter(|(program, _)| is_launcher(program))
-    else {
-        return lists;
-    };
+    let Some((launcher, arguments)) = command.split_first() else { return lists };
     match has_other_list(launcher, arguments) {
         false => lists.push((LIST_OF_4, names.join(";").into())),
         true => eprintln!(
@@ -45,12 +33,6 @@ pub fn forwarding(ours: &[(&'static str, OsString)], command: &[OsString]) -> Ve
         ),
     }
     lists
-}
-
-fn is_launcher(program: &OsStr) -> bool {
-    Path::new(program)
-        .file_stem()
-        .is_some_and(|name| ["mpirun", "mpiexec", "orterun"].map(OsStr::new).contains(&name))
 }
 
 fn has_other_list(launcher: &OsStr, arguments: &[OsString]) -> bool {

@@ -1,7 +1,8 @@
 //! This process's place in the job that a launcher has started.
 
 use putlane_core::base::values;
-use putlane_platform::settings::variable;
+
+use crate::settings::variable;
 
 /// Where launchers state a task's rank and the job's size, innermost first.
 const VARIABLES: [[&str; 2]; 4] = [
