@@ -5,7 +5,13 @@ NVCC ?= nvcc
 NVCCFLAGS ?= -O2 -arch=native
 CFLAGS ?= -O2 -g
 STRICT := -Wall -Wextra -Werror
-RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
+# `make dist` sets TARGET to a Rust target, and the tools that link for it.
+TARGET :=
+TARGET_CC = $(CC)
+OBJCOPY ?= objcopy
+FOR_TARGET := $(TARGET:%=--target %)
+OBJECTS := build$(TARGET:%=/%)
+RELEASE := $(or $(CARGO_TARGET_DIR),target)$(TARGET:%=/%)/release
 DEST = "$(DESTDIR)$(PREFIX)"
 # The tests and the demo run against this installation.
 TREE := build/tree
@@ -31,7 +37,7 @@ FIXTURES := $(FAKE_CUDA) build/doubles/count_allocations.so
 .PHONY: build install tree demo hosts old-hosts test test-all test-programs large-groups generated lint gpu-tree gpu-test clean
 
 build:
-	$(CARGO) build --release --locked --workspace --exclude putlane-tests --exclude putlane-fake-gpu --exclude putlane-fuzz-targets
+	$(CARGO) build --release --locked $(FOR_TARGET) --workspace --exclude putlane-tests --exclude putlane-fake-gpu --exclude putlane-fuzz-targets
 
 include $(wildcard kernels/rules.mk ffi-*/rules.mk) packaging/rules.mk tests/rules.mk
 
@@ -46,7 +52,7 @@ tree:
 # The status 77 means that this system lets no capped link be made, which the command has said.
 demo: tree
 	$(TREE)/bin/putlane bench
-	$(TREE)/bin/putlane bench --link 1G --sizes 4M --batches 3 --case tcp --case default || [ $$? = 77 ]
+	$(TREE)/bin/putlane bench lanes --link 1G --sizes 4M --batches 3 --case tcp --case default || [ $$? = 77 ]
 
 hosts: $(if $(CONDA),$(HOSTS:%=.hosts/%/.complete))
 old-hosts: $(if $(CONDA),$(OLD_HOSTS:%=.hosts/%/.complete))
@@ -62,7 +68,7 @@ test: tree hosts $(FIXTURES) $(CHECKS) $(SUMMARISE)
 
 # The large groups would starve any test beside them.
 test-all: tree hosts old-hosts $(FIXTURES) $(OLD_FIXTURES) $(CHECKS) $(SUMMARISE)
-	@$(SUMMARISE) $(MAKE) --no-print-directory -s test-programs large-groups TEST_FLAGS="--include-ignored --skip large_groups::"
+	@$(SUMMARISE) $(MAKE) --no-print-directory -s test-programs large-groups TEST_FLAGS="--include-ignored --skip large_groups:: --skip stacks::"
 
 large-groups:
 	$(CARGO) test --locked --workspace --test groups -- --ignored large_groups::

@@ -2,9 +2,9 @@ INSTALLS += install-nccl
 LINTS += lint-nccl-front
 
 # Cargo cannot give a symbol a version, nor leave `std` out of one library in a workspace that unwinds.
-FRONT := build/front/libputlane-nccl.so
-FUNCTIONS := build/front/libnccl_functions.rlib
-BARE := --edition 2024 -O -C panic=abort --out-dir build/front
+FRONT := $(OBJECTS)/front/libputlane-nccl.so
+FUNCTIONS := $(OBJECTS)/front/libnccl_functions.rlib
+BARE := $(FOR_TARGET) --edition 2024 -O -C panic=abort --out-dir $(OBJECTS)/front
 FRONT_FLAGS := $(BARE) --crate-name front --crate-type staticlib --extern nccl_functions=$(FUNCTIONS) ffi-nccl/front/lib.rs
 
 .PHONY: install-nccl lint-nccl-front
@@ -15,7 +15,7 @@ install-nccl: build $(FRONT)
 # It is not linked to libc, whose symbols would get the versions of this machine. An old glibc has `dlopen` in libdl.
 $(FRONT): $(wildcard ffi-nccl/front/*) $(FUNCTIONS) ffi-nccl/rules.mk
 	$(RUSTC) $(FRONT_FLAGS) -C lto -C codegen-units=1 --emit obj,link
-	$(CC) -shared -nostdlib -o $@ $(@D)/front.o $(@D)/libfront.a -Wl,--no-as-needed -l:libdl.so.2 \
+	$(TARGET_CC) -shared -nostdlib -o $@ $(@D)/front.o $(@D)/libfront.a -Wl,--no-as-needed -l:libdl.so.2 \
 		-Wl,--exclude-libs,ALL,--gc-sections,--version-script,ffi-nccl/front/exports.map,-z,nodelete,-z,now,-soname,$(@F)
 
 $(FUNCTIONS): ffi-nccl/functions/src/lib.rs

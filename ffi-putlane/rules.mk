@@ -7,19 +7,19 @@ GPU_FIXTURES += examples build/capi/client
 GPU_PROGRAMS += examples-gpu
 
 .PHONY: install-c-api examples examples-mpi examples-gpu jacobi-bench latency-bench
-install-c-api: build build/capi/libputlane.a
+install-c-api: build $(OBJECTS)/capi/libputlane.a
 	install -D $(RELEASE)/libputlane_c.so $(DEST)/lib/libputlane.so.1
 	ln -sf libputlane.so.1 $(DEST)/lib/libputlane.so
-	install -C -D -m 644 -t $(DEST)/lib build/capi/libputlane.a
+	install -C -D -m 644 -t $(DEST)/lib $(OBJECTS)/capi/libputlane.a
 	install -C -D -m 644 -t $(DEST)/include include/putlane.h
 	install -d $(DEST)/lib/pkgconfig
 	sed 's/@VERSION@/$(C_API_VERSION)/' ffi-putlane/putlane.pc.in >$(DEST)/lib/pkgconfig/putlane.pc
 
 # One object that shows only the header's calls, so that it links beside any other Rust library.
-build/capi/libputlane.a: build
+$(OBJECTS)/capi/libputlane.a: build
 	mkdir -p $(@D)
 	$(LD) -r -S --gc-sections --force-group-allocation $(C_API_CALLS:%=-u %) -o $(@D)/putlane.o $(RELEASE)/libputlane_c.a
-	objcopy -R .llvmbc -R .llvmcmd $(C_API_CALLS:%=-G %) $(@D)/putlane.o
+	$(OBJCOPY) -R .llvmbc -R .llvmcmd $(C_API_CALLS:%=-G %) $(@D)/putlane.o
 	rm -f $@ && $(AR) rcD $@ $(@D)/putlane.o
 
 # These are built as a user builds them, through pkg-config. They find the tree relative to themselves.

@@ -5,6 +5,7 @@ The wheel keeps the tree inside its package, the one place that every way of ins
 
 from __future__ import annotations
 
+import argparse
 import base64
 import hashlib
 import platform
@@ -18,6 +19,9 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
+
+from notices import third_party_notices
 
 ROOT = Path(__file__).resolve().parent.parent
 VERSION = re.findall(r'^version = "(.*)"', (ROOT / "Cargo.toml").read_text(), re.MULTILINE)[0]
@@ -26,11 +30,20 @@ LICENCES = sorted(ROOT.glob("LICENSE-*"))
 METADATA = f"""Metadata-Version: 2.1
 Name: putlane
 Version: {VERSION}
-Summary: A fast NCCL net plugin, with drop-ins for UCC and Open MPI
+Summary: Faster NCCL jobs between containers and over plain Ethernet
+Requires-Python: >=3.8
 License: MIT OR Apache-2.0
 Description-Content-Type: text/markdown
 
 {(ROOT / "README.md").read_text(encoding="utf-8")}""".encode()
+
+
+class Target(NamedTuple):
+    arch: str = platform.machine()
+    # What the names of its strip and objdump start with.
+    binutils: str = ""
+    # The glibc that it was built against. Without one, the tag names the newest that any binary needs.
+    glibc: str | None = None
 
 
 def files(tree: Path) -> list[Path]:
@@ -44,25 +57,30 @@ def binaries(tree: Path) -> list[Path]:
 
 
 @contextmanager
-def stripped(tree: Path) -> Iterator[Path]:
+def stripped(tree: Path, target: Target) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder) / NAME
         shutil.copytree(tree, copy, symlinks=True)
-        subprocess.run(["strip", "--strip-debug", *binaries(copy), *copy.glob("lib/*.a")], check=True)
+        strip = f"{target.binutils}strip"
+        subprocess.run([strip, "--strip-debug", *binaries(copy), *copy.glob("lib/*.a")], check=True)
+        notices = copy / "share/doc/putlane/LICENSE-THIRD-PARTY"
+        notices.parent.mkdir(parents=True)
+        notices.write_bytes(third_party_notices(ROOT, target.arch))
         yield copy
 
 
-def platform_tag(tree: Path) -> str:
-    """Names the newest glibc that any binary needs."""
+def platform_tag(tree: Path, target: Target) -> str:
+    if target.glibc:
+        return f"manylinux_{target.glibc.replace('.', '_')}_{target.arch}"
     needs = subprocess.run(
-        ["objdump", "-p", *binaries(tree)], check=True, capture_output=True, text=True
+        [f"{target.binutils}objdump", "-p", *binaries(tree)], check=True, capture_output=True, text=True
     ).stdout
     glibc = max(int(minor) for minor in re.findall(r"^    0x.* GLIBC_2\.(\d+)", needs, re.MULTILINE))
-    return f"manylinux_2_{glibc}_{platform.machine()}"
+    return f"manylinux_2_{glibc}_{target.arch}"
 
 
-def write_wheel(tree: Path, folder: Path) -> str:
-    tag, info = f"py3-none-{platform_tag(tree)}", f"{NAME}.dist-info"
+def write_wheel(tree: Path, folder: Path, target: Target) -> str:
+    tag, info = f"py3-none-{platform_tag(tree, target)}", f"{NAME}.dist-info"
     # A wheel holds no links, so each becomes a copy.
     members = {
         f"putlane/{path.relative_to(tree)}": (path.read_bytes(), path.stat().st_mode) for path in files(tree)
@@ -92,8 +110,8 @@ def unowned(entry: tarfile.TarInfo) -> tarfile.TarInfo:
     return entry
 
 
-def write_tarball(tree: Path, folder: Path) -> str:
-    name = f"{NAME}-linux-{platform.machine()}.tar.gz"
+def write_tarball(tree: Path, folder: Path, target: Target) -> str:
+    name = f"{NAME}-linux-{target.arch}.tar.gz"
     with tarfile.open(folder / name, "w:gz", compresslevel=6) as archive:
         archive.add(tree, NAME, filter=unowned)
         for path in [*LICENCES, ROOT / "README.md", ROOT / "docs"]:
@@ -110,8 +128,8 @@ def build_wheel(
             f"building putlane from source needs {', '.join(missing)}; or install a wheel from `make dist`"
         )
     subprocess.run(["make", "tree"], cwd=ROOT, check=True)
-    with stripped(ROOT / "build/tree") as tree:
-        return write_wheel(tree, Path(wheel_directory))
+    with stripped(ROOT / "build/tree", Target()) as tree:
+        return write_wheel(tree, Path(wheel_directory), Target())
 
 
 def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
@@ -128,10 +146,17 @@ def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
 
 
 def main() -> None:
-    installed, folder = map(Path, sys.argv[1:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("tree", type=Path)
+    parser.add_argument("folder", type=Path)
+    for name, default in Target()._asdict().items():
+        parser.add_argument(f"--{name}", default=default)
+    options = parser.parse_args()
+    folder, target = options.folder, Target(options.arch, options.binutils, options.glibc)
     folder.mkdir(parents=True, exist_ok=True)
-    with stripped(installed) as tree:
-        print(folder / write_tarball(tree, folder), folder / write_wheel(tree, folder), sep="\n")
+    with stripped(options.tree, target) as tree:
+        for write in (write_tarball, write_wheel):
+            print(folder / write(tree, folder, target))
 
 
 if __name__ == "__main__":

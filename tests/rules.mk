@@ -5,12 +5,21 @@ build/ucc/%/together: tests/clients/together.c $(UCC_JOB) $(UCC_BUFFERS) tests/c
 		-lputlane-ompi -lputlane-ucc -lputlane -lnccl-net-putlane -lmpi -lucc -ldl
 
 # Checks that take too long for CI.
-.PHONY: soak loss-test fuzz asan-test rdma-test bench-links
+.PHONY: stack-test soak loss-test fuzz asan-test rdma-test bench-links
 MINUTES ?= 10
 HOST_TRIPLE = $(shell rustc -vV | sed -n 's/^host: //p')
 
 soak: tree hosts $(FAKE_CUDA)
 	$(CARGO) run --locked -p putlane-tests --bin soak -- $$(( $(MINUTES) * 60 ))
+
+build/stacks/.complete:
+	python3 -m venv $(@D)
+	DS_BUILD_OPS=0 $(@D)/bin/pip install -q torch accelerate deepspeed 'ray[train]'
+	touch $@
+
+# Needs root, and Debian's slurmctld, slurmd, slurm-client, pdsh and openmpi-bin.
+stack-test: packages build/stacks/.complete
+	$(CARGO) test --locked --workspace --test hosts -- --ignored --test-threads 1 stacks::
 
 loss-test: tree build/capi/client
 	TEST_JOBS=$(or $(JOBS),500) $(CARGO) test --locked --workspace --test groups -- lossy::

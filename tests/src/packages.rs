@@ -1,4 +1,4 @@
-//! What is released: the symbols of each library, and the packages of `make dist`, installed outside the checkout.
+//! What is released: the symbols of each library, and the packages, installed outside the checkout.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -18,8 +18,10 @@ pub fn released_symbols(library: &str) -> Vec<String> {
 }
 
 fn package(ending: &str) -> PathBuf {
-    let mut files = built("dist").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    files.find(|path| path.to_string_lossy().ends_with(ending)).unwrap()
+    let folder = built(&std::env::var("TEST_PACKAGES").unwrap_or("packages".into()));
+    let ending = format!("{}{ending}", std::env::consts::ARCH);
+    let mut files = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    files.find(|path| path.to_string_lossy().ends_with(&ending)).unwrap()
 }
 
 /// Both packages end up as the tree `putlane` in the scratch folder.

@@ -6,5 +6,6 @@ mod ompi;
 mod ompi_calls;
 mod ompi_collectives;
 mod packages;
+mod stacks;
 mod ucc;
 mod ucx;

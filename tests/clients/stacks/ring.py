@@ -1,0 +1,127 @@
+"""A rank that stands in for NCCL where there is no GPU: it finds the plugin as NCCL does, and passes verified data on.
+
+The argument names the stack whose process group carries the handles: torch, slurm, mpi, deepspeed, accelerate or ray.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import random
+import sys
+from collections.abc import Callable
+from ctypes import byref, c_int, c_size_t, c_void_p
+from pathlib import Path
+
+SIZE = 4 << 20
+HOST_MEMORY = 1
+# The first entries of ncclNetPlugin_v8.
+ENTRIES = (
+    "name init devices properties listen connect accept register dma_buf deregister send receive flush test"
+)
+
+
+def call(entry: str, *arguments: object) -> None:
+    names = ENTRIES.split()
+    table = (c_void_p * len(names)).in_dll(ctypes.CDLL(os.environ["NCCL_NET_PLUGIN"]), "ncclNetPlugin_v8")
+    function: Callable[..., int] = ctypes.CFUNCTYPE(c_int)(table[names.index(entry)])
+    assert function(*arguments) == 0, entry
+
+
+def payload(rank: int) -> bytes:
+    return random.Random(rank).randbytes(SIZE)
+
+
+def connect(rank: int, ranks: int) -> tuple[c_void_p, c_void_p]:
+    import torch.distributed as dist
+
+    handle, listener, sender, receiver = ctypes.create_string_buffer(128), c_void_p(), c_void_p(), c_void_p()
+    call("init", None)
+    call("listen", 0, handle, byref(listener))
+    handles = [b""] * ranks
+    dist.all_gather_object(handles, handle.raw)
+    theirs = ctypes.create_string_buffer(handles[(rank + 1) % ranks], 128)
+    while not (sender and receiver):
+        if not sender:
+            call("connect", 0, theirs, byref(sender), byref(c_void_p()))
+        if not receiver:
+            call("accept", listener, byref(receiver), byref(c_void_p()))
+    return sender, receiver
+
+
+def pass_on() -> None:
+    import torch.distributed as dist
+
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    sender, receiver = connect(rank, ranks)
+    source, sink = ctypes.create_string_buffer(payload(rank), SIZE), ctypes.create_string_buffer(SIZE)
+    from_region, to_region, send, receive = c_void_p(), c_void_p(), c_void_p(), c_void_p()
+    call("register", sender, source, c_size_t(SIZE), HOST_MEMORY, byref(from_region))
+    call("register", receiver, sink, c_size_t(SIZE), HOST_MEMORY, byref(to_region))
+    sinks, is_sent, is_received = c_void_p(ctypes.addressof(sink)), c_int(), c_int()
+    while not (is_sent and is_received):
+        if not send:
+            call("send", sender, source, SIZE, 0, from_region, byref(send))
+        elif not is_sent:
+            call("test", send, byref(is_sent), None)
+        if not receive:
+            call(
+                "receive",
+                receiver,
+                1,
+                byref(sinks),
+                byref(c_int(SIZE)),
+                byref(c_int(0)),
+                byref(to_region),
+                byref(receive),
+            )
+        elif not is_received:
+            call("test", receive, byref(is_received), None)
+    assert sink.raw == payload((rank - 1) % ranks)
+    assert "libputlane-nccl.so" in Path("/proc/self/maps").read_text(), "collectives would not be taken"
+    # Ray kills its workers, so the statistics' file must have been written by the clock.
+    while not any(str(SIZE) in path.read_text() for path in own_statistics()):
+        os.sched_yield()
+    dist.barrier()
+
+
+def own_statistics() -> list[Path]:
+    return list(Path(os.environ["PUTLANE_STATS_DIR"]).glob(f"putlane-*-{os.getpid()}-*.json"))
+
+
+def under_ray() -> None:
+    import putlane
+    import ray
+    from ray.train import ScalingConfig
+    from ray.train.torch import TorchTrainer
+
+    ray.init(num_cpus=4, include_dashboard=False, runtime_env={"worker_process_setup_hook": putlane.enable})
+    TorchTrainer(pass_on, scaling_config=ScalingConfig(num_workers=2)).fit()
+
+
+def main() -> None:
+    import torch.distributed as dist
+
+    stack = sys.argv[-1]
+    if stack == "ray":
+        return under_ray()
+    if stack == "accelerate":
+        import accelerate
+
+        accelerate.Accelerator(cpu=True)
+    elif stack == "deepspeed":
+        import deepspeed
+
+        deepspeed.init_distributed("gloo")
+    else:
+        names = {
+            "slurm": ("SLURM_PROCID", "SLURM_NTASKS"),
+            "mpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        }
+        rank, ranks = (int(os.environ[name]) for name in names.get(stack, ("RANK", "WORLD_SIZE")))
+        dist.init_process_group("gloo", rank=rank, world_size=ranks)
+    pass_on()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+//! The recipes of docs/clusters.md, under the real launchers. The ranks need no GPU, since they stand in for NCCL.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use putlane_tests::command::succeeds;
+use putlane_tests::machines::Machines;
+use putlane_tests::packages::install_wheel;
+use putlane_tests::paths::{built, root, search_path};
+use putlane_tests::process::{Report, Setup, assert_success, run_together};
+use tempfile::TempDir;
+
+/// Runs a line of the shell with the wheel installed, and checks by `putlane report` that two ranks took this lane.
+fn recipe(setup: Setup, line: &str, lane: &str) -> Report {
+    let scratch = TempDir::new().unwrap();
+    let (folder, statistics) = (scratch.path(), scratch.path().join("statistics"));
+    install_wheel(&scratch);
+    std::fs::copy(root().join("tests/clients/stacks/ring.py"), folder.join("train.py")).unwrap();
+    write_ssh(&folder.join("bin/ssh"));
+    let path = format!("{}/bin:{}:{}", folder.display(), built("stacks/bin").display(), search_path());
+    let setup = setup.set("PATH", path).set("PYTHONPATH", folder).set("HOME", folder).set("TMPDIR", folder);
+    let mut command = setup.set("PUTLANE_STATS_DIR", &statistics).command(Path::new("sh"), &scratch);
+    command.args(["-ec", &format!("cd; {line}")]);
+    let mut reports = run_together(vec![command], &scratch);
+    assert_success(&reports);
+    let summary = succeeds(Setup::default(), &["report", statistics.to_str().unwrap()]);
+    for (rank, next) in [(0, 1), (1, 0)] {
+        summary.assert_says(&format!("rank {rank} to rank {next} on {lane}: 4.00 MiB"));
+    }
+    reports.remove(0)
+}
+
+/// It enters the machine whose address it is given. As the real one does, it passes on none of our variables.
+fn write_ssh(path: &Path) {
+    let script = "#!/bin/sh\nuntil [ \"${1#10.1.0.}\" != \"$1\" ]; do shift; done\n\
+        machine=$(echo \"${1#10.1.0.}\" | tr 12 ab); shift\n\
+        exec ip netns exec $machine unshare --uts env -i PATH=\"$PATH\" HOME=\"$HOME\" TMPDIR=\"$TMPDIR\" \
+        GLOO_SOCKET_IFNAME=eth0 sh -c \"hostname $machine; $*\"\n";
+    std::fs::write(path, script).unwrap();
+    std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o755)).unwrap();
+}
+
+fn on_one_machine(line: &str) {
+    recipe(Setup::default().own_network().set("GLOO_SOCKET_IFNAME", "lo"), line, "shm");
+}
+
+/// The ranks encrypt only if the launcher has passed that setting on.
+fn on_two_machines(line: &str) {
+    let Some(machines) = Machines::new("direct eth0 10.1.0") else { return };
+    let setup = machines.on("a").set("PUTLANE_LANES", "tcp").set("PUTLANE_ENCRYPT", "on");
+    let report = recipe(setup.set("GLOO_SOCKET_IFNAME", "eth0"), line, "tcp");
+    assert_eq!(report.text.matches("encrypted").count(), 2, "{}", report.text);
+}
+
+#[test]
+#[ignore = "run `make stack-test`"]
+fn torchrun() {
+    on_one_machine("putlane run -- torchrun --master-addr 127.0.0.1 --nproc-per-node 2 train.py torch");
+}
+
+#[test]
+#[ignore = "run `make stack-test`"]
+fn accelerate() {
+    on_one_machine("putlane run -- accelerate launch --multi_gpu --num_processes 2 train.py accelerate");
+}
+
+#[test]
+#[ignore = "run `make stack-test`"]
+fn ray() {
+    on_one_machine("python train.py ray");
+}
+
+#[test]
+#[ignore = "run `make stack-test`"]
+fn slurm() {
+    let script = root().join("tests/scripts/with_slurm.sh");
+    let cluster = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc", script.to_str().unwrap()];
+    let setup = Setup::default().wrapped(&cluster).set("GLOO_SOCKET_IFNAME", "lo");
+    let setup = setup.set("MASTER_ADDR", "127.0.0.1").set("MASTER_PORT", "29500");
+    recipe(setup, "srun --ntasks 2 putlane run -- python train.py slurm", "shm");
+}
+
+#[test]
+#[ignore = "run `make stack-test`"]
+fn deepspeed() {
+    on_two_machines(
+        "printf '10.1.0.%s slots=1\\n' 1 2 >hosts
+         putlane run -- deepspeed --hostfile hosts train.py deepspeed",
+    );
+}
+
+#[test]
+#[ignore = "run `make stack-test`"]
+fn mpirun() {
+    on_two_machines(
+        "putlane run -- mpirun.openmpi --allow-run-as-root -H 10.1.0.1,10.1.0.2 \
+         -x MASTER_ADDR=10.1.0.1 -x MASTER_PORT=29500 python train.py mpi",
+    );
+}
