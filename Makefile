@@ -79,7 +79,7 @@ test-programs:
 	RUSTFLAGS="--cfg loom" $(CARGO) test --locked -p putlane-core --test loom --target-dir build/loom
 	NCCL_SOCKET_IFNAME=lo UCX_NET_DEVICES=lo $(CARGO) test --locked --workspace --no-fail-fast -- $(TEST_FLAGS)
 
-# Rewrites include/, docs/settings.md and the table of calls in docs/openmpi.md. `make test-all` fails when they are stale.
+# Rewrites include/, docs/settings.md and the table of calls in docs/contributing/openmpi.md. `make test-all` fails when they are stale.
 generated: $(GENERATED) tree hosts old-hosts $(FAKE_CUDA) $(OPENMPI_CLIENTS) $(OLD_OPENMPI_CLIENTS)
 	TEST_REWRITES=1 $(CARGO) test --locked --workspace --test source -- --include-ignored generated::
 

@@ -108,7 +108,7 @@ pub fn check_transport(log: &str, transport: &str) -> Result<()> {
     let used = ["SHM", "P2P", "NET"].into_iter().filter(|name| log.contains(&format!(" via {name}/")));
     ensure!(
         used.eq([transport]),
-        "NCCL did not join the ranks by {transport} alone; docs/performance.md says what that takes"
+        "NCCL did not join the ranks by {transport} alone; docs/contributing/benchmarks.md says what that takes"
     );
     Ok(())
 }

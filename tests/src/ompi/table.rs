@@ -1,4 +1,4 @@
-//! The table of calls by build in docs/openmpi.md, which is made from what the `calls` client does on each.
+//! The table of calls by build in docs/contributing/openmpi.md, which is made from what the `calls` client does on each.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -55,7 +55,7 @@ impl Column {
 }
 
 pub fn path() -> PathBuf {
-    root().join("docs/openmpi.md")
+    root().join("docs/contributing/openmpi.md")
 }
 
 /// The page with a new table, which has a column for each of the [`SETUPS`].

@@ -19,6 +19,11 @@ fn recipe(setup: Setup, line: &str, lane: &str) -> Report {
     write_ssh(&folder.join("bin/ssh"));
     let path = format!("{}/bin:{}:{}", folder.display(), built("stacks/bin").display(), search_path());
     let setup = setup.set("PATH", path).set("PYTHONPATH", folder).set("HOME", folder).set("TMPDIR", folder);
+    // Rust stays installed in the real home.
+    let tool_home =
+        |name, usual| std::env::var_os(name).map_or(std::env::home_dir().unwrap().join(usual), Into::into);
+    let setup = setup.set("CARGO_HOME", tool_home("CARGO_HOME", ".cargo"));
+    let setup = setup.set("RUSTUP_HOME", tool_home("RUSTUP_HOME", ".rustup"));
     let mut command = setup.set("PUTLANE_STATS_DIR", &statistics).command(Path::new("sh"), &scratch);
     command.args(["-ec", &format!("cd; {line}")]);
     let mut reports = run_together(vec![command], &scratch);
@@ -40,8 +45,8 @@ fn write_ssh(path: &Path) {
     std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o755)).unwrap();
 }
 
-fn on_one_machine(line: &str) {
-    recipe(Setup::default().own_network().set("GLOO_SOCKET_IFNAME", "lo"), line, "shm");
+fn on_one_machine(line: &str) -> Report {
+    recipe(Setup::default().own_network().set("GLOO_SOCKET_IFNAME", "lo"), line, "shm")
 }
 
 /// The ranks encrypt only if the launcher has passed that setting on.
@@ -52,10 +57,23 @@ fn on_two_machines(line: &str) {
     assert_eq!(report.text.matches("encrypted").count(), 2, "{}", report.text);
 }
 
+/// `make gpu-test` runs the example itself.
 #[test]
 #[ignore = "run `make stack-test`"]
-fn torchrun() {
-    on_one_machine("putlane run -- torchrun --master-addr 127.0.0.1 --nproc-per-node 2 train.py torch");
+fn the_first_commands_of_the_readme() {
+    let readme = std::fs::read_to_string(root().join("README.md")).unwrap();
+    let commands = readme.split_once("```sh\n").unwrap().1.split_once("```").unwrap().0;
+    let (install, rest) = commands.split_once('\n').unwrap();
+    // The wheel that `recipe` has installed is replaced, and the rest runs outside the checkout.
+    let line = format!(
+        "(cd '{}'; PIP_TARGET=$HOME PIP_UPGRADE=1 {install})
+         mkdir examples; cp train.py examples/all_reduce.py; ln -s stats statistics; {rest}",
+        root().display()
+    );
+    let report = on_one_machine(&line);
+    for words in ["Next step:", " (rank 0) sends on lane shm", "Who sent to whom"] {
+        report.assert_says(words);
+    }
 }
 
 #[test]

@@ -59,7 +59,7 @@ fn the_settings_page_is_current() {
         "# Settings\n\n<!-- Generated from platform/src/settings.rs by `make generated`. -->\n\n\
          Settings are environment variables. Letter case and surrounding spaces do not matter in a value, `1`, `true` \
          and `yes`\nmean `on`, and sizes take `K`, `M` or `G`. Any other value is refused with the variable's name and \
-         what it takes.\n[nccl.md](nccl.md) lists the settings of NCCL and UCX that the plugin follows.\n\n\
+         what it takes.\n[networks.md](networks.md#interfaces) and [rdma.md](rdma.md#settings) have those of NCCL and UCX that putlane follows.\n\n\
          | variable | default | takes | meaning |\n|---|---|---|---|\n",
     );
     for setting in DECLARATIONS {
