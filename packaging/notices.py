@@ -26,6 +26,8 @@ def third_party_notices(root: Path, arch: str) -> bytes:
         if crate["source"] and (crate["name"], f"v{crate['version']}") in shipped:
             files = sorted(Path(crate["manifest_path"]).parent.iterdir())
             texts = [path for path in files if path.is_file() and path.name.upper().startswith(LICENCE_NAMES)]
-            sections.append(f"===== {crate['name']} {crate['version']}: {crate['license']}\n".encode())
+            # A few crates are published without the text, which the name of their licence then stands for.
+            title = f"===== {crate['name']} {crate['version']}: {crate['license']}"
+            sections.append("\n".join([title, *crate["authors"], ""]).encode())
             sections.extend(path.read_bytes() for path in texts)
     return b"\n".join(sections)

@@ -299,6 +299,30 @@ fn many_ranks_add_to_one_word_behind_their_data_and_then_get_all_of_it() {
 }
 
 #[test]
+fn the_additions_behind_many_puts_do_not_wait_for_each_other() {
+    const PUTS: u64 = 16;
+    const SOURCE: usize = FAN_OUT * SLOT;
+    let mut job = Job::join(1, 8);
+    let region = job.register()[0];
+    job.world.addition_time = Duration::from_millis(50);
+    job.world.nodes[1].window.get_mut()[SOURCE] = 1;
+    for number in 1..=PUTS {
+        let put = in_host(region, Put { offset: 8 * number, len: 8, signal: None });
+        let put =
+            RelayedPut { addition: Some(Addition { region, signal: Signal { offset: 0, value: 1 } }), ..put };
+        let data = Payload::Buffer(buffer(Span { base: SOURCE as u64, len: 8 }));
+        job.call(1, |group, view| group.put(view, 0, &put, data)).unwrap().unwrap();
+    }
+    let end = job.world.now + job.world.addition_time;
+    while job.world.nodes[0].word(0) < PUTS {
+        assert!(job.world.now < end, "only {} have begun", job.world.nodes[0].word(0));
+        job.tick();
+        let target = &job.world.nodes[0];
+        assert!((1..=target.word(0)).all(|number| target.word(8 * number as usize) == 1));
+    }
+}
+
+#[test]
 fn only_the_ranks_that_ask_become_importers() {
     let mut job = Job::join(2, 64);
     let regions = job.register();

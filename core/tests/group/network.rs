@@ -71,6 +71,9 @@ pub struct World {
     pub now: Instant,
     pub nodes: Vec<Node>,
     pub messages_sent: usize,
+    /// How long after it shows an addition is known to have taken effect.
+    pub addition_time: Duration,
+    additions_due: Vec<Instant>,
     seed: u64,
     streams: BTreeMap<(usize, usize), Stream>,
 }
@@ -78,7 +81,16 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, ranks: usize) -> Self {
         let nodes = (0..ranks).map(|_| Node { unread: vec![Vec::new(); ranks], ..Node::default() }).collect();
-        Self { now: Instant::from_nanos(1), nodes, messages_sent: 0, seed, streams: BTreeMap::new() }
+        let (addition_time, additions_due, streams) = Default::default();
+        Self {
+            now: Instant::from_nanos(1),
+            nodes,
+            messages_sent: 0,
+            addition_time,
+            additions_due,
+            seed,
+            streams,
+        }
     }
 
     /// Hands over the senders of what has arrived for a rank.
@@ -278,15 +290,17 @@ impl RelayRx for SimulatedLink<'_> {
 
     fn add(&mut self, region: RegionKey, Signal { offset, value }: Signal) -> Result<Option<u32>, Error> {
         let held = self.world.nodes[self.rank].word(offset as usize);
-        self.signal(region, Signal { offset, value: held + value }).map(|()| Some(0))
+        self.signal(region, Signal { offset, value: held + value })?;
+        self.world.additions_due.push(self.world.now + self.world.addition_time);
+        Ok(Some(self.world.additions_due.len() as u32 - 1))
     }
 
     fn store_on_gpu(&mut self, _: RegionKey, _: Signal) -> Result<Option<u32>, Error> {
         unreachable!("every window is host memory")
     }
 
-    fn is_added(&mut self, _: RegionKey, _: u32) -> Result<bool, Error> {
-        Ok(true)
+    fn is_added(&mut self, _: RegionKey, id: u32) -> Result<bool, Error> {
+        Ok(self.world.additions_due[id as usize] <= self.world.now)
     }
 
     fn receive_reply(&mut self, destination: BufferKey) -> Result<Option<u32>, Error> {

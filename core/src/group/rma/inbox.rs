@@ -50,6 +50,8 @@ enum OpenWork {
         id: u32,
         len: u64,
     },
+    /// A put whose data has come. It counts as landed once all before it has.
+    Arrived,
     Reply {
         id: u32,
         len: u64,
@@ -129,16 +131,19 @@ impl Inbox {
     /// Ends the oldest open work that is over. True if there was any.
     fn advance_open<P: RelayRx>(&mut self, link: &mut P, outbox: &mut Outbox) -> Result<bool, P::Error> {
         let before = self.open.len();
+        self.start_signals(link)?;
         loop {
-            self.start_signals(link)?;
             match self.open.front().copied() {
-                Some(OpenWork::Put { id, len }) if has_come(link, id, len)? => self.landed += 1,
+                Some(OpenWork::Arrived) => self.landed += 1,
                 Some(OpenWork::Signal { region, id: Some(id), .. }) if link.is_added(region, id)? => {
                     self.landed += 1;
                 }
                 Some(OpenWork::Reply { id, len, destination }) if has_come(link, id, len)? => {
                     link.release_destination(destination);
                     outbox.note_fetched();
+                    self.open.pop_front();
+                    self.start_signals(link)?;
+                    continue;
                 }
                 _ => return Ok(self.open.len() != before),
             }
@@ -146,10 +151,20 @@ impl Inbox {
         }
     }
 
-    /// Starts the signals that have no data ahead of them.
+    /// Starts the signals whose data has all come. None waits for an earlier one to take effect, which on a GPU takes
+    /// microseconds.
     fn start_signals<P: RelayRx>(&mut self, link: &mut P) -> Result<(), P::Error> {
         for open in &mut self.open {
-            let OpenWork::Signal { region, signal, effect, id } = open else { break };
+            if let OpenWork::Put { id, len } = *open
+                && has_come(link, id, len)?
+            {
+                *open = OpenWork::Arrived;
+            }
+            let (region, signal, effect, id) = match open {
+                OpenWork::Signal { region, signal, effect, id } => (region, signal, effect, id),
+                OpenWork::Arrived => continue,
+                OpenWork::Put { .. } | OpenWork::Reply { .. } => break,
+            };
             if id.is_none() {
                 *id = match effect {
                     Effect::Add => link.add(*region, *signal)?,
