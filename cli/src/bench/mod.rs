@@ -87,8 +87,8 @@ fn time_messages(options: &Options, links: &[CappedLink]) -> Result<ExitCode> {
     if let Some(directory) = &options.job {
         let task = LauncherTask::find()
             .filter(|task| task.ranks > 1)
-            .context("--job needs two tasks or more of mpirun or srun")?;
-        ensure!(options.nccl || task.ranks == 2, "without --nccl, --job takes two tasks");
+            .context("this benchmark needs two tasks or more of mpirun or srun")?;
+        ensure!(options.nccl || task.ranks == 2, "without --nccl, this benchmark takes two tasks");
         if task.rank > 0 {
             return job::follow(directory, task, &cases[0]);
         }

@@ -29,6 +29,8 @@ pub struct Process {
     pub sent: BTreeMap<(Party, String), Traffic>,
     /// The calls that our kernels have run.
     pub collectives: Traffic,
+    /// There are several if processes of several jobs have had this name.
+    pub starts: BTreeSet<u64>,
     /// Of each library.
     memory: BTreeMap<String, PeakMemory>,
 }
@@ -118,6 +120,7 @@ impl Job {
                 job.warnings.entry(warning.clone()).or_default().insert(party.clone());
             }
             let process = job.processes.entry(party).or_default();
+            process.starts.extend(record.process_start);
             for sent @ &Sent { messages, bytes, after_compression, busy_seconds, .. } in &record.sent {
                 let total = match sent.peer == Sent::COLLECTIVES {
                     true => &mut process.collectives,

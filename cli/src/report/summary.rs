@@ -36,9 +36,9 @@ pub fn text(job: &Job, shows_all: bool) -> String {
 fn hosts(job: &Job) -> Vec<String> {
     let (mut hosts, mut seen, mut repeated) =
         (BTreeMap::<_, Vec<_>>::new(), BTreeSet::new(), BTreeSet::new());
-    for party in job.processes.keys() {
+    for (party, process) in &job.processes {
         hosts.entry(party.host()).or_default().push(party);
-        repeated.extend(party.rank().filter(|&rank| !seen.insert(rank)));
+        repeated.extend(party.rank().filter(|&rank| !seen.insert(rank) || process.starts.len() > 1));
     }
     let mut hosts = Vec::from_iter(hosts);
     hosts.sort_by_key(|(_, parties)| parties[0]);
@@ -124,7 +124,7 @@ fn slowest_link(job: &Job) -> Vec<String> {
     };
     let alike = Vec::from_iter(links.iter().filter(|link| link.2 == lane));
     let (count, median) = (alike.len(), rate(alike[alike.len() / 2].3));
-    let beside = if count > 1 {
+    let beside = if count > 2 {
         format!("; the median of {count} on that lane is {median:.2}")
     } else {
         String::new()

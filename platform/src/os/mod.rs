@@ -25,6 +25,13 @@ pub fn machine_number() -> u64 {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").map_or(0, |id| terms::machine_number(&id))
 }
 
+/// When this process began, in clock ticks since the machine did. It tells apart those that have had one id.
+pub fn process_start() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/stat").ok()?;
+    // The name before this may hold spaces.
+    status.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()
+}
+
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

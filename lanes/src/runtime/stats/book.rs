@@ -43,6 +43,7 @@ struct Book {
 
 pub struct Stats {
     pub name: ProcessName,
+    process_start: Option<u64>,
     world_size: Option<usize>,
     library: String,
     began: Instant,
@@ -58,6 +59,7 @@ impl Stats {
         let file = format!("putlane-{}-{id:016x}.json", name.process.replace(':', "-"));
         let stats = Arc::new(Self {
             name,
+            process_start: os::process_start(),
             world_size: LauncherTask::find().map(|task| task.ranks),
             library: own_file()
                 .and_then(|path| Some(path.file_name()?.display().to_string()))
@@ -131,6 +133,7 @@ impl Stats {
         let record = StatsRecord {
             version: StatsRecord::VERSION,
             process: self.name.process.clone(),
+            process_start: self.process_start,
             world_rank: self.name.world_rank,
             world_size: self.world_size,
             library: self.library.clone(),

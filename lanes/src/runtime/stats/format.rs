@@ -9,6 +9,8 @@ pub struct StatsRecord {
     pub version: u32,
     /// `HOST:PID`.
     pub process: String,
+    /// In clock ticks since the machine's start. A container's processes get the same ids in every job.
+    pub process_start: Option<u64>,
     /// As a launcher has stated them.
     pub world_rank: Option<usize>,
     pub world_size: Option<usize>,

@@ -70,8 +70,7 @@ fn bench_runs_under_mpirun_and_fails_a_case_that_found_no_rdma() {
 
 #[test]
 fn bench_says_that_a_job_needs_a_launcher() {
-    putlane(Setup::default(), &["bench", "--job"])
-        .assert_says("--job needs two tasks or more of mpirun or srun");
+    putlane(Setup::default(), &["bench", "--job"]).assert_says("needs two tasks or more of mpirun or srun");
 }
 
 #[test]

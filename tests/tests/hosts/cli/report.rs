@@ -67,7 +67,7 @@ fn record(rank: usize, ranks: usize) -> Value {
     let name = |rank: usize| format!("node{}:7", rank / 8);
     let (next, seconds) = ((rank + 1) % ranks, if rank == 15 { 4.0 } else { 1.0 });
     json!({
-        "version": 1, "process": name(rank), "world_rank": rank, "world_size": ranks,
+        "version": 1, "process": name(rank), "process_start": 1, "world_rank": rank, "world_size": ranks,
         "sent": [
             {"peer": name(next), "peer_world_rank": next, "lane": "tcp", "messages": 1000,
              "bytes": 2_000_000_000, "after_compression": 1_000_000_000, "busy_seconds": seconds},
@@ -107,6 +107,14 @@ fn a_large_job_is_summed_up_and_drawn() {
         &["report", "--all", folder.path().to_str().unwrap(), twice.to_str().unwrap()],
     );
     whole.assert_says("rank 63 to rank 0 on tcp: 1.86 GiB");
+}
+
+#[test]
+fn two_jobs_in_one_folder_are_noticed_even_if_their_processes_had_one_id() {
+    let (folder, mut again) = (folder_of(2), record(1, 2));
+    again["process_start"] = 2.into();
+    std::fs::write(folder.path().join("putlane-again.json"), again.to_string()).unwrap();
+    report(folder.path(), &[]).assert_says("Several processes call themselves rank 1:");
 }
 
 #[test]

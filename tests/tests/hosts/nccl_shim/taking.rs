@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::SeqCst;
 
 use nccl_sys::{IN_PROGRESS, REMOTE_ERROR};
+use putlane_tests::command::succeeds;
 use putlane_tests::eventually;
 use putlane_tests::process::{Report, Setup, count_entries, die, two_sided, with_a_death};
 
@@ -84,6 +85,27 @@ fn otherwise_all_ranks_forward_everything_and_one_line_says_why() {
         let report = run(&first, &second, |rank| 1 + rank.number as u8, false);
         report.assert_says(reason);
         assert_eq!(report.text.matches("ran all-reduce of 1000").count(), 2, "{}", report.text);
+    }
+}
+
+#[test]
+fn the_report_says_what_was_taken_and_why_nothing_was() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let setup = preloaded().set("PUTLANE_STATS_DIR", folder.path());
+    let refusing = setup.clone().set("NCCL_P2P_DISABLE", "0");
+    let job = |setup: &Setup| {
+        two_sided(setup, setup, |side| {
+            let rank = Rank::join(&side);
+            assert_eq!(rank.all_reduce(1000, SUM), 0);
+            rank.result();
+            side.meet();
+        })
+    };
+    job(&setup);
+    job(&refusing);
+    let report = succeeds(Setup::default(), &["report", folder.path().to_str().unwrap()]);
+    for words in [": 1 calls, of 1000 B together", "GPU memory: 2.00 MiB", "because it may have P2P"] {
+        report.assert_says(words);
     }
 }
 
