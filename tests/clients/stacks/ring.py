@@ -24,7 +24,7 @@ ENTRIES = (
 def call(entry: str, *arguments: object) -> None:
     names = ENTRIES.split()
     table = (c_void_p * len(names)).in_dll(ctypes.CDLL(os.environ["NCCL_NET_PLUGIN"]), "ncclNetPlugin_v8")
-    function: Callable[..., int] = ctypes.CFUNCTYPE(c_int)(table[names.index(entry)])
+    function: Callable[..., int] = ctypes.CFUNCTYPE(c_int)(table[names.index(entry)] or 0)
     assert function(*arguments) == 0, entry
 
 
