@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 use std::{fmt, io};
 
 use putlane_core::Error as CoreError;
+use putlane_core::base::codec::digest;
 
 /// Whose fault an error is. Each shim maps these to its host's codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,17 +30,21 @@ pub struct Error {
     pub kind: ErrorKind,
     message: String,
     /// Alike in the errors that tell of one event, such as a peer's death on each connection to it.
-    pub event: Option<NonZeroU32>,
+    pub(crate) event: Option<NonZeroU32>,
+    is_diagnosis: bool,
 }
 
 /// The result of most calls in this crate.
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
+    /// Stands for any peer that has not said its name.
+    pub const UNNAMED_PEER: &str = "(not yet introduced)";
+
     /// An error of any kind.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string(), event: None }
+        Self { kind, message: message.to_string(), event: None, is_diagnosis: false }
     }
 
     /// The error for an impossible argument.
@@ -53,6 +58,24 @@ impl Error {
     #[cold]
     pub fn during(self, action: impl fmt::Display) -> Self {
         Self { message: format!("{action}: {self}"), ..self }
+    }
+
+    /// This error as one that says why a peer was lost, and not only that it was.
+    #[must_use]
+    pub fn into_diagnosis(self) -> Self {
+        Self { is_diagnosis: true, ..self }
+    }
+
+    /// The loss of a peer for this cause. Its losses on all connections are one event, unless a diagnosis says more.
+    #[cold]
+    pub fn lost_peer(peer: &str, lane: &str, cause: &Self) -> Self {
+        let seed = if cause.is_diagnosis { digest(0, cause.message.as_bytes()) } else { 0 };
+        let event =
+            NonZeroU32::new(digest(seed, peer.as_bytes()) as u32).filter(|_| peer != Self::UNNAMED_PEER);
+        Self {
+            event,
+            ..Self::new(ErrorKind::Remote, format_args!("lost peer {peer} on lane {lane}: {cause}"))
+        }
     }
 
     /// This error, with more text at its end.
@@ -98,7 +121,9 @@ impl From<CoreError> for Error {
             | CoreError::Invalid(_)
             | CoreError::GroupSize(_) => ErrorKind::Argument,
         };
-        Self::new(kind, error)
+        let is_diagnosis =
+            matches!(error, CoreError::Protocol(_) | CoreError::Undelivered(_) | CoreError::Forged);
+        Self { is_diagnosis, ..Self::new(kind, error) }
     }
 }
 

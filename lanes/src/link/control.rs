@@ -1,10 +1,8 @@
 //! A connection's control socket. It stays open for messages, and its end tells each side that the other is gone.
 
 use std::collections::VecDeque;
-use std::num::NonZeroU32;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use putlane_core::base::codec::digest;
 use putlane_core::base::lanes::LaneId;
 use putlane_core::base::time::Instant;
 use putlane_core::group::{self, Settling};
@@ -18,7 +16,6 @@ use putlane_platform::{Error, ErrorKind, Result};
 
 use super::mailbox::Mailbox;
 
-const UNNAMED: &str = "(not yet introduced)";
 const NO_SOCKET: putlane_core::Error = putlane_core::Error::Stale("control socket");
 
 /// A message that the connection only carries, for whoever uses it.
@@ -70,7 +67,7 @@ impl Control {
             tcp::lift_limit(socket.as_fd());
         }
         Self {
-            peer: UNNAMED.into(),
+            peer: Error::UNNAMED_PEER.into(),
             lane,
             data_lane: lane,
             liveness: Liveness::new(clock::now()),
@@ -141,9 +138,7 @@ impl Control {
             let Some(frame) = received? else { return Ok(None) };
             match ControlMessage::decode(frame.bytes)? {
                 ControlMessage::Failure(reason) => {
-                    let mut cause = Error::new(ErrorKind::Remote, reason).during("it failed");
-                    // Its own account is news even after its loss on another connection.
-                    cause.event = event(0, reason);
+                    let cause = Error::new(ErrorKind::Remote, reason).during("it failed").into_diagnosis();
                     self.liveness.hear_failure(clock::now(), cause);
                 }
                 ControlMessage::Mesh(message) => self.for_user.push_back(UserMessage::Mesh(message)),
@@ -282,14 +277,6 @@ impl Control {
 
     #[cold]
     fn lost(&self, cause: &Error) -> Error {
-        let (peer, lane) = (&self.peer, self.data_lane.name());
-        let mut error =
-            Error::new(ErrorKind::Remote, format_args!("lost peer {peer} on lane {lane}: {cause}"));
-        error.event = event(cause.event.map_or(0, NonZeroU32::get), peer).filter(|_| peer != UNNAMED);
-        error
+        Error::lost_peer(&self.peer, self.data_lane.name(), cause)
     }
-}
-
-fn event(seed: u32, text: &str) -> Option<NonZeroU32> {
-    NonZeroU32::new(digest(seed.into(), text.as_bytes()) as u32)
 }
