@@ -56,12 +56,13 @@ void cycles(void) {
         for (int done = 0; done < count; done++) cycle(0), cycle(1);
         /* A thread that has been joined is listed for a moment longer. */
         usleep(50000);
+        for (int tries = 0; part && tries < 500 && entries("/proc/self/task") > threads[0]; tries++) usleep(10000);
         descriptors[part] = entries("/proc/self/fd"), threads[part] = entries("/proc/self/task");
         mapped[part] = mappings(), heap[part] = mallinfo2().uordblks + mallinfo2().hblkhd;
     }
     printf("descriptors %+ld, threads %+ld, mappings %+ld, heap %+ld\n", descriptors[1] - descriptors[0],
            threads[1] - threads[0], mapped[1] - mapped[0], heap[1] - heap[0]);
-    REQUIRE(descriptors[1] == descriptors[0] && threads[1] == threads[0]);
+    REQUIRE(descriptors[1] == descriptors[0] && threads[1] <= threads[0]);
     REQUIRE(mapped[1] <= mapped[0] + 4 && heap[1] < heap[0] + 16384);
     close_job(keeper);
 }

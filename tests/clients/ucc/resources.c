@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <limits.h>
 #include <malloc.h>
 #include <stddef.h>
 #include <sys/prctl.h>
@@ -36,11 +37,12 @@ typedef struct {
 } holdings;
 
 /* The fake driver's GPU memory shows in the files and the mappings, as does all shared memory. */
-static holdings after_cycles(int count) {
+static holdings after_cycles(int count, long usual_threads) {
     printf("%d cycles\n", count);
     for (int cycle = 0; cycle < count; cycle++) team_cycle(cycle);
     /* A thread is listed for a moment after it has been joined. */
     usleep(20000);
+    for (int tries = 0; tries < 500 && entries_in("/proc/self/task") > usual_threads; tries++) usleep(10000);
     long pages, shared;
     FILE *file = fopen("/proc/self/statm", "r");
     CHECK(fscanf(file, "%*d %ld %ld", &pages, &shared) == 2 && fclose(file) == 0);
@@ -54,8 +56,8 @@ static holdings after_cycles(int count) {
 
 void team_cycles(void) {
     ucc_team_h first = team;
-    holdings before = after_cycles(12), after = after_cycles(number_in("JOB_CYCLES"));
-    CHECK(after.files == before.files && after.threads == before.threads && after.mappings <= before.mappings + 4);
+    holdings before = after_cycles(12, INT_MAX), after = after_cycles(number_in("JOB_CYCLES"), before.threads);
+    CHECK(after.files == before.files && after.threads <= before.threads && after.mappings <= before.mappings + 4);
     /* In 1000 cycles, one of malloc's smallest blocks for each failure of one kind would be more. */
     CHECK(after.heap < before.heap + 4096 && after.resident < before.resident + (1 << 20));
     team = first;

@@ -27,8 +27,10 @@ fn a_thousand_life_cycles_leak_nothing(lane: OnLane) {
             (0..2 * count).for_each(|cycle| life_cycle(&lane, cycle % 2 == 1));
             (holdings(), resident_kib())
         };
-        let ((before, resident_before), (after, resident_after)) = (cycles(20), cycles(1000));
-        assert!(after[..2] == before[..2] && after[2] <= before[2] + 4, "{before:?}, then {after:?}");
+        let ((before, resident_before), (_, resident_after)) = (cycles(20), cycles(1000));
+        // A thread that has done its work is listed until it has been scheduled once more.
+        let after = eventually(|| Some(holdings()).filter(|after| after[1] <= before[1]));
+        assert!(after[0] == before[0] && after[2] <= before[2] + 4, "{before:?}, then {after:?}");
         assert!(resident_after < resident_before + 1024, "{resident_before} KiB, then {resident_after}");
     });
 }
