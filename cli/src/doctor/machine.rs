@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use libloading::Library;
 use putlane_core::nccl::protocols;
 use putlane_lanes::{Profile, Runtime};
 use putlane_platform::cuda;
-use putlane_platform::devices::{self, Device, Port, has_rdma, rdma};
+use putlane_platform::devices::{Device, Port, has_rdma, rdma};
 use putlane_platform::settings::{self, Settings, variable};
 use putlane_platform::ucx::{GpuRoute, try_gpudirect};
 use rustix::process::{Resource, getrlimit};
@@ -17,7 +17,7 @@ use super::finding::State::{Failed, Missing, Slow};
 use crate::bench::worker::describe_gpu;
 use crate::run::plugin_variables;
 use crate::site::{COMPARE, UNMEASURED};
-use crate::step_aside::{self, Reason};
+use crate::step_aside::Reason;
 use crate::tree;
 
 /// The subject of the finding without which nothing else helps.
@@ -25,8 +25,9 @@ pub const LOADING: &str = "plugin";
 /// NCCL makes some hundreds of connections in a large job, and each holds several descriptors.
 const AMPLE_DESCRIPTORS: u64 = 4096;
 
-pub fn findings() -> Vec<Finding> {
-    let mut findings = vec![installation(), configuration(), loading(), descriptors()];
+/// `reason` is why `putlane run` would step aside, if it would.
+pub fn findings(reason: &Result<Option<Reason>>) -> Vec<Finding> {
+    let mut findings = vec![installation(), configuration(), loading(reason), descriptors()];
     if let Ok(runtime) = Runtime::start(Profile::default()) {
         findings.extend([cores(&runtime), network(&runtime.devices)]);
         if has_rdma(&runtime.devices) {
@@ -67,14 +68,15 @@ fn configuration() -> Finding {
 }
 
 /// Whether NCCL would load the plugin under `putlane run`.
-fn loading() -> Finding {
+fn loading(reason: &Result<Option<Reason>>) -> Finding {
     let failed = |cause: String, fix| Finding::bad(LOADING, Failed, cause, fix);
-    let kept_off =
-        |setting| failed(format!("{setting} keeps NCCL from using the plugin"), "unset it, in nccl.conf too");
-    let verdict = match step_aside::reason(&devices::discover().unwrap_or_default(), false) {
+    let kept_off = |setting: &str| {
+        failed(format!("{setting} keeps NCCL from using the plugin"), "unset it, in nccl.conf too")
+    };
+    let verdict = match reason {
         Ok(None) => "loads under `putlane run`".into(),
         Ok(Some(Reason::Named(setting))) => return kept_off(setting),
-        Ok(Some(Reason::Disabled)) => return kept_off("PUTLANE_DISABLE".into()),
+        Ok(Some(Reason::Disabled)) => return kept_off("PUTLANE_DISABLE"),
         Ok(Some(reason)) => format!("loads, but under plain `putlane run` {reason}"),
         Err(cause) => return failed(format!("{cause:#}"), "check `ulimit -u` and `ulimit -n`"),
     };

@@ -10,13 +10,14 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use putlane_core::base::lanes::LaneId;
-use putlane_platform::cuda;
 use putlane_platform::settings::{self, Settings};
+use putlane_platform::{cuda, devices};
 use serde::Serialize;
 
 use self::finding::{Finding, State};
 use self::verdict::Verdict;
 use crate::site::Site;
+use crate::step_aside;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -87,7 +88,9 @@ fn print(findings: &[Finding], verdict: &Verdict, out: &mut impl Write) -> std::
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
-    let mut findings = machine::findings();
+    let devices = devices::discover().unwrap_or_default();
+    let reason = step_aside::reason(&devices, false);
+    let mut findings = machine::findings(&reason);
     findings.extend(hosts::findings());
     let lanes: Vec<_> = match Settings::from_env() {
         Ok(settings) if !settings::is_disabled() => {
@@ -104,7 +107,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     // Without a failure, every lane is missing or left out.
     let failure = findings.iter().find(|finding| finding.state == State::Failed);
     let obstacle = failure.or(findings.last()).filter(|_| !works);
-    let verdict = Verdict::of(&findings, obstacle);
+    let verdict = Verdict::of(&findings, obstacle, &devices, reason.ok().flatten());
     if options.json {
         let report = Report { version: env!("CARGO_PKG_VERSION"), site: Site::describe(), findings, verdict };
         writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?;

@@ -5,7 +5,7 @@ use std::path::Path;
 use putlane_core::gpu::gpu_pair::Distance;
 use putlane_core::nccl::collectives::may_use_p2p;
 use putlane_platform::cuda::{self, pair};
-use putlane_platform::devices::{self, Port};
+use putlane_platform::devices::{Device, Port};
 use putlane_platform::settings::{Settings, variable};
 use serde::Serialize;
 
@@ -48,9 +48,8 @@ pub struct Verdict {
 }
 
 impl Machine {
-    fn examine() -> Self {
-        let (devices, driver) = (devices::discover().unwrap_or_default(), cuda::driver::get().ok());
-        let reason = step_aside::reason(&devices, false).ok().flatten();
+    fn examine(devices: &[Device], reason: Option<Reason>) -> Self {
+        let driver = cuda::driver::get().ok();
         let gpus = driver.and_then(|driver| driver.count_gpus().ok()).unwrap_or(0);
         let limit = Distance::limit(&variable("NCCL_P2P_DISABLE"), &variable("NCCL_P2P_LEVEL"));
         let reaches =
@@ -77,12 +76,21 @@ impl Machine {
 }
 
 impl Verdict {
-    /// `obstacle` is the finding that keeps `putlane run` from working, if one does.
-    pub fn of(findings: &[Finding], obstacle: Option<&Finding>) -> Self {
+    /// `obstacle` is the finding that keeps `putlane run` from working, if one does, and `reason` is why it would step aside.
+    pub fn of(
+        findings: &[Finding],
+        obstacle: Option<&Finding>,
+        devices: &[Device],
+        reason: Option<Reason>,
+    ) -> Self {
         if let Some(finding) = obstacle {
-            return Self { left_alone: vec!["everything, for now".into()], ..Self::mending(finding) };
+            return Self {
+                faster: Vec::new(),
+                left_alone: vec!["everything, for now".into()],
+                next_step: mending(finding),
+            };
         }
-        let (machine, mut verdict) = (Machine::examine(), Self::default());
+        let (machine, mut verdict) = (Machine::examine(devices, reason), Self::default());
         verdict.judge_nccl(&machine);
         let has = |subject| findings.iter().any(|each| each.subject == subject && each.state == State::Ok);
         if has("UCC") {
@@ -95,13 +103,8 @@ impl Verdict {
         }
         let failure =
             findings.iter().find(|each| each.state == State::Failed && is_on_the_default_path(each));
-        verdict.next_step =
-            failure.map_or_else(|| next_step(&machine), |finding| Self::mending(finding).next_step);
+        verdict.next_step = failure.map_or_else(|| next_step(&machine), mending);
         verdict
-    }
-
-    fn mending(Finding { subject, fix, .. }: &Finding) -> Self {
-        Self { next_step: format!("see \"{subject}\" above: {}", fix.unwrap_or_default()), ..Self::default() }
     }
 
     fn judge_nccl(&mut self, machine: &Machine) {
@@ -144,6 +147,10 @@ impl Verdict {
 /// UCX and the lanes of GPU buffers serve only those who ask for them.
 fn is_on_the_default_path(finding: &Finding) -> bool {
     !["UCX", "lane ucx", "lane cuda", "lane cuda-staged"].contains(&finding.subject.as_str())
+}
+
+fn mending(Finding { subject, fix, .. }: &Finding) -> String {
+    format!("see \"{subject}\" above: {}", fix.unwrap_or_default())
 }
 
 fn next_step(machine: &Machine) -> String {
