@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use putlane_lanes::stats::Sent;
 use serde::Serialize;
 
 /// Put before the name of a lane whose bytes are those of collectives that ran as our kernels.
@@ -21,7 +22,7 @@ impl SentBytes {
         for line in log.lines().filter(|line| line.starts_with("putlane: ")) {
             let count = |name| field(line, name).and_then(|value| value.parse().ok()).unwrap_or(0_u64);
             if let Some(lane) = field(line, "lane").filter(|_| is_counter(line)) {
-                let carrier = if field(line, "peer") == Some("collectives") { KERNELS } else { "" };
+                let carrier = if field(line, "peer") == Some(Sent::COLLECTIVES) { KERNELS } else { "" };
                 *sums.bytes_by_lane.entry(format!("{carrier}{lane}")).or_default() += count("bytes");
                 if lane == "tcp" {
                     let is_compressed = field(line, "after_compression").is_some();

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, Once, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use putlane_core::base::lanes::LaneId;
 use putlane_platform::launcher::LauncherTask;
@@ -43,32 +43,22 @@ struct Book {
 
 pub struct Stats {
     pub name: ProcessName,
-    process_start: Option<u64>,
-    world_size: Option<usize>,
-    library: String,
-    began: Instant,
     prints: bool,
     book: Mutex<Book>,
     file: Option<Arc<StatsFile>>,
+    /// What stays the same in the file.
+    heading: StatsRecord,
 }
 
 impl Stats {
     pub fn new(settings: &Settings) -> Result<Arc<Self>> {
         static HOOKED: Once = Once::new();
-        let (name, id) = (ProcessName::ours(), u64::from_ne_bytes(os::random()?));
-        let file = format!("putlane-{}-{id:016x}.json", name.process.replace(':', "-"));
-        let stats = Arc::new(Self {
-            name,
-            process_start: os::process_start(),
-            world_size: LauncherTask::find().map(|task| task.ranks),
-            library: own_file()
-                .and_then(|path| Some(path.file_name()?.display().to_string()))
-                .unwrap_or_default(),
-            began: Instant::now(),
-            prints: settings.stats,
-            book: Mutex::default(),
-            file: settings.stats_directory.as_ref().map(|folder| StatsFile::new(folder.join(file))),
-        });
+        let name = ProcessName::ours();
+        let (file, heading) = match &settings.stats_directory {
+            Some(folder) => (Some(StatsFile::new(folder.join(file_name(&name)?))), heading(&name)),
+            None => (None, StatsRecord::default()),
+        };
+        let stats = Arc::new(Self { name, prints: settings.stats, book: Mutex::default(), file, heading });
         if stats.is_wanted() {
             // SAFETY: the C library runs it before this code is unloaded.
             HOOKED.call_once(|| _ = unsafe { libc::atexit(report_at_exit) });
@@ -89,11 +79,6 @@ impl Stats {
         self.file
             .as_ref()
             .map(|_| Stopwatch::new(lock(&self.book).timed_until.entry(peer).or_default().clone()))
-    }
-
-    /// The stopwatches' clock.
-    pub(super) fn nanoseconds(&self) -> u64 {
-        self.began.elapsed().as_nanos() as u64
     }
 
     pub(super) fn open(&self) -> Arc<Counters> {
@@ -131,12 +116,6 @@ impl Stats {
         let report = book.unreported().and(&book.printed);
         drop(book);
         let record = StatsRecord {
-            version: StatsRecord::VERSION,
-            process: self.name.process.clone(),
-            process_start: self.process_start,
-            world_rank: self.name.world_rank,
-            world_size: self.world_size,
-            library: self.library.clone(),
             sent: report.rows().collect(),
             memory: PeakMemory {
                 gpu_bytes: usage::GPU_BYTES.peak(),
@@ -145,8 +124,28 @@ impl Stats {
                 cuda_contexts: usage::CONTEXTS.peak(),
             },
             warnings: log::warnings(),
+            ..self.heading.clone()
         };
         serde_json::to_string_pretty(&record).unwrap_or_default() + "\n"
+    }
+}
+
+fn file_name(name: &ProcessName) -> Result<String> {
+    let id = u64::from_ne_bytes(os::random()?);
+    Ok(format!("putlane-{}-{id:016x}.json", name.process.replace(':', "-")))
+}
+
+fn heading(name: &ProcessName) -> StatsRecord {
+    StatsRecord {
+        version: StatsRecord::VERSION,
+        process: name.process.clone(),
+        process_start: os::process_start(),
+        world_rank: name.world_rank,
+        world_size: LauncherTask::find().map(|task| task.ranks),
+        library: own_file()
+            .and_then(|path| Some(path.file_name()?.display().to_string()))
+            .unwrap_or_default(),
+        ..StatsRecord::default()
     }
 }
 

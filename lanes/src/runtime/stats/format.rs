@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// One library's statistics in one process. Fields may be added without a new version.
-#[derive(Default, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct StatsRecord {
     pub version: u32,

@@ -4,6 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use putlane_core::base::time::Instant;
+use putlane_platform::os::clock;
+
+/// The stopwatches' clock.
+#[inline]
+pub fn nanoseconds() -> u64 {
+    (clock::now() - Instant::from_nanos(0)).as_nanos() as u64
+}
+
 /// One connection's. Those to one peer share a link, so a moment in which several send counts for only one of them.
 pub struct Stopwatch {
     /// Up to when some connection to this peer has counted, in nanoseconds.

@@ -10,7 +10,7 @@ use putlane_platform::log::{self, Topic};
 use putlane_platform::process_name::ProcessName;
 
 use super::book::{Counters, Stats};
-use super::stopwatch::Stopwatch;
+use super::stopwatch::{Stopwatch, nanoseconds};
 
 /// What is counted for each lane.
 #[derive(Clone, Copy)]
@@ -71,14 +71,14 @@ impl Tally {
     #[inline]
     pub fn time_send(&mut self, id: u32) {
         if let Some(stopwatch) = &mut self.stopwatch {
-            stopwatch.note_send(self.stats.nanoseconds(), id);
+            stopwatch.note_send(nanoseconds(), id);
         }
     }
 
     #[inline]
     pub fn time_test(&mut self, lane: LaneId, id: u32, is_done: bool) {
         if let Some(stopwatch) = &mut self.stopwatch {
-            let busy = stopwatch.note_test(self.stats.nanoseconds(), id, is_done);
+            let busy = stopwatch.note_test(nanoseconds(), id, is_done);
             self.add(lane, Count::Busy, busy);
         }
     }
