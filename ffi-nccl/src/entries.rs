@@ -96,6 +96,8 @@ unsafe fn give_to_nccl(comm: Comm, stream: Stream, Call { collective, input, out
     // SAFETY: every release has these, and the arguments are the program's own.
     unsafe {
         match collective {
+            // No entry makes one.
+            Collective::AllToAll => nccl_sys::INTERNAL_ERROR,
             Collective::AllGather => real!(ncclAllGather(input, output, len, bytes, comm, stream)),
             Collective::Broadcast { root } => {
                 real!(ncclBroadcast(input, output, len, bytes, root, comm, stream))

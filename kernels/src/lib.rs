@@ -15,6 +15,7 @@
 
 mod block_copy;
 pub mod collective;
+pub mod gate;
 mod kernel;
 #[cfg(target_arch = "nvptx64")]
 #[allow(unsafe_code)]

@@ -202,6 +202,7 @@ entry!("collective8", putlane_exchange_8, crate::collective::Exchange<7>);
 entry!("polled", putlane_serve_copies, crate::polled::ServeCopies);
 state!("polled", crate::polled::WorkerState);
 entry!("strided", putlane_copy_runs, crate::strided::CopyRuns);
+state!("strided", u64);
 entry!("window", putlane_put_signal, crate::window::PutSignal);
 entry!("window", putlane_wait_signal, crate::window::WaitSignal);
 state!("window", u64);

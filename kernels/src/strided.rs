@@ -3,6 +3,8 @@
 use core::ffi::CStr;
 use core::mem::offset_of;
 
+use crate::gate::Gate;
+use crate::kernel::wait;
 use crate::{Bits, Grid, Kernel, Thread, Width};
 
 /// The most that a run in the table should hold. It is small because each round of loads from the host crosses the bus.
@@ -89,6 +91,8 @@ pub struct CopyRuns {
     pub table: u64,
     /// The runs in the table, at least one.
     pub runs: u32,
+    /// Nothing is read or written unless it admits the launch.
+    pub gate: Gate,
 }
 
 impl Kernel for CopyRuns {
@@ -99,6 +103,9 @@ impl Kernel for CopyRuns {
     }
 
     async fn run(self, thread: impl Thread) {
+        if !wait!(self.gate.admits(thread)) {
+            return;
+        }
         let run = Run::load(thread, self.table + u64::from(thread.block()) * size_of::<Run>() as u64);
         // Each width gets a loop of its own, which then has no choice to make.
         match run.width() {

@@ -11,6 +11,8 @@ pub enum Collective {
     AllReduce(Reduction),
     /// An input has a part for each rank, whose output gets the reduction of those parts.
     ReduceScatter(Reduction),
+    /// Both have a part for each rank. Each part of an input goes to its rank, as the sender's part there.
+    AllToAll,
     /// An output has a part for each rank, which gets that rank's input.
     AllGather,
     /// Every output gets the input of one rank. The others' inputs are not read.
@@ -30,7 +32,7 @@ pub struct Call {
     pub input: u64,
     /// The address of what is received.
     pub output: u64,
-    /// The bytes of the shorter of the two, the same on every rank.
+    /// The bytes of a part, or of a whole buffer if neither has parts. It is the same on every rank.
     pub len: u64,
 }
 
@@ -40,6 +42,7 @@ impl Call {
         let whole = self.len.saturating_mul(ranks.into());
         match self.collective {
             Collective::ReduceScatter(_) => [whole, self.len],
+            Collective::AllToAll => [whole; 2],
             Collective::AllGather => [self.len, whole],
             Collective::AllReduce(_) | Collective::Broadcast { .. } => [self.len; 2],
         }
@@ -58,7 +61,7 @@ impl Call {
                 return Err(Error::Invalid("the root is no rank"));
             }
             Collective::Broadcast { root } => (Element::U8, root == rank),
-            Collective::AllGather => (Element::U8, true),
+            Collective::AllToAll | Collective::AllGather => (Element::U8, true),
             Collective::AllReduce(reduction) | Collective::ReduceScatter(reduction) => {
                 (reduction.element, true)
             }

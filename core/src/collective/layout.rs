@@ -1,6 +1,7 @@
 //! Where the mailboxes lie in each rank's part of the window, and its state in its own GPU memory.
 
 use putlane_kernels::collective::{EPOCH_BYTES, MAILBOX_BYTES_PER_WARP, Mailboxes, Seat, WARP, most_threads};
+use putlane_kernels::gate::REPORTING_BLOCKS;
 
 use crate::memory::region::MemoryKind;
 
@@ -20,8 +21,8 @@ pub enum MailboxSet {
 pub struct Layout(pub Seat);
 
 impl Layout {
-    /// The blocks for whose threads there is room.
-    pub(super) const BLOCKS: u32 = 16;
+    /// The blocks for whose threads there is room. A gate must see them all.
+    pub(super) const BLOCKS: u32 = REPORTING_BLOCKS;
 
     fn threads(self) -> u64 {
         (Self::BLOCKS * most_threads(self.0.ranks as usize)).into()
@@ -43,7 +44,12 @@ impl Layout {
         (MailboxSet::Common as u64 + 1) * self.threads() * EPOCH_BYTES
     }
 
-    /// The bytes of the epochs and that word, rounded up to a cache line.
+    /// The offset of the word that relays a gate's verdict.
+    pub fn gate_relay(self) -> u64 {
+        self.spoiled() + 64
+    }
+
+    /// The bytes of the epochs and those words, rounded up to a cache line.
     pub fn state_len(self) -> u64 {
         self.spoiled() + 128
     }

@@ -45,6 +45,8 @@ impl Team {
         let (Self { seat, .. }, len) = (self, call.len);
         // The part, the strides of the input and the output, the first shot, and who sends in the second.
         let (part, strides, reduction, sharers) = match call.collective {
+            // Among one rank, each collective is a copy.
+            _ if seat.ranks == 1 => (len, [0, 0], None, OWN),
             Collective::AllReduce(reduction) if self.suits_one_shot(len) => (len, [0, 0], Some(reduction), 0),
             Collective::AllReduce(reduction) => {
                 // No element may straddle two parts, and each part is to be as well aligned as the first.
@@ -52,11 +54,13 @@ impl Team {
                 (part, [part, part], Some(reduction), u8::MAX)
             }
             Collective::ReduceScatter(reduction) => (len, [len, 0], Some(reduction), 0),
+            Collective::AllToAll => (len, [len, len], None, u8::MAX),
             Collective::AllGather => (len, [0, len], None, u8::MAX),
             Collective::Broadcast { root } if root == seat.rank => (len, [0, 0], None, OWN),
             Collective::Broadcast { root } => (len, [0, 0], None, 1 << seat.peer_of(root)),
         };
-        let (mut lengths, sharing) = (call.lengths(seat.ranks), self.sharing(part));
+        let (mut lengths, deals) = (call.lengths(seat.ranks), call.collective == Collective::AllToAll);
+        let sharing = if deals { MailboxSet::Second } else { self.sharing(part) };
         // A root that is in place has nothing to write, and its buffer may be read-only.
         if sharers == OWN && call.input == call.output {
             lengths[1] = 0;
@@ -78,6 +82,7 @@ impl Team {
                 reduces: reduction.is_some(),
                 reduction: reduction.unwrap_or(Reduction { element: Element::U8, operation: Operation::Sum }),
                 sharers,
+                deals,
                 eager_polls: self.eager_polls(part_len, grid),
                 seat,
                 input: parts(call.input, 0),
@@ -149,10 +154,10 @@ mod tests {
     proptest! {
         #[test]
         fn ranks_agree_whatever_their_addresses_and_stay_within_the_limits(
-            ranks in 2..=8u32, max_blocks in 1..=MAX_BLOCKS, is_on_gpu: bool, which in 0..4usize, bits in 0..35u32, random: u64
+            ranks in 1..=8u32, max_blocks in 1..=MAX_BLOCKS, is_on_gpu: bool, which in 0..5usize, bits in 0..35u32, random: u64
         ) {
             let collectives =
-                [Collective::AllReduce(SUM), Collective::ReduceScatter(SUM), Collective::AllGather, Collective::Broadcast { root: 1 }];
+                [Collective::AllReduce(SUM), Collective::ReduceScatter(SUM), Collective::AllToAll, Collective::AllGather, Collective::Broadcast { root: ranks / 2 }];
             let (medium, len) = (if is_on_gpu { MemoryKind::Gpu } else { MemoryKind::Host }, random % (1 << bits));
             let shape = |rank| {
                 let team = Team { seat: Seat { rank, ranks }, medium, max_blocks };

@@ -5,11 +5,11 @@ use core::ffi::CStr;
 use super::calls::{Name, Parameter};
 use super::operands::{Arguments, Mpi, Piece};
 use crate::base::codec::digest;
-use crate::collective::{Alltoall, Call, Collective, Element, Operation, Reduction, Seat};
+use crate::collective::{Call, Collective, Element, Operation, Reduction, Seat};
 use crate::memory::region::Span;
 
-/// Ranks meet only those with the same. It covers the votes, this file, the all-to-all, and the kernel with its plans.
-pub const VERSION: u64 = 2;
+/// Ranks meet only those with the same. It covers the votes, this file, and the kernel with its plans.
+pub const VERSION: u64 = 3;
 
 /// What a predefined datatype's items are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,10 +115,7 @@ pub enum Rival {
 
 /// One rank's part in a call that the GPUs run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Work {
-    Kernel(Call),
-    Puts(Alltoall),
-}
+pub struct Work(pub Call);
 
 impl Work {
     /// `None` unless the call is valid and has data, with no gaps in it. `reduction` is the kernel's for a piece.
@@ -141,7 +138,7 @@ impl Work {
             false => Some(only_piece(Parameter::Send)?.span()),
         };
         let input = sent.map_or(output, |span| span.base);
-        let kernel = |collective, input, len| Self::Kernel(Call { collective, input, output, len });
+        let kernel = |collective, input, len| Self(Call { collective, input, output, len });
         let work = match name {
             Name::MPI_Allreduce => kernel(Collective::AllReduce(reduction(&result)?), input, whole),
             Name::MPI_Reduce_scatter_block => {
@@ -155,7 +152,7 @@ impl Work {
                     u32::try_from(arguments.int(Parameter::Root)?).ok().filter(|&root| root < ranks)?;
                 kernel(Collective::Broadcast { root }, input, whole)
             }
-            Name::MPI_Alltoall => Self::Puts(Alltoall { input, output, len: share }),
+            Name::MPI_Alltoall => kernel(Collective::AllToAll, input, share),
             _ => return None,
         };
         let [read, written] = work.buffers(ranks);
@@ -164,50 +161,39 @@ impl Work {
 
     /// What it reads, and what it writes.
     pub fn buffers(self, ranks: u32) -> [Span; 2] {
-        let (addresses, lengths) = match self {
-            Self::Kernel(call) => ([call.input, call.output], call.lengths(ranks)),
-            Self::Puts(call) => ([call.input, call.output], [call.len * u64::from(ranks); 2]),
-        };
+        let (addresses, lengths) = ([self.0.input, self.0.output], self.0.lengths(ranks));
         [0, 1].map(|side| Span { base: addresses[side], len: lengths[side] })
     }
 
     /// Equal on two ranks only if their parts match.
     pub fn terms(self) -> u64 {
         let reducing = |Reduction { element, operation }| (element as u64) << 8 | operation as u64;
-        let words = match self {
-            Self::Kernel(Call { collective: Collective::AllReduce(how), len, .. }) => [0, reducing(how), len],
-            Self::Kernel(Call { collective: Collective::ReduceScatter(how), len, .. }) => {
-                [1, reducing(how), len]
-            }
-            Self::Kernel(Call { collective: Collective::AllGather, len, .. }) => [2, 0, len],
-            Self::Kernel(Call { collective: Collective::Broadcast { root }, len, .. }) => {
-                [3, root.into(), len]
-            }
-            Self::Puts(Alltoall { len, .. }) => [4, 0, len],
+        let [kind, detail] = match self.0.collective {
+            Collective::AllReduce(how) => [0, reducing(how)],
+            Collective::ReduceScatter(how) => [1, reducing(how)],
+            Collective::AllGather => [2, 0],
+            Collective::Broadcast { root } => [3, root.into()],
+            Collective::AllToAll => [4, 0],
         };
-        digest(0, words.map(u64::to_le_bytes).as_flattened())
+        digest(0, [kind, detail, self.0.len].map(u64::to_le_bytes).as_flattened())
     }
 
     /// Whether it is faster than the rival. The limits are where one overtook the other on an H100.
     pub fn pays(self, ranks: u32, rival: Rival) -> bool {
-        let size = self.buffers(ranks).into_iter().fold(0, |size, span| span.len.max(size));
-        let collective = match self {
-            Self::Kernel(call) => Some(call.collective),
-            Self::Puts(_) => None,
-        };
-        match (collective, rival) {
-            (Some(Collective::AllReduce(_) | Collective::ReduceScatter(_)), _) => true,
-            // The root of a short one goes on without waiting for the others, and programs come to rely on that.
-            (Some(Collective::Broadcast { .. }), _) if size <= 32 << 10 => false,
-            (Some(_), Rival::Host) => true,
-            (None, Rival::Host) => size / u64::from(ranks) >= 32 << 10,
-            (Some(Collective::AllGather), Rival::Ucx) => size <= 64 << 20,
-            (_, Rival::Ucx) => size <= 16 << 20,
-            (Some(Collective::AllGather), Rival::Smcuda) => size <= 8 << 20,
-            (Some(Collective::Broadcast { .. }), Rival::Smcuda) => {
-                ranks > 2 && (512 << 10..=2 << 20).contains(&size)
+        use Collective::*;
+        let size = self.0.size(ranks);
+        match (self.0.collective, rival) {
+            // The root of a short broadcast goes on without waiting for the others, and programs come to rely on that. A
+            // lone rank's short calls are not worth a set-up.
+            (collective, _) if size <= 32 << 10 && (ranks == 1 || matches!(collective, Broadcast { .. })) => {
+                false
             }
-            (None, Rival::Smcuda) => ranks == 2 && size <= 2 << 20,
+            (AllReduce(_) | ReduceScatter(_), _) | (_, Rival::Host) => true,
+            _ if ranks == 1 => false,
+            (Broadcast { .. }, Rival::Ucx) => size <= 16 << 20,
+            (_, Rival::Ucx) => size <= 64 << 20,
+            (Broadcast { .. }, Rival::Smcuda) => ranks > 2 && (512 << 10..=2 << 20).contains(&size),
+            (_, Rival::Smcuda) => size <= 8 << 20,
         }
     }
 }
@@ -247,9 +233,8 @@ mod tests {
 
     #[test]
     fn only_reductions_are_taken_from_peer_copies_at_every_size() {
-        let pays = |collective, len, rival| {
-            Work::Kernel(Call { collective, input: 0, output: 0, len }).pays(4, rival)
-        };
+        let pays =
+            |collective, len, rival| Work(Call { collective, input: 0, output: 0, len }).pays(4, rival);
         let rivals = [Rival::Host, Rival::Ucx, Rival::Smcuda];
         assert_eq!(rivals.map(|rival| pays(Collective::AllReduce(SUM), 1 << 30, rival)), [true; 3]);
         assert_eq!(rivals.map(|rival| pays(Collective::AllGather, 1 << 30, rival)), [true, false, false]);

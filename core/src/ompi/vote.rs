@@ -5,7 +5,8 @@
 //! and waits for the others. Until it has seen that all are ready it may still withdraw, so no rank depends on another's
 //! coming. After that it commits, and the call is taken once all have.
 //!
-//! A taken call needs every rank, so a rank that has moved on to a later call cannot have taken this one.
+//! A rank may go on to its next vote before the others have seen how this one ended, so it also shows the latest call that
+//! it has taken. It must not free its slot until they have.
 
 use heapless::Vec;
 
@@ -26,6 +27,7 @@ pub struct CommId(u64);
 
 impl CommId {
     pub const WORLD: Self = Self(2);
+    pub const SELF: Self = Self(3);
     /// In a slot that is free, and in one that is being opened.
     const NONE: u64 = 0;
     const OPENING: u64 = 1;
@@ -45,6 +47,7 @@ pub struct Slot {
     said: AtomicU64,
     /// Stands for the call that it is ready for.
     terms: AtomicU64,
+    taken: AtomicU64,
 }
 
 impl Slot {
@@ -60,8 +63,8 @@ impl Slot {
     }
 
     /// What it says on a communicator, or `None` if it does not serve that.
-    fn read(&self, id: CommId) -> Option<(u64, u64)> {
-        let read = (self.said.load(Acquire), self.terms.load(Acquire));
+    fn read(&self, id: CommId) -> Option<[u64; 3]> {
+        let read = [&self.said, &self.terms, &self.taken].map(|word| word.load(Acquire));
         (self.comm.load(Acquire) == id.0).then_some(read)
     }
 }
@@ -89,6 +92,7 @@ impl<'a> Ballot<'a> {
             |slot: &Slot| slot.comm.compare_exchange(CommId::NONE, CommId::OPENING, Acquire, Relaxed).is_ok();
         let index = row.iter().position(takes)?;
         row[index].said.store(0, Release);
+        row[index].taken.store(0, Release);
         row[index].comm.store(id.0, Release);
         Some((index, Self { id, own: &row[index], peers: rows, given_up: 0 }))
     }
@@ -112,10 +116,11 @@ impl<'a> Ballot<'a> {
         let mut least = COMMITTED;
         for (row, found) in &mut self.peers {
             *found = found.or_else(|| row.iter().find(|slot| slot.comm.load(Acquire) == id.0));
-            let stance = match found.map_or(Some((0, 0)), |slot| slot.read(id)) {
+            let stance = match found.map_or(Some([0; 3]), |slot| slot.read(id)) {
+                Some([.., taken]) if taken == call => Some(COMMITTED),
                 // One that has not even reached the call that we gave up on may never come. Its calls may pass us by.
-                Some((said, _)) if said < call => (said >= self.given_up).then_some(OUT),
-                Some((said, theirs)) => {
+                Some([said, ..]) if said < call => (said >= self.given_up).then_some(OUT),
+                Some([said, theirs, _]) => {
                     Some(said - call).filter(|stance| [READY, COMMITTED].contains(stance) && theirs == terms)
                 }
                 None => None,
@@ -131,7 +136,7 @@ impl<'a> Ballot<'a> {
             OUT => None,
             _ => {
                 self.own.said.store(call + COMMITTED, Release);
-                (least == COMMITTED).then_some(true)
+                (least == COMMITTED).then_some(true).inspect(|_| self.own.taken.store(call, Release))
             }
         }
     }
@@ -176,9 +181,7 @@ mod tests {
             while decided.iter().any(|calls| calls.len() < CALLS) {
                 let rank = random.usize(..ranks);
                 let (call, (ballot, is_waiting)) = (decided[rank].len(), &mut ballots[rank]);
-                let is_running =
-                    decided[rank].last() == Some(&true) && decided.iter().any(|calls| calls.len() < call);
-                if call == CALLS || is_running {
+                if call == CALLS {
                     continue;
                 }
                 let ballot = ballot.get_or_insert_with(|| open(&rows, rank, CommId::WORLD).unwrap());

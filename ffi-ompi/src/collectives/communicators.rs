@@ -55,7 +55,7 @@ pub struct Voter {
 }
 
 struct Communicator {
-    /// One that does not descend from `MPI_COMM_WORLD` has none.
+    /// One that does not descend from `MPI_COMM_WORLD` or `MPI_COMM_SELF` has none.
     id: Option<CommId>,
     /// How many it has had of each kind.
     children: Mutex<FxHashMap<u64, u64>>,
@@ -114,6 +114,11 @@ impl Communicators {
         unsafe {
             CREATE_KEY.get()?(on_copy, on_delete, &mut key, 0);
             SET.get()?(world, key, Communicator::attribute(Some(CommId::WORLD)));
+            SET.get()?(
+                library::predefined(c"ompi_mpi_comm_self")?,
+                key,
+                Communicator::attribute(Some(CommId::SELF)),
+            );
         }
         Ok(Some(Self { board, own_slots, key, world }))
     }

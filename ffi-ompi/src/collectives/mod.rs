@@ -10,27 +10,21 @@ mod team;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once, OnceLock};
-use std::time::{Duration, Instant};
 
 use putlane_core::collective::Seat;
 use putlane_core::gpu::attempts::Attempts;
-use putlane_core::gpu::runs::Block;
 use putlane_core::ompi::calls::{Name, Parameter};
 use putlane_core::ompi::collectives::{Rival, Work};
 use putlane_core::ompi::operands::Arguments;
 use putlane_core::ompi::support::Support;
-use putlane_core::ompi::vote::Ballot;
 use putlane_platform::cuda::Location;
 use putlane_platform::{Error, ErrorKind, Result, lock, log};
 
 pub use self::board::Announcement;
 use self::communicators::Communicators;
-use self::team::{Assembly, Team};
+use self::team::{Assembly, Team, vote};
 use crate::library::{self, Library};
 use crate::session::Session;
-
-/// How long a rank waits for the others before it leaves the call to Open MPI, where it then waits as it always did.
-const PATIENCE: Duration = Duration::from_secs(1);
 
 static COMMUNICATORS: OnceLock<Communicators> = OnceLock::new();
 /// A program may go on to use MPI in sessions, which know none of our attributes.
@@ -47,7 +41,7 @@ enum Formation {
 #[derive(Default)]
 struct TeamSlot {
     formation: Formation,
-    /// Of the set-up that is still to be made.
+    /// To form it.
     attempts: Attempts,
 }
 
@@ -101,8 +95,12 @@ pub fn offer(
             places.iter().zip(work.buffers(seat.ranks)).all(|(place, span)| place.holds_on_gpu(span));
         is_inside.then_some((work, places))
     });
-    if shape.size == 1 && shape.remote_size.is_none() {
-        return described.map_or(Ok(false), |(work, _)| run_alone(session, work).map(|()| true));
+    // Among one rank, each collective is a copy.
+    if shape.size == 1
+        && shape.remote_size.is_none()
+        && described.is_some_and(|(Work(call), _)| call.input == call.output)
+    {
+        return Ok(true);
     }
     let Some(voter) = voter else { return Ok(false) };
     let get_ready = || {
@@ -112,9 +110,7 @@ pub fn offer(
         if session.settings.collectives.is_none() && !work.pays(seat.ranks, rival) {
             return None;
         }
-        let slot = free_team(&voter.members)?;
-        let is_unfit = matches!(&slot.formation, Formation::Formed(team) if !team.serves(work, &places));
-        (!is_unfit).then_some((work, places, slot))
+        Some((work, places, free_team(&voter.members)?))
     };
     let mut ballot = lock(&voter.ballot);
     let Some((work, places, mut slot)) = get_ready() else {
@@ -122,38 +118,35 @@ pub fn offer(
         return Ok(false);
     };
     let TeamSlot { formation, attempts } = &mut *slot;
-    if !vote(&mut ballot, work, formation)? {
-        return Ok(false);
-    }
-    let assembly = Assembly { library, comm, seat };
-    if !matches!(formation, Formation::Formed(team) if team.is_prepared(work)) {
-        if !attempts.is_due() || assembly.is_any_busy(places[1]) {
-            return Ok(false);
+    // A kernel that finds no room may only be behind the default stream, and so gets a second chance.
+    for is_second in [false, true] {
+        if let Formation::Formed(team) = formation
+            && !((!is_second || team.let_clear().is_ok()) && team.serves(&places))
+        {
+            ballot.abstain();
+            break;
         }
-        *attempts = Attempts::default();
+        // Another rank may be waiting for one of MPI's own requests.
+        let team = if let Formation::Formed(team) = formation { Some(team.group()) } else { None };
+        if !vote(&mut ballot, work, team, library::make_progress)? {
+            break;
+        }
+        if let Formation::Untried = formation {
+            let assembly = Assembly { library, comm, seat };
+            if !assembly.may_all_set_up(attempts.is_due().then_some(places[1])) {
+                break;
+            }
+            let team = Team::form(assembly, &places, session.settings.collectives == Some(true));
+            let team = team.inspect_err(|cause| report_refusal(session, seat, cause));
+            *formation = team.map_or(Formation::Refused, |team| Formation::Formed(Box::new(team)));
+        }
+        let Formation::Formed(team) = formation else { break };
+        // SAFETY: the team serves the work, whose buffers are the running call's.
+        if unsafe { team.run(work, &mut ballot) }? {
+            return Ok(true);
+        }
     }
-    let refuse = |calls| move |cause: Error| report_refusal(session, seat, calls, &cause);
-    if let Formation::Untried = formation {
-        let is_forced = session.settings.collectives == Some(true);
-        let team = Team::form(assembly, &places, is_forced).map_err(refuse("collectives"));
-        *formation = team.map_or(Formation::Refused, |team| Formation::Formed(Box::new(team)));
-    }
-    let Formation::Formed(team) = formation else { return Ok(false) };
-    if team.prepare(assembly, work).map_err(refuse("all-to-alls")).is_err() {
-        return Ok(false);
-    }
-    // SAFETY: the team serves the work, whose buffers are the running call's.
-    unsafe { team.run(work, seat) }.map(|()| true)
-}
-
-/// Among one rank, each collective is a copy.
-fn run_alone(session: &Session, work: Work) -> Result<()> {
-    let [from, to] = work.buffers(1);
-    if from == to {
-        return Ok(());
-    }
-    // SAFETY: the buffers are those of a running call.
-    unsafe { session.copier.copy(Block { to: to.base, from: from.base, len: to.len }) }
+    Ok(false)
 }
 
 /// The team of these ranks, unless it has been refused or another thread has it. Each rank of a call that is taken holds
@@ -164,30 +157,14 @@ fn free_team(members: &[c_int]) -> Option<MutexGuard<'static, TeamSlot>> {
     (!matches!(slot.formation, Formation::Refused)).then_some(slot)
 }
 
-/// Whether all ranks take the work. MPI's own requests progress meanwhile, since another rank may wait for one of them.
-fn vote(ballot: &mut Ballot, work: Work, formation: &Formation) -> Result<bool> {
-    let began = Instant::now();
-    ballot.offer(work.terms());
-    loop {
-        let is_late = began.elapsed() > PATIENCE;
-        match (ballot.poll(is_late), formation) {
-            (Some(is_taken), _) => return Ok(is_taken),
-            // All ranks have come, and one has died since.
-            (None, Formation::Formed(team)) if is_late => team.status()?,
-            _ => {}
-        }
-        library::make_progress()?;
-    }
-}
-
 /// The first rank speaks for all, but only one that has failed knows why.
-fn report_refusal(session: &Session, seat: Seat, calls: &str, cause: &Error) {
+fn report_refusal(session: &Session, seat: Seat, cause: &Error) {
     static SAID: Once = Once::new();
     if seat.rank == 0 && !session.settings.quiet || matches!(cause.kind, ErrorKind::Cuda | ErrorKind::System)
     {
         let ranks = seat.ranks;
         SAID.call_once(|| {
-            log::warn(format_args!("{calls} among {ranks} ranks are left to Open MPI, because {cause}"))
+            log::warn(format_args!("collectives among {ranks} ranks are left to Open MPI, because {cause}"))
         });
     }
 }

@@ -1,18 +1,20 @@
-//! The kernels and windows of some ranks. All communicators that have those ranks in that order share them.
+//! The kernels of some ranks. All communicators that have those ranks in that order share them.
 
 use std::ffi::c_int;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use putlane_api::{Collectives, MemoryKind, RawPut, Window};
-use putlane_core::collective::{ALLTOALL_WINDOW_LEN, Alltoall, MAX_BLOCKS, Seat, Step};
+use putlane_api::{Collectives, Group, MemoryKind};
+use putlane_core::collective::{MAX_BLOCKS, Seat};
 use putlane_core::gpu::gpu_pair::take_turns;
 use putlane_core::ompi::collectives::Work;
 use putlane_core::ompi::requests::SUCCESS;
+use putlane_core::ompi::vote::Ballot;
 use putlane_lanes::group::blocking::Wishes;
 use putlane_platform::cuda::ordered::OnFailure;
-use putlane_platform::cuda::{Context, GpuBuffer, Location, OwnStream, stays_busy};
-use putlane_platform::{Error, ErrorKind, Result, cu};
+use putlane_platform::cuda::{Context, GatedStream, Location, is_at_rest};
+use putlane_platform::os::wait::Waiter;
+use putlane_platform::{Error, ErrorKind, Result};
 
 use crate::library::{self, Library};
 use crate::symbols::functions;
@@ -21,11 +23,34 @@ functions! {
     ALLGATHER: unsafe extern "C" fn(*const u8, c_int, usize, *mut u8, c_int, usize, usize) -> c_int = c"PMPI_Allgather";
 }
 
+/// How long a rank waits for the others' votes before it leaves the call to Open MPI, where it then waits as it always did.
+const VOTE_PATIENCE: Duration = Duration::from_secs(1);
 /// All ranks have just voted, so this is only for a busy machine and the driver's compiler.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 const BLIND_DRIVER: &str = "a driver before CUDA 12.5 cannot tell whether kernels are running, for which the set-up \
     would wait; set PUTLANE_COLLECTIVES=on if none of them waits for MPI";
+
+/// Whether all ranks take the work. `group` is that of their team, if they have one.
+pub fn vote(
+    ballot: &mut Ballot,
+    work: Work,
+    group: Option<&Group>,
+    mut meanwhile: impl FnMut() -> Result<()>,
+) -> Result<bool> {
+    let began = Instant::now();
+    ballot.offer(work.terms());
+    loop {
+        let is_late = began.elapsed() > VOTE_PATIENCE;
+        match (ballot.poll(is_late), group) {
+            (Some(is_taken), _) => return Ok(is_taken),
+            // All ranks have come, and one has died since.
+            (None, Some(group)) if is_late => group.status()?,
+            _ => {}
+        }
+        meanwhile()?;
+    }
+}
 
 /// The ranks of a running call that they have all voted to take. They may exchange messages on its communicator.
 #[derive(Clone, Copy)]
@@ -58,12 +83,12 @@ impl Assembly<'_> {
         }
     }
 
-    /// Whether a rank has kernels running that a set-up for its buffer in this place would wait for.
-    pub fn is_any_busy(self, place: Location) -> bool {
+    /// Whether no rank has kernels running that a set-up would wait for. `place` is that of its buffer, if it makes an attempt.
+    pub fn may_all_set_up(self, place: Option<Location>) -> bool {
         // SAFETY: the context is that of a running call's buffer, and is not kept.
-        let is_busy = unsafe { place.context() }.is_ok_and(|context| stays_busy(&context));
-        let mut all = vec![0; self.seat.ranks as usize];
-        self.gather(&[is_busy.into()], &mut all).is_err() || all.contains(&1)
+        let may = place
+            .is_some_and(|place| unsafe { place.context() }.map_or(true, |context| is_at_rest(&context)));
+        self.agree(if may { Ok(()) } else { Err(Error::new(ErrorKind::Cuda, "the GPU is busy")) }).is_ok()
     }
 
     /// It is an error if the kernels of two ranks would take turns.
@@ -84,21 +109,9 @@ impl Assembly<'_> {
     }
 }
 
-/// Where all-to-alls pass.
-struct Exchange {
-    // The fields are dropped in this order.
-    window: Window,
-    memory: GpuBuffer,
-    rounds: u64,
-}
-
 pub struct Team {
     // The fields are dropped in this order.
-    /// It waits for the default stream, as the copies of a staged call do.
-    stream: OwnStream,
-    /// It is made at the first all-to-all.
-    exchange: Option<Exchange>,
-    may_exchange: bool,
+    stream: GatedStream,
     collectives: Collectives,
     context: Arc<Context>,
 }
@@ -107,7 +120,7 @@ impl Team {
     /// Every rank gets one that serves its buffers in these places, or none does. `is_forced` is the user's word that no
     /// kernel waits for a collective.
     pub fn form(assembly: Assembly, places: &[Location; 2], is_forced: bool) -> Result<Self> {
-        // SAFETY: the context lives now, and a team enters it later only while its `status` shows that it still does.
+        // SAFETY: the context lives now, and a team enters it later only while `serves` shows that it still does.
         let (context, Seat { rank, ranks }) = (unsafe { places[1].context() }, assembly.seat);
         assembly.check_gpus(context.as_ref().ok())?;
         let context = context.and_then(|context| match context.driver.cuCtxRecordEvent {
@@ -137,102 +150,54 @@ impl Team {
                     "the first one's buffers belong to two CUDA contexts",
                 ));
             }
-            Ok(Self {
-                stream: OwnStream::behind_default(&context)?,
-                exchange: None,
-                may_exchange: true,
-                collectives,
-                context,
-            })
+            Ok(Self { stream: collectives.engine()?.new_gated_stream()?, collectives, context })
         };
         assembly.agree(finish())
     }
 
-    /// Whether it can run this work on buffers in these places.
-    pub fn serves(&self, work: Work, places: &[Location]) -> bool {
-        (self.may_exchange || matches!(work, Work::Kernel(_)))
-            && places.iter().all(|place| place.belongs_to(&self.context))
-            && self.status().is_ok()
+    pub fn group(&self) -> &Group {
+        self.collectives.group()
     }
 
-    /// It is an error if a rank has gone, or the program has destroyed the context.
-    pub fn status(&self) -> Result<()> {
-        self.collectives.engine()?.control().check_context()?;
-        Ok(self.collectives.group().status()?)
+    /// Whether it can run work on buffers in these places now. It cannot once a rank has gone, or the program has destroyed
+    /// the context.
+    pub fn serves(&mut self, places: &[Location]) -> bool {
+        places.iter().all(|place| place.belongs_to(&self.context))
+            && self.collectives.engine().is_ok_and(|engine| engine.control().check_context().is_ok())
+            && self.group().status().is_ok()
+            && self.stream.is_clear().unwrap_or(false)
     }
 
-    /// Whether it has all that this work needs.
-    pub fn is_prepared(&self, work: Work) -> bool {
-        matches!(work, Work::Kernel(_)) || self.exchange.is_some()
-    }
-
-    /// Makes what this work needs besides the kernels. Every rank gets that, or none does.
-    pub fn prepare(&mut self, assembly: Assembly, work: Work) -> Result<()> {
-        if self.is_prepared(work) {
-            return Ok(());
-        }
-        self.may_exchange = false;
-        // A put would cost a second context.
-        if self.collectives.medium()? != MemoryKind::Gpu {
-            return Err(Error::new(ErrorKind::Usage, "their GPUs cannot map each other"));
-        }
-        let memory = assembly.agree(GpuBuffer::zeroed(&self.context, ALLTOALL_WINDOW_LEN as usize));
-        let register = |memory: GpuBuffer| {
-            let (group, base) = (self.collectives.group(), memory.address() as *mut u8);
-            // SAFETY: the exchange keeps the memory until its window has been dropped, and nothing refers into it.
-            let window = unsafe { Window::register_raw(group, base, ALLTOALL_WINDOW_LEN as usize) };
-            assembly.agree(window.map_err(Error::from)).map(|window| Exchange { window, memory, rounds: 0 })
-        };
-        (self.exchange, self.may_exchange) = (Some(register(memory?)?), true);
-        Ok(())
-    }
-
-    /// Runs prepared work, and lets MPI's own requests progress meanwhile. A failure ends it on every rank.
+    /// Runs the work, and lets MPI's own requests progress meanwhile. A failure ends it on every rank.
+    ///
+    /// The ranks first vote on whether their kernels have found room. If not, it returns false and has touched no buffer.
     ///
     /// # Safety
     /// The team must [serve](Self::serves) it, and its buffers must be those of a running call.
-    pub unsafe fn run(&mut self, work: Work, seat: Seat) -> Result<()> {
+    pub unsafe fn run(&mut self, work: Work, ballot: &mut Ballot) -> Result<bool> {
+        let group = self.collectives.group();
+        let agree = |has_room: bool| {
+            if !has_room {
+                ballot.abstain();
+                return false;
+            }
+            // MPI's progress could call the driver, and every rank is here anyway.
+            let mut waiter = Waiter::new(Duration::MAX);
+            vote(ballot, work, Some(group), || Ok(_ = waiter.pause())).unwrap_or(false)
+        };
+        let end_group = |_: &Error| _ = group.abort();
         // SAFETY: the stream is ours, and neither are the buffers given back nor is another call queued until it is idle
         // or has failed.
-        let queued = unsafe {
-            match work {
-                Work::Kernel(call) => self.collectives.engine()?.enqueue_alone(call, self.stream.raw()),
-                Work::Puts(call) => self.queue_puts(call, seat),
-            }
-        };
-        let end_group = |_: &Error| _ = self.collectives.group().abort();
-        let queued = queued.inspect_err(end_group);
-        while !self.stream.is_idle().inspect_err(end_group)? {
+        let started = unsafe { self.collectives.engine()?.start_gated(work.0, &mut self.stream, agree) };
+        let started = started.inspect_err(end_group);
+        while !matches!(started, Ok(false)) && !self.stream.stream().is_idle().inspect_err(end_group)? {
             library::make_progress()?;
         }
-        queued.and_then(|()| Ok(self.collectives.group().status()?))
+        Ok(started? && group.status().map(|()| true)?)
     }
 
-    /// # Safety
-    /// The buffers must be valid until the stream has passed the call.
-    unsafe fn queue_puts(&mut self, call: Alltoall, seat: Seat) -> Result<()> {
-        let missing = || Error::new(ErrorKind::Internal, "the all-to-all was not prepared");
-        let Exchange { window, memory, rounds } = self.exchange.as_mut().ok_or_else(missing)?;
-        let (stream, driver, _entered) = (self.stream.raw(), self.context.driver, self.context.enter()?);
-        // SAFETY: the stream is ours and is idle before the window ends. Each step lies in the buffers or the window.
-        call.steps(seat, (memory.address(), rounds), |step| unsafe {
-            match step {
-                Step::Put { rank, offset, from, len, signal } => {
-                    let (offset, source, len) = (offset as usize, from as *const u8, len as usize);
-                    let put = RawPut { offset, source, len, signal: Some(signal) };
-                    Ok(window.target(rank as usize)?.put_on_stream(put, stream)?)
-                }
-                Step::Wait(signal) => Ok(window.wait_on_stream(signal, stream)?),
-                Step::Copy { to, from, len } => cu!(driver, cuMemcpyAsync(to, from, len as usize, stream)),
-            }
-        })
-    }
-}
-
-impl Drop for Team {
-    fn drop(&mut self) {
-        if self.collectives.engine().is_ok_and(|engine| engine.control().check_context().is_err()) {
-            self.stream.forget();
-        }
+    /// Waits for a moment in which a call that found no room may be tried again.
+    pub fn let_clear(&mut self) -> Result<()> {
+        self.stream.let_clear(library::make_progress)
     }
 }

@@ -1,10 +1,11 @@
-//! All-reduce, reduce-scatter, all-gather and broadcast among the ranks of one machine.
+//! All-reduce, reduce-scatter, all-gather, broadcast and all-to-all among the ranks of one machine.
 //!
 //! One kernel runs them all, as one or both of two shots. In the first, every rank sends each peer a part of its input,
-//! and reduces what it gets. In the second, ranks share one part with all, and write out what they get.
+//! and reduces what it gets. In the second, ranks share one part with all, or a part of its own with each, and write out
+//! what they get.
 //!
-//! A warp talks only to the same warp of its peers, by the protocol in `packets.rs`, and so the kernel has no barrier,
-//! fence or atomic operation. It takes every so-manyth chunk of a part, and sends the next one before it waits for the
+//! A warp talks only to the same warp of its peers, by the protocol in `packets.rs`, and so past its gate the kernel has no
+//! barrier, fence or atomic operation. It takes every so-manyth chunk of a part, and sends the next one before it waits for the
 //! last, so that a link works both ways at once. Its counters live in GPU memory, and a graph can replay it.
 //!
 //! A rank's *peers* are the other ranks in their order, numbered from 0.
@@ -25,6 +26,7 @@ use parts::Place;
 pub use peers::{MAX_RANKS, OWN, Seat};
 pub use reduce::{Element, Operation, Reduction};
 
+use crate::gate::Gate;
 use crate::kernel::wait;
 use crate::{Grid, Kernel, Thread, Width};
 
@@ -55,6 +57,8 @@ pub struct Work {
     pub reduction: Reduction,
     /// A bit for each peer that has data in the second shot, and [`OWN`] if this rank has. Without any, there is no such shot.
     pub sharers: u8,
+    /// Whether each peer gets its own part of the input in the second shot. Then there is no first.
+    pub deals: bool,
     /// After so many polls for a chunk, only its first packet is looked for. That keeps the link free, and costs a round trip.
     pub eager_polls: u8,
     /// This rank's place among the others.
@@ -80,6 +84,8 @@ pub struct Exchange<const PEERS: usize> {
     /// The address of a word in the rank's own GPU memory that is set once a kernel has been released. Later ones then send
     /// nothing, since their input may rest on that one's output.
     pub spoiled: u64,
+    /// Nothing is read, written or sent unless it admits the launch. The gates of all ranks must decide alike.
+    pub gate: Gate,
 }
 
 impl<const PEERS: usize> Kernel for Exchange<PEERS> {
@@ -95,7 +101,10 @@ impl<const PEERS: usize> Kernel for Exchange<PEERS> {
 
     /// It works in place too, since a thread writes only bytes that it has already read, and that no other thread reads.
     async fn run(self, thread: impl Thread) {
-        let Work { grid, part_len, reduces, reduction, sharers, eager_polls, seat, input, output } =
+        if !wait!(self.gate.admits(thread)) {
+            return;
+        }
+        let Work { grid, part_len, reduces, reduction, sharers, deals, eager_polls, seat, input, output } =
             self.work;
         let (number, sharers) = (thread.block() * grid.threads + thread.index(), u32::from(sharers));
         let (mut sent, step) = (number / WARP * CHUNK_BYTES, grid.blocks * grid.threads / WARP * CHUNK_BYTES);
@@ -122,6 +131,8 @@ impl<const PEERS: usize> Kernel for Exchange<PEERS> {
                     wait!(reducing.send(Place::new(number, sent, part_len).has_data(), fetched.1));
                 }
                 (own, held) = (held, own);
+            } else if deals && sent < part_len {
+                wait!(sharing.send(Place::new(number, sent, part_len).has_data(), fetched.1));
             }
             sent += step;
             if sent < input_len {
@@ -137,7 +148,7 @@ impl<const PEERS: usize> Kernel for Exchange<PEERS> {
                     };
                     own = reduction.apply(thread, seat, own, theirs);
                 }
-                if sharers != 0 {
+                if sharers != 0 && !deals {
                     wait!(sharing.send(place.has_data(), [own]));
                 }
                 if contributes {

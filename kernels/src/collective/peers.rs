@@ -7,7 +7,7 @@ pub const MAX_RANKS: usize = 8;
 /// In a set of peers, the bit that stands for this rank itself.
 pub const OWN: u8 = 1 << (MAX_RANKS - 1);
 
-/// One of 2 to [`MAX_RANKS`] ranks.
+/// One of up to [`MAX_RANKS`] ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct Seat {

@@ -81,6 +81,8 @@ functions! {
     cuEventDestroy_v2(CUevent);
     cuEventRecord(CUevent, CUstream);
     cuEventQuery(CUevent);
+    cuGraphCreate(*mut CUgraph, c_uint);
+    cuGraphDebugDotPrint(CUgraph, *const c_char, c_uint);
     cuGraphAddEventRecordNode(*mut CUgraphNode, CUgraph, *const CUgraphNode, usize, CUevent);
     cuGraphAddDependencies(CUgraph, *const CUgraphNode, *const CUgraphNode, usize);
     cuGraphRemoveDependencies(CUgraph, *const CUgraphNode, *const CUgraphNode, usize);

@@ -2,27 +2,10 @@
 
 use std::ptr;
 use std::sync::Arc;
-use std::time::Instant;
-
-use putlane_core::gpu::attempts::PATIENCE;
 
 use super::Context;
 use super::driver::{NOT_READY, sys};
-use super::stream::drain;
 use crate::{Result, cu};
-
-/// Whether a context still has work on some stream after a short wait. Loading a module would wait for all of it, even for
-/// a kernel that ends only after the caller has returned. A driver that cannot tell gives false.
-pub fn stays_busy(context: &Arc<Context>) -> bool {
-    let Some(record) = context.driver.cuCtxRecordEvent else { return false };
-    let comes_to_rest = || {
-        let (event, _entered) = (Event::new(context)?, context.enter()?);
-        // SAFETY: the context is current, so it lives, and the event is one of ours in it.
-        context.driver.check("cuCtxRecordEvent", unsafe { record(context.raw(), event.raw) })?;
-        drain(Instant::now(), PATIENCE, || event.has_happened())
-    };
-    !comes_to_rest().unwrap_or(false)
-}
 
 /// An event that we have made, and destroy. One that was never recorded counts as having happened.
 pub struct Event {

@@ -46,12 +46,20 @@ impl OwnStream {
         Ok(Self { raw, context: context.clone() })
     }
 
-    /// Makes a stream that waits for the context's default stream. Its kernels get the next free place on the GPU, not
-    /// the one after the application's grid.
-    pub fn behind_default(context: &Arc<Context>) -> Result<Self> {
+    /// The same, but its kernels get the next free place on the GPU, not the one after the application's grid.
+    pub(super) fn urgent(context: &Arc<Context>) -> Result<Self> {
+        Self::with_priority(context, sys::CUstream_flags::CU_STREAM_NON_BLOCKING)
+    }
+
+    /// Makes an urgent stream that waits for the context's default stream.
+    pub(super) fn behind_default(context: &Arc<Context>) -> Result<Self> {
+        Self::with_priority(context, sys::CUstream_flags::CU_STREAM_DEFAULT)
+    }
+
+    fn with_priority(context: &Arc<Context>, flags: sys::CUstream_flags) -> Result<Self> {
         let (mut raw, _entered) = (ptr::null_mut(), context.enter()?);
         // SAFETY: the output is a live local.
-        unsafe { cu!(context.driver, cuStreamCreateWithPriority(&mut raw, 0, HIGHEST_PRIORITY)) }?;
+        unsafe { cu!(context.driver, cuStreamCreateWithPriority(&mut raw, flags as u32, HIGHEST_PRIORITY)) }?;
         Ok(Self { raw, context: context.clone() })
     }
 

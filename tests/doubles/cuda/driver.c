@@ -99,14 +99,11 @@ UNSUPPORTED(cuIpcOpenMemHandle)
 UNSUPPORTED(cuMemPoolGetAccess)
 UNSUPPORTED(cuPointerSetAttribute)
 
-/* No stream of this driver ever captures. */
+/* No graph of this driver has nodes. */
 UNSUPPORTED(cuGraphAddDependencies)
 UNSUPPORTED(cuGraphAddEventRecordNode)
-UNSUPPORTED(cuGraphDestroy)
 UNSUPPORTED(cuGraphExecDestroy)
 UNSUPPORTED(cuGraphInstantiateWithFlags)
 UNSUPPORTED(cuGraphLaunch)
 UNSUPPORTED(cuGraphNodeGetDependencies)
 UNSUPPORTED(cuGraphRemoveDependencies)
-UNSUPPORTED(cuStreamBeginCapture_v2)
-UNSUPPORTED(cuStreamEndCapture)

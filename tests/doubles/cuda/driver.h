@@ -54,6 +54,7 @@ typedef struct stream {
     context *owner;
     _Atomic int users; /* Itself until it is destroyed, and each event and wait that stands for its work. */
     _Atomic int fault; /* Of a kernel. It stays. */
+    bool is_urgent;
     pthread_mutex_t mutex;
 } stream;
 /* `Area` in src/memory.rs has the same layout. */
@@ -77,7 +78,7 @@ char *reach_any(address at, size_t len);
 void free_all_of(const context *c);
 char *state_of_module(address at, size_t len);
 int advance(stream *s);
-bool is_spinning(void);
+bool is_spinning(void), is_full(void);
 int enqueue(stream *s, copy work);
 /* Writes GPU memory at once, through its shadow, `unit` bytes at a time. */
 void land(char *to, const char *from, size_t len, size_t unit);

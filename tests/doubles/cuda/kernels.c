@@ -16,9 +16,11 @@ static module *_Atomic modules;
 
 static int is_usable(const module *m) { return m && m->owner == current() && m->owner_id == m->owner->id; }
 
-/* The word that ends `spin_until_set`, which stands for any kernel of an application's. */
+/* The word that ends `spin_until_set`, which stands for any kernel of an application's. With several blocks, it fills the GPU. */
 static _Atomic int *_Atomic spinner;
+static _Atomic unsigned spinner_blocks;
 bool is_spinning(void) { return spinner && !*spinner; }
+bool is_full(void) { return spinner_blocks > 1 && is_spinning(); }
 
 /* The real driver waits here for every kernel of the context. */
 int cuModuleLoadData(module **out, const char *source) {
@@ -73,10 +75,13 @@ int cuLaunchKernel(function *f, unsigned blocks, unsigned rows, unsigned layers,
     if (!f || !is_usable(f->of) || !s || !blocks || rows * layers * y * z != 1 || shared || refuses(__func__))
         return INVALID_VALUE;
     if (is_faulty()) return OK;
-    if (!strcmp(f->name, "spin_until_set")) return atomic_store(&spinner, *(_Atomic int **)arguments[0]), OK;
+    if (!strcmp(f->name, "spin_until_set")) {
+        spinner_blocks = blocks;
+        return atomic_store(&spinner, *(_Atomic int **)arguments[0]), OK;
+    }
     launch *kernel = begin_launch ? begin_launch(f, f->name, blocks, threads, arguments[0]) : NULL;
     int status = kernel ? enqueue(s, (copy){.kernel = kernel}) : INVALID_VALUE;
-    /* The copy kernel's user only watches memory, and so would never have it run. */
-    if (!status && !strcmp(f->name, "putlane_serve_copies")) advance(s);
+    /* The users of the copy kernel and of a gate only watch memory, and so would never have them run. */
+    if (!status && (s->is_urgent || !strcmp(f->name, "putlane_serve_copies"))) advance(s);
     return status;
 }

@@ -32,7 +32,7 @@ static int run(stream *s, uint64_t until) {
     pthread_mutex_lock(&s->mutex);
     for (; s->done < until; s->done++) {
         copy *c = s->first;
-        int status = c->kernel ? run_launch(c->kernel) : c->awaited && !run(c->awaited, c->value) ? NOT_READY : OK;
+        int status = c->kernel ? (is_full() ? NOT_READY : run_launch(c->kernel)) : c->awaited && !run(c->awaited, c->value) ? NOT_READY : OK;
         if (status == NOT_READY) break;
         if (status) s->fault = status;
         if (c->is_slow) usleep(2400);
@@ -55,7 +55,7 @@ int cuStreamCreate(stream **out) {
     *(*out = malloc(sizeof **out)) = (stream){.users = 1, .owner = current(), .owner_id = current() ? current()->id : 0, .mutex = PTHREAD_MUTEX_INITIALIZER};
     return note_stream(NULL, *out), OK;
 }
-int cuStreamCreateWithPriority(stream **out) { return cuStreamCreate(out); }
+int cuStreamCreateWithPriority(stream **out) { return cuStreamCreate(out), (*out)->is_urgent = true, OK; }
 static int is_stale(const stream *s) { return s->owner && s->owner->id != s->owner_id; }
 /* The real driver may crash on a stream that has gone with its context. */
 int advance(stream *s) {
@@ -83,9 +83,6 @@ int cuStreamDestroy_v2(stream *s) {
 int cuEventCreate(event **out) { return *out = calloc(1, sizeof **out), OK; }
 int cuEventDestroy_v2(event *e) { return let_go(e->on), free(e), OK; }
 int cuEventRecord(event *e, stream *s) { return let_go(e->on), *e = (event){hold(s), s->queued, 0, false}, OK; }
-#ifndef OLD_DRIVER
-int cuCtxRecordEvent(context *c, event *e) { return c == current() ? e->awaits_spinner = true, OK : INVALID_CONTEXT; }
-#endif
 int cuEventQuery(event *e) {
     if (e->awaits_spinner) return is_spinning() ? NOT_READY : OK;
     return is_faulty() ? FAULT : !e->on || (e->queries++ && run(e->on, e->after)) ? OK : NOT_READY;

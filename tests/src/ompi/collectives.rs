@@ -11,7 +11,6 @@ fn client(stock: Job, ranks: usize) -> Job {
     calls_client(&stock.on_shared_memory("ob1")).ranks(ranks)
 }
 
-/// Calls of one rank alone are copies, and do not count.
 #[track_caller]
 pub fn assert_each_ran_among_ranks(report: &Report, least: u64) {
     let ran = on_gpus(report);
@@ -56,14 +55,28 @@ pub fn no_rank_depends_on_anothers_coming(stock: Job) {
 
 pub fn no_set_up_waits_for_a_kernel_that_waits_for_its_call(stock: Job) {
     let report = client(stock, 2).passes("beside_a_kernel");
-    for calls in [on_gpus(&report), staged(&report)] {
-        assert_eq!(
-            ["MPI_Allreduce", "MPI_Alltoall"].map(|name| calls.get(name)),
-            [Some(&2); 2],
-            "{}",
-            report.text
-        );
+    assert_eq!([on_gpus(&report), staged(&report)].map(|calls| calls["MPI_Allreduce"]), [2, 2]);
+    assert_eq!(counted(&report, "kernels"), 3, "all but rank 0's first irregular message");
+}
+
+/// Each call is made before rank 0's kernel fills the GPU, beside that, and after it.
+pub fn no_call_needs_room_on_the_gpu(stock: Job) {
+    let report = client(stock, 2).passes("beside_a_full_gpu");
+    for name in ["MPI_Allreduce", "MPI_Alltoall", "MPI_Bcast"] {
+        assert_eq!([on_gpus(&report), staged(&report)].map(|calls| calls[name]), [4, 2], "{}", report.text);
     }
+    // This one is each rank's alone, as the irregular messages are. On a fake driver, rank 1 has a GPU to itself.
+    assert!((4..6).contains(&on_gpus(&report)["MPI_Reduce_scatter_block"]), "{}", report.text);
+    assert!((4..6).contains(&counted(&report, "kernels")), "{}", report.text);
+}
+
+pub fn a_call_behind_the_default_stream_is_taken(stock: Job) {
+    assert_eq!(on_gpus(&client(stock, 2).passes("behind_the_default_stream"))["MPI_Allreduce"], 4);
+}
+
+pub fn no_set_up_ends_a_capture(stock: Job) {
+    let report = client(stock, 2).passes("beside_a_capture");
+    assert_eq!([on_gpus(&report), staged(&report)].map(|calls| calls["MPI_Allreduce"]), [2, 2]);
     assert_eq!(counted(&report, "kernels"), 3, "all but rank 0's first irregular message");
 }
 

@@ -6,6 +6,7 @@ mod lanes;
 mod memory_release;
 mod mps_c_api;
 mod mps_collectives_release;
+mod mps_full_gpu;
 mod mps_nccl;
 mod mps_ompi;
 mod mps_release;

@@ -16,6 +16,8 @@ on_each_host! {
     threads_keep_their_communicators_apart: debian v5_0;
     no_rank_depends_on_anothers_coming: debian;
     no_set_up_waits_for_a_kernel_that_waits_for_its_call: debian;
+    a_call_behind_the_default_stream_is_taken: debian;
+    no_set_up_ends_a_capture: debian;
     mpi_may_end_as_the_process_exits: debian;
     the_gpu_may_be_reset_after_collectives: debian;
     every_call_takes_mixed_memory_over_smcuda: v5_0;

@@ -1,4 +1,4 @@
-//! Open MPI's collectives as our kernels and puts, on the fake driver.
+//! Open MPI's collectives as our kernels, on the fake driver.
 
 use putlane_tests::ompi::calls::calls_client;
 use putlane_tests::ompi::collectives::*;
@@ -18,6 +18,8 @@ on_each_host! {
     threads_keep_their_communicators_apart: debian + v5_0;
     no_rank_depends_on_anothers_coming: debian;
     no_set_up_waits_for_a_kernel_that_waits_for_its_call: debian;
+    no_call_needs_room_on_the_gpu: debian;
+    no_set_up_ends_a_capture: debian;
     mpi_may_end_as_the_process_exits: debian;
     the_gpu_may_be_reset_after_collectives: debian;
     gpus_that_cannot_map_each_other_use_host_memory: debian;
@@ -31,10 +33,8 @@ fn sums(stock: Job) -> Job {
 
 fn gpus_that_cannot_map_each_other_use_host_memory(stock: Job) {
     let report = sums(stock).set("FAKE_CUDA_NO_IMPORT", "1").passes("+MPI_Allreduce +MPI_Alltoall plain");
-    report.assert_says(
-        "all-to-alls among 2 ranks are left to Open MPI, because their GPUs cannot map each other",
-    );
-    assert_eq!((report.collectives_lane(), on_gpus(&report)), (Some("shm"), [("MPI_Allreduce", 4)].into()));
+    let taken = [("MPI_Allreduce", 4), ("MPI_Alltoall", 4)];
+    assert_eq!((report.collectives_lane(), on_gpus(&report)), (Some("shm"), taken.into()));
 }
 
 fn a_failed_set_up_costs_only_speed(stock: Job) {

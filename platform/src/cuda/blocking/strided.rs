@@ -12,7 +12,7 @@ use putlane_kernels::strided::{BYTES_PER_BLOCK, CopyRuns, Run};
 
 use super::counts::Counts;
 use crate::cuda::driver::{Driver, sys};
-use crate::cuda::{Context, KernelFunction, Location, Module, OwnStream, Pinned, stays_busy};
+use crate::cuda::{Context, GatedStream, KernelFunction, Location, Module, OwnStream, Pinned, is_at_rest};
 use crate::{Result, cu, log};
 
 /// The most that one list moves.
@@ -32,7 +32,7 @@ pub struct Sides {
 enum Loading {
     NotTried(Attempts),
     Refused,
-    Loaded(Module, KernelFunction<CopyRuns>),
+    Loaded(GatedStream, Module, KernelFunction<CopyRuns>),
 }
 
 #[repr(C)]
@@ -113,7 +113,7 @@ impl StridedCopier {
         if wants_kernel
             && let Loading::NotTried(attempts) = &mut self.kernel
             && attempts.is_due()
-            && !stays_busy(&self.context)
+            && is_at_rest(&self.context)
         {
             self.kernel = self.load_kernel().unwrap_or_else(|error| {
                 log::warn(format_args!("irregular GPU data takes one copy for each run: {error}"));
@@ -122,30 +122,42 @@ impl StridedCopier {
         }
         let staging = self.staging.address();
         let legs = || self.list.through(staging);
-        let on_gpu = legs().map(|(inward, outward)| match sides {
-            Sides { to: None, .. } => inward,
-            Sides { from: None, .. } => outward,
-            _ => Run { to: outward.to, to_stride: outward.to_stride, ..inward },
-        });
+        let on_gpu = || {
+            legs().map(|(inward, outward)| match sides {
+                Sides { to: None, .. } => inward,
+                Sides { from: None, .. } => outward,
+                _ => Run { to: outward.to, to_stride: outward.to_stride, ..inward },
+            })
+        };
         // SAFETY: the caller has promised that the list's ranges are valid. A list fits the staging memory and its
         // pieces the table, and the GPU uses neither outside this call.
         unsafe {
             if sides.from.is_none() {
                 legs().flat_map(|(inward, _)| blocks(inward)).for_each(|block| copy_on_host(block));
             }
-            let started = match &self.kernel {
-                Loading::Loaded(_, function) if wants_kernel => {
+            let mut is_moved = false;
+            if let Loading::Loaded(gated, _, function) = &mut self.kernel
+                && wants_kernel
+                && gated.is_clear()?
+            {
+                let (table, mut runs) = (&mut self.staging.table, 0);
+                on_gpu().flat_map(|run| runs::pieces(run, BYTES_PER_BLOCK)).for_each(|piece| {
+                    table[runs as usize] = piece;
+                    runs += 1;
+                });
+                let table = table.as_ptr() as u64;
+                // The later blocks take the place of the first.
+                let launch =
+                    |stream, gate| function.launch(stream, CopyRuns { table, runs, gate }).map(|()| 1);
+                is_moved = gated.start(launch, |has_room| has_room)?;
+                if is_moved {
                     counts.kernels.fetch_add(1, Relaxed);
-                    let (table, mut runs) = (&mut self.staging.table, 0);
-                    on_gpu.flat_map(|run| runs::pieces(run, BYTES_PER_BLOCK)).for_each(|piece| {
-                        table[runs as usize] = piece;
-                        runs += 1;
-                    });
-                    function.launch(self.stream.raw(), CopyRuns { table: table.as_ptr() as u64, runs })
+                    gated.stream().synchronize()?;
                 }
-                _ => on_gpu.into_iter().try_for_each(|run| self.start_run(run, counts)),
-            };
-            started.and(self.stream.synchronize())?;
+            }
+            if !is_moved {
+                on_gpu().try_for_each(|run| self.start_run(run, counts)).and(self.stream.synchronize())?;
+            }
             if sides.to.is_none() {
                 legs().flat_map(|(_, outward)| blocks(outward)).for_each(|block| copy_on_host(block));
             }
@@ -207,7 +219,8 @@ impl StridedCopier {
 
     fn load_kernel(&self) -> Result<Loading> {
         let module = Module::load(&self.context, ptx::STRIDED)?;
-        module.function().map(|function| Loading::Loaded(module, function))
+        let stream = GatedStream::new(&self.context, module.state()?)?;
+        module.function().map(|function| Loading::Loaded(stream, module, function))
     }
 }
 
@@ -215,7 +228,7 @@ impl Drop for StridedCopier {
     fn drop(&mut self) {
         if !self.is_alive() {
             self.stream.forget();
-            if let Loading::Loaded(module, _) = &mut self.kernel {
+            if let Loading::Loaded(_, module, _) = &mut self.kernel {
                 module.forget();
             }
         }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use putlane_core::collective::{Launch, Layout, MailboxSet};
 use putlane_kernels::collective::{Control, Exchange, PEER_LOST, RELEASED};
+use putlane_kernels::gate::Gate;
 use putlane_kernels::ptx;
 
 use super::words::PinnedWords;
@@ -32,6 +33,7 @@ pub struct Addresses<'a> {
     pub parts: &'a [u64],
     pub state: u64,
     pub control: &'a KernelControl,
+    pub gate: Gate,
 }
 
 impl ExchangeKernel {
@@ -83,13 +85,14 @@ impl ExchangeKernel {
 
 impl Addresses<'_> {
     fn arguments<const PEERS: usize>(self, Launch { work, sharing }: Launch) -> Exchange<PEERS> {
-        let (Self { layout, parts, state, .. }, words) = (self, &self.control.words);
+        let (Self { layout, parts, state, gate, .. }, words) = (self, &self.control.words);
         Exchange {
             work,
             reducing: layout.mailboxes(MailboxSet::First, parts, state),
             sharing: layout.mailboxes(sharing, parts, state),
             control: words.for_kernels(&words.order),
             spoiled: state + layout.spoiled(),
+            gate,
         }
     }
 }

@@ -72,7 +72,7 @@ void scattered_records(void), displaced_shares(void), null_ranks(void), repeated
 void drawn_collectives(void), long_collectives(void), each_communicator(void), threads_on_gpus(void);
 void late_ranks(void), finalize_at_exit(void), reset_after_collectives(void);
 /* spinning.c */
-void beside_a_kernel(void);
+void beside_a_kernel(void), beside_a_full_gpu(void), behind_the_default_stream(void), beside_a_capture(void);
 /* predefined.c */
 void predefined_types(void);
 /* freed.c */

@@ -162,7 +162,8 @@ int main(int count, char **words) {
         {"repeated_steps", repeated_steps}, {"spawned", spawned}, {"drawn_collectives", drawn_collectives},
         {"finalize_at_exit", finalize_at_exit}, {"long_collectives", long_collectives}, {"each_communicator", each_communicator},
         {"threads_on_gpus", threads_on_gpus}, {"late_ranks", late_ranks}, {"reset_after_collectives", reset_after_collectives},
-        {"beside_a_kernel", beside_a_kernel},
+        {"beside_a_kernel", beside_a_kernel}, {"beside_a_full_gpu", beside_a_full_gpu}, {"beside_a_capture", beside_a_capture},
+        {"behind_the_default_stream", behind_the_default_stream},
     };
     int given, wanted = count > 1 && strstr(words[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
     const char *bare = getenv("RANK_WITHOUT_SHIM"), *own = getenv("OMPI_COMM_WORLD_RANK");

@@ -16,7 +16,7 @@ const NANOSECONDS_PER_STEP: u64 = 2_000;
 /// A launch that has written nothing for this many steps is waiting for somebody else.
 const QUIET_STEPS: u32 = 1024;
 /// The same for a collective, whose many threads all poll.
-const QUIET_STEPS_OF_COLLECTIVES: u32 = 16;
+const QUIET_STEPS_OF_COLLECTIVES: u32 = 24;
 
 /// Where a launch stands.
 #[derive(Debug, PartialEq, Eq)]

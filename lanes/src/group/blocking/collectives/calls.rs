@@ -7,9 +7,9 @@ use std::time::Duration;
 use putlane_core::collective::{Call, Layout, Team};
 use putlane_core::put::ring::route::mapped_lane;
 use putlane_platform::cuda::ordered::{Addresses, ExchangeKernel, KernelControl, Sequence, Stream};
-use putlane_platform::cuda::{Context, GpuBuffer, OwnStream};
+use putlane_platform::cuda::{Context, Gate, GatedStream, GpuBuffer, OwnStream};
 use putlane_platform::os::wait::Waiter;
-use putlane_platform::{Error, ErrorKind, Result, cu, lock};
+use putlane_platform::{Error, ErrorKind, Result, cu, lock, log};
 
 use super::window::MappedWindow;
 use crate::group::blocking::group::BlockingGroup;
@@ -69,6 +69,11 @@ impl Collectives {
         OwnStream::new(&self.gpu.context)
     }
 
+    /// The stream for [`Self::start_gated`], of which they may have one.
+    pub fn new_gated_stream(&self) -> Result<GatedStream> {
+        GatedStream::new(&self.gpu.context, self.gpu.memory.address() + Layout(self.team.seat).gate_relay())
+    }
+
     /// Queues a call that has been [checked](Call::check).
     ///
     /// # Safety
@@ -84,15 +89,39 @@ impl Collectives {
         }
     }
 
-    /// Queues a checked call that nothing else here knows of or waits for, which spares it two events.
+    /// Starts a checked call that has data, and says whether it was admitted. `agree` is told whether it has found room on
+    /// this rank's GPU, and must say whether it has on all. [`GatedStream::start`] has the rest.
     ///
     /// # Safety
-    /// The stream must be a live one of their context. It must pass the call before the buffers end, before another call
-    /// is queued, and before this is dropped.
-    pub unsafe fn enqueue_alone(&self, call: Call, stream: Stream) -> Result<()> {
-        let _entered = self.gpu.context.enter()?;
-        // SAFETY: the caller has promised the stream and the buffers, and keeps launches apart.
-        unsafe { self.launch(call, stream) }
+    /// The stream must be their own. It must pass an admitted call before the buffers end, before another call is
+    /// queued, and before this is dropped.
+    pub unsafe fn start_gated(
+        &self,
+        call: Call,
+        gated: &mut GatedStream,
+        agree: impl FnOnce(bool) -> bool,
+    ) -> Result<bool> {
+        let mut launches = self.team.launches(call);
+        let Some(first) = launches.next() else { return Ok(true) };
+        // SAFETY: the caller has promised the stream and the buffers, and keeps launches apart. One that is turned back
+        // touches only its gate.
+        let launch =
+            |stream, launch, gate| unsafe { self.gpu.kernel.launch(stream, launch, self.addresses(gate)) };
+        let started =
+            gated.start(|stream, gate| launch(stream, first, gate).map(|()| first.work.grid.blocks), agree);
+        // The others have heard that this rank has no room, and so an error must leave it where they are.
+        if !started
+            .inspect_err(|error| log::info(format_args!("a collective could not start: {error}")))
+            .unwrap_or(false)
+        {
+            return Ok(false);
+        }
+        self.count(call);
+        launches.try_for_each(|later| {
+            let _entered = self.gpu.context.enter()?;
+            launch(gated.stream().raw(), later, Gate::OPEN)
+        })?;
+        Ok(true)
     }
 
     /// Begins a turn in which the caller may queue other work on these streams, and which [`Self::end_turn`] ends.
@@ -159,21 +188,31 @@ impl Collectives {
     /// # Safety
     /// The context must be current, the stream and the buffers valid, and no other launch able to run beside it.
     unsafe fn launch(&self, call: Call, stream: Stream) -> Result<()> {
-        let (OnGpu { kernel, control, memory, context, .. }, seat) = (&self.gpu, self.team.seat);
-        if let Some(tally) = &self.tally {
-            tally.count_put(mapped_lane(self.team.medium), call.size(seat.ranks));
-        }
+        let OnGpu { kernel, context, .. } = &self.gpu;
+        self.count(call);
         // SAFETY: the caller has promised the stream and the buffers, and dropping us drains the launches.
         unsafe {
-            let Some(window) = &self.window else {
+            if self.window.is_none() {
                 let moves = call.len > 0 && call.input != call.output;
                 let copy =
                     || cu!(context.driver, cuMemcpyAsync(call.output, call.input, call.len as usize, stream));
                 return if moves { copy() } else { Ok(()) };
-            };
-            let addresses =
-                Addresses { layout: Layout(seat), parts: window.parts(), state: memory.address(), control };
-            self.team.launches(call).try_for_each(|launch| kernel.launch(stream, launch, addresses))
+            }
+            self.team
+                .launches(call)
+                .try_for_each(|launch| kernel.launch(stream, launch, self.addresses(Gate::OPEN)))
+        }
+    }
+
+    fn addresses(&self, gate: Gate) -> Addresses<'_> {
+        let (OnGpu { control, memory, .. }, parts) =
+            (&self.gpu, self.window.as_ref().map_or(&[][..], MappedWindow::parts));
+        Addresses { layout: Layout(self.team.seat), parts, state: memory.address(), control, gate }
+    }
+
+    fn count(&self, call: Call) {
+        if let Some(tally) = &self.tally {
+            tally.count_put(mapped_lane(self.team.medium), call.size(self.team.seat.ranks));
         }
     }
 }

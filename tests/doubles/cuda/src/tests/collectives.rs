@@ -1,4 +1,4 @@
-//! The collectives' kernel on 2 to 8 ranks at once, whose launches take their steps in a seeded order.
+//! The collectives' kernel on 1 to 8 ranks at once, whose launches take their steps in a seeded order.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
@@ -9,6 +9,7 @@ use putlane_core::collective::{
 };
 use putlane_core::memory::region::MemoryKind;
 use putlane_kernels::collective::{Control, Exchange, PEER_LOST, RELEASED};
+use putlane_kernels::gate::{Gate, GateWords};
 use putlane_tests::collectives::{assert_reduced, reductions};
 
 use super::Recorder;
@@ -22,6 +23,7 @@ struct Rank {
     team: Team,
     state: u64,
     control: u64,
+    gate: Gate,
     queue: VecDeque<Launch>,
 }
 
@@ -59,6 +61,7 @@ impl Machine {
             team: Team { seat: Seat { rank, ranks }, medium, max_blocks },
             state: memory.on_gpu(layout.state_len() as usize),
             control: memory.in_host(size_of::<Control>()),
+            gate: Gate::OPEN,
             queue: VecDeque::new(),
         };
         Self { ranks: (0..ranks).map(rank).collect(), memory, parts, rng: Rng::with_seed(seed) }
@@ -66,7 +69,8 @@ impl Machine {
 
     /// Each rank chooses its own alignment, and whether it works in place.
     fn queue(&mut self, rank: usize, collective: Collective, len: usize) -> Buffers {
-        let (Rank { team, state, control, queue }, rng) = (&mut self.ranks[rank], &mut self.rng);
+        let (&mut Rank { team, ref state, ref control, gate, ref mut queue }, rng) =
+            (&mut self.ranks[rank], &mut self.rng);
         let mut call = Call { collective, input: 0, output: 0, len: len as u64 };
         let room = (call.size(team.seat.ranks) as usize + GUARD).next_multiple_of(16);
         let base = self.memory.on_gpu(2 * room + GUARD);
@@ -87,13 +91,13 @@ impl Machine {
                         .map(|set| layout.mailboxes(set, &self.parts, *state));
                     let (work, control, spoiled) = (launch.work, *control, *state + layout.spoiled());
                     self.memory.launch(
-                        Exchange::<$peers> { work, reducing, sharing, control, spoiled },
+                        Exchange::<$peers> { work, reducing, sharing, control, spoiled, gate },
                         rng.u64(..1 << 20),
                     )
                 }};
             }
             queue.push_back(match team.seat.ranks {
-                2 => with_peers!(1),
+                ..=2 => with_peers!(1),
                 3..=4 => with_peers!(3),
                 _ => with_peers!(7),
             });
@@ -151,6 +155,10 @@ fn check(all: &[Buffers]) {
                 &Vec::from_iter(inputs.iter().map(|input| &input[rank * len as usize..])),
                 output,
             ),
+            Collective::AllToAll => {
+                let parts = inputs.iter().map(|input| &input[rank * len as usize..][..len as usize]);
+                assert!(output == Vec::from_iter(parts).concat(), "{call:?}");
+            }
             Collective::AllGather => assert!(output == inputs.concat(), "{call:?}"),
             Collective::Broadcast { root } => assert!(output == inputs[root as usize], "{call:?}"),
         }
@@ -163,18 +171,19 @@ fn check(all: &[Buffers]) {
 #[test]
 fn seeded_calls_are_exact_with_the_ranks_out_of_step() {
     let (every, seeds) =
-        (Vec::from_iter(reductions()), std::env::var("SCENARIOS").map_or(14, |count| count.parse().unwrap()));
+        (Vec::from_iter(reductions()), std::env::var("SCENARIOS").map_or(16, |count| count.parse().unwrap()));
     for seed in 0..seeds {
-        let (ranks, medium) = (2 + seed as u32 % 7, [MemoryKind::Host, MemoryKind::Gpu][seed as usize % 2]);
+        let (ranks, medium) = (1 + seed as u32 % 8, [MemoryKind::Host, MemoryKind::Gpu][seed as usize % 2]);
         let mut machine = Machine::new(seed, ranks, medium, 1 + seed as u32 % 3);
         let mut queue = |&reduction: &Reduction| {
             let (root, rng) = (machine.rng.u32(..ranks), &mut machine.rng);
             let kinds = [
                 Collective::AllReduce(reduction),
                 Collective::ReduceScatter(reduction),
+                Collective::AllToAll,
                 Collective::AllGather,
             ];
-            let collective = kinds.get(rng.usize(..5) % 4).copied().unwrap_or(Collective::Broadcast { root });
+            let collective = kinds.get(rng.usize(..6) % 5).copied().unwrap_or(Collective::Broadcast { root });
             let most = 4 << rng.u32(..13);
             let len = rng.usize(1..=most).next_multiple_of(reduction.element.size() as usize);
             machine.queue_on_all(collective, len)
@@ -228,6 +237,30 @@ fn after_a_death_at_any_moment_no_call_ends_wrongly_and_a_release_ends_them_all(
         machine.ranks.iter().for_each(|rank| rank.control().order.store(RELEASED, SeqCst));
         machine.finish();
     }
+}
+
+#[test]
+fn launches_that_are_turned_back_touch_nothing_however_late_they_begin() {
+    let mut machine = Machine::new(1, 3, MemoryKind::Gpu, 2);
+    let gates = [(); 3].map(|()| machine.memory.in_host(size_of::<GateWords>()));
+    // SAFETY: zeroes are valid words, which are atomic, and the memory lives as long as the machine.
+    let words = gates.map(|address| unsafe { &*(address as *const GateWords) });
+    let [turned_back, admitted] = [1, 2].map(|launch| {
+        machine.ranks.iter_mut().zip(gates).for_each(|(rank, words)| {
+            rank.gate = Gate { words, relay: rank.state + Layout(rank.team.seat).gate_relay(), launch }
+        });
+        machine.queue_on_all(Collective::AllReduce(SUM), 20_000)
+    });
+    let late = std::mem::take(&mut machine.ranks[2].queue);
+    machine.run_until(|_| words[..2].iter().all(|words| words.have_arrived(1, 2)));
+    assert!(!words[2].have_arrived(1, 1));
+    words.iter().for_each(|words| words.decide(1, false));
+    machine.ranks[2].queue = late;
+    machine.run_until(|_| words.iter().all(|words| words.have_arrived(2, 2)));
+    words.iter().for_each(|words| words.decide(2, true));
+    machine.finish();
+    assert!(turned_back.iter().all(|rank| bytes(rank.base, rank.before.len()) == rank.before));
+    check(&admitted);
 }
 
 #[test]
