@@ -19,10 +19,11 @@ use crate::site::{COMPARE, UNMEASURED};
 use crate::{step_aside, tree};
 use putlane_platform::launcher::LauncherTask;
 
+const SEND_CHUNK: &str = "NCCL_P2P_NET_CHUNKSIZE";
 /// The settings that spend memory for speed. docs/performance.md says what they buy.
 pub const GPU_PRESET: &[(&str, &str)] = &[
     ("NCCL_BUFFSIZE", "8388608"),
-    ("NCCL_P2P_NET_CHUNKSIZE", "1048576"),
+    (SEND_CHUNK, "1048576"),
     ("NCCL_MIN_NCHANNELS", "16"),
     ("NCCL_NCHANNELS_PER_NET_PEER", "16"),
 ];
@@ -65,6 +66,9 @@ pub fn plugin_variables() -> Result<Variables> {
         ("NCCL_NET_PLUGIN", "putlane".into()),
         // NCCL 2.28.3 to 2.29.7 forget the name when they unload a plugin, and this keeps them from unloading it.
         ("NCCL_NET_PLUGIN_REF_COUNT", "1".into()),
+        // With NCCL's own 128 KiB, too little of a long send is under way: for a peer that is slow to wake, or that takes
+        // turns with us on a GPU.
+        (SEND_CHUNK, "262144".into()),
         // This folder holds only the plugin, so no other library's lookup changes.
         ("LD_LIBRARY_PATH", prepended("LD_LIBRARY_PATH", &[tree::library("putlane")?])?),
     ])
@@ -138,6 +142,7 @@ fn nccl_variables(options: &Options, devices: &[Device]) -> Result<Variables> {
         variables.push(("NCCL_NET_GDR_LEVEL", "SYS".into()));
     }
     if options.gpu {
+        variables.retain(|&(name, _)| name != SEND_CHUNK);
         variables.extend(gpu_preset());
     }
     variables.retain(|(name, _)| name.starts_with("LD_") || variable(name).is_empty());

@@ -45,7 +45,7 @@ impl Environment {
             log::notice(Topic::Trouble("directory"), line);
         }
         if theirs.send_chunk != self.terms.send_chunk {
-            let line = "two ranks disagree on NCCL_P2P_NET_CHUNKSIZE, which `putlane run --gpu` also sets, so long sends \
+            let line = "two ranks disagree on NCCL_P2P_NET_CHUNKSIZE, which `putlane run` and its `--gpu` set, so long sends \
                         will fail or hang; it must be the same on all";
             log::notice(Topic::Trouble("chunk"), line);
         }

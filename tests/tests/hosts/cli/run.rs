@@ -37,7 +37,7 @@ fn deepspeed_is_given_our_variables_and_then_the_users_own() {
 fn run_sets_nothing_by_default_that_would_change_a_job_on_nvlink() {
     let (variables, said) = set_by_run(Setup::default(), &[]);
     let expected = "LD_LIBRARY_PATH LD_PRELOAD NCCL_LL128_C2C NCCL_NET NCCL_NET_PLUGIN NCCL_NET_PLUGIN_REF_COUNT \
-         NCCL_SYM_GIN_KERNELS_ENABLE";
+         NCCL_P2P_NET_CHUNKSIZE NCCL_SYM_GIN_KERNELS_ENABLE";
     assert_eq!(variables.keys().collect::<Vec<_>>(), expected.split(' ').collect::<Vec<_>>());
     assert_eq!(said, "");
 }
