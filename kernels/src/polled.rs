@@ -4,20 +4,25 @@
 //! in pinned memory, and report there too. Worker `w` serves the orders whose number is `w` modulo [`WORKERS`]. The
 //! kernel leaves once it has been idle for a moment, and says so. Whoever then waits for an order launches it again.
 //!
-//! An order may also update a word, by an addition or a store. It carries its turn among the updates, and its worker
-//! takes it only once the update before has been made.
+//! An order may also update a word, by an addition or a store, or name a run of such updates in a table. Its worker
+//! takes it only once every order before it has been served.
 
 use core::ffi::CStr;
 use core::mem::offset_of;
 use core::sync::atomic::AtomicU64;
 
 use crate::block_copy::copy_units;
+use crate::kernel::wait;
 use crate::{Bits, Grid, Kernel, Scope, Thread, Width};
 
 /// The kernel's blocks.
 pub const WORKERS: u64 = 16;
 /// The orders in the ring.
 pub const RING: u64 = 256;
+/// The updates in the table.
+pub const UPDATES: u64 = 512;
+/// The most updates of one order.
+pub const MOST_UPDATES: u32 = 64;
 /// Only the workers of the next so many orders poll the ring, since each read over PCIe slows the application's fences.
 pub const POLLERS: u64 = 4;
 /// What the addresses of a copy are multiples of.
@@ -27,13 +32,14 @@ pub const ADDRESS_BITS: u32 = 48;
 const THREADS: u32 = 512;
 
 const LENGTH_BITS: u32 = 12;
-const TURN_SHIFT: u32 = 52;
 const LAP_SHIFT: u32 = ADDRESS_BITS + LENGTH_BITS;
 // The lowest bits of an order's first word.
 const IS_FOR_OWN_GPU: u64 = 1;
 const IS_UPDATE: u64 = 2;
 const IS_STORE: u64 = 4;
-/// No order has the address 0.
+/// A run has both of the first two, which no other order has.
+const IS_RUN: u64 = IS_FOR_OWN_GPU | IS_UPDATE;
+/// No order begins with the word 0.
 const NO_ORDER: Bits = [0; 2];
 
 /// The memory that the CPU and the kernel share. It starts as zeroes.
@@ -41,6 +47,8 @@ const NO_ORDER: Bits = [0; 2];
 pub struct Board {
     /// Each is the result of [`CopyOrder::encode`], at its number modulo [`RING`].
     pub orders: [[AtomicU64; 2]; RING as usize],
+    /// The table of the runs. Each is an encoded [`CopyOrder::Update`], whose lap means nothing.
+    pub updates: [[AtomicU64; 2]; UPDATES as usize],
     /// How many orders each worker has finished.
     pub served: [AtomicU64; WORKERS as usize],
     /// The latest launch that has begun to leave.
@@ -56,8 +64,6 @@ pub struct WorkerState {
     ended_launch: u64,
     /// The highest number of an order that has been found in the ring.
     found: u64,
-    /// How many updates have been made.
-    updates: u64,
     /// How many orders each worker has finished.
     served: [u64; WORKERS as usize],
 }
@@ -84,8 +90,13 @@ pub enum CopyOrder {
         value: u64,
         /// Whether the value is added.
         adds: bool,
-        /// The number of updates before it. It wraps, but the ring cannot hold two with the same.
-        turn: u8,
+    },
+    /// Updates that lie in [`Board::updates`], to be made in order.
+    Run {
+        /// The index of the first. The others follow it round the table.
+        first: u32,
+        /// How many there are, up to [`MOST_UPDATES`].
+        count: u32,
     },
 }
 
@@ -102,7 +113,7 @@ impl CopyOrder {
     /// The words of the order with this number.
     ///
     /// Above its address each word of a copy has half of the length. An update has the low 60 bits of its value in the
-    /// second word, and the rest and its turn above its address. Both words end in the lap of the ring, so that the
+    /// second word, and the rest above its address. Both words end in the lap of the ring, so that the
     /// kernel can tell an order that is half written.
     #[inline]
     pub fn encode(self, number: u64) -> Bits {
@@ -112,11 +123,12 @@ impl CopyOrder {
                 let (high, low) = (u64::from(len) >> LENGTH_BITS, low_bits(len.into(), LENGTH_BITS));
                 [to | kind | high << ADDRESS_BITS, from | low << ADDRESS_BITS]
             }
-            Self::Update { word, value, adds, turn } => {
+            Self::Update { word, value, adds } => {
                 let kind = if adds { IS_UPDATE } else { IS_UPDATE | IS_STORE };
-                let above = (value >> LAP_SHIFT) << ADDRESS_BITS | u64::from(turn) << TURN_SHIFT;
+                let above = (value >> LAP_SHIFT) << ADDRESS_BITS;
                 [word | kind | above, low_bits(value, LAP_SHIFT)]
             }
+            Self::Run { first, count } => [IS_RUN, u64::from(first) << u16::BITS | u64::from(count)],
         };
         words.map(|word| word | lap(number))
     }
@@ -136,8 +148,11 @@ impl CopyOrder {
             let len = (high << LENGTH_BITS | low) as u32;
             return Self::Copy { to, from: low_bits(second, ADDRESS_BITS), len, scope };
         }
+        if first & IS_RUN == IS_RUN {
+            return Self::Run { first: second as u32 >> u16::BITS, count: (second as u16).into() };
+        }
         let value = high << LAP_SHIFT | low_bits(second, LAP_SHIFT);
-        Self::Update { word: to, value, adds: first & IS_STORE == 0, turn: (first >> TURN_SHIFT) as u8 }
+        Self::Update { word: to, value, adds: first & IS_STORE == 0 }
     }
 }
 
@@ -185,12 +200,32 @@ impl Kernel for ServeCopies {
                 return;
             }
             let order = CopyOrder::unpack(words);
-            if let CopyOrder::Copy { to, from, len, .. } = order {
-                copy(thread, to, from, len);
+            match order {
+                CopyOrder::Copy { to, from, len, .. } => copy(thread, to, from, len),
+                CopyOrder::Update { .. } if is_first => update(thread, order),
+                CopyOrder::Update { .. } => {}
+                CopyOrder::Run { first, count } => {
+                    // Each thread fetches one, so that all cross the bus together.
+                    let mut own = NO_ORDER;
+                    let index = u64::from(first + thread.index()) % UPDATES;
+                    thread.load_fresh_if(
+                        thread.index() < count,
+                        at!(self.board, Board, updates[index; Bits]),
+                        &mut own,
+                    );
+                    for next in 0..count {
+                        if thread.index() == next {
+                            update(thread, CopyOrder::unpack(own));
+                        }
+                        wait!(thread.barrier());
+                    }
+                }
             }
             thread.barrier().await;
             if is_first {
-                self.finish(thread, order);
+                if let CopyOrder::Copy { scope, .. } = order {
+                    thread.fence(scope);
+                }
                 served += 1;
                 thread.write_word(at!(self.board, Board, served[worker; u64]), served);
                 thread.write_word(own_count, served);
@@ -204,18 +239,23 @@ impl ServeCopies {
     /// The words of the order with this number, once it may be served. `None` means that the launch ends.
     async fn wait_for_order(self, thread: impl Thread, number: u64, began: u64) -> Option<Bits> {
         let slot = at!(self.board, Board, orders[number % RING; Bits]);
-        let mut found = thread.read_word(at!(self.state, WorkerState, found));
+        let (mut found, mut words) = (thread.read_word(at!(self.state, WorkerState, found)), NO_ORDER);
+        let mut is_fetched = false;
         loop {
             // All loads are started before any is looked at.
-            let is_due = number <= found + POLLERS;
-            let words = if is_due { thread.load_fresh(slot, Width::Sixteen) } else { NO_ORDER };
+            let looks = !is_fetched && number <= found + POLLERS;
+            if looks {
+                words = thread.load_fresh(slot, Width::Sixteen);
+            }
             let active_at = thread.read_word(at!(self.state, WorkerState, active_at));
             let ended_launch = thread.read_word(at!(self.state, WorkerState, ended_launch));
-            let updates = thread.read_word(at!(self.state, WorkerState, updates));
+            let is_next = self.is_next(thread, number);
             found = thread.read_word(at!(self.state, WorkerState, found));
-            let has_turn = |order| !matches!(order, CopyOrder::Update { turn, .. } if turn != updates as u8);
-            if is_due && CopyOrder::decode(words, number).is_some_and(has_turn) {
+            if looks && CopyOrder::decode(words, number).is_some() {
+                is_fetched = true;
                 thread.raise_word(at!(self.state, WorkerState, found), number);
+            }
+            if is_fetched && (words[0] & IS_UPDATE == 0 || is_next) {
                 return Some(words);
             }
             // All workers leave once one has. A clock that is set back ends the wait too.
@@ -229,21 +269,29 @@ impl ServeCopies {
         }
     }
 
-    /// Makes an update, and puts the block's writes before whatever reports them.
-    fn finish(self, thread: impl Thread, order: CopyOrder) {
-        match order {
-            CopyOrder::Copy { scope, .. } => thread.fence(scope),
-            CopyOrder::Update { word, value, adds, .. } => {
-                if adds {
-                    thread.add_to_word(word, value, Scope::OwnGpu);
-                } else {
-                    thread.write_word(word, value);
-                }
-                thread.fence(Scope::OwnGpu);
-                thread.add_to_word(at!(self.state, WorkerState, updates), 1, Scope::OwnGpu);
-            }
-        }
+    /// Whether every order before this one has been served. Counts that are so close compare by their low halves.
+    fn is_next(self, thread: impl Thread, number: u64) -> bool {
+        let lead = |worker: u64| {
+            let [served, _] =
+                thread.load_fresh(at!(self.state, WorkerState, served[worker; u64]), Width::Four);
+            (served as u32)
+                .wrapping_mul(WORKERS as u32)
+                .wrapping_add(worker as u32)
+                .wrapping_sub(number as u32)
+        };
+        (0..WORKERS).map(lead).fold(0, |signs, lead| signs | lead) as i32 >= 0
     }
+}
+
+/// Makes an update, and puts it before whatever this thread writes next.
+fn update(thread: impl Thread, order: CopyOrder) {
+    let CopyOrder::Update { word, value, adds } = order else { return };
+    if adds {
+        thread.add_to_word(word, value, Scope::OwnGpu);
+    } else {
+        thread.write_word(word, value);
+    }
+    thread.fence(Scope::OwnGpu);
 }
 
 /// This thread's share of a copy of any length.

@@ -5,4 +5,5 @@ pub mod copy_orders;
 pub mod events;
 pub mod gpu_pair;
 pub mod runs;
+pub mod stall;
 pub mod sums;

@@ -9,7 +9,7 @@ use crate::link::control::ListenHandle;
 use crate::memory::region::RegionKey;
 
 /// Covers the three envelopes and the commands of a batch.
-const VERSION: u16 = 5;
+const VERSION: u16 = 6;
 /// The envelope of a [`MemberInfo`].
 pub const MEMBER_INFO: Format = Format { name: "group member's address", magic: *b"PLgc", version: VERSION };
 /// The envelope of a [`GroupMessage`].

@@ -7,8 +7,8 @@ use putlane_core::base::codec::Format;
 use putlane_core::base::table::TableKey;
 use putlane_core::base::time::{Duration, Instant};
 use putlane_core::group::rma::{
-    BATCH_BYTES, BufferKey, CLOSE_AFTER, PAUSE_AFTER, Payload, PeerRelay, Put, RelayRx, RelayTx, RelayedPut,
-    Signal,
+    BATCH_BYTES, BufferKey, CLOSE_AFTER, GpuWrite, PAUSE_AFTER, Payload, PeerRelay, Put, RelayRx, RelayTx,
+    RelayedPut, Signal,
 };
 use putlane_core::group::{
     CONTACT, CollectiveOp, Contact, GroupMessage, MEMBER_INFO, MESSAGE, MemberInfo, Vote, WindowPart,
@@ -41,7 +41,7 @@ fn group_messages() {
         (GroupMessage::DrainRequest, "02"),
     ] {
         let sealed = message.encode(&mut [0; GroupMessage::BYTES]).unwrap().to_vec();
-        assert_sealed(&MESSAGE, &sealed, "PLgp\x05\0", body);
+        assert_sealed(&MESSAGE, &sealed, "PLgp\x06\0", body);
         assert_eq!(GroupMessage::decode(&sealed), Ok(message));
     }
 }
@@ -51,9 +51,9 @@ fn what_ranks_first_gather() {
     let listen_handle = hex(&LISTEN_HANDLE.encode());
     let contact = Contact { id: 3, listen_handle: LISTEN_HANDLE };
     let member: [u8; 256] = MemberInfo { rank: 1, ranks: 2, contact: Some(contact) }.encode();
-    assert_sealed(&MEMBER_INFO, &member, "PLgc\x05\0", &format!("#1 #2 #3 {listen_handle}"));
+    assert_sealed(&MEMBER_INFO, &member, "PLgc\x06\0", &format!("#1 #2 #3 {listen_handle}"));
     let contact: [u8; 128] = contact.encode();
-    assert_sealed(&CONTACT, &contact, "PLgh\x05\0", &format!("#3 {listen_handle}"));
+    assert_sealed(&CONTACT, &contact, "PLgh\x06\0", &format!("#3 {listen_handle}"));
     let rank: [u8; 62] = RankInfo { listen_handle: Some(LISTEN_HANDLE), spare_descriptors: 5 }.encode();
     assert_eq!(hex(&rank), listen_handle + "05000000");
 }
@@ -65,7 +65,7 @@ fn a_member_of_version_one_is_refused_by_name() {
         .unwrap()
         .to_vec();
     let refusal = MemberInfo::decode(&old, 0, 1).unwrap_err().to_string();
-    assert_eq!(refusal, "the peer's group member's address has version 1, and this putlane speaks version 5");
+    assert_eq!(refusal, "the peer's group member's address has version 1, and this putlane speaks version 6");
 }
 
 /// A link that notes the batches that it sends, and on which nothing arrives.
@@ -81,8 +81,21 @@ impl RelayTx for BatchTap {
         &mut self.batches[index]
     }
 
-    fn send_part(&mut self, index: usize, part: Range<usize>) -> Result<Option<u32>, Error> {
-        self.sent.push(self.batches[index][part].to_vec());
+    fn is_loadable(&self, source: BufferKey) -> bool {
+        source.to_bits() == 2
+    }
+
+    fn load(&mut self, _: BufferKey) -> Result<Option<u32>, Error> {
+        Ok(Some(0))
+    }
+
+    fn finish_load(&mut self, _: u32, index: usize, part: Range<usize>) -> Result<bool, Error> {
+        self.batches[index][part].copy_from_slice(&55u64.to_le_bytes());
+        Ok(true)
+    }
+
+    fn send_batch(&mut self, index: usize, len: usize) -> Result<Option<u32>, Error> {
+        self.sent.push(self.batches[index][..len].to_vec());
         Ok(Some(0))
     }
 
@@ -124,6 +137,14 @@ impl RelayRx for BatchTap {
         unreachable!("nothing arrives")
     }
 
+    fn write_on_gpu(&mut self, _: RegionKey, _: u64, _: Range<usize>) -> Result<Option<GpuWrite>, Error> {
+        unreachable!("nothing arrives")
+    }
+
+    fn is_written(&mut self, _: u32) -> Result<bool, Error> {
+        unreachable!("nothing arrives")
+    }
+
     fn signal(&self, _: RegionKey, _: Signal) -> Result<(), Error> {
         unreachable!("nothing arrives")
     }
@@ -154,9 +175,10 @@ fn the_commands_of_a_batch() {
     let mut link = BatchTap { batches: [(); 2].map(|()| vec![0; BATCH_BYTES]), sent: Vec::new() };
     let (mut relay, put) =
         (PeerRelay::default(), Put { offset: 16, len: 8, signal: Some(Signal { offset: 8, value: 99 }) });
-    let (value, source) = (77u64.to_le_bytes(), BufferKey::from_bits(1));
+    let (value, [sent, loaded]) =
+        (77u64.to_le_bytes(), [1, 2].map(|key| Payload::Buffer(BufferKey::from_bits(key))));
     for (kind, payload) in
-        [(MemoryKind::Host, Payload::Copied(&value)), (MemoryKind::Gpu, Payload::Buffer(source))]
+        [(MemoryKind::Host, Payload::Copied(&value)), (MemoryKind::Gpu, sent), (MemoryKind::Gpu, loaded)]
     {
         let put = RelayedPut { region: RegionKey::from_bits(9), kind, put, addition: None };
         assert!(relay.outbox.push(&mut link, &put, payload).is_some());
@@ -173,6 +195,8 @@ fn the_commands_of_a_batch() {
         &[1, 9, 16, 8, 77][..],
         &[3, 9, 8, 99],
         &[2, 9, 16, 8],
+        &[4, 9, 8, 99],
+        &[11, 9, 16, 8, 55],
         &[4, 9, 8, 99],
         &[5, 0, 0, 0],
         &[6, 0, 0, 33],

@@ -12,7 +12,8 @@ use putlane_core::Error;
 use putlane_core::base::table::TableKey;
 use putlane_core::base::time::{Duration, Instant};
 use putlane_core::group::rma::{
-    Addition, CLOSE_AFTER, MAX_COPIED, Need, PAUSE_AFTER, Payload, PeerRelay, Put, RelayedPut, Signal,
+    Addition, CLOSE_AFTER, MAX_COPIED, Need, PAUSE_AFTER, Payload, PeerRelay, Put, Receipt, RelayedPut,
+    Signal,
 };
 use putlane_core::group::{
     CollectiveOp, Disagreement, GroupMessage, GroupProtocol, MAX_RANKS, PeerState, Vote, WindowPart, agree,
@@ -320,6 +321,60 @@ fn the_additions_behind_many_puts_do_not_wait_for_each_other() {
         let target = &job.world.nodes[0];
         assert!((1..=target.word(0)).all(|number| target.word(8 * number as usize) == 1));
     }
+}
+
+#[test]
+fn short_puts_between_gpus_share_a_message_and_are_counted_only_behind_their_data() {
+    const PUTS: u64 = 100;
+    const SOURCE: usize = FAN_OUT * SLOT;
+    for seed in 0..10 {
+        let mut job = Job::join(seed, 8);
+        let (region, len) = (job.register()[0], job.rng.u64(1..80));
+        job.world.gpu_time = Some(TICK * job.rng.u32(..4));
+        // Two origins share the target's few copies. Each has a word of its own to count in, and a part of the window.
+        let place = |origin: u64, number: u64| 16 + ((origin - 1) * PUTS + number) * len;
+        let sources = [1, 2].map(|origin| {
+            job.rng.fill(&mut job.world.nodes[origin].window.get_mut()[SOURCE..]);
+            job.world.nodes[origin].window.borrow()[SOURCE..].to_vec()
+        });
+        let (mut queued, end) = ([0; 2], job.world.now + CLOSE_AFTER);
+        while [0, 8].iter().any(|&word| job.world.nodes[0].word(word) < PUTS) {
+            assert!(job.world.now < end);
+            for (index, number) in queued.iter_mut().enumerate() {
+                let addition =
+                    Some(Addition { region, signal: Signal { offset: 8 * index as u64, value: 1 } });
+                let mut offer = |number| {
+                    let put = Put { offset: place(index as u64 + 1, number), len, signal: None };
+                    let put = RelayedPut { region, kind: MemoryKind::Gpu, put, addition };
+                    let data = Payload::Buffer(buffer(Span { base: SOURCE as u64 + number * len, len }));
+                    job.call(index + 1, |group, view| group.put(view, 0, &put, data)).unwrap().is_some()
+                };
+                *number += (*number..PUTS).take_while(|&number| offer(number)).count() as u64;
+            }
+            job.tick();
+            for (index, source) in sources.iter().enumerate() {
+                let (target, first) = (&job.world.nodes[0], place(index as u64 + 1, 0) as usize);
+                let counted = (target.word(8 * index) * len) as usize;
+                assert_eq!(target.window.borrow()[first..][..counted], source[..counted]);
+            }
+        }
+        assert!(job.world.data_messages_sent <= 2 * 2, "{}", job.world.data_messages_sent);
+        job.assert_it_falls_asleep();
+    }
+}
+
+#[test]
+fn additions_to_one_word_that_follow_each_other_become_one() {
+    let mut job = Job::join(1, 8);
+    let region = job.register()[0];
+    let receipts = [(0, 1), (0, 2), (8, 4), (0, 8), (0, 16)].map(|(offset, value)| {
+        let addition = Some(Addition { region, signal: Signal { offset, value } });
+        let put = RelayedPut { addition, ..in_host(region, Put { offset: 0, len: 0, signal: None }) };
+        job.call(1, |group, view| group.put(view, 0, &put, Payload::Copied(&[]))).unwrap().unwrap()
+    });
+    assert_eq!(receipts, [1, 1, 2, 3, 3].map(Receipt::Sent));
+    job.run_for(PAUSE_AFTER);
+    assert_eq!([0, 8].map(|offset| job.world.nodes[0].word(offset)), [27, 4]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::ops::Range;
 use putlane_core::Error;
 use putlane_core::base::table::TableKey;
 use putlane_core::base::time::{Duration, Instant};
-use putlane_core::group::rma::{BATCH_BYTES, BufferKey, RelayRx, RelayTx, Signal};
+use putlane_core::group::rma::{BATCH_BYTES, BufferKey, GpuWrite, RelayRx, RelayTx, Signal};
 use putlane_core::group::{GroupMessage, GroupNetwork, MemberLink, Settling};
 use putlane_core::link::liveness::Liveness;
 use putlane_core::memory::region::{RegionKey, Span};
@@ -58,6 +58,8 @@ pub struct Node {
     travelling: Vec<(Instant, usize, Arrival)>,
     /// By sender, newest first.
     unread: Vec<Vec<Arrival>>,
+    /// The copies of its GPU, of which few run at once: when each ends, its offsets in the window, and any bytes for those.
+    on_gpu: [Option<(Instant, Span, Vec<u8>)>; 5],
     losses: BTreeMap<usize, Liveness<Error>>,
 }
 
@@ -74,6 +76,9 @@ pub struct World {
     /// How long after it shows an addition is known to have taken effect.
     pub addition_time: Duration,
     additions_due: Vec<Instant>,
+    /// How long a copy of a GPU takes, if puts are loaded into their batches.
+    pub gpu_time: Option<Duration>,
+    pub data_messages_sent: usize,
     seed: u64,
     streams: BTreeMap<(usize, usize), Stream>,
 }
@@ -88,6 +93,8 @@ impl World {
             messages_sent: 0,
             addition_time,
             additions_due,
+            gpu_time: None,
+            data_messages_sent: 0,
             seed,
             streams,
         }
@@ -163,9 +170,23 @@ impl SimulatedLink<'_> {
     fn transmit(&mut self, bytes: Vec<u8>) -> Option<u32> {
         let due = self.world.due(self.rank, self.peer, 1);
         let stream = self.outward();
-        (stream.posted.len() > stream.travelling.len())
-            .then(|| stream.travelling.push_back((due, bytes)))
-            .map(|()| 0)
+        (stream.posted.len() > stream.travelling.len()).then(|| stream.travelling.push_back((due, bytes)))?;
+        self.world.data_messages_sent += 1;
+        Some(0)
+    }
+
+    fn start_on_gpu(&mut self, place: Span, bytes: Vec<u8>) -> Option<u32> {
+        let (due, copies) =
+            (self.world.now + self.world.gpu_time.unwrap(), &mut self.world.nodes[self.rank].on_gpu);
+        let slot = copies.iter().position(Option::is_none)?;
+        copies[slot] = Some((due, place, bytes));
+        Some(slot as u32)
+    }
+
+    fn finish_on_gpu(&mut self, id: u32) -> Option<(Span, Vec<u8>)> {
+        let copy = &mut self.world.nodes[self.rank].on_gpu[id as usize];
+        assert!(copy.is_some(), "a stale id");
+        copy.take_if(|(due, ..)| *due <= self.world.now).map(|(_, place, bytes)| (place, bytes))
     }
 
     fn post(&mut self, sink: Sink) -> Option<u32> {
@@ -220,8 +241,23 @@ impl RelayTx for SimulatedLink<'_> {
         batch
     }
 
-    fn send_part(&mut self, index: usize, part: Range<usize>) -> Result<Option<u32>, Error> {
-        let bytes = self.outward().leaving[index][part].to_vec();
+    fn is_loadable(&self, _: BufferKey) -> bool {
+        self.world.gpu_time.is_some()
+    }
+
+    fn load(&mut self, source: BufferKey) -> Result<Option<u32>, Error> {
+        Ok(self.start_on_gpu(offsets_of(source), Vec::new()))
+    }
+
+    fn finish_load(&mut self, id: u32, index: usize, part: Range<usize>) -> Result<bool, Error> {
+        let Some((source, _)) = self.finish_on_gpu(id) else { return Ok(false) };
+        let bytes = self.world.nodes[self.rank].window.borrow()[range(source)].to_vec();
+        self.batch(index)[part].copy_from_slice(&bytes);
+        Ok(true)
+    }
+
+    fn send_batch(&mut self, index: usize, len: usize) -> Result<Option<u32>, Error> {
+        let bytes = self.outward().leaving[index][..len].to_vec();
         Ok(self.transmit(bytes))
     }
 
@@ -284,6 +320,23 @@ impl RelayRx for SimulatedLink<'_> {
         Ok(())
     }
 
+    fn write_on_gpu(
+        &mut self,
+        _: RegionKey,
+        offset: u64,
+        part: Range<usize>,
+    ) -> Result<Option<GpuWrite>, Error> {
+        let (place, bytes) =
+            (Span { base: offset, len: part.len() as u64 }, self.inward().arrived[part].to_vec());
+        Ok(self.start_on_gpu(place, bytes).map(|id| GpuWrite { id, is_ordered: false }))
+    }
+
+    fn is_written(&mut self, id: u32) -> Result<bool, Error> {
+        let Some((place, bytes)) = self.finish_on_gpu(id) else { return Ok(false) };
+        self.world.nodes[self.rank].window.borrow_mut()[range(place)].copy_from_slice(&bytes);
+        Ok(true)
+    }
+
     fn signal(&self, region: RegionKey, signal: Signal) -> Result<(), Error> {
         self.write(region, signal.offset, &signal.value.to_le_bytes())
     }
@@ -296,7 +349,7 @@ impl RelayRx for SimulatedLink<'_> {
     }
 
     fn store_on_gpu(&mut self, _: RegionKey, _: Signal) -> Result<Option<u32>, Error> {
-        unreachable!("every window is host memory")
+        unreachable!("the puts to a GPU are followed by additions")
     }
 
     fn is_added(&mut self, _: RegionKey, id: u32) -> Result<bool, Error> {

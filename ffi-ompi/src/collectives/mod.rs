@@ -85,8 +85,6 @@ pub fn offer(
 ) -> Result<bool> {
     let (library, comm) = (arguments.mpi, arguments.word(Parameter::Comm).unwrap_or_default());
     let (Some(communicators), Some(shape)) = (communicators(), arguments.group()) else { return Ok(false) };
-    // SAFETY: the communicator is that of a running call.
-    let voter = unsafe { communicators.voter(library, comm) }?;
     let seat = Seat { rank: shape.rank as u32, ranks: shape.size as u32 };
     let reduction = |piece: &_| library.reduction(piece, arguments.word(Parameter::Op)?);
     let described = places.and_then(|places| {
@@ -102,18 +100,20 @@ pub fn offer(
     {
         return Ok(true);
     }
-    let Some(voter) = voter else { return Ok(false) };
-    let get_ready = || {
-        let (work, places) = described?;
+    let wanted = described.filter(|(work, places)| {
         // Open MPI's peer copies need memory from `cudaMalloc`.
         let rival = if places.iter().all(Location::is_legacy) { support.rival } else { Rival::Host };
-        if session.settings.collectives.is_none() && !work.pays(seat.ranks, rival) {
-            return None;
-        }
-        Some((work, places, free_team(&voter.members)?))
-    };
+        session.settings.collectives.is_some() || work.pays(seat.ranks, rival)
+    });
+    if wanted.is_none() && communicators.abstain_at_once(comm) {
+        return Ok(false);
+    }
+    // SAFETY: the communicator is that of a running call.
+    let Some(voter) = unsafe { communicators.voter(library, comm) }? else { return Ok(false) };
     let mut ballot = lock(&voter.ballot);
-    let Some((work, places, mut slot)) = get_ready() else {
+    let Some(((work, places), mut slot)) =
+        wanted.and_then(|wanted| Some((wanted, free_team(&voter.members)?)))
+    else {
         ballot.abstain();
         return Ok(false);
     };

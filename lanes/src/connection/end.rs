@@ -90,6 +90,11 @@ impl<E: End> Connection<E> {
         self.fabric.lane
     }
 
+    /// Says that its caller has GPU copies of its own to start, and must come back soon for those.
+    pub(crate) fn note_gpu_work(&self) {
+        self.lock().link().has_gpu_work = true;
+    }
+
     /// The memory that both ends map, if they are on one machine.
     pub fn shared_segment(&self) -> Option<Arc<Segment>> {
         self.lock().link().copies.segment().ok().filter(|_| self.lane().is_local()).cloned()

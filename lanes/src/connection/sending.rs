@@ -124,6 +124,13 @@ impl SendConnection {
         }
     }
 
+    /// Takes the number of ranks on this machine that send at the same time, which bears on the route of long messages.
+    pub(crate) fn note_neighbours(&self, ranks: usize) {
+        if let AnyPath::Ring(ring) = &mut self.lock().path {
+            ring.note_neighbours(ranks);
+        }
+    }
+
     /// Lets a send be done as soon as its source is free. The caller must have the peer confirm what has arrived before
     /// this process ends.
     pub(crate) fn leave_confirmation_to_user(&self) {

@@ -11,6 +11,7 @@ use putlane_platform::cuda::ordered::{PinnedWords, Words};
 use putlane_platform::storage::GrowingTable;
 use putlane_platform::{Error, ErrorKind, Result};
 
+use super::bounce::BounceSlots;
 use super::doorbell::Doorbell;
 use crate::memory::{GpuAccess, Region};
 
@@ -55,11 +56,12 @@ pub struct LocalMemoryTable {
     /// A region that a relayed operation is waiting for. Preparing it is slow, and so left to the thread.
     pub unprepared: Option<Arc<Region>>,
     pub doorbell: Doorbell,
+    pub bounce: BounceSlots,
 }
 
 impl LocalMemoryTable {
-    pub fn new(doorbell: Doorbell) -> Self {
-        Self { regions: HashMap::new(), buffers: GrowingTable::default(), unprepared: None, doorbell }
+    pub fn new(doorbell: Doorbell, bounce: BounceSlots) -> Self {
+        Self { regions: HashMap::new(), buffers: GrowingTable::default(), unprepared: None, doorbell, bounce }
     }
 
     pub fn add_buffer(&mut self, buffer: BufferRef) -> Result<BufferKey> {

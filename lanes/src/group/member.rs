@@ -13,6 +13,7 @@ use putlane_platform::os::poller::Poller;
 use putlane_platform::os::wait::Waiter;
 use putlane_platform::{Error, ErrorKind, Result};
 
+use super::bounce::BounceSlots;
 use super::candidate::Joined;
 use super::local::LocalMemoryTable;
 use super::peer::{Links, PeerConnections};
@@ -56,7 +57,13 @@ impl<F: Front> Member<F> {
             control_lanes[other] = pair.sending.lane();
             peers[other] = Some(PeerConnections::new(pair, &poller)?);
         }
-        let relay = Relay::new(rank, Links { peers, local: LocalMemoryTable::new(doorbell) });
+        let relay = Relay::new(
+            rank,
+            Links {
+                peers,
+                local: LocalMemoryTable::new(doorbell, BounceSlots::new(runtime.resources.clone())),
+            },
+        );
         let member = Arc::new(Self {
             rank,
             ids,
@@ -125,6 +132,7 @@ impl<F: Front> Member<F> {
         state.front.release_streams();
         state.kernels.iter().for_each(|kernels| kernels.note_failure());
         state.relay.links.peers.iter_mut().filter_map(Option::take).for_each(|peer| peer.abort(&error));
+        state.relay.links.local.bounce.drain();
         state.front.drain_copies();
         self.moved.notify_all();
         self.poller.interrupt();

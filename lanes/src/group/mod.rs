@@ -8,6 +8,7 @@
 //! built on that. [`blocking`] is the engine of `putlane-api`, and [`queued`] that of NCCL's RMA plugin.
 
 pub mod blocking;
+mod bounce;
 mod candidate;
 mod doorbell;
 mod leaving;

@@ -5,8 +5,10 @@ use std::sync::atomic::AtomicU64;
 use std::{ptr, slice};
 
 use putlane_core::Error as CoreError;
+use putlane_core::base::lanes::LaneId;
 use putlane_core::group::rma::{
-    BATCH_BYTES, BufferKey, Effect, RelayRx, RelayTx, SIGNAL_BYTES, Signal, Update, word_of,
+    BATCH_BYTES, BufferKey, Effect, GpuWrite, RelayRx, RelayTx, SIGNAL_BYTES, Signal, Update,
+    longest_in_batch, word_of,
 };
 use putlane_core::group::{GroupMessage, GroupNetwork, MemberLink, Settling};
 use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
@@ -22,6 +24,7 @@ use crate::join::Pair;
 /// Batches 0 and 1 leave, and this one arrives.
 const ARRIVING: usize = 2;
 const NO_BUFFER: CoreError = CoreError::Stale("memory of a transfer");
+const NO_GPU_MEMORY: CoreError = CoreError::Protocol("it took host memory for GPU memory");
 const UNALIGNED: CoreError = CoreError::Protocol("a signal that is not aligned");
 
 /// Three batches, known only by address because the connections read and write them on their own.
@@ -36,6 +39,13 @@ impl Batches {
 
     fn part(&self, index: usize, part: Range<usize>) -> Span {
         Span { base: self.0 + (index * BATCH_BYTES + part.start) as u64, len: part.len() as u64 }
+    }
+
+    /// # Safety
+    /// No connection may be using that batch.
+    unsafe fn bytes(&mut self, index: usize) -> &mut [u8] {
+        // SAFETY: the batch lies in our box, and the caller has promised that nothing else uses it.
+        unsafe { slice::from_raw_parts_mut(self.part(index, 0..0).base as *mut u8, BATCH_BYTES) }
     }
 }
 
@@ -52,10 +62,13 @@ impl Drop for Batches {
 /// revocations. The peer's therefore arrive on the sending one.
 pub struct PeerConnections {
     pub pair: Pair,
+    pub lane: LaneId,
     /// Whether the receiving connection's socket has something to read, which is seldom.
     has_receiver_news: bool,
-    /// The latest of its updates of our GPU memory, unless that is known to have been made.
+    /// The latest of its updates of our GPU memory, or of the writes that are ordered with those, unless that is known to have been made.
     last_update: Option<(SharedCopier, u32)>,
+    /// Whether batches have carried GPU data.
+    has_gpu_work: bool,
     /// Dropped after the connections.
     batches: Batches,
 }
@@ -66,7 +79,36 @@ impl PeerConnections {
         pair.sending.leave_confirmation_to_user();
         pair.sending.watch(poller, 2 * pair.rank)?;
         pair.receiving.watch(poller, 2 * pair.rank + 1)?;
-        Ok(Self { pair, has_receiver_news: true, last_update: None, batches: Batches::new() })
+        Ok(Self {
+            lane: pair.sending.lane(),
+            pair,
+            has_receiver_news: true,
+            last_update: None,
+            has_gpu_work: false,
+            batches: Batches::new(),
+        })
+    }
+
+    /// The caller has GPU copies to start from now on, and so leaves long batches to the threads.
+    fn note_gpu_work(&mut self) {
+        if !std::mem::replace(&mut self.has_gpu_work, true) {
+            self.pair.sending.note_gpu_work();
+            self.pair.receiving.note_gpu_work();
+        }
+    }
+
+    /// Whether a write by this copier, or else by the CPU, would come after the member's updates. Each copier keeps only its own
+    /// in order.
+    fn may_follow_on(&mut self, copier: Option<&SharedCopier>) -> Result<bool> {
+        if let Some((earlier, id)) = &self.last_update
+            && copier != Some(earlier)
+        {
+            if !earlier.is_updated(*id)? {
+                return Ok(false);
+            }
+            self.last_update = None;
+        }
+        Ok(true)
     }
 
     /// Waits for the member's updates of our GPU memory that have been started.
@@ -114,6 +156,7 @@ impl GroupNetwork for Links {
         if let Some(peer) = self.peers[rank].take() {
             peer.abort(&CoreError::Left(rank).into());
         }
+        self.local.bounce.abandon(rank);
         while let Some(buffer) = self.local.buffers.find(|buffer| buffer.rank == rank) {
             self.local.release(buffer);
         }
@@ -160,12 +203,35 @@ impl RelayTx for OpenLink<'_> {
 
     fn batch(&mut self, index: usize) -> &mut [u8] {
         // SAFETY: the outbox asks only for the batch that is not being sent, and only under the group's lock.
-        unsafe { slice::from_raw_parts_mut(self.peer.batches.part(index, 0..0).base as *mut u8, BATCH_BYTES) }
+        unsafe { self.peer.batches.bytes(index) }
     }
 
-    fn send_part(&mut self, index: usize, part: Range<usize>) -> Result<Option<u32>> {
+    fn is_loadable(&self, source: BufferKey) -> bool {
+        let longest = longest_in_batch(self.peer.lane, MemoryKind::Gpu);
+        self.local
+            .buffers
+            .get(source)
+            .is_some_and(|buffer| buffer.gpu.is_some() && buffer.span.len <= longest)
+    }
+
+    fn load(&mut self, source: BufferKey) -> Result<Option<u32>> {
+        let Some(BufferRef { rank, span, gpu: Some(gpu), .. }) = self.local.buffers.get(source) else {
+            return Err(NO_BUFFER.into());
+        };
+        self.peer.note_gpu_work();
+        // SAFETY: `Relay::put_from` is promised the source until it has been released, or the group has failed and drained the
+        // slots.
+        unsafe { self.local.bounce.start(*rank, (*span, gpu), None) }
+    }
+
+    fn finish_load(&mut self, id: u32, index: usize, part: Range<usize>) -> Result<bool> {
+        // SAFETY: the outbox loads only into the batch that is not being sent, and only under the group's lock.
+        self.local.bounce.finish(id, &mut unsafe { self.peer.batches.bytes(index) }[part])
+    }
+
+    fn send_batch(&mut self, index: usize, len: usize) -> Result<Option<u32>> {
         // SAFETY: the batches outlive the connections.
-        unsafe { self.peer.pair.sending.send_from(self.peer.batches.part(index, part), None, 0) }
+        unsafe { self.peer.pair.sending.send_from(self.peer.batches.part(index, 0..len), None, 0) }
     }
 
     fn send(&mut self, source: BufferKey) -> Result<Option<u32>> {
@@ -200,18 +266,12 @@ impl OpenLink<'_> {
             return Ok(None);
         };
         let on_gpu = found.gpu_access().map(|access| access.resolve(word));
-        // Each copier keeps only its own updates in order.
-        if let Some((earlier, id)) = &self.peer.last_update
-            && on_gpu.is_none_or(|(copier, _)| copier != earlier)
-        {
-            if !earlier.is_updated(*id)? {
-                return Ok(None);
-            }
-            self.peer.last_update = None;
+        if !self.peer.may_follow_on(on_gpu.map(|(copier, _)| copier))? {
+            return Ok(None);
         }
         let Some((copier, address)) = on_gpu else {
             if effect == Effect::Store {
-                return Err(CoreError::Protocol("it took host memory for GPU memory").into());
+                return Err(NO_GPU_MEMORY.into());
             }
             self.local.doorbell.signal(self.host_word(region, signal)?, signal.value, effect);
             return Ok(Some(0));
@@ -271,6 +331,47 @@ impl RelayRx for OpenLink<'_> {
         // SAFETY: the range lies in a region that is registered, and stays so while we hold the group's lock.
         unsafe { HostCopy { to, from: bytes.as_ptr(), len: bytes.len(), stores }.run() };
         Ok(())
+    }
+
+    fn write_on_gpu(
+        &mut self,
+        region: RegionKey,
+        offset: u64,
+        part: Range<usize>,
+    ) -> Result<Option<GpuWrite>> {
+        let place = Span { base: offset, len: part.len() as u64 };
+        let Some((found, span)) = self.local.locate_prepared(region, place)? else { return Ok(None) };
+        let gpu = found.share_gpu_access().filter(|_| span.len > 0).ok_or(NO_GPU_MEMORY)?;
+        let (copier, rank) = (gpu.resolve(span).0, self.peer.pair.rank);
+        if !self.peer.may_follow_on(Some(copier))? {
+            return Ok(None);
+        }
+        self.peer.note_gpu_work();
+        // SAFETY: the inbox reads its batch only while no receive is open in it. The span lies in a region, whose end drains
+        // the slots, as the link's end does.
+        let started = unsafe {
+            self.local.bounce.start(rank, (span, &gpu), Some(&self.peer.batches.bytes(ARRIVING)[part]))
+        };
+        let Some(id) = started? else { return Ok(None) };
+        let ticket = self.local.bounce.ticket_among_updates(id);
+        if let Some(ticket) = ticket {
+            self.peer.last_update = Some((copier.clone(), ticket));
+        }
+        Ok(Some(GpuWrite { id, is_ordered: ticket.is_some() }))
+    }
+
+    fn is_written(&mut self, id: u32) -> Result<bool> {
+        let ticket = self.local.bounce.ticket_among_updates(id);
+        let is_written = self.local.bounce.finish(id, &mut [])?;
+        // Tickets wrap, so one that is done must not be kept.
+        if let Some((copier, last)) = &self.peer.last_update
+            && is_written
+            && ticket == Some(*last)
+            && copier.is_updated(*last)?
+        {
+            self.peer.last_update = None;
+        }
+        Ok(is_written)
     }
 
     fn signal(&self, region: RegionKey, signal: Signal) -> Result<()> {

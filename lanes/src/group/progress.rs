@@ -18,6 +18,8 @@ use super::state::{Front, MemberState};
 const STAND_BY: Duration = Duration::from_micros(200);
 /// How long it does so for a caller that only polls, for as long as that lives.
 const STAND_BY_FOR_POLLER: Duration = Duration::from_millis(10);
+/// Puts that follow each other so closely are a run. No answer over TCP comes so soon.
+const RUN_GAP: Duration = Duration::from_micros(5);
 /// A caller that sleeps is woken by whoever makes progress. This covers a thread that has been stopped.
 const LONGEST_HANDOVER: Duration = Duration::from_millis(100);
 
@@ -85,6 +87,7 @@ impl<F: Front> Member<F> {
     /// One step of progress by a caller that is waiting.
     pub(super) fn drive_for(&self, state: &mut MemberState<F>, waiter: &mut Waiter) {
         let now = clock::now();
+        state.run_lasts_until = Instant::default();
         if self.drive(state, now) {
             waiter.note_move();
         }
@@ -120,9 +123,26 @@ impl<F: Front> Member<F> {
 
     /// One step of a caller's progress with one member.
     pub(super) fn drive_with(&self, state: &mut MemberState<F>, rank: usize) {
+        state.run_lasts_until = Instant::default();
         let moved = state.progress_with(rank, clock::now());
         self.conclude(state, moved);
         self.rouse(state);
+    }
+
+    /// The same for a put, unless the call before was a put too and has only just returned. Then it waits for the rest of
+    /// that run, whose last one has a signal or is flushed, or else for the thread.
+    pub(super) fn drive_unless_in_run(&self, state: &mut MemberState<F>, rank: usize) {
+        let now = clock::now();
+        if now < state.run_lasts_until {
+            // The thread steps in at the time that the run's first puts gave it.
+            if state.driven_until < now {
+                state.driven_until = now + STAND_BY;
+            }
+            state.run_lasts_until = now + RUN_GAP;
+            return self.rouse(state);
+        }
+        self.drive_with(state, rank);
+        state.run_lasts_until = clock::now() + RUN_GAP;
     }
 
     /// Wakes the thread, if the caller leaves work behind that is due before it would wake.

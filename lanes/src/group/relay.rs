@@ -3,7 +3,7 @@
 use std::slice;
 use std::sync::Arc;
 
-use putlane_core::group::rma::{BufferKey, MAX_COPIED, Need, Payload, PeerRelay, Receipt, RelayedPut};
+use putlane_core::group::rma::{BufferKey, Need, Payload, PeerRelay, Receipt, RelayedPut, longest_in_batch};
 use putlane_core::group::{GroupProtocol, PeerState};
 use putlane_core::memory::region::{MemoryKind, RegionKey, Span};
 use putlane_platform::{Error, ErrorKind, Result};
@@ -38,9 +38,11 @@ impl Relay {
     /// The source must stay readable until the put has been sent, or the group has failed.
     pub unsafe fn put_from(&mut self, put: &RelayedPut, source: &BufferRef) -> Result<Option<Receipt>> {
         let &BufferRef { rank, span, .. } = source;
+        let longest =
+            self.links.peers[rank].as_ref().map_or(0, |peer| longest_in_batch(peer.lane, MemoryKind::Host));
         if span.len == 0 {
             self.put(rank, put, Payload::Copied(&[]))
-        } else if put.kind == MemoryKind::Host && source.gpu.is_none() && span.len <= MAX_COPIED {
+        } else if put.kind == MemoryKind::Host && source.gpu.is_none() && span.len <= longest {
             // SAFETY: the caller keeps the source readable, and it is host memory.
             let bytes = unsafe { slice::from_raw_parts(span.base as *const u8, span.len as usize) };
             self.put(rank, put, Payload::Copied(bytes))
@@ -101,6 +103,7 @@ impl Relay {
             let reason = "memory was deregistered while a put or a get was using it";
             return Err(Error::new(ErrorKind::Usage, reason));
         }
+        local.bounce.drain();
         self.links.peers.iter_mut().flatten().for_each(PeerConnections::drain_updates);
         for rank in 0..self.links.peers.len() {
             let Some(PeerConnections { pair, .. }) = &self.links.peers[rank] else { continue };

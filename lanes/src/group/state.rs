@@ -36,6 +36,8 @@ pub struct MemberState<F> {
     pub thread_expects: Option<Need>,
     /// Until then a caller makes progress, and the thread keeps out of its way.
     pub driven_until: Instant,
+    /// Until then a put belongs to the same run as the last.
+    pub run_lasts_until: Instant,
     /// The callers that sleep until something moves.
     pub sleepers: usize,
     next_listen: Instant,
@@ -43,7 +45,7 @@ pub struct MemberState<F> {
 
 impl<F: Front> MemberState<F> {
     pub fn new(relay: Relay, front: F) -> Self {
-        let (kernels, driven_until, next_listen) = Default::default();
+        let (kernels, driven_until, run_lasts_until, next_listen) = Default::default();
         Self {
             relay,
             front,
@@ -51,6 +53,7 @@ impl<F: Front> MemberState<F> {
             kernels,
             thread_expects: None,
             driven_until,
+            run_lasts_until,
             sleepers: 0,
             next_listen,
         }

@@ -159,7 +159,10 @@ impl Dialling {
         let pair = |Callee { rank, sending, .. }| {
             Some(Pair { rank, sending: sending?, receiving: self.callers[rank].take()? })
         };
-        self.others.drain(..).map(pair).collect()
+        let pairs: Vec<Pair> = self.others.drain(..).map(pair).collect::<Option<_>>()?;
+        let on_machine = 1 + pairs.iter().filter(|pair| pair.sending.lane().is_local()).count();
+        pairs.iter().for_each(|pair| pair.sending.note_neighbours(on_machine));
+        Some(pairs)
     }
 
     fn report(&self) -> Error {

@@ -28,6 +28,8 @@ pub struct Link {
     /// A sender has none.
     pub exports: Exports,
     pub copies: Copies,
+    /// Whether its caller has GPU copies to start besides those.
+    pub has_gpu_work: bool,
     pub control: Control,
     pub fabric: FabricId,
     pub tally: Tally,

@@ -197,6 +197,12 @@ impl Copies {
         }
     }
 
+    /// A copy's ticket among its copier's updates, if all later ones wait for it.
+    pub fn ticket_among_updates(&self, copy: LocalCopy) -> Option<u32> {
+        let LocalCopy::Gpu(index, ticket) = copy else { return None };
+        self.copier(index).ticket_among_updates(ticket)
+    }
+
     /// Waits for copies, which depend on no peer. A GPU that has stopped is given up on.
     pub fn drain(&mut self, copies: impl IntoIterator<Item = LocalCopy>) {
         let (began, mut is_gpu_running) = (Instant::now(), true);

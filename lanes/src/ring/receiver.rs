@@ -23,8 +23,6 @@ use crate::runtime::resources::CopyContext;
 
 /// One handover to a copy thread receives all that has come, up to this many rounds.
 const ROUNDS_AHEAD: usize = 4;
-/// The most that is pulled at once. It takes about a millisecond even into fresh pages.
-const PULLED_PART: u64 = 2 << 20;
 
 pub struct RingReceiver {
     protocol: Receiver<RingEnd, PIECES>,
@@ -210,16 +208,14 @@ impl ReceiveLane for RingEnd {
         }
         // A sender that has died may have passed its process id on.
         self.link.control.require_peer()?;
-        let Lane::Shm(ShmLane { puller: Some(puller), .. }) = &self.lane else { return Ok(0) };
-        let (to, from, part) =
-            (sink.address + done, address.wrapping_add(done), (len - done).min(PULLED_PART));
+        let Lane::Shm(ShmLane { puller: Some(puller), .. }) = &mut self.lane else { return Ok(0) };
+        let (pool, to, from) = (&self.link.resources.pool, sink.address + done, address.wrapping_add(done));
         // SAFETY: the core's receiver has checked that the message fits the sink, and the receive is still open.
-        if let Err(cause) = unsafe { puller.pull(&self.segment, to, from, part) } {
+        Ok(unsafe { puller.pull(&self.segment, pool, to, from, len - done) }.unwrap_or_else(|cause| {
             // If the sender has died or failed instead, its socket says so while we wait for the staged pieces.
             log::info(format_args!("{} will stage its messages: {cause}", self.link.control.peer));
-            return Ok(0);
-        }
-        Ok(part)
+            0
+        }))
     }
 
     #[inline]

@@ -21,6 +21,7 @@ use crate::link::Link;
 use crate::link::control::Until;
 use crate::link::path::{Path, SendPath};
 use crate::memory::copies::LocalBuffer;
+use crate::runtime::resources::Resources;
 use crate::runtime::stats::Count;
 
 /// Sends that may be waiting for their turn.
@@ -60,6 +61,14 @@ impl RingSender {
             self.end.link.control.tell(ControlMessage::Pulls(probe), None);
         }
         Ok(())
+    }
+
+    /// Takes the number of ranks on this machine that send at the same time.
+    pub fn note_neighbours(&mut self, ranks: usize) {
+        let Resources { pool, cores, .. } = &*self.end.link.resources;
+        if let Lane::Shm(shm) = &mut self.end.lane {
+            shm.has_spare_cores = pool.thread_count() > 0 && ranks * (1 + pool.thread_count()) <= *cores;
+        }
     }
 
     fn forget_revoked(&mut self) {
@@ -184,6 +193,7 @@ impl RingEnd {
             enabled: resources.settings.lanes,
             polled_up_to: resources.profile.polled_up_to,
             pull_from: resources.settings.pull_from.filter(|_| is_pulled),
+            has_spare_cores: matches!(&self.lane, Lane::Shm(shm) if shm.has_spare_cores),
             has_gpu: copies.home_queue().is_some(),
             has_rails: fabric.shares_workers,
         }

@@ -56,6 +56,8 @@ pub struct ShmLane {
     pub(super) grant: Option<PullGrant>,
     /// On a sender, whether the receiver has said that it can pull.
     pub(super) is_pulled: bool,
+    /// On a sender, whether every rank of the machine has copy threads, and cores for them.
+    pub(super) has_spare_cores: bool,
     /// On a receiver that can pull.
     pub(super) puller: Option<Puller>,
     resources: Arc<Resources>,
@@ -64,7 +66,7 @@ pub struct ShmLane {
 impl ShmLane {
     pub fn new(resources: Arc<Resources>) -> Self {
         let (cuda, jobs) = Default::default();
-        Self { cuda, jobs, grant: None, is_pulled: false, puller: None, resources }
+        Self { cuda, jobs, grant: None, is_pulled: false, has_spare_cores: false, puller: None, resources }
     }
 
     /// Finds the way from `source` to `target`, which the caller has checked against the import's allocation.

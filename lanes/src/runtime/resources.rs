@@ -73,6 +73,8 @@ type LazyCopier = Arc<OnceCell<SharedCopier>>;
 pub struct Resources {
     pub settings: Settings,
     pub profile: Profile,
+    /// Those that this process may use.
+    pub cores: usize,
     pub pool: CopyPool,
     pub ring_budget: Mutex<RingBudget>,
     copiers: Mutex<HashMap<(i32, Process), LazyCopier>>,
@@ -82,7 +84,7 @@ impl Resources {
     pub fn new(settings: Settings, profile: Profile) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let pool = CopyPool::new("putlane-copy", settings.copy_threads.unwrap_or((cores / 4).min(2)));
-        Self { settings, profile, pool, ring_budget: Mutex::default(), copiers: Mutex::default() }
+        Self { settings, profile, cores, pool, ring_budget: Mutex::default(), copiers: Mutex::default() }
     }
 
     /// How to write a host buffer that was posted with this length, if it does not matter where its bytes are cached.

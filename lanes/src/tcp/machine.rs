@@ -185,10 +185,12 @@ impl DataIo for TcpMachine {
     /// pieces are compressed or encrypted, which would hold up its short messages.
     fn assist(&mut self) {
         let TcpResources { pool, movers, helpers, .. } = &*self.data_sockets.resources;
-        match self.link.copies.home_queue() {
-            _ if self.data_sockets.transforms() => pool.delegate(pool.thread_count()),
-            Some(_) => pool.delegate(*movers),
-            None => pool.assist(*helpers),
+        if self.data_sockets.transforms() {
+            pool.delegate(pool.thread_count());
+        } else if self.link.has_gpu_work || self.link.copies.home_queue().is_some() {
+            pool.delegate(*movers);
+        } else {
+            pool.assist(*helpers);
         }
     }
 }

@@ -16,11 +16,15 @@ const SPIN_LIMIT: Duration = Duration::from_micros(100);
 /// The driver clamps it.
 const HIGHEST_PRIORITY: c_int = -100;
 
-/// Makes a stream in the current context that does not wait for the default one. The error is the driver's code.
-pub(super) fn create_independent(driver: &Driver) -> std::result::Result<sys::CUstream, u32> {
-    let (mut raw, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+/// Makes a stream in the current context. Its kernels, and its copies within the GPU, get the next free place there, and not
+/// the one after the application's grid. The error is the driver's code.
+pub(super) fn create_urgent(
+    driver: &Driver,
+    flags: sys::CUstream_flags,
+) -> std::result::Result<sys::CUstream, u32> {
+    let mut raw = ptr::null_mut();
     // SAFETY: the output is a live local.
-    match unsafe { (driver.cuStreamCreate)(&mut raw, flags) } {
+    match unsafe { (driver.cuStreamCreateWithPriority)(&mut raw, flags as u32, HIGHEST_PRIORITY) } {
         0 => Ok(raw),
         code => Err(code),
     }
@@ -41,12 +45,15 @@ unsafe impl Sync for OwnStream {}
 impl OwnStream {
     /// Makes a stream that does not wait for the context's default stream.
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let (driver, _entered) = (context.driver, context.enter()?);
-        let raw = create_independent(driver).map_err(|code| driver.error("cuStreamCreate", code))?;
+        let (mut raw, _entered) = (ptr::null_mut(), context.enter()?);
+        // SAFETY: the output is a live local.
+        unsafe {
+            cu!(context.driver, cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
+        }?;
         Ok(Self { raw, context: context.clone() })
     }
 
-    /// The same, but its kernels get the next free place on the GPU, not the one after the application's grid.
+    /// The same, but [urgent](create_urgent).
     pub(super) fn urgent(context: &Arc<Context>) -> Result<Self> {
         Self::with_priority(context, sys::CUstream_flags::CU_STREAM_NON_BLOCKING)
     }
@@ -57,9 +64,9 @@ impl OwnStream {
     }
 
     fn with_priority(context: &Arc<Context>, flags: sys::CUstream_flags) -> Result<Self> {
-        let (mut raw, _entered) = (ptr::null_mut(), context.enter()?);
-        // SAFETY: the output is a live local.
-        unsafe { cu!(context.driver, cuStreamCreateWithPriority(&mut raw, flags as u32, HIGHEST_PRIORITY)) }?;
+        let (driver, _entered) = (context.driver, context.enter()?);
+        let raw =
+            create_urgent(driver, flags).map_err(|code| driver.error("cuStreamCreateWithPriority", code))?;
         Ok(Self { raw, context: context.clone() })
     }
 

@@ -1,17 +1,19 @@
 //! Cross-memory attach: the receiver copies straight out of the sender's private memory.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
+use std::sync::{Arc, Mutex};
 
 use putlane_core::link::control::PullProbe;
 
-use super::Segment;
+use super::{CopyPool, Segment, Task};
 use crate::os::random;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, lock};
 
-/// The kernel moves less than 2 GiB in one call.
-const MOST_AT_ONCE: u64 = 1 << 30;
+/// The least that a thread takes of a pull that is shared.
+const SHORTEST_PIECE: u64 = 128 << 10;
+/// What each thread moves of one pull, which takes about a millisecond even into fresh pages.
+const MOST_PER_THREAD: u64 = 2 << 20;
 
 /// The sender's word that its sources are valid. The receiver checks it after each pull, so the sender can take
 /// them back without the receiver's help.
@@ -37,39 +39,89 @@ impl Drop for PullGrant {
 }
 
 /// A sender whose memory this process may read.
-#[derive(Clone, Copy)]
-pub struct Puller {
+pub struct Puller(Arc<SharedPull>);
+
+struct SharedPull {
     process: u32,
+    rest: Mutex<Rest>,
+}
+
+/// What is left of a pull.
+#[derive(Default)]
+struct Rest {
+    to: u64,
+    from: u64,
+    len: u64,
+    piece: u64,
+    /// The pieces that threads have taken, and not finished.
+    open: usize,
+    failure: Option<Error>,
 }
 
 impl Puller {
     /// Fails if the system refuses, or if the probe's process id is from another namespace.
     pub fn new(probe: PullProbe) -> Result<Self> {
-        let (puller, mut value) = (Self { process: probe.process }, !probe.value);
+        let (pull, mut value) = (SharedPull { process: probe.process, rest: Mutex::default() }, !probe.value);
         // SAFETY: the local has that length.
-        unsafe { puller.read(&raw mut value as u64, probe.address, 8) }?;
-        if value == probe.value { Ok(puller) } else { Err(refused("it has another process id here")) }
+        unsafe { pull.read(&raw mut value as u64, probe.address, 8) }?;
+        if value == probe.value {
+            Ok(Self(Arc::new(pull)))
+        } else {
+            Err(refused("it has another process id here"))
+        }
     }
 
-    /// Copies `len` bytes from `from` in the sender, whose grant is on this segment.
+    /// Copies the first of `len` bytes from `from` in the sender, whose grant is on this segment, and returns how many. The
+    /// kernel pins each page by itself, which takes longer than the copy, so the pool's threads share a long one.
     ///
     /// # Safety
     /// `to` must be writable for `len` bytes.
-    pub unsafe fn pull(self, segment: &Segment, to: u64, from: u64, len: u64) -> Result<()> {
-        for at in (0..len).step_by(MOST_AT_ONCE as usize) {
-            // SAFETY: the caller has promised that `to` is writable for `len` bytes.
-            unsafe { self.read(to + at, from.wrapping_add(at), (len - at).min(MOST_AT_ONCE)) }?;
+    pub unsafe fn pull(
+        &mut self,
+        segment: &Segment,
+        pool: &CopyPool,
+        to: u64,
+        from: u64,
+        len: u64,
+    ) -> Result<u64> {
+        let threads = 1 + (pool.thread_count() as u64).min(len / SHORTEST_PIECE / 2);
+        let len = len.min(threads * MOST_PER_THREAD);
+        let piece = if threads == 1 { len } else { (len / threads / 4).max(SHORTEST_PIECE) };
+        *lock(&self.0.rest) = Rest { to, from, len, piece, ..Rest::default() };
+        (1..threads).for_each(|_| pool.spawn(self.0.clone()));
+        self.0.run();
+        while lock(&self.0.rest).open > 0 {
+            std::thread::yield_now();
         }
+        lock(&self.0.rest).failure.take().map_or(Ok(()), Err)?;
         fence(Ordering::SeqCst);
         match segment.withdrawn().load(Ordering::Relaxed) {
-            0 => Ok(()),
+            0 => Ok(len),
             _ => Err(refused("it has taken it back")),
         }
     }
+}
 
+impl Task for SharedPull {
+    fn run(&self) {
+        let mut rest = lock(&self.rest);
+        while rest.len > 0 {
+            let (to, from, len) = (rest.to, rest.from, rest.len.min(rest.piece));
+            (rest.to, rest.from, rest.len, rest.open) =
+                (to + len, from.wrapping_add(len), rest.len - len, rest.open + 1);
+            drop(rest);
+            // SAFETY: `Puller::pull` is promised the destination, and waits for every piece.
+            let failure = unsafe { self.read(to, from, len) }.err();
+            rest = lock(&self.rest);
+            (rest.open, rest.failure) = (rest.open - 1, rest.failure.take().or(failure));
+        }
+    }
+}
+
+impl SharedPull {
     /// # Safety
     /// `to` must be writable for `len` bytes.
-    unsafe fn read(self, to: u64, from: u64, len: u64) -> Result<()> {
+    unsafe fn read(&self, to: u64, from: u64, len: u64) -> Result<()> {
         let [to, from] = [to, from].map(|at| libc::iovec { iov_base: at as *mut _, iov_len: len as usize });
         // SAFETY: the caller has promised that `to` is writable for `len` bytes, and the kernel checks the other
         // process's addresses.
@@ -94,13 +146,16 @@ mod tests {
         let segment = Arc::new(Segment::create(256 << 10).unwrap());
         let (grant, probe) = PullGrant::new(segment.clone()).unwrap();
         assert!(Puller::new(PullProbe { value: probe.value ^ 1, ..probe }).is_err());
-        let (puller, source, mut target) = (Puller::new(probe).unwrap(), [7u8; 100], [0u8; 100]);
+        const LEN: u64 = 1_000_003;
+        let (mut puller, pool) = (Puller::new(probe).unwrap(), CopyPool::new("test", 2));
+        let (source, mut target) =
+            (Vec::from_iter((0..LEN).map(|at| (at % 251) as u8)), vec![0; LEN as usize]);
         // SAFETY: the target has that length.
-        let mut copy = |from| unsafe { puller.pull(&segment, target.as_mut_ptr() as u64, from, 100) };
+        let mut copy = |from| unsafe { puller.pull(&segment, &pool, target.as_mut_ptr() as u64, from, LEN) };
         assert!(copy(2).is_err());
-        copy(source.as_ptr() as u64).unwrap();
+        assert_eq!(copy(source.as_ptr() as u64).unwrap(), LEN);
         drop(grant);
         assert!(copy(source.as_ptr() as u64).is_err());
-        assert_eq!(target, source);
+        assert!(target == source);
     }
 }

@@ -10,7 +10,10 @@
 #include <nccl_device.h>
 
 // Each block has a barrier, a signal and a counter of its own.
-constexpr int BLOCKS = 4;
+#ifndef BLOCKS
+#define BLOCKS 4
+#endif
+constexpr int CONTEXTS = 4;
 constexpr ncclCoopCta block;
 
 struct Windows {
@@ -39,7 +42,8 @@ inline ncclResult_t create_device_comm() {
 #else
     ncclDevCommRequirements needs = {};
 #endif
-    needs.ginContextCount = needs.railGinBarrierCount = needs.ginSignalCount = needs.ginCounterCount = BLOCKS;
+    needs.ginContextCount = CONTEXTS;
+    needs.railGinBarrierCount = needs.ginSignalCount = needs.ginCounterCount = BLOCKS;
     ncclResult_t result = ncclDevCommCreate(comm, &needs, &windows.comm);
     has_device_comm = result == ncclSuccess;
     return result;

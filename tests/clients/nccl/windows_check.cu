@@ -110,6 +110,43 @@ static void recovery() {
     exchanges<PUTS>(shares());
 }
 
+// The first thread puts, and no block ends until the word is set or a minute has passed.
+__global__ void fill_the_gpu(Windows w, volatile int *word) {
+    if (threadIdx.x == 0) {
+        // Our copy kernel has left by then, and the other blocks have taken its place.
+        for (long long began = clock64(); clock64() - began < 10000000;) {}
+        if (blockIdx.x == 0) ncclGin(w.comm, 0).put(ncclTeamWorld(w.comm), 1, w.sink, 0, w.source, 0, 1024);
+        for (long long began = clock64(); !*word && clock64() - began < 100000000000;) __nanosleep(1000000);
+    }
+    __syncthreads();
+}
+
+// The put must fail, and must not land once there is room.
+static void full_gpu() {
+    int *word;
+    exchanges<PUTS>({2});
+    CUDA(cudaMallocHost(&word, sizeof *word));
+    *word = 0;
+    fill<<<64, 512, 0, stream>>>(sink, 256, ++seed, rank);
+    meet();
+    if (rank == 0) fill_the_gpu<<<4096, 512, 0, stream>>>(windows, word);
+    ncclResult_t error = ncclSuccess;
+    for (int tries = 0; tries < 400 && error == ncclSuccess; tries++) {
+        usleep(100000);
+        NCCL(ncclCommGetAsyncError(comm, &error));
+    }
+    *word = 1;
+    REQUIRE(error != ncclSuccess);
+    usleep(500000);
+    expect(sink, 256, rank, rank);
+    CUDA(cudaStreamSynchronize(stream));
+    NCCL(ncclCommAbort(comm));
+    has_device_comm = false;
+    join();
+    verify("memory that a failed put was for", 256);
+    windows = {};
+}
+
 static void reduce_scatters() {
     for (size_t share : shares()) reduce_scatter(share * BLOCKS, [](auto call) { call(); });
 }
@@ -256,6 +293,7 @@ int main(int argc, char **argv) {
         {"values", [] { exchanges<VALUES>({1, 300}); }},
         {"deadlocks", deadlocks},
         {"recovery", recovery},
+        {"full-gpu", full_gpu},
         {"reduce-scatter", reduce_scatters},
         {"all-to-all", all_to_alls},
         {"refused", refused},

@@ -82,6 +82,6 @@ int cuLaunchKernel(function *f, unsigned blocks, unsigned rows, unsigned layers,
     launch *kernel = begin_launch ? begin_launch(f, f->name, blocks, threads, arguments[0]) : NULL;
     int status = kernel ? enqueue(s, (copy){.kernel = kernel}) : INVALID_VALUE;
     /* The users of the copy kernel and of a gate only watch memory, and so would never have them run. */
-    if (!status && (s->is_urgent || !strcmp(f->name, "putlane_serve_copies"))) advance(s);
+    if (!status && s->is_urgent) advance(s);
     return status;
 }

@@ -2,16 +2,17 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use putlane_core::Error;
-use putlane_core::group::rma::{BufferKey, Inbox, MAX_COPIED, Outbox, RelayRx, Signal};
+use putlane_core::group::rma::{BufferKey, GpuWrite, Inbox, MAX_CARRIED, Outbox, RelayRx, Signal};
 use putlane_core::memory::region::{RegionKey, Span};
 
 const BATCH: u32 = 0;
-const KINDS: [u64; 12] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 17, 24];
+const KINDS: [u64; 11] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11];
 /// A store in GPU memory is ordered as an addition is.
 const ADDITIONS: [u64; 2] = [4, 8];
-const FOLLOWED_BY_DATA: [u64; 3] = [2, 17, 24];
+const LANDING_LATE: [u64; 2] = [2, 11];
 
 #[derive(Default)]
 struct SlowLink {
@@ -61,8 +62,23 @@ impl RelayRx for SlowLink {
     }
 
     fn write(&self, _: RegionKey, _: u64, bytes: &[u8]) -> Result<(), Error> {
-        assert!(bytes.len() as u64 <= MAX_COPIED);
+        assert!(bytes.len() as u64 <= MAX_CARRIED);
         self.store()
+    }
+
+    fn write_on_gpu(
+        &mut self,
+        region: RegionKey,
+        _: u64,
+        part: Range<usize>,
+    ) -> Result<Option<GpuWrite>, Error> {
+        let len = self.batch()[part].len() as u64;
+        assert!(len <= MAX_CARRIED);
+        Ok(self.receive(region, Span { base: 0, len })?.map(|id| GpuWrite { id, is_ordered: false }))
+    }
+
+    fn is_written(&mut self, id: u32) -> Result<bool, Error> {
+        Ok(self.received(id)?.is_some())
     }
 
     fn signal(&self, _: RegionKey, _: Signal) -> Result<(), Error> {
@@ -100,7 +116,7 @@ impl RelayRx for SlowLink {
 pub fn from_any_origin(input: &[u8]) {
     let kinds: Vec<u64> = input.iter().map(|&byte| KINDS[usize::from(byte) % KINDS.len()]).collect();
     let records = kinds.iter().flat_map(|&kind| [kind, 0, 0, 0]).flat_map(u64::to_le_bytes).collect();
-    let data_before = |at: usize| kinds[..at].iter().filter(|kind| FOLLOWED_BY_DATA.contains(kind)).count();
+    let data_before = |at: usize| kinds[..at].iter().filter(|kind| LANDING_LATE.contains(kind)).count();
     let counts = (0..kinds.len()).filter(|&at| ADDITIONS.contains(&kinds[at])).map(data_before).collect();
     for (batch, data_before_additions) in [(input.to_vec(), VecDeque::new()), (records, counts)] {
         let (mut inbox, mut outbox) = (Inbox::default(), Outbox::default());

@@ -84,6 +84,9 @@ from_release! {
     GIN, write {
         windows_alone_cost_no_second_context: costs_no_context();
     }
+    HOST_CALLS, write {
+        a_kernel_that_leaves_our_copies_no_room_gets_an_error: no_room();
+    }
 }
 
 fn attempt(setup: &Setup, ranks: usize, modes: &str) -> Vec<Report> {
@@ -161,6 +164,13 @@ fn recovery() {
     let reports = attempt(&through_putlane_run(without_mps(setup), &[]), 3, "recovery");
     assert_right(&reports[..2]);
     reports[..2].iter().for_each(|report| report.assert_says("rank 2: "));
+}
+
+fn no_room() {
+    let setup = through_putlane_run(Setup::default().set("NCCL_GIN_ERROR_QUERY_SEC", "1"), &[]);
+    let reports = attempt(&setup, 2, "full-gpu");
+    assert_right(&reports);
+    reports[0].assert_says("must leave room for 16 blocks");
 }
 
 fn early_exit() {

@@ -181,7 +181,7 @@ fn connect_refuses_bad_handles_by_name_and_ends_at_an_abort() {
             [attempt([7; 128], 2, 0), attempt(newer, 2, 0), attempt(theirs, 1025, 0), attempt(theirs, 2, 1)];
         assert_eq!(outcomes, [INVALID_USAGE, INVALID_USAGE, INVALID_USAGE, REMOTE_ERROR].map(Some));
     });
-    for words in ["rank 1: ", "has version 6", "1 to 1024 ranks", "joining was aborted"] {
+    for words in ["rank 1: ", "has version 7", "1 to 1024 ranks", "joining was aborted"] {
         report.assert_says(words);
     }
 }

@@ -1,21 +1,17 @@
 //! The commands of a batch: four words each (kind, region, offset, argument), then any copied bytes.
 
-use super::{MAX_COPIED, Signal};
+use super::{MAX_CARRIED, Signal};
 use crate::Error;
 use crate::base::codec::Reader;
 use crate::base::table::TableKey;
-use crate::memory::region::{RegionKey, Span};
+use crate::memory::region::{MemoryKind, RegionKey, Span};
 
 pub const HEAD_BYTES: usize = 32;
-/// Where the argument lies in a command. A value for GPU memory is sent from there.
-pub const ARGUMENT_AT: usize = 24;
-/// The kind of a [`Command::ValueFollows`] is this plus its length.
-const VALUE_KINDS: u64 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command<'a> {
-    /// Data that came along.
-    Copied { region: RegionKey, offset: u64, bytes: &'a [u8] },
+    /// Data that came along, for memory of this kind.
+    Copied { region: RegionKey, kind: MemoryKind, offset: u64, bytes: &'a [u8] },
     /// Data that follows the batch as a message of its own.
     Follows { region: RegionKey, offset: u64, len: u64 },
     /// A signal that the target's CPU stores.
@@ -34,8 +30,6 @@ pub enum Command<'a> {
     Get { region: RegionKey, place: Span },
     /// The data of the oldest get that has no reply yet follows as a message.
     Reply,
-    /// The first 1 to 8 bytes of `value` follow as a message.
-    ValueFollows { region: RegionKey, place: Span, value: u64 },
 }
 
 /// How long the origin expects to send nothing.
@@ -55,9 +49,14 @@ impl<'a> Command<'a> {
     /// `out` must have room for [`Self::len`] bytes.
     pub fn encode(&self, out: &mut [u8]) {
         let words = match *self {
-            Self::Copied { region, offset, bytes } => {
+            Self::Copied { region, kind, offset, bytes } => {
                 out[HEAD_BYTES..self.len()].copy_from_slice(bytes);
-                [1, region.to_bits(), offset, bytes.len() as u64]
+                return encode_head_of_copied(
+                    out,
+                    region,
+                    kind,
+                    Span { base: offset, len: bytes.len() as u64 },
+                );
             }
             Self::Follows { region, offset, len } => [2, region.to_bits(), offset, len],
             Self::Signal { region, signal } => [3, region.to_bits(), signal.offset, signal.value],
@@ -68,13 +67,8 @@ impl<'a> Command<'a> {
             Self::Add { region, signal } => [8, region.to_bits(), signal.offset, signal.value],
             Self::Get { region, place } => [9, region.to_bits(), place.base, place.len],
             Self::Reply => [10, 0, 0, 0],
-            Self::ValueFollows { region, place, value } => {
-                [VALUE_KINDS + place.len, region.to_bits(), place.base, value]
-            }
         };
-        out.chunks_exact_mut(8)
-            .zip(words)
-            .for_each(|(place, word)| place.copy_from_slice(&word.to_le_bytes()));
+        encode_head(out, words);
     }
 
     /// Parses the command at the start of `bytes`.
@@ -83,8 +77,9 @@ impl<'a> Command<'a> {
         let (kind, region, offset, argument) = (reader.u64()?, reader.u64()?, reader.u64()?, reader.u64()?);
         let (region, signal) = (RegionKey::from_bits(region), Signal { offset, value: argument });
         Ok(match kind {
-            1 if argument <= MAX_COPIED => {
-                Self::Copied { region, offset, bytes: reader.take(argument as usize)? }
+            1 | 11 if argument <= MAX_CARRIED => {
+                let kind = if kind == 1 { MemoryKind::Host } else { MemoryKind::Gpu };
+                Self::Copied { region, kind, offset, bytes: reader.take(argument as usize)? }
             }
             2 => Self::Follows { region, offset, len: argument },
             3 => Self::Signal { region, signal },
@@ -95,13 +90,21 @@ impl<'a> Command<'a> {
             8 => Self::Add { region, signal },
             9 => Self::Get { region, place: Span { base: offset, len: argument } },
             10 => Self::Reply,
-            17..=24 => {
-                let place = Span { base: offset, len: kind - VALUE_KINDS };
-                Self::ValueFollows { region, place, value: argument }
-            }
             _ => return Err(reader.damaged()),
         })
     }
+}
+
+/// Begins a [`Command::Copied`] whose bytes are filled in later.
+pub fn encode_head_of_copied(out: &mut [u8], region: RegionKey, kind: MemoryKind, place: Span) {
+    encode_head(
+        out,
+        [if kind == MemoryKind::Host { 1 } else { 11 }, region.to_bits(), place.base, place.len],
+    );
+}
+
+fn encode_head(out: &mut [u8], words: [u64; 4]) {
+    out.chunks_exact_mut(8).zip(words).for_each(|(place, word)| place.copy_from_slice(&word.to_le_bytes()));
 }
 
 #[cfg(test)]
@@ -112,13 +115,13 @@ mod tests {
 
     /// A change of these needs a new version of the group's formats.
     #[test]
-    fn the_words_of_additions_gets_and_values() {
+    fn the_words_of_additions_gets_and_data_for_a_gpu() {
         let (region, place) = (RegionKey::from_bits(9), Span { base: 16, len: 5 });
         for (command, words) in [
             (Command::Add { region, signal: Signal { offset: 8, value: 99 } }, [8u64, 9, 8, 99]),
             (Command::Get { region, place }, [9, 9, 16, 5]),
             (Command::Reply, [10, 0, 0, 0]),
-            (Command::ValueFollows { region, place, value: 77 }, [21, 9, 16, 77]),
+            (Command::Copied { region, kind: MemoryKind::Gpu, offset: 16, bytes: &[] }, [11, 9, 16, 0]),
         ] {
             assert_eq!(Command::decode(words.map(u64::to_le_bytes).as_flattened()), Ok(command));
         }
@@ -127,7 +130,7 @@ mod tests {
     proptest! {
         #[test]
         fn whatever_parses_fits_and_survives_a_round_trip(
-            kind in 0..26u64, argument in 0..80u64, place: [u8; 16], rest: Vec<u8>,
+            kind in 0..13u64, argument in 0..80u64, place: [u8; 16], rest: Vec<u8>,
         ) {
             let bytes = [&kind.to_le_bytes()[..], &place, &argument.to_le_bytes(), &rest].concat();
             if let Ok(command) = Command::decode(&bytes) {

@@ -4,15 +4,25 @@
 //! a signal from overtaking its data. An addition, or a store in GPU memory, does that waiting in the list of open
 //! work, so that the data behind it can already be received.
 
+use core::ops::Range;
+
 use heapless::Deque;
 
-use super::command::{Command, Lull};
+use super::command::{Command, HEAD_BYTES, Lull};
 use super::{BufferKey, Effect, Outbox, Signal};
 use crate::Error;
-use crate::memory::region::{RegionKey, Span};
+use crate::memory::region::{MemoryKind, RegionKey, Span};
 
 /// Receives and signals that may be open at once.
 const OPEN: usize = 64;
+
+/// A copy from a batch into GPU memory, which has started.
+#[derive(Clone, Copy)]
+pub struct GpuWrite {
+    pub id: u32,
+    /// Whether the additions and stores that start later take effect after it, so that they need not wait for its end.
+    pub is_ordered: bool,
+}
 
 /// What an [`Inbox`] needs from a connection and from the regions. Each write must be checked against its region.
 pub trait RelayRx {
@@ -28,6 +38,16 @@ pub trait RelayRx {
     fn received(&mut self, id: u32) -> Result<Option<u64>, Self::Error>;
     /// Copies bytes into a region in host memory.
     fn write(&self, region: RegionKey, offset: u64, bytes: &[u8]) -> Result<(), Self::Error>;
+    /// Starts to copy a part of the batch, which it has read when it returns, into a region in GPU memory. `None` means "not
+    /// yet".
+    fn write_on_gpu(
+        &mut self,
+        region: RegionKey,
+        offset: u64,
+        part: Range<usize>,
+    ) -> Result<Option<GpuWrite>, Self::Error>;
+    /// Whether such a copy is done. Its id is stale once it is.
+    fn is_written(&mut self, id: u32) -> Result<bool, Self::Error>;
     /// Stores a signal in a region in host memory, after all earlier writes.
     fn signal(&self, region: RegionKey, signal: Signal) -> Result<(), Self::Error>;
     /// Starts to add to a word of a region, and returns the addition's id. Additions take effect in the order of
@@ -50,6 +70,7 @@ enum OpenWork {
         id: u32,
         len: u64,
     },
+    Write(GpuWrite),
     /// A put whose data has come. It counts as landed once all before it has.
     Arrived,
     Reply {
@@ -120,6 +141,10 @@ impl Inbox {
         while self.at < self.len && self.take_command(link, outbox)? {
             has_moved = true;
         }
+        // Signals that start together cost a GPU one order.
+        if has_moved {
+            self.advance_open(link, outbox)?;
+        }
         // Messages match receives in order, so this one must be posted after all that the batch announced.
         if self.at == self.len && self.listening.is_none() && (!self.is_closed || self.is_in_burst()) {
             self.listening = link.receive_batch()?;
@@ -151,28 +176,29 @@ impl Inbox {
         }
     }
 
-    /// Starts the signals whose data has all come. None waits for an earlier one to take effect, which on a GPU takes
+    /// Starts the signals whose data has all come, or is sure to land first. None waits for an earlier one to take effect, which on a GPU takes
     /// microseconds.
     fn start_signals<P: RelayRx>(&mut self, link: &mut P) -> Result<(), P::Error> {
+        let (mut is_held, mut is_writing) = (false, false);
         for open in &mut self.open {
-            if let OpenWork::Put { id, len } = *open
-                && has_come(link, id, len)?
-            {
-                *open = OpenWork::Arrived;
-            }
-            let (region, signal, effect, id) = match open {
-                OpenWork::Signal { region, signal, effect, id } => (region, signal, effect, id),
-                OpenWork::Arrived => continue,
-                OpenWork::Put { .. } | OpenWork::Reply { .. } => break,
-            };
-            if id.is_none() {
-                *id = match effect {
-                    Effect::Add => link.add(*region, *signal)?,
-                    Effect::Store => link.store_on_gpu(*region, *signal)?,
-                };
-            }
-            if id.is_none() {
-                break;
+            match open {
+                &mut OpenWork::Put { id, len } if !is_held && has_come(link, id, len)? => {
+                    *open = OpenWork::Arrived
+                }
+                // It frees memory that other links need, and so is asked about even behind data that is late.
+                OpenWork::Write(write) if !is_writing && link.is_written(write.id)? => {
+                    *open = OpenWork::Arrived
+                }
+                OpenWork::Write(write) => (is_held, is_writing) = (is_held || !write.is_ordered, true),
+                OpenWork::Put { .. } | OpenWork::Reply { .. } => is_held = true,
+                OpenWork::Signal { region, signal, effect, id: id @ None } if !is_held => {
+                    *id = match effect {
+                        Effect::Add => link.add(*region, *signal)?,
+                        Effect::Store => link.store_on_gpu(*region, *signal)?,
+                    };
+                    is_held = id.is_none();
+                }
+                OpenWork::Signal { .. } | OpenWork::Arrived => {}
             }
         }
         Ok(())
@@ -187,11 +213,14 @@ impl Inbox {
             Command::Answer(count) => outbox.note_landed(count)?,
             _ if self.open.is_full() => return Ok(false),
             Command::Follows { region, offset, len } => follows = Some((region, Span { base: offset, len })),
-            Command::ValueFollows { region, place, .. } => follows = Some((region, place)),
+            Command::Copied { region, kind: MemoryKind::Gpu, offset, .. } => {
+                let part = self.at + HEAD_BYTES..self.at + command_len;
+                let Some(write) = link.write_on_gpu(region, offset, part)? else { return Ok(false) };
+                let _ = self.open.push_back(OpenWork::Write(write));
+            }
             Command::Add { region, signal } | Command::GpuSignal { region, signal } => {
                 let effect = if matches!(command, Command::Add { .. }) { Effect::Add } else { Effect::Store };
                 let _ = self.open.push_back(OpenWork::Signal { region, signal, effect, id: None });
-                self.start_signals(link)?;
             }
             Command::Reply => {
                 let (destination, len) = outbox.next_reply()?;
@@ -200,7 +229,7 @@ impl Inbox {
                 let _ = self.open.push_back(OpenWork::Reply { id, len, destination });
             }
             _ if !self.open.is_empty() => return Ok(false),
-            Command::Copied { region, offset, bytes } => {
+            Command::Copied { region, offset, bytes, .. } => {
                 link.write(region, offset, bytes)?;
                 self.landed += 1;
             }

@@ -10,11 +10,13 @@ mod outbox;
 mod put;
 pub mod queues;
 mod relay;
+mod rounds;
 
-pub use inbox::{Inbox, RelayRx};
+pub use inbox::{GpuWrite, Inbox, RelayRx};
 pub use outbox::{BufferKey, Outbox, Payload, Receipt, RelayTx};
 pub use put::{
-    Addition, BATCH_BYTES, Effect, MAX_COPIED, MAX_COPIED_FOR_GPU, Put, RelayedPut, SIGNAL_BYTES, Signal,
-    Update, word_of,
+    Addition, BATCH_BYTES, Effect, MAX_CARRIED, MAX_COPIED, MAX_COPIED_FOR_GPU, Put, RelayedPut,
+    SIGNAL_BYTES, Signal, Update, longest_in_batch, word_of,
 };
 pub use relay::{CLOSE_AFTER, Need, PAUSE_AFTER, PeerRelay};
+pub use rounds::Rounds;

@@ -1,18 +1,23 @@
 //! What one member sends to another: its relayed puts, its gets, and its replies to the other's gets.
 //!
-//! It has two batches. One fills while the other leaves, followed in order by the messages that it announces.
+//! It has two batches. One fills while the other leaves, followed in order by the messages that it announces. A short put
+//! from GPU memory may be *loaded* into the batch instead, which then leaves once the GPU has made those copies.
 
 use core::ops::Range;
 
 use heapless::{Deque, Vec};
 
-use super::command::{ARGUMENT_AT, Command, HEAD_BYTES, Lull};
-use super::{Addition, BATCH_BYTES, RelayedPut};
+use super::command::{Command, HEAD_BYTES, Lull, encode_head_of_copied};
+use super::{Addition, BATCH_BYTES, MAX_COPIED, RelayedPut};
 use crate::Error;
 use crate::memory::region::{MemoryKind, RegionKey, Span};
 
 /// The messages that one batch may announce, and the batch itself.
 const MESSAGES: usize = 64;
+/// The puts that may be loaded into one batch.
+const LOADS: usize = 64;
+/// The room in a batch for all but the bytes of loads and of long puts. So most lanes touch few of its pages.
+const COMMAND_BYTES: usize = 32 << 10;
 /// Kept free in each batch, for a question and an answer.
 const RESERVE: usize = 2 * HEAD_BYTES;
 /// The gets that may be open at once. The other side has room for as many, so its inbox never waits for its outbox.
@@ -29,13 +34,20 @@ pub trait RelayTx {
 
     /// The [`BATCH_BYTES`] of batch 0 or 1, which is not being sent.
     fn batch(&mut self, index: usize) -> &mut [u8];
-    /// Starts to send part of a batch, and returns the send's id. `None` means "not yet".
-    fn send_part(&mut self, index: usize, part: Range<usize>) -> Result<Option<u32>, Self::Error>;
+    /// Whether a buffer is better loaded into a batch than sent. It must then have at most
+    /// [`MAX_CARRIED`](super::MAX_CARRIED) bytes.
+    fn is_loadable(&self, source: BufferKey) -> bool;
+    /// Starts to read such a buffer, and returns the load's id. `None` means "not yet".
+    fn load(&mut self, source: BufferKey) -> Result<Option<u32>, Self::Error>;
+    /// Whether a load is done. Then its bytes are put in this part of a batch, and its id is stale.
+    fn finish_load(&mut self, id: u32, index: usize, part: Range<usize>) -> Result<bool, Self::Error>;
+    /// Starts to send the first bytes of a batch, and returns the send's id. `None` means "not yet".
+    fn send_batch(&mut self, index: usize, len: usize) -> Result<Option<u32>, Self::Error>;
     /// Starts to send a buffer, and returns the send's id. `None` means "not yet".
     fn send(&mut self, source: BufferKey) -> Result<Option<u32>, Self::Error>;
     /// Whether a send is done.
     fn is_sent(&mut self, id: u32) -> Result<bool, Self::Error>;
-    /// Hands back a buffer that has been sent.
+    /// Hands back a buffer that has been sent or loaded.
     fn release(&mut self, source: BufferKey);
     /// Makes these offsets of one of our regions the buffer of a reply, after a check. `None` means "not yet".
     fn reply_from(&mut self, region: RegionKey, place: Span) -> Result<Option<BufferKey>, Self::Error>;
@@ -57,23 +69,29 @@ pub enum Receipt {
 /// The data of a put.
 #[derive(Clone, Copy)]
 pub enum Payload<'a> {
-    /// Up to [`MAX_COPIED`](super::MAX_COPIED) bytes for host memory, up to 8 for GPU memory, or none. They are copied
+    /// Up to [`longest_in_batch`](super::longest_in_batch) bytes for host memory, up to 8 for GPU memory, or none. They are copied
     /// at once.
     Copied(&'a [u8]),
     /// Memory that is read until it is released.
     Buffer(BufferKey),
 }
 
-/// A message that follows a batch.
-enum Follower {
-    Part(Range<usize>),
-    Buffer(BufferKey),
+/// A buffer on its way into a part of the filling batch. It has an id once it has started.
+struct Load {
+    source: BufferKey,
+    part: Range<usize>,
+    id: Option<u32>,
 }
 
 #[derive(Default)]
 struct Batch {
     len: usize,
-    messages: Vec<Follower, { MESSAGES - 1 }>,
+    /// Its last command, if that is an addition.
+    last_addition: Option<Addition>,
+    /// Its bytes of loads and of long puts.
+    carried: usize,
+    /// The messages that follow it.
+    messages: Vec<BufferKey, { MESSAGES - 1 }>,
 }
 
 /// Queues relayed puts, and learns when they have landed.
@@ -81,6 +99,7 @@ struct Batch {
 pub struct Outbox {
     batches: [Batch; 2],
     filling: usize,
+    loads: Deque<Load, LOADS>,
     /// The messages of the leaving batch that have been started. The last of them are `open`.
     started: usize,
     open: Deque<u32, MESSAGES>,
@@ -107,42 +126,39 @@ impl Outbox {
     pub fn push(&mut self, link: &mut impl RelayTx, put: &RelayedPut, payload: Payload) -> Option<Receipt> {
         let &RelayedPut { region, kind, put, addition } = put;
         debug_assert!(put.signal.is_none() || addition.is_none(), "a batch keeps room for only one of them");
-        let data = match payload {
-            Payload::Copied([]) => None,
-            Payload::Copied(bytes) if kind == MemoryKind::Gpu => {
-                let value =
-                    u64::from_le_bytes(core::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0)));
-                let place = Span { base: put.offset, len: bytes.len() as u64 };
-                Some(Command::ValueFollows { region, place, value })
+        let (place, signal_bytes) = (Span { base: put.offset, len: put.len }, HEAD_BYTES);
+        match payload {
+            Payload::Copied([]) => self.has_room(signal_bytes, 0).then_some(())?,
+            Payload::Copied(bytes) => {
+                let data = Command::Copied { region, kind, offset: put.offset, bytes };
+                let carried = if put.len > MAX_COPIED { bytes.len() } else { 0 };
+                self.has_room(data.len() - carried + signal_bytes, carried)
+                    .then(|| self.append(link, data))?;
+                self.batches[self.filling].carried += carried;
             }
-            Payload::Copied(bytes) => Some(Command::Copied { region, offset: put.offset, bytes }),
-            Payload::Buffer(_) => Some(Command::Follows { region, offset: put.offset, len: put.len }),
-        };
-        if !self.has_room(data.map_or(0, |data| data.len()) + HEAD_BYTES) {
-            return None;
-        }
-        match data {
-            Some(data @ Command::ValueFollows { place, .. }) => {
-                self.append_with_argument(link, data, place.len)
+            Payload::Buffer(source) if link.is_loadable(source) => {
+                let has_room =
+                    !self.loads.is_full() && self.has_room(HEAD_BYTES + signal_bytes, put.len as usize);
+                has_room.then(|| self.append_load(link, source, region, kind, place))?;
             }
-            Some(data) => self.append(link, data),
-            None => {}
+            Payload::Buffer(source) => {
+                let data = Command::Follows { region, offset: put.offset, len: put.len };
+                self.has_room(data.len() + signal_bytes, 0).then(|| self.append(link, data))?;
+                let _ = self.batches[self.filling].messages.push(source);
+            }
         }
-        if let Payload::Buffer(source) = payload {
-            let _ = self.batches[self.filling].messages.push(Follower::Buffer(source));
-        }
+        let has_data = !matches!(payload, Payload::Copied([]));
         match (put.signal, kind) {
             (None, _) => {}
             (Some(signal), MemoryKind::Host) => self.append(link, Command::Signal { region, signal }),
             (Some(signal), MemoryKind::Gpu) => self.append(link, Command::GpuSignal { region, signal }),
         }
-        if data.is_some() || put.signal.is_some() {
-            self.queued += u64::from(data.is_some()) + u64::from(put.signal.is_some());
+        if has_data || put.signal.is_some() {
+            self.queued += u64::from(has_data) + u64::from(put.signal.is_some());
             self.last_put = self.queued;
         }
-        if let Some(Addition { region, signal }) = addition {
-            self.append(link, Command::Add { region, signal });
-            self.queued += 1;
+        if let Some(addition) = addition {
+            self.append_addition(link, addition);
         }
         Some(Receipt::Sent(self.queued))
     }
@@ -155,7 +171,7 @@ impl Outbox {
         place: Span,
         destination: BufferKey,
     ) -> Option<Receipt> {
-        if self.gets - self.fetched == GETS as u64 || !self.has_room(HEAD_BYTES) {
+        if self.gets - self.fetched == GETS as u64 || !self.has_room(HEAD_BYTES, 0) {
             return None;
         }
         let _ = self.unanswered.push_back((destination, place.len));
@@ -244,9 +260,9 @@ impl Outbox {
 
     /// Sends what can be sent. True if a message was started or finished.
     pub fn progress<C: RelayTx>(&mut self, link: &mut C) -> Result<bool, C::Error> {
-        let mut has_moved = self.move_messages(link)?;
+        let mut has_moved = self.move_loads(link)? | self.move_messages(link)?;
         self.append_replies(link)?;
-        if self.batches[self.filling ^ 1].len == 0 {
+        if self.batches[self.filling ^ 1].len == 0 && self.loads.is_empty() {
             if core::mem::take(&mut self.has_question) {
                 self.append(link, Command::Question);
             }
@@ -259,14 +275,30 @@ impl Outbox {
         Ok(has_moved)
     }
 
+    fn move_loads<C: RelayTx>(&mut self, link: &mut C) -> Result<bool, C::Error> {
+        for load in self.loads.iter_mut().filter(|load| load.id.is_none()) {
+            load.id = link.load(load.source)?;
+            if load.id.is_none() {
+                break;
+            }
+        }
+        let before = self.loads.len();
+        while let Some(&Load { source, ref part, id: Some(id) }) = self.loads.front()
+            && link.finish_load(id, self.filling, part.clone())?
+        {
+            link.release(source);
+            self.loads.pop_front();
+        }
+        Ok(self.loads.len() < before)
+    }
+
     fn move_messages<C: RelayTx>(&mut self, link: &mut C) -> Result<bool, C::Error> {
         let index = self.filling ^ 1;
         let (batch, before) = (&mut self.batches[index], (self.started, self.open.len()));
         while batch.len > 0 && self.started <= batch.messages.len() {
             let id = match self.started.checked_sub(1).map(|number| &batch.messages[number]) {
-                None => link.send_part(index, 0..batch.len)?,
-                Some(Follower::Part(part)) => link.send_part(index, part.clone())?,
-                Some(Follower::Buffer(source)) => link.send(*source)?,
+                None => link.send_batch(index, batch.len)?,
+                Some(&source) => link.send(source)?,
             };
             let Some(id) = id else { break };
             let _ = self.open.push_back(id);
@@ -277,47 +309,68 @@ impl Outbox {
         {
             let number = (self.started - self.open.len()).checked_sub(1);
             self.open.pop_front();
-            if let Some(&Follower::Buffer(source)) = number.map(|number| &batch.messages[number]) {
+            if let Some(&source) = number.map(|number| &batch.messages[number]) {
                 link.release(source);
             }
         }
         let has_moved = before != (self.started, self.open.len());
         if self.started > batch.messages.len() && self.open.is_empty() {
-            batch.messages.clear();
-            (batch.len, self.started, self.sent) = (0, 0, self.leaving);
+            (*batch, self.started, self.sent) = (Batch::default(), 0, self.leaving);
         }
         Ok(has_moved)
     }
 
     fn append_replies<C: RelayTx>(&mut self, link: &mut C) -> Result<(), C::Error> {
         while let Some(&(region, place)) = self.owed_replies.front()
-            && self.has_room(HEAD_BYTES)
+            && self.has_room(HEAD_BYTES, 0)
             && let Some(source) = link.reply_from(region, place)?
         {
             self.owed_replies.pop_front();
             self.append(link, Command::Reply);
-            let _ = self.batches[self.filling].messages.push(Follower::Buffer(source));
+            let _ = self.batches[self.filling].messages.push(source);
         }
         Ok(())
     }
 
-    /// Whether the filling batch takes commands of this length, and two more messages.
-    fn has_room(&self, len: usize) -> bool {
+    /// Whether the filling batch takes so many bytes of commands and of carried data, and one more message.
+    fn has_room(&self, commands: usize, carried: usize) -> bool {
         let batch = &self.batches[self.filling];
-        batch.len + len + RESERVE <= BATCH_BYTES && batch.messages.len() + 2 < MESSAGES
+        let len = batch.len + commands + RESERVE;
+        len - batch.carried <= COMMAND_BYTES && len + carried <= BATCH_BYTES && !batch.messages.is_full()
     }
 
-    /// Appends a command, and the first `len` bytes of its argument as a message.
-    fn append_with_argument(&mut self, link: &mut impl RelayTx, command: Command, len: u64) {
+    /// Additions to one word that follow each other become one.
+    fn append_addition(&mut self, link: &mut impl RelayTx, Addition { region, mut signal }: Addition) {
         let batch = &mut self.batches[self.filling];
-        let at = batch.len + ARGUMENT_AT;
-        let _ = batch.messages.push(Follower::Part(at..at + len as usize));
-        self.append(link, command);
+        match batch.last_addition {
+            Some(last) if (last.region, last.signal.offset) == (region, signal.offset) => {
+                (batch.len, signal.value) =
+                    (batch.len - HEAD_BYTES, signal.value.wrapping_add(last.signal.value));
+            }
+            _ => self.queued += 1,
+        }
+        self.append(link, Command::Add { region, signal });
+        self.batches[self.filling].last_addition = Some(Addition { region, signal });
+    }
+
+    fn append_load(
+        &mut self,
+        link: &mut impl RelayTx,
+        source: BufferKey,
+        region: RegionKey,
+        kind: MemoryKind,
+        place: Span,
+    ) {
+        let batch = &mut self.batches[self.filling];
+        encode_head_of_copied(&mut link.batch(self.filling)[batch.len..], region, kind, place);
+        let part = batch.len + HEAD_BYTES..batch.len + HEAD_BYTES + place.len as usize;
+        (batch.len, batch.carried, batch.last_addition) = (part.end, batch.carried + part.len(), None);
+        let _ = self.loads.push_back(Load { source, part, id: None });
     }
 
     fn append(&mut self, link: &mut impl RelayTx, command: Command) {
         let batch = &mut self.batches[self.filling];
         command.encode(&mut link.batch(self.filling)[batch.len..]);
-        batch.len += command.len();
+        (batch.len, batch.last_addition) = (batch.len + command.len(), None);
     }
 }

@@ -1,16 +1,31 @@
 //! What one put writes, and its bounds check.
 
 use crate::Error;
+use crate::base::lanes::LaneId;
 use crate::memory::region::{MemoryKind, RegionKey, Span};
 
 /// The size of a batch's buffer.
-pub const BATCH_BYTES: usize = 32 << 10;
-/// A put into host memory of up to this size travels inside its batch.
+pub const BATCH_BYTES: usize = 256 << 10;
+/// On `tcp`, a put of up to this size travels inside its batch. Alone there, it still needs no data socket.
+pub const MAX_CARRIED: u64 = 48 << 10;
+/// On any lane, a put between host memories of up to this size does.
 pub const MAX_COPIED: u64 = 4096;
-/// A put into GPU memory of up to this size is read at once, and sent from its batch.
+/// A put into GPU memory of up to this size is read at once, and travels inside its batch.
 pub const MAX_COPIED_FOR_GPU: u64 = 8;
 /// The size and the alignment of a signal.
 pub const SIGNAL_BYTES: u64 = 8;
+
+/// The longest puts that travel inside their batch on a lane, from this kind of memory. From host memory, that holds only
+/// for a target in host memory.
+///
+/// A message on `tcp` costs two system calls. The other lanes spare the CPU the copies that a batch would cost.
+pub fn longest_in_batch(lane: LaneId, source: MemoryKind) -> u64 {
+    match (lane, source) {
+        (LaneId::Tcp, _) => MAX_CARRIED,
+        (_, MemoryKind::Host) => MAX_COPIED,
+        (_, MemoryKind::Gpu) => 0,
+    }
+}
 
 /// A word of the target that takes a value once the data before it has landed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

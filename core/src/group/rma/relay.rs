@@ -55,9 +55,11 @@ impl PeerRelay {
     where
         L: RelayRx<Error = E> + RelayTx<Error = E>,
     {
+        let (was_in_burst, mut sends) = (self.phase == Phase::InBurst, self.outbox.has_news());
+        // A look at the inbox may cost system calls, for which no put is to wait.
+        let has_sent_first = sends && self.outbox.progress(link)?;
         let has_landed = self.inbox.progress(link, &mut self.outbox)?;
-        let was_in_burst = self.phase == Phase::InBurst;
-        let mut sends = self.outbox.has_news();
+        sends |= self.outbox.has_news();
         if sends {
             (self.phase, self.last_sent) = (Phase::InBurst, now);
         } else if !self.outbox.is_busy() && self.deadline().is_some_and(|deadline| now >= deadline) {
@@ -71,7 +73,7 @@ impl PeerRelay {
         if sends && !was_in_burst {
             wake(link);
         }
-        Ok(has_landed || has_sent)
+        Ok(has_sent_first || has_landed || has_sent)
     }
 
     pub fn need(&self) -> Need {

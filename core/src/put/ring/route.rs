@@ -1,5 +1,7 @@
 //! Chooses the lane and the route for each pair of source and destination.
 
+use core::ops::Range;
+
 use crate::base::lanes::{LaneId, LaneSet};
 use crate::memory::region::MemoryKind::{self, Gpu, Host};
 use crate::put::ring::{PostedBuffer, Route};
@@ -10,6 +12,10 @@ pub const SHARED_PIECE: u32 = 64 << 10;
 pub const NETWORK_PIECE: u32 = 32 << 10;
 /// A driver call costs as much as moving 250 KiB over PCIe, so DMA pieces are large.
 const DMA_PIECE: u32 = 1 << 20;
+
+/// Threads that pull from the same 2 MiB wait for one lock of the kernel's. So these lengths are faster staged, where both
+/// sides have threads to share the copies.
+const FASTER_STAGED: Range<u64> = 512 << 10..4 << 20;
 
 /// Why a better lane or route was not taken.
 pub type Refusal = &'static str;
@@ -25,6 +31,8 @@ pub struct Conditions {
     pub polled_up_to: u64,
     /// The shortest message that the receiver pulls, if it can.
     pub pull_from: Option<u64>,
+    /// Whether every rank of the machine has copy threads, and cores for them.
+    pub has_spare_cores: bool,
     /// Whether the sender has a queue on a GPU.
     pub has_gpu: bool,
     /// Whether the control lane can put from GPU memory and into it, and into the receiver's staging ring.
@@ -62,8 +70,9 @@ impl Conditions {
         len: u64,
     ) -> (LaneId, Route<P>) {
         let lane = staged_lane(self.control, source, target);
+        let is_pullable = self.pull_from.is_some_and(|least| len >= least);
         let piece = match lane {
-            LaneId::Shm if self.pull_from.is_some_and(|least| len >= least) => {
+            LaneId::Shm if is_pullable && !(self.has_spare_cores && FASTER_STAGED.contains(&len)) => {
                 return (lane, Route::Pulled(address));
             }
             // These are small enough that both sides copy at once and from cache.
@@ -121,6 +130,7 @@ mod tests {
             enabled,
             polled_up_to: 64 << 10,
             pull_from: None,
+            has_spare_cores: false,
             has_gpu: true,
             has_rails: false,
         }
@@ -170,6 +180,16 @@ mod tests {
         }
         assert!(rails.direct(Host, &exported(Host, 8), 8).is_err());
         assert!(!rails.stages_by_put(Host, Host, long) && !rails.stages_by_put(Host, Gpu, long - 1));
+    }
+
+    #[test]
+    fn with_spare_cores_middling_messages_are_staged() {
+        let is_pulled = |has_spare_cores, len| {
+            let conditions = Conditions { pull_from: Some(100), has_spare_cores, ..on(Shm) };
+            conditions.indirect::<()>(Host, 4096, Host, len).1 == Route::Pulled(4096)
+        };
+        assert_eq!([64 << 10, 1 << 20, 16 << 20].map(|len| is_pulled(true, len)), [true, false, true]);
+        assert!(is_pulled(false, 1 << 20));
     }
 
     #[test]

@@ -166,6 +166,7 @@ impl Handshake {
             control,
             fabric,
             tally: Tally::new(&runtime.stats),
+            has_gpu_work: false,
             _lease,
             resources,
         };

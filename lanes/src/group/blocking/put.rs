@@ -4,7 +4,8 @@ use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use putlane_core::group::rma::{Addition, Effect, MAX_COPIED, Need, Put, RelayedPut, Signal};
+use putlane_core::base::lanes::LaneId;
+use putlane_core::group::rma::{Addition, Effect, MAX_CARRIED, MAX_COPIED, Need, Put, RelayedPut, Signal};
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_platform::cuda::Allocation;
 use putlane_platform::cuda::ordered::{Gpu, GpuPut, Stream};
@@ -190,7 +191,7 @@ impl BlockingGroup {
     /// memory.
     unsafe fn relay(
         &self,
-        &MemberMemory { rank, region, kind, .. }: &MemberMemory,
+        &MemberMemory { rank, region, kind, lane, .. }: &MemberMemory,
         (mut put, effect): (Put, Effect),
         (span, allocation): (Span, Option<Allocation>),
         manner: Manner,
@@ -210,6 +211,9 @@ impl BlockingGroup {
             }
         }
         let source = self.buffer_ref(rank, span, allocation)?;
+        // Nothing tells its target of it, and sharing a batch would save it two system calls.
+        let is_silent = put.put.signal.is_none() && addition.is_none() && manner == Manner::Waiting;
+        let may_wait = is_silent && lane == LaneId::Tcp && span.len <= MAX_CARRIED;
         let attempt = |state: &mut MemberState<_>| {
             state.failure()?;
             // SAFETY: the caller keeps the source readable until the put has landed or the group has failed.
@@ -217,7 +221,11 @@ impl BlockingGroup {
                 Manner::Ticketed(_) => Ticket::of(rank, state.relay.protocol.mark(rank)),
                 _ => Ticket::Landed,
             });
-            member.drive_with(state, rank);
+            if may_wait && ticket.is_some() {
+                member.drive_unless_in_run(state, rank);
+            } else {
+                member.drive_with(state, rank);
+            }
             Ok(ticket)
         };
         let at_once = attempt(&mut member.state())?;

@@ -1,6 +1,6 @@
 //! A member's memory, with what a put into it needs besides.
 
-use putlane_core::group::rma::{MAX_COPIED, Put};
+use putlane_core::group::rma::{MAX_COPIED, Put, longest_in_batch};
 use putlane_core::memory::region::MemoryKind;
 
 use super::group::BlockingGroup;
@@ -33,8 +33,9 @@ impl Target {
     /// Whether such a put has read its source by the time that its call returns.
     #[inline]
     pub fn reads_at_once(&self, put: &Put) -> bool {
-        let MemberMemory { kind, address, .. } = self.memory;
-        put.len == 0 || (kind == MemoryKind::Host && (address.is_some() || put.len <= MAX_COPIED))
+        let MemberMemory { kind, address, lane, .. } = self.memory;
+        put.len == 0
+            || (kind == MemoryKind::Host && (address.is_some() || put.len <= longest_in_batch(lane, kind)))
     }
 
     #[inline]

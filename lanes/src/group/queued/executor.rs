@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use putlane_core::base::lanes::LaneId;
 use putlane_core::base::table::Slot;
 use putlane_core::group::rma::queues::{CopyStart, EntryList, Executor, QUEUES, QueueEntry, Queues};
-use putlane_core::group::rma::{Addition, MAX_COPIED_FOR_GPU, Payload, Put, Receipt, RelayedPut};
+use putlane_core::group::rma::{Addition, MAX_COPIED_FOR_GPU, Payload, Put, Receipt, RelayedPut, Rounds};
 use putlane_core::memory::region::{MemoryKind, RegionKey};
 use putlane_platform::cuda::GpuCopy;
 use putlane_platform::storage::Growing;
@@ -59,6 +59,7 @@ type Entries = Growing<Slot<QueueEntry<Work, StartedCopy>>>;
 pub struct WorkQueues {
     pub queues: Queues<Work, StartedCopy, Entries, Vec<EntryList>>,
     pub streams: CopyStreams,
+    pub rounds: Rounds,
     /// By rank. They count our own copies, and the connections count the rest.
     tallies: Vec<Tally>,
 }
@@ -67,7 +68,7 @@ impl WorkQueues {
     /// Empty queues to the ranks that have these tallies.
     pub fn new(tallies: Vec<Tally>) -> Self {
         let queues = Queues::new(vec![EntryList::default(); tallies.len() * QUEUES]);
-        Self { queues, streams: CopyStreams::default(), tallies }
+        Self { queues, streams: CopyStreams::default(), rounds: Rounds::new(tallies.len()), tallies }
     }
 }
 

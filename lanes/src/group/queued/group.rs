@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use putlane_core::Error as CoreError;
 use putlane_core::group::Contact;
+use putlane_core::group::rma::Need;
 use putlane_core::group::rma::queues::RequestKey;
 use putlane_core::memory::region::Span;
 use putlane_platform::cuda::finish_unmaps;
@@ -147,7 +148,13 @@ impl QueuedGroup {
             work.windows = (!is_read).then_some([local, remote]);
         }
         let request = state.front.queues.submit(rank, operation.queue, work)?;
-        self.member.drive_as_poller(&mut state);
+        if state.front.rounds.after_submission() {
+            self.member.drive_as_poller(&mut state);
+        } else {
+            // The thread starts it if the caller does not come back.
+            state.relay.need = Need::Now;
+            self.member.rouse(&mut state);
+        }
         Ok(request)
     }
 
@@ -155,18 +162,21 @@ impl QueuedGroup {
     /// ends its request.
     pub fn test(&self, request: RequestKey) -> Result<bool> {
         let Some(mut state) = self.member.state_if_free() else { return Ok(false) };
-        if !state.end_request(request)? {
-            self.member.drive_as_poller(&mut state);
-            state.failure()?;
-            return state.end_request(request);
+        if state.end_request(request)? {
+            return Ok(true);
         }
-        Ok(true)
+        if state.front.rounds.after_test() {
+            self.member.drive_as_poller(&mut state);
+        }
+        state.failure().map(|()| false)
     }
 
     /// Makes progress, in place of the group's thread.
     pub fn poll(&self) -> Result<()> {
         let Some(mut state) = self.member.state_if_free() else { return Ok(()) };
-        self.member.drive_as_poller(&mut state);
+        if state.front.rounds.after_round() {
+            self.member.drive_as_poller(&mut state);
+        }
         state.failure()
     }
 
@@ -205,6 +215,7 @@ impl MemberState<WorkQueues> {
         let is_over = receipt.map_or(Ok(false), |receipt| self.relay.protocol.is_over(work.rank, receipt))?;
         if is_over {
             self.front.queues.forget(request);
+            self.front.rounds.note_ended();
         }
         Ok(is_over)
     }

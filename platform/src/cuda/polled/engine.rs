@@ -6,9 +6,11 @@ use std::time::Duration;
 use putlane_core::base::table::Slot;
 use putlane_core::gpu::copy_orders::Orders;
 use putlane_core::gpu::events::{EventQueues, Queue, QueueKey};
+use putlane_core::gpu::stall::{STALL_LIMIT, Stall};
 use putlane_core::group::rma::Update;
 use putlane_core::memory::import_cache::{CachedMapping, ImportCache, MappingKey};
 use putlane_kernels::Scope;
+use putlane_kernels::polled::WORKERS;
 
 use super::driver_copy::enqueue;
 use super::event_driver::EventDriver;
@@ -17,8 +19,9 @@ use super::updater::Updater;
 use crate::cuda::memory::allocation::{GpuMapping, Mapped};
 use crate::cuda::memory::unmapping::{UnmappedLater, finish_unmaps_within, has_unfinished_unmaps};
 use crate::cuda::{Allocation, Context, CopyTicket, Direction, GpuCopy, SharedMemory};
+use crate::os::clock;
 use crate::storage::Growing;
-use crate::{Result, log};
+use crate::{Error, ErrorKind, Result, log};
 
 /// Events queried in one poll. Each query costs about a microsecond of the host's only progress thread.
 const POLL_BUDGET: usize = 4;
@@ -42,6 +45,7 @@ pub struct CopyEngine {
     kernel: Option<CopyKernel>,
     /// It makes the updates where there is no kernel, from the first on.
     updater: Option<Updater>,
+    stall: Stall,
     under_mps: bool,
     /// Whether it has ever mapped memory of another GPU.
     reaches_other_gpu: bool,
@@ -70,6 +74,7 @@ impl CopyEngine {
             aliased: Vec::new(),
             kernel,
             updater: None,
+            stall: Stall::default(),
             under_mps,
             reaches_other_gpu: false,
             context,
@@ -208,6 +213,21 @@ impl CopyEngine {
 
     /// Whether a copy has finished. It is an error if it never will.
     pub(super) fn is_done(&mut self, ticket: CopyTicket) -> Result<bool> {
+        let is_done = self.has_ended(ticket)?;
+        // In the application's context, a copy may also wait for whatever that has queued.
+        if self.context.owned.is_none() || !self.stall.is_reached(is_done, clock::now) {
+            return Ok(is_done);
+        }
+        let reason = format_args!(
+            "the GPU has made no copy of ours for {STALL_LIMIT:?}; under MPS, a kernel that waits for a peer must leave room \
+            for {WORKERS} blocks"
+        );
+        let error = Error::new(ErrorKind::Cuda, reason);
+        self.kernel.iter_mut().for_each(|kernel| kernel.give_up(&error));
+        Err(error)
+    }
+
+    fn has_ended(&mut self, ticket: CopyTicket) -> Result<bool> {
         match (ticket, &mut self.kernel) {
             (CopyTicket::Event(mark), _) => {
                 if !self.queues.is_done(mark)? {

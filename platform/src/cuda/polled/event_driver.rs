@@ -6,7 +6,7 @@ use putlane_core::gpu::events;
 
 use crate::cuda::driver::sys::{self, CUcontext, CUevent, CUstream};
 use crate::cuda::driver::{Driver, NOT_READY};
-use crate::cuda::stream::create_independent;
+use crate::cuda::stream::create_urgent;
 
 /// The core's view of the real driver. The caller keeps the right context current.
 pub struct EventDriver(&'static Driver);
@@ -38,7 +38,7 @@ impl events::Driver for EventDriver {
     }
 
     fn create_stream(&mut self, _: CUcontext) -> std::result::Result<CUstream, u32> {
-        create_independent(self.0)
+        create_urgent(self.0, sys::CUstream_flags::CU_STREAM_NON_BLOCKING)
     }
 
     fn create_event(&mut self, _: CUcontext) -> std::result::Result<CUevent, u32> {

@@ -43,7 +43,7 @@ impl CopyKernel {
         module.forget();
         Ok(Self {
             function,
-            stream: OwnStream::new(context)?,
+            stream: OwnStream::urgent(context)?,
             state,
             // SAFETY: zeroes are a valid board, and a context of our own lives as long as it is held.
             board: unsafe { Pinned::zeroed(context) }?,
@@ -59,17 +59,21 @@ impl CopyKernel {
     /// # Safety
     /// [`Orders::takes`] must accept the copy. Both ranges must be mapped for the context until it is done.
     pub unsafe fn start(&mut self, copy: GpuCopy, scope: Scope) -> Result<Option<u32>> {
+        self.failure.clone().map_or(Ok(()), Err)?;
         let ticket = self.orders.place(&self.board, copy.to, copy.from, copy.len, scope);
         self.keep_running().map(|()| ticket)
     }
 
-    /// Orders an update, and returns its ticket. `None` means "not yet".
+    /// Takes an update, which starts once any ticket is asked about, and returns its own. `None` means "not yet".
     ///
     /// # Safety
     /// [`Orders::takes_update`] must accept the word, which must be mapped for the context until the update is done.
     pub unsafe fn update(&mut self, update: Update) -> Result<Option<u32>> {
-        let ticket = self.orders.place_update(&self.board, update);
-        self.keep_running().map(|()| ticket)
+        self.failure.clone().map_or(Ok(()), Err)?;
+        match self.orders.place_update(&self.board, update) {
+            None => self.keep_running().map(|()| None),
+            ticket => Ok(ticket),
+        }
     }
 
     pub fn is_done(&mut self, ticket: u32) -> Result<bool> {
@@ -90,6 +94,12 @@ impl CopyKernel {
         } else {
             Err(Error::new(ErrorKind::Cuda, "the GPU has stopped making our copies"))
         }
+    }
+
+    /// Fails every copy, and takes back those that have not begun.
+    pub fn give_up(&mut self, error: &Error) {
+        self.orders.withdraw(&self.board);
+        self.failure.get_or_insert_with(|| error.clone());
     }
 
     /// It is an error if the orders that wait will never be served.

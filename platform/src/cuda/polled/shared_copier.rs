@@ -60,8 +60,10 @@ impl SharedCopier {
         if let Backend::Engine(engine) = &mut *lock(&self.0) { engine.prepare_updates() } else { Ok(()) }
     }
 
-    /// Starts to update a word on the copier's GPU, after all its earlier updates. `None` means "not yet". Without
-    /// MPS the word is read before it is written, so nothing else may write the word meanwhile.
+    /// Takes an update of a word on the copier's GPU, to be made after all its earlier ones. `None` means "not yet". It may
+    /// start only at the next [`Self::is_updated`], together with those that were taken meanwhile.
+    ///
+    /// Without MPS the word is read before it is written, so nothing else may write the word meanwhile.
     ///
     /// # Safety
     /// The word must stay valid until the update is done.
@@ -72,6 +74,14 @@ impl SharedCopier {
                 Backend::Engine(engine) => engine.update(update),
                 Backend::Helper(helper) => helper.update(update),
             }
+        }
+    }
+
+    /// A copy's ticket among the updates, if all later ones wait for it. They do for the copies of our kernel.
+    pub fn ticket_among_updates(&self, copy: CopyTicket) -> Option<u32> {
+        match (&*lock(&self.0), copy) {
+            (Backend::Engine(_), CopyTicket::Numbered(ticket)) => Some(ticket),
+            _ => None,
         }
     }
 

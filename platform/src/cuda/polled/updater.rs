@@ -38,8 +38,10 @@ impl Updater {
     /// # Safety
     /// The word must stay valid until the update is done.
     pub unsafe fn update(&mut self, update: Update) -> Result<Option<u32>> {
-        let ticket = self.sums.push(update);
-        self.progress().map(|()| ticket)
+        match self.sums.push(update) {
+            None => self.progress().map(|()| None),
+            ticket => Ok(ticket),
+        }
     }
 
     pub fn is_done(&mut self, ticket: u32) -> Result<bool> {
