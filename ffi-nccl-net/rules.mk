@@ -54,7 +54,7 @@ WINDOW_HEADERS := $(addprefix tests/clients/nccl/,job.cuh windows.cuh)
 build/gpu/for/%/windows_check: tests/clients/nccl/windows_check.cu $(WINDOW_HEADERS)
 	$(WITH_RELEASE)
 
-build/gpu/for/%/windows_bench: tests/clients/nccl/windows_bench.cu $(WINDOW_HEADERS)
+build/gpu/for/%/windows_bench: tests/clients/nccl/windows_bench.cu tests/clients/nccl/many_puts.cuh $(WINDOW_HEADERS)
 	$(WITH_RELEASE)
 
 build/gpu/for/%/first_window: build/gpu/first_window.cu

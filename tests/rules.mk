@@ -5,7 +5,7 @@ build/ucc/%/together: tests/clients/together.c $(UCC_JOB) $(UCC_BUFFERS) tests/c
 		-lputlane-ompi -lputlane-ucc -lputlane -lnccl-net-putlane -lmpi -lucc -ldl
 
 # Checks that take too long for CI.
-.PHONY: stack-test soak loss-test fuzz asan-test rdma-test bench-links
+.PHONY: stack-test soak loss-test fuzz asan-test rdma-test bench-links bench-programs bench-all
 MINUTES ?= 10
 HOST_TRIPLE = $(shell rustc -vV | sed -n 's/^host: //p')
 
@@ -50,6 +50,15 @@ asan-test: tree hosts $(FAKE_CUDA)
 
 bench-links: tree
 	$(CARGO) run --release --locked -p putlane-tests --bin bench-links -- --data random --sockets 4 --sizes 512K,4M --batches 31
+
+# Everything that `make bench-all` needs from cargo and from the hosts.
+bench-programs: tree hosts build/ucc/1.8/bench build/ompi/debian/client
+	$(CARGO) build --release --locked -p putlane-tests --bin bench-api --bin bench-ompi
+	install -s -D -t build/bench $(RELEASE)/bench-api $(RELEASE)/bench-ompi
+
+# Needs a GPU, and one NCCL of 2.30.7 or later in NCCL_LIBRARIES. SEED draws the sizes, and ONLY names some interfaces.
+bench-all: $(if $(shell command -v $(CARGO)),bench-programs) $(FOR_RELEASES:%=%/windows_bench) $(FOR_RELEASES:%=%/jacobi-gpu)
+	tests/scripts/with_mps.sh python3 tests/scripts/bench_all.py $(NCCL_LIBRARIES) $(SEED:%=--seed %) $(if $(ONLY),--only $(ONLY))
 
 # UCX's CUDA module links the second name.
 PEER_MEMORY := build/doubles/rdma/peer_memory.so

@@ -1,11 +1,14 @@
 // One rank of a benchmark of NCCL's windows. Rank 0 prints a line for each mode and size: the median time in µs.
 // Usage: windows_bench RANK RANKS FOLDER LARGEST_BYTES MODE:BYTES...
+#define BLOCKS 16
 #include "windows.cuh"
 
 #if HAS_HOST_CALLS
+#include "many_puts.cuh"
+
 constexpr int BATCHES = 5;
 
-// The median time of one of the operations that `run` queues. A batch lasts about 50 ms on rank 0.
+// The median time of one of the operations that `run` queues. A batch lasts about 20 ms on rank 0.
 static double median_time(std::function<void(int)> run) {
     auto time = [&](int count) {
         meet();
@@ -17,7 +20,7 @@ static double median_time(std::function<void(int)> run) {
     static int *count;
     if (!count) CUDA(cudaMallocHost(&count, sizeof *count));
     time(2);
-    *count = std::clamp<int>(50000 / time(2), 1, 1000);
+    *count = std::clamp<int>(20000 / time(2), 1, 1000);
     NCCL(ncclBroadcast(count, count, 1, ncclInt, 0, comm, stream));
     NCCL(finish());
     std::vector<double> times;
@@ -73,13 +76,45 @@ static double by_gin(size_t words) {
     });
 }
 
+static double median_time_of(std::function<void()> once) {
+    return median_time([&](int count) {
+        while (count--) once();
+    });
+}
+
+static double all_to_all(size_t words, bool is_by_gin) {
+    size_t share = std::max<size_t>(words / ranks, 1);
+    if (is_by_gin) NCCL(create_device_comm());
+    prepare(share * ranks);
+    double time = median_time_of([=] {
+        if (is_by_gin) all_to_all_by_gin<<<BLOCKS, THREADS, 0, stream>>>(windows, share * 4);
+        else all_to_all_by_send(share);
+    });
+    for (int peer = 0; peer < ranks; peer++) expect(sink + peer * share, share, peer, peer, rank * share);
+    verify("an all-to-all", words);
+    return time;
+}
+
+// The size is that of a token.
+static double experts(size_t words, bool is_by_gin) {
+    static uint64_t round;
+    REQUIRE(words % 4 == 0 && std::max(ranks * COPIES, PACKED + COPIES) * words <= largest);
+    if (is_by_gin) NCCL(create_device_comm());
+    draw_routes();
+    prepare(TOKENS * words);
+    double time = median_time_of([=] {
+        if (!is_by_gin) return experts_by_send(words);
+        round++;
+        for (bool is_back : {false, true}) experts_by_gin<<<BLOCKS, THREADS, 0, stream>>>(windows, source, sink, words, is_back, round);
+    });
+    compare_copies<<<64, THREADS, 0, stream>>>(source, sink, words, seed, rank, ranks);
+    verify("experts", words);
+    return time;
+}
+
 static double by_reduce_scatter(size_t words) {
     double time;
-    reduce_scatter(std::max<size_t>(words / ranks, 1), [&](auto call) {
-        time = median_time([&](int count) {
-            while (count--) call();
-        });
-    });
+    reduce_scatter(std::max<size_t>(words / ranks, 1), [&](auto call) { time = median_time_of(call); });
     return time;
 }
 
@@ -95,7 +130,11 @@ static void report_costs() {
 
 int main(int argc, char **argv) {
     const std::map<std::string, std::function<double(size_t)>> modes = {
-        {"send", by_send}, {"put-signal", by_put_signal}, {"gin", by_gin}, {"reduce-scatter", by_reduce_scatter}};
+        {"send", by_send}, {"put-signal", by_put_signal}, {"gin", by_gin}, {"reduce-scatter", by_reduce_scatter},
+        {"all-to-all", [](size_t words) { return all_to_all(words, false); }},
+        {"gin-all-to-all", [](size_t words) { return all_to_all(words, true); }},
+        {"experts", [](size_t words) { return experts(words, false); }},
+        {"gin-experts", [](size_t words) { return experts(words, true); }}};
     begin(argc, argv);
     allocate_buffers();
     register_windows();

@@ -1,4 +1,5 @@
-/* bench KIND... times putlane beside libucc in the same processes, which must have putlane loaded.
+/* bench KIND... times putlane beside libucc in the same processes, which must have putlane loaded. SIZES may
+ * list four other lengths of a block, the longest last.
  *
  * libucc is called through its own entry points, with no handles, so it runs its default two-sided algorithms.
  * Batches of the two alternate. A figure is the median over batches of the slowest rank's time, from init to
@@ -89,6 +90,7 @@ static void compare(const char *kind, const char *name, double measure(const cal
 
 int main(int count, char **kinds) {
     size_t blocks[] = {8, 64 << 10, 1 << 20, 16 << 20};
+    if (getenv("SIZES")) CHECK(sscanf(getenv("SIZES"), "%zu %zu %zu %zu", blocks, blocks + 1, blocks + 2, blocks + 3) == 4);
     CHECK(is_shimmed());
     for (int word = 1; word < count; word++) kind_named(kinds[word]);
     start_job(UCC_THREAD_SINGLE);

@@ -185,11 +185,18 @@ fn time_host_buffers(host: &'static str) {
 }
 
 /// Against copying by hand, against the shim with its collectives off and always on, and against the build's own CUDA support.
-/// `SIZES` lists other lengths, and `OTHER_SHIM` names another build to stand in for `off`.
+/// `SIZES` and `RANKS` list other lengths and numbers of ranks, and `OTHER_SHIM` names another build to stand in for `off`.
 fn time_collectives(host: &'static str) {
-    let sizes = std::env::var("SIZES").unwrap_or("16 3000 100000 1048576 7000000 67108864".into());
+    let list = |name, usual: &str| {
+        Vec::from_iter(
+            std::env::var(name).unwrap_or(usual.into()).split(' ').map(|word| word.parse::<usize>().unwrap()),
+        )
+    };
+    let sizes = list("SIZES", "16 3000 100000 1048576 7000000 67108864");
     let pmls = if host == DEBIAN { &["ob1"][..] } else { &["ob1", "ucx"] };
-    for (ranks, &pml) in [2, 4].into_iter().flat_map(|ranks| pmls.iter().map(move |pml| (ranks, pml))) {
+    for (ranks, &pml) in
+        list("RANKS", "2 4").into_iter().flat_map(|ranks| pmls.iter().map(move |pml| (ranks, pml)))
+    {
         let mut job = stock(host, pml).ranks(ranks);
         if host != DEBIAN {
             job = job.mca("opal_cuda_support", "1").mca("btl", "self,smcuda");
@@ -200,18 +207,24 @@ fn time_collectives(host: &'static str) {
         if host != DEBIAN {
             jobs.extend([("stock", job.clone()), ("on", job.preloaded().set("PUTLANE_COLLECTIVES", "on"))]);
         }
-        let mut variants = Vec::from_iter(jobs.into_iter().map(|(name, job)| (name, Variant::start(job, 1))));
+        // MPS serves no more than 48 processes.
+        let launches = if host == DEBIAN { 3 } else { 1 };
+        let mut variants =
+            Vec::from_iter(jobs.into_iter().map(|(name, job)| (name, Variant::start(job, launches))));
         let names = Vec::from_iter(variants.iter().map(|&(name, _)| name));
-        for call in ["Allreduce", "Reduce_scatter_block", "Allgather", "Bcast", "Alltoall"] {
-            for len in sizes.split(' ').map(|len| len.parse::<i32>().unwrap()) {
+        // The client's Sendrecv is between two ranks.
+        let calls = ["Allreduce", "Reduce_scatter_block", "Allgather", "Bcast", "Alltoall", "Sendrecv"];
+        for call in calls.into_iter().filter(|&call| ranks == 2 || call != "Sendrecv") {
+            for &len in &sizes {
                 let [direct, by_hand] = ["GPU", "by_hand"].map(|place| format!("{place} {call} {len}"));
                 let entries = variants.iter_mut().map(|(name, variant)| {
                     let order = if *name == "by_hand" { &*by_hand } else { &*direct };
                     // These warm up, and show how many calls fill a round.
-                    let once = (0..3).map(|_| variant.0[0].time(order, 1)).fold(f64::MAX, f64::min);
+                    let warm_up = |launch: &mut Launch| [(); 2].map(|()| launch.time(order, 1))[1];
+                    let once = variant.0.iter_mut().map(warm_up).fold(f64::MAX, f64::min);
                     (variant, order, (ROUND_MICROSECONDS / once).ceil() as i32)
                 });
-                let times = race_all(if len > 16 << 20 { 3 } else { 7 }, entries.collect());
+                let times = race_all(if len > 4 << 20 { 3 } else { 9 } / launches, entries.collect());
                 print!("{host} {pml}, {ranks} ranks, {call} {len}: shim {:.1} us", times[0]);
                 for (name, time) in names.iter().zip(&times).skip(1) {
                     print!("; {name} {time:.1} us, {:.2}x", time / times[0]);
