@@ -148,6 +148,13 @@ impl Report {
     }
 }
 
+/// Another process writes the file. If we did, a child of another thread could still hold it open, and it would not start.
+pub fn write_program(path: &Path, contents: impl AsRef<[u8]>) {
+    let source = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&source, contents).unwrap();
+    assert!(Command::new("install").arg("-D").arg(source.path()).arg(path).status().unwrap().success());
+}
+
 /// Runs commands side by side. The others are killed soon after one fails, and all at the time limit.
 pub fn run_together(commands: Vec<Command>, scratch: &TempDir) -> Vec<Report> {
     let log = |index: usize| scratch.path().join(format!("log-{index}"));

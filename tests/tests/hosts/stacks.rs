@@ -1,13 +1,12 @@
 //! The recipes of docs/clusters.md, under the real launchers. The ranks need no GPU, since they stand in for NCCL.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use putlane_tests::command::succeeds;
 use putlane_tests::machines::Machines;
 use putlane_tests::packages::install_wheel;
 use putlane_tests::paths::{built, root, search_path};
-use putlane_tests::process::{Report, Setup, assert_success, run_together};
+use putlane_tests::process::{Report, Setup, assert_success, run_together, write_program};
 use tempfile::TempDir;
 
 /// Runs a line of the shell with the wheel installed, and checks by `putlane report` that two ranks took this lane.
@@ -41,8 +40,7 @@ fn write_ssh(path: &Path) {
         machine=$(echo \"${1#10.1.0.}\" | tr 12 ab); shift\n\
         exec ip netns exec $machine unshare --uts env -i PATH=\"$PATH\" HOME=\"$HOME\" TMPDIR=\"$TMPDIR\" \
         GLOO_SOCKET_IFNAME=eth0 sh -c \"hostname $machine; $*\"\n";
-    std::fs::write(path, script).unwrap();
-    std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o755)).unwrap();
+    write_program(path, script);
 }
 
 fn on_one_machine(line: &str) -> Report {

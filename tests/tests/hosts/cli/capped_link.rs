@@ -1,7 +1,6 @@
 //! `putlane bench --link`: the link that it makes, and that nothing of it stays.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -10,7 +9,7 @@ use putlane_tests::command::{putlane, succeeds};
 use putlane_tests::needs::has_namespaces;
 use putlane_tests::paths::{built, search_path};
 use putlane_tests::patience;
-use putlane_tests::process::{Setup, children_of};
+use putlane_tests::process::{Setup, children_of, write_program};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -108,9 +107,7 @@ fn a_system_that_cannot_make_the_link_gets_one_line_and_the_status_of_a_skip() {
         return;
     }
     let tools = TempDir::new().unwrap();
-    let tc = tools.path().join("tc");
-    fs::write(&tc, "#!/bin/sh\necho 'Specified qdisc kind is unknown.' >&2; exit 2").unwrap();
-    fs::set_permissions(tc, fs::Permissions::from_mode(0o755)).unwrap();
+    write_program(&tools.path().join("tc"), "#!/bin/sh\necho 'Specified qdisc kind is unknown.' >&2; exit 2");
     let without_tbf = Setup::default().set("PATH", format!("{}:{}", tools.path().display(), search_path()));
     // A user with no number in its own namespace may not make another.
     let without_rights = Setup::default().wrapped(&["unshare", "--user"]);

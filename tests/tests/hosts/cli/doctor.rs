@@ -1,12 +1,10 @@
 //! `putlane doctor`: what it finds, and when it fails.
 
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use putlane_tests::command::putlane;
 use putlane_tests::needs::{conda_host, has_tool};
-use putlane_tests::process::Setup;
+use putlane_tests::process::{Setup, write_program};
 use tempfile::TempDir;
 
 use super::doctor;
@@ -65,9 +63,7 @@ fn doctor_says_which_open_mpi_gets_its_buffers_staged() {
         "{debian}"
     );
     let folder = TempDir::new().unwrap();
-    let program = folder.path().join("ompi_info");
-    fs::write(&program, "#!/bin/sh\necho ompi:version:full:3.1.6\n").unwrap();
-    fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+    write_program(&folder.path().join("ompi_info"), "#!/bin/sh\necho ompi:version:full:3.1.6\n");
     assert!(open_mpi(folder.path()).starts_with("missing: 3.1.6, built without CUDA"));
 }
 

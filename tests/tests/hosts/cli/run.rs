@@ -4,7 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 
 use putlane_tests::command::{putlane, set_by_run, succeeds};
 use putlane_tests::paths::built;
-use putlane_tests::process::Setup;
+use putlane_tests::process::{Setup, write_program};
 use tempfile::TempDir;
 
 use super::{both_ways, doctor};
@@ -123,8 +123,7 @@ fn the_collectives_shim_follows_its_setting() {
 fn an_installation_whose_path_cannot_be_preloaded_runs_without_that_shim() {
     let scratch = TempDir::new().unwrap();
     let tree = scratch.path().join("my tree");
-    std::fs::create_dir_all(tree.join("bin")).unwrap();
-    std::fs::copy(built("tree/bin/putlane"), tree.join("bin/putlane")).unwrap();
+    write_program(&tree.join("bin/putlane"), std::fs::read(built("tree/bin/putlane")).unwrap());
     std::os::unix::fs::symlink(built("tree/lib"), tree.join("lib")).unwrap();
     let report = putlane_tests::capi::run(
         &Setup::default(),
