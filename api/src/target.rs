@@ -64,8 +64,8 @@ impl Target<'_> {
 
     /// Copies `source` to `offset`, and returns once it has been read.
     ///
-    /// That is at once for host memory that this process maps, and for up to 4096 bytes into any host memory, or 48 KiB on `tcp`. Any other
-    /// put is waited for, and ends the group if it does not land in the group's time.
+    /// That is at once for host memory that this process maps, and for up to 4096 bytes into any host memory, or 48 KiB on
+    /// `tcp`. Any other put is waited for, and ends the group if it does not land in the group's time.
     pub fn put(&self, offset: usize, source: &[u8], signal: Option<Signal>) -> Result<()> {
         self.put_borrowed(offset, source, signal, Effect::Store)
     }
