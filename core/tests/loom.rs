@@ -44,9 +44,10 @@ fn a_record_is_whole_or_absent_and_publishes_its_payload() {
             Channel::new(START).send(&mut writer, 5, &[9])
         });
         let mut channel = Channel::new(START);
-        let early = channel.receive(&reader).unwrap().map(|record| (record, reader.0.staged.load(Relaxed)));
+        let early = channel.receive(&reader).unwrap().map(|_| reader.0.staged.load(Relaxed));
         assert!(writing.join().unwrap());
-        let (record, staged) = early.unwrap_or_else(|| (channel.receive(&reader).unwrap().unwrap(), 7));
+        let staged = early.or_else(|| channel.receive(&reader).unwrap().map(|_| 7)).unwrap();
+        let record = channel.received();
         assert_eq!((record.progress(), record.body(), staged), (5, &[9][..], 7));
         assert!(channel.receive(&reader).unwrap().is_none());
     });

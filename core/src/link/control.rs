@@ -10,7 +10,7 @@ use crate::base::lanes::Reach;
 use crate::memory::region::RegionKey;
 
 /// Covers the control messages, the layout of the shared segment, and the records and frames of both put protocols.
-const VERSION: u16 = 5;
+const VERSION: u16 = 6;
 /// The envelope of a [`ListenHandle`].
 pub const LISTEN_HANDLE: Format = Format { name: "connection handle", magic: *b"PLch", version: VERSION };
 /// The envelope of a [`ControlMessage`].

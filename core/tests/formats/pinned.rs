@@ -77,7 +77,7 @@ fn control_messages() {
         (ControlMessage::Greeting(Label([7; 16]), &[9]), "0c 07070707070707070707070707070707 0109"),
     ] {
         let sealed = message.encode(&mut [0; 128]).unwrap().to_vec();
-        assert_sealed(&CONTROL, &sealed, "PLgr\x05\0", body);
+        assert_sealed(&CONTROL, &sealed, "PLgr\x06\0", body);
         assert_eq!(ControlMessage::decode(&sealed), Ok(message));
     }
 }

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 void sizes(void) {
-    size_t blocks[] = {1, 8, 256, 257, 4096, 65537, LARGEST};
+    size_t blocks[] = {1, 8, 2048, 2049, 4096, 65537, LARGEST};
     for (size_t index = 0; index < COUNT(blocks); index++) {
         exchange all[] = {
             plan(ALLTOALL, source, target, blocks[index]),  plan(ALLGATHER, source, target, blocks[index]),

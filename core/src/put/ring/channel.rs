@@ -12,6 +12,7 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::MAX_INLINE;
 use crate::Error;
 use crate::base::sync::{AtomicU64, Ordering};
 
@@ -19,8 +20,8 @@ use crate::base::sync::{AtomicU64, Ordering};
 pub const LINE_WORDS: usize = 8;
 /// The longest body.
 pub const MAX_BODY_WORDS: usize = MAX_RECORD_WORDS - FRAME_WORDS;
-/// The longest record.
-pub const MAX_RECORD_WORDS: usize = 5 * LINE_WORDS;
+/// The longest record: an inline message, and a line for the words around it.
+pub const MAX_RECORD_WORDS: usize = MAX_INLINE / 8 + LINE_WORDS;
 const FRAME_WORDS: usize = 3;
 
 /// Writes to the peer's ring and shows our own.
@@ -42,7 +43,7 @@ pub fn store(ring: &[AtomicU64], at: usize, record: &[u64]) {
         word(index).store(value, Ordering::Relaxed);
     }
     if let Some(&first) = record.first() {
-        // Pairs with the acquire in `Channel::receive_into`: it publishes the body and any staged payload.
+        // Pairs with the acquire in `Channel::receive`: it publishes the body and any staged payload.
         word(0).store(first, Ordering::Release);
     }
 }
@@ -54,9 +55,6 @@ pub struct Record {
 }
 
 impl Record {
-    /// Room for [`Channel::receive_into`].
-    pub const EMPTY: Self = Self { words: [0; MAX_RECORD_WORDS], body_len: 0 };
-
     /// The writer's progress counter, whose meaning belongs to the layer above.
     pub fn progress(&self) -> u32 {
         split(self.words[1]).1
@@ -76,28 +74,47 @@ pub struct Channel {
     read_reported: u32,
     /// Where a record is put together. It is kept, since clearing it would cost more than a short record does.
     outgoing: [u64; MAX_RECORD_WORDS],
+    incoming: Record,
 }
 
 impl Channel {
     /// Both sides must start from the same `position`.
     pub fn new(position: u32) -> Self {
-        let outgoing = [0; MAX_RECORD_WORDS];
-        Self { written: position, read_by_peer: position, read: position, read_reported: position, outgoing }
+        Self {
+            written: position,
+            read_by_peer: position,
+            read: position,
+            read_reported: position,
+            outgoing: [0; MAX_RECORD_WORDS],
+            incoming: Record { words: [0; MAX_RECORD_WORDS], body_len: 0 },
+        }
     }
 
     /// Sends a record of at most [`MAX_BODY_WORDS`]. False means "not yet".
     #[inline]
     pub fn send(&mut self, wire: &mut impl Wire, progress: u32, body: &[u64]) -> bool {
-        let lines = lines_for(body.len());
+        self.send_with(wire, progress, body.len(), |words| words.copy_from_slice(body))
+    }
+
+    /// Sends a record whose body of `len` words `fill` writes in place.
+    #[inline]
+    pub fn send_with(
+        &mut self,
+        wire: &mut impl Wire,
+        progress: u32,
+        len: usize,
+        fill: impl FnOnce(&mut [u64]),
+    ) -> bool {
+        let lines = lines_for(len);
         // The last line is kept for a bare credit, so that two full rings can always drain.
-        let needed = lines + u32::from(!body.is_empty());
+        let needed = lines + u32::from(len > 0);
         if self.written.wrapping_sub(self.read_by_peer) + needed > capacity(wire) {
             return false;
         }
-        let (words, end) = (&mut self.outgoing, 2 + body.len());
-        words[0] = join(self.written, body.len() as u32);
+        let (words, end) = (&mut self.outgoing, 2 + len);
+        words[0] = join(self.written, len as u32);
         words[1] = join(self.read, progress);
-        words[2..end].copy_from_slice(body);
+        fill(&mut words[2..end]);
         words[end] = checksum(&words[..end]);
         if !wire.write(first_word(wire, self.written), &words[..=end]) {
             return false;
@@ -108,34 +125,34 @@ impl Channel {
     }
 
     /// Takes the next record, if all of it has arrived.
-    pub fn receive(&mut self, wire: &impl Wire) -> Result<Option<Record>, Error> {
-        let mut record = Record::EMPTY;
-        Ok(self.receive_into(wire, &mut record)?.then_some(record))
-    }
-
-    /// Reads the next record into the caller's, which spares a move. After `false` that holds nothing of use.
     #[inline]
-    pub fn receive_into(&mut self, wire: &impl Wire, record: &mut Record) -> Result<bool, Error> {
+    pub fn receive(&mut self, wire: &impl Wire) -> Result<Option<&Record>, Error> {
         let (ring, at) = (wire.inbox(), first_word(wire, self.read));
         // Pairs with the release in `store`.
         let first = ring[at].load(Ordering::Acquire);
         let (position, body_len) = split(first);
         let body_len = body_len as usize;
         if position != self.read || body_len > MAX_BODY_WORDS {
-            return Ok(false);
+            return Ok(None);
         }
-        let (words, end) = (&mut record.words, 2 + body_len);
+        let (words, end) = (&mut self.incoming.words, 2 + body_len);
         words[0] = first;
-        for index in 1..=end {
-            words[index] = ring[(at + index) & (ring.len() - 1)].load(Ordering::Relaxed);
+        for (index, word) in (at + 1..).zip(&mut words[1..=end]) {
+            *word = ring[index & (ring.len() - 1)].load(Ordering::Relaxed);
         }
         if words[end] != checksum(&words[..end]) {
-            return Ok(false);
+            return Ok(None);
         }
         advance(&mut self.read_by_peer, split(words[1]).0, self.written)?;
         self.read = self.read.wrapping_add(lines_for(body_len));
-        record.body_len = body_len;
-        Ok(true)
+        self.incoming.body_len = body_len;
+        Ok(Some(&self.incoming))
+    }
+
+    /// The record that the latest [`Self::receive`] has given, if it gave one.
+    #[inline]
+    pub fn received(&self) -> &Record {
+        &self.incoming
     }
 
     /// The word of the peer's ring that lies this many lines behind the records sent.

@@ -7,7 +7,7 @@ use super::staging::{Cursor, PULLS_REFUSED};
 use super::{PIECE_ALIGN, PostedBuffer, RingTerms, Transport};
 use crate::Error;
 use crate::put::posted::{Posted, Receives, Sizes, WINDOW};
-use crate::put::ring::channel::{Channel, MAX_BODY_WORDS, Record, advance};
+use crate::put::ring::channel::{Channel, Record, advance};
 
 /// Once one call has pulled this many bytes, it leaves the rest to the next.
 const PULLED_AT_ONCE: u64 = 2 << 20;
@@ -89,8 +89,6 @@ enum Pulls {
 /// Holds up to [`WINDOW`] receives and keeps up to `PIECES` copies in flight.
 pub struct Receiver<L: ReceiveLane, const PIECES: usize> {
     channel: Channel,
-    /// The one read last.
-    record: Record,
     receives: Receives<L::Sink, Delivered>,
     retired_by_sender: u32,
     /// Set while a record that the sender needs may still be waiting on this side.
@@ -116,7 +114,6 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         let staged = Cursor::new(terms);
         Self {
             channel: Channel::new(terms.first_id),
-            record: Record::EMPTY,
             receives: Receives::new(terms.first_id),
             retired_by_sender: terms.first_id,
             unflushed: false,
@@ -146,7 +143,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         let has_room = self.receives.has_room(buffers.len())?
             && (id.wrapping_sub(self.retired_by_sender) as usize) < WINDOW;
         let ready = Ready { id, silent, targets: buffers.iter().map(|&(_, target)| target).collect() };
-        if !has_room || !self.write(lane, ready.encode(&mut [0; MAX_BODY_WORDS])) {
+        if !has_room || !self.write(lane, ready.encode(&mut [0; Ready::MAX_WORDS])) {
             self.progress(lane)?;
             return Ok(None);
         }
@@ -166,7 +163,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
     ) -> Result<Option<u64>, L::Error> {
         while self.read_record(lane)? && self.early.is_none() {}
         let Some(inline) = self.early else { return Ok(None) };
-        let len = land(lane, inline, &self.record, sink, size, tag)?;
+        let len = land(lane, inline, self.channel.received(), sink, size, tag)?;
         (self.early, self.receives.next_id) = (None, self.receives.next_id.wrapping_add(1));
         if self.channel.owes_credit(lane) {
             self.write(lane, &[]);
@@ -228,16 +225,13 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         if self.early.is_some() {
             return Ok(false);
         }
-        let record = &mut self.record;
-        if !self.channel.receive_into(lane, record)? {
-            return Ok(false);
-        }
+        let Some(record) = self.channel.receive(lane)? else { return Ok(false) };
         advance(&mut self.retired_by_sender, record.progress(), self.receives.next_id)?;
         match Inline::decode(record.body())? {
             Some(inline) if inline.receive == self.receives.next_id => self.early = Some(inline),
             Some(inline) => self.accept_inline(lane, inline)?,
             None if record.body().is_empty() => {}
-            None => self.accept(Delivery::decode(self.record.body())?)?,
+            None => Delivery::decode(record.body()).and_then(|delivery| self.accept(delivery))?,
         }
         Ok(true)
     }
@@ -246,7 +240,7 @@ impl<L: ReceiveLane, const PIECES: usize> Receiver<L, PIECES> {
         let [buffer @ Posted { progress: None, .. }] = self.receives.buffers_mut(inline.receive) else {
             return Err(Error::Protocol("an inline message for a buffer that is not posted").into());
         };
-        let len = land(lane, inline, &self.record, &buffer.sink, buffer.size, buffer.tag)?;
+        let len = land(lane, inline, self.channel.received(), &buffer.sink, buffer.size, buffer.tag)?;
         (buffer.size, buffer.progress) = (len, Some(len));
         self.receives.fill_one(inline.receive);
         Ok(())

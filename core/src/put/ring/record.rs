@@ -6,7 +6,7 @@ use crate::memory::region::{MemoryKind, Span};
 use crate::put::ring::channel::{MAX_BODY_WORDS, join, split};
 
 const TARGET_WORDS: usize = 4;
-const _: () = assert!(MAX_GROUP * TARGET_WORDS < MAX_BODY_WORDS && 2 + MAX_INLINE / 8 <= MAX_BODY_WORDS);
+const _: () = assert!(Ready::MAX_WORDS <= MAX_BODY_WORDS && 2 + MAX_INLINE / 8 <= MAX_BODY_WORDS);
 
 /// Receiver to sender: these buffers may be written.
 #[derive(Default)]
@@ -18,7 +18,9 @@ pub struct Ready {
 }
 
 impl Ready {
-    pub fn encode<'a>(&self, out: &'a mut [u64; MAX_BODY_WORDS]) -> &'a [u64] {
+    pub const MAX_WORDS: usize = 1 + MAX_GROUP * TARGET_WORDS;
+
+    pub fn encode<'a>(&self, out: &'a mut [u64; Self::MAX_WORDS]) -> &'a [u64] {
         out[0] = join(self.id, self.silent.into());
         for (words, target) in out[1..].chunks_exact_mut(TARGET_WORDS).zip(&self.targets) {
             let tag_and_kind = join(target.tag as u32, target.kind as u32);
@@ -56,22 +58,21 @@ impl Inline {
     /// Stands where a delivery has its buffer's index.
     const MARK: u32 = u32::MAX;
 
-    /// `None` if the message is too long.
+    /// The length of a message's body. `None` if it is too long.
     #[inline]
-    pub fn encode<'a>(
-        receive: u32,
-        tag: i32,
-        message: &[u8],
-        out: &'a mut [u64; 2 + MAX_INLINE / 8],
-    ) -> Option<&'a [u64]> {
-        let body = out.get_mut(..2 + message.len().div_ceil(8))?;
+    pub fn words_for(message: &[u8]) -> Option<usize> {
+        (message.len() <= MAX_INLINE).then(|| 2 + message.len().div_ceil(8))
+    }
+
+    /// `body` has the length that [`Self::words_for`] gives.
+    #[inline]
+    pub fn encode(receive: u32, tag: i32, message: &[u8], body: &mut [u64]) {
         body[0] = join(receive, Self::MARK);
         body[1] = join(message.len() as u32, tag as u32);
         if let Some(last) = body[2..].last_mut() {
             *last = 0;
         }
         bytemuck::cast_slice_mut(&mut body[2..])[..message.len()].copy_from_slice(message);
-        Some(body)
     }
 
     /// `None` if the body is another record's.

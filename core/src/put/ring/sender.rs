@@ -4,9 +4,9 @@ use heapless::Deque;
 
 use super::record::{Delivery, Inline, Placement, Ready};
 use super::staging::{Cursor, PULLS_REFUSED};
-use super::{MAX_INLINE, PIECE_ALIGN, PostedBuffer, RingTerms, Transport, WINDOW};
+use super::{PIECE_ALIGN, PostedBuffer, RingTerms, Transport, WINDOW};
 use crate::Error;
-use crate::put::ring::channel::{Channel, Record, advance};
+use crate::put::ring::channel::{Channel, advance};
 
 /// The piece size of a message that is staged because pulls have been refused.
 const FALLBACK_PIECE: u32 = 128 << 10;
@@ -114,8 +114,6 @@ struct PieceInFlight<L: SendLane> {
 /// Holds up to `SENDS` unfinished sends and keeps up to `PIECES` copies in flight. Sends finish in order.
 pub struct Sender<L: SendLane, const SENDS: usize, const PIECES: usize> {
     channel: Channel,
-    /// The one read last.
-    record: Record,
     ready: Deque<Ready, WINDOW>,
     /// One bit for each buffer of the oldest ready record that has found its send.
     matched: u8,
@@ -146,7 +144,6 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
         let (id, staged) = (terms.first_id, Cursor::new(terms));
         Self {
             channel: Channel::new(id),
-            record: Record::EMPTY,
             ready: Deque::new(),
             matched: 0,
             retired: id,
@@ -183,19 +180,18 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
         Ok(id)
     }
 
-    /// Sends a message of up to [`MAX_INLINE`] bytes to the next receive, posted or not, which must have one
+    /// Sends a message of up to [`super::MAX_INLINE`] bytes to the next receive, posted or not, which must have one
     /// buffer with this tag. `None` means that it has to take the usual way.
     #[inline]
     pub fn send_inline(&mut self, lane: &mut L, message: &[u8], tag: i32) -> Result<Option<u32>, L::Error> {
-        let mut words = [0; 2 + MAX_INLINE / 8];
-        let body = Inline::encode(self.retired, tag, message, &mut words);
-        let Some(body) = body.filter(|_| self.acknowledged == self.next_id && self.matched == 0) else {
-            return Ok(None);
-        };
+        let is_next = self.acknowledged == self.next_id && self.matched == 0;
+        let Some(len) = Inline::words_for(message).filter(|_| is_next) else { return Ok(None) };
+        let receive = self.retired;
         // Credit is looked for only once it has run out, which keeps that cache miss off most sends.
-        if !self.write(lane, body) {
+        if !self.channel.send_with(lane, receive, len, |body| Inline::encode(receive, tag, message, body)) {
             return self.progress(lane).map(|()| None);
         }
+        self.retired_reported = receive;
         self.ready.pop_front();
         self.retired = self.retired.wrapping_add(1);
         let id = self.next_id;
@@ -248,8 +244,7 @@ impl<L: SendLane, const SENDS: usize, const PIECES: usize> Sender<L, SENDS, PIEC
     }
 
     fn read_records(&mut self, lane: &mut L) -> Result<(), Error> {
-        let record = &mut self.record;
-        while self.channel.receive_into(lane, record)? {
+        while let Some(record) = self.channel.receive(lane)? {
             advance(&mut self.freed, record.progress() & !PULLS_REFUSED, self.staged.position)?;
             if record.progress() & PULLS_REFUSED != 0 {
                 self.are_pulls_refused = true;
