@@ -9,7 +9,7 @@ use crate::collective::{Call, Collective, Element, Operation, Reduction, Seat};
 use crate::memory::region::Span;
 
 /// Ranks meet only those with the same. It covers the votes, this file, and the kernel with its plans.
-pub const VERSION: u64 = 3;
+pub const VERSION: u64 = 4;
 
 /// What a predefined datatype's items are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,10 +107,8 @@ pub const fn is_voted_on(name: Name) -> bool {
 pub enum Rival {
     /// Through host memory.
     Host,
-    /// From one rank's buffer straight into another's, by UCX.
-    Ucx,
-    /// The same by the `smcuda` BTL, which starts a copy much sooner.
-    Smcuda,
+    /// From one rank's buffer straight into another's, by UCX or the `smcuda` BTL.
+    PeerCopies,
 }
 
 /// One rank's part in a call that the GPUs run.
@@ -178,7 +176,8 @@ impl Work {
         digest(0, [kind, detail, self.0.len].map(u64::to_le_bytes).as_flattened())
     }
 
-    /// Whether it is faster than the rival. The limits are where one overtook the other on an H100.
+    /// Whether it is faster than the rival. How soon UCX starts a copy differs fourfold between machines, so the
+    /// limits are those that hold where it starts soonest.
     pub fn pays(self, ranks: u32, rival: Rival) -> bool {
         use Collective::*;
         let size = self.0.size(ranks);
@@ -189,11 +188,9 @@ impl Work {
                 false
             }
             (AllReduce(_) | ReduceScatter(_), _) | (_, Rival::Host) => true,
-            _ if ranks == 1 => false,
-            (Broadcast { .. }, Rival::Ucx) => size <= 16 << 20,
-            (_, Rival::Ucx) => size <= 64 << 20,
-            (Broadcast { .. }, Rival::Smcuda) => ranks > 2 && (512 << 10..=2 << 20).contains(&size),
-            (_, Rival::Smcuda) => size <= 8 << 20,
+            (Broadcast { .. }, Rival::PeerCopies) => false,
+            // The kernel copies each byte twice, but spares a round of Open MPI's messages for each peer.
+            (_, Rival::PeerCopies) => size <= u64::from(ranks - 1).min(4) * (2 << 20),
         }
     }
 }
@@ -235,9 +232,14 @@ mod tests {
     fn only_reductions_are_taken_from_peer_copies_at_every_size() {
         let pays =
             |collective, len, rival| Work(Call { collective, input: 0, output: 0, len }).pays(4, rival);
-        let rivals = [Rival::Host, Rival::Ucx, Rival::Smcuda];
-        assert_eq!(rivals.map(|rival| pays(Collective::AllReduce(SUM), 1 << 30, rival)), [true; 3]);
-        assert_eq!(rivals.map(|rival| pays(Collective::AllGather, 1 << 30, rival)), [true, false, false]);
-        assert_eq!(rivals.map(|rival| pays(Collective::Broadcast { root: 0 }, 8, rival)), [false; 3]);
+        let rivals = [Rival::Host, Rival::PeerCopies];
+        assert_eq!(rivals.map(|rival| pays(Collective::AllReduce(SUM), 1 << 30, rival)), [true; 2]);
+        assert_eq!(rivals.map(|rival| pays(Collective::AllGather, 256 << 10, rival)), [true; 2]);
+        assert_eq!(rivals.map(|rival| pays(Collective::AllToAll, 4 << 20, rival)), [true, false]);
+        assert_eq!(
+            rivals.map(|rival| pays(Collective::Broadcast { root: 0 }, 1 << 20, rival)),
+            [true, false]
+        );
+        assert_eq!(rivals.map(|rival| pays(Collective::Broadcast { root: 0 }, 8, rival)), [false; 2]);
     }
 }

@@ -84,8 +84,7 @@ impl Support {
         let transport = if let Pml::Ucx { has_cuda } = pml { has_cuda } else { engine };
         let is_osc_ucx = pml == Pml::Ucx { has_cuda: true } && osc.trim() == "ucx";
         let rival = match pml {
-            Pml::Ucx { has_cuda: true } if engine => Rival::Ucx,
-            Pml::Other { has_smcuda: true } if engine => Rival::Smcuda,
+            Pml::Ucx { has_cuda: true } | Pml::Other { has_smcuda: true } if engine => Rival::PeerCopies,
             _ => Rival::Host,
         };
         Self { engine, transport, windows: trusts_windows || is_osc_ucx, delegates_collectives: false, rival }
