@@ -190,7 +190,7 @@ impl Work {
             (AllReduce(_) | ReduceScatter(_), _) | (_, Rival::Host) => true,
             (Broadcast { .. }, Rival::PeerCopies) => false,
             // The kernel copies each byte twice, but spares a round of Open MPI's messages for each peer.
-            (_, Rival::PeerCopies) => size <= u64::from(ranks - 1).min(4) * (2 << 20),
+            (_, Rival::PeerCopies) => size <= u64::from(ranks - 1).min(2) * (4 << 20),
         }
     }
 }
