@@ -12,12 +12,13 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::MAX_INLINE;
 use crate::Error;
 use crate::base::sync::{AtomicU64, Ordering};
 
 /// Words in a cache line.
 pub const LINE_WORDS: usize = 8;
+/// The longest message that can travel inline. Beyond it, a record's checksum costs more than the wait for a ready record.
+pub const MAX_INLINE: usize = 2048;
 /// The longest body.
 pub const MAX_BODY_WORDS: usize = MAX_RECORD_WORDS - FRAME_WORDS;
 /// The longest record: an inline message, and a line for the words around it.

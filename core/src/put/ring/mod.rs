@@ -26,9 +26,10 @@ mod sender;
 mod staging;
 mod terms;
 
+pub use channel::MAX_INLINE;
 pub use receiver::{ReceiveLane, Receiver};
 pub use sender::{Destination, PutState, Route, SendLane, Sender};
-pub use terms::{MAX_INLINE, PIECE_ALIGN, PostedBuffer, RingTerms, Transport};
+pub use terms::{PIECE_ALIGN, PostedBuffer, RingTerms, Transport};
 
 pub use super::posted::{Sizes, WINDOW};
 pub use crate::base::limits::MAX_GROUP;

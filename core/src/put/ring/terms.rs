@@ -4,8 +4,6 @@ use crate::Error;
 use crate::memory::region::{MemoryKind, Span};
 use crate::put::ring::channel::Wire;
 
-/// The longest message that can travel inline. Beyond it, a record's checksum costs more than the wait for a ready record.
-pub const MAX_INLINE: usize = 2048;
 /// Staged pieces start on multiples of this, in the ring and in their message.
 pub const PIECE_ALIGN: u32 = 64;
 
