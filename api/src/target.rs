@@ -9,8 +9,8 @@ use putlane_core::base::lanes::LaneId;
 use putlane_core::group::rma::{Effect, Put, Signal};
 use putlane_core::memory::region::{MemoryKind, Span};
 use putlane_lanes::group::blocking::{self as engine, BlockingGroup, Manner, Ticket};
+use putlane_platform::Error as Cause;
 use putlane_platform::cuda::ordered::Stream;
-use putlane_platform::{Error as Cause, ErrorKind};
 
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
@@ -65,7 +65,8 @@ impl Target<'_> {
     /// Copies `source` to `offset`, and returns once it has been read.
     ///
     /// That is at once for host memory that this process maps, and for up to 4096 bytes into any host memory, or 48 KiB on
-    /// `tcp`. Any other put is waited for, and ends the group if it does not land in the group's time.
+    /// `tcp`. Any other put waits, and ends the group if that takes the group's time. Only its signal, a
+    /// [flush](crate::Group::flush) or a barrier shows that it has landed.
     pub fn put(&self, offset: usize, source: &[u8], signal: Option<Signal>) -> Result<()> {
         self.put_borrowed(offset, source, signal, Effect::Store)
     }
@@ -104,6 +105,9 @@ impl Target<'_> {
         unsafe {
             if self.target.reads_at_once(&put.describe()) {
                 return self.start(put, effect, Manner::Waiting).map(drop);
+            }
+            if self.target.memory.kind == MemoryKind::Host {
+                return self.start(put, effect, Manner::UntilRead).map(drop);
             }
             let ticket = self.start(put, effect, Manner::Ticketed(self.group.member.timeout));
             finish(self.group, ticket.inspect_err(|_| settle(self.group))?)
@@ -302,14 +306,7 @@ impl fmt::Debug for PendingPut {
 
 /// Waits for a put or a get. Whatever the result, the caller's memory is not used afterwards.
 fn finish(group: &BlockingGroup, ticket: Ticket) -> Result<()> {
-    let cause = match group.wait_for(ticket, group.member.timeout) {
-        Ok(true) => return Ok(()),
-        Ok(false) => Cause::new(ErrorKind::Remote, "a put or a get did not end in the group's time"),
-        Err(cause) => cause,
-    };
-    let cause = group.member.fail(cause);
-    settle(group);
-    Err(cause.into())
+    Ok(group.end_in_time(group.wait_for(ticket, group.member.timeout)).inspect_err(|_| settle(group))?)
 }
 
 /// After a failure the GPU may still be using the caller's memory.

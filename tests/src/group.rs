@@ -16,8 +16,12 @@ pub fn swap(side: &Side, ours: &[u8], theirs: &mut [u8]) {
 }
 
 pub fn join(side: &Side) -> Group {
+    join_with_limit(side, PATIENCE)
+}
+
+pub fn join_with_limit(side: &Side, limit: Duration) -> Group {
     let rank = usize::from(side.sends);
-    let joined = Group::join(rank, 2, PATIENCE, |ours, all| {
+    let joined = Group::join(rank, 2, limit, |ours, all| {
         all[rank * ours.len()..][..ours.len()].copy_from_slice(ours);
         swap(side, ours, &mut all[(1 - rank) * ours.len()..][..ours.len()]);
         Ok(())

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use putlane_api::{Buffer, Error, ErrorKind, Group, Handle, Import, LaneId, Map, MemoryKind, Signal, Window};
 use putlane_platform::host::shareable;
 use putlane_tests::collectives::the_safe_calls_give_exact_results;
-use putlane_tests::group::{PATIENCE, WIDE_SIGNALS, assert_signals_were_whole, join, swap};
+use putlane_tests::group::{PATIENCE, WIDE_SIGNALS, assert_signals_were_whole, join, join_with_limit, swap};
 use putlane_tests::hosts::Ucx;
-use putlane_tests::process::{Setup, Side, isolated, two_sided};
+use putlane_tests::process::{Setup, Side, isolated, signal, two_sided};
 use putlane_tests::{assert_same, eventually, pattern};
 
 const DATA: usize = 64;
@@ -59,6 +59,48 @@ fn borrowed_and_shared_sources_land(setup: &Setup, kind: MemoryKind, lane: LaneI
 #[test]
 fn puts_land_on_shm() {
     borrowed_and_shared_sources_land(&Setup::default(), MemoryKind::Host, LaneId::Shm);
+}
+
+#[test]
+fn puts_land_on_tcp() {
+    borrowed_and_shared_sources_land(
+        &Setup::default().set("PUTLANE_LANES", "tcp"),
+        MemoryKind::Host,
+        LaneId::Tcp,
+    );
+}
+
+/// The first put is too long for a batch, and the second for the sockets' buffers.
+#[test]
+fn a_put_waits_for_a_stopped_target_only_while_its_source_is_unread() {
+    const LENGTHS: [usize; 2] = [50_000, 128 << 20];
+    let setup = Setup::default().set("PUTLANE_LANES", "tcp");
+    two_sided(&setup, &setup, |side| {
+        let (group, mut peer) = (join_with_limit(&side, Duration::from_secs(5)), [0; 4]);
+        let window = Window::register(&group, Buffer::host(DATA + LENGTHS[1]).unwrap()).unwrap();
+        swap(&side, &std::process::id().to_le_bytes(), &mut peer);
+        let arrived = Signal { offset: 0, value: 1 };
+        let put_while_stopped = |bytes: &[u8]| {
+            signal(u32::from_le_bytes(peer), libc::SIGSTOP);
+            let put = window.target(0).unwrap().put(DATA, bytes, Some(arrived));
+            signal(u32::from_le_bytes(peer), libc::SIGCONT);
+            put.map_err(|error| error.kind())
+        };
+        if side.sends {
+            assert_eq!(put_while_stopped(&pattern(1, LENGTHS[0])), Ok(()));
+        } else {
+            let mut bytes = vec![0; LENGTHS[0]];
+            window.wait(arrived, PATIENCE).unwrap();
+            window.read(DATA, &mut bytes).unwrap();
+            assert_same(&bytes, &pattern(1, LENGTHS[0]));
+        }
+        side.meet();
+        if side.sends {
+            assert_eq!(put_while_stopped(&vec![0; LENGTHS[1]]), Err(Some(ErrorKind::Remote)));
+            assert!(group.flush(PATIENCE).is_err());
+        }
+        side.meet();
+    });
 }
 
 #[test]

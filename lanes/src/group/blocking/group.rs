@@ -76,10 +76,23 @@ impl BlockingGroup {
             Ticket::Relayed { rank, mark } => (rank, Receipt::Landed(mark)),
             Ticket::Fetched { rank, count } => (rank, Receipt::Fetched(count)),
         };
+        self.wait_for_receipt(rank, receipt, limit)
+    }
+
+    pub(super) fn wait_for_receipt(&self, rank: usize, receipt: Receipt, limit: Duration) -> Result<bool> {
         let ended = self.member.wait(&mut Waiter::new(limit), |state| {
             Ok(state.relay.protocol.is_over(rank, receipt)?.then_some(()))
         });
         Ok(ended?.is_some())
+    }
+
+    /// Takes the result of a wait for a put or a get, and ends the group unless that is over. The caller's memory is then
+    /// used only by the GPU, until it has settled.
+    pub fn end_in_time(&self, waited: Result<bool>) -> Result<()> {
+        let late = || Error::new(ErrorKind::Remote, "a put or a get did not end in the group's time");
+        waited
+            .and_then(|is_over| is_over.then_some(()).ok_or_else(late))
+            .map_err(|cause| self.member.fail(cause))
     }
 
     /// Waits for every put and get that was started before. Puts on a stream count once it has passed them.

@@ -27,6 +27,9 @@ use crate::group::state::MemberState;
 pub enum Manner {
     /// If there is room within the group's time. Only a flush tells its end.
     Waiting,
+    /// If there is room within the group's time. The call returns once the source has been read, and ends the group if that
+    /// takes the group's time too. The target must be host memory.
+    UntilRead,
     /// If there is room within this time, which may be zero. Its ticket tells its end.
     Ticketed(Duration),
     /// When the stream comes to it.
@@ -56,7 +59,7 @@ impl BlockingGroup {
         // SAFETY: the put has been checked against its target, and the caller answers for the source and the stream.
         unsafe {
             match (target.memory.kind, target.memory.address, manner) {
-                (MemoryKind::Host, Some(base), Manner::Waiting | Manner::Ticketed(_)) => {
+                (MemoryKind::Host, Some(base), Manner::Waiting | Manner::UntilRead | Manner::Ticketed(_)) => {
                     self.copy_on_host(target, base, (put, effect), source);
                     Ok(Some(Ticket::Landed))
                 }
@@ -217,23 +220,26 @@ impl BlockingGroup {
         let attempt = |state: &mut MemberState<_>| {
             state.failure()?;
             // SAFETY: the caller keeps the source readable until the put has landed or the group has failed.
-            let ticket = unsafe { state.relay.put_from(&put, &source) }?.map(|_| match manner {
-                Manner::Ticketed(_) => Ticket::of(rank, state.relay.protocol.mark(rank)),
-                _ => Ticket::Landed,
+            let receipt = unsafe { state.relay.put_from(&put, &source) }?.map(|sent| match manner {
+                Manner::Ticketed(_) => state.relay.protocol.mark(rank),
+                _ => sent,
             });
-            if may_wait && ticket.is_some() {
+            if may_wait && receipt.is_some() {
                 member.drive_unless_in_run(state, rank);
             } else {
                 member.drive_with(state, rank);
             }
-            Ok(ticket)
+            Ok(receipt)
         };
-        let at_once = attempt(&mut member.state())?;
-        if at_once.is_some() {
-            return Ok(at_once);
+        let mut receipt = attempt(&mut member.state())?;
+        if receipt.is_none() {
+            let limit = if let Manner::Ticketed(limit) = manner { limit } else { member.timeout };
+            receipt = member.wait(&mut Waiter::new(limit), attempt)?;
         }
-        let limit = if let Manner::Ticketed(limit) = manner { limit } else { member.timeout };
-        member.wait(&mut Waiter::new(limit), attempt)
+        if let (Some(sent), Manner::UntilRead) = (receipt, manner) {
+            self.end_in_time(self.wait_for_receipt(rank, sent, member.timeout))?;
+        }
+        Ok(receipt.map(|receipt| Ticket::of(rank, receipt)))
     }
 
     /// The caller's memory as the link to `rank` uses it. It lies in this GPU allocation, or else in host memory.
