@@ -1,6 +1,6 @@
 //! How a call is run: in one shot or two, through which mailboxes, and on how many threads.
 //!
-//! The limits here are where one way overtook the other on one Hopper GPU.
+//! The limits here are where one way overtook the other on an H100.
 
 use putlane_kernels::Grid;
 use putlane_kernels::collective::{

@@ -176,7 +176,7 @@ impl Work {
         digest(0, [kind, detail, self.0.len].map(u64::to_le_bytes).as_flattened())
     }
 
-    /// Whether it is faster than the rival. How soon UCX starts a copy differs fourfold between machines, so the
+    /// Whether it is faster than the rival. How soon UCX starts a copy differs severalfold between machines, so the
     /// limits are those that hold where it starts soonest.
     pub fn pays(self, ranks: u32, rival: Rival) -> bool {
         use Collective::*;
@@ -234,6 +234,7 @@ mod tests {
             |collective, len, rival| Work(Call { collective, input: 0, output: 0, len }).pays(4, rival);
         let rivals = [Rival::Host, Rival::PeerCopies];
         assert_eq!(rivals.map(|rival| pays(Collective::AllReduce(SUM), 1 << 30, rival)), [true; 2]);
+        assert_eq!(rivals.map(|rival| pays(Collective::AllGather, 1 << 30, rival)), [true, false]);
         assert_eq!(rivals.map(|rival| pays(Collective::AllGather, 256 << 10, rival)), [true; 2]);
         assert_eq!(rivals.map(|rival| pays(Collective::AllToAll, 4 << 20, rival)), [true, false]);
         assert_eq!(
@@ -241,5 +242,14 @@ mod tests {
             [true, false]
         );
         assert_eq!(rivals.map(|rival| pays(Collective::Broadcast { root: 0 }, 8, rival)), [false; 2]);
+    }
+
+    #[test]
+    fn peer_copies_get_the_calls_beyond_a_limit_that_grows_with_the_ranks() {
+        for (ranks, limit) in [(2, 4 << 20), (4, 8 << 20), (8, 8 << 20)] {
+            let share = limit / u64::from(ranks);
+            let work = |len| Work(Call { collective: Collective::AllToAll, input: 0, output: 0, len });
+            assert_eq!([share, share + 1].map(|len| work(len).pays(ranks, Rival::PeerCopies)), [true, false]);
+        }
     }
 }
