@@ -14,6 +14,7 @@ use clap::ValueEnum;
 use libloading::Library;
 use nccl_sys::Status;
 use nccl_sys::host::{Plugin, VERSIONS};
+use putlane_platform::cuda::driver;
 use putlane_platform::settings::variable;
 
 use crate::nccl_library;
@@ -33,6 +34,8 @@ pub enum Question {
     Verbs,
     /// Is the system's NCCL, or that of python3's packages, too old to load a plugin by its path?
     OldNccl,
+    /// Does the CUDA driver find a GPU?
+    Gpu,
 }
 
 #[derive(clap::Args)]
@@ -65,6 +68,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         Question::SitePlugin => site_plugin_has_a_device(),
         Question::Verbs => ["libibverbs.so", "libibverbs.so.1"].into_iter().any(|name| open(name).is_some()),
         Question::OldNccl => has_old_nccl(),
+        Question::Gpu => driver::get().is_ok_and(|driver| driver.count_gpus().is_ok_and(|count| count > 0)),
     };
     socket.write_all(&[is_so.into()])?;
     Ok(ExitCode::SUCCESS)

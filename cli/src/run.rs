@@ -166,7 +166,7 @@ fn say_unmeasured() -> Result<()> {
 
 fn variables(options: &Options) -> Result<Variables> {
     let devices = devices::discover().unwrap_or_default();
-    let reason = step_aside::reason(&devices, options.rdma)?;
+    let reason = step_aside::reason(&devices, options.rdma, &options.command)?;
     let mut variables = match &reason {
         Some(reason) => {
             eprintln!("putlane: {reason}");

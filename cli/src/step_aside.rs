@@ -1,11 +1,13 @@
 //! When `putlane run` leaves NCCL the network that it would use anyway.
 
+use std::ffi::OsString;
 use std::fmt;
 
 use anyhow::Result;
 use putlane_platform::devices::{Device, has_rdma};
 use putlane_platform::settings::{self, variable};
 
+use crate::launchers;
 use crate::probe::{Question, ask};
 
 /// Why NCCL is to run without the plugin.
@@ -20,10 +22,13 @@ pub enum Reason {
     SilentSitePlugin,
     /// NCCL has its own transport for this RDMA port.
     Rdma(String),
+    /// A launcher is started where there is no GPU, so this machine says nothing about the ranks' network.
+    LoginNode,
 }
 
-/// The reason to step aside on this machine, if there is one. `takes_rdma` is `--rdma`.
-pub fn reason(devices: &[Device], takes_rdma: bool) -> Result<Option<Reason>> {
+/// The reason to step aside on this machine, if there is one. `takes_rdma` is `--rdma`, and `command` is what is to be
+/// run, if that is known.
+pub fn reason(devices: &[Device], takes_rdma: bool, command: &[OsString]) -> Result<Option<Reason>> {
     if settings::is_disabled() {
         return Ok(Some(Reason::Disabled));
     }
@@ -48,6 +53,9 @@ pub fn reason(devices: &[Device], takes_rdma: bool) -> Result<Option<Reason>> {
     if (takes_rdma && has_rdma(devices)) || settings::demands_encryption() {
         return Ok(None);
     }
+    if !takes_rdma && launchers::reaches_other_machines(command) && ask(Question::Gpu)? != Some(true) {
+        return Ok(Some(Reason::LoginNode));
+    }
     Ok(match ask(Question::SitePlugin)? {
         Some(true) => Some(Reason::SitePlugin),
         None => Some(Reason::SilentSitePlugin),
@@ -64,7 +72,9 @@ pub fn leaves_room_for_collectives(reason: Option<&Reason>, setting: Option<bool
     match reason {
         None | Some(Reason::Rdma(_)) => setting != Some(false),
         Some(Reason::Disabled | Reason::EnvPlugin) => false,
-        Some(Reason::Named(_) | Reason::SitePlugin | Reason::SilentSitePlugin) => setting == Some(true),
+        Some(Reason::Named(_) | Reason::SitePlugin | Reason::SilentSitePlugin | Reason::LoginNode) => {
+            setting == Some(true)
+        }
     }
 }
 
@@ -83,6 +93,11 @@ impl fmt::Display for Reason {
             Self::Rdma(port) => {
                 write!(f, "it has its own RDMA transport for {port}; `putlane run --rdma` takes the card")
             }
+            Self::LoginNode => write!(
+                f,
+                "this machine has no GPU, and those of the ranks may have a faster network than it has; put `putlane run --` \
+                 after the launcher's options, so that each rank decides, or set NCCL_NET=putlane"
+            ),
         }?;
         if settings::demands_encryption() {
             f.write_str(". PUTLANE_ENCRYPT=on does not encrypt that network")?;

@@ -89,7 +89,7 @@ fn print(findings: &[Finding], verdict: &Verdict, out: &mut impl Write) -> std::
 
 pub fn main(options: &Options) -> Result<ExitCode> {
     let devices = devices::discover().unwrap_or_default();
-    let reason = step_aside::reason(&devices, false);
+    let reason = step_aside::reason(&devices, false, &[]);
     let mut findings = machine::findings(&reason);
     findings.extend(hosts::findings());
     let lanes: Vec<_> = match Settings::from_env() {

@@ -58,7 +58,7 @@ fn a_list_of_the_users_own_is_left_alone_with_one_line() {
     let home = TempDir::new().unwrap();
     std::fs::create_dir(home.path().join(".openmpi")).unwrap();
     std::fs::write(home.path().join(".openmpi/mca-params.conf"), "mca_base_env_list = A\n").unwrap();
-    let plain = Setup::default();
+    let plain = Setup::default().fake_gpu();
     let list = &set_by_run(plain.clone(), &["mpirun"]).0[OURS];
     assert!(list.contains("LD_PRELOAD") && list.contains("NCCL_NET_PLUGIN"), "{list}");
     for (setup, words) in [

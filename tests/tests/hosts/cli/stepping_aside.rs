@@ -83,6 +83,25 @@ fn a_sites_plugin_is_kept_if_it_has_devices() {
 }
 
 #[test]
+fn a_login_node_does_not_choose_the_network_of_other_machines() {
+    // This hides a real GPU too.
+    let login = Setup::default().set("CUDA_VISIBLE_DEVICES", "");
+    for launcher in ["mpirun", "/opt/bin/mpiexec.hydra", "deepspeed", "srun", "sbatch"] {
+        steps_aside(login.clone(), &[launcher], "this machine has no GPU");
+        takes_over(Setup::default().fake_gpu(), &[launcher]);
+    }
+    takes_over(login.clone(), &["torchrun"]);
+    takes_over(login.clone(), &["--rdma", "srun"]);
+    takes_over(login.clone().set("PUTLANE_ENCRYPT", "on"), &["srun"]);
+    for (name, needs_path) in [("NCCL_NET", false), ("NCCL_NET_PLUGIN", true)] {
+        let (variables, _) = set_by_run(login.clone().set(name, "putlane"), &["mpirun"]);
+        let passed_on = Vec::from_iter(variables["OMPI_MCA_mca_base_env_list_internal"].split(';'));
+        assert!(passed_on.contains(&"NCCL_NET") && passed_on.contains(&"NCCL_NET_PLUGIN"), "{passed_on:?}");
+        assert_eq!(passed_on.contains(&"LD_LIBRARY_PATH"), needs_path);
+    }
+}
+
+#[test]
 fn an_env_plugin_keeps_us_out() {
     let (unnamed, named) = (libraries(&["libnccl-env.so"]), libraries(&["libnccl-env-site.so"]));
     let [unnamed, named] =
