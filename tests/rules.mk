@@ -14,12 +14,14 @@ soak: tree hosts $(FAKE_CUDA)
 
 build/stacks/.complete:
 	python3 -m venv $(@D)
-	DS_BUILD_OPS=0 $(@D)/bin/pip install -q torch accelerate deepspeed 'ray[train]'
+	DS_BUILD_OPS=0 $(@D)/bin/pip install -q torch accelerate deepspeed 'ray[train]' pyzmq regex
+	$(@D)/bin/pip install -q --no-deps vllm
 	touch $@
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client, pdsh and openmpi-bin.
-stack-test: packages build/stacks/.complete
-	$(CARGO) test --locked --workspace --test hosts -- --ignored --test-threads 1 stacks::
+stack-test: packages build/stacks/.complete $(SUMMARISE)
+	$(SUMMARISE) $(if $(shell command -v nvidia-smi),env TEST_NEEDS_GPU=1 tests/scripts/with_mps.sh) \
+		$(CARGO) test --locked --workspace --test hosts -- --ignored --test-threads 1 stacks::
 
 loss-test: tree build/capi/client
 	TEST_JOBS=$(or $(JOBS),500) $(CARGO) test --locked --workspace --test groups -- lossy::

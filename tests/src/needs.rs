@@ -65,10 +65,15 @@ pub fn has_firewall() -> bool {
     has_namespaces() & has_tool("nftables", "nft --version")
 }
 
+/// Whether the tests were started for a GPU.
+pub fn expects_gpu() -> bool {
+    std::env::var_os("TEST_NEEDS_GPU").is_some()
+}
+
 /// Whether this runs under `make gpu-test`. Only that builds what the GPU tests run, and there a missing GPU is a
 /// failure.
 pub fn has_gpu() -> bool {
-    if std::env::var_os("TEST_NEEDS_GPU").is_none() {
+    if !expects_gpu() {
         say_skipped("run `make gpu-test` on a machine with a GPU");
         return false;
     }

@@ -1,17 +1,15 @@
-"""A rank that stands in for NCCL where there is no GPU: it finds the plugin as NCCL does, and passes verified data on.
-
-The argument names the stack whose process group carries the handles: torch, slurm, mpi, deepspeed, accelerate or ray.
-"""
+"""Stands in for NCCL where there is no GPU: it finds the plugin as NCCL does, and passes verified data on."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 import random
-import sys
 from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t, c_void_p
 from pathlib import Path
+
+import torch.distributed as dist
 
 SIZE = 4 << 20
 HOST_MEMORY = 1
@@ -33,8 +31,6 @@ def payload(rank: int) -> bytes:
 
 
 def connect(rank: int, ranks: int) -> tuple[c_void_p, c_void_p]:
-    import torch.distributed as dist
-
     handle, listener, sender, receiver = ctypes.create_string_buffer(128), c_void_p(), c_void_p(), c_void_p()
     call("init", None)
     call("listen", 0, handle, byref(listener))
@@ -50,8 +46,6 @@ def connect(rank: int, ranks: int) -> tuple[c_void_p, c_void_p]:
 
 
 def pass_on() -> None:
-    import torch.distributed as dist
-
     rank, ranks = dist.get_rank(), dist.get_world_size()
     sender, receiver = connect(rank, ranks)
     source, sink = ctypes.create_string_buffer(payload(rank), SIZE), ctypes.create_string_buffer(SIZE)
@@ -79,49 +73,3 @@ def pass_on() -> None:
             call("test", receive, byref(is_received), None)
     assert sink.raw == payload((rank - 1) % ranks)
     assert "libputlane-nccl.so" in Path("/proc/self/maps").read_text(), "collectives would not be taken"
-    # Ray kills its workers, so the statistics' file must have been written by the clock.
-    while not any(str(SIZE) in path.read_text() for path in own_statistics()):
-        os.sched_yield()
-    dist.barrier()
-
-
-def own_statistics() -> list[Path]:
-    return list(Path(os.environ["PUTLANE_STATS_DIR"]).glob(f"putlane-*-{os.getpid()}-*.json"))
-
-
-def under_ray() -> None:
-    import putlane
-    import ray
-    from ray.train import ScalingConfig
-    from ray.train.torch import TorchTrainer
-
-    ray.init(num_cpus=4, include_dashboard=False, runtime_env={"worker_process_setup_hook": putlane.enable})
-    TorchTrainer(pass_on, scaling_config=ScalingConfig(num_workers=2)).fit()
-
-
-def main() -> None:
-    import torch.distributed as dist
-
-    stack = sys.argv[-1]
-    if stack == "ray":
-        return under_ray()
-    if stack == "accelerate":
-        import accelerate
-
-        accelerate.Accelerator(cpu=True)
-    elif stack == "deepspeed":
-        import deepspeed
-
-        deepspeed.init_distributed("gloo")
-    else:
-        names = {
-            "slurm": ("SLURM_PROCID", "SLURM_NTASKS"),
-            "mpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-        }
-        rank, ranks = (int(os.environ[name]) for name in names.get(stack, ("RANK", "WORLD_SIZE")))
-        dist.init_process_group("gloo", rank=rank, world_size=ranks)
-    pass_on()
-
-
-if __name__ == "__main__":
-    main()
