@@ -23,7 +23,9 @@ SlurmdParameters=config_overrides
 NodeName=$(hostname -s) NodeAddr=127.0.0.1 CPUs=4
 PartitionName=all Nodes=ALL Default=YES State=UP
 END
+# No cgroup is used, but the plugin for version 2 would not start without systemd.
+echo CgroupPlugin=cgroup/v1 >"$folder/cgroup.conf"
 slurmctld -D >"$folder/controller.log" 2>&1 &
 slurmd -D >"$folder/node.log" 2>&1 &
-timeout 60 sh -c 'until sinfo -h -o %t | grep -qx idle; do sleep 0.5; done' || { cat "$folder"/*.log; exit 1; }
+timeout 30 sh -c 'until sinfo -h -o %t | grep -qx idle; do sleep 0.5; done' || { cat "$folder"/*.log; exit 1; }
 "$@"

@@ -81,7 +81,9 @@ def main() -> None:
         from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 
         dist.init_process_group("gloo")
-        return work(PyNcclCommunicator(dist.group.WORLD, 0))
+        communicator = PyNcclCommunicator(dist.group.WORLD, 0)
+        assert communicator.available, "vLLM has found no NCCL that is new enough"
+        return work(communicator)
     if stack == "accelerate":
         import accelerate
 

@@ -127,7 +127,7 @@ fn deepspeed() {
 #[ignore = "run `make stack-test`"]
 fn mpirun() {
     on_two_machines(
-        "putlane run -- mpirun.openmpi --allow-run-as-root -H 10.1.0.1,10.1.0.2 \
+        "putlane run -- mpirun.openmpi --allow-run-as-root --mca plm rsh -n 2 -H 10.1.0.1,10.1.0.2 \
          -x MASTER_ADDR=10.1.0.1 -x MASTER_PORT=29500 python train.py mpi",
     );
 }
