@@ -1,5 +1,6 @@
 //! What the findings mean for a user's jobs.
 
+use std::fs;
 use std::path::Path;
 
 use putlane_core::gpu::gpu_pair::Distance;
@@ -54,8 +55,9 @@ impl Machine {
         let limit = Distance::limit(&variable("NCCL_P2P_DISABLE"), &variable("NCCL_P2P_LEVEL"));
         let reaches =
             |driver, other| may_use_p2p(pair::peer_distance(driver, 0, other), limit, gpus as usize);
-        let is_container = ["/.dockerenv", "/run/.containerenv"].iter().any(|mark| Path::new(mark).exists())
-            || !variable("KUBERNETES_SERVICE_HOST").is_empty();
+        // The kernel gives the first namespace this number, and every container engine makes another.
+        let is_container =
+            fs::read_link("/proc/self/ns/pid").is_ok_and(|name| name != Path::new("pid:[4026531836]"));
         let setting = Settings::from_env().ok().and_then(|settings| settings.collectives);
         Self {
             gpus: gpus as usize,

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use putlane_tests::command::putlane;
-use putlane_tests::needs::{conda_host, has_tool};
+use putlane_tests::needs::{conda_host, has_tool, may_unshare};
 use putlane_tests::process::{Setup, write_program};
 use tempfile::TempDir;
 
@@ -47,6 +47,16 @@ fn doctor_ends_with_what_will_be_faster_and_one_step() {
         (setup.set("NCCL_NET", "IB"), "Next step:\n  see \"plugin\" above: unset it"),
     ] {
         putlane(setup, &["doctor"]).assert_says(words);
+    }
+}
+
+#[test]
+fn doctor_tells_a_container_of_any_engine_to_share_a_directory() {
+    if may_unshare() {
+        let container = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"];
+        let setup = Setup::default().wrapped(&container).fake_gpu().set("PUTLANE_LANES", "shm");
+        let advice = |setup| putlane(setup, &["doctor"]).text.contains("Next step:\n  if several containers");
+        assert_eq!([advice(setup.clone().set("PUTLANE_DIR", "")), advice(setup)], [true, false]);
     }
 }
 
