@@ -113,7 +113,8 @@ fn gpu_windows_work_on_osc_ucx(stock: Job) {
 }
 
 fn gpu_windows_are_refused_on_a_ucx_without_cuda(stock: Job) {
-    gpu_windows_are_refused_with_one_line(stock.set("UCX_MODULES", "^cuda"));
+    // With `^cuda`, a module for adapters may still load that one as its dependency.
+    gpu_windows_are_refused_with_one_line(stock.set("UCX_MODULES", "cma"));
 }
 
 fn messages_may_pass_2_gib(stock: Job) {
