@@ -7,6 +7,8 @@
 pub const PROTOCOLS: usize = 3;
 const LL: usize = 0;
 const LL128: usize = 1;
+/// The first of its rows.
+const TREE: usize = 0;
 /// The cost of a combination that must not be used. NCCL's own mark is -1, but from 2.31 it takes the least cost
 /// that a tuner leaves, even that one.
 const RULED_OUT: f32 = 1e30;
@@ -19,6 +21,9 @@ const LL_LIMIT: u64 = 16 << 10;
 /// A channel moves about this much in the time that its messages cost the progress thread. The sum of the two
 /// times is least at the square root of the size over this.
 const CHANNEL_COST: u64 = 256 << 10;
+/// Up to this size, Simple's messages cost a wire more than their bytes do. Between two ranks a tree takes as many steps
+/// as a ring, with half as many messages.
+const PAIR_TREE_LIMIT: u64 = 256 << 10;
 
 /// A row for each algorithm.
 type Costs = [[f32; PROTOCOLS]];
@@ -105,6 +110,9 @@ pub fn steer(costs: &mut [[f32; PROTOCOLS]], bytes: u64, ranks: u64) {
     rule_out(costs, |_, protocol| protocol == LL128);
     if bytes > LL_LIMIT.saturating_mul(ranks) {
         rule_out(costs, |_, protocol| protocol == LL);
+        if ranks == 2 && bytes <= PAIR_TREE_LIMIT {
+            rule_out(costs, |algorithm, _| algorithm != TREE);
+        }
     }
 }
 
@@ -144,7 +152,6 @@ mod tests {
     use super::*;
 
     const SIMPLE: usize = 2;
-    const TREE: usize = 0;
     const RING: usize = 1;
     /// NCCL would take the ring with LL128. The best of Simple is the tree's.
     const OFFERED: [[f32; 3]; 3] = [[30.0, 20.0, 60.0], [25.0, 10.0, 90.0], [-1.0; 3]];
@@ -169,6 +176,18 @@ mod tests {
         let mut tuner = Tuner::new(Steering::Full, 1024, 128);
         assert_eq!(picked(&mut tuner, OFFERED, 16 << 20), Ok((RING, LL)));
         assert_eq!(picked(&mut tuner, OFFERED, (16 << 20) + 1), Ok((TREE, SIMPLE)));
+    }
+
+    #[test]
+    fn a_pair_takes_the_tree_at_middle_sizes_where_nccl_offers_it() {
+        const CHEAP_RING: [[f32; 3]; 3] = [[30.0, 20.0, 60.0], [25.0, 10.0, 50.0], [-1.0; 3]];
+        let pick =
+            |ranks, offered, bytes| picked(&mut Tuner::new(Steering::Full, ranks, ranks), offered, bytes);
+        let sizes = [32 << 10, (32 << 10) + 1, 256 << 10, (256 << 10) + 1];
+        let expected = [(RING, LL), (TREE, SIMPLE), (TREE, SIMPLE), (RING, SIMPLE)];
+        assert_eq!(sizes.map(|bytes| pick(2, CHEAP_RING, bytes)), expected.map(Ok));
+        assert_eq!(pick(3, CHEAP_RING, 64 << 10), Ok((RING, SIMPLE)));
+        assert_eq!(pick(2, [[-1.0; 3], CHEAP_RING[RING], [-1.0; 3]], 64 << 10), Ok((RING, SIMPLE)));
     }
 
     #[test]
