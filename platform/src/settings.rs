@@ -71,7 +71,7 @@ settings! {
     /// In a UCC collective or a put on one machine, a block of at least this size is read from the sender's private memory by
     /// cross-memory attach, where the system permits that, instead of being staged. NCCL's messages never are, nor
     /// those of 512 KiB to 4 MiB where every rank has cores for its copy threads.
-    pull_from: Option<u64> = "PUTLANE_PULL_FROM", "32K", "a size, or off",
+    pull_from: Option<u64> = "PUTLANE_PULL_FROM", "12K", "a size, or off",
         |text| if values::switch(text) == Some(false) { Some(None) } else { values::size(text).map(Some) };
     /// How long another machine may [stay silent](networks.md#outages) before a peer there counts as lost. No shorter
     /// outage loses a peer, and one that is only slow or stopped is never lost. `auto` waits as long as a plain socket
