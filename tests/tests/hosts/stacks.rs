@@ -47,7 +47,7 @@ fn write_ssh(path: &Path) {
         machine=$(echo \"${1#10.1.0.}\" | tr 12 ab); shift\n\
         exec ip netns exec $machine unshare --uts env -i PATH=\"$PATH\" HOME=\"$HOME\" TMPDIR=\"$TMPDIR\" \
         GLOO_SOCKET_IFNAME=eth0 LD_LIBRARY_PATH='LIBRARIES' sh -c \"hostname $machine; $*\"\n";
-    write_program(path, &script.replace("LIBRARIES", &libraries));
+    write_program(path, script.replace("LIBRARIES", &libraries));
 }
 
 fn on_one_machine(line: &str) -> Report {
