@@ -98,9 +98,8 @@ impl ControlSocket {
     #[inline]
     fn take_peeked(&mut self) {
         if let len @ 1.. = std::mem::take(&mut self.peeked) {
-            // They are there, so this fails only on a socket that we have reset, whose next read fails too. The flag
-            // has TCP drop them without a copy.
-            let _ = recv(&self.socket, &mut [MaybeUninit::uninit(); READ_AHEAD][..len], RecvFlags::TRUNC);
+            // They are there, so this fails only on a socket that we have reset, whose next read fails too.
+            let _ = recv(&self.socket, &mut [MaybeUninit::uninit(); READ_AHEAD][..len], RecvFlags::empty());
         }
     }
 }

@@ -7,11 +7,9 @@ use super::machine::{ControlIo, Reading, Socket};
 use crate::Error;
 use crate::memory::region::Span;
 
-/// One read takes a message of up to this length along with its frame, since copying it costs less than a second system
-/// call. The rest of a longer one goes straight to its place.
-pub const READ_AHEAD: usize = (32 << 10) + 256;
-/// A sender reads no payload.
-pub const FRAMES_AHEAD: usize = 4096 + 256;
+/// One read takes a short message along with its frame. The rest of a longer one goes straight to its place. Reading 32 KiB
+/// ahead would save such messages under a microsecond, and add a quarter to the memory of every idle connection.
+pub const READ_AHEAD: usize = 4096 + 256;
 /// This fits one packet on any path.
 const FRAME_BYTES_AT_ONCE: usize = 1024;
 
@@ -26,9 +24,9 @@ pub struct Harvest {
     pub was_empty: bool,
 }
 
-/// The reading half, which reads up to `AHEAD` bytes beyond a payload.
-pub struct Inlet<E, const AHEAD: usize> {
-    bytes: [u8; AHEAD],
+/// The reading half.
+pub struct Inlet<E> {
+    bytes: [u8; READ_AHEAD],
     start: usize,
     end: usize,
     /// The bytes of a control message that are still to be passed on.
@@ -45,10 +43,10 @@ pub struct Inlet<E, const AHEAD: usize> {
     pub ending: Option<E>,
 }
 
-impl<E: From<Error>, const AHEAD: usize> Inlet<E, AHEAD> {
+impl<E: From<Error>> Inlet<E> {
     pub fn new() -> Self {
         Self {
-            bytes: [0; AHEAD],
+            bytes: [0; READ_AHEAD],
             start: 0,
             end: 0,
             message_left: 0,

@@ -4,7 +4,7 @@ use heapless::{Deque, Vec};
 
 use super::acknowledge::Unacknowledged;
 use super::block::{BLOCKS, SocketSet, longest_block};
-use super::control_socket::{Harvest, Inlet, Outlet, READ_AHEAD};
+use super::control_socket::{Harvest, Inlet, Outlet};
 use super::data_sockets::{SocketMarks, SocketWatch};
 use super::frame::Frame;
 use super::machine::{Buffer, End, Machine, Reading};
@@ -74,7 +74,7 @@ pub struct Receiver<M: Machine> {
     /// A block for which there is no room yet. No frame is read past it.
     waiting: Option<Landing<M::Buffer>>,
     blocks: Deque<Arriving<M::Buffer, M::Copy>, BLOCKS>,
-    inlet: Inlet<M::Error, READ_AHEAD>,
+    inlet: Inlet<M::Error>,
     outlet: Outlet<M::Error>,
     unacknowledged: Unacknowledged,
     offers: Offers,

@@ -3,7 +3,7 @@
 use heapless::{Deque, Vec};
 
 use super::block::{BLOCKS, SHORT, SocketSet, StreamBlock};
-use super::control_socket::{FRAMES_AHEAD, Inlet, Outlet};
+use super::control_socket::{Inlet, Outlet};
 use super::data_sockets::{SocketMarks, SocketWatch};
 use super::dialler::Dialler;
 use super::frame::{Frame, Header, Matching};
@@ -86,7 +86,7 @@ pub struct Sender<M: Machine> {
     blocks: Vec<Leaving<M::Buffer, M::Copy>, BLOCKS>,
     announced: usize,
     staging_bytes: u32,
-    inlet: Inlet<M::Error, FRAMES_AHEAD>,
+    inlet: Inlet<M::Error>,
     outlet: Outlet<M::Error>,
     dialler: Dialler,
     watch: SocketWatch,
