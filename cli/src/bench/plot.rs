@@ -43,10 +43,8 @@ pub fn svg(report: &Report) -> Result<String> {
                     .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
             }
             let mut legend = chart.configure_series_labels();
-            legend
-                .position(SeriesLabelPosition::UpperLeft)
-                .label_font(("sans-serif", 15))
-                .background_style(WHITE);
+            // It has no background, which with a long name would hide the curves.
+            legend.position(SeriesLabelPosition::UpperLeft).label_font(("sans-serif", 15));
             legend.draw()?;
         }
         page.present()?;
