@@ -10,6 +10,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use putlane_platform::launcher::LauncherTask;
+use putlane_platform::settings::names_our_network;
 
 pub type Variables = Vec<(&'static str, OsString)>;
 
@@ -51,7 +52,8 @@ pub fn forwarding(ours: &Variables, command: &[OsString], may_hide_mpirun: bool)
 
 fn needed_elsewhere(ours: &Variables) -> BTreeMap<String, OsString> {
     let is_for_us = |(name, value): &(String, OsString)| match name.as_str() {
-        "NCCL_NET" | "NCCL_NET_PLUGIN" => value.to_string_lossy().to_lowercase().contains("putlane"),
+        "NCCL_NET" => names_our_network() == Some(true),
+        "NCCL_NET_PLUGIN" => value.to_string_lossy().contains("putlane"),
         name => name.starts_with("PUTLANE_") || name == "JULIA_MPI_HAS_CUDA",
     };
     let settings = env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));

@@ -51,13 +51,17 @@ def await_statistics() -> None:
 
 
 def work(calls: Any = dist) -> None:
-    be_a_machine()
     if HAS_GPU:
         by_nccl(calls)
     else:
         stand_in.pass_on()
     await_statistics()
     dist.barrier()
+
+
+def in_ray_worker() -> None:
+    be_a_machine()
+    work()
 
 
 def under_ray() -> None:
@@ -69,14 +73,14 @@ def under_ray() -> None:
     ray.init(num_cpus=4, include_dashboard=False, runtime_env={"worker_process_setup_hook": putlane.enable})
     share = {"GPU": 0.5} if HAS_GPU else None
     workers = ScalingConfig(num_workers=2, use_gpu=HAS_GPU, resources_per_worker=share)
-    TorchTrainer(lambda: work(), scaling_config=workers).fit()
+    TorchTrainer(in_ray_worker, scaling_config=workers).fit()
 
 
 def main() -> None:
     stack = sys.argv[-1]
-    be_a_machine()
     if stack == "ray":
         return under_ray()
+    be_a_machine()
     if stack == "vllm":
         from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 
