@@ -5,9 +5,9 @@ use std::slice;
 use std::sync::Once;
 
 use nccl_sys::net::Opaque;
-use nccl_sys::tuner::{TunerV3, TunerV4, TunerV5};
+use nccl_sys::tuner::{BROADCAST, REDUCE, TunerV3, TunerV4, TunerV5};
 use nccl_sys::{Logger, Status};
-use putlane_core::nccl::tuning::{self, OnlyLl128, Steering, Tuner};
+use putlane_core::nccl::tuning::{self, Call, OnlyLl128, Steering, Tuner};
 use putlane_platform::log::{self, Level};
 
 use crate::guard::refuse_ll128;
@@ -90,7 +90,7 @@ unsafe extern "C" fn steer(
 
 unsafe extern "C" fn steer_v3(
     context: Opaque,
-    _collective: c_int,
+    collective: c_int,
     bytes: usize,
     _operations: c_int,
     costs: *mut f32,
@@ -109,7 +109,7 @@ unsafe extern "C" fn steer_v3(
             (&mut *context.cast::<Tuner>(), costs, channels.as_mut())
         };
         let limit = tuner
-            .choose(costs, bytes as u64)
+            .choose(costs, Call { is_chain: matches!(collective, BROADCAST | REDUCE), bytes: bytes as u64 })
             .map_err(|OnlyLl128| refuse_ll128("NCCL_PROTO leaves this collective no protocol but LL128"))?;
         if let (Some(channels), Some(limit)) = (channels, limit) {
             *channels = limit.into();

@@ -5,6 +5,10 @@ use std::ffi::c_int;
 use crate::net::{Close, Name, Opaque};
 use crate::{Logger, Status};
 
+/// The collectives that have a root, as `ncclFunc_t` numbers them.
+pub const BROADCAST: c_int = 0;
+pub const REDUCE: c_int = 1;
+
 /// Ranks, nodes, the logger, and the context to fill in.
 pub type TunerInitV3 = unsafe extern "C" fn(usize, usize, Logger, *mut Opaque) -> Status;
 /// The context to fill in, the communicator's id, ranks, nodes, the logger, and two structures that we leave alone.

@@ -21,6 +21,7 @@ RUN = [PUTLANE, "run", "--"]
 SOCKET = ["NCCL_NET=Socket", "NCCL_NET_PLUGIN=none"]
 SOCKETS = {"socket": SOCKET, "socket-tuned": [*SOCKET, "NCCL_SOCKET_NTHREADS=2", "NCCL_NSOCKS_PERTHREAD=2"]}
 LANES = {"cuda": [], "cuda-staged": ["PUTLANE_LANES=cuda-staged,shm"], "tcp": ["PUTLANE_LANES=tcp"]}
+COLLECTIVES = "all-reduce,reduce-scatter,all-gather,broadcast"
 
 
 class Row(NamedTuple):
@@ -81,7 +82,8 @@ def nccl_rows(
 
 
 def plugin(plan: Plan) -> Iterator[Row]:
-    return nccl_rows(plan, ["shm", "tcp", "cuda", "cuda-staged"], list(SOCKETS))
+    lanes = ["shm", "tcp", "cuda", "cuda-staged"]
+    return nccl_rows(plan, lanes, list(SOCKETS), f"--operations={COLLECTIVES},send-recv")
 
 
 def plugin_without_mps(plan: Plan) -> Iterator[Row]:
@@ -94,7 +96,7 @@ def plugin_without_mps(plan: Plan) -> Iterator[Row]:
 
 def collectives(plan: Plan) -> Iterator[Row]:
     """Between containers, and where the GPUs may map each other."""
-    options = ["--graph", "--operations=all-reduce,reduce-scatter,all-gather,broadcast"]
+    options = ["--graph", f"--operations={COLLECTIVES}"]
     yield from nccl_rows(plan, ["kernels"], list(SOCKETS), *options)
     # With more channels, the blocks of four ranks do not fit on one GPU.
     short = plan._replace(sizes=plan.sizes[:2])

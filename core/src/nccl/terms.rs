@@ -11,7 +11,7 @@ use crate::Error;
 use crate::base::codec::Format;
 
 /// The envelope of [`Terms`]. Its version also covers the tuner's choices.
-pub const FORMAT: Format = Format { name: "list of NCCL settings", magic: *b"PLnt", version: 4 };
+pub const FORMAT: Format = Format { name: "list of NCCL settings", magic: *b"PLnt", version: 5 };
 
 /// The number that stands for a kernel with this boot id in [`Terms::machine`].
 pub fn machine_number(boot_id: &str) -> u64 {
@@ -141,8 +141,8 @@ mod tests {
     fn terms_of_another_version_are_refused_by_name() {
         let mut newer = OURS.encode();
         assert_eq!(OURS.check(&newer), Ok(()));
-        newer[4] = 5;
-        let version = Error::Version { of: FORMAT.name, theirs: 5, ours: 4 };
+        newer[4] = 6;
+        let version = Error::Version { of: FORMAT.name, theirs: 6, ours: 5 };
         assert_eq!(OURS.check(&newer), Err(TermsMismatch::Unreadable(version)));
     }
 }

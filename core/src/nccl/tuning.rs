@@ -16,8 +16,14 @@ const RULED_OUT: f32 = 1e30;
 /// The newest release that has been run, as `ncclGetVersion` gives it. docs/compatibility.md lists them.
 pub const NEWEST_RELEASE: u32 = 23207;
 
-/// Bytes for each rank above which Simple beats LL, and the bytes that earn LL another channel.
+/// Bytes for each rank above which Simple beats LL on a ring.
 const LL_LIMIT: u64 = 16 << 10;
+/// Bytes for each rank above which LL is slower on a tree than on a ring. The tree has fewer steps, but each carries
+/// the whole buffer.
+const TREE_LL_LIMIT: u64 = 2 << 10;
+/// The limit for a chain, in bytes for each rank of a node. It too carries the whole buffer at each step, and only
+/// the steps within a node gain by LL.
+const CHAIN_LL_LIMIT: u64 = 8 << 10;
 /// A channel moves about this much in the time that its messages cost the progress thread. The sum of the two
 /// times is least at the square root of the size over this.
 const CHANNEL_COST: u64 = 256 << 10;
@@ -52,6 +58,14 @@ impl Steering {
     }
 }
 
+/// What NCCL asks the tuner about.
+#[derive(Clone, Copy)]
+pub struct Call {
+    /// Broadcast and reduce pass their buffer along a chain of the ranks.
+    pub is_chain: bool,
+    pub bytes: u64,
+}
+
 /// NCCL offers nothing but LL128 for a collective.
 #[derive(Debug, PartialEq, Eq)]
 pub struct OnlyLl128;
@@ -71,7 +85,7 @@ impl Tuner {
     }
 
     /// Changes the costs for one collective, and returns the most channels that it should use, if that is ours to say.
-    pub fn choose(&mut self, costs: &mut Costs, bytes: u64) -> Result<Option<u8>, OnlyLl128> {
+    pub fn choose(&mut self, costs: &mut Costs, call: Call) -> Result<Option<u8>, OnlyLl128> {
         if cheapest_algorithm(costs).is_none() {
             return Ok(None);
         }
@@ -83,13 +97,11 @@ impl Tuner {
             // The limits were measured only between nodes.
             _ if self.nodes == 1 => {}
             Steering::Full => {
-                steer(costs, bytes, self.ranks);
-                // A second message costs LL more than the bytes that it takes from the first.
-                let needs_one = bytes <= 2 * LL_LIMIT;
+                self.steer(costs, call);
                 // Where ranks share machines, their channels serve NVLink too.
-                return Ok((self.ranks == self.nodes).then(|| if needs_one { 1 } else { channels(bytes) }));
+                return Ok((self.ranks == self.nodes).then(|| channels(call.bytes)));
             }
-            Steering::Off if is_first => self.connect_as_if_steered(costs, bytes),
+            Steering::Off if is_first => self.connect_as_if_steered(costs, call),
             _ => {}
         }
         Ok(None)
@@ -97,29 +109,34 @@ impl Tuner {
 
     /// NCCL connects for an algorithm at its first use, and ranks that chose different ones wait for each other
     /// inside NCCL for ever. With the same one they reach our connections, which name the disagreement.
-    fn connect_as_if_steered(&self, costs: &mut Costs, bytes: u64) {
+    fn connect_as_if_steered(&self, costs: &mut Costs, call: Call) {
         let Ok(mut steered) = heapless::Vec::<_, 32>::from_slice(costs) else { return };
-        steer(&mut steered, bytes, self.ranks);
+        self.steer(&mut steered, call);
         let chosen = cheapest_algorithm(&steered);
         rule_out(costs, |algorithm, _| Some(algorithm) != chosen);
     }
-}
 
-/// Rules entries of the cost table out, never all of them.
-pub fn steer(costs: &mut [[f32; PROTOCOLS]], bytes: u64, ranks: u64) {
-    rule_out(costs, |_, protocol| protocol == LL128);
-    if bytes > LL_LIMIT.saturating_mul(ranks) {
-        rule_out(costs, |_, protocol| protocol == LL);
-        if ranks == 2 && bytes <= PAIR_TREE_LIMIT {
-            rule_out(costs, |algorithm, _| algorithm != TREE);
+    /// Rules entries of the cost table out, never all of them.
+    fn steer(&self, costs: &mut Costs, Call { is_chain, bytes }: Call) {
+        let ll_limit = match is_chain {
+            true => CHAIN_LL_LIMIT.saturating_mul(self.ranks / self.nodes.max(1)),
+            false => LL_LIMIT.saturating_mul(self.ranks),
+        };
+        if bytes > ll_limit {
+            rule_out(costs, |_, protocol| protocol == LL);
+            if self.ranks == 2 && bytes <= PAIR_TREE_LIMIT {
+                rule_out(costs, |algorithm, _| algorithm != TREE);
+            }
+        } else if self.ranks == self.nodes && bytes > TREE_LL_LIMIT.saturating_mul(self.ranks) {
+            rule_out(costs, |algorithm, protocol| (algorithm, protocol) == (TREE, LL));
         }
     }
 }
 
 /// The most channels worth using where each rank has its machine to itself. NCCL lowers it to those it has.
-pub fn channels(bytes: u64) -> u8 {
-    let by_size = (bytes / CHANNEL_COST).isqrt().clamp(2, 64);
-    by_size.min(bytes / LL_LIMIT).max(1) as u8
+fn channels(bytes: u64) -> u8 {
+    // A second message costs LL more than the bytes that it takes from the first.
+    if bytes <= 2 * LL_LIMIT { 1 } else { (bytes / CHANNEL_COST).isqrt().clamp(2, 64) as u8 }
 }
 
 fn is_offered(cost: f32) -> bool {
@@ -156,10 +173,22 @@ mod tests {
     /// NCCL would take the ring with LL128. The best of Simple is the tree's.
     const OFFERED: [[f32; 3]; 3] = [[30.0, 20.0, 60.0], [25.0, 10.0, 90.0], [-1.0; 3]];
 
-    /// The algorithm and protocol that NCCL takes from 2.31: the least of the costs that it offered.
+    fn all_reduce(bytes: u64) -> Call {
+        Call { is_chain: false, bytes }
+    }
+
     fn picked(tuner: &mut Tuner, offered: [[f32; 3]; 3], bytes: u64) -> Result<(usize, usize), OnlyLl128> {
+        picked_for(tuner, offered, all_reduce(bytes))
+    }
+
+    /// The algorithm and protocol that NCCL takes from 2.31: the least of the costs that it offered.
+    fn picked_for(
+        tuner: &mut Tuner,
+        offered: [[f32; 3]; 3],
+        call: Call,
+    ) -> Result<(usize, usize), OnlyLl128> {
         let mut costs = offered;
-        tuner.choose(&mut costs, bytes)?;
+        tuner.choose(&mut costs, call)?;
         let (offered, costs) = (offered.as_flattened(), costs.as_flattened());
         assert!(offered.iter().zip(costs).all(|(before, after)| (*before < 0.0) == (*after < 0.0)));
         let candidates = (0..9).filter(|&index| offered[index] >= 0.0);
@@ -191,6 +220,29 @@ mod tests {
     }
 
     #[test]
+    fn the_trees_ll_ends_at_2_kib_a_rank_where_each_is_a_node() {
+        const CHEAP_TREE: [[f32; 3]; 3] = [[20.0, 15.0, 60.0], [25.0, 10.0, 90.0], [-1.0; 3]];
+        let pick = |nodes, offered, bytes| picked(&mut Tuner::new(Steering::Full, 4, nodes), offered, bytes);
+        let above = (8 << 10) + 1;
+        assert_eq!(pick(4, CHEAP_TREE, 8 << 10), Ok((TREE, LL)));
+        assert_eq!(pick(4, CHEAP_TREE, above), Ok((RING, LL)));
+        assert_eq!(pick(2, CHEAP_TREE, above), Ok((TREE, LL)));
+        assert_eq!(pick(4, [CHEAP_TREE[TREE], [-1.0; 3], [-1.0; 3]], above), Ok((TREE, SIMPLE)));
+        assert_eq!(pick(4, [[20.0, -1.0, -1.0], [-1.0; 3], [-1.0; 3]], above), Ok((TREE, LL)));
+    }
+
+    #[test]
+    fn a_chains_ll_ends_at_8_kib_for_each_rank_of_a_node() {
+        for (ranks, nodes, limit) in [(2, 2, 8 << 10), (64, 64, 8 << 10), (64, 8, 64 << 10)] {
+            let (mut tuner, ring) =
+                (Tuner::new(Steering::Full, ranks, nodes), [[-1.0; 3], OFFERED[RING], [-1.0; 3]]);
+            let picks =
+                [limit, limit + 1].map(|bytes| picked_for(&mut tuner, ring, Call { is_chain: true, bytes }));
+            assert_eq!(picks, [Ok((RING, LL)), Ok((RING, SIMPLE))]);
+        }
+    }
+
+    #[test]
     fn ll128_is_never_picked() {
         for steering in [Steering::Full, Steering::Off, Steering::UnknownRelease] {
             for bytes in [8, 1 << 30] {
@@ -198,7 +250,7 @@ mod tests {
                 assert_eq!(picked(&mut tuner, without(&[LL]), bytes), Ok((TREE, SIMPLE)));
                 assert_eq!(picked(&mut tuner, without(&[SIMPLE]), bytes), Ok((RING, LL)));
                 assert_eq!(picked(&mut tuner, without(&[LL, SIMPLE]), bytes), Err(OnlyLl128));
-                assert_eq!(tuner.choose(&mut without(&[LL, LL128, SIMPLE]), bytes), Ok(None));
+                assert_eq!(tuner.choose(&mut without(&[LL, LL128, SIMPLE]), all_reduce(bytes)), Ok(None));
             }
         }
     }
@@ -217,19 +269,19 @@ mod tests {
         assert_eq!([old, newest], [Steering::Full; 2]);
         assert_eq!([newer, hidden], [Steering::UnknownRelease; 2]);
         let mut costs = without(&[LL128]);
-        assert_eq!(Tuner::new(newer, 2, 2).choose(&mut costs, 1 << 20), Ok(None));
+        assert_eq!(Tuner::new(newer, 2, 2).choose(&mut costs, all_reduce(1 << 20)), Ok(None));
         assert_eq!(costs, without(&[LL128]));
     }
 
     #[test]
     fn ll_keeps_to_one_channel() {
-        let limit = |bytes| Tuner::new(Steering::Full, 2, 2).choose(&mut { OFFERED }, bytes);
+        let limit = |bytes| Tuner::new(Steering::Full, 2, 2).choose(&mut { OFFERED }, all_reduce(bytes));
         assert_eq!([32 << 10, (32 << 10) + 1].map(limit), [Ok(Some(1)), Ok(Some(2))]);
     }
 
     #[test]
     fn channels_grow_with_the_root_of_the_size() {
         let sizes = [0, 16 << 10, 32 << 10, 1 << 20, 4 << 20, 16 << 20, 256 << 20, u64::MAX];
-        assert_eq!(sizes.map(channels), [1, 1, 2, 2, 4, 8, 32, 64]);
+        assert_eq!(sizes.map(channels), [1, 1, 1, 2, 4, 8, 32, 64]);
     }
 }

@@ -43,21 +43,22 @@ fn launched(setup: Setup) -> Setup {
     through_putlane_run(setup, &[])
 }
 
-/// The size and the protocol of each all-reduce, as NCCL logs them on rank 0.
-fn choices(log: &str) -> Vec<(u64, String)> {
+/// The size, the algorithm and the protocol of each such collective, as NCCL logs them on rank 0.
+fn choices(log: &str, collective: &str) -> Vec<(u64, String, String)> {
     let choice = |line: &str| {
-        let (bytes, rest) = line.split_once("AllReduce: ")?.1.split_once(" Bytes -> Algo ")?;
-        let protocol = rest.split_once(" proto ")?.1.split(' ').next()?;
-        Some((bytes.parse().ok()?, protocol.to_ascii_uppercase()))
+        let (bytes, rest) = line.split_once(&format!(" {collective}: "))?.1.split_once(" Bytes -> Algo ")?;
+        let (algorithm, rest) = rest.split_once(" proto ")?;
+        let protocol = rest.split(' ').next()?;
+        Some((bytes.parse().ok()?, algorithm.to_ascii_uppercase(), protocol.to_ascii_uppercase()))
     };
     let choices: Vec<_> = log.lines().filter_map(choice).collect();
-    assert!(!choices.is_empty(), "NCCL logged no choice:\n{log}");
+    assert!(!choices.is_empty(), "NCCL logged no choice for {collective}:\n{log}");
     choices
 }
 
 #[track_caller]
 fn assert_chose(log: &str, expected: impl Fn(u64) -> &'static str) {
-    for (bytes, protocol) in choices(log) {
+    for (bytes, _, protocol) in choices(log, "AllReduce") {
         assert_eq!(protocol, expected(bytes), "for {bytes} bytes:\n{log}");
     }
 }
@@ -85,6 +86,7 @@ on_gpu! {
     cuda_is_exact_and_steered: is_exact_and_steered(launched(on_lane("cuda")), "cuda");
     cuda_staged_is_exact_and_steered: is_exact_and_steered(launched(on_lane("cuda-staged")), "cuda-staged");
     the_default_is_exact_and_steered: is_exact_and_steered(launched(Setup::default()), "shm");
+    trees_and_chains_of_four_ranks_leave_ll_early: four_ranks_are_steered();
     the_default_without_a_shared_directory_takes_tcp: without_a_directory();
     the_gpu_preset_is_exact_and_steered: is_exact_and_steered(through_putlane_run(Setup::default(), &["--gpu"]), "cuda");
     later_communicators_may_allow_ll128: later_communicators();
@@ -107,6 +109,18 @@ fn is_exact_and_steered(setup: Setup, lane: &str) {
     let reports = run(setup, 32 * MIB, "collectives split all-reduce");
     assert_exact(&reports, lane);
     assert_chose(&reports[0].text, steered);
+}
+
+fn four_ranks_are_steered() {
+    let reports = run_each(&vec![launched(on_lane("tcp")); 4], 24 * KIB, "collectives");
+    assert_exact(&reports, "tcp");
+    let log = &reports[0].text;
+    for (bytes, algorithm, protocol) in choices(log, "AllReduce") {
+        assert!(bytes <= 8 * KIB || algorithm != "TREE" || protocol != "LL", "for {bytes} bytes:\n{log}");
+    }
+    for (bytes, _, protocol) in choices(log, "Broadcast") {
+        assert_eq!(protocol, if bytes <= 8 * KIB { "LL" } else { "SIMPLE" }, "for {bytes} bytes:\n{log}");
+    }
 }
 
 fn without_a_directory() {
@@ -245,7 +259,7 @@ fn beside_two_ports() {
         assert_exact(&reports, lane);
         reports[0].assert_says("via NET/putlane/2");
         assert!(
-            choices(&reports[0].text).iter().all(|(_, protocol)| protocol != "LL128"),
+            choices(&reports[0].text, "AllReduce").iter().all(|(.., protocol)| protocol != "LL128"),
             "{}",
             reports[0].text
         );
@@ -297,7 +311,7 @@ fn grace() {
         let reports = run(setup, 4 * MIB, "all-reduce");
         reports[0].assert_says(" lane=");
         assert!(
-            choices(&reports[0].text).iter().all(|(_, protocol)| protocol != "LL128"),
+            choices(&reports[0].text, "AllReduce").iter().all(|(.., protocol)| protocol != "LL128"),
             "{}",
             reports[0].text
         );
