@@ -2,6 +2,7 @@
 
 use std::io::{Read, Seek};
 use std::net::{IpAddr, Ipv4Addr};
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
@@ -37,6 +38,9 @@ pub struct Workers {
     /// The workers print into this file.
     log: std::fs::File,
     address: IpAddr,
+    /// Without MPS, the ranks on a GPU get their turns in the order in which they opened it. That order changes a ring's
+    /// time by more than twice, so it must be the same in every case.
+    starts_in_order: bool,
 }
 
 /// Where the workers run.
@@ -67,8 +71,12 @@ pub fn as_own_machine<'a>(command: &'a mut Command, rank: usize, mps: Option<&Mp
 impl Workers {
     /// Each of them gets so many `cores` of its own, or else may use all.
     pub fn spawn(case: &Case, ranks: usize, cores: Option<usize>, venue: Venue) -> Result<Self> {
-        let mut team =
-            Self { workers: Vec::new(), log: tempfile::tempfile()?, address: Ipv4Addr::LOCALHOST.into() };
+        let mut team = Self {
+            workers: Vec::new(),
+            log: tempfile::tempfile()?,
+            address: Ipv4Addr::LOCALHOST.into(),
+            starts_in_order: matches!(venue, Venue::Here(None) | Venue::Across(_, None)),
+        };
         if let Venue::Across(..) = venue {
             team.address = CappedLink::address(1);
         }
@@ -122,31 +130,29 @@ impl Workers {
 
     /// Connects the workers, and returns how the first describes what it runs on.
     pub fn connect(&mut self, case: &Case, largest: usize, payload: Payload) -> Result<String> {
-        let ranks = self.workers.len();
-        for (rank, worker) in self.workers.iter_mut().enumerate() {
-            worker.line.say(&Start {
-                carrier: case.carrier.clone(),
-                rank,
-                ranks,
-                largest,
-                payload,
-                address: self.address,
-            })?;
+        let (ranks, address) = (self.workers.len(), self.address);
+        let at_once = if self.starts_in_order { 1 } else { ranks };
+        let mut contacts: Vec<Vec<u8>> = Vec::new();
+        for rank in 0..ranks {
+            let start = Start { carrier: case.carrier.clone(), rank, ranks, largest, payload, address };
+            self.workers[rank].line.say(&start)?;
+            if (rank + 1) % at_once == 0 {
+                contacts.extend(self.answers(contacts.len()..rank + 1)?);
+            }
         }
-        let contacts: Vec<Vec<u8>> = self.answers()?;
         Ok(self.ask(&contacts)?.swap_remove(0))
     }
 
     pub fn ask<T: DeserializeOwned>(&mut self, request: &impl Serialize) -> Result<Vec<T>> {
         self.workers.iter_mut().try_for_each(|worker| worker.line.say(request))?;
-        self.answers()
+        self.answers(0..self.workers.len())
     }
 
-    fn answers<T: DeserializeOwned>(&mut self) -> Result<Vec<T>> {
-        let hear = |(rank, worker): (usize, &mut Worker)| {
-            worker.line.hear().with_context(|| format!("rank {rank} gave no answer"))
+    fn answers<T: DeserializeOwned>(&mut self, ranks: Range<usize>) -> Result<Vec<T>> {
+        let hear = |rank: usize| {
+            self.workers[rank].line.hear().with_context(|| format!("rank {rank} gave no answer"))
         };
-        self.workers.iter_mut().enumerate().map(hear).collect()
+        ranks.map(hear).collect()
     }
 
     pub fn finish(&mut self) -> Result<()> {
