@@ -197,6 +197,20 @@ fn a_send_waits_for_no_delayed_acknowledgement_while_its_receiver_polls() {
 }
 
 #[test]
+fn early_messages_from_a_gpu_leave_room_for_another_sender() {
+    // These leave only gaps that are too short for the last, unless they keep out of the staging ring's last quarter.
+    const HALF: usize = SHORT as usize + 1;
+    let mut scenario =
+        Scenario::calm(&[HALF, HALF, HALF, BLOCK, BLOCK, HALF, BLOCK, HALF, 8, BLOCK, 8, HALF, HALF]);
+    scenario.messages[12].tag = 1;
+    scenario.receives[3..].rotate_right(1);
+    (scenario.habit, scenario.warm, scenario.windows) = (Habit::TwoSenders, 3, [64, 1]);
+    (scenario.setup.is_on_gpu[SENDER], scenario.starts[RECEIVER]) = (true, LONGEST_PAUSE);
+    (scenario.tuning.send_buffer, scenario.tuning.receive_buffer) = (64 << 10, 6 << 10);
+    assert!(run::ours(&scenario).has_delivered_all());
+}
+
+#[test]
 fn a_sender_that_hears_nothing_stops_when_the_receiver_could_hold_no_more() {
     for (len, expected) in [(8, 256), (SHORT as usize, 7), (BLOCK + 1, 0)] {
         let mut scenario = Scenario {

@@ -219,7 +219,7 @@ impl<M: Machine> Sender<M> {
         let needs_data_sockets = self.leave.would_leave_long_and_early(len, tag, order);
         let usable = if needs_data_sockets { self.usable_data_sockets(io) } else { SocketSet::default() };
         let has_room_for_early = || {
-            let fits_staging = || self.find_staging(len as u32, self.staging_bytes / 4 * 3).is_some();
+            let fits_staging = || self.find_staging(len as u32, true).is_some();
             self.sends.is_empty()
                 && self.blocks.len() < BLOCKS_FOR_EARLY
                 && (!source.is_staged() || fits_staging())
@@ -255,8 +255,9 @@ impl<M: Machine> Sender<M> {
         self.dialler.usable(io).map_err(|cause| self.lost = Some(cause.into())).unwrap_or_default()
     }
 
-    /// A free place in the first `limit` bytes of the staging ring.
-    fn find_staging(&self, len: u32, limit: u32) -> Option<u32> {
+    /// A free place in the staging ring. Its last quarter holds any block, and is kept from those that may be stuck.
+    fn find_staging(&self, len: u32, is_long_and_early: bool) -> Option<u32> {
+        let limit = if is_long_and_early { self.staging_bytes / 4 * 3 } else { self.staging_bytes };
         next_fit(
             self.blocks.iter().filter_map(|block| Some((block.staged_at?, block.bytes.len as u32))),
             len,
@@ -287,7 +288,9 @@ impl<M: Machine> Sender<M> {
         let len = rest.len.min(self.leave.longest_block().into()) as u32;
         let (mut bytes, mut staged_at, mut copy) = (Span { len: len.into(), ..rest }, None, None);
         if source.is_staged() {
-            let Some(at) = self.find_staging(len, self.staging_bytes) else { return Ok(false) };
+            let Some(at) = self.find_staging(len, matches!(route, Route::Chosen(_))) else {
+                return Ok(false);
+            };
             (bytes.base, staged_at, copy) = (io.staged(at, len)?, Some(at), io.stage(&source, cut, at, len)?);
             if copy.is_none() {
                 return Ok(false);
