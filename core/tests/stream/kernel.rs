@@ -98,6 +98,8 @@ pub struct Kernel {
     /// When a socket first gave up by itself, if one has.
     pub gave_up_at: Option<Instant>,
     pub bytes_to_sender: usize,
+    /// What the receiver has copied from its rings in host memory.
+    pub bytes_copied_again: u64,
     tuning: Tuning,
     sockets: Vec<Socket>,
     in_flight: BinaryHeap<Reverse<(Instant, u64, Packet)>>,
@@ -115,6 +117,7 @@ impl Kernel {
             activity: 0,
             gave_up_at,
             bytes_to_sender: 0,
+            bytes_copied_again: 0,
             tuning,
             sockets,
             in_flight,

@@ -347,6 +347,7 @@ impl Machine for SimMachine {
     }
 
     fn copy_words(&mut self, to: u64, from: Span) {
+        self.kernel().bytes_copied_again += from.len;
         self.memory.copy(to, from);
     }
 }

@@ -187,6 +187,20 @@ fn a_steady_flow_of_short_messages_needs_few_answers() {
 }
 
 #[test]
+fn a_receiver_that_is_behind_reads_messages_straight_into_their_buffers() {
+    const LEN: usize = 20_000;
+    let mut scenario = Scenario::calm(&[LEN; 1000]);
+    (scenario.starts[RECEIVER], scenario.windows[SENDER]) = (LONGEST_PAUSE, 8);
+    let outcome = run::ours(&scenario);
+    // Its first call takes in what has come by then.
+    assert!(
+        outcome.has_delivered_all() && outcome.bytes_copied_again < 100 * LEN as u64,
+        "{}",
+        outcome.bytes_copied_again
+    );
+}
+
+#[test]
 fn a_send_waits_for_no_delayed_acknowledgement_while_its_receiver_polls() {
     for len in [8, 40_000, BLOCK, 3 * BLOCK] {
         let mut scenario = Scenario::calm(&vec![len; 2_000_000 / len.max(4000)]);

@@ -44,7 +44,7 @@ impl<'a, E: End<SimMachine>> Process<'a, E> {
     fn begin(&mut self, is_call: bool) -> Result<(), Failure> {
         let now = self.machine.now();
         let listens = match is_call || self.awaits_control_messages() {
-            true => self.liveness.begin_call(now),
+            true => self.liveness.begin_call(now) && !self.end.is_behind(),
             false => self.liveness.is_idle(now) && self.end.needs_tending(),
         };
         if listens {

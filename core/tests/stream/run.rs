@@ -65,6 +65,7 @@ pub struct Outcome {
     /// When the kernel gave up on a socket, which its program may have closed before.
     pub gave_up_at: Option<Duration>,
     pub bytes_to_sender: usize,
+    pub bytes_copied_again: u64,
 }
 
 pub fn ours(scenario: &Scenario) -> Outcome {
@@ -135,11 +136,12 @@ impl<'a> Run<'a> {
         for (fate, program) in self.fates.iter_mut().zip(&self.programs) {
             fate.is_done.clone_from(&program.progress().is_done);
         }
-        let Kernel { gave_up_at, bytes_to_sender, .. } = *self.kernel.borrow();
+        let Kernel { gave_up_at, bytes_to_sender, bytes_copied_again, .. } = *self.kernel.borrow();
         Outcome {
             fates: self.fates,
             gave_up_at: gave_up_at.map(|at| at - self.warm_at.unwrap()),
             bytes_to_sender,
+            bytes_copied_again,
         }
     }
 

@@ -156,7 +156,10 @@ impl<E: End<TcpMachine> + Send> Path for TcpPath<E> {
         self.machine.now = now;
         if control.liveness.begin_call(now) {
             if !control.is_watched {
-                self.read_control(Until::Drained);
+                if !self.protocol.is_behind() {
+                    self.read_everything();
+                }
+                self.take_control_messages(Until::Drained);
             }
             self.check_silence(now);
         }

@@ -65,9 +65,18 @@ impl<E: From<Error>> Inlet<E> {
         (self.seems_drained, self.harvest) = (false, Harvest::default());
     }
 
-    /// Whether frames are to be read although no request waits for one.
+    /// Whether frames are to be read although no request waits for one. Those that have left the socket must be, since
+    /// nothing else would show them.
     pub fn has_more(&self, io: &impl ControlIo) -> bool {
-        self.must_drain || self.start < self.end || io.holds_input()
+        self.must_drain || io.holds_input() || (self.start < self.end && !self.ends_within_next_message())
+    }
+
+    /// Such a message hides no frame, and is best left until its buffer is posted. Reading on would copy it twice, and
+    /// so each one behind it, while a receive that is done waits.
+    pub fn ends_within_next_message(&self) -> bool {
+        let ahead = &self.bytes[self.start..self.end];
+        let Ok(Some((Frame::Message(_, block), len))) = Frame::decode(ahead) else { return false };
+        self.message_left == 0 && block.data_sockets.is_empty() && block.len as usize > ahead.len() - len
     }
 
     /// The next frame that is no control message. Any payload before it must have been read.

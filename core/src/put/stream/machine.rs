@@ -137,6 +137,11 @@ pub trait End<M: Machine> {
     fn ending(&self) -> Option<&M::Error>;
     /// Whether it needs [`Self::listen`] now and then although the program makes no call.
     fn needs_tending(&self) -> bool;
+    /// Whether messages are waiting for their buffers. The program's receives then read on by themselves, and reading
+    /// everything now and then would only send the whole flow through the holding ring.
+    fn is_behind(&self) -> bool {
+        false
+    }
     /// Whether no block is on its way or held, so that its rings hold nothing.
     fn is_drained(&self) -> bool;
     /// Sends the control messages that wait, and ends all use of the buffers, apart from the copies that it returns.

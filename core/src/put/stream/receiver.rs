@@ -351,6 +351,10 @@ impl<M: Machine> End<M> for Receiver<M> {
         self.pairing.is_idle() && self.offers.is_in_round()
     }
 
+    fn is_behind(&self) -> bool {
+        self.pairing.holds_messages() || self.inlet.ends_within_next_message()
+    }
+
     fn is_drained(&self) -> bool {
         self.blocks.is_empty() && self.waiting.is_none() && !self.pairing.holds_messages()
     }
