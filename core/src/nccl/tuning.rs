@@ -16,14 +16,11 @@ const RULED_OUT: f32 = 1e30;
 /// The newest release that has been run, as `ncclGetVersion` gives it. docs/compatibility.md lists them.
 pub const NEWEST_RELEASE: u32 = 23207;
 
-/// Bytes for each rank above which Simple beats LL on a ring.
+/// Bytes in one step above which Simple beats LL.
 const LL_LIMIT: u64 = 16 << 10;
 /// Bytes for each rank above which LL is slower on a tree than on a ring. The tree has fewer steps, but each carries
 /// the whole buffer.
 const TREE_LL_LIMIT: u64 = 2 << 10;
-/// The limit for a chain, in bytes for each rank of a node. It too carries the whole buffer at each step, and only
-/// the steps within a node gain by LL.
-const CHAIN_LL_LIMIT: u64 = 8 << 10;
 /// A channel moves about this much in the time that its messages cost the progress thread. The sum of the two
 /// times is least at the square root of the size over this.
 const CHANNEL_COST: u64 = 256 << 10;
@@ -118,11 +115,9 @@ impl Tuner {
 
     /// Rules entries of the cost table out, never all of them.
     fn steer(&self, costs: &mut Costs, Call { is_chain, bytes }: Call) {
-        let ll_limit = match is_chain {
-            true => CHAIN_LL_LIMIT.saturating_mul(self.ranks / self.nodes.max(1)),
-            false => LL_LIMIT.saturating_mul(self.ranks),
-        };
-        if bytes > ll_limit {
+        // A ring's step carries one rank's part, and a chain's the whole buffer. But each step within a node gains by LL.
+        let parts = if is_chain { self.ranks / self.nodes.max(1) } else { self.ranks };
+        if bytes > LL_LIMIT.saturating_mul(parts) {
             rule_out(costs, |_, protocol| protocol == LL);
             if self.ranks == 2 && bytes <= PAIR_TREE_LIMIT {
                 rule_out(costs, |algorithm, _| algorithm != TREE);
@@ -232,8 +227,8 @@ mod tests {
     }
 
     #[test]
-    fn a_chains_ll_ends_at_8_kib_for_each_rank_of_a_node() {
-        for (ranks, nodes, limit) in [(2, 2, 8 << 10), (64, 64, 8 << 10), (64, 8, 64 << 10)] {
+    fn a_chains_ll_ends_at_16_kib_for_each_rank_of_a_node() {
+        for (ranks, nodes, limit) in [(2, 2, 16 << 10), (64, 64, 16 << 10), (64, 8, 128 << 10)] {
             let (mut tuner, ring) =
                 (Tuner::new(Steering::Full, ranks, nodes), [[-1.0; 3], OFFERED[RING], [-1.0; 3]]);
             let picks =

@@ -119,7 +119,7 @@ fn four_ranks_are_steered() {
         assert!(bytes <= 8 * KIB || algorithm != "TREE" || protocol != "LL", "for {bytes} bytes:\n{log}");
     }
     for (bytes, _, protocol) in choices(log, "Broadcast") {
-        assert_eq!(protocol, if bytes <= 8 * KIB { "LL" } else { "SIMPLE" }, "for {bytes} bytes:\n{log}");
+        assert_eq!(protocol, if bytes <= 16 * KIB { "LL" } else { "SIMPLE" }, "for {bytes} bytes:\n{log}");
     }
 }
 
