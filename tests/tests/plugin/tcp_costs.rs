@@ -168,3 +168,34 @@ fn short_messages_leave_before_their_receives_and_their_room_is_given_back() {
         receiver.expect_pattern(to, 1);
     });
 }
+
+#[test]
+fn a_receiver_that_is_behind_leaves_later_messages_in_the_socket() {
+    const HELD: usize = 10;
+    const COUNT: usize = 40;
+    const LEN: usize = 60_000;
+    isolated(&tcp(), || {
+        let plugin = start();
+        let (mut sender, mut receiver) = Comm::pair(&plugin);
+        let (from, to) = (sender.buffer(LEN), receiver.buffer(LEN));
+        sender.write(from, &pattern(1, LEN));
+        let mut sends = Vec::new();
+        let mut receive_after = |new_sends: usize, len: usize| {
+            sends.extend((0..new_sends).map(|_| sender.try_send(from.part(0, len)).unwrap().unwrap()));
+            // After a pause, a receiver that is not behind reads all that has come.
+            std::thread::sleep(Duration::from_millis(20));
+            let request = receiver.receive(&[to]);
+            eventually(|| {
+                sends.retain(|&send| sender.test(send).unwrap().is_none());
+                receiver.test(request).unwrap()
+            })
+        };
+        assert_eq!(receive_after(HELD, 8), [8]);
+        let before = status_kib("RssAnon:");
+        assert_eq!(receive_after(COUNT, LEN), [8]);
+        (2..HELD).for_each(|_| assert_eq!(receive_after(0, 0), [8]));
+        assert!(status_kib("RssAnon:") < before + COUNT * LEN / 2048);
+        (0..COUNT).for_each(|_| assert_eq!(receive_after(0, 0), [LEN]));
+        receiver.expect_pattern(to, 1);
+    });
+}
