@@ -131,15 +131,15 @@ impl Workers {
     /// Connects the workers, and returns how the first describes what it runs on.
     pub fn connect(&mut self, case: &Case, largest: usize, payload: Payload) -> Result<String> {
         let (ranks, address) = (self.workers.len(), self.address);
-        let at_once = if self.starts_in_order { 1 } else { ranks };
         let mut contacts: Vec<Vec<u8>> = Vec::new();
         for rank in 0..ranks {
             let start = Start { carrier: case.carrier.clone(), rank, ranks, largest, payload, address };
             self.workers[rank].line.say(&start)?;
-            if (rank + 1) % at_once == 0 {
-                contacts.extend(self.answers(contacts.len()..rank + 1)?);
+            if self.starts_in_order {
+                contacts.extend(self.answers(rank..rank + 1)?);
             }
         }
+        contacts.extend(self.answers(contacts.len()..ranks)?);
         Ok(self.ask(&contacts)?.swap_remove(0))
     }
 
